@@ -1,0 +1,1 @@
+"""Masked-language-model pretraining: stream, masking, model, recipes and held-out loss."""

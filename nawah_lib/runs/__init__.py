@@ -1,0 +1,1 @@
+"""What every stage shares: settings, manifests, safe writes, progress, figures and errors."""

@@ -1,0 +1,1 @@
+"""Comparisons: downstream scores, the n-gram ablation and the tokenizer tables."""

@@ -1,0 +1,77 @@
+"""The `nawah` command. It imports a command's module only when that command is chosen."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+# Command -> (its module in nawah_lib, its line of help). The module defines
+# `add_<command>_arguments(parser)` and `run_<command>(args) -> exit status`.
+COMMANDS = {
+    "run": ("pipeline.commands", "run notebooks and write the run's report"),
+    "status": ("pipeline.commands", "show which stages are done, stale or missing, and why"),
+    "report": ("pipeline.commands", "write one run's HTML report, or compare several runs"),
+    "init": ("pipeline.commands", "copy the notebooks and params into a folder"),
+    "pretrain": ("studies.commands", "pretrain or bench the BERT, also under torchrun"),
+    "evaluate": ("studies.downstream.commands", "score an encoder on labelled tasks"),
+    "compare": ("studies.alignment", "compare a plain tokenizer with an aligned one"),
+    "split": ("bins.commands", "split a Megatron .bin/.idx pair into shards"),
+    "merge": ("bins.commands", "join Megatron datasets into one"),
+    "verify": ("bins.commands", "check Megatron datasets"),
+    "probe": ("onebit.commands", "show that gradients reach a LoRA pair through a 1-bit model"),
+    "adapter": ("onebit.commands", "make a LoRA adapter for a 1-bit GGUF model"),
+    "finetune": ("onebit.commands", "fine-tune a LoRA adapter through a 1-bit model"),
+    "tables": ("studies.tables.commands", "build the aligned tokenizers and their five tables"),
+}
+
+
+class _Version(argparse.Action):
+    """Like argparse's own, but looks the version up only when asked: that takes 30 ms."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"nawah {version('nawah')}")
+        parser.exit()
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nawah",
+        description="From Arabic and English text to tokenizers, token bins and small models.",
+        epilog="`nawah COMMAND --help` lists a command's options. "
+        "Exit status: 0, 1 for a failure, 2 for wrong usage.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if name == chosen:
+            module = importlib.import_module(f"nawah_lib.{module_name}")
+            getattr(module, f"add_{name}_arguments")(command)
+            command.set_defaults(run_command=getattr(module, f"run_{name}"))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. A user's mistake prints one message and returns 1; wrong usage exits 2."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    args = _parser(arguments[0] if arguments else None).parse_args(arguments)
+
+    from nawah_lib.runs.errors import InputError
+
+    try:
+        return args.run_command(args)
+    except BrokenPipeError:
+        # The reader has gone (`| head`). Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (InputError, OSError) as error:
+        print(f"nawah: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("nawah: interrupted. The same command goes on from what is saved.", file=sys.stderr)
+        return 130

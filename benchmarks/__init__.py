@@ -1,0 +1,1 @@
+"""Timings of Nawah beside its peers. Run one with `python -m benchmarks.NAME`."""

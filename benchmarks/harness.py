@@ -1,0 +1,56 @@
+"""How every benchmark reports: one row for each comparison with a peer in the same run."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.machine import cores, processor
+
+RESULTS = Path(__file__).parent / "results"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One measurement of ours beside a peer's, in the same unit."""
+
+    measure: str  # What was measured, such as "Training speed at length 2,048"
+    unit: str
+    ours: float
+    peer: str  # Who or what we are compared with; a fixed limit counts as a peer
+    theirs: float
+    method: str  # One sentence: sizes, repeats, what is left out
+    at_least: float | None = None  # The target for ours / theirs, if there is one
+    at_most: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g}"
+        return "" if self.at_most is None else f"≤ {self.at_most:g}"
+
+    @property
+    def met(self) -> str:
+        if self.at_least is not None:
+            return "yes" if self.ratio >= self.at_least else "no"
+        return "" if self.at_most is None else "yes" if self.ratio <= self.at_most else "no"
+
+
+def report(name: str, rows: Sequence[Row]) -> None:
+    """Print the rows, and write them to `results/<name>.csv`."""
+    table = []
+    for row in rows:
+        verdict = f" (target {row.target}, met: {row.met})" if row.target else ""
+        print(
+            f"{row.measure}: {row.ours:,.5g} {row.unit}; {row.peer}: {row.theirs:,.5g}; "
+            f"ratio {row.ratio:.3g}{verdict}"
+        )
+        record = {k: v for k, v in asdict(row).items() if k not in ("at_least", "at_most")}
+        record |= {"ours": float(f"{row.ours:.5g}"), "theirs": float(f"{row.theirs:.5g}")}
+        record |= {"ratio": float(f"{row.ratio:.4g}"), "target": row.target, "met": row.met}
+        table.append(record | {"machine": f"{cores()} cores of {processor()}"})
+    write_csv(RESULTS / f"{name}.csv", table)

@@ -1,0 +1,54 @@
+"""CSV files in which text stays text, also in a spreadsheet."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nawah_lib.runs.files import atomic_path
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Text that starts with apostrophes gets one more as well, so that reading undoes it exactly.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@])")
+
+
+def _guard(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unguard(cell: Any) -> Any:
+    guarded = isinstance(cell, str) and cell.startswith("'") and _FORMULA.match(cell)
+    return cell[1:] if guarded else cell
+
+
+def _map_text(table: "pd.DataFrame", change: Any) -> "pd.DataFrame":
+    texts = [name for name, kind in table.dtypes.items() if kind.kind == "O"]
+    table = table.copy()
+    for name in texts:
+        table[name] = table[name].map(change)
+    return table.rename(columns=change)
+
+
+def write_csv(
+    path: Path,
+    rows: "pd.DataFrame | Iterable[Mapping[str, Any]]",
+    columns: Sequence[str] | None = None,
+) -> None:
+    """Write a table atomically. Text that a spreadsheet would run gets a leading apostrophe."""
+    import pandas as pd
+
+    table = pd.DataFrame(rows if isinstance(rows, pd.DataFrame) else list(rows), columns=columns)
+    with atomic_path(path, durable=False) as partial:
+        _map_text(table, _guard).to_csv(partial, index=False, lineterminator="\n", compression=None)
+
+
+def read_csv(path: Path, **options: Any) -> "pd.DataFrame":
+    """Read what `write_csv` wrote. Only an empty cell is missing: `NA` and `null` are text."""
+    import pandas as pd
+
+    table = pd.read_csv(
+        path, keep_default_na=False, na_values=[""], float_precision="round_trip", **options
+    )
+    return _map_text(table, _unguard)

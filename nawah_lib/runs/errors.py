@@ -1,0 +1,25 @@
+"""How the library tells users about their mistakes."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake that the user can mend. The message names the place, the cause and the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython and papermill show this in place of a traceback.
+        return [f"Error: {self}"]
+
+
+def warn(text: str) -> None:
+    """Show a warning as one line, in a notebook and in a terminal alike."""
+    print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest known name, or lists them all."""
+    names = sorted(known)
+    close = difflib.get_close_matches(name.lower().replace("-", "_"), names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."

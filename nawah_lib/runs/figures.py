@@ -1,0 +1,58 @@
+"""One look for all figures. Matplotlib shapes Arabic itself, so text is passed as it is."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nawah_lib.runs.files import atomic_path
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+_LANGUAGES = {"ar": "Arabic", "en": "English"}
+
+
+def language_name(code: str) -> str:
+    """Return the name to show for a language."""
+    return _LANGUAGES.get(code, code)
+
+
+def series_style(index: int) -> dict[str, Any]:
+    """Return the colour and marker of a figure's n-th series."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def new_figure(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] | None = None, **options: Any
+) -> "tuple[Figure, Any]":
+    """Return a figure and its axes, as `Figure.subplots` gives them for these options."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=size or (1 + 4.2 * columns, 0.4 + 3 * rows), layout="constrained")
+    axes = figure.subplots(rows, columns, **options)
+    for one in figure.axes:
+        one.spines[["top", "right"]].set_visible(False)
+        one.set_prop_cycle(color=COLOURS)
+        one.set_axisbelow(True)
+        one.grid(alpha=0.25)
+    return figure, axes
+
+
+def plain(text: str) -> str:
+    """Keep Matplotlib from reading a user's dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    """Write a PNG atomically; the same figure gives the same bytes."""
+    with atomic_path(path, durable=False) as partial:
+        figure.savefig(partial, format="png", dpi=120, metadata={"Software": None})
+
+
+def show_figure(path: Path, description: str = "") -> None:
+    """Show a saved figure in a notebook, with a description for those who cannot see it."""
+    from IPython.display import Image, display
+
+    display(Image(filename=str(path), alt=description or path.stem.replace("_", " ")))

@@ -1,0 +1,87 @@
+"""Fingerprints of content: the same bytes give the same value, wherever they lie."""
+
+import errno
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.paths import is_remote
+
+BLOCK = 1 << 20
+REMEMBER_FROM = 64 << 20  # Smaller files are hashed afresh every time.
+
+
+def fingerprint_value(value: Any) -> str:
+    """Fingerprint anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
+
+
+def fingerprint_file(location: str | os.PathLike[str], memo: Path | None = None) -> str:
+    """Fingerprint all of a local file's bytes, or what its server says of a remote one.
+
+    A large file's fingerprint is kept in the folder `memo` until the file is touched.
+    """
+    if is_remote(os.fspath(location)):
+        return _fingerprint_remote(os.fspath(location))
+    path = Path(location)
+    try:
+        stat = path.stat()
+        if memo is None or stat.st_size < REMEMBER_FROM:
+            return _hash_blocks(path, stat.st_size)
+        state = [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        note = memo / fingerprint_value(state)
+        if note.exists():
+            return note.read_text()
+        digest = _hash_blocks(path, stat.st_size)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the file.") from None
+    with suppress(InputError, OSError), atomic_path(note) as partial:  # Only a short cut.
+        partial.write_text(digest)
+    return digest
+
+
+def _hash_blocks(path: Path, size: int) -> str:
+    """Hash the blocks' hashes, so that the holes of a sparse file need not be read."""
+    total = xxhash.xxh3_128()
+    buffer = bytearray(BLOCK)
+    zeros = xxhash.xxh3_128_digest(buffer)
+    data_at = -1
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, size, BLOCK):
+            if data_at < start:
+                data_at = _next_data(file.fileno(), start, size)
+            if data_at >= start + BLOCK:
+                total.update(zeros)
+            else:
+                file.seek(start)
+                total.update(xxhash.xxh3_128_digest(memoryview(buffer)[: file.readinto(buffer)]))
+    return total.hexdigest()
+
+
+def _next_data(descriptor: int, start: int, size: int) -> int:
+    if not hasattr(os, "SEEK_DATA"):
+        return start
+    try:
+        return os.lseek(descriptor, start, os.SEEK_DATA)
+    except OSError as error:
+        return size if error.errno == errno.ENXIO else start
+
+
+def _fingerprint_remote(address: str) -> str:
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(address)
+        info = system.info(path)
+    except Exception as error:  # Each file system raises its own kinds.
+        raise InputError(
+            f"{address}: cannot be reached ({error}). Check the address and the network."
+        ) from error
+    marks = ("size", "blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "mtime")
+    return fingerprint_value([address, *(str(info.get(mark)) for mark in marks)])

@@ -1,0 +1,157 @@
+"""The record that marks a stage as finished, and says what it was made from."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import expand, read_versioned_json, write_json
+from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.paths import is_remote, portable, project_root, relative_to, resolve
+from nawah_lib.runs.settings import StageSettings
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+PACKAGES = (
+    *("nawah", "torch", "transformers", "tokenizers", "gigatoken", "numpy", "pandas", "numba"),
+    *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
+)
+_IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
+
+Pattern = str | os.PathLike[str]
+Inputs = Mapping[str, Pattern | Sequence[Pattern]]
+"""What a stage reads: a name for people -> paths, folders, globs or addresses."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A finished stage."""
+
+    folder: Path
+    stage: str
+    settings: dict[str, Any]
+    inputs: dict[str, dict[str, Any]]  # name -> patterns, number of files, fingerprint
+    outputs: dict[str, str]  # path inside the folder -> fingerprint
+    metrics: dict[str, Any]
+    seconds: float
+    needs: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+
+    def write(self) -> None:
+        """Mark the stage as finished."""
+        record = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del record["folder"]
+        write_json(self.folder / MANIFEST_NAME, record)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """Return the manifest of a stage's folder, or None if the stage never finished."""
+    path = folder / MANIFEST_NAME
+    if not path.is_file():
+        return None
+    remedy = "Delete it to build the stage again."
+    record = read_versioned_json(path, FORMAT_VERSION, remedy)
+    try:
+        known = {f.name: record[f.name] for f in fields(Manifest)[1:] if f.name in record}
+        return Manifest(folder=folder, **known)
+    except TypeError as error:
+        raise InputError(f"{path}: damaged ({error}). {remedy}") from None
+
+
+def memo_folder(run_dir: Path) -> Path:
+    """Return where a run remembers the fingerprints of large files."""
+    return run_dir / ".fingerprints"
+
+
+def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
+    """Fingerprint each input by the content and order of its files."""
+    described = {}
+    for name, given in inputs.items():
+        listed = [given] if isinstance(given, str | os.PathLike) else given
+        patterns = [resolve(pattern) for pattern in listed if os.fspath(pattern)]
+        files: list[str] = []
+        for pattern in patterns:
+            if not (found := expand(pattern)):
+                raise InputError(f"{pattern}: no such file, for {name}. Check the path.")
+            files += found
+        prints = [fingerprint_file(file, memo_folder(run_dir)) for file in files]
+        described[name] = {
+            "patterns": [_stored(pattern, run_dir) for pattern in patterns],
+            "files": len(files),
+            "fingerprint": fingerprint_value(prints),
+        }
+    return described
+
+
+def _stored(pattern: str, run_dir: Path) -> str:
+    if not is_remote(pattern) and Path(pattern).is_relative_to(run_dir):
+        return _IN_RUN + Path(pattern).relative_to(run_dir).as_posix()
+    return portable(pattern)
+
+
+def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Return a phrase for each input whose content differs between two descriptions."""
+    return [
+        f"its input {name} changed"
+        for name in dict.fromkeys([*old, *new])
+        if old.get(name, {}).get("fingerprint") != new.get(name, {}).get("fingerprint")
+    ]
+
+
+def damaged_outputs(manifest: Manifest) -> list[str]:
+    """Return a phrase for each output that is no longer as the stage left it."""
+    memo = memo_folder(manifest.folder.parent)
+    reasons = []
+    for name, expected in manifest.outputs.items():
+        path = manifest.folder / name
+        if not path.is_file():
+            reasons.append(f"its output {name} is missing")
+        elif fingerprint_file(path, memo) != expected:
+            reasons.append(f"its output {name} was altered")
+    return reasons
+
+
+def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> list[str]:
+    """Say why a finished stage would be built again; an empty list means that it is fresh.
+
+    Without `settings` the recorded ones stand, so only inputs and outputs count. An input from
+    outside the run that is gone or out of reach does not count: nothing could be rebuilt from it.
+    """
+    run_dir = manifest.folder.parent
+    reasons = settings.differences(manifest.settings) if settings else []
+    for name, old in manifest.inputs.items():
+        patterns = [p.replace(_IN_RUN, f"{run_dir}/", 1) for p in old["patterns"]]
+        try:
+            with relative_to(project_root()):
+                reasons += changed_inputs({name: old}, describe_inputs({name: patterns}, run_dir))
+        except InputError:
+            if any(pattern.startswith(_IN_RUN) for pattern in old["patterns"]):
+                reasons.append(f"its input {name} is missing")
+    return reasons + damaged_outputs(manifest)
+
+
+def package_versions() -> dict[str, str]:
+    """Return the versions of Python and of the installed packages that shape results."""
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def git_commit() -> str | None:
+    """Return the project's commit, with `-dirty` if files differ from it, or None without git."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(
+            command, cwd=project_root(), capture_output=True, text=True, timeout=10, check=True
+        )
+        return done.stdout.strip()
+    return None

@@ -1,0 +1,1 @@
+"""Megatron .bin/.idx datasets: write, read, split, merge and verify."""

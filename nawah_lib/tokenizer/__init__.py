@@ -1,0 +1,1 @@
+"""The pre-token dictionary, plain and aligned BPE, segmenters and fertility."""

@@ -1,0 +1,132 @@
+"""Plain byte-level BPE: count pre-tokens, learn merges from the counts, assemble a tokenizer."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers.processors import TemplateProcessing
+
+from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, special_token
+
+Merge = tuple[str, str]
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# tiktoken's o200k pattern. Unlike GPT-2's it keeps vowel marks with their letters. gigatoken
+# recognises it by its exact spelling, so an equivalent pattern would lose the fast encoder.
+SPLIT_PATTERN = "|".join(
+    [
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+# Tatweel, vowel marks, the dagger alef, and direction marks.
+_ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
+# No pre-token of the pattern reaches across the start of such a space.
+_BEFORE_WORD = re.compile(r" (?=\S)")
+_MAX_PENDING = 1 << 20  # distinct pieces held before they are cut into pre-tokens
+_SMALL_BYTES, _SHORT_BYTES = 4 << 20, 1 << 10
+
+
+def pre_tokenizer() -> pre_tokenizers.PreTokenizer:
+    """Return what cuts a text into pre-tokens, spelt in GPT-2's byte-level alphabet."""
+    return pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+
+
+def arabic_normalizer() -> normalizers.Normalizer:
+    """Return NFKC, which spells out presentation forms, then removal of marks and tatweel."""
+    return normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.Replace(Regex(_ARABIC_EXTRAS), "")]
+    )
+
+
+class PreTokenCounter:
+    """Counts what `pre_tokenizer` gives, running it once for each distinct word."""
+
+    def __init__(self, normalizer: normalizers.Normalizer | None = None) -> None:
+        self._normalizer = normalizer
+        self._counts: Counter[str] = Counter()
+        self._openings: Counter[str] = Counter()
+        self._after_space: Counter[str] = Counter()
+
+    def add(self, texts: Iterable[str]) -> None:
+        """Count the pre-tokens of more texts."""
+        for text in texts:
+            normal = self._normalizer.normalize_str(text) if self._normalizer else text
+            opening, *rest = _BEFORE_WORD.split(normal)
+            self._openings[opening] += 1
+            self._after_space.update(rest)
+        if len(self._openings) + len(self._after_space) > _MAX_PENDING:
+            self.counts()
+
+    def counts(self) -> Counter[str]:
+        """Return pre-token -> count for all texts so far."""
+        cut, counts = pre_tokenizer().pre_tokenize_str, self._counts
+        for lead, pending in (("", self._openings), (" ", self._after_space)):
+            for piece, count in pending.items():
+                for word, _ in cut(lead + piece):
+                    counts[word] = counts.get(word, 0) + count
+            pending.clear()
+        return counts
+
+
+def plain_merges(counts: Mapping[str, int], size: int) -> list[Merge]:
+    """Return the merges of `BpeTrainer` for `size` tokens, the 256 bytes among them.
+
+    `BpeTrainer` must be shown every occurrence, and stalls on very long pre-tokens. So beyond a
+    small corpus our compiled trainer takes over, whose merges at alpha 0 are the same.
+    """
+    nbytes = sum(len(word) * count for word, count in counts.items())
+    if nbytes > _SMALL_BYTES or max(map(len, counts), default=0) > _SHORT_BYTES:
+        from nawah_lib.tokenizer.aligned import aligned_merges
+
+        return aligned_merges(counts, {}, 0.0, size=size)
+
+    def occurrences() -> Iterator[str]:
+        return (f"{word} " * count for word, count in counts.items())
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(occurrences(), trainer)
+    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
+
+
+def frame_documents(tokenizer: Tokenizer, bos: str, eos: str) -> None:
+    """Make the tokenizer put BOS and EOS around a text, as the bins have them."""
+    tokenizer.post_processor = TemplateProcessing(
+        single=[bos, "$A", eos],
+        pair=[bos, "$A", eos, bos, "$B", eos],
+        special_tokens=[(token, tokenizer.token_to_id(token)) for token in (bos, eos)],
+    )
+
+
+def assemble(
+    merges: Sequence[Merge], normalizer: normalizers.Normalizer | None = None
+) -> Tokenizer:
+    """Return the tokenizer whose ids are the special tokens, the 256 bytes, then the merges."""
+    tokens = [*SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [left + right for left, right in merges]
+    vocab = {token: place for place, token in enumerate(dict.fromkeys(tokens))}
+    tokenizer = Tokenizer(models.BPE(vocab, list(merges)))
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizer()
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([special_token(role) for role in SPECIAL_TOKENS])
+    tokenizer.encode_special_tokens = True
+    frame_documents(tokenizer, SPECIAL_TOKENS["bos"], SPECIAL_TOKENS["eos"])
+    return tokenizer

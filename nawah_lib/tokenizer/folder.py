@@ -1,0 +1,173 @@
+"""A tokenizer on disk: the folder that `AutoTokenizer.from_pretrained` loads."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from nawah_lib.runs.errors import InputError
+
+# Role -> token. In a tokenizer trained here they take the ids 0 to 4, in this order.
+SPECIAL_TOKENS = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": "<mask>"}
+# What other tokenizers call them, for one that comes with no configuration.
+_USUAL_NAMES = {
+    "unk": ["[UNK]"],
+    "bos": ["[CLS]", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>"],
+    "eos": ["[SEP]", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"],
+    "pad": ["[PAD]"],
+    "mask": ["[MASK]"],
+}
+
+
+class SpecialIds(NamedTuple):
+    """The ids of a tokenizer's special tokens."""
+
+    unk: int
+    bos: int
+    eos: int
+    pad: int
+    mask: int
+
+
+def load_tokenizer(path: str | Path) -> Tokenizer:
+    """Load a folder with `tokenizer.json` (or that file), or with `vocab.json` and `merges.txt`.
+
+    The result treats `<mask>` and its like in a text as text, and never pads, truncates or
+    drops merges. Pass `add_special_tokens=False` to encode without BOS and EOS.
+    """
+    path = Path(path)
+    file = path if path.is_file() else path / "tokenizer.json"
+    vocab, merges = path / "vocab.json", path / "merges.txt"
+    if not file.is_file() and not (vocab.is_file() and merges.is_file()):
+        cause = "it holds no tokenizer.json" if path.is_dir() else "no such file or folder"
+        raise InputError(
+            f"{path}: {cause}. Give a tokenizer's folder, such as RUN_DIR/01_tokenizer/tokenizer "
+            "or one written by save_pretrained."
+        )
+    try:
+        if file.is_file():
+            tokenizer = Tokenizer.from_str(_text(file))
+        else:
+            tokenizer = _gpt2_tokenizer(vocab, merges)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(
+            f"{file if file.is_file() else path}: not a tokenizer that can be loaded ({error}). "
+            "Save it again with save_pretrained."
+        ) from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    return tokenizer
+
+
+def _text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
+
+
+def _gpt2_tokenizer(vocab: Path, merges: Path) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    usual = [*SPECIAL_TOKENS.values(), "<|endoftext|>"]
+    tokenizer.add_special_tokens(
+        [name for name in usual if tokenizer.token_to_id(name) is not None]
+    )
+    return tokenizer
+
+
+def vocabulary_size(tokenizer: Tokenizer) -> int:
+    """Return one more than the greatest id, which exceeds the entries where ids have gaps."""
+    return max(tokenizer.get_vocab().values(), default=-1) + 1
+
+
+def special_tokens(path: str | Path, tokenizer: Tokenizer) -> dict[str, str]:
+    """Return role -> token for the roles that the tokenizer loaded from `path` fills.
+
+    Its configuration decides, then the usual names. A configured token that is not in the
+    vocabulary, as when the file was copied from another tokenizer, is refused.
+    """
+    folder = Path(path).parent if Path(path).is_file() else Path(path)
+    configured: dict[str, tuple[Path, Any]] = {}
+    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        if file.is_file():
+            try:
+                entries = json.loads(_text(file)).items()
+            except (ValueError, AttributeError) as error:
+                raise InputError(f"{file}: not a JSON object ({error}). Save it again.") from None
+            configured |= {key: (file, value) for key, value in entries if value}
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    found = {}
+    for role, ours in SPECIAL_TOKENS.items():
+        keys = [f"{role}_token", {"bos": "cls_token", "eos": "sep_token"}.get(role)]
+        if key := next((key for key in keys if key in configured), None):
+            file, value = configured[key]
+            found[role] = str(value.get("content") if isinstance(value, dict) else value)
+            if tokenizer.token_to_id(found[role]) is None:
+                raise InputError(
+                    f"{file}: {key} is {found[role]!r}, which is not in the vocabulary. Name one "
+                    "of this tokenizer's own tokens."
+                )
+        elif usual := [name for name in (ours, *_USUAL_NAMES[role]) if name in added]:
+            found[role] = usual[0]
+    return found
+
+
+def special_ids(path: str | Path) -> SpecialIds:
+    """Return the ids of the five special tokens; a tokenizer that lacks one is refused."""
+    tokenizer = load_tokenizer(path)
+    tokens = special_tokens(path, tokenizer)
+    if missing := [role for role in SPECIAL_TOKENS if role not in tokens and role != "unk"]:
+        raise InputError(
+            f"{path}: the tokenizer has no {' or '.join(missing)} token. Give it to 01_tokenizer "
+            "as `tokenizer`, which adds what is missing, and use that stage's copy."
+        )
+    # A byte-level tokenizer needs no unknown token, so one that has none is no fault.
+    return SpecialIds(
+        *(tokenizer.token_to_id(tokens.get(role, tokens["pad"])) for role in SPECIAL_TOKENS)
+    )
+
+
+def tokenizer_fingerprint(path: str | Path) -> str:
+    """Return a SHA-256 of what decides the ids; it survives copying and `save_pretrained`."""
+
+    def settled(value: Any) -> Any:
+        # A new release of tokenizers may write further options, switched off.
+        if isinstance(value, dict):
+            return {key: settled(one) for key, one in value.items() if one}
+        return [settled(one) for one in value] if isinstance(value, list) else value
+
+    spec = json.loads(load_tokenizer(path).to_str())
+    model = spec["model"]
+    entries = [model.pop("vocab", None), model.pop("merges", None)]
+    added = sorted((token["id"], token["content"]) for token in spec["added_tokens"])
+    rules = settled([spec["normalizer"], spec["pre_tokenizer"], model])
+    return hashlib.sha256(json.dumps([rules, entries, added], sort_keys=True).encode()).hexdigest()
+
+
+def special_token(role: str) -> AddedToken:
+    """Return our token for `role`."""
+    # A word's token carries the space before it, so the mask that stands for a word must too.
+    return AddedToken(SPECIAL_TOKENS[role], lstrip=role == "mask", normalized=False, special=True)
+
+
+def save_tokenizer(
+    tokenizer: Tokenizer, folder: Path, specials: Mapping[str, str] = SPECIAL_TOKENS
+) -> None:
+    """Write a folder that transformers loads as it is, with no class of ours."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,  # it would drop the space in "a ." when decoding
+        "model_input_names": ["input_ids", "attention_mask"],
+        **{f"{role}_token": token for role, token in specials.items()},
+    }
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(config, indent=2) + "\n", encoding="utf-8"
+    )

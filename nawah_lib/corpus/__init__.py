@@ -1,0 +1,1 @@
+"""Users' files, in whatever form they come, as a stream of documents."""

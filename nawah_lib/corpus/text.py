@@ -1,0 +1,200 @@
+"""Any text file as UTF-8 lines: encodings, byte-order marks, line ends and overlong lines.
+
+A line ends at LF, CRLF or CR, and at nothing else: U+2028 and form feeds are text.
+"""
+
+import codecs
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+
+from nawah_lib.corpus.faults import Fault, too_large
+from nawah_lib.corpus.options import MIB, ReadOptions
+from nawah_lib.corpus.source import CutFileError, content, open_stored
+from nawah_lib.runs.errors import InputError
+
+HEAD = 1 << 16  # A file's encoding and format are told from this many bytes.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # It starts like UTF-16's, so it comes first.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def wide_encoding(head: bytes, encoding: str) -> str | None:
+    """Return the UTF-16 or UTF-32 codec of a file that starts with `head`, if it has one."""
+    if marked := next((name for bom, name in _BOMS.items() if head.startswith(bom)), None):
+        return marked
+    # Unmarked UTF-16 Arabic is valid UTF-8, so no error would tell: every other byte is 0 or 6.
+    low = np.frombuffer(head[: min(len(head), 4096) // 4 * 4], np.uint8).reshape(-1, 4) < 9
+    shape = "".join("0" if 2 * count > len(low) else "x" for count in low.sum(axis=0))
+    guess = {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}
+    if shape in guess:
+        return guess[shape]
+    if _is_wide(encoding) and "\ufffd" in head.decode(errors="replace")[:-1]:
+        name = codecs.lookup(encoding).name
+        return name if name.endswith("e") else f"{name}-le"
+    return None
+
+
+def _is_wide(encoding: str) -> bool:
+    return encoding not in ("auto", "") and b"\0" in "a".encode(encoding)
+
+
+def narrow(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    """Drop the byte-order mark, and turn UTF-16 and UTF-32 into UTF-8."""
+    head = next(chunks, b"")
+    codec = wide_encoding(head, encoding)
+    if codec is None:
+        yield head.removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+        return
+    # Half a surrogate pair passes, to be refused with the number of its line.
+    decoder = codecs.getincrementaldecoder(codec)("surrogatepass")
+    try:
+        for chunk in chain([head], chunks):
+            yield decoder.decode(chunk).encode(errors="surrogatepass")
+        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+    except UnicodeError:
+        raise CutFileError(
+            f"the {codec.upper()} text is cut short or damaged. Copy or save it again."
+        ) from None
+
+
+def unix_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Turn every line end into LF."""
+    after_return = False
+    for chunk in filter(None, chunks):
+        text = chunk.removeprefix(b"\n") if after_return else chunk
+        after_return = chunk.endswith(b"\r")
+        yield text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+
+
+def whole_lines(file: io.BufferedReader, start: int, stop: int) -> Iterator[bytes]:
+    """Yield the bytes of the lines that begin in `start:stop`, so adjacent ranges tile a file."""
+    position, last = max(start - 1, 0), b"" if start else b"\n"
+    file.seek(position)
+    while position < stop and not last.endswith(b"\n"):
+        if not (last := file.readline(MIB)):
+            return
+        position += len(last)
+    if position >= stop:
+        return
+    while position < stop and (last := file.read(min(MIB, stop - position))):
+        position += len(last)
+        yield last
+    while last and not last.endswith(b"\n"):
+        yield (last := file.readline(MIB))
+
+
+def chunks(
+    location: str, options: ReadOptions, start: int = 0, stop: int | None = None
+) -> Iterator[bytes]:
+    """Yield a file with LF line ends, in chunks that are no larger than a document may be.
+
+    A range of bytes is for an uncompressed file that is not UTF-16 or UTF-32.
+    """
+    size = min(2 * MIB, options.max_document_bytes)
+    with open_stored(location) as file:
+        stored = content(file) if stop is None else whole_lines(file, start, stop)
+        for chunk in unix_lines(stored if start else narrow(stored, options.encoding)):
+            for at in range(0, len(chunk), size):
+                yield chunk[at : at + size]
+
+
+def blocks(source: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes] | Fault]:
+    """Yield runs of whole lines, as (first line's number, lines, bytes with no final LF).
+
+    A line longer than `limit` gives a fault as soon as it is, and the rest is never kept.
+    """
+    number, begun, overlong = 1, bytearray(), False
+    try:
+        for chunk in source:
+            first, last = chunk.find(b"\n"), chunk.rfind(b"\n")
+            if not overlong and len(begun) + (len(chunk) if first < 0 else first) > limit:
+                overlong, begun = True, bytearray()
+                yield too_large(number, limit)
+            if first < 0:
+                begun += b"" if overlong else chunk
+                continue
+            # An overlong line stays as a blank one, which keeps the numbers right.
+            block = b"".join([begun, memoryview(chunk)[first if overlong else 0 : last]])
+            count = 1 + int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            yield number, count, block
+            number, begun, overlong = number + count, bytearray(chunk[last + 1 :]), False
+    except CutFileError as error:
+        yield Fault("cut_file", number, str(error))
+        return
+    if begun:
+        yield number, 1, bytes(begun)
+
+
+def decode(data: bytes, line: int, encoding: str) -> str | Fault:
+    """Decode a line. Valid UTF-8 is UTF-8, so one setting serves a mix of old and new files."""
+    try:
+        return data.decode().removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
+    except UnicodeDecodeError as error:
+        bad = error.object[error.start]
+    if encoding not in ("auto", "") and not _is_wide(encoding):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            pass
+    if looks_like_windows_1256(data):
+        return Fault("bad_encoding", line, WINDOWS_1256)
+    return Fault(
+        "bad_encoding",
+        line,
+        f"the byte {bad:#04x} is not UTF-8. Save the file as UTF-8, or set encoding to the one "
+        "that it has, such as windows-1256 (Arabic) or windows-1252 (Western European).",
+    )
+
+
+WINDOWS_1256 = (
+    "the text is not UTF-8, and looks like Arabic in Windows-1256. "
+    "Set encoding to windows-1256, or save the file as UTF-8."
+)
+
+
+def looks_like_windows_1256(data: bytes) -> bool:
+    """Whether the bytes that are not UTF-8 make Arabic words, and outweigh those that are."""
+    sample = data[:HEAD]
+    valid = sample.decode(errors="ignore")
+    in_words = sum(map(len, re.findall(rb"[\xc1-\xdf\xe1\xe3-\xe6\xec\xed]{3,}", sample)))
+    return in_words > len(valid.encode()) - len(valid)
+
+
+def lines(
+    location: str, options: ReadOptions, start: int = 0, stop: int | None = None
+) -> Iterator[tuple[int, str] | Fault]:
+    """Yield a file's numbered lines without their ends, and a fault for each unreadable one."""
+    for block in blocks(chunks(location, options, start, stop), options.max_document_bytes):
+        if isinstance(block, Fault):
+            yield block
+            continue
+        for number, data in enumerate(block[2].split(b"\n"), block[0]):
+            text = decode(data, number, options.encoding)
+            yield text if isinstance(text, Fault) else (number, text)
+
+
+def lines_before(location: str, start: int) -> int:
+    """Count the lines that begin before the byte `start`."""
+    with open_stored(location) as file:
+        return sum(chunk.count(b"\n") for chunk in unix_lines(whole_lines(file, 0, start)))
+
+
+def text_lines(path: str | os.PathLike[str], encoding: str = "auto") -> Iterator[tuple[int, str]]:
+    """Yield (number from 1, line without its end) for every line of a file, blank ones too.
+
+    The file may be compressed or remote. What cannot be decoded raises InputError.
+    """
+    location = os.fspath(path)
+    for line in lines(location, ReadOptions(encoding=encoding)):
+        if isinstance(line, Fault):
+            raise InputError(line.describe(location))
+        yield line

@@ -1,0 +1,87 @@
+"""Cross-entropy in blocks of rows, so that the logits of all positions never exist at once.
+
+Each block's gradients are computed at once in the forward pass, while its logits are in cache.
+Both functions return the sum over the rows whose label is not `IGNORE`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORE = -100
+
+
+def block_rows(outputs: int, device: torch.device) -> int:
+    """Return a block size whose logits stay in a CPU's last cache, or keep a GPU busy."""
+    return max(32, (2**28 if device.type == "cuda" else 2**23) // outputs // 32 * 32)
+
+
+class _Precomputed(torch.autograd.Function):
+    """Attach gradients that are already known to a loss."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(gradient.mul_(scale) for gradient in gradients)
+
+
+def blocked_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, rows: int | None = None
+) -> Tensor:
+    """Return the summed loss of the logits `hidden @ weight.T + bias`, for `hidden` [n, width].
+
+    Under autocast the products take its type; sums and gradients keep the inputs' types.
+    """
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    rows = rows or block_rows(len(weight), hidden.device)
+    inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
+    learning = torch.is_grad_enabled()
+    with torch.no_grad(), torch.autocast(kind, enabled=False):
+        gradients = [torch.zeros_like(tensor) for tensor in inputs] if learning else []
+        states, table = hidden.to(dtype), weight.to(dtype)
+        shift = None if bias is None else bias.to(dtype)
+        counted, targets = (labels != IGNORE).unsqueeze(1), labels.clamp(min=0).unsqueeze(1)
+        total = hidden.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32))
+        for start in range(0, len(hidden), rows):
+            block = slice(start, start + rows)
+            logits = torch.nn.functional.linear(states[block], table, shift)
+            slope = torch.softmax(logits, 1, out=logits)
+            chance = slope.gather(1, targets[block])
+            # The floor caps one row's loss at 87, where its probability would round to zero.
+            floor = torch.finfo(total.dtype).tiny
+            total -= (chance.to(total.dtype).clamp(min=floor).log() * counted[block]).sum()
+            if not learning:
+                continue
+            slope.scatter_(1, targets[block], chance - 1)
+            gradients[0][block] = (slope @ table) * counted[block]
+            gradients[1] += slope.T @ (states[block] * counted[block])
+            if bias is not None:
+                gradients[2] += (counted[block].T.to(dtype) @ slope)[0]
+    return _Precomputed.apply(total, gradients, *inputs) if learning else total
+
+
+def frozen_head_cross_entropy(
+    hidden: Tensor, head: Callable[[Tensor], Tensor], labels: Tensor, rows: int = 256
+) -> Tensor:
+    """Return the summed loss of the logits `head(hidden)`, for a head that does not train."""
+    learning = torch.is_grad_enabled() and hidden.requires_grad
+    gradient = torch.zeros_like(hidden)
+    total = hidden.new_zeros((), dtype=torch.float32)
+    for start in range(0, len(hidden), rows):
+        block = slice(start, start + rows)
+        states = hidden[block].detach().requires_grad_(learning)
+        loss = torch.nn.functional.cross_entropy(
+            head(states).float(), labels[block], ignore_index=IGNORE, reduction="sum"
+        )
+        if learning:
+            (gradient[block],) = torch.autograd.grad(loss, states)
+        total += loss.detach()
+    return _Precomputed.apply(total, [gradient], hidden) if learning else total

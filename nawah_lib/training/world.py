@@ -1,0 +1,100 @@
+"""The processes that train one model together."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# The others wait while the first process builds upstream stages, evaluates or saves.
+_PATIENCE = timedelta(days=1)
+_STORE = "NAWAH_STORE"
+
+
+def rank() -> int:
+    """Return this process's number. Only number 0 writes and speaks."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size() -> int:
+    """Return the number of processes."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_rank() -> int:
+    """Return this process's number on its machine."""
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def share(value: Any = None) -> Any:
+    """Return the first process's `value` in every process."""
+    box = [value]
+    if size() > 1:
+        dist.broadcast_object_list(box, device=torch.device("cpu"))
+    return box[0]
+
+
+@contextmanager
+def _group(store: str | None, number: int, count: int) -> Iterator[None]:
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store, _PATIENCE, count, number)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Join the processes that torchrun or `launched` started, if there are any."""
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    if count == 1 or dist.is_initialized():
+        yield
+        return
+    with _group(os.environ.get(_STORE), int(os.environ["RANK"]), count):
+        yield
+
+
+@contextmanager
+def launched(count: int, module: str, arguments: Sequence[str] = ()) -> Iterator[None]:
+    """Lead `count` processes on this machine: this one, and others that run `module`.
+
+    Their standard input closes when this process ends, however it ends.
+    """
+    if count == 1 or dist.is_initialized():
+        yield
+        return
+    threads = torch.get_num_threads()
+    each = max(1, threads // count)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    others = []
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store").as_uri()
+        common = {_STORE: store, "WORLD_SIZE": str(count), "OMP_NUM_THREADS": str(each)}
+        try:
+            for number in map(str, range(1, count)):
+                environment = {**os.environ, **common, "RANK": number, "LOCAL_RANK": number}
+                command = [sys.executable, "-m", module, *arguments]
+                others.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE))
+            torch.set_num_threads(each)
+            with _group(store, 0, count):
+                try:
+                    yield
+                except BaseException:
+                    for process in others:  # Before they see the link break, and complain of it.
+                        process.kill()
+                    raise
+        finally:
+            torch.set_num_threads(threads)
+            for process in others:
+                with suppress(subprocess.TimeoutExpired):
+                    process.communicate(timeout=10)
+                process.kill()
+                process.wait()

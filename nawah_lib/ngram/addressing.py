@@ -1,0 +1,168 @@
+"""From canonical ids to table rows: integer arithmetic that is the same on every device.
+
+`_context`, `_constants` and `_finalise` state the rules once. The torch path and the fused CPU
+path differ only in how they loop over them.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nawah_lib.ngram.layout import ID_LIMIT, NGramLayout
+from nawah_lib.runs.errors import InputError
+
+_BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
+
+
+def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:
+    """Return `values` as int64, refusing fractions, negatives and anything from `limit` up."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        values = values.astype(np.int64)  # Token files are read-only uint16
+    tensor = torch.as_tensor(values)
+    if tensor.numel() == 0:
+        return tensor.long()
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise InputError(f"{name} must be integers, not {tensor.dtype}.")
+    tensor = tensor.long()
+    low, high = (int(bound) for bound in torch.aminmax(tensor))
+    if low < 0:
+        raise InputError(f"{name} cannot be negative, but {low} is among them.")
+    if limit is not None and high >= limit:
+        raise InputError(f"{name} must be below {limit}, but {high} is among them.")
+    return tensor
+
+
+def document_distance(tokens: Any, bos_token_id: int, row_starts: Any = None) -> Tensor:
+    """Return int64 [N]: each token's offset from the start of its document, `tokens` read flat.
+
+    Documents start at position 0, at each BOS and at the flat positions `row_starts`.
+    """
+    flat = integer_tensor("Token ids", tokens, ID_LIMIT).reshape(-1)
+    starts = flat == bos_token_id
+    if row_starts is not None and len(flat):
+        starts[integer_tensor("row_starts", row_starts, len(flat)).to(flat.device)] = True
+    position = torch.arange(len(flat), device=flat.device)
+    return position - (position * starts).cummax(0).values
+
+
+def ngram_row_indices(
+    canonical: Any,
+    layout: NGramLayout,
+    *,
+    distance: Any = None,
+    history: Any = None,
+    fused: bool = True,
+) -> Tensor:
+    """Return int64 [..., L, tables]: the rows of the n-grams that end at each of [..., L] ids.
+
+    With `distance` (one for each id), an n-gram reads BOS for what lies before its document.
+    With `history` ([..., max_order - 1] ids), the sequences continue earlier ones, and a BOS
+    resets nothing. `fused=False` takes the torch path on the CPU too; the rows are the same.
+    """
+    ids = integer_tensor("Canonical ids", canonical, ID_LIMIT)
+    if ids.ndim == 0:
+        raise InputError("Canonical ids must be a sequence, of shape [..., length].")
+    context = _context(ids, layout, distance, history)
+    hash_rows = _fused_rows if fused and ids.device.type == "cpu" else _torch_rows
+    return hash_rows(context, layout).view(*ids.shape, layout.table_count)
+
+
+def _context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any) -> Tensor:
+    """Return int32 [max_order, N]: in row b, the id that each position reads b places back."""
+    reach, length, bos = layout.max_order - 1, ids.shape[-1], layout.pad_token_id
+    wanted = (*ids.shape[:-1], reach)
+    if history is None:
+        before = ids.new_full(wanted, bos)
+    elif distance is not None:
+        raise InputError(
+            "history and distance cannot be given together: use distance for packed documents, "
+            "and history to continue a sequence."
+        )
+    else:
+        before = integer_tensor("history ids", history, ID_LIMIT).to(ids.device)
+        if before.shape != wanted:
+            raise InputError(
+                f"history must hold exactly max(orders) - 1 = {reach} ids for each sequence, so "
+                f"have shape {list(wanted)}, not {list(before.shape)}. Fill a shorter one on the "
+                "left with the BOS id."
+            )
+    padded = torch.cat([before.int(), ids.int()], dim=-1)
+    context = torch.stack([padded.narrow(-1, reach - b, length) for b in range(reach + 1)])
+    context = context.reshape(reach + 1, ids.numel())
+    if distance is not None:
+        offsets = integer_tensor("Distances", distance).to(ids.device)
+        if offsets.shape not in (ids.shape, (ids.numel(),)):
+            raise InputError(
+                f"distance has shape {list(offsets.shape)}, but the ids have {list(ids.shape)}: "
+                "give one distance for each id."
+            )
+        back = torch.arange(reach + 1, device=ids.device)
+        context.masked_fill_(offsets.reshape(-1) < back[:, None], bos)
+    return context
+
+
+@lru_cache(maxsize=32)
+def _constants(layout: NGramLayout) -> tuple[NDArray[np.int64], ...]:
+    """Return multipliers [max_order, tables], zero past a table's order; sizes; offsets."""
+    used = np.arange(layout.max_order)[:, None] < np.array(layout.table_orders)
+    multipliers = np.ascontiguousarray(np.array(layout.multipliers, np.int64).T * used)
+    return multipliers, *np.array([layout.table_rows, layout.table_offsets], np.int64)
+
+
+@register_jitable
+def _finalise(mixed: Any) -> Any:
+    return mixed ^ (mixed >> 29)
+
+
+def _torch_rows(context: Tensor, layout: NGramLayout) -> Tensor:
+    multipliers, sizes, offsets = (
+        torch.as_tensor(constant, device=context.device) for constant in _constants(layout)
+    )
+    mixed = context[0, :, None] * multipliers[0]  # (N, tables)
+    for back in range(1, layout.max_order):
+        mixed ^= context[back, :, None] * multipliers[back]
+    return _finalise(mixed).remainder_(sizes).add_(offsets)
+
+
+def _fused_rows(context: Tensor, layout: NGramLayout) -> Tensor:
+    # NumPy asks for huge pages; with small ones, page faults cost more than the hashing.
+    rows = np.empty((context.shape[1], layout.table_count), np.int64)
+    _hash_blocks(context.contiguous().numpy(), *_constants(layout), rows)
+    return torch.from_numpy(rows)
+
+
+@numba.njit(cache=True, nogil=True)
+def _hash_blocks(
+    context: NDArray[np.int32],
+    multipliers: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    offsets: NDArray[np.int64],
+    rows: NDArray[np.int64],
+) -> None:
+    mixed = np.empty(_BLOCK, np.int64)
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        count = len(block)
+        for table in range(len(sizes)):
+            for i in range(count):
+                mixed[i] = 0
+            for back in range(len(context)):
+                multiplier, ids = multipliers[back, table], context[back, start:]
+                for i in range(count):
+                    mixed[i] ^= ids[i] * multiplier
+            # Integer division has no vector form. A hash is below 2**47, so doubles hold it
+            # exactly and the quotient is at most one too small, at exact multiples.
+            size, offset = sizes[table], offsets[table]
+            reciprocal = 1.0 / size
+            for i in range(count):
+                value = _finalise(mixed[i])
+                rest = value - np.int64(value * reciprocal) * size
+                mixed[i] = offset + (rest - size if rest >= size else rest)
+            for i in range(count):
+                block[i, table] = mixed[i]

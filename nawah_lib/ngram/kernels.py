@@ -1,0 +1,115 @@
+"""The host store's loops over scattered rows. Each releases the GIL and makes one pass."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.int64]
+_AHEAD = 16  # Rows requested early: in large tables, nearly every row misses the cache
+_kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+
+@intrinsic
+def _request(typing_context: Any, array: Any, row: Any) -> Any:
+    """Ask the processor to start loading the beginning of `array[row]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        view = context.make_array(signature.args[0])(context, builder, arguments[0])
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        offset = builder.mul(arguments[1], builder.extract_value(view.strides, 0))
+        address = builder.gep(builder.bitcast(view.data, pointer), [offset])
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(prefetch, [address, word(0), word(3), word(1)])
+
+    return numba.void(array, numba.int64), generate
+
+
+@_kernel
+def distinct_rows(rows: Indices) -> tuple[Indices, Indices]:
+    """Return (distinct, places), with `distinct[places] == rows`, in order of first appearance."""
+    bits = 4
+    while 1 << bits < 2 * len(rows):
+        bits += 1
+    slots = np.full(1 << bits, -1, np.int32)
+    distinct, places = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    count, mask = 0, (1 << bits) - 1
+    for i in range(len(rows)):
+        slot = (rows[i] * 0x2545F4914F6CDD1D >> (64 - bits)) & mask
+        while slots[slot] >= 0 and distinct[slots[slot]] != rows[i]:
+            slot = (slot + 1) & mask
+        if slots[slot] < 0:
+            slots[slot] = count
+            distinct[count] = rows[i]
+            count += 1
+        places[i] = slots[slot]
+    return distinct[:count], places
+
+
+@_kernel
+def take_rows(tables: Floats, rows: Indices) -> Floats:
+    """Return `tables[rows]`."""
+    values = np.empty((len(rows), tables.shape[1]), np.float32)
+    for i in range(len(rows)):
+        _request(tables, rows[min(i + _AHEAD, len(rows) - 1)])
+        row = rows[i]
+        for j in range(tables.shape[1]):
+            values[i, j] = tables[row, j]
+    return values
+
+
+@_kernel
+def sum_rows(values: Floats, places: Indices, count: int) -> Floats:
+    """Return [count, dim]: the sum of the values at each place, added in a fixed order."""
+    sums = np.zeros((count, values.shape[1]), np.float32)
+    for i in range(len(places)):
+        place = places[i]
+        for j in range(values.shape[1]):
+            sums[place, j] += values[i, j]
+    return sums
+
+
+@_kernel
+def update_rows(
+    tables: Floats,
+    second_moment: Floats,
+    ema_lag: Floats,
+    last_step: NDArray[np.int32],
+    rows: Indices,
+    gradients: Floats,
+    step: int,
+    lr: float,
+    beta: float,
+    eps: float,
+    ema_decay: float,
+) -> None:
+    """Apply step number `step` to distinct `rows`, first catching up on the steps they missed."""
+    fresh, decay = np.float32(1 - beta), np.float32(ema_decay)
+    unbias = np.float32(1 / np.sqrt(1 - beta**step))
+    rate, floor = np.float32(lr), np.float32(eps)
+    # Most gaps are short, and two powers a row would cost more than the rest of the update.
+    gaps = np.arange(min(step, 1024) + 1)
+    betas, decays = beta**gaps, ema_decay**gaps
+    for i in range(len(rows)):
+        ahead = rows[min(i + _AHEAD, len(rows) - 1)]
+        _request(tables, ahead)
+        _request(second_moment, ahead)
+        _request(ema_lag, ahead)
+        _request(last_step, ahead)
+        row = rows[i]
+        gap = step - last_step[row]
+        old_moment = np.float32(betas[gap] if gap < len(gaps) else beta**gap)
+        old_lag = np.float32(decays[gap] if gap < len(gaps) else ema_decay**gap)
+        last_step[row] = step
+        for j in range(tables.shape[1]):
+            gradient = gradients[i, j]
+            moment = old_moment * second_moment[row, j] + fresh * gradient * gradient
+            fall = rate * gradient / (np.sqrt(moment) * unbias + floor)
+            second_moment[row, j] = moment
+            tables[row, j] -= fall
+            ema_lag[row, j] = old_lag * ema_lag[row, j] + decay * fall

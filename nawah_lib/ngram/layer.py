@@ -1,0 +1,155 @@
+"""The gated memory layer, and the configuration that describes it."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nawah_lib.ngram.addressing import document_distance, integer_tensor, ngram_row_indices
+from nawah_lib.ngram.files import canonical_map
+from nawah_lib.ngram.layout import NGramLayout, whole_number
+from nawah_lib.ngram.sources import RowSource
+from nawah_lib.ngram.tensorfile import FORMAT_VERSION
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import NewerFormatError
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    """A model's memory. In a transformers configuration, each name has the prefix `ngram_`."""
+
+    orders: tuple[int, ...] = (2, 3)
+    heads_per_order: int = 4
+    table_rows: int = 65_536
+    embedding_dim: int = 16
+    layer: int = 1  # The memory joins the residual stream before this layer, counted from 0
+    kernel_size: int = 4
+    read_right: bool = False  # Also read the n-grams that start at a token; masked models only
+    one_row: bool = False  # The control that has the layer but remembers nothing
+
+    def layout(self, bos_token_id: int) -> NGramLayout:
+        """Return the layout of the tables."""
+        layout = NGramLayout.build(
+            self.orders, self.heads_per_order, self.table_rows, self.embedding_dim, bos_token_id
+        )
+        return layout.with_one_row() if self.one_row else layout
+
+    def as_attributes(self) -> dict[str, Any]:
+        """Return what a transformers configuration holds of this one."""
+        values = asdict(self) | {"orders": list(self.orders), "format_version": FORMAT_VERSION}
+        return {f"ngram_{name}": value for name, value in values.items()}
+
+    @classmethod
+    def from_attributes(cls, config: Any) -> "MemoryConfig":
+        """Read it back from a transformers configuration."""
+        if (version := getattr(config, "ngram_format_version", 1)) > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"The model's n-gram memory has format version {version}, but this Nawah reads "
+                f"up to {FORMAT_VERSION}. Upgrade Nawah."
+            )
+        values = {f.name: getattr(config, f"ngram_{f.name}", f.default) for f in fields(cls)}
+        return cls(**values | {"orders": tuple(values["orders"])})  # type: ignore[arg-type]
+
+
+class NGramMemory(nn.Module):
+    """Adds the looked-up rows to the hidden state, as far as a gate finds that they fit it.
+
+    The tables are no parameter of this module: `address` says which rows it needs, and they come
+    from a `Lookup` in training and from `tables` otherwise.
+    """
+
+    def __init__(
+        self, config: MemoryConfig, hidden_size: int, canonical: Any, bos_token_id: int
+    ) -> None:
+        super().__init__()
+        self.config, self.layout = config, config.layout(bos_token_id)
+        self.canonical = canonical_map(canonical)  # Stays on the host, beside the tables
+        self.tables: RowSource | None = None
+        width = self.layout.memory_dim * (2 if config.read_right else 1)
+        kernel_size = whole_number("kernel_size", config.kernel_size, 1, 64)
+        self.key = nn.Linear(width, hidden_size)
+        self.value = nn.Linear(width, hidden_size)
+        # With tables of zeros, a new memory changes nothing. The key's bias stays random, because
+        # a key of zeros has no direction to normalise.
+        nn.init.zeros_(self.value.bias)
+        self.gate_weight = nn.Parameter(torch.ones(hidden_size))
+        self.convolution = nn.Parameter(torch.zeros(kernel_size, 1, hidden_size))
+
+    def use_tables(self, tables: RowSource) -> None:
+        """Read rows from `tables`, which must have this layout and these canonical ids."""
+        if tables.layout != self.layout:
+            raise InputError("These tables have another layout than the model's memory.")
+        if not torch.equal(tables.canonical, self.canonical):
+            raise InputError("These tables were made with another tokenizer than the model's.")
+        self.tables = tables
+
+    def canonical_ids(self, input_ids: Any, attention_mask: Tensor | None = None) -> Tensor:
+        """Return the canonical ids on the CPU; padding reads as BOS, like the edge of a text."""
+        ids = self.canonical[integer_tensor("Token ids", input_ids, len(self.canonical)).cpu()]
+        if attention_mask is None:
+            return ids
+        return ids.masked_fill(attention_mask.cpu() == 0, self.layout.pad_token_id)
+
+    def address(self, input_ids: Any, attention_mask: Tensor | None = None) -> Tensor:
+        """Return the rows [batch, length, slots] for the ids that the model is given.
+
+        In a masked model these must be the corrupted ids: the original ones hold the answer.
+        """
+        return self.address_canonical(self.canonical_ids(input_ids, attention_mask))
+
+    def address_canonical(self, ids: Tensor) -> Tensor:
+        """Like `address`, for ids that are canonical already."""
+        layout, length = self.layout, ids.shape[-1]
+        if self.config.read_right:
+            ids = functional.pad(ids, (0, layout.max_order - 1), value=layout.pad_token_id)
+        # Each sequence is a start by itself, as its first ids have only BOS before them.
+        distance = document_distance(ids, layout.pad_token_id)
+        rows = ngram_row_indices(ids, layout, distance=distance)
+        if not self.config.read_right:
+            return rows
+        # The n-gram that starts here is the one that ends order - 1 places on: the same row.
+        by_order = zip(layout.orders, rows.split(layout.heads_per_order, -1), strict=True)
+        right = [part.narrow(-2, order - 1, length) for order, part in by_order]
+        return torch.cat([rows[..., :length, :], *right], dim=-1)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """Return the joined embeddings of `rows` from `tables`, without gradients."""
+        if self.tables is None:
+            raise InputError("The memory has no tables: give it a store or a file with use_tables.")
+        return self.tables.read(rows).flatten(-2).to(self.gate_weight)
+
+    def gate(self, hidden: Tensor, embeddings: Tensor) -> Tensor:
+        """Return [batch, length, 1]: how far each token lets its memory in, from 0 to 1."""
+        key = self.key(embeddings)
+        # Normalising the product, and not its factors, saves two passes over the activations.
+        product = (hidden * key) @ self.gate_weight[:, None]
+        lengths = _length(hidden) * _length(key)
+        return torch.sigmoid(product * hidden.shape[-1] ** 0.5 / lengths.clamp_min(1e-8))
+
+    def forward(self, hidden: Tensor, embeddings: Tensor) -> Tensor:
+        """Return `hidden` [batch, length, hidden_size] with the memory added."""
+        return self.continue_from(None, hidden, embeddings)[0]
+
+    def continue_from(
+        self, tail: Tensor | None, hidden: Tensor, embeddings: Tensor, keep: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Like `forward`, after the tokens that left `tail`; also return the new tail.
+
+        `keep` [batch, length] is 0 at padding, which then leaves no trace in its neighbours.
+        """
+        gate = self.gate(hidden, embeddings)
+        gated = (gate if keep is None else gate * (keep[..., None] != 0)) * self.value(embeddings)
+        reach, length = len(self.convolution) - 1, hidden.shape[1]
+        if tail is None:
+            tail = gated.new_zeros(len(gated), reach, gated.shape[-1])
+        window = torch.cat([tail, gated], dim=1)
+        result = hidden + gated
+        for tap, weight in enumerate(self.convolution):  # Depthwise and causal
+            result = torch.addcmul(result, window[:, tap : tap + length], weight)
+        return result.to(hidden.dtype), window[:, length:]
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)

@@ -1,0 +1,119 @@
+"""Which tables there are: their sizes, their places in the stack and their multipliers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+from math import isqrt
+from numbers import Integral
+from typing import Any
+
+from nawah_lib.runs.errors import InputError
+
+ID_LIMIT = 2**16  # With 31-bit multipliers, a hash stays below 2**47 on every device
+MAX_ORDER = 64
+MAX_HEADS = 256
+MAX_TABLE_ROWS = 2**40
+_SIZE_STRIDE = 4099
+
+
+@dataclass(frozen=True)
+class NGramLayout:
+    """The shape of a stack of hashed tables: all heads of the first order, then the next."""
+
+    orders: tuple[int, ...]
+    heads_per_order: int
+    table_rows: tuple[int, ...]
+    multipliers: tuple[tuple[int, ...], ...]  # (tables, max_order)
+    embedding_dim: int
+    pad_token_id: int  # The BOS id: what is read before the start of a sequence
+
+    @classmethod
+    def from_config(cls, config: Any) -> "NGramLayout":
+        """Build the layout from any object that has these five attributes."""
+        names = (
+            "ngram_orders",
+            "ngram_heads_per_order",
+            "ngram_table_rows",
+            "ngram_embedding_dim",
+            "bos_token_id",
+        )
+        if missing := [name for name in names if getattr(config, name, None) is None]:
+            raise InputError(f"The configuration has no {', '.join(missing)}: set them.")
+        return cls.build(*(getattr(config, name) for name in names))
+
+    @classmethod
+    def build(
+        cls,
+        orders: Any,
+        heads_per_order: int,
+        table_rows: int,
+        embedding_dim: int,
+        bos_token_id: int,
+    ) -> "NGramLayout":
+        """Build the layout; each table gets a prime size a little above `table_rows`."""
+        if isinstance(orders, str) or not hasattr(orders, "__len__") or len(orders) == 0:
+            raise InputError(f"orders is {orders!r}: list at least one n-gram length, like [2, 3].")
+        orders = tuple(whole_number("Each of orders", order, 1, MAX_ORDER) for order in orders)
+        heads = whole_number("heads_per_order", heads_per_order, 1, MAX_HEADS)
+        size = whole_number("table_rows", table_rows, 1, MAX_TABLE_ROWS)
+        dim = whole_number("embedding_dim", embedding_dim, 1, 2**16)
+        bos = whole_number("bos_token_id", bos_token_id, 0, ID_LIMIT - 1)
+        sizes, multipliers, stream = [], [], _multiplier_stream()
+        for _ in range(len(orders) * heads):
+            size = _first_prime_from(size + _SIZE_STRIDE)
+            sizes.append(size)
+            multipliers.append(tuple(islice(stream, max(orders))))
+        return cls(orders, heads, tuple(sizes), tuple(multipliers), dim, bos)
+
+    def with_one_row(self) -> "NGramLayout":
+        """The control in which every n-gram of a table shares one row, so none is remembered."""
+        return replace(self, table_rows=(1,) * self.table_count)
+
+    @property
+    def table_count(self) -> int:
+        return len(self.table_rows)
+
+    @property
+    def table_offsets(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.table_rows[:-1], initial=0))
+
+    @property
+    def table_orders(self) -> tuple[int, ...]:
+        return tuple(order for order in self.orders for _ in range(self.heads_per_order))
+
+    @property
+    def total_rows(self) -> int:
+        return sum(self.table_rows)
+
+    @property
+    def max_order(self) -> int:
+        return max(self.orders)
+
+    @property
+    def memory_dim(self) -> int:
+        """The width of one token's rows, joined."""
+        return self.table_count * self.embedding_dim
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    """Return `value` as an int, or refuse it by name."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
+    return int(value)
+
+
+def _first_prime_from(number: int) -> int:
+    number |= 1
+    while any(number % divisor == 0 for divisor in range(3, isqrt(number) + 1, 2)):
+        number += 2
+    return number
+
+
+def _multiplier_stream() -> Iterator[int]:
+    """Odd 31-bit numbers from splitmix64."""
+    state, mask = 0x6B696D6F, 2**64 - 1
+    while True:
+        state = (state + 0x9E3779B97F4A7C15) & mask
+        value = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & mask
+        value = ((value ^ value >> 27) * 0x94D049BB133111EB) & mask
+        yield (value ^ value >> 31) >> 33 | 2**30 | 1

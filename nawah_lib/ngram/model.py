@@ -1,0 +1,179 @@
+"""Give a transformers model a memory, and save or load the two together."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from nawah_lib.ngram.canonical import canonical_token_ids
+from nawah_lib.ngram.files import EMA_FILE, TABLES_FILE, save_table_file
+from nawah_lib.ngram.fileset import finish_save, saving_together
+from nawah_lib.ngram.hooks import install_hooks
+from nawah_lib.ngram.layer import MemoryConfig, NGramMemory
+from nawah_lib.ngram.layout import whole_number
+from nawah_lib.ngram.sources import RowSource, TableReader
+from nawah_lib.ngram.store import HostStore
+from nawah_lib.ngram.tensorfile import Blocks, TensorFile
+from nawah_lib.runs.errors import InputError
+
+_NAME = "ngram_memory"
+_COPY_ROWS = 2**16
+
+
+def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemory:
+    """Add a memory to a stock masked or causal model, in place, and return it.
+
+    The model is then called, and generates, as before, once the memory has tables (`use_tables`).
+    To train the tables, pass `ngram_embeddings=lookup.embeddings()` along with the ids.
+    """
+    base, layers = model.base_model, _layers(model)
+    if hasattr(base, _NAME):
+        raise InputError("This model has an n-gram memory already.")
+    index = whole_number("The memory's layer", config.layer, 0, len(layers) - 1)
+    if config.read_right and any(getattr(part, "is_causal", False) for part in base.modules()):
+        raise InputError("read_right would show a causal model its later tokens: turn it off.")
+    if len(canonical) != model.config.vocab_size:
+        raise InputError(
+            f"There are {len(canonical)} canonical ids for a vocabulary of "
+            f"{model.config.vocab_size}. Use canonical_token_ids(tokenizer, config.vocab_size)."
+        )
+    bos = getattr(model.config, "bos_token_id", None)
+    memory = NGramMemory(config, model.config.hidden_size, canonical, bos)  # type: ignore[arg-type]
+    base.add_module(_NAME, memory.to(model.device, model.dtype).train(model.training))
+    model.config.update(config.as_attributes())
+    install_hooks(model, layers[index], memory)
+    return memory
+
+
+def memory_of(model: Any) -> NGramMemory | None:
+    """Return the model's memory, if it has one."""
+    return getattr(model.base_model, _NAME, None)
+
+
+@torch.no_grad()
+def gate_values(model: Any, input_ids: Tensor) -> Tensor:
+    """Return [batch, length]: how far each token lets its memory in, from 0 to 1."""
+    memory, seen = _required_memory(model), []
+    hook = _layers(model)[memory.config.layer].register_forward_pre_hook(
+        lambda _, args: seen.append(args[0]), prepend=True
+    )
+    try:
+        model.base_model(input_ids.to(model.device))
+    finally:
+        hook.remove()
+    return memory.gate(seen[0], memory.read(memory.address(input_ids))).squeeze(-1)
+
+
+def save_memory_model(model: Any, tokenizer: Any, folder: str | Path) -> None:
+    """Write the model, its tokenizer and its tables into `folder`: all of them, or none.
+
+    A host store writes all three of its files.
+    """
+    target, memory = Path(folder), _required_memory(model)
+    if (target / EMA_FILE).exists() and not isinstance(memory.tables, HostStore):
+        raise InputError(
+            f"{target} holds the EMA and optimiser of a training run, which would no longer "
+            "belong to the model. Choose a new folder."
+        )
+    if memory.tables is None:
+        raise InputError("The memory has no tables to save: give it some with use_tables.")
+    if not torch.equal(canonical_token_ids(tokenizer, len(memory.canonical)), memory.canonical):
+        raise InputError("The memory was made with another tokenizer than the one to be saved.")
+    with saving_together(target) as partial:
+        model.save_pretrained(partial)
+        if hasattr(tokenizer, "save_pretrained"):
+            tokenizer.save_pretrained(partial)
+        else:
+            tokenizer.save(str(partial / "tokenizer.json"))
+        _save_tables(memory.tables, partial)
+
+
+def load_memory_model(folder: str | Path, *, ema: bool = False, in_memory: bool = False) -> Any:
+    """Load a saved model with its memory, ready to predict or generate.
+
+    Rows are read from the table file as they are needed, unless `in_memory`. With `ema`, they
+    come from the moving average of the tables.
+    """
+    folder = Path(folder)
+    finish_save(folder)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json. Give the folder of a saved model.")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if not hasattr(config, "ngram_orders"):
+        raise InputError(f"{folder} has no n-gram memory. Load it with transformers instead.")
+    TensorFile(folder / "model.safetensors").close()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would call the memory's weights unexpected
+    try:
+        kind = getattr(transformers, config.architectures[0])
+        model, report = kind.from_pretrained(folder, output_loading_info=True)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{folder / 'model.safetensors'} lacks {missing[0]}. Save it again.")
+    attach_saved_memory(model, folder, ema=ema, in_memory=in_memory)
+    return model
+
+
+def attach_saved_memory(
+    model: Any, folder: str | Path, *, ema: bool = False, in_memory: bool = False
+) -> NGramMemory:
+    """Give the memory saved in `folder` to a model loaded from it with any head, or none."""
+    from tokenizers import Tokenizer
+
+    folder = Path(folder)
+    config = MemoryConfig.from_attributes(model.config)
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # The library raises nothing more specific
+        raise InputError(
+            f"{folder / 'tokenizer.json'} cannot be read ({error}). The memory is checked against "
+            "its tokenizer, so restore the file."
+        ) from None
+    canonical = canonical_token_ids(tokenizer, model.config.vocab_size)
+    tables = TableReader(
+        folder / (EMA_FILE if ema else TABLES_FILE),
+        config.layout(model.config.bos_token_id),
+        expected_canonical=canonical,
+        in_memory=in_memory,
+    )
+    memory = attach_memory(model, config, canonical)
+    memory.use_tables(tables)
+    with TensorFile(folder / "model.safetensors") as file:
+        prefix = (
+            f"{_NAME}." if f"{_NAME}.convolution" in file else f"{model.base_model_prefix}.{_NAME}."
+        )
+        weights = {name: file.read(prefix + name) for name in memory.state_dict()}
+    try:
+        memory.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{folder}: config.json does not match the weights. {error}") from None
+    return memory
+
+
+def _save_tables(tables: RowSource, folder: Path) -> None:
+    if isinstance(tables, HostStore):
+        tables.save(folder)
+        return
+    count, dim = tables.layout.total_rows, tables.layout.embedding_dim
+    blocks = (
+        tables.read(torch.arange(start, min(start + _COPY_ROWS, count))).float()
+        for start in range(0, count, _COPY_ROWS)
+    )
+    content = Blocks((count, dim), torch.float32, blocks)
+    save_table_file(folder / TABLES_FILE, content, tables.layout, tables.canonical)
+
+
+def _required_memory(model: Any) -> NGramMemory:
+    if (memory := memory_of(model)) is None:
+        raise InputError("This model has no n-gram memory: add one with attach_memory.")
+    return memory
+
+
+def _layers(model: Any) -> nn.ModuleList:
+    for module in model.base_model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return module
+    raise InputError(f"{type(model).__name__} has no list of layers to add a memory to.")

@@ -1,0 +1,177 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from nawah_lib.ngram import HostStore, NGramLayout, load_table_file, lookup
+from nawah_lib.ngram.files import EMA_FILE, OPTIMIZER_FILE, TABLE_FILES, TABLES_FILE
+from nawah_lib.runs.errors import InputError
+
+LAYOUT = NGramLayout.build([2], 2, 1, 3, 1)
+CANONICAL = torch.arange(9)
+GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
+
+
+def new_store(**options):
+    return HostStore(LAYOUT, CANONICAL, **{"beta": 0.95, "ema_decay": 0.9} | options)
+
+
+def batch(step):
+    """Rows from very common to rare, so that steps share some and skip others, and targets."""
+    rng = np.random.default_rng(step)
+    rows = rng.zipf(1.4, (4, 5, 2)) % LAYOUT.total_rows
+    return torch.tensor(rows), torch.tensor(rng.normal(size=(4, 5, 6)), dtype=torch.float32)
+
+
+def learn(store, found, targets):
+    (found.embeddings() - targets.to(store.device)).square().mean().backward()
+    store.update(found, lr=0.1)
+
+
+def trained(steps, store=None):
+    store = store or new_store()
+    for step in range(store.step, steps):
+        rows, targets = batch(step)
+        learn(store, store.gather(rows), targets)
+    return store
+
+
+def contents(folder):
+    return [(folder / name).read_bytes() for name in TABLE_FILES]
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_sparse_steps_equal_dense_adam_and_a_dense_ema(device):
+    dense = torch.zeros(LAYOUT.total_rows, 3, requires_grad=True)
+    optimizer, ema = torch.optim.Adam([dense], lr=0.1, betas=(0.0, 0.95)), dense.detach().clone()
+    for step in range(40):
+        rows, targets = batch(step)
+        optimizer.zero_grad()
+        (dense[rows].flatten(-2) - targets).square().mean().backward()
+        optimizer.step()
+        ema.lerp_(dense.detach(), 0.1)
+    store, every = trained(40, new_store(device=device)), torch.arange(LAYOUT.total_rows)
+    torch.testing.assert_close(store.read(every), dense.detach())
+    torch.testing.assert_close(store.read_ema(every), ema)
+    assert 100 < np.count_nonzero(store.last_step) < 1000
+
+
+def test_a_row_catches_up_after_a_very_long_gap():
+    store, rows = new_store(beta=0.999, ema_decay=0.999), torch.tensor([[[5, 6]]])
+    learn(store, store.gather(rows), torch.ones(1, 1, 6))
+    first, moment = store.tables[5].copy(), store.second_moment[5].copy()
+    store.step += 1999
+    store.update(store.gather(rows), lr=0.1)
+    np.testing.assert_allclose(store.second_moment[5], moment * 0.999**2000, rtol=1e-5)
+    np.testing.assert_allclose(store.read_ema(5), first * (1 - 0.999**2001), rtol=1e-5)
+
+
+def test_each_distinct_row_is_gathered_once(monkeypatch):
+    store, rows, asked, take = new_store(), batch(0)[0], [], lookup.take_rows
+    monkeypatch.setattr(lookup, "take_rows", lambda t, r: asked.append(r) or take(t, r))
+    store.gather(rows)
+    assert sorted(np.concatenate(asked)) == rows.unique().tolist() != sorted(rows.flatten())
+
+
+def test_micro_batches_add_up_to_the_whole_step():
+    store, (rows, targets) = new_store(), batch(0)
+    found = store.gather(rows)
+    for part in (slice(0, 1), slice(1, 4)):
+        ((found.embeddings(part) - targets[part]).square().sum() / targets.numel()).backward()
+    store.update(found, lr=0.1)
+    np.testing.assert_allclose(store.second_moment, trained(1).second_moment, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("wait", [True, False])
+def test_fetching_ahead_never_uses_a_stale_row(wait, device):
+    store = new_store(device=device)
+    queue = [store.prefetch(batch(step)[0]) for step in range(3)]
+    for step in range(30):
+        queue.append(store.prefetch(batch(step + 3)[0]))
+        if wait:  # The fetch then certainly precedes the updates; otherwise it races them
+            assert len(queue[-1].rows)
+        learn(store, queue.pop(0), batch(step)[1])
+    np.testing.assert_allclose(
+        store.tables, trained(30).tables, atol=0 if device == "cpu" else 1e-5
+    )
+
+
+def test_a_fetch_from_before_a_load_is_made_again(tmp_path):
+    trained(3).save(tmp_path)
+    store, rows = trained(5), batch(0)[0]
+    early = store.gather(rows)
+    store.load(tmp_path)
+    assert torch.equal(early.embeddings(), trained(3).read(rows).flatten(-2))
+
+
+def test_resuming_in_a_mapped_store_gives_the_same_bytes(tmp_path):
+    trained(20).save(tmp_path / "whole")
+    trained(7).save(tmp_path / "parts")
+    resumed = new_store(mapped_dir=tmp_path / "mapped")
+    resumed.load(tmp_path / "parts")
+    trained(20, resumed).save(tmp_path / "parts")
+    assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
+    assert sorted(path.name for path in (tmp_path / "parts").iterdir()) == sorted(TABLE_FILES)
+    ema, _ = load_table_file(tmp_path / "whole" / EMA_FILE, LAYOUT)
+    assert torch.equal(ema, resumed.read_ema(torch.arange(LAYOUT.total_rows)))
+    if (maps := Path("/proc/self/maps")).exists():
+        assert str(tmp_path / "mapped") in maps.read_text()
+
+
+def test_a_save_killed_at_any_point_leaves_a_complete_set(tmp_path, monkeypatch):
+    old, new, folder, snapshots = trained(2), trained(4), tmp_path / "set", []
+    old.save(folder)
+    (folder / "notes.txt").write_text("mine")
+
+    def after_a_snapshot(call):
+        # What the disk holds before each step is what a kill there would leave.
+        def step(*arguments):
+            snapshots.append(shutil.copytree(folder, tmp_path / str(len(snapshots))))
+            return call(*arguments)
+
+        return step
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "fsync", "rmdir"):
+            patch.setattr(os, name, after_a_snapshot(getattr(os, name)))
+        new.save(folder)
+    steps = []
+    for snapshot in snapshots:
+        store = new_store()
+        store.load(snapshot)
+        steps.append(store.step)
+        assert np.array_equal(store.ema_lag, {2: old, 4: new}[store.step].ema_lag)
+        new.save(snapshot)
+        assert contents(snapshot) == contents(folder)
+        assert len(list(snapshot.iterdir())) == 4
+    assert steps == sorted(steps) and steps.count(2) > 3 and steps.count(4) > 3
+
+
+def test_mixed_damaged_or_foreign_sets_are_refused(tmp_path):
+    trained(2).save(tmp_path / "a")
+    trained(3).save(tmp_path / "b")
+    with pytest.raises(InputError, match="another tokenizer"):
+        HostStore(LAYOUT, torch.zeros(9, dtype=torch.int64)).load(tmp_path / "a")
+    with pytest.raises(InputError, match="beta 0.95"):
+        new_store(beta=0.9).load(tmp_path / "a")
+    shutil.copy(tmp_path / "a" / OPTIMIZER_FILE, tmp_path / "b")
+    with pytest.raises(InputError, match="not from one save"):
+        new_store().load(tmp_path / "b")
+    path = tmp_path / "a" / TABLES_FILE
+    path.write_bytes(path.read_bytes()[:-1] + b"x")
+    with pytest.raises(InputError, match="checksum"):
+        new_store().load(tmp_path / "a")
+    store = new_store()
+    store.start_from(tmp_path / "b" / TABLES_FILE)
+    assert store.step == 0 and np.array_equal(store.tables, trained(3).tables)
+
+
+def test_rows_and_sizes_out_of_range_are_refused():
+    with pytest.raises(InputError, match="below"):
+        new_store().prefetch([[LAYOUT.total_rows]])
+    with pytest.raises(InputError, match="Lower table_rows"):
+        HostStore(NGramLayout.build([2], 1, 2**36, 256, 1), CANONICAL)

@@ -1,0 +1,97 @@
+"""Lexicons of `word<TAB>morph morph`, and where their boundaries fall in a dictionary."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nawah_lib.corpus.text import text_lines
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import atomic_path, expand
+from nawah_lib.tokenizer.words import Words
+
+Lexicon = Mapping[str, Sequence[str]]
+"""A word in plain text -> the morphs that spell it."""
+
+
+def read_lexicon(patterns: Iterable[str | Path]) -> dict[str, tuple[str, ...]]:
+    """Read lexicon files as one. Where two files have a word, the earlier one stands."""
+    lexicon: dict[str, tuple[str, ...]] = {}
+    for pattern in patterns:
+        if not (paths := expand(pattern)):
+            raise InputError(f"{pattern}: no such file of segmented words. Check the path.")
+        for path in paths:
+            for word, morphs in _read_file(path).items():
+                lexicon.setdefault(word, morphs)
+    return lexicon
+
+
+def _read_file(path: str) -> dict[str, tuple[str, ...]]:
+    lexicon: dict[str, tuple[str, ...]] = {}
+    for number, line in text_lines(path):
+        # Spreadsheets pad rows with tabs.
+        fields = line.strip(" \t\r\n").split("\t")
+        if len(fields) != 2:
+            if not line.strip():
+                continue
+            raise InputError(
+                f"{path}, line {number}: expected a word, one tab and its morphs, but found "
+                f"{line.strip()[:60]!r}. Write it like 'walked<TAB>walk ed'."
+            )
+        word, morphs = fields[0].strip(" "), tuple(filter(None, fields[1].split(" ")))
+        if "".join(morphs) != word:
+            raise InputError(
+                f"{path}, line {number}: the morphs {fields[1][:60]!r} do not spell the word "
+                f"{word[:60]!r}. Cut the word as it is written, or remove the line."
+            )
+        if lexicon.setdefault(word, morphs) != morphs:
+            raise InputError(
+                f"{path}, line {number}: {word[:60]!r} was cut as "
+                f"{' '.join(lexicon[word])[:60]!r} on an earlier line. Keep one of the two."
+            )
+    if not lexicon:
+        raise InputError(f"{path}: no words in it. Give lines like 'walked<TAB>walk ed'.")
+    return lexicon
+
+
+def write_lexicon(path: Path, lexicon: Lexicon) -> None:
+    """Write a lexicon atomically."""
+    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(f"{word}\t{' '.join(morphs)}\n" for word, morphs in lexicon.items())
+
+
+def plain_words(words: Words) -> list[str]:
+    """Return what to look up for each pre-token: its text without a leading space."""
+    return [text.removeprefix(" ") for text in words.texts()]
+
+
+class Boundaries(NamedTuple):
+    """A lexicon laid over packed words."""
+
+    cuts: NDArray[np.bool_]  # (bytes,) a morph other than the word's first starts here
+    known: NDArray[np.bool_]  # (words,) the lexicon has this word
+
+
+def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:
+    """Look each word up. A leading space belongs to the first morph."""
+    found = [lexicon.get(word) for word in plain_words(words)]
+    places = []
+    for place, morphs in zip(words.starts[1:].tolist(), found, strict=True):
+        for morph in morphs[:0:-1] if morphs else ():
+            place -= len(morph.encode())
+            places.append(place)
+    cuts = np.zeros(len(words.symbols), np.bool_)
+    cuts[places] = True
+    return Boundaries(cuts, np.array([morphs is not None for morphs in found], np.bool_))
+
+
+def coverage(dictionary: Mapping[str, int], lexicon: Lexicon) -> dict[str, float]:
+    """Return the shares of the pre-token types, and of their occurrences, that are segmented."""
+    words = Words.pack(dictionary)
+    known = np.array([word in lexicon for word in plain_words(words)], np.bool_)
+    return {
+        "type_coverage": float(known.mean()),
+        "text_coverage": float(words.counts[known].sum() / words.counts.sum()),
+    }

@@ -15,7 +15,7 @@ COMMANDS = {
     "init": ("pipeline.commands", "copy the notebooks and params into a folder"),
     "pretrain": ("studies.commands", "pretrain or bench the BERT, also under torchrun"),
     "evaluate": ("studies.downstream.commands", "score an encoder on labelled tasks"),
-    "compare": ("studies.alignment", "compare a plain tokenizer with an aligned one"),
+    "compare": ("pipeline.compare", "compare a plain tokenizer with an aligned one"),
     "split": ("bins.commands", "split a Megatron .bin/.idx pair into shards"),
     "merge": ("bins.commands", "join Megatron datasets into one"),
     "verify": ("bins.commands", "check Megatron datasets"),

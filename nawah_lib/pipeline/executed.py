@@ -1,0 +1,75 @@
+"""The notebooks that `nawah run` has executed, kept in `run_dir/executed/` as the run's record.
+
+They lie outside the stages' folders, so that a failed attempt leaves a finished stage untouched.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from nawah_lib.pipeline.project import notebook_path
+from nawah_lib.runs.files import NewerFormatError, write_json
+from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.manifest import MANIFEST_NAME, read_manifest
+
+FORMAT_VERSION = 1
+
+Notebook = dict[str, Any]
+Kind = Literal["finished", "bench", "unfinished"]
+
+
+def executed_path(folder: Path, kind: Kind = "finished") -> Path:
+    """Return where the executed notebook of the stage in `folder` is kept."""
+    suffix = "" if kind == "finished" else f".{kind}"
+    return folder.parent / "executed" / f"{folder.name}{suffix}.ipynb"
+
+
+def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:
+    """Keep a notebook, stamped with what it was made from and, if it failed, with why."""
+    stamp = {"format_version": FORMAT_VERSION, "error": error, **_made_from(folder)}
+    metadata = {**notebook["metadata"], "nawah": stamp}
+    write_json(executed_path(folder, kind), {**notebook, "metadata": metadata})
+
+
+def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:
+    """Return a kept notebook, or None if there is none or the stage has been built anew since."""
+    path = executed_path(folder, kind)
+    try:
+        notebook = json.loads(path.read_text(encoding="utf-8"))
+        stamp = notebook["metadata"]["nawah"]
+        version, manifest = int(stamp["format_version"]), stamp.get("manifest")
+    except (OSError, ValueError, KeyError, TypeError):
+        return None  # It is only a record: the next run writes it again.
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path}: format version {version}, but this Nawah reads up to {FORMAT_VERSION}. "
+            "Upgrade Nawah."
+        )
+    return notebook if kind == "bench" or manifest == _manifest_print(folder) else None
+
+
+def is_current(folder: Path) -> bool:
+    """Tell whether executing a finished stage's notebook again would show nothing new."""
+    notebook = read_executed(folder)
+    return bool(notebook and _made_from(folder).items() <= notebook["metadata"]["nawah"].items())
+
+
+def last_error(folder: Path) -> str:
+    """Return why the stage's last attempt failed, or "" if it did not."""
+    notebook = read_executed(folder, "unfinished")
+    return notebook["metadata"]["nawah"].get("error", "") if notebook else ""
+
+
+def _made_from(folder: Path) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    needs = manifest.needs if manifest else []
+    return {
+        "source": fingerprint_file(notebook_path(folder.name)),
+        "manifest": _manifest_print(folder),
+        "upstream": [_manifest_print(folder.parent / stage) for stage in needs],
+    }
+
+
+def _manifest_print(folder: Path) -> str | None:
+    path = folder / MANIFEST_NAME
+    return fingerprint_file(path) if path.is_file() else None

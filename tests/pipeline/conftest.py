@@ -1,0 +1,139 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from nawah_lib import cli
+from nawah_lib.pipeline import stages
+from nawah_lib.pipeline.executed import write_executed
+from tests.pipeline import standins
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def standin_notebook(stage):
+    """Write the notebook that a stand-in stage would have."""
+    settings = stages.settings_class(stage)
+    defaults = settings.model_construct().model_dump()
+    lines = [f"{name}: object = {value!r}  # Help" for name, value in defaults.items()]
+    work = f"""
+import sys
+from nawah_lib.pipeline import prepare, stages
+from tests.pipeline import standins
+stages.STAGES.clear()
+stages.STAGES.update(standins.STAGES)
+settings = standins.{settings.__name__}.from_notebook(globals())
+prepare(settings)
+print("kernel:", sys.executable)
+_ = stages.entry_function({stage!r})(settings)
+"""
+    new = nbformat.v4
+    cells = [
+        new.new_markdown_cell(f"# {stage}"),
+        new.new_code_cell("\n".join(["# Parameters", *lines]), metadata={"tags": ["parameters"]}),
+        new.new_code_cell(work),
+    ]
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    return new.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A project of stand-in stages, which is also the current folder."""
+    root = tmp_path / "my {project} $HOME"
+    (root / "notebooks").mkdir(parents=True)
+    real = dict(stages.STAGES)
+    stages.STAGES.clear()
+    stages.STAGES.update(standins.STAGES)
+    for stage in stages.STAGES:
+        nbformat.write(standin_notebook(stage), root / "notebooks" / f"{stage}.ipynb")
+    for profile in ("quick", "small"):
+        (root / "params" / profile).mkdir(parents=True)
+    (root / "params/small/01_tokenizer.yaml").write_text("vocab_size: 2\n")
+    monkeypatch.chdir(root)
+    monkeypatch.delenv("NAWAH_ROOT", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    yield root
+    stages.STAGES.clear()
+    stages.STAGES.update(real)
+
+
+@pytest.fixture
+def executions(monkeypatch):
+    """Call each stage's entry in place of a kernel, and list the notebooks so executed."""
+    executed = []
+
+    def execute(settings):
+        executed.append(settings.stage[:2])
+        stages.entry_function(settings.stage)(settings)
+        kind = "bench" if getattr(settings, "bench", 0) else "finished"
+        write_executed(settings.folder, kind, standin_notebook(settings.stage))
+
+    monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
+    return executed
+
+
+@pytest.fixture
+def nawah(capsys):
+    """Run the command in this process, check its exit status, and return all that it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            returned = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            returned = stop.code
+        printed = "".join(capsys.readouterr())
+        assert returned == status, printed
+        assert "Traceback" not in printed
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def built():
+    """Return the stages computed in a run since the last call."""
+
+    def since(run_dir="outputs/quick"):
+        log = Path(run_dir) / "built.log"
+        found = log.read_text().split() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return found
+
+    return since
+
+
+@pytest.fixture(scope="session")
+def shell():
+    """Run a command line as someone with this environment active would; it must succeed."""
+
+    def run(command, cwd, **options):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = {**os.environ, "PATH": path}
+        environment.pop("NAWAH_ROOT", None)
+        done = subprocess.run(
+            command, shell=True, cwd=cwd, env=environment, capture_output=True, text=True, **options
+        )
+        assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """The system's Chromium, driven by Playwright."""
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program)
+        yield chromium
+        chromium.close()

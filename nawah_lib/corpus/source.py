@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from nawah_lib.corpus.options import MIB
-from nawah_lib.corpus.retry import retrying
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.paths import is_remote
+from nawah_lib.runs.retry import retrying
 
 if sys.version_info >= (3, 14):
     from compression import zstd

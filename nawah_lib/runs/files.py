@@ -12,6 +12,7 @@ from typing import Any
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.paths import is_remote
+from nawah_lib.runs.retry import retrying
 
 LOCK_NAME = ".lock"
 
@@ -23,7 +24,10 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
     """
     text = os.fspath(pattern)
     if is_remote(text):
-        return _expand_remote(text)
+        try:
+            return retrying(text, lambda: _expand_remote(text))
+        except FileNotFoundError:
+            return []
     path = Path(text)
     if path.exists():
         matches = [path]
@@ -45,26 +49,17 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
 def _expand_remote(address: str) -> list[str]:
     import fsspec
 
-    try:
-        system, path = fsspec.core.url_to_fs(address)
-        is_web = address.startswith(("http://", "https://"))
-        # In a web address, "?" starts a query, and every page can pass for a folder.
-        if "*" in path or (not is_web and glob.has_magic(path)):
-            names = [
-                n for n, info in system.glob(path, detail=True).items() if info["type"] == "file"
-            ]
-        elif address.endswith("/") or (not is_web and system.isdir(path)):
-            names = [n for n in system.find(path) if "/." not in n[len(path.rstrip("/")) :]]
-        else:
-            system.info(path)
-            return [address]
-    except FileNotFoundError:
-        return []
-    except Exception as error:  # Each file system raises its own kinds.
-        raise InputError(
-            f"{address}: cannot be listed ({error}). Check the address and the network, "
-            "or download the files and name them instead."
-        ) from error
+    system, path = fsspec.core.url_to_fs(address)
+    is_web = address.startswith(("http://", "https://"))
+    # In a web address, "?" starts a query, and every page can pass for a folder.
+    if "*" in path or (not is_web and glob.has_magic(path)):
+        found = system.glob(path, detail=True)
+        names = [name for name, info in found.items() if info["type"] == "file"]
+    elif address.endswith("/") or (not is_web and system.isdir(path)):
+        names = [name for name in system.find(path) if "/." not in name[len(path.rstrip("/")) :]]
+    else:
+        system.info(path)
+        return [address]
     return sorted(system.unstrip_protocol(name) for name in names)
 
 

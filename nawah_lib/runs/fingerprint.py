@@ -12,6 +12,7 @@ import xxhash
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.paths import is_remote
+from nawah_lib.runs.retry import retrying
 
 BLOCK = 1 << 20
 REMEMBER_FROM = 64 << 20  # Smaller files are hashed afresh every time.
@@ -76,12 +77,13 @@ def _next_data(descriptor: int, start: int, size: int) -> int:
 def _fingerprint_remote(address: str) -> str:
     import fsspec
 
-    try:
+    def describe() -> dict[str, Any]:
         system, path = fsspec.core.url_to_fs(address)
-        info = system.info(path)
-    except Exception as error:  # Each file system raises its own kinds.
-        raise InputError(
-            f"{address}: cannot be reached ({error}). Check the address and the network."
-        ) from error
+        return system.info(path)
+
+    try:
+        info = retrying(address, describe)
+    except FileNotFoundError:
+        raise InputError(f"{address}: no such file. Check the address.") from None
     marks = ("size", "blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "mtime")
     return fingerprint_value([address, *(str(info.get(mark)) for mark in marks)])

@@ -134,7 +134,7 @@ class StageSettings(Settings):
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
-        """Read the settings from a notebook's `globals()`, refusing a parameter it does not know."""
+        """Read the settings from a notebook's `globals()`, refusing an unknown parameter."""
         names = {*cls.names(), *_parameter_names(namespace.get("In", []))}
         return cls(**{name: namespace[name] for name in sorted(names) if name in namespace})
 

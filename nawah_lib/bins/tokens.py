@@ -36,6 +36,11 @@ def natural_order(prefixes: Iterable[Path]) -> list[Path]:
     return sorted(prefixes, key=lambda prefix: (key(prefix), prefix))
 
 
+def _matches(pattern: str) -> list[Path]:
+    files = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 (it may be absolute)
+    return natural_order({one.with_suffix("") for one in files if one.suffix in (".bin", ".idx")})
+
+
 def find_datasets(name: str | Path) -> list[Path]:
     """Return the prefixes that `name` stands for, in order.
 
@@ -45,14 +50,19 @@ def find_datasets(name: str | Path) -> list[Path]:
     prefix = as_prefix(name)
     if bin_path(prefix).is_file() or idx_path(prefix).is_file():
         return [prefix]
-    literal, pattern = glob.escape(str(prefix)), str(prefix)
-    for candidate in (f"{literal}_[0-9][0-9][0-9]*.*", f"{literal}/*", f"{pattern}.*", pattern):
-        files = map(Path, glob.glob(candidate, recursive=True))  # noqa: PTH207 (absolute patterns)
-        found = {file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")}
-        if not glob.has_magic(pattern) and not prefix.is_dir():
-            found = {one for one in found if re.fullmatch(r"_\d+", one.name[len(prefix.name) :])}
-        if found:
-            return natural_order(found)
+    literal = glob.escape(str(prefix))
+    numbered = re.compile(rf"{re.escape(prefix.name)}_[0-9]{{3,}}")
+    if shards := [one for one in _matches(f"{literal}_*") if numbered.fullmatch(one.name)]:
+        for place, shard in enumerate(shards):
+            if shard.name != f"{prefix.name}_{place:03d}":
+                raise InputError(
+                    f"{prefix}_{place:03d}: this shard is missing, but {shard.name} is there. "
+                    "Run the split again, or name the shards that you mean with a glob."
+                )
+        return shards
+    for pattern in (f"{literal}/*", str(prefix), f"{prefix}.bin"):
+        if found := _matches(pattern):
+            return found
     raise InputError(
         f"{name}: no dataset there ({bin_path(prefix).name} and {idx_path(prefix).name} do not "
         "exist). Give the prefix of a .bin/.idx pair, a folder of them, or a glob."

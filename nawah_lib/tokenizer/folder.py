@@ -20,6 +20,7 @@ _USUAL_NAMES = {
     "pad": ["[PAD]"],
     "mask": ["[MASK]"],
 }
+_MODEL_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
 
 
 class SpecialIds(NamedTuple):
@@ -65,6 +66,18 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     return tokenizer
 
 
+def tokenizer_files(path: str | Path) -> list[Path]:
+    """Return the files that make up the tokenizer at `path`, and no model's weights beside them."""
+    path = Path(path)
+    own = [path] if path.is_file() else [path / name for name in _MODEL_FILES]
+    return [file for file in (*own, *_config_files(path)) if file.is_file()]
+
+
+def _config_files(path: Path) -> list[Path]:
+    folder = path.parent if path.is_file() else path
+    return [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]
+
+
 def _text(path: Path) -> str:
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data))
@@ -92,9 +105,8 @@ def special_tokens(path: str | Path, tokenizer: Tokenizer) -> dict[str, str]:
     Its configuration decides, then the usual names. A configured token that is not in the
     vocabulary, as when the file was copied from another tokenizer, is refused.
     """
-    folder = Path(path).parent if Path(path).is_file() else Path(path)
     configured: dict[str, tuple[Path, Any]] = {}
-    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+    for file in _config_files(Path(path)):
         if file.is_file():
             try:
                 entries = json.loads(_text(file)).items()

@@ -1,0 +1,3 @@
+run_dir: outputs/smoke
+profile: smoke
+num_splits: 2

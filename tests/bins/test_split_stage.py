@@ -1,0 +1,109 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from nawah_lib.bins import split_stage
+from nawah_lib.bins.cuts import Span
+from nawah_lib.bins.index import read_index
+from nawah_lib.bins.settings import BinsSettings
+from nawah_lib.bins.split_settings import SplitSettings
+from nawah_lib.bins.split_stage import conclusion, preview, split_bins
+from nawah_lib.bins.stage import build_bins
+from nawah_lib.bins.tokens import open_tokens
+from nawah_lib.bins.verify import read_back
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.settings import TokenizerSettings
+from nawah_lib.tokenizer.stage import build_tokenizer
+from tests.bins.megatron_oracle import build, contents, random_documents, read
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    build_tokenizer(TokenizerSettings(run_dir=folder, vocab_size=400))
+    build_bins(BinsSettings(run_dir=folder))
+    split_bins(SplitSettings(run_dir=folder, num_splits=3))
+    return folder
+
+
+def test_the_shards_of_each_language_hold_its_bins(run_dir):
+    table = read_csv(run_dir / "03_split" / "shards.csv")
+    assert list(table.shard) == [f"{code}_{n:03d}" for code in ("ar", "en") for n in range(3)]
+    for language, rows in table.groupby("dataset"):
+        whole = np.fromfile(run_dir / "02_bins" / f"{language}.bin", "<u2")
+        shards = open_tokens(run_dir / "03_split" / language)
+        assert np.array_equal(shards.read(0, len(shards)), whole)
+        assert list(rows.tokens) == [sum(len(d[0]) for d in read(one)) for one in shards.prefixes]
+
+
+def test_gpt_dataset_draws_samples_from_our_shards(run_dir):
+    from megatron.core.datasets.blended_megatron_dataset_builder import (
+        BlendedMegatronDatasetBuilder,
+    )
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+
+    shards = [str(run_dir / "03_split" / name) for name in ("ar_001", "en_002")]
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=32,
+        blend=(shards, None),
+        split="1,0,0",
+        path_to_cache=str(run_dir / "gpt"),
+        tokenizer=SimpleNamespace(eod=2, pad=3, vocab_size=400, unique_identifiers={}),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+    )
+    train, *_ = BlendedMegatronDatasetBuilder(GPTDataset, [None] * 3, lambda: True, config).build()
+    documents = [[one[0] for one in read(shard)] for shard in shards]
+    texts = [["".join(map(chr, ids)) for ids in shard] for shard in documents]
+    assert len(train) == sum((len(open_tokens(one)) - 1) // 32 for one in shards)
+    drawn = set()
+    for place in range(0, len(train), 7):
+        sample = train[place]
+        assert sample["tokens"][1:].tolist() == sample["labels"][:-1].tolist()
+        drawn.add(shard := int(sample["dataset_id"]))
+        for part in "".join(map(chr, sample["tokens"].tolist())).split("\2"):
+            assert any(part in text for text in texts[shard])
+    assert drawn == {0, 1}
+
+
+def test_a_new_split_replaces_the_old_and_a_repeat_does_nothing(tmp_path, monkeypatch):
+    documents = random_documents(1)
+    source = build(tmp_path / "data.v2", documents, "float32", multimodal=True)
+    settings = SplitSettings(run_dir=tmp_path, input_prefix=source, multimodal=True, num_splits=6)
+    assert settings.needs() == () and preview(settings).length[0] == len(documents[0][0])
+    split_bins(settings)
+    settings = settings.replace(num_splits=2, split_by_documents=True, output_prefix="part")
+    result = split_bins(settings)
+    shards = sorted(file.with_suffix("") for file in result.folder.rglob("*.idx"))
+    assert [read(shard, True) for shard in shards] == [documents[:6], documents[6:]]
+    assert "from 2 shards" in conclusion(result)
+    monkeypatch.delattr(split_stage, "write_pieces")
+    assert split_bins(settings) == result
+
+    before = contents(result.folder)
+    with pytest.raises(InputError, match="overwrite its input"):
+        split_bins(settings.replace(input_prefix=shards[0]))
+    assert contents(result.folder) == before
+
+
+def test_an_empty_dataset_finishes_with_no_shard(tmp_path):
+    result = split_bins(SplitSettings(run_dir=tmp_path, input_prefix=build(tmp_path / "none", [])))
+    assert read_csv(result.folder / "shards.csv").empty and "no shards" in conclusion(result)
+
+
+@pytest.mark.parametrize(
+    ("documents", "field"),
+    [
+        ([[[1, 2], [3]], [[5]]], "tokens"),
+        ([[[1], [2, 3]], [[4]]], "lengths"),
+        ([[[1, 2]], [[3], [4]]], "document boundaries"),
+    ],
+)
+def test_reading_back_notices_a_wrong_shard(tmp_path, documents, field):
+    source = Span.whole(read_index(build(tmp_path / "data", [[[1, 2], [3]], [[4]]])))
+    with pytest.raises(InputError, match=f"shard: {field}"):
+        read_back(build(tmp_path / "shard", documents), source)

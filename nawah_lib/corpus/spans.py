@@ -2,10 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from nawah_lib.corpus import csv_files, json_files, text
 from nawah_lib.corpus.faults import EMPTY, Fault, too_large
@@ -22,6 +22,7 @@ _SUFFIXES = {
     ".json": "json",
     ".csv": "csv",
 }
+_PACKED = r"\.(gz|gzip|zst|zstd|bz2|xz)$"
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
     rb"(?s).{257}ustar": "a tar archive. Unpack it, and name its folder",
@@ -43,11 +44,35 @@ class Span:
     start: int = 0  # A byte, or a Parquet row group
     stop: int | None = None
 
+    @property
+    def text_size(self) -> int:
+        """A guess at the bytes of its text."""
+        return self.size * _expansion(self.location)
+
     def placed(self, fault: Fault) -> Fault:
         """Count a fault's line from the file's start. This reads all before the span."""
         if not self.start or fault.unit != "line":
             return fault
         return replace(fault, line=fault.line + text.lines_before(self.location, self.start))
+
+
+def _expansion(location: str) -> int:
+    if re.search(_PACKED, location.lower()):
+        return 3
+    return 2 if _SUFFIXES.get(_suffix(location)) == "parquet" else 1
+
+
+def estimate_text_size(files: Sequence[str]) -> int:
+    """Guess the bytes of text in some files. One remote file stands for all the remote ones."""
+    remote = [file for file in files if is_remote(file)]
+    total = sum(
+        Path(file).stat().st_size * _expansion(file) for file in files if not is_remote(file)
+    )
+    if remote:
+        with open_stored(remote[0]) as file:
+            size = file.seek(0, io.SEEK_END) if file.seekable() else 0
+        total += size * _expansion(remote[0]) * len(remote)
+    return total
 
 
 def survey(location: str, options: ReadOptions) -> Span:
@@ -89,7 +114,7 @@ def _refuse_unreadable(location: str, head: bytes, options: ReadOptions) -> None
 
 def _suffix(location: str) -> str:
     name = (location.split("?")[0] if is_remote(location) else location).lower()
-    return PurePosixPath(re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", name)).suffix
+    return PurePosixPath(re.sub(_PACKED, "", name)).suffix
 
 
 def _kind(location: str, head: bytes, asked: str) -> str:

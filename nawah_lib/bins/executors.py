@@ -1,0 +1,125 @@
+"""Where tasks run: in this process's threads, or on a Ray cluster."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from threading import Event
+from typing import Any
+from unittest import mock
+
+from nawah_lib.bins.pieces import Job, Piece, Task, encode_task
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.machine import cores
+from nawah_lib.runs.progress import say
+
+RAY_RETRIES = 5  # For a task whose worker or node died
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Runs `encode_task` for a job. `workers` threads may each have one call going."""
+
+    run: Callable[[Task, int, int], Iterator[Piece]]
+    workers: int
+    stop: Event  # Set when no more pieces are wanted
+
+
+@contextmanager
+def local_executor(job: Job, workers: int) -> Iterator[Executor]:
+    """Run tasks in the calling threads: parsers and encoders release Python's lock.
+
+    Threads start at once, and none is left behind when the process is killed.
+    """
+    yield Executor(partial(encode_task, job), workers or cores(), Event())
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Make a Ray cluster that is started in the block keep to the loopback interface.
+
+    Left alone, Ray listens on the machine's network address, which it finds by aiming a socket
+    at a public DNS server. And with the dashboard and usage statistics both off, it still starts
+    a server that asks the cloud providers' metadata services where it is; no option stops that.
+    """
+    from ray._private import node, ray_constants
+
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        yield
+
+
+@contextmanager
+def ray_executor(job: Job, workers: int, address: str) -> Iterator[Executor]:
+    """Run tasks on the cluster at `address` or `$RAY_ADDRESS`, else on a new one on this machine.
+
+    A connection that this process already has is used as it is. Workers read the corpus and
+    send pieces back, so they need not see the run's folder, and cannot write to it.
+    """
+    import ray
+
+    address = address or os.environ.get("RAY_ADDRESS", "")
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            _connect(stack, address, workers)
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
+        say(f"Ray: {nodes} node{'s' * (nodes > 1)}, {workers} tasks at a time.")
+        remote = ray.remote(num_cpus=1, max_retries=RAY_RETRIES, scheduling_strategy="SPREAD")
+        stop = Event()
+        yield Executor(partial(_on_ray, remote(encode_task), ray.put(job), stop), workers, stop)
+
+
+def _connect(stack: ExitStack, address: str, workers: int) -> None:
+    import ray
+
+    if address.startswith("ray://"):
+        raise InputError(
+            f"ray_address is {address}, but Ray Client cannot stream pieces back. "
+            "Run on a node of the cluster, and give auto or the head's HOST:PORT."
+        )
+    if not address or address == "local":
+        stack.enter_context(private_ray())
+        ray.init(
+            "local", num_cpus=workers or cores(), include_dashboard=False, logging_level="error"
+        )
+        return
+    try:
+        ray.init(address, logging_level="error")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({str(error).splitlines()[0]}). Start one with "
+            "`ray start --head`, or leave ray_address empty to use this machine."
+        ) from None
+
+
+def _on_ray(
+    function: Any, job: Any, stop: Event, task: Task, skip: int, budget: int
+) -> Iterator[Piece]:
+    """Yield the pieces of one remote call. Ray repeats it elsewhere if its worker dies."""
+    import ray
+
+    stream = function.remote(job, task, skip, budget)
+    try:
+        while not stop.is_set():
+            if ray.wait([stream], timeout=0.2)[0]:
+                if (reference := next(stream, None)) is None:
+                    return
+                yield ray.get(reference)
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, InputError):
+            raise InputError(f"On a Ray worker: {cause}") from None
+        raise InputError(
+            f"{task[0].location}: its Ray task failed ({str(cause).strip().splitlines()[-1]}). "
+            "Check that every node has Nawah installed and enough memory, then run the same "
+            "command again; finished work is kept."
+        ) from error
+    finally:
+        ray.cancel(stream)

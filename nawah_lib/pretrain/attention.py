@@ -1,0 +1,100 @@
+"""Attention by the quickest kernel that the device has.
+
+On CPUs with AVX512-BF16, torch's flash kernel is slower in bfloat16 than in float32. There
+`attention.c` is built with the system's C compiler, if there is one, and takes its place.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from nawah_lib.training.devices import has_bf16
+
+HEAD_WIDTH = 64
+_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing -mfma -mavx512f -mavx512bw -mavx512dq -mavx512bf16"
+_KEPT_SCORES = 2**25  # Per layer; with dropout a CPU has no flash kernel, and keeps them all.
+
+
+class _Strided(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("batch", ctypes.c_int64), ("row", ctypes.c_int64)]
+
+
+@functools.cache
+def native_kernel() -> ctypes.CDLL | None:
+    """Build and load our kernel, which takes a second, or return None where it cannot run."""
+    # With AMX, torch's own kernel uses the matrix unit.
+    if not has_bf16(torch.device("cpu")) or torch.cpu._is_amx_tile_supported():
+        return None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        source, library = Path(__file__).with_suffix(".c"), Path(folder, "attention.so")
+        command = [*os.environ.get("CC", "cc").split(), *_FLAGS.split(), source, "-o", library]
+        try:
+            subprocess.run([*command, "-lm"], check=True, capture_output=True)
+            return ctypes.CDLL(str(library))
+        except (OSError, subprocess.CalledProcessError):
+            return None
+
+
+def _call(name: str, tensors: list[Tensor], normaliser: Tensor) -> None:
+    (batch, queries, heads, _), keys = tensors[0].shape, tensors[1].shape[1]
+    failed = getattr(native_kernel(), name)(
+        *(_Strided(t.data_ptr(), t.stride(0), t.stride(1)) for t in tensors),
+        ctypes.c_void_p(normaliser.data_ptr()),
+        *map(ctypes.c_int64, (batch, heads, queries, keys)),
+        torch.get_num_threads(),
+    )
+    if failed:
+        raise MemoryError("attention")
+
+
+def _rows_whole(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride()[2:] == (HEAD_WIDTH, 1) else tensor.contiguous()
+
+
+class _NativeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        inputs = [_rows_whole(tensor) for tensor in (query, key, value)]
+        out = query.new_empty(query.shape)
+        normaliser = torch.empty(query.shape[:3].numel(), dtype=torch.float32)
+        _call("forward", [*inputs, out], normaliser)
+        ctx.save_for_backward(*inputs, out, normaliser)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, ...]:
+        *tensors, normaliser = ctx.saved_tensors
+        gradients = [tensor.new_empty(tensor.shape) for tensor in tensors[:3]]
+        _call("backward", [*tensors, _rows_whole(slope), *gradients], normaliser)
+        return tuple(gradients)
+
+
+def _torch_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return scaled_dot_product_attention(*heads_first, dropout_p=dropout).transpose(1, 2)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+    """Let each query attend to all keys. Tensors are [batch, length, heads, width]."""
+    if query.device.type != "cpu":
+        return _torch_attention(query, key, value, dropout)
+    if dropout and query.shape[:3].numel() * key.shape[1] > _KEPT_SCORES:
+        rows = zip(query.split(1), key.split(1), value.split(1), strict=True)
+        again = functools.partial(checkpoint, _torch_attention, use_reentrant=False)
+        return torch.cat([again(*row, dropout) for row in rows])
+    if query.dtype == torch.bfloat16 and not dropout:
+        if query.shape[3] == HEAD_WIDTH and key.shape[1] % 64 == 0 and native_kernel():
+            return _NativeAttention.apply(query, key, value)
+        if not torch.cpu._is_amx_tile_supported():
+            with torch.autocast("cpu", enabled=False):
+                return _torch_attention(query.float(), key.float(), value.float(), 0.0).bfloat16()
+    return _torch_attention(query, key, value, dropout)

@@ -1,0 +1,79 @@
+"""Build the stock BERT, and give it the fast recipe's head start."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import BertConfig, BertForMaskedLM
+
+from nawah_lib.pretrain.attention import HEAD_WIDTH
+from nawah_lib.pretrain.masking import Vocabulary
+
+REFERENCE_VOCABULARY = 32_000
+REFERENCE_PARAMETERS = 5_993_600
+_POSITIONS = 2048
+_WAVES = 16  # Each takes two dimensions of the position embeddings.
+_OFFSETS = (-1, 1, -2, 2, -1, 1, -3, 3)  # Where the heads first look, in turn
+K = {"amp": 0.04, "gain": 1.0, "top": 1.6, "low": 0.02, "word": 1.0, "vo": 0.0}
+
+
+def build_model(
+    vocabulary: Vocabulary, hidden: int, layers: int, length: int, dropout: float
+) -> BertForMaskedLM:
+    """Return a new model, drawn from torch's generator, that can read `length` tokens."""
+    config = BertConfig(
+        vocab_size=vocabulary.size,
+        hidden_size=hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=max(1, hidden // HEAD_WIDTH),
+        intermediate_size=4 * hidden,
+        max_position_embeddings=max(_POSITIONS, length),
+        pad_token_id=vocabulary.specials.pad,
+        bos_token_id=vocabulary.specials.bos,
+        eos_token_id=vocabulary.specials.eos,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+    )
+    model = BertForMaskedLM(config)
+    shape = (vocabulary.size, hidden, layers, config.max_position_embeddings)
+    if shape == (REFERENCE_VOCABULARY, 128, 8, _POSITIONS):
+        assert model.num_parameters() == REFERENCE_PARAMETERS, "transformers built another BERT"
+    return model
+
+
+@torch.no_grad()
+def start_at_unigrams(model: Any, frequencies: NDArray[np.float64]) -> None:
+    """Set the output bias so that the untrained model already predicts the tokens' frequencies."""
+    logs = np.log(frequencies)
+    model.cls.predictions.bias.copy_(torch.from_numpy(logs - logs.mean()))
+
+
+@torch.no_grad()
+def look_at_neighbours(model: Any) -> None:
+    """Start each head attending to a near neighbour, which BERT otherwise takes long to find.
+
+    Position embeddings get sinusoids in their first dimensions. Keys read these as they are, and
+    queries read them turned on by the head's offset, so the score peaks at that offset.
+    """
+    embeddings = model.bert.embeddings
+    table = embeddings.position_embeddings.weight
+    waves = min(_WAVES, table.shape[1] // 8)
+    speeds = torch.logspace(math.log10(K["top"]), math.log10(K["low"]), waves, dtype=torch.float64)
+    angles = torch.arange(len(table)).outer(speeds)
+    table.zero_()
+    table[:, : 2 * waves] = K["amp"] * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
+    embeddings.token_type_embeddings.weight.zero_()
+    embeddings.word_embeddings.weight[:, : 2 * waves] *= K["word"]
+    count = 0
+    for layer in model.bert.encoder.layer:
+        attention = layer.attention.self
+        for head in range(attention.num_attention_heads):
+            turn = speeds * _OFFSETS[count % len(_OFFSETS)]
+            blocks = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1)
+            first = head * attention.attention_head_size
+            part = slice(first, first + 2 * waves), slice(2 * waves)
+            attention.query.weight[part] += K["gain"] * torch.block_diag(*blocks.view(-1, 2, 2))
+            attention.key.weight[part] += K["gain"] * torch.eye(2 * waves)
+            count += 1

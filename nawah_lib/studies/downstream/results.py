@@ -1,0 +1,106 @@
+"""Show the table of downstream scores: as a figure, as a short table, and in words."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+METHODS = {
+    "majority": "Majority class",
+    "tfidf": "TF-IDF",
+    "probe_untrained": "Probe, untrained",
+    "probe": "Probe",
+    "finetune_untrained": "Fine-tune, untrained",
+    "finetune": "Fine-tune",
+}
+COLUMNS = [
+    *("task", "train_language", "test_language", "method"),
+    *(f"{name}{end}" for name in ("accuracy", "macro_f1", "gain") for end in ("", "_low", "_high")),
+    *("seeds", "accuracy_by_seed", "chosen", "train_examples", "test_examples", "test_in_train"),
+]
+_STYLES = {
+    "baseline": {"color": COLOURS[6], "marker": "s", "label": "No encoder"},
+    "untrained": {"color": COLOURS[1], "marker": "^", "label": "Untrained encoder"},
+    "trained": {"color": COLOURS[0], "marker": "o", "label": "Pretrained encoder"},
+}
+
+
+def title(task: str, source: str, target: str) -> str:
+    """Name a task and its languages: `sib200, Arabic → English`."""
+    languages = " → ".join(map(language_name, dict.fromkeys((source, target))))
+    return task if languages == "und" else f"{task}, {languages}"
+
+
+def with_interval(row: Any, name: str = "accuracy") -> str:
+    """Write a score and its interval in percent: `61.3 (55.0 to 67.4)`."""
+    value, low, high = (100 * row[f"{name}{end}"] for end in ("", "_low", "_high"))
+    return f"{value:.1f} ({low:.1f} to {high:.1f})"
+
+
+def panels(table: "pd.DataFrame") -> Iterator[tuple[str, bool, "pd.DataFrame"]]:
+    """Yield each test's title, whether it is a transfer, and its rows indexed by method."""
+    for _, rows in table.groupby(COLUMNS[:3], sort=False):
+        task, source, target = rows[COLUMNS[:3]].iloc[0]
+        yield title(str(task), source, target), source != target, rows.set_index("method")
+
+
+def _best_method(rows: "pd.DataFrame") -> str:
+    return "finetune" if "finetune" in rows.index else "probe"
+
+
+def headline(table: "pd.DataFrame") -> dict[str, float]:
+    """Return the fine-tuned accuracy (else the probe's) for each task within each language."""
+    return {
+        f"{METHODS[_best_method(rows)]} accuracy: {name}": float(rows.accuracy[_best_method(rows)])
+        for name, transfer, rows in panels(table)
+        if not transfer
+    }
+
+
+def conclusion(table: "pd.DataFrame") -> str:
+    """Say, a line for each test, how the model did and whether pretraining is seen to help."""
+    lines = []
+    for name, _, rows in panels(table):
+        method = _best_method(rows)
+        row = rows.loc[method]
+        verdict = "helps" if row.gain_low > 0 else "hurts" if row.gain_high < 0 else ""
+        lines.append(
+            f"{name}: the {METHODS[method].lower()} gets {row.accuracy:.1%} right, TF-IDF "
+            f"{rows.accuracy['tfidf']:.1%} and the majority class {rows.accuracy['majority']:.1%}. "
+            f"The gain over the untrained model is {with_interval(row, 'gain')} points, so "
+            + (
+                f"pretraining {verdict}."
+                if verdict
+                else "this test shows no effect of pretraining."
+            )
+        )
+    return "\n".join(lines)
+
+
+def plot_downstream(table: "pd.DataFrame") -> "Figure":
+    """Show each method's test accuracy with its interval, a panel for each pair of languages."""
+    tests = list(panels(table))
+    columns = min(len(tests), 3 if table.test_language.nunique() > 2 else 2)
+    lines = -(-len(tests) // columns)
+    size = (2 + 3.6 * columns, 0.7 + 2.2 * lines)
+    figure, grid = new_figure(lines, columns, size, sharey=True, squeeze=False)
+    for axes, (name, _, rows) in zip(grid.flat, tests, strict=False):
+        for place, (method, row) in enumerate(rows.iterrows()):
+            kind = "trained" if method in ("probe", "finetune") else "baseline"
+            style = _STYLES["untrained" if method.endswith("untrained") else kind]
+            axes.hlines(place, 100 * row.accuracy_low, 100 * row.accuracy_high, style["color"])
+            axes.plot(100 * row.accuracy, place, linestyle="", clip_on=False, **style)
+        axes.set_yticks(range(len(rows)), [METHODS[method] for method in rows.index])
+        axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_title(plain(f"{name} ({rows.test_examples.iloc[0]:,} texts)"), fontsize="medium")
+    for axes in grid.flat[len(tests) :]:
+        axes.set_visible(False)
+    for axes in grid.flat[len(tests) - columns : len(tests)]:
+        axes.set_xlabel("Test accuracy (%), with 95% interval")
+    marks = {line.get_label(): line for line in grid.flat[0].lines}
+    figure.legend(marks.values(), marks.keys(), loc="outside upper center", ncols=3, frameon=False)
+    return figure

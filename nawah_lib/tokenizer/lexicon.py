@@ -73,6 +73,13 @@ class Boundaries(NamedTuple):
     cuts: NDArray[np.bool_]  # (bytes,) a morph other than the word's first starts here
     known: NDArray[np.bool_]  # (words,) the lexicon has this word
 
+    def coverage(self, words: Words) -> dict[str, float]:
+        """Return the shares of the types, and of their occurrences, that are segmented."""
+        return {
+            "type_coverage": float(self.known.mean()),
+            "text_coverage": float(words.counts[self.known].sum() / words.counts.sum()),
+        }
+
 
 def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:
     """Look each word up. A leading space belongs to the first morph."""
@@ -88,10 +95,6 @@ def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:
 
 
 def coverage(dictionary: Mapping[str, int], lexicon: Lexicon) -> dict[str, float]:
-    """Return the shares of the pre-token types, and of their occurrences, that are segmented."""
+    """Return `Boundaries.coverage` for a dictionary."""
     words = Words.pack(dictionary)
-    known = np.array([word in lexicon for word in plain_words(words)], np.bool_)
-    return {
-        "type_coverage": float(known.mean()),
-        "text_coverage": float(words.counts[known].sum() / words.counts.sum()),
-    }
+    return find_boundaries(words, lexicon).coverage(words)

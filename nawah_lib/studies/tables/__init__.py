@@ -1,0 +1,1 @@
+"""The grid of morphologically aligned tokenizers, and the tables that compare them."""

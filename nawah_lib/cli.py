@@ -22,7 +22,7 @@ COMMANDS = {
     "probe": ("onebit.commands", "show that gradients reach a LoRA pair through a 1-bit model"),
     "adapter": ("onebit.commands", "make a LoRA adapter for a 1-bit GGUF model"),
     "finetune": ("onebit.commands", "fine-tune a LoRA adapter through a 1-bit model"),
-    "tables": ("studies.tables.commands", "build the aligned tokenizers and their five tables"),
+    "tables": ("pipeline.tables_command", "build the aligned tokenizers and their five tables"),
 }
 
 

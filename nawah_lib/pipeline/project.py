@@ -19,7 +19,7 @@ from nawah_lib.runs.settings import StageSettings
 
 
 def template_root() -> Path:
-    """Return the folder of the packaged `notebooks/` and `params/`: in the wheel, or the checkout."""
+    """Return where the packaged `notebooks/` and `params/` are: in the wheel or the checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "template" if (package / "template").is_dir() else package.parent
 

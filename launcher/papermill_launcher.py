@@ -1,0 +1,50 @@
+"""papermill, except that the output notebook may be left out and what cells print is shown.
+
+papermill itself parses the arguments and does the work; `python -m papermill` is the stock one.
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from papermill.cli import papermill
+from papermill.exceptions import PapermillExecutionError
+
+from nawah_lib.runs.paths import project_root
+
+_stock = papermill.callback
+
+
+def _default_output(notebook: str) -> str:
+    folder = project_root() / "outputs" / "papermill"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{Path(notebook).stem}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"
+    return str(path).replace("{", "{{").replace("}", "}}")  # papermill formats its paths.
+
+
+def _launch(**options: Any) -> None:
+    notebook = options["notebook_path"]
+    if not options["help_notebook"] and not options["output_path"]:
+        # Stock papermill would stop here, or with piped input overwrite this very notebook.
+        if notebook and Path(notebook).is_file():
+            options["output_path"] = _default_output(notebook)
+        elif notebook and sys.stdin.isatty():
+            sys.exit(f"Error: {notebook}: no such notebook. Check the name and the folder.")
+    if options["output_path"] not in ("", "-") and not options["log_output"]:
+        options["stdout_file"] = options["stdout_file"] or sys.stdout
+        options["stderr_file"] = options["stderr_file"] or sys.stderr
+        # A bar that counts cells would garble the notebook's own lines of progress.
+        options["progress_bar"] = bool(options["progress_bar"])
+    try:
+        _stock(**options)
+    except PapermillExecutionError as error:
+        if len(error.traceback) == 1:  # A user's mistake comes with a message and no traceback.
+            sys.exit(error.traceback[0])
+        raise
+
+
+def main() -> None:
+    """Run papermill's own command with the changed defaults."""
+    papermill.callback = _launch
+    papermill(prog_name="papermill")

@@ -27,7 +27,8 @@ from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.optimizers import Muon, adamw
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
-_COMPILE_FROM_TOKENS = 2 * 10**8  # A shorter run ends before it has won back the compile time.
+# A shorter run ends before it has won back the compile time.
+_COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
 
 
 class MaskedJob(Job):
@@ -95,7 +96,9 @@ class MaskedJob(Job):
         if settings.compile != "auto":
             return settings.compile
         tokens = self.steps * settings.chunks_per_step * settings.seq_len
-        long = bool(settings.bench) or tokens >= _COMPILE_FROM_TOKENS
+        long = tokens >= _COMPILE_FROM_TOKENS or settings.bench > 0
+        if settings.max_minutes:
+            long = settings.max_minutes >= _COMPILE_FROM_MINUTES
         compiler = shutil.which(os.environ.get("CC", "cc")) is not None
         return self.device.type == "cuda" and long and compiler
 

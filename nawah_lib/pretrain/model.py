@@ -77,3 +77,9 @@ def look_at_neighbours(model: Any) -> None:
             attention.query.weight[part] += K["gain"] * torch.block_diag(*blocks.view(-1, 2, 2))
             attention.key.weight[part] += K["gain"] * torch.eye(2 * waves)
             count += 1
+        if K["vo"]:
+            n = len(attention.value.weight)
+            basis = torch.linalg.qr(torch.randn(n, n))[0]
+            basis[:, : 2 * waves] = 0
+            attention.value.weight.copy_(abs(K["vo"]) ** 0.5 * basis)
+            layer.attention.output.dense.weight.copy_(K["vo"] / abs(K["vo"]) ** 0.5 * basis.T)

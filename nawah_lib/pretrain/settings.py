@@ -1,6 +1,8 @@
 """The parameters of 04_pretrain."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -10,15 +12,15 @@ from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
 
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
-SCORING = frozenset({"tasks", "task_options"})
-"""Parameters that change the downstream scores, but not the model."""
+# These can change the stage's outputs but not the model: of files, only the content counts.
+_BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
 
 
 def _by_language(value: Any) -> Any:
     """Let bins that come without a language be named after their files."""
     if isinstance(value, dict):
         return value
-    named = {os.path.splitext(os.path.basename(one))[0]: one for one in map(str, as_list(value))}  # noqa: PTH119, PTH122
+    named = {Path(one).stem: one for one in map(str, as_list(value))}
     if len(named) < len(as_list(value)):
         raise ValueError("two bins have the same name. Give a map from language to paths.")
     return named
@@ -30,7 +32,7 @@ class PretrainSettings(StageSettings):
     stage: ClassVar[str] = "04_pretrain"
     operational: ClassVar[frozenset[str]] = frozenset(
         {"bench", "micro_batch", "grad_accum", "save_steps", "eval_steps"}
-        | {"device", "nproc", "compile", "bins", "bin_tokens", "tokenizer_dir"}
+        | {"device", "nproc", "compile", "ngram_mapped"}
     )
 
     bench: Count = 0
@@ -39,13 +41,18 @@ class PretrainSettings(StageSettings):
     chunks_per_step: Positive = 32
     micro_batch: Count = 0
     grad_accum: Count = 0
-    max_steps: Count = 120
+    max_steps: Count = 80
     max_minutes: float = Field(0.0, ge=0)
     learning_rate: float | None = Field(None, gt=0)
     warmup_steps: Count | None = None
     hidden_size: int = Field(128, ge=16)
     num_layers: Positive = 8
     ngram_memory: bool = False
+    ngram_orders: Annotated[list[Positive], BeforeValidator(as_list)] = Field([2, 3], min_length=1)
+    ngram_heads_per_order: Positive = 4
+    ngram_table_rows: Positive = 65_536
+    ngram_embedding_dim: Positive = 16
+    ngram_mapped: bool = False
     holdout_chunks: Count = 32
     share: float | dict[str, float] | None = None
     bins: Annotated[dict[str, Locations], BeforeValidator(_by_language)] = {}
@@ -121,3 +128,23 @@ class PretrainSettings(StageSettings):
         if self.bench or (self.bins and self.tokenizer_dir):
             return ()
         return ("01_tokenizer",) if self.bins else ("01_tokenizer", "02_bins")
+
+    def check(self) -> None:
+        from nawah_lib.pretrain.checks import check_run
+
+        check_run(self)
+
+    def identity(self) -> dict[str, Any]:
+        values = super().identity()
+        if self.max_minutes:
+            del values["max_steps"]
+        return values
+
+    def is_costly(self, reason: str) -> bool:
+        free = tuple(f"{name} " for name in _BESIDE_THE_MODEL)
+        return super().is_costly(reason) and not reason.removeprefix("its ").startswith(free)
+
+    @staticmethod
+    def model_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
+        """Keep, of a stage's identity, what decides the model."""
+        return {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}

@@ -12,6 +12,10 @@ from nawah_lib.runs.errors import InputError, nearest
 Share = float | Mapping[str, float] | None
 
 
+class TooFewChunksError(InputError):
+    """The bins do not fill one step."""
+
+
 class TokenSource(Protocol):
     """A flat run of token ids."""
 
@@ -68,7 +72,7 @@ class ChunkStream:
         total = int(self._starts[-1])
         if total <= holdout:
             sizes = ", ".join(f"{name} has {len(source):,}" for name, source in sources.items())
-            raise InputError(
+            raise TooFewChunksError(
                 f"No chunk is left to train on: of tokens, {sizes}, which mix into {total:,} chunks "
                 f"of {length:,}, and holdout_chunks is {holdout:,}. Lower seq_len or "
                 "holdout_chunks, or give more text."
@@ -91,7 +95,7 @@ class ChunkStream:
     def steps_per_pass(self, chunks_per_step: int) -> int:
         """Return the number of whole steps in the training chunks, refusing too few for one."""
         if len(self.training) < chunks_per_step:
-            raise InputError(
+            raise TooFewChunksError(
                 f"Only {len(self.training):,} chunks of {self.length:,} tokens are left to train "
                 f"on, and a step takes {chunks_per_step:,}. Lower chunks_per_step, seq_len or "
                 "holdout_chunks, or give more text."

@@ -115,6 +115,10 @@ class StageSettings(Settings):
     def check(self) -> None:
         """Raise `InputError` for what would fail a long run. Upstream stages may not exist yet."""
 
+    def is_costly(self, reason: str) -> bool:
+        """Say whether rebuilding for this reason would replace a protected result with another."""
+        return not reason.startswith("its output")
+
     def recorded(self) -> dict[str, Any]:
         """Return the values as JSON; passing them to the class gives these settings back."""
         return self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "force"})

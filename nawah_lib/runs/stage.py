@@ -135,8 +135,7 @@ def open_stage(settings: StageSettings, inputs: Inputs, *, protect: str = "") ->
         if stage.finished:
             say(f"{settings.stage} is up to date.")
         else:
-            changed = [reason for reason in stage.reasons if not reason.startswith("its output")]
-            if protect and changed and not settings.force:
+            if protect and not settings.force and any(map(settings.is_costly, stage.reasons)):
                 raise InputError(
                     f"{settings.folder} holds {protect} made otherwise: {why}. "
                     "Choose another run_dir, or set force (--force) to replace it."

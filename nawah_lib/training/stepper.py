@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training import world
-from nawah_lib.training.devices import is_out_of_memory, tune
+from nawah_lib.training.devices import is_out_of_memory, tune, wait_for
 from nawah_lib.training.job import Batch, Job
 
 
@@ -65,35 +65,43 @@ class Stepper:
             self._ahead = {step + 1: self._reader.submit(self._pinned, step + 1)}
         return ready.result()
 
-    def run(self, step: int, after_batch: Callable[[int, int], None] | None = None) -> Tensor:
-        """Take one step, and return this process's part of its loss, still on the device.
-
-        `after_batch(done, total)` is called after each of this process's micro-batches.
-        """
-        job, processes = self.job, world.size()
+    def run(self, step: int, after_batch: Callable[[], None] | None = None) -> Tensor:
+        """Take one step, and return this process's part of its loss, still on the device."""
+        job = self.job
         for optimizer in job.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * job.rate(step)
         batches = self._batches(step)
-        assert len(batches) % processes == 0, "the micro-batches must divide among the processes"
-        mine = range(world.rank(), len(batches), processes)
+        assert len(batches) % world.size() == 0, "the micro-batches must divide among the processes"
+        mine = range(world.rank(), len(batches), world.size())
         total = torch.zeros((), device=job.device)
-        for done, place in enumerate(mine, 1):
+        for place in mine:
             # Dropout depends on the place in the stream alone, so resuming needs no saved state.
             self._seed(int(np.random.SeedSequence([job.seed, step, place]).generate_state(1)[0]))
-            batch = _map_tensors(batches[place], lambda t: t.to(job.device, non_blocking=True))
-            quiet = isinstance(self._loss, DistributedDataParallel) and done < len(mine)
-            with self._loss.no_sync() if quiet else nullcontext():  # type: ignore[operator]
-                loss = self._loss(lambda batch=batch: batch)
-                # DistributedDataParallel takes the mean over the processes, and we want the sum.
-                (loss * processes).backward()
-            total += loss.detach()
+            total += self._backward(batches[place], last=place == mine[-1])
             if after_batch:
-                after_batch(done, len(mine))
+                after_batch()
         job.update(step)
-        for parameter in job.trainable.values():
-            parameter.grad = None
+        job.model.zero_grad()
         return total
+
+    def rehearse(self) -> int:
+        """Run one micro-batch to no effect, and return how many this process has in a step."""
+        batches = self.job.prepare(0)
+        self._backward(batches[0], last=False)
+        self.job.model.zero_grad()
+        wait_for(self.job.device)
+        return len(batches) // world.size()
+
+    def _backward(self, batch: Batch, last: bool) -> Tensor:
+        moved = _map_tensors(batch, lambda tensor: tensor.to(self.job.device, non_blocking=True))
+        module = self._loss
+        quiet = isinstance(module, DistributedDataParallel) and not last
+        with DistributedDataParallel.no_sync(module) if quiet else nullcontext():  # type: ignore[arg-type]
+            loss = module(lambda: moved)
+            # DistributedDataParallel takes the mean over the processes, and we want the sum.
+            (loss * world.size()).backward()
+        return loss.detach()
 
     def _seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -1,0 +1,6 @@
+run_dir: outputs/wiki
+profile: wiki
+seq_len: 128
+chunks_per_step: 32
+max_steps: 8000
+holdout_chunks: 1024

@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="not read: the dataset is generated")
     parser.add_argument("--scratch", help="a folder on the disk to measure, with 6 GiB free")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         out, theirs = Path(scratch, "out"), Path(scratch, "theirs")
@@ -95,7 +95,11 @@ def main() -> None:
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
                 peaks.append(fresh.submit(peak_mib, prefix, out).result())
         jobs = [(copy, large), (ours, large), (ours, small)]
-        rounds = [[timed(*job, out) for job in jobs] for _ in range(args.repeats)]
+        # A virtual machine is slow to hand out memory that has lain free, which would fall on
+        # whichever job follows the small one. So each runs twice in a row, and the better counts.
+        rounds = [
+            [min(timed(*job, out), timed(*job, out)) for job in jobs] for _ in range(args.repeats)
+        ]
         print("Seconds for cp, ours, ours on a tenth:", np.round(rounds, 3).tolist())
         cp, whole, tenth = map(median, zip(*rounds, strict=True))
         builder = timed(builder_loop(), small, theirs)
@@ -104,7 +108,7 @@ def main() -> None:
 
     method = (
         f"{SHARDS} shards of generated uint16 tokens, the index's check included; median of "
-        f"{args.repeats} alternating runs in the page cache, with no sync and no start-up; "
+        f"{args.repeats} alternating rounds (the better of two runs) in the page cache, with no sync and no start-up; "
         "ours copies on a thread for each core."
     )
     report(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from nawah_lib.runs.figures import language_name, new_figure, plain
@@ -31,8 +32,13 @@ def fertility_table(
     for name, tokenizer in tokenizers.items():
         for language, documents in texts.items():
             encoded = tokenizer.encode_batch_fast(list(documents), add_special_tokens=False)
-            tokens = sum(map(len, encoded))
-            words = sum(len(text.split()) for text in documents)
+            counts = np.array(
+                [
+                    [len(one), len(text.split())]
+                    for one, text in zip(encoded, documents, strict=True)
+                ]
+            )
+            tokens, words = counts.sum(axis=0).tolist()
             nbytes = sum(len(text.encode()) for text in documents)
             rows.append(
                 {
@@ -40,11 +46,20 @@ def fertility_table(
                     "language": language,
                     "tokens_per_word": tokens / words,
                     "bytes_per_token": nbytes / tokens if tokens else float("nan"),
+                    "standard_error": _standard_error(counts[:, 0], counts[:, 1]),
                     "words": words,
                     "tokens": tokens,
                 }
             )
     return pd.DataFrame(rows)
+
+
+def _standard_error(tokens: NDArray, words: NDArray) -> float:
+    """Return that of the ratio of the sums. Documents are the units: their words go together."""
+    if len(words) < 2:
+        return float("nan")
+    residuals = tokens - words * (tokens.sum() / words.sum())
+    return float(residuals.std(ddof=1) / words.mean() / len(words) ** 0.5)
 
 
 def _cut(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
@@ -94,17 +109,19 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
     figure, axes = new_figure(size=(max(6.0, 2.5 + 0.5 * len(table)), 3.4))
     width = 0.8 / len(names)
     for place, name in enumerate(names):
+        rows = table[table.tokenizer == name]
         bars = axes.bar(
             np.arange(len(languages)) + (place - (len(names) - 1) / 2) * width,
-            table.tokens_per_word[table.tokenizer == name],
+            rows.tokens_per_word,
             width,
+            yerr=rows.standard_error.fillna(0),
             label=plain(name),
             hatch=_HATCHES[place % len(_HATCHES)],
             edgecolor="white",
         )
         axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.set_xticks(range(len(languages)), [plain(language_name(code)) for code in languages])
-    axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word")
+    axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word (± standard error)")
     axes.margins(y=0.1)
     axes.grid(False, axis="x")
     figure.legend(title="Tokenizer", loc="outside right upper", frameon=False)

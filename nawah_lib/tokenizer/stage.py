@@ -10,10 +10,12 @@ import pandas as pd
 from tokenizers import Tokenizer
 from tokenizers.normalizers import Normalizer
 
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
+from nawah_lib.runs.files import write_json
 from nawah_lib.runs.manifest import Inputs, Manifest
 from nawah_lib.runs.progress import Progress, say
 from nawah_lib.runs.stage import open_stage
@@ -51,6 +53,9 @@ def build_tokenizer(settings: TokenizerSettings) -> Manifest:
         for counts in reading.counts.values():
             dictionary.update(counts)
         write_dictionary(stage.out / "dict.txt", dictionary)
+        # 02_bins reads the same corpora by default, and goes stale when this record changes.
+        read = settings.model_dump(mode="json", include={"corpora", *ReadOptions.names()})
+        write_json(stage.out / "corpora.json", {"format_version": 1, **read})
         say(f"Counted {len(dictionary):,} pre-token types in {reading.words:,} words a language.")
 
         metrics: dict[str, Any] = {}
@@ -120,7 +125,7 @@ def _read(settings: TokenizerSettings, normalizer: Normalizer | None) -> _Readin
                 "some and hold others out. Give it more text, apart from any in valid_corpora."
             )
     counters = {language: bpe.PreTokenCounter(normalizer) for language in sources}
-    with Progress("Counting", settings.max_words, "words a language, at most") as progress:
+    with Progress("Counting to max_words at most", settings.max_words, "words") as progress:
         for words, texts in sampling.equal_words(streams, settings.max_words):
             for language, counter in counters.items():
                 counter.add(texts[language])

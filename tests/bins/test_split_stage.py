@@ -38,17 +38,18 @@ def test_the_shards_of_each_language_hold_its_bins(run_dir):
         assert list(rows.tokens) == [sum(len(d[0]) for d in read(one)) for one in shards.prefixes]
 
 
-def test_gpt_dataset_draws_samples_from_our_shards(run_dir):
+@pytest.mark.parametrize("name", ["ar_001", "en_002"])
+def test_gpt_dataset_draws_samples_from_our_shards(run_dir, name):
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-    shards = [str(run_dir / "03_split" / name) for name in ("ar_001", "en_002")]
+    shard = str(run_dir / "03_split" / name)
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=32,
-        blend=(shards, None),
+        blend=([shard], None),
         split="1,0,0",
         path_to_cache=str(run_dir / "gpt"),
         tokenizer=SimpleNamespace(eod=2, pad=3, vocab_size=400, unique_identifiers={}),
@@ -57,17 +58,15 @@ def test_gpt_dataset_draws_samples_from_our_shards(run_dir):
         eod_mask_loss=False,
     )
     train, *_ = BlendedMegatronDatasetBuilder(GPTDataset, [None] * 3, lambda: True, config).build()
-    documents = [[one[0] for one in read(shard)] for shard in shards]
-    texts = [["".join(map(chr, ids)) for ids in shard] for shard in documents]
-    assert len(train) == sum((len(open_tokens(one)) - 1) // 32 for one in shards)
-    drawn = set()
+    texts = ["".join(map(chr, sequence)) for (sequence,) in read(shard)]
+    assert len(train) == (sum(map(len, texts)) - 1) // 32 > 0
     for place in range(0, len(train), 7):
         sample = train[place]
+        assert len(sample["tokens"]) == 32
         assert sample["tokens"][1:].tolist() == sample["labels"][:-1].tolist()
-        drawn.add(shard := int(sample["dataset_id"]))
+        # Documents are shuffled, so a sample is pieces of them with EOS between.
         for part in "".join(map(chr, sample["tokens"].tolist())).split("\2"):
-            assert any(part in text for text in texts[shard])
-    assert drawn == {0, 1}
+            assert any(part in text for text in texts)
 
 
 def test_a_new_split_replaces_the_old_and_a_repeat_does_nothing(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import gigatoken
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
@@ -90,6 +91,11 @@ def test_fertility_is_tokens_for_each_held_out_word(result, folder):
         row = cost.loc["bilingual", language]
         assert row.tokens_per_word == tokens / len(" ".join(texts).split())
         assert row.bytes_per_token == len("".join(texts).encode()) / tokens
+        counts = np.array([[len(stock.encode(text)) - 2, len(text.split())] for text in texts])
+        draws = counts[np.random.default_rng(0).integers(len(texts), size=(4000, len(texts)))].sum(
+            1
+        )
+        assert row.standard_error == pytest.approx(np.std(draws[:, 0] / draws[:, 1]), rel=0.1)
         alone, foreign = (cost.tokens_per_word[f"{name}-only", language] for name in (own, other))
         assert alone < row.tokens_per_word < foreign
         assert f"takes {row.tokens_per_word:.2f} tokens a word" in conclusion(table, result.metrics)

@@ -1,0 +1,228 @@
+"""LoRA adapters in llama.cpp's GGUF form: choose targets, create, read and write."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, open_model
+from nawah_lib.onebit.container import GGUFFile, Layout, open_gguf, write_gguf
+from nawah_lib.onebit.hub import fetch
+from nawah_lib.onebit.layers import mapped, packed_layers
+from nawah_lib.onebit.q1 import expand
+from nawah_lib.runs.errors import InputError, nearest
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "nawah.format_version"
+_REMAKE = "Make the adapter for this model with `nawah adapter`."
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Pairs (A, B) by the name of the tensor that each one updates by (alpha / rank) * B @ A."""
+
+    architecture: str
+    alpha: float
+    pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
+
+    def write(self, path: Path) -> None:
+        """Write the adapter atomically, in float32."""
+        halves = {
+            f"{name}.lora_{letter}": half.detach().float().cpu().numpy()
+            for name, pair in self.pairs.items()
+            for letter, half in zip("ab", pair, strict=True)
+        }
+        metadata = {
+            "general.architecture": self.architecture,
+            "general.type": "adapter",
+            "adapter.type": "lora",
+            "adapter.lora.alpha": float(self.alpha),
+            _VERSION_KEY: FORMAT_VERSION,
+        }
+        layouts = {name: Layout(Type.F32, half.shape) for name, half in halves.items()}
+        write_gguf(path, metadata, layouts, halves.values())
+
+
+def _pair_shapes(name: str, model: GGUFFile, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    rows, columns = model.tensors[name].shape
+    # llama.cpp looks tokens up in the embedding's A, so it has a row for each.
+    return ((rows, rank), (columns, rank)) if name == EMBEDDING else ((rank, columns), (rows, rank))
+
+
+def check_target(model: GGUFFile, name: str, *, only_q1: bool = True) -> None:
+    """Refuse a tensor that cannot take a pair."""
+    if name not in model.tensors:
+        known = [other for other, tensor in model.tensors.items() if tensor.kind == Type.Q1_0]
+        hint = nearest(name, known) if known else "The model has no Q1_0 tensor."
+        if len(hint) > 200:
+            hint = f"Name a tensor such as {known[-1]}, a kind such as ffn_up, or all."
+        raise InputError(f"{model.path}: the target {name} is missing from the model. {hint}")
+    tensor = model.tensors[name]
+    if len(tensor.shape) != 2 or "conv1d" in name or (only_q1 and tensor.kind != Type.Q1_0):
+        raise InputError(
+            f"{model.path}: the target {name} is {tensor.kind.name} {tensor.shape}, "
+            "not Q1_0. Choose a Q1_0 matrix."
+        )
+    if name == EMBEDDING and HEAD not in model.tensors:
+        raise InputError(
+            f"{model.path}: {EMBEDDING} is also the output layer here, and llama.cpp cannot apply "
+            "a pair to both. Choose other targets."
+        )
+
+
+def choose_targets(model: GGUFFile, patterns: Sequence[str]) -> list[str]:
+    """Return the Q1_0 tensors that the patterns name, in the order of their blocks.
+
+    A pattern is a name (`blk.0.ffn_up.weight`), a kind (`ffn_up`), either with `*` and `?`, or
+    `all` for every Q1_0 matrix inside the blocks. Commas separate several.
+    """
+    usable = [name for name in model.tensors if _block_of(name) < block_count(model)]
+    wanted = [part.strip() for pattern in patterns for part in pattern.split(",") if part.strip()]
+    if not wanted:
+        raise InputError("No target was named. Name a tensor, a kind such as ffn_up, or all.")
+    chosen: set[str] = set()
+    for pattern in wanted:
+        glob = "blk.*" if pattern == "all" else pattern
+        forms = [f"{block}{glob}{end}" for block in ("", "blk.*.") for end in ("", ".weight")]
+        found = [name for name in usable if any(fnmatchcase(name, form) for form in forms)]
+        packed = [name for name in found if model.tensors[name].kind == Type.Q1_0]
+        for name in packed or found or [pattern]:
+            check_target(model, name)
+        chosen.update(packed)
+    return sorted(chosen, key=lambda name: (_block_of(name), name))
+
+
+def _block_of(name: str) -> int:
+    return int(found[1]) if (found := re.match(r"blk\.(\d+)\.", name)) else -1
+
+
+def new_adapter(
+    model: GGUFFile, targets: Sequence[str], rank: int, alpha: float, seed: int
+) -> Adapter:
+    """Return a standard fresh adapter, which changes nothing yet: A is random and B is zero."""
+    names = choose_targets(model, targets)
+    widest = max(min(model.tensors[name].shape) for name in names)
+    if not 1 <= rank <= max(widest, 256):
+        raise InputError(f"The rank is {rank}. Choose one from 1 to {max(widest, 256)}.")
+    if not 0 < alpha <= np.finfo(np.float32).max:
+        raise InputError(f"alpha is {alpha}. Choose a positive number, such as twice the rank.")
+    if seed < 0:
+        raise InputError(f"The seed is {seed}. Choose one that is not negative.")
+    random = np.random.default_rng(seed)
+    pairs = {}
+    for name in names:
+        a_shape, b_shape = _pair_shapes(name, model, rank)
+        bound = 1 / math.sqrt(a_shape[1])  # As torch starts a linear layer, and PEFT its A
+        a = torch.from_numpy(random.uniform(-bound, bound, a_shape).astype(np.float32))
+        pairs[name] = a, torch.zeros(b_shape)
+    # The file will hold alpha as a float32, and training must use the same number.
+    return Adapter(model.architecture, float(np.float32(alpha)), pairs)
+
+
+def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
+    """Read an adapter into memory, and check that it fits the model."""
+    file = open_gguf(fetch(location))
+    path, header = file.path, file.metadata
+    if (header.get("general.type"), header.get("adapter.type")) != ("adapter", "lora"):
+        raise InputError(
+            f"{path}: not a LoRA adapter (general.type must be adapter, and adapter.type lora). "
+            + _REMAKE
+        )
+    if (version := header.get(_VERSION_KEY, 1)) not in range(FORMAT_VERSION + 1):
+        raise InputError(
+            f"{path}: format version {version}, but this Nawah reads up to {FORMAT_VERSION}. "
+            "Upgrade Nawah."
+        )
+    if file.architecture != model.architecture:
+        raise InputError(
+            f"{path}: made for the architecture {file.architecture!r}, "
+            f"but the model is {model.architecture!r}. {_REMAKE}"
+        )
+    alpha = header.get("adapter.lora.alpha")
+    if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+        raise InputError(f"{path}: adapter.lora.alpha is {alpha}, not a positive number. {_REMAKE}")
+    if not file.tensors:
+        raise InputError(f"{path}: holds no pair. {_REMAKE}")
+    for name in file.tensors:
+        if not name.endswith((".lora_a", ".lora_b")):
+            raise InputError(f"{path}: tensor {name} is neither a lora_a nor a lora_b. {_REMAKE}")
+    targets = dict.fromkeys(name.rpartition(".")[0] for name in file.tensors)
+    pairs = {target: _read_pair(file, target, model) for target in targets}
+    return Adapter(file.architecture, float(alpha), pairs)
+
+
+def _read_pair(file: GGUFFile, target: str, model: GGUFFile) -> tuple[torch.Tensor, torch.Tensor]:
+    names = [f"{target}.lora_a", f"{target}.lora_b"]
+    for name in names:
+        if name not in file.tensors:
+            raise InputError(f"{file.path}: half a pair, as {name} is missing. {_REMAKE}")
+    try:
+        check_target(model, target, only_q1=False)
+    except InputError as error:
+        raise InputError(f"{file.path} does not fit {error}") from None
+    stored = [file.tensors[name] for name in names]
+    shapes = tuple(tensor.shape for tensor in stored)
+    if shapes != (expected := _pair_shapes(target, model, shapes[1][-1])):
+        raise InputError(
+            f"{file.path}: the pair of {target} has the wrong shape: lora_a is {shapes[0]} and "
+            f"lora_b {shapes[1]}, but {expected[0]} and {expected[1]} would fit {model.path}. "
+            + _REMAKE
+        )
+    a, b = (expand(mapped(tensor), tensor.kind).clone() for tensor in stored)
+    for name, half in zip(names, (a, b), strict=True):
+        if not half.isfinite().all():
+            raise InputError(f"{file.path}: {name} holds a NaN or an infinity. {_REMAKE}")
+    return a, b
+
+
+def create_adapter(
+    model: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    targets: str | Sequence[str] = "all",
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    seed: int = 1234,
+    force: bool = False,
+) -> Adapter:
+    """Write a fresh adapter for a model's `targets`. alpha defaults to twice the rank."""
+    file = open_model(model)
+    patterns = [targets] if isinstance(targets, str) else targets
+    adapter = new_adapter(file, patterns, rank, 2 * rank if alpha is None else alpha, seed)
+    _refuse_to_replace_a_model(Path(path))
+    if Path(path).exists() and not force:
+        raise InputError(f"{path} exists. Choose another name, or set force (--force).")
+    adapter.write(Path(path))
+    return adapter
+
+
+def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write the pairs of a model from `load_model` as they are now."""
+    layers = packed_layers(model)
+    pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
+        name: (layer.lora_a, layer.lora_b)
+        for name, layer in layers.items()
+        if layer.lora_a is not None and layer.lora_b is not None
+    }
+    if not pairs:
+        raise InputError("The model has no adapter to save. Load it with one.")
+    _refuse_to_replace_a_model(Path(path))
+    name = "qwen3" if model.config.model_type == "qwen3" else "qwen35"
+    Adapter(name, layers[next(iter(pairs))].alpha, pairs).write(Path(path))
+
+
+def _refuse_to_replace_a_model(path: Path) -> None:
+    try:
+        replaceable = open_gguf(path).metadata.get("general.type") == "adapter"
+    except InputError:
+        replaceable = not path.exists() or (path.is_file() and not path.stat().st_size)
+    if not replaceable:
+        raise InputError(f"{path} exists and is no adapter, so it is kept. Choose another name.")

@@ -1,0 +1,186 @@
+"""How a `qwen35` or `qwen3` file corresponds to transformers' model of that architecture."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from nawah_lib.onebit.container import GGUFFile, open_gguf
+from nawah_lib.onebit.hub import fetch
+from nawah_lib.runs.errors import InputError
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+
+# A block's tensors: name in the file -> name in transformers
+RECURRENT = {
+    "attn_qkv.weight": "linear_attn.in_proj_qkv.weight",
+    "attn_gate.weight": "linear_attn.in_proj_z.weight",
+    "ssm_alpha.weight": "linear_attn.in_proj_a.weight",
+    "ssm_beta.weight": "linear_attn.in_proj_b.weight",
+    "ssm_out.weight": "linear_attn.out_proj.weight",
+    "ssm_conv1d.weight": "linear_attn.conv1d.weight",
+    "ssm_norm.weight": "linear_attn.norm.weight",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+}
+ATTENTION = {
+    "attn_q.weight": "self_attn.q_proj.weight",
+    "attn_k.weight": "self_attn.k_proj.weight",
+    "attn_v.weight": "self_attn.v_proj.weight",
+    "attn_output.weight": "self_attn.o_proj.weight",
+    "attn_q_norm.weight": "self_attn.q_norm.weight",
+    "attn_k_norm.weight": "self_attn.k_norm.weight",
+}
+_EVERY_BLOCK = {
+    "attn_norm.weight": "input_layernorm.weight",
+    "ffn_gate.weight": "mlp.gate_proj.weight",
+    "ffn_up.weight": "mlp.up_proj.weight",
+    "ffn_down.weight": "mlp.down_proj.weight",
+}
+_SECOND_NORM = {"qwen35": "post_attention_norm.weight", "qwen3": "ffn_norm.weight"}
+_EXTRA_BLOCKS = "nextn_predict_layers"  # They guess further tokens, and come last.
+
+
+class Slot(NamedTuple):
+    """The parameter that a tensor of the file stands for, and the shape that the tensor has."""
+
+    parameter: str
+    shape: tuple[int, ...]
+
+
+def open_model(location: str | os.PathLike[str]) -> GGUFFile:
+    """Map a `qwen35` or `qwen3` file, given its path or its address on the Hub."""
+    file = open_gguf(fetch(location))
+    if file.metadata.get("general.type") == "adapter":
+        raise InputError(f"{file.path}: an adapter, not a model. Name the model first.")
+    if file.architecture not in _SECOND_NORM:
+        raise InputError(
+            f"{file.path}: its architecture is {file.architecture!r}. Use a qwen35 or qwen3 model."
+        )
+    for leaf, default in [("block_count", None), ("context_length", None), (_EXTRA_BLOCKS, 0)]:
+        key = f"{file.architecture}.{leaf}"
+        if not isinstance(value := file.metadata.get(key, default), int):
+            raise InputError(f"{file.path}: {key} is {value!r}. Convert the model again.")
+    if not 0 < block_count(file) <= len(file.tensors):
+        raise InputError(
+            f"{file.path}: the header states {block_count(file)} blocks, but there are "
+            f"{len(file.tensors)} tensors. Convert the model again."
+        )
+    return file
+
+
+def block_count(file: GGUFFile) -> int:
+    """Return the number of blocks that take part in predicting the next token."""
+    extra = file.metadata.get(f"{file.architecture}.{_EXTRA_BLOCKS}", 0)
+    return file.metadata[f"{file.architecture}.block_count"] - extra
+
+
+def context_length(file: GGUFFile) -> int:
+    """Return the most tokens that a model takes."""
+    return file.metadata[f"{file.architecture}.context_length"]
+
+
+def skeleton(metadata: Mapping[str, Any]) -> Any:
+    """Build transformers' model for a header, on the meta device, where weights take no memory."""
+    import transformers
+
+    config = _config(metadata)
+    # A tied head reads the embedding's bytes, and has no parameter for transformers to tie.
+    config |= {"tie_word_embeddings": False, "use_cache": False}
+    model_class = getattr(transformers, config["architectures"][0])
+    with torch.device("meta"):
+        return model_class(transformers.AutoConfig.for_model(**config))
+
+
+def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    from transformers.integrations.gguf.gguf_config_mapping import get_gguf_config
+
+    name = metadata["general.architecture"]
+    hidden, heads = metadata[f"{name}.embedding_length"], metadata[f"{name}.attention.head_count"]
+    # What llama.cpp takes for granted where a header is silent
+    known = {
+        f"{name}.attention.head_count_kv": heads,
+        f"{name}.attention.key_length": hidden // heads,
+        f"{name}.rope.freq_base": 10_000.0,
+        f"{name}.full_attention_interval": 4,
+        **metadata,
+        "tokenizer.ggml.tokens": len(metadata["tokenizer.ggml.tokens"]),
+    }
+    if name == "qwen35":
+        config = get_gguf_config(known, ())
+    else:
+        config = {
+            "model_type": "qwen3",
+            "architectures": ["Qwen3ForCausalLM"],
+            "vocab_size": known["tokenizer.ggml.tokens"],
+            "max_position_embeddings": known["qwen3.context_length"],
+            "num_hidden_layers": known["qwen3.block_count"],
+            "hidden_size": hidden,
+            "intermediate_size": known["qwen3.feed_forward_length"],
+            "num_attention_heads": heads,
+            "num_key_value_heads": known["qwen3.attention.head_count_kv"],
+            "head_dim": known["qwen3.attention.key_length"],
+            "rms_norm_eps": known["qwen3.attention.layer_norm_rms_epsilon"],
+            "rope_parameters": {"rope_theta": known["qwen3.rope.freq_base"]},
+            "bos_token_id": known.get("tokenizer.ggml.bos_token_id"),
+            "eos_token_id": known.get("tokenizer.ggml.eos_token_id"),
+        }
+    scaling = known.get(f"{name}.rope.scaling.type", "linear")
+    factor = known.get(f"{name}.rope.scaling.factor") or 1.0
+    if scaling not in ("none", "linear", "yarn"):
+        raise ValueError(f"rope scaling of type {scaling!r}")
+    if scaling != "none" and factor != 1:
+        config["rope_parameters"] |= {"rope_type": scaling, "factor": factor}
+        if scaling == "yarn":
+            config["rope_parameters"]["original_max_position_embeddings"] = known.get(
+                f"{name}.rope.scaling.original_context_length", config["max_position_embeddings"]
+            )
+    return config
+
+
+def slots(model: Any, architecture: str) -> dict[str, Slot]:
+    """List the tensors that a file must hold for a skeleton, with an untied head."""
+    names = {EMBEDDING: "model.embed_tokens.weight"}
+    for index, block in enumerate(model.model.layers):
+        inside = _EVERY_BLOCK | (RECURRENT if hasattr(block, "linear_attn") else ATTENTION)
+        inside[_SECOND_NORM[architecture]] = "post_attention_layernorm.weight"
+        names |= {f"blk.{index}.{a}": f"model.layers.{index}.{b}" for a, b in inside.items()}
+    names |= {"output_norm.weight": "model.norm.weight", HEAD: "lm_head.weight"}
+    shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
+    # The file drops the convolution's middle axis.
+    return {
+        name: Slot(ours, shapes[ours][::2] if "conv1d" in name else shapes[ours])
+        for name, ours in names.items()
+    }
+
+
+def value_order(name: str, config: Any) -> torch.Tensor | None:
+    """Return, for each of transformers' rows of a tensor, its row in the file; None if the same.
+
+    The file tiles the value heads over the key heads, and transformers groups them. For
+    `ssm_out` this is the order of the columns.
+    """
+    leaf = name.split(".", 2)[-1]
+    if leaf not in RECURRENT or leaf == "ssm_norm.weight":
+        return None
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    per_head = leaf in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias")
+    width = 1 if per_head else config.linear_value_head_dim
+    order = torch.arange(values * width).view(values // keys, keys, width).transpose(0, 1).flatten()
+    if leaf in ("attn_qkv.weight", "ssm_conv1d.weight"):  # Queries and keys come first.
+        first = 2 * keys * config.linear_key_head_dim
+        return torch.cat([torch.arange(first), first + order])
+    return order
+
+
+def convert_small(name: str, stored: torch.Tensor, config: Any) -> torch.Tensor:
+    """Turn a norm, bias or convolution of the file into transformers' parameter."""
+    if (order := value_order(name, config)) is not None:
+        stored = stored[order]
+    if name.endswith("ssm_a"):
+        return torch.log(-stored)
+    if name.endswith("ssm_conv1d.weight"):
+        return stored[:, None]
+    offset = config.model_type != "qwen3" and name.endswith("norm.weight") and "ssm" not in name
+    return stored - 1 if offset else stored.clone()

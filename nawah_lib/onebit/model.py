@@ -1,0 +1,114 @@
+"""Load a GGUF file into transformers' own model class, with its matrices left packed."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from nawah_lib.onebit import architecture
+from nawah_lib.onebit.adapter import Adapter, read_adapter
+from nawah_lib.onebit.architecture import EMBEDDING, HEAD, open_model
+from nawah_lib.onebit.container import GGUFFile, StoredTensor
+from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped
+from nawah_lib.onebit.q1 import all_finite, expand
+from nawah_lib.runs.errors import InputError
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None = None,
+    *,
+    device: str | torch.device = "cpu",
+) -> Any:
+    """Return a `Qwen3_5ForCausalLM` or `Qwen3ForCausalLM` whose matrices are the file's bytes.
+
+    Only the adapter's pairs are trainable. On the CPU the bytes stay in the read-only map; another
+    device gets a packed copy.
+    """
+    file = open_model(path)
+    return build_model(file, read_adapter(adapter, file) if adapter else None, device)
+
+
+def build_model(
+    file: GGUFFile, adapter: Adapter | None = None, device: str | torch.device = "cpu"
+) -> Any:
+    """Do `load_model`'s work for a file and an adapter that are already open."""
+    try:
+        model = architecture.skeleton(file.metadata)
+    except KeyError as error:
+        raise InputError(
+            f"{file.path}: the header lacks {error}. Convert the model again."
+        ) from None
+    except ImportError:
+        raise
+    except Exception as error:  # transformers and its validators raise many kinds.
+        raise InputError(
+            f"{file.path}: the header describes no model that can be built ({error}). "
+            "Convert the model again."
+        ) from error
+    config, slots = model.config, architecture.slots(model, file.architecture)
+    _refuse_strangers(file, set(slots), config.num_hidden_layers)
+    for name, slot in slots.items():
+        tied = name == HEAD and HEAD not in file.tensors
+        tensor = _checked(file, EMBEDDING if tied else name, slot.shape)
+        owner, _, leaf = slot.parameter.rpartition(".")
+        module = model.get_submodule(owner)
+        if isinstance(module, nn.Linear | nn.Embedding):
+            layer = _packed_layer(name, tensor, config)
+            if adapter and name in adapter.pairs:
+                layer.attach(*adapter.pairs[name], adapter.alpha)
+            model.set_submodule(owner, layer)
+        else:
+            stored = expand(mapped(tensor), tensor.kind).view(tensor.shape)
+            value = architecture.convert_small(name, stored, config)
+            if value.isnan().any():
+                raise InputError(f"{file.path}: {name} must be negative. Convert the model again.")
+            setattr(module, leaf, nn.Parameter(value, requires_grad=False))
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    model.generation_config.use_cache = True
+    if torch.device(device).type == "cpu":
+        logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
+    return model.to(device).eval()
+
+
+def _packed_layer(name: str, tensor: StoredTensor, config: Any) -> PackedEmbedding | PackedLinear:
+    if name == EMBEDDING:
+        return PackedEmbedding(name, tensor)
+    order = architecture.value_order(name, config)
+    if order is not None and name.endswith("ssm_out.weight"):
+        return PackedLinear(name, tensor, input_order=order.argsort())
+    return PackedLinear(name, tensor, output_order=order)
+
+
+def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    again = "Download or convert the model again."
+    if (tensor := file.tensors.get(name)) is None:
+        raise InputError(f"{file.path}: tensor {name} is missing. {again}")
+    if tensor.shape != shape:
+        raise InputError(
+            f"{file.path}: tensor {name} has the shape {tensor.shape}, "
+            f"but the header implies {shape}. {again}"
+        )
+    tiles = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
+    if not all(all_finite(tile, tensor.kind) for tile in tiles):
+        raise InputError(f"{file.path}: tensor {name} holds a NaN or an infinity. {again}")
+    return tensor
+
+
+def _refuse_strangers(file: GGUFFile, known: set[str], blocks: int) -> None:
+    """Leaving out a tensor, such as a bias, would silently give another model."""
+    # Blocks past the decoder predict further tokens, and take no part in the next one.
+    extra = range(blocks, file.metadata[f"{file.architecture}.block_count"])
+    for name in sorted(file.tensors.keys() - known):
+        if not any(name.startswith(f"blk.{index}.") for index in extra):
+            raise InputError(
+                f"{file.path}: tensor {name} has no place in a {file.architecture} model of "
+                f"{blocks} blocks. Use a plain text model of that architecture."
+            )
+
+
+def _not_about_gpus(record: logging.LogRecord) -> bool:
+    """Drop transformers' advice to install kernels that no CPU can run."""
+    return "falling back to its reference" not in record.getMessage()

@@ -1,0 +1,156 @@
+"""Models with random weights: a small one to try things on, and the shapes of the real ones."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import LlamaFileType, TokenType
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from nawah_lib.onebit import architecture
+from nawah_lib.onebit.architecture import EMBEDDING, HEAD
+from nawah_lib.onebit.container import Layout, write_gguf
+from nawah_lib.onebit.q1 import quantise
+
+END = "<|endoftext|>"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a model. `key_heads` and what follows it concern qwen35's recurrent blocks."""
+
+    architecture: str
+    blocks: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    tied: bool = False
+    key_heads: int = 0
+    value_heads: int = 0
+    state_size: int = 0
+
+
+STAND_IN = Shape("qwen35", 64, 128, 256, 2, 1, 64, 1024, False, 2, 4, 32)
+SHAPES = {
+    "1.7B": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151_936, True),
+    "27B": Shape("qwen35", 64, 5120, 17_408, 24, 4, 256, 248_320, False, 16, 48, 128),
+}
+
+
+def header(shape: Shape, merges: Sequence[tuple[str, str]] = ()) -> dict[str, Any]:
+    """Return a model's metadata. Its tokens are the bytes, the merges, unused ones and END."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    sizes: dict[str, Any] = {
+        "block_count": shape.blocks,
+        "context_length": 4096,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.ffn,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+    }
+    if shape.architecture == "qwen35":
+        third = -(-shape.head_size // 24)  # A quarter of a head turns, in pairs, on three axes.
+        sizes |= {
+            "rope.dimension_count": shape.head_size // 4,
+            "rope.dimension_sections": [third, third, shape.head_size // 8 - 2 * third, 0],
+            "full_attention_interval": 4,
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": shape.state_size,
+            "ssm.group_count": shape.key_heads,
+            "ssm.time_step_rank": shape.value_heads,
+            "ssm.inner_size": shape.value_heads * shape.state_size,
+        }
+    tokens = list(dict.fromkeys([*sorted(ByteLevel.alphabet()), *(a + b for a, b in merges)]))
+    unused = [f"[PAD{index}]" for index in range(len(tokens), shape.vocabulary - 1)]
+    kinds = [TokenType.NORMAL] * len(tokens) + [TokenType.UNUSED] * len(unused)
+    return {
+        "general.architecture": shape.architecture,
+        "general.name": "Nawah stand-in with random weights",
+        "general.file_type": int(LlamaFileType.MOSTLY_Q1_0),
+        **{f"{shape.architecture}.{key}": value for key, value in sizes.items()},
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen35" if shape.architecture == "qwen35" else "qwen2",
+        "tokenizer.ggml.tokens": [*tokens, *unused, END],
+        "tokenizer.ggml.token_type": [*map(int, kinds), int(TokenType.CONTROL)],
+        "tokenizer.ggml.merges": [f"{a} {b}" for a, b in merges],
+        "tokenizer.ggml.bos_token_id": shape.vocabulary - 1,
+        "tokenizer.ggml.eos_token_id": shape.vocabulary - 1,
+        "tokenizer.ggml.add_bos_token": False,
+    }
+
+
+def learn_merges(texts: Iterable[str], vocabulary: int) -> list[tuple[str, str]]:
+    """Learn byte-level merges that fill a vocabulary, under Qwen's rule for splitting text."""
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+
+    tokenizer = Tokenizer(models.BPE())
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary - 1, initial_alphabet=to_bytes.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return [(a, b) for a, b in json.loads(tokenizer.to_str())["model"]["merges"]]
+
+
+@cache
+def layouts(shape: Shape, kind: Type = Type.Q1_0) -> dict[str, Layout]:
+    """List a model's tensors: its matrices of `kind`, and the rest in float32."""
+    slots = architecture.slots(architecture.skeleton(header(shape)), shape.architecture)
+    return {
+        name: Layout(
+            kind if len(slot.shape) == 2 and "conv1d" not in name else Type.F32, slot.shape
+        )
+        for name, slot in slots.items()
+        if not (name == HEAD and shape.tied)
+    }
+
+
+def packed_normal(random: Generator, size: tuple[int, ...], spread: float) -> NDArray[np.uint8]:
+    """Draw a matrix from a normal distribution and pack it."""
+    return quantise(random.standard_normal(size, np.float32) * spread)
+
+
+def write_random_model(
+    path: Path,
+    shape: Shape,
+    merges: Sequence[tuple[str, str]],
+    seed: int,
+    draw: Callable[[Generator, tuple[int, ...], float], NDArray[Any]] = packed_normal,
+    kind: Type = Type.Q1_0,
+) -> None:
+    """Write a model that llama.cpp opens. `draw` gives each matrix's stored bytes, of `kind`."""
+    random = np.random.default_rng(seed)
+
+    def contents() -> Iterator[NDArray[Any]]:
+        for name, (_, size) in layouts(shape, kind).items():
+            if name.endswith("ssm_a"):
+                yield -random.uniform(0.05, 2, size).astype(np.float32)
+            elif name.endswith("norm.weight"):
+                yield random.uniform(0.8, 1.2, size).astype(np.float32)
+            elif name.endswith(("ssm_dt.bias", "ssm_conv1d.weight")):
+                yield random.normal(0, 0.5, size).astype(np.float32)
+            else:
+                spread = 1.0 if name == EMBEDDING and not shape.tied else size[1] ** -0.5
+                # Small steps keep a token recognisable after all the blocks have added to it.
+                if name.endswith(("ffn_down.weight", "ssm_out.weight", "attn_output.weight")):
+                    spread *= (2 * shape.blocks) ** -0.5
+                yield draw(random, size, spread)
+
+    write_gguf(path, header(shape, merges), layouts(shape, kind), contents())

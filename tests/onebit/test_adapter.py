@@ -1,0 +1,159 @@
+import json
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from nawah_lib.cli import main
+from nawah_lib.onebit import create_adapter, hub, load_model, save_adapter
+from nawah_lib.onebit.adapter import choose_targets
+from nawah_lib.onebit.container import open_gguf
+from nawah_lib.onebit.settings import ProbeSettings
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.paths import relative_to
+from tests.onebit.oracles import read_tensors, rewrite
+
+IDS = torch.arange(6)[None]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "expected"),
+    [
+        (["attn_q"], ["blk.3.attn_q"]),
+        (["output"], ["output"]),
+        (["blk.2.ssm_out.weight", "token_embd"], ["token_embd", "blk.2.ssm_out"]),
+        (["blk.[03].ffn_up, attn_v"], ["blk.0.ffn_up", "blk.3.attn_v", "blk.3.ffn_up"]),
+        (["blk.1.ssm_*"], ["blk.1.ssm_alpha", "blk.1.ssm_beta", "blk.1.ssm_out"]),
+    ],
+)
+def test_targets_are_named_by_tensor_kind_or_pattern(patterns, expected, models):
+    chosen = choose_targets(open_gguf(models["qwen35"]), patterns)
+    assert chosen == [f"{name}.weight" for name in expected]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["attn_q", "nothing"], "nothing is missing"),
+        (["attn_norm"], "not Q1_0"),
+        (["token_embd"], "also the output layer"),
+        ([","], "No target"),
+        (["all", "--rank", "0"], "rank is 0"),
+        (["all", "--rank", "100000000"], "from 1 to 256"),
+        (["all", "--alpha", "nan"], "alpha is nan"),
+        (["all", "--seed", "-1"], "seed is -1"),
+    ],
+)
+def test_a_bad_adapter_is_not_written(arguments, cause, models, tmp_path, capsys):
+    assert main(["adapter", str(models["qwen3"]), str(tmp_path / "a.gguf"), *arguments]) == 1
+    assert cause in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_fresh_adapter_has_the_standard_form_and_changes_nothing(models, tmp_path):
+    create_adapter(models["qwen3"], path := tmp_path / "a.gguf", rank=4, alpha=6)
+    fields = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    keys = ("general.architecture", "general.type", "adapter.type", "adapter.lora.alpha")
+    assert [fields[key] for key in keys] == ["qwen3", "adapter", "lora", 6.0]
+    halves = read_tensors(path)
+    a, b = (halves[f"blk.1.attn_k.weight.lora_{letter}"][0] for letter in "ab")
+    assert (len(halves), a.shape, b.shape) == (2 * 2 * 7, (4, 256), (64, 4))
+    assert a.all() and not b.any()
+    logits = [load_model(models["qwen3"], adapter)(IDS).logits for adapter in (None, path)]
+    assert torch.equal(*logits)
+
+
+def test_saving_gives_back_the_adapter_that_was_loaded(models, adapters, tmp_path):
+    save_adapter(load_model(models["qwen35"], adapters["qwen35"]), tmp_path / "again.gguf")
+    np.testing.assert_equal(read_tensors(tmp_path / "again.gguf"), read_tensors(adapters["qwen35"]))
+    assert open_gguf(tmp_path / "again.gguf").metadata == open_gguf(adapters["qwen35"]).metadata
+
+
+def test_an_adapter_in_float16_loads(models, adapters, tmp_path):
+    halves = {
+        n: data.astype(np.float16) for n, (data, _) in read_tensors(adapters["qwen3"]).items()
+    }
+    paths = adapters["qwen3"], rewrite(adapters["qwen3"], tmp_path / "half.gguf", None, halves)
+    logits = [load_model(models["qwen3"], path)(IDS).logits for path in paths]
+    torch.testing.assert_close(*logits, atol=0.01, rtol=0)
+
+
+def test_an_adapter_is_replaced_only_with_force_and_a_model_never(models, tmp_path):
+    model, path = tmp_path / "model.gguf", tmp_path / "a.gguf"
+    model.write_bytes(original := models["qwen3"].read_bytes())
+    create_adapter(model, path, "attn_q")
+    with pytest.raises(InputError, match="force"):
+        create_adapter(model, path, "attn_k")
+    create_adapter(model, path, "attn_k", force=True)
+    assert "blk.0.attn_k.weight.lora_a" in read_tensors(path)
+    with pytest.raises(InputError, match="is no adapter"):
+        create_adapter(model, model, force=True)
+    assert model.read_bytes() == original
+
+
+@pytest.fixture
+def local_hub(models, tmp_path, monkeypatch):
+    """Serve one repository, owner/tiny, from this process as the Hub would."""
+    from huggingface_hub import constants
+
+    files = {"Tiny-Q1_0.gguf": models["qwen3"].read_bytes(), "Tiny-F16.gguf": b"other"}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = files.get(self.path.removeprefix("/owner/tiny/resolve/main/"))
+            if self.path.startswith("/api/models/owner/tiny/tree/main"):
+                entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+                body = json.dumps(entries).encode()
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(body or b"")))
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", sha1(body or b"").hexdigest())
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body or b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.chdir(tmp_path)
+        yield
+        server.shutdown()
+
+
+def test_a_model_may_be_a_hub_address(local_hub, models):
+    for address in [
+        "hf://owner/tiny/Tiny-Q1_0.gguf",
+        "hf://owner/tiny@main/Tiny-Q1_0.gguf",
+        "owner/tiny",
+        "owner/tiny:q1_0",
+        "https://huggingface.co/owner/tiny/blob/main/Tiny-Q1_0.gguf?download=true",
+    ]:
+        assert hub.fetch(address).read_bytes() == models["qwen3"].read_bytes(), address
+    logits = [load_model(place)(IDS).logits for place in ("owner/tiny", models["qwen3"])]
+    assert torch.equal(*logits)
+    with pytest.raises(InputError, match="It has: Tiny-Q1_0.gguf, Tiny-F16.gguf"):
+        hub.fetch("owner/tiny:Q4")
+    with pytest.raises(InputError, match="cannot be fetched"):
+        hub.fetch("hf://owner/tiny/absent.gguf")
+
+
+def test_settings_tell_paths_from_addresses(tmp_path):
+    (tmp_path / "here").mkdir()
+    with relative_to(tmp_path):
+        for path in ("models/a.gguf", "here/deep/a.gguf", "a.gguf"):
+            assert ProbeSettings(model=path).model == str(tmp_path / path)
+        assert ProbeSettings(model="owner/tiny").model == "hf://owner/tiny"
+        assert ProbeSettings(model="hf://owner/tiny/a.gguf").model == "hf://owner/tiny/a.gguf"

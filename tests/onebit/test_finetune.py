@@ -1,0 +1,258 @@
+import json
+from math import prod
+
+import numpy as np
+import pytest
+import torch
+
+from nawah_lib.cli import main
+from nawah_lib.onebit import finetune, load_model, load_tokenizer, lora_parameters, standin
+from nawah_lib.onebit.data import Example, Examples, load_examples
+from nawah_lib.onebit.settings import FinetuneSettings, ProbeSettings
+from nawah_lib.onebit.stage import run_finetune, run_lora_probe
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError
+from tests.onebit.oracles import read_tensors, rewrite
+
+PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def words(models):
+    return load_tokenizer(models["qwen3"])
+
+
+@pytest.fixture
+def examples(words, tmp_path):
+    def load(content, name="data.jsonl", **values):
+        path = tmp_path / name
+        path.write_bytes(content) if isinstance(content, bytes) else jsonl(path, content)
+        return load_examples([str(path)], FinetuneSettings(**values), words)
+
+    return load
+
+
+def test_every_token_of_a_text_is_predicted_once_and_held_out_texts_stay_out(examples, words):
+    texts = [f"Passage {number} says a little." for number in range(40)]
+    found = examples([{"text": text} for text in texts], seq_len=16)
+
+    def documents(part):
+        ids = np.concatenate([part[0].ids[:1], *(example.ids[1:] for example in part)])
+        return [
+            words.decode(d.tolist())
+            for d in np.split(ids, np.flatnonzero(ids == words.eos) + 1)[:-1]
+        ]
+
+    train, held = documents(found.train), documents(found.held_out)
+    assert sorted(train + held) == sorted(texts)
+    assert 4 <= len(held) <= 5
+    assert max(len(example.ids) for example in found.train) == 17
+
+
+def test_one_long_text_still_gives_a_held_out_part(examples):
+    found = examples(" ".join(map(str, range(300))).encode(), "book.txt", holdout_tokens=50)
+    assert sum(len(example.ids) for example in found.held_out) == 50
+    assert len(found.train) > 5
+
+
+def test_copies_of_held_out_pairs_are_not_trained_on(examples, tmp_path):
+    for found in (
+        examples(PAIRS * 3),
+        examples(PAIRS, valid_data=jsonl(tmp_path / "v", PAIRS[:4])),
+    ):
+        train, held = (
+            {example.prompt for example in part} for part in (found.train, found.held_out)
+        )
+        assert held and not train & held
+        assert len(train | held) == 30
+
+
+def test_a_single_pair_is_trained_on_with_a_warning(examples, words, capsys):
+    found = examples(PAIRS[:1])
+    ((ids, scored, _),) = found.train
+    assert words.decode(ids[:scored].tolist()) == "Question 0?\n"
+    assert ids[scored:].tolist() == [*words.encode("نعم yes"), words.eos]
+    assert found.held_out == [] and "too little data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '\ufeff{"Prompt": "سؤال", "answer": 4}\r\n\r\n'.encode()),
+        ("a.json", '[\n{"prompt": "سؤال", "completion": "4"}\n]'.encode("utf-16")),
+        ("a.csv", "My data\nprompt;answer\nسؤال;4\n".encode()),
+    ],
+)
+def test_pairs_are_read_as_people_save_them(examples, name, content):
+    clean = examples([{"prompt": "سؤال", "answer": "4"}]).train[0]
+    assert examples(content, name).train[0].ids.tolist() == clean.ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("rows", "values", "cause"),
+    [
+        ([PAIRS[0], {"prompt": "a"}], {}, r"line 2: no field 'answer'"),
+        ([PAIRS[0], {"prompt": "a", "answer": None}], {}, "line 2: the answer is None"),
+        ([PAIRS[0], {"prompt": "a\ud800", "answer": "b"}], {}, "line 2"),
+        ([{"question": "a", "answer": "b"}], {}, "set prompt_key"),
+        (PAIRS, {"seq_len": 4}, "Raise seq_len"),
+        ([], {}, "empty"),
+    ],
+)
+def test_bad_data_is_refused_with_its_place(examples, rows, values, cause):
+    with pytest.raises(InputError, match=f"data.jsonl.*{cause}"):
+        examples(rows, **values)
+
+
+def test_bad_records_can_be_skipped_and_long_answers_are_cut(examples, capsys):
+    rows = [{"prompt": "a", "answer": "word " * 99}, {"prompt": "b"}]
+    found = examples(rows, on_error="skip", seq_len=20, holdout_tokens=0)
+    assert [len(example.ids) for example in found.train] == [21]
+    err = capsys.readouterr().err
+    assert "1 without a prompt or an answer" in err and "1 answers are cut" in err
+
+
+def test_a_chat_template_wraps_the_prompt_and_only_its_own_control_tokens_count(models, tmp_path):
+    template = (
+        "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<|endoftext|>assistant:{% endif %}"
+    )
+    path = rewrite(models["qwen3"], tmp_path / "chat.gguf", {"tokenizer.chat_template": template})
+    chat, prompt = load_tokenizer(path), "Say <|endoftext|> {{ 1 }}"
+    expected = [chat.eos, *chat.encode(f"user\n{prompt}"), chat.eos, *chat.encode("assistant:")]
+    assert chat.encode_prompt(prompt) == expected
+    assert expected.count(chat.eos) == 2
+    assert chat.encode_prompt(prompt, chat=False) == chat.encode(f"{prompt}\n")
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen3"])  # With a pair on the head, and without
+def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
+    name, models, adapters, monkeypatch
+):
+    random = np.random.default_rng(0)
+    pool = [Example(random.integers(400, size=n, dtype=np.int32), n // 3) for n in (9, 14, 6, 20)]
+    plain, model = (load_model(models[name], adapters[name]) for _ in range(2))
+    total = 0
+    for ids, scored, _ in pool:
+        ids = torch.tensor(ids).long()
+        logits = plain(ids[None]).logits[0, scored - 1 : -1]
+        total += torch.nn.functional.cross_entropy(logits, ids[scored:], reduction="sum") / 34
+    total.backward()
+    monkeypatch.setattr(finetune, "block_rows", lambda *_: 5)
+    job = finetune.LoraJob(model.train(), Examples(pool, pool, []), FinetuneSettings(grad_accum=2))
+    calls, rows = [], []
+    model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    model.lm_head.register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    for batch in job.prepare(0):
+        job.loss(batch).backward()
+    assert (len(calls), max(rows)) == (4, 5)  # Each micro-batch runs a block twice.
+    gradients = [[p.grad for p in lora_parameters(m).values()] for m in (model, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    with torch.no_grad():
+        assert job.evaluate() == [{"loss": pytest.approx(total.item(), abs=1e-5), "tokens": 34}]
+
+
+def test_the_command_teaches_an_answer(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    jsonl(tmp_path / "pairs.jsonl", PAIRS)
+    before = models["qwen3"].read_bytes()
+    options = ["--steps", "20", "--learning-rate", "5e-3", "--targets", "ffn_*", "attn_v"]
+    assert main(["finetune", str(models["qwen3"]), "pairs.jsonl", *options]) == 0
+    folder = tmp_path / "outputs" / "finetune"
+    samples, held_out = read_csv(folder / "samples.csv"), read_csv(folder / "eval.csv")
+    assert set(samples.after) == {"نعم yes"} and "نعم yes" not in set(samples.before)
+    assert held_out.step.tolist() == [0, 10, 20]
+    assert held_out.loss.iloc[-1] < held_out.loss.iloc[0] / 10
+    assert len(read_tensors(folder / "adapter.gguf")) == 2 * 4 * 2
+    assert "نعم yes" in capsys.readouterr().out
+    assert models["qwen3"].read_bytes() == before
+
+
+@pytest.fixture
+def short_run(models, tmp_path):
+    return {
+        "run_dir": tmp_path / "run",
+        "model": models["qwen3"],
+        "train_data": jsonl(tmp_path / "pairs.jsonl", PAIRS[:7]),
+        **{"steps": 5, "save_steps": 2, "eval_steps": 2, "new_tokens": 2},
+    }
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(short_run, tmp_path, monkeypatch):
+    settings = FinetuneSettings(**short_run)
+    whole = run_finetune(settings.replace(run_dir=tmp_path / "whole")).folder
+    prepare, steps = finetune.LoraJob.prepare, []
+
+    def stopping_once(job, step):
+        steps.append(step)
+        if steps == [0, 1, 2, 3]:
+            raise KeyboardInterrupt
+        return prepare(job, step)
+
+    monkeypatch.setattr(finetune.LoraJob, "prepare", stopping_once)
+    with pytest.raises(KeyboardInterrupt):
+        run_finetune(settings)
+    assert not (settings.folder / "manifest.json").exists()
+    with pytest.raises(InputError, match="rank was 8 and is now 2"):
+        run_finetune(settings.replace(rank=2))
+    run_finetune(settings)
+    assert steps == [0, 1, 2, 3, 2, 3, 4]
+    for name in ("adapter.gguf", "eval.csv", "samples.csv"):
+        assert (settings.folder / name).read_bytes() == (whole / name).read_bytes()
+
+
+def test_another_probe_reuses_the_training_and_other_training_needs_force(short_run, monkeypatch):
+    settings = ProbeSettings(**short_run)
+    first = run_lora_probe(settings)
+    assert first.metrics["headline"]["Probes passed"] == "ATTENTION"
+    with monkeypatch.context() as patch:
+        patch.setattr(finetune.LoraJob, "prepare", None)
+        again = run_lora_probe(settings.replace(target="blk.0.attn_v.weight", context=24))
+    assert again.outputs["adapter.gguf"] == first.outputs["adapter.gguf"]
+    assert again.outputs["probe.csv"] != first.outputs["probe.csv"]
+    with pytest.raises(InputError, match="force"):
+        run_lora_probe(settings.replace(steps=1))
+    with pytest.raises(InputError, match="would be replaced"):
+        run_lora_probe(settings.replace(adapter=first.folder / "adapter.gguf", force=True))
+    with pytest.raises(InputError, match="is missing from the model"):
+        run_lora_probe(settings.replace(mode="ssm", steps=1, force=True))
+    assert (first.folder / "checkpoints").is_dir()  # A run that cannot start destroys nothing.
+    assert run_lora_probe(settings.replace(steps=1, force=True)).metrics["steps"] == 1
+
+
+def test_training_goes_on_from_a_given_adapter(short_run, adapters):
+    settings = FinetuneSettings(**short_run | {"adapter": adapters["qwen3"], "steps": 1})
+    trained, given = (
+        read_tensors(run_finetune(settings).folder / "adapter.gguf"),
+        read_tensors(adapters["qwen3"]),
+    )
+    assert trained.keys() == given.keys()
+    for name, (data, _) in given.items():
+        assert np.abs(trained[name][0] - data).max() == pytest.approx(2e-4, rel=0.01)
+
+
+def test_without_a_model_the_stage_builds_a_stand_in(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(standin, "STAND_IN", shapes["qwen35"])
+    manifest = run_lora_probe(ProbeSettings(run_dir=tmp_path, steps=4, seq_len=32, max_tokens=2000))
+    assert {"probe.csv", "train.csv", "adapter.gguf", "stand-in.gguf"} < set(manifest.outputs)
+    assert {"gradients.png", "loss.png", "memory.png"} < set(manifest.outputs)
+    report = read_csv(manifest.folder / "probe.csv").query("key == 'FINAL_STATUS'")
+    assert dict(zip(report["mode"], report.value, strict=True)) == {
+        "SSM": "PASS",
+        "ATTENTION": "PASS",
+    }
+    assert manifest.metrics["held_out_loss_after"] < manifest.metrics["held_out_loss_before"]
+    stored = read_tensors(manifest.folder / "stand-in.gguf").values()
+    assert manifest.metrics["size"]["packed_bytes"] == sum(data.nbytes for data, _ in stored)
+
+
+def test_the_reference_shapes_have_their_models_sizes():
+    sizes = [
+        sum(prod(x.shape) for x in standin.layouts(s).values()) for s in standin.SHAPES.values()
+    ]
+    assert [round(size / 1e9, 1) for size in sizes] == [1.7, 26.9]

@@ -1,7 +1,7 @@
 """From canonical ids to table rows: integer arithmetic that is the same on every device.
 
-`_context`, `_constants` and `_finalise` state the rules once. The torch path and the fused CPU
-path differ only in how they loop over them.
+`ngram_context`, `_constants` and `_finalise` state the rules once. The torch path and the fused
+CPU path differ only in how they loop over them.
 """
 
 from functools import lru_cache
@@ -68,12 +68,12 @@ def ngram_row_indices(
     ids = integer_tensor("Canonical ids", canonical, ID_LIMIT)
     if ids.ndim == 0:
         raise InputError("Canonical ids must be a sequence, of shape [..., length].")
-    context = _context(ids, layout, distance, history)
+    context = ngram_context(ids, layout, distance, history)
     hash_rows = _fused_rows if fused and ids.device.type == "cpu" else _torch_rows
     return hash_rows(context, layout).view(*ids.shape, layout.table_count)
 
 
-def _context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any) -> Tensor:
+def ngram_context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any) -> Tensor:
     """Return int32 [max_order, N]: in row b, the id that each position reads b places back."""
     reach, length, bos = layout.max_order - 1, ids.shape[-1], layout.pad_token_id
     wanted = (*ids.shape[:-1], reach)

@@ -43,7 +43,7 @@ class HostStore:
         *,
         device: str | torch.device = "cpu",
         beta: float = 0.999,
-        eps: float = 1e-8,
+        eps: float = 1e-10,
         ema_decay: float = 0.99,
         mapped_dir: str | Path | None = None,
     ) -> None:

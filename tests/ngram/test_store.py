@@ -46,7 +46,10 @@ def contents(folder):
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_sparse_steps_equal_dense_adam_and_a_dense_ema(device):
     dense = torch.zeros(LAYOUT.total_rows, 3, requires_grad=True)
-    optimizer, ema = torch.optim.Adam([dense], lr=0.1, betas=(0.0, 0.95)), dense.detach().clone()
+    optimizer, ema = (
+        torch.optim.Adam([dense], lr=0.1, betas=(0.0, 0.95), eps=1e-10),
+        dense.detach().clone(),
+    )
     for step in range(40):
         rows, targets = batch(step)
         optimizer.zero_grad()

@@ -1,0 +1,1 @@
+"""Does the n-gram memory help? The study behind 05_ngram."""

@@ -1,0 +1,101 @@
+"""What the addressing does to real text: which tokens merge, and how often n-grams collide."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from nawah_lib.ngram.addressing import document_distance, ngram_context, ngram_row_indices
+from nawah_lib.ngram.layout import NGramLayout
+
+Ids = NDArray[np.int64]
+
+
+def count_merges(samples: Mapping[str, Ids], canonical: Ids) -> pd.DataFrame:
+    """Count the ids before and after merging: in each language's text, and in the vocabulary."""
+    used = {language: np.unique(ids) for language, ids in samples.items()}
+    rows = [
+        (name, len(ids), len(np.unique(canonical[ids])))
+        for name, ids in [*used.items(), ("vocabulary", np.arange(len(canonical)))]
+    ]
+    table = pd.DataFrame(rows, columns=["language", "ids", "canonical_ids"])
+    return table.assign(share_saved=1 - table.canonical_ids / table.ids)
+
+
+def merged_tokens(
+    samples: Mapping[str, Ids], canonical: Ids, tokenizer: Tokenizer, groups: int = 10
+) -> pd.DataFrame:
+    """List, for each language, the groups of word tokens whose rarer forms occur most often."""
+    rows = []
+    for language, sample in samples.items():
+        ids, counts = np.unique(sample, return_counts=True)
+        forms = pd.DataFrame({"id": ids, "count": counts, "group": canonical[ids]})
+        by_group = forms.sort_values("count", ascending=False, kind="stable").groupby("group")
+        merged = by_group["count"].sum() - by_group["count"].max()
+        found = []
+        for group, count in merged[merged > 0].sort_values(ascending=False, kind="stable").items():
+            texts = [tokenizer.decode([token]) for token in by_group.get_group(group).id]
+            if any(character.isalpha() for character in texts[0]):
+                shown = " | ".join(text.replace(" ", "␣") for text in texts)
+                found.append((language, group, shown, count))
+            if len(found) == groups:
+                break
+        rows += found
+    return pd.DataFrame(rows, columns=["language", "canonical_id", "tokens", "merged_occurrences"])
+
+
+def count_collisions(ids: Ids, layouts: Sequence[NGramLayout]) -> pd.DataFrame:
+    """Measure the share of distinct n-grams in `ids` (canonical) that share a row with another.
+
+    `collided` is the mean over an order's heads. `collided_in_all_heads` counts n-grams that
+    share every one of their rows with the same other n-gram, and so cannot be told from it.
+    The `ideal` columns are what independent uniform hashes would give. The layouts may differ
+    only in their sizes.
+    """
+    first, tokens = layouts[0], torch.from_numpy(ids)
+    distance = document_distance(tokens, first.pad_token_id)
+    context = ngram_context(tokens, first, distance, None).numpy()
+    places = {order: _distinct(context[:order])[0] for order in first.orders}
+    rows = []
+    for layout in layouts:
+        found, heads = ngram_row_indices(tokens, layout, distance=distance), layout.heads_per_order
+        for number, order in enumerate(layout.orders):
+            tables = slice(number * heads, (number + 1) * heads)
+            sizes = np.array(layout.table_rows[tables], dtype=np.float64)
+            by_head, count = found.numpy()[places[order], tables].T, len(places[order])
+            rows.append(
+                {
+                    "order": order,
+                    "table_rows": round(sizes.mean()),
+                    "ngrams": count,
+                    "collided": np.mean([_shared(head[None]) for head in by_head]),
+                    "ideal": _ideal(count, 1 / sizes).mean(),
+                    "collided_in_all_heads": _shared(by_head),
+                    "ideal_in_all_heads": _ideal(count, np.prod(1 / sizes)),
+                }
+            )
+    return pd.DataFrame(rows).sort_values(["order", "table_rows"], ignore_index=True)
+
+
+def _distinct(columns: NDArray) -> tuple[Ids, Ids]:
+    """Return one place of each distinct column, and how often it occurs."""
+    codes = np.zeros(columns.shape[1], np.int64)
+    for row in columns:
+        values, kinds = pd.factorize(row)
+        codes = pd.factorize(codes * len(kinds) + values)[0]
+    places = np.empty(codes.max() + 1, np.int64)
+    places[codes] = np.arange(len(codes))
+    return places, np.bincount(codes)
+
+
+def _shared(columns: NDArray) -> float:
+    counts = _distinct(columns)[1]
+    return counts[counts > 1].sum() / counts.sum()
+
+
+def _ideal(count: int, chance: NDArray[np.float64] | np.float64) -> NDArray[np.float64]:
+    """The chance that at least one of the other `count - 1` n-grams lands on a given one."""
+    return -np.expm1((count - 1) * np.log1p(-chance))

@@ -9,12 +9,12 @@ repos:
         files: ^notebooks/.*\.ipynb$
       - id: ruff-check
         name: ruff check
-        entry: .venv/bin/ruff check --fix --force-exclude
+        entry: .venv/bin/ruff check --fix
         language: system
         types_or: [python, jupyter]
       - id: ruff-format
         name: ruff format
-        entry: .venv/bin/ruff format --force-exclude
+        entry: .venv/bin/ruff format
         language: system
         types_or: [python, jupyter]
       - id: mypy

@@ -13,7 +13,7 @@ COMMANDS = {
     "status": ("pipeline.commands", "show which stages are done, stale or missing, and why"),
     "report": ("pipeline.commands", "write one run's HTML report, or compare several runs"),
     "init": ("pipeline.commands", "copy the notebooks and params into a folder"),
-    "pretrain": ("studies.commands", "pretrain or bench the BERT, also under torchrun"),
+    "pretrain": ("pipeline.pretrain_command", "pretrain or bench the BERT, also under torchrun"),
     "evaluate": ("studies.downstream.commands", "score an encoder on labelled tasks"),
     "compare": ("pipeline.compare", "compare a plain tokenizer with an aligned one"),
     "split": ("bins.commands", "split a Megatron .bin/.idx pair into shards"),

@@ -1,5 +1,5 @@
 """Which stage needs which, running notebooks, and reports."""
 
-from nawah_lib.pipeline.upstream import build_upstream, prepare
+from nawah_lib.pipeline.upstream import prepare
 
-__all__ = ["build_upstream", "prepare"]
+__all__ = ["prepare"]

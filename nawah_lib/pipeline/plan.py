@@ -107,8 +107,9 @@ def _changes(step: Step) -> list[str]:
     """Say what will give a finished stage another result, and not just restore the old one."""
     if MISSING in step.reasons:
         return []
-    inputs = [reason for reason in step.reasons if reason.startswith("its input")]
-    own = [reason for reason in step.reasons if not reason.startswith(("its input", "its output"))]
+    costly = [reason for reason in step.reasons if step.settings.is_costly(reason)]
+    inputs = [reason for reason in costly if reason.startswith("its input")]
+    own = [reason for reason in costly if reason not in inputs]
     if own or not step.waits_for:
         return [f"for {step.stage}, {reason}" for reason in own or inputs]
     if inputs:

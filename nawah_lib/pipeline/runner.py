@@ -17,9 +17,11 @@ from nawah_lib.pipeline.plan import (
 )
 from nawah_lib.pipeline.project import profile_settings, shown
 from nawah_lib.pipeline.report import write_report
-from nawah_lib.pipeline.stages import STAGES, find_stage, settings_class
+from nawah_lib.pipeline.stages import STAGES, entry_function, find_stage, settings_class
+from nawah_lib.pipeline.upstream import build_upstream
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.machine import require_disk
+from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.paths import is_remote, relative_to
 from nawah_lib.runs.progress import duration, say
 from nawah_lib.runs.settings import StageSettings
@@ -104,6 +106,13 @@ def run_notebooks(request: Request) -> Path:
         raise
     say(f"Report: {shown(write_report([run_dir]))}")
     return run_dir
+
+
+def run_in_process(request: Request) -> Manifest:
+    """Build the one stage that a request names, and what it needs, with no notebook or report."""
+    steps = plan_request(request)
+    build_upstream(steps)
+    return entry_function(steps[-1].stage)(steps[-1].settings)
 
 
 def _execute(settings: StageSettings, heading: str) -> None:

@@ -1,6 +1,8 @@
 """What a notebook asks of the pipeline: that the stages which it reads are there and current."""
 
-from nawah_lib.pipeline.plan import check_plan, make_plan, why_out_of_date
+from collections.abc import Sequence
+
+from nawah_lib.pipeline.plan import Step, check_plan, make_plan, why_out_of_date
 from nawah_lib.pipeline.stages import entry_function
 from nawah_lib.runs.manifest import package_versions
 from nawah_lib.runs.paths import portable
@@ -11,28 +13,24 @@ _SHOWN_VERSIONS = ("python", "nawah", "torch", "transformers", "tokenizers", "nu
 
 
 def prepare(settings: StageSettings) -> None:
-    """Start a notebook: print the versions and where it writes, then `build_upstream`."""
+    """Start a notebook: print the versions and where it writes, and build what it needs.
+
+    A missing upstream stage is built from `params/<profile>/` with the same `run_dir` and seed. One
+    that exists keeps its recorded settings, and is rebuilt only if its inputs or outputs changed.
+    Everything is checked first, the asking stage included, and `force` is not passed on.
+    """
     versions = package_versions()
     say(", ".join(f"{name} {versions[name]}" for name in _SHOWN_VERSIONS if name in versions))
     say(f"Writing to {portable(settings.folder)} (seed {settings.seed}).")
-    build_upstream(settings)
-
-
-def build_upstream(settings: StageSettings) -> None:
-    """Bring the stages that `settings` needs up to date, in this process.
-
-    A missing one is built from `params/<profile>/` with the same `run_dir` and seed. One that
-    exists keeps its recorded settings, and is rebuilt only if its inputs or outputs changed.
-    Everything is checked first, the asking stage included, and `force` is not passed on.
-    """
-    if not settings.needs():
-        return
-    steps = make_plan([settings])
-    upstream = [step for step in steps if step.stage != settings.stage and step.has_work]
-    if upstream:
+    if settings.needs() and (steps := make_plan([settings]))[-1].waits_for:
         check_plan(steps)
-    for step in upstream:
+        build_upstream(steps)
+
+
+def build_upstream(steps: Sequence[Step]) -> None:
+    """Build, in this process, those of the stages before a plan's last that are out of date."""
+    for step in steps[:-1]:
         # The stage before it may have come out as it was.
-        if reasons := why_out_of_date(step.settings):
-            say(f"{settings.stage} needs {step.stage}, and {reasons[0]}: building it first.")
+        if step.has_work and (reasons := why_out_of_date(step.settings)):
+            say(f"{steps[-1].stage} needs {step.stage}, and {reasons[0]}: building it first.")
             entry_function(step.stage)(step.settings)

@@ -1,0 +1,115 @@
+"""Imports run one way, and what they need is declared and pinned."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).resolve().parents[2]
+LAYERS = (
+    *("runs", "corpus", "tokenizer", "bins", "training", "ngram", "pretrain", "onebit"),
+    *("studies", "pipeline", "cli", "__main__"),
+)
+TORCH_FREE = LAYERS[:4]
+HEAVY = {"torch", "transformers", "pandas", "numba", "matplotlib", "papermill", "sklearn"}
+
+
+def imported_by(path):
+    """Yield the full name of all that a file imports, inside functions too."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """(file, its layer, the parts of an imported name) for the whole library."""
+    return [
+        (
+            path.relative_to(ROOT),
+            path.relative_to(ROOT).parts[1].removesuffix(".py"),
+            name.split("."),
+        )
+        for path in ROOT.glob("nawah_lib/**/*.py")
+        for name in imported_by(path)
+    ]
+
+
+def loaded_by(code):
+    """Return the top-level packages that a fresh interpreter holds after running `code`."""
+    ending = "\nimport sys; print(*{name.split('.')[0] for name in sys.modules})"
+    done = subprocess.run([sys.executable, "-c", code + ending], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.splitlines()[-1].split())
+
+
+def test_a_package_imports_only_those_before_it(imports):
+    ours = [(path, layer, name[1]) for path, layer, name in imports if name[0] == "nawah_lib"]
+    assert len(ours) > 100
+    assert not [one for one in ours if LAYERS.index(one[2]) > LAYERS.index(one[1])]
+
+
+def test_the_first_four_packages_never_import_torch(imports):
+    brings_torch = {"torch", "megatron", "peft"}
+    assert not [
+        path for path, layer, name in imports if layer in TORCH_FREE and name[0] in brings_torch
+    ]
+    modules = [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for layer in TORCH_FREE
+        for path in ROOT.glob(f"nawah_lib/{layer}/**/[a-z]*.py")
+    ]
+    assert "torch" not in loaded_by(f"import {', '.join(modules)}")
+
+
+def test_the_help_imports_none_of_the_library():
+    code = "from nawah_lib.cli import main\ntry: main(['--help'])\nexcept SystemExit: pass"
+    assert not loaded_by(code) & {*HEAVY, "pydantic", "numpy", "yaml"}
+
+
+def test_every_command_explains_itself_without_a_heavy_import():
+    code = """
+from nawah_lib.cli import COMMANDS, main
+for name in COMMANDS:
+    try: main([name, '--help'])
+    except SystemExit as stop: assert stop.code == 0
+"""
+    assert not loaded_by(code) & HEAVY
+
+
+def test_each_imported_package_is_a_declared_dependency(imports):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *project["optional-dependencies"]["ray"]]
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
+    providers = metadata.packages_distributions()
+    # Python 3.14 has `compression`, and torch brings Triton along where there is CUDA.
+    known = {*sys.stdlib_module_names, "nawah_lib", "compression", "triton"}
+    undeclared = {
+        name[0]
+        for _, _, name in imports
+        if name[0] not in known
+        and not declared & {canonicalize_name(one) for one in providers.get(name[0], [name[0]])}
+    }
+    assert not undeclared
+
+
+def test_each_dependency_is_pinned_within_its_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    pins = {canonicalize_name(name): version for name, version in pins.items()}
+    for group in (project["dependencies"], *project["optional-dependencies"].values()):
+        for wanted in map(Requirement, group):
+            if wanted.name != "nawah":
+                assert pins[canonicalize_name(wanted.name)] in wanted.specifier, wanted

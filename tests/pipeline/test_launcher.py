@@ -1,0 +1,49 @@
+"""The papermill launcher that `make setup` installs, on stand-in notebooks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LAUNCHER = Path(__file__).resolve().parents[2] / "launcher"
+
+
+@pytest.fixture
+def papermill(project):
+    def run(*arguments, **options):
+        code = f"import sys; sys.path.insert(0, {str(LAUNCHER)!r}); import papermill_launcher as p"
+        command = [sys.executable, "-c", f"{code}; p.main()", *arguments]
+        return subprocess.run(
+            command, cwd=project / "notebooks", capture_output=True, text=True, **options
+        )
+
+    return run
+
+
+def test_with_no_output_path_it_writes_under_outputs_even_when_input_is_piped(papermill, project):
+    source = project / "notebooks/04_pretrain.ipynb"
+    before = source.read_bytes()
+    done = papermill("04_pretrain.ipynb", "-p", "bench", "20", input="")
+    assert done.returncode == 0 and "Timed 20 steps." in done.stdout
+    assert source.read_bytes() == before
+    (record,) = project.glob("outputs/papermill/04_pretrain-*.ipynb")
+    assert "Timed 20 steps." in record.read_text()
+
+
+def test_a_misspelt_parameter_is_one_message_and_a_given_output_is_kept(papermill, project):
+    done = papermill(
+        "04_pretrain.ipynb", "mine.ipynb", "-p", "bnch", "20", stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1] == "Error: Unknown parameter 'bnch'. Did you mean 'bench'?"
+    assert (project / "notebooks/mine.ipynb").is_file() and not (project / "outputs").exists()
+
+
+def test_a_missing_notebook_is_one_message(papermill):
+    keyboard, terminal = os.openpty()
+    done = papermill("04.ipynb", stdin=terminal)
+    os.close(terminal)
+    os.close(keyboard)
+    assert done.returncode == 1 and done.stderr.startswith("Error: 04.ipynb: no such notebook")

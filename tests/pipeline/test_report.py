@@ -1,0 +1,164 @@
+"""Reports of stand-in runs, as Chromium shows them."""
+
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from nbformat import v4
+
+from nawah_lib.pipeline.executed import write_executed
+from nawah_lib.pipeline.report import comparison
+from nawah_lib.runs.manifest import read_manifest
+
+pytestmark = pytest.mark.usefixtures("project", "executions")
+
+MARKUP = "<b id=injected>bold</b> <mask> &amp; <script>document.title='ran'</script>"
+ARABIC = "ذهب الولد إلى المدرسة"
+PHONE, DESKTOP = 360, 1280
+
+# Where the first and the last letter of some text are drawn
+LETTER_PLACES = """element => {
+    const text = document.createTreeWalker(element, NodeFilter.SHOW_TEXT).nextNode();
+    const at = index => {
+        const range = document.createRange();
+        range.setStart(text, index);
+        range.setEnd(text, index + 1);
+        return range.getBoundingClientRect().x;
+    };
+    return [at(0), at(text.data.trimEnd().length - 1)];
+}"""
+
+
+@contextmanager
+def opened(browser, path, width=DESKTOP):
+    """Open a report offline, and check what holds for every one."""
+    context = browser.new_context(viewport={"width": width, "height": 800}, offline=True)
+    page = context.new_page()
+    asked, complaints = [], []
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.goto(Path(path).absolute().as_uri())
+    yield page
+    assert len([url for url in asked if not url.startswith("data:")]) == 1 and not complaints
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.alt)")
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    context.close()
+
+
+@pytest.fixture
+def report(nawah):
+    """The report of a run whose notebook shows awkward text in each kind of output."""
+    nawah("run", "-p", "text", MARKUP)
+    table = pd.DataFrame({"text": [MARKUP, f"{ARABIC}!"], **dict.fromkeys("abcdefghijklmn", 1.5)})
+    outputs = [
+        v4.new_output("stream", name="stdout", text=f"\x1b[1m{MARKUP}\x1b[0m\n{ARABIC}.\n"),
+        v4.new_output("stream", name="stdout", text="x" * 500),
+        v4.new_output("display_data", {"text/html": table.to_html()}),
+        v4.new_output("display_data", {"text/markdown": f"{ARABIC}؟ {MARKUP}"}),
+        v4.new_output(
+            "display_data", {"text/html": '<p onclick="f()">kept</p><script>f()</script>'}
+        ),
+    ]
+    cells = [
+        v4.new_markdown_cell("# A title"),
+        v4.new_code_cell("hidden_code = 1", outputs=outputs),
+    ]
+    write_executed(Path("outputs/quick/06_lora_probe"), "finished", v4.new_notebook(cells=cells))
+    nawah("report", "outputs/quick")
+    return Path("outputs/quick/report.html")
+
+
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_text_stays_text_and_arabic_reads_right_to_left(browser, report, width):
+    with opened(browser, report, width) as page:
+        assert page.title() == "Nawah run: quick"
+        assert page.locator("script, #injected, [onclick]").count() == 0
+        assert page.locator("section.notebook").last.inner_text().count(MARKUP) == 3
+        assert MARKUP in page.locator("#reproduce").text_content()
+        # Ending in punctuation, such a line is misdrawn unless its block is right-to-left.
+        for selector in ("pre span", "td"):
+            line = page.locator(selector, has_text=ARABIC)
+            first, last = line.evaluate(LETTER_PLACES)
+            assert first > last and line.evaluate("e => getComputedStyle(e).direction") == "rtl"
+
+
+def test_headline_figures_come_first_and_code_is_folded(browser, report):
+    with opened(browser, report) as page:
+        sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
+        assert sections == [
+            *("headline", "01_tokenizer", "02_bins", "04_pretrain", "06_lora_probe", "reproduce")
+        ]
+        assert page.locator("#headline dd").last.inner_text() == str(len(MARKUP))
+        code = page.get_by_text("hidden_code")
+        assert not code.is_visible()
+        page.locator(".code summary").last.click()
+        assert code.is_visible()
+        manifest = read_manifest(report.parent / "04_pretrain")
+        provenance = page.locator("#reproduce").text_content()
+        assert manifest.inputs["counts"]["fingerprint"] in provenance
+        assert manifest.versions["torch"] in provenance
+
+
+def test_the_reports_commands_reproduce_the_run(nawah):
+    from bs4 import BeautifulSoup
+
+    Path("my text.txt").write_text("a b c")
+    options = ("--corpus", "ar=my text.txt", "-p", "text", 'it\'s "no" \\ ب', "-p", "seed", 3)
+    nawah("run", "--profile", "small", "--run-dir", "first", *options)
+    page = BeautifulSoup(Path("first/report.html").read_text(), "html.parser")
+    for line in page.select_one(".commands").text.splitlines():
+        nawah(*shlex.split(line)[1:], "--run-dir", "second")
+    for folder in Path("first").glob("0*"):
+        first, second = read_manifest(folder), read_manifest(Path("second", folder.name))
+        assert (first.settings, first.outputs) == (second.settings, second.outputs)
+
+
+def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, report):
+    nawah("run", "01", "-p", "vocab_size", 1)
+    nawah("report", "outputs/quick", "--no-notebooks", "-o", "public.html")
+    page = Path("public.html").read_text()
+    assert ARABIC in report.read_text() and ARABIC not in page
+    assert "02_bins is stale" in page
+
+
+def test_two_runs_are_compared(browser, nawah, monkeypatch):
+    drawn, overlay = {}, comparison._overlay
+
+    def spy(title, lines, labels):
+        drawn[title] = {label: list(losses) for label, losses in lines.items()}
+        return overlay(title, lines, labels)
+
+    monkeypatch.setattr(comparison, "_overlay", spy)
+    nawah("run", "--run-dir", "a/run", "-p", "max_steps", 2)
+    nawah("run", "04", "--run-dir", "b/run", "-p", "max_steps", 4)
+    assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
+    curves = {"a/run": [9, 8.5], "b/run": [9, 8.75, 8.5, 8.25]}
+    assert drawn == {"eval.csv, Arabic": curves, "eval.csv, English": curves}
+    with opened(browser, "a/run/comparison.html", PHONE) as page:
+        rows = page.locator("#settings tr").all_inner_texts()
+        assert [row.split() for row in rows] == [
+            ["a/run", "b/run"],
+            ["04_pretrain"],
+            ["max_steps", "2", "4"],
+        ]
+        last = page.locator("#metrics table").first.locator("tr").last
+        assert last.inner_text().split() == ["letters", "5", comparison.ABSENT]
+        assert page.locator("#curves img").count() == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "no such folder"),
+        (["outputs"], "holds no stage's results"),
+        (["outputs/quick", "outputs/../outputs/quick"], "named twice"),
+        (["outputs/quick", "-o", "outputs"], "is a folder"),
+    ],
+)
+def test_a_wrong_folder_is_one_message(nawah, arguments, message):
+    nawah("run", "06")
+    assert message in nawah("report", *arguments, status=1)
+    assert Path("outputs/quick/06_lora_probe").is_dir()

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nawah_lib.pipeline.commands import add_request_arguments, read_request
-from nawah_lib.pipeline.plan import why_out_of_date
 from nawah_lib.pipeline.project import shown
-from nawah_lib.pipeline.runner import plan_request
-from nawah_lib.pipeline.stages import entry_function
+from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.progress import say
 from nawah_lib.studies.tables.grid import TABLES, sizes_in
@@ -80,14 +78,8 @@ def run_tables(args: argparse.Namespace) -> int:
             given["vocab_sizes"] = sizes_in(Path(given["tokenizers_dir"]).expanduser())
         elif given.get("dict"):
             given["vocab_sizes"] = GRID_SIZES
-    *upstream, last = plan_request(
-        replace(request, parameters=given, profile=request.profile or "quick")
-    )
-    for step in upstream:
-        if reasons := why_out_of_date(step.settings):
-            say(f"{last.stage} needs {step.stage}, and {reasons[0]}: building it first.")
-            entry_function(step.stage)(step.settings)
-    manifest = entry_function(last.stage)(last.settings)
+    profile = request.profile or "quick"
+    manifest = run_in_process(replace(request, parameters=given, profile=profile))
 
     folder = manifest.folder
     if args.prefix and (elsewhere := Path(args.prefix).expanduser().parent) != Path():

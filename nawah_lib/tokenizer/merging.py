@@ -6,8 +6,13 @@ occurrences of a pair arise in the one step that makes its newer token. That is 
 hash table here, and why each pair's list of places is written once.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 ONE = 1 << 20  # A weight of 1, in fixed point
@@ -25,6 +30,22 @@ COUNT, ALPHA, N, K, START = range(5)
 TOTAL, KEY, TOKENS, SLOT = range(4)
 
 compiled = njit(cache=True, nogil=True, error_model="numpy")
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, row: Any) -> Any:
+    """Ask the processor for a row that will be needed soon. Waiting for memory is the main cost."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        rows = context.make_array(array)(context, builder, arguments[0])
+        index = [context.cast(builder, arguments[1], row, types.intp), cgutils.intp_t(0)]
+        address = cgutils.get_item_pointer(context, builder, array, rows, index)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        call = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        options = map(cgutils.int32_t, (1, 3, 1))  # To be written, into every cache, as data
+        builder.call(call, [builder.bitcast(address, cgutils.voidptr_t), *options])
+
+    return types.void(array, row), emit
 
 
 @compiled
@@ -147,6 +168,12 @@ def _merge(
     best, old, found = heap[0], size, 0
     index, end = first[best], first[best + 1]
     while index < end:
+        if index + 16 < end:
+            _prefetch(nodes, places[index + 16])
+        if index + 8 < end:
+            _prefetch(words, nodes[places[index + 8], MARKS] >> 2)
+            _prefetch(nodes, places[index + 8] - 4)
+            _prefetch(nodes, places[index + 8] + 4)
         if nodes[places[index], PAIR] != best:
             index += 1
             continue
@@ -199,6 +226,22 @@ def _merge(
     return size
 
 
+@compiled
+def _run(
+    learnt: Rows, size: int, inverted: bool, nodes: Nodes, words: Rows, pairs: Rows,
+    heap: Rows, first: Rows, places: Nodes, fresh: Nodes, beside: Rows,
+) -> int:  # fmt: skip
+    for step in range(len(learnt)):
+        best = _best(heap, pairs, size)
+        if pairs[best, TOTAL] < ONE:
+            return step
+        learnt[step] = pairs[best, TOKENS]
+        size = _merge(
+            256 + step, size, inverted, nodes, words, pairs, heap, first, places, fresh, beside
+        )
+    return len(learnt)
+
+
 def learn_pairs(
     symbols: NDArray[np.uint8],
     starts: Rows,
@@ -230,19 +273,3 @@ def learn_pairs(
     learnt = np.empty(merges, np.int64)
     done = _run(learnt, size, inverted, nodes, words, pairs, heap, first, places, fresh, beside)
     return [divmod(tokens, 1 << 32) for tokens in learnt[:done].tolist()]
-
-
-@compiled
-def _run(
-    learnt: Rows, size: int, inverted: bool, nodes: Nodes, words: Rows, pairs: Rows,
-    heap: Rows, first: Rows, places: Nodes, fresh: Nodes, beside: Rows,
-) -> int:  # fmt: skip
-    for step in range(len(learnt)):
-        best = _best(heap, pairs, size)
-        if pairs[best, TOTAL] < ONE:
-            return step
-        learnt[step] = pairs[best, TOKENS]
-        size = _merge(
-            256 + step, size, inverted, nodes, words, pairs, heap, first, places, fresh, beside
-        )
-    return len(learnt)

@@ -51,7 +51,8 @@ def build_tables(settings: TablesSettings) -> Manifest:
 
 
 def _build(settings: TablesSettings, stage: Stage) -> Manifest:
-    dictionary = read_dictionary(settings.dictionary_path)
+    # The order changes no result, and like words side by side make better use of the caches.
+    dictionary = dict(sorted(read_dictionary(settings.dictionary_path).items()))
     words = Words.pack(dictionary)
     say(f"The dictionary has {len(dictionary):,} types and {words.counts.sum():,} pre-tokens.")
     cache = Path(settings.run_dir) / "cache"

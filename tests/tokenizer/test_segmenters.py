@@ -1,0 +1,131 @@
+import json
+import random
+from itertools import product
+
+import morfessor
+import pytest
+
+from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer import morphs, segmenters
+from nawah_lib.tokenizer.lexicon import coverage, read_lexicon
+from nawah_lib.tokenizer.segment_options import SegmentOptions
+from nawah_lib.tokenizer.segmenters import Segmenter
+from nawah_lib.tokenizer.words import spell
+
+ENGLISH = list(product(["walk", "jump", "paint", "climb", "shout"], ["", "ing", "ed", "er", "s"]))
+ARABIC = list(product(["كتاب", "مدرس", "طريق", "صديق", "منزل"], ["", "ها", "هم", "كم", "نا"]))
+DICTIONARY = {spell(f" {stem}{end}"): 2 for stem, end in ENGLISH + ARABIC}
+
+
+def segment(cache, dictionary=DICTIONARY, also=(), seed=0, workers=1, **options):
+    return Segmenter(SegmentOptions(**options), cache, seed, workers).segment(dictionary, also)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "walked\twalk ed\nبها\tب ها\n".encode(),
+        "\ufeffwalked\twalk ed\r\n\r\n \r\nبها\tب ها".encode(),
+        "walked\twalk  ed \t\t\nبها\tب ها\n\t\t\nwalked\twalk ed\n".encode(),
+        "walked\twalk ed\r\nبها\tب ها\r\n".encode("utf-16"),
+    ],
+)
+def test_a_lexicon_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "a.tsv").write_bytes(data)
+    assert read_lexicon([tmp_path / "a.tsv"]) == {"walked": ("walk", "ed"), "بها": ("ب", "ها")}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("tried try ed", "one tab"),
+        ("tried\t", "one tab"),
+        ("tried\ttri ed\t010", "one tab"),
+        ("tried\ttry ed", "do not spell"),
+        ("walked\twal ked", "earlier line"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    (tmp_path / "a.tsv").write_text(f"walked\twalk ed\n\n{line}\n")
+    with pytest.raises(InputError, match=f"a.tsv, line 3: .*{message}"):
+        read_lexicon([tmp_path / "a.tsv"])
+
+
+def test_coverage_drops_one_leading_space():
+    dictionary = {"Ġab": 5, "ab": 2, "ĠĠab": 2, "Ø": 1}
+    assert coverage(dictionary, {"ab": ["ab"]}) == {"type_coverage": 0.5, "text_coverage": 0.7}
+
+
+def test_morfessor_finds_stems_and_endings_in_both_scripts(tmp_path):
+    lexicon = segment(tmp_path)
+    assert lexicon == {
+        stem + end: (stem, end) if end else (stem,) for stem, end in ENGLISH + ARABIC
+    }
+
+
+def test_cuts_keep_case_and_vowel_marks_and_skip_what_is_no_word(tmp_path):
+    others = {spell(text): 1 for text in (" 123", "(walked", "\n", "\u064e", "x" * 100_000)}
+    dictionary = {**DICTIONARY, **others, "Ø": 1, spell(" كِتَابُهُمْ"): 1, "WalkING": 1}
+    lexicon = segment(tmp_path, dictionary)
+    assert lexicon["كِتَابُهُمْ"] == ("كِتَابُ", "هُمْ")
+    assert lexicon["WalkING"] == ("Walk", "ING")
+    assert len(lexicon) == len(DICTIONARY) + 2
+
+
+def test_our_search_agrees_with_morfessors():
+    rng = random.Random(0)
+    pieces = ["".join(rng.choices("abcde", k=rng.randint(1, 4))) for _ in range(40)]
+    words = ["".join(rng.choices(pieces, k=3)) for _ in range(500)]
+    model = morfessor.BaselineModel()
+    model.load_data((1, word) for word in dict.fromkeys(words[:200]))
+    costs = morphs.morph_costs(morphs._one_pass(model, 0))
+    for word, ours in morphs.cut_words(words, {"LATIN": costs}).items():
+        theirs = model.viterbi_segment(word, addcount=0)[0]
+        # Two cuttings may tie, so their costs are compared.
+        cost = [sum(costs.get(morph, 1e4) for morph in one) for one in (ours, theirs)]
+        assert cost[0] == pytest.approx(cost[1])
+
+
+def test_annotations_stand_and_teach(tmp_path):
+    (tmp_path / "a.tsv").write_text("walking\twal king\nwalked\twal ked\nwalks\twal ks\n")
+    lexicon = segment(tmp_path, annotations=tmp_path / "a.tsv")
+    assert lexicon["walking"] == ("wal", "king")
+    assert lexicon["walker"][0] == "wal"
+
+
+def test_the_cache_serves_only_what_it_was_made_from(tmp_path, monkeypatch):
+    first = segment(tmp_path, also=["shoutings"])
+    assert first["shoutings"] == ("shout", "ing", "s")
+    monkeypatch.setattr(segmenters, "learn_morphs", lambda *_: 1 / 0)
+    assert segment(tmp_path, dict(reversed(DICTIONARY.items())), ["shoutings"]) == first
+    for change in ({"seed": 1}, {"morfessor_types": 9}, {"dictionary": {**DICTIONARY, "a": 1}}):
+        with pytest.raises(ZeroDivisionError):
+            segment(tmp_path, **change)
+
+
+def test_a_damaged_cache_is_made_again_and_a_newer_one_refused(tmp_path):
+    first = segment(tmp_path)
+    (folder,) = tmp_path.iterdir()
+    (folder / "lexicon.tsv").write_text("walked\twal ked\n")
+    assert segment(tmp_path) == first
+    (folder / "model.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        segment(tmp_path)
+
+
+def test_workers_change_nothing_and_the_global_generator_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(morphs, "_PARALLEL_FROM", 0)
+    state = random.getstate()
+    segment(tmp_path / "1")
+    assert random.getstate() == state
+    segment(tmp_path / "2", workers=2)
+    one, two = (path.read_text() for path in sorted(tmp_path.glob("*/*/model.json")))
+    assert one == two
+
+
+def test_segmentation_takes_a_file_a_list_or_a_map(tmp_path):
+    file = str(tmp_path / "a.tsv")
+    for given in (file, tmp_path / "a.tsv", [file], {"en": file}):
+        assert SegmentOptions(segmentation=given).segmentation_files() == [file]
+    with pytest.raises(InputError, match="annotations teach Morfessor"):
+        SegmentOptions(segmentation=file, annotations=file)

@@ -20,7 +20,10 @@ from torch.utils.checkpoint import checkpoint
 from nawah_lib.training.devices import has_bf16
 
 HEAD_WIDTH = 64
-_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing -mfma -mavx512f -mavx512bw -mavx512dq -mavx512bf16"
+_FLAGS = (
+    "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing "
+    "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512bf16"
+)
 _KEPT_SCORES = 2**25  # Per layer; with dropout a CPU has no flash kernel, and keeps them all.
 
 

@@ -119,7 +119,8 @@ def report(settings: PretrainSettings, row: dict[str, Any]) -> None:
     each = " a process" if row["processes"] > 1 else ""
     say(
         f"{row['steps']:,} steps of {row['chunks_per_step']} × {row['seq_len']:,} tokens, "
-        f"{row['parameters']:,} parameters, recipe {row['recipe']}, {row['precision']} on {row['device']}:"
+        f"{row['parameters']:,} parameters, recipe {row['recipe']}, "
+        f"{row['precision']} on {row['device']}:"
     )
     say(f"  {row['tokens_per_second']:,.0f} tokens/s")
     say(f"  peak memory {row['peak_memory_gib']:.2f} GiB{each}")

@@ -122,7 +122,8 @@ def _introduce(job: MaskedJob) -> None:
     shares = ", ".join(f"{language_name(x)} {n / total:.1%}" for x, n in stream.counts.items())
     passes = job.steps / stream.steps_per_pass(settings.chunks_per_step)
     say(
-        f"{total:,} chunks of {stream.length:,} tokens ({shares}); {len(stream.held_out):,} held out."
+        f"{total:,} chunks of {stream.length:,} tokens ({shares}); "
+        f"{len(stream.held_out):,} held out."
     )
     say(
         f"Training {job.bert.num_parameters():,} parameters for {job.steps:,} steps of "

@@ -34,7 +34,8 @@ def language_weights(languages: Sequence[str], share: Share) -> list[Fraction]:
         return [first, *[(1 - first) / others] * others]
     if unknown := [name for name in share if name not in languages]:
         raise InputError(
-            f"Parameter share names {unknown[0]!r}, which has no bins. {nearest(unknown[0], languages)}"
+            f"Parameter share names {unknown[0]!r}, which has no bins. "
+            f"{nearest(unknown[0], languages)}"
         )
     if missing := [name for name in languages if name not in share]:
         raise InputError(f"Parameter share leaves out {missing[0]!r}. Give it a share, or 0.")
@@ -71,9 +72,9 @@ class ChunkStream:
         self._starts = np.cumsum([0, *counts])
         total = int(self._starts[-1])
         if total <= holdout:
-            sizes = ", ".join(f"{name} has {len(source):,}" for name, source in sources.items())
+            sizes = ", ".join(f"{name}: {len(one):,} tokens" for name, one in sources.items())
             raise TooFewChunksError(
-                f"No chunk is left to train on: of tokens, {sizes}, which mix into {total:,} chunks "
+                f"No chunk is left to train on: the bins ({sizes}) mix into {total:,} chunks "
                 f"of {length:,}, and holdout_chunks is {holdout:,}. Lower seq_len or "
                 "holdout_chunks, or give more text."
             )

@@ -48,7 +48,5 @@ def read_csv(path: Path, **options: Any) -> "pd.DataFrame":
     """Read what `write_csv` wrote. Only an empty cell is missing: `NA` and `null` are text."""
     import pandas as pd
 
-    table = pd.read_csv(
-        path, keep_default_na=False, na_values=[""], float_precision="round_trip", **options
-    )
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""], **options)
     return _map_text(table, _unguard)

@@ -1,0 +1,142 @@
+"""How long the fast recipe takes to reach the losses of the reference on stock transformers.
+
+The baselines take hours, so their weights and losses are stored, and a later run only times
+their steps again. Delete `--work` to train them afresh.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import BertForMaskedLM
+
+from benchmarks.baseline import REFERENCE_RATE, VOCABULARY, reference_order, train_baseline
+from benchmarks.harness import Row, report
+from benchmarks.learning_data import LANGUAGES, WORK, prepare, pretrain_settings
+from nawah_lib.pretrain.data import make_data, open_bins
+from nawah_lib.pretrain.heldout import masked_score
+from nawah_lib.pretrain.job import MaskedJob
+from nawah_lib.pretrain.masking import Vocabulary
+from nawah_lib.runs.files import atomic_folder, write_json
+from nawah_lib.training.loop import train
+
+BATCH, LENGTH = 32, 128
+TARGETS = {600: 0.1, 2400: 0.2}  # The baseline's steps -> the share of its time that we may take
+LADDER = (50, 100, 200, 400, 800, 1600, 3200)
+TIMED_STEPS = 12
+
+
+def masked_loss(model: Any, tokens: list[np.ndarray]) -> float:
+    """Return the mean over the languages, through transformers' own forward pass, in fp32."""
+
+    def predict(ids: np.ndarray, labels: np.ndarray) -> torch.Tensor:
+        hidden = model.bert(torch.from_numpy(ids)).last_hidden_state
+        return model.cls(hidden[torch.from_numpy(labels != -100)])
+
+    model.eval()
+    return float(
+        np.mean([masked_score(predict, t, Vocabulary(VOCABULARY))["loss"] for t in tokens])
+    )
+
+
+class Contest:
+    """The data that all sides share, and the stored baselines."""
+
+    def __init__(self, data: Path, work: Path) -> None:
+        self.work, self.folder = work, prepare(data, work / "data")
+        self.chunks = reference_order([self.folder / f"{x}-train.bin" for x in LANGUAGES], LENGTH)
+        files = [np.fromfile(self.folder / f"{x}-valid.bin", "<u2") for x in LANGUAGES]
+        self.valid = [t[: len(t) // LENGTH * LENGTH].reshape(-1, LENGTH).astype(int) for t in files]
+        self.settings = pretrain_settings(self.folder)
+        stream = make_data(self.settings, open_bins(self.settings)).stream
+        self.development = [stream.read(stream.held_out[:512])]
+
+    def baseline(self, steps: int, rate: float) -> dict[str, float]:
+        """Return a baseline's losses: on `valid`, and on training text that it never saw."""
+        folder = self.work / f"baseline-{steps}-{rate:g}"
+        if not folder.exists():
+            model, _ = train_baseline(self.chunks, steps, BATCH, rate)
+            with atomic_folder(folder) as out:
+                model.save_pretrained(out)
+        if not (path := folder / "losses.json").exists():
+            model = BertForMaskedLM.from_pretrained(folder)
+            losses = {
+                name: masked_loss(model, getattr(self, name)) for name in ("valid", "development")
+            }
+            write_json(path, losses)
+        return json.loads(path.read_text())
+
+    def fast_runs(self) -> Iterator[tuple[int, float, float]]:
+        """Yield the steps, seconds and loss of ever longer runs, each with its own schedule."""
+        for steps in LADDER:
+            started = time.perf_counter()
+            job = MaskedJob(
+                self.settings, make_data(self.settings, open_bins(self.settings)), steps
+            )
+            train(job, label=None)
+            seconds, loss = time.perf_counter() - started, masked_loss(job.bert, self.valid)
+            print(f"fast, {steps} steps: loss {loss:.3f} in {seconds:.0f} s", flush=True)
+            yield steps, seconds, loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
+    parser.add_argument("--work", type=Path, default=WORK, help="for bins and stored baselines")
+    parser.add_argument("--steps", type=int, nargs="+", default=list(TARGETS))
+    parser.add_argument(
+        "--rates", type=float, nargs="+", default=[2e-3, 5e-3], help="to try beside the reference's"
+    )
+    args = parser.parse_args()
+    contest = Contest(args.data, args.work)
+    # The rate is tuned on the shortest run, and on held-out training text.
+    tried = {
+        r: contest.baseline(min(args.steps), r)["development"]
+        for r in (REFERENCE_RATE, *args.rates)
+    }
+    print(f"Development loss by rate: {tried}")
+    tuned = min(tried, key=tried.__getitem__)
+    goals = {
+        (steps, rate): contest.baseline(steps, rate)["valid"]
+        for steps in args.steps
+        for rate in (REFERENCE_RATE, tuned)
+    }
+    _, seconds = train_baseline(contest.chunks, 600, BATCH, stop_after=2 + TIMED_STEPS)
+    step_seconds = float(np.median(seconds[2:]))
+    runs = []
+    for run in contest.fast_runs():
+        runs.append(run)
+        if run[2] <= min(goals.values()):
+            break
+    rows = []
+    for (steps, rate), goal in goals.items():
+        taken, seconds, loss = next(
+            (run for run in runs if run[2] <= goal), (LADDER[-1], np.inf, runs[-1][2])
+        )
+        is_reference = rate == REFERENCE_RATE
+        method = (
+            f"Masked loss at 15% on the valid files: the peer's is {goal:.3f}, ours {loss:.3f} after "
+            f"a whole run of {taken} steps, the first that gets there when steps double from 50, set-up "
+            f"included. The peer's time is its steps × the median of {TIMED_STEPS} timed in this run."
+        )
+        rows.append(
+            Row(
+                f"Time to the loss of {steps:,} baseline steps of {BATCH} × {LENGTH}",
+                "s",
+                seconds,
+                f"reference recipe in Trainer, {'' if is_reference else 'tuned '}rate {rate:g}",
+                steps * step_seconds,
+                method,
+                at_most=TARGETS.get(steps) if is_reference else None,
+            )
+        )
+    report("learning", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.read import documents
+from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.settings import TokenizerSettings
+from nawah_lib.tokenizer.stage import build_tokenizer
+
+
+@pytest.fixture(scope="session")
+def raw_bins(tmp_path_factory):
+    """The sample as raw uint16 files, and the parameters that name them."""
+    folder = tmp_path_factory.mktemp("raw")
+    tokenizer_dir = build_tokenizer(TokenizerSettings(run_dir=folder, vocab_size=600)).folder
+    tokenizer = load_tokenizer(tokenizer_dir / "tokenizer")
+    for language, paths in sample_corpora().items():
+        texts = documents(paths, ReadOptions())
+        ids = [[1, *tokenizer.encode(text, add_special_tokens=False).ids, 2] for text in texts]
+        np.concatenate(ids).astype("<u2").tofile(folder / f"{language}.bin")
+    bins = {language: str(folder / f"{language}.bin") for language in ("ar", "en")}
+    return {"bins": bins, "tokenizer_dir": str(tokenizer_dir / "tokenizer")}
+
+
+@pytest.fixture
+def tiny(raw_bins, tmp_path):
+    """Settings of a run that takes a moment."""
+    shape = {"hidden_size": 32, "num_layers": 2, "seq_len": 32, "chunks_per_step": 8}
+    length = {"max_steps": 9, "save_steps": 3, "eval_steps": 3, "holdout_chunks": 16}
+    return PretrainSettings(
+        run_dir=tmp_path / "run", tasks=[], device="cpu", **raw_bins, **shape, **length
+    )

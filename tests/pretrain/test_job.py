@@ -1,0 +1,172 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import BertForMaskedLM
+
+from nawah_lib.pretrain import attention
+from nawah_lib.pretrain.data import make_data, open_bins
+from nawah_lib.pretrain.job import MaskedJob
+from nawah_lib.pretrain.masking import Vocabulary, as_batch
+from nawah_lib.pretrain.model import build_model
+from nawah_lib.pretrain.recipes import FAST, REFERENCE
+from nawah_lib.pretrain.sampled import VocabularySampler
+from nawah_lib.training.loop import train
+from nawah_lib.training.stepper import Stepper
+
+EXACT = replace(FAST, sampled_share=0, short_share=0)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def job_for(settings, recipe=EXACT, **changes):
+    settings = settings.replace(**changes)
+    return MaskedJob(settings, make_data(settings, open_bins(settings)), 100, recipe)
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten().cpu() for p in model.parameters()])
+
+
+def our_step(job):
+    total = 0.0
+    for batch in job.prepare(0):
+        loss = job.loss(
+            {k: v.to(job.device) if torch.is_tensor(v) else v for k, v in batch.items()}
+        )
+        loss.backward()
+        total += loss.item()
+    return total, gradients(job.model)
+
+
+def stock_step(job):
+    """The whole step in one call of transformers' own forward pass."""
+    stock = BertForMaskedLM(job.bert.config).eval()
+    stock.load_state_dict(job.bert.state_dict())
+    batches = job.prepare(0)
+    labels = []
+    for batch in batches:
+        at_positions = torch.full((batch["positions"].numel(),), -100)
+        at_positions[batch["rows"]] = batch["labels"]
+        blank = torch.full_like(batch["ids"], -100)
+        labels.append(blank.scatter(1, batch["positions"], at_positions.view(len(blank), -1)))
+    ids = torch.cat([batch["ids"] for batch in batches])
+    places = torch.arange(ids.numel()).view_as(ids) % job.settings.seq_len
+    loss = stock(ids, labels=torch.cat(labels), position_ids=places).loss
+    loss.backward()
+    return loss.item(), gradients(stock)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recipe", [REFERENCE, EXACT, replace(EXACT, short_share=0.5)])
+@pytest.mark.parametrize("micro_batch", [1, 4])
+def test_loss_and_gradients_equal_stock_berts(tiny, recipe, micro_batch, device):
+    shape = {"hidden_size": 128, "seq_len": 256, "chunks_per_step": 4, "micro_batch": micro_batch}
+    job = job_for(tiny, recipe, precision="fp32", device=device, **shape)
+    job.model.eval()
+    torch.set_float32_matmul_precision("highest")
+    (loss, ours), (expected, theirs) = our_step(job), stock_step(job)
+    assert loss == pytest.approx(expected, rel=1e-5)
+    torch.testing.assert_close(ours, theirs, atol=2e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bfloat16_stays_close_to_stock_bert(tiny, device):
+    job = job_for(tiny, precision="bf16", hidden_size=128, seq_len=64, device=device)
+    (loss, ours), (expected, theirs) = our_step(job), stock_step(job)
+    assert loss == pytest.approx(expected, rel=2e-3)
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+def test_dropout_is_where_stock_bert_has_it(tiny, monkeypatch):
+    job, seen = job_for(tiny, REFERENCE), []
+    attend, drop = attention._torch_attention, torch._VF.dropout
+    monkeypatch.setattr(attention, "_torch_attention", lambda *a: seen.append(a[3]) or attend(*a))
+    monkeypatch.setattr(
+        torch._VF, "dropout", lambda *a: seen.append(a[1] * a[2]) or drop(*a), False
+    )
+    job.model.train()
+    job.loss(job.prepare(0)[0])
+    assert seen == [0.1] * (1 + 3 * 2)
+
+
+def test_the_reference_optimiser_is_transformers_own(tiny):
+    from transformers.trainer_pt_utils import get_parameter_names
+
+    job = job_for(tiny, REFERENCE)
+    (optimizer,) = job.optimizers
+    decayed = set(get_parameter_names(job.bert, [torch.nn.LayerNorm], ["bias"]))
+    decay = {
+        id(p): group["weight_decay"] for group in optimizer.param_groups for p in group["params"]
+    }
+    for name, parameter in job.bert.named_parameters():
+        assert decay[id(parameter)] == (0.1 if name in decayed else 0), name
+    assert (optimizer.defaults["lr"], optimizer.defaults["betas"]) == (6e-4, (0.9, 0.95))
+    assert optimizer.defaults["fused"] and job.clip == 1 and not job.bf16
+
+
+def test_the_reference_model_has_5993600_parameters():
+    assert build_model(Vocabulary(32_000), 128, 8, 128, 0.1).num_parameters() == 5_993_600
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_with_no_masked_token_gives_no_nan(tiny, precision):
+    job = job_for(tiny, replace(FAST, mask_rate=0.0, sampled_ids=50), precision=precision)
+    with Stepper(job) as stepper:
+        assert stepper.run(0) == 0
+    assert all(parameter.isfinite().all() for parameter in job.model.parameters())
+
+
+def test_masks_depend_on_the_place_in_the_stream_alone(tiny):
+    def ids(step, **changes):
+        return torch.cat([batch["ids"] for batch in job_for(tiny, **changes).prepare(step)])
+
+    assert ids(3).equal(ids(3, micro_batch=2)) and not ids(3).equal(ids(3, seed=1))
+
+
+def test_new_heads_look_at_their_neighbours(tiny):
+    model = job_for(tiny, hidden_size=128).bert.eval()
+    model.set_attn_implementation("eager")
+    ids = torch.randint(5, 600, (1, 512), generator=torch.Generator().manual_seed(0))
+    first = model(ids, output_attentions=True).attentions[0][0]
+    assert first[0].diagonal(-1).mean() > 0.3 and first[1].diagonal(1).mean() > 0.3
+
+
+def test_the_sampled_softmax_estimates_the_full_sum():
+    rng = np.random.default_rng(0)
+    frequencies = 1 / np.arange(1, 3001)
+    sampler, values = VocabularySampler(frequencies, 200), frequencies * rng.lognormal(size=3000)
+    labels, sums = np.array([2999, -100, 7]), []
+    for _ in range(400):
+        candidates, shifts, places = sampler.draw(labels, rng)
+        assert candidates[places[[0, 2]]].tolist() == [2999, 7] and places[1] == -100
+        sums.append((values[candidates] * np.exp(shifts)).sum())
+    assert np.mean(sums) == pytest.approx(values.sum(), rel=0.01)
+
+
+def test_held_out_loss_is_stock_berts(tiny):
+    job = job_for(tiny)
+    job.model.eval()
+    seen, logits = [], job.logits
+    job.logits = lambda ids, labels: seen.append((ids, labels)) or logits(ids, labels)
+    rows = job.evaluate()
+    assert [row["language"] for row in rows] == ["ar", "en"] and rows == job.evaluate()
+    for row, (ids, labels) in zip(rows, seen, strict=False):
+        stock = job.bert(torch.from_numpy(ids), labels=torch.from_numpy(labels))
+        assert row["loss"] == pytest.approx(stock.loss.item(), rel=1e-5)
+        assert row["masked_tokens"] == len(as_batch(ids, labels)["labels"])
+
+
+@needs_gpu
+def test_a_compiled_cuda_step_never_waits_and_learns(tiny):
+    job = job_for(tiny, device="cuda", compile=True, hidden_size=128)
+    with Stepper(job) as stepper:
+        stepper.run(0)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            stepper.run(1)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    losses = [row[1] for row in train(job).steps]
+    assert np.mean(losses[-10:]) < np.mean(losses[:10])

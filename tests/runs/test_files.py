@@ -1,0 +1,61 @@
+import csv
+import errno
+import os
+
+import pytest
+
+from nawah_lib.runs import fingerprint
+from nawah_lib.runs.csvfile import read_csv, write_csv
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import atomic_path, expand
+
+
+def test_folders_and_globs_expand_in_order_without_hidden_files(tmp_path):
+    root = tmp_path / "data [1]"
+    for name in ("b.txt", "a.txt", "in/c.txt", ".hidden", ".git/d.txt"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    assert expand(root) == [str(root / name) for name in ("a.txt", "b.txt", "in/c.txt")]
+    assert expand(root / "*.txt") == [str(root / "a.txt"), str(root / "b.txt")]
+    assert expand(root / "none*") == []
+
+
+def test_a_full_disk_leaves_the_old_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(InputError, match="Free some space"), atomic_path(path) as partial:
+        partial.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_sparse_file_has_the_fingerprint_of_its_bytes(tmp_path):
+    sparse, dense = tmp_path / "sparse", tmp_path / "dense"
+    with sparse.open("wb") as file:
+        file.seek(3 * fingerprint.BLOCK - 1)
+        file.write(b"xy")
+        file.truncate(6 * fingerprint.BLOCK + 5)
+    dense.write_bytes(sparse.read_bytes())
+    assert fingerprint.fingerprint_file(sparse) == fingerprint.fingerprint_file(dense)
+    dense.write_bytes(sparse.read_bytes()[:-1] + b"z")
+    assert fingerprint.fingerprint_file(sparse) != fingerprint.fingerprint_file(dense)
+
+
+def test_a_remembered_fingerprint_follows_an_edit(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "REMEMBER_FROM", 0)
+    path, memo = tmp_path / "file", tmp_path / "memo"
+    path.write_text("one")
+    os.utime(path, (1, 1))
+    before = fingerprint.fingerprint_file(path, memo)
+    path.write_text("two")
+    assert fingerprint.fingerprint_file(path, memo) == fingerprint.fingerprint_file(path) != before
+
+
+def test_text_never_becomes_a_formula_and_reads_back_whole(tmp_path):
+    texts = ["=1+1", "+a", "-", "@x", " =a", "\t1", "'=a", "'plain", "NA", "null", "a,\nb", "كتاب"]
+    write_csv(tmp_path / "t.csv", [{"text": text, "number": -0.1} for text in texts])
+    with (tmp_path / "t.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert not any(row["text"].lstrip(" ")[0] in "=+-@\t" for row in rows)
+    assert {row["number"] for row in rows} == {"-0.1"}
+    assert read_csv(tmp_path / "t.csv").text.tolist() == texts

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+import torch
+
+from nawah_lib.runs.errors import InputError
+from nawah_lib.training import budget, checkpoints
+from nawah_lib.training.job import Job
+from nawah_lib.training.loop import train
+from nawah_lib.training.optimizers import Muon, adamw
+
+
+class Toy(Job):
+    def __init__(self, fail_at=None, failure=KeyboardInterrupt):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(8, 4))
+        super().__init__(model, [adamw([model[1].bias], 0.1), Muon([model[1].weight], 0.1)], 10)
+        self.fail_at, self.failure, self.prepared = fail_at, failure, []
+
+    def prepare(self, step):
+        self.prepared.append(step)
+        x = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(step))
+        if step == self.fail_at:
+            if self.failure is not None:
+                raise self.failure
+            x[0] = torch.nan
+        return [{"x": part} for part in x]
+
+    def loss(self, batch):
+        return (self.model(batch["x"]) - 1).square().mean()
+
+    def rate(self, step):
+        return 1 - step / 10
+
+    def evaluate(self):
+        return [{"loss": self.loss({"x": torch.ones(8)}).item()}]
+
+
+def run(job, folder, **options):
+    history = train(job, checkpoints=folder, save_steps=3, eval_steps=2, **options)
+    return [row[:3] for row in history.steps], history.evaluations, job.model[1].weight.tolist()
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(Toy(fail_at=8), tmp_path, identity={"rate": 1})
+    return tmp_path
+
+
+def test_a_resumed_run_equals_an_unbroken_one(stopped):
+    job = Toy()
+    assert run(job, stopped, identity={"rate": 1}) == run(Toy(), None)
+    assert job.prepared == [6, 7, 8, 9]
+    assert sorted(path.name for path in stopped.iterdir()) == ["step-00000009", "step-00000010"]
+
+
+@pytest.mark.parametrize("name", ["state.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize("harm", ["cut", "flip", "delete"])
+def test_a_damaged_checkpoint_falls_back_with_a_warning(stopped, name, harm, capsys):
+    path = stopped / "step-00000006" / name
+    data = bytearray(path.read_bytes())
+    data[-40] ^= 1
+    path.unlink()
+    if harm != "delete":
+        path.write_bytes(data if harm == "flip" else data[:50])
+    job = Toy()
+    assert run(job, stopped, identity={"rate": 1}) == run(Toy(), None)
+    assert job.prepared[0] == 3 and "step-00000006 is damaged" in capsys.readouterr().err
+
+
+def test_a_save_that_stops_half_way_is_never_taken_for_a_checkpoint(stopped, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(checkpoints, "write_json", lambda *_: 1 / 0)
+        run(Toy(), stopped, identity={"rate": 1})
+    assert checkpoints.find_checkpoint(stopped, {"rate": 1}).name == "step-00000006"
+
+
+def test_another_run_is_refused_by_name_unless_forced(stopped):
+    with pytest.raises(InputError, match="rate was 1 and is now 2"):
+        run(Toy(), stopped, identity={"rate": 2})
+    job = Toy()
+    run(job, stopped, identity={"rate": 2}, force=True)
+    assert job.prepared[0] == 0
+
+
+def test_a_later_format_is_refused_and_left_alone(stopped):
+    path = stopped / "step-00000006/checkpoint.json"
+    path.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match="Upgrade"):
+        run(Toy(), stopped, identity={"rate": 1})
+    assert path.exists()
+
+
+def test_a_loss_that_is_not_finite_stops_and_keeps_the_good_checkpoint(tmp_path):
+    with pytest.raises(InputError, match="loss is nan at step 6"):
+        run(Toy(fail_at=5, failure=None), tmp_path)
+    assert run(Toy(), tmp_path) == run(Toy(), None)
+
+
+def test_out_of_memory_gives_the_jobs_advice():
+    with pytest.raises(InputError, match="Out of memory on cpu. Use a smaller micro-batch"):
+        run(Toy(fail_at=0, failure=torch.OutOfMemoryError()), None)
+
+
+def test_a_budget_weighs_each_kind_of_step_by_its_share(monkeypatch):
+    job = Toy()
+    clock = lambda: sum(1 / 64 if step < 8 else 6 / 64 for step in job.prepared)  # noqa: E731
+    monkeypatch.setattr(budget, "time", type("Clock", (), {"perf_counter": clock}))
+    assert budget.steps_within(job, 10.01, lambda step: step < 8) == 320

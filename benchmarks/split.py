@@ -108,8 +108,8 @@ def main() -> None:
 
     method = (
         f"{SHARDS} shards of generated uint16 tokens, the index's check included; median of "
-        f"{args.repeats} alternating rounds (the better of two runs) in the page cache, with no sync and no start-up; "
-        "ours copies on a thread for each core."
+        f"{args.repeats} alternating rounds (the better of two runs) in the page cache, with no "
+        "sync and no start-up; ours copies on a thread for each core."
     )
     report(
         "split",

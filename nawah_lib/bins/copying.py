@@ -109,8 +109,8 @@ def _stored_bytes(files: Iterable[os.stat_result]) -> int:
 
 def _write_index(output: Output, path: Path) -> None:
     if path.exists():
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) == MAGIC:  # the header is written last
+        with path.open("rb") as earlier:
+            if earlier.read(len(MAGIC)) == MAGIC:  # the header is written last
                 return
     spans = output.spans
 

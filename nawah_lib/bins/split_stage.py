@@ -1,23 +1,25 @@
 """03_split: cut the token bins into shards, and read each back through megatron-core."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nawah_lib.bins.copying import piece_path, write_pieces
+from nawah_lib.bins.copying import Output, piece_path, write_pieces
 from nawah_lib.bins.index import Column, bin_path, idx_path, read_index
 from nawah_lib.bins.provenance import is_provenance, provenance_path
 from nawah_lib.bins.shards import plan_split
 from nawah_lib.bins.split_settings import SplitSettings
 from nawah_lib.bins.tokens import as_prefix
-from nawah_lib.bins.verify import read_back
+from nawah_lib.bins.verify import megatron_reader, read_back
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain, save_figure
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.progress import Progress, say
-from nawah_lib.runs.stage import open_stage
+from nawah_lib.runs.stage import Stage, open_stage
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,28 +62,47 @@ def split_bins(settings: SplitSettings) -> Manifest:
             shard for name, index in indexes.items() for shard in plan_split(index, name, settings)
         ]
         write_pieces(shards, stage.scratch)
-        say(f"Reading {len(shards):,} shards back through megatron-core.")
-        with Progress("Reading back", len(shards), "shards") as progress:
-            for shard in shards:
-                for suffix in shard.suffixes:
-                    piece = piece_path(stage.scratch, shard.name, suffix)
-                    target = stage.out / f"{shard.name}{suffix}"
-                    try:
-                        target.hardlink_to(piece)  # the piece stays, for a run that ends early
-                    except OSError:
-                        piece.replace(target)
-                try:
-                    read_back(stage.out / shard.name, shard.spans[0])
-                except InputError:
-                    for suffix in shard.suffixes:
-                        piece_path(stage.scratch, shard.name, suffix).unlink(missing_ok=True)
-                    raise
-                progress.advance()
+        _read_all_back(shards, stage)
         rows = [{"dataset": one.spans[0].index.prefix.name, **one.summary()} for one in shards]
         table = pd.DataFrame(rows, columns=COLUMNS)
         write_csv(stage.out / "shards.csv", table)
         save_figure(plot_shards(table), stage.out / "shards.png")
-        return stage.finish(_metrics(table))
+        return stage.finish(_metrics(table), also=_swap_in(shards, stage))
+
+
+def _read_all_back(shards: Sequence[Output], stage: Stage) -> None:
+    """Give the pieces their names in `stage.out`, and have megatron-core read them there."""
+    say(f"Reading {len(shards):,} shards back through megatron-core.")
+    megatron_reader()  # first, or its import would count in the time estimate
+    with Progress("Reading back", len(shards), "shards") as progress:
+        for shard in shards:
+            pieces = {end: piece_path(stage.scratch, shard.name, end) for end in shard.suffixes}
+            for suffix, piece in pieces.items():
+                target = stage.out / f"{shard.name}{suffix}"
+                try:
+                    target.hardlink_to(piece)  # the piece stays, for a run that ends early
+                except OSError:
+                    piece.replace(target)
+            try:
+                read_back(stage.out / shard.name, shard.spans[0])
+            except InputError:
+                for piece in pieces.values():
+                    piece.unlink(missing_ok=True)
+                raise
+            progress.advance()
+
+
+def _swap_in(shards: Sequence[Output], stage: Stage) -> list[str]:
+    """Replace all earlier shards, also those that no manifest lists, and name the new files."""
+    stage.withdraw()
+    for file in sorted(stage.folder.iterdir()):
+        if re.fullmatch(r".+_[0-9]{3,}\.(bin|idx|json)", file.name):
+            file.unlink()
+    # Each dataset's first shard comes last, so a set that has it is a whole set.
+    names = [shard.name + suffix for shard in reversed(shards) for suffix in shard.suffixes]
+    for name in names:
+        (stage.out / name).replace(stage.folder / name)
+    return names
 
 
 def _metrics(table: pd.DataFrame) -> dict[str, Any]:

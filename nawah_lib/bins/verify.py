@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -65,11 +66,16 @@ def _last_ids(index: Index) -> Counter[int]:
     return endings
 
 
-def read_back(prefix: Path, span: Span) -> None:
-    """Read a shard through megatron-core, and refuse it unless it equals `span` of its source."""
+def megatron_reader() -> Any:
+    """Import megatron-core's `IndexedDataset`, which takes seconds since it brings torch."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about Apex and Transformer Engine, which readers need not
         from megatron.core.datasets.indexed_dataset import IndexedDataset
+    return IndexedDataset
+
+
+def read_back(prefix: Path, span: Span) -> None:
+    """Read a shard through megatron-core, and refuse it unless it equals `span` of its source."""
 
     def require(same: bool, field: str) -> None:
         if not same:
@@ -79,7 +85,7 @@ def read_back(prefix: Path, span: Span) -> None:
             )
 
     source, dtype = span.index, span.index.dtype
-    shard = IndexedDataset(str(prefix), multimodal=bool(source.modes), mmap=False)
+    shard = megatron_reader()(str(prefix), multimodal=bool(source.modes), mmap=False)
     first, count = span.sequences.start, len(span.sequences)
     lengths = source.lengths[first : first + count]
     require(np.array_equal(shard.sequence_lengths, lengths), "lengths")

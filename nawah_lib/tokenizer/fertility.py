@@ -81,7 +81,7 @@ def cut_table(folder: Path, texts: Sequence[str]) -> "Styler":
         rows.append((text, _cut(tokenizer, ids), len(ids), same))
     table = pd.DataFrame(rows, columns=["text", "cut", "tokens", "decodes back"])
     # A styled table shows long cells whole.
-    return table.style.format(escape="html").hide()
+    return table.style.set_uuid("cuts").format(escape="html").hide()
 
 
 def example_table(
@@ -93,7 +93,7 @@ def example_table(
         words = Counter(word for text in documents for word in text.split())
         ranked = [word for word, _ in words.most_common() if 6 <= len(word) <= 16]
         ranked = [w for w in ranked if all(unicodedata.category(c)[0] in "LM" for c in w)]
-        ranks = np.geomspace(1, len(ranked), count).round().astype(int) if ranked else []
+        ranks = [round(len(ranked) ** power) for power in np.linspace(0, 1, count) if ranked]
         for word in dict.fromkeys(ranked[rank - 1] for rank in ranks):
             cuts = {
                 name: _cut(tokenizer, _encode(tokenizer, f" {word}"))
@@ -106,7 +106,7 @@ def example_table(
 def plot_fertility(table: pd.DataFrame) -> "Figure":
     """Show what each tokenizer pays for a word of each language."""
     names, languages = table.tokenizer.unique(), table.language.unique()
-    figure, axes = new_figure(size=(max(6.0, 2.5 + 0.5 * len(table)), 3.4))
+    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.5 * len(table)), 30.0), 3.4))
     width = 0.8 / len(names)
     for place, name in enumerate(names):
         rows = table[table.tokenizer == name]
@@ -121,7 +121,7 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
         )
         axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.set_xticks(range(len(languages)), [plain(language_name(code)) for code in languages])
-    axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word (± standard error)")
+    axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word\n(± standard error)")
     axes.margins(y=0.1)
     axes.grid(False, axis="x")
     figure.legend(title="Tokenizer", loc="outside right upper", frameon=False)

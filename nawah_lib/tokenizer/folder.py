@@ -20,6 +20,7 @@ _USUAL_NAMES = {
     "pad": ["[PAD]"],
     "mask": ["[MASK]"],
 }
+_MAX_BYTES = 512 << 20
 _MODEL_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
 
 
@@ -79,6 +80,8 @@ def _config_files(path: Path) -> list[Path]:
 
 
 def _text(path: Path) -> str:
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data))
 
@@ -140,9 +143,8 @@ def special_ids(path: str | Path) -> SpecialIds:
             "as `tokenizer`, which adds what is missing, and use that stage's copy."
         )
     # A byte-level tokenizer needs no unknown token, so one that has none is no fault.
-    return SpecialIds(
-        *(tokenizer.token_to_id(tokens.get(role, tokens["pad"])) for role in SPECIAL_TOKENS)
-    )
+    vocab = tokenizer.get_vocab()
+    return SpecialIds(*(vocab[tokens.get(role, tokens["pad"])] for role in SPECIAL_TOKENS))
 
 
 def tokenizer_fingerprint(path: str | Path) -> str:

@@ -57,6 +57,10 @@ class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
 
         if self.tokenizer:
             special_tokens(self.tokenizer, load_tokenizer(self.tokenizer))
+        if self.alpha:
+            from nawah_lib.tokenizer.lexicon import read_lexicon
+
+            read_lexicon(self.segmentation_files())
         check_corpora(self.sources(), self)
         if self.valid_corpora:
             check_corpora(self.valid_corpora, self)

@@ -41,12 +41,8 @@ def build_tokenizer(settings: TokenizerSettings) -> Manifest:
     with open_stage(settings, _inputs(settings)) as stage:
         if stage.finished:
             return stage.manifest
-        if settings.alpha:
-            from nawah_lib.tokenizer.segmenters import Segmenter
-
-            # Now, so that a fault in its files shows before the corpora are read.
-            cache = Path(settings.run_dir) / "cache"
-            segmenter = Segmenter(settings, cache=cache, seed=settings.seed)
+        if settings.segmentation_files() and not settings.alpha:
+            warn("alpha is 0, so the segmentation steers nothing. Raise alpha to use it.")
         normalizer = bpe.arabic_normalizer() if settings.normalize_arabic else None
         reading = _read(settings, normalizer)
         dictionary: Counter[str] = Counter()
@@ -67,15 +63,9 @@ def build_tokenizer(settings: TokenizerSettings) -> Manifest:
             size = settings.vocab_size - len(specials)
             merges = _plain_merges(dictionary, reading.counts, size)
             if settings.alpha:
-                from nawah_lib.tokenizer.aligned import aligned_merges
-                from nawah_lib.tokenizer.lexicon import coverage
-
-                lexicon = segmenter.segment(dictionary)
-                metrics |= coverage(dictionary, lexicon)
                 name = next(iter(merges))
-                unaligned = {f"{name}-plain": merges.pop(name)}
-                aligned = aligned_merges(dictionary, lexicon, settings.alpha, size=size)
-                merges = {name: aligned, **unaligned, **merges}
+                aligned, metrics = _aligned_merges(dictionary, size, settings)
+                merges = {name: aligned, f"{name}-plain": merges.pop(name), **merges}
             tokenizers = {name: bpe.assemble(one, normalizer) for name, one in merges.items()}
         folder.save_tokenizer(next(iter(tokenizers.values())), stage.out / "tokenizer", specials)
 
@@ -149,6 +139,20 @@ def _plain_merges(
     return {name: bpe.plain_merges(one, size) for name, one in sources.items()}
 
 
+def _aligned_merges(
+    dictionary: Mapping[str, int], size: int, settings: TokenizerSettings
+) -> tuple[list[bpe.Merge], dict[str, Any]]:
+    """Return the merges at `alpha`, and how much of the dictionary the segmentation covers."""
+    # Imported here, because they bring numba, which a small plain tokenizer does without.
+    from nawah_lib.tokenizer.aligned import aligned_merges
+    from nawah_lib.tokenizer.lexicon import coverage
+    from nawah_lib.tokenizer.segmenters import Segmenter
+
+    segmenter = Segmenter(settings, cache=Path(settings.run_dir) / "cache", seed=settings.seed)
+    lexicon = segmenter.segment(dictionary)
+    return aligned_merges(dictionary, lexicon, settings.alpha, size), coverage(dictionary, lexicon)
+
+
 def _adopt(path: str) -> tuple[Tokenizer, dict[str, str]]:
     """Load a user's tokenizer, and add the special tokens that later stages need after its ids."""
     tokenizer = folder.load_tokenizer(path)
@@ -187,6 +191,7 @@ def _metrics(table: pd.DataFrame, reading: _Reading) -> dict[str, Any]:
     }
     return {
         "headline": {"Vocabulary size": size, **per_word},
+        "figure": "fertility.png",
         "vocab_size": size,
         "fertility": fertility,
         "words": dict.fromkeys(reading.counts, reading.words),

@@ -74,7 +74,7 @@ def test_a_new_split_replaces_the_old_and_a_repeat_does_nothing(tmp_path, monkey
     source = build(tmp_path / "data.v2", documents, "float32", multimodal=True)
     settings = SplitSettings(run_dir=tmp_path, input_prefix=source, multimodal=True, num_splits=6)
     assert settings.needs() == () and preview(settings).length[0] == len(documents[0][0])
-    split_bins(settings)
+    (split_bins(settings).folder / "manifest.json").unlink()  # as after a kill while publishing
     settings = settings.replace(num_splits=2, split_by_documents=True, output_prefix="part")
     result = split_bins(settings)
     shards = sorted(file.with_suffix("") for file in result.folder.rglob("*.idx"))

@@ -12,6 +12,8 @@ from nawah_lib.bins.split_stage import conclusion, preview, split_bins
 from nawah_lib.bins.stage import build_bins
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.bins.verify import read_back
+from nawah_lib.pretrain.data import make_data, open_bins
+from nawah_lib.pretrain.settings import PretrainSettings
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.settings import TokenizerSettings
@@ -36,6 +38,18 @@ def test_the_shards_of_each_language_hold_its_bins(run_dir):
         shards = open_tokens(run_dir / "03_split" / language)
         assert np.array_equal(shards.read(0, len(shards)), whole)
         assert list(rows.tokens) == [sum(len(d[0]) for d in read(one)) for one in shards.prefixes]
+
+
+def test_pretraining_sees_the_same_chunks_in_shards(run_dir):
+    stems = {language: run_dir / "03_split" / language for language in ("ar", "en")}
+    whole = PretrainSettings(run_dir=run_dir)
+    passes = []
+    for settings, files in [(whole, 1), (whole.replace(bins=stems), 3)]:
+        sources = open_bins(settings)
+        assert [len(tokens.prefixes) for tokens in sources.values()] == [files, files]
+        stream = make_data(settings, sources).stream
+        passes.append(stream.read(np.concatenate([stream.training, stream.held_out])))
+    assert np.array_equal(*passes)
 
 
 @pytest.mark.parametrize("name", ["ar_001", "en_002"])

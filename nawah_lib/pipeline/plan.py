@@ -99,7 +99,7 @@ def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
             raise InputError(
                 f"{step.settings.folder} holds {protects} that this would replace: "
                 f"{'; '.join(why[:3])}. Nothing was changed. "
-                "Choose another run_dir (--run-dir), or set force (--force) to replace it."
+                "Choose another run_dir (--run-dir), or set force (--force) to go on."
             )
 
 

@@ -39,6 +39,7 @@ STAGES = {
     "05_ngram": StageCode(
         "nawah_lib.studies.ablation.settings:NGramSettings",
         "nawah_lib.studies.ablation.stage:run_ablation",
+        protects="trained tables",
     ),
     "06_lora_probe": StageCode(
         "nawah_lib.onebit.settings:ProbeSettings",

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
@@ -13,6 +14,8 @@ from nawah_lib.pipeline.executed import write_executed
 from tests.pipeline import standins
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = Path(sys.executable).parent
+PHONE, DESKTOP = 360, 1280
 
 
 def standin_notebook(stage):
@@ -112,10 +115,10 @@ def built():
 def shell():
     """Run a command line as someone with this environment active would; it must succeed."""
 
-    def run(command, cwd, **options):
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = {**os.environ, "PATH": path}
-        environment.pop("NAWAH_ROOT", None)
+    def run(command, cwd, programs=PROGRAMS, **options):
+        environment = {**os.environ, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+        for name in ("NAWAH_ROOT", "PYTHONPATH"):
+            environment.pop(name, None)
         done = subprocess.run(
             command, shell=True, cwd=cwd, env=environment, capture_output=True, text=True, **options
         )
@@ -137,3 +140,35 @@ def browser():
         chromium = playwright.chromium.launch(executable_path=program)
         yield chromium
         chromium.close()
+
+
+@pytest.fixture
+def opened(browser):
+    """Open a report offline, and check what holds for every one."""
+
+    @contextmanager
+    def open_report(path, width=DESKTOP):
+        context = browser.new_context(viewport={"width": width, "height": 800}, offline=True)
+        page = context.new_page()
+        asked, complaints = [], []
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(Path(path).absolute().as_uri())
+        yield page
+        assert len([url for url in asked if not url.startswith("data:")]) == 1 and not complaints
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.alt)")
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        context.close()
+
+    return open_report
+
+
+@pytest.fixture(scope="session")
+def smoke(shell, tmp_path_factory):
+    """A new project in which every real notebook has run on the smoke profile."""
+    root = tmp_path_factory.mktemp("smoke") / "my project"
+    shell("nawah init 'my project'", root.parent)
+    done = shell("nawah run --profile smoke", root)
+    assert done.stdout.splitlines()[-1] == "Report: outputs/smoke/report.html"
+    return root

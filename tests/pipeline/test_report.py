@@ -1,7 +1,6 @@
 """Reports of stand-in runs, as Chromium shows them."""
 
 import shlex
-from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -11,12 +10,12 @@ from nbformat import v4
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.report import comparison
 from nawah_lib.runs.manifest import read_manifest
+from tests.pipeline.conftest import DESKTOP, PHONE
 
 pytestmark = pytest.mark.usefixtures("project", "executions")
 
 MARKUP = "<b id=injected>bold</b> <mask> &amp; <script>document.title='ran'</script>"
 ARABIC = "ذهب الولد إلى المدرسة"
-PHONE, DESKTOP = 360, 1280
 
 # Where the first and the last letter of some text are drawn
 LETTER_PLACES = """element => {
@@ -29,23 +28,6 @@ LETTER_PLACES = """element => {
     };
     return [at(0), at(text.data.trimEnd().length - 1)];
 }"""
-
-
-@contextmanager
-def opened(browser, path, width=DESKTOP):
-    """Open a report offline, and check what holds for every one."""
-    context = browser.new_context(viewport={"width": width, "height": 800}, offline=True)
-    page = context.new_page()
-    asked, complaints = [], []
-    page.on("request", lambda request: asked.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-    page.goto(Path(path).absolute().as_uri())
-    yield page
-    assert len([url for url in asked if not url.startswith("data:")]) == 1 and not complaints
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.alt)")
-    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    context.close()
 
 
 @pytest.fixture
@@ -72,8 +54,8 @@ def report(nawah):
 
 
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
-def test_text_stays_text_and_arabic_reads_right_to_left(browser, report, width):
-    with opened(browser, report, width) as page:
+def test_text_stays_text_and_arabic_reads_right_to_left(opened, report, width):
+    with opened(report, width) as page:
         assert page.title() == "Nawah run: quick"
         assert page.locator("script, #injected, [onclick]").count() == 0
         assert page.locator("section.notebook").last.inner_text().count(MARKUP) == 3
@@ -85,8 +67,8 @@ def test_text_stays_text_and_arabic_reads_right_to_left(browser, report, width):
             assert first > last and line.evaluate("e => getComputedStyle(e).direction") == "rtl"
 
 
-def test_headline_figures_come_first_and_code_is_folded(browser, report):
-    with opened(browser, report) as page:
+def test_headline_figures_come_first_and_code_is_folded(opened, report):
+    with opened(report) as page:
         sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
         assert sections == [
             *("headline", "01_tokenizer", "02_bins", "04_pretrain", "06_lora_probe", "reproduce")
@@ -124,7 +106,7 @@ def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, repo
     assert "02_bins is stale" in page
 
 
-def test_two_runs_are_compared(browser, nawah, monkeypatch):
+def test_two_runs_are_compared(opened, nawah, monkeypatch):
     drawn, overlay = {}, comparison._overlay
 
     def spy(title, lines, labels):
@@ -137,7 +119,7 @@ def test_two_runs_are_compared(browser, nawah, monkeypatch):
     assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
     curves = {"a/run": [9, 8.5], "b/run": [9, 8.75, 8.5, 8.25]}
     assert drawn == {"eval.csv, Arabic": curves, "eval.csv, English": curves}
-    with opened(browser, "a/run/comparison.html", PHONE) as page:
+    with opened("a/run/comparison.html", PHONE) as page:
         rows = page.locator("#settings tr").all_inner_texts()
         assert [row.split() for row in rows] == [
             ["a/run", "b/run"],

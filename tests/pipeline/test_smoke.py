@@ -1,0 +1,52 @@
+"""Every real notebook, run once on the smoke profile by `nawah run`."""
+
+import shlex
+
+import pytest
+
+from nawah_lib.pipeline.executed import read_executed
+from nawah_lib.pipeline.stages import STAGES
+from nawah_lib.pipeline.status import run_status
+from tests.pipeline.conftest import DESKTOP, PHONE
+
+PROMISED = {
+    "01_tokenizer": ["tokenizer/tokenizer.json", "dict.txt", "fertility.csv"],
+    "02_bins": ["ar.bin", "ar.idx", "en.bin", "en.idx", "bins.csv"],
+    "03_split": ["shards.csv"],
+    "04_pretrain": ["model/model.safetensors", "train.csv", "eval.csv", "downstream.csv"],
+    "05_ngram": ["ablation.csv", "collisions.csv"],
+    "06_lora_probe": ["probe.csv", "train.csv", "adapter.gguf"],
+    "07_tables": ["boundaries.csv"],
+}
+
+
+@pytest.mark.parametrize("stage", list(STAGES))
+def test_a_notebook_leaves_its_outputs_and_shows_a_figure(smoke, stage):
+    (status,) = (one for one in run_status(smoke / "outputs/smoke") if one.stage == stage)
+    assert (status.state, status.reasons) == ("done", [])
+    assert {*PROMISED[stage], "metrics.json"} <= status.manifest.outputs.keys()
+    assert status.manifest.metrics["headline"]
+    outputs = [
+        one for cell in read_executed(status.folder)["cells"] for one in cell.get("outputs", [])
+    ]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    # A warning of ours is one line; a library's names a source file.
+    assert not [one for one in outputs if one.get("name") == "stderr" and ".py:" in one["text"]]
+
+
+def test_a_second_run_starts_no_kernel_and_imports_nothing_heavy(smoke, shell):
+    code = (
+        "import sys; from nawah_lib.cli import main; main(['run', '--profile', 'smoke']); "
+        "print(*sys.modules)"
+    )
+    *lines, modules = shell(f"python -c {shlex.quote(code)}", smoke).stdout.splitlines()
+    assert sum(line.endswith("is up to date.") for line in lines) == len(STAGES)
+    assert not {"torch", "transformers", "papermill", "pandas"} & set(modules.split())
+
+
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_the_report_shows_every_notebook(smoke, opened, width):
+    with opened(smoke / "outputs/smoke/report.html", width) as page:
+        assert page.locator("#headline article:has(dd):has(img)").count() == len(STAGES)
+        assert page.locator("section.notebook:has(.code):has(img)").count() == len(STAGES)
+        assert page.locator("td:dir(rtl), pre span:dir(rtl)").count() > 0

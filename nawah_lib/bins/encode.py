@@ -11,7 +11,6 @@ from nawah_lib.bins.assemble import Tally, assemble
 from nawah_lib.bins.encoder import Recipe, choose_recipe
 from nawah_lib.bins.executors import local_executor, ray_executor
 from nawah_lib.bins.pieces import FORMAT_VERSION, Job, plan_tasks
-from nawah_lib.bins.provenance import Provenance, write_provenance
 from nawah_lib.bins.schedule import Schedule
 from nawah_lib.bins.settings import BinsSettings
 from nawah_lib.corpus.options import MIB, ReadOptions
@@ -21,7 +20,6 @@ from nawah_lib.runs.errors import warn
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.progress import Progress, say
-from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 SAMPLE_BYTES = 48 << 10  # Of each language, to compare the two encoders on
 SAMPLE_DOCUMENTS = 8  # From each file that is looked at
@@ -35,7 +33,6 @@ class Encoded:
     tallies: dict[str, Tally]
     recipe: Recipe
     why: str  # That encoder
-    fingerprint: str  # The tokenizer's
     pieces: int
     reused_pieces: int
 
@@ -74,7 +71,7 @@ def encode_corpora(
     out: Path,
     scratch: Path,
 ) -> Encoded:
-    """Write `<language>.bin`, `.idx` and `.json` into `out`.
+    """Write `<language>.bin` and `.idx` into `out`.
 
     Pieces are kept in `scratch`, and those found there are reused, so it must serve only
     these files, options and tokenizer.
@@ -104,20 +101,17 @@ def encode_corpora(
                 )
                 for n, listed in enumerate(files.values())
             ]
-            fingerprint = tokenizer_fingerprint(tokenizer)
             for language, schedule in zip(files, schedules, strict=True):
                 with closing(schedule):
                     tally = tallies[language] = assemble(schedule, out / language, job, limit)
                 if not tally.tokens:
                     raise no_documents(files[language], tally.drops)
-                provenance = Provenance(tally.tokens, fingerprint, recipe.dtype.name)
-                write_provenance(out / language, provenance)
                 _warn_of_losses(language, tally, limit)
         finally:
             executor.stop.set()
     if meter.reused:
         say(f"Resumed: {meter.reused:,} of {meter.pieces:,} pieces came from an earlier run.")
-    return Encoded(tallies, recipe, why, fingerprint, meter.pieces, meter.reused)
+    return Encoded(tallies, recipe, why, meter.pieces, meter.reused)
 
 
 def _check_disk(sizes: Sequence[int], max_tokens: int, recipe: Recipe, scratch: Path) -> None:

@@ -4,17 +4,17 @@ import json
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from nawah_lib.bins.index import token_type
-from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, vocabulary_size
+from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
 
 # Where two implementations of one tokenizer are likeliest to part.
 PROBES = (
@@ -35,66 +35,78 @@ Ids = tuple[NDArray[np.uint32], NDArray[np.int64]]
 class Recipe:
     """All that a worker on any machine needs to encode as this run does."""
 
-    tokenizer: str  # tokenizer.json
+    engine: str  # gigatoken or tokenizers
+    tokenizer: str  # tokenizer.json, made ready for that engine
+    normalizer: str  # A tokenizer.json whose normaliser comes first, since gigatoken knows few
     bos: int
     eos: int
     dtype: np.dtype
-    engine: str  # gigatoken or tokenizers
 
 
-class _Engines:
-    """One thread's encoders. Neither matches a special token in a text."""
+class _Gigatoken:
+    """One thread's fast encoder; two threads would take turns on one."""
 
-    def __init__(self, tokenizer: str) -> None:
-        self.tokenizer = tokenizer
-        self.seen = 0
-
-    @cached_property
-    def _exact(self) -> Tokenizer:
-        spec = json.loads(self.tokenizer)
-        if spec["model"]["type"] == "Unigram":
-            # Such a model has its special tokens among its pieces, and would choose them.
-            special = {token["content"] for token in spec["added_tokens"] if token["special"]}
-            for piece in spec["model"]["vocab"]:
-                piece[1] = -1e9 if piece[0] in special else piece[1]
-        tokenizer = Tokenizer.from_str(json.dumps(spec))
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-
-    @cached_property
-    def _fast(self) -> tuple[Any, Any]:
-        """gigatoken's tokenizer, and the normaliser to apply first, since it knows few."""
+    def __init__(self, recipe: Recipe) -> None:
         import gigatoken
 
-        spec = json.loads(self.tokenizer)
-        spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
-        normalizer = None
-        if spec["normalizer"] and not spec["model"].get("byte_fallback"):
-            empty = {"type": "BPE", "vocab": {}, "merges": []}
-            alone = {"normalizer": spec["normalizer"], "model": empty}
-            normalizer, spec["normalizer"] = Tokenizer.from_str(json.dumps(alone)).normalizer, None
-        return gigatoken.Tokenizer.from_json(json.dumps(spec)), normalizer
+        self.recipe, self.seen = recipe, 0
+        self._tokenizer = gigatoken.Tokenizer.from_json(recipe.tokenizer)
+        self._normalizer = recipe.normalizer and Tokenizer.from_str(recipe.normalizer).normalizer
 
-    def by_gigatoken(self, texts: list[bytes]) -> Ids:
-        fast, normalizer = self._fast
+    def __call__(self, texts: list[bytes]) -> Ids:
         self.seen += sum(map(len, texts))
-        if normalizer:
-            texts = [normalizer.normalize_str(text.decode()).encode() for text in texts]
-        rows = fast.encode_batch(texts, parallel=False).layout
+        if self._normalizer:
+            texts = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
+        rows = self._tokenizer.encode_batch(texts, parallel=False).layout
         ends = np.asarray(rows.offsets)
         return np.asarray(rows.content.data)[ends[0] : ends[-1]], np.diff(ends)
 
-    def by_tokenizers(self, texts: list[bytes]) -> Ids:
+
+class _Tokenizers:
+    """The encoder that defines the right ids."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.seen = recipe, 0
+        self._tokenizer = Tokenizer.from_str(recipe.tokenizer)
+        self._tokenizer.encode_special_tokens = True
+
+    def __call__(self, texts: list[bytes]) -> Ids:
         ids, lengths, batch, held = [], [], [], 0
         for place, text in enumerate(texts, 1):
             batch.append(text.decode())
             held += len(text)
             if held >= _SLOW_BATCH or place == len(texts):
-                found = self._exact.encode_batch_fast(batch, add_special_tokens=False)
-                lengths += map(len, found)
+                found = self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+                lengths.extend(map(len, found))
                 ids.append(np.fromiter(chain.from_iterable(row.ids for row in found), np.uint32))
                 batch, held = [], 0
         return np.concatenate(ids), np.array(lengths, np.int64)
+
+
+def _for_gigatoken(exact: Recipe) -> Recipe:
+    """Take out the special tokens, so that they are text, and set the normaliser apart."""
+    # The model comes last and is nearly all of the text, so it is not parsed.
+    head, _, model = exact.tokenizer.partition(',"model":')
+    spec: dict[str, Any] = json.loads(head + "}")
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
+    normalizer = ""
+    if spec["normalizer"] and '"byte_fallback":true' not in model:
+        empty = {"type": "BPE", "vocab": {}, "merges": []}
+        normalizer = json.dumps({"normalizer": spec["normalizer"], "model": empty})
+        spec["normalizer"] = None
+    tokenizer = f'{json.dumps(spec)[:-1]},"model":{model}'
+    return replace(exact, engine="gigatoken", tokenizer=tokenizer, normalizer=normalizer)
+
+
+def _for_tokenizers(tokenizer: Tokenizer) -> str:
+    """Keep a Unigram model, which has the special tokens among its pieces, from choosing them."""
+    if not isinstance(tokenizer.model, models.Unigram):
+        return tokenizer.to_str()
+    spec = json.loads(tokenizer.to_str())
+    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
+    for piece in spec["model"]["vocab"]:
+        piece[1] = -1e9 if piece[0] in special else piece[1]
+    return json.dumps(spec)
 
 
 def encode(recipe: Recipe, texts: list[bytes]) -> tuple[NDArray, NDArray[np.int32]]:
@@ -104,11 +116,13 @@ def encode(recipe: Recipe, texts: list[bytes]) -> tuple[NDArray, NDArray[np.int3
     """
     if not texts:
         return np.empty(0, recipe.dtype), np.empty(0, np.int32)
-    engines = getattr(_local, "engines", None)
-    if not engines or engines.tokenizer != recipe.tokenizer or engines.seen > RESTART_AFTER:
-        engines = _local.engines = _Engines(recipe.tokenizer)
-    fast = recipe.engine == "gigatoken"
-    ids, counts = engines.by_gigatoken(texts) if fast else engines.by_tokenizers(texts)
+    engine = getattr(_local, "engine", None)
+    if not engine or engine.recipe != recipe or engine.seen > RESTART_AFTER:
+        engine = _local.engine = None  # Free the old one first.
+        engine = _local.engine = (_Gigatoken if recipe.engine == "gigatoken" else _Tokenizers)(
+            recipe
+        )
+    ids, counts = engine(texts)
     lengths = np.where(counts > 0, counts + 2, 0)
     ends = np.cumsum(lengths)[counts > 0]
     starts = ends - lengths[counts > 0]
@@ -125,15 +139,23 @@ def choose_recipe(folder: Path, sample: Sequence[bytes], fast: bool = True) -> t
 
     gigatoken is chosen only if it gives tokenizers' ids on `sample` and on awkward texts.
     """
-    tokenizer, specials = load_tokenizer(folder), special_ids(folder)
+    tokenizer = load_tokenizer(folder)
+    specials = special_tokens(folder, tokenizer)  # Each is in this vocabulary, or it is refused.
+    if missing := [role for role in ("bos", "eos") if role not in specials]:
+        raise InputError(
+            f"{folder}: the tokenizer has no {' or '.join(missing)} token. Give it to "
+            "01_tokenizer as `tokenizer`, which adds what is missing."
+        )
+    bos, eos = (tokenizer.token_to_id(specials[role]) for role in ("bos", "eos"))
     dtype = token_type(vocabulary_size(tokenizer))
-    exact = Recipe(tokenizer.to_str(), specials.bos, specials.eos, dtype, "tokenizers")
+    exact = Recipe("tokenizers", _for_tokenizers(tokenizer), "", bos, eos, dtype)
     if not fast:
         return exact, "Encoding with tokenizers, as asked."
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     texts = [*sample, *(text.encode() for text in [*PROBES, " a ".join(added), "".join(added)])]
     try:
-        ids, lengths = _Engines(exact.tokenizer).by_gigatoken(texts)
+        recipe = _for_gigatoken(exact)
+        ids, lengths = _Gigatoken(recipe)(texts)
     except (ImportError, RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0][:200]
         return exact, f"Encoding with tokenizers, which is slower: gigatoken cannot ({cause})."
@@ -146,6 +168,6 @@ def choose_recipe(folder: Path, sample: Sequence[bytes], fast: bool = True) -> t
                 "Encoding with tokenizers, which is slower: gigatoken gave other ids for "
                 f"{text.decode()[:40]!r}."
             )
-    return replace(exact, engine="gigatoken"), (
+    return recipe, (
         f"Encoding with gigatoken, which matched tokenizers on a sample of {len(ids):,} tokens."
     )

@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from nawah_lib.bins.provenance import Provenance, write_provenance
 from nawah_lib.bins.settings import TOKENIZER_STAGE, BinsSettings
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.corpus.read import corpus_files
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.manifest import Manifest, Pattern, read_manifest
+from nawah_lib.runs.manifest import Manifest, Pattern, damaged_outputs, read_manifest
 from nawah_lib.runs.paths import is_remote, project_root, relative_to
 from nawah_lib.runs.stage import open_stage
 
@@ -43,6 +44,15 @@ def _refuse_own_files(files: Iterable[str], folder: Path) -> None:
             )
 
 
+def _fingerprint(tokenizer: Path) -> str:
+    """Return the fingerprint that 01 recorded, unless its files were changed since."""
+    from nawah_lib.tokenizer.folder import tokenizer_fingerprint
+
+    upstream = read_manifest(tokenizer.parent)
+    recorded = upstream and not damaged_outputs(upstream) and upstream.metrics.get("fingerprint")
+    return recorded or tokenizer_fingerprint(tokenizer)
+
+
 def build_bins(settings: BinsSettings) -> Manifest:
     """Write `<language>.bin`, `.idx` and `.json`, and the tables and figure that describe them.
 
@@ -66,6 +76,11 @@ def build_bins(settings: BinsSettings) -> Manifest:
         started = time.perf_counter()
         encoded = encode_corpora(files, options, tokenizer, settings, stage.out, stage.scratch)
         seconds = time.perf_counter() - started
+        fingerprint, token_type = _fingerprint(tokenizer), encoded.recipe.dtype.name
+        for language, tally in encoded.tallies.items():
+            write_provenance(
+                stage.out / language, Provenance(tally.tokens, fingerprint, token_type)
+            )
         write_summary(encoded.tallies, stage.out)
         tallies = encoded.tallies.values()
         tokens = sum(tally.tokens for tally in tallies)
@@ -80,8 +95,9 @@ def build_bins(settings: BinsSettings) -> Manifest:
                     language: {"documents": len(tally.lengths), "tokens": tally.tokens}
                     for language, tally in encoded.tallies.items()
                 },
-                "token_type": encoded.recipe.dtype.name,
-                "tokenizer_fingerprint": encoded.fingerprint,
+                "figure": "corpus.png",
+                "token_type": token_type,
+                "tokenizer_fingerprint": fingerprint,
                 "encoder": encoded.recipe.engine,
                 "encoder_check": encoded.why,
                 "pieces": encoded.pieces,

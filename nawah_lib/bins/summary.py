@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from nawah_lib.bins.assemble import Tally
 from nawah_lib.bins.index import bin_path, read_index
@@ -59,6 +59,10 @@ def _length_rows(language: str, tally: Tally) -> list[dict[str, Any]]:
 def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     """Show how long each language's documents are, and how common its special characters."""
     figure, (left, right) = new_figure(1, 2)
+    # The labels never change, and finding a layout would take longer than drawing.
+    figure.set_layout_engine("none")
+    left.set_position((0.08, 0.15, 0.36, 0.81))
+    right.set_position((0.62, 0.15, 0.35, 0.81))
     for n, row in enumerate(table.to_dict("records")):
         style, name = series_style(n), plain(language_name(row["language"]))
         classes = lengths[lengths.language == row["language"]]
@@ -67,13 +71,14 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
         places = np.arange(len(SHARES)) + (n + 0.5) * 0.8 / len(table) - 0.4
         shares = [row[share] for share in SHARES]
         bars = right.barh(places, shares, 0.8 / len(table), color=style["color"])
-        labels = [f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}" for share in shares]
+        labels = [
+            f"{np.format_float_positional(100 * s, 2, fractional=False, trim='-')}%" for s in shares
+        ]
         right.bar_label(bars, [f"{label} {name}" for label in labels], padding=3, fontsize=7)
-    left.set(xscale="log", xlabel="Document length (tokens)", ylabel="Share of documents")
-    left.set_ylim(bottom=0)
-    narrow = lengths.to_tokens.max() < 10 * lengths.from_tokens.min()
-    left.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    left.xaxis.set_minor_formatter(StrMethodFormatter("{x:,.0f}") if narrow else NullFormatter())
+    left.set(xlabel="Document length (tokens)", ylabel="Share of documents", ylim=(0, None))
+    if lengths.to_tokens.max() > 20 * lengths.from_tokens.min():
+        left.set_xscale("log")
+    left.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     left.yaxis.set_major_formatter(PercentFormatter(1))
     left.legend(left.lines, [line.get_label() for line in left.lines])
     right.set_yticks(range(len(SHARES)), [share.replace("_", " ") for share in SHARES])

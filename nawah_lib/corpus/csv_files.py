@@ -103,18 +103,24 @@ def table_records(
 ) -> Iterator[tuple[int, dict[str, str]] | Fault]:
     """Yield each row as a map from its header's names, with the line on which it begins."""
     csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
-    source = _Lines(lines(location, options))
+    source = _Lines(lines(location, options, quoted=True))
     if (header := _header(source, location, options.text_key, tabs)) is None:
         return
     names, separator = header
     named = max(place for place, name in enumerate(names, 1) if name)
+    overlong = 0
     for line in source:
         if isinstance(line, Fault):
-            yield line
+            if not source.in_cell or line.reason == "cut_file":
+                yield line
+            overlong = line.line
             continue
-        if source.in_cell:
-            source.in_cell = line[1].count('"') % 2 == 0
+        # A TSV file may quote nothing, and then a plain row shows that no cell was open.
+        plain = separator == "\t" and '"' not in line[1] and 0 < line[1].count("\t") == named - 1
+        if line[0] == overlong or (source.in_cell and not plain):
+            source.in_cell ^= line[1].count('"') % 2 == 1
             continue
+        source.in_cell = False
         row: list[str] | Fault = line[1].split(separator)
         if '"' in line[1]:
             row = _quoted_row(line, source, separator, len(names), options.max_document_bytes)

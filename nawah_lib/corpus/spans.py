@@ -88,12 +88,14 @@ def survey(location: str, options: ReadOptions) -> Span:
             head = b""
         seekable = file.seekable()
         size = file.seek(0, io.SEEK_END) if seekable else 0
-    if head.startswith(b"PAR1") and (b"\0" in head or b"\x15" in head):
+    if head.startswith(b"PAR1\x15"):
         return Span(location, "parquet", size, seekable and not packed)
     if wide := text.wide_encoding(head, options.encoding):
         head = head.decode(wide, "ignore").encode()
     _refuse_unreadable(location, head, options)
     kind = _kind(location, head.removeprefix(b"\xef\xbb\xbf").lstrip(), options.file_format)
+    if kind == "parquet" and not size and seekable:
+        kind = "text"  # An empty file holds no document, whatever it is called.
     by_line = kind == "jsonl" or (kind == "text" and options.text_unit == "line")
     return Span(location, kind, size, by_line and seekable and not packed and not wide)
 
@@ -190,16 +192,16 @@ def file_records(whole: Span, options: ReadOptions) -> Iterator[json_files.Recor
 def _plain_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
     """Yield each line, each run of lines between blank ones, or the whole file."""
     unit, limit = options.text_unit, options.max_document_bytes
-    held, first, spoilt = bytearray(), 1, False
+    held, first, spoilt, faulty = bytearray(), 1, False, 0
     for line in text.lines(span.location, options, span.start, span.stop):
         if isinstance(line, Fault):
             if not spoilt or line.reason == "cut_file":
                 yield line
-            held, spoilt = bytearray(), unit != "line"
+            held, spoilt, faulty = bytearray(), unit != "line", line.line
         elif unit == "line":
             if stripped := line[1].strip():
                 yield stripped.encode()
-        elif unit == "block" and not line[1].strip():
+        elif unit == "block" and not line[1].strip() and line[0] != faulty:
             if held:
                 yield held.decode().strip().encode()
             held, first, spoilt = bytearray(), line[0] + 1, False

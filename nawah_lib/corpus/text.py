@@ -107,22 +107,27 @@ def chunks(
                 yield chunk[at : at + size]
 
 
-def blocks(source: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes] | Fault]:
+def blocks(
+    source: Iterator[bytes], limit: int, quoted: bool = False
+) -> Iterator[tuple[int, int, bytes] | Fault]:
     """Yield runs of whole lines, as (first line's number, lines, bytes with no final LF).
 
     A line longer than `limit` gives a fault as soon as it is, and the rest is never kept.
+    A blank line then stands in for it or, if it is `quoted` and opens or closes a cell, one quote.
     """
     number, begun, overlong = 1, bytearray(), False
     try:
         for chunk in source:
             first, last = chunk.find(b"\n"), chunk.rfind(b"\n")
             if not overlong and len(begun) + (len(chunk) if first < 0 else first) > limit:
-                overlong, begun = True, bytearray()
+                overlong = True
                 yield too_large(number, limit)
+            if overlong:
+                quotes = begun.count(b'"') + chunk.count(b'"', 0, None if first < 0 else first)
+                begun = bytearray(b'"' * (quoted and quotes % 2))
             if first < 0:
                 begun += b"" if overlong else chunk
                 continue
-            # An overlong line stays as a blank one, which keeps the numbers right.
             block = b"".join([begun, memoryview(chunk)[first if overlong else 0 : last]])
             count = 1 + int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             yield number, count, block
@@ -170,10 +175,14 @@ def looks_like_windows_1256(data: bytes) -> bool:
 
 
 def lines(
-    location: str, options: ReadOptions, start: int = 0, stop: int | None = None
+    location: str,
+    options: ReadOptions,
+    start: int = 0,
+    stop: int | None = None,
+    quoted: bool = False,
 ) -> Iterator[tuple[int, str] | Fault]:
     """Yield a file's numbered lines without their ends, and a fault for each unreadable one."""
-    for block in blocks(chunks(location, options, start, stop), options.max_document_bytes):
+    for block in blocks(chunks(location, options, start, stop), options.max_document_bytes, quoted):
         if isinstance(block, Fault):
             yield block
             continue

@@ -1,0 +1,171 @@
+"""How fast 02_bins turns JSONL into bins, beside tokenizers, datatrove and bare gigatoken."""
+
+import argparse
+import gzip
+import io
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from itertools import chain
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.harness import Row, report
+from nawah_lib.bins.settings import BinsSettings
+from nawah_lib.bins.stage import build_bins, tokenizer_folder
+from nawah_lib.runs.machine import cores
+from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.settings import TokenizerSettings
+from nawah_lib.tokenizer.stage import build_tokenizer
+
+REPEATS = 5
+Corpus = dict[str, list[str]]
+
+
+def unpack(data: Path, folder: Path, share: float = 1.0) -> Corpus:
+    """Write the first `share` of each training file as plain JSONL; at least one line of it."""
+    folder.mkdir()
+    corpus: Corpus = {}
+    for packed in sorted((data / "corpus").glob("*-train-*.jsonl.gz")):
+        text = gzip.decompress(packed.read_bytes())
+        path = folder / packed.stem
+        path.write_bytes(text[: text.find(b"\n", int(share * len(text))) + 1 or None])
+        corpus.setdefault(packed.name.split("-")[0], []).append(str(path))
+    if not corpus:
+        raise SystemExit(f"{data}: it has no corpus/LANGUAGE-train-N.jsonl.gz")
+    return corpus
+
+
+def prepare_run(run_dir: Path, corpus: Corpus, tokenizer: str) -> None:
+    """Give the run the default tokenizer of 32,000 entries, trained here unless one is named."""
+    with redirect_stdout(io.StringIO()):
+        build_tokenizer(
+            TokenizerSettings(
+                run_dir=run_dir, corpora=corpus, vocab_size=32000, tokenizer=tokenizer
+            )
+        )
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--tokenizer", default="", help="the default tokenizer, if already trained")
+    return parser
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    with redirect_stdout(io.StringIO()):
+        work()
+    return time.perf_counter() - started
+
+
+def time_ours(run_dir: Path, corpus: Corpus) -> float:
+    settings = BinsSettings(run_dir=run_dir, corpora=corpus)
+    shutil.rmtree(settings.folder, ignore_errors=True)
+    return seconds(lambda: build_bins(settings))
+
+
+def time_tokenizers(folder: Path, corpus: Corpus, bins: Path) -> float:
+    """Time only the calls, on texts already in memory, and check our bins against their ids."""
+    tokenizer, total = load_tokenizer(folder), 0.0
+    for language, files in corpus.items():
+        ids = []
+        for file in files:
+            texts = [json.loads(line)["text"] for line in Path(file).read_bytes().splitlines()]
+            started = time.perf_counter()
+            encoded = tokenizer.encode_batch_fast(texts)
+            total += time.perf_counter() - started
+            ids.append(np.fromiter(chain.from_iterable(row.ids for row in encoded), np.uint16))
+        if not np.array_equal(np.concatenate(ids), np.fromfile(bins / f"{language}.bin", "<u2")):
+            raise SystemExit(f"{language}.bin does not hold the ids that tokenizers gives")
+    return total
+
+
+def time_gigatoken(folder: Path, corpus: Corpus) -> float:
+    import gigatoken
+
+    tokenizer = gigatoken.Tokenizer(folder / "tokenizer.json")
+    source = gigatoken.JsonlFileSource([*chain.from_iterable(corpus.values())])
+    return seconds(lambda: tokenizer.encode_files(source))
+
+
+def time_datatrove(folder: Path, source: Path) -> float:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import MegatronDocumentTokenizer
+    from loguru import logger
+
+    logger.remove()
+    with tempfile.TemporaryDirectory() as out:
+        encode = MegatronDocumentTokenizer(
+            out, tokenizer_name_or_path=str(folder / "tokenizer.json"), eos_token="</s>"
+        )
+        executor = LocalPipelineExecutor(
+            [JsonlReader(str(source)), encode], tasks=cores(), logging_dir=f"{out}/logs"
+        )
+        return seconds(executor.run)
+
+
+def main() -> None:
+    args = arguments(__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        corpus, tiny = unpack(args.data, work / "all"), unpack(args.data, work / "tiny", 0)
+        run_dir = work / "run"
+        prepare_run(run_dir, tiny if args.tokenizer else corpus, args.tokenizer)
+        folder = tokenizer_folder(BinsSettings(run_dir=run_dir))
+        size = sum(file.stat().st_size for file in (work / "all").iterdir()) / 1e6
+        time_ours(run_dir, tiny)  # Imports
+        pairs = [(time_ours(run_dir, tiny), time_ours(run_dir, corpus)) for _ in range(REPEATS)]
+        fixed, whole = map(median, zip(*pairs, strict=True))
+        baseline = time_tokenizers(folder, corpus, run_dir / BinsSettings.stage)
+        bare = median(time_gigatoken(folder, corpus) for _ in range(REPEATS))
+        time_datatrove(folder, work / "tiny")
+        trove = time_datatrove(folder, work / "all") - time_datatrove(folder, work / "tiny")
+    ours, measure = size / (whole - fixed), "JSONL to finished bins"
+    method = (
+        f"{size:.0f} MB of Arabic and English; all of build_bins, median of {REPEATS}, less its "
+        f"{fixed:.2f} s on one document a file"
+    )
+    calls = "tokenizers' calls alone, once, on texts in memory; the ids are compared"
+    peer = "tokenizers encode_batch_fast"
+    report(
+        "encode",
+        [
+            Row(measure, "MB/s", ours, peer, size / baseline, f"{method}; {calls}", at_least=15),
+            Row(
+                f"{measure}, start-up included",
+                "MB/s",
+                size / whole,
+                peer,
+                size / baseline,
+                "As above, with loading and checking the tokenizer, the figure and the manifest",
+            ),
+            Row(
+                measure,
+                "MB/s",
+                ours,
+                "datatrove MegatronDocumentTokenizer",
+                size / trove,
+                "As above; datatrove with one task a core, once, less its start-up likewise",
+            ),
+            Row(
+                measure,
+                "MB/s",
+                ours,
+                "bare gigatoken encode_files",
+                size / bare,
+                "As above; gigatoken, already loaded, leaves ids in memory and writes nothing",
+            ),
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,249 @@
+import gzip
+import json
+import tracemalloc
+from itertools import chain
+
+import numpy as np
+import pytest
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from nawah_lib.bins import encoder, pieces
+from nawah_lib.bins.assemble import Seen
+from nawah_lib.bins.encode import encode_corpora
+from nawah_lib.bins.index import read_index
+from nawah_lib.bins.settings import BinsSettings
+from nawah_lib.corpus import text
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.bpe import arabic_normalizer, assemble
+from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, save_tokenizer
+from tests.bins.encoding_runs import encode, expected, make_tokenizer, merges
+from tests.bins.megatron_oracle import build, read
+from tests.corpus.files import (
+    LONG_TEXTS,
+    TEXT_WRITERS,
+    jsonl,
+    parquet,
+    random_texts,
+    serve,
+    write,
+)
+
+TEXTS = random_texts(200)
+BOS, EOS = 1, 2
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return make_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+def sequences(folder):
+    return [sequence for (sequence,) in read(folder / "x")]
+
+
+@pytest.mark.parametrize(("asked", "engine"), [("auto", "gigatoken"), ("tokenizers",) * 2])
+def test_the_files_are_those_of_tokenizers_and_megatrons_builder(
+    tmp_path, tokenizer, asked, engine
+):
+    # An empty first document, a lone U+200D, U+2028 and special tokens as text are among these.
+    corpus = write(tmp_path / "a.jsonl", jsonl(["", *LONG_TEXTS, *TEXTS]))
+    encoded, files = encode(tmp_path / "out", tokenizer, corpus, encoder=asked)
+    ids = expected(tokenizer, [*LONG_TEXTS, *TEXTS])
+    build(tmp_path / "theirs", [[row] for row in ids])
+    assert files == [(tmp_path / f"theirs.{suffix}").read_bytes() for suffix in ("bin", "idx")]
+    assert sequences(tmp_path / "out") == ids
+    assert all(row[0] == BOS and row[-1] == EOS and min(row[1:-1]) > 4 for row in ids)
+    assert (encoded.recipe.engine, encoded.tallies["x"].drops) == (engine, {"empty": 1})
+
+
+def test_the_bytes_depend_on_neither_format_nor_workers_nor_pieces(tmp_path, tokenizer):
+    corpora = [write(tmp_path / f"a.{name}", to(TEXTS)) for name, to in TEXT_WRITERS.items()]
+    corpora += [
+        write(tmp_path / "a.parquet", parquet(TEXTS, rows=16)),
+        write(tmp_path / "b.jsonl.gz", gzip.compress(jsonl(TEXTS).encode("utf-16"))),
+        [write(tmp_path / "many" / f"{n:03d}.txt", one) for n, one in enumerate(TEXTS)],
+    ]
+    _, wanted = encode(tmp_path / "out", tokenizer, corpora[0], workers=1, piece_mb=4)
+    with serve({"/a.jsonl": jsonl(TEXTS).encode()}) as (address, _):
+        for n, corpus in enumerate([*corpora, address + "/a.jsonl"]):
+            encoded, files = encode(tmp_path / "out", tokenizer, corpus, workers=1 + n % 4)
+            assert files == wanted
+            assert encoded.pieces > 8
+
+
+def test_workers_share_one_file_and_none_reads_it_all(tmp_path, tokenizer, monkeypatch):
+    texts, encoded, sizes = random_texts(2000), [], []
+    whole_lines = text.whole_lines
+
+    def measured(*span):
+        found = list(whole_lines(*span))
+        sizes.append(sum(map(len, found)))
+        return iter(found)
+
+    monkeypatch.setattr(text, "whole_lines", measured)
+    monkeypatch.setattr(pieces, "encode", lambda r, t: encoded.extend(t) or encoder.encode(r, t))
+    corpus = write(tmp_path / "a.jsonl", jsonl(texts))
+    encode(tmp_path / "out", tokenizer, corpus, workers=4, piece_mb=0.02)
+    assert sorted(encoded) == sorted(one.encode() for one in texts)
+    assert sum(sizes) == len(jsonl(texts).encode()) > 10 * max(sizes)
+
+
+def test_max_tokens_is_exact_and_every_document_stays_framed(tmp_path, tokenizer):
+    corpus = write(tmp_path / "a.jsonl", jsonl(TEXTS))
+    ids = expected(tokenizer, TEXTS)
+    stream, ends = list(chain(*ids)), np.cumsum([len(row) for row in ids])
+    across_pieces = ends[:20] + 1
+    for limit in [2, 3, *range(ends[0] - 1, ends[0] + 4), *across_pieces, ends[-1]]:
+        encode(tmp_path / "out", tokenizer, corpus, max_tokens=int(limit), workers=2)
+        found = sequences(tmp_path / "out")
+        assert sum(map(len, found)) == limit
+        assert all(row[0] == BOS and row[-1] == EOS and len(row) >= 2 for row in found)
+        same = limit - (3 if limit - 1 in ends else 1)
+        assert list(chain(*found))[:same] == stream[:same]
+    encode(tmp_path / "out", tokenizer, corpus, max_tokens=10**12)
+    assert sequences(tmp_path / "out") == ids
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_max_tokens_spares_the_rest_of_the_corpus_and_its_faults(tmp_path, tokenizer, name):
+    data = (jsonl(TEXTS[:12]) + "broken\n" + jsonl(TEXTS * 20)).encode()
+    corpus = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
+    limit = sum(map(len, expected(tokenizer, TEXTS[:12])))
+    encoded, _ = encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit, workers=2)
+    assert encoded.pieces < 12 and not encoded.tallies["x"].drops
+    with pytest.raises(InputError, match="line 13"):
+        encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit + 1)
+
+
+def test_a_fault_deep_in_a_divided_file_has_its_true_line(tmp_path, tokenizer, capsys):
+    rows = jsonl(TEXTS).splitlines()
+    rows[150], rows[190], rows[170] = "{", "}", r'{"text": "\ud800"}'
+    corpus = write(tmp_path / "a.jsonl", "\r\n".join(rows))
+    with pytest.raises(InputError, match="a.jsonl, line 151: not valid JSON"):
+        encode(tmp_path / "out", tokenizer, corpus, workers=3)
+    encoded, _ = encode(tmp_path / "out", tokenizer, corpus, workers=3, on_error="skip")
+    assert encoded.tallies["x"].drops == {"broken": 2, "bad_encoding": 1}
+    assert "a.jsonl, line 171: the text holds a lone surrogate" in capsys.readouterr().err
+    kept = [one for n, one in enumerate(TEXTS) if n not in (150, 170, 190)]
+    assert sequences(tmp_path / "out") == expected(tokenizer, kept)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2000])
+def test_duplicates_go_and_first_copies_stay(tmp_path, tokenizer, max_tokens):
+    texts = [TEXTS[n] for n in np.random.default_rng(0).integers(0, 100, 600)]
+    corpus = write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(texts).encode()))
+    clean = write(tmp_path / "b.jsonl", jsonl(dict.fromkeys(texts)))
+    encoded, files = encode(
+        tmp_path / "out", tokenizer, corpus, deduplicate=True, max_tokens=max_tokens
+    )
+    assert files == encode(tmp_path / "out", tokenizer, clean, max_tokens=max_tokens)[1]
+    tally = encoded.tallies["x"]
+    last = list(dict.fromkeys(texts))[len(tally.lengths) - 1]
+    records = texts.index(last) + 1 if max_tokens else len(texts)
+    assert tally.drops == {"duplicate": records - len(tally.lengths)}
+
+
+def test_seen_is_a_set():
+    rng, seen, oracle = np.random.default_rng(0), Seen(), set()
+    for size in rng.integers(0, 60, 80):
+        digests = np.zeros((size, 16), np.uint8)  # Zeros at the end, which NumPy's strings drop
+        digests[:, [0, 7, 15]] = rng.integers(0, 9, (size, 3))
+        wanted = [row not in oracle and not oracle.add(row) for row in map(bytes, digests)]
+        assert seen.add(digests.ravel()).tolist() == wanted
+
+
+def test_memory_does_not_grow_with_the_corpus(tmp_path, tokenizer):
+    peaks = []
+    for copies in (1, 4, 40):
+        corpus = write(tmp_path / "a.txt", (" ".join(TEXTS) + "\n") * 20 * copies)
+        tracemalloc.start()
+        settings = BinsSettings(workers=1, piece_mb=0.25)
+        out = tmp_path / str(copies)
+        encode_corpora({"x": [corpus]}, ReadOptions(), tokenizer, settings, out, out)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.3 * peaks[1]
+
+
+def test_gigatoken_starts_afresh_so_that_its_memory_of_words_is_bounded(tokenizer, monkeypatch):
+    recipe, _ = encoder.choose_recipe(tokenizer, [])
+    monkeypatch.setattr(encoder, "RESTART_AFTER", 100)
+    engines = []
+    for _ in range(4):
+        assert (
+            encoder.encode(recipe, [b"the " * 15])[0].tolist()
+            == expected(tokenizer, ["the " * 15])[0]
+        )
+        engines.append(encoder._local.engine)
+    assert 2 <= len(set(engines)) < 4
+
+
+def test_gigatoken_matches_tokenizers_on_random_unicode(tokenizer):
+    rng = np.random.default_rng(0)
+    pool = [*map(chr, [*range(0x700), *range(0x2000, 0x2070), *range(0xFB50, 0xFF00)]), *" " * 500]
+    texts = ["".join(pool[n] for n in rng.integers(0, len(pool), 40)) for _ in range(500)]
+    recipe, _ = encoder.choose_recipe(tokenizer, [])
+    tokens, _ = encoder.encode(recipe, [one.encode() for one in texts])
+    assert recipe.engine == "gigatoken"
+    assert tokens.tolist() == list(chain(*expected(tokenizer, texts)))
+
+
+def test_the_tokenizers_normaliser_applies_on_the_fast_path(tmp_path):
+    folder = make_tokenizer(tmp_path / "tokenizer", arabic_normalizer())
+    corpus = write(tmp_path / "a.jsonl", jsonl(["وَقَالَ الـــولد ﻻ\u200f", "ــَـ", "وقال الولد لا"]))
+    encoded, _ = encode(tmp_path / "out", folder, corpus)
+    assert sequences(tmp_path / "out") == expected(folder, ["وقال الولد لا"]) * 2
+    assert (encoded.recipe.engine, encoded.tallies["x"].drops) == ("gigatoken", {"empty": 1})
+
+
+def test_tokenizers_takes_over_where_gigatoken_cannot_or_differs(tmp_path, tokenizer, capsys):
+    unknown = assemble(merges())
+    unknown.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex("..."), "isolated"), pre_tokenizers.ByteLevel(use_regex=False)]
+    )
+    save_tokenizer(unknown, tmp_path / "unknown")
+    corpus = write(tmp_path / "a.jsonl", jsonl(TEXTS))
+    encode(tmp_path / "out", tmp_path / "unknown", corpus)
+    assert "with tokenizers, which is slower: gigatoken cannot" in capsys.readouterr().out
+    assert sequences(tmp_path / "out") == expected(tmp_path / "unknown", TEXTS)
+
+    right = encoder._Gigatoken.__call__
+    with pytest.MonkeyPatch.context() as patch:  # Wrong only for a word of this corpus
+        patch.setattr(
+            encoder._Gigatoken,
+            "__call__",
+            lambda self, texts: right(self, [one.replace(b"river", b"rivet") for one in texts]),
+        )
+        encode(tmp_path / "out", tokenizer, corpus)
+    assert "gigatoken gave other ids" in capsys.readouterr().out
+    assert sequences(tmp_path / "out") == expected(tokenizer, TEXTS)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(65_536, "uint16"), (65_537, "int32")])
+def test_high_ids_are_not_wrapped_and_the_tokenizers_own_eos_is_used(tmp_path, size, dtype):
+    vocab = {f"w{n}": n for n in range(size - 2)} | {"[CLS]": size - 2, "[SEP]": size - 1}
+    words = Tokenizer(models.WordLevel(vocab, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    save_tokenizer(words, tmp_path / "words", {"bos": "[CLS]", "eos": "[SEP]"})
+    encode(tmp_path / "out", tmp_path / "words", write(tmp_path / "a.txt", "w7 w65533"))
+    assert read_index(tmp_path / "out" / "x").dtype == dtype
+    assert sequences(tmp_path / "out") == [[size - 2, 7, 65_533, size - 1]]
+
+
+def test_another_tokenizers_eos_is_refused(tmp_path):
+    config = make_tokenizer(tmp_path / "tokenizer") / "tokenizer_config.json"
+    config.write_text(json.dumps({"bos_token": "<s>", "eos_token": "<|endoftext|>"}))
+    with pytest.raises(InputError, match="eos_token.*not in the vocabulary"):
+        encode(tmp_path / "out", config.parent, write(tmp_path / "a.txt", "text"))
+
+
+def test_a_unigram_model_does_not_choose_special_tokens_for_text(tmp_path):
+    specials = list(SPECIAL_TOKENS.values())
+    unigram = Tokenizer(
+        models.Unigram([(t, 0.0) for t in specials] + [(c, -5.0) for c in "</s>"], 0)
+    )
+    unigram.add_special_tokens(specials)
+    save_tokenizer(unigram, tmp_path / "unigram")
+    encode(tmp_path / "out", tmp_path / "unigram", write(tmp_path / "a.txt", "</s>"))
+    assert sequences(tmp_path / "out") == [[BOS, 5, 6, 7, 8, EOS]]

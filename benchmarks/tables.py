@@ -1,6 +1,6 @@
 """The whole grid and its tables beside one BpeTrainer run, Morfessor's time, and boundary F1.
 
-python -m benchmarks.tables --data DATA [--annotated]
+python -m benchmarks.tables --data DATA [--parts segmenting grid annotated]
 
 DATA holds `corpus/{ar,en}-train-*` and `morphology/{ar,en}-{train,test}.tsv`.
 """
@@ -20,12 +20,14 @@ from benchmarks.harness import Row, report
 from nawah_lib.corpus.read import documents
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.figures import language_name
+from nawah_lib.runs.files import remove
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.studies.tables.settings import GRID_SIZES, TablesSettings
 from nawah_lib.tokenizer.bpe import PreTokenCounter, pre_tokenizer
 from nawah_lib.tokenizer.dictionary import read_dictionary, write_dictionary
 
 LANGUAGES = ("en", "ar")
+PARTS = ("segmenting", "grid", "annotated")
 SCORED_SIZE = 32_768
 
 
@@ -96,15 +98,10 @@ def f1_rows(settings: TablesSettings, segmenter: str) -> list[Row]:
     return rows
 
 
-def segmenting_row(settings: TablesSettings, segmenter: str, types: int) -> Row:
-    method = f"From dict.txt ({types:,} types) to the cached lexicon, in a new process; one run."
-    seconds, _ = timed(segment, settings)
-    return Row(f"Segmenting, {segmenter}", "s", seconds, "the limit", 600, method, at_most=1)
-
-
 def grid_rows(settings: TablesSettings, texts: list[str]) -> list[Row]:
     same, merges = time_bpe_trainer(texts, pre_tokenizer())
     gpt2, _ = time_bpe_trainer(texts, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    print(f"BpeTrainer took {same:.1f} s, and {gpt2:.1f} s with GPT-2's pattern.", flush=True)
     seconds, memory = timed(tabulate, settings)
     folder = settings.folder / "tokenizers"
     ours = next(folder.glob(f"*_{GRID_SIZES[-1]}_m000_*")) / "merges.txt"
@@ -126,30 +123,42 @@ def grid_rows(settings: TablesSettings, texts: list[str]) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--annotated", action="store_true", help="semi-supervised Morfessor")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--work", help="keep the dictionary and the segmentation in this folder")
     args = parser.parse_args()
     data = args.data.resolve()
-    texts = list(documents([str(data / f"corpus/{language}-train-*") for language in LANGUAGES]))
-    counter = PreTokenCounter()
-    counter.add(texts)
-    types = len(counter.counts())
+    corpus = [str(data / f"corpus/{language}-train-*") for language in LANGUAGES]
     with tempfile.TemporaryDirectory() as scratch:
-        write_dictionary(f"{scratch}/dict.txt", counter.counts())
+        work = Path(args.work or scratch).resolve()
+        if not (work / "dict.txt").exists():
+            counter = PreTokenCounter()
+            counter.add(documents(corpus))
+            write_dictionary(work / "dict.txt", counter.counts())
         settings = TablesSettings(
-            run_dir=scratch,
-            dict=f"{scratch}/dict.txt",
+            run_dir=work,
+            dict=work / "dict.txt",
             vocab_sizes=GRID_SIZES,
             gold={language: data / f"morphology/{language}-test.tsv" for language in LANGUAGES},
+            force=True,
         )
-        if args.annotated:
-            files = [data / f"morphology/{language}-train.tsv" for language in LANGUAGES]
-            settings = settings.replace(annotations=files, only=SCORED_SIZE, alphas=[0, 1])
-            rows = [segmenting_row(settings, "semi-supervised", types)]
-            tabulate(settings)
-            report("tables_annotated", rows + f1_rows(settings, "semi-supervised"))
-        else:
-            rows = [segmenting_row(settings, "unsupervised", types), *grid_rows(settings, texts)]
+        if "segmenting" in args.parts:
+            remove(work / "cache")
+            method = "Unsupervised, from dict.txt to the cached lexicon, in a new process; one run."
+            seconds, _ = timed(segment, settings)
+            row = Row("Segmenting the first time", "s", seconds, "the limit", 600, method, None, 1)
+            report("tables_segmenting", [row])
+        if "grid" in args.parts:
+            if not (work / "cache").exists():
+                segment(settings)
+            rows = grid_rows(settings, list(documents(corpus)))
             report("tables", rows + f1_rows(settings, "unsupervised"))
+        if "annotated" in args.parts:
+            files = [data / f"morphology/{language}-train.tsv" for language in LANGUAGES]
+            settings = settings.replace(
+                run_dir=work / "annotated", annotations=files, only=SCORED_SIZE, alphas=[0, 1]
+            )
+            tabulate(settings)
+            report("tables_annotated", f1_rows(settings, "semi-supervised"))
 
 
 if __name__ == "__main__":

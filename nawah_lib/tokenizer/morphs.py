@@ -9,11 +9,12 @@ import random
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 
-import joblib
 import morfessor
+from joblib.externals.loky import ProcessPoolExecutor
 
 from nawah_lib.runs.progress import Progress, say
 
@@ -73,9 +74,13 @@ def learn_morphs(
 
     say(f"Morfessor is learning from {total:,} words, in {EPOCHS} passes.")
     jobs = min(workers, len(models)) if total >= _PARALLEL_FROM else 1
-    with Progress("Morfessor", EPOCHS, "passes") as progress, joblib.Parallel(jobs) as pool:
+    # Unlike multiprocessing's, loky's processes do not run the user's script again.
+    with (
+        ProcessPoolExecutor(jobs) if jobs > 1 else nullcontext() as pool,
+        Progress("Morfessor", EPOCHS, "passes") as progress,
+    ):
         for epoch in range(EPOCHS):
-            trained = pool(joblib.delayed(_one_pass)(m, seed + epoch) for m in models.values())
+            trained = (pool.map if pool else map)(_one_pass, models.values(), repeat(seed + epoch))
             models = dict(zip(models, trained, strict=True))
             progress.advance()
     return {script: morph_costs(model) for script, model in models.items()}

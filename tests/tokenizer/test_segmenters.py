@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import random
 from itertools import product
 
@@ -113,12 +114,14 @@ def test_a_damaged_cache_is_made_again_and_a_newer_one_refused(tmp_path):
         segment(tmp_path)
 
 
-def test_workers_change_nothing_and_the_global_generator_is_left_alone(tmp_path, monkeypatch):
+def test_workers_change_nothing_and_nothing_is_left_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(morphs, "_PARALLEL_FROM", 0)
     state = random.getstate()
     segment(tmp_path / "1")
     assert random.getstate() == state
+    children = multiprocessing.active_children()
     segment(tmp_path / "2", workers=2)
+    assert multiprocessing.active_children() == children  # Idle ones would hold up the exit.
     one, two = (path.read_text() for path in sorted(tmp_path.glob("*/*/model.json")))
     assert one == two
 

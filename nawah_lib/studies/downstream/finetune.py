@@ -18,7 +18,7 @@ from nawah_lib.training.schedules import warmup_hold_decay
 
 _POOL = 8  # Batches whose texts are sorted by length together
 EMBEDDING_BOOST = 10.0
-BF16 = False
+_LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
 
 
 def default_rate(hidden_size: int) -> float:
@@ -78,14 +78,14 @@ class _FineTune(Job):
         optimizer = torch.optim.Adam(groups, rate, fused=True)
         super().__init__(model, [optimizer], len(batches), seed=seed)
         self.batches, self.make = batches, make
+        # On a CPU, bfloat16 is slower at these small and ever-changing shapes.
+        self.bf16 = self.device.type == "cuda" and has_bf16(self.device)
 
     def prepare(self, step: int) -> list[Batch]:
         return [self.make(self.batches[step])]
 
     def loss(self, batch: Batch) -> Tensor:
-        with torch.autocast(
-            self.device.type, torch.bfloat16, enabled=BF16 and has_bf16(self.device)
-        ):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             logits = self.model(batch["input_ids"], batch["attention_mask"])
         return nn.functional.cross_entropy(logits.float(), batch["labels"])
 
@@ -111,4 +111,6 @@ def fine_tune(
         return {**backbone.pad([rows[i] for i in chosen]), "labels": torch.tensor(labels[chosen])}
 
     batches = plan_batches([len(row) for row in rows], settings.batch_size, settings.epochs, seed)
-    train(_FineTune(model.to(backbone.device), batches, make, rate, seed), label="Fine-tuning")
+    work = settings.epochs * sum(map(len, rows)) * backbone.config.hidden_size**2
+    job = _FineTune(model.to(backbone.device), batches, make, rate, seed)
+    train(job, label="Fine-tuning" if work > _LONG else None)

@@ -47,7 +47,7 @@ def read_rows(path: str, settings: DownstreamSettings) -> list[Row]:
         (k for k in _LANGUAGE_KEYS if find_key(names, k) not in (None, label_key)), ""
     )
     split_key = "" if label_key.casefold() == "split" else "split"
-    rows, empty = [], []
+    rows, lines, empty = [], [], []
     for line, record in found:
         place = f"{path}, line {line}"
         text, label, language, split = (
@@ -62,6 +62,14 @@ def read_rows(path: str, settings: DownstreamSettings) -> list[Row]:
             raise InputError(f"{place}: the split is {split[:40]!r}. Use train, dev or test.")
         else:
             rows.append(Row(text, label, language_code(language), SPLITS.get(split.lower(), "")))
+            lines.append(line)
+    for column in ("language", "split"):
+        given = [bool(getattr(row, column)) for row in rows]
+        if any(given) and not all(given):
+            line = lines[given.index(False)]
+            raise InputError(
+                f"{path}, line {line}: no {column}, though other rows have one. Add it."
+            )
     if not rows:
         raise InputError(f"{path}: no row has both a text and a label in {label_key!r}. Add some.")
     if empty:
@@ -75,7 +83,7 @@ def read_rows(path: str, settings: DownstreamSettings) -> list[Row]:
 def _read_options(path: str, settings: DownstreamSettings) -> ReadOptions:
     """Find the text column. A table's header is the earliest line that names one."""
     starts: list[tuple[int, ReadOptions]] = []
-    errors, names = [], []
+    errors, names, first = [], [], 0
     for key in [settings.text_key] if settings.text_key else _TEXT_KEYS:
         options = ReadOptions(text_key=key, encoding=settings.encoding)
         try:
@@ -83,7 +91,7 @@ def _read_options(path: str, settings: DownstreamSettings) -> ReadOptions:
         except InputError as error:
             errors.append(error)
             continue
-        names = list(record)
+        names, first = list(record), line
         if find_key(names, key):
             starts.append((line, options))
             if line <= 2:
@@ -91,7 +99,7 @@ def _read_options(path: str, settings: DownstreamSettings) -> ReadOptions:
     if starts:
         return min(starts, key=lambda start: start[0])[1]
     if names:
-        raise _no_column(path, names, settings.text_key, "text")
+        raise _no_column(f"{path}, line {first}", names, settings.text_key, "text")
     # That a guessed name is absent says less than any other complaint.
     errors.sort(key=lambda error: "Set text_key" in str(error))
     if errors and ("Set text_key" not in str(errors[0]) or len(errors) in (1, len(_TEXT_KEYS))):

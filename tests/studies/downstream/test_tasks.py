@@ -153,6 +153,7 @@ def test_leaks_new_labels_and_empty_cells_are_warned_of(tmp_path, capsys):
         ("t.csv", [("a", "b", "c")], ("sentence", "label"), "line 2: 3 cells"),
         ("t.csv", ROWS[1:4], ("text", "label"), "every training label is 'sport'"),
         ("t.csv", [(t, t) for t, _ in ROWS], ("text", "label"), "40 labels"),
+        ("t.csv", [("a", "b", "test"), ("c", "d", "")], ("text", "label", "split"), "3: no split"),
         ("t-test.csv", ROWS, ("text", "label"), "no training example"),
         (
             "t.csv",

@@ -14,7 +14,7 @@ from nawah_lib.runs.progress import say
 
 _MODEL = "a qwen35 or qwen3 GGUF file, or its Hub address: hf://owner/repository/file.gguf"
 _TARGETS = "tensors by name (blk.0.ffn_up.weight), kind (attn_q) or pattern (blk.6?.*), or all"
-# `nawah finetune`'s options: the settings check their values, and supply their defaults.
+# `nawah finetune`'s options: the settings check their values, and supply most defaults.
 _OPTIONS = {
     "run_dir": "results go into its folder finetune",
     "adapter": "go on from this adapter, whose pairs then set targets, rank and alpha",
@@ -45,6 +45,7 @@ _OPTIONS = {
     "device": "cpu, cuda or cuda:N",
     "seed": "for the adapter's start, the hold-out and the order",
 }
+_DEFAULTS: dict[str, Any] = {"run_dir": "outputs", "steps": 100}  # Not the notebook's short demo
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -125,7 +126,7 @@ def add_finetune_arguments(parser: argparse.ArgumentParser) -> None:
         "train_data", metavar="DATA", nargs="+", help="text, or JSONL of prompts and answers"
     )
     for name, meaning in _OPTIONS.items():
-        default = "outputs" if name == "run_dir" else FinetuneSettings.model_fields[name].default
+        default = _DEFAULTS.get(name, FinetuneSettings.model_fields[name].default)
         how: dict[str, Any] = {"default": default}
         if isinstance(default, bool):
             how["action"] = argparse.BooleanOptionalAction

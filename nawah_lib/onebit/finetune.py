@@ -14,6 +14,7 @@ from nawah_lib.onebit.adapter import new_adapter, read_adapter, save_adapter
 from nawah_lib.onebit.architecture import context_length
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.data import Example, Examples, load_examples
+from nawah_lib.onebit.frugal import recompute_blocks, release_free_memory
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.settings import FinetuneSettings
 from nawah_lib.onebit.vocabulary import Vocabulary
@@ -39,8 +40,8 @@ class LoraJob(Job):
         super().__init__(model, [optimizer], settings.steps, seed=settings.seed)
         self.decoder, self.head = model.model, model.lm_head
         self.examples, self.settings = examples, settings
-        model.activation_checkpointing_enable()
-        model.disable_input_require_grads()  # No gradient is needed below the first pair.
+        recompute_blocks(model)
+        release_free_memory(model)
 
     def prepare(self, step: int) -> list[Batch]:
         size, pool = self.settings.micro_batch * self.settings.grad_accum, self.examples.train

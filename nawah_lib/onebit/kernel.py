@@ -23,6 +23,7 @@ from nawah_lib.onebit.simd import (
     load,
     load_word,
     multiply,
+    prefetch,
     splat,
     store,
     subtract,
@@ -64,11 +65,15 @@ def _fill_tables(tables: Any, lanes: Any, start: int, scales: Any) -> None:
 def _to_lanes(values: Any, group: int, lanes: Any, width: int) -> None:
     """Lay a group of tokens side by side, as (width, LANES), with zeros for what is missing."""
     tokens, columns = min(LANES, len(values) - group * LANES), values.shape[1]
-    for column in range(width):
-        at = (group * width + column) * LANES
-        store(lanes, at, splat(0))
-        for token in range(tokens if column < columns else 0):
-            lanes[np.uint64(at + token)] = values[np.uint64(group * LANES + token), column]
+    # A short run of each token in turn: 16 rows at once would evict each other from the cache.
+    for near in range(0, width, WORD):
+        start = (group * width + near) * LANES
+        for column in range(WORD):
+            store(lanes, start + column * LANES, splat(0))
+        for token in range(tokens):
+            for column in range(min(WORD, columns - near)):
+                value = values[np.uint64(group * LANES + token), np.uint64(near + column)]
+                lanes[np.uint64(start + column * LANES + token)] = value
 
 
 @_compiled
@@ -133,10 +138,16 @@ def _backward_tile(
             at = min(top + row, rows - 1) * stride + block * BLOCK_BYTES
             scales[row] = halves[load_word(packed, at) & 0xFFFF]
             words[row], words[WORD + row] = load_word(packed, at + 2), load_word(packed, at + 10)
+            prefetch(packed, at + WORD * stride + BLOCK_BYTES - 1)
         _turn_bits(words)
         for group in range(count):
-            _fill_tables(tables, lanes, ((first + group) * width + top) * LANES, scales)
+            start = ((first + group) * width + top) * LANES
+            _fill_tables(tables, lanes, start, scales)
+            ahead = start + width * LANES
+            if group == count - 1:
+                ahead = (first * width + top + WORD) * LANES
             for column in range(BLOCK):
+                prefetch(lanes, ahead + column * (LANES // 2))
                 at = (group * BLOCK + column) * LANES
                 store(sums, at, add(load(sums, at), sum_entries(tables, words[column])))
     for group in range(count):

@@ -47,7 +47,7 @@ class FinetuneSettings(StageSettings, ReadOptions):
     targets: Texts = ["all"]
     rank: int = Field(8, ge=1)
     alpha: float | None = Field(None, gt=0)
-    steps: int = Field(40, ge=0)
+    steps: int = Field(25, ge=0)
     learning_rate: float | None = Field(None, gt=0)
     seq_len: int = Field(128, ge=2)
     micro_batch: int = Field(2, ge=1)

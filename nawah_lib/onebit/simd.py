@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
@@ -64,6 +65,19 @@ def load_word(_: Any, array: Any, index: Any) -> Any:
         return builder.load(_pointer(context, builder, signature, args, word), typ=word, align=1)
 
     return types.int64(array, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start bringing a flat index into the cache. It may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, flag = _pointer(context, builder, signature, args, ir.IntType(8)), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [pointer, flag(0), flag(2), flag(1)])  # To read, into L2, as data
+
+    return types.void(array, types.intp), emit
 
 
 @intrinsic

@@ -49,8 +49,8 @@ def run_lora_probe(settings: ProbeSettings) -> Manifest:
                 sizes[0]["float32_bytes"] / sizes[0]["packed_bytes"], 1
             ),
         }
-        about = {"stand_in": not settings.model, "architecture": file.architecture}
-        return _train(stage, settings, finetuning, metrics | about | {"size": sizes[0]}, headline)
+        about = {"stand_in": not settings.model, "size": sizes[0], "figure": "memory.png"}
+        return _train(stage, settings, finetuning, metrics | about, headline)
 
 
 def run_finetune(settings: FinetuneSettings) -> Manifest:

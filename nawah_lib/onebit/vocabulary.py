@@ -56,7 +56,7 @@ class Vocabulary:
         return self.backend.decode(list(ids))
 
     def encode_prompt(self, prompt: str, chat: bool = True) -> list[int]:
-        """Return all that precedes an answer: a chat's first turn, or the prompt on its own line."""
+        """Return all that precedes an answer: a chat's first turn, or the prompt as a line."""
         if not (chat and self.template):
             return self.encode(prompt if prompt[-1:].isspace() else prompt + "\n")
         from transformers.utils.chat_template_utils import render_jinja_template

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import finetune, load_model, load_tokenizer, lora_parameters, standin
+from nawah_lib.onebit import (
+    create_adapter,
+    finetune,
+    load_model,
+    load_tokenizer,
+    lora_parameters,
+    standin,
+)
 from nawah_lib.onebit.data import Example, Examples, load_examples
 from nawah_lib.onebit.settings import FinetuneSettings, ProbeSettings
 from nawah_lib.onebit.stage import run_finetune, run_lora_probe
@@ -155,6 +162,21 @@ def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
     with torch.no_grad():
         assert job.evaluate() == [{"loss": pytest.approx(total.item(), abs=1e-5), "tokens": 34}]
+
+
+@pytest.mark.parametrize(("target", "runs"), [("blk.1.attn_v", [1, 2]), ("blk.0.attn_v", [2, 2])])
+def test_the_backward_pass_goes_down_to_the_first_pair_and_no_further(
+    target, runs, models, tmp_path
+):
+    create_adapter(models["qwen3"], tmp_path / "a.gguf", target)
+    model, calls = load_model(models["qwen3"], tmp_path / "a.gguf").train(), []
+    for index, block in enumerate(model.model.layers):
+        block.input_layernorm.register_forward_hook(lambda *_, index=index: calls.append(index))
+    pool = [Example(np.arange(9, dtype=np.int32))]
+    job = finetune.LoraJob(model, Examples(pool, [], []), FinetuneSettings())
+    job.loss(job.prepare(0)[0]).backward()
+    assert [calls.count(0), calls.count(1)] == runs
+    assert lora_parameters(model)[f"{target}.weight.lora_b"].grad.abs().max() > 0
 
 
 def test_the_command_teaches_an_answer(models, tmp_path, monkeypatch, capsys):

@@ -95,6 +95,18 @@ class NGramLayout:
         return self.table_count * self.embedding_dim
 
 
+def check_room(layout: NGramLayout, copies: int = 1) -> None:
+    """Refuse tables of which this machine's memory cannot hold `copies` in training."""
+    import psutil
+
+    needed = copies * layout.total_rows * (3 * 4 * layout.embedding_dim + 4)
+    if needed > (total := psutil.virtual_memory().total):
+        raise InputError(
+            f"The n-gram tables with their optimiser and EMA need {needed / 2**30:,.1f} GiB, but "
+            f"this machine has {total / 2**30:.1f}. Lower table_rows or embedding_dim."
+        )
+
+
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
     """Return `value` as an int, or refuse it by name."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:

@@ -16,7 +16,7 @@ from nawah_lib.ngram import fileset
 from nawah_lib.ngram.addressing import integer_tensor
 from nawah_lib.ngram.files import canonical_map, load_table_file
 from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, update_rows
-from nawah_lib.ngram.layout import NGramLayout
+from nawah_lib.ngram.layout import NGramLayout, check_room
 from nawah_lib.ngram.lookup import Lookup
 from nawah_lib.ngram.tensorfile import BLOCK_ROWS
 from nawah_lib.runs.errors import InputError
@@ -55,7 +55,8 @@ class HostStore:
         self.layout, self.canonical = layout, canonical_map(canonical)
         self.device = torch.device(device)
         self.beta, self.eps, self.ema_decay = float(beta), float(eps), float(ema_decay)
-        check_room(layout, mapped_dir)
+        if mapped_dir is None:
+            check_room(layout)
         shape = (layout.total_rows, layout.embedding_dim)
         self.tables, self.second_moment, self.ema_lag = (
             _zeros(shape, np.float32, mapped_dir) for _ in range(3)
@@ -124,19 +125,6 @@ class HostStore:
     def _ema(self, rows: Indices | slice) -> Floats:
         shrink = np.float32(self.ema_decay ** (self.step - self.last_step[rows]))
         return self.tables[rows] + np.expand_dims(shrink, -1) * self.ema_lag[rows]
-
-
-def check_room(layout: NGramLayout, mapped_dir: str | Path | None = None, copies: int = 1) -> None:
-    """Refuse `copies` stores that cannot fit in this machine's memory."""
-    import psutil
-
-    needed = copies * layout.total_rows * (3 * 4 * layout.embedding_dim + 4)
-    if mapped_dir is None and needed > (total := psutil.virtual_memory().total):
-        raise InputError(
-            f"The n-gram tables with their optimiser and EMA need {needed / 2**30:,.1f} GiB, but "
-            f"this machine has {total / 2**30:.1f}. Lower table_rows or embedding_dim, or keep "
-            "the tables in mapped files."
-        )
 
 
 def _zeros(shape: tuple[int, ...], dtype: type, mapped_dir: str | Path | None) -> Any:

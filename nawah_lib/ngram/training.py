@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from nawah_lib.ngram.layer import NGramMemory
+from nawah_lib.ngram.layout import check_room
 from nawah_lib.ngram.lookup import Lookup
-from nawah_lib.ngram.store import HostStore, check_room
+from nawah_lib.ngram.store import HostStore
 from nawah_lib.training import world
 from nawah_lib.training.job import Batch
 
@@ -20,7 +21,8 @@ class TableTrainer:
     def __init__(
         self, memory: NGramMemory, device: torch.device, mapped_dir: Path | None = None
     ) -> None:
-        check_room(memory.layout, mapped_dir, copies=world.local_rank() + 1)
+        if mapped_dir is None:
+            check_room(memory.layout, copies=world.local_rank() + 1)
         self.memory = memory
         self.store = HostStore(
             memory.layout, memory.canonical, device=device, mapped_dir=mapped_dir

@@ -1,5 +1,6 @@
 """The ablation's runs: each model with no memory, a one-row table and the full memory."""
 
+import gc
 import json
 import time
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ def make_job(
     settings: NGramSettings, data: Data, model: str, memory: str, seed: int, steps: int
 ) -> MaskedJob | CausalJob:
     """Return one arm's job. A seed gives all arms the same backbone, order of text and masks."""
-    one, scale = settings.pretraining(seed), settings.rate_scale
+    one, scale = settings.pretraining(seed), settings.rate_scale_of(memory)
     recipe = CAUSAL if model == "causal" else FAST
     muon_rate = recipe.muon_rate and scale * recipe.muon_rate
     recipe = replace(recipe, rate=scale * recipe.rate, muon_rate=muon_rate)
@@ -71,11 +72,14 @@ def step_seconds(jobs: dict[str, Job], steps: list[int]) -> dict[str, list[float
 class Ablation:
     """Trains the arms. Each result is kept in `scratch`, so a killed study loses one run."""
 
-    def __init__(self, settings: NGramSettings, text: StudyText, scratch: Path) -> None:
+    def __init__(
+        self, settings: NGramSettings, text: StudyText, scratch: Path, saved_model: str = ""
+    ) -> None:
+        """The first seed's `saved_model` with the full memory is saved to `scratch / "model"`."""
         self.settings, self.text, self.scratch = settings, text, scratch
+        self.saved_model = saved_model
         assert text.base.tokenizer_dir
         self.tokenizer = load_tokenizer(text.base.tokenizer_dir)
-        self.saved_model = "causal" if "causal" in settings.models else "masked"
 
     def run(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Return a row for each arm, seed and budget, and the first seed's gates."""
@@ -113,6 +117,7 @@ class Ablation:
         if not path.exists():
             seed, steps = settings.seed_list[0], settings.max_steps
             data = self.text.data(seed)
+            gc.collect()
             jobs: dict[str, Job] = {
                 memory: make_job(settings, data, model, memory, seed, steps) for memory in MEMORIES
             }
@@ -126,6 +131,7 @@ class Ablation:
         return json.loads(path.read_text(encoding="utf-8"))
 
     def _train(self, data: Data, model: str, memory: str, seed: int, steps: int) -> dict[str, Any]:
+        gc.collect()  # The last run's tables, before this one's are made
         job = make_job(self.settings, data, model, memory, seed, steps)
         long = steps * self.settings.chunks_per_step * self.settings.seq_len > 10**7
         history = train(job, label=f"{model}, {memory}, seed {seed}" if long else None)
@@ -142,7 +148,7 @@ class Ablation:
 
     def _gates(self, model: Any) -> Iterator[dict[str, Any]]:
         bos = self.text.base.vocabulary.specials.bos
-        for language, sentence in self.settings.sentences.items():
+        for language, sentence in self.settings.shown_sentences.items():
             encoded = self.tokenizer.encode(sentence, add_special_tokens=False)
             gates = gate_values(model, torch.tensor([[bos, *encoded.ids]]))[0, 1:].tolist()
             for place, ((start, end), gate) in enumerate(zip(encoded.offsets, gates, strict=True)):

@@ -47,7 +47,7 @@ def compare(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def conclude(table: pd.DataFrame, passes: float) -> str:
-    """Say in Markdown what the runs show, and at what scale; `passes` is over the training text."""
+    """Say what the runs show, and at what scale; `passes` is over the training text."""
     lines = []
     for (model, budget), rows in compare(table).groupby(["model", "budget"], sort=False):
         gains = " and ".join(
@@ -56,7 +56,7 @@ def conclude(table: pd.DataFrame, passes: float) -> str:
             + f" over {NAMES[row.control]}"
             for row in rows.itertuples()
         )
-        line = f"- **{model.capitalize()}, equal {budget}:** {_verdict(rows)} Its gain is {gains}."
+        line = f"{model.capitalize()}, equal {budget}: {_verdict(rows)} Its gain is {gains}."
         if budget == "time" and (abs(rows.time_ratio - 1) > _TIME_TOLERANCE).any():
             ratios = " and ".join(f"{ratio:.2f}" for ratio in rows.time_ratio)
             line += (

@@ -4,13 +4,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nawah_lib.ngram.layout import MAX_HEADS, MAX_ORDER, MAX_TABLE_ROWS
+from nawah_lib.ngram.layout import MAX_HEADS, MAX_ORDER, MAX_TABLE_ROWS, NGramLayout, check_room
 from nawah_lib.pretrain.settings import Positive, PretrainSettings
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
 
 Listed = BeforeValidator(as_list)
 Order = Annotated[int, Field(ge=1, le=MAX_ORDER)]
+Scale = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+SENTENCES = {
+    "ar": "تقع مدينة الإسكندرية على ساحل البحر الأبيض المتوسط في شمال مصر.",
+    "en": "The city of Alexandria lies on the Mediterranean Sea in the north of Egypt.",
+}
 
 
 class NGramSettings(StageSettings):
@@ -34,16 +39,10 @@ class NGramSettings(StageSettings):
     num_layers: Positive = 2
     seq_len: int = Field(128, ge=4)
     chunks_per_step: Positive = 8
-    rate_scale: float = Field(1.0, gt=0)
+    rate_scale: Scale | dict[Literal["none", "one_row", "full"], Scale] = 1.0
     holdout_chunks: Positive = 16
     survey_tokens: int = Field(500_000, ge=100, le=50_000_000)
-    sentences: dict[str, Annotated[str, Field(pattern=r"\S", max_length=400)]] = Field(
-        {
-            "ar": "تقع مدينة الإسكندرية على ساحل البحر الأبيض المتوسط في شمال مصر.",
-            "en": "The city of Alexandria lies on the Mediterranean Sea in the north of Egypt.",
-        },
-        min_length=1,
-    )
+    sentences: dict[str, Annotated[str, Field(pattern=r"\S", max_length=400)]] = {}
     bins: dict[str, Locations] = {}
     valid_bins: dict[str, Locations] = {}
     tokenizer_dir: Location = ""
@@ -68,6 +67,21 @@ class NGramSettings(StageSettings):
             return self.seeds
         return [(self.seed + number) % 2**32 for number in range(self.seeds)]
 
+    @property
+    def shown_sentences(self) -> dict[str, str]:
+        """The sentences on which the gate is shown, by language."""
+        return self.sentences or SENTENCES
+
+    def layout(self, bos_token_id: int) -> NGramLayout:
+        """Return the layout of the full memory's tables."""
+        shape = (self.orders, self.heads_per_order, self.table_rows, self.embedding_dim)
+        return NGramLayout.build(*shape, bos_token_id)
+
+    def rate_scale_of(self, memory: str) -> float:
+        """Return what one arm's learning rates are multiplied by."""
+        scales: Any = self.rate_scale
+        return scales.get(memory, 1.0) if isinstance(scales, dict) else scales
+
     def pretraining(self, seed: int) -> PretrainSettings:
         """Return the settings of one run, as 04_pretrain would take them."""
         same = {"run_dir", "bins", "tokenizer_dir", "device"}
@@ -85,14 +99,11 @@ class NGramSettings(StageSettings):
         return self.pretraining(self.seed).needs()
 
     def check(self) -> None:
-        from nawah_lib.ngram.layout import NGramLayout
-        from nawah_lib.ngram.store import check_room
+        from nawah_lib.bins.tokens import open_tokens
         from nawah_lib.runs.machine import require_disk
-        from nawah_lib.training.devices import choose_device
 
-        choose_device(self.device)
-        layout = NGramLayout.build(
-            self.orders, self.heads_per_order, self.table_rows, self.embedding_dim, 0
-        )
-        check_room(layout)
+        self.pretraining(self.seed).check()
+        for names in self.valid_bins.values():
+            open_tokens(names)
+        check_room(layout := self.layout(0))
         require_disk(self.folder, 16 * layout.total_rows * self.embedding_dim, "the three files")

@@ -30,13 +30,17 @@ def run_ablation(settings: NGramSettings) -> Manifest:
         if stage.finished:
             return stage.manifest
         # These bring in transformers' models, which a finished stage need not wait for.
+        from transformers.utils import logging
+
         from nawah_lib.pretrain.memory import canonical_ids
         from nawah_lib.studies.ablation.arms import Ablation
         from nawah_lib.studies.ablation.text import StudyText
 
+        logging.disable_progress_bar()
         settings.check()
         text = StudyText(settings, sources, valid)
-        study = Ablation(settings, text, stage.scratch)
+        saved_model = "causal" if "causal" in settings.models else "masked"
+        study = Ablation(settings, text, stage.scratch, saved_model)
         canonical, samples = canonical_ids(text.base).numpy(), text.samples()
         layouts = _surveyed_layouts(settings, text.base.vocabulary.specials.bos)
         tables = {
@@ -53,7 +57,11 @@ def run_ablation(settings: NGramSettings) -> Manifest:
         save_figure(figures.plot_collisions(tables["collisions"]), stage.out / "collisions.png")
         save_figure(figures.plot_gates(tables["gates"]), stage.out / "gates.png")
         save_figure(figures.plot_ablation(runs), stage.out / "ablation.png")
-        shutil.copytree(stage.scratch / "model", stage.out, dirs_exist_ok=True)
+        for file in (stage.scratch / "model").iterdir():
+            try:  # The tables can be large, and the scratch copy must outlive a crash
+                (stage.out / file.name).hardlink_to(file)
+            except OSError:
+                shutil.copyfile(file, stage.out / file.name)
         if (roles := tokenizer_dir / "tokenizer_config.json").is_file():
             shutil.copyfile(roles, stage.out / roles.name)
         passes = settings.max_steps / text.steps_per_pass
@@ -61,7 +69,8 @@ def run_ablation(settings: NGramSettings) -> Manifest:
             {
                 "headline": _headline(tables["gains"], tables["merges"]),
                 "conclusion": conclude(runs, passes),
-                "saved_model": study.saved_model,
+                "figure": "ablation.png",
+                "saved_model": saved_model,
                 "passes": passes,
                 "held_out_tokens": text.held_out.size,
             }

@@ -1,0 +1,61 @@
+"""Held-out loss with the n-gram memory and with its two controls, at equal training time."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from benchmarks.harness import RESULTS, Row, report
+from benchmarks.learning_data import LANGUAGES, prepare
+from nawah_lib.bins.tokens import open_tokens
+from nawah_lib.pretrain.data import open_bins
+from nawah_lib.studies.ablation.arms import Ablation
+from nawah_lib.studies.ablation.conclusion import NAMES, WORTHWHILE, compare, conclude, summarise
+from nawah_lib.studies.ablation.settings import NGramSettings
+from nawah_lib.studies.ablation.text import StudyText
+
+PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
+    parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/learning"))
+    parser.add_argument("--model", choices=["causal", "masked"], default="causal")
+    parser.add_argument("--steps", type=int, default=800, help="of the full memory")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--resume", type=Path, help="keep finished runs in this folder")
+    args = parser.parse_args()
+    folder = prepare(args.data, args.work / "data")
+    settings = NGramSettings(**yaml.safe_load(PROFILE.read_text())).replace(
+        bins={language: folder / f"{language}-train.bin" for language in LANGUAGES},
+        tokenizer_dir=folder / "tokenizer",
+        models=args.model,
+        budgets="time",
+        max_steps=args.steps,
+        seeds=args.seeds,
+    )
+    valid = {language: open_tokens(folder / f"{language}-valid.bin") for language in LANGUAGES}
+    text = StudyText(settings, open_bins(settings.pretraining(settings.seed)), valid)
+    with tempfile.TemporaryDirectory() as scratch:
+        runs, _ = Ablation(settings, text, args.resume or Path(scratch)).run()
+    print(runs.to_string(index=False))
+    print(conclude(runs, args.steps / text.steps_per_pass))
+    arms, rows = summarise(runs).set_index("memory"), []
+    for gain in compare(runs).itertuples():
+        full, control = arms.loc["full"], arms.loc[gain.control]
+        method = (
+            f"The wiki profile's model and memory, {args.seeds} seeds, {text.held_out.size:,} "
+            f"tokens of the valid files: loss {full.loss:.3f} after {full.steps:,} steps "
+            f"({runs.tokens.min():,} tokens, {full.seconds:.1f} s) against {control.loss:.3f} "
+            f"after {control.steps:,} ({control.seconds:.1f} s); 95% interval of the gain "
+            f"{gain.low:.3f} to {gain.high:.3f}."
+        )
+        measure = f"Gain over {NAMES[gain.control]} at equal time, {args.model} model"
+        rows.append(Row(measure, "nats a token", gain.gain, "aim", WORTHWHILE, method, at_least=1))
+    report("ngram_ablation", rows)
+
+
+if __name__ == "__main__":
+    main()

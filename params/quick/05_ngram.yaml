@@ -1,0 +1,2 @@
+run_dir: outputs/quick
+profile: quick

@@ -14,6 +14,9 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
 
 from benchmarks.harness import Row, report
 from nawah_lib.bins.settings import BinsSettings
@@ -23,7 +26,7 @@ from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.tokenizer.settings import TokenizerSettings
 from nawah_lib.tokenizer.stage import build_tokenizer
 
-REPEATS = 5
+REPEATS = 3
 Corpus = dict[str, list[str]]
 
 
@@ -71,20 +74,32 @@ def time_ours(run_dir: Path, corpus: Corpus) -> float:
     return seconds(lambda: build_bins(settings))
 
 
-def time_tokenizers(folder: Path, corpus: Corpus, bins: Path) -> float:
-    """Time only the calls, on texts already in memory, and check our bins against their ids."""
-    tokenizer, total = load_tokenizer(folder), 0.0
+def as_parquet(corpus: Corpus, folder: Path) -> Corpus:
+    folder.mkdir()
+    for language, files in corpus.items():
+        table = pa.concat_tables(map(pyarrow.json.read_json, files))
+        pq.write_table(table, folder / f"{language}.parquet", row_group_size=1000)
+    return {language: [str(folder / f"{language}.parquet")] for language in corpus}
+
+
+def time_tokenizers(folder: Path, corpus: Corpus, bins: Path) -> tuple[float, float]:
+    """Return the seconds of the calls alone, on texts in memory, and the cores that they used.
+
+    Our bins are checked against their ids.
+    """
+    tokenizer, total, busy = load_tokenizer(folder), 0.0, 0.0
     for language, files in corpus.items():
         ids = []
         for file in files:
             texts = [json.loads(line)["text"] for line in Path(file).read_bytes().splitlines()]
-            started = time.perf_counter()
+            started, before = time.perf_counter(), time.process_time()
             encoded = tokenizer.encode_batch_fast(texts)
+            busy += time.process_time() - before
             total += time.perf_counter() - started
             ids.append(np.fromiter(chain.from_iterable(row.ids for row in encoded), np.uint16))
         if not np.array_equal(np.concatenate(ids), np.fromfile(bins / f"{language}.bin", "<u2")):
             raise SystemExit(f"{language}.bin does not hold the ids that tokenizers gives")
-    return total
+    return total, busy / total
 
 
 def time_gigatoken(folder: Path, corpus: Corpus) -> float:
@@ -101,7 +116,7 @@ def time_datatrove(folder: Path, source: Path) -> float:
     from datatrove.pipeline.tokens import MegatronDocumentTokenizer
     from loguru import logger
 
-    logger.remove()
+    logger.disable("datatrove")
     with tempfile.TemporaryDirectory() as out:
         encode = MegatronDocumentTokenizer(
             out, tokenizer_name_or_path=str(folder / "tokenizer.json"), eos_token="</s>"
@@ -124,16 +139,25 @@ def main() -> None:
         time_ours(run_dir, tiny)  # Imports
         pairs = [(time_ours(run_dir, tiny), time_ours(run_dir, corpus)) for _ in range(REPEATS)]
         fixed, whole = map(median, zip(*pairs, strict=True))
-        baseline = time_tokenizers(folder, corpus, run_dir / BinsSettings.stage)
+        baseline, busy = time_tokenizers(folder, corpus, run_dir / BinsSettings.stage)
+        tokens = sum(f.stat().st_size for f in (run_dir / BinsSettings.stage).glob("*.bin")) // 2
+        packed = {name: [str(args.data.resolve() / f"corpus/{name}-train-*")] for name in corpus}
+        others = {"gzipped JSONL": packed, "Parquet": as_parquet(corpus, work / "parquet")}
+        slower = {
+            name: median(time_ours(run_dir, files) for _ in range(REPEATS)) - fixed
+            for name, files in others.items()
+        }
         bare = median(time_gigatoken(folder, corpus) for _ in range(REPEATS))
         time_datatrove(folder, work / "tiny")
         trove = time_datatrove(folder, work / "all") - time_datatrove(folder, work / "tiny")
     ours, measure = size / (whole - fixed), "JSONL to finished bins"
     method = (
-        f"{size:.0f} MB of Arabic and English; all of build_bins, median of {REPEATS}, less its "
+        f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}, less its "
         f"{fixed:.2f} s on one document a file"
     )
-    calls = "tokenizers' calls alone, once, on texts in memory; the ids are compared"
+    calls = (
+        f"tokenizers' calls alone, once, on texts in memory, {busy:.1f} cores busy; ids compared"
+    )
     peer = "tokenizers encode_batch_fast"
     report(
         "encode",
@@ -162,6 +186,17 @@ def main() -> None:
                 "bare gigatoken encode_files",
                 size / bare,
                 "As above; gigatoken, already loaded, leaves ids in memory and writes nothing",
+            ),
+            *(
+                Row(
+                    f"{name} to finished bins",
+                    "MB/s",
+                    size / took,
+                    "ours on plain JSONL",
+                    ours,
+                    "The same documents, counted in MB of plain JSONL",
+                )
+                for name, took in slower.items()
             ),
         ],
     )

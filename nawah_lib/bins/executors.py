@@ -1,6 +1,7 @@
 """Where tasks run: in this process's threads, or on a Ray cluster."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any
 from unittest import mock
 
 from nawah_lib.bins.pieces import Job, Piece, Task, encode_task
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.machine import cores
 from nawah_lib.runs.progress import say
 
+MAX_THREADS = 16  # By default. Each has an encoder of its own, and all share Python's lock.
 RAY_RETRIES = 5  # For a task whose worker or node died
 
 
@@ -32,7 +34,7 @@ def local_executor(job: Job, workers: int) -> Iterator[Executor]:
 
     Threads start at once, and none is left behind when the process is killed.
     """
-    yield Executor(partial(encode_task, job), workers or cores(), Event())
+    yield Executor(partial(encode_task, job), workers or min(cores(), MAX_THREADS), Event())
 
 
 @contextmanager
@@ -70,8 +72,10 @@ def ray_executor(job: Job, workers: int, address: str) -> Iterator[Executor]:
             _connect(stack, address, workers)
         nodes = sum(node["Alive"] for node in ray.nodes())
         workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        say(f"Ray: {nodes} node{'s' * (nodes > 1)}, {workers} tasks at a time.")
-        remote = ray.remote(num_cpus=1, max_retries=RAY_RETRIES, scheduling_strategy="SPREAD")
+        say(f"Ray: {nodes} node{'s' * (nodes > 1)}, {workers} worker{'s' * (workers > 1)}.")
+        # Ray's own retry would start a task again from its first piece, and replaying a stream
+        # after a node's death can abort the driver.
+        remote = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
         stop = Event()
         yield Executor(partial(_on_ray, remote(encode_task), ray.put(job), stop), workers, stop)
 
@@ -91,35 +95,66 @@ def _connect(stack: ExitStack, address: str, workers: int) -> None:
         )
         return
     try:
+        _knock(address)
         ray.init(address, logging_level="error")
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(
             f"No Ray cluster answers at {address} ({str(error).splitlines()[0]}). Start one with "
             "`ray start --head`, or leave ray_address empty to use this machine."
         ) from None
 
 
+def _knock(address: str) -> None:
+    """Raise OSError if nothing listens at HOST:PORT; Ray would go on trying for minutes."""
+    import ray
+
+    host, _, port = address.rpartition(":")
+    if not port.isdigit():
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
+    except OSError:
+        if host not in ("localhost", "127.0.0.1"):
+            raise
+        # To Ray these names mean the machine's network address, where a head may listen alone.
+        socket.create_connection((ray.util.get_node_ip_address(), int(port)), timeout=20).close()
+
+
 def _on_ray(
     function: Any, job: Any, stop: Event, task: Task, skip: int, budget: int
 ) -> Iterator[Piece]:
-    """Yield the pieces of one remote call. Ray repeats it elsewhere if its worker dies."""
+    """Yield a task's pieces from the cluster, going on after the last one if its worker dies."""
+    from ray.exceptions import RayError, RayTaskError
+
+    for retries in reversed(range(RAY_RETRIES + 1)):
+        try:
+            for piece in _fetch(function.remote(job, task, skip, budget), stop):
+                skip, budget = skip + piece.records, budget - len(piece.tokens)
+                yield piece
+            return
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if isinstance(cause, InputError):
+                raise InputError(f"On a Ray worker: {cause}") from None
+            what = f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
+            if isinstance(error, RayTaskError) or not retries:
+                raise InputError(
+                    f"{task[0].location}: its Ray task failed ({what}). Check that every node "
+                    "has this release of Nawah and enough memory, then run the same command "
+                    "again; finished work is kept."
+                ) from error
+            warn(f"{task[0].location}: a Ray worker was lost. Its task goes on elsewhere.")
+
+
+def _fetch(stream: Any, stop: Event) -> Iterator[Piece]:
     import ray
 
-    stream = function.remote(job, task, skip, budget)
     try:
         while not stop.is_set():
             if ray.wait([stream], timeout=0.2)[0]:
                 if (reference := next(stream, None)) is None:
                     return
                 yield ray.get(reference)
-    except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", None) or error
-        if isinstance(cause, InputError):
-            raise InputError(f"On a Ray worker: {cause}") from None
-        raise InputError(
-            f"{task[0].location}: its Ray task failed ({str(cause).strip().splitlines()[-1]}). "
-            "Check that every node has Nawah installed and enough memory, then run the same "
-            "command again; finished work is kept."
-        ) from error
     finally:
-        ray.cancel(stream)
+        if not ray.wait([stream.completed()], timeout=0.2)[0]:
+            ray.cancel(stream)

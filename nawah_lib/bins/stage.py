@@ -65,8 +65,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
     tokenizer = tokenizer_folder(settings)
     inputs: dict[str, Pattern | list[str]] = {"tokenizer": tokenizer}
     inputs |= {f"corpus {language}": patterns for language, patterns in corpora.items()}
-    if (inherited := tokenizer.parent / "corpora.json").is_file():
-        inputs["corpora of 01"] = inherited
+    inputs["list of corpora"] = tokenizer.parent / "corpora.json"  # What unset values default to
     with open_stage(settings, inputs) as stage:
         if stage.finished:
             return stage.manifest

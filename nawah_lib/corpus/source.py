@@ -85,7 +85,12 @@ class _RemoteFile(io.RawIOBase):
                 file.close()
 
     def readinto(self, buffer: Any) -> int:
-        data = retrying(self._address, lambda: self._read(len(buffer)))
+        try:
+            data = retrying(self._address, lambda: self._read(len(buffer)))
+        except FileNotFoundError:  # As an OSError it would pass for a damaged archive.
+            raise InputError(
+                f"{self._address}: it vanished while it was read. Run again."
+            ) from None
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -108,6 +113,8 @@ class _RemoteFile(io.RawIOBase):
 @contextmanager
 def open_stored(location: str) -> Iterator[io.BufferedReader]:
     """Open a path or an fsspec address. A server that gives no ranges makes it unseekable."""
+    if not is_remote(location) and Path(location).is_fifo():
+        raise InputError(f"{location}: a pipe can be read only once. Save its text to a file.")
     try:
         raw = _RemoteFile(location) if is_remote(location) else io.FileIO(Path(location))
     except OSError as error:

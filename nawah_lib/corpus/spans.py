@@ -25,7 +25,7 @@ _SUFFIXES = {
 _PACKED = r"\.(gz|gzip|zst|zstd|bz2|xz)$"
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
-    rb"(?s).{257}ustar": "a tar archive. Unpack it, and name its folder",
+    rb"(?s).{257}ustar *\0": "a tar archive. Unpack it, and name its folder",
     rb"%PDF-": "a PDF. Extract its text first",
     rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
     rb"version https://git-lfs": "a Git LFS pointer, and not its data. Run `git lfs pull`",
@@ -126,10 +126,10 @@ def _kind(location: str, head: bytes, asked: str) -> str:
     if kind not in ("json", "jsonl"):
         return kind
     # People give either name to either form.
-    if head.startswith(b"[") or re.match(rb"\{[ \t]*[\r\n]+\s*\"", head):
+    if re.match(rb'\[\s*[{"\]]|\{[ \t]*[\r\n]+\s*"', head):
         return "json"
     one_per_line = re.match(rb"[^\r\n]*\}[ \t]*[\r\n]", head) or not re.search(rb"[\r\n]", head)
-    return "jsonl" if kind == "jsonl" or one_per_line else "json"
+    return "jsonl" if kind == "jsonl" or (one_per_line and not head.startswith(b"[")) else "json"
 
 
 def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:

@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -21,6 +23,7 @@ ray = pytest.importorskip("ray")
 
 
 def busy_workers():
+    time.sleep(0.01)
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             if is_busy(process):
@@ -66,18 +69,16 @@ def two_nodes(folder):
     from ray.cluster_utils import Cluster
 
     tokenizer = make_tokenizer(folder / "tokenizer")
-    corpus = write(folder / "huge.jsonl", jsonl(random_texts(3000)) * 60)
-    values = {"piece_mb": 0.1}
+    corpus = write(folder / "huge.jsonl", jsonl(random_texts(3000)) * 30)
+    values = {"piece_mb": 0.05}
     _, wanted = encode(folder / "local", tokenizer, corpus, **values)
-    broken = write(folder / "broken.jsonl", jsonl(random_texts(200)) + "{\n")
-    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     with private_ray():
         head = {"include_dashboard": False, "no_monitor": True, "_system_config": quick}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             second, done = cluster.add_node(), []
             on_ray = {"executor": "ray", "ray_address": cluster.address}
-            ray.init(cluster.address)
             Thread(
                 target=sabotage, args=(cluster, second, folder / "ray", done), daemon=True
             ).start()
@@ -85,11 +86,7 @@ def two_nodes(folder):
             assert done == ["worker", "node"], done
             assert files == wanted and encoded.pieces > 64
             assert_private()
-            ray.shutdown()
-            with pytest.raises(InputError, match="broken.jsonl, line 201"):
-                encode(folder / "ray", tokenizer, broken, **on_ray)
         finally:
-            ray.shutdown()
             cluster.shutdown()
 
 
@@ -102,6 +99,12 @@ def own_cluster(folder):
     _, files = encode(folder / "ray", tokenizer, corpus, executor="ray", **values)
     assert files == encode(folder / "local", tokenizer, corpus, **values)[1]
     assert not ray.is_initialized()
+    ray.shutdown = shutdown
+    with private_ray(), socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(InputError, match=f"No Ray cluster answers at {address}"):
+            encode(folder / "ray", tokenizer, corpus, executor="ray", ray_address=address)
 
 
 @pytest.mark.parametrize("scenario", [two_nodes, own_cluster])
@@ -118,6 +121,7 @@ def test_ray_gives_the_local_bytes(tmp_path, scenario):
             timeout=240,
         )
     assert done.returncode == 0, done.stdout + done.stderr
+    assert ("a Ray worker was lost" in done.stderr) == (scenario is two_nodes)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,11 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotation_marks(tmp_path):
     assert read(write(tmp_path / "a.tsv", "id\ttext\n" + rows)) == texts
 
 
+def test_a_word_where_a_tar_archive_has_its_mark_is_text(tmp_path):
+    text = "a" * 256 + "mustard"
+    assert read(write(tmp_path / "a.txt", text)) == [text]
+
+
 def test_in_a_table_of_one_column_a_comma_is_text(tmp_path):
     path = write(tmp_path / "a.csv", 'text\none, two\n"three\nfour"\n')
     assert read(path) == ["one, two", "three\nfour"]

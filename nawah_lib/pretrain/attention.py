@@ -1,7 +1,7 @@
 """Attention by the quickest kernel that the device has.
 
-On CPUs with AVX512-BF16, torch's flash kernel is slower in bfloat16 than in float32. There
-`attention.c` is built with the system's C compiler, if there is one, and takes its place.
+On CPUs with AVX-512, `attention.c` is built with the system's C compiler, if there is one. It takes
+the place of torch's flash kernel, which is slower there, above all in bfloat16.
 """
 
 import ctypes
@@ -20,10 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from nawah_lib.training.devices import has_bf16
 
 HEAD_WIDTH = 64
-_FLAGS = (
-    "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing "
-    "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512bf16"
-)
+_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing -mfma -mavx512f -mavx512bw -mavx512dq"
 _KEPT_SCORES = 2**25  # Per layer; with dropout a CPU has no flash kernel, and keeps them all.
 
 
@@ -31,15 +28,23 @@ class _Strided(ctypes.Structure):
     _fields_ = [("data", ctypes.c_void_p), ("batch", ctypes.c_int64), ("row", ctypes.c_int64)]
 
 
+def _has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 @functools.cache
-def native_kernel() -> ctypes.CDLL | None:
+def native_kernel(dtype: torch.dtype) -> ctypes.CDLL | None:
     """Build and load our kernel, which takes a second, or return None where it cannot run."""
+    if dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        flags = _FLAGS
     # With AMX, torch's own kernel uses the matrix unit.
-    if not has_bf16(torch.device("cpu")) or torch.cpu._is_amx_tile_supported():
+    elif dtype == torch.bfloat16 and has_bf16(torch.device("cpu")) and not _has_amx():
+        flags = f"{_FLAGS} -mavx512bf16 -DBF16"
+    else:
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, library = Path(__file__).with_suffix(".c"), Path(folder, "attention.so")
-        command = [*os.environ.get("CC", "cc").split(), *_FLAGS.split(), source, "-o", library]
+        command = [*os.environ.get("CC", "cc").split(), *flags.split(), source, "-o", library]
         try:
             subprocess.run([*command, "-lm"], check=True, capture_output=True)
             return ctypes.CDLL(str(library))
@@ -49,7 +54,7 @@ def native_kernel() -> ctypes.CDLL | None:
 
 def _call(name: str, tensors: list[Tensor], normaliser: Tensor) -> None:
     (batch, queries, heads, _), keys = tensors[0].shape, tensors[1].shape[1]
-    failed = getattr(native_kernel(), name)(
+    failed = getattr(native_kernel(tensors[0].dtype), name)(
         *(_Strided(t.data_ptr(), t.stride(0), t.stride(1)) for t in tensors),
         ctypes.c_void_p(normaliser.data_ptr()),
         *map(ctypes.c_int64, (batch, heads, queries, keys)),
@@ -94,10 +99,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> T
         rows = zip(query.split(1), key.split(1), value.split(1), strict=True)
         again = functools.partial(checkpoint, _torch_attention, use_reentrant=False)
         return torch.cat([again(*row, dropout) for row in rows])
-    if query.dtype == torch.bfloat16 and not dropout:
-        if query.shape[3] == HEAD_WIDTH and key.shape[1] % 64 == 0 and native_kernel():
-            return _NativeAttention.apply(query, key, value)
-        if not torch.cpu._is_amx_tile_supported():
-            with torch.autocast("cpu", enabled=False):
-                return _torch_attention(query.float(), key.float(), value.float(), 0.0).bfloat16()
-    return _torch_attention(query, key, value, dropout)
+    if dropout or torch.compiler.is_compiling():
+        return _torch_attention(query, key, value, dropout)
+    if query.shape[3] == HEAD_WIDTH and key.shape[1] % 64 == 0 and native_kernel(query.dtype):
+        return _NativeAttention.apply(query, key, value)
+    if query.dtype == torch.bfloat16 and not _has_amx():
+        with torch.autocast("cpu", enabled=False):
+            return _torch_attention(query.float(), key.float(), value.float(), 0.0).bfloat16()
+    return _torch_attention(query, key, value, 0.0)

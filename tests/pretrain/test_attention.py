@@ -10,32 +10,39 @@ def plain(query, key, value):
 
 
 @pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.015), (torch.float32, 2e-5)])
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads", "scale"),
     [(1, 1, 64, 1, 1), (3, 37, 128, 2, 1), (2, 130, 320, 3, 1), (1, 64, 64, 2, 6)],
 )
-def test_bfloat16_attention_equals_the_formula(
-    native, batch, queries, keys, heads, scale, monkeypatch
+def test_attention_equals_the_formula(
+    native, dtype, error, batch, queries, keys, heads, scale, monkeypatch
 ):
     if not native:
-        monkeypatch.setattr(attention, "native_kernel", lambda: None)
-    elif attention.native_kernel() is None:
-        pytest.skip("needs AVX512-BF16 and a C compiler")
+        monkeypatch.setattr(attention, "native_kernel", lambda dtype: None)
+    elif attention.native_kernel(dtype) is None:
+        pytest.skip("needs AVX-512 for this type, and a C compiler")
     torch.manual_seed(0)
-    query = (scale * torch.randn(batch, queries, heads, 64)).bfloat16().requires_grad_()
-    both = (scale * torch.randn(batch, keys, 2, heads, 64)).bfloat16().requires_grad_()
+    query = (scale * torch.randn(batch, queries, heads, 64)).to(dtype).requires_grad_()
+    both = (scale * torch.randn(batch, keys, 2, heads, 64)).to(dtype).requires_grad_()
     slope = torch.randn_like(query)
     results = []
     for function in (attention.attend, plain):
         out = function(query, *both.unbind(2))
         results.append([out, *torch.autograd.grad(out, (query, both), slope.to(out.dtype))])
     for ours, expected in zip(*results, strict=True):
-        assert (ours.double() - expected).norm() < 0.015 * expected.double().norm()
+        assert (ours.double() - expected).norm() < error * expected.double().norm()
+
+
+def test_a_nan_is_not_hidden():
+    query, key, value = torch.randn(3, 1, 64, 1, 64)
+    key[0, 5] = torch.nan
+    assert attention.attend(query, key, value).isnan().all()
 
 
 def test_without_a_compiler_there_is_no_kernel_and_no_error(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert attention.native_kernel.__wrapped__() is None
+    assert attention.native_kernel.__wrapped__(torch.float32) is None
 
 
 def test_recomputed_dropout_has_the_gradient_of_its_own_forward_pass(monkeypatch):

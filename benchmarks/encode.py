@@ -152,8 +152,8 @@ def main() -> None:
         trove = time_datatrove(folder, work / "all") - time_datatrove(folder, work / "tiny")
     ours, measure = size / (whole - fixed), "JSONL to finished bins"
     method = (
-        f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}, less its "
-        f"{fixed:.2f} s on one document a file"
+        f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}, "
+        f"less its {fixed:.2f} s on one document a file"
     )
     calls = (
         f"tokenizers' calls alone, once, on texts in memory, {busy:.1f} cores busy; ids compared"

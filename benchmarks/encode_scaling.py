@@ -1,14 +1,12 @@
 """How the time and the peak memory of 02_bins grow with ten times the input."""
 
-import multiprocessing
 import shutil
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 from benchmarks.encode import Corpus, arguments, prepare_run, time_ours, unpack
-from benchmarks.harness import Row, report
+from benchmarks.harness import Row, apart, report
 from nawah_lib.runs.machine import peak_memory_gib
 
 REPEATS = 3
@@ -22,9 +20,7 @@ def _measure(run_dir: Path, tiny: Corpus, corpus: Corpus) -> tuple[float, float]
 
 def measure(run_dir: Path, tiny: Corpus, corpus: Corpus) -> list[float]:
     """Return the median seconds beyond start-up and peak MiB, each run in a new process."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        runs = [pool.submit(_measure, run_dir, tiny, corpus).result() for _ in range(REPEATS)]
+    runs = [apart(_measure, run_dir, tiny, corpus) for _ in range(REPEATS)]
     return [median(values) for values in zip(*runs, strict=True)]
 
 

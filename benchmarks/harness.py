@@ -1,8 +1,11 @@
 """How every benchmark reports: one row for each comparison with a peer in the same run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.machine import cores, processor
@@ -38,6 +41,12 @@ class Row:
         if self.at_least is not None:
             return "yes" if self.ratio >= self.at_least else "no"
         return "" if self.at_most is None else "yes" if self.ratio <= self.at_most else "no"
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new process, whose peak memory is then its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def report(name: str, rows: Sequence[Row]) -> None:

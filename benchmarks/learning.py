@@ -1,11 +1,11 @@
 """How long the fast recipe takes to reach the losses of the reference on stock transformers.
 
-The baselines take hours, so their weights and losses are stored, and a later run only times
-their steps again. Delete `--work` to train them afresh.
+The baselines take hours, and their losses do not depend on the machine. So those are stored in
+`baseline_losses.csv` with the bins' fingerprint, and a later run only times their steps again.
+Delete that file to train them afresh.
 """
 
 import argparse
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,22 +13,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import BertForMaskedLM
 
 from benchmarks.baseline import REFERENCE_RATE, VOCABULARY, reference_order, train_baseline
 from benchmarks.harness import Row, report
 from benchmarks.learning_data import LANGUAGES, WORK, prepare, pretrain_settings
-from nawah_lib.pretrain.data import make_data, open_bins
+from nawah_lib.pretrain.data import Vocabulary, make_data, open_bins
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.masking import Vocabulary
-from nawah_lib.runs.files import atomic_folder, write_json
+from nawah_lib.runs.csvfile import read_csv, write_csv
+from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.training.loop import train
 
 BATCH, LENGTH = 32, 128
 TARGETS = {600: 0.1, 2400: 0.2}  # The baseline's steps -> the share of its time that we may take
-LADDER = (50, 100, 200, 400, 800, 1600, 3200)
+LADDER = (70, 100, 140, 200, 280, 400, 560, 800, 1100, 1600)
 TIMED_STEPS = 12
+STORED = Path(__file__).with_name("baseline_losses.csv")
 
 
 def masked_loss(model: Any, tokens: list[np.ndarray]) -> float:
@@ -48,7 +48,7 @@ class Contest:
     """The data that all sides share, and the stored baselines."""
 
     def __init__(self, data: Path, work: Path) -> None:
-        self.work, self.folder = work, prepare(data, work / "data")
+        self.folder = prepare(data, work / "data")
         self.chunks = reference_order([self.folder / f"{x}-train.bin" for x in LANGUAGES], LENGTH)
         files = [np.fromfile(self.folder / f"{x}-valid.bin", "<u2") for x in LANGUAGES]
         self.valid = [t[: len(t) // LENGTH * LENGTH].reshape(-1, LENGTH).astype(int) for t in files]
@@ -56,20 +56,20 @@ class Contest:
         stream = make_data(self.settings, open_bins(self.settings)).stream
         self.development = [stream.read(stream.held_out[:512])]
 
-    def baseline(self, steps: int, rate: float) -> dict[str, float]:
+    def baseline(self, steps: int, rate: float) -> dict[str, Any]:
         """Return a baseline's losses: on `valid`, and on training text that it never saw."""
-        folder = self.work / f"baseline-{steps}-{rate:g}"
-        if not folder.exists():
-            model, _ = train_baseline(self.chunks, steps, BATCH, rate)
-            with atomic_folder(folder) as out:
-                model.save_pretrained(out)
-        if not (path := folder / "losses.json").exists():
-            model = BertForMaskedLM.from_pretrained(folder)
-            losses = {
-                name: masked_loss(model, getattr(self, name)) for name in ("valid", "development")
-            }
-            write_json(path, losses)
-        return json.loads(path.read_text())
+        bins = fingerprint_value([fingerprint_file(p) for p in sorted(self.folder.glob("*.bin"))])
+        key = {"bins": bins, "steps": steps, "rate": rate}
+        stored = read_csv(STORED).to_dict("records") if STORED.exists() else []
+        if found := [row for row in stored if key.items() <= row.items()]:
+            return found[0]
+        model, _ = train_baseline(self.chunks, steps, BATCH, rate)
+        row = key | {
+            name: round(masked_loss(model, getattr(self, name)), 4)
+            for name in ("valid", "development")
+        }
+        write_csv(STORED, [*stored, row])
+        return row
 
     def fast_runs(self) -> Iterator[tuple[int, float, float]]:
         """Yield the steps, seconds and loss of ever longer runs, each with its own schedule."""
@@ -87,7 +87,7 @@ class Contest:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
-    parser.add_argument("--work", type=Path, default=WORK, help="for bins and stored baselines")
+    parser.add_argument("--work", type=Path, default=WORK, help="for the bins")
     parser.add_argument("--steps", type=int, nargs="+", default=list(TARGETS))
     parser.add_argument(
         "--rates", type=float, nargs="+", default=[2e-3, 5e-3], help="to try beside the reference's"
@@ -120,9 +120,10 @@ def main() -> None:
         )
         is_reference = rate == REFERENCE_RATE
         method = (
-            f"Masked loss at 15% on the valid files: the peer's is {goal:.3f}, ours {loss:.3f} after "
-            f"a whole run of {taken} steps, the first that gets there when steps double from 50, set-up "
-            f"included. The peer's time is its steps × the median of {TIMED_STEPS} timed in this run."
+            f"Masked loss at 15% on the valid files: the peer's is {goal:.3f}, ours {loss:.3f} "
+            f"after a whole run of {taken} steps, set-up included: the shortest of "
+            f"{', '.join(str(run[0]) for run in runs)} that gets there. The peer's time is its "
+            f"steps × the median of {TIMED_STEPS} timed in this run."
         )
         rows.append(
             Row(

@@ -1,7 +1,7 @@
 """The token files on which training recipes are compared.
 
-The tokenizer is a plain `BpeTrainer` run that owes nothing to our own stages, so that stored
-baseline models stay valid while those change.
+The tokenizer is a plain `BpeTrainer` run that owes nothing to our own stages, so that the stored
+baseline losses stay valid while those change.
 """
 
 import gzip

@@ -12,21 +12,14 @@ import io
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice, product
-from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.harness import Row, report
+from benchmarks.harness import Row, apart, report
 from nawah_lib.runs.machine import peak_memory_gib
 
 TOKENS, RANK, STEPS, LIMIT_GIB = 256, 8, 3, 6.0
 PROBES = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
-
-
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def write_model(path, name):

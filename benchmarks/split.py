@@ -7,14 +7,12 @@ import subprocess
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import Row, report
+from benchmarks.harness import Row, apart, report
 from nawah_lib.bins.index import bin_path, idx_path, write_index
 from nawah_lib.bins.shards import split_dataset
 from nawah_lib.bins.split_settings import SplitOptions
@@ -90,10 +88,7 @@ def main() -> None:
         out, theirs = Path(scratch, "out"), Path(scratch, "theirs")
         large = generate(Path(scratch, "large"), TOKENS, SEQUENCES)
         small = generate(Path(scratch, "small"), TOKENS // 10, SEQUENCES // 10)
-        peaks = []
-        for prefix in (large, small):
-            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                peaks.append(fresh.submit(peak_mib, prefix, out).result())
+        peaks = [apart(peak_mib, prefix, out) for prefix in (large, small)]
         jobs = [(copy, large), (ours, large), (ours, small)]
         # A virtual machine is slow to hand out memory that has lain free, which would fall on
         # whichever job follows the small one. So each runs twice in a row, and the better counts.

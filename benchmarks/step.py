@@ -1,15 +1,13 @@
 """Speed and memory of a training step at length 2,048, beside transformers' `Trainer`."""
 
 import argparse
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Row, report
+from benchmarks.harness import Row, apart, report
 from nawah_lib.runs.machine import peak_memory_gib
 
 CHUNKS, LENGTH = 2, 2048
@@ -60,12 +58,6 @@ def fast(precision: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         row = measure(PretrainSettings(run_dir=folder, bench=steps, precision=precision, **shape))
     return row | {"peak": matrix_peak(row["precision"])}
-
-
-def apart(function: Callable[[Any], dict[str, Any]], argument: Any) -> dict[str, Any]:
-    """Run in a new process, whose peak memory is then its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, argument).result()
 
 
 def main() -> None:

@@ -7,16 +7,14 @@ DATA holds `corpus/{ar,en}-train-*` and `morphology/{ar,en}-{train,test}.tsv`.
 
 import argparse
 import json
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from benchmarks.harness import Row, report
+from benchmarks.harness import Row, apart, report
 from nawah_lib.corpus.read import documents
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.figures import language_name
@@ -62,9 +60,8 @@ def tabulate(settings: TablesSettings) -> float:
 def timed(function: Any, settings: TablesSettings) -> tuple[float, Any]:
     """Time a call in a new process, so that its imports count and its memory is its own."""
     started = time.perf_counter()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        result = pool.submit(function, settings).result()
-        return time.perf_counter() - started, result
+    result = apart(function, settings)
+    return time.perf_counter() - started, result
 
 
 def f1_rows(settings: TablesSettings, segmenter: str) -> list[Row]:

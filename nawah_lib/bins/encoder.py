@@ -71,7 +71,8 @@ class _Tokenizers:
         self._tokenizer.encode_special_tokens = True
 
     def __call__(self, texts: list[bytes]) -> Ids:
-        ids, lengths, batch, held = [], [], [], 0
+        lengths: list[int] = []
+        ids, batch, held = [], [], 0
         for place, text in enumerate(texts, 1):
             batch.append(text.decode())
             held += len(text)
@@ -147,6 +148,7 @@ def choose_recipe(folder: Path, sample: Sequence[bytes], fast: bool = True) -> t
             "01_tokenizer as `tokenizer`, which adds what is missing."
         )
     bos, eos = (tokenizer.token_to_id(specials[role]) for role in ("bos", "eos"))
+    assert bos is not None and eos is not None
     dtype = token_type(vocabulary_size(tokenizer))
     exact = Recipe("tokenizers", _for_tokenizers(tokenizer), "", bos, eos, dtype)
     if not fast:

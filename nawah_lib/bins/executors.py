@@ -1,5 +1,6 @@
 """Where tasks run: in this process's threads, or on a Ray cluster."""
 
+import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -91,12 +92,15 @@ def _connect(stack: ExitStack, address: str, workers: int) -> None:
     if not address or address == "local":
         stack.enter_context(private_ray())
         ray.init(
-            "local", num_cpus=workers or cores(), include_dashboard=False, logging_level="error"
+            "local",
+            num_cpus=workers or cores(),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
         )
         return
     try:
         _knock(address)
-        ray.init(address, logging_level="error")
+        ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(
             f"No Ray cluster answers at {address} ({str(error).splitlines()[0]}). Start one with "

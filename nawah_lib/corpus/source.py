@@ -116,7 +116,7 @@ def open_stored(location: str) -> Iterator[io.BufferedReader]:
     if not is_remote(location) and Path(location).is_fifo():
         raise InputError(f"{location}: a pipe can be read only once. Save its text to a file.")
     try:
-        raw = _RemoteFile(location) if is_remote(location) else io.FileIO(Path(location))
+        raw: Any = _RemoteFile(location) if is_remote(location) else io.FileIO(Path(location))
     except OSError as error:
         cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
         raise InputError(f"{location}: {cause}. Check the path.") from None

@@ -133,7 +133,8 @@ def _torch_rows(context: Tensor, layout: NGramLayout) -> Tensor:
 def _fused_rows(context: Tensor, layout: NGramLayout) -> Tensor:
     # NumPy asks for huge pages; with small ones, page faults cost more than the hashing.
     rows = np.empty((context.shape[1], layout.table_count), np.int64)
-    _hash_blocks(context.contiguous().numpy(), *_constants(layout), rows)
+    multipliers, sizes, offsets = _constants(layout)
+    _hash_blocks(context.contiguous().numpy(), multipliers, sizes, offsets, rows)
     return torch.from_numpy(rows)
 
 

@@ -1,33 +1,15 @@
 """The host store's loops over scattered rows. Each releases the GIL and makes one pass."""
 
-from typing import Any
-
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from nawah_lib.runs.compiled import prefetch_row
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 _AHEAD = 16  # Rows requested early: in large tables, nearly every row misses the cache
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-
-
-@intrinsic
-def _request(typing_context: Any, array: Any, row: Any) -> Any:
-    """Ask the processor to start loading the beginning of `array[row]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        view = context.make_array(signature.args[0])(context, builder, arguments[0])
-        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        offset = builder.mul(arguments[1], builder.extract_value(view.strides, 0))
-        address = builder.gep(builder.bitcast(view.data, pointer), [offset])
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(prefetch, [address, word(0), word(3), word(1)])
-
-    return numba.void(array, numba.int64), generate
 
 
 @_kernel
@@ -56,7 +38,7 @@ def take_rows(tables: Floats, rows: Indices) -> Floats:
     """Return `tables[rows]`."""
     values = np.empty((len(rows), tables.shape[1]), np.float32)
     for i in range(len(rows)):
-        _request(tables, rows[min(i + _AHEAD, len(rows) - 1)])
+        prefetch_row(tables, rows[min(i + _AHEAD, len(rows) - 1)])
         row = rows[i]
         for j in range(tables.shape[1]):
             values[i, j] = tables[row, j]
@@ -97,10 +79,10 @@ def update_rows(
     betas, decays = beta**gaps, ema_decay**gaps
     for i in range(len(rows)):
         ahead = rows[min(i + _AHEAD, len(rows) - 1)]
-        _request(tables, ahead)
-        _request(second_moment, ahead)
-        _request(ema_lag, ahead)
-        _request(last_step, ahead)
+        prefetch_row(tables, ahead)
+        prefetch_row(second_moment, ahead)
+        prefetch_row(ema_lag, ahead)
+        prefetch_row(last_step, ahead)
         row = rows[i]
         gap = step - last_step[row]
         old_moment = np.float32(betas[gap] if gap < len(gaps) else beta**gap)

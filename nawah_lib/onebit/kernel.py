@@ -34,7 +34,7 @@ WORD = 64  # Signs in a machine word. Their tables take 16 KiB, half of a small 
 ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in L2.
 GROUP_TILE = 8  # Groups of tokens that share one turned tile of bits
 
-_compiled = njit(cache=True, error_model="numpy", no_cpython_wrapper=True)
+_compiled: Any = njit(cache=True, error_model="numpy", no_cpython_wrapper=True)  # type: ignore[call-overload]
 _threaded = njit(cache=True, error_model="numpy", parallel=True)
 
 
@@ -180,7 +180,7 @@ def _halves() -> Any:
 def _share_threads() -> int:
     """Give numba as many threads as torch has, and return their number."""
     wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     numba.set_num_threads(threads)
     if torch.get_num_threads() != wanted:  # On starting, numba resets the pool that they share.
         torch.set_num_threads(wanted)

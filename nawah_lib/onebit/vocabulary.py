@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from gguf import TokenType
 
@@ -64,7 +65,7 @@ class Vocabulary:
         # Only the template's control tokens count, so those in the prompt are broken for now.
         guarded = self._any_control.sub(lambda found: _BREAK.join(found[0]), prompt)
         try:
-            (turn,), _ = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 [[{"role": "user", "content": guarded}]],
                 chat_template=self.template,
                 add_generation_prompt=True,
@@ -77,7 +78,7 @@ class Vocabulary:
                 f"{self._path}: its chat template fails ({error}). Turn chat_template off."
             ) from error
         ids = list(self.start)
-        for piece in self._any_control.split(turn):
+        for piece in self._any_control.split(rendered[0][0]):
             control = self._control.get(piece)
             ids += (
                 self.encode(piece.replace(_BREAK, ""), bos=False) if control is None else [control]

@@ -80,7 +80,7 @@ def compare_alphas(request: Request, alphas: list[float]) -> Path:
 
 
 def _check(request: Request) -> None:
-    values = {}
+    values: dict[str, object] = {}
     for step in plan_request(request):
         values |= step.settings.recorded()
     for name in ("tokenizer", "tokenizer_dir", "bins", "bench"):

@@ -35,7 +35,7 @@ def add_pretrain_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe `nawah pretrain`. Each flag is short for `-p` with the notebook's parameter."""
     for name, text in _FLAGS.items():
         flag, number = f"--{name.replace('_', '-')}", PretrainSettings.model_fields[name].annotation
-        kind = number if number in (int, float) else str
+        kind = int if number is int else float if number is float else str
         parser.add_argument(flag, type=kind, metavar="VALUE" if kind is str else "N", help=text)
     add_request_arguments(parser)
 

@@ -81,7 +81,7 @@ class ValueLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-ValueLoader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+ValueLoader.add_constructor("tag:yaml.org,2002:timestamp", ValueLoader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def read_params(path: Path) -> dict[str, Any]:

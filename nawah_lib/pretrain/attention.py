@@ -44,9 +44,9 @@ def native_kernel(dtype: torch.dtype) -> ctypes.CDLL | None:
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, library = Path(__file__).with_suffix(".c"), Path(folder, "attention.so")
-        command = [*os.environ.get("CC", "cc").split(), *flags.split(), source, "-o", library]
+        command = [*os.environ.get("CC", "cc").split(), *flags.split(), str(source)]
         try:
-            subprocess.run([*command, "-lm"], check=True, capture_output=True)
+            subprocess.run([*command, "-o", str(library), "-lm"], check=True, capture_output=True)
             return ctypes.CDLL(str(library))
         except (OSError, subprocess.CalledProcessError):
             return None
@@ -87,8 +87,8 @@ class _NativeAttention(torch.autograd.Function):
 
 
 def _torch_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return scaled_dot_product_attention(*heads_first, dropout_p=dropout).transpose(1, 2)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return scaled_dot_product_attention(query, key, value, dropout_p=dropout).transpose(1, 2)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nawah_lib.pretrain.data import Data, make_data, open_bins
+from nawah_lib.pretrain.data import Data, Vocabulary, make_data, open_bins
 from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.pretrain.jobs import make_job
-from nawah_lib.pretrain.masking import Vocabulary
 from nawah_lib.pretrain.model import REFERENCE_VOCABULARY
 from nawah_lib.pretrain.recipes import choose_recipe
 from nawah_lib.pretrain.settings import PretrainSettings

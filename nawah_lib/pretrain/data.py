@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.provenance import check_tokenizer
 from nawah_lib.bins.tokens import Tokens, open_tokens
-from nawah_lib.pretrain.masking import Vocabulary
 from nawah_lib.pretrain.settings import PretrainSettings
 from nawah_lib.pretrain.stream import ChunkStream
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.tokenizer.folder import (
+    SpecialIds,
     load_tokenizer,
     special_ids,
     tokenizer_fingerprint,
@@ -24,6 +24,14 @@ from nawah_lib.tokenizer.folder import (
 
 _SCANNED_TOKENS = 2**28  # A larger bin is sampled before training; each step checks its own ids.
 _COUNTED_TOKENS = 2**22
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """How many ids there are, and which are special."""
+
+    size: int
+    specials: SpecialIds = SpecialIds(0, 1, 2, 3, 4)
 
 
 @dataclass(frozen=True)

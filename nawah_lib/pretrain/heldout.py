@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nawah_lib.pretrain.data import Data
-from nawah_lib.pretrain.masking import Ids, Vocabulary, mask_tokens
+from nawah_lib.pretrain.data import Data, Vocabulary
+from nawah_lib.pretrain.masking import Ids, mask_tokens
 from nawah_lib.training.blocked import IGNORE
 
 MASK_RATE = 0.15

@@ -82,14 +82,14 @@ class MaskedJob(Job):
         matrices = [
             p for p in self.bert.bert.encoder.parameters() if p.ndim == 2 and recipe.muon_rate
         ]
-        taken = set(map(id, matrices))
+        words = self.bert.get_input_embeddings().weight
+        taken = set(map(id, [words, *matrices]))
         rest = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
-        first = adamw(rest, recipe.rate, recipe.weight_decay)
-        return (
-            [first, Muon(matrices, recipe.muon_rate, recipe.weight_decay)]
-            if recipe.muon_rate
-            else [first]
-        )
+        optimizers: list[torch.optim.Optimizer] = [adamw(rest, recipe.rate, recipe.weight_decay)]
+        optimizers.append(adamw([words], recipe.word_boost * recipe.rate, recipe.weight_decay))
+        if recipe.muon_rate:
+            optimizers.append(Muon(matrices, recipe.muon_rate, recipe.weight_decay))
+        return optimizers
 
     def _compiles(self) -> bool:
         settings = self.settings

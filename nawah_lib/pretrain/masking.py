@@ -1,25 +1,16 @@
 """Hide tokens for the model to guess, and lay the result out as a batch."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nawah_lib.tokenizer.folder import SpecialIds
+from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.job import Batch
 
 Ids = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """How many ids there are, and which are special."""
-
-    size: int
-    specials: SpecialIds = SpecialIds(0, 1, 2, 3, 4)
 
 
 def mask_tokens(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from transformers import BertConfig, BertForMaskedLM
 
 from nawah_lib.pretrain.attention import HEAD_WIDTH
-from nawah_lib.pretrain.masking import Vocabulary
+from nawah_lib.pretrain.data import Vocabulary
 
 REFERENCE_VOCABULARY = 32_000
 REFERENCE_PARAMETERS = 5_993_600

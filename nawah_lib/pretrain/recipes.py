@@ -23,6 +23,7 @@ class Recipe:
     """How to train. The defaults are the reference's; shares are of the run's steps."""
 
     rate: float = 6e-4  # AdamW's peak
+    word_boost: float = 1.0  # How many times that rate the word embeddings get
     muon_rate: float | None = None  # Muon's peak for the layers' matrices, if it is used
     weight_decay: float = 0.1
     warmup_steps: int | None = None  # None: `warmup_share`, and at most 2,000 steps

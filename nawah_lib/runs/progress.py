@@ -1,7 +1,11 @@
 """Progress as whole lines, which read well in JupyterLab, a terminal and papermill's log."""
 
 import time
+import warnings
 from typing import Self
+
+# transformers imports tqdm, which in a notebook asks for widgets that these lines do not need.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def say(text: str) -> None:

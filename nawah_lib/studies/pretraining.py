@@ -37,7 +37,10 @@ def run_pretraining(settings: PretrainSettings) -> Manifest:
     task_files = downstream.check_tasks(tasks, options) if tasks else []
     sources = open_bins(settings)
     data = make_data(settings, sources)
-    inputs = {**input_files(sources, tokenizer_folder(settings)), "tasks": task_files}
+    inputs: dict[str, Any] = {
+        **input_files(sources, tokenizer_folder(settings)),
+        "tasks": task_files,
+    }
     with open_stage(settings, inputs, protect="a trained model") as stage:
         if stage.finished:
             return stage.manifest

@@ -6,17 +6,15 @@ occurrences of a pair arise in the one step that makes its newer token. That is 
 hash table here, and why each pair's list of places is written once.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import njit
 from numpy.typing import NDArray
+
+from nawah_lib.runs.compiled import prefetch_row
 
 ONE = 1 << 20  # A weight of 1, in fixed point
 
+Index = int | np.integer
 Rows = NDArray[np.int64]
 Nodes = NDArray[np.int32]
 
@@ -32,22 +30,6 @@ TOTAL, KEY, TOKENS, SLOT = range(4)
 compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
-@intrinsic
-def _prefetch(_: Any, array: Any, row: Any) -> Any:
-    """Ask the processor for a row that will be needed soon. Waiting for memory is the main cost."""
-
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        rows = context.make_array(array)(context, builder, arguments[0])
-        index = [context.cast(builder, arguments[1], row, types.intp), cgutils.intp_t(0)]
-        address = cgutils.get_item_pointer(context, builder, array, rows, index)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        call = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        options = map(cgutils.int32_t, (1, 3, 1))  # To be written, into every cache, as data
-        builder.call(call, [builder.bitcast(address, cgutils.voidptr_t), *options])
-
-    return types.void(array, row), emit
-
-
 @compiled
 def _weights(count: int, alpha: int, n: int, k: int) -> tuple[int, int]:
     """Return what a pair that does not clash, and one that does, add to their totals."""
@@ -59,20 +41,20 @@ def _weights(count: int, alpha: int, n: int, k: int) -> tuple[int, int]:
 
 
 @compiled
-def _clashes(nodes: Nodes, at: int, inverted: bool) -> bool:
+def _clashes(nodes: Nodes, at: Index, inverted: bool) -> bool:
     marks = nodes[at, MARKS] & INSIDE | nodes[nodes[at, NEXT], MARKS] & (AT_START | INSIDE)
     return (marks != 0) != inverted
 
 
 @compiled
-def _precedes(pairs: Rows, one: int, other: int) -> bool:
+def _precedes(pairs: Rows, one: Index, other: Index) -> bool:
     if pairs[one, KEY] != pairs[other, KEY]:
         return pairs[one, KEY] > pairs[other, KEY]
     return pairs[one, TOKENS] < pairs[other, TOKENS]
 
 
 @compiled
-def _rise(heap: Rows, pairs: Rows, pair: int) -> None:
+def _rise(heap: Rows, pairs: Rows, pair: Index) -> None:
     """Move a pair up the heap to where its total belongs."""
     pairs[pair, KEY] = pairs[pair, TOTAL]
     slot = pairs[pair, SLOT]
@@ -125,7 +107,14 @@ def _enlist(
 
 @compiled
 def _weigh(
-    nodes: Nodes, at: int, inverted: bool, good: int, bad: int, pairs: Rows, heap: Rows, queued: int
+    nodes: Nodes,
+    at: int,
+    inverted: bool,
+    good: int,
+    bad: int,
+    pairs: Rows,
+    heap: Rows,
+    queued: Index,
 ) -> None:
     """Add `good` or `bad` to the total of each pair of the word that starts at `at`."""
     while nodes[at, PAIR] >= 0:
@@ -169,11 +158,11 @@ def _merge(
     index, end = first[best], first[best + 1]
     while index < end:
         if index + 16 < end:
-            _prefetch(nodes, places[index + 16])
+            prefetch_row(nodes, places[index + 16])
         if index + 8 < end:
-            _prefetch(words, nodes[places[index + 8], MARKS] >> 2)
-            _prefetch(nodes, places[index + 8] - 4)
-            _prefetch(nodes, places[index + 8] + 4)
+            prefetch_row(words, nodes[places[index + 8], MARKS] >> 2)
+            prefetch_row(nodes, places[index + 8] - 4)
+            prefetch_row(nodes, places[index + 8] + 4)
         if nodes[places[index], PAIR] != best:
             index += 1
             continue

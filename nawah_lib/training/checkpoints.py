@@ -53,7 +53,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[str, Any]) -> None:
     """Save the state after the last step in `history`, and then drop all but the newest two."""
-    tensors = {f"model/{name}": tensor for name, tensor in job.trainable.items()}
+    tensors: dict[str, torch.Tensor] = {f"model/{name}": p for name, p in job.trainable.items()}
     for number, optimizer in enumerate(job.optimizers):
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{number}/{index}/{key}": value for key, value in state.items()}
@@ -147,5 +147,7 @@ def load_checkpoint(checkpoint: Path, job: Job) -> History:
                 state[int(index)][key] = tensor.clone()
         optimizer.load_state_dict({**optimizer.state_dict(), "state": dict(state)})
     job.load_extra(checkpoint)
-    steps = [(int(step), *rest) for step, *rest in tensors["history"].tolist()]
+    steps = [
+        (int(step), loss, rate, time) for step, loss, rate, time in tensors["history"].tolist()
+    ]
     return History(steps, _read_record(checkpoint)["evaluations"])

@@ -6,9 +6,9 @@ import torch
 from transformers import BertForMaskedLM
 
 from nawah_lib.pretrain import attention
-from nawah_lib.pretrain.data import make_data, open_bins
+from nawah_lib.pretrain.data import Vocabulary, make_data, open_bins
 from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.masking import Vocabulary, as_batch
+from nawah_lib.pretrain.masking import as_batch
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
 from nawah_lib.pretrain.sampled import VocabularySampler

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from nawah_lib.pretrain.masking import Vocabulary, as_batch, mask_tokens
+from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.pretrain.masking import as_batch, mask_tokens
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
 from nawah_lib.pretrain.stream import ChunkStream
 from nawah_lib.runs.errors import InputError

@@ -37,7 +37,7 @@ def pictures(manifest: Manifest) -> list[tuple[str, str]]:
 
 def flat_metrics(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return the single values in nested metrics, under dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             flat |= flat_metrics(value, f"{prefix}{name}.")

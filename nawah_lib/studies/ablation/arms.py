@@ -83,7 +83,8 @@ class Ablation:
 
     def run(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Return a row for each arm, seed and budget, and the first seed's gates."""
-        settings, rows, gates = self.settings, [], []
+        settings, rows = self.settings, []
+        gates: list[dict[str, Any]] = []
         plan = [arm for model in settings.models for arm in self._arms(model)]
         with Progress("Ablation", len(plan) * len(settings.seed_list), "results") as progress:
             for seed in settings.seed_list:

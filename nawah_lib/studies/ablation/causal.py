@@ -134,10 +134,10 @@ def _build_model(settings: PretrainSettings, data: Data, device: torch.device) -
         bos_token_id=specials.bos,
         eos_token_id=specials.eos,
         pad_token_id=specials.pad,
-        # On short sequences, a CPU's flash kernel is slower than plain products.
-        attn_implementation="eager" if device.type == "cpu" and settings.seq_len <= 256 else "sdpa",
     )
     model: Any = PhiForCausalLM(config)
+    if device.type == "cpu" and settings.seq_len <= 256:
+        model.set_attn_implementation("eager")  # There flash attention is the slower.
     logs = np.log(data.frequencies)
     model.lm_head.bias.data.copy_(torch.from_numpy(logs - logs.mean()))
     return model.to(device)

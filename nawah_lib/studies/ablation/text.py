@@ -88,4 +88,5 @@ def _spread(tokens: Tokens, start: int, count: int, length: int) -> Ids:
     """Return up to `count` chunks, evenly spaced from `start` to the end."""
     available = (len(tokens) - start) // length
     chunks = np.arange(min(count, available)) * available // min(count, available)
-    return np.stack([tokens.read(start + c * length, length) for c in chunks]).astype(np.int64)
+    starts = (start + chunks * length).tolist()
+    return np.stack([tokens.read(place, length) for place in starts]).astype(np.int64)

@@ -72,8 +72,9 @@ def save_classifier(
     classifier: Classifier, backbone: Backbone, labels: Sequence[str], folder: Path
 ) -> None:
     """Write the model and a tokenizer whose `truncation=True` cuts texts as the scoring did."""
-    is_mean = isinstance(classifier, MeanClassifier)
-    model = _with_mean_layer(classifier, labels) if is_mean else classifier.body
+    model = classifier.body
+    if isinstance(classifier, MeanClassifier):
+        model = _with_mean_layer(classifier, labels)
     tokenizer = copy.deepcopy(backbone.tokenizer)
     tokenizer.model_max_length, tokenizer.padding_side = backbone.max_length, "right"
     with quietly():

@@ -74,8 +74,8 @@ class _FineTune(Job):
     ) -> None:
         words = model.body.get_input_embeddings().weight
         others = [p for p in model.parameters() if p.requires_grad and p is not words]
-        groups = [{"params": others}, {"params": [words], "lr": rate * EMBEDDING_BOOST}]
-        optimizer = torch.optim.Adam(groups, rate, fused=True)
+        boosted: dict[str, Any] = {"params": [words], "lr": rate * EMBEDDING_BOOST}
+        optimizer = torch.optim.Adam([{"params": others}, boosted], rate, fused=True)
         super().__init__(model, [optimizer], len(batches), seed=seed)
         self.batches, self.make = batches, make
         # On a CPU, bfloat16 is slower at these small and ever-changing shapes.

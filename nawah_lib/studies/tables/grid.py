@@ -88,7 +88,8 @@ def read_folder(folder: Path, size: int) -> tuple[list[str], list[int]]:
             f"{path}: has {cause}, so it does not reach the size {size:,} in its folder's name. "
             "Train it on a larger dictionary, or leave that size out."
         )
-    path, merges = folder / "merges.txt", []
+    path = folder / "merges.txt"
+    merges: list[int] = []
     for number, line in text_lines(path):
         if not (pair := line.split()) or line.startswith("#version"):
             continue

@@ -1,0 +1,68 @@
+"""What each part of the fast recipe is worth: short runs that each undo one of them.
+
+Runs are judged on held-out chunks of the training text, never on the valid files.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.harness import Row, report
+from benchmarks.learning import Contest, masked_loss
+from benchmarks.learning_data import WORK
+from nawah_lib.pretrain.data import make_data, open_bins
+from nawah_lib.pretrain.job import MaskedJob
+from nawah_lib.pretrain.recipes import FAST, REFERENCE
+from nawah_lib.training.loop import train
+
+TOKENS, STEP_TOKENS = 409_600, 2048
+# The length of a chunk -> what is undone -> how
+UNDONE = {
+    128: {
+        "AdamW in place of Muon": {"muon_rate": None},
+        "no unigram bias": {"unigram_bias": False},
+        "no neighbour heads": {"neighbour_heads": False},
+        "the full softmax throughout": {"sampled_share": 0.0},
+        "dropout of 0.1": {"dropout": REFERENCE.dropout},
+        "the reference's schedule": {"decay_share": None, "warmup_share": REFERENCE.warmup_share},
+    },
+    1024: {"no short sequences first": {"short_share": 0.0}},
+}
+
+
+def run(contest: Contest, length: int, change: dict) -> tuple[float, float]:
+    """Return the held-out loss at full length, and the processor time of training."""
+    settings = contest.settings.replace(
+        seq_len=length, chunks_per_step=STEP_TOKENS // length, holdout_chunks=2**16 // length
+    )
+    data = make_data(settings, open_bins(settings))
+    job = MaskedJob(settings, data, TOKENS // STEP_TOKENS, replace(FAST, **change))
+    started = time.process_time()
+    train(job, label=None)
+    seconds = time.process_time() - started
+    return masked_loss(job.bert, [data.stream.read(data.stream.held_out)]), seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
+    parser.add_argument("--work", type=Path, default=WORK, help="for the bins")
+    args = parser.parse_args()
+    contest, rows = Contest(args.data, args.work), []
+    for length, changes in UNDONE.items():
+        loss, seconds = run(contest, length, {})
+        for name, change in changes.items():
+            other, taken = run(contest, length, change)
+            method = (
+                f"{TOKENS // STEP_TOKENS} steps of {STEP_TOKENS // length} × {length:,}, one seed. "
+                f"The peer's loss is {other - loss:+.3f} from ours, in {taken / seconds:.2f} times "
+                "the processor time."
+            )
+            rows.append(Row("Held-out loss of `fast`", "nats", loss, f"with {name}", other, method))
+            print(name, method, flush=True)
+    report("recipe", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -31,7 +31,8 @@ def _notebook(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _corpus(text: str) -> tuple[str, str]:
+def language_and_path(text: str) -> tuple[str, str]:
+    """Read an argument written as LANG=PATH."""
     language, _, path = text.partition("=")
     if not language or not path:
         raise argparse.ArgumentTypeError(f"{text!r} is not LANG=PATH, such as 'ar=data/*.jsonl'")
@@ -56,7 +57,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--corpus",
         metavar="LANG=PATH",
-        type=_corpus,
+        type=language_and_path,
         action="append",
         default=[],
         help="a file, folder, quoted glob or URL to use in place of the profile's corpora; "

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nawah_lib.pipeline.commands import add_request_arguments, read_request
+from nawah_lib.pipeline.commands import add_request_arguments, language_and_path, read_request
 from nawah_lib.pipeline.project import shown
 from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.files import atomic_path
@@ -18,13 +18,6 @@ _PARAMETERS = (
     *("dict", "segmentation", "annotations", "vocab_sizes", "alphas", "only", "workers"),
     *("tokenizers_dir", "corpus_name", "seed"),
 )
-
-
-def _gold(text: str) -> tuple[str, str]:
-    language, _, path = text.partition("=")
-    if not language or not path:
-        raise argparse.ArgumentTypeError(f"{text!r} is not LANG=FILE, such as en=gold.tsv")
-    return language, path
 
 
 def add_tables_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +35,13 @@ def add_tables_arguments(parser: argparse.ArgumentParser) -> None:
     add("--segmentation", metavar="F", **several, help="lexicon files (default: morfessor)")
     add("--annotations", metavar="F", **several, help="lexicon files that teach Morfessor")
     gold = parser.add_mutually_exclusive_group().add_argument
-    gold("--gold", metavar="LANG=F", type=_gold, **several, help="default: the sample's words")
+    gold(
+        "--gold",
+        metavar="LANG=PATH",
+        type=language_and_path,
+        **several,
+        help="default: the sample's",
+    )
     gold("--no-gold", action="store_true", help="score no boundaries")
     add(
         "--vocab-sizes",

@@ -16,7 +16,8 @@ REFERENCE_PARAMETERS = 5_993_600
 _POSITIONS = 2048
 _WAVES = 16  # Each takes two dimensions of the position embeddings.
 _OFFSETS = (-1, 1, -2, 2, -1, 1, -3, 3)  # Where the heads first look, in turn
-K = {"amp": 0.04, "gain": 1.0, "top": 1.6, "low": 0.02, "word": 1.0, "vo": 0.0}
+_FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; quick waves tell near neighbours apart.
+_AMPLITUDE, _GAIN = 0.03, 2.0  # Of the waves, and of the query and key weights that read them
 
 
 def build_model(
@@ -60,12 +61,12 @@ def look_at_neighbours(model: Any) -> None:
     embeddings = model.bert.embeddings
     table = embeddings.position_embeddings.weight
     waves = min(_WAVES, table.shape[1] // 8)
-    speeds = torch.logspace(math.log10(K["top"]), math.log10(K["low"]), waves, dtype=torch.float64)
+    speeds = torch.logspace(math.log10(_FASTEST), math.log10(_SLOWEST), waves, dtype=torch.float64)
     angles = torch.arange(len(table)).outer(speeds)
     table.zero_()
-    table[:, : 2 * waves] = K["amp"] * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
+    table[:, : 2 * waves] = _AMPLITUDE * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
     embeddings.token_type_embeddings.weight.zero_()
-    embeddings.word_embeddings.weight[:, : 2 * waves] *= K["word"]
+    embeddings.word_embeddings.weight[:, : 2 * waves] = 0  # Or they would blur the waves.
     count = 0
     for layer in model.bert.encoder.layer:
         attention = layer.attention.self
@@ -74,12 +75,6 @@ def look_at_neighbours(model: Any) -> None:
             blocks = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1)
             first = head * attention.attention_head_size
             part = slice(first, first + 2 * waves), slice(2 * waves)
-            attention.query.weight[part] += K["gain"] * torch.block_diag(*blocks.view(-1, 2, 2))
-            attention.key.weight[part] += K["gain"] * torch.eye(2 * waves)
+            attention.query.weight[part] += _GAIN * torch.block_diag(*blocks.view(-1, 2, 2))
+            attention.key.weight[part] += _GAIN * torch.eye(2 * waves)
             count += 1
-        if K["vo"]:
-            n = len(attention.value.weight)
-            basis = torch.linalg.qr(torch.randn(n, n))[0]
-            basis[:, : 2 * waves] = 0
-            attention.value.weight.copy_(abs(K["vo"]) ** 0.5 * basis)
-            layer.attention.output.dense.weight.copy_(K["vo"] / abs(K["vo"]) ** 0.5 * basis.T)

@@ -59,8 +59,9 @@ class Recipe:
 
 REFERENCE = Recipe()
 FAST = Recipe(
-    rate=3e-3,
-    muon_rate=4e-3,
+    rate=2e-3,
+    word_boost=5.0,
+    muon_rate=8e-3,
     warmup_share=0.02,
     decay_share=0.5,
     dropout=0.0,

@@ -40,6 +40,8 @@ def _read_file(path: str) -> dict[str, tuple[str, ...]]:
                 f"{path}, line {number}: expected a word, one tab and its morphs, but found "
                 f"{line.strip()[:60]!r}. Write it like 'walked<TAB>walk ed'."
             )
+        if all(len(field) > 2 and field[0] == field[-1] == '"' for field in fields):
+            fields = [field[1:-1].replace('""', '"') for field in fields]  # As spreadsheets quote
         word, morphs = fields[0].strip(" "), tuple(filter(None, fields[1].split(" ")))
         if "".join(morphs) != word:
             raise InputError(

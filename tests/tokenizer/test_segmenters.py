@@ -29,6 +29,7 @@ def segment(cache, dictionary=DICTIONARY, also=(), seed=0, workers=1, **options)
         "\ufeffwalked\twalk ed\r\n\r\n \r\nبها\tب ها".encode(),
         "walked\twalk  ed \t\t\nبها\tب ها\n\t\t\nwalked\twalk ed\n".encode(),
         "walked\twalk ed\r\nبها\tب ها\r\n".encode("utf-16"),
+        '"walked"\t"walk ed"\n"بها"\t"ب ها"\n'.encode(),
     ],
 )
 def test_a_lexicon_reads_the_same_however_it_was_saved(tmp_path, data):

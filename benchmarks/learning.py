@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=WORK, help="for the bins")
     parser.add_argument("--steps", type=int, nargs="+", default=list(TARGETS))
     parser.add_argument(
-        "--rates", type=float, nargs="+", default=[2e-3, 5e-3], help="to try beside the reference's"
+        "--rates", type=float, nargs="+", default=[1e-3, 2e-3], help="to try beside the reference's"
     )
     args = parser.parse_args()
     contest = Contest(args.data, args.work)

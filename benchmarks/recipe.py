@@ -21,6 +21,7 @@ TOKENS, STEP_TOKENS = 409_600, 2048
 UNDONE = {
     128: {
         "AdamW in place of Muon": {"muon_rate": None},
+        "word embeddings at the common rate": {"word_boost": 1.0},
         "no unigram bias": {"unigram_bias": False},
         "no neighbour heads": {"neighbour_heads": False},
         "the full softmax throughout": {"sampled_share": 0.0},

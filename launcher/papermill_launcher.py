@@ -5,15 +5,17 @@ papermill itself parses the arguments and does the work; `python -m papermill` i
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from papermill.cli import papermill
+from papermill import cli
 from papermill.exceptions import PapermillExecutionError
 
+from nawah_lib.pipeline.kernel import EncryptedKernel
 from nawah_lib.runs.paths import project_root
 
-_stock = papermill.callback
+_stock = cli.papermill.callback
 
 
 def _default_output(notebook: str) -> str:
@@ -46,5 +48,6 @@ def _launch(**options: Any) -> None:
 
 def main() -> None:
     """Run papermill's own command with the changed defaults."""
-    papermill.callback = _launch
-    papermill(prog_name="papermill")
+    cli.execute_notebook = partial(cli.execute_notebook, kernel_manager_class=EncryptedKernel)
+    cli.papermill.callback = _launch
+    cli.papermill(prog_name="papermill")

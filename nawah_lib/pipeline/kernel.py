@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import papermill
+import zmq
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
@@ -28,7 +29,16 @@ class NotebookError(InputError):
     """A notebook stopped before its end."""
 
 
-class _OwnKernel(AsyncKernelManager):
+class EncryptedKernel(AsyncKernelManager):
+    """Encrypts the traffic to a kernel where that is possible; otherwise ipykernel warns."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        if zmq.has("curve"):
+            self.transport_encryption = "auto"
+
+
+class _OwnKernel(EncryptedKernel):
     """Ignores the installed kernel specs, whose `python3` may be another environment's."""
 
     @property
@@ -37,6 +47,7 @@ class _OwnKernel(AsyncKernelManager):
             argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
             env={"NAWAH_ROOT": str(project_root()).replace("$", "$$")},
             language="python",
+            metadata={"supported_encryption": ["curve"]},
         )
 
 

@@ -115,7 +115,7 @@ def _read(settings: TokenizerSettings, normalizer: Normalizer | None) -> _Readin
                 "some and hold others out. Give it more text, apart from any in valid_corpora."
             )
     counters = {language: bpe.PreTokenCounter(normalizer) for language in sources}
-    with Progress("Counting to max_words at most", settings.max_words, "words") as progress:
+    with Progress("Counting (a short corpus ends sooner)", settings.max_words, "words") as progress:
         for words, texts in sampling.equal_words(streams, settings.max_words):
             for language, counter in counters.items():
                 counter.add(texts[language])

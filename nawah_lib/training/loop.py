@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,13 @@ def train(
     if found and first and start < job.steps:
         say(f"Going on from step {start:,} of {job.steps:,}.")
     read_steps = _GPU_READ_STEPS if job.device.type == "cuda" else 1
-    with Stepper(job) as stepper, Progress(label or "", job.steps, "steps", start) as progress:
+    with Stepper(job) as stepper, ExitStack() as stack:
         if first and eval_steps and not found:
             _evaluate(job, history)
         if first and on_record:
             on_record(history)
+        # Only now, so that the first evaluation is not taken for the first step's time.
+        progress = stack.enter_context(Progress(label or "", job.steps, "steps", start))
         job.model.train()
         losses, clock = [], time.perf_counter()
         for done in range(start + 1, job.steps + 1):

@@ -27,7 +27,7 @@ def test_with_no_output_path_it_writes_under_outputs_even_when_input_is_piped(pa
     before = source.read_bytes()
     done = papermill("04_pretrain.ipynb", "-p", "bench", "20", input="")
     assert done.returncode == 0 and "Timed 20 steps." in done.stdout
-    assert source.read_bytes() == before
+    assert source.read_bytes() == before and "WARNING" not in done.stderr
     (record,) = project.glob("outputs/papermill/04_pretrain-*.ipynb")
     assert "Timed 20 steps." in record.read_text()
 

@@ -95,15 +95,13 @@ def test_the_reference_optimiser_is_transformers_own(tiny):
     from transformers.trainer_pt_utils import get_parameter_names
 
     job = job_for(tiny, REFERENCE)
-    (optimizer,) = job.optimizers
+    groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
     decayed = set(get_parameter_names(job.bert, [torch.nn.LayerNorm], ["bias"]))
-    decay = {
-        id(p): group["weight_decay"] for group in optimizer.param_groups for p in group["params"]
-    }
+    decay = {id(p): group["weight_decay"] for group in groups for p in group["params"]}
     for name, parameter in job.bert.named_parameters():
         assert decay[id(parameter)] == (0.1 if name in decayed else 0), name
-    assert (optimizer.defaults["lr"], optimizer.defaults["betas"]) == (6e-4, (0.9, 0.95))
-    assert optimizer.defaults["fused"] and job.clip == 1 and not job.bf16
+    assert {(g["lr"], g["betas"], g["fused"]) for g in groups} == {(6e-4, (0.9, 0.95), True)}
+    assert job.clip == 1 and not job.bf16
 
 
 def test_the_reference_model_has_5993600_parameters():

@@ -54,7 +54,9 @@ def test_the_stage_resumes_and_gives_the_controls_the_memorys_time(settings, tex
     assert len(started) == 2 * 2 * 5 + 1
     table = read_csv(settings.folder / "ablation.csv")
     assert list(table.columns[:5]) == ["model", "memory", "seed", "loss", "seconds"]
-    assert len(table) == 2 * 3 * 2 * 2 and table.loss.nunique() == 20
+    assert len(table) == 2 * 3 * 2 * 2
+    losses = table.groupby("memory").loss.nunique()  # The full memory's runs serve both budgets.
+    assert losses.to_dict() == {"none": 8, "one_row": 8, "full": 4}
     timed = table[table.budget == "time"]
     assert set(zip(timed.memory, timed.steps, strict=True)) == {
         ("none", 6),

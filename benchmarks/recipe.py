@@ -16,14 +16,15 @@ from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
 from nawah_lib.training.loop import train
 
-TOKENS, STEP_TOKENS = 409_600, 2048
+TOKENS, STEP_TOKENS = 819_200, 2048
 # The length of a chunk -> what is undone -> how
 UNDONE = {
     128: {
         "AdamW in place of Muon": {"muon_rate": None},
         "word embeddings at the common rate": {"word_boost": 1.0},
         "no unigram bias": {"unigram_bias": False},
-        "no neighbour heads": {"neighbour_heads": False},
+        "no neighbour heads": {"neighbour_heads": False, "held_share": 0.0},
+        "the sinusoids free from the start": {"held_share": 0.0},
         "the full softmax throughout": {"sampled_share": 0.0},
         "dropout of 0.1": {"dropout": REFERENCE.dropout},
         "the reference's schedule": {"decay_share": None, "warmup_share": REFERENCE.warmup_share},

@@ -16,7 +16,7 @@ from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.encoder import Inject, encode
 from nawah_lib.pretrain.heldout import held_out_scores
 from nawah_lib.pretrain.masking import Ids, as_batch, mask_tokens
-from nawah_lib.pretrain.model import build_model, look_at_neighbours, start_at_unigrams
+from nawah_lib.pretrain.model import build_model, hold_waves, look_at_neighbours, start_at_unigrams
 from nawah_lib.pretrain.recipes import Phase, Recipe, choose_recipe
 from nawah_lib.pretrain.sampled import VocabularySampler
 from nawah_lib.pretrain.settings import PretrainSettings
@@ -82,14 +82,21 @@ class MaskedJob(Job):
         matrices = [
             p for p in self.bert.bert.encoder.parameters() if p.ndim == 2 and recipe.muon_rate
         ]
-        words = self.bert.get_input_embeddings().weight
-        taken = set(map(id, [words, *matrices]))
+        embeddings = self.bert.bert.embeddings
+        words, places = embeddings.word_embeddings.weight, embeddings.position_embeddings.weight
+        taken = set(map(id, [words, places, *matrices]))
         rest = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
-        optimizers: list[torch.optim.Optimizer] = [adamw(rest, recipe.rate, recipe.weight_decay)]
-        optimizers.append(adamw([words], recipe.word_boost * recipe.rate, recipe.weight_decay))
-        if recipe.muon_rate:
-            optimizers.append(Muon(matrices, recipe.muon_rate, recipe.weight_decay))
-        return optimizers
+        optimizer = adamw(rest, recipe.rate, recipe.weight_decay)
+        fading = 0.0 if recipe.neighbour_heads else recipe.weight_decay  # It would erase the waves.
+        for table, boost, decay in [
+            (words, recipe.word_boost, recipe.weight_decay),
+            (places, 1.0, fading),
+        ]:
+            group = {"params": [table], "lr": boost * recipe.rate, "weight_decay": decay}
+            optimizer.add_param_group(group)
+        if not recipe.muon_rate:
+            return [optimizer]
+        return [optimizer, Muon(matrices, recipe.muon_rate, recipe.weight_decay)]
 
     def _compiles(self) -> bool:
         settings = self.settings
@@ -108,6 +115,11 @@ class MaskedJob(Job):
 
     def rate(self, step: int) -> float:
         return self.recipe.rate_at(step, self.steps)
+
+    def update(self, step: int) -> None:
+        if step < int(self.recipe.held_share * self.steps):
+            hold_waves(self.bert)
+        super().update(step)
 
     def make_batch(self, corrupted: Ids, labels: Ids, static_rate: float | None = None) -> Batch:
         """Return a micro-batch, for training or evaluation."""

@@ -1,6 +1,7 @@
 """Build the stock BERT, and give it the fast recipe's head start."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ REFERENCE_VOCABULARY = 32_000
 REFERENCE_PARAMETERS = 5_993_600
 _POSITIONS = 2048
 _WAVES = 16  # Each takes two dimensions of the position embeddings.
-_OFFSETS = (-1, 1, -2, 2, -1, 1, -3, 3)  # Where the heads first look, in turn
+_OFFSETS = (-1, 1, -2, 2)  # Where the first heads look; later ones start on the whole text.
 _FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; quick waves tell near neighbours apart.
-_AMPLITUDE, _GAIN = 0.03, 2.0  # Of the waves, and of the query and key weights that read them
+_AMPLITUDE, _GAIN = 0.16, 1.2  # Of the waves, and of the query and key weights that read them
 
 
 def build_model(
@@ -51,30 +52,43 @@ def start_at_unigrams(model: Any, frequencies: NDArray[np.float64]) -> None:
     model.cls.predictions.bias.copy_(torch.from_numpy(logs - logs.mean()))
 
 
+def _wave_width(model: Any) -> int:
+    return 2 * min(_WAVES, model.config.hidden_size // 8)
+
+
 @torch.no_grad()
 def look_at_neighbours(model: Any) -> None:
-    """Start each head attending to a near neighbour, which BERT otherwise takes long to find.
+    """Start the first heads attending to near neighbours, which BERT otherwise takes long to find.
 
     Position embeddings get sinusoids in their first dimensions. Keys read these as they are, and
     queries read them turned on by the head's offset, so the score peaks at that offset.
     """
-    embeddings = model.bert.embeddings
+    embeddings, width = model.bert.embeddings, _wave_width(model)
     table = embeddings.position_embeddings.weight
-    waves = min(_WAVES, table.shape[1] // 8)
-    speeds = torch.logspace(math.log10(_FASTEST), math.log10(_SLOWEST), waves, dtype=torch.float64)
+    speeds = torch.logspace(
+        math.log10(_FASTEST), math.log10(_SLOWEST), width // 2, dtype=torch.float64
+    )
     angles = torch.arange(len(table)).outer(speeds)
     table.zero_()
-    table[:, : 2 * waves] = _AMPLITUDE * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
+    table[:, :width] = _AMPLITUDE * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
     embeddings.token_type_embeddings.weight.zero_()
-    embeddings.word_embeddings.weight[:, : 2 * waves] = 0  # Or they would blur the waves.
-    count = 0
-    for layer in model.bert.encoder.layer:
-        attention = layer.attention.self
-        for head in range(attention.num_attention_heads):
-            turn = speeds * _OFFSETS[count % len(_OFFSETS)]
-            blocks = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1)
-            first = head * attention.attention_head_size
-            part = slice(first, first + 2 * waves), slice(2 * waves)
-            attention.query.weight[part] += _GAIN * torch.block_diag(*blocks.view(-1, 2, 2))
-            attention.key.weight[part] += _GAIN * torch.eye(2 * waves)
-            count += 1
+    embeddings.word_embeddings.weight[:, :width] = 0
+    heads = product(model.bert.encoder.layer, range(model.config.num_attention_heads))
+    for offset, (layer, head) in zip(_OFFSETS, heads, strict=False):
+        attention, turn = layer.attention.self, speeds * offset
+        blocks = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1)
+        first = head * attention.attention_head_size
+        part = slice(first, first + width), slice(width)
+        attention.query.weight[part] += _GAIN * torch.block_diag(*blocks.view(-1, 2, 2))
+        attention.key.weight[part] += _GAIN * torch.eye(width)
+
+
+def hold_waves(model: Any) -> None:
+    """Clear the gradients that would move the sinusoids, or put words in their dimensions.
+
+    Word embeddings grow far faster than the model learns to use its neighbours. Left free, they
+    drown the sinusoids, and the model stays a bag of words for thousands of steps.
+    """
+    embeddings = model.bert.embeddings
+    for table in (embeddings.word_embeddings, embeddings.position_embeddings):
+        table.weight.grad[:, : _wave_width(model)] = 0

@@ -34,6 +34,7 @@ class Recipe:
     cpu_bf16: bool = False
     unigram_bias: bool = False
     neighbour_heads: bool = False
+    held_share: float = 0.0  # For how long the sinusoids that those heads read are held as they are
     sampled_share: float = 0.0
     sampled_ids: int = 2048
     short_share: float = 0.0
@@ -60,14 +61,15 @@ class Recipe:
 REFERENCE = Recipe()
 FAST = Recipe(
     rate=2e-3,
-    word_boost=5.0,
-    muon_rate=8e-3,
+    word_boost=3.0,
+    muon_rate=6e-3,
     warmup_share=0.02,
     decay_share=0.5,
     dropout=0.0,
     cpu_bf16=True,
     unigram_bias=True,
     neighbour_heads=True,
+    held_share=0.5,
     sampled_share=0.95,
     short_share=0.8,
 )

@@ -2,5 +2,5 @@ run_dir: outputs/wiki
 profile: wiki
 seq_len: 128
 chunks_per_step: 32
-max_steps: 4000
+max_steps: 3000
 holdout_chunks: 1024

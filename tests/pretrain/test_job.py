@@ -131,6 +131,19 @@ def test_new_heads_look_at_their_neighbours(tiny):
     assert first[0].diagonal(-1).mean() > 0.3 and first[1].diagonal(1).mean() > 0.3
 
 
+def test_the_sinusoids_are_held_for_half_of_the_run_and_then_set_free(tiny):
+    job = MaskedJob(tiny, make_data(tiny, open_bins(tiny)), 6)
+    embeddings, width = job.bert.bert.embeddings, tiny.hidden_size // 4
+    words, places = embeddings.word_embeddings.weight, embeddings.position_embeddings.weight
+    start = places.detach().clone()
+    with Stepper(job) as stepper:
+        for step in range(job.steps):
+            stepper.run(step)
+            held = step < job.steps // 2
+            assert torch.equal(places[:, :width], start[:, :width]) == held
+            assert bool(words[:, :width].any()) != held and places[:, width:].any()
+
+
 def test_the_sampled_softmax_estimates_the_full_sum():
     rng = np.random.default_rng(0)
     frequencies = 1 / np.arange(1, 3001)

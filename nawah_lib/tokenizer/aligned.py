@@ -6,11 +6,10 @@ The method is Jonas Knobloch's (github.com/jonasknobloch/mbpe).
 from collections.abc import Iterable, Mapping
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.bpe import Merge
 from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries
 from nawah_lib.tokenizer.merging import learn_pairs
 from nawah_lib.tokenizer.segment_options import hundredths
-from nawah_lib.tokenizer.words import ALPHABET, Words
+from nawah_lib.tokenizer.words import ALPHABET, Merge, Words
 
 
 def aligned_merges(

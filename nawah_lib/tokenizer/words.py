@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from nawah_lib.runs.errors import InputError
 
+Merge = tuple[str, str]
+
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = _PRINTABLE + sorted(set(range(256)) - set(_PRINTABLE))
 ALPHABET = [*map(chr, _PRINTABLE), *map(chr, range(256, 512 - len(_PRINTABLE)))]

@@ -61,22 +61,27 @@ def headline(table: "pd.DataFrame") -> dict[str, float]:
     }
 
 
+def _verdict(row: Any, majority: float) -> str:
+    if row.gain_high < 0:
+        return "pretraining hurts."
+    if row.gain_low <= 0:
+        return "this test shows no effect of pretraining."
+    if row.accuracy_low <= majority:
+        return "it beats that one, but is not shown to beat the majority class."
+    return "pretraining helps."
+
+
 def conclusion(table: "pd.DataFrame") -> str:
     """Say, a line for each test, how the model did and whether pretraining is seen to help."""
     lines = []
     for name, _, rows in panels(table):
         method = _best_method(rows)
         row = rows.loc[method]
-        verdict = "helps" if row.gain_low > 0 else "hurts" if row.gain_high < 0 else ""
         lines.append(
             f"{name}: the {METHODS[method].lower()} gets {row.accuracy:.1%} right, TF-IDF "
             f"{rows.accuracy['tfidf']:.1%} and the majority class {rows.accuracy['majority']:.1%}. "
             f"The gain over the untrained model is {with_interval(row, 'gain')} points, so "
-            + (
-                f"pretraining {verdict}."
-                if verdict
-                else "this test shows no effect of pretraining."
-            )
+            + _verdict(row, rows.accuracy["majority"])
         )
     return "\n".join(lines)
 

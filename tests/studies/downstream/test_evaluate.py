@@ -108,6 +108,7 @@ def test_every_method_is_scored_within_and_across_languages(scored):
             assert ours.gain == pytest.approx(ours.accuracy - untrained.accuracy, abs=1e-5)
     assert "toy, Arabic → English: the fine-tune gets 100.0% right" in conclusion(table)
     assert "pretraining helps" in conclusion(table)
+    assert "pretraining helps" not in conclusion(table.assign(accuracy_low=0.5))
     assert list(headline(table).values()) == [1.0, 1.0]
     assert (folder / "out" / "downstream.png").read_bytes().startswith(b"\x89PNG")
     assert stock_accuracy(folder / "saved" / "toy-ar", folder / "toy-en-test.csv") == 1.0

@@ -23,17 +23,18 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
     parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/learning"))
     parser.add_argument("--model", choices=["causal", "masked"], default="causal")
-    parser.add_argument("--steps", type=int, default=800, help="of the full memory")
+    parser.add_argument("--steps", type=int, help="of the full memory (default: the profile's)")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--resume", type=Path, help="keep finished runs in this folder")
     args = parser.parse_args()
     folder = prepare(args.data, args.work / "data")
-    settings = NGramSettings(**yaml.safe_load(PROFILE.read_text())).replace(
+    profile = NGramSettings(**yaml.safe_load(PROFILE.read_text()))
+    settings = profile.replace(
         bins={language: folder / f"{language}-train.bin" for language in LANGUAGES},
         tokenizer_dir=folder / "tokenizer",
         models=args.model,
         budgets="time",
-        max_steps=args.steps,
+        max_steps=args.steps or profile.max_steps,
         seeds=args.seeds,
     )
     valid = {language: open_tokens(folder / f"{language}-valid.bin") for language in LANGUAGES}
@@ -41,7 +42,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         runs, _ = Ablation(settings, text, args.resume or Path(scratch)).run()
     print(runs.to_string(index=False))
-    print(conclude(runs, args.steps / text.steps_per_pass))
+    print(conclude(runs, settings.max_steps / text.steps_per_pass))
     arms, rows = summarise(runs).set_index("memory"), []
     for gain in compare(runs).itertuples():
         full, control = arms.loc["full"], arms.loc[gain.control]

@@ -23,6 +23,7 @@ PACKAGES = (
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
 )
 _IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
+_IN_LIBRARY = "$NAWAH/"  # Stands for nawah_lib, which holds the embedded sample.
 
 Pattern = str | os.PathLike[str]
 Inputs = Mapping[str, Pattern | Sequence[Pattern]]
@@ -90,10 +91,22 @@ def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
     return described
 
 
+def _marks(run_dir: Path) -> dict[str, Path]:
+    return {_IN_RUN: run_dir, _IN_LIBRARY: Path(__file__).parents[1]}
+
+
 def _stored(pattern: str, run_dir: Path) -> str:
-    if not is_remote(pattern) and Path(pattern).is_relative_to(run_dir):
-        return _IN_RUN + Path(pattern).relative_to(run_dir).as_posix()
+    for mark, folder in _marks(run_dir).items():
+        if not is_remote(pattern) and Path(pattern).is_relative_to(folder):
+            return mark + Path(pattern).relative_to(folder).as_posix()
     return portable(pattern)
+
+
+def _restored(pattern: str, run_dir: Path) -> str:
+    for mark, folder in _marks(run_dir).items():
+        if pattern.startswith(mark):
+            return f"{folder}/{pattern.removeprefix(mark)}"
+    return pattern
 
 
 def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -127,7 +140,7 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
     run_dir = manifest.folder.parent
     reasons = settings.differences(manifest.settings) if settings else []
     for name, old in manifest.inputs.items():
-        patterns = [p.replace(_IN_RUN, f"{run_dir}/", 1) for p in old["patterns"]]
+        patterns = [_restored(pattern, run_dir) for pattern in old["patterns"]]
         try:
             with relative_to(project_root()):
                 reasons += changed_inputs({name: old}, describe_inputs({name: patterns}, run_dir))

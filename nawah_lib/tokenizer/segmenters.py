@@ -7,6 +7,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError, atomic_folder, read_versioned_json, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import cores
+from nawah_lib.runs.paths import portable
 from nawah_lib.runs.progress import Progress, say
 from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
 from nawah_lib.tokenizer.morphs import Costs, cut_words, learn_morphs
@@ -42,7 +43,7 @@ class Segmenter:
         ]
         folder = self._cache / f"morfessor-{fingerprint_value(made_from)}"
         if cached := _read_cache(folder):
-            say(f"Using the segmentation in {folder}.")
+            say(f"Using the segmentation in {portable(folder)}.")
         costs, lexicon = cached or self._learn(dictionary, folder)
         return {**cut_words(also, costs), **lexicon, **self.annotations}
 

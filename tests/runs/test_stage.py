@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest, stale_reasons
 from nawah_lib.runs.settings import StageSettings
@@ -83,6 +84,15 @@ def test_two_runs_cannot_share_a_folder(source):
         pytest.raises(InputError, match="another run"),
     ):
         build(source)
+
+
+def test_the_embedded_sample_is_recorded_without_the_place_of_the_install(tmp_path):
+    with open_stage(Copy(run_dir=tmp_path), {"text": sample_corpora()["en"]}) as stage:
+        manifest = stage.finish({})
+    assert manifest.inputs["text"]["patterns"] == ["$NAWAH/corpus/sample/en.jsonl"]
+    assert not stale_reasons(manifest)
+    manifest.inputs["text"]["fingerprint"] = "of another release"
+    assert stale_reasons(manifest) == ["its input text changed"]
 
 
 def test_a_moved_run_stays_fresh(source, tmp_path):

@@ -51,7 +51,7 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def report(name: str, rows: Sequence[Row]) -> None:
     """Print the rows, and write them to `results/<name>.csv`."""
-    table = []
+    table, machine = [], f"{cores()} core{'s' * (cores() > 1)} of {processor()}"
     for row in rows:
         verdict = f" (target {row.target}, met: {row.met})" if row.target else ""
         print(
@@ -61,5 +61,5 @@ def report(name: str, rows: Sequence[Row]) -> None:
         record = {k: v for k, v in asdict(row).items() if k not in ("at_least", "at_most")}
         record |= {"ours": float(f"{row.ours:.5g}"), "theirs": float(f"{row.theirs:.5g}")}
         record |= {"ratio": float(f"{row.ratio:.4g}"), "target": row.target, "met": row.met}
-        table.append(record | {"machine": f"{cores()} cores of {processor()}"})
+        table.append(record | {"machine": machine})
     write_csv(RESULTS / f"{name}.csv", table)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.release
 
 PIP = "python -m pip --quiet"
 OFFLINE = "--no-deps --no-index --no-build-isolation"
-TIMINGS = re.compile(r"second|memory_gib|_per_s$")
+TIMINGS = re.compile(r"second|time_ratio|memory_gib|_per_s$")
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +84,9 @@ def test_two_runs_with_one_seed_give_identical_csvs(smoke, second_run, stage):
 def untimed(path):
     """Return a CSV's text without its timings, and without rows that depend on a time limit."""
     table = pd.read_csv(path, dtype=str, keep_default_na=False)
-    timed = table.apply(lambda column: column.str.contains("equal.time")).any(axis="columns")
-    return table.loc[~timed, [name for name in table if not TIMINGS.search(name)]].to_csv()
+    if "budget" in table:
+        table = table[table.budget != "time"]
+    return table[[name for name in table if not TIMINGS.search(name)]].to_csv()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

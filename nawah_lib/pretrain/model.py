@@ -87,7 +87,7 @@ def hold_waves(model: Any) -> None:
     """Clear the gradients that would move the sinusoids, or put words in their dimensions.
 
     Word embeddings grow far faster than the model learns to use its neighbours. Left free, they
-    drown the sinusoids, and the model stays a bag of words for thousands of steps.
+    can drown the sinusoids, and then the model stays a bag of words for thousands of steps.
     """
     embeddings = model.bert.embeddings
     for table in (embeddings.word_embeddings, embeddings.position_embeddings):

@@ -62,6 +62,8 @@ def _bench_data(settings: PretrainSettings) -> tuple[Data, str]:
 
 def _time_steps(job: MaskedJob, steps: int, speak: bool) -> float:
     job.model.train()
+    if speak:
+        say(f"Trying one micro-batch of {job.micro_batch} × {job.settings.seq_len:,} tokens.")
     with Stepper(job) as stepper:
         if job.compiled:
             stepper.rehearse()

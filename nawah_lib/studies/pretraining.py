@@ -165,7 +165,8 @@ def conclusion(manifest: Manifest) -> str:
         name, verb = language_name(str(language)), "fell" if last.loss < first.loss else "rose"
         sentence = f"{name} held-out loss {verb} from {first.loss:.2f} to {last.loss:.2f}"
         if last.loss > best.loss + 0.05:
-            sentence += f"; it was lowest at step {best.step:,}, so more text would help"
+            sentence += f"; it was lowest at step {best.step:,}"
+            sentence += ", so more text would help" if metrics["passes"] > 1 else ""
         sentences.append(f"{sentence}.")
     if "downstream.csv" in manifest.outputs:
         sentences.append(downstream.conclusion(read_csv(manifest.folder / "downstream.csv")))

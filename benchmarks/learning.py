@@ -5,7 +5,6 @@ The baselines take hours, and their losses do not depend on the machine. So thos
 Delete that file to train them afresh.
 """
 
-import argparse
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 
 from benchmarks.baseline import REFERENCE_RATE, VOCABULARY, reference_order, train_baseline
 from benchmarks.harness import Row, report
-from benchmarks.learning_data import LANGUAGES, WORK, prepare, pretrain_settings
+from benchmarks.learning_data import LANGUAGES, data_parser, prepare, pretrain_settings
 from nawah_lib.pretrain.data import Vocabulary, make_data, open_bins
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.pretrain.job import MaskedJob
@@ -85,9 +84,7 @@ class Contest:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
-    parser.add_argument("--work", type=Path, default=WORK, help="for the bins")
+    parser = data_parser(__doc__)
     parser.add_argument("--steps", type=int, nargs="+", default=list(TARGETS))
     parser.add_argument(
         "--rates", type=float, nargs="+", default=[1e-3, 2e-3], help="to try beside the reference's"

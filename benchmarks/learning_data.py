@@ -4,6 +4,7 @@ The tokenizer is a plain `BpeTrainer` run that owes nothing to our own stages, s
 baseline losses stay valid while those change.
 """
 
+import argparse
 import gzip
 import json
 from pathlib import Path
@@ -29,6 +30,14 @@ O200K = (
     f"{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+
+def data_parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser with the options that every benchmark on these token files takes."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
+    parser.add_argument("--work", type=Path, default=WORK, help="for the bins")
+    return parser
 
 
 def _texts(data: Path, language: str, split: str) -> list[str]:

@@ -1,13 +1,12 @@
 """Held-out loss with the n-gram memory and with its two controls, at equal training time."""
 
-import argparse
 import tempfile
 from pathlib import Path
 
 import yaml
 
 from benchmarks.harness import RESULTS, Row, report
-from benchmarks.learning_data import LANGUAGES, prepare
+from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.pretrain.data import open_bins
 from nawah_lib.studies.ablation.arms import Ablation
@@ -19,9 +18,7 @@ PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
-    parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/learning"))
+    parser = data_parser(__doc__)
     parser.add_argument("--model", choices=["causal", "masked"], default="causal")
     parser.add_argument("--steps", type=int, help="of the full memory (default: the profile's)")
     parser.add_argument("--seeds", type=int, default=3)

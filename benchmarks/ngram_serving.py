@@ -1,6 +1,5 @@
 """How much of a 4 GiB table file a process holds while it serves from it."""
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.harness import Row, report
-from benchmarks.learning_data import LANGUAGES, prepare
+from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib import ngram
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.tokenizer.folder import load_tokenizer
@@ -52,9 +51,7 @@ def private_mib() -> float:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
-    parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/learning"))
+    parser = data_parser(__doc__)
     args = parser.parse_args()
     data = prepare(args.data, args.work / "data")
     text = [np.fromfile(data / f"{code}-valid.bin", "<u2", 64 * PIECE) for code in LANGUAGES]

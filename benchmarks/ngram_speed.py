@@ -1,15 +1,13 @@
 """The speed of n-gram addressing, and what the memory and its size add to a training step."""
 
-import argparse
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from benchmarks.harness import Row, report
-from benchmarks.learning_data import LANGUAGES, prepare
+from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib.ngram import NGramLayout, ngram_row_indices
 from nawah_lib.pretrain.data import make_data, open_bins
 from nawah_lib.pretrain.job import MaskedJob
@@ -51,9 +49,7 @@ def addressing(ids: torch.Tensor) -> Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
-    parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/learning"))
+    parser = data_parser(__doc__)
     args = parser.parse_args()
     folder = prepare(args.data, args.work / "data")
     bins = {language: folder / f"{language}-train.bin" for language in LANGUAGES}

@@ -3,14 +3,12 @@
 Runs are judged on held-out chunks of the training text, never on the valid files.
 """
 
-import argparse
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from benchmarks.harness import Row, report
 from benchmarks.learning import Contest, masked_loss
-from benchmarks.learning_data import WORK
+from benchmarks.learning_data import data_parser
 from nawah_lib.pretrain.data import make_data, open_bins
 from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
@@ -47,9 +45,7 @@ def run(contest: Contest, length: int, change: dict) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
-    parser.add_argument("--work", type=Path, default=WORK, help="for the bins")
+    parser = data_parser(__doc__)
     args = parser.parse_args()
     contest, rows = Contest(args.data, args.work), []
     for length, changes in UNDONE.items():

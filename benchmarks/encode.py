@@ -19,12 +19,12 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Row, report
-from nawah_lib.bins.settings import BinsSettings
-from nawah_lib.bins.stage import build_bins, tokenizer_folder
 from nawah_lib.runs.machine import cores
+from nawah_lib.stages.bins.settings import BinsSettings
+from nawah_lib.stages.bins.stage import build_bins, tokenizer_folder
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import load_tokenizer
-from nawah_lib.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer.stage import build_tokenizer
 
 REPEATS = 3
 Corpus = dict[str, list[str]]

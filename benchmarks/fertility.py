@@ -9,10 +9,10 @@ import yaml
 from benchmarks.harness import Row, report
 from nawah_lib.corpus.read import documents
 from nawah_lib.runs.figures import language_name
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.fertility import fertility_table
 from nawah_lib.tokenizer.folder import load_tokenizer
-from nawah_lib.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer.stage import build_tokenizer
 
 LIMIT = 1.56
 LANGUAGES = ("ar", "en")

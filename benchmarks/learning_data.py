@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from nawah_lib.pretrain.settings import PretrainSettings
 from nawah_lib.runs.files import atomic_folder
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 WORK = Path(__file__).resolve().parents[1] / "outputs" / "benchmarks" / "learning"
 LANGUAGES = ("ar", "en")

@@ -9,10 +9,9 @@ from benchmarks.harness import RESULTS, Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.pretrain.data import open_bins
-from nawah_lib.studies.ablation.arms import Ablation
-from nawah_lib.studies.ablation.conclusion import NAMES, WORTHWHILE, compare, conclude, summarise
-from nawah_lib.studies.ablation.settings import NGramSettings
-from nawah_lib.studies.ablation.text import StudyText
+from nawah_lib.stages.ngram.ablation import Ablation, StudyText
+from nawah_lib.stages.ngram.results import NAMES, WORTHWHILE, compare, conclude, summarise
+from nawah_lib.stages.ngram.settings import NGramSettings
 
 PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
 

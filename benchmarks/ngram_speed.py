@@ -12,8 +12,8 @@ from nawah_lib.ngram import NGramLayout, ngram_row_indices
 from nawah_lib.pretrain.data import make_data, open_bins
 from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.pretrain.memory import MemoryJob, canonical_ids, memory_config
-from nawah_lib.pretrain.settings import PretrainSettings
-from nawah_lib.studies.ablation.arms import step_seconds
+from nawah_lib.stages.ngram.ablation import step_seconds
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 TOKENS, REPEATS, STEPS = 1_000_000, 5, 24
 

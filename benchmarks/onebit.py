@@ -72,9 +72,9 @@ def packed_steps(path):
     from nawah_lib.onebit.data import Example, Examples
     from nawah_lib.onebit.finetune import LoraJob
     from nawah_lib.onebit.model import build_model
-    from nawah_lib.onebit.settings import FinetuneSettings
     from nawah_lib.onebit.vocabulary import Vocabulary
-    from nawah_lib.training.stepper import Stepper
+    from nawah_lib.stages.lora_probe.settings import FinetuneSettings
+    from nawah_lib.training.loop import Stepper
 
     file = open_model(path)
     vocabulary = Vocabulary(file)

@@ -13,9 +13,9 @@ from statistics import median
 import numpy as np
 
 from benchmarks.harness import Row, apart, report
+from nawah_lib.bins.cuts import SplitOptions
 from nawah_lib.bins.index import bin_path, idx_path, write_index
 from nawah_lib.bins.shards import split_dataset
-from nawah_lib.bins.split_settings import SplitOptions
 from nawah_lib.runs.machine import peak_memory_gib
 
 TOKENS, SEQUENCES, SHARDS = 2**30, 10_000_000, 8

@@ -50,8 +50,8 @@ def matrix_peak(precision: str) -> float:
 def fast(precision: str) -> dict[str, Any]:
     import tempfile
 
-    from nawah_lib.pretrain.bench import measure
-    from nawah_lib.pretrain.settings import PretrainSettings
+    from nawah_lib.stages.pretrain.bench import measure
+    from nawah_lib.stages.pretrain.settings import PretrainSettings
 
     shape = {"seq_len": LENGTH, "chunks_per_step": CHUNKS, "device": "cpu"}
     steps = FAST_STEPS if precision == "auto" else FAST_STEPS // 3

@@ -20,7 +20,7 @@ from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import remove
 from nawah_lib.runs.machine import peak_memory_gib
-from nawah_lib.studies.tables.settings import GRID_SIZES, TablesSettings
+from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
 from nawah_lib.tokenizer.bpe import PreTokenCounter, pre_tokenizer
 from nawah_lib.tokenizer.dictionary import read_dictionary, write_dictionary
 
@@ -51,7 +51,7 @@ def segment(settings: TablesSettings) -> None:
 
 
 def tabulate(settings: TablesSettings) -> float:
-    from nawah_lib.studies.tables.stage import build_tables
+    from nawah_lib.stages.tables.stage import build_tables
 
     build_tables(settings)
     return peak_memory_gib()

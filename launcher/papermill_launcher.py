@@ -13,7 +13,7 @@ from papermill import cli
 from papermill.exceptions import PapermillExecutionError
 
 from nawah_lib.pipeline.kernel import EncryptedKernel
-from nawah_lib.runs.paths import project_root
+from nawah_lib.runs.files import project_root
 
 _stock = cli.papermill.callback
 

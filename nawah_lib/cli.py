@@ -10,20 +10,20 @@ from collections.abc import Sequence
 # Command -> (its module in nawah_lib, its line of help). The module defines
 # `add_<command>_arguments(parser)` and `run_<command>(args) -> exit status`.
 COMMANDS = {
-    "run": ("pipeline.commands", "run notebooks and write the run's report"),
-    "status": ("pipeline.commands", "show which stages are done, stale or missing, and why"),
-    "report": ("pipeline.commands", "write one run's HTML report, or compare several runs"),
-    "init": ("pipeline.commands", "copy the notebooks and params into a folder"),
-    "pretrain": ("pipeline.pretrain_command", "pretrain or bench the BERT, also under torchrun"),
-    "evaluate": ("studies.downstream.commands", "score an encoder on labelled tasks"),
-    "compare": ("pipeline.compare", "compare a plain tokenizer with an aligned one"),
-    "split": ("bins.commands", "split a Megatron .bin/.idx pair into shards"),
-    "merge": ("bins.commands", "join Megatron datasets into one"),
-    "verify": ("bins.commands", "check Megatron datasets"),
-    "probe": ("onebit.commands", "show that gradients reach a LoRA pair through a 1-bit model"),
-    "adapter": ("onebit.commands", "make a LoRA adapter for a 1-bit GGUF model"),
-    "finetune": ("onebit.commands", "fine-tune a LoRA adapter through a 1-bit model"),
-    "tables": ("pipeline.tables_command", "build the aligned tokenizers and their five tables"),
+    "run": ("commands.runs", "run notebooks and write the run's report"),
+    "status": ("commands.runs", "show which stages are done, stale or missing, and why"),
+    "report": ("commands.runs", "write one run's HTML report, or compare several runs"),
+    "init": ("commands.runs", "copy the notebooks and params into a folder"),
+    "pretrain": ("commands.pretrain", "pretrain or bench the BERT, also under torchrun"),
+    "evaluate": ("commands.evaluate", "score an encoder on labelled tasks"),
+    "compare": ("commands.experiments", "compare a plain tokenizer with an aligned one"),
+    "split": ("commands.shards", "split a Megatron .bin/.idx pair into shards"),
+    "merge": ("commands.shards", "join Megatron datasets into one"),
+    "verify": ("commands.shards", "check Megatron datasets"),
+    "probe": ("commands.onebit", "show that gradients reach a LoRA pair through a 1-bit model"),
+    "adapter": ("commands.onebit", "make a LoRA adapter for a 1-bit GGUF model"),
+    "finetune": ("commands.onebit", "fine-tune a LoRA adapter through a 1-bit model"),
+    "tables": ("commands.tables", "build the aligned tokenizers and their five tables"),
 }
 
 

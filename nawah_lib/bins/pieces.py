@@ -1,15 +1,16 @@
-"""The unit of work, a task, and what it gives: pieces of encoded text that outlive a crash.
+"""Pieces of encoded text, which outlive a crash, and joining them into a .bin and .idx.
 
 Tasks and pieces follow from the corpus and the settings alone, never from the workers, so the
 bins are the same bytes however the work was shared out or interrupted.
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
 import safetensors.numpy
@@ -17,9 +18,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from nawah_lib.bins.encoder import Recipe, encode
+from nawah_lib.bins.index import bin_path, write_index
 from nawah_lib.corpus.characters import count_characters
-from nawah_lib.corpus.faults import Fault, Reason
-from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.options import Fault, ReadOptions, Reason
 from nawah_lib.corpus.spans import Span, divide, span_texts, survey
 from nawah_lib.runs.files import atomic_path
 
@@ -145,3 +146,97 @@ def _next_piece(job: Job, records: Iterator[tuple[int, bytes | Fault]]) -> Piece
         examples=examples,
         last=last,
     )
+
+
+@dataclass
+class Tally:
+    """What went into a language's bin, and what did not."""
+
+    lengths: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    tokens: int = 0
+    text_bytes: int = 0
+    drops: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)  # reason -> its first place and cause
+    characters: Counter[int] = field(default_factory=Counter)
+
+
+class Seen:
+    """A set of 16-byte digests that takes 16 bytes for each, as sorted runs of doubling size."""
+
+    def __init__(self) -> None:
+        self._runs: list[NDArray[np.bytes_]] = []
+
+    def add(self, digests: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """Add digests, and return which of them came for the first time."""
+        values, places = np.unique(digests.view("S16"), return_index=True)
+        for run in self._runs:
+            new = run.take(run.searchsorted(values), mode="clip") != values
+            values, places = values[new], places[new]
+        while self._runs and len(self._runs[-1]) <= 2 * len(values):
+            values = np.sort(np.concatenate([self._runs.pop(), values]), kind="stable")
+        self._runs += [values] if len(values) else []
+        first = np.zeros(len(digests) // 16, bool)
+        first[places] = True
+        return first
+
+
+def assemble(
+    pieces: Iterable[tuple[Task, Piece]], prefix: Path, job: Job, max_tokens: int
+) -> Tally:
+    """Write `prefix.bin` and `prefix.idx`, with exactly `max_tokens` tokens if there are more.
+
+    Raises InputError at a fault that is not to be skipped.
+    """
+    tally, seen, lengths = Tally(), Seen(), [np.empty(0, np.int32)]
+    with atomic_path(bin_path(prefix), durable=False) as partial, partial.open("wb") as file:
+        for task, piece in pieces:
+            fresh = seen.add(piece.digests) if job.digests else np.ones(len(piece.lengths), bool)
+            kept = piece.lengths * fresh
+            ends = tally.tokens + np.cumsum(kept, dtype=np.int64)
+            # The documents up to the one that reaches the limit; nothing after it counts.
+            used = int(ends.searchsorted(max_tokens)) + 1 if max_tokens else len(kept) + 1
+            _count_faults(tally, task, piece, used, job.options.on_error)
+            tally.drops += Counter(
+                empty=int((piece.lengths[:used] == 0).sum()),
+                duplicate=int((kept != piece.lengths)[:used].sum()),
+            )
+            tally.characters.update(dict(piece.characters.tolist()))
+            tally.text_bytes += int(piece.sizes[:used][kept[:used] > 0].sum())
+            tokens = piece.tokens if fresh.all() else piece.tokens[fresh.repeat(piece.lengths)]
+            lengths.append(kept[:used][kept[:used] > 0])
+            tally.tokens += file.write(tokens[: lengths[-1].sum()].data) // tokens.itemsize
+            if used <= len(kept):
+                break
+        tally.lengths = np.concatenate(lengths)
+        if max_tokens and tally.tokens > max_tokens:
+            _cut(file, tally, max_tokens, job.recipe)
+    write_index(prefix, job.recipe.dtype, tally.lengths)
+    return tally
+
+
+def _count_faults(tally: Tally, task: Task, piece: Piece, used: int, on_error: str) -> None:
+    """Count the faults that come before the piece's document number `used`, from 1."""
+    reached = piece.faults[piece.faults[:, 0] < used, 1]
+    for number, count in zip(*np.unique(reached, return_counts=True), strict=True):
+        reason = REASONS[number]
+        tally.drops[reason] += int(count)
+        if reason != "empty" and reason not in tally.examples:
+            place, fault = piece.examples[reason]
+            fault = task[place].placed(fault)
+            if fault.stops(on_error):
+                raise fault.refusal(task[place].location)
+            tally.examples[reason] = fault.describe(task[place].location)
+
+
+def _cut(file: BinaryIO, tally: Tally, max_tokens: int, recipe: Recipe) -> None:
+    """Shorten the last document so that the bin has `max_tokens` tokens and still ends in EOS."""
+    tally.lengths[-1] -= tally.tokens - max_tokens
+    tally.tokens = max_tokens
+    ending = [recipe.eos]
+    if tally.lengths[-1] == 1:
+        # BOS and EOS need two places, so the document before gives up its last token.
+        tally.lengths[-2:] += (-1, 1)
+        ending = [recipe.eos, recipe.bos, recipe.eos]
+    file.seek((max_tokens - len(ending)) * recipe.dtype.itemsize)
+    file.write(np.array(ending, recipe.dtype).data)
+    file.truncate()

@@ -1,20 +1,203 @@
-"""Split a Megatron dataset into shards, and merge datasets into one."""
+"""Split a Megatron dataset into shards and merge datasets, by copies that can be resumed."""
 
+import errno
 import os
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from pathlib import Path
 
-from nawah_lib.bins.copying import Output, piece_path, write_pieces
-from nawah_lib.bins.cuts import Span, plan_shards
-from nawah_lib.bins.index import Index, bin_path, idx_path, read_index
-from nawah_lib.bins.provenance import is_provenance, provenance_path, read_provenance
-from nawah_lib.bins.split_settings import SplitOptions
+import numpy as np
+from numpy.typing import NDArray
+
+from nawah_lib.bins.cuts import Span, SplitOptions, plan_shards
+from nawah_lib.bins.index import MAGIC, Index, bin_path, blocks, idx_path, read_index, write_fields
+from nawah_lib.bins.tokens import Provenance, is_provenance, provenance_path, read_provenance
+from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import explain_disk_errors, folder_lock, remove
 from nawah_lib.runs.fingerprint import fingerprint_value
-from nawah_lib.runs.machine import GIB
-from nawah_lib.runs.progress import say
+from nawah_lib.runs.machine import GIB, cores, require_disk
+
+MIB = 1 << 20
+_STEP = 64 * MIB  # bytes between two looks at whether to stop
+_MAX_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Output:
+    """A dataset to write: spans of one token type, end to end."""
+
+    name: str
+    spans: Sequence[Span]
+    tokenizer: str | None  # the fingerprint for its sidecar; None writes no sidecar
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.spans[0].index.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(span.bytes) for span in self.spans)
+
+    @property
+    def suffixes(self) -> list[str]:
+        """Its files, with the .idx last: once that is there, the dataset is whole."""
+        return [".bin", ".idx"] if self.tokenizer is None else [".bin", ".json", ".idx"]
+
+    def summary(self) -> dict[str, str | int]:
+        """Return its row of `shards.csv`."""
+        return {
+            "shard": self.name,
+            "sequences": sum(len(span.sequences) for span in self.spans),
+            "documents": sum(span.documents for span in self.spans),
+            "tokens": self.nbytes // self.dtype.itemsize,
+            "bytes": self.nbytes,
+        }
+
+
+def piece_path(work: Path, name: str, suffix: str) -> Path:
+    """Return where a file is kept until all are done, under a name that no reader takes."""
+    return work / f"{name}{suffix}.partial"
+
+
+def write_pieces(outputs: Sequence[Output], work: Path) -> None:
+    """Write every file of `outputs` into `work`, going on from what the same plan left there."""
+    kept = [piece.stat() for piece in work.iterdir()]
+    if done := sum(stat.st_size for stat in kept):
+        say(f"Going on from the {done:,} bytes that an earlier run copied.")
+    sources = {span.index.prefix for output in outputs for span in output.spans}
+    wanted = [path(prefix).stat() for prefix in sources for path in (bin_path, idx_path)]
+    require_disk(work, _stored_bytes(wanted) - _stored_bytes(kept), "the copy")
+    total = sum(output.nbytes for output in outputs)
+    stop, lock = threading.Event(), threading.Lock()
+    copied = min(done, total)
+
+    def write(output: Output, suffix: str) -> None:
+        nonlocal copied
+        path = piece_path(work, output.name, suffix)
+        if suffix == ".idx":
+            _write_index(output, path)
+        elif suffix == ".json":
+            tokens = output.nbytes // output.dtype.itemsize
+            record = Provenance(tokens, output.tokenizer or "", output.dtype.name)
+            path.write_text(record.to_json(), encoding="utf-8")
+        else:
+            for count in _copy_tokens(output, path):
+                with lock:
+                    copied = min(copied + count, total)
+                    progress.advance(copied // MIB - progress.done)
+                if stop.is_set():
+                    return
+
+    with (
+        Progress("Copying", total // MIB, "MiB", copied // MIB) as progress,
+        ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as pool,
+    ):
+        try:
+            jobs = [pool.submit(write, one, suffix) for one in outputs for suffix in one.suffixes]
+            for job in as_completed(jobs):
+                job.result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _stored_bytes(files: Iterable[os.stat_result]) -> int:
+    """Return the room that files take; the holes of a sparse one take none."""
+    return sum(min(stat.st_size, stat.st_blocks * 512) for stat in files)
+
+
+def _write_index(output: Output, path: Path) -> None:
+    if path.exists():
+        with path.open("rb") as earlier:
+            if earlier.read(len(MAGIC)) == MAGIC:  # the header is written last
+                return
+    spans = output.spans
+
+    def per_sequence(field: str) -> Iterator[NDArray]:
+        for span in spans:
+            if column := getattr(span.index, field):
+                yield from blocks(column, span.sequences.start, span.sequences.stop)
+
+    def offsets() -> Iterator[NDArray]:
+        end = 0
+        for span in spans:
+            shift = end - span.bytes.start
+            for block in blocks(span.index.offsets, span.sequences.start, span.sequences.stop):
+                yield np.add(block, shift, out=block)
+            end += len(span.bytes)
+
+    def boundaries() -> Iterator[NDArray]:
+        end = 0
+        yield np.array([0])
+        for span in spans:
+            for block in blocks(span.index.boundaries, span.inner.start, span.inner.stop):
+                yield np.add(block, end - span.sequences.start, out=block)
+            end += len(span.sequences)
+            yield np.array([end])
+
+    with path.open("wb") as file:
+        write_fields(
+            file,
+            output.dtype,
+            lengths=per_sequence("lengths"),
+            offsets=offsets(),
+            boundaries=boundaries(),
+            modes=per_sequence("modes"),
+        )
+
+
+def _copy_tokens(output: Output, path: Path) -> Iterator[int]:
+    """Copy the spans' bytes that `path` still lacks, and yield how many each step covered.
+
+    The file only ever grows at its end, so its size says how far an earlier run came.
+    """
+    path.touch()
+    with path.open("r+b", buffering=0) as target:
+        done, end = path.stat().st_size, 0
+        for span in output.spans:
+            source_path, wanted = bin_path(span.index.prefix), span.bytes
+            shift, end = wanted.start - end, end + len(wanted)
+            with source_path.open("rb", buffering=0) as source:
+                if os.fstat(source.fileno()).st_size != span.index.nbytes:
+                    raise InputError(f"{source_path}: it changed during the copy. Run again.")
+                while done < end:
+                    count = _copy(source.fileno(), target.fileno(), done + shift, done, end - done)
+                    if not count:
+                        raise InputError(f"{source_path}: it got shorter meanwhile. Run again.")
+                    done += count
+                    yield count
+
+
+def _copy(source: int, target: int, start: int, to: int, most: int) -> int:
+    """Copy some of `most` bytes, inside the kernel where it can, and leave holes as holes."""
+    hole, data = _hole_and_data(source, start)
+    if hole:
+        os.ftruncate(target, to + min(hole, most))
+        return min(hole, most)
+    most = min(most, data)
+    try:
+        if count := os.copy_file_range(source, target, min(most, _STEP), start, to):
+            return count
+    except (AttributeError, OSError):
+        pass  # Not on this system or between these disks. A real fault comes up again below.
+    return os.pwrite(target, os.pread(source, min(most, MIB), start), to)
+
+
+def _hole_and_data(descriptor: int, start: int) -> tuple[int, int]:
+    """Return the length of the hole at `start`, or else of the data there."""
+    stat = os.fstat(descriptor)
+    rest = max(stat.st_size - start, 0)
+    if _stored_bytes([stat]) == stat.st_size:
+        return 0, rest
+    try:
+        hole = os.lseek(descriptor, start, os.SEEK_DATA) - start
+        return hole, os.lseek(descriptor, start, os.SEEK_HOLE) - start
+    except OSError as error:  # ENXIO: no data from here on
+        return (rest, 0) if error.errno == errno.ENXIO else (0, rest)
 
 
 def require_modes(index: Index) -> None:

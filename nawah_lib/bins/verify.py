@@ -9,8 +9,7 @@ import numpy as np
 
 from nawah_lib.bins.cuts import Span
 from nawah_lib.bins.index import BLOCK, Column, Index, bin_path
-from nawah_lib.bins.provenance import check_tokenizer
-from nawah_lib.bins.tokens import Tokens
+from nawah_lib.bins.tokens import Tokens, check_tokenizer
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.tokenizer.folder import (
     load_tokenizer,

@@ -8,10 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nawah_lib.corpus.faults import Fault, find_key, missing_text, too_large
-from nawah_lib.corpus.options import MIB, ReadOptions
-from nawah_lib.corpus.source import CutFileError, content, decompressor, open_stored
-from nawah_lib.corpus.text import decode
+from nawah_lib.corpus.options import MIB, Fault, ReadOptions, find_key, missing_text, too_large
+from nawah_lib.corpus.text import CutFileError, content, decode, decompressor, open_stored
 from nawah_lib.runs.errors import InputError
 
 

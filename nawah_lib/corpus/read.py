@@ -8,12 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nawah_lib.corpus.faults import Fault
-from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.options import Fault, ReadOptions
 from nawah_lib.corpus.spans import file_records, span_texts, survey
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import expand
-from nawah_lib.runs.paths import is_remote
+from nawah_lib.runs.files import expand, is_remote
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
-from nawah_lib.corpus import csv_files, json_files, text
-from nawah_lib.corpus.faults import EMPTY, Fault, too_large
-from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.corpus.source import CutFileError, content, decompressor, open_stored
+from nawah_lib.corpus import formats, text
+from nawah_lib.corpus.options import EMPTY, Fault, ReadOptions, too_large
+from nawah_lib.corpus.text import CutFileError, content, decompressor, open_stored
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.paths import is_remote
+from nawah_lib.runs.files import is_remote
 
 _SUFFIXES = {
     **dict.fromkeys([".jsonl", ".ndjson", ".jl"], "jsonl"),
@@ -163,7 +162,7 @@ def span_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
 
 def _texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
     if span.kind == "jsonl":
-        return json_files.line_texts(span.location, options, span.start, span.stop)
+        return formats.line_texts(span.location, options, span.start, span.stop)
     if span.kind == "parquet":
         from nawah_lib.corpus import parquet_files
 
@@ -171,22 +170,22 @@ def _texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
     if span.kind == "text":
         return _plain_texts(span, options)
     return (
-        record if isinstance(record, Fault) else json_files.text_of(record, options.text_key)
+        record if isinstance(record, Fault) else formats.text_of(record, options.text_key)
         for record in file_records(span, options)
     )
 
 
-def file_records(whole: Span, options: ReadOptions) -> Iterator[json_files.Record | Fault]:
+def file_records(whole: Span, options: ReadOptions) -> Iterator[formats.Record | Fault]:
     """Yield the records of a file with all their fields, each with its line."""
     if whole.kind == "jsonl":
-        return json_files.line_records(whole.location, options)
+        return formats.line_records(whole.location, options)
     if whole.kind == "json":
-        return json_files.array_records(whole.location, options)
+        return formats.array_records(whole.location, options)
     if whole.kind == "parquet":
         from nawah_lib.corpus.parquet_files import row_records
 
         return row_records(whole.location)
-    return csv_files.table_records(whole.location, options, tabs=whole.kind != "csv")
+    return formats.table_records(whole.location, options, tabs=whole.kind != "csv")
 
 
 def _plain_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:

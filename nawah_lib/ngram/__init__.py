@@ -6,11 +6,15 @@ from typing import Any
 # Names load on first use, so that addressing does not wait for transformers.
 _MODULES = {
     "layout": ["NGramLayout"],
-    "canonical": ["canonical_token_ids"],
-    "addressing": ["document_distance", "ngram_row_indices"],
-    "files": ["save_table_file", "read_table_metadata", "load_table_file", "copy_rows_from_file"],
+    "addressing": ["canonical_token_ids", "document_distance", "ngram_row_indices"],
+    "files": [
+        "TableReader",
+        "save_table_file",
+        "read_table_metadata",
+        "load_table_file",
+        "copy_rows_from_file",
+    ],
     "store": ["HostStore"],
-    "sources": ["TableReader"],
     "layer": ["MemoryConfig", "NGramMemory"],
     "model": [
         "attach_memory",

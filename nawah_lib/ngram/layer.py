@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nawah_lib.ngram.addressing import document_distance, integer_tensor, ngram_row_indices
-from nawah_lib.ngram.files import canonical_map
+from nawah_lib.ngram.files import FORMAT_VERSION, RowSource, canonical_map
 from nawah_lib.ngram.layout import NGramLayout, whole_number
-from nawah_lib.ngram.sources import RowSource
-from nawah_lib.ngram.tensorfile import FORMAT_VERSION
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError
 

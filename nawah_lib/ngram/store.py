@@ -1,9 +1,15 @@
-"""Tables that stay on the host while the model trains on its device."""
+"""Tables that stay on the host while the model trains: lookups, updates and the three files.
+
+Three renames cannot be atomic, so a save first completes the set in a hidden folder. From then on
+the save counts as made: whoever next opens the folder moves the rest of it into place.
+"""
 
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +18,119 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nawah_lib.ngram import fileset
 from nawah_lib.ngram.addressing import integer_tensor
-from nawah_lib.ngram.files import canonical_map, load_table_file
-from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, update_rows
+from nawah_lib.ngram.files import (
+    BLOCK_ROWS,
+    EMA_FILE,
+    OPTIMIZER_FILE,
+    TABLE_FILES,
+    TABLES_FILE,
+    Blocks,
+    TensorFile,
+    canonical_map,
+    check_table_file,
+    copy_rows,
+    load_table_file,
+    save_table_file,
+    write_tensors,
+)
+from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, take_rows, update_rows
 from nawah_lib.ngram.layout import NGramLayout, check_room
-from nawah_lib.ngram.lookup import Lookup
-from nawah_lib.ngram.tensorfile import BLOCK_ROWS
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import explain_disk_errors
+from nawah_lib.runs.files import atomic_folder, explain_disk_errors
+
+
+class Lookup:
+    """The distinct rows of one step. However early it was made, it gives their current values."""
+
+    def __init__(self, store: "HostStore", indices: Tensor, fetcher: Executor | None) -> None:
+        self._store = store
+        if fetcher is None:
+            self._fetching = None
+            self._fetch(indices)
+        else:
+            self._fetching = fetcher.submit(self._fetch, indices.clone())
+
+    @property
+    def rows(self) -> Indices:
+        """The distinct rows, in order of first appearance."""
+        self._wait()
+        return self._rows
+
+    def embeddings(self, part: slice = slice(None)) -> Tensor:
+        """Return [batch, ..., tables * embedding_dim] for `part` of the batch, with gradients."""
+        self._wait()
+        self._refresh()
+        places = self._places[part]
+        if places.device.type == "cpu":
+            return _Expand.apply(self._values, places).flatten(-2)
+        return torch.nn.functional.embedding(places, self._values).flatten(-2)
+
+    def take_gradients(self) -> tuple[Indices, Tensor]:
+        """Return the distinct rows with their summed gradients, and clear those."""
+        self._wait()
+        gradients, self._values.grad = self._values.grad, None
+        return self._rows, torch.zeros_like(self._values) if gradients is None else gradients
+
+    def _fetch(self, indices: Tensor) -> None:
+        store = self._store
+        self._seen = (store.loads, store.step)  # Before reading: see `_refresh`
+        self._rows, places = distinct_rows(indices.contiguous().view(-1).numpy())
+        host = [take_rows(store.tables, self._rows), places.reshape(indices.shape)]
+        values, self._places = _to_device([torch.from_numpy(a) for a in host], store.device)
+        self._values = values.requires_grad_()
+
+    def _wait(self) -> None:
+        if self._fetching is not None:
+            self._fetching.result()
+            self._fetching = None
+
+    def _refresh(self) -> None:
+        """Read again the rows that were updated after the fetch began, half-written ones too."""
+        store, (loads, step) = self._store, self._seen
+        if (loads, step) == (store.loads, store.step):
+            return
+        if loads != store.loads:
+            stale = np.arange(len(self._rows))
+        else:
+            stale = np.flatnonzero(store.last_step[self._rows] > step)
+        fresh = take_rows(store.tables, self._rows[stale])
+        if store.device.type == "cpu":
+            self._values.detach().numpy()[stale] = fresh
+        else:
+            places, values = _to_device([torch.from_numpy(a) for a in (stale, fresh)], store.device)
+            self._values.detach().index_copy_(0, places, values)
+        self._seen = (store.loads, store.step)
+
+
+def _to_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    if device.type != "cuda":
+        return [tensor.to(device) for tensor in tensors]
+    # On a stream of its own, the copy overlaps the step that is running.
+    with torch.cuda.device(device):
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            copies = [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors]
+        stream.synchronize()
+        for copy in copies:
+            copy.record_stream(torch.cuda.default_stream())
+    return copies
+
+
+class _Expand(torch.autograd.Function):
+    """`values[places]` on the CPU, where torch's own backward pass is slow for narrow rows."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, places: Tensor) -> Tensor:
+        ctx.places, ctx.count = places.reshape(-1).numpy(), len(values)
+        expanded = take_rows(values.detach().numpy(), ctx.places)
+        return torch.from_numpy(expanded).view(*places.shape, values.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        flat = gradient.contiguous().view(-1, gradient.shape[-1]).numpy()
+        return torch.from_numpy(sum_rows(flat, ctx.places, ctx.count)), None
+
 
 _FETCHER = ThreadPoolExecutor(1, thread_name_prefix="ngram-fetch")  # Starts on first use
 
@@ -101,12 +211,12 @@ class HostStore:
 
     def save(self, folder: str | Path) -> None:
         """Write the three files. If this is killed, `load` finds the last complete set."""
-        fileset.save_set(self, Path(folder))
+        save_set(self, Path(folder))
 
     def load(self, folder: str | Path) -> None:
         """Go on exactly from the three files in `folder`."""
         self.loads += 1
-        fileset.load_set(self, Path(folder))
+        load_set(self, Path(folder))
         self.loads += 1
 
     def start_from(self, path: str | Path) -> None:
@@ -158,3 +268,87 @@ def _average_over_processes(rows: Indices, gradients: Tensor) -> tuple[Indices, 
     distinct, places = distinct_rows(all_rows.numpy())
     sums = sum_rows(from_all(gradients.float(), counts).numpy(), places, len(distinct))
     return distinct, torch.from_numpy(sums).div_(world)
+
+
+_INCOMING = ".ngram-incoming"
+_ARRAYS = ("second_moment", "ema_lag", "last_step")
+_RATES = ("beta", "eps", "ema_decay")
+
+
+@contextmanager
+def saving_together(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder whose files replace those in `folder`, all of them or none."""
+    finish_save(folder)
+    with atomic_folder(folder / _INCOMING) as partial:
+        yield partial
+    finish_save(folder)
+
+
+def finish_save(folder: Path) -> None:
+    """Move a complete save into place, if one waits."""
+    incoming = folder / _INCOMING
+    if not incoming.is_dir():
+        return
+    # A reader and a writer may both be here, and either may find its work done.
+    with explain_disk_errors(folder), suppress(FileNotFoundError):
+        for path in sorted(incoming.iterdir()):
+            with suppress(FileNotFoundError):
+                path.replace(folder / path.name)
+        incoming.rmdir()
+
+
+def save_set(store: "HostStore", folder: Path) -> None:
+    """Write the three files into `folder`, leaving its other files alone."""
+    stamp = {"step": str(store.step), "tables_crc32": _checksum(store)}
+    tables = torch.from_numpy(store.tables)
+    ema = Blocks(tuple(tables.shape), tables.dtype, store.ema_blocks())
+    with saving_together(folder) as partial:
+        for name, content in ((TABLES_FILE, tables), (EMA_FILE, ema)):
+            save_table_file(partial / name, content, store.layout, store.canonical, metadata=stamp)
+        # The lag is stored as it stands: rebuilt from the EMA file, it would be rounded.
+        arrays = {name: torch.from_numpy(getattr(store, name)) for name in _ARRAYS}
+        rates = {name: repr(getattr(store, name)) for name in _RATES}
+        write_tensors(partial / OPTIMIZER_FILE, arrays, stamp | rates)
+
+
+def load_set(store: "HostStore", folder: Path) -> None:
+    """Fill `store` from the three files, after checking all of their headers."""
+    finish_save(folder)
+    with ExitStack() as stack:
+        tables, ema, optimizer = files = [
+            stack.enter_context(TensorFile(folder / name)) for name in TABLE_FILES
+        ]
+        for file in (tables, ema):
+            check_table_file(file, store.layout, store.canonical)
+        stamps = {
+            (file.metadata.get("step", ""), file.metadata.get("tables_crc32")) for file in files
+        }
+        step, checksum = stamps.pop()
+        if stamps or not step.isdecimal():
+            raise InputError(
+                f"{folder}: the three n-gram files are not from one save of a host store. Restore "
+                "a whole set, or begin anew from the tables alone with start_from."
+            )
+        for name in _RATES:
+            if (saved := optimizer.metadata.get(name)) != repr(getattr(store, name)):
+                raise InputError(
+                    f"{optimizer.path} was trained with {name} {saved}, not "
+                    f"{getattr(store, name)}. Resume with the same value."
+                )
+        for name in _ARRAYS:
+            if optimizer.describe(name)[0] != getattr(store, name).shape:
+                raise InputError(f"{optimizer.path}: {name} has another layout. Restore the file.")
+        copy_rows(tables, "tables", torch.from_numpy(store.tables))
+        for name in _ARRAYS:
+            copy_rows(optimizer, name, torch.from_numpy(getattr(store, name)))
+    store.step = int(step)
+    if checksum != _checksum(store):
+        store.last_step.fill(0)
+        raise InputError(f"{tables.path} is damaged: its checksum differs. Use an earlier save.")
+    if store.last_step.min() < 0 or store.last_step.max() > store.step:
+        store.last_step.fill(0)  # The update looks up each row's gap without checking it
+        raise InputError(f"{optimizer.path} is damaged: last_step is wrong. Use an earlier save.")
+
+
+def _checksum(store: "HostStore") -> str:
+    return f"{zlib.crc32(store.tables.data):08x}"

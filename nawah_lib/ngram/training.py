@@ -7,8 +7,7 @@ from torch import Tensor
 
 from nawah_lib.ngram.layer import NGramMemory
 from nawah_lib.ngram.layout import check_room
-from nawah_lib.ngram.lookup import Lookup
-from nawah_lib.ngram.store import HostStore
+from nawah_lib.ngram.store import HostStore, Lookup
 from nawah_lib.training import world
 from nawah_lib.training.job import Batch
 

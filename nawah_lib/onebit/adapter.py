@@ -14,8 +14,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, open_model
-from nawah_lib.onebit.container import GGUFFile, Layout, open_gguf, write_gguf
-from nawah_lib.onebit.hub import fetch
+from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write_gguf
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.q1 import expand
 from nawah_lib.runs.errors import InputError, nearest

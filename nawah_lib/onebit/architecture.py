@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nawah_lib.onebit.container import GGUFFile, open_gguf
-from nawah_lib.onebit.hub import fetch
+from nawah_lib.onebit.container import GGUFFile, fetch, open_gguf
 from nawah_lib.runs.errors import InputError
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.corpus.faults import find_key
+from nawah_lib.corpus.options import find_key
 from nawah_lib.corpus.read import corpus_files, documents, no_documents, records
 from nawah_lib.corpus.spans import survey
-from nawah_lib.onebit.settings import FinetuneSettings
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.stages.lora_probe.settings import FinetuneSettings
 
 _OTHER_ANSWER_KEYS = ("completion", "response")
 

@@ -14,14 +14,14 @@ from nawah_lib.onebit.adapter import new_adapter, read_adapter, save_adapter
 from nawah_lib.onebit.architecture import context_length
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.data import Example, Examples, load_examples
-from nawah_lib.onebit.frugal import recompute_blocks, release_free_memory
+from nawah_lib.onebit.layers import recompute_blocks, release_free_memory
 from nawah_lib.onebit.model import build_model
-from nawah_lib.onebit.settings import FinetuneSettings
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import remove
-from nawah_lib.runs.progress import Progress, say
+from nawah_lib.stages.lora_probe.settings import FinetuneSettings
 from nawah_lib.training.blocked import IGNORE, block_rows, frozen_head_cross_entropy
 from nawah_lib.training.checkpoints import find_checkpoint
 from nawah_lib.training.devices import choose_device

@@ -1,4 +1,4 @@
-"""Multiply by a Q1_0 matrix on the CPU, straight from its packed bytes.
+"""Multiply by a Q1_0 matrix on the CPU, straight from its packed bytes, with vector intrinsics.
 
 Four weights of a block can only be one of 16 sign patterns. So the kernel expands a tile of 64
 inputs into the 16 signed sums of each four, for 16 tokens at once, and then every 4 bits of the
@@ -6,6 +6,10 @@ matrix pick a finished sum: one addition does the work of four multiply-adds, in
 The backward pass does the same down the columns, after turning 64 x 64 bits over.
 
 Each output is summed in one fixed order, so results do not depend on the number of threads.
+
+numba vectorises plain loops only when it can prove that arrays do not overlap, and never keeps
+a short array in registers. The intrinsics emit LLVM's generic vectors, which it lowers to
+AVX-512, AVX2, SSE or NEON, whichever the machine has. Nothing here checks bounds.
 """
 
 from functools import cache
@@ -14,21 +18,126 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba import njit, prange
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.core import cgutils
+from numba.extending import models, register_model
 
 from nawah_lib.onebit.q1 import BLOCK, BLOCK_BYTES
-from nawah_lib.onebit.simd import (
-    LANES,
-    add,
-    load,
-    load_word,
-    multiply,
-    prefetch,
-    splat,
-    store,
-    subtract,
-    sum_entries,
-)
+from nawah_lib.runs.compiled import intrinsic
+
+LANES = 16
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _Vector(types.Type):
+    """`LANES` float32 values."""
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+_vector = _Vector("nawah_vector")
+
+
+def _pointer(context: Any, builder: Any, signature: Any, args: Any, target: Any) -> Any:
+    """Point at element `args[1]` of the contiguous array `args[0]`, counted flat."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), target.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """Read the vector that starts at a flat index of a float32 array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(context, builder, signature, args, _FLOATS)
+        return builder.load(pointer, typ=_FLOATS, align=4)
+
+    return _vector(array, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write a vector at a flat index of a float32 array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _pointer(context, builder, signature, args, _FLOATS), align=4)
+
+    return types.void(array, types.intp, value), emit
+
+
+@intrinsic
+def load_word(_: Any, array: Any, index: Any) -> Any:
+    """Read the 64 bits that start at a flat index, aligned or not."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        return builder.load(_pointer(context, builder, signature, args, word), typ=word, align=1)
+
+    return types.int64(array, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start bringing a flat index into the cache. It may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, flag = _pointer(context, builder, signature, args, ir.IntType(8)), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [pointer, flag(0), flag(2), flag(1)])  # To read, into L2, as data
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """Repeat a number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.insert_element(_FLOATS(None), args[0], ir.IntType(32)(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+
+    return _vector(types.float32), emit
+
+
+def _lanewise(instruction: str) -> Any:
+    def typed(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=["contract"])
+
+        return _vector(left, right), emit
+
+    return intrinsic(typed)
+
+
+add, subtract, multiply = _lanewise("fadd"), _lanewise("fsub"), _lanewise("fmul")
+
+
+@intrinsic
+def sum_entries(_: Any, tables: Any, word: Any) -> Any:
+    """Sum one vector from each of 16 tables of 16: the one that each 4 bits of `word` name."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number = ir.IntType(64)
+        terms = []
+        for table in range(16):
+            entry = builder.and_(builder.lshr(args[1], number(4 * table)), number(15))
+            index = builder.mul(builder.add(entry, number(16 * table)), number(LANES))
+            pointer = _pointer(context, builder, signature, [args[0], index], _FLOATS)
+            terms.append(builder.load(pointer, typ=_FLOATS, align=4))
+        # Four short chains of additions keep the adders busy where one long one would wait.
+        sums = terms[:4]
+        for place, term in enumerate(terms[4:]):
+            sums[place % 4] = builder.fadd(sums[place % 4], term)
+        return builder.fadd(builder.fadd(*sums[:2]), builder.fadd(*sums[2:]))
+
+    return _vector(tables, types.int64), emit
+
 
 WORD = 64  # Signs in a machine word. Their tables take 16 KiB, half of a small L1 cache.
 ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in L2.

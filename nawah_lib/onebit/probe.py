@@ -15,9 +15,9 @@ from nawah_lib.onebit.adapter import Adapter, check_target, read_adapter
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.layers import lora_parameters, mapped, packed_layers
 from nawah_lib.onebit.model import build_model
-from nawah_lib.onebit.settings import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.lora_probe.settings import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.training.devices import choose_device
 
 TARGETS = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}

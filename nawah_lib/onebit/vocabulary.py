@@ -7,8 +7,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from nawah_lib.onebit.container import GGUFFile, open_gguf
-from nawah_lib.onebit.hub import fetch
+from nawah_lib.onebit.container import GGUFFile, fetch, open_gguf
 from nawah_lib.runs.errors import InputError, warn
 
 _BREAK = "\ufdd0"  # A code point that Unicode keeps out of all text

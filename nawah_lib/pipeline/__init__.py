@@ -1,5 +1,5 @@
 """Which stage needs which, running notebooks, and reports."""
 
-from nawah_lib.pipeline.upstream import prepare
+from nawah_lib.pipeline.plan import prepare
 
 __all__ = ["prepare"]

@@ -1,16 +1,18 @@
-"""The notebooks that `nawah run` has executed, kept in `run_dir/executed/` as the run's record.
+"""The notebooks that `nawah run` has executed, and the state of each of a run's stages.
 
-They lie outside the stages' folders, so that a failed attempt leaves a finished stage untouched.
+They lie in `run_dir/executed/`, so that a failed attempt leaves a finished stage untouched.
 """
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from nawah_lib.pipeline.project import notebook_path
-from nawah_lib.runs.files import NewerFormatError, write_json
+from nawah_lib.pipeline.project import STAGES, notebook_path
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import LOCK_NAME, NewerFormatError, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
-from nawah_lib.runs.manifest import MANIFEST_NAME, read_manifest
+from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
 
 FORMAT_VERSION = 1
 
@@ -73,3 +75,43 @@ def _made_from(folder: Path) -> dict[str, Any]:
 def _manifest_print(folder: Path) -> str | None:
     path = folder / MANIFEST_NAME
     return fingerprint_file(path) if path.is_file() else None
+
+
+@dataclass(frozen=True)
+class Status:
+    """One stage of a run, judged by its recorded settings."""
+
+    folder: Path
+    state: Literal["done", "stale", "missing"]
+    reasons: list[str]
+    manifest: Manifest | None
+    error: str  # Why its last attempt failed, if it did
+
+    @property
+    def stage(self) -> str:
+        """The stage's name."""
+        return self.folder.name
+
+
+def run_status(run_dir: Path) -> list[Status]:
+    """Return the state of every stage. A stage that reads a stale one is stale as well."""
+    found: dict[str, Status] = {}
+    for stage in STAGES:
+        folder = run_dir / stage
+        try:
+            manifest, error = read_manifest(folder), last_error(folder)
+        except InputError as unreadable:
+            found[stage] = Status(folder, "missing", [str(unreadable)], None, "")
+            continue
+        if manifest is None:
+            begun = any(path.name != LOCK_NAME for path in folder.glob("*"))
+            reason = "it has not finished" if begun or error else "it has not been run"
+            found[stage] = Status(folder, "missing", [reason], None, error)
+            continue
+        reasons = stale_reasons(manifest) + [
+            f"it reads {name}, which is {found[name].state}"
+            for name in manifest.needs
+            if name in found and found[name].state != "done"
+        ]
+        found[stage] = Status(folder, "stale" if reasons else "done", reasons, manifest, error)
+    return list(found.values())

@@ -16,7 +16,7 @@ from nawah_lib.pipeline.executed import executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.paths import portable, project_root
+from nawah_lib.runs.files import portable, project_root
 from nawah_lib.runs.settings import StageSettings
 
 DEAD_KERNEL = (

@@ -1,14 +1,15 @@
-"""Decide which stages a request involves, and refuse it early if one of them must fail."""
+"""Which stages a request involves and in what state they are; build those that a notebook needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.pipeline.project import profile_settings, recorded_settings
-from nawah_lib.pipeline.stages import STAGES
+from nawah_lib.pipeline.project import STAGES, entry_function, profile_settings, recorded_settings
+from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.manifest import read_manifest, stale_reasons
+from nawah_lib.runs.files import portable
+from nawah_lib.runs.manifest import package_versions, read_manifest, stale_reasons
 from nawah_lib.runs.settings import StageSettings
 
 MISSING = "it has not been built"
@@ -115,3 +116,30 @@ def _changes(step: Step) -> list[str]:
     if inputs:
         return []  # The stages before it may be about to put back just what it was made from.
     return list(dict.fromkeys(reason for before in step.waits_for for reason in _changes(before)))
+
+
+_SHOWN_VERSIONS = ("python", "nawah", "torch", "transformers", "tokenizers", "numpy")
+
+
+def prepare(settings: StageSettings) -> None:
+    """Start a notebook: print the versions and where it writes, and build what it needs.
+
+    A missing upstream stage is built from `params/<profile>/` with the same `run_dir` and seed. One
+    that exists keeps its recorded settings, and is rebuilt only if its inputs or outputs changed.
+    Everything is checked first, the asking stage included, and `force` is not passed on.
+    """
+    versions = package_versions()
+    say(", ".join(f"{name} {versions[name]}" for name in _SHOWN_VERSIONS if name in versions))
+    say(f"Writing to {portable(settings.folder)} (seed {settings.seed}).")
+    if settings.needs() and (steps := make_plan([settings]))[-1].waits_for:
+        check_plan(steps)
+        build_upstream(steps)
+
+
+def build_upstream(steps: Sequence[Step]) -> None:
+    """Build, in this process, those of the stages before a plan's last that are out of date."""
+    for step in steps[:-1]:
+        # The stage before it may have come out as it was.
+        if step.has_work and (reasons := why_out_of_date(step.settings)):
+            say(f"{steps[-1].stage} needs {step.stage}, and {reasons[0]}: building it first.")
+            entry_function(step.stage)(step.settings)

@@ -1,21 +1,84 @@
-"""A project's notebooks and profiles: the user's own where they exist, else the packaged ones."""
+"""A project's stages, notebooks and profiles: the user's own where they exist, else ours."""
 
 import ast
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import yaml
 
 from nawah_lib.corpus.text import text_lines
-from nawah_lib.pipeline.stages import settings_class
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.files import atomic_path, project_root, relative_to
 from nawah_lib.runs.manifest import Manifest
-from nawah_lib.runs.paths import project_root, relative_to
 from nawah_lib.runs.settings import StageSettings
+
+
+@dataclass(frozen=True)
+class StageCode:
+    """Where a stage's settings class and entry function are, each as `module:name`."""
+
+    settings: str
+    entry: str
+    protects: str = ""  # What other settings or inputs may replace only with `force`
+
+
+STAGES = {
+    "01_tokenizer": StageCode(
+        "nawah_lib.stages.tokenizer.settings:TokenizerSettings",
+        "nawah_lib.stages.tokenizer.stage:build_tokenizer",
+    ),
+    "02_bins": StageCode(
+        "nawah_lib.stages.bins.settings:BinsSettings",
+        "nawah_lib.stages.bins.stage:build_bins",
+    ),
+    "03_split": StageCode(
+        "nawah_lib.stages.split.settings:SplitSettings",
+        "nawah_lib.stages.split.stage:split_bins",
+    ),
+    "04_pretrain": StageCode(
+        "nawah_lib.stages.pretrain.settings:PretrainSettings",
+        "nawah_lib.stages.pretrain.stage:run_pretraining",
+        protects="a trained model",
+    ),
+    "05_ngram": StageCode(
+        "nawah_lib.stages.ngram.settings:NGramSettings",
+        "nawah_lib.stages.ngram.stage:run_ablation",
+        protects="trained tables",
+    ),
+    "06_lora_probe": StageCode(
+        "nawah_lib.stages.lora_probe.settings:ProbeSettings",
+        "nawah_lib.stages.lora_probe.stage:run_lora_probe",
+    ),
+    "07_tables": StageCode(
+        "nawah_lib.stages.tables.settings:TablesSettings",
+        "nawah_lib.stages.tables.stage:build_tables",
+    ),
+}
+
+
+def settings_class(stage: str) -> type[StageSettings]:
+    """Return a stage's settings class, which imports nothing heavy."""
+    return resolve_name(STAGES[stage].settings)
+
+
+def entry_function(stage: str) -> Callable[[StageSettings], Manifest]:
+    """Return the function that builds a stage."""
+    return resolve_name(STAGES[stage].entry)
+
+
+def find_stage(text: str) -> str:
+    """Return the stage that `4`, `04`, `pretrain`, `04_pretrain` or its notebook's path names."""
+    wanted = text.rpartition("/")[2].removesuffix(".ipynb")
+    for stage in STAGES:
+        number, _, word = stage.partition("_")
+        if wanted in (stage, word, number, number.lstrip("0")):
+            return stage
+    raise InputError(f"There is no notebook {text!r}. {nearest(wanted, STAGES)}")
 
 
 def template_root() -> Path:

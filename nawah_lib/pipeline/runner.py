@@ -11,19 +11,25 @@ from nawah_lib.pipeline.executed import executed_path, is_current
 from nawah_lib.pipeline.plan import (
     CORPUS_PARAMETERS,
     Step,
+    build_upstream,
     check_plan,
     make_plan,
     why_out_of_date,
 )
-from nawah_lib.pipeline.project import profile_settings, shown
+from nawah_lib.pipeline.project import (
+    STAGES,
+    entry_function,
+    find_stage,
+    profile_settings,
+    settings_class,
+    shown,
+)
 from nawah_lib.pipeline.report import write_report
-from nawah_lib.pipeline.stages import STAGES, entry_function, find_stage, settings_class
-from nawah_lib.pipeline.upstream import build_upstream
+from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.files import is_remote, relative_to
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.manifest import Manifest
-from nawah_lib.runs.paths import is_remote, relative_to
-from nawah_lib.runs.progress import duration, say
 from nawah_lib.runs.settings import StageSettings
 
 RECORD_BYTES = 16 << 20  # Ample for the executed notebooks and the report

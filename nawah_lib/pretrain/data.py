@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.bins.index import bin_path
-from nawah_lib.bins.provenance import check_tokenizer
-from nawah_lib.bins.tokens import Tokens, open_tokens
-from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
 from nawah_lib.pretrain.stream import ChunkStream
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.tokenizer.folder import (
     SpecialIds,
     load_tokenizer,

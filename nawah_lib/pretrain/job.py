@@ -13,13 +13,19 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from nawah_lib.pretrain.data import Data
-from nawah_lib.pretrain.encoder import Inject, encode
 from nawah_lib.pretrain.heldout import held_out_scores
 from nawah_lib.pretrain.masking import Ids, as_batch, mask_tokens
-from nawah_lib.pretrain.model import build_model, hold_waves, look_at_neighbours, start_at_unigrams
+from nawah_lib.pretrain.model import (
+    Inject,
+    build_model,
+    encode,
+    hold_waves,
+    look_at_neighbours,
+    start_at_unigrams,
+)
 from nawah_lib.pretrain.recipes import Phase, Recipe, choose_recipe
 from nawah_lib.pretrain.sampled import VocabularySampler
-from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.devices import choose_device, has_bf16

@@ -3,7 +3,7 @@
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 
 def make_job(

@@ -5,15 +5,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nawah_lib.ngram.canonical import canonical_token_ids
+from nawah_lib.ngram.addressing import canonical_token_ids
 from nawah_lib.ngram.layer import MemoryConfig
 from nawah_lib.ngram.model import attach_memory, save_memory_model
 from nawah_lib.ngram.training import TableTrainer
 from nawah_lib.pretrain.data import Data
-from nawah_lib.pretrain.encoder import Inject
 from nawah_lib.pretrain.job import MaskedJob
+from nawah_lib.pretrain.model import Inject
 from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.job import Batch
 

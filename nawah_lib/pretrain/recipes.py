@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training.schedules import warmup_cosine, warmup_hold_decay
 
 FINAL_MASK_RATE = 0.15

@@ -1,18 +1,107 @@
-"""Find users' files, and write ours so that a half-written one never looks finished."""
+"""Where the project and users' files are, and how ours are written so that none is half there."""
 
 import errno
 import glob
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.paths import is_remote
-from nawah_lib.runs.retry import retrying
+from nawah_lib.runs.errors import InputError, warn
+
+_base: ContextVar[Path | None] = ContextVar("base", default=None)
+
+
+def project_root() -> Path:
+    """Return the folder that holds `notebooks/` and `params/`.
+
+    That is `$NAWAH_ROOT`, else the nearest such folder at or above the current one, else the
+    checkout that the library runs from, else the current folder.
+    """
+    if named := os.environ.get("NAWAH_ROOT"):
+        return Path(named).resolve()
+    here = Path.cwd()
+    for folder in (here, *here.parents, Path(__file__).resolve().parents[2]):
+        if (folder / "notebooks").is_dir() and (folder / "params").is_dir():
+            return folder
+    return here
+
+
+@contextmanager
+def relative_to(folder: Path) -> Iterator[None]:
+    """Resolve relative paths against `folder`, and not the project's root, inside the block."""
+    token = _base.set(folder)
+    try:
+        yield
+    finally:
+        _base.reset(token)
+
+
+def is_remote(location: str) -> bool:
+    """Tell an fsspec address from a local path."""
+    return "://" in location
+
+
+def resolve(location: str | os.PathLike[str]) -> str:
+    """Make a path or glob absolute. An address, and the empty string, stay as they are."""
+    text = os.fspath(location)
+    if not text or is_remote(text):
+        return text
+    return os.path.normpath((_base.get() or project_root()) / Path(text).expanduser())
+
+
+def portable(location: str | os.PathLike[str]) -> str:
+    """Undo `resolve` for a path inside the project, so that records survive moving the project."""
+    text = os.fspath(location)
+    root = project_root()
+    if text and not is_remote(text) and Path(text).is_relative_to(root):
+        return Path(text).relative_to(root).as_posix()
+    return text
+
+
+Result = TypeVar("Result")
+WAITS = (0.25, 1.0, 3.0, 8.0)  # Seconds before each further try
+
+
+def retrying(address: str, action: Callable[[], Result]) -> Result:
+    """Return what `action` returns. A missing file raises FileNotFoundError, at once.
+
+    Any other failure that lasts raises InputError.
+    """
+    waits = iter(WAITS)
+    while True:
+        try:
+            return action()
+        except Exception as error:  # Each file system raises its own kinds.
+            # fsspec reports any failure of a web server as a missing file, with the truth as cause.
+            cause = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
+            status = _status(cause)
+            if isinstance(cause, FileNotFoundError) or status in (404, 410):
+                raise FileNotFoundError(address) from error
+            refused = status is not None and status < 500 and status not in (408, 429)
+            hopeless = isinstance(cause, PermissionError | ImportError | ValueError)
+            wait = None if refused or hopeless else next(waits, None)
+            what = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+            if wait is None:
+                raise InputError(
+                    f"{address}: cannot be read ({what}). Check the address and the network, "
+                    "or download the files and name them instead."
+                ) from error
+            warn(f"{address}: {what}. Trying again in {wait:g} s.")
+            time.sleep(wait)
+
+
+def _status(error: BaseException) -> int | None:
+    """Return the HTTP status that aiohttp, requests or httpx put in an error."""
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    return status if isinstance(status, int) else None
+
 
 LOCK_NAME = ".lock"
 

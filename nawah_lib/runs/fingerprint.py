@@ -10,9 +10,7 @@ from typing import Any
 import xxhash
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path
-from nawah_lib.runs.paths import is_remote
-from nawah_lib.runs.retry import retrying
+from nawah_lib.runs.files import atomic_path, is_remote, retrying
 
 BLOCK = 1 << 20
 REMEMBER_FROM = 64 << 20  # Smaller files are hashed afresh every time.

@@ -11,9 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import expand, read_versioned_json, write_json
+from nawah_lib.runs.files import (
+    expand,
+    is_remote,
+    portable,
+    project_root,
+    read_versioned_json,
+    relative_to,
+    resolve,
+    write_json,
+)
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.paths import is_remote, portable, project_root, relative_to, resolve
 from nawah_lib.runs.settings import StageSettings
 
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.paths import portable, resolve
+from nawah_lib.runs.files import portable, resolve
 
 
 def as_list(value: Any) -> Any:

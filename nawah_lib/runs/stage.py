@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nawah_lib.runs import manifest as manifests
+from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import (
     expand,
@@ -19,7 +20,6 @@ from nawah_lib.runs.files import (
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.manifest import MANIFEST_NAME, Inputs, Manifest, read_manifest
-from nawah_lib.runs.progress import say
 from nawah_lib.runs.settings import StageSettings
 
 

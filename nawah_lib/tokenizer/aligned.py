@@ -6,10 +6,8 @@ The method is Jonas Knobloch's (github.com/jonasknobloch/mbpe).
 from collections.abc import Iterable, Mapping
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries
-from nawah_lib.tokenizer.merging import learn_pairs
-from nawah_lib.tokenizer.segment_options import hundredths
-from nawah_lib.tokenizer.words import ALPHABET, Merge, Words
+from nawah_lib.tokenizer.dictionary import ALPHABET, Merge, Words
+from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries, hundredths
 
 
 def aligned_merges(
@@ -32,6 +30,8 @@ def train(
     if size < len(ALPHABET):
         raise InputError(f"A size of {size} cannot hold the 256 bytes. Choose a larger one.")
     alphas = boundaries.known * hundredths(alpha)
+    from nawah_lib.tokenizer.merging import learn_pairs  # numba is slow to import.
+
     pairs = learn_pairs(
         words.symbols, words.starts, words.counts, boundaries.cuts, alphas, inverted, size - 256
     )

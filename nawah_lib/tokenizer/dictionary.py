@@ -1,13 +1,82 @@
-"""`dict.txt`: a line for each pre-token type, `<pre-token> <count>`, most frequent first."""
+"""Pre-token types: `dict.txt` with their counts, and as flat arrays that compiled code can walk.
+
+`dict.txt` has a line for each type, `<pre-token> <count>`, most frequent first.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
 from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
+
+Merge = tuple[str, str]
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = _PRINTABLE + sorted(set(range(256)) - set(_PRINTABLE))
+ALPHABET = [*map(chr, _PRINTABLE), *map(chr, range(256, 512 - len(_PRINTABLE)))]
+"""GPT-2's 256 byte symbols in code-point order, which is the order of their ids."""
+
+_ID_OF_SYMBOL = np.full(513, -1, np.int16)
+_ID_OF_SYMBOL[[*map(ord, ALPHABET)]] = np.arange(256)
+_BYTE_OF_ID = np.array(_BYTES, np.uint8)
+_SYMBOL_OF_BYTE = dict(zip(_BYTES, ALPHABET, strict=True))
+
+# The trainer numbers places with 32 bits, and sums weights of up to 2^21 with 64.
+MOST_BYTES = 2**29
+MOST_TEXT_BYTES = 2**42
+
+
+def spell(text: str) -> str:
+    """Write plain text in the byte-level alphabet."""
+    return text.encode().decode("latin-1").translate(_SYMBOL_OF_BYTE)
+
+
+@dataclass(frozen=True)
+class Words:
+    """Word `w` is `symbols[starts[w]:starts[w + 1]]`, and occurs `counts[w]` times."""
+
+    symbols: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    counts: NDArray[np.int64]
+
+    @classmethod
+    def pack(cls, dictionary: Mapping[str, int]) -> Self:
+        """Pack byte-level pre-tokens and their counts, in the order given."""
+        if min(dictionary.values(), default=1) < 1 or "" in dictionary:
+            raise InputError("A dictionary holds no empty pre-token, and no count below 1.")
+        joined = "".join(dictionary)
+        text_bytes = sum(len(word) * count for word, count in dictionary.items())
+        if len(joined) >= MOST_BYTES or text_bytes >= MOST_TEXT_BYTES:
+            raise InputError(
+                f"The dictionary has {len(joined):,} bytes of pre-tokens and stands for "
+                f"{text_bytes:,} bytes of text; the limits are 2^29 and 2^42. "
+                "Make it from a sample of the corpus."
+            )
+        points = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+        symbols = _ID_OF_SYMBOL[np.minimum(points, 512)]
+        if (symbols < 0).any():
+            raise InputError(
+                f"The dictionary holds {joined[symbols.argmin()]!r}, which is not in GPT-2's "
+                "byte-level alphabet. Write ' the' as 'Ġthe'."
+            )
+        starts = np.cumsum([0, *map(len, dictionary)], dtype=np.int64)
+        return cls(symbols.astype(np.uint8), starts, np.array([*dictionary.values()], np.int64))
+
+    def texts(self) -> list[str]:
+        """Return each word as plain text. A byte that is not UTF-8 becomes a lone surrogate."""
+        data, starts = _BYTE_OF_ID[self.symbols].tobytes(), self.starts.tolist()
+        return [
+            data[start:end].decode(errors="surrogateescape")
+            for start, end in zip(starts, starts[1:], strict=False)
+        ]
+
 
 _MAX_DIGITS = 18  # so that a count fits in 64 bits
 

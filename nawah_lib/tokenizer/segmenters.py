@@ -1,18 +1,161 @@
-"""Give a dictionary's words their morphs: from lexicon files, or from Morfessor, cached."""
+"""Give a dictionary's words their morphs: from lexicon files, or from Morfessor, cached.
 
-from collections.abc import Iterable, Mapping
+Morfessor sees characters, in lower case and without Arabic or Hebrew vowel marks. Cuts go back onto
+the word as it is written, and never part a letter from its marks.
+"""
+
+import math
+import random
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache
+from itertools import pairwise, repeat
 from pathlib import Path
 
+import morfessor
+from joblib.externals.loky import ProcessPoolExecutor
+
+from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import NewerFormatError, atomic_folder, read_versioned_json, write_json
+from nawah_lib.runs.files import (
+    NewerFormatError,
+    atomic_folder,
+    portable,
+    read_versioned_json,
+    write_json,
+)
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import cores
-from nawah_lib.runs.paths import portable
-from nawah_lib.runs.progress import Progress, say
-from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
-from nawah_lib.tokenizer.morphs import Costs, cut_words, learn_morphs
-from nawah_lib.tokenizer.segment_options import MORFESSOR, SegmentOptions
-from nawah_lib.tokenizer.words import Words
+from nawah_lib.tokenizer.dictionary import Words
+from nawah_lib.tokenizer.lexicon import (
+    MORFESSOR,
+    Lexicon,
+    SegmentOptions,
+    plain_words,
+    read_lexicon,
+    write_lexicon,
+)
+
+EPOCHS = 3
+LONGEST_WORD = 64  # Morfessor's time grows with the square of it, and longer runs are not words.
+_PARALLEL_FROM = 10_000  # Fewer words are learnt sooner than processes start.
+# Hebrew points; Arabic tatweel, vowel marks and dagger alef.
+_OPTIONAL = dict.fromkeys([*range(0x5B0, 0x5BE), 0x640, *range(0x64B, 0x653), 0x670])
+
+Costs = dict[str, dict[str, float]]
+"""Script -> morph -> its negative log-probability."""
+
+
+def fold(word: str) -> str:
+    """Return the form that Morfessor sees, or the empty string for what is not a word."""
+    if len(word) > LONGEST_WORD:
+        return ""
+    bare = word.translate(_OPTIONAL)
+    if not bare.isalpha() and not all(unicodedata.category(c)[0] in "LM" for c in bare):
+        return ""
+    # A few capitals become two characters, which would shift the cuts.
+    return lower if len(lower := bare.lower()) == len(bare) else bare
+
+
+@cache
+def _script(letter: str) -> str:
+    return unicodedata.name(letter, "OTHER").split()[0]
+
+
+def learn_morphs(
+    counts: Iterable[tuple[str, int]],
+    annotations: Mapping[str, Sequence[str]],
+    types: int,
+    seed: int,
+    workers: int,
+) -> Costs:
+    """Train on the `types` most frequent words of each script. `workers` changes only the time."""
+    found: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for word, count in counts:
+        if form := fold(word):
+            found[_script(form[0])][form] += count
+    taught: defaultdict[str, dict[str, list[list[str]]]] = defaultdict(dict)
+    for word, morphs in sorted(annotations.items()):
+        parts = [part for morph in morphs if (part := fold(morph))]
+        if (form := fold(word)) and "".join(parts) == form:
+            taught[_script(form[0])].setdefault(form, []).append(parts)
+
+    models, total = {}, 0
+    for script in sorted(found, key=lambda script: (-len(found[script]), script)):
+        frequent = sorted(sorted(found[script]), key=found[script].__getitem__, reverse=True)
+        model = models[script] = morfessor.BaselineModel()
+        # Each type counts once: with their real counts, frequent words would never be cut.
+        model.load_data((1, form) for form in frequent[:types])
+        if taught[script]:
+            model.set_annotations(taught[script])
+        total += len({*frequent[:types], *taught[script]})
+
+    say(f"Morfessor is learning from {total:,} words, in {EPOCHS} passes.")
+    jobs = min(workers, len(models)) if total >= _PARALLEL_FROM else 1
+    # Unlike multiprocessing's, loky's processes do not run the user's script again.
+    with (
+        ProcessPoolExecutor(jobs) if jobs > 1 else nullcontext() as pool,
+        Progress("Morfessor", EPOCHS, "passes") as progress,
+    ):
+        for epoch in range(EPOCHS):
+            trained = (pool.map if pool else map)(_one_pass, models.values(), repeat(seed + epoch))
+            models = dict(zip(models, trained, strict=True))
+            progress.advance()
+    return {script: morph_costs(model) for script, model in models.items()}
+
+
+def _one_pass(model: morfessor.BaselineModel, seed: int) -> morfessor.BaselineModel:
+    # Morfessor shuffles with the global generator, and draws dots unless a global says not to.
+    state, dots = random.getstate(), morfessor.utils.show_progress_bar
+    random.seed(seed)
+    morfessor.utils.show_progress_bar = False
+    try:
+        model.train_batch(max_epochs=1)
+    finally:
+        random.setstate(state)
+        morfessor.utils.show_progress_bar = dots
+    return model
+
+
+def morph_costs(model: morfessor.BaselineModel) -> dict[str, float]:
+    """Return all that `cut_words` needs of a model that counted each word once."""
+    whole = math.log(model.tokens + len(model.get_compounds()))
+    return {morph: whole - math.log(count) for morph, count in model.get_constructions()}
+
+
+def cut_words(words: Iterable[str], costs: Costs) -> dict[str, tuple[str, ...]]:
+    """Return the likeliest morphs of each word in a script that was learnt; leave out the rest."""
+    lexicon = {}
+    for word in words:
+        if not (form := fold(word)) or (known := costs.get(_script(form[0]))) is None:
+            continue
+        cuts = _likeliest_cuts(form, known)
+        if len(form) < len(word) or not word.isalpha():
+            kept = [at for at, letter in enumerate(word) if ord(letter) not in _OPTIONAL]
+            cuts = [kept[cut] for cut in cuts if word[kept[cut]].isalpha()]
+        lexicon[word] = tuple(word[start:end] for start, end in pairwise([0, *cuts, len(word)]))
+    return lexicon
+
+
+def _likeliest_cuts(form: str, costs: Mapping[str, float]) -> list[int]:
+    """Morfessor's unsmoothed Viterbi search, from the costs alone so that they can be cached."""
+    best, came_from = [0.0], [0]
+    for end in range(1, len(form) + 1):
+        # A letter that is no morph stands alone, but only if nothing else will do.
+        least, origin = best[-1] + 1e4, end - 1
+        for start in range(end):
+            cost = costs.get(form[start:end])
+            if cost is not None and best[start] + cost < least:
+                least, origin = best[start] + cost, start
+        best.append(least)
+        came_from.append(origin)
+    cuts, end = [], len(form)
+    while end := came_from[end]:
+        cuts.append(end)
+    return cuts[::-1]
+
 
 FORMAT_VERSION = 1
 _CHUNK = 50_000

@@ -5,10 +5,10 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
-from nawah_lib.bins.encode import encode_corpora
-from nawah_lib.bins.settings import BinsSettings
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files
+from nawah_lib.stages.bins.encode import encode_corpora
+from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.tokenizer.bpe import PreTokenCounter, assemble, plain_merges
 from nawah_lib.tokenizer.folder import save_tokenizer
 from tests.corpus.files import random_texts

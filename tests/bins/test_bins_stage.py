@@ -11,17 +11,16 @@ import numpy as np
 import pytest
 
 from nawah_lib.bins import pieces
-from nawah_lib.bins.provenance import read_provenance
-from nawah_lib.bins.settings import BinsSettings
-from nawah_lib.bins.stage import build_bins
-from nawah_lib.bins.summary import first_sequences
+from nawah_lib.bins.tokens import read_provenance
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import folder_lock
 from nawah_lib.runs.manifest import read_manifest, stale_reasons
+from nawah_lib.stages.bins.settings import BinsSettings
+from nawah_lib.stages.bins.stage import build_bins, first_sequences
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
-from nawah_lib.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer.stage import build_tokenizer
 from tests.bins.encoding_runs import SMALL_PIECES, expected, make_tokenizer
 from tests.bins.megatron_oracle import contents, read
 from tests.corpus.files import jsonl, random_texts, write
@@ -133,7 +132,9 @@ def test_too_small_a_disk_is_refused_before_the_work(settings, monkeypatch):
 
 KILLED_RUN = """
 import os, signal, sys
-from nawah_lib.bins import pieces, settings, stage
+from nawah_lib.bins import pieces
+from nawah_lib.stages.bins import settings
+from nawah_lib.stages.bins import stage
 from nawah_lib.runs import files
 
 replace, left = files.replace, int(sys.argv[2])

@@ -8,13 +8,13 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from nawah_lib.bins import encoder, pieces
-from nawah_lib.bins.assemble import Seen
-from nawah_lib.bins.encode import encode_corpora
 from nawah_lib.bins.index import read_index
-from nawah_lib.bins.settings import BinsSettings
+from nawah_lib.bins.pieces import Seen
 from nawah_lib.corpus import text
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.bins.encode import encode_corpora
+from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.tokenizer.bpe import arabic_normalizer, assemble
 from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, save_tokenizer
 from tests.bins.encoding_runs import encode, expected, make_tokenizer, merges

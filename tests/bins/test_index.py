@@ -8,8 +8,13 @@ import pytest
 
 from nawah_lib.bins import index as indexes
 from nawah_lib.bins.index import bin_path, idx_path, read_index, token_type, write_index
-from nawah_lib.bins.provenance import Provenance, read_provenance, write_provenance
-from nawah_lib.bins.tokens import find_datasets, open_tokens
+from nawah_lib.bins.tokens import (
+    Provenance,
+    find_datasets,
+    open_tokens,
+    read_provenance,
+    write_provenance,
+)
 from nawah_lib.runs.errors import InputError
 from tests.bins.megatron_oracle import TYPES, build, random_documents
 

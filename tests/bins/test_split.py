@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 
 from nawah_lib.bins import index as indexes
-from nawah_lib.bins.cuts import plan_shards
+from nawah_lib.bins.cuts import SplitOptions, plan_shards
 from nawah_lib.bins.index import bin_path, idx_path, read_index, write_index
-from nawah_lib.bins.provenance import Provenance, read_provenance, write_provenance
 from nawah_lib.bins.shards import merge_datasets, split_dataset
-from nawah_lib.bins.split_settings import SplitOptions
-from nawah_lib.bins.tokens import open_tokens
+from nawah_lib.bins.tokens import Provenance, open_tokens, read_provenance, write_provenance
 from nawah_lib.cli import main
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.bpe import assemble

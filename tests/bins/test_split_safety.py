@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from nawah_lib.bins import copying
+from nawah_lib.bins import shards as copying
 from nawah_lib.bins.index import read_index
-from nawah_lib.bins.provenance import Provenance, write_provenance
-from nawah_lib.bins.tokens import open_tokens
+from nawah_lib.bins.tokens import Provenance, open_tokens, write_provenance
 from nawah_lib.cli import main
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import folder_lock
@@ -19,7 +18,7 @@ from tests.bins.megatron_oracle import build, contents, random_documents, read
 
 KILLED_WHILE_COPYING = """
 import os, sys
-from nawah_lib.bins import copying
+from nawah_lib.bins import shards as copying
 from nawah_lib.cli import main
 copy, steps = copying._copy, iter(range(10**6))
 def slowly(source, target, start, to, most):

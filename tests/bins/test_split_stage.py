@@ -3,21 +3,21 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nawah_lib.bins import split_stage
 from nawah_lib.bins.cuts import Span
 from nawah_lib.bins.index import read_index
-from nawah_lib.bins.settings import BinsSettings
-from nawah_lib.bins.split_settings import SplitSettings
-from nawah_lib.bins.split_stage import conclusion, preview, split_bins
-from nawah_lib.bins.stage import build_bins
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.bins.verify import read_back
 from nawah_lib.pretrain.data import make_data, open_bins
-from nawah_lib.pretrain.settings import PretrainSettings
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer.stage import build_tokenizer
+from nawah_lib.stages.bins.settings import BinsSettings
+from nawah_lib.stages.bins.stage import build_bins
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.stages.split import stage as split_stage
+from nawah_lib.stages.split.settings import SplitSettings
+from nawah_lib.stages.split.stage import conclusion, preview, split_bins
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from tests.bins.megatron_oracle import build, contents, random_documents, read
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from nawah_lib.bins.settings import BinsSettings
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import check_corpora, documents
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.bins.settings import BinsSettings
 from tests.corpus.files import COMPRESSORS, TEXT_WRITERS, jsonl, parquet, random_texts, write
 
 GOOD = random_texts(400)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from nawah_lib.ngram import HostStore, NGramLayout, load_table_file, lookup
+from nawah_lib.ngram import HostStore, NGramLayout, load_table_file
+from nawah_lib.ngram import store as lookup
 from nawah_lib.ngram.files import EMA_FILE, OPTIMIZER_FILE, TABLE_FILES, TABLES_FILE
 from nawah_lib.runs.errors import InputError
 

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import create_adapter, hub, load_model, save_adapter
+from nawah_lib.onebit import container as hub
+from nawah_lib.onebit import create_adapter, load_model, save_adapter
 from nawah_lib.onebit.adapter import choose_targets
 from nawah_lib.onebit.container import open_gguf
-from nawah_lib.onebit.settings import ProbeSettings
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.paths import relative_to
+from nawah_lib.runs.files import relative_to
+from nawah_lib.stages.lora_probe.settings import ProbeSettings
 from tests.onebit.oracles import read_tensors, rewrite
 
 IDS = torch.arange(6)[None]

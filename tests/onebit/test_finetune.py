@@ -15,10 +15,10 @@ from nawah_lib.onebit import (
     standin,
 )
 from nawah_lib.onebit.data import Example, Examples, load_examples
-from nawah_lib.onebit.settings import FinetuneSettings, ProbeSettings
-from nawah_lib.onebit.stage import run_finetune, run_lora_probe
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
+from nawah_lib.stages.lora_probe.stage import run_finetune, run_lora_probe
 from tests.onebit.oracles import read_tensors, rewrite
 
 PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]

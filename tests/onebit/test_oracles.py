@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from nawah_lib.onebit import load_model, load_tokenizer, lora_parameters, q1, standin
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.probe import run_probe
-from nawah_lib.onebit.settings import FinetuneSettings
-from nawah_lib.onebit.stage import run_finetune
+from nawah_lib.stages.lora_probe.settings import FinetuneSettings
+from nawah_lib.stages.lora_probe.stage import run_finetune
 from tests.onebit.oracles import TEXT, expanded_copy, llama, llama_logits, read_tensors, rewrite
 
 BOTH = pytest.mark.parametrize("name", ["qwen35", "qwen3"])

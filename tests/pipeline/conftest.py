@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 from nawah_lib import cli
-from nawah_lib.pipeline import stages
+from nawah_lib.pipeline import project as stages
 from nawah_lib.pipeline.executed import write_executed
 from tests.pipeline import standins
 
@@ -25,7 +25,7 @@ def standin_notebook(stage):
     lines = [f"{name}: object = {value!r}  # Help" for name, value in defaults.items()]
     work = f"""
 import sys
-from nawah_lib.pipeline import prepare, stages
+from nawah_lib.pipeline import prepare, project as stages
 from tests.pipeline import standins
 stages.STAGES.clear()
 stages.STAGES.update(standins.STAGES)

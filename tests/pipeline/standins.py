@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from nawah_lib.corpus.options import Corpora, ReadOptions
-from nawah_lib.pipeline.stages import StageCode
+from nawah_lib.pipeline.project import StageCode
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, StageSettings

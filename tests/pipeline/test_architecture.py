@@ -1,9 +1,11 @@
 """Imports run one way, and what they need is declared and pinned."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib import metadata
 from importlib.util import resolve_name
 from pathlib import Path
@@ -12,10 +14,13 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from nawah_lib._released import MOVED
+
 ROOT = Path(__file__).resolve().parents[2]
 LAYERS = (
-    *("runs", "corpus", "tokenizer", "bins", "training", "ngram", "pretrain", "onebit"),
-    *("studies", "pipeline", "cli", "__main__"),
+    *("runs", "corpus", "tokenizer", "bins", "verdicts", "training", "ngram", "pretrain"),
+    *("onebit", "evaluate", "stages", "pipeline", "experiments", "commands", "cli"),
+    *("_released", "__init__", "__main__"),
 )
 TORCH_FREE = LAYERS[:4]
 HEAVY = {"torch", "transformers", "pandas", "numba", "matplotlib", "papermill", "sklearn"}
@@ -58,6 +63,24 @@ def test_a_package_imports_only_those_before_it(imports):
     ours = [(path, layer, name[1]) for path, layer, name in imports if name[0] == "nawah_lib"]
     assert len(ours) > 100
     assert not [one for one in ours if LAYERS.index(one[2]) > LAYERS.index(one[1])]
+
+
+def test_no_files_import_each_other_in_a_cycle(imports):
+    files = {".".join(p.with_suffix("").parts).removesuffix(".__init__"): p for p, _, _ in imports}
+    graph = {}
+    for path, _, name in imports:
+        if found := files.get(".".join(name)) or files.get(".".join(name[:-1])):
+            graph.setdefault(path, set()).add(found)
+    assert len(graph) > 50
+    TopologicalSorter({path: found - {path} for path, found in graph.items()}).prepare()
+
+
+def test_the_project_itself_uses_no_released_path_that_has_moved():
+    gone = [n for n in MOVED if not list(ROOT.glob(f"nawah_lib/{n.replace('.', '/')}.py"))]
+    pattern = re.compile(rf"nawah_lib\.({'|'.join(map(re.escape, gone))})\b")
+    globs = ("nawah_lib/**/*.py", "benchmarks/*.py", "notebooks/**/*.ipynb", "docs/*.md")
+    files = [path for one in globs for path in ROOT.glob(one)]
+    assert not [path for path in files if pattern.search(path.read_text(encoding="utf-8"))]
 
 
 def test_the_first_four_packages_never_import_torch(imports):

@@ -2,10 +2,10 @@ import pandas as pd
 import pytest
 
 from nawah_lib.cli import main
-from nawah_lib.pipeline import compare
+from nawah_lib.commands import experiments as compare
+from nawah_lib.pipeline.alphas import comparison_table
 from nawah_lib.pipeline.runner import plan_request
 from nawah_lib.runs.csvfile import read_csv, write_csv
-from nawah_lib.studies.tables.downstream import comparison_table
 
 
 def scores(accuracy, low, high):

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import table
 from benchmarks.__main__ import BENCHMARKS
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.pipeline.stages import STAGES, settings_class
+from nawah_lib.pipeline.project import STAGES, settings_class
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.settings import StageSettings
 from tests.pipeline.conftest import ROOT

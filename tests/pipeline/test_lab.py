@@ -10,8 +10,8 @@ import time
 
 import pytest
 
+from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.project import init_project
-from nawah_lib.pipeline.status import run_status
 from tests.pipeline.conftest import PROGRAMS, ROOT
 
 PATIENCE_S = 300

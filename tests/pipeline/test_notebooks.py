@@ -8,13 +8,14 @@ import pytest
 from click.testing import CliRunner
 
 from nawah_lib.pipeline.project import (
+    STAGES,
     notebook_defaults,
     notebook_path,
     profile_settings,
     read_params,
+    settings_class,
     template_root,
 )
-from nawah_lib.pipeline.stages import STAGES, settings_class
 
 PROFILES = ("smoke", "quick", "wiki", "full")
 each_stage = pytest.mark.parametrize("stage", list(STAGES))

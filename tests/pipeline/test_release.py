@@ -11,7 +11,7 @@ import nbformat
 import pandas as pd
 import pytest
 
-from nawah_lib.pipeline.stages import STAGES
+from nawah_lib.pipeline.project import STAGES
 from tests.pipeline.conftest import ROOT
 
 pytestmark = pytest.mark.release

@@ -4,9 +4,8 @@ import shlex
 
 import pytest
 
-from nawah_lib.pipeline.executed import read_executed
-from nawah_lib.pipeline.stages import STAGES
-from nawah_lib.pipeline.status import run_status
+from nawah_lib.pipeline.executed import read_executed, run_status
+from nawah_lib.pipeline.project import STAGES
 from tests.pipeline.conftest import DESKTOP, PHONE
 
 PROMISED = {

@@ -4,10 +4,10 @@ import pytest
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import load_tokenizer
-from nawah_lib.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer.stage import build_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,7 @@ from nawah_lib.pretrain.masking import as_batch
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
 from nawah_lib.pretrain.sampled import VocabularySampler
-from nawah_lib.training.loop import train
-from nawah_lib.training.stepper import Stepper
+from nawah_lib.training.loop import Stepper, train
 
 EXACT = replace(FAST, sampled_share=0, short_share=0)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -15,15 +15,15 @@ from nawah_lib.pretrain.data import make_data, open_bins
 from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.studies.pretraining import run_pretraining
+from nawah_lib.stages.pretrain.stage import run_pretraining
 from nawah_lib.training.checkpoints import History, save_checkpoint
 from nawah_lib.training.loop import train
 
 KILLED_IN_A_SAVE = """
 import json, os, signal, sys
 from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.settings import PretrainSettings
-from nawah_lib.studies.pretraining import run_pretraining
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.stage import run_pretraining
 
 def die(self, folder):
     if "00006" in folder.name:

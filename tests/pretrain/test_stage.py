@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nawah_lib.bins.provenance import Provenance, write_provenance
+from nawah_lib.bins.tokens import Provenance, write_provenance
 from nawah_lib.corpus.sample import sample_tasks
-from nawah_lib.pretrain import checks, run
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.studies.pretraining import conclusion, run_pretraining
+from nawah_lib.stages.pretrain import checks
+from nawah_lib.stages.pretrain import launch as run
+from nawah_lib.stages.pretrain.stage import conclusion, run_pretraining
 
 
 def snapshot(folder):

@@ -1,7 +1,7 @@
 import pytest
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.paths import relative_to
+from nawah_lib.runs.files import relative_to
 from nawah_lib.runs.settings import Locations, StageSettings
 
 

@@ -9,9 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.aligned import aligned_merges, vocabulary
-from nawah_lib.tokenizer.dictionary import read_dictionary
+from nawah_lib.tokenizer.dictionary import ALPHABET, Words, read_dictionary, spell
 from nawah_lib.tokenizer.lexicon import read_lexicon
-from nawah_lib.tokenizer.words import ALPHABET, Words, spell
 
 
 def plain_trainer(texts, lexicon, alpha, size, inverted):

@@ -7,11 +7,11 @@ import morfessor
 import pytest
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer import morphs, segmenters
-from nawah_lib.tokenizer.lexicon import coverage, read_lexicon
-from nawah_lib.tokenizer.segment_options import SegmentOptions
+from nawah_lib.tokenizer import segmenters
+from nawah_lib.tokenizer import segmenters as morphs
+from nawah_lib.tokenizer.dictionary import spell
+from nawah_lib.tokenizer.lexicon import SegmentOptions, coverage, read_lexicon
 from nawah_lib.tokenizer.segmenters import Segmenter
-from nawah_lib.tokenizer.words import spell
 
 ENGLISH = list(product(["walk", "jump", "paint", "climb", "shout"], ["", "ing", "ed", "er", "s"]))
 ARABIC = list(product(["كتاب", "مدرس", "طريق", "صديق", "منزل"], ["", "ها", "هم", "كم", "نا"]))

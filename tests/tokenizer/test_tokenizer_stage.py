@@ -13,11 +13,11 @@ from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora, sample_gold, sample_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.dictionary import read_dictionary
 from nawah_lib.tokenizer.fertility import conclusion, cut_table
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, tokenizer_fingerprint
-from nawah_lib.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer.stage import build_tokenizer
 from tests.tokenizer.test_plain import awkward_texts
 
 FILL_MASK = """

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.training import budget, checkpoints
+from nawah_lib.training import checkpoints
+from nawah_lib.training import loop as budget
 from nawah_lib.training.job import Job
 from nawah_lib.training.loop import train
 from nawah_lib.training.optimizers import Muon, adamw

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from nawah_lib.pipeline.executed import Status
 from nawah_lib.pipeline.report.notebook import image_address
 from nawah_lib.pipeline.report.summary import as_figure, as_setting, flat_metrics
-from nawah_lib.pipeline.status import Status
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
 from nawah_lib.runs.manifest import Manifest

@@ -6,13 +6,12 @@ from typing import Any
 
 import jinja2
 
-from nawah_lib.pipeline.executed import read_executed
+from nawah_lib.pipeline.executed import read_executed, run_status
 from nawah_lib.pipeline.report import comparison, summary
 from nawah_lib.pipeline.report.notebook import code_style, render_notebook
-from nawah_lib.pipeline.status import run_status
+from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
-from nawah_lib.runs.progress import duration
 
 
 def write_report(

@@ -1,0 +1,122 @@
+"""`nawah split`, `nawah merge` and `nawah verify`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nawah_lib.runs.errors import InputError
+
+_NAMES = "a dataset's prefix or file, the stem of its shards, a folder or a glob"
+
+
+def add_split_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input-prefix", required=True, metavar="P", help="split P.bin and P.idx")
+    add("--output-dir", required=True, metavar="D", help="the folder for the shards")
+    add(
+        "--output-prefix",
+        default="split",
+        metavar="NAME",
+        help="shards are NAME_000, NAME_001, ... and replace earlier ones (default: split)",
+    )
+    add(
+        "--max-split-size-gb",
+        type=float,
+        default=40.0,
+        metavar="GIB",
+        help="the most GiB of .bin in a shard; wins over --num-splits (default: 40)",
+    )
+    add(
+        "--num-splits",
+        type=int,
+        metavar="N",
+        help="put at most ceil(items / N) items in a shard, which can give fewer than N shards",
+    )
+    add("--split-by-documents", action="store_true", help="the items are documents, not sequences")
+    add("--balance", action="store_true", help="make exactly N shards of near-equal bytes")
+    add("--multimodal", action="store_true", help="require modes; any in the file are carried")
+
+
+def run_split(args: Namespace) -> int:
+    from nawah_lib.bins.cuts import SplitOptions
+    from nawah_lib.bins.shards import split_dataset
+    from nawah_lib.bins.tokens import as_prefix
+
+    options = SplitOptions(**{name: getattr(args, name) for name in SplitOptions.names()})
+    folder = Path(args.output_dir).expanduser()
+    shards = split_dataset(as_prefix(args.input_prefix), folder, options)
+    for shard in shards:
+        print(f"{folder / shard.name}: {_describe(shard.summary())}")
+    print(f"Wrote {len(shards):,} shard{'s' * (len(shards) != 1)}.")
+    return 0
+
+
+def add_merge_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("prefixes", nargs="+", metavar="PREFIX", help=_NAMES)
+    parser.add_argument("--output-prefix", required=True, metavar="P", help="write P.bin and P.idx")
+    parser.add_argument("--multimodal", action="store_true", help="require modes in every input")
+
+
+def run_merge(args: Namespace) -> int:
+    from nawah_lib.bins.shards import merge_datasets
+    from nawah_lib.bins.tokens import find_datasets, natural_order
+
+    target = Path(args.output_prefix).expanduser()
+    if args.output_prefix.endswith("/") or target.name in ("", ".."):
+        raise InputError(
+            f"{target}: --output-prefix needs a name after the folder, such as {target / 'merged'}."
+        )
+    prefixes = [prefix for name in _once_each(args.prefixes) for prefix in find_datasets(name)]
+    stems = {str(prefix).rpartition("_")[0] for prefix in prefixes}
+    if len(stems) == 1 and len(set(prefixes)) == len(prefixes) > 1000:
+        prefixes = natural_order(prefixes)  # a shell puts split_1000 before split_101
+    merged = merge_datasets(prefixes, target, multimodal=args.multimodal)
+    print(f"{target}: {_describe(merged.summary())}, from {len(prefixes):,} datasets")
+    return 0
+
+
+def add_verify_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("prefixes", nargs="+", metavar="PREFIX", help=_NAMES)
+    parser.add_argument("--tokenizer", metavar="DIR", help="also check every id against this one")
+    parser.add_argument("--multimodal", action="store_true", help="require modes")
+
+
+def run_verify(args: Namespace) -> int:
+    """Check every dataset, also after one has failed, and return 1 if any did."""
+    from nawah_lib.bins.index import read_index
+    from nawah_lib.bins.shards import require_modes
+    from nawah_lib.bins.tokens import find_datasets, read_provenance
+    from nawah_lib.bins.verify import IdCheck
+
+    check_ids = IdCheck(Path(args.tokenizer).expanduser()) if args.tokenizer else None
+    status = 0
+    for prefix in [one for name in _once_each(args.prefixes) for one in find_datasets(name)]:
+        try:
+            index = read_index(prefix)
+            read_provenance(prefix)
+            if args.multimodal:
+                require_modes(index)
+            if check_ids:
+                check_ids(index)
+        except InputError as error:
+            print(f"nawah: error: {error}", file=sys.stderr, flush=True)
+            status = 1
+            continue
+        counts = {name: getattr(index, name) for name in ("sequences", "documents", "tokens")}
+        notes = [index.dtype.name, *["multimodal"] * bool(index.modes)]
+        notes += [f"ids below {check_ids.vocab_size:,}"] if check_ids else []
+        print(f"{prefix}: ok, {_describe(counts)}, {', '.join(notes)}", flush=True)
+    return status
+
+
+def _once_each(names: Sequence[str]) -> list[str]:
+    """Keep one file of each dataset, since a shell's `split_*` names its .bin, .idx and .json."""
+    from nawah_lib.bins.tokens import as_prefix
+
+    spelling: dict[Path, str] = {}
+    return [name for name in names if spelling.setdefault(as_prefix(name), name) == name]
+
+
+def _describe(counts: Mapping[str, str | int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if name != "shard")

@@ -1,0 +1,339 @@
+"""Records from JSON Lines, JSON arrays, CSV and TSV."""
+
+import csv
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from nawah_lib.corpus.options import Fault, ReadOptions, find_key, missing_text, too_large
+from nawah_lib.corpus.text import CutFileError, blocks, chunks, decode, lines
+from nawah_lib.runs.errors import InputError
+
+_BLANK = re.compile(r"[\s\ufeff\u200b-\u200f\x00\x1a]*")  # What an editor shows as a blank line
+_STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+')
+_MARK = re.compile(rb'["\[\]{}]')
+_VALUE = re.compile(rb"[^\s,]")
+
+Record = tuple[int, Any]
+"""The line on which a record begins, and its value."""
+
+
+def parse(data: bytes, line: int, encoding: str) -> Record | Fault | None:
+    """Parse one record that begins on `line`; a blank one gives None."""
+    text = decode(data, line, encoding)
+    if isinstance(text, Fault):
+        return text
+    try:
+        return line, json.loads(text, strict=False)  # A raw tab in a string has one meaning.
+    except json.JSONDecodeError as error:
+        if _BLANK.fullmatch(text):
+            return None
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        line += error.lineno - 1
+    except (RecursionError, ValueError):
+        cause = "nested too deeply, or a number too long"
+    return Fault("broken", line, f"not valid JSON ({cause}). Mend or delete it.")
+
+
+def text_of(record: Record, key: str) -> bytes | Fault:
+    """Return a record's text: its field `key`, or itself if it is a string."""
+    line, value = record
+    if isinstance(value, dict):
+        if (name := find_key(value, key)) is None:
+            return missing_text(line, key, value)
+        if (value := value[name]) is None:
+            return b""
+    if not isinstance(value, str):
+        found = json.dumps(value)[:40]
+        return Fault("broken", line, f"{key!r} must be text, but found {found}. Check text_key.")
+    try:
+        return value.encode()
+    except UnicodeEncodeError as error:
+        return Fault(
+            "bad_encoding",
+            line,
+            f"the text holds a lone surrogate, \\u{ord(value[error.start]):04x}: half of a "
+            "character. Mend or delete it.",
+        )
+
+
+def _parse_block(first: int, block: bytes, encoding: str) -> Iterator[Record | Fault]:
+    for line, data in enumerate(block.split(b"\n"), first):
+        if record := parse(data, line, encoding):
+            yield record
+
+
+def line_records(location: str, options: ReadOptions) -> Iterator[Record | Fault]:
+    """Yield the records of a JSON Lines file."""
+    for block in blocks(chunks(location, options), options.max_document_bytes):
+        if isinstance(block, Fault):
+            yield block
+        else:
+            yield from _parse_block(block[0], block[2], options.encoding)
+
+
+def line_texts(
+    location: str, options: ReadOptions, start: int = 0, stop: int | None = None
+) -> Iterator[bytes | Fault]:
+    """Yield the texts of a JSON Lines file, or of the lines that begin in a range of it."""
+    for block in blocks(chunks(location, options, start, stop), options.max_document_bytes):
+        if isinstance(block, Fault):
+            yield block
+        elif texts := _clean_texts(block[2], block[1], options.text_key):
+            yield from texts
+        else:
+            for record in _parse_block(block[0], block[2], options.encoding):
+                yield record if isinstance(record, Fault) else text_of(record, options.text_key)
+
+
+def _clean_texts(block: bytes, lines: int, key: str) -> list[bytes] | None:
+    """Return the texts if each line plainly holds one, and None if any needs a closer look.
+
+    Arrow's parser lets other threads run, and goes from UTF-8 to UTF-8 with no `str` between.
+    """
+    if len(block) < 1 << 14 or not block.startswith(b"{"):
+        return None
+    import pyarrow as pa
+    import pyarrow.json
+
+    try:
+        column = pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ParseOptions(
+                explicit_schema=pa.schema([(key, pa.string())]), unexpected_field_behavior="ignore"
+            ),
+        )[0]
+        column.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    if len(column) != lines or column.null_count:
+        return None
+    return [text for chunk in column.chunks for text in chunk.view(pa.binary()).to_pylist()]
+
+
+class _Splitter:
+    """Find where the values of an array, or of a run of objects, begin and end.
+
+    Only brackets and strings are followed here. The JSON parser judges each value.
+    """
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+        self.buffer = bytearray()  # From the start of the open value, if that is being kept
+        self.line = 1  # The line on which the buffer starts
+        self.at = 0
+        self.depth = 0
+        self.in_string = self.in_array = self.closed = self.lost = False
+        self.opening = b""  # The first value's first byte
+
+    def _drop(self, count: int) -> None:
+        self.line += self.buffer.count(b"\n", 0, count)
+        del self.buffer[:count]
+        self.at -= count
+
+    def _begin(self) -> Iterator[Fault]:
+        """Take the next byte that lies between values."""
+        mark = bytes(self.buffer[:1])
+        self.at = 1
+        if mark == b"[" and not (self.in_array or self.opening or self.closed):
+            self.in_array = True
+        elif mark == b"]" and self.in_array:
+            self.in_array, self.closed = False, True
+        elif mark in b'{"' and mark == (self.opening or mark) and not self.closed:
+            self.opening, self.lost = mark, False
+            self.in_string, self.depth = mark == b'"', int(mark == b"{")
+        elif not self.lost:
+            self.lost = True
+            found = self.buffer[:20].decode(errors="replace").split("\n")[0]
+            cause = f"not valid JSON: a record was expected, but found {found!r}."
+            yield Fault("broken", self.line, f"{cause} Mend or delete it.")
+
+    def _advance(self) -> bool:
+        """Pass the next string or bracket of the open value; False if it has not come yet."""
+        if self.in_string:
+            body = _STRING_BODY.match(self.buffer, self.at)
+            self.at = body.end() if body else self.at
+            if self.buffer[self.at : self.at + 2] in (b"", b"\\"):
+                return False
+            # No string spans lines. The value is broken, and the next line gets a fresh start.
+            self.depth = self.depth if self.buffer[self.at] == ord('"') else 0
+            self.in_string, self.at = False, self.at + 1
+            return True
+        mark = _MARK.search(self.buffer, self.at)
+        self.at = mark.end() if mark else len(self.buffer)
+        if mark:
+            self.in_string = mark[0] == b'"'
+            self.depth += (mark[0] in b"[{") - (mark[0] in b"]}")
+        return bool(mark)
+
+    def feed(self, chunk: bytes) -> Iterator[Record | Fault]:
+        """Yield the values that end in `chunk`."""
+        self.buffer += chunk
+        while True:
+            if not (self.depth or self.in_string):
+                value = _VALUE.search(self.buffer, self.at)
+                self._drop(value.start() if value else len(self.buffer))
+                self.at = 0
+                if not value:
+                    return
+                yield from self._begin()
+                continue
+            advanced = self._advance()
+            if self.at > self.options.max_document_bytes and not self.lost:
+                self.lost = True
+                yield too_large(self.line, self.options.max_document_bytes)
+            if self.lost:
+                self._drop(self.at)
+            elif not (self.depth or self.in_string):
+                record = parse(bytes(self.buffer[: self.at]), self.line, self.options.encoding)
+                self.lost = isinstance(record, Fault)
+                yield from filter(None, [record])
+            if not advanced:
+                return
+
+
+def array_records(location: str, options: ReadOptions) -> Iterator[Record | Fault]:
+    """Yield the objects or strings of a JSON array, or objects that follow one another."""
+    splitter = _Splitter(options)
+    try:
+        for chunk in chunks(location, options):
+            yield from splitter.feed(chunk)
+        if splitter.in_array or splitter.depth or splitter.in_string:
+            raise CutFileError("the JSON is cut short: it never closes. Copy or save it again.")
+    except CutFileError as error:
+        yield Fault("cut_file", splitter.line, str(error))
+
+
+HEADER_LINES = 50  # Titles and notes may fill this many lines above the header.
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is text.
+
+Line = tuple[int, str] | Fault
+
+
+class _Lines:
+    """A file's lines, which can be put back when a quote turns out not to open a cell."""
+
+    def __init__(self, source: Iterator[Line]) -> None:
+        self.source = source
+        self.ahead: deque[Line] = deque()
+        self.in_cell = False  # Inside a quoted cell that is too large to keep
+
+    def __iter__(self) -> Iterator[Line]:
+        return self
+
+    def __next__(self) -> Line:
+        return self.ahead.popleft() if self.ahead else next(self.source)
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    return next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+
+
+def _header(source: _Lines, location: str, key: str, tabs: bool) -> tuple[list[str], str] | None:
+    """Return the columns' names and the separator: those of the first line that names `key`."""
+    widest: tuple[int, list[str]] = (0, [])
+    for line in islice(source, HEADER_LINES):
+        if isinstance(line, Fault):
+            if widest[1] and line.reason != "bad_encoding":
+                break
+            raise InputError(line.describe(location))
+        splits = [(_cells(line[1], mark), mark) for mark in _SEPARATORS]
+        for cells, mark in sorted(splits, key=lambda split: -len(split[0])):
+            if find_key(cells, key) is not None:
+                alone = "\t" if tabs else _NO_SEPARATOR
+                return [cell.strip() for cell in cells], mark if len(cells) > 1 else alone
+            if line[1].strip() and len(widest[1]) < min(len(cells), 2):
+                widest = line[0], cells
+    if widest[1]:
+        raise InputError(missing_text(widest[0], key, widest[1]).describe(location))
+    return None
+
+
+def _quoted_row(
+    first: tuple[int, str], source: _Lines, separator: str, columns: int, limit: int
+) -> list[str] | Fault:
+    """Read a row that holds a quote, and so may go on over several lines."""
+    taken: list[Line] = []
+    size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        yield first[1] + "\n"
+        for line in source:
+            taken.append(line)
+            if isinstance(line, tuple):
+                size += len(line[1].encode()) + 1
+                if size > limit:
+                    return
+                yield line[1] + "\n"
+            elif line.reason != "bad_encoding":
+                return
+
+    row: list[str] | Fault
+    try:
+        row = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        cause = f"a quote is not closed where its cell ends ({error}). Double the quotes in a cell."
+        row = Fault("broken", first[0], cause)
+    fault = next((line for line in taken if isinstance(line, Fault)), None)
+    texts = [line[1] for line in (first, *taken) if isinstance(line, tuple)]
+    # Many TSV files quote nothing, and their texts start with a quotation mark now and then.
+    if separator == "\t" and first[1].count("\t") == columns - 1:
+        rows_too = taken and columns > 1 and all(t.count("\t") == columns - 1 for t in texts)
+        if rows_too or (isinstance(row, Fault) and (size <= limit or columns > 1) and not fault):
+            source.ahead.extendleft(reversed(taken))
+            return first[1].split("\t")
+    if size > limit or (fault and fault.reason == "too_large"):
+        source.in_cell = sum(text.count('"') for text in texts) % 2 == 1
+        return too_large(first[0], limit)
+    if isinstance(row, Fault) and not fault:
+        source.ahead.extendleft(reversed(taken))
+    return fault or row
+
+
+def table_records(
+    location: str, options: ReadOptions, tabs: bool = False
+) -> Iterator[tuple[int, dict[str, str]] | Fault]:
+    """Yield each row as a map from its header's names, with the line on which it begins."""
+    csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
+    source = _Lines(lines(location, options, quoted=True))
+    if (header := _header(source, location, options.text_key, tabs)) is None:
+        return
+    names, separator = header
+    named = max(place for place, name in enumerate(names, 1) if name)
+    overlong = 0
+    for line in source:
+        if isinstance(line, Fault):
+            if not source.in_cell or line.reason == "cut_file":
+                yield line
+            overlong = line.line
+            continue
+        # A TSV file may quote nothing, and then a plain row shows that no cell was open.
+        plain = separator == "\t" and '"' not in line[1] and 0 < line[1].count("\t") == named - 1
+        if line[0] == overlong or (source.in_cell and not plain):
+            source.in_cell ^= line[1].count('"') % 2 == 1
+            continue
+        source.in_cell = False
+        row: list[str] | Fault = line[1].split(separator)
+        if '"' in line[1]:
+            row = _quoted_row(line, source, separator, len(names), options.max_document_bytes)
+        if isinstance(row, Fault):
+            yield row
+        elif not any(cell.strip() for cell in row):
+            continue
+        elif len(row) < named or any(cell.strip() for cell in row[len(names) :]):
+            cause = (
+                f"{len(row)} cells, but the header has {len(names)}. "
+                "Mend the row: a cell that holds the separator or a line break needs quotes."
+            )
+            yield Fault("broken", line[0], cause)
+        else:
+            record: dict[str, str] = {}
+            for name, cell in zip(names, row, strict=False):
+                record.setdefault(name, cell.strip(" "))
+            yield line[0], record

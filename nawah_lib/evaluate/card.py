@@ -1,0 +1,148 @@
+"""Model cards: a README.md in the Hub's form, holding only the figures that are passed in."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nawah_lib.evaluate.scores import METHODS, panels, title, with_interval
+from nawah_lib.runs.figures import language_name
+from nawah_lib.runs.files import atomic_path
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+CLASSIFIER_TAG = "nawah-classifier"
+
+
+def _text(value: Any) -> str:
+    """Write a value so that Markdown shows it as it is, within one cell."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return re.sub(r"[\\`*|<>&\[\]~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [" | ".join(map(_text, row)) for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _usage(task: str, arguments: str) -> str:
+    return (
+        "```python\nfrom transformers import pipeline\n\n"
+        f'model = pipeline("{task}", model="path/to/this/folder")\nmodel({arguments})\n```'
+    )
+
+
+def _write(folder: Path, metadata: Mapping[str, Any], sections: Sequence[str]) -> Path:
+    # JSON values are YAML, and keep a language named `no` from becoming False.
+    front = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items() if value)
+    path = Path(folder, "README.md")
+    with atomic_path(path) as partial:
+        body = "\n\n".join(sections)
+        partial.write_text(f"---\nlibrary_name: transformers\n{front}---\n\n{body}\n", "utf-8")
+    return path
+
+
+def _hub_languages(languages: Iterable[str]) -> list[str]:
+    """Keep the names that the Hub accepts as language codes."""
+    return [name for name in languages if re.fullmatch("[a-z]{2,3}", name) and name != "und"]
+
+
+def write_model_card(
+    model_dir: Path,
+    *,
+    languages: Sequence[str],
+    facts: Mapping[str, Any],
+    held_out: "pd.DataFrame | None" = None,
+    downstream: "pd.DataFrame | None" = None,
+    on_sample: bool = False,
+) -> Path:
+    """Write a pretrained model's README.md, and return its path.
+
+    `facts` maps labels to values, such as the parameters and the steps. `held_out` has eval.csv's
+    columns, and its last step is shown. `on_sample` says that the embedded sample was used.
+    """
+    names = _text(" and ".join(map(language_name, languages)))
+    sections = [
+        f"# A masked language model for {names}",
+        "A BERT pretrained with Nawah. It loads with stock transformers, to fill in masks or to "
+        "be fine-tuned.",
+        _usage("fill-mask", 'f"The capital of Egypt is {model.tokenizer.mask_token}."'),
+        "## Model and training",
+        _table(["", "Value"], facts.items()),
+    ]
+    if held_out is not None and len(held_out):
+        last = held_out[held_out.step == held_out.step.max()].itertuples()
+        scores = [(language_name(r.language), f"{r.loss:.3f}", f"{r.accuracy:.1%}") for r in last]
+        sections += [
+            "## Held-out text",
+            _table(["Language", "Loss at masked tokens (nats)", "Accuracy"], scores),
+        ]
+    if downstream is not None and len(downstream):
+        sections += ["## Downstream tasks", *_downstream(downstream)]
+    sections += [
+        "## Limits",
+        "The figures above are all that was measured. The model repeats the errors and biases of "
+        "its training text, and is bound by that text's licence.",
+    ]
+    if on_sample:
+        sections.append(
+            "This run used Nawah's embedded sample, which is model-written and model-labelled. "
+            "Figures that rest on it show the pipeline at work, not a model's quality."
+        )
+    metadata = {"language": _hub_languages(languages), "pipeline_tag": "fill-mask"}
+    return _write(model_dir, {**metadata, "tags": ["nawah"]}, sections)
+
+
+def _downstream(table: "pd.DataFrame") -> list[str]:
+    methods = list(dict.fromkeys(table.method))
+    rows, notes = [], []
+    for name, _, scores in panels(table):
+        first = scores.iloc[0]
+        rows.append(
+            [name, int(first.test_examples), *(with_interval(scores.loc[m]) for m in methods)]
+        )
+        if first.test_in_train:
+            repeated = f"{first.test_in_train:,} test texts are also in the training split"
+            notes.append(f"{_text(name)}: {repeated}.")
+    return [
+        f"Test accuracy in percent, with its 95% bootstrap interval. Seeds: {table.seeds.max()}.",
+        _table(["Task", "Test texts", *(METHODS[method] for method in methods)], rows),
+        *notes,
+    ]
+
+
+def write_classifier_card(
+    folder: Path, base: str, labels: Sequence[str], seed: int, scores: Sequence[Mapping[str, Any]]
+) -> None:
+    """Write a saved classifier's README.md. `scores` are its own rows of the downstream table."""
+    first = scores[0]
+    facts = {
+        "Fine-tuned from": base,
+        "Labels": ", ".join(labels),
+        "Training examples": first["train_examples"],
+        "Seed": str(seed),
+        "Settings": first["chosen"],
+    }
+    rows = [
+        (
+            *(language_name(row["test_language"]), row["test_examples"], row["test_in_train"]),
+            *(with_interval(row), with_interval(row, "macro_f1")),
+        )
+        for row in scores
+    ]
+    source = first["train_language"]
+    sections = [
+        f"# A classifier for {_text(title(first['task'], source, source))}",
+        _usage("text-classification", '"A text to label.", truncation=True'),
+        _table(["", "Value"], facts.items()),
+        "## Scores",
+        "Of these very weights, in percent, with 95% bootstrap intervals.",
+        _table(["Test language", "Texts", "Also in training", "Accuracy", "Macro-F1"], rows),
+    ]
+    metadata = {"language": _hub_languages([source]), "pipeline_tag": "text-classification"}
+    _write(folder, {**metadata, "tags": [CLASSIFIER_TAG]}, sections)

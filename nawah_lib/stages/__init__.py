@@ -1,0 +1,1 @@
+"""For each notebook, under its name: its settings, and its entry function and figures."""

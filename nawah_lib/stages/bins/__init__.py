@@ -1,0 +1,1 @@
+"""The stage 02_bins."""

@@ -1,0 +1,221 @@
+"""02_bins: encode each language's corpus into a Megatron dataset, and describe it."""
+
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+
+from nawah_lib.bins.index import bin_path, read_index
+from nawah_lib.bins.pieces import REASONS, Tally
+from nawah_lib.bins.tokens import Provenance, write_provenance
+from nawah_lib.corpus.characters import MARKS, describe_characters
+from nawah_lib.corpus.options import Corpora, ReadOptions
+from nawah_lib.corpus.read import corpus_files
+from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
+from nawah_lib.runs.files import is_remote, project_root, relative_to
+from nawah_lib.runs.manifest import Manifest, Pattern, damaged_outputs, read_manifest
+from nawah_lib.runs.stage import open_stage
+from nawah_lib.stages.bins.settings import TOKENIZER_STAGE, BinsSettings
+from nawah_lib.tokenizer.folder import load_tokenizer
+
+SHARES = ("wrong_script", *MARKS)
+
+
+def _row(language: str, tally: Tally) -> dict[str, Any]:
+    median, long = np.percentile(tally.lengths, [50, 95])
+    return {
+        "language": language,
+        "documents": len(tally.lengths),
+        "tokens": tally.tokens,
+        "text_bytes": tally.text_bytes,
+        "min_length": int(tally.lengths.min()),
+        "median_length": float(median),
+        "mean_length": round(tally.tokens / len(tally.lengths), 2),
+        "p95_length": round(float(long), 2),
+        "max_length": int(tally.lengths.max()),
+        "dropped": tally.drops.total(),
+        **describe_characters(tally.characters, language),
+    }
+
+
+def _length_rows(language: str, tally: Tally) -> list[dict[str, Any]]:
+    # Four classes to each doubling, from the shortest document's class to the longest's.
+    edges = np.unique(np.round(2 ** (np.arange(4, 125) / 4)).astype(np.int64))
+    counts = np.histogram(tally.lengths, edges)[0]
+    first, last = np.flatnonzero(counts)[[0, -1]]
+    return [
+        {
+            "language": language,
+            "from_tokens": edges[n],
+            "to_tokens": edges[n + 1] - 1,
+            "documents": counts[n],
+        }
+        for n in range(first, last + 1)
+    ]
+
+
+def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
+    """Show how long each language's documents are, and how common its special characters."""
+    figure, (left, right) = new_figure(1, 2)
+    # The labels never change, and finding a layout would take longer than drawing.
+    figure.set_layout_engine("none")
+    left.set_position((0.08, 0.15, 0.36, 0.81))
+    right.set_position((0.62, 0.15, 0.35, 0.81))
+    for n, row in enumerate(table.to_dict("records")):
+        style, name = series_style(n), plain(language_name(row["language"]))
+        classes = lengths[lengths.language == row["language"]]
+        middles = np.sqrt(classes.from_tokens * classes.to_tokens.astype(float))
+        left.plot(middles, classes.documents / row["documents"], markersize=4, label=name, **style)
+        places = np.arange(len(SHARES)) + (n + 0.5) * 0.8 / len(table) - 0.4
+        shares = [row[share] for share in SHARES]
+        bars = right.barh(places, shares, 0.8 / len(table), color=style["color"])
+        labels = [
+            f"{np.format_float_positional(100 * s, 2, fractional=False, trim='-')}%" for s in shares
+        ]
+        right.bar_label(bars, [f"{label} {name}" for label in labels], padding=3, fontsize=7)
+    left.set(xlabel="Document length (tokens)", ylabel="Share of documents", ylim=(0, None))
+    if lengths.to_tokens.max() > 20 * lengths.from_tokens.min():
+        left.set_xscale("log")
+    left.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    left.yaxis.set_major_formatter(PercentFormatter(1))
+    left.legend(left.lines, [line.get_label() for line in left.lines])
+    right.set_yticks(range(len(SHARES)), [share.replace("_", " ") for share in SHARES])
+    right.set_xlabel("Share of characters (wrong script: of letters)")
+    right.set_xlim(0, 1.4 * max(table[list(SHARES)].to_numpy().max(), 1e-4))
+    right.xaxis.set_major_formatter(PercentFormatter(1))
+    right.locator_params(axis="x", nbins=5)
+    right.grid(False, axis="y")
+    right.invert_yaxis()
+    return figure
+
+
+def write_summary(tallies: Mapping[str, Tally], out: Path) -> None:
+    """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`."""
+    table = pd.DataFrame([_row(*item) for item in tallies.items()])
+    lengths = pd.DataFrame([row for item in tallies.items() for row in _length_rows(*item)])
+    drops = [
+        {"language": language, "reason": reason, "records": tally.drops[reason]}
+        for language, tally in tallies.items()
+        for reason in (*REASONS, "duplicate")
+    ]
+    write_csv(out / "bins.csv", table)
+    write_csv(out / "drops.csv", drops)
+    write_csv(out / "lengths.csv", lengths)
+    save_figure(plot_corpus(table, lengths), out / "corpus.png")
+    for row in table[table.wrong_script > 0.5].to_dict("records"):
+        warn(
+            f"{row['language']}: {row['wrong_script']:.0%} of its letters are not {row['script']}. "
+            "Check that these are the right files."
+        )
+
+
+def first_sequences(manifest: Manifest, count: int = 10) -> pd.DataFrame:
+    """Return the first `count` ids of each language's first document, and their text."""
+    tokenizer = load_tokenizer(manifest.folder.parent / TOKENIZER_STAGE / "tokenizer")
+    rows = {}
+    for language in manifest.metrics["languages"]:
+        index = read_index(manifest.folder / language)
+        length = index.lengths.at(0)
+        ids = np.fromfile(bin_path(index.prefix), index.dtype, min(count, length)).tolist()
+        text = tokenizer.decode(ids, skip_special_tokens=False).rstrip("\ufffd")
+        rows[language] = {"length": length, "ids": " ".join(map(str, ids)), "text": text}
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def tokenizer_folder(settings: BinsSettings) -> Path:
+    """Return the folder of the tokenizer that this run encodes with."""
+    return Path(settings.run_dir) / TOKENIZER_STAGE / "tokenizer"
+
+
+def resolve_corpora(settings: BinsSettings) -> tuple[Corpora, ReadOptions]:
+    """Return what is read and how: these settings' values, and 01's where they have none."""
+    upstream = read_manifest(Path(settings.run_dir) / TOKENIZER_STAGE)
+    if upstream is None:
+        raise InputError(
+            f"{settings.run_dir}: it has no tokenizer yet. Run {TOKENIZER_STAGE} first."
+        )
+    inherited = {n: v for n, v in upstream.settings.items() if n in ReadOptions.names()}
+    with relative_to(project_root()):
+        theirs = BinsSettings(corpora=upstream.settings.get("corpora")).corpora
+    options = ReadOptions(**inherited | settings.own_read_options())
+    return settings.corpora or theirs or sample_corpora(), options
+
+
+def _refuse_own_files(files: Iterable[str], folder: Path) -> None:
+    inside = folder.resolve()
+    for file in files:
+        if not is_remote(file) and Path(file).resolve().is_relative_to(inside):
+            raise InputError(
+                f"{file}: this input lies in {folder}, where the bins could overwrite it. "
+                "Move it, or choose another run_dir."
+            )
+
+
+def _fingerprint(tokenizer: Path) -> str:
+    """Return the fingerprint that 01 recorded, unless its files were changed since."""
+    from nawah_lib.tokenizer.folder import tokenizer_fingerprint
+
+    upstream = read_manifest(tokenizer.parent)
+    recorded = upstream and not damaged_outputs(upstream) and upstream.metrics.get("fingerprint")
+    return recorded or tokenizer_fingerprint(tokenizer)
+
+
+def build_bins(settings: BinsSettings) -> Manifest:
+    """Write `<language>.bin`, `.idx` and `.json`, and the tables and figure that describe them.
+
+    An interrupted run goes on from the pieces that it had finished.
+    """
+    settings.check()
+    corpora, options = resolve_corpora(settings)
+    files = {language: corpus_files(patterns) for language, patterns in corpora.items()}
+    _refuse_own_files((file for listed in files.values() for file in listed), settings.folder)
+    tokenizer = tokenizer_folder(settings)
+    inputs: dict[str, Pattern | list[str]] = {"tokenizer": tokenizer}
+    inputs |= {f"corpus {language}": patterns for language, patterns in corpora.items()}
+    inputs["list of corpora"] = tokenizer.parent / "corpora.json"  # What unset values default to
+    with open_stage(settings, inputs) as stage:
+        if stage.finished:
+            return stage.manifest
+        from nawah_lib.stages.bins.encode import encode_corpora
+
+        started = time.perf_counter()
+        encoded = encode_corpora(files, options, tokenizer, settings, stage.out, stage.scratch)
+        seconds = time.perf_counter() - started
+        fingerprint, token_type = _fingerprint(tokenizer), encoded.recipe.dtype.name
+        for language, tally in encoded.tallies.items():
+            write_provenance(
+                stage.out / language, Provenance(tally.tokens, fingerprint, token_type)
+            )
+        write_summary(encoded.tallies, stage.out)
+        tallies = encoded.tallies.values()
+        tokens = sum(tally.tokens for tally in tallies)
+        return stage.finish(
+            {
+                "headline": {
+                    "Documents": sum(len(tally.lengths) for tally in tallies),
+                    "Tokens": tokens,
+                    "Records left out": sum(tally.drops.total() for tally in tallies),
+                },
+                "languages": {
+                    language: {"documents": len(tally.lengths), "tokens": tally.tokens}
+                    for language, tally in encoded.tallies.items()
+                },
+                "figure": "corpus.png",
+                "token_type": token_type,
+                "tokenizer_fingerprint": fingerprint,
+                "encoder": encoded.recipe.engine,
+                "encoder_check": encoded.why,
+                "pieces": encoded.pieces,
+                "reused_pieces": encoded.reused_pieces,
+                "encode_seconds": round(seconds, 3),
+                "tokens_per_second": round(tokens / seconds),
+            }
+        )

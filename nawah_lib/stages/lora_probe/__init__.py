@@ -1,0 +1,1 @@
+"""The stage 06_lora_probe."""

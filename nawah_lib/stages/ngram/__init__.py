@@ -1,0 +1,1 @@
+"""The stage 05_ngram."""

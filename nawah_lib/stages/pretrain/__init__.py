@@ -1,0 +1,1 @@
+"""The stage 04_pretrain."""

@@ -1,0 +1,27 @@
+"""The parameters of 03_split."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from nawah_lib.bins.cuts import SplitOptions
+from nawah_lib.runs.settings import Location, StageSettings
+
+
+class SplitSettings(StageSettings, SplitOptions):
+    """What 03_split does. With no `input_prefix` it splits each language of 02_bins."""
+
+    stage: ClassVar[str] = "03_split"
+
+    input_prefix: Location = ""
+    num_splits: int | None = Field(4, ge=1)
+
+    def needs(self) -> tuple[str, ...]:
+        return () if self.input_prefix else ("02_bins",)
+
+    def check(self) -> None:
+        if self.input_prefix:
+            from nawah_lib.bins.index import read_index
+            from nawah_lib.bins.tokens import as_prefix
+
+            read_index(as_prefix(self.input_prefix))

@@ -1,0 +1,124 @@
+"""The parameters of 07_tables."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from nawah_lib.corpus.sample import sample_gold
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import expand
+from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
+from nawah_lib.tokenizer.grid import Variant, find_folders
+from nawah_lib.tokenizer.lexicon import Alpha, SegmentOptions, hundredths
+
+GRID_SIZES = [8_192, 16_384, 32_768, 50_256, 100_512]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{value} is not a number.")
+    return value
+
+
+def _file_name_part(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+ -]{0,99}", text):
+        raise ValueError(f"{text!r} goes into file names, so use letters, digits, '_' and '-'.")
+    return text
+
+
+Size = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=256)]
+Weight = Annotated[Alpha, BeforeValidator(_not_a_flag)]
+FileNamePart = Annotated[str, AfterValidator(_file_name_part)]
+Gold = dict[str, Locations]
+
+
+class TablesSettings(SegmentOptions, StageSettings):
+    """The notebook's parameters cell says what each one does."""
+
+    stage = "07_tables"
+    operational = frozenset({"workers"})
+
+    dictionary: Location = Field("", alias="dict")
+    gold: Gold | Literal["sample"] = "sample"
+    vocab_sizes: Annotated[list[Size], BeforeValidator(as_list), Field(min_length=1)] = [
+        1_024,
+        2_048,
+        4_096,
+        8_192,
+    ]
+    alphas: Annotated[list[Weight], BeforeValidator(as_list), Field(min_length=1)] = [
+        tenths / 10 for tenths in range(11)
+    ]
+    only: Annotated[int, BeforeValidator(lambda size: size or 0)] = 0
+    workers: int = Field(0, ge=0)
+    prefix: FileNamePart = "table"
+    corpus_name: FileNamePart = "corpus"
+    tokenizers_dir: Location = ""
+    examples: Annotated[list[str], BeforeValidator(as_list)] = []
+
+    @field_validator("gold", mode="before")
+    @classmethod
+    def _gold_by_language(cls, gold: Any) -> Any:
+        if gold and gold != "sample" and not isinstance(gold, Mapping):
+            raise ValueError(
+                f"{gold!r} names no language. Give language -> file, such as "
+                "{en: gold.tsv}; or 'sample'; or {} for none."
+            )
+        return gold or {}
+
+    @field_validator("vocab_sizes")
+    @classmethod
+    def _in_order(cls, sizes: list[int]) -> list[int]:
+        return sorted(set(sizes))
+
+    @field_validator("alphas")
+    @classmethod
+    def _with_the_reference(cls, alphas: list[float]) -> list[float]:
+        return sorted({0.0, *alphas})
+
+    @model_validator(mode="after")
+    def _only_is_a_size(self) -> Self:
+        if self.only and self.only not in (known := sorted({*self.vocab_sizes, *GRID_SIZES})):
+            raise ValueError(
+                f"Parameter only is {self.only}, which is none of the sizes {known}. "
+                "Choose one of them, or add it to vocab_sizes."
+            )
+        return self
+
+    @property
+    def sizes(self) -> list[int]:
+        """The sizes to work on."""
+        return [self.only] if self.only else self.vocab_sizes
+
+    @property
+    def variants(self) -> list[Variant]:
+        """The tokenizers of one size: aligned, then inverted, each by alpha."""
+        return [Variant(way, hundredths(alpha)) for way in (False, True) for alpha in self.alphas]
+
+    @property
+    def dictionary_path(self) -> str:
+        """The dictionary that was named, or else that of 01_tokenizer."""
+        return self.dictionary or str(Path(self.run_dir) / "01_tokenizer" / "dict.txt")
+
+    @property
+    def gold_files(self) -> Gold:
+        """Language -> its files of gold words."""
+        if self.gold == "sample":
+            return {language: [path] for language, path in sample_gold().items()}
+        return {language: files for language, files in self.gold.items() if files}
+
+    def needs(self) -> tuple[str, ...]:
+        return () if self.dictionary else ("01_tokenizer",)
+
+    def check(self) -> None:
+        from nawah_lib.tokenizer.lexicon import read_lexicon
+
+        if self.dictionary and expand(self.dictionary) != [self.dictionary]:
+            raise InputError(f"{self.dictionary}: no such file. Set dict to one dict.txt.")
+        for files in (self.segmentation_files(), *self.gold_files.values()):
+            read_lexicon(files)
+        if self.tokenizers_dir:
+            find_folders(Path(self.tokenizers_dir), self.sizes, self.variants, self.corpus_name)

@@ -1,0 +1,163 @@
+"""07_tables: train or find the grid of tokenizers, measure each one, and write the tables."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.errors import warn
+from nawah_lib.runs.figures import language_name
+from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.stage import Stage, open_stage
+from nawah_lib.stages.tables import results
+from nawah_lib.stages.tables.settings import TablesSettings
+from nawah_lib.tokenizer.dictionary import Words, read_dictionary
+from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, GridTraining, find_folders, worker_pool
+from nawah_lib.tokenizer.lexicon import (
+    MORFESSOR,
+    Boundaries,
+    Lexicon,
+    find_boundaries,
+    read_lexicon,
+)
+from nawah_lib.tokenizer.metrics import Encoder, GoldWords, Row, measure, pooled, rows_of_size
+from nawah_lib.tokenizer.segmenters import Segmenter
+
+_BOUNDARY_COLUMNS = [
+    *PLAIN.label(0),
+    *("language", "boundary_precision", "boundary_recall", "boundary_f1"),
+    *("fertility", "vocab_kept", "words"),
+]
+
+
+def build_tables(settings: TablesSettings) -> Manifest:
+    """Write the five tables, `boundaries.csv`, their figures and, if it trains, `tokenizers/`."""
+    settings.check()
+    inputs = {
+        "dict": settings.dictionary_path,
+        "segmentation": settings.segmentation_files(),
+        "tokenizers_dir": settings.tokenizers_dir and f"{settings.tokenizers_dir}/tokenizer_gpt2_*",
+        **{f"gold {language}": files for language, files in settings.gold_files.items()},
+    }
+    with open_stage(settings, {name: given for name, given in inputs.items() if given}) as stage:
+        manifest = stage.manifest if stage.finished else _build(settings, stage)
+    for sentence in manifest.metrics["warnings"]:
+        warn(sentence)
+    return manifest
+
+
+def _build(settings: TablesSettings, stage: Stage) -> Manifest:
+    # The order changes no result, and like words side by side make better use of the caches.
+    dictionary = dict(sorted(read_dictionary(settings.dictionary_path).items()))
+    words = Words.pack(dictionary)
+    say(f"The dictionary has {len(dictionary):,} types and {words.counts.sum():,} pre-tokens.")
+    cache = Path(settings.run_dir) / "cache"
+    segmenter = Segmenter(settings, cache, settings.seed, settings.workers)
+    listed = {language: read_lexicon(files) for language, files in settings.gold_files.items()}
+    gold = {name: GoldWords.pack(one, segmenter.annotations) for name, one in listed.items()}
+    left_out = {name: len(one) - len(gold[name].lexicon) for name, one in listed.items()}
+    metrics: dict[str, Any] = {"types": len(dictionary), "gold_left_out": left_out}
+    warnings = [
+        f"{count:,} of the {len(listed[name]):,} {language_name(name)} gold words are among the "
+        "steering annotations, and are left out of the scores."
+        for name, count in left_out.items()
+        if count
+    ]
+
+    def segment() -> Boundaries:
+        lexicon = segmenter.segment(dictionary, [word for one in listed.values() for word in one])
+        boundaries = find_boundaries(words, lexicon)
+        if not boundaries.known.any():
+            warnings.append("No word of the dictionary is segmented, so alpha changes nothing.")
+        # A lexicon can be judged only by the words that it lists, and Morfessor by the others.
+        judged = gold if settings.segmentation == MORFESSOR else _listed_in(lexicon, listed)
+        covered = boundaries.coverage(words)
+        metrics["segmenter"] = _report_segmenter(lexicon, judged, covered, stage.out)
+        return boundaries
+
+    with worker_pool(settings.workers, words) as pool:
+        root, sizes = Path(settings.tokenizers_dir), settings.sizes
+        if not settings.tokenizers_dir:
+            source = settings.dictionary_path
+            training = GridTraining(words, sizes, settings.corpus_name, stage.scratch, source)
+            training.run(settings.variants, segment, pool)
+            root, sizes = training.root, training.sizes
+            warnings += training.unfilled
+        folders = find_folders(root, sizes, settings.variants, settings.corpus_name)
+        tables = _tabulate(folders, words, gold, pool)
+
+    for name in TABLES:
+        write_csv(stage.out / f"{settings.prefix}_{name}.csv", tables[name])
+    write_csv(stage.out / "boundaries.csv", tables["boundaries"])
+    write_csv(stage.out / "examples.csv", results.cut_examples(settings.examples, folders))
+    results.save_figures(tables, stage.out)
+    metrics |= {
+        "vocab_sizes": sizes,
+        "unfilled_sizes": [size for size in settings.sizes if size not in sizes],
+        "tokenizers": len(tables["a"]),
+        "warnings": warnings,
+        "conclusion": results.conclusion(tables),
+        "headline": results.headline(tables),
+    }
+    if settings.tokenizers_dir:
+        return stage.finish(metrics, also=_outputs_in(stage.previous, root))
+    root.rename(stage.out / "tokenizers")
+    return stage.finish(metrics)
+
+
+def _outputs_in(previous: Manifest | None, root: Path) -> list[str]:
+    """Name the last run's outputs that are now inputs, so that replacing the run keeps them."""
+    if not previous:
+        return []
+    root, folder = root.resolve(), previous.folder.resolve()
+    return [name for name in previous.outputs if (folder / name).parent.parent == root]
+
+
+def _listed_in(lexicon: Lexicon, gold: Mapping[str, Lexicon]) -> dict[str, GoldWords]:
+    return {name: GoldWords.pack(one, one.keys() - lexicon.keys()) for name, one in gold.items()}
+
+
+def _report_segmenter(
+    lexicon: Lexicon, gold: Mapping[str, GoldWords], covered: Mapping[str, float], out: Path
+) -> dict[str, Any]:
+    """Score the segmenter itself, and write `segmenter.csv`: all languages, then each one."""
+    matches = {n: one.match(find_boundaries(one.words, lexicon).cuts) for n, one in gold.items()}
+    rows = [{"language": n, "words": len(gold[n].lexicon), **matches[n].scores()} for n in gold]
+    whole = {"language": "all", "words": sum(len(one.lexicon) for one in gold.values())}
+    rows.insert(0, {**whole, **pooled(matches.values()).scores(), **covered})
+    write_csv(out / "segmenter.csv", rows)
+    scores = {r["language"]: r["boundary_f1"] for r in rows if pd.notna(r["boundary_f1"])}
+    say(
+        f"The segmenter covers {covered['type_coverage']:.1%} of the types and "
+        f"{covered['text_coverage']:.1%} of the text."
+        + (f" Its own boundary F1 is {scores['all']:.3f}." if "all" in scores else "")
+    )
+    return {**covered, "boundary_f1": scores}
+
+
+def _tabulate(
+    folders: Folders, words: Words, gold: Mapping[str, GoldWords], pool: ThreadPoolExecutor
+) -> dict[str, pd.DataFrame]:
+    """Measure one size at a time, so that memory does not grow with the number of sizes."""
+    rows: defaultdict[str, list[Row]] = defaultdict(list)
+    total = sum(map(len, folders.values()))
+    say(f"Measuring {total} tokenizers.")
+    with Progress("Measuring", total, "tokenizers") as progress:
+        for size, of_size in folders.items():
+            jobs = {
+                variant: pool.submit(lambda f, n: measure(Encoder(f, n), words, gold), folder, size)
+                for variant, folder in of_size.items()
+            }
+            measured = {}
+            for variant, job in jobs.items():
+                measured[variant] = job.result()
+                progress.advance(note=f"size {size:,}")
+            for name, more in rows_of_size(size, measured, words, gold).items():
+                rows[name] += more
+    tables = {name: pd.DataFrame(rows[name]) for name in TABLES}
+    return tables | {"boundaries": pd.DataFrame(rows["boundaries"], columns=_BOUNDARY_COLUMNS)}

@@ -1,0 +1,199 @@
+"""01_tokenizer: count the corpora's pre-tokens once, and learn every tokenizer from the counts."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from tokenizers import Tokenizer
+from tokenizers.normalizers import Normalizer
+
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.read import documents
+from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.figures import language_name, save_figure
+from nawah_lib.runs.files import write_json
+from nawah_lib.runs.manifest import Inputs, Manifest
+from nawah_lib.runs.stage import open_stage
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.tokenizer import bpe, folder, sampling
+from nawah_lib.tokenizer.dictionary import write_dictionary
+from nawah_lib.tokenizer.fertility import example_table, fertility_table, plot_fertility
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """All that is kept of the corpora."""
+
+    counts: dict[str, Counter[str]]  # language -> pre-token -> count
+    held_out: dict[str, list[str]]
+    words: int  # that each language gave
+    drops: dict[str, Counter[str]]
+
+
+def build_tokenizer(settings: TokenizerSettings) -> Manifest:
+    """Write `tokenizer/`, `dict.txt`, `fertility.csv`, `fertility.png` and `examples.csv`."""
+    settings.check()
+    with open_stage(settings, _inputs(settings)) as stage:
+        if stage.finished:
+            return stage.manifest
+        if settings.segmentation_files() and not settings.alpha:
+            warn("alpha is 0, so the segmentation steers nothing. Raise alpha to use it.")
+        normalizer = bpe.arabic_normalizer() if settings.normalize_arabic else None
+        reading = _read(settings, normalizer)
+        dictionary: Counter[str] = Counter()
+        for counts in reading.counts.values():
+            dictionary.update(counts)
+        write_dictionary(stage.out / "dict.txt", dictionary)
+        # 02_bins reads the same corpora by default, and goes stale when this record changes.
+        read = settings.model_dump(mode="json", include={"corpora", *ReadOptions.names()})
+        write_json(stage.out / "corpora.json", {"format_version": 1, **read})
+        say(f"Counted {len(dictionary):,} pre-token types in {reading.words:,} words a language.")
+
+        metrics: dict[str, Any] = {}
+        if settings.tokenizer:
+            given, specials = _adopt(settings.tokenizer)
+            tokenizers = {"given": given}
+        else:
+            specials = folder.SPECIAL_TOKENS
+            size = settings.vocab_size - len(specials)
+            merges = _plain_merges(dictionary, reading.counts, size)
+            if settings.alpha:
+                name = next(iter(merges))
+                aligned, metrics = _aligned_merges(dictionary, size, settings)
+                merges = {name: aligned, f"{name}-plain": merges.pop(name), **merges}
+            tokenizers = {name: bpe.assemble(one, normalizer) for name, one in merges.items()}
+        folder.save_tokenizer(next(iter(tokenizers.values())), stage.out / "tokenizer", specials)
+
+        table = fertility_table(tokenizers, reading.held_out)
+        sizes = {name: folder.vocabulary_size(one) for name, one in tokenizers.items()}
+        table["vocab_size"] = table.tokenizer.map(sizes)
+        write_csv(stage.out / "fertility.csv", table)
+        write_csv(stage.out / "examples.csv", example_table(tokenizers, reading.held_out))
+        save_figure(plot_fertility(table), stage.out / "fertility.png")
+        _warn_of_shortfalls(settings, sizes, metrics)
+        metrics["fingerprint"] = folder.tokenizer_fingerprint(stage.out / "tokenizer")
+        metrics["pre_token_types"] = len(dictionary)
+        return stage.finish(_metrics(table, reading) | metrics)
+
+
+def _inputs(settings: TokenizerSettings) -> Inputs:
+    inputs = {f"corpus {language}": files for language, files in settings.sources().items()}
+    inputs |= {f"valid {language}": files for language, files in settings.valid_corpora.items()}
+    if settings.tokenizer:
+        inputs["tokenizer"] = [str(file) for file in folder.tokenizer_files(settings.tokenizer)]
+    if settings.alpha:
+        inputs["segmentation"] = settings.segmentation_files()
+    for pattern in (pattern for patterns in inputs.values() for pattern in patterns):
+        if Path(pattern).resolve().is_relative_to(settings.folder.resolve()):
+            raise InputError(
+                f"{pattern}: the output would overwrite its input, which lies in "
+                f"{settings.folder}. Choose another run_dir, or copy the input elsewhere."
+            )
+    return inputs
+
+
+def _read(settings: TokenizerSettings, normalizer: Normalizer | None) -> _Reading:
+    sources = settings.sources()
+    drops: dict[str, Counter[str]] = {language: Counter() for language in sources}
+    held_out, streams = {}, {}
+    for language, patterns in sources.items():
+        stream = documents(patterns, settings, drops[language])
+        if valid := settings.valid_corpora.get(language):
+            held = sampling.head(documents(valid, settings), sampling.MAX_VALID_WORDS)
+            stream = sampling.without(stream, dict.fromkeys(held, ""))
+        else:
+            held, stream = sampling.hold_out(stream, settings.holdout_words, settings.seed)
+        held_out[language], streams[language] = held, sampling.peek(stream)
+        if not streams[language] or not any(text.strip() for text in held):
+            raise InputError(
+                f"{', '.join(patterns)}: the corpus {language!r} has too few words to train on "
+                "some and hold others out. Give it more text, apart from any in valid_corpora."
+            )
+    counters = {language: bpe.PreTokenCounter(normalizer) for language in sources}
+    with Progress("Counting (a short corpus ends sooner)", settings.max_words, "words") as progress:
+        for words, texts in sampling.equal_words(streams, settings.max_words):
+            for language, counter in counters.items():
+                counter.add(texts[language])
+            progress.advance(words)
+    for language, dropped in drops.items():
+        if dropped:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+            warn(f"Left out of the corpus {language!r}: {reasons}.")
+    counts = {language: counter.counts() for language, counter in counters.items()}
+    return _Reading(counts, held_out, progress.done, drops)
+
+
+def _plain_merges(
+    dictionary: Mapping[str, int], counts: Mapping[str, Mapping[str, int]], size: int
+) -> dict[str, list[bpe.Merge]]:
+    """Return name -> merges: first for all languages together, then for each alone."""
+    sources = {f"{language_name(language)}-only": one for language, one in counts.items()}
+    if len(sources) > 1:
+        sources = {"bilingual" if len(sources) == 2 else "multilingual": dictionary, **sources}
+    say(f"Learning merges: {', '.join(sources)}.")
+    return {name: bpe.plain_merges(one, size) for name, one in sources.items()}
+
+
+def _aligned_merges(
+    dictionary: Mapping[str, int], size: int, settings: TokenizerSettings
+) -> tuple[list[bpe.Merge], dict[str, Any]]:
+    """Return the merges at `alpha`, and how much of the dictionary the segmentation covers."""
+    # Imported here, because they bring numba, which a small plain tokenizer does without.
+    from nawah_lib.tokenizer.aligned import aligned_merges
+    from nawah_lib.tokenizer.lexicon import coverage
+    from nawah_lib.tokenizer.segmenters import Segmenter
+
+    segmenter = Segmenter(settings, cache=Path(settings.run_dir) / "cache", seed=settings.seed)
+    lexicon = segmenter.segment(dictionary)
+    return aligned_merges(dictionary, lexicon, settings.alpha, size), coverage(dictionary, lexicon)
+
+
+def _adopt(path: str) -> tuple[Tokenizer, dict[str, str]]:
+    """Load a user's tokenizer, and add the special tokens that later stages need after its ids."""
+    tokenizer = folder.load_tokenizer(path)
+    specials = folder.special_tokens(path, tokenizer)
+    if missing := [role for role in ("bos", "eos", "pad", "mask") if role not in specials]:
+        tokenizer.add_special_tokens([folder.special_token(role) for role in missing])
+        specials |= {role: folder.SPECIAL_TOKENS[role] for role in missing}
+        added = ", ".join(specials[role] for role in missing)
+        warn(f"{path} lacks special tokens, so this run's copy gains {added}. No other id changes.")
+    frame = [tokenizer.token_to_id(specials[role]) for role in ("bos", "eos")]
+    if tokenizer.encode("").ids != frame:
+        bpe.frame_documents(tokenizer, specials["bos"], specials["eos"])
+    return tokenizer, specials
+
+
+def _warn_of_shortfalls(
+    settings: TokenizerSettings, sizes: Mapping[str, int], metrics: Mapping[str, Any]
+) -> None:
+    short = [f"{size:,} for {name}" for name, size in sizes.items() if size < settings.vocab_size]
+    if short and not settings.tokenizer:
+        warn(
+            f"The text cannot fill a vocab_size of {settings.vocab_size:,}: it gave "
+            f"{', '.join(short)}. Give more text, or lower vocab_size."
+        )
+    if metrics.get("text_coverage") == 0:
+        warn("The segmentation has no word of the corpora, so alpha changed nothing.")
+
+
+def _metrics(table: pd.DataFrame, reading: _Reading) -> dict[str, Any]:
+    own = table[table.tokenizer == table.tokenizer[0]]
+    fertility = dict(zip(own.language, own.tokens_per_word.tolist(), strict=True))
+    size = int(table.vocab_size[0])
+    per_word = {
+        f"Tokens per word, {language_name(language)}": round(value, 3)
+        for language, value in fertility.items()
+    }
+    return {
+        "headline": {"Vocabulary size": size, **per_word},
+        "figure": "fertility.png",
+        "vocab_size": size,
+        "fertility": fertility,
+        "words": dict.fromkeys(reading.counts, reading.words),
+        "drops": reading.drops,
+    }

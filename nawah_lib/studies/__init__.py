@@ -1,1 +1,0 @@
-"""Comparisons: downstream scores, the n-gram ablation and the tokenizer tables."""

@@ -1,1 +1,0 @@
-"""Does the n-gram memory help? The study behind 05_ngram."""

@@ -1,1 +1,0 @@
-"""The grid of morphologically aligned tokenizers, and the tables that compare them."""

@@ -66,7 +66,9 @@ class Methods:
         examples = self.task.languages[source]
         transform = classifiers.fit_tfidf([examples.texts[i] for i in examples.train])
         features, fit = transform(examples.texts), classifiers.fit_sparse
-        c = classifiers.choose_c(fit, classifiers.TFIDF_GRID, features, examples, self.classes, self.seed)
+        c = classifiers.choose_c(
+            fit, classifiers.TFIDF_GRID, features, examples, self.classes, self.seed
+        )
         model = fit(features[examples.train], examples.labels[examples.train], self.classes, c)
         answers = {
             name: model(transform([e.texts[i] for i in e.test])).argmax(axis=1)
@@ -88,7 +90,9 @@ class Methods:
             for source in self.task.sources():
                 examples, own = self.task.languages[source], features[source]
                 grid = classifiers.PROBE_GRID
-                c = classifiers.choose_c(classifiers.fit_probe, grid, own, examples, self.classes, seed)
+                c = classifiers.choose_c(
+                    classifiers.fit_probe, grid, own, examples, self.classes, seed
+                )
                 probe = self._probe(source, own, c, examples.train)
                 answers = {
                     name: probe(features[name][e.test]).argmax(axis=1)

@@ -7,12 +7,12 @@ from typing import Any
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.pipeline.project import STAGES, entry_function, profile_settings, recorded_settings
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, Reason
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.manifest import package_versions, read_manifest, stale_reasons
 from nawah_lib.runs.settings import StageSettings
 
-MISSING = "it has not been built"
+MISSING = Reason("missing", "", "it has not been built")
 CORPUS_PARAMETERS = ("corpora", *ReadOptions.names())
 
 
@@ -21,7 +21,7 @@ class Step:
     """A stage of a plan, as things stand before any of the plan has run."""
 
     settings: StageSettings
-    reasons: list[str]  # Why it is out of date in itself
+    reasons: list[Reason]  # Why it is out of date in itself
     waits_for: list["Step"]  # Its upstream stages that have work to do
 
     @property
@@ -40,7 +40,7 @@ def is_bench(settings: StageSettings) -> bool:
     return bool(getattr(settings, "bench", 0))
 
 
-def why_out_of_date(settings: StageSettings) -> list[str]:
+def why_out_of_date(settings: StageSettings) -> list[Reason]:
     """Say why a stage would be computed with these settings; an empty list if it would not."""
     manifest = None if is_bench(settings) else read_manifest(settings.folder)
     return stale_reasons(manifest, settings) if manifest else [MISSING]
@@ -109,7 +109,7 @@ def _changes(step: Step) -> list[str]:
     if MISSING in step.reasons:
         return []
     costly = [reason for reason in step.reasons if step.settings.is_costly(reason)]
-    inputs = [reason for reason in costly if reason.startswith("its input")]
+    inputs = [reason for reason in costly if reason.kind == "input"]
     own = [reason for reason in costly if reason not in inputs]
     if own or not step.waits_for:
         return [f"for {step.stage}, {reason}" for reason in own or inputs]

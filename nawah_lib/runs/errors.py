@@ -3,6 +3,9 @@
 import difflib
 import sys
 from collections.abc import Iterable
+from typing import Literal, Self
+
+ReasonKind = Literal["setting", "input", "function", "output", "missing"]
 
 
 class InputError(ValueError):
@@ -11,6 +14,28 @@ class InputError(ValueError):
     def _render_traceback_(self) -> list[str]:
         # IPython and papermill show this in place of a traceback.
         return [f"Error: {self}"]
+
+
+class Stopped(KeyboardInterrupt):
+    """The user or the system asked a run to stop. The message says what is saved."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+class Reason(str):
+    """Why a stored result will not do: a phrase for people, with a `kind` and `name` for code."""
+
+    kind: ReasonKind
+    name: str  # Of the setting, input, function or output
+
+    def __new__(cls, kind: ReasonKind, name: str, phrase: str) -> Self:
+        reason = super().__new__(cls, phrase)
+        reason.kind, reason.name = kind, name
+        return reason
+
+    def __getnewargs__(self) -> tuple[str, str, str]:  # type: ignore[override]
+        return self.kind, self.name, str(self)
 
 
 def warn(text: str) -> None:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import (
     expand,
     is_remote,
@@ -23,6 +24,9 @@ from nawah_lib.runs.files import (
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.settings import StageSettings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -52,6 +56,14 @@ class Manifest:
     needs: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+
+    def table(self, name: str) -> "pd.DataFrame":
+        """Return one of the stage's CSV files, such as `table("eval")` for `eval.csv`."""
+        path = self.folder / f"{name.removesuffix('.csv')}.csv"
+        if not path.is_file():
+            known = [one.stem for one in self.folder.glob("*.csv")]
+            raise InputError(f"{self.folder} has no table {name!r}. {nearest(name, known)}")
+        return read_csv(path, dtype={"language": str})
 
     def write(self) -> None:
         """Mark the stage as finished."""
@@ -117,29 +129,29 @@ def _restored(pattern: str, run_dir: Path) -> str:
     return pattern
 
 
-def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reason]:
     """Return a phrase for each input whose content differs between two descriptions."""
     return [
-        f"its input {name} changed"
+        Reason("input", name, f"its input {name} changed")
         for name in dict.fromkeys([*old, *new])
         if old.get(name, {}).get("fingerprint") != new.get(name, {}).get("fingerprint")
     ]
 
 
-def damaged_outputs(manifest: Manifest) -> list[str]:
+def damaged_outputs(manifest: Manifest) -> list[Reason]:
     """Return a phrase for each output that is no longer as the stage left it."""
     memo = memo_folder(manifest.folder.parent)
     reasons = []
     for name, expected in manifest.outputs.items():
         path = manifest.folder / name
         if not path.is_file():
-            reasons.append(f"its output {name} is missing")
+            reasons.append(Reason("output", name, f"its output {name} is missing"))
         elif fingerprint_file(path, memo) != expected:
-            reasons.append(f"its output {name} was altered")
+            reasons.append(Reason("output", name, f"its output {name} was altered"))
     return reasons
 
 
-def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> list[str]:
+def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> list[Reason]:
     """Say why a finished stage would be built again; an empty list means that it is fresh.
 
     Without `settings` the recorded ones stand, so only inputs and outputs count. An input from
@@ -154,7 +166,7 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
                 reasons += changed_inputs({name: old}, describe_inputs({name: patterns}, run_dir))
         except InputError:
             if any(pattern.startswith(_IN_RUN) for pattern in old["patterns"]):
-                reasons.append(f"its input {name} is missing")
+                reasons.append(Reason("input", name, f"its input {name} is missing"))
     return reasons + damaged_outputs(manifest)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import portable, resolve
 
 
@@ -98,10 +98,16 @@ class StageSettings(Settings):
     operational: ClassVar[frozenset[str]] = frozenset()
     """Parameters that cannot change the result, so that changing them rebuilds nothing."""
 
-    run_dir: Location = Field("outputs/quick", min_length=1)
-    seed: int = Field(1234, ge=0, lt=2**32)
-    profile: str = "quick"
-    force: bool = False
+    run_dir: Location = Field(
+        "outputs/quick", min_length=1, description="Where every stage of this run writes"
+    )
+    profile: str = Field(
+        "quick", description="The preset that missing upstream stages are built with"
+    )
+    seed: int = Field(1234, ge=0, lt=2**32, description="Decides all that is drawn at random")
+    force: bool = Field(
+        False, description="Make the result again from the start, also where that is costly"
+    )
 
     @property
     def folder(self) -> Path:
@@ -115,15 +121,15 @@ class StageSettings(Settings):
     def check(self) -> None:
         """Raise `InputError` for what would fail a long run. Upstream stages may not exist yet."""
 
-    def is_costly(self, reason: str) -> bool:
+    def is_costly(self, reason: Reason) -> bool:
         """Say whether rebuilding for this reason would replace a protected result with another."""
-        return not reason.startswith("its output")
+        return reason.kind != "output"
 
     def recorded(self) -> dict[str, Any]:
         """Return the values as JSON; passing them to the class gives these settings back."""
         return self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "force"})
 
-    def differences(self, recorded: Mapping[str, Any]) -> list[str]:
+    def differences(self, recorded: Mapping[str, Any]) -> list[Reason]:
         """Describe each way in which these settings would give another result than `recorded`."""
         # A parameter newer than the record had its default then.
         defaults = (
@@ -143,7 +149,7 @@ class StageSettings(Settings):
         return cls(**{name: namespace[name] for name in sorted(names) if name in namespace})
 
 
-def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reason]:
     """Return a phrase for each key of `new` that had another value in `old`."""
 
     def ordered(value: Any) -> Any:
@@ -151,7 +157,7 @@ def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
         return list(value.items()) if isinstance(value, dict) else value
 
     return [
-        f"{name} was {old.get(name)!r} and is now {value!r}"
+        Reason("setting", name, f"{name} was {old.get(name)!r} and is now {value!r}")
         for name, value in new.items()
         if ordered(old.get(name)) != ordered(value)
     ]

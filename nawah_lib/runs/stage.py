@@ -8,7 +8,7 @@ from typing import Any
 
 from nawah_lib.runs import manifest as manifests
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, Reason
 from nawah_lib.runs.files import (
     expand,
     explain_disk_errors,
@@ -36,7 +36,7 @@ class Stage:
         self.folder = settings.folder
         self.inputs = manifests.describe_inputs(inputs, self.folder.parent)
         self.previous = read_manifest(self.folder)
-        self.reasons: list[str] = []  # Why `previous` will not do
+        self.reasons: list[Reason] = []  # Why `previous` will not do
         if self.previous:
             self.reasons = [
                 *settings.differences(self.previous.settings),

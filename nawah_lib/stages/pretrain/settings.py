@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, Reason
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
 
 Positive = Annotated[int, Field(ge=1)]
@@ -140,9 +140,8 @@ class PretrainSettings(StageSettings):
             del values["max_steps"]
         return values
 
-    def is_costly(self, reason: str) -> bool:
-        free = tuple(f"{name} " for name in _BESIDE_THE_MODEL)
-        return super().is_costly(reason) and not reason.removeprefix("its ").startswith(free)
+    def is_costly(self, reason: Reason) -> bool:
+        return super().is_costly(reason) and reason.name not in _BESIDE_THE_MODEL
 
     @staticmethod
     def model_identity(identity: Mapping[str, Any]) -> dict[str, Any]:

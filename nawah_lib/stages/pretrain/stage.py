@@ -55,7 +55,7 @@ def _keep_model(stage: Stage, data: Data) -> dict[str, Any] | None:
     previous, settings = stage.previous, stage.settings
     if not previous or settings.force or list(previous.metrics["chunks"]) != data.stream.languages:
         return None
-    if any(settings.is_costly(why) or why.startswith("its output") for why in stage.reasons):
+    if any(settings.is_costly(why) or why.kind == "output" for why in stage.reasons):
         return None
     shutil.copytree(stage.folder / "model", stage.out / "model")
     shutil.copy(stage.folder / "fills.csv", stage.out)

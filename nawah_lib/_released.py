@@ -56,7 +56,7 @@ MOVED = {
     "pretrain.worker": "stages.pretrain.worker",
     "runs.paths": "runs.files",
     "runs.progress": "runs.display",
-    "runs.retry": "runs.files",
+    "runs.retry": "runs.remote",
     "studies": "",
     "studies.ablation": "",
     "studies.ablation.arms": "stages.ngram.ablation",

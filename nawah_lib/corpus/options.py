@@ -12,6 +12,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import Locations, Settings
 
 MIB = 1 << 20
+FileFormat = Literal["auto", "jsonl", "json", "parquet", "csv", "tsv", "text"]
 
 
 def _as_map(value: Any) -> Any:
@@ -55,12 +56,24 @@ Corpora = Annotated[
 class ReadOptions(Settings):
     """How files become documents."""
 
-    text_key: str = Field("text", min_length=1)
-    encoding: str = "auto"  # For files that are not UTF-8, UTF-16 or UTF-32
-    file_format: Literal["auto", "jsonl", "json", "parquet", "csv", "tsv", "text"] = "auto"
-    text_unit: Literal["line", "block", "file"] = "line"
-    on_error: Literal["fail", "skip"] = "fail"
-    max_document_mb: float = Field(32.0, gt=0, le=512)
+    text_key: str = Field(
+        "text", min_length=1, description="The field or column that holds the text"
+    )
+    encoding: str = Field(
+        "auto", description="The files' encoding, such as cp1256; auto reads UTF-8 and UTF-16"
+    )
+    file_format: FileFormat = Field(
+        "auto",
+        description="jsonl, json, parquet, arrow, csv, tsv, wet, wikiextractor or text; "
+        "auto goes by the file",
+    )
+    text_unit: Literal["line", "block", "file"] = Field(
+        "line", description="What one document is in plain text: line, block or file"
+    )
+    on_error: Literal["fail", "skip"] = Field(
+        "fail", description="At a broken record, fail, or skip it and count it"
+    )
+    max_document_mb: float = Field(32.0, gt=0, le=512, description="A larger document is refused")
 
     @field_validator("encoding")
     @classmethod

@@ -22,7 +22,8 @@ import numpy as np
 
 from nawah_lib.corpus.options import MIB, Fault, ReadOptions, too_large
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import is_remote, retrying
+from nawah_lib.runs.files import is_remote
+from nawah_lib.runs.remote import retrying
 
 if sys.version_info >= (3, 14):
     from compression import zstd

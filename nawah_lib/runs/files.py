@@ -5,14 +5,14 @@ import glob
 import json
 import os
 import shutil
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.remote import expand_remote
 
 _base: ContextVar[Path | None] = ContextVar("base", default=None)
 
@@ -64,45 +64,6 @@ def portable(location: str | os.PathLike[str]) -> str:
     return text
 
 
-Result = TypeVar("Result")
-WAITS = (0.25, 1.0, 3.0, 8.0)  # Seconds before each further try
-
-
-def retrying(address: str, action: Callable[[], Result]) -> Result:
-    """Return what `action` returns. A missing file raises FileNotFoundError, at once.
-
-    Any other failure that lasts raises InputError.
-    """
-    waits = iter(WAITS)
-    while True:
-        try:
-            return action()
-        except Exception as error:  # Each file system raises its own kinds.
-            # fsspec reports any failure of a web server as a missing file, with the truth as cause.
-            cause = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
-            status = _status(cause)
-            if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                raise FileNotFoundError(address) from error
-            refused = status is not None and status < 500 and status not in (408, 429)
-            hopeless = isinstance(cause, PermissionError | ImportError | ValueError)
-            wait = None if refused or hopeless else next(waits, None)
-            what = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
-            if wait is None:
-                raise InputError(
-                    f"{address}: cannot be read ({what}). Check the address and the network, "
-                    "or download the files and name them instead."
-                ) from error
-            warn(f"{address}: {what}. Trying again in {wait:g} s.")
-            time.sleep(wait)
-
-
-def _status(error: BaseException) -> int | None:
-    """Return the HTTP status that aiohttp, requests or httpx put in an error."""
-    response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
-    return status if isinstance(status, int) else None
-
-
 LOCK_NAME = ".lock"
 
 
@@ -113,10 +74,7 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
     """
     text = os.fspath(pattern)
     if is_remote(text):
-        try:
-            return retrying(text, lambda: _expand_remote(text))
-        except FileNotFoundError:
-            return []
+        return expand_remote(text)
     path = Path(text)
     if path.exists():
         matches = [path]
@@ -133,23 +91,6 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
             inner[:] = [name for name in inner if not name.startswith(".")]
             found.update(str(Path(folder, name)) for name in names if not name.startswith("."))
     return sorted(found)
-
-
-def _expand_remote(address: str) -> list[str]:
-    import fsspec
-
-    system, path = fsspec.core.url_to_fs(address)
-    is_web = address.startswith(("http://", "https://"))
-    # In a web address, "?" starts a query, and every page can pass for a folder.
-    if "*" in path or (not is_web and glob.has_magic(path)):
-        found = system.glob(path, detail=True)
-        names = [name for name, info in found.items() if info["type"] == "file"]
-    elif address.endswith("/") or (not is_web and system.isdir(path)):
-        names = [name for name in system.find(path) if "/." not in name[len(path.rstrip("/")) :]]
-    else:
-        system.info(path)
-        return [address]
-    return sorted(system.unstrip_protocol(name) for name in names)
 
 
 def remove(path: Path) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 import xxhash
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path, is_remote, retrying
+from nawah_lib.runs.files import atomic_path, is_remote
+from nawah_lib.runs.remote import retrying
 
 BLOCK = 1 << 20
 REMEMBER_FROM = 64 << 20  # Smaller files are hashed afresh every time.

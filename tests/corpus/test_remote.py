@@ -12,7 +12,7 @@ import yaml
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.spans import divide, span_texts, survey
-from nawah_lib.runs import files as retry
+from nawah_lib.runs import remote
 from nawah_lib.runs.errors import InputError
 from tests.corpus.files import jsonl, parquet, random_texts, serve
 
@@ -26,7 +26,7 @@ FILES = {
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(retry, "WAITS", (0, 0, 0, 0))
+    monkeypatch.setattr(remote, "WAITS", (0, 0, 0, 0))
 
 
 @pytest.mark.parametrize("ranges", [True, False])

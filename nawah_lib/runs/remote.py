@@ -1,0 +1,91 @@
+"""Files at fsspec addresses: listing them, and trying again when their server fails."""
+
+import glob
+from collections.abc import Callable
+from typing import TypeVar
+
+from nawah_lib.runs.errors import InputError, warn
+
+Result = TypeVar("Result")
+WAITS = (0.25, 1.0, 3.0, 8.0)  # Seconds before each further try
+
+
+def retrying(address: str, action: Callable[[], Result]) -> Result:
+    """Return what `action` returns. A missing file raises FileNotFoundError, at once.
+
+    Any other failure that lasts raises InputError.
+    """
+    import tenacity
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        if state.outcome and (error := state.outcome.exception()):
+            warn(f"{address}: {_describe(error)}. Trying again in {state.upcoming_sleep:g} s.")
+
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, WAITS)),
+        stop=tenacity.stop_after_attempt(len(WAITS) + 1),
+        before_sleep=announce,
+        reraise=True,
+    )
+    try:
+        return attempts(action)
+    except Exception as error:  # Each file system raises its own kinds.
+        if isinstance(_cause(error), FileNotFoundError) or _status(error) in (404, 410):
+            raise FileNotFoundError(address) from error
+        raise InputError(
+            f"{address}: cannot be read ({_describe(error)}). Check the address and the network, "
+            "or download the files and name them instead."
+        ) from error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another try could end otherwise."""
+    lasting = FileNotFoundError | PermissionError | ImportError | ValueError
+    if not isinstance(error, Exception) or isinstance(_cause(error), lasting):
+        return False
+    status = _status(error)
+    return status is None or status >= 500 or status in (408, 429)
+
+
+def _cause(error: BaseException) -> BaseException:
+    """fsspec reports any failure of a web server as a missing file, with the truth as its cause."""
+    return error.__cause__ or error if isinstance(error, FileNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    """Return the HTTP status that aiohttp, requests or httpx put in an error."""
+    cause = _cause(error)
+    response = getattr(cause, "response", None)
+    status = getattr(cause, "status", None) or getattr(response, "status_code", None)
+    return status if isinstance(status, int) else None
+
+
+def _describe(error: BaseException) -> str:
+    cause = _cause(error)
+    return f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+
+
+def expand_remote(address: str) -> list[str]:
+    """List the files that an address names, in sorted order. Nothing found gives an empty list."""
+    try:
+        return retrying(address, lambda: _list(address))
+    except FileNotFoundError:
+        return []
+
+
+def _list(address: str) -> list[str]:
+    import fsspec
+
+    system, path = fsspec.core.url_to_fs(address)
+    is_web = address.startswith(("http://", "https://"))
+    # In a web address, "?" starts a query, and every page can pass for a folder.
+    if "*" in path or (not is_web and glob.has_magic(path)):
+        found = system.glob(path, detail=True)
+        names = [name for name, info in found.items() if info["type"] == "file"]
+    elif address.endswith("/") or (not is_web and system.isdir(path)):
+        names = [name for name in system.find(path) if "/." not in name[len(path.rstrip("/")) :]]
+    else:
+        system.info(path)
+        return [address]
+    return sorted(system.unstrip_protocol(name) for name in names)

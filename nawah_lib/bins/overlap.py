@@ -1,0 +1,338 @@
+"""The one measure of overlap between held-out text and training text.
+
+A text leaks if half of it lies in runs of 13 words or tokens that training has too, or if it is a
+copy of a training text but for case, spaces, punctuation and Arabic vowel marks. So short queries
+that merely share a phrase do not leak. The held-out side is indexed, at about 100 bytes a word or
+token, and the training side is streamed.
+
+    leaks = leaks_in_texts(valid_texts, training_texts)  # Strings, or documents as ids
+    leaks = leaks_in_tokens(chunks, sources.values())  # Ids, at any alignment in the bins
+    if leaks.count or leaks.looked_at < 1:
+        warn(leaks.describe("held-out chunks"))
+    chunks = chunks[~leaks.leaked]  # A split that Nawah made
+    rows = rows[leaks.judged]  # A split that the user chose: all rows, up to a tenth leaked
+
+    unwanted = Overlap(excluded_texts, inside=1)  # Can be pickled for worker processes
+    documents = compress(documents, ~unwanted.matches(documents))
+"""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+RUN = 13  # Words or tokens
+TOLERATED = 0.1  # Above this share of leaked texts, a verdict uses the clean ones alone.
+TOKEN_LIMIT = 2**30  # About ten seconds' work
+
+Text = str | bytes | Sequence[int] | NDArray[np.integer]
+"""A string or its UTF-8, which counts in words; or ids, which count in tokens."""
+Flags = NDArray[np.bool_]
+Hashes = NDArray[np.uint64]
+Places = NDArray[np.intp]
+
+_BLOCK = 2**16  # Characters or tokens hashed at once, so that they stay in the cache
+_MARGIN = 2**11  # Characters that the pieces of a long document share, to keep each run whole
+_BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2**64
+_UNKNOWN, _SILENT, _SEPARATOR, _LETTER = range(4)
+_KINDS = np.zeros(0x110000, np.uint8)  # Of each code point, filled in as they are met
+
+
+@dataclass(frozen=True)
+class Leaks:
+    """Which held-out texts leak, and what share of the training side was looked at."""
+
+    leaked: Flags
+    looked_at: float = 1.0
+
+    @property
+    def count(self) -> int:
+        """How many texts leak."""
+        return int(self.leaked.sum())
+
+    @property
+    def share(self) -> float:
+        """The share of the texts that leak."""
+        return self.count / max(1, len(self.leaked))
+
+    @property
+    def too_many(self) -> bool:
+        """Whether more than a tenth leak."""
+        return self.share > TOLERATED
+
+    @property
+    def judged(self) -> Flags:
+        """The texts that a verdict may use where the user chose the split. There may be none."""
+        return ~self.leaked if self.too_many else np.ones_like(self.leaked)
+
+    def describe(self, what: str, where: str = "the training text", verdict: bool = False) -> str:
+        """Word the leaked share and, for a `verdict` on `judged`, which texts it rests on."""
+        total = len(self.leaked)
+        words = f"{self.count:,} of {total:,} {what} ({self.share:.1%}) are also in {where}."
+        if self.looked_at < 1:
+            words += f" Only {100 * self.looked_at:.3g}% of it was searched, so there may be more."
+        if verdict and self.count == total > 0:
+            words += " None is clean, so there is no verdict."
+        elif verdict and self.too_many:
+            words += f" That is over a tenth, so the verdict uses the other {total - self.count:,}."
+        return words
+
+
+class TokenSource(Protocol):
+    """Tokens that are read by position, as `bins.tokens.Tokens` are."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, count: int) -> NDArray: ...
+
+
+class Part(NamedTuple):
+    """A source's first `stop` tokens, less the `holes`, each a (start, stop).
+
+    Chunks that were held out of the bins are holes, so that none matches itself:
+    `Part(tokens, used * length, [(i * length, (i + 1) * length) for i in held_out])`.
+    """
+
+    tokens: TokenSource
+    stop: int | None = None
+    holes: Sequence[tuple[int, int]] = ()
+
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and stop of each stretch between the holes."""
+        end = len(self.tokens) if self.stop is None else min(self.stop, len(self.tokens))
+        start = 0
+        for first, last in [*sorted(self.holes), (end, end)]:
+            if start < min(first, end):
+                yield int(start), int(min(first, end))
+            start = max(start, last)
+
+
+def leaks_in_texts(held_out: Iterable[Text], training: Iterable[Text], share: float = 1.0) -> Leaks:
+    """Find the held-out texts that leak into training documents of the same kind, text or ids.
+
+    A core searches some 50 million characters a second. With a `share` below 1, documents are
+    sampled evenly; the others are only counted.
+    """
+    sample = _Sample(share)
+    leaked = Overlap(held_out).leaked(text for text in training if sample.takes(len(text)))
+    return Leaks(leaked, sample.looked_at)
+
+
+def leaks_in_tokens(
+    held_out: Iterable[Text],
+    training: Iterable[TokenSource | Part],
+    limit: int = TOKEN_LIMIT,
+    inside: int = 1,
+) -> Leaks:
+    """Find the held-out ids, such as (chunks, length), that leak into the bins at any alignment.
+
+    A core searches some 100 million tokens a second. Past `limit` tokens, evenly spaced blocks
+    are searched. Bins show no documents here, so ids shorter than a run leak if they occur whole
+    anywhere and number at least `inside`.
+    """
+    parts = [part if isinstance(part, Part) else Part(part) for part in training]
+    stretches = [(part.tokens, *stretch) for part in parts for stretch in part.stretches()]
+    sample = _Sample(limit / max(1, sum(stop - start for _, start, stop in stretches)))
+    blocks = (
+        tokens.read(first, min(_BLOCK + RUN - 1, stop - first))
+        for tokens, start, stop in stretches
+        for first in range(start, stop, _BLOCK)
+        if sample.takes(min(_BLOCK, stop - first))
+    )
+    return Leaks(Overlap(held_out, inside).leaked(blocks), sample.looked_at)
+
+
+def copy_keys(texts: Iterable[Text]) -> list[int]:
+    """Return a number for each text that its copies share, whatever their case and punctuation."""
+    return [key for batch in _batches(texts) for key in _Hashed(batch).whole().tolist()]
+
+
+class Overlap:
+    """An index of held-out texts.
+
+    A text shorter than a run is sought inside longer documents if it has at least `inside` words
+    or tokens. By default it matches only a document that is its copy.
+    """
+
+    def __init__(self, held_out: Iterable[Text], inside: int = RUN) -> None:
+        # An empty text, which never leaks, comes last so that there is always a key.
+        batches = [*map(_Hashed, _batches(held_out)), _Hashed([""])]
+        self._sizes = np.concatenate([np.diff(batch.firsts) for batch in batches])
+        widths = np.minimum(self._sizes, RUN)
+        self._widths = sorted({RUN, *widths[widths >= max(1, inside)].tolist()})
+        runs, openings = [], []
+        for batch in batches:
+            sizes = np.diff(batch.firsts)
+            starts = _run_starts(sizes)
+            runs.append(batch.runs(starts, RUN))
+            sought = batch.firsts[:-1][sizes >= self._widths[0]]
+            openings.append(batch.runs(np.union1d(starts, sought), self._widths[0]))
+        wholes = np.concatenate([batch.whole() for batch in batches])
+        self._keys, places = np.unique(np.concatenate([wholes, *runs]), return_inverse=True)
+        self._whole_keys, self._run_keys = np.split(places, [len(wholes)])
+        # Most of training is ruled out by one look at this table, with no search of the keys.
+        bits = min(27, max(16, (32 * len(self._keys)).bit_length()))
+        self._shift, self._filter = np.uint64(64 - bits), np.zeros(2**bits, bool)
+        self._filter[np.concatenate([self._keys, *openings]) >> self._shift] = True
+
+    def leaked(self, documents: Iterable[Text]) -> Flags:
+        """Tell, for each held-out text, whether it leaks into `documents`."""
+        found = np.zeros(len(self._keys), bool)
+        for batch in _batches(piece for text in documents for piece in _pieces(text)):
+            found[self._search(_Hashed(batch))[0]] = True
+        owners = np.repeat(np.arange(len(self._sizes)), self._sizes)
+        starts = _run_starts(self._sizes)[found[self._run_keys]]
+        covered = np.zeros(len(owners), bool)
+        for offset in range(RUN):
+            covered[starts + offset] = True
+        shared = np.bincount(owners[covered], minlength=len(self._sizes))
+        leaked = (self._sizes > 0) & (found[self._whole_keys] | (2 * shared >= self._sizes))
+        return leaked[:-1]
+
+    def matches(self, documents: Sequence[Text]) -> Flags:
+        """Tell, for each document, whether it holds a held-out text or any run of one.
+
+        Nothing leaks into the other documents, even a text that was spread over several.
+        """
+        pieces = [(i, piece) for i, text in enumerate(documents) for piece in _pieces(text)]
+        owners, done = np.array([i for i, _ in pieces], np.intp), 0
+        matched = np.zeros(len(documents), bool)
+        for batch in _batches(piece for _, piece in pieces):
+            matched[owners[done + self._search(_Hashed(batch))[1]]] = True
+            done += len(batch)
+        return matched
+
+    def _search(self, batch: "_Hashed") -> tuple[Places, Places]:
+        """Return the keys that occur in `batch`, and the text in which each does."""
+        filled = np.flatnonzero(np.diff(batch.firsts))
+        hits, keys = self._look_up(batch.whole()[filled])
+        all_keys, all_texts = [keys], [filled[hits]]
+        starts = np.flatnonzero(self._filter.take(self._slots(batch.all_runs(self._widths[0]))))
+        texts = np.searchsorted(batch.firsts, starts, "right") - 1
+        for width in self._widths:
+            fits = starts + width <= batch.firsts[texts + 1]
+            starts, texts = starts[fits], texts[fits]
+            hits, keys = self._look_up(batch.runs(starts, width))
+            all_keys.append(keys)
+            all_texts.append(texts[hits])
+        return np.concatenate(all_keys), np.concatenate(all_texts)
+
+    def _slots(self, hashes: Hashes) -> NDArray[np.int64]:
+        return (hashes >> self._shift).view(np.int64)
+
+    def _look_up(self, hashes: Hashes) -> tuple[Places, Places]:
+        """Return which of `hashes` are keys, and the number of each key."""
+        likely = np.flatnonzero(self._filter.take(self._slots(hashes)))
+        keys = np.searchsorted(self._keys, hashes[likely]) % len(self._keys)
+        same = self._keys[keys] == hashes[likely]
+        return likely[same], keys[same]
+
+
+class _Hashed:
+    """Texts end to end, with the polynomial hash of any run of their words or tokens at hand."""
+
+    def __init__(self, texts: Sequence[Any]) -> None:
+        if isinstance(texts[0], str):
+            values, bounds, self.firsts = _words(texts)
+        else:
+            values = np.concatenate(texts, dtype=np.uint64, casting="unsafe") + np.uint64(1)
+            bounds, self.firsts = slice(len(values) + 1), np.cumsum([0, *map(len, texts)])
+        powers, inverses = _powers(max(len(values), 2 * _BLOCK - 1).bit_length())
+        sums = np.zeros(len(values) + 1, np.uint64)
+        np.cumsum(values * powers[1 : len(sums)], out=sums[1:])
+        self._sums, self._inverses = sums[bounds], inverses[bounds]  # (words + 1,)
+
+    def runs(self, starts: Places, width: int | Places) -> Hashes:
+        return (self._sums[starts + width] - self._sums[starts]) * self._inverses[starts]
+
+    def all_runs(self, width: int) -> Hashes:
+        return (self._sums[width:] - self._sums[:-width]) * self._inverses[:-width]
+
+    def whole(self) -> Hashes:
+        return self.runs(self.firsts[:-1], np.diff(self.firsts))
+
+
+def _run_starts(sizes: Places) -> Places:
+    """Return where a run can start, in texts of these sizes laid end to end."""
+    return np.flatnonzero(np.repeat(np.cumsum(sizes), sizes) - np.arange(sizes.sum()) >= RUN)
+
+
+def _words(texts: Sequence[str]) -> tuple[NDArray[np.uint32], Any, Places]:
+    """Return the texts' letters, the bounds of words among them, and of texts among the words."""
+    forms = [unicodedata.normalize("NFKC", text).casefold() for text in texts]
+    codes = np.frombuffer(" ".join(["", *forms]).encode("utf-32-le", "surrogatepass"), "<u4")
+    ends = np.cumsum([0, *(len(form) + 1 for form in forms)])
+    kinds = _KINDS.take(codes)
+    if not kinds.all():
+        new = np.unique(codes[kinds == _UNKNOWN])
+        _KINDS[new] = [_kind(chr(code)) for code in new]
+        kinds = _KINDS.take(codes)
+    if len(silent := np.flatnonzero(kinds == _SILENT)):
+        codes, kinds = np.delete(codes, silent), np.delete(kinds, silent)
+        ends -= np.searchsorted(silent, ends)
+    is_letter = kinds == _LETTER
+    edges = np.flatnonzero(np.diff(is_letter, append=False))  # Before and at the end of each word
+    bounds = np.concatenate([[0], np.cumsum(edges[1::2] - edges[::2])])
+    return codes[is_letter], bounds, np.searchsorted(edges[::2], ends)
+
+
+def _kind(character: str) -> int:
+    category = unicodedata.category(character)
+    is_arabic_mark = category == "Mn" and "\u0600" <= character <= "\u08ff"
+    if is_arabic_mark or category == "Cf" or character in "'\u2019\u0640":  # The last is tatweel.
+        return _SILENT
+    return _SEPARATOR if category[0] in "PZ" or category == "Cc" else _LETTER
+
+
+@lru_cache(maxsize=2)
+def _powers(bits: int) -> tuple[Hashes, Hashes]:
+    """Return the first 2**bits powers of the base, and of its inverse."""
+    factors = np.array([[_BASE], [pow(_BASE, -1, 2**64)]], np.uint64).repeat(2**bits, axis=1)
+    factors[:, 0] = 1
+    powers, inverses = np.cumprod(factors, axis=1)
+    return powers, inverses
+
+
+def _decoded(text: Text) -> Any:
+    return text.decode(errors="replace") if isinstance(text, bytes) else text
+
+
+def _pieces(text: Text) -> list[Any]:
+    whole = _decoded(text)
+    starts = range(0, max(1, len(whole) - _MARGIN), _BLOCK)
+    return [whole[start : start + _BLOCK + _MARGIN] for start in starts]
+
+
+def _batches(texts: Iterable[Text]) -> Iterator[list[Any]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(_decoded(text))
+        size += len(batch[-1]) + 1
+        if size >= _BLOCK:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+@dataclass
+class _Sample:
+    """Takes items evenly, so that about `share` of their total size is looked at."""
+
+    share: float
+    seen: int = 0
+    taken: int = 0
+
+    def takes(self, size: int) -> bool:
+        wanted = self.taken <= self.share * self.seen
+        self.seen += size
+        self.taken += size * wanted
+        return wanted
+
+    @property
+    def looked_at(self) -> float:
+        return self.taken / self.seen if self.seen else 1.0

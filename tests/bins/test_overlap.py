@@ -1,0 +1,148 @@
+"""The measure of overlap, against a plain reading of its definition."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nawah_lib.bins.overlap import (
+    Leaks,
+    Overlap,
+    Part,
+    copy_keys,
+    leaks_in_texts,
+    leaks_in_tokens,
+)
+
+
+class Source:
+    def __init__(self, ids):
+        self.ids = np.asarray(ids)
+
+    def __len__(self):
+        return len(self.ids)
+
+    def read(self, start, count):
+        assert start + count <= len(self.ids)
+        return self.ids[start : start + count]
+
+
+def leaks_by_definition(held_out, training):
+    runs = {tuple(text[i : i + 13]) for text in training for i in range(len(text) - 12)}
+    for text in held_out:
+        starts = [i for i in range(len(text) - 12) if tuple(text[i : i + 13]) in runs]
+        covered = {i + offset for i in starts for offset in range(13)}
+        yield bool(text) and (text in training or 2 * len(covered) >= len(text))
+
+
+def words(ids):
+    return " ".join(f"w{i:04d}" for i in ids)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_words_and_ids_leak_as_the_definition_says(seed):
+    random = np.random.default_rng(seed)
+    training = [random.integers(5000, size=random.integers(60)).tolist() for _ in range(600)]
+    flat = sum(training, [])
+    held_out = [[], *training[:20]]
+    for _ in range(300):
+        start = random.integers(len(flat) - 40)
+        fresh = random.integers(5000, size=random.integers(25)).tolist()
+        held_out.append(fresh[:3] + flat[start : start + random.integers(40)] + fresh[3:])
+    wanted = list(leaks_by_definition(held_out, training))
+    assert 40 < sum(wanted) < 280
+    assert leaks_in_texts(held_out, training).leaked.tolist() == wanted
+    assert leaks_in_texts(map(words, held_out), map(words, training)).leaked.tolist() == wanted
+
+
+def test_a_short_text_leaks_only_as_a_copy_but_for_case_and_punctuation():
+    training = ["I can't top-up my card!", "أين بطاقتي الجديدة؟", "Why is my card late today", "?"]
+    copies = ["i cant top up my card", "أَيْنَ بطـاقتي  الجديدة", "WHY, is my card late today\r\n"]
+    others = ["Why is my card late", "I can top up my card", "!", "", "I can't top-up my card 😡"]
+    assert leaks_in_texts(copies + others, training).leaked.tolist() == [True] * 3 + [False] * 5
+    assert copy_keys(copies) == copy_keys(training[:3])
+    assert not set(copy_keys(others[:2])) & set(copy_keys(training))
+
+
+def test_nothing_on_either_side_leaks_nothing():
+    assert leaks_in_texts([], ["a b"]).leaked.shape == (0,)
+    assert leaks_in_texts(["a b"], []).leaked.tolist() == [False]
+    assert leaks_in_tokens(np.empty((0, 16), int), [Source([1, 2])]).share == 0
+    assert Overlap([], inside=1).matches(["a", ""]).tolist() == [False, False]
+    assert Overlap(["a"], inside=1).matches([]).shape == (0,)
+
+
+def test_a_chunk_matches_its_copy_at_any_alignment_but_not_itself_or_an_unused_tail():
+    ids = np.random.default_rng(0).integers(30_000, size=200_000).astype(np.uint16)
+    starts = [0, 64, 128, 192]
+    chunks = np.stack([ids[start : start + 32] for start in starts]).astype(np.int64)
+    ids[1001:1033], ids[199_000:199_032] = chunks[0], chunks[1]
+    ids[224 + 2**16 - 8 :][:16] = chunks[2, :16]  # Half of it, across two blocks
+    part = Part(Source(ids), 190_000, [(start, start + 32) for start in reversed(starts)])
+    leaks = leaks_in_tokens(chunks, [part])
+    assert (leaks.leaked.tolist(), leaks.looked_at) == ([True, False, True, False], 1)
+    assert leaks_in_tokens(chunks, [Source(ids)]).leaked.all()
+    short = [ids[500:503], ids[600:608], ids[600:608][::-1]]
+    assert leaks_in_tokens(short, [part], inside=8).leaked.tolist() == [False, True, False]
+
+
+def test_ten_billion_tokens_are_sampled_in_bounded_memory_and_the_share_is_said():
+    class Huge:
+        def __len__(self):
+            return 10**10
+
+        def read(self, start, count):
+            last[0] = start
+            return np.arange(count, dtype=np.uint16)
+
+    last = [0]
+    tracemalloc.start()
+    leaks = leaks_in_tokens([np.arange(64), np.arange(64)[::-1]], [Huge()], limit=10**7)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert leaks.leaked.tolist() == [True, False]
+    assert leaks.looked_at == pytest.approx(1e-3, rel=0.01)
+    assert last[0] > 0.99e10 and peak < 30e6
+    assert "Only 0.1% of it was searched" in leaks.describe("chunks")
+    texts = [words([i, i]) for i in range(1000)]
+    sampled = leaks_in_texts(texts, texts, share=0.25)
+    assert sampled.count == 250 and sampled.looked_at == 0.25
+
+
+def test_documents_that_hold_an_excluded_text_are_found_in_another_process_too():
+    long = words(range(40))
+    index = pickle.loads(pickle.dumps(Overlap([long, "The red card", "قطة"], inside=1)))
+    filler = words([9999] * 10_921)  # The text after it lies across two pieces.
+    documents = {
+        f"{filler} {words(range(20, 33))} {filler}": True,
+        f"Some words, {words(range(12))} and more": False,
+        "He saw the RED card.": True,
+        "He saw the red": False,
+        "card after the red cards": False,
+        "هذه قِطة صغيرة".encode(): True,
+        "هذه القطة": False,
+        "": False,
+    }
+    assert index.matches(list(documents)).tolist() == list(documents.values())
+
+
+@pytest.mark.parametrize(
+    ("count", "judged", "ending"),
+    [(2, 20, "training text."), (3, 17, "uses the other 17."), (20, 0, "there is no verdict.")],
+)
+def test_above_a_tenth_a_verdict_uses_the_clean_texts_alone(count, judged, ending):
+    leaks = Leaks(np.arange(20) < count)
+    assert leaks.judged.sum() == judged
+    sentence = leaks.describe("test rows", verdict=True)
+    assert sentence.startswith(f"{count} of 20 test rows ({count / 20:.1%})")
+    assert sentence.endswith(ending)
+
+
+def test_banking_queries_that_share_phrases_do_not_leak(shared):
+    train, test = (
+        pd.read_csv(shared / f"data/intents/banking77-en-{split}.tsv", sep="\t", quoting=3).text
+        for split in ("train", "test")
+    )
+    assert 0 < leaks_in_texts(test, train).share < 0.03

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 
 RUN = 13  # Words or tokens
 TOLERATED = 0.1  # Above this share of leaked texts, a verdict uses the clean ones alone.
-TOKEN_LIMIT = 2**30  # About ten seconds' work
+TOKEN_LIMIT = 2**30  # About twenty seconds' work
 
 Text = str | bytes | Sequence[int] | NDArray[np.integer]
 """A string or its UTF-8, which counts in words; or ids, which count in tokens."""
@@ -114,7 +114,7 @@ class Part(NamedTuple):
 def leaks_in_texts(held_out: Iterable[Text], training: Iterable[Text], share: float = 1.0) -> Leaks:
     """Find the held-out texts that leak into training documents of the same kind, text or ids.
 
-    A core searches some 50 million characters a second. With a `share` below 1, documents are
+    A core searches some 20 million characters a second. With a `share` below 1, documents are
     sampled evenly; the others are only counted.
     """
     sample = _Sample(share)
@@ -130,7 +130,7 @@ def leaks_in_tokens(
 ) -> Leaks:
     """Find the held-out ids, such as (chunks, length), that leak into the bins at any alignment.
 
-    A core searches some 100 million tokens a second. Past `limit` tokens, evenly spaced blocks
+    A core searches some 50 million tokens a second. Past `limit` tokens, evenly spaced blocks
     are searched. Bins show no documents here, so ids shorter than a run leak if they occur whole
     anywhere and number at least `inside`.
     """
@@ -164,20 +164,25 @@ class Overlap:
         self._sizes = np.concatenate([np.diff(batch.firsts) for batch in batches])
         widths = np.minimum(self._sizes, RUN)
         self._widths = sorted({RUN, *widths[widths >= max(1, inside)].tolist()})
-        runs, openings = [], []
+        # Whatever is sought holds a shorter anchor that starts at a multiple of the stride, so
+        # the search of a batch begins at those places alone.
+        self._stride = (self._widths[0] + 1) // 2
+        self._anchor = self._widths[0] + 1 - self._stride
+        runs, anchors = [], []
         for batch in batches:
             sizes = np.diff(batch.firsts)
             starts = _run_starts(sizes)
             runs.append(batch.runs(starts, RUN))
-            sought = batch.firsts[:-1][sizes >= self._widths[0]]
-            openings.append(batch.runs(np.union1d(starts, sought), self._widths[0]))
+            sought = np.append(starts, batch.firsts[:-1][sizes >= self._widths[0]])
+            covered = _covered(sought, self._stride, sizes.sum())
+            anchors.append(batch.runs(np.flatnonzero(covered), self._anchor))
         wholes = np.concatenate([batch.whole() for batch in batches])
         self._keys, places = np.unique(np.concatenate([wholes, *runs]), return_inverse=True)
         self._whole_keys, self._run_keys = np.split(places, [len(wholes)])
         # Most of training is ruled out by one look at this table, with no search of the keys.
         bits = min(27, max(16, (32 * len(self._keys)).bit_length()))
         self._shift, self._filter = np.uint64(64 - bits), np.zeros(2**bits, bool)
-        self._filter[np.concatenate([self._keys, *openings]) >> self._shift] = True
+        self._filter[np.concatenate([self._keys, *anchors]) >> self._shift] = True
 
     def leaked(self, documents: Iterable[Text]) -> Flags:
         """Tell, for each held-out text, whether it leaks into `documents`."""
@@ -186,10 +191,7 @@ class Overlap:
             found[self._search(_Hashed(batch))[0]] = True
         owners = np.repeat(np.arange(len(self._sizes)), self._sizes)
         starts = _run_starts(self._sizes)[found[self._run_keys]]
-        covered = np.zeros(len(owners), bool)
-        for offset in range(RUN):
-            covered[starts + offset] = True
-        shared = np.bincount(owners[covered], minlength=len(self._sizes))
+        shared = np.bincount(owners[_covered(starts, RUN, len(owners))], minlength=len(self._sizes))
         leaked = (self._sizes > 0) & (found[self._whole_keys] | (2 * shared >= self._sizes))
         return leaked[:-1]
 
@@ -211,7 +213,10 @@ class Overlap:
         filled = np.flatnonzero(np.diff(batch.firsts))
         hits, keys = self._look_up(batch.whole()[filled])
         all_keys, all_texts = [keys], [filled[hits]]
-        starts = np.flatnonzero(self._filter.take(self._slots(batch.all_runs(self._widths[0]))))
+        places = np.arange(0, batch.firsts[-1] - self._anchor + 1, self._stride)
+        places = places[self._likely(batch.runs(places, self._anchor))]
+        starts = (places[:, None] - np.arange(self._stride)).ravel()
+        starts = starts[starts >= 0]
         texts = np.searchsorted(batch.firsts, starts, "right") - 1
         for width in self._widths:
             fits = starts + width <= batch.firsts[texts + 1]
@@ -221,12 +226,12 @@ class Overlap:
             all_texts.append(texts[hits])
         return np.concatenate(all_keys), np.concatenate(all_texts)
 
-    def _slots(self, hashes: Hashes) -> NDArray[np.int64]:
-        return (hashes >> self._shift).view(np.int64)
+    def _likely(self, hashes: Hashes) -> Places:
+        return np.flatnonzero(self._filter.take((hashes >> self._shift).view(np.int64)))
 
     def _look_up(self, hashes: Hashes) -> tuple[Places, Places]:
         """Return which of `hashes` are keys, and the number of each key."""
-        likely = np.flatnonzero(self._filter.take(self._slots(hashes)))
+        likely = self._likely(hashes)
         keys = np.searchsorted(self._keys, hashes[likely]) % len(self._keys)
         same = self._keys[keys] == hashes[likely]
         return likely[same], keys[same]
@@ -249,9 +254,6 @@ class _Hashed:
     def runs(self, starts: Places, width: int | Places) -> Hashes:
         return (self._sums[starts + width] - self._sums[starts]) * self._inverses[starts]
 
-    def all_runs(self, width: int) -> Hashes:
-        return (self._sums[width:] - self._sums[:-width]) * self._inverses[:-width]
-
     def whole(self) -> Hashes:
         return self.runs(self.firsts[:-1], np.diff(self.firsts))
 
@@ -259,6 +261,13 @@ class _Hashed:
 def _run_starts(sizes: Places) -> Places:
     """Return where a run can start, in texts of these sizes laid end to end."""
     return np.flatnonzero(np.repeat(np.cumsum(sizes), sizes) - np.arange(sizes.sum()) >= RUN)
+
+
+def _covered(starts: Places, width: int, size: int) -> Flags:
+    covered = np.zeros(size, bool)
+    for offset in range(width):
+        covered[starts + offset] = True
+    return covered
 
 
 def _words(texts: Sequence[str]) -> tuple[NDArray[np.uint32], Any, Places]:

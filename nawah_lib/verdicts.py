@@ -1,0 +1,246 @@
+"""Scores with 95% intervals that count the test rows and the seeds: what every verdict rests on.
+
+Turn per-row results into `Scores` with `accuracy`, `macro_f1` or `mean_loss`. Then ask for an
+`Estimate` with `interval`, `difference` or `against_untrained`, and word it by its `sign` and by
+whether it is `general`:
+
+    # Did held-out loss change between two evaluations of one model?
+    change = difference(mean_loss(last, tokens), mean_loss(first, tokens))
+    words = {-1: "fell", 0: "did not change", 1: "rose"}[change.sign]
+
+    # Sweeps and 05: losses are (seeds, chunks), and both arms ran with the same seeds.
+    gap = difference(mean_loss(arm, tokens), mean_loss(base, tokens), paired=True, comparisons=4)
+    print(f"{gap:+.3f}")  # -0.052 (-0.081 to -0.023)
+
+    # Scoring: predictions are (fine-tuning seeds, rows).
+    tuned = accuracy(truth, predictions)
+    interval(tuned), interval(macro_f1(truth, predictions))
+    against_untrained(tuned, accuracy(truth, untrained_predictions), comparisons=tests)
+    difference(tuned, accuracy(truth, majority, random=False))
+
+    # Ways of pretraining, by their scores: a run is one pretrained model with all its fine-tunes.
+    arms = [by_model([accuracy(truth, p) for p in models]) for models in (aligned, plain)]
+    difference(*arms, paired=True)
+
+The rows' variance comes from the jackknife, and the seeds' from their spread. Each gets its own
+Student's t margin, and the margins add in quadrature (Banerjee's interval). Welch's interval is
+narrower, but claims too much with two or three seeds.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+ERROR_RATE = 0.05
+# Five runs' variance is off by this factor one time in five, so a smaller excess shows nothing.
+_VARIANCE_RATIO = 2.5
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """One score for each of several runs, all on the same test rows."""
+
+    values: Floats  # (runs,)
+    left_out: Floats  # (rows,): the runs' mean score without each row
+    proportion: bool  # The score lies between 0 and 1.
+    general: bool  # Chance in making the runs is measured, or there is none.
+
+    @property
+    def mean(self) -> float:
+        """The mean over the runs."""
+        return float(self.values.mean())
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its interval. `f"{estimate:.1f}"` gives `61.3 (55.0 to 67.4)`.
+
+    If not `general`, something random was run only once. The interval then counts the test rows
+    alone for it: it describes these very models, and says nothing of the method that made them.
+    """
+
+    value: float
+    low: float
+    high: float
+    general: bool
+
+    @property
+    def sign(self) -> int:
+        """1 or -1 if the whole interval lies on that side of zero; else 0, for no difference."""
+        return int(self.low > 0) - int(self.high < 0)
+
+    def percent(self) -> "Estimate":
+        """Return the same in percent, or in points."""
+        return Estimate(100 * self.value, 100 * self.low, 100 * self.high, self.general)
+
+    def columns(self, name: str) -> dict[str, float]:
+        """Return a table's `name`, `name_low` and `name_high`."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+def _by_run(results: ArrayLike, rows: int) -> NDArray[np.generic]:
+    table = np.atleast_2d(results)
+    if table.ndim != 2 or table.shape[1] != rows or not table.size:
+        raise ValueError(f"Expected results of shape (runs, {rows}), and got {table.shape}.")
+    return table
+
+
+def mean_loss(losses: ArrayLike, tokens: ArrayLike, *, random: bool = True) -> Scores:
+    """Return the loss a token, from each chunk's mean loss and its number of scored `tokens`.
+
+    `losses` is (runs, chunks), or (chunks,) for one run. `random=False` says that nothing random
+    made the run, as for a majority class: then one run stands for its method.
+    """
+    weights = np.asarray(tokens, dtype=np.float64)
+    table = _by_run(losses, len(weights))[:, weights > 0].astype(np.float64)
+    weights = weights[weights > 0]
+    if not len(weights):
+        raise ValueError("No chunk has a scored token.")
+    sums = table.mean(axis=0) * weights
+    left_out = (sums.sum() - sums) / np.where(len(weights) > 1, weights.sum() - weights, 1)
+    return Scores(table @ weights / weights.sum(), left_out, False, len(table) > 1 or not random)
+
+
+def accuracy(truth: ArrayLike, predicted: ArrayLike, *, random: bool = True) -> Scores:
+    """Return the share of right answers. `predicted` is (runs, rows), or (rows,) for one run."""
+    labels = np.asarray(truth)
+    right = _by_run(predicted, len(labels)) == labels
+    return replace(mean_loss(right, np.ones(len(labels)), random=random), proportion=True)
+
+
+def macro_f1(truth: ArrayLike, predicted: ArrayLike, *, random: bool = True) -> Scores:
+    """Return F1, averaged as in scikit-learn over the labels that are true or predicted."""
+    labels = np.asarray(truth)
+    table = np.vstack([labels, _by_run(predicted, len(labels))])
+    true, *runs = np.unique(table, return_inverse=True)[1].reshape(table.shape)
+    values, left_out = zip(*(_f1_with_each_row_left_out(true, run) for run in runs), strict=True)
+    return Scores(np.array(values), np.mean(left_out, axis=0), True, len(runs) > 1 or not random)
+
+
+def _f1_with_each_row_left_out(
+    true: NDArray[np.intp], chosen: NDArray[np.intp]
+) -> tuple[float, Floats]:
+    right = true == chosen
+    seen = np.bincount(np.concatenate([true, chosen]))  # A label's F1 is 2 * hits / seen.
+    hits = np.bincount(true[right], minlength=len(seen))
+    f1 = 2 * hits / np.maximum(seen, 1)
+    # A right row takes a hit and two sightings from its label; a wrong one, a sighting from two.
+    true_seen, chosen_seen = seen[true] - 1 - right, seen[chosen] - 1
+    true_change = 2 * (hits[true] - right) / np.maximum(true_seen, 1) - f1[true]
+    chosen_change = ~right * (2 * hits[chosen] / np.maximum(chosen_seen, 1) - f1[chosen])
+    labels = np.count_nonzero(seen)
+    labels_left = labels - (true_seen == 0) - (chosen_seen == 0).astype(int)
+    return f1.sum() / labels, (f1.sum() + true_change + chosen_change) / np.maximum(labels_left, 1)
+
+
+def by_model(models: Sequence[Scores]) -> Scores:
+    """Make one run of each pretrained model's fine-tunes, so that pretraining seeds are counted.
+
+    A lone model keeps its fine-tunes as the runs, and is not `general`.
+    """
+    if len(models) == 1:
+        return replace(models[0], general=False)
+    left_out = np.mean([model.left_out for model in models], axis=0)
+    return Scores(np.array([model.mean for model in models]), left_out, models[0].proportion, True)
+
+
+def _critical(count: int, comparisons: int) -> float:
+    """Return Student's t for the mean of `count` values, with Bonferroni's correction."""
+    from scipy.special import stdtrit  # `scipy.stats.t.ppf`, without that package's slow import
+
+    return float(stdtrit(count - 1, 1 - ERROR_RATE / 2 / comparisons)) if count > 1 else math.inf
+
+
+def _variance(values: Floats) -> float:
+    return float(values.var(ddof=1)) if len(values) > 1 else 0.0
+
+
+def _seed_margin(values: Floats, comparisons: int) -> float:
+    if len(values) == 1:
+        return 0.0
+    return _critical(len(values), comparisons) * math.sqrt(_variance(values) / len(values))
+
+
+def _jackknife(value: float, left_out: Floats) -> tuple[float, float]:
+    """Return the bias of `value`, and its variance over sets of test rows."""
+    rows = len(left_out)
+    return (rows - 1) * (float(left_out.mean()) - value), (rows - 1) * float(left_out.var())
+
+
+def interval(scores: Scores) -> Estimate:
+    """Return the runs' mean score with its 95% interval."""
+    value, rows = scores.mean, len(scores.left_out)
+    bias, variance = _jackknife(value, scores.left_out)
+    critical, seeds = _critical(rows, 1), _seed_margin(scores.values, 1)
+    if rows == 1:
+        ends = (0.0, 1.0) if scores.proportion else (-math.inf, math.inf)
+        return Estimate(value, *ends, scores.general)
+    # Macro-F1 comes out too low where labels have few rows, so the interval allows for the bias.
+    centres = (min(value, value - bias), max(value, value - bias))
+    if not scores.proportion:
+        margin = math.hypot(critical * math.sqrt(variance), seeds)
+        return Estimate(value, centres[0] - margin, centres[1] + margin, scores.general)
+    # Wilson's interval, for as many coin tosses as would have this variance, holds near 0 and 1.
+    tosses = value * (1 - value) / variance if 0 < value < 1 and variance > 1e-18 else rows
+    pull = critical**2 / tosses
+    shift = pull * (0.5 - value) / (1 + pull)
+    half = math.sqrt(pull * value * (1 - value) + pull**2 / 4) / (1 + pull)
+    low = centres[0] - math.hypot(half - shift, seeds)
+    high = centres[1] + math.hypot(half + shift, seeds)
+    return Estimate(value, max(low, 0.0), min(high, 1.0), scores.general)
+
+
+def _difference(first: Scores, second: Scores, seeds: float, comparisons: int) -> Estimate:
+    """Add the rows' margin to that of the `seeds`."""
+    rows, general = len(first.left_out), first.general and second.general
+    if rows != len(second.left_out):
+        raise ValueError(f"Scores on {rows} rows and on {len(second.left_out)} cannot be paired.")
+    value = first.mean - second.mean
+    if rows == 1:
+        return Estimate(value, -math.inf, math.inf, general)
+    bias, variance = _jackknife(value, first.left_out - second.left_out)
+    if first.proportion:
+        variance += 2 / rows**2  # One more row won by each side, or four rows would be a finding
+    margin = math.hypot(_critical(rows, comparisons) * math.sqrt(variance), seeds)
+    low, high = min(value, value - bias) - margin, max(value, value - bias) + margin
+    return Estimate(value, low, high, general)
+
+
+def difference(
+    first: Scores, second: Scores, *, paired: bool = False, comparisons: int = 1
+) -> Estimate:
+    """Return `first` minus `second`, which were scored on the same rows in the same order.
+
+    `paired` says that run i of each had the same seed. `comparisons` is the number of differences
+    that one verdict reads: each interval widens, so that all of them hold together at 95%.
+    """
+    if not paired or len(first.values) == 1 or len(second.values) == 1:
+        seeds = math.hypot(*(_seed_margin(one.values, comparisons) for one in (first, second)))
+    elif len(first.values) == len(second.values):
+        seeds = _seed_margin(first.values - second.values, comparisons)
+    else:
+        raise ValueError(f"{len(first.values)} runs and {len(second.values)} cannot be paired.")
+    return _difference(first, second, seeds, comparisons)
+
+
+def against_untrained(model: Scores, untrained: Scores, *, comparisons: int = 1) -> Estimate:
+    """Return one model's gain over untrained ones, of which each run has its own random weights.
+
+    A model that was never pretrained can have lucky weights, and all its runs share that luck. So
+    the interval also counts how much more the untrained runs vary than this model's do. It is
+    `general` given several untrained models, and even then speaks of this one model alone.
+    """
+    margins = [_seed_margin(one.values, comparisons) for one in (model, untrained)]
+    luck = _variance(untrained.values) - _VARIANCE_RATIO * _variance(model.values)
+    if luck > 0:
+        margins.append(_critical(len(untrained.values), comparisons) * math.sqrt(luck))
+    gain = _difference(model, untrained, math.hypot(*margins), comparisons)
+    return replace(gain, general=len(untrained.values) > 1)

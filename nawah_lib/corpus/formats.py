@@ -4,11 +4,22 @@ import csv
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import islice
+from operator import getitem
 from typing import Any
 
-from nawah_lib.corpus.options import Fault, ReadOptions, find_key, missing_text, too_large
+from nawah_lib.corpus.options import (
+    Fault,
+    Keys,
+    ReadOptions,
+    field_names,
+    find_key,
+    find_path,
+    missing_field,
+    too_large,
+)
 from nawah_lib.corpus.text import CutFileError, blocks, chunks, decode, lines
 from nawah_lib.runs.errors import InputError
 
@@ -17,11 +28,11 @@ _STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+')
 _MARK = re.compile(rb'["\[\]{}]')
 _VALUE = re.compile(rb"[^\s,]")
 
-Record = tuple[int, Any]
+Numbered = tuple[int, Any]
 """The line on which a record begins, and its value."""
 
 
-def parse(data: bytes, line: int, encoding: str) -> Record | Fault | None:
+def parse(data: bytes, line: int, encoding: str) -> Numbered | Fault | None:
     """Parse one record that begins on `line`; a blank one gives None."""
     text = decode(data, line, encoding)
     if isinstance(text, Fault):
@@ -38,35 +49,56 @@ def parse(data: bytes, line: int, encoding: str) -> Record | Fault | None:
     return Fault("broken", line, f"not valid JSON ({cause}). Mend or delete it.")
 
 
-def text_of(record: Record, key: str) -> bytes | Fault:
-    """Return a record's text: its field `key`, or itself if it is a string."""
-    line, value = record
-    if isinstance(value, dict):
-        if (name := find_key(value, key)) is None:
-            return missing_text(line, key, value)
-        if (value := value[name]) is None:
-            return b""
-    if not isinstance(value, str):
-        found = json.dumps(value)[:40]
-        return Fault("broken", line, f"{key!r} must be text, but found {found}. Check text_key.")
+def value_at(fields: Any, path: Sequence[str]) -> Any:
+    """Return the value that `find_path` found."""
+    return reduce(getitem, path, fields)
+
+
+def as_text(value: Any, key: str, line: int) -> str | Fault:
+    """Return a string as it is, nothing as "", and a list of paragraphs with one on each line."""
+    if isinstance(value, list) and all(isinstance(part, str | None) for part in value):
+        return "\n".join(part for part in value if part is not None)
+    if isinstance(value, str | None):
+        return value or ""
+    found = json.dumps(value, default=str, ensure_ascii=False)[:40]
+    cause = f"{key!r} must be text, but found {found}. Check that it is the right field."
+    return Fault("broken", line, cause.encode(errors="backslashreplace").decode())
+
+
+def as_utf8(text: str, line: int) -> bytes | Fault:
+    """Encode a text. JSON can spell half of a surrogate pair, which no tokenizer accepts."""
     try:
-        return value.encode()
+        return text.encode()
     except UnicodeEncodeError as error:
         return Fault(
             "bad_encoding",
             line,
-            f"the text holds a lone surrogate, \\u{ord(value[error.start]):04x}: half of a "
+            f"the text holds a lone surrogate, \\u{ord(text[error.start]):04x}: half of a "
             "character. Mend or delete it.",
         )
 
 
-def _parse_block(first: int, block: bytes, encoding: str) -> Iterator[Record | Fault]:
+def text_of(record: Numbered, key: str) -> bytes | Fault:
+    """Return a record's text: its field `key`, or itself if it is a string."""
+    line, value = record
+    if isinstance(value, dict):
+        if not (path := find_path(value, key)):
+            return missing_field(line, {"text": [key]}, field_names(value))
+        value = value_at(value, path)
+    elif not isinstance(value, str):
+        found = f"{key!r} must be text, but the record is {json.dumps(value)[:40]}."
+        return Fault("broken", line, f"{found} Make it an object or a string.")
+    text = as_text(value, key, line)
+    return text if isinstance(text, Fault) else as_utf8(text, line)
+
+
+def _parse_block(first: int, block: bytes, encoding: str) -> Iterator[Numbered | Fault]:
     for line, data in enumerate(block.split(b"\n"), first):
         if record := parse(data, line, encoding):
             yield record
 
 
-def line_records(location: str, options: ReadOptions) -> Iterator[Record | Fault]:
+def line_records(location: str, options: ReadOptions) -> Iterator[Numbered | Fault]:
     """Yield the records of a JSON Lines file."""
     for block in blocks(chunks(location, options), options.max_document_bytes):
         if isinstance(block, Fault):
@@ -170,7 +202,7 @@ class _Splitter:
             self.depth += (mark[0] in b"[{") - (mark[0] in b"]}")
         return bool(mark)
 
-    def feed(self, chunk: bytes) -> Iterator[Record | Fault]:
+    def feed(self, chunk: bytes) -> Iterator[Numbered | Fault]:
         """Yield the values that end in `chunk`."""
         self.buffer += chunk
         while True:
@@ -196,7 +228,7 @@ class _Splitter:
                 return
 
 
-def array_records(location: str, options: ReadOptions) -> Iterator[Record | Fault]:
+def array_records(location: str, options: ReadOptions) -> Iterator[Numbered | Fault]:
     """Yield the objects or strings of a JSON array, or objects that follow one another."""
     splitter = _Splitter(options)
     try:
@@ -234,23 +266,25 @@ def _cells(text: str, separator: str) -> list[str]:
     return next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
 
 
-def _header(source: _Lines, location: str, key: str, tabs: bool) -> tuple[list[str], str] | None:
-    """Return the columns' names and the separator: those of the first line that names `key`."""
+def _header(
+    source: _Lines, location: str, options: ReadOptions, keys: Keys, tabs: bool
+) -> tuple[list[str], str] | None:
+    """Return the columns' names and the separator: those of the first line that names a key."""
     widest: tuple[int, list[str]] = (0, [])
     for line in islice(source, HEADER_LINES):
         if isinstance(line, Fault):
             if widest[1] and line.reason != "bad_encoding":
                 break
-            raise InputError(line.describe(location))
+            raise InputError(line.describe(location, options))
         splits = [(_cells(line[1], mark), mark) for mark in _SEPARATORS]
         for cells, mark in sorted(splits, key=lambda split: -len(split[0])):
-            if find_key(cells, key) is not None:
+            if any(find_key(cells, key) is not None for usual in keys.values() for key in usual):
                 alone = "\t" if tabs else _NO_SEPARATOR
                 return [cell.strip() for cell in cells], mark if len(cells) > 1 else alone
             if line[1].strip() and len(widest[1]) < min(len(cells), 2):
                 widest = line[0], cells
     if widest[1]:
-        raise InputError(missing_text(widest[0], key, widest[1]).describe(location))
+        raise InputError(missing_field(widest[0], keys, widest[1]).describe(location))
     return None
 
 
@@ -285,7 +319,8 @@ def _quoted_row(
     # Many TSV files quote nothing, and their texts start with a quotation mark now and then.
     if separator == "\t" and first[1].count("\t") == columns - 1:
         rows_too = taken and columns > 1 and all(t.count("\t") == columns - 1 for t in texts)
-        if rows_too or (isinstance(row, Fault) and (size <= limit or columns > 1) and not fault):
+        unclosed = isinstance(row, Fault) and (size <= limit or columns > 1) and not fault
+        if rows_too or unclosed or (isinstance(row, list) and len(row) < columns):
             source.ahead.extendleft(reversed(taken))
             return first[1].split("\t")
     if size > limit or (fault and fault.reason == "too_large"):
@@ -297,12 +332,16 @@ def _quoted_row(
 
 
 def table_records(
-    location: str, options: ReadOptions, tabs: bool = False
+    location: str, options: ReadOptions, keys: Keys, tabs: bool, columns: Sequence[str] = ()
 ) -> Iterator[tuple[int, dict[str, str]] | Fault]:
-    """Yield each row as a map from its header's names, with the line on which it begins."""
+    """Yield each row as a map from its header's names, with the line on which it begins.
+
+    `columns` stand in for the header of a TSV file that has none.
+    """
     csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
     source = _Lines(lines(location, options, quoted=True))
-    if (header := _header(source, location, options.text_key, tabs)) is None:
+    header = (list(columns), "\t") if columns else _header(source, location, options, keys, tabs)
+    if header is None:
         return
     names, separator = header
     named = max(place for place, name in enumerate(names, 1) if name)
@@ -319,18 +358,27 @@ def table_records(
             source.in_cell ^= line[1].count('"') % 2 == 1
             continue
         source.in_cell = False
+        if columns:
+            line = line[0], line[1].strip(" \t")  # Spreadsheets pad rows with tabs.
         row: list[str] | Fault = line[1].split(separator)
         if '"' in line[1]:
             row = _quoted_row(line, source, separator, len(names), options.max_document_bytes)
+            if columns and isinstance(row, list) and not "".join(row).strip():
+                row = line[1].split(separator)  # A word may be nothing but quotation marks.
         if isinstance(row, Fault):
             yield row
-        elif not any(cell.strip() for cell in row):
-            continue
+        elif [cell.strip() for cell in row] == names or not any(cell.strip() for cell in row):
+            continue  # Files joined end to end repeat their header.
         elif len(row) < named or any(cell.strip() for cell in row[len(names) :]):
             cause = (
                 f"{len(row)} cells, but the header has {len(names)}. "
                 "Mend the row: a cell that holds the separator or a line break needs quotes."
             )
+            if columns:
+                cause = (
+                    f"expected {' and '.join(columns)} with one tab between, but found "
+                    f"{line[1][:60]!r}. Mend or delete it."
+                )
             yield Fault("broken", line[0], cause)
         else:
             record: dict[str, str] = {}

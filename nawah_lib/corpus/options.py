@@ -1,7 +1,7 @@
 """Which files make a corpus, how they are read, and what can be wrong with a record."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -92,6 +92,22 @@ class ReadOptions(Settings):
         """The size of the largest document that is read."""
         return max(1, int(self.max_document_mb * MIB))
 
+    def offers(self, parameter: str) -> bool:
+        """Whether the user can set `parameter`, so that an error may advise it."""
+        return True
+
+
+class GivenOptions(ReadOptions):
+    """The options of a caller whose users can set only those that it passes."""
+
+    def offers(self, parameter: str) -> bool:
+        return parameter in self.model_fields_set
+
+
+def with_encoding(encoding: str | None) -> ReadOptions:
+    """Return the options of a caller that has no parameter but `encoding`, or with None, none."""
+    return GivenOptions() if encoding is None else GivenOptions(encoding=encoding)
+
 
 Reason = Literal["empty", "broken", "missing_text", "bad_encoding", "too_large", "cut_file"]
 
@@ -104,21 +120,26 @@ class Fault:
     line: int = 0
     cause: str = ""
     unit: str = "line"
+    parameter: str = ""  # One that mends it
+    advice: str = ""  # How to set that
 
     def stops(self, on_error: str) -> bool:
         """Whether reading ends here. An empty document is always just left out."""
         return on_error == "fail" and self.reason != "empty"
 
-    def describe(self, location: str) -> str:
-        """Name the file, the place, the cause and the remedy."""
-        return f"{location}, {self.unit} {self.line}: {self.cause}"
+    def describe(self, location: str, options: ReadOptions | None = None) -> str:
+        """Name the file, the place, the cause and the remedies that `options` offers."""
+        advised = self.advice and (options is None or options.offers(self.parameter))
+        place = f"{location}, {self.unit} {self.line}" if self.line else location
+        return f"{place}: {self.cause} {self.advice if advised else ''}".rstrip()
 
-    def refusal(self, location: str) -> InputError:
+    def refusal(self, location: str, options: ReadOptions | None = None) -> InputError:
         """Return the error that this fault causes where it could be skipped."""
-        lost = "the rest of this file" if self.reason == "cut_file" else "such records"
-        return InputError(
-            f"{self.describe(location)} Or set on_error to skip, to leave out {lost}."
-        )
+        message = self.describe(location, options)
+        if options is None or options.offers("on_error"):
+            lost = "the rest of this file" if self.reason == "cut_file" else "such records"
+            message += f" Or set on_error to skip, to leave out {lost}."
+        return InputError(message)
 
 
 EMPTY = Fault("empty")
@@ -126,20 +147,20 @@ EMPTY = Fault("empty")
 
 def too_large(line: int, limit: int, unit: str = "line") -> Fault:
     """Return the fault of a record of more than `limit` bytes."""
-    return Fault(
-        "too_large",
-        line,
-        f"the document is larger than the limit of {limit / MIB:.3g} MiB. "
-        "Divide it, or raise max_document_mb.",
-        unit,
-    )
+    cause = f"the document is larger than the limit of {limit / MIB:.3g} MiB. Divide it."
+    return Fault("too_large", line, cause, unit, "max_document_mb", "Or raise max_document_mb.")
 
 
-def missing_text(line: int, key: str, found: Iterable[str]) -> Fault:
-    """Return the fault of a record, or a header, whose fields are `found` and lack `key`."""
+Keys = Mapping[str, Sequence[str]]
+"""What a field holds, such as "text" -> the names that it may have. `text_key` names the text."""
+
+
+def missing_field(line: int, keys: Keys, found: Iterable[str]) -> Fault:
+    """Return the fault of a record, or a header, whose fields are `found` and lack all `keys`."""
     names = [name[:40] for name in islice(found, 20)]
-    cause = f"no field {key!r}; found {names}. Set text_key to the field that holds the text."
-    return Fault("missing_text", line, cause)
+    wanted = " or ".join(repr(usual[0]) for usual in keys.values())
+    advice = ", or ".join(f"{role}_key to the field that holds the {role}" for role in keys)
+    return Fault("missing_text", line, f"no field {wanted}; found {names}. Set {advice}.")
 
 
 def find_key(names: Collection[str], key: str) -> str | None:
@@ -148,3 +169,25 @@ def find_key(names: Collection[str], key: str) -> str | None:
         return key
     wanted = key.strip().casefold()
     return next((name for name in names if name.strip().casefold() == wanted), None)
+
+
+def find_path(fields: Any, key: str) -> list[str] | None:
+    """Return the names that lead to `key`, where `a.b` is a field `a.b`, or else `b` inside `a`."""
+    if not isinstance(fields, Mapping):
+        return None
+    if (name := find_key(fields, key)) is not None:
+        return [name]
+    for dot in re.finditer(r"\.", key):
+        outer = find_key(fields, key[: dot.start()])
+        if outer is not None and (inner := find_path(fields[outer], key[dot.end() :])):
+            return [outer, *inner]
+    return None
+
+
+def field_names(fields: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
+    """Yield the keys that a user could choose, with nested ones as `a.b`."""
+    for name, value in fields.items():
+        if isinstance(value, Mapping) and value and depth:
+            yield from (f"{name}.{inner}" for inner in field_names(value, depth - 1))
+        else:
+            yield name

@@ -3,12 +3,13 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nawah_lib.corpus.options import MIB, Fault, ReadOptions, find_key, missing_text, too_large
+from nawah_lib.corpus.options import MIB, Fault, ReadOptions, find_key, missing_field, too_large
 from nawah_lib.corpus.text import CutFileError, content, decode, decompressor, open_stored
 from nawah_lib.runs.errors import InputError
 
@@ -34,7 +35,9 @@ def _open(location: str) -> Iterator[pq.ParquetFile]:
 def _text_column(table: pq.ParquetFile, location: str, key: str) -> tuple[str, list[int]]:
     """Return the name of the column of texts, and its size in each row group."""
     if (name := find_key(table.schema_arrow.names, key)) is None:
-        raise InputError(f"{location}: {missing_text(0, key, table.schema_arrow.names).cause}")
+        raise InputError(
+            missing_field(0, {"text": [key]}, table.schema_arrow.names).describe(location)
+        )
     kind = table.schema_arrow.field(name).type
     plain = str(kind.value_type if pa.types.is_dictionary(kind) else kind)
     if plain.removeprefix("large_").removesuffix("_view") not in ("string", "binary", "null"):
@@ -95,7 +98,7 @@ def _batch_texts(column: pa.Array, first: int, options: ReadOptions) -> Iterator
         elif valid or not data:
             yield data or b""
         elif isinstance(text := decode(data, row, options.encoding), Fault):
-            yield Fault(text.reason, row, text.cause, "row")
+            yield replace(text, unit="row")
         else:
             yield text.encode()
 

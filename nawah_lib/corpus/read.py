@@ -1,16 +1,28 @@
-"""Read corpora: find their files, check them before long work, and stream their documents."""
+"""Read users' files: a corpus as a stream of documents, and any table as records."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nawah_lib.corpus.options import Fault, ReadOptions
+from nawah_lib.corpus import formats
+from nawah_lib.corpus.options import (
+    Fault,
+    Keys,
+    ReadOptions,
+    field_names,
+    find_path,
+    missing_field,
+    with_encoding,
+)
 from nawah_lib.corpus.spans import file_records, span_texts, survey
-from nawah_lib.runs.errors import InputError
+from nawah_lib.corpus.text import decode
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import expand, is_remote
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -108,18 +120,213 @@ def check_corpora(corpora: Mapping[str, Patterns], options: ReadOptions) -> dict
     return files
 
 
-def records(
-    path: str | os.PathLike[str], options: ReadOptions | None = None
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield (line, fields) for each record of a JSONL, JSON, Parquet, CSV or TSV file.
+@dataclass(frozen=True)
+class _Reading:
+    """What the records of one file share."""
 
-    A table's header is its first line that names `text_key`. Look fields up with
-    `faults.find_key`, which forgives case. Any broken record raises InputError.
+    location: str
+    options: ReadOptions
+    drops: Counter[str]
+    unit: str
+    mended: list[int] = field(default_factory=list)  # The lines that held a lone surrogate
+
+
+class RecordError(InputError):
+    """A fault of one record, which `Record.skippable` can leave out."""
+
+    reason = "broken"
+
+
+@dataclass(frozen=True)
+class Record:
+    """A JSON object or a table's row. Keys forgive case and outer spaces, and `a.b` is nested."""
+
+    line: int
+    fields: dict[str, Any]
+    _reading: _Reading = field(repr=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.line, self.fields))
+
+    @property
+    def place(self) -> str:
+        """The file and the line, to open a message with."""
+        return f"{self._reading.location}, {self._reading.unit} {self.line}"
+
+    def key(self, *keys: str) -> str | None:
+        """Return the first of `keys` that the record has, as the record spells it."""
+        paths = (find_path(self.fields, key) for key in keys if key)
+        return next((".".join(path) for path in paths if path), None)
+
+    def value(self, *keys: str) -> Any:
+        """Return the first of `keys` as it is stored, or None."""
+        paths = (find_path(self.fields, key) for key in keys if key)
+        return next((formats.value_at(self.fields, path) for path in paths if path), None)
+
+    def text(self, *keys: str) -> str:
+        """Return the first of `keys` as text, unstripped; "" if it is absent, null or NaN.
+
+        A number is written out, and a list of paragraphs is joined by line breaks. Half of a
+        surrogate pair is a fault where the user has `on_error` to skip it, and elsewhere becomes
+        U+FFFD, with a warning.
+        """
+        value, reading = self.value(*keys), self._reading
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if not isinstance(value, str | list | dict | bytes | None):
+            return str(value) if value == value else ""
+        text = (
+            decode(value, self.line, reading.options.encoding)
+            if isinstance(value, bytes)
+            else formats.as_text(value, self.key(*keys) or "", self.line)
+        )
+        if isinstance(text, Fault):
+            raise self._error(text)
+        if text.isascii() or not isinstance(fault := formats.as_utf8(text, self.line), Fault):
+            return text
+        if reading.options.offers("on_error"):
+            raise self._error(fault)
+        if not reading.mended:
+            warn(f"{self.place}: half of a character, here and wherever else, is read as U+FFFD.")
+        reading.mended.append(self.line)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    def require(self, role: str, *keys: str) -> str:
+        """Return `text(*keys)`, which must not be blank. The parameter `{role}_key` names it."""
+        if self.key(*keys) is None:
+            raise self._error(missing_field(self.line, {role: keys}, field_names(self.fields)))
+        if not (text := self.text(*keys)).strip():
+            found = repr(self.value(*keys))[:40]
+            raise self.error(f"the {role} is {found}, and must be some text. Mend or delete it.")
+        return text
+
+    def children(self, *keys: str) -> list["Record"]:
+        """Return the objects of a list, such as a conversation's turns, as records of this line."""
+        value = self.value(*keys)
+        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+            raise self.error(f"{self.key(*keys)!r} must be a list of objects. Mend or delete it.")
+        return [replace(self, fields=item) for item in value]
+
+    def error(self, cause: str) -> RecordError:
+        """Return the error for a fault that the caller found: its cause, then its remedy."""
+        return self._error(Fault("broken", self.line, cause))
+
+    def _error(self, fault: Fault) -> RecordError:
+        location, options = self._reading.location, self._reading.options
+        error = RecordError(
+            *replace(fault, unit=self._reading.unit).refusal(location, options).args
+        )
+        error.reason = fault.reason
+        return error
+
+    @contextmanager
+    def skippable(self) -> Iterator[None]:
+        """End the block at a fault of this record, and count it, if `on_error` is skip."""
+        try:
+            yield
+        except RecordError as error:
+            if self._reading.options.on_error == "fail":
+                raise
+            self._reading.drops[error.reason] += 1
+
+
+def records(
+    path: str | os.PathLike[str],
+    options: ReadOptions | None = None,
+    *,
+    encoding: str | None = None,
+    keys: Keys | None = None,
+    columns: Sequence[str] = (),
+    plain: bool = False,
+    drops: Counter[str] | None = None,
+) -> Iterator[Record]:
+    """Yield the records of a file in any of a corpus's formats, with all their fields.
+
+    Errors advise only what the caller's users can set: pass `options` if they have them all, else
+    `encoding` if they have that. Broken records raise InputError or, if `on_error` is skip, are
+    counted in `drops`. A table's header is its first line that names one of `keys`.
+
+    A task, whose columns have several usual names:
+
+        keys = {"text": [text_key] if text_key else TEXT_KEYS}
+        found = list(records(path, encoding=encoding, keys=keys))
+        text_key = choose_field(path, found, "text", text_key, TEXT_KEYS)
+        label_key = choose_field(path, found, "label", label_key, LABEL_KEYS)
+        rows = [(record.text(text_key), record.text(label_key)) for record in found]
+
+    A lexicon, which is a TSV file with no header, and so names its `columns`:
+
+        for record in records(path, encoding=encoding, columns=("word", "morphs")):
+            word, morphs = record.text("word"), record.text("morphs").split()
+            if "".join(morphs) != word:
+                raise record.error("the morphs do not spell the word. Cut it as it is written.")
+
+    Chat data, where `plain` makes each document of a text file a record with only `text_key`:
+
+        keys = {"prompt": [prompt_key], "text": [options.text_key]}
+        for record in records(path, options, keys=keys, plain=True, drops=drops):
+            with record.skippable():
+                if record.key("messages"):
+                    yield [(t.text("role"), t.text("content")) for t in record.children("messages")]
+                elif record.key(prompt_key):
+                    yield record.require("prompt", prompt_key), record.require("answer", answer_key)
+                else:
+                    yield record.require("text", options.text_key)
     """
-    location, options = os.fspath(path), options or ReadOptions()
-    for record in file_records(survey(location, options), options):
-        if not isinstance(record, Fault) and not isinstance(record[1], dict):
-            record = Fault("broken", record[0], "a record must be an object with named fields.")
-        if isinstance(record, Fault):
-            raise InputError(record.describe(location))
-        yield record
+    location, options = os.fspath(path), options or with_encoding(encoding)
+    whole = survey(location, options)
+    source: Iterator[formats.Numbered | Fault]
+    unit = "row" if whole.kind == "parquet" else "line"
+    if columns:
+        source = formats.table_records(location, options, {}, True, columns)
+    elif plain and whole.kind == "text":
+        unit = "document"
+        source = (
+            text if isinstance(text, Fault) else (number, {options.text_key: text.decode()})
+            for number, text in enumerate(span_texts(whole, options), 1)
+        )
+    else:
+        source = file_records(whole, options, keys)
+    reading = _Reading(location, options, Counter() if drops is None else drops, unit)
+    for item in source:
+        if isinstance(item, Fault):
+            fault = item
+        elif isinstance(item[1], dict) or (plain and isinstance(item[1], str)):
+            fields = item[1] if isinstance(item[1], dict) else {options.text_key: item[1]}
+            yield Record(item[0], fields, reading)
+            continue
+        else:
+            fault = Fault("broken", item[0], "a record must be an object with named fields.")
+        if fault.stops(options.on_error):
+            raise fault.refusal(location, options)
+        reading.drops[fault.reason] += 1
+
+
+def choose_field(
+    path: str | os.PathLike[str],
+    found: Sequence[Record],
+    role: str,
+    given: str,
+    usual: Sequence[str] = (),
+) -> str:
+    """Return the field that holds a file's `role`: the one `given`, or else one of the `usual`.
+
+    The first usual name settles the matter; two of the others in one file are ambiguous.
+    """
+    if not found:
+        raise InputError(f"{path}: holds no example. Give it a header and some rows.")
+    keys = [given] if given else usual
+    matches = {
+        key: name
+        for key in keys
+        if (name := next(filter(None, (record.key(key) for record in found)), None))
+    }
+    if not matches:
+        names = dict.fromkeys(name for record in found for name in field_names(record.fields))
+        raise InputError(missing_field(0, {role: keys}, names).describe(os.fspath(path)))
+    if len(matches) > 1 and keys[0] not in matches:
+        raise InputError(
+            f"{path}: the {role} could be in {' or '.join(map(repr, matches.values()))}. "
+            f"Set {role}_key to the right one."
+        )
+    return next(iter(matches.values()))

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from nawah_lib.corpus import formats, text
-from nawah_lib.corpus.options import EMPTY, Fault, ReadOptions, too_large
+from nawah_lib.corpus.options import EMPTY, Fault, Keys, ReadOptions, too_large
 from nawah_lib.corpus.text import CutFileError, content, decompressor, open_stored
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import is_remote
@@ -110,7 +110,7 @@ def _refuse_unreadable(location: str, head: bytes, options: ReadOptions) -> None
     if not head.isascii() and text.looks_like_windows_1256(head):
         for number, line in enumerate(head.split(b"\n"), 1):
             if isinstance(text.decode(line, number, options.encoding), Fault):
-                raise InputError(f"{location}, line {number}: {text.WINDOWS_1256}")
+                raise InputError(text.windows_1256(number).describe(location, options))
 
 
 def _suffix(location: str) -> str:
@@ -175,7 +175,9 @@ def _texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
     )
 
 
-def file_records(whole: Span, options: ReadOptions) -> Iterator[formats.Record | Fault]:
+def file_records(
+    whole: Span, options: ReadOptions, keys: Keys | None = None
+) -> Iterator[formats.Numbered | Fault]:
     """Yield the records of a file with all their fields, each with its line."""
     if whole.kind == "jsonl":
         return formats.line_records(whole.location, options)
@@ -185,7 +187,8 @@ def file_records(whole: Span, options: ReadOptions) -> Iterator[formats.Record |
         from nawah_lib.corpus.parquet_files import row_records
 
         return row_records(whole.location)
-    return formats.table_records(whole.location, options, tabs=whole.kind != "csv")
+    keys = keys or {"text": [options.text_key]}
+    return formats.table_records(whole.location, options, keys, tabs=whole.kind != "csv")
 
 
 def _plain_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:

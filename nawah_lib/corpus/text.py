@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nawah_lib.corpus.options import MIB, Fault, ReadOptions, too_large
+from nawah_lib.corpus.options import MIB, Fault, ReadOptions, too_large, with_encoding
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import is_remote
 from nawah_lib.runs.remote import retrying
@@ -294,19 +294,26 @@ def decode(data: bytes, line: int, encoding: str) -> str | Fault:
         except UnicodeDecodeError:
             pass
     if looks_like_windows_1256(data):
-        return Fault("bad_encoding", line, WINDOWS_1256)
+        return windows_1256(line)
     return Fault(
         "bad_encoding",
         line,
-        f"the byte {bad:#04x} is not UTF-8. Save the file as UTF-8, or set encoding to the one "
-        "that it has, such as windows-1256 (Arabic) or windows-1252 (Western European).",
+        f"the byte {bad:#04x} is not UTF-8. Save the file as UTF-8.",
+        parameter="encoding",
+        advice="Or set encoding to the one that it has, such as windows-1256 (Arabic) or "
+        "windows-1252 (Western European).",
     )
 
 
-WINDOWS_1256 = (
-    "the text is not UTF-8, and looks like Arabic in Windows-1256. "
-    "Set encoding to windows-1256, or save the file as UTF-8."
-)
+def windows_1256(line: int) -> Fault:
+    """Return the fault of a line in Arabic's older encoding."""
+    return Fault(
+        "bad_encoding",
+        line,
+        "the text is not UTF-8, and looks like Arabic in Windows-1256. Save the file as UTF-8.",
+        parameter="encoding",
+        advice="Set encoding to windows-1256 to read it as it is.",
+    )
 
 
 def looks_like_windows_1256(data: bytes) -> bool:
@@ -340,13 +347,16 @@ def lines_before(location: str, start: int) -> int:
         return sum(chunk.count(b"\n") for chunk in unix_lines(whole_lines(file, 0, start)))
 
 
-def text_lines(path: str | os.PathLike[str], encoding: str = "auto") -> Iterator[tuple[int, str]]:
+def text_lines(
+    path: str | os.PathLike[str], encoding: str | None = None
+) -> Iterator[tuple[int, str]]:
     """Yield (number from 1, line without its end) for every line of a file, blank ones too.
 
-    The file may be compressed or remote. What cannot be decoded raises InputError.
+    The file may be compressed or remote. What cannot be decoded raises InputError, which advises
+    `encoding` only if the caller passed one.
     """
-    location = os.fspath(path)
-    for line in lines(location, ReadOptions(encoding=encoding)):
+    location, options = os.fspath(path), with_encoding(encoding)
+    for line in lines(location, options):
         if isinstance(line, Fault):
-            raise InputError(line.describe(location))
+            raise line.refusal(location, options)
         yield line

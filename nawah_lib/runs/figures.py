@@ -1,5 +1,6 @@
 """One look for all figures. Matplotlib shapes Arabic itself, so text is passed as it is."""
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,14 +46,25 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def png_bytes(figure: "Figure") -> bytes:
+    """Draw a figure; the same figure gives the same bytes."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=120, metadata={"Software": None})
+    return png.getvalue()
+
+
 def save_figure(figure: "Figure", path: Path) -> None:
-    """Write a PNG atomically; the same figure gives the same bytes."""
+    """Write a PNG atomically."""
     with atomic_path(path, durable=False) as partial:
-        figure.savefig(partial, format="png", dpi=120, metadata={"Software": None})
+        partial.write_bytes(png_bytes(figure))
 
 
-def show_figure(path: Path, description: str = "") -> None:
-    """Show a saved figure in a notebook, with a description for those who cannot see it."""
+def show_figure(path: "Figure | Path | str", description: str = "") -> None:
+    """Show a live or a saved figure in a notebook, described for those who cannot see it."""
     from IPython.display import Image, display
 
-    display(Image(filename=str(path), alt=description or path.stem.replace("_", " ")))
+    if isinstance(path, Path | str):
+        png, name = Path(path).read_bytes(), Path(path).stem.replace("_", " ")
+    else:
+        png, name = png_bytes(path), "Figure"
+    display(Image(png, format="png", alt=description or name))

@@ -1,16 +1,23 @@
 """Typed, frozen settings: the base of every stage's parameters."""
 
-import ast
+import difflib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from nawah_lib.runs.errors import InputError, Reason, nearest
+from nawah_lib.runs.errors import InputError, Reason, nearest, warn
 from nawah_lib.runs.files import portable, resolve
+from nawah_lib.runs.parameters import declared_parameters, parse_value
+
+_USERS = "user_parameters"
+_NEAR = 0.85  # How alike two names are before one looks like a slip for the other
 
 
 def as_list(value: Any) -> Any:
@@ -36,6 +43,18 @@ Locations = Annotated[list[Location], BeforeValidator(as_list)]
 """One `Location` or a list of them."""
 
 
+def _types_in(annotation: Any) -> Iterator[Any]:
+    """Yield the types that an annotation is built from."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        yield from map(type, parts)
+    elif origin is None:
+        yield annotation
+    else:
+        for part in parts[:1] if origin is Annotated else parts:
+            yield from _types_in(part)
+
+
 class Settings(pydantic.BaseModel):
     """Values that check themselves. A wrong name, type or range raises `InputError`."""
 
@@ -57,7 +76,17 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def names(cls) -> list[str]:
         """Return the parameters' names as users write them."""
-        return [field.alias or name for name, field in cls.model_fields.items()]
+        return list(cls.fields())
+
+    @classmethod
+    def fields(cls) -> dict[str, pydantic.fields.FieldInfo]:
+        """Return each parameter's type, default and help, under its name as users write it."""
+        return {f.alias or name: f for name, f in cls.model_fields.items() if name != _USERS}
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> Any:
+        """Read a parameter's value from a command line: as YAML, unless the parameter is text."""
+        return parse_value(name, text, is_text=cls.fields()[name].annotation is str)
 
     @classmethod
     def _explain(cls, error: pydantic.ValidationError) -> str:
@@ -73,15 +102,22 @@ class Settings(pydantic.BaseModel):
         if problem["type"] == "missing":
             return f"Parameter {name} is missing. Give it a value."
         cause = problem["msg"].replace("Input should", "it must", 1)
-        return f"Parameter {name} is {problem['input']!r}, but {cause}."
+        return f"Parameter {name} is {problem['input']!r:.200}, but {cause}."
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_flags_as_numbers(cls, values: Any) -> Any:
         # pydantic would read `max_steps: true` as 1.
-        for name, field in cls.model_fields.items():
-            given = values.get(name) if isinstance(values, Mapping) else None
-            if isinstance(given, bool) and field.annotation in (int, float):
+        for name, field in cls.fields().items() if isinstance(values, Mapping) else ():
+            given = values.get(name)
+            if isinstance(given, dict):
+                inside = list(given.values())
+            else:
+                inside = list(given) if isinstance(given, list | tuple) else [given]
+            if not any(isinstance(one, bool) for one in inside):
+                continue
+            types = set(_types_in(field.annotation))
+            if types & {int, float} and not types & {bool, Any}:
                 raise ValueError(f"Parameter {name} is {given}, but it must be a number.")
         return values
 
@@ -91,7 +127,11 @@ class Settings(pydantic.BaseModel):
 
 
 class StageSettings(Settings):
-    """The parameters that every notebook takes."""
+    """The parameters that every notebook takes, and those that its user has added.
+
+    A user's parameter is an attribute like any other. It is declared in the notebook's parameters
+    cell, or in Python as `user_parameters={"name": value}`; any other unknown name is refused.
+    """
 
     stage: ClassVar[str]
     """The notebook's name, which is also the name of its folder in `run_dir`."""
@@ -108,6 +148,38 @@ class StageSettings(Settings):
     force: bool = Field(
         False, description="Make the result again from the start, also where that is costly"
     )
+    user_parameters: dict[str, Any] = Field({}, exclude_if=lambda values: not values)
+
+    @pydantic.model_validator(mode="after")
+    def _check_user_parameters(self) -> Self:
+        for name, value in self.user_parameters.items():
+            if name in {*self.names(), *type(self).model_fields} or hasattr(type(self), name):
+                raise ValueError(f"Parameter {name}: the settings use that name. Choose another.")
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError, RecursionError):
+                raise ValueError(
+                    f"Parameter {name} is {value!r:.60}, which cannot be recorded. Give it "
+                    "numbers, text, lists or maps, or move it out of the parameters cell."
+                ) from None
+        return self
+
+    if not TYPE_CHECKING:  # mypy would take every misspelt attribute for a user's parameter.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in (values := self.__dict__.get(_USERS, ())):
+                return values[name]
+            return super().__getattr__(name)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a checked copy with some values changed, the user's own among them."""
+        users = dict(changes.pop(_USERS, self.user_parameters))
+        for name in users.keys() & changes.keys():
+            users[name] = _like(users[name], name, changes.pop(name))
+        if users and (unknown := changes.keys() - {*self.names()}):
+            name = min(unknown)
+            raise InputError(f"Unknown parameter {name!r}. {nearest(name, self.parameters())}")
+        return super().replace(**changes, user_parameters=users)
 
     @property
     def folder(self) -> Path:
@@ -121,6 +193,9 @@ class StageSettings(Settings):
     def check(self) -> None:
         """Raise `InputError` for what would fail a long run. Upstream stages may not exist yet."""
 
+    def check_upstream(self, upstream: Mapping[str, "StageSettings"]) -> None:
+        """Raise `InputError` for what the planned settings of the stages it needs would break."""
+
     def is_costly(self, reason: Reason) -> bool:
         """Say whether rebuilding for this reason would replace a protected result with another."""
         return reason.kind != "output"
@@ -129,24 +204,110 @@ class StageSettings(Settings):
         """Return the values as JSON; passing them to the class gives these settings back."""
         return self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "force"})
 
+    def parameters(self) -> dict[str, Any]:
+        """Return the recorded values as a notebook takes them, with the user's among the rest."""
+        return flat_settings(self.recorded())
+
     def differences(self, recorded: Mapping[str, Any]) -> list[Reason]:
         """Describe each way in which these settings would give another result than `recorded`."""
         # A parameter newer than the record had its default then.
         defaults = (
             type(self).model_construct().model_dump(mode="json", by_alias=True, warnings=False)
         )
-        return describe_changes({**defaults, **recorded}, self.identity())
+        now = self.identity()
+        return describe_changes({**defaults, **flat_settings(recorded)}, now) + [
+            Reason("setting", name, f"{name} was {value!r} and is now gone")
+            for name, value in recorded.get(_USERS, {}).items()
+            if name not in now
+        ]
 
     def identity(self) -> dict[str, Any]:
         """Return the recorded values that can change the result."""
         ignored = self.operational | {"profile"}
-        return {name: value for name, value in self.recorded().items() if name not in ignored}
+        return {name: value for name, value in self.parameters().items() if name not in ignored}
 
     @classmethod
-    def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
-        """Read the settings from a notebook's `globals()`, refusing an unknown parameter."""
-        names = {*cls.names(), *_parameter_names(namespace.get("In", []))}
-        return cls(**{name: namespace[name] for name in sorted(names) if name in namespace})
+    def from_notebook(cls, namespace: MutableMapping[str, Any]) -> Self:
+        """Read the settings from a notebook's `globals()`, as they are now.
+
+        A name that the user added to the parameters cell is theirs; an unknown one from papermill
+        is refused. Text from papermill is parsed as `nawah run -p` parses it, in `namespace` too.
+        """
+        global _last_read
+        settings = cls._read(namespace)
+        before = _last_read.settings.user_parameters if _last_read else {}
+        for name in settings.user_parameters.keys() - before.keys():
+            if close := difflib.get_close_matches(name, cls.names(), 1, _NEAR):
+                warn(f"{name} is taken as a parameter of your own. Did you mean {close[0]!r}?")
+        _last_read = _Reading(settings, namespace, len(namespace.get("In", [])))
+        return settings
+
+    @classmethod
+    def _read(cls, namespace: MutableMapping[str, Any]) -> Self:
+        names = cls.names()
+        declared, injected = declared_parameters(namespace.get("In", []), names)
+        users = [name for name in declared if name not in names and name in namespace]
+        for name in sorted(injected & namespace.keys()):
+            value = namespace[name]
+            if name in users:
+                namespace[name] = _like(declared[name], name, value)
+            elif name not in names:
+                raise InputError(f"Unknown parameter {name!r}. {nearest(name, [*names, *users])}")
+            elif isinstance(value, str) and cls.fields()[name].annotation is not str:
+                namespace[name] = parse_value(name, value)
+        return cls(
+            **{name: namespace[name] for name in names if name in namespace},
+            # A copy, which later cells cannot change
+            user_parameters={name: _copied(namespace[name]) for name in users},
+        )
+
+    def require_current(self) -> None:
+        """Refuse a notebook's settings if its parameters cell has since been given other values."""
+        if not (_last_read and _last_read.settings is self):
+            return
+        since = _last_read.namespace.get("In", [])[_last_read.cells :]
+        if not declared_parameters(since, self.names())[0]:
+            return
+        now = self._read(_last_read.namespace)
+        if changes := describe_changes(self.model_dump(), now.model_dump()):
+            raise InputError(
+                f"The parameters have changed since `settings` was made: {'; '.join(changes)}. "
+                "Run the cell that calls from_notebook again, and then this one."
+            )
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The settings that a notebook read, and how many cells it had run by then."""
+
+    settings: StageSettings
+    namespace: MutableMapping[str, Any]
+    cells: int
+
+
+_last_read: _Reading | None = None
+
+
+def _copied(value: Any) -> Any:
+    return deepcopy(value) if isinstance(value, list | dict) else value
+
+
+def _like(default: Any, name: str, value: Any) -> Any:
+    """Read a new value of a user's parameter, whose only declared type is that of its default."""
+    if isinstance(default, str):
+        return str(value) if isinstance(value, int | float) else value
+    if not isinstance(value, str):
+        return value
+    parsed = parse_value(name, value)
+    if isinstance(parsed, str) and default is not None:
+        raise InputError(f"Parameter {name} is {value!r}, but it must be like {default!r}.")
+    return parsed
+
+
+def flat_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Return recorded settings with the user's own parameters among the rest."""
+    ours = {name: value for name, value in recorded.items() if name != _USERS}
+    return ours | recorded.get(_USERS, {})
 
 
 def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reason]:
@@ -161,24 +322,3 @@ def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Rea
         for name, value in new.items()
         if ordered(old.get(name)) != ordered(value)
     ]
-
-
-def _parameter_names(history: list[str]) -> set[str]:
-    """Find the names set by the last run of the parameters cell, and by papermill's after it."""
-    names: set[str] = set()
-    for cell in reversed(history):
-        if not cell.startswith("# Parameters"):
-            continue
-        try:
-            statements = ast.parse(cell).body
-        except SyntaxError:
-            continue
-        for node in statements:
-            if isinstance(node, ast.AnnAssign):
-                names.add(ast.unparse(node.target))
-            elif isinstance(node, ast.Assign):
-                names.update(ast.unparse(target) for target in node.targets)
-        # papermill writes no annotations, so this was the notebook's own cell.
-        if any(isinstance(node, ast.AnnAssign) for node in statements):
-            break
-    return names - {"PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH"}

@@ -1,0 +1,235 @@
+"""Parameters as people write them: in a notebook's cell, in YAML, and on a command line."""
+
+import ast
+import operator
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import yaml
+
+from nawah_lib.runs.errors import InputError
+
+MAX_DEPTH = 32  # Of lists and maps inside each other
+MAX_CHARACTERS = 1_000_000  # Of a YAML text, with its aliases written out
+
+_TAG = "tag:yaml.org,2002:"
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+}
+_MAX_EXPONENT = 1024
+_PAPERMILL_HEADING = "# Parameters"
+_PAPERMILL_NAMES = {"PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH"}
+
+
+class LimitError(yaml.MarkedYAMLError):
+    """A YAML text is deeper or larger than any parameter needs."""
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML within limits. A date stays text, `1e-4` is a number, and ambiguity is refused."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_CHARACTERS:
+            raise LimitError(problem=f"it is longer than {MAX_CHARACTERS:,} characters")
+        super().__init__(text)
+        self._depth = 0
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # Node -> its levels and characters
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.peek_event().start_mark
+        too_deep = LimitError(None, None, f"it is nested more than {MAX_DEPTH} deep", mark)
+        is_alias = self.check_event(yaml.AliasEvent)
+        if self._depth > MAX_DEPTH:
+            raise too_deep
+        self._depth += 1
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            self._extents[node] = self._extent(node)
+        # An alias of a node that is not finished lies inside that node.
+        if node not in self._extents or self._extents[node][0] > MAX_DEPTH:
+            raise too_deep
+        if self._extents[node][1] > MAX_CHARACTERS:
+            problem = f"its aliases make it longer than {MAX_CHARACTERS:,} characters"
+            raise LimitError(None, None, problem, mark)
+        return node
+
+    def _extent(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return 0, len(node.value) or 1
+        is_map = isinstance(node, yaml.MappingNode)
+        children = [one for pair in node.value for one in pair] if is_map else node.value
+        extents = [self._extents[child] for child in children]
+        levels = max((levels for levels, _ in extents), default=0)
+        return 1 + levels, 1 + sum(characters for _, characters in extents)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                if key.tag == f"{_TAG}bool":
+                    key.tag = f"{_TAG}str"  # `no` is Norwegian.
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float:
+        if re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
+            # Older YAML reads these in base 8 and base 60.
+            problem = f"{node.value} is ambiguous: write a plain number, or put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        try:
+            return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        except ValueError:
+            problem = f"{node.value[:40]} cannot be read as a number"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)  # type: ignore[type-var]
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)  # type: ignore[type-var]
+_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)  # type: ignore[type-var]
+_Loader.add_implicit_resolver(
+    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def load_yaml(text: str, texts: Collection[str] = ()) -> Any:
+    """Read YAML, or raise `yaml.YAMLError`. The values of the keys in `texts` stay as typed."""
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    if isinstance(root, yaml.MappingNode):
+        for place, (key, value) in enumerate(root.value):
+            is_scalar = isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)
+            if is_scalar and key.value in texts and value.tag != f"{_TAG}null":
+                root.value[place] = key, yaml.ScalarNode(f"{_TAG}str", value.value)
+    return None if root is None else loader.construct_document(root)
+
+
+def parse_value(name: str, text: str, *, is_text: bool = False) -> Any:
+    """Read what follows `-p NAME`: YAML, unless the parameter `is_text` and it has no quotes."""
+    is_quoted = len(text) > 1 and text[0] in "'\"" and text[-1] == text[0]
+    if not text or (is_text and text != "null" and not is_quoted):
+        return text
+    if text == "None":
+        return None  # As papermill reads it
+    try:
+        value = load_yaml(text)
+    except LimitError as error:
+        raise InputError(f"Parameter {name}: {error.problem}. Give a simpler value.") from None
+    except yaml.YAMLError as error:
+        if not text.startswith(("[", "{")):
+            return text  # A glob such as *.jsonl
+        raise InputError(
+            f"Parameter {name}: {text[:200]} is not YAML ({getattr(error, 'problem', error)}). "
+            "Write a list as '[a, b]' and a map as '{ar: a, en: b}', with globs in double quotes."
+        ) from None
+    # YAML would cut a name such as `a #b.csv` short.
+    return text if isinstance(value, str) and not is_quoted else value
+
+
+class _Arithmetic(ast.NodeTransformer):
+    """Works out the sums in an expression, so that a literal is left."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.Constant:
+        left, right = (ast.literal_eval(self.visit(side)) for side in (node.left, node.right))
+        is_power = isinstance(node.op, ast.Pow | ast.LShift)
+        # Comparing anything but numbers raises TypeError.
+        if max(abs(left), abs(right)) > 2**_MAX_EXPONENT or (is_power and right > _MAX_EXPONENT):
+            raise OverflowError
+        return ast.Constant(_OPERATORS[type(node.op)](left, right))
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(_Arithmetic().visit(node))
+    except (TypeError, KeyError, ArithmeticError, RecursionError) as error:
+        raise ValueError from error
+
+
+def cell_values(source: str) -> dict[str, Any]:
+    """Return what a parameters cell sets, without running it: literals, and sums of numbers."""
+    remedy = (
+        "Give each parameter a literal or plain arithmetic, as in `vocab_size: int = 2**12`, "
+        "and move other code to a later cell."
+    )
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError as error:
+        raise InputError(f"line {error.lineno}: {error.msg}. {remedy}") from None
+    values = {}
+    for node in statements:
+        try:
+            match node:
+                case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    values[name] = _literal(value)
+                case ast.Assign([ast.Name(name)], value):
+                    values[name] = _literal(value)
+                case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
+                    pass
+                case _:
+                    raise ValueError
+        except ValueError:
+            line = source.split("\n")[node.lineno - 1].partition("  #")[0][:100]
+            raise InputError(
+                f"line {node.lineno}: `{line}` cannot be read without running it. {remedy}"
+            ) from None
+    return {name: value for name, value in values.items() if not name.startswith("_")}
+
+
+def declared_parameters(
+    history: Sequence[str], known: Collection[str]
+) -> tuple[dict[str, Any], set[str]]:
+    """Find, among the cells that a kernel has run, the last run of the parameters cell.
+
+    Returns the names that it set, each with its literal or else None, and the names that papermill
+    set after it. A kernel sees no tags, so the cell is known by what it assigns.
+    """
+    like_papermills: list[dict[str, Any]] = []
+    for source in reversed(history):
+        values, typed = _assignments(source)
+        has_heading = source.startswith(_PAPERMILL_HEADING)
+        if has_heading and values and not typed:
+            like_papermills.append(values)
+        elif (
+            "run_dir" in typed
+            or (has_heading and typed)
+            or 2 * len(values.keys() & known) > len(known)
+        ):
+            break
+    else:
+        values = like_papermills.pop() if like_papermills else {}
+    injected = {name for cell in like_papermills for name in cell} - _PAPERMILL_NAMES
+    return {name: value for name, value in values.items() if name[0] != "_"}, injected
+
+
+def _assignments(source: str) -> tuple[dict[str, Any], set[str]]:
+    """Return a cell's names with their literals, or else None, and the names that have a type."""
+    values: dict[str, Any] = {}
+    typed: set[str] = set()
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError:
+        return values, typed
+    for node in statements:
+        if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
+            continue
+        stored = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
+        inside = set(ast.walk(node.value))  # Such as a comprehension's variable
+        names = [one.id for one in stored if isinstance(one.ctx, ast.Store) and one not in inside]
+        try:
+            value = _literal(node.value) if len(names) == 1 else None
+        except ValueError:
+            value = None
+        values |= dict.fromkeys(names, value)
+        typed.update(names if isinstance(node, ast.AnnAssign) else ())
+    return values, typed

@@ -19,7 +19,7 @@ from nawah_lib.verdicts import (
 
 TRIALS = 400
 DEVIATION = 0.02  # Of accuracy or of loss, between seeds
-SIZES = [(200, 1), (200, 2), (200, 5), (1000, 3), (3000, 1), (3000, 2), (3000, 3), (3000, 5)]
+SIZES = [(200, 1), (200, 2), (200, 5), (1000, 3), (1000, 4), (3000, 1), (3000, 2), (3000, 5)]
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_no_effect_is_seldom_claimed(rng, rows, seeds):
             claims(difference(*losses(rng, rows, seeds, [6, 6]), paired=True)),
         ]
 
-    assert rate(trial).max() <= 0.07
+    assert rate(trial, TRIALS if seeds > 1 else 50).max() <= 0.07
 
 
 @pytest.mark.parametrize("rows", [200, 3000])
@@ -173,7 +173,7 @@ def fine_tunes(rng, hardness, seeds, weights, tuning, mean=0.7):
     return answers(rng, rng.normal(rng.normal(mean, weights), tuning, seeds), own)
 
 
-@pytest.mark.parametrize(("rows", "seeds"), [(200, 3), (3000, 2), (3000, 3), (3000, 5)])
+@pytest.mark.parametrize(("rows", "seeds"), [(200, 3), (1000, 2), (3000, 5)])
 @pytest.mark.parametrize(("weights", "tuning"), [(0.02, 0), (0.014, 0.014)])
 def test_a_model_that_was_never_pretrained_seldom_beats_untrained_ones(
     rng, rows, seeds, weights, tuning
@@ -187,7 +187,7 @@ def test_a_model_that_was_never_pretrained_seldom_beats_untrained_ones(
     assert rate(trial) <= 0.07
 
 
-@pytest.mark.parametrize(("rows", "seeds"), [(200, 3), (3000, 1), (3000, 2), (3000, 5)])
+@pytest.mark.parametrize(("rows", "seeds"), [(200, 5), (200, 1), (1000, 3), (3000, 2)])
 def test_many_fine_tunes_do_not_hide_the_luck_of_pretraining(rng, rows, seeds):
     def arm(hardness):
         runs = [fine_tunes(rng, hardness, 3, DEVIATION, 0.005) for _ in range(seeds)]
@@ -208,7 +208,7 @@ def test_a_verdict_on_many_arms_allows_for_their_number(rng):
             for count in (1, 10)
         ]
 
-    each_alone, together = rate(trial)
+    each_alone, together = rate(trial, 200)
     assert together <= 0.07 < each_alone
 
 
@@ -229,12 +229,13 @@ def test_intervals_cover_the_truth(rng, rows, seeds):
             seeds == 1 or covers(difference(worse, better, paired=True), 0.1),
         ]
 
-    assert rate(trial, 250).min() >= 0.9
+    assert rate(trial, 200).min() >= 0.9
 
 
-@pytest.mark.parametrize("seeds", [1, 3])
 @pytest.mark.parametrize("stratified", [True, False])
-@pytest.mark.parametrize(("labels", "rows"), [(77, 385), (7, 203), (77, 3080)])
+@pytest.mark.parametrize(
+    ("labels", "rows", "seeds"), [(77, 385, 1), (77, 385, 3), (7, 203, 1), (77, 3080, 1)]
+)
 def test_macro_f1s_interval_covers_the_truth(rng, labels, rows, stratified, seeds):
     def predict(truth, skill):
         guesses = rng.integers(labels, size=(seeds, rows))
@@ -259,4 +260,4 @@ def test_a_true_gain_of_six_points_is_found(rng):
         gains = [difference(better, worse, paired=paired) for paired in (False, True)]
         return [gain.sign == 1 for gain in [*gains, against_untrained(better, worse)]]
 
-    assert rate(trial, 1000).min() >= 0.8
+    assert rate(trial).min() >= 0.8

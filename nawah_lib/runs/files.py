@@ -201,13 +201,13 @@ class NewerFormatError(InputError):
 
 
 @contextmanager
-def folder_lock(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path, wait: float = 0) -> Iterator[None]:
     """Create `folder` and keep other runs out of it. The lock ends with the process."""
     import filelock
 
     with explain_disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / LOCK_NAME, timeout=0)
+        lock = filelock.FileLock(folder / LOCK_NAME, timeout=wait)
         try:
             lock.acquire()
         except filelock.Timeout:

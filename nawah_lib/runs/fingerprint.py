@@ -34,16 +34,29 @@ def fingerprint_file(location: str | os.PathLike[str], memo: Path | None = None)
         stat = path.stat()
         if memo is None or stat.st_size < REMEMBER_FROM:
             return _hash_blocks(path, stat.st_size)
-        state = [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        note = memo / fingerprint_value(state)
+        note = _note(stat, memo)
         if note.exists():
             return note.read_text()
         digest = _hash_blocks(path, stat.st_size)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the file.") from None
+    _write_note(note, digest)
+    return digest
+
+
+def remember(path: Path, digest: str, memo: Path | None) -> None:
+    """Spare `fingerprint_file` reading a large file again that was only moved."""
+    if memo and (stat := path.stat()).st_size >= REMEMBER_FROM:
+        _write_note(_note(stat, memo), digest)
+
+
+def _note(stat: os.stat_result, memo: Path) -> Path:
+    return memo / fingerprint_value([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+
+
+def _write_note(note: Path, digest: str) -> None:
     with suppress(InputError, OSError), atomic_path(note) as partial:  # Only a short cut.
         partial.write_text(digest)
-    return digest
 
 
 def _hash_blocks(path: Path, size: int) -> str:

@@ -6,10 +6,12 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nawah_lib.runs.code import Code, other_code
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import (
@@ -23,13 +25,15 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.settings import StageSettings
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
+RESULT = "result"  # The name under which a stage publishes its files
 PACKAGES = (
     *("nawah", "torch", "transformers", "tokenizers", "gigatoken", "numpy", "pandas", "numba"),
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
@@ -56,6 +60,24 @@ class Manifest:
     needs: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+    functions: dict[str, str] = field(default_factory=dict)  # Those that the user passed
+    code: list[Code] = field(default_factory=list)  # More than one if it was resumed under other
+    made: str = ""  # When, in ISO 8601
+    editable: list[str] = field(default_factory=list)  # Outputs that people may edit, as READMEs
+
+    def mark(self, notebook: Path | None = None) -> str:
+        """Return "made by other code" and how it differs, or "" if no recorded code changed."""
+        changes = other_code(self.code, notebook)
+        return f"made by other code ({'; '.join(changes)})" if changes else ""
+
+    def reuse_note(self, notebook: Path | None = None) -> str:
+        """Return what to say, after the stage's name, when this result is used again."""
+        written = (self.folder / MANIFEST_NAME).stat().st_mtime
+        made = datetime.fromisoformat(self.made) if self.made else datetime.fromtimestamp(written)
+        when = f"It was made on {made.astimezone():%Y-%m-%d at %H:%M}"
+        if mark := self.mark(notebook):
+            return f"is kept, but was {mark}. {when}; force makes it again from the start."
+        return f"is up to date. {when}; force runs it again."
 
     def table(self, name: str) -> "pd.DataFrame":
         """Return one of the stage's CSV files, such as `table("eval")` for `eval.csv`."""
@@ -65,15 +87,16 @@ class Manifest:
             raise InputError(f"{self.folder} has no table {name!r}. {nearest(name, known)}")
         return read_csv(path, dtype={"language": str})
 
-    def write(self) -> None:
-        """Mark the stage as finished."""
+    def write(self, folder: Path | None = None) -> None:
+        """Mark the stage as finished, or the `folder` in which its files wait to be published."""
         record = {"format_version": FORMAT_VERSION, **asdict(self)}
         del record["folder"]
-        write_json(self.folder / MANIFEST_NAME, record)
+        write_json((folder or self.folder) / MANIFEST_NAME, record)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
     """Return the manifest of a stage's folder, or None if the stage never finished."""
+    finish_publishing(folder, RESULT)
     path = folder / MANIFEST_NAME
     if not path.is_file():
         return None
@@ -139,11 +162,16 @@ def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reaso
 
 
 def damaged_outputs(manifest: Manifest) -> list[Reason]:
-    """Return a phrase for each output that is no longer as the stage left it."""
+    """Return a phrase for each output that is no longer as the stage left it.
+
+    A README.md, and any output that the manifest calls editable, is the user's to change.
+    """
     memo = memo_folder(manifest.folder.parent)
     reasons = []
     for name, expected in manifest.outputs.items():
         path = manifest.folder / name
+        if path.name == "README.md" or name in manifest.editable:
+            continue
         if not path.is_file():
             reasons.append(Reason("output", name, f"its output {name} is missing"))
         elif fingerprint_file(path, memo) != expected:

@@ -1,57 +1,77 @@
 """Build a stage's folder so that it holds the old result or the new one, and says which."""
 
+import json
+import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from nawah_lib.runs import manifest as manifests
+from nawah_lib.runs.code import (
+    Code,
+    changed_functions,
+    current_code,
+    fingerprint_function,
+    other_code,
+)
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, Reason
-from nawah_lib.runs.files import (
-    expand,
-    explain_disk_errors,
-    folder_lock,
-    remove,
-    replace,
-    sync,
-    write_json,
-)
+from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remove, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.manifest import MANIFEST_NAME, Inputs, Manifest, read_manifest
+from nawah_lib.runs.manifest import MANIFEST_NAME, RESULT, Inputs, Manifest, read_manifest
+from nawah_lib.runs.publish import discard, publish
 from nawah_lib.runs.settings import StageSettings
+
+Functions = Mapping[str, Callable[..., Any] | None]
+"""The functions that the user passed, by name. None, like no entry, stands for the default."""
 
 
 class Stage:
     """One attempt to build a stage. Nothing that was there changes before `finish`.
 
-    `out` starts empty, and `finish` moves its entries into the stage's folder. `scratch` is for
-    pieces of unfinished work: it outlives a crash, and is kept for the same settings and inputs.
+    `out` starts empty, and `finish` moves its files into the stage's folder. `scratch` is for
+    pieces of unfinished work: it outlives a crash, and is kept for the same `identity`.
     """
 
-    def __init__(self, settings: StageSettings, inputs: Inputs) -> None:
+    def __init__(
+        self, settings: StageSettings, inputs: Inputs, functions: Functions | None = None
+    ) -> None:
         self._started = time.perf_counter()
         self.settings = settings
         self.folder = settings.folder
         self.inputs = manifests.describe_inputs(inputs, self.folder.parent)
+        self.functions = {
+            name: fingerprint_function(function)
+            for name, function in (functions or {}).items()
+            if function is not None
+        }
+        self.code = [current_code()]  # All the code that has had a hand in this attempt
         self.previous = read_manifest(self.folder)
         self.reasons: list[Reason] = []  # Why `previous` will not do
         if self.previous:
             self.reasons = [
                 *settings.differences(self.previous.settings),
+                *changed_functions(self.previous.functions, self.functions),
                 *manifests.changed_inputs(self.previous.inputs, self.inputs),
                 *manifests.damaged_outputs(self.previous),
             ]
         self.finished = bool(self.previous and not self.reasons and not settings.force)
+        self._memo = manifests.memo_folder(self.folder.parent)
         self._work = self.folder / ".work"
         self.out = self._work / "out"
         self.scratch = self._work / fingerprint_value(self.identity())
 
     def identity(self) -> dict[str, Any]:
-        """Return all that decides the result: the settings, and the inputs' fingerprints."""
-        prints = {f"input {name}": value["fingerprint"] for name, value in self.inputs.items()}
-        return {**self.settings.identity(), **prints}
+        """Return all that decides the result: the settings, inputs and the user's functions.
+
+        A default function has no key, so a key that only an older identity has is a change too.
+        """
+        inputs = {f"input {name}": value["fingerprint"] for name, value in self.inputs.items()}
+        functions = {f"function {name}": self.functions[name] for name in sorted(self.functions)}
+        return {**self.settings.identity(), **inputs, **functions}
 
     @property
     def manifest(self) -> Manifest:
@@ -59,81 +79,128 @@ class Stage:
         assert self.finished and self.previous, "the stage is not finished"
         return self.previous
 
+    def continues(self, code: Code | Iterable[Code] | None) -> None:
+        """Record that this result goes on from work that this code did: one record or several."""
+        for record in [code] if isinstance(code, dict) else code or ():
+            if record and record not in self.code:
+                self.code.append(record)
+
+    def reuse(self, *names: str) -> None:
+        """Copy the previous result's outputs of these names, or in these subfolders, to `out`.
+
+        The user's own files, and a model card that they edited, are not among them.
+        """
+        assert self.previous, "there is no previous result"
+        self.continues(self.previous.code)
+        for name, digest in self.previous.outputs.items():
+            file = self.folder / name
+            wanted = any(Path(name).is_relative_to(one) for one in names)
+            if wanted and file.is_file() and fingerprint_file(file, self._memo) == digest:
+                (self.out / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, self.out / name)
+
     def _begin(self) -> None:
+        authors = self.scratch.with_suffix(".code")  # The code that wrote what is in `scratch`
+        earlier = []
+        with suppress(OSError, ValueError):
+            earlier = json.loads(authors.read_bytes()) if any(self.scratch.iterdir()) else []
+        if self.settings.force and other_code(earlier):
+            remove(self.scratch)
+        else:
+            self.continues(earlier)
         self._work.mkdir(exist_ok=True)
-        for entry in self._work.iterdir():
-            if entry != self.scratch:
-                remove(entry)
+        for entry in set(self._work.iterdir()) - {self.scratch, authors}:
+            remove(entry)
         self.out.mkdir()
         self.scratch.mkdir(exist_ok=True)
+        write_json(authors, self.code)
 
     def withdraw(self) -> None:
-        """Mark the stage as unfinished, and delete the outputs that its manifest listed."""
+        """Mark the stage as unfinished, and delete those of its outputs that are unchanged."""
         (self.folder / MANIFEST_NAME).unlink(missing_ok=True)
-        for name in self.previous.outputs if self.previous else ():
-            path = self.folder / name
-            if ".." in Path(name).parts or not path.is_relative_to(self.folder):
-                continue
-            path.unlink(missing_ok=True)
-            for parent in path.parents:
-                if parent == self.folder or not parent.is_dir() or any(parent.iterdir()):
-                    break
-                parent.rmdir()
+        discard(self.folder, self.previous.outputs if self.previous else {}, self._memo)
         self.previous = None
 
     def finish(
-        self, metrics: Mapping[str, Any], *, durable: bool = True, also: Sequence[str] = ()
+        self,
+        metrics: Mapping[str, Any],
+        *,
+        durable: bool = True,
+        also: Sequence[str] = (),
+        leave: Collection[str] = (),
+        editable: Sequence[str] = (),
     ) -> Manifest:
-        """Publish `out` with `metrics.json`, and then the manifest.
+        """Publish `out` with `metrics.json` and the manifest, in place of the previous result.
 
         `durable` waits for the disk first. Without it a power cut may cost the outputs, which
-        their fingerprints then show. `also` names outputs already in the stage's folder.
+        their fingerprints then show. `also` names outputs that this attempt wrote straight into
+        the stage's folder, and `leave` outputs of the previous result that stay as the user's.
+        Edits to the outputs named in `editable`, as to any README.md, outdate nothing.
         """
         write_json(self.out / "metrics.json", metrics)
-        if durable:
-            sync(self.out)
-        names = [entry.name for entry in self.out.iterdir()]
-        if self.previous:
-            for name in also:
-                self.previous.outputs.pop(name, None)
-        self.withdraw()
-        for name in names:
-            replace(self.out / name, self.folder / name)
-        memo = manifests.memo_folder(self.folder.parent)
-        files = sorted(file for name in (*names, *also) for file in expand(self.folder / name))
+        files = {Path(file).relative_to(self.out): file for file in expand(self.out)}
+        for name in also:
+            files |= {Path(one).relative_to(self.folder): one for one in expand(self.folder / name)}
+        outputs = {
+            name.as_posix(): fingerprint_file(files[name], self._memo)
+            for name in sorted(files, key=str)
+        }
         Manifest(
             folder=self.folder,
             stage=self.settings.stage,
             settings=self.settings.recorded(),
             inputs=self.inputs,
-            outputs={
-                Path(file).relative_to(self.folder).as_posix(): fingerprint_file(file, memo)
-                for file in files
-            },
+            outputs=outputs,
             metrics=dict(metrics),
             seconds=round(time.perf_counter() - self._started, 3),
             needs=list(self.settings.needs()),
             versions=manifests.package_versions(),
             git_commit=manifests.git_commit(),
-        ).write()
+            functions=self.functions,
+            code=self.code,
+            made=datetime.now(UTC).isoformat(timespec="seconds"),
+            editable=list(editable),
+        ).write(self.out)
+        earlier = dict(self.previous.outputs) if self.previous else {}
+        if self.previous and (old := self.folder / MANIFEST_NAME).is_file():
+            earlier[MANIFEST_NAME] = fingerprint_file(old)
+        publish(
+            self.out,
+            self.folder,
+            RESULT,
+            earlier=earlier,
+            leave=leave,
+            last=[MANIFEST_NAME],
+            known=outputs,
+            durable=durable,
+            memo=self._memo,
+        )
         remove(self._work)
         self.previous, self.finished = read_manifest(self.folder), True
+        if mark := self.manifest.mark():
+            say(f"{self.settings.stage} was partly {mark}; force makes it again from the start.")
         return self.manifest
 
 
 @contextmanager
-def open_stage(settings: StageSettings, inputs: Inputs, *, protect: str = "") -> Iterator[Stage]:
+def open_stage(
+    settings: StageSettings,
+    inputs: Inputs,
+    *,
+    protect: str = "",
+    functions: Functions | None = None,
+) -> Iterator[Stage]:
     """Lock a stage's folder, and find out whether it has to be built.
 
     Use it as `with open_stage(...) as stage: return stage.manifest if stage.finished else ...`.
-    `protect` describes a costly output, such as "a trained model", which other settings or
-    inputs may replace only with `force`.
+    `protect` describes a costly output, such as "a trained model", which other settings, inputs or
+    `functions` may replace only with `force`. Pass only the functions that are not the defaults.
     """
     with folder_lock(settings.folder), explain_disk_errors(settings.folder):
-        stage = Stage(settings, inputs)
+        stage = Stage(settings, inputs, functions)
         why = "; ".join(stage.reasons[:4])
         if stage.finished:
-            say(f"{settings.stage} is up to date.")
+            say(f"{settings.stage} {stage.manifest.reuse_note()}")
         else:
             if protect and not settings.force and any(map(settings.is_costly, stage.reasons)):
                 raise InputError(

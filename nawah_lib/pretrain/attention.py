@@ -79,10 +79,10 @@ class _NativeAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         *tensors, normaliser = ctx.saved_tensors
         gradients = [tensor.new_empty(tensor.shape) for tensor in tensors[:3]]
-        _call("backward", [*tensors, _rows_whole(slope), *gradients], normaliser)
+        _call("backward", [*tensors, _rows_whole(gradient), *gradients], normaliser)
         return tuple(gradients)
 
 

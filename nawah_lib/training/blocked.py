@@ -53,18 +53,18 @@ def blocked_cross_entropy(
         for start in range(0, len(hidden), rows):
             block = slice(start, start + rows)
             logits = torch.nn.functional.linear(states[block], table, shift)
-            slope = torch.softmax(logits, 1, out=logits)
-            chance = slope.gather(1, targets[block])
+            probabilities = torch.softmax(logits, 1, out=logits)
+            likelihood = probabilities.gather(1, targets[block])
             # The floor caps one row's loss at 87, where its probability would round to zero.
             floor = torch.finfo(total.dtype).tiny
-            total -= (chance.to(total.dtype).clamp(min=floor).log() * counted[block]).sum()
+            total -= (likelihood.to(total.dtype).clamp(min=floor).log() * counted[block]).sum()
             if not learning:
                 continue
-            slope.scatter_(1, targets[block], chance - 1)
-            gradients[0][block] = (slope @ table) * counted[block]
-            gradients[1] += slope.T @ (states[block] * counted[block])
+            logit_gradients = probabilities.scatter_(1, targets[block], likelihood - 1)
+            gradients[0][block] = (logit_gradients @ table) * counted[block]
+            gradients[1] += logit_gradients.T @ (states[block] * counted[block])
             if bias is not None:
-                gradients[2] += (counted[block].T.to(dtype) @ slope)[0]
+                gradients[2] += (counted[block].T.to(dtype) @ logit_gradients)[0]
     return _Precomputed.apply(total, gradients, *inputs) if learning else total
 
 

@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import (
@@ -22,9 +26,13 @@ from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.settings import describe_changes
 from nawah_lib.training.job import Job
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEEP = 2
+CHECKPOINTS, REPLACEMENT = "checkpoints", "replacement"  # Folders of a stage
 _RECORD, _STATE = "checkpoint.json", "state.safetensors"
+
+Code = Mapping[str, str]
+"""What `runs.code.current_code` returns."""
 
 
 @dataclass
@@ -33,6 +41,7 @@ class History:
 
     steps: list[tuple[int, float, float, float]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    code: list[Code] = field(default_factory=list)  # All the code that took these steps
     COLUMNS = ("step", "loss", "lr", "seconds")
 
     @property
@@ -51,17 +60,63 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
 
 
+def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Return an optimiser's state as JSON, and put the tensors in it into `tensors`."""
+    if isinstance(value, Tensor | np.ndarray):
+        tensors[name] = torch.as_tensor(value)
+        return {"tensor" if isinstance(value, Tensor) else "array": name}
+    if isinstance(value, Mapping):
+        return {"dict": [[k, _pack(v, f"{name}/{k}", tensors)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        return {"tuple" if isinstance(value, tuple) else "list": items}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise InputError(
+        f"The optimiser's state holds a {type(value).__name__} at {name}, which a checkpoint "
+        "cannot store. Keep to tensors, numbers and strings, and lists and dicts of them."
+    )
+
+
+def _unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match packed:
+        case {"tensor": name}:
+            return tensors[name].clone()
+        case {"array": name}:
+            return tensors[name].numpy().copy()
+        case {"dict": items}:
+            return {key: _unpack(value, tensors) for key, value in items}
+        case {"list": items}:
+            return [_unpack(item, tensors) for item in items]
+        case {"tuple": items}:
+            return tuple(_unpack(item, tensors) for item in items)
+    return packed
+
+
+def _pack_optimizers(job: Job, tensors: dict[str, Tensor]) -> list[Any]:
+    states = [optimizer.state_dict() for optimizer in job.optimizers]
+    return [_pack(state, f"optimizer/{number}", tensors) for number, state in enumerate(states)]
+
+
+def check_storable(job: Job) -> None:
+    """Refuse optimiser state that a checkpoint could not hold, before much is trained."""
+    _pack_optimizers(job, {})
+
+
 def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[str, Any]) -> None:
     """Save the state after the last step in `history`, and then drop all but the newest two."""
-    tensors: dict[str, torch.Tensor] = {f"model/{name}": p for name, p in job.trainable.items()}
-    for number, optimizer in enumerate(job.optimizers):
-        for index, state in optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer/{number}/{index}/{key}": value for key, value in state.items()}
+    tensors: dict[str, Tensor] = {f"model/{name}": p for name, p in job.trainable.items()}
+    tensors |= {f"buffer/{name}": buffer for name, buffer in job.buffers().items()}
+    optimizers = _pack_optimizers(job, tensors)
     tensors["history"] = torch.tensor(history.steps, dtype=torch.float64)
     step = len(history.steps)
     with atomic_folder(folder / f"step-{step:08d}") as out:
         try:
-            save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, out / _STATE)
+            # Copies, because safetensors refuses tensors that share their memory.
+            copies = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in tensors.items()}
+            save_file(copies, out / _STATE)
         except SafetensorError as error:
             raise InputError(
                 f"{folder}: the checkpoint could not be written ({error}). "
@@ -72,13 +127,15 @@ def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[
         content = {
             "step": step,
             "identity": dict(identity),
+            "code": history.code,
             "evaluations": history.evaluations,
+            "optimizers": optimizers,
             "files": {path.relative_to(out).as_posix(): fingerprint_file(path) for path in files},
         }
         seal = fingerprint_value(content)
         write_json(out / _RECORD, {"format_version": FORMAT_VERSION, **content, "seal": seal})
     for old in list_checkpoints(folder)[KEEP:]:
-        remove(old)
+        _discard(old)
 
 
 def _read_record(checkpoint: Path) -> dict[str, Any]:
@@ -102,7 +159,38 @@ def _damage(checkpoint: Path) -> str:
     return ""
 
 
-def find_checkpoint(folder: Path, identity: Mapping[str, Any], force: bool = False) -> Path | None:
+def _set_aside(checkpoint: Path, why: str) -> None:
+    names = (f"{why}-{checkpoint.name}" + (f"-{n}" if n > 1 else "") for n in count(1))
+    checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
+
+
+def _discard(checkpoint: Path) -> None:
+    """Delete a checkpoint, unless it was changed. What others put in its folder stays."""
+    if _damage(checkpoint):
+        return _set_aside(checkpoint, "damaged")
+    ours = {*_read_record(checkpoint)["files"], _RECORD}
+    if any(p.relative_to(checkpoint).as_posix() not in ours for p in checkpoint.rglob("*")):
+        return _set_aside(checkpoint, "kept")
+    # Under a hidden name first, so that a kill does not leave half of it to be found.
+    return remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
+
+
+def _differences(
+    checkpoint: Path, identity: Mapping[str, Any], force: bool, code: Code | None
+) -> list[str]:
+    """Say why a run cannot go on from a sound checkpoint. Other code counts only with `force`."""
+    record = _read_record(checkpoint)
+    # What the run no longer has differs too; but callers may ask before they know the steps.
+    dropped = dict.fromkeys(record["identity"].keys() - {"steps"})
+    changes = [*map(str, describe_changes(record["identity"], {**dropped, **identity}))]
+    if force and code and any(one != code for one in record.get("code", [])):
+        changes.append("it was made by other code")
+    return changes
+
+
+def find_checkpoint(
+    folder: Path, identity: Mapping[str, Any], force: bool = False, code: Code | None = None
+) -> Path | None:
     """Return the newest sound checkpoint of this very run, or None if the run starts afresh.
 
     Checkpoints of another run are refused with the difference, or with `force` deleted. Damaged
@@ -113,34 +201,75 @@ def find_checkpoint(folder: Path, identity: Mapping[str, Any], force: bool = Fal
         if fault := _damage(checkpoint):
             damaged[checkpoint] = fault
             refusal = f"{checkpoint} is damaged ({fault}), and there is no sound checkpoint."
-        elif changes := describe_changes(_read_record(checkpoint)["identity"], identity):
+        elif changes := _differences(checkpoint, identity, force, code):
             refusal = f"{checkpoint} belongs to another run: {'; '.join(changes)}."
             break
         else:
             for path, fault in damaged.items():
                 warn(f"{path} is damaged ({fault}); going on from {checkpoint.name}.")
-                aside = path.with_name(f"damaged-{path.name}")
-                remove(aside)
-                path.rename(aside)
+                _set_aside(path, "damaged")
             return checkpoint
     if refusal and not force:
         raise InputError(
             f"{refusal} Restore the run's settings and files, choose another run_dir, "
             "or set force (--force) to start again."
         )
-    if refusal:
-        remove(folder)
+    for checkpoint in list_checkpoints(folder):
+        _discard(checkpoint)
     return None
+
+
+def working_folder(
+    folder: Path, identity: Mapping[str, Any], *, finished: bool, force: bool, code: Code
+) -> Path:
+    """Return where a stage's run keeps `checkpoints/`: in `folder`, or in its `replacement/`.
+
+    A forced run works aside, so that what it replaces stays until `promote` is called.
+    """
+
+    def goes_on(place: Path) -> bool:
+        sound = (path for path in list_checkpoints(place / CHECKPOINTS) if not _damage(path))
+        return bool((last := next(sound, None)) and not _differences(last, identity, force, code))
+
+    aside = folder / REPLACEMENT
+    if force:
+        taken = finished or (list_checkpoints(folder / CHECKPOINTS) and not goes_on(folder))
+        return aside if taken else folder
+    return aside if goes_on(aside) and not goes_on(folder) else folder
+
+
+def promote(folder: Path) -> None:
+    """Put the checkpoints in a stage's `replacement/` in the place of its own."""
+    source, target = folder / REPLACEMENT / CHECKPOINTS, folder / CHECKPOINTS
+    for old in list_checkpoints(target):
+        _discard(old)
+    target.mkdir(exist_ok=True)
+    for checkpoint in list_checkpoints(source):
+        checkpoint.rename(target / checkpoint.name)
+    for emptied in (source, source.parent):
+        with suppress(OSError):
+            emptied.rmdir()
 
 
 def load_checkpoint(checkpoint: Path, job: Job) -> History:
     """Put a job into the state of a checkpoint that `find_checkpoint` returned."""
-    tensors = load_file(checkpoint / _STATE)
+    tensors, record = load_file(checkpoint / _STATE), _read_record(checkpoint)
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if name.startswith("model/")}
+    if shapes != {f"model/{name}": p.shape for name, p in job.trainable.items()}:
+        raise InputError(
+            f"{checkpoint} holds other parameters than this model has. Restore the code that "
+            "built the model, or choose another run_dir."
+        )
     with torch.no_grad():
         for name, parameter in job.trainable.items():
             parameter.copy_(tensors[f"model/{name}"])
+        for name, buffer in job.buffers().items():
+            buffer.data = tensors.get(f"buffer/{name}", buffer).to(buffer.device, copy=True)
     for number, optimizer in enumerate(job.optimizers):
-        state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        if "optimizers" in record:
+            optimizer.load_state_dict(_unpack(record["optimizers"][number], tensors))
+            continue
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)  # Format 1 has only tensors.
         for name, tensor in tensors.items():
             if name.startswith(f"optimizer/{number}/"):
                 _, _, index, key = name.split("/")
@@ -150,4 +279,4 @@ def load_checkpoint(checkpoint: Path, job: Job) -> History:
     steps = [
         (int(step), loss, rate, time) for step, loss, rate, time in tensors["history"].tolist()
     ]
-    return History(steps, _read_record(checkpoint)["evaluations"])
+    return History(steps, record["evaluations"], record.get("code", []))

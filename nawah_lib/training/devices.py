@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -45,6 +47,22 @@ def tune(device: torch.device) -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's generators inside the block, and give the caller theirs back afterwards."""
+    used = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(used):
+        set_seed(seed)
+        yield
+
+
+def set_seed(seed: int) -> None:
+    """Seed the CPU's generator, and that of the GPU in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
 def wait_for(device: torch.device) -> None:
     """Return once the device has done all that it was given, so that a clock can be read."""
     if device.type == "cuda":
@@ -53,6 +71,7 @@ def wait_for(device: torch.device) -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise a failed allocation on any device."""
+    # torch's CPU allocator raises a plain RuntimeError, which only its text tells apart.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     )

@@ -15,9 +15,12 @@ Batch = dict[str, Any]
 class Job(ABC):
     """A thing to train. Steps count from 0, and all that a step does follows from its number.
 
-    A checkpoint holds the model's trainable parameters and the optimisers' state. Anything else
-    that training changes goes through `save_extra` and `load_extra`.
+    A checkpoint holds the model's trainable parameters, `buffers` and the optimisers' state.
+    Anything else that training changes goes through `save_extra` and `load_extra`.
     """
+
+    leaves_parameters_unused = False
+    """Whether a loss may give some trainable parameters no gradient."""
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Job(ABC):
         """Return this micro-batch's part of the step's loss. The parts add up to the loss."""
 
     def rate(self, step: int) -> float:
-        """Return the share of each peak learning rate that a step uses."""
+        """Return the fraction of each peak learning rate that a step uses."""
         return 1.0
 
     def update(self, step: int) -> None:
@@ -57,6 +60,10 @@ class Job(ABC):
             nn.utils.clip_grad_norm_(self.trainable.values(), self.clip, foreach=True)
         for optimizer in self.optimizers:
             optimizer.step()
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Return the model's tensors that get no gradient, but that training may change."""
+        return {}
 
     def evaluate(self) -> list[dict[str, Any]]:
         """Return rows of held-out scores. Only the first process runs it, in evaluation mode."""

@@ -1,11 +1,13 @@
 """The training loop: steps on any device and processes, evaluation, checkpoints and resumption."""
 
 import math
+import signal
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,16 +17,26 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import (
+    Code,
     History,
+    check_storable,
     find_checkpoint,
     load_checkpoint,
     save_checkpoint,
 )
-from nawah_lib.training.devices import is_out_of_memory, tune, wait_for
+from nawah_lib.training.devices import is_out_of_memory, seeded, set_seed, tune, wait_for
 from nawah_lib.training.job import Batch, Job
+
+_GPU_READ_STEPS = 25  # Reading a loss waits for the GPU, so losses are read in batches.
+_LONGEST_TRIAL = 20.0  # Seconds
+_SAME_SIGNAL = 3.0  # Seconds; one Ctrl-C can arrive twice, from the terminal and from a parent.
+
+
+class DivergedError(InputError):
+    """The loss or the weights are no longer finite."""
 
 
 class _Loss(nn.Module):
@@ -49,15 +61,20 @@ class Stepper:
         self._cuda = job.device.type == "cuda"
         self._loss: nn.Module = _Loss(job)
         if world.size() > 1:
-            self._loss = DistributedDataParallel(self._loss)
+            self._loss = DistributedDataParallel(
+                self._loss, find_unused_parameters=job.leaves_parameters_unused
+            )
         # On a CPU, a thread that reads ahead would only take a core from the step.
         self._reader = ThreadPoolExecutor(1) if self._cuda else None
         self._ahead: dict[int, Future[Sequence[Batch]]] = {}
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
+        self._stack.enter_context(seeded(self.job.seed))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self._stack.close()
         if self._reader:
             self._reader.shutdown(cancel_futures=True)
         if error and is_out_of_memory(error):
@@ -88,7 +105,7 @@ class Stepper:
         total = torch.zeros((), device=job.device)
         for place in mine:
             # Dropout depends on the place in the stream alone, so resuming needs no saved state.
-            self._seed(int(np.random.SeedSequence([job.seed, step, place]).generate_state(1)[0]))
+            set_seed(int(np.random.SeedSequence([job.seed, step, place]).generate_state(1)[0]))
             total += self._backward(batches[place], last=place == mine[-1])
             if after_batch:
                 after_batch()
@@ -114,11 +131,6 @@ class Stepper:
             (loss * world.size()).backward()
         return loss.detach()
 
-    def _seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        if self._cuda:
-            torch.cuda.manual_seed(seed)
-
 
 def _map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     return {
@@ -126,7 +138,21 @@ def _map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     }
 
 
-_GPU_READ_STEPS = 25  # Reading a loss waits for the GPU, so losses are read in batches.
+@contextmanager
+def _deferred_stop() -> Iterator[list[float]]:
+    """Yield a list that notes Stop, Ctrl-C and SIGTERM. A later second one interrupts at once."""
+    asked: list[float] = []
+
+    def note(*_: object) -> None:
+        asked.append(time.monotonic())
+        if asked[-1] - asked[0] > _SAME_SIGNAL:
+            raise Stopped("Stopped at once. Run it again to go on from the last checkpoint.")
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, note))
+        yield asked
 
 
 def train(
@@ -139,21 +165,26 @@ def train(
     eval_steps: int | None = None,
     label: str | None = "Training",
     on_record: Callable[[History], None] | None = None,
+    code: Code | None = None,
 ) -> History:
     """Train a job to its last step, going on from the newest checkpoint in `checkpoints`.
 
     `identity` is all that decides the result; checkpoints with another are refused, or with
     `force` deleted. With `eval_steps`, the job is evaluated at step 0, at that interval and at
     the end. `on_record` runs in the first process after resuming and after each evaluation or
-    save. A `label` of None shows no progress.
+    save. A `label` of None shows no progress. `code` is recorded in the history.
+
+    With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`.
     """
     identity, first = identity or {}, world.rank() == 0
-    found = find_checkpoint(checkpoints, identity, force) if checkpoints and first else None
-    found = world.share(found)
+    found = find_checkpoint(checkpoints, identity, force, code) if checkpoints and first else None
+    found = world.broadcast(found)
     history = load_checkpoint(found, job) if found else History()
     start = len(history.steps)
     if found and first and start < job.steps:
         say(f"Going on from step {start:,} of {job.steps:,}.")
+    if code and start < job.steps and code not in history.code:
+        history.code.append(code)
     read_steps = _GPU_READ_STEPS if job.device.type == "cuda" else 1
     with Stepper(job) as stepper, ExitStack() as stack:
         if first and eval_steps and not found:
@@ -162,16 +193,19 @@ def train(
             on_record(history)
         # Only now, so that the first evaluation is not taken for the first step's time.
         progress = stack.enter_context(Progress(label or "", job.steps, "steps", start))
+        asked = stack.enter_context(_deferred_stop()) if checkpoints else []
         job.model.train()
         losses, clock = [], time.perf_counter()
         for done in range(start + 1, job.steps + 1):
             losses.append(stepper.run(done - 1))
+            if checkpoints and done == 1:
+                check_storable(job)
             saving = checkpoints is not None and (done % save_steps == 0 or done == job.steps)
             testing = bool(eval_steps and (done % eval_steps == 0 or done == job.steps))
             if not (saving or testing or done == job.steps or len(losses) == read_steps):
                 continue
-            _record(job, history, losses, clock)
-            if saving or done == job.steps:
+            stopping = _record(job, history, losses, clock, bool(asked))
+            if (saving := saving or stopping) or done == job.steps:
                 _require_finite_weights(job, done)
             if first:
                 if label:
@@ -182,17 +216,22 @@ def train(
                     save_checkpoint(checkpoints, job, history, identity)
                 if on_record and (saving or testing):
                     on_record(history)
+            if stopping or (asked and done == job.steps and world.size() == 1):
+                world.broadcast()  # torchrun would end the first process if another ended sooner.
+                raise Stopped(
+                    f"Stopped at step {done:,} of {job.steps:,}, and saved. Run it again to go on."
+                )
             losses, clock = [], time.perf_counter()
     job.model.eval()
     return history
 
 
-def _record(job: Job, history: History, losses: list[torch.Tensor], clock: float) -> None:
-    """Add the steps since `clock` to the history, sharing their time equally."""
-    stacked = torch.stack(losses)
+def _record(job: Job, history: History, losses: list[Tensor], clock: float, stop: bool) -> bool:
+    """Add the steps since `clock` to the history, and return whether any process is to `stop`."""
+    stacked = torch.stack([*losses, losses[0].new_full((), stop)])
     if world.size() > 1:
         torch.distributed.all_reduce(stacked)
-    values = stacked.tolist()
+    *values, stops = stacked.tolist()
     each = (time.perf_counter() - clock) / len(values)
     peak = job.optimizers[0].param_groups[0]["peak_lr"]
     for loss in values:
@@ -200,6 +239,7 @@ def _record(job: Job, history: History, losses: list[torch.Tensor], clock: float
         if not math.isfinite(loss):
             raise _diverged(f"The loss is {loss} at step {step + 1}")
         history.steps.append((step + 1, loss, peak * job.rate(step), history.seconds + each))
+    return stops > 0
 
 
 def _require_finite_weights(job: Job, step: int) -> None:
@@ -208,8 +248,8 @@ def _require_finite_weights(job: Job, step: int) -> None:
         raise _diverged(f"The weights are not finite after step {step}")
 
 
-def _diverged(symptom: str) -> InputError:
-    return InputError(
+def _diverged(symptom: str) -> DivergedError:
+    return DivergedError(
         f"{symptom}, so training stopped; earlier checkpoints are kept. "
         "Lower the learning rate, and start again in another run_dir or with force (--force)."
     )
@@ -222,13 +262,11 @@ def _evaluate(job: Job, history: History) -> None:
     job.model.train()
 
 
-_LONGEST_TRIAL = 20.0  # Seconds
-
-
 def steps_within(job: Job, seconds: float, kind: Callable[[int], Hashable] = lambda _: 0) -> int:
-    """Return how many steps of a schedule like this job's fit in `seconds`. It spoils the job.
+    """Return how many steps of a schedule like this job's fit in `seconds`.
 
     Steps of one `kind` cost the same. Each kind is timed apart, and weighted by its share.
+    Timing trains the job, so build a new one afterwards.
     """
     kinds = defaultdict(list)
     for step in range(job.steps):
@@ -242,7 +280,7 @@ def steps_within(job: Job, seconds: float, kind: Callable[[int], Hashable] = lam
             for number in range(count):
                 stepper.run(steps[number % len(steps)])
             wait_for(job.device)
-            return world.share((time.perf_counter() - started) / count)
+            return world.broadcast((time.perf_counter() - started) / count)
 
         for steps in kinds.values():
             share = len(steps) / job.steps

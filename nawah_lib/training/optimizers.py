@@ -12,7 +12,7 @@ from nawah_lib.training.devices import has_bf16
 
 def adamw(
     parameters: Iterable[Tensor],
-    rate: float,
+    learning_rate: float,
     weight_decay: float = 0.1,
     betas: tuple[float, float] = (0.9, 0.95),
 ) -> torch.optim.AdamW:
@@ -22,7 +22,7 @@ def adamw(
         {"params": [p for p in listed if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in listed if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([g for g in groups if g["params"]], rate, betas, fused=True)
+    return torch.optim.AdamW([g for g in groups if g["params"]], learning_rate, betas, fused=True)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -50,11 +50,13 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self,
         matrices: Iterable[Tensor],
-        rate: float,
+        learning_rate: float,
         weight_decay: float = 0.0,
         momentum: float = 0.95,
     ) -> None:
-        super().__init__(matrices, {"lr": rate, "weight_decay": weight_decay, "momentum": momentum})
+        super().__init__(
+            matrices, {"lr": learning_rate, "weight_decay": weight_decay, "momentum": momentum}
+        )
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""Learning-rate schedules, as shares of the peak. Steps count from 0."""
+"""Learning-rate schedules, as fractions of the peak. Steps count from 0."""
 
 import math
 
@@ -10,6 +10,6 @@ def warmup_cosine(step: int, steps: int, warmup: int) -> float:
     return 0.5 * (1 + math.cos(math.pi * (step - warmup) / max(1, steps - warmup)))
 
 
-def warmup_hold_decay(step: int, steps: int, warmup: int, decay_share: float) -> float:
-    """Rise over `warmup` steps, hold, and fall linearly over the last `decay_share` of the run."""
-    return min(1.0, (step + 1) / (warmup + 1), (steps - step) / max(1.0, decay_share * steps))
+def warmup_hold_decay(step: int, steps: int, warmup: int, decay_fraction: float) -> float:
+    """Rise over `warmup` steps, hold, and fall linearly over the last `decay_fraction`."""
+    return min(1.0, (step + 1) / (warmup + 1), (steps - step) / max(1.0, decay_fraction * steps))

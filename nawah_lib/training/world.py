@@ -33,12 +33,20 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def share(value: Any = None) -> Any:
+def broadcast(value: Any = None) -> Any:
     """Return the first process's `value` in every process."""
     box = [value]
     if size() > 1:
         dist.broadcast_object_list(box, device=torch.device("cpu"))
     return box[0]
+
+
+def gather(value: Any) -> list[Any]:
+    """Return every process's `value`, in every process."""
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 @contextmanager
@@ -78,6 +86,7 @@ def launched(count: int, module: str, arguments: Sequence[str] = ()) -> Iterator
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store").as_uri()
         common = {_STORE: store, "WORLD_SIZE": str(count), "OMP_NUM_THREADS": str(each)}
+        common["PYTHONPATH"] = os.pathsep.join(sys.path)  # They import what this one can.
         try:
             for number in map(str, range(1, count)):
                 environment = {**os.environ, **common, "RANK": number, "LOCAL_RANK": number}

@@ -87,7 +87,7 @@ def test_another_run_is_refused_by_name_unless_forced(stopped):
 
 def test_a_later_format_is_refused_and_left_alone(stopped):
     path = stopped / "step-00000006/checkpoint.json"
-    path.write_text(json.dumps({"format_version": 2}))
+    path.write_text(json.dumps({"format_version": checkpoints.FORMAT_VERSION + 1}))
     with pytest.raises(InputError, match="Upgrade"):
         run(Toy(), stopped, identity={"rate": 1})
     assert path.exists()

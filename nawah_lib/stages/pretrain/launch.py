@@ -71,7 +71,7 @@ def _team(settings: PretrainSettings, identity: Mapping[str, Any] | None) -> Ite
     """Have the other processes do the same work: torchrun's, or `nproc` started for it."""
     own = world.size() == 1
     with world.launched(settings.nproc, _WORKER):
-        world.share((settings, identity))
+        world.broadcast((settings, identity))
         yield
         if own:
             dismiss()
@@ -79,7 +79,7 @@ def _team(settings: PretrainSettings, identity: Mapping[str, Any] | None) -> Ite
 
 def dismiss() -> None:
     """As the first process, tell the others that there is no more work."""
-    world.share(None)
+    world.broadcast(None)
 
 
 def lead_bench(settings: PretrainSettings) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def lead_training(
 
 def follow() -> None:
     """As any process but the first, do what the first one says, until it is dismissed."""
-    while order := world.share():
+    while order := world.broadcast():
         settings, identity = order
         if settings.bench:
             bench.measure(settings)
@@ -136,7 +136,7 @@ def _planned_steps(
 ) -> int:
     """Fit the schedule into `max_minutes` once; a resumed run reads the answer."""
     first = world.rank() == 0
-    if steps := world.share(_stored_steps(path, identity) if first else 0):
+    if steps := world.broadcast(_stored_steps(path, identity) if first else 0):
         return steps
     job = make_job(settings, data, _TRIAL_STEPS)
     steps = steps_within(job, 60 * settings.max_minutes, job.phase)

@@ -5,17 +5,19 @@ papermill itself parses the arguments and does the work; `python -m papermill` i
 
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from papermill import cli
 from papermill.exceptions import PapermillExecutionError
 
-from nawah_lib.pipeline.kernel import EncryptedKernel
+from nawah_lib.pipeline.kernel import execute_notebook
+from nawah_lib.pipeline.project import read_params
+from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.files import project_root
 
 _stock = cli.papermill.callback
+_stock_read = cli.read_yaml_file
 
 
 def _default_output(notebook: str) -> str:
@@ -23,6 +25,11 @@ def _default_output(notebook: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{Path(notebook).stem}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"
     return str(path).replace("{", "{{").replace("}", "}}")  # papermill formats its paths.
+
+
+def _read_params(path: str) -> Any:
+    """Read a local `-f` file as `nawah run` reads it."""
+    return read_params(Path(path)) if Path(path).is_file() else _stock_read(path)
 
 
 def _launch(**options: Any) -> None:
@@ -44,10 +51,16 @@ def _launch(**options: Any) -> None:
         if len(error.traceback) == 1:  # A user's mistake comes with a message and no traceback.
             sys.exit(error.traceback[0])
         raise
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(130)
 
 
 def main() -> None:
     """Run papermill's own command with the changed defaults."""
-    cli.execute_notebook = partial(cli.execute_notebook, kernel_manager_class=EncryptedKernel)
+    cli.execute_notebook = execute_notebook
+    cli.read_yaml_file = _read_params
     cli.papermill.callback = _launch
     cli.papermill(prog_name="papermill")

@@ -40,6 +40,8 @@ MOVED = {
     "pipeline.commands": "commands.runs",
     "pipeline.compare": "commands.experiments",
     "pipeline.pretrain_command": "commands.pretrain",
+    "pipeline.report.notebook": "pipeline.report.page",
+    "pipeline.report.summary": "pipeline.report.page pipeline.report.comparison",
     "pipeline.stages": "pipeline.project",
     "pipeline.status": "pipeline.executed",
     "pipeline.tables_command": "commands.tables",

@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = _parser(arguments[0] if arguments else None).parse_args(arguments)
 
-    from nawah_lib.runs.errors import InputError
+    from nawah_lib.runs.errors import InputError, Stopped
 
     try:
         return args.run_command(args)
@@ -75,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         print(f"nawah: error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("nawah: interrupted. The same command goes on from what is saved.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        general = "Stopped. The same command goes on from what is saved."
+        print(f"nawah: {stop if isinstance(stop, Stopped) else general}", file=sys.stderr)
         return 130

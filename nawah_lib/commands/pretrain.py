@@ -2,7 +2,9 @@
 
 import argparse
 import os
+from dataclasses import replace
 
+from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import shown
 from nawah_lib.pipeline.runner import Request, run_in_process
@@ -10,41 +12,25 @@ from nawah_lib.runs.display import say
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.pretrain.stage import conclusion
 
-_FLAGS = {
-    "bench": "time this many steps, and train nothing",
-    "recipe": "fast or reference",
-    "micro_batch": "chunks in one forward pass",
-    "grad_accum": "micro-batches in a step",
-    "chunks_per_step": "chunks in a step, over all processes",
-    "seq_len": "tokens in a chunk",
-    "max_steps": "steps to train; 0 is one pass",
-    "max_minutes": "fit the schedule into this much training time",
-    "save_steps": "steps between checkpoints",
-    "holdout_chunks": "chunks that are never trained on",
-    "share": "the first language's share, or a map",
-    "bins": "a map from language to bins, such as '{ar: ar.bin, en: en.bin}'",
-    "tokenizer_dir": "the tokenizer that made the bins",
-    "tasks": "labelled files to score the model on; '[]' for none",
-    "device": "auto, cpu, cuda or cuda:N",
-    "nproc": "processes on this machine, when not under torchrun",
-    "seed": "orders the chunks, and draws the weights and masks",
-}
+_FLAGS = (
+    *("bench", "recipe", "micro_batch", "grad_accum", "chunks_per_step", "seq_len", "max_steps"),
+    *("max_minutes", "save_steps", "holdout_chunks", "share", "bins", "tokenizer_dir", "tasks"),
+    *("device", "nproc", "seed"),
+)
 
 
 def add_pretrain_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe `nawah pretrain`. Each flag is short for `-p` with the notebook's parameter."""
-    for name, text in _FLAGS.items():
-        flag, number = f"--{name.replace('_', '-')}", PretrainSettings.model_fields[name].annotation
-        kind = int if number is int else float if number is float else str
-        parser.add_argument(flag, type=kind, metavar="VALUE" if kind is str else "N", help=text)
+    add_flags(parser, PretrainSettings, _FLAGS, show_defaults=False)  # The profile has its own.
     add_request_arguments(parser)
 
 
 def run_pretrain(args: argparse.Namespace) -> int:
     """Train or bench. Under torchrun the first process leads, and the others follow it."""
-    given = {name: getattr(args, name) for name in _FLAGS}
-    args.parameters += [(name, str(value)) for name, value in given.items() if value is not None]
     request = read_request(args, [PretrainSettings.stage])
+    request = replace(
+        request, parameters={**request.parameters, **read_flags(args, PretrainSettings)}
+    )
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         _lead(request)
         return 0

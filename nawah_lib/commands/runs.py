@@ -5,23 +5,23 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from nawah_lib.commands.options import language_and_path
 from nawah_lib.pipeline import executed
 from nawah_lib.pipeline.project import (
     STAGES,
-    ValueLoader,
     find_stage,
     init_project,
     profile_folder,
     profile_settings,
     settings_class,
     shown,
+    user_defaults,
 )
 from nawah_lib.pipeline.report import write_report
-from nawah_lib.pipeline.runner import Request, run_notebooks
+from nawah_lib.pipeline.runner import Request, parameter_names, run_notebooks, split_name
 from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.parameters import parse_value
 
 _SHOWN_REASONS = 4
 
@@ -31,14 +31,6 @@ def _notebook(text: str) -> str:
         return find_stage(text)
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def language_and_path(text: str) -> tuple[str, str]:
-    """Read an argument written as LANG=PATH."""
-    language, _, path = text.partition("=")
-    if not language or not path:
-        raise argparse.ArgumentTypeError(f"{text!r} is not LANG=PATH, such as 'ar=data/*.jsonl'")
-    return language, path
 
 
 def _add_run_choice(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +70,8 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=2,
         action="append",
         default=[],
-        help="set a parameter in the named notebooks that have it; VALUE is read as YAML",
+        help="set a parameter in the named notebooks that have it, or with a NAME such as "
+        "01.alpha in one of them; VALUE is read as YAML",
     )
 
 
@@ -88,14 +81,8 @@ def read_request(args: argparse.Namespace, notebooks: list[str]) -> Request:
     for language, path in args.corpus:
         corpora.setdefault(language, []).append(path)
     stages = {*Request(notebooks).stages, *(["01_tokenizer"] if corpora else [])}
-    texts = {
-        field.alias or name
-        for stage in stages
-        for name, field in settings_class(stage).model_fields.items()
-        if field.annotation is str
-    }
-    values = {name: _value(name, text, name in texts) for name, text in args.parameters}
-    if corpora and "corpora" in values:
+    values = dict(_parameter(name, text, stages) for name, text in args.parameters)
+    if corpora and any(split_name(name)[1] == "corpora" for name in values):
         raise InputError("--corpus and -p corpora both name the corpora. Give one of them.")
     return Request(
         notebooks,
@@ -107,19 +94,18 @@ def read_request(args: argparse.Namespace, notebooks: list[str]) -> Request:
     )
 
 
-def _value(name: str, text: str, is_text: bool) -> Any:
-    """Read a value as YAML, but keep YAML from making `no`, `010` or `a #b` into something else."""
-    if is_text and text != "null" and not (text[:1] in "'\"" and text.endswith(text[:1])):
-        return text
-    try:
-        return yaml.load(text, ValueLoader) if text else text
-    except yaml.YAMLError as error:
-        if not text.startswith(("[", "{")):
-            return text  # A glob such as *.jsonl
-        raise InputError(
-            f"-p {name} {text}: not YAML ({getattr(error, 'problem', error)}). "
-            "Write a list as '[a, b]' and a map as '{ar: a, en: b}', with globs in double quotes."
-        ) from None
+def _parameter(written: str, text: str, stages: set[str]) -> tuple[str, Any]:
+    """Read `-p NAME VALUE`. The name keeps its notebook only where it needs one."""
+    named, name = split_name(written)
+    owners = [stage for stage in stages if name in parameter_names(stage)]
+    is_text = any(_is_text(stage, name) for stage in owners if named in ("", stage))
+    is_plain = owners == [named] and name not in ("run_dir", "profile")
+    return name if is_plain else written, parse_value(name, text, is_text=is_text)
+
+
+def _is_text(stage: str, name: str) -> bool:
+    field = settings_class(stage).fields().get(name)
+    return field.annotation is str if field else isinstance(user_defaults(stage)[name], str)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -149,6 +135,7 @@ def add_status_arguments(parser: argparse.ArgumentParser) -> None:
 def run_status(args: argparse.Namespace) -> int:
     """Print a line for each stage."""
     named = args.folder or args.run_dir
+    profile_folder(args.profile)
     run_dir = Path(named or profile_settings(next(iter(STAGES)), args.profile).run_dir).absolute()
     say(f"{shown(run_dir)}{'' if run_dir.is_dir() else ' (no such folder yet)'}")
     for stage in executed.run_status(run_dir):

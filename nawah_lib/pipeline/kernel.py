@@ -2,7 +2,12 @@
 
 import json
 import logging
+import os
+import signal
 import sys
+import threading
+import time
+from contextlib import suppress
 from typing import Any
 
 import papermill
@@ -14,8 +19,8 @@ from papermill.exceptions import PapermillExecutionError
 
 from nawah_lib.pipeline.executed import executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
-from nawah_lib.pipeline.project import notebook_path
-from nawah_lib.runs.errors import InputError
+from nawah_lib.pipeline.project import notebook_path, user_defaults
+from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.files import portable, project_root
 from nawah_lib.runs.settings import StageSettings
 
@@ -23,6 +28,10 @@ DEAD_KERNEL = (
     "its kernel died, most often for lack of memory. "
     "Close other programs or ask for a smaller job, and run the same command again."
 )
+GOES_ON = "Stopped. The same command goes on from what is saved."
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CELL_START_S = 1.0  # A kernel ignores an interrupt until it has begun the cell that it was sent.
+_REPEAT_S = 1.0  # `timeout` and some terminals send one signal twice.
 
 
 class NotebookError(InputError):
@@ -51,6 +60,88 @@ class _OwnKernel(EncryptedKernel):
         )
 
 
+class _NoMoreCells(Exception):
+    """Leaves papermill's loop over the cells."""
+
+
+class _Stop:
+    """Passes Ctrl-C and SIGTERM on to the running cell. A second Ctrl-C kills the kernel."""
+
+    def __init__(self) -> None:
+        self.kernel: AsyncKernelManager | None = None
+        self.asked_at: float | None = None
+        self._cell_sent_at: float | None = None
+        self._timer: threading.Timer | None = None
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        now = time.monotonic()
+        if self.asked_at is None:
+            self.asked_at = now
+            if self._cell_sent_at is not None:
+                wait = self._cell_sent_at + _CELL_START_S - now
+                self._timer = threading.Timer(wait, self._send, [signal.SIGINT])
+                self._timer.start()
+        elif number == signal.SIGINT and now - self.asked_at > _REPEAT_S:
+            self._send(signal.SIGKILL)
+
+    def before_cell(self, **_: object) -> None:
+        self._cell_sent_at = time.monotonic()
+        if self.asked_at is not None:
+            raise _NoMoreCells
+
+    def after_cell(self, **_: object) -> None:
+        self._cell_sent_at = None
+        if self._timer:
+            self._timer.cancel()
+
+    def _send(self, number: int) -> None:
+        # A kernel leads a process group of its own, which the terminal's Ctrl-C does not reach.
+        if group := getattr(self.kernel and self.kernel.provisioner, "pgid", None):
+            with suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+
+def execute_notebook(
+    *paths: str, kernel_class: type[AsyncKernelManager] = EncryptedKernel, **options: Any
+) -> Any:
+    """Call papermill's `execute_notebook` so that it can be stopped.
+
+    Ctrl-C or SIGTERM interrupts the kernel, waits for as long as it takes to save, ends it, and
+    raises `Stopped`.
+    """
+    stop = _Stop()
+
+    class Kernel(kernel_class):  # type: ignore[valid-type, misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            stop.kernel = self
+
+    is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
+    handlers = {number: signal.signal(number, stop.on_signal) for number in _SIGNALS if is_main}
+    try:
+        notebook = papermill.execute_notebook(
+            *paths,
+            kernel_manager_class=Kernel,
+            on_cell_execute=stop.before_cell,
+            on_cell_executed=stop.after_cell,
+            **options,
+        )
+    except Exception as error:
+        cell_error = error.ename if isinstance(error, PapermillExecutionError) else ""
+        if cell_error == Stopped.__name__:
+            raise Stopped(error.evalue) from None  # type: ignore[attr-defined]
+        if stop.asked_at is None and cell_error != KeyboardInterrupt.__name__:
+            raise
+        raise Stopped(GOES_ON) from None
+    finally:
+        stop.after_cell()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if stop.asked_at is not None:
+        raise Stopped(GOES_ON)
+    return notebook
+
+
 def users_mistake(error: PapermillExecutionError) -> str | None:
     """Return the message if a notebook stopped at an `InputError`, which shows no traceback."""
     return error.evalue if list(error.traceback) == [f"Error: {error.evalue}"] else None
@@ -59,23 +150,23 @@ def users_mistake(error: PapermillExecutionError) -> str | None:
 def execute(settings: StageSettings) -> None:
     """Run a stage's notebook with these settings, showing what it prints as it goes.
 
-    The executed notebook is kept whatever happens; a failure raises `NotebookError`.
+    The executed notebook is kept whatever happens; a failure raises `NotebookError`, and Ctrl-C or
+    SIGTERM `Stopped`.
     """
     unfinished = executed_path(settings.folder, "unfinished")
     unfinished.parent.mkdir(parents=True, exist_ok=True)
-    parameters: dict[str, Any] = {"run_dir": portable(settings.run_dir), "force": settings.force}
     # papermill would announce the dead kernel that we explain ourselves.
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
-        notebook = papermill.execute_notebook(
+        notebook = execute_notebook(
             _literal(str(notebook_path(settings.stage))),
             _literal(str(unfinished)),
-            parameters | settings.recorded(),
+            parameters=_injected(settings),
             progress_bar=False,
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,
             start_timeout=300,
-            kernel_manager_class=_OwnKernel,
+            kernel_class=_OwnKernel,
             resources={"metadata": {"path": str(project_root())}},
         )
     except DeadKernelError:
@@ -90,6 +181,15 @@ def execute(settings: StageSettings) -> None:
         return
     write_executed(settings.folder, "unfinished", json.loads(unfinished.read_bytes()), cause)
     raise NotebookError(f"{settings.stage} failed: {cause}")
+
+
+def _injected(settings: StageSettings) -> dict[str, Any]:
+    """Return the values that papermill sets after the parameters cell."""
+    values = {"run_dir": portable(settings.run_dir), "force": settings.force}
+    declared = user_defaults(settings.stage)
+    # A user's value that the cell sets itself stays as written: papermill turns tuples into lists.
+    skipped = {n for n, v in settings.user_parameters.items() if declared.get(n, v) == v}
+    return values | {n: v for n, v in settings.parameters().items() if n not in skipped}
 
 
 def _literal(path: str) -> str:

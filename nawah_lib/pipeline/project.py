@@ -1,9 +1,10 @@
 """A project's stages, notebooks and profiles: the user's own where they exist, else ours."""
 
-import ast
+import difflib
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,6 +16,7 @@ from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.files import atomic_path, project_root, relative_to
 from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.parameters import MAX_CHARACTERS, LimitError, cell_values, load_yaml
 from nawah_lib.runs.settings import StageSettings
 
 
@@ -115,72 +117,96 @@ def notebook_defaults(path: Path) -> dict[str, Any]:
     """Return the values in a notebook's parameters cell, without running it."""
     try:
         cells = json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
-        cell = next(cell for cell in cells if "parameters" in cell["metadata"].get("tags", []))
-        values = {}
-        for node in ast.parse("".join(cell["source"])).body:
-            match node:
-                case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    values[name] = ast.literal_eval(value)
-                case ast.Assign([ast.Name(name)], value):
-                    values[name] = ast.literal_eval(value)
-    except (ValueError, SyntaxError, KeyError, TypeError, StopIteration) as error:
+        tagged = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+        source = "".join(tagged[0]["source"])
+    except IndexError:
         raise InputError(
-            f"{path}: its parameters cannot be read ({type(error).__name__}: {error}). It must be "
-            "a notebook with a cell tagged 'parameters' that gives each one a literal value."
+            f"{path}: no cell is tagged 'parameters'. Tag the cell that sets them."
         ) from None
-    return values
-
-
-class ValueLoader(yaml.SafeLoader):
-    """YAML as papermill reads it, where a date stays text; but a repeated key is refused."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                problem = f"{key.value!r} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-ValueLoader.add_constructor("tag:yaml.org,2002:timestamp", ValueLoader.construct_yaml_str)  # type: ignore[type-var]
-
-
-def read_params(path: Path) -> dict[str, Any]:
-    """Read a YAML file of parameters."""
-    remedy = "Write one `name: value` on a line, indent with spaces, and quote globs."
-    text = "\n".join(line for _, line in text_lines(path))
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path}: is not a notebook ({error}). Restore it, or delete it and run `nawah init`."
+        ) from None
     try:
-        values = yaml.load(text, ValueLoader)
+        return cell_values(source)
+    except InputError as error:
+        raise InputError(f"{path}, parameters cell, {error}") from None
+
+
+def user_defaults(stage: str) -> dict[str, Any]:
+    """Return the parameters that the user has added to a stage's notebook."""
+    names = settings_class(stage).names()
+    values = notebook_defaults(notebook_path(stage))
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def read_params(path: Path, texts: Collection[str] = ()) -> dict[str, Any]:
+    """Read a YAML file of parameters. Those named in `texts` stay as typed."""
+    remedy = "Write one `name: value` on a line, indent with spaces, and quote globs."
+    if path.stat().st_size > MAX_CHARACTERS:
+        raise InputError(f"{path}: is over {MAX_CHARACTERS:,} bytes, the limit for parameters.")
+    try:
+        values = load_yaml("".join(f"{line}\n" for _, line in text_lines(path)), texts)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
+        remedy = "Give simpler values." if isinstance(error, LimitError) else remedy
         raise InputError(f"{place}: {getattr(error, 'problem', error)}. {remedy}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: holds no parameters. {remedy}")
     return {str(name): value for name, value in (values or {}).items()}
 
 
+def params_path(stage: str, profile: str) -> Path | None:
+    """Return a stage's YAML file in a profile. One that only looks like it is not passed over."""
+    files = sorted(profile_folder(profile).glob("[!.]*"))
+    found = [path for path in files if path.name.lower() in (f"{stage}.yaml", f"{stage}.yml")]
+    if len(found) > 1:
+        raise InputError(f"{found[0]} and {found[1].name} both set {stage}. Delete one of them.")
+    for path in [] if found else files:
+        stem, *suffixes = path.name.lower().split(".")
+        is_backup = path.name.endswith("~") or suffixes[-1:] in (["bak"], ["orig"], ["old"])
+        if not is_backup and difflib.get_close_matches(stem, STAGES, 1, 0.8) == [stage]:
+            raise InputError(f"{path}: would not be read. Name it {stage}.yaml, or move it away.")
+    return found[0] if found else None
+
+
 def profile_settings(stage: str, profile: str) -> StageSettings:
     """Return a stage's settings in a profile: its notebook's defaults under the profile's YAML."""
-    source = notebook_path(stage)
-    values = {**notebook_defaults(source), "run_dir": f"outputs/{profile}"}
-    if (params := profile_folder(profile) / f"{stage}.yaml").is_file():
-        values, source = {**values, **read_params(params)}, params
-    return _checked(stage, {**values, "profile": profile}, source)
+    kind, notebook, users = settings_class(stage), notebook_path(stage), user_defaults(stage)
+    params = params_path(stage, profile)
+    own = {name: value for name, value in notebook_defaults(notebook).items() if name not in users}
+    texts = {name for name, field in kind.fields().items() if field.annotation is str}
+    texts |= {name for name, value in users.items() if isinstance(value, str)}
+    given = read_params(params, texts) if params else {}
+    for source, values in ((notebook, own), (params, given)):
+        with _blaming(source):
+            profile_folder(str(values.get("profile", profile)))
+    changes = {"run_dir": f"outputs/{profile}", **given, "profile": profile}
+    ours = {name: value for name, value in changes.items() if name in kind.names()}
+    try:
+        with _blaming(params or notebook):
+            return kind(**own | ours, user_parameters=users).replace(**changes)
+    except InputError:
+        # The fault is the notebook's if it is there without the YAML file too.
+        with _blaming(notebook):
+            kind(**own, user_parameters=users)
+        raise
 
 
 def recorded_settings(manifest: Manifest) -> StageSettings:
     """Return the settings that a finished stage was built with."""
     values = {**manifest.settings, "run_dir": manifest.folder.parent}
-    return _checked(manifest.folder.name, values, manifest.folder / "manifest.json")
+    with _blaming(manifest.folder / "manifest.json"):
+        return settings_class(manifest.folder.name)(**values)
 
 
-def _checked(stage: str, values: Mapping[str, Any], source: Path) -> StageSettings:
+@contextmanager
+def _blaming(source: Path | None) -> Iterator[None]:
+    """Read values that come from a file: paths start at the project's root, and errors name it."""
     try:
         with relative_to(project_root()):
-            return settings_class(stage)(**values)
+            yield
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 
@@ -192,7 +218,8 @@ def init_project(folder: Path) -> tuple[list[Path], list[Path]]:
     """
     root = template_root()
     written, kept = [], []
-    for source in sorted([*root.glob("notebooks/*.ipynb"), *root.glob("params/*/*.yaml")]):
+    patterns = ("notebooks/*.ipynb", "notebooks/examples/*.ipynb", "params/*/*.yaml")
+    for source in sorted(path for pattern in patterns for path in root.glob(pattern)):
         target = folder / source.relative_to(root)
         if not target.exists():
             with atomic_path(target, durable=False) as partial:

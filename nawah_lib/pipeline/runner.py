@@ -23,17 +23,25 @@ from nawah_lib.pipeline.project import (
     profile_settings,
     settings_class,
     shown,
+    user_defaults,
 )
 from nawah_lib.pipeline.report import write_report
 from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.errors import InputError, nearest, warn
 from nawah_lib.runs.files import is_remote, relative_to
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.settings import StageSettings
+from nawah_lib.tokenizer.lexicon import SegmentOptions
 
 RECORD_BYTES = 16 << 20  # Ample for the executed notebooks and the report
 _CORPUS_STAGE = "01_tokenizer"  # The others take the corpus from it.
+_WHOLE_RUN = ("run_dir", "profile")
+# Any other name that two notebooks share means something else in each, or is for another model.
+_ONE_MEANING = {
+    *(*StageSettings.names(), *CORPUS_PARAMETERS, *SegmentOptions.names()),
+    *("workers", "device", "bins", "tokenizer_dir"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +53,26 @@ class Request:
     corpora: Mapping[str, Sequence[str]] = field(default_factory=dict)
     run_dir: str = ""  # The profile's, if empty
     force: bool = False
-    parameters: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # `01.alpha` is 01's alone.
 
     @property
     def stages(self) -> list[str]:
         """The stages that were asked for, in the order in which they run."""
         return sorted({find_stage(name) for name in self.notebooks} or STAGES)
+
+
+def parameter_names(stage: str) -> list[str]:
+    """Return the names that a stage's notebook takes, the user's own among them."""
+    return [*settings_class(stage).names(), *user_defaults(stage)]
+
+
+def split_name(text: str) -> tuple[str, str]:
+    """Return the stage and the name in `01.alpha`; the stage is "" if none is named."""
+    notebook, _, name = text.rpartition(".")
+    try:
+        return (find_stage(notebook), name) if notebook else ("", text)
+    except InputError:
+        return "", text
 
 
 def plan_request(request: Request) -> list[Step]:
@@ -64,16 +86,16 @@ def plan_request(request: Request) -> list[Step]:
     values = {stage: common | _own(request.parameters, stage) for stage in wanted}
     upstream: dict[str, dict[str, Any]] = {}
     if request.corpora:
-        corpus = {n: v for n, v in request.parameters.items() if n in CORPUS_PARAMETERS}
-        corpus["corpora"] = request.corpora
         if reader := next((stage for stage in wanted if "corpora" in wanted[stage].names()), None):
-            values[reader] |= corpus
+            values[reader]["corpora"] = request.corpora
         else:
-            upstream[_CORPUS_STAGE] = corpus
+            given = _own(request.parameters, _CORPUS_STAGE)
+            upstream[_CORPUS_STAGE] = {n: v for n, v in given.items() if n in CORPUS_PARAMETERS}
+            upstream[_CORPUS_STAGE]["corpora"] = request.corpora
         if reader in (None, _CORPUS_STAGE):
             # An earlier run may have given the bins a corpus of their own.
             upstream["02_bins"] = {"corpora": {}}
-    _refuse_unused(request, [*values.values(), upstream.get(_CORPUS_STAGE, {})])
+    _refuse_unused(request, {_CORPUS_STAGE: upstream.get(_CORPUS_STAGE, {}), **values})
     with relative_to(Path.cwd()):
         steps = make_plan([_changed(wanted[s], values[s]) for s in wanted], upstream)
     if _CORPUS_STAGE in upstream and all(step.stage != _CORPUS_STAGE for step in steps):
@@ -92,6 +114,7 @@ def run_notebooks(request: Request) -> Path:
     The report is written, and named, even if a notebook fails with `NotebookError`.
     """
     steps = plan_request(request)
+    _warn_of_surprises(request)
     run_dir = Path(steps[0].settings.run_dir)
     try:
         for number, step in enumerate(steps, 1):
@@ -132,8 +155,10 @@ def _execute(settings: StageSettings, heading: str) -> None:
 
 
 def _own(parameters: Mapping[str, Any], stage: str) -> dict[str, Any]:
-    names = settings_class(stage).names()
-    return {name: value for name, value in parameters.items() if name in names}
+    """Return the values that reach a stage. One that names the stage wins."""
+    names = parameter_names(stage)
+    given = {split_name(text): value for text, value in parameters.items()}
+    return {name: given[to, name] for to in ("", stage) for name in names if (to, name) in given}
 
 
 def _changed(settings: StageSettings, values: Mapping[str, Any]) -> StageSettings:
@@ -143,17 +168,45 @@ def _changed(settings: StageSettings, values: Mapping[str, Any]) -> StageSetting
         raise InputError(f"{settings.stage}: {error}") from None
 
 
-def _refuse_unused(request: Request, used: Sequence[Mapping[str, Any]]) -> None:
-    for name in request.parameters:
-        if any(name in values for values in used):
+def _refuse_unused(request: Request, used: Mapping[str, Mapping[str, Any]]) -> None:
+    for text in request.parameters:
+        named, name = split_name(text)
+        if named and name in _WHOLE_RUN:
+            raise InputError(f"Parameter {text!r}: a run has one {name}. Write it as {name}.")
+        if any(name in values and named in ("", stage) for stage, values in used.items()):
             continue
-        if owners := [stage for stage in STAGES if name in settings_class(stage).names()]:
+        if owners := [one for one in STAGES if named in ("", one) and name in parameter_names(one)]:
             raise InputError(
-                f"Parameter {name!r} belongs to {' and '.join(owners)}, and not to "
+                f"Parameter {text!r} belongs to {' and '.join(owners)}, and not to "
                 f"{' or '.join(request.stages)}. Name that notebook as well."
             )
-        known = {name for stage in request.stages for name in settings_class(stage).names()}
-        raise InputError(f"Unknown parameter {name!r}. {nearest(name, known)}")
+        stages = [named] if named else request.stages
+        known = {name for stage in stages for name in parameter_names(stage)}
+        raise InputError(f"Unknown parameter {text!r}. {nearest(name, known)}")
+
+
+def _warn_of_surprises(request: Request) -> None:
+    """Point out a value that reaches more than its giver may think, or that does not count."""
+    given = {split_name(text) for text in request.parameters}
+    for name in sorted(name for named, name in given if not named and name not in _ONE_MEANING):
+        stages = [
+            s for s in request.stages if name in parameter_names(s) and (s, name) not in given
+        ]
+        if len(stages) > 1:
+            warn(
+                f"-p {name} sets a different thing in each of {' and '.join(stages)}. To set one, "
+                f"name its notebook: {' or '.join(f'-p {s[:2]}.{name}' for s in stages)}."
+            )
+    first, *others = planned = [profile_settings(s, request.profile) for s in request.stages]
+    for settings in [] if request.run_dir else others:
+        if settings.run_dir != first.run_dir:
+            warn(
+                f"params/{request.profile} gives {settings.stage} another run_dir than "
+                f"{first.stage}. A run has one, so it writes to {shown(Path(first.run_dir))} too."
+            )
+    for settings in planned:
+        if settings.force and not request.force and "force" not in {name for _, name in given}:
+            warn(f"force is set for {settings.stage}, but `nawah run` obeys only --force.")
 
 
 def _check_run_dir(run_dir: str) -> None:

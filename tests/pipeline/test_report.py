@@ -1,5 +1,6 @@
 """Reports of stand-in runs, as Chromium shows them."""
 
+import base64
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from nbformat import v4
 
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.report import comparison
+from nawah_lib.runs.display import table_html, tokens_html
+from nawah_lib.runs.figures import new_figure, png_bytes
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import DESKTOP, PHONE
 
@@ -17,33 +20,36 @@ pytestmark = pytest.mark.usefixtures("project", "executions")
 MARKUP = "<b id=injected>bold</b> <mask> &amp; <script>document.title='ran'</script>"
 ARABIC = "ذهب الولد إلى المدرسة"
 
-# Where the first and the last letter of some text are drawn
-LETTER_PLACES = """element => {
-    const text = document.createTreeWalker(element, NodeFilter.SHOW_TEXT).nextNode();
-    const at = index => {
-        const range = document.createRange();
-        range.setStart(text, index);
-        range.setEnd(text, index + 1);
+# Texts, each with its pieces as they must be drawn from left to right
+ORDERS = {
+    "<s>ذهب<mask>إلى المدرسة.": [".", "المدرسة", "إلى", "<mask>", "ذهب", "<s>"],
+    "<s><mask> الولد<unk></s>": ["</s>", "<unk>", "الولد", "<mask>", "<s>"],
+    "أحب لغة Python كثيرا!": ["!", "كثيرا", "Py", "thon", "لغة", "أحب"],
+    "Python لغة سهلة وجميلة!": ["!", "وجميلة", "سهلة", "لغة", "Python"],
+    "<s>The word كتاب جديد is<mask>.": ["<s>", "word", "جديد", "كتاب", "is", "<mask>", "."],
+}
+TOKENS = ["<s>", "<mask>", " أح", "ب", " Py", "thon", " منذ", " 20", "19", " 7", "!", "</s>"]
+TOKEN_ORDER = ["</s>", "!", "7", "20", "19", "منذ", "Py", "thon", "ب", "أح", "<mask>", "<s>"]
+
+# The pieces of an element's text, in the order in which their glyphs are drawn from the left
+DRAWN_ORDER = """(element, pieces) => {
+    const place = piece => {
+        const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+        while (!texts.nextNode().data.includes(piece));
+        const range = document.createRange(), start = texts.currentNode.data.indexOf(piece);
+        range.setStart(texts.currentNode, start);
+        range.setEnd(texts.currentNode, start + piece.length);
         return range.getBoundingClientRect().x;
     };
-    return [at(0), at(text.data.trimEnd().length - 1)];
+    return pieces.sort((a, b) => place(a) - place(b));
 }"""
 
 
-@pytest.fixture
-def report(nawah):
-    """The report of a run whose notebook shows awkward text in each kind of output."""
-    nawah("run", "-p", "text", MARKUP)
-    table = pd.DataFrame({"text": [MARKUP, f"{ARABIC}!"], **dict.fromkeys("abcdefghijklmn", 1.5)})
-    outputs = [
-        v4.new_output("stream", name="stdout", text=f"\x1b[1m{MARKUP}\x1b[0m\n{ARABIC}.\n"),
-        v4.new_output("stream", name="stdout", text="x" * 500),
-        v4.new_output("display_data", {"text/html": table.to_html()}),
-        v4.new_output("display_data", {"text/markdown": f"{ARABIC}؟ {MARKUP}"}),
-        v4.new_output(
-            "display_data", {"text/html": '<p onclick="f()">kept</p><script>f()</script>'}
-        ),
-    ]
+def drawn_order(element, pieces):
+    return element.evaluate(DRAWN_ORDER, sorted(pieces))
+
+
+def report_of(nawah, outputs):
     cells = [
         v4.new_markdown_cell("# A title"),
         v4.new_code_cell("hidden_code = 1", outputs=outputs),
@@ -53,18 +59,70 @@ def report(nawah):
     return Path("outputs/quick/report.html")
 
 
+def html_output(html):
+    return v4.new_output("display_data", {"text/html": html})
+
+
+@pytest.fixture
+def report(nawah):
+    """The report of a run whose notebook shows awkward text in each kind of output."""
+    nawah("run", "-p", "text", MARKUP)
+    table = pd.DataFrame({"text": [MARKUP, f"{ARABIC}!"], **dict.fromkeys("abcdefghijklmn", 1.5)})
+    png = base64.b64encode(png_bytes(new_figure(size=(1, 1))[0])).decode()
+    outputs = [
+        v4.new_output("stream", name="stdout", text=f"\x1b[1m{MARKUP}\x1b[0m\n{ARABIC}.\n"),
+        v4.new_output("stream", name="stdout", text="x" * 500),
+        html_output(table.to_html()),
+        html_output(table_html(table.rename(columns={"a": MARKUP}))),
+        html_output(tokens_html([MARKUP[:30]])),
+        v4.new_output("display_data", {"text/markdown": f"{ARABIC}؟ {MARKUP}"}),
+        v4.new_output("display_data", {"application/javascript": "f()", "text/plain": "plain"}),
+        html_output('<p onclick="f()">kept</p><script>f()</script><img src="a.png">'),
+        html_output('<a href="javascript:f()" style="background-color: url(a.png)">link</a>'),
+        v4.new_output("display_data", {"image/png": png}, metadata={"image/png": {"alt": MARKUP}}),
+    ]
+    return report_of(nawah, outputs)
+
+
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
-def test_text_stays_text_and_arabic_reads_right_to_left(opened, report, width):
+def test_text_stays_text_and_nothing_runs_or_loads(opened, report, width):
     with opened(report, width) as page:
         assert page.title() == "Nawah run: quick"
-        assert page.locator("script, #injected, [onclick]").count() == 0
-        assert page.locator("section.notebook").last.inner_text().count(MARKUP) == 3
+        assert page.locator("script, #injected, [onclick], [href^=javascript]").count() == 0
+        assert "a.png" not in report.read_text()
+        notebook = page.locator("section.notebook").last
+        assert notebook.inner_text().count(MARKUP) == 4
+        assert notebook.locator("thead th", has_text=MARKUP).count() == 1
+        assert notebook.locator("img").get_attribute("alt") == MARKUP
         assert MARKUP in page.locator("#reproduce").text_content()
-        # Ending in punctuation, such a line is misdrawn unless its block is right-to-left.
-        for selector in ("pre span", "td"):
-            line = page.locator(selector, has_text=ARABIC)
-            first, last = line.evaluate(LETTER_PLACES)
-            assert first > last and line.evaluate("e => getComputedStyle(e).direction") == "rtl"
+
+
+def test_arabic_is_drawn_in_its_order_in_a_notebook_and_in_the_report(nawah, opened):
+    table = pd.DataFrame({"text": [*ORDERS, TOKENS]})
+    tokens = tokens_html(TOKENS, highlight=[piece == "<mask>" for piece in TOKENS])
+    Path("plain.html").write_text(f"<meta charset=utf-8>{table_html(table)}<main>{tokens}</main>")
+    nawah("run", "06")
+    outputs = [
+        html_output(table_html(table)),
+        html_output(table[:-1].to_html(index=False)),  # As pandas itself shows it
+        v4.new_output("stream", name="stdout", text="\n".join(ORDERS)),
+        html_output(tokens),
+    ]
+    orders = list(ORDERS.values())
+    for path, selector, expected in [
+        ("plain.html", "td, main", [*orders, TOKEN_ORDER, TOKEN_ORDER]),
+        (
+            report_of(nawah, outputs),
+            ".output td, .output pre > div, .output_html > div[dir]",
+            [*orders, TOKEN_ORDER, *orders, *orders, TOKEN_ORDER],
+        ),
+    ]:
+        with opened(path) as page:
+            for element, order in zip(page.locator(selector).all(), expected, strict=True):
+                assert drawn_order(element, order) == order
+            assert page.locator("mark").all_inner_texts() == ["<mask>"]
+            colour = page.locator("mark").evaluate("e => getComputedStyle(e).backgroundColor")
+            assert colour == "rgba(230, 159, 0, 0.55)"
 
 
 def test_headline_figures_come_first_and_code_is_folded(opened, report):

@@ -1,16 +1,15 @@
 """Several runs side by side: what differs in their making, their metrics and their curves."""
 
-import io
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib.pipeline.executed import Status
-from nawah_lib.pipeline.report.notebook import image_address
-from nawah_lib.pipeline.report.summary import as_figure, as_setting, flat_metrics
 from nawah_lib.runs.csvfile import read_csv
-from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
+from nawah_lib.runs.figures import language_name, new_figure, plain, png_bytes, series_style
 from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.settings import flat_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +24,7 @@ class Row:
     """One value in each run."""
 
     name: str
-    values: list[str]
+    values: list[Any]
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class StageComparison:
     differences: list[Row]
     headlines: list[Row]
     other_metrics: list[Row]
-    curves: list[tuple[str, str]]  # Each picture's description and address
+    curves: list[tuple[str, bytes]]  # Each picture's description and PNG
 
 
 def compare_runs(runs: Mapping[str, Sequence[Status]]) -> list[StageComparison]:
@@ -49,15 +48,10 @@ def compare_runs(runs: Mapping[str, Sequence[Status]]) -> list[StageComparison]:
     return compared
 
 
-def _rows(
-    runs: Manifests, read: Callable[[Manifest], Mapping[str, Any]], write: Callable[[Any], str]
-) -> list[Row]:
+def _rows(runs: Manifests, read: Callable[[Manifest], Mapping[str, Any]]) -> list[Row]:
     records = [read(manifest) if manifest else {} for manifest in runs.values()]
     names = dict.fromkeys(name for record in records for name in record)
-    return [
-        Row(name, [write(record[name]) if name in record else ABSENT for record in records])
-        for name in names
-    ]
+    return [Row(name, [record.get(name, ABSENT) for record in records]) for name in names]
 
 
 def _differences(runs: Manifests) -> list[Row]:
@@ -65,20 +59,20 @@ def _differences(runs: Manifests) -> list[Row]:
 
     def making(manifest: Manifest) -> dict[str, Any]:
         return {
-            **manifest.settings,
+            **flat_settings(manifest.settings),
             **{f"input {name}": one["fingerprint"][:12] for name, one in manifest.inputs.items()},
             **{f"version of {name}": version for name, version in manifest.versions.items()},
             "git commit": (manifest.git_commit or "")[:12],
         }
 
     present = [index for index, manifest in enumerate(runs.values()) if manifest]
-    rows = _rows(runs, making, as_setting)
-    return [row for row in rows if len({row.values[index] for index in present}) > 1]
+    rows = _rows(runs, making)
+    return [row for row in rows if len({json.dumps(row.values[index]) for index in present}) > 1]
 
 
 def _headlines(runs: Manifests) -> list[Row]:
     """Return each run's headline figures."""
-    return _rows(runs, lambda manifest: manifest.metrics.get("headline", {}), as_figure)
+    return _rows(runs, lambda manifest: manifest.metrics.get("headline", {}))
 
 
 def _other_metrics(runs: Manifests) -> list[Row]:
@@ -88,11 +82,22 @@ def _other_metrics(runs: Manifests) -> list[Row]:
         metrics = {k: v for k, v in manifest.metrics.items() if k not in ("headline", "figure")}
         return {**flat_metrics(metrics), "seconds for the stage": manifest.seconds}
 
-    return _rows(runs, rest, as_figure)
+    return _rows(runs, rest)
 
 
-def _curves(runs: Manifests) -> list[tuple[str, str]]:
-    """Overlay the runs in one picture for each loss curve; return descriptions and addresses."""
+def flat_metrics(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the single values in nested metrics, under dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            flat |= flat_metrics(value, f"{prefix}{name}.")
+        elif not isinstance(value, list):
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _curves(runs: Manifests) -> list[tuple[str, bytes]]:
+    """Overlay the runs in one picture for each loss curve; return descriptions and PNGs."""
     panels: dict[str, dict[str, pd.Series]] = {}
     for label, manifest in runs.items():
         for title, losses in _loss_curves(manifest) if manifest else ():
@@ -118,7 +123,7 @@ def _loss_curves(manifest: Manifest) -> Iterator[tuple[str, "pd.Series"]]:
             yield ", ".join([name, *parts]), rows.groupby("step")["loss"].mean()
 
 
-def _overlay(title: str, lines: Mapping[str, "pd.Series"], labels: Sequence[str]) -> str:
+def _overlay(title: str, lines: Mapping[str, "pd.Series"], labels: Sequence[str]) -> bytes:
     figure, axes = new_figure()
     for label, losses in lines.items():
         style = series_style(labels.index(label))  # A run keeps its colour in every picture.
@@ -126,6 +131,4 @@ def _overlay(title: str, lines: Mapping[str, "pd.Series"], labels: Sequence[str]
     axes.set(title=plain(title), xlabel="Step", ylabel="Loss (nats per token)")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(axes.lines, [plain(label) for label in lines])
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=120, metadata={"Software": None})
-    return image_address(png.getvalue())
+    return png_bytes(figure)

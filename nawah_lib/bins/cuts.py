@@ -1,6 +1,7 @@
 """Choose where a dataset is cut into shards. Only bisection touches the index."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
@@ -12,17 +13,26 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.settings import Settings
 
 MAX_SHARDS = 100_000
+NUM_SPLITS_HELP = "A shard takes at most ceil(items / num_splits) items; None to go by size alone"
 
 
 class SplitOptions(Settings):
     """Where a dataset is cut, and what its shards are called."""
 
-    output_prefix: str = ""
-    num_splits: int | None = Field(None, ge=1)
-    max_split_size_gb: float = Field(40.0, gt=0)
-    split_by_documents: bool = False
-    balance: bool = False
-    multimodal: bool = False
+    output_prefix: str = Field(
+        "", description="What the shards' names start with; empty for the language, or else split"
+    )
+    num_splits: int | None = Field(None, ge=1, description=NUM_SPLITS_HELP)
+    max_split_size_gb: float = Field(
+        40.0, gt=0, description="The most GiB of .bin in a shard; wins over num_splits"
+    )
+    split_by_documents: bool = Field(
+        False, description="The items are whole documents, not sequences"
+    )
+    balance: bool = Field(False, description="Make exactly num_splits shards of near-equal bytes")
+    multimodal: bool = Field(
+        False, description="Require a mode for each sequence; modes in the file are always carried"
+    )
 
     @field_validator("output_prefix")
     @classmethod
@@ -49,15 +59,15 @@ class SplitOptions(Settings):
 
 
 @dataclass(frozen=True)
-class Span:
+class SequenceRange:
     """Consecutive sequences of a dataset, which are also a range of its bytes."""
 
     index: Index
     sequences: range
-    inner: range  # places in `index.boundaries` of the boundaries between the span's documents
+    inner: range  # places in `index.boundaries` of the boundaries between the part's documents
 
     @classmethod
-    def whole(cls, index: Index) -> "Span":
+    def whole(cls, index: Index) -> "SequenceRange":
         return cls(index, range(index.sequences), range(1, index.documents))
 
     @property
@@ -102,12 +112,18 @@ def plan_shards(
     num_splits: int | None = None,
     by_documents: bool = False,
     balance: bool = False,
-) -> list[Span]:
-    """Return the shards of a dataset, in order, and warn where they are not what was asked."""
+    cuts: Sequence[int] | None = None,
+) -> list[SequenceRange]:
+    """Return the shards of a dataset, in order, and warn where they are not what was asked.
+
+    `cuts` are the items at which the second and later shards start. They replace the rule.
+    """
     if not index.nbytes:
         warn(f"{index.prefix} is empty, so there is no shard to write.")
         return []
     items = _Items(index, by_documents)
+    if cuts is not None:
+        return _given(items, cuts, max_bytes)
     expected = min(items.count, max(num_splits or 1, index.nbytes // max(max_bytes, 1)))
     if expected > MAX_SHARDS:
         raise InputError(
@@ -119,13 +135,32 @@ def plan_shards(
         cuts = _balanced(items, num_splits, max_bytes)
     else:
         cuts = _filled(items, num_splits, max_bytes)
-    spans = _spans(items, cuts)
-    if over := sum(len(span.bytes) > max_bytes for span in spans):
+    parts = _ranges(items, cuts)
+    if over := sum(len(part.bytes) > max_bytes for part in parts):
         warn(
             f"{index.prefix}: {over:,} of its {items.name} exceed the size limit of "
             f"{max_bytes:,} bytes, and each gets a shard to itself."
         )
-    return spans
+    return parts
+
+
+def _given(items: _Items, cuts: Sequence[int], max_bytes: int) -> list[SequenceRange]:
+    """Cut where the caller says, if every shard then holds tokens and keeps to the size."""
+    bounds = [0, *cuts, items.count]
+    for first, stop in pairwise(bounds):
+        if not first < stop <= items.count:
+            raise InputError(
+                f"{items.index.prefix}: the cuts make a shard from {first:,} up to {stop:,}. "
+                f"Give rising numbers of {items.name}, from 1 to {items.count - 1:,}."
+            )
+        size = items.start(stop) - items.start(first)
+        if not size or (size > max_bytes and stop > first + 1):
+            raise InputError(
+                f"{items.index.prefix}: the {items.name} from {first:,} up to {stop:,} have "
+                f"{size:,} bytes, and a shard has from 1 to {max_bytes:,}. Move the cuts"
+                f"{', or raise max_split_size_gb' * bool(size)}."
+            )
+    return _ranges(items, bounds)
 
 
 def _filled(items: _Items, num_splits: int | None, max_bytes: int) -> list[int]:
@@ -190,16 +225,18 @@ def _balanced(items: _Items, asked: int, max_bytes: int) -> list[int]:
     return [*map(items.first_from, starts), items.count]
 
 
-def _spans(items: _Items, cuts: list[int]) -> list[Span]:
+def _ranges(items: _Items, cuts: list[int]) -> list[SequenceRange]:
     index, at = items.index, items.index.boundaries.at
     if items.by_documents:
-        return [Span(index, range(at(a), at(b)), range(a + 1, b)) for a, b in pairwise(cuts)]
-    spans, first = [], 1
+        return [
+            SequenceRange(index, range(at(a), at(b)), range(a + 1, b)) for a, b in pairwise(cuts)
+        ]
+    parts, first = [], 1
     for start, stop in pairwise(cuts):
         last = index.documents
         if stop < index.sequences:
             last = bisect_left(range(last), stop, key=at)
-        spans.append(Span(index, range(start, stop), range(first, last)))
+        parts.append(SequenceRange(index, range(start, stop), range(first, last)))
         # A boundary at the cut is the shard's end. Further ones there are empty documents.
         first = last + (at(last) == stop)
-    return spans
+    return parts

@@ -32,7 +32,7 @@ Ids = tuple[NDArray[np.uint32], NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncoderSpec:
     """All that a worker on any machine needs to encode as this run does."""
 
     engine: str  # gigatoken or tokenizers
@@ -46,12 +46,12 @@ class Recipe:
 class _Gigatoken:
     """One thread's fast encoder; two threads would take turns on one."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, spec: EncoderSpec) -> None:
         import gigatoken
 
-        self.recipe, self.seen = recipe, 0
-        self._tokenizer = gigatoken.Tokenizer.from_json(recipe.tokenizer)
-        self._normalizer = recipe.normalizer and Tokenizer.from_str(recipe.normalizer).normalizer
+        self.spec, self.seen = spec, 0
+        self._tokenizer = gigatoken.Tokenizer.from_json(spec.tokenizer)
+        self._normalizer = spec.normalizer and Tokenizer.from_str(spec.normalizer).normalizer
 
     def __call__(self, texts: list[bytes]) -> Ids:
         self.seen += sum(map(len, texts))
@@ -65,9 +65,9 @@ class _Gigatoken:
 class _Tokenizers:
     """The encoder that defines the right ids."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.seen = recipe, 0
-        self._tokenizer = Tokenizer.from_str(recipe.tokenizer)
+    def __init__(self, spec: EncoderSpec) -> None:
+        self.spec, self.seen = spec, 0
+        self._tokenizer = Tokenizer.from_str(spec.tokenizer)
         self._tokenizer.encode_special_tokens = True
 
     def __call__(self, texts: list[bytes]) -> Ids:
@@ -84,18 +84,18 @@ class _Tokenizers:
         return np.concatenate(ids), np.array(lengths, np.int64)
 
 
-def _for_gigatoken(exact: Recipe) -> Recipe:
+def _for_gigatoken(exact: EncoderSpec) -> EncoderSpec:
     """Take out the special tokens, so that they are text, and set the normaliser apart."""
     # The model comes last and is nearly all of the text, so it is not parsed.
     head, _, model = exact.tokenizer.partition(',"model":')
-    spec: dict[str, Any] = json.loads(head + "}")
-    spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
+    config: dict[str, Any] = json.loads(head + "}")
+    config["added_tokens"] = [token for token in config["added_tokens"] if not token["special"]]
     normalizer = ""
-    if spec["normalizer"] and '"byte_fallback":true' not in model:
+    if config["normalizer"] and '"byte_fallback":true' not in model:
         empty = {"type": "BPE", "vocab": {}, "merges": []}
-        normalizer = json.dumps({"normalizer": spec["normalizer"], "model": empty})
-        spec["normalizer"] = None
-    tokenizer = f'{json.dumps(spec)[:-1]},"model":{model}'
+        normalizer = json.dumps({"normalizer": config["normalizer"], "model": empty})
+        config["normalizer"] = None
+    tokenizer = f'{json.dumps(config)[:-1]},"model":{model}'
     return replace(exact, engine="gigatoken", tokenizer=tokenizer, normalizer=normalizer)
 
 
@@ -103,39 +103,39 @@ def _for_tokenizers(tokenizer: Tokenizer) -> str:
     """Keep a Unigram model, which has the special tokens among its pieces, from choosing them."""
     if not isinstance(tokenizer.model, models.Unigram):
         return tokenizer.to_str()
-    spec = json.loads(tokenizer.to_str())
-    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
-    for piece in spec["model"]["vocab"]:
+    config = json.loads(tokenizer.to_str())
+    special = {token["content"] for token in config["added_tokens"] if token["special"]}
+    for piece in config["model"]["vocab"]:
         piece[1] = -1e9 if piece[0] in special else piece[1]
-    return json.dumps(spec)
+    return json.dumps(config)
 
 
-def encode(recipe: Recipe, texts: list[bytes]) -> tuple[NDArray, NDArray[np.int32]]:
+def encode(spec: EncoderSpec, texts: list[bytes]) -> tuple[NDArray, NDArray[np.int32]]:
     """Return the documents' tokens back to back, each between BOS and EOS, and their lengths.
 
     A text that gives no token, as one that a normaliser empties, has the length 0.
     """
     if not texts:
-        return np.empty(0, recipe.dtype), np.empty(0, np.int32)
+        return np.empty(0, spec.dtype), np.empty(0, np.int32)
     engine = getattr(_local, "engine", None)
-    if not engine or engine.recipe != recipe or engine.seen > RESTART_AFTER:
+    if not engine or engine.spec != spec or engine.seen > RESTART_AFTER:
         engine = _local.engine = None  # Free the old one first.
-        engine = _local.engine = (_Gigatoken if recipe.engine == "gigatoken" else _Tokenizers)(
-            recipe
-        )
+        engine = _local.engine = (_Gigatoken if spec.engine == "gigatoken" else _Tokenizers)(spec)
     ids, counts = engine(texts)
     lengths = np.where(counts > 0, counts + 2, 0)
     ends = np.cumsum(lengths)[counts > 0]
     starts = ends - lengths[counts > 0]
-    tokens = np.empty(lengths.sum(), recipe.dtype)
+    tokens = np.empty(lengths.sum(), spec.dtype)
     inside = np.ones(len(tokens), bool)
     inside[starts] = inside[ends - 1] = False
-    tokens[inside] = ids.astype(recipe.dtype)
-    tokens[starts], tokens[ends - 1] = recipe.bos, recipe.eos
+    tokens[inside] = ids.astype(spec.dtype)
+    tokens[starts], tokens[ends - 1] = spec.bos, spec.eos
     return tokens, lengths.astype(np.int32)
 
 
-def choose_recipe(folder: Path, sample: Sequence[bytes], fast: bool = True) -> tuple[Recipe, str]:
+def choose_encoder(
+    folder: Path, sample: Sequence[bytes], fast: bool = True
+) -> tuple[EncoderSpec, str]:
     """Return how to encode with the tokenizer in `folder`, and a sentence that says why.
 
     gigatoken is chosen only if it gives tokenizers' ids on `sample` and on awkward texts.
@@ -150,14 +150,14 @@ def choose_recipe(folder: Path, sample: Sequence[bytes], fast: bool = True) -> t
     bos, eos = (tokenizer.token_to_id(specials[role]) for role in ("bos", "eos"))
     assert bos is not None and eos is not None
     dtype = token_type(vocabulary_size(tokenizer))
-    exact = Recipe("tokenizers", _for_tokenizers(tokenizer), "", bos, eos, dtype)
+    exact = EncoderSpec("tokenizers", _for_tokenizers(tokenizer), "", bos, eos, dtype)
     if not fast:
         return exact, "Encoding with tokenizers, as asked."
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     texts = [*sample, *(text.encode() for text in [*PROBES, " a ".join(added), "".join(added)])]
     try:
-        recipe = _for_gigatoken(exact)
-        ids, lengths = _Gigatoken(recipe)(texts)
+        spec = _for_gigatoken(exact)
+        ids, lengths = _Gigatoken(spec)(texts)
     except (ImportError, RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0][:200]
         return exact, f"Encoding with tokenizers, which is slower: gigatoken cannot ({cause})."
@@ -170,6 +170,6 @@ def choose_recipe(folder: Path, sample: Sequence[bytes], fast: bool = True) -> t
                 "Encoding with tokenizers, which is slower: gigatoken gave other ids for "
                 f"{text.decode()[:40]!r}."
             )
-    return recipe, (
+    return spec, (
         f"Encoding with gigatoken, which matched tokenizers on a sample of {len(ids):,} tokens."
     )

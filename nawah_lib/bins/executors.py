@@ -1,22 +1,17 @@
-"""Run a language's tasks ahead of time, in threads or on Ray, and hand over the pieces in order."""
+"""Where partitions are encoded: in this process's threads, or as tasks on a Ray cluster."""
 
 import logging
 import os
 import socket
-import sys
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
-from pathlib import Path
 from threading import Event
 from typing import Any
 from unittest import mock
 
-from nawah_lib.bins.pieces import Job, Piece, Task, encode_task
+from nawah_lib.bins.pieces import Partition, Piece, PieceOptions, encode_partition
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.machine import cores
@@ -27,20 +22,22 @@ RAY_RETRIES = 5  # For a task whose worker or node died
 
 @dataclass(frozen=True)
 class Executor:
-    """Runs `encode_task` for a job. `workers` threads may each have one call going."""
+    """Runs `encode_partition`. `workers` threads may each have one call going."""
 
-    run: Callable[[Task, int, int], Iterator[Piece]]
+    run: Callable[[Partition, int, int], Iterator[Piece]]
     workers: int
     stop: Event  # Set when no more pieces are wanted
 
 
 @contextmanager
-def local_executor(job: Job, workers: int) -> Iterator[Executor]:
-    """Run tasks in the calling threads: parsers and encoders release Python's lock.
+def local_executor(options: PieceOptions, workers: int) -> Iterator[Executor]:
+    """Encode in the calling threads: parsers and encoders release Python's lock.
 
     Threads start at once, and none is left behind when the process is killed.
     """
-    yield Executor(partial(encode_task, job), workers or min(cores(), MAX_THREADS), Event())
+    yield Executor(
+        partial(encode_partition, options), workers or min(cores(), MAX_THREADS), Event()
+    )
 
 
 @contextmanager
@@ -63,7 +60,7 @@ def private_ray() -> Iterator[None]:
 
 
 @contextmanager
-def ray_executor(job: Job, workers: int, address: str) -> Iterator[Executor]:
+def ray_executor(options: PieceOptions, workers: int, address: str) -> Iterator[Executor]:
     """Run tasks on the cluster at `address` or `$RAY_ADDRESS`, else on a new one on this machine.
 
     A connection that this process already has is used as it is. Workers read the corpus and
@@ -83,7 +80,9 @@ def ray_executor(job: Job, workers: int, address: str) -> Iterator[Executor]:
         # after a node's death can abort the driver.
         remote = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
         stop = Event()
-        yield Executor(partial(_on_ray, remote(encode_task), ray.put(job), stop), workers, stop)
+        yield Executor(
+            partial(_on_ray, remote(encode_partition), ray.put(options), stop), workers, stop
+        )
 
 
 def _connect(stack: ExitStack, address: str, workers: int) -> None:
@@ -130,14 +129,14 @@ def _knock(address: str) -> None:
 
 
 def _on_ray(
-    function: Any, job: Any, stop: Event, task: Task, skip: int, budget: int
+    function: Any, options: Any, stop: Event, partition: Partition, skip: int, budget: int
 ) -> Iterator[Piece]:
-    """Yield a task's pieces from the cluster, going on after the last one if its worker dies."""
+    """Yield a partition's pieces from the cluster, going on after the last if its worker dies."""
     from ray.exceptions import RayError, RayTaskError
 
     for retries in reversed(range(RAY_RETRIES + 1)):
         try:
-            for piece in _fetch(function.remote(job, task, skip, budget), stop):
+            for piece in _fetch(function.remote(options, partition, skip, budget), stop):
                 skip, budget = skip + piece.records, budget - len(piece.tokens)
                 yield piece
             return
@@ -148,11 +147,11 @@ def _on_ray(
             what = f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
             if isinstance(error, RayTaskError) or not retries:
                 raise InputError(
-                    f"{task[0].location}: its Ray task failed ({what}). Check that every node "
+                    f"{partition[0].location}: its Ray task failed ({what}). Check that every node "
                     "has this release of Nawah and enough memory, then run the same command "
                     "again; finished work is kept."
                 ) from error
-            warn(f"{task[0].location}: a Ray worker was lost. Its task goes on elsewhere.")
+            warn(f"{partition[0].location}: a Ray worker was lost. Its task goes on elsewhere.")
 
 
 def _fetch(stream: Any, stop: Event) -> Iterator[Piece]:
@@ -167,86 +166,3 @@ def _fetch(stream: Any, stop: Event) -> Iterator[Piece]:
     finally:
         if not ray.wait([stream.completed()], timeout=0.2)[0]:
             ray.cancel(stream)
-
-
-Report = Callable[[int, int, bool], None]
-"""Told of each piece: its tokens, its share of the input in bytes, and whether it was reused."""
-
-
-class Schedule:
-    """The tasks of one language. They start when it is made."""
-
-    def __init__(
-        self,
-        tasks: Iterator[Task],
-        folder: Path,
-        executor: Executor,
-        pool: ThreadPoolExecutor,
-        max_tokens: int,
-        report: Report,
-    ) -> None:
-        self._tasks = enumerate(tasks)
-        self._folder, self._executor, self._pool, self._report = folder, executor, pool, report
-        self._budget = max_tokens or sys.maxsize
-        # Work past `max_tokens` is wasted, so with a limit only a few tasks run ahead.
-        self._ahead = executor.workers + 1 if max_tokens else 64 * executor.workers
-        self._running: deque[tuple[int, Task, Future[int]]] = deque()
-        self._wanted = True
-        self._submit()
-
-    def _submit(self) -> None:
-        for number, task in islice(self._tasks, self._ahead - len(self._running)):
-            self._running.append((number, task, self._pool.submit(self._work, number, task, 0)))
-
-    def _path(self, number: int, part: int) -> Path:
-        return self._folder / f"{number:06d}-{part:05d}.piece"
-
-    def _work(self, number: int, task: Task, known: int) -> int:
-        """Make sure that a task has a budget's worth of pieces after its first `known`.
-
-        Returns how many it has. Those that an earlier run saved are not made again.
-        """
-        parts = records = tokens = 0
-        unreported = sum(span.text_size for span in task)
-
-        def enough(piece: Piece, reused: bool) -> bool:
-            nonlocal parts, records, tokens, unreported
-            share = unreported if piece.last else min(int(piece.sizes.sum()), unreported)
-            parts, records, unreported = parts + 1, records + piece.records, unreported - share
-            if parts > known:
-                tokens += len(piece.tokens)
-                self._report(len(piece.tokens), share, reused)
-            return piece.last or tokens >= self._budget or not self._goes_on()
-
-        if not self._goes_on():
-            return 0
-        while saved := Piece.load(self._path(number, parts)):
-            if enough(saved, True):
-                return parts
-        for piece in self._executor.run(task, records, self._budget - tokens):
-            piece.save(self._path(number, parts))
-            if enough(piece, False):
-                break
-        return parts
-
-    def _goes_on(self) -> bool:
-        return self._wanted and not self._executor.stop.is_set()
-
-    def __iter__(self) -> Iterator[tuple[Task, Piece]]:
-        while self._running:
-            number, task, future = self._running.popleft()
-            ready = future.result()
-            for part in count():
-                if part == ready:  # Duplicates were removed, so the budget did not suffice.
-                    ready = self._pool.submit(self._work, number, task, part).result()
-                path = self._path(number, part)
-                if (piece := Piece.load(path)) is None:
-                    raise InputError(f"{path}: it changed while in use. Run the command again.")
-                yield task, piece
-                if piece.last:
-                    break
-            self._submit()
-
-    def close(self) -> None:
-        """Give up the tasks that are no longer needed."""
-        self._wanted = False

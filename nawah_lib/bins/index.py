@@ -101,6 +101,13 @@ class Index:
         """Return the byte at which `sequence` starts; one past the last starts at the end."""
         return self.offsets.at(sequence) if sequence < self.sequences else self.nbytes
 
+    def read(self, sequence: int) -> NDArray:
+        """Return the tokens of `sequence`, counted from 0, from the .bin."""
+        if not 0 <= sequence < self.sequences:
+            raise IndexError(f"sequence {sequence:,} is not among {self.sequences:,}")
+        length = self.lengths.at(sequence)
+        return Column(bin_path(self.prefix), self.offset(sequence), self.dtype, length)[:]
+
 
 def read_index(prefix: str | Path) -> Index:
     """Open `PREFIX.idx` and check every field of it, and the size of `PREFIX.bin`.

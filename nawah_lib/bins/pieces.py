@@ -1,6 +1,6 @@
 """Pieces of encoded text, which outlive a crash, and joining them into a .bin and .idx.
 
-Tasks and pieces follow from the corpus and the settings alone, never from the workers, so the
+Partitions and pieces follow from the corpus and the settings alone, never from the workers, so the
 bins are the same bytes however the work was shared out or interrupted.
 """
 
@@ -17,7 +17,7 @@ import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
-from nawah_lib.bins.encoder import Recipe, encode
+from nawah_lib.bins.encoder import EncoderSpec, encode
 from nawah_lib.bins.index import bin_path, write_index
 from nawah_lib.corpus.characters import count_characters
 from nawah_lib.corpus.options import Fault, ReadOptions, Reason
@@ -28,23 +28,23 @@ FORMAT_VERSION = 1  # It is in the name of the pieces' folder, so others are nev
 REASONS: tuple[Reason, ...] = get_args(Reason)
 MAX_RECORDS = 1 << 16  # In a piece, however short they are
 
-Task = tuple[Span, ...]
+Partition = tuple[Span, ...]
 """A part of one file, or several small files."""
 
 
 @dataclass(frozen=True)
-class Job:
-    """What all the tasks of a run share."""
+class PieceOptions:
+    """What all the partitions of a run share."""
 
-    recipe: Recipe
-    options: ReadOptions
+    encoder: EncoderSpec
+    reading: ReadOptions
     piece_bytes: int
     digests: bool  # Whether duplicates will be looked for
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive records of a task, encoded."""
+    """Consecutive records of a partition, encoded."""
 
     tokens: NDArray
     lengths: NDArray[np.int32]  # (documents,)
@@ -57,7 +57,7 @@ class Piece:
 
     @property
     def records(self) -> int:
-        """How many of the task's records it covers."""
+        """How many of the partition's records it covers."""
         return len(self.lengths) + len(self.faults)
 
     def save(self, path: Path) -> None:
@@ -84,17 +84,17 @@ class Piece:
         return cls(**arrays, examples=faults, last=last)
 
 
-def plan_tasks(files: Iterable[str], job: Job) -> Iterator[Task]:
-    """Divide large files and gather small ones. Files are opened only as tasks are asked for."""
+def plan_partitions(files: Iterable[str], options: PieceOptions) -> Iterator[Partition]:
+    """Divide large files and gather small ones. A file is opened only when its turn comes."""
     gathered: list[Span] = []
     held = 0
     for location in files:
-        whole = survey(location, job.options)
-        # Opening a file has a price, above all a remote one, so a huge file gets longer tasks.
-        size = min(max(whole.size // 64, job.piece_bytes), 32 * job.piece_bytes)
-        for span in divide(whole, job.options, size):
-            weight = span.text_size or job.piece_bytes
-            if gathered and (held + weight > job.piece_bytes or span.stop is not None):
+        whole = survey(location, options.reading)
+        # Opening a file has a price, above all a remote one, so a huge file gets longer partitions.
+        size = min(max(whole.size // 64, options.piece_bytes), 32 * options.piece_bytes)
+        for span in divide(whole, options.reading, size):
+            weight = span.text_size or options.piece_bytes
+            if gathered and (held + weight > options.piece_bytes or span.stop is not None):
                 yield tuple(gathered)
                 gathered, held = [], 0
             gathered.append(span)
@@ -103,21 +103,25 @@ def plan_tasks(files: Iterable[str], job: Job) -> Iterator[Task]:
         yield tuple(gathered)
 
 
-def encode_task(job: Job, task: Task, skip: int, budget: int) -> Iterator[Piece]:
-    """Yield a task's pieces after its first `skip` records, until they hold `budget` tokens.
+def encode_partition(
+    options: PieceOptions, partition: Partition, skip: int, budget: int
+) -> Iterator[Piece]:
+    """Yield a partition's pieces after its first `skip` records, until they hold `budget` tokens.
 
-    A fault that stops the run ends the task too, but is not raised here: `max_tokens` may be
+    A fault that stops the run ends the partition too, but is not raised here: `max_tokens` may be
     reached before it.
     """
-    items = ((n, item) for n, span in enumerate(task) for item in span_texts(span, job.options))
+    items = (
+        (n, item) for n, span in enumerate(partition) for item in span_texts(span, options.reading)
+    )
     records = islice(items, skip, None)
     while budget > 0:
-        piece = _next_piece(job, records)
+        piece = _next_piece(options, records)
         yield piece
         budget = 0 if piece.last else budget - len(piece.tokens)
 
 
-def _next_piece(job: Job, records: Iterator[tuple[int, bytes | Fault]]) -> Piece:
+def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Fault]]) -> Piece:
     texts: list[bytes] = []
     faults: list[tuple[int, int]] = []
     examples: dict[str, tuple[int, Fault]] = {}
@@ -129,13 +133,13 @@ def _next_piece(job: Job, records: Iterator[tuple[int, bytes | Fault]]) -> Piece
         else:
             faults.append((len(texts), REASONS.index(item.reason)))
             examples.setdefault(item.reason, (span, item))
-            if item.stops(job.options.on_error):
+            if item.stops(options.reading.on_error):
                 break
-        if held >= job.piece_bytes or count == MAX_RECORDS:
+        if held >= options.piece_bytes or count == MAX_RECORDS:
             last = False
             break
-    tokens, lengths = encode(job.recipe, texts)
-    digests = b"".join(map(xxhash.xxh3_128_digest, texts if job.digests else ()))
+    tokens, lengths = encode(options.encoder, texts)
+    digests = b"".join(map(xxhash.xxh3_128_digest, texts if options.digests else ()))
     return Piece(
         tokens=tokens,
         lengths=lengths,
@@ -149,7 +153,7 @@ def _next_piece(job: Job, records: Iterator[tuple[int, bytes | Fault]]) -> Piece
 
 
 @dataclass
-class Tally:
+class BinStats:
     """What went into a language's bin, and what did not."""
 
     lengths: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
@@ -160,7 +164,7 @@ class Tally:
     characters: Counter[int] = field(default_factory=Counter)
 
 
-class Seen:
+class DigestSet:
     """A set of 16-byte digests that takes 16 bytes for each, as sorted runs of doubling size."""
 
     def __init__(self) -> None:
@@ -180,63 +184,67 @@ class Seen:
         return first
 
 
-def assemble(
-    pieces: Iterable[tuple[Task, Piece]], prefix: Path, job: Job, max_tokens: int
-) -> Tally:
+def join_pieces(
+    pieces: Iterable[tuple[Partition, Piece]], prefix: Path, options: PieceOptions, max_tokens: int
+) -> BinStats:
     """Write `prefix.bin` and `prefix.idx`, with exactly `max_tokens` tokens if there are more.
 
     Raises InputError at a fault that is not to be skipped.
     """
-    tally, seen, lengths = Tally(), Seen(), [np.empty(0, np.int32)]
+    stats, seen, lengths = BinStats(), DigestSet(), [np.empty(0, np.int32)]
     with atomic_path(bin_path(prefix), durable=False) as partial, partial.open("wb") as file:
-        for task, piece in pieces:
-            fresh = seen.add(piece.digests) if job.digests else np.ones(len(piece.lengths), bool)
+        for partition, piece in pieces:
+            fresh = (
+                seen.add(piece.digests) if options.digests else np.ones(len(piece.lengths), bool)
+            )
             kept = piece.lengths * fresh
-            ends = tally.tokens + np.cumsum(kept, dtype=np.int64)
+            ends = stats.tokens + np.cumsum(kept, dtype=np.int64)
             # The documents up to the one that reaches the limit; nothing after it counts.
             used = int(ends.searchsorted(max_tokens)) + 1 if max_tokens else len(kept) + 1
-            _count_faults(tally, task, piece, used, job.options.on_error)
-            tally.drops += Counter(
+            _count_faults(stats, partition, piece, used, options.reading.on_error)
+            stats.drops += Counter(
                 empty=int((piece.lengths[:used] == 0).sum()),
                 duplicate=int((kept != piece.lengths)[:used].sum()),
             )
-            tally.characters.update(dict(piece.characters.tolist()))
-            tally.text_bytes += int(piece.sizes[:used][kept[:used] > 0].sum())
+            stats.characters.update(dict(piece.characters.tolist()))
+            stats.text_bytes += int(piece.sizes[:used][kept[:used] > 0].sum())
             tokens = piece.tokens if fresh.all() else piece.tokens[fresh.repeat(piece.lengths)]
             lengths.append(kept[:used][kept[:used] > 0])
-            tally.tokens += file.write(tokens[: lengths[-1].sum()].data) // tokens.itemsize
+            stats.tokens += file.write(tokens[: lengths[-1].sum()].data) // tokens.itemsize
             if used <= len(kept):
                 break
-        tally.lengths = np.concatenate(lengths)
-        if max_tokens and tally.tokens > max_tokens:
-            _cut(file, tally, max_tokens, job.recipe)
-    write_index(prefix, job.recipe.dtype, tally.lengths)
-    return tally
+        stats.lengths = np.concatenate(lengths)
+        if max_tokens and stats.tokens > max_tokens:
+            _cut(file, stats, max_tokens, options.encoder)
+    write_index(prefix, options.encoder.dtype, stats.lengths)
+    return stats
 
 
-def _count_faults(tally: Tally, task: Task, piece: Piece, used: int, on_error: str) -> None:
+def _count_faults(
+    stats: BinStats, partition: Partition, piece: Piece, used: int, on_error: str
+) -> None:
     """Count the faults that come before the piece's document number `used`, from 1."""
     reached = piece.faults[piece.faults[:, 0] < used, 1]
     for number, count in zip(*np.unique(reached, return_counts=True), strict=True):
         reason = REASONS[number]
-        tally.drops[reason] += int(count)
-        if reason != "empty" and reason not in tally.examples:
+        stats.drops[reason] += int(count)
+        if reason != "empty" and reason not in stats.examples:
             place, fault = piece.examples[reason]
-            fault = task[place].placed(fault)
+            fault = partition[place].placed(fault)
             if fault.stops(on_error):
-                raise fault.refusal(task[place].location)
-            tally.examples[reason] = fault.describe(task[place].location)
+                raise fault.refusal(partition[place].location)
+            stats.examples[reason] = fault.describe(partition[place].location)
 
 
-def _cut(file: BinaryIO, tally: Tally, max_tokens: int, recipe: Recipe) -> None:
+def _cut(file: BinaryIO, stats: BinStats, max_tokens: int, spec: EncoderSpec) -> None:
     """Shorten the last document so that the bin has `max_tokens` tokens and still ends in EOS."""
-    tally.lengths[-1] -= tally.tokens - max_tokens
-    tally.tokens = max_tokens
-    ending = [recipe.eos]
-    if tally.lengths[-1] == 1:
+    stats.lengths[-1] -= stats.tokens - max_tokens
+    stats.tokens = max_tokens
+    ending = [spec.eos]
+    if stats.lengths[-1] == 1:
         # BOS and EOS need two places, so the document before gives up its last token.
-        tally.lengths[-2:] += (-1, 1)
-        ending = [recipe.eos, recipe.bos, recipe.eos]
-    file.seek((max_tokens - len(ending)) * recipe.dtype.itemsize)
-    file.write(np.array(ending, recipe.dtype).data)
+        stats.lengths[-2:] += (-1, 1)
+        ending = [spec.eos, spec.bos, spec.eos]
+    file.seek((max_tokens - len(ending)) * spec.dtype.itemsize)
+    file.write(np.array(ending, spec.dtype).data)
     file.truncate()

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.bins.cuts import Span, SplitOptions, plan_shards
+from nawah_lib.bins.cuts import SequenceRange, SplitOptions, plan_shards
 from nawah_lib.bins.index import MAGIC, Index, bin_path, blocks, idx_path, read_index, write_fields
 from nawah_lib.bins.tokens import Provenance, is_provenance, provenance_path, read_provenance
 from nawah_lib.runs.display import Progress, say
@@ -27,20 +27,20 @@ _MAX_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Output:
-    """A dataset to write: spans of one token type, end to end."""
+class PlannedDataset:
+    """A dataset to write: parts of one token type, end to end."""
 
     name: str
-    spans: Sequence[Span]
+    parts: Sequence[SequenceRange]
     tokenizer: str | None  # the fingerprint for its sidecar; None writes no sidecar
 
     @property
     def dtype(self) -> np.dtype:
-        return self.spans[0].index.dtype
+        return self.parts[0].index.dtype
 
     @property
     def nbytes(self) -> int:
-        return sum(len(span.bytes) for span in self.spans)
+        return sum(len(part.bytes) for part in self.parts)
 
     @property
     def suffixes(self) -> list[str]:
@@ -51,33 +51,33 @@ class Output:
         """Return its row of `shards.csv`."""
         return {
             "shard": self.name,
-            "sequences": sum(len(span.sequences) for span in self.spans),
-            "documents": sum(span.documents for span in self.spans),
+            "sequences": sum(len(part.sequences) for part in self.parts),
+            "documents": sum(part.documents for part in self.parts),
             "tokens": self.nbytes // self.dtype.itemsize,
             "bytes": self.nbytes,
         }
 
 
-def piece_path(work: Path, name: str, suffix: str) -> Path:
+def partial_path(work: Path, name: str, suffix: str) -> Path:
     """Return where a file is kept until all are done, under a name that no reader takes."""
     return work / f"{name}{suffix}.partial"
 
 
-def write_pieces(outputs: Sequence[Output], work: Path) -> None:
+def write_partials(outputs: Sequence[PlannedDataset], work: Path) -> None:
     """Write every file of `outputs` into `work`, going on from what the same plan left there."""
     kept = [piece.stat() for piece in work.iterdir()]
     if done := sum(stat.st_size for stat in kept):
         say(f"Going on from the {done:,} bytes that an earlier run copied.")
-    sources = {span.index.prefix for output in outputs for span in output.spans}
+    sources = {part.index.prefix for output in outputs for part in output.parts}
     wanted = [path(prefix).stat() for prefix in sources for path in (bin_path, idx_path)]
     require_disk(work, _stored_bytes(wanted) - _stored_bytes(kept), "the copy")
     total = sum(output.nbytes for output in outputs)
     stop, lock = threading.Event(), threading.Lock()
     copied = min(done, total)
 
-    def write(output: Output, suffix: str) -> None:
+    def write(output: PlannedDataset, suffix: str) -> None:
         nonlocal copied
-        path = piece_path(work, output.name, suffix)
+        path = partial_path(work, output.name, suffix)
         if suffix == ".idx":
             _write_index(output, path)
         elif suffix == ".json":
@@ -110,33 +110,33 @@ def _stored_bytes(files: Iterable[os.stat_result]) -> int:
     return sum(min(stat.st_size, stat.st_blocks * 512) for stat in files)
 
 
-def _write_index(output: Output, path: Path) -> None:
+def _write_index(output: PlannedDataset, path: Path) -> None:
     if path.exists():
         with path.open("rb") as earlier:
             if earlier.read(len(MAGIC)) == MAGIC:  # the header is written last
                 return
-    spans = output.spans
+    parts = output.parts
 
     def per_sequence(field: str) -> Iterator[NDArray]:
-        for span in spans:
-            if column := getattr(span.index, field):
-                yield from blocks(column, span.sequences.start, span.sequences.stop)
+        for part in parts:
+            if column := getattr(part.index, field):
+                yield from blocks(column, part.sequences.start, part.sequences.stop)
 
     def offsets() -> Iterator[NDArray]:
         end = 0
-        for span in spans:
-            shift = end - span.bytes.start
-            for block in blocks(span.index.offsets, span.sequences.start, span.sequences.stop):
+        for part in parts:
+            shift = end - part.bytes.start
+            for block in blocks(part.index.offsets, part.sequences.start, part.sequences.stop):
                 yield np.add(block, shift, out=block)
-            end += len(span.bytes)
+            end += len(part.bytes)
 
     def boundaries() -> Iterator[NDArray]:
         end = 0
         yield np.array([0])
-        for span in spans:
-            for block in blocks(span.index.boundaries, span.inner.start, span.inner.stop):
-                yield np.add(block, end - span.sequences.start, out=block)
-            end += len(span.sequences)
+        for part in parts:
+            for block in blocks(part.index.boundaries, part.inner.start, part.inner.stop):
+                yield np.add(block, end - part.sequences.start, out=block)
+            end += len(part.sequences)
             yield np.array([end])
 
     with path.open("wb") as file:
@@ -150,19 +150,19 @@ def _write_index(output: Output, path: Path) -> None:
         )
 
 
-def _copy_tokens(output: Output, path: Path) -> Iterator[int]:
-    """Copy the spans' bytes that `path` still lacks, and yield how many each step covered.
+def _copy_tokens(output: PlannedDataset, path: Path) -> Iterator[int]:
+    """Copy the parts' bytes that `path` still lacks, and yield how many each step covered.
 
     The file only ever grows at its end, so its size says how far an earlier run came.
     """
     path.touch()
     with path.open("r+b", buffering=0) as target:
         done, end = path.stat().st_size, 0
-        for span in output.spans:
-            source_path, wanted = bin_path(span.index.prefix), span.bytes
+        for part in output.parts:
+            source_path, wanted = bin_path(part.index.prefix), part.bytes
             shift, end = wanted.start - end, end + len(wanted)
             with source_path.open("rb", buffering=0) as source:
-                if os.fstat(source.fileno()).st_size != span.index.nbytes:
+                if os.fstat(source.fileno()).st_size != part.index.nbytes:
                     raise InputError(f"{source_path}: it changed during the copy. Run again.")
                 while done < end:
                     count = _copy(source.fileno(), target.fileno(), done + shift, done, end - done)
@@ -209,25 +209,30 @@ def require_modes(index: Index) -> None:
         )
 
 
-def plan_split(index: Index, name: str, options: SplitOptions) -> list[Output]:
+def plan_split(
+    index: Index, name: str, options: SplitOptions, cuts: Sequence[int] | None = None
+) -> list[PlannedDataset]:
     """Return the shards `name_000`, `name_001`, ... of a dataset, without writing them."""
     if options.multimodal:
         require_modes(index)
     elif index.modes:
         warn(f"{index.prefix} is multimodal: its modes are carried, though that was not asked.")
     source = read_provenance(index.prefix)
-    spans = plan_shards(
+    parts = plan_shards(
         index,
         max_bytes=int(min(options.max_split_size_gb * GIB, index.nbytes)),
         num_splits=options.num_splits,
         by_documents=options.split_by_documents,
         balance=options.balance,
+        cuts=cuts,
     )
     tokenizer = source.tokenizer if source else None
-    return [Output(f"{name}_{place:03d}", [span], tokenizer) for place, span in enumerate(spans)]
+    return [
+        PlannedDataset(f"{name}_{place:03d}", [part], tokenizer) for place, part in enumerate(parts)
+    ]
 
 
-def split_dataset(prefix: Path, folder: Path, options: SplitOptions) -> list[Output]:
+def split_dataset(prefix: Path, folder: Path, options: SplitOptions) -> list[PlannedDataset]:
     """Write the shards of `prefix` into `folder`, in place of earlier ones of the same name."""
     index, name = read_index(prefix), options.output_prefix or "split"
     shards = plan_split(index, name, options)
@@ -246,7 +251,9 @@ def _earlier_shards(folder: Path, name: str) -> list[str]:
     return [f"{name}_{number:03d}" for number in sorted(numbers) if number <= last]
 
 
-def merge_datasets(prefixes: Sequence[Path], target: Path, *, multimodal: bool = False) -> Output:
+def merge_datasets(
+    prefixes: Sequence[Path], target: Path, *, multimodal: bool = False
+) -> PlannedDataset:
     """Write the datasets, in order, as the one dataset `target`."""
     indexes = [read_index(prefix) for prefix in prefixes]
     if not any(index.nbytes for index in indexes):
@@ -266,8 +273,8 @@ def merge_datasets(prefixes: Sequence[Path], target: Path, *, multimodal: bool =
                 f"{idx_path(lacks.prefix)}: modes: it has none, but {has.prefix} is multimodal. "
                 "Merge datasets that all have modes, or all have none."
             )
-    spans = [Span.whole(index) for index in indexes if index.documents]
-    merged = Output(target.name, spans, _common_tokenizer(prefixes))
+    parts = [SequenceRange.whole(index) for index in indexes if index.documents]
+    merged = PlannedDataset(target.name, parts, _common_tokenizer(prefixes))
     _publish([merged], indexes, target.parent, target.name, lambda: [target.name])
     return merged
 
@@ -288,7 +295,7 @@ def _common_tokenizer(prefixes: Sequence[Path]) -> str | None:
 
 
 def _publish(
-    outputs: Sequence[Output],
+    outputs: Sequence[PlannedDataset],
     inputs: Sequence[Index],
     folder: Path,
     name: str,
@@ -309,7 +316,7 @@ def _publish(
         work.mkdir(parents=True, exist_ok=True)
         for stale in set(partial.iterdir()) - {work}:
             remove(stale)
-        write_pieces(outputs, work)
+        write_partials(outputs, work)
         if _state(sources) != state:
             raise InputError(f"{inputs[0].prefix}: an input changed during the copy. Run again.")
 
@@ -318,7 +325,7 @@ def _publish(
         for file in old:
             file.unlink()
         for parts in new:
-            piece_path(work, *parts).replace(folder / "".join(parts))
+            partial_path(work, *parts).replace(folder / "".join(parts))
         remove(partial)
 
 

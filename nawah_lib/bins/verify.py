@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nawah_lib.bins.cuts import Span
+from nawah_lib.bins.cuts import SequenceRange
 from nawah_lib.bins.index import BLOCK, Column, Index, bin_path
 from nawah_lib.bins.tokens import Tokens, check_tokenizer
 from nawah_lib.runs.errors import InputError, warn
@@ -73,8 +73,8 @@ def megatron_reader() -> Any:
     return IndexedDataset
 
 
-def read_back(prefix: Path, span: Span) -> None:
-    """Read a shard through megatron-core, and refuse it unless it equals `span` of its source."""
+def read_back(prefix: Path, part: SequenceRange) -> None:
+    """Read a shard through megatron-core, and refuse it unless it equals `part` of its source."""
 
     def require(same: bool, field: str) -> None:
         if not same:
@@ -83,17 +83,17 @@ def read_back(prefix: Path, span: Span) -> None:
                 "holds. Check the disk and that nothing is writing the input, then run again."
             )
 
-    source, dtype = span.index, span.index.dtype
+    source, dtype = part.index, part.index.dtype
     shard = megatron_reader()(str(prefix), multimodal=bool(source.modes), mmap=False)
-    first, count = span.sequences.start, len(span.sequences)
+    first, count = part.sequences.start, len(part.sequences)
     lengths = source.lengths[first : first + count]
     require(np.array_equal(shard.sequence_lengths, lengths), "lengths")
-    inner = source.boundaries[span.inner.start : span.inner.stop] - first
+    inner = source.boundaries[part.inner.start : part.inner.stop] - first
     require(np.array_equal(shard.document_indices, np.r_[0, inner, count]), "document boundaries")
     if source.modes:
         modes = source.modes[first : first + count]
         require(np.array_equal(shard.index.sequence_modes, modes), "modes")
-    start, size = span.bytes.start, len(span.bytes) // dtype.itemsize
+    start, size = part.bytes.start, len(part.bytes) // dtype.itemsize
     tokens = Column(bin_path(source.prefix), start, dtype, size)
     for at in range(0, size, _COMPARED_TOKENS):
         expected = tokens[at : at + _COMPARED_TOKENS]

@@ -5,9 +5,9 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
+from nawah_lib.bins.encode import encode_corpora
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files
-from nawah_lib.stages.bins.encode import encode_corpora
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.tokenizer.bpe import PreTokenCounter, assemble, plain_merges
 from nawah_lib.tokenizer.folder import save_tokenizer
@@ -41,5 +41,7 @@ def encode(folder, tokenizer, corpus, **values):
     shutil.rmtree(folder, ignore_errors=True)
     options = ReadOptions(**settings.own_read_options())
     files = {"x": corpus_files(corpus)}
-    encoded = encode_corpora(files, options, tokenizer, settings, folder, folder / "pieces")
+    encoded = encode_corpora(
+        files, options, tokenizer, folder, folder / "pieces", **settings.encode_options()
+    )
     return encoded, [(folder / name).read_bytes() for name in ("x.bin", "x.idx")]

@@ -8,13 +8,12 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from nawah_lib.bins import encoder, pieces
+from nawah_lib.bins.encode import encode_corpora
 from nawah_lib.bins.index import read_index
-from nawah_lib.bins.pieces import Seen
+from nawah_lib.bins.pieces import DigestSet
 from nawah_lib.corpus import text
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.runs.errors import InputError
-from nawah_lib.stages.bins.encode import encode_corpora
-from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.tokenizer.bpe import arabic_normalizer, assemble
 from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, save_tokenizer
 from tests.bins.encoding_runs import encode, expected, make_tokenizer, merges
@@ -54,7 +53,7 @@ def test_the_files_are_those_of_tokenizers_and_megatrons_builder(
     assert files == [(tmp_path / f"theirs.{suffix}").read_bytes() for suffix in ("bin", "idx")]
     assert sequences(tmp_path / "out") == ids
     assert all(row[0] == BOS and row[-1] == EOS and min(row[1:-1]) > 4 for row in ids)
-    assert (encoded.recipe.engine, encoded.tallies["x"].drops) == (engine, {"empty": 1})
+    assert (encoded.encoder.engine, encoded.stats["x"].drops) == (engine, {"empty": 1})
 
 
 def test_the_bytes_depend_on_neither_format_nor_workers_nor_pieces(tmp_path, tokenizer):
@@ -111,7 +110,7 @@ def test_max_tokens_spares_the_rest_of_the_corpus_and_its_faults(tmp_path, token
     corpus = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
     limit = sum(map(len, expected(tokenizer, TEXTS[:12])))
     encoded, _ = encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit, workers=2)
-    assert encoded.pieces < 12 and not encoded.tallies["x"].drops
+    assert encoded.pieces < 12 and not encoded.stats["x"].drops
     with pytest.raises(InputError, match="line 13"):
         encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit + 1)
 
@@ -123,7 +122,7 @@ def test_a_fault_deep_in_a_divided_file_has_its_true_line(tmp_path, tokenizer, c
     with pytest.raises(InputError, match="a.jsonl, line 151: not valid JSON"):
         encode(tmp_path / "out", tokenizer, corpus, workers=3)
     encoded, _ = encode(tmp_path / "out", tokenizer, corpus, workers=3, on_error="skip")
-    assert encoded.tallies["x"].drops == {"broken": 2, "bad_encoding": 1}
+    assert encoded.stats["x"].drops == {"broken": 2, "bad_encoding": 1}
     assert "a.jsonl, line 171: the text holds a lone surrogate" in capsys.readouterr().err
     kept = [one for n, one in enumerate(TEXTS) if n not in (150, 170, 190)]
     assert sequences(tmp_path / "out") == expected(tokenizer, kept)
@@ -138,14 +137,14 @@ def test_duplicates_go_and_first_copies_stay(tmp_path, tokenizer, max_tokens):
         tmp_path / "out", tokenizer, corpus, deduplicate=True, max_tokens=max_tokens
     )
     assert files == encode(tmp_path / "out", tokenizer, clean, max_tokens=max_tokens)[1]
-    tally = encoded.tallies["x"]
+    tally = encoded.stats["x"]
     last = list(dict.fromkeys(texts))[len(tally.lengths) - 1]
     records = texts.index(last) + 1 if max_tokens else len(texts)
     assert tally.drops == {"duplicate": records - len(tally.lengths)}
 
 
 def test_seen_is_a_set():
-    rng, seen, oracle = np.random.default_rng(0), Seen(), set()
+    rng, seen, oracle = np.random.default_rng(0), DigestSet(), set()
     for size in rng.integers(0, 60, 80):
         digests = np.zeros((size, 16), np.uint8)  # Zeros at the end, which NumPy's strings drop
         digests[:, [0, 7, 15]] = rng.integers(0, 9, (size, 3))
@@ -158,21 +157,22 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, tokenizer):
     for copies in (1, 4, 40):
         corpus = write(tmp_path / "a.txt", (" ".join(TEXTS) + "\n") * 20 * copies)
         tracemalloc.start()
-        settings = BinsSettings(workers=1, piece_mb=0.25)
         out = tmp_path / str(copies)
-        encode_corpora({"x": [corpus]}, ReadOptions(), tokenizer, settings, out, out)
+        encode_corpora(
+            {"x": [corpus]}, ReadOptions(), tokenizer, out, out, workers=1, piece_bytes=1 << 18
+        )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
 
 
 def test_gigatoken_starts_afresh_so_that_its_memory_of_words_is_bounded(tokenizer, monkeypatch):
-    recipe, _ = encoder.choose_recipe(tokenizer, [])
+    spec, _ = encoder.choose_encoder(tokenizer, [])
     monkeypatch.setattr(encoder, "RESTART_AFTER", 100)
     engines = []
     for _ in range(4):
         assert (
-            encoder.encode(recipe, [b"the " * 15])[0].tolist()
+            encoder.encode(spec, [b"the " * 15])[0].tolist()
             == expected(tokenizer, ["the " * 15])[0]
         )
         engines.append(encoder._local.engine)
@@ -183,9 +183,9 @@ def test_gigatoken_matches_tokenizers_on_random_unicode(tokenizer):
     rng = np.random.default_rng(0)
     pool = [*map(chr, [*range(0x700), *range(0x2000, 0x2070), *range(0xFB50, 0xFF00)]), *" " * 500]
     texts = ["".join(pool[n] for n in rng.integers(0, len(pool), 40)) for _ in range(500)]
-    recipe, _ = encoder.choose_recipe(tokenizer, [])
-    tokens, _ = encoder.encode(recipe, [one.encode() for one in texts])
-    assert recipe.engine == "gigatoken"
+    spec, _ = encoder.choose_encoder(tokenizer, [])
+    tokens, _ = encoder.encode(spec, [one.encode() for one in texts])
+    assert spec.engine == "gigatoken"
     assert tokens.tolist() == list(chain(*expected(tokenizer, texts)))
 
 
@@ -194,7 +194,7 @@ def test_the_tokenizers_normaliser_applies_on_the_fast_path(tmp_path):
     corpus = write(tmp_path / "a.jsonl", jsonl(["وَقَالَ الـــولد ﻻ\u200f", "ــَـ", "وقال الولد لا"]))
     encoded, _ = encode(tmp_path / "out", folder, corpus)
     assert sequences(tmp_path / "out") == expected(folder, ["وقال الولد لا"]) * 2
-    assert (encoded.recipe.engine, encoded.tallies["x"].drops) == ("gigatoken", {"empty": 1})
+    assert (encoded.encoder.engine, encoded.stats["x"].drops) == ("gigatoken", {"empty": 1})
 
 
 def test_tokenizers_takes_over_where_gigatoken_cannot_or_differs(tmp_path, tokenizer, capsys):

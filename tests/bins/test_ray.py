@@ -31,7 +31,7 @@ def busy_workers():
 
 
 def is_busy(process):
-    return "ray::encode_task" in " ".join(process.cmdline())
+    return "ray::encode_partition" in " ".join(process.cmdline())
 
 
 def assert_private():

@@ -112,13 +112,13 @@ def test_balance_gives_exactly_n_even_shards_within_the_size(tmp_path, seed):
     assert np.abs(sizes - np.mean(sizes)).max() <= lengths.max()
 
     limit = int(rng.integers(20, 300))
-    spans = plan_shards(index, max_bytes=limit, num_splits=asked, balance=True)
-    assert [n for span in spans for n in span.sequences] == list(range(len(lengths)))
-    assert len(spans) == max(
+    parts = plan_shards(index, max_bytes=limit, num_splits=asked, balance=True)
+    assert [n for part in parts for n in part.sequences] == list(range(len(lengths)))
+    assert len(parts) == max(
         asked, len(plain_split([[[1] * n] for n in lengths if n], 1, limit, True))
     )
-    for span in spans:
-        assert 0 < len(span.bytes) <= limit or np.count_nonzero(lengths[span.sequences]) == 1
+    for part in parts:
+        assert 0 < len(part.bytes) <= limit or np.count_nonzero(lengths[part.sequences]) == 1
 
 
 def test_the_command_says_when_shards_are_not_as_asked(tmp_path, capsys):

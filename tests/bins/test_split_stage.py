@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nawah_lib.bins.cuts import Span
+from nawah_lib.bins.cuts import SequenceRange
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.bins.verify import read_back
@@ -94,7 +94,7 @@ def test_a_new_split_replaces_the_old_and_a_repeat_does_nothing(tmp_path, monkey
     shards = sorted(file.with_suffix("") for file in result.folder.rglob("*.idx"))
     assert [read(shard, True) for shard in shards] == [documents[:6], documents[6:]]
     assert "from 2 shards" in conclusion(result)
-    monkeypatch.delattr(split_stage, "write_pieces")
+    monkeypatch.delattr(split_stage, "write_partials")
     assert split_bins(settings) == result
 
     before = contents(result.folder)
@@ -117,6 +117,6 @@ def test_an_empty_dataset_finishes_with_no_shard(tmp_path):
     ],
 )
 def test_reading_back_notices_a_wrong_shard(tmp_path, documents, field):
-    source = Span.whole(read_index(build(tmp_path / "data", [[[1, 2], [3]], [[4]]])))
+    source = SequenceRange.whole(read_index(build(tmp_path / "data", [[[1, 2], [3]], [[4]]])))
     with pytest.raises(InputError, match=f"shard: {field}"):
         read_back(build(tmp_path / "shard", documents), source)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from nawah_lib.corpus.options import Corpora, ReadOptions
+from nawah_lib.corpus.options import MIB, Corpora, ReadOptions
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import StageSettings
 
@@ -21,20 +21,51 @@ class BinsSettings(StageSettings):
         {"workers", "executor", "ray_address", "seed"}
     )
 
-    corpora: Corpora = {}
-    text_key: str = ""
-    encoding: str = ""
-    file_format: str = ""
-    text_unit: str = ""
-    on_error: str = ""
-    max_document_mb: float = Field(0.0, ge=0)
-    max_tokens: int = Field(0, ge=0, lt=2**62)
-    deduplicate: bool = False
-    encoder: Literal["auto", "tokenizers"] = "auto"
-    workers: int = Field(0, ge=0, le=4096)
-    executor: Literal["local", "ray"] = "local"
-    ray_address: str = ""
-    piece_mb: float = Field(4.0, ge=0.001, le=256)
+    corpora: Corpora = Field(
+        {}, description="Language to paths, folders, globs or addresses; empty takes 01's"
+    )
+    text_key: str = Field(
+        "", description="The field or column that holds the text; empty takes 01's"
+    )
+    encoding: str = Field(
+        "", description="For files that are not Unicode, such as windows-1256; empty takes 01's"
+    )
+    file_format: str = Field(
+        "", description="auto, or a format such as jsonl, parquet, csv or text; empty takes 01's"
+    )
+    text_unit: str = Field(
+        "", description="A document of a text file is a line, block or file; empty takes 01's"
+    )
+    on_error: str = Field(
+        "", description="At a broken record, fail, or skip and count it; empty takes 01's"
+    )
+    max_document_mb: float = Field(
+        0.0, ge=0, description="A larger document, in MiB, is an error; 0 takes 01's"
+    )
+    max_tokens: int = Field(
+        0, ge=0, lt=2**62, description="Stop each language at exactly this many tokens; 0 takes all"
+    )
+    deduplicate: bool = Field(
+        False, description="Keep only the first of a language's copies of a document"
+    )
+    encoder: Literal["auto", "tokenizers"] = Field(
+        "auto", description="auto uses gigatoken where it matches tokenizers; or tokenizers"
+    )
+    workers: int = Field(
+        0,
+        ge=0,
+        le=4096,
+        description="Partitions at a time; 0 uses the cluster, or up to 16 cores of this machine",
+    )
+    executor: Literal["local", "ray"] = Field(
+        "local", description="local, or ray for a Ray cluster"
+    )
+    ray_address: str = Field(
+        "", description="auto, or the head's HOST:PORT; empty starts Ray on this machine"
+    )
+    piece_mb: float = Field(
+        4.0, ge=0.001, le=256, description="MiB of text in one saved piece of work"
+    )
 
     @field_validator("max_tokens", mode="before")
     @classmethod
@@ -56,6 +87,17 @@ class BinsSettings(StageSettings):
     def own_read_options(self) -> dict[str, Any]:
         """Return the reading options that are set here, and so not taken from 01."""
         return {name: value for name in ReadOptions.names() if (value := getattr(self, name))}
+
+    def encode_options(self) -> dict[str, Any]:
+        """Return the keyword arguments of `encode_corpora` that these settings mean."""
+        return {
+            "max_tokens": self.max_tokens,
+            "deduplicate": self.deduplicate,
+            "fast": self.encoder == "auto",
+            "piece_bytes": int(self.piece_mb * MIB),
+            "workers": self.workers,
+            "ray_address": self.ray_address if self.executor == "ray" else None,
+        }
 
     def needs(self) -> tuple[str, ...]:
         return (TOKENIZER_STAGE,)

@@ -10,8 +10,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
-from nawah_lib.bins.index import bin_path, read_index
-from nawah_lib.bins.pieces import REASONS, Tally
+from nawah_lib.bins.encode import encode_corpora
+from nawah_lib.bins.index import read_index
+from nawah_lib.bins.pieces import REASONS, BinStats
 from nawah_lib.bins.tokens import Provenance, write_provenance
 from nawah_lib.corpus.characters import MARKS, describe_characters
 from nawah_lib.corpus.options import Corpora, ReadOptions
@@ -24,32 +25,32 @@ from nawah_lib.runs.files import is_remote, project_root, relative_to
 from nawah_lib.runs.manifest import Manifest, Pattern, damaged_outputs, read_manifest
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.bins.settings import TOKENIZER_STAGE, BinsSettings
-from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.folder import load_tokenizer, tokenizer_fingerprint
 
 SHARES = ("wrong_script", *MARKS)
 
 
-def _row(language: str, tally: Tally) -> dict[str, Any]:
-    median, long = np.percentile(tally.lengths, [50, 95])
+def _row(language: str, stats: BinStats) -> dict[str, Any]:
+    median, long = np.percentile(stats.lengths, [50, 95])
     return {
         "language": language,
-        "documents": len(tally.lengths),
-        "tokens": tally.tokens,
-        "text_bytes": tally.text_bytes,
-        "min_length": int(tally.lengths.min()),
+        "documents": len(stats.lengths),
+        "tokens": stats.tokens,
+        "text_bytes": stats.text_bytes,
+        "min_length": int(stats.lengths.min()),
         "median_length": float(median),
-        "mean_length": round(tally.tokens / len(tally.lengths), 2),
+        "mean_length": round(stats.tokens / len(stats.lengths), 2),
         "p95_length": round(float(long), 2),
-        "max_length": int(tally.lengths.max()),
-        "dropped": tally.drops.total(),
-        **describe_characters(tally.characters, language),
+        "max_length": int(stats.lengths.max()),
+        "dropped": stats.drops.total(),
+        **describe_characters(stats.characters, language),
     }
 
 
-def _length_rows(language: str, tally: Tally) -> list[dict[str, Any]]:
+def _length_rows(language: str, stats: BinStats) -> list[dict[str, Any]]:
     # Four classes to each doubling, from the shortest document's class to the longest's.
     edges = np.unique(np.round(2 ** (np.arange(4, 125) / 4)).astype(np.int64))
-    counts = np.histogram(tally.lengths, edges)[0]
+    counts = np.histogram(stats.lengths, edges)[0]
     first, last = np.flatnonzero(counts)[[0, -1]]
     return [
         {
@@ -97,13 +98,13 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     return figure
 
 
-def write_summary(tallies: Mapping[str, Tally], out: Path) -> None:
+def _write_summary(languages: Mapping[str, BinStats], out: Path) -> None:
     """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`."""
-    table = pd.DataFrame([_row(*item) for item in tallies.items()])
-    lengths = pd.DataFrame([row for item in tallies.items() for row in _length_rows(*item)])
+    table = pd.DataFrame([_row(*item) for item in languages.items()])
+    lengths = pd.DataFrame([row for item in languages.items() for row in _length_rows(*item)])
     drops = [
-        {"language": language, "reason": reason, "records": tally.drops[reason]}
-        for language, tally in tallies.items()
+        {"language": language, "reason": reason, "records": stats.drops[reason]}
+        for language, stats in languages.items()
         for reason in (*REASONS, "duplicate")
     ]
     write_csv(out / "bins.csv", table)
@@ -123,8 +124,7 @@ def first_sequences(manifest: Manifest, count: int = 10) -> pd.DataFrame:
     rows = {}
     for language in manifest.metrics["languages"]:
         index = read_index(manifest.folder / language)
-        length = index.lengths.at(0)
-        ids = np.fromfile(bin_path(index.prefix), index.dtype, min(count, length)).tolist()
+        length, ids = index.lengths.at(0), index.read(0)[:count].tolist()
         text = tokenizer.decode(ids, skip_special_tokens=False).rstrip("\ufffd")
         rows[language] = {"length": length, "ids": " ".join(map(str, ids)), "text": text}
     return pd.DataFrame.from_dict(rows, orient="index")
@@ -161,8 +161,6 @@ def _refuse_own_files(files: Iterable[str], folder: Path) -> None:
 
 def _fingerprint(tokenizer: Path) -> str:
     """Return the fingerprint that 01 recorded, unless its files were changed since."""
-    from nawah_lib.tokenizer.folder import tokenizer_fingerprint
-
     upstream = read_manifest(tokenizer.parent)
     recorded = upstream and not damaged_outputs(upstream) and upstream.metrics.get("fingerprint")
     return recorded or tokenizer_fingerprint(tokenizer)
@@ -184,34 +182,34 @@ def build_bins(settings: BinsSettings) -> Manifest:
     with open_stage(settings, inputs) as stage:
         if stage.finished:
             return stage.manifest
-        from nawah_lib.stages.bins.encode import encode_corpora
-
         started = time.perf_counter()
-        encoded = encode_corpora(files, options, tokenizer, settings, stage.out, stage.scratch)
+        encoded = encode_corpora(
+            files, options, tokenizer, stage.out, stage.scratch, **settings.encode_options()
+        )
         seconds = time.perf_counter() - started
-        fingerprint, token_type = _fingerprint(tokenizer), encoded.recipe.dtype.name
-        for language, tally in encoded.tallies.items():
+        fingerprint, token_type = _fingerprint(tokenizer), encoded.encoder.dtype.name
+        for language, stats in encoded.stats.items():
             write_provenance(
-                stage.out / language, Provenance(tally.tokens, fingerprint, token_type)
+                stage.out / language, Provenance(stats.tokens, fingerprint, token_type)
             )
-        write_summary(encoded.tallies, stage.out)
-        tallies = encoded.tallies.values()
-        tokens = sum(tally.tokens for tally in tallies)
+        _write_summary(encoded.stats, stage.out)
+        totals = encoded.stats.values()
+        tokens = sum(stats.tokens for stats in totals)
         return stage.finish(
             {
                 "headline": {
-                    "Documents": sum(len(tally.lengths) for tally in tallies),
+                    "Documents": sum(len(stats.lengths) for stats in totals),
                     "Tokens": tokens,
-                    "Records left out": sum(tally.drops.total() for tally in tallies),
+                    "Records left out": sum(stats.drops.total() for stats in totals),
                 },
                 "languages": {
-                    language: {"documents": len(tally.lengths), "tokens": tally.tokens}
-                    for language, tally in encoded.tallies.items()
+                    language: {"documents": len(stats.lengths), "tokens": stats.tokens}
+                    for language, stats in encoded.stats.items()
                 },
                 "figure": "corpus.png",
                 "token_type": token_type,
                 "tokenizer_fingerprint": fingerprint,
-                "encoder": encoded.recipe.engine,
+                "encoder": encoded.encoder.engine,
                 "encoder_check": encoded.why,
                 "pieces": encoded.pieces,
                 "reused_pieces": encoded.reused_pieces,

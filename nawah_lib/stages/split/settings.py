@@ -1,10 +1,10 @@
 """The parameters of 03_split."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from nawah_lib.bins.cuts import SplitOptions
+from nawah_lib.bins.cuts import MAX_SHARDS, NUM_SPLITS_HELP, SplitOptions
 from nawah_lib.runs.settings import Location, StageSettings
 
 
@@ -13,8 +13,14 @@ class SplitSettings(StageSettings, SplitOptions):
 
     stage: ClassVar[str] = "03_split"
 
-    input_prefix: Location = ""
-    num_splits: int | None = Field(4, ge=1)
+    input_prefix: Location = Field(
+        "", description="Split PREFIX.bin and PREFIX.idx; empty for each language of 02_bins"
+    )
+    num_splits: int | None = Field(4, ge=1, description=NUM_SPLITS_HELP)
+    cuts: dict[str, Annotated[list[int], Field(max_length=MAX_SHARDS)]] = Field(
+        {},
+        description="Dataset to the items at which to cut it, in place of num_splits and balance",
+    )
 
     def needs(self) -> tuple[str, ...]:
         return () if self.input_prefix else ("02_bins",)

@@ -1,19 +1,19 @@
 """03_split: cut the token bins into shards, and read each back through megatron-core."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nawah_lib.bins.index import Column, bin_path, idx_path, read_index
-from nawah_lib.bins.shards import Output, piece_path, plan_split, write_pieces
+from nawah_lib.bins.index import Column, Index, bin_path, idx_path, read_index
+from nawah_lib.bins.shards import PlannedDataset, partial_path, plan_split, write_partials
 from nawah_lib.bins.tokens import as_prefix, is_provenance, provenance_path
 from nawah_lib.bins.verify import megatron_reader, read_back
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain, save_figure
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
@@ -37,10 +37,43 @@ def _sources(settings: SplitSettings) -> dict[str, Path]:
     return {lead + language: folder / language for language in languages}
 
 
+def open_inputs(settings: SplitSettings) -> dict[str, Index]:
+    """Return the checked index of each dataset that is to be split, by the dataset's name."""
+    return {prefix.name: read_index(prefix) for prefix in _sources(settings).values()}
+
+
+def _plan(settings: SplitSettings, indexes: Mapping[str, Index]) -> list[PlannedDataset]:
+    for dataset in settings.cuts.keys() - indexes.keys():
+        raise InputError(f"Parameter cuts names {dataset!r}. {nearest(dataset, indexes)}")
+    return [
+        shard
+        for name, prefix in _sources(settings).items()
+        for shard in plan_split(
+            indexes[prefix.name], name, settings, settings.cuts.get(prefix.name)
+        )
+    ]
+
+
+def _table(shards: Sequence[PlannedDataset]) -> pd.DataFrame:
+    rows = [{"dataset": one.parts[0].index.prefix.name, **one.summary()} for one in shards]
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def planned_shards(settings: SplitSettings) -> pd.DataFrame:
+    """Return the rows that `shards.csv` would get, and write nothing.
+
+    `cut` is the item at which each shard starts, as the parameter `cuts` counts it.
+    """
+    table = _table(_plan(settings, open_inputs(settings)))
+    items = "documents" if settings.split_by_documents else "sequences"
+    table.insert(2, "cut", table.groupby("dataset")[items].cumsum() - table[items])
+    return table
+
+
 def split_bins(settings: SplitSettings) -> Manifest:
     """Write the shards, `shards.csv` and `shards.png`."""
     sources = _sources(settings)
-    indexes = {name: read_index(prefix) for name, prefix in sources.items()}
+    indexes = open_inputs(settings)
     inputs: dict[str, list[Path]] = {}
     for name, prefix in sources.items():
         files = [bin_path(prefix), idx_path(prefix)]
@@ -56,25 +89,22 @@ def split_bins(settings: SplitSettings) -> Manifest:
     with open_stage(settings, inputs) as stage:
         if stage.finished:
             return stage.manifest
-        shards = [
-            shard for name, index in indexes.items() for shard in plan_split(index, name, settings)
-        ]
-        write_pieces(shards, stage.scratch)
+        shards = _plan(settings, indexes)
+        write_partials(shards, stage.scratch)
         _read_all_back(shards, stage)
-        rows = [{"dataset": one.spans[0].index.prefix.name, **one.summary()} for one in shards]
-        table = pd.DataFrame(rows, columns=COLUMNS)
+        table = _table(shards)
         write_csv(stage.out / "shards.csv", table)
         save_figure(plot_shards(table), stage.out / "shards.png")
         return stage.finish(_metrics(table), also=_swap_in(shards, stage))
 
 
-def _read_all_back(shards: Sequence[Output], stage: Stage) -> None:
+def _read_all_back(shards: Sequence[PlannedDataset], stage: Stage) -> None:
     """Give the pieces their names in `stage.out`, and have megatron-core read them there."""
     say(f"Reading {len(shards):,} shards back through megatron-core.")
     megatron_reader()  # first, or its import would count in the time estimate
     with Progress("Reading back", len(shards), "shards") as progress:
         for shard in shards:
-            pieces = {end: piece_path(stage.scratch, shard.name, end) for end in shard.suffixes}
+            pieces = {end: partial_path(stage.scratch, shard.name, end) for end in shard.suffixes}
             for suffix, piece in pieces.items():
                 target = stage.out / f"{shard.name}{suffix}"
                 try:
@@ -82,7 +112,7 @@ def _read_all_back(shards: Sequence[Output], stage: Stage) -> None:
                 except OSError:
                     piece.replace(target)
             try:
-                read_back(stage.out / shard.name, shard.spans[0])
+                read_back(stage.out / shard.name, shard.parts[0])
             except InputError:
                 for piece in pieces.values():
                     piece.unlink(missing_ok=True)
@@ -90,7 +120,7 @@ def _read_all_back(shards: Sequence[Output], stage: Stage) -> None:
             progress.advance()
 
 
-def _swap_in(shards: Sequence[Output], stage: Stage) -> list[str]:
+def _swap_in(shards: Sequence[PlannedDataset], stage: Stage) -> list[str]:
     """Replace all earlier shards, also those that no manifest lists, and name the new files."""
     stage.withdraw()
     for file in sorted(stage.folder.iterdir()):
@@ -144,12 +174,11 @@ def plot_shards(table: pd.DataFrame) -> "Figure":
 def preview(settings: SplitSettings, sequences: int = 3) -> pd.DataFrame:
     """Return the index entries and the first ids of each input's first sequences."""
     rows = []
-    for prefix in _sources(settings).values():
-        index = read_index(prefix)
+    for name, index in open_inputs(settings).items():
         for place, length in enumerate(index.lengths[:sequences].tolist()):
             offset = index.offset(place)
-            ids = Column(bin_path(prefix), offset, index.dtype, length)[:6].tolist()
-            rows.append((prefix.name, index.dtype.name, place, length, offset, ids))
+            ids = Column(bin_path(index.prefix), offset, index.dtype, length)[:6].tolist()
+            rows.append((name, index.dtype.name, place, length, offset, ids))
     return pd.DataFrame(rows, columns=["dataset", "type", "sequence", "length", "offset", "starts"])
 
 

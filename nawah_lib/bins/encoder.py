@@ -1,18 +1,21 @@
 """Texts to token ids: with gigatoken where it gives tokenizers' ids, else with tokenizers."""
 
 import json
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cache, cached_property
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nawah_lib.bins.index import token_type
+from nawah_lib.corpus.characters import count_characters
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
 
@@ -23,6 +26,9 @@ PROBES = (
     "\u200d",
     " e\u0301 ǅ ß İ 中文 हिन्दी 👩\u200d🔬 a\u2028b\u0085c\x00\x1c\ufeff",
 )
+# A character's cuts here tell apart small, capital and other letters, marks, digits, spaces, the
+# rest, and what continues a contraction.
+_CONTEXTS = "a{0} 1{0}!!{0}  {0}Aa'{0}a"
 RESTART_AFTER = 256 << 20  # Bytes of text. gigatoken remembers every word that it has seen.
 _SLOW_BATCH = 1 << 20  # tokenizers holds about 100 bytes for each token of a batch.
 _local = threading.local()
@@ -36,30 +42,10 @@ class EncoderSpec:
     """All that a worker on any machine needs to encode as this run does."""
 
     engine: str  # gigatoken or tokenizers
-    tokenizer: str  # tokenizer.json, made ready for that engine
-    normalizer: str  # A tokenizer.json whose normaliser comes first, since gigatoken knows few
+    tokenizer: str  # The text of tokenizer.json
     bos: int
     eos: int
     dtype: np.dtype
-
-
-class _Gigatoken:
-    """One thread's fast encoder; two threads would take turns on one."""
-
-    def __init__(self, spec: EncoderSpec) -> None:
-        import gigatoken
-
-        self.spec, self.seen = spec, 0
-        self._tokenizer = gigatoken.Tokenizer.from_json(spec.tokenizer)
-        self._normalizer = spec.normalizer and Tokenizer.from_str(spec.normalizer).normalizer
-
-    def __call__(self, texts: list[bytes]) -> Ids:
-        self.seen += sum(map(len, texts))
-        if self._normalizer:
-            texts = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
-        rows = self._tokenizer.encode_batch(texts, parallel=False).layout
-        ends = np.asarray(rows.offsets)
-        return np.asarray(rows.content.data)[ends[0] : ends[-1]], np.diff(ends)
 
 
 class _Tokenizers:
@@ -70,7 +56,7 @@ class _Tokenizers:
         self._tokenizer = Tokenizer.from_str(spec.tokenizer)
         self._tokenizer.encode_special_tokens = True
 
-    def __call__(self, texts: list[bytes]) -> Ids:
+    def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
         lengths: list[int] = []
         ids, batch, held = [], [], 0
         for place, text in enumerate(texts, 1):
@@ -84,19 +70,111 @@ class _Tokenizers:
         return np.concatenate(ids), np.array(lengths, np.int64)
 
 
-def _for_gigatoken(exact: EncoderSpec) -> EncoderSpec:
-    """Take out the special tokens, so that they are text, and set the normaliser apart."""
-    # The model comes last and is nearly all of the text, so it is not parsed.
-    head, _, model = exact.tokenizer.partition(',"model":')
-    config: dict[str, Any] = json.loads(head + "}")
-    config["added_tokens"] = [token for token in config["added_tokens"] if not token["special"]]
-    normalizer = ""
-    if config["normalizer"] and '"byte_fallback":true' not in model:
-        empty = {"type": "BPE", "vocab": {}, "merges": []}
-        normalizer = json.dumps({"normalizer": config["normalizer"], "model": empty})
-        config["normalizer"] = None
-    tokenizer = f'{json.dumps(config)[:-1]},"model":{model}'
-    return replace(exact, engine="gigatoken", tokenizer=tokenizer, normalizer=normalizer)
+class _Gigatoken:
+    """One thread's fast encoder; two threads would take turns on one.
+
+    It leaves to tokenizers each text that holds something on which the two may part.
+    """
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        import gigatoken
+
+        self.spec, self.seen = spec, 0
+        # The model comes last and is nearly all of the text, so it is not parsed.
+        head, _, model = spec.tokenizer.partition(',"model":')
+        config: dict[str, Any] = json.loads(head + "}")
+        # Without the special tokens, their spellings are text.
+        config["added_tokens"] = [one for one in config["added_tokens"] if not one["special"]]
+        byte_level = '"byte_fallback":true' not in model
+        self._normalizer, self._unnormalized = None, []
+        # gigatoken knows few normalisers, and those by another version of Unicode.
+        if config["normalizer"] and (byte_level or '"Precompiled"' in head):
+            self._normalizer = _with_model({"normalizer": config["normalizer"]}, {}, []).normalizer
+            config["normalizer"] = None
+            # tokenizers finds these before it normalises, and gigatoken would after.
+            added = config["added_tokens"]
+            self._unnormalized = [one["content"].encode() for one in added if not one["normalized"]]
+        self._tokenizer = gigatoken.Tokenizer.from_json(
+            f'{json.dumps(config)[:-1]},"model":{model}'
+        )
+        self._classes = _class_check(json.dumps(config["pre_tokenizer"])) if byte_level else None
+
+    @cached_property
+    def _exact(self) -> _Tokenizers:
+        return _Tokenizers(self.spec)
+
+    def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
+        self.seen += sum(map(len, texts))
+        normal = texts
+        if self._normalizer:
+            normal = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
+        if self._normalizer or code_points is None:
+            code_points = count_characters(b"".join(normal))
+        rows = self._tokenizer.encode_batch(normal, parallel=False).layout
+        ends = np.asarray(rows.offsets)
+        ids, counts = np.asarray(rows.content.data), np.diff(ends)
+        disputed = self._classes.disputed(code_points) if self._classes else []
+        doubtful = _holding(normal, disputed + self._unnormalized)
+        doubtful |= _holding(texts, self._unnormalized)
+        if not doubtful:
+            return ids[ends[0] : ends[-1]], counts
+        places = sorted(doubtful)
+        right, counts[places] = self._exact([texts[place] for place in places])
+        parts, start = [], ends[0]
+        for place, row in zip(places, np.split(right, np.cumsum(counts[places])), strict=False):
+            parts += [ids[start : ends[place]], row]
+            start = ends[place + 1]
+        return np.concatenate([*parts, ids[start : ends[-1]]]), counts
+
+
+class _ClassCheck:
+    """Finds the characters that the two libraries put in different classes of a split pattern.
+
+    Each has Unicode's tables built in, of whichever version was current, and says nothing of
+    them. A real vocabulary hides most wrong cuts, so both get one that shows every cut.
+    """
+
+    def __init__(self, pre_tokenizer: str) -> None:
+        import gigatoken
+
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        neighbours = sorted(set(_CONTEXTS.format("").replace(" ", "Ġ")))
+        high = [byte for byte in alphabet if not byte.isascii() and byte != "Ġ"]
+        merges = [*product(neighbours, high), *product(high, neighbours)]
+        vocab = {token: n for n, token in enumerate([*alphabet, *map("".join, merges)])}
+        self._exact = _with_model({"pre_tokenizer": json.loads(pre_tokenizer)}, vocab, merges)
+        self._fast = gigatoken.Tokenizer.from_json(self._exact.to_str())
+        self._agreed: dict[int, bool] = {}
+        self._lock = threading.Lock()
+
+    def disputed(self, code_points: Iterable[int]) -> list[bytes]:
+        """Return the UTF-8 of those that are cut otherwise. Each is tried once, when first met."""
+        points = [point for point in code_points if point > 0x7F]
+        with self._lock:
+            if new := [point for point in points if point not in self._agreed]:
+                texts = [_CONTEXTS.format(chr(point)) for point in new]
+                found = self._fast.encode_batch_list(texts, parallel=False)
+                wanted = self._exact.encode_batch_fast(texts)
+                for point, ids, right in zip(new, found, wanted, strict=True):
+                    self._agreed[point] = ids == right.ids
+        return [chr(point).encode() for point in points if not self._agreed[point]]
+
+
+_class_check = cache(_ClassCheck)
+
+
+def _with_model(config: dict[str, Any], vocab: dict[str, int], merges: list) -> Tokenizer:
+    model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    return Tokenizer.from_str(json.dumps({**config, "model": model}))
+
+
+def _holding(texts: list[bytes], needles: list[bytes]) -> set[int]:
+    """Return the places of the texts that hold any of `needles`."""
+    if not needles:
+        return set()
+    whole, ends = b"".join(texts), np.cumsum([*map(len, texts)])
+    found = [hit.start() for one in needles for hit in re.finditer(re.escape(one), whole)]
+    return set(ends.searchsorted(found, "right").tolist())
 
 
 def _for_tokenizers(tokenizer: Tokenizer) -> str:
@@ -110,10 +188,13 @@ def _for_tokenizers(tokenizer: Tokenizer) -> str:
     return json.dumps(config)
 
 
-def encode(spec: EncoderSpec, texts: list[bytes]) -> tuple[NDArray, NDArray[np.int32]]:
+def encode(
+    spec: EncoderSpec, texts: list[bytes], code_points: Iterable[int] | None = None
+) -> tuple[NDArray, NDArray[np.int32]]:
     """Return the documents' tokens back to back, each between BOS and EOS, and their lengths.
 
-    A text that gives no token, as one that a normaliser empties, has the length 0.
+    A text that gives no token, as one that a normaliser empties, has the length 0. A caller
+    who knows the texts' distinct `code_points` saves a pass over them.
     """
     if not texts:
         return np.empty(0, spec.dtype), np.empty(0, np.int32)
@@ -121,7 +202,7 @@ def encode(spec: EncoderSpec, texts: list[bytes]) -> tuple[NDArray, NDArray[np.i
     if not engine or engine.spec != spec or engine.seen > RESTART_AFTER:
         engine = _local.engine = None  # Free the old one first.
         engine = _local.engine = (_Gigatoken if spec.engine == "gigatoken" else _Tokenizers)(spec)
-    ids, counts = engine(texts)
+    ids, counts = engine(texts, code_points)
     lengths = np.where(counts > 0, counts + 2, 0)
     ends = np.cumsum(lengths)[counts > 0]
     starts = ends - lengths[counts > 0]
@@ -150,13 +231,14 @@ def choose_encoder(
     bos, eos = (tokenizer.token_to_id(specials[role]) for role in ("bos", "eos"))
     assert bos is not None and eos is not None
     dtype = token_type(vocabulary_size(tokenizer))
-    exact = EncoderSpec("tokenizers", _for_tokenizers(tokenizer), "", bos, eos, dtype)
+    exact = EncoderSpec("tokenizers", _for_tokenizers(tokenizer), bos, eos, dtype)
     if not fast:
         return exact, "Encoding with tokenizers, as asked."
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-    texts = [*sample, *(text.encode() for text in [*PROBES, " a ".join(added), "".join(added)])]
+    awkward = [*PROBES, *(between.join(["", *added, ""]) for between in (" a ", "a", ""))]
+    texts = [*sample, *(text.encode() for text in awkward if text)]
+    spec = replace(exact, engine="gigatoken")
     try:
-        spec = _for_gigatoken(exact)
         ids, lengths = _Gigatoken(spec)(texts)
     except (ImportError, RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0][:200]

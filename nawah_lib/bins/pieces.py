@@ -24,7 +24,7 @@ from nawah_lib.corpus.options import Fault, ReadOptions, Reason
 from nawah_lib.corpus.spans import Span, divide, span_texts, survey
 from nawah_lib.runs.files import atomic_path
 
-FORMAT_VERSION = 1  # It is in the name of the pieces' folder, so others are never read.
+FORMAT_VERSION = 2  # It is in the name of the pieces' folder, so others are never read.
 REASONS: tuple[Reason, ...] = get_args(Reason)
 MAX_RECORDS = 1 << 16  # In a piece, however short they are
 
@@ -138,7 +138,8 @@ def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Faul
         if held >= options.piece_bytes or count == MAX_RECORDS:
             last = False
             break
-    tokens, lengths = encode(options.encoder, texts)
+    characters = count_characters(b"".join(texts))
+    tokens, lengths = encode(options.encoder, texts, characters)
     digests = b"".join(map(xxhash.xxh3_128_digest, texts if options.digests else ()))
     return Piece(
         tokens=tokens,
@@ -146,7 +147,7 @@ def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Faul
         sizes=np.fromiter(map(len, texts), np.int32, len(texts)),
         digests=np.frombuffer(digests, np.uint8),
         faults=np.array(faults, np.int32).reshape(-1, 2),
-        characters=np.array(list(count_characters(b"".join(texts)).items()), np.int64),
+        characters=np.array(list(characters.items()), np.int64),
         examples=examples,
         last=last,
     )

@@ -81,7 +81,9 @@ def test_workers_share_one_file_and_none_reads_it_all(tmp_path, tokenizer, monke
         return iter(found)
 
     monkeypatch.setattr(text, "whole_lines", measured)
-    monkeypatch.setattr(pieces, "encode", lambda r, t: encoded.extend(t) or encoder.encode(r, t))
+    monkeypatch.setattr(
+        pieces, "encode", lambda s, t, c: encoded.extend(t) or encoder.encode(s, t, c)
+    )
     corpus = write(tmp_path / "a.jsonl", jsonl(texts))
     encode(tmp_path / "out", tokenizer, corpus, workers=4, piece_mb=0.02)
     assert sorted(encoded) == sorted(one.encode() for one in texts)

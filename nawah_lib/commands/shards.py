@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nawah_lib.bins.cuts import SplitOptions
+from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.runs.errors import InputError
 
 _NAMES = "a dataset's prefix or file, the stem of its shards, a folder or a glob"
@@ -14,36 +16,14 @@ def add_split_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--input-prefix", required=True, metavar="P", help="split P.bin and P.idx")
     add("--output-dir", required=True, metavar="D", help="the folder for the shards")
-    add(
-        "--output-prefix",
-        default="split",
-        metavar="NAME",
-        help="shards are NAME_000, NAME_001, ... and replace earlier ones (default: split)",
-    )
-    add(
-        "--max-split-size-gb",
-        type=float,
-        default=40.0,
-        metavar="GIB",
-        help="the most GiB of .bin in a shard; wins over --num-splits (default: 40)",
-    )
-    add(
-        "--num-splits",
-        type=int,
-        metavar="N",
-        help="put at most ceil(items / N) items in a shard, which can give fewer than N shards",
-    )
-    add("--split-by-documents", action="store_true", help="the items are documents, not sequences")
-    add("--balance", action="store_true", help="make exactly N shards of near-equal bytes")
-    add("--multimodal", action="store_true", help="require modes; any in the file are carried")
+    add_flags(parser, SplitOptions, defaults={"output_prefix": "split"})
 
 
 def run_split(args: Namespace) -> int:
-    from nawah_lib.bins.cuts import SplitOptions
     from nawah_lib.bins.shards import split_dataset
     from nawah_lib.bins.tokens import as_prefix
 
-    options = SplitOptions(**{name: getattr(args, name) for name in SplitOptions.names()})
+    options = SplitOptions(**read_flags(args, SplitOptions))
     folder = Path(args.output_dir).expanduser()
     shards = split_dataset(as_prefix(args.input_prefix), folder, options)
     for shard in shards:

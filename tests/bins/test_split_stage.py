@@ -1,3 +1,4 @@
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from nawah_lib.stages.bins.stage import build_bins
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.split import stage as split_stage
 from nawah_lib.stages.split.settings import SplitSettings
-from nawah_lib.stages.split.stage import conclusion, preview, split_bins
+from nawah_lib.stages.split.stage import conclusion, planned_shards, preview, split_bins
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from tests.bins.megatron_oracle import build, contents, random_documents, read
@@ -101,6 +102,39 @@ def test_a_new_split_replaces_the_old_and_a_repeat_does_nothing(tmp_path, monkey
     with pytest.raises(InputError, match="overwrite its input"):
         split_bins(settings.replace(input_prefix=shards[0]))
     assert contents(result.folder) == before
+
+
+@pytest.mark.parametrize("by_documents", [False, True])
+def test_the_plan_is_what_gets_written_and_cuts_of_ones_own_count(tmp_path, by_documents):
+    documents = random_documents(2)
+    source = build(tmp_path / "data", documents)
+    items = documents if by_documents else [[one] for one in sum(documents, [])]
+    ruled = SplitSettings(run_dir=tmp_path, input_prefix=source, split_by_documents=by_documents)
+    own = ruled.replace(cuts={"data": np.array([1, 9])})
+    assert list(planned_shards(own).cut) == [0, 1, 9] and not own.folder.exists()
+    for settings in (ruled, own, ruled):
+        plan, result = planned_shards(settings), split_bins(settings)
+        assert result.table("shards").equals(plan.drop(columns="cut"))
+        written = [sum(read(file.with_suffix("")), []) for file in sorted(own.folder.glob("*.idx"))]
+        assert written == [sum(items[a:b], []) for a, b in pairwise([*plan.cut, None])]
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"cuts": {"dta": [1]}}, "Did you mean 'data'"),
+        ({"cuts": {"data": [2, 1]}}, "from 1 to 3"),
+        ({"cuts": {"data": [0]}}, "from 1 to 3"),
+        ({"cuts": {"data": [4]}}, "from 1 to 3"),
+        ({"cuts": {"data": [10**30]}}, "from 1 to 3"),
+        ({"cuts": {"data": [3]}}, "have 0 bytes"),
+        ({"cuts": {"data": [2]}, "max_split_size_gb": 3 / 2**30}, "raise max_split_size_gb"),
+    ],
+)
+def test_cuts_that_cannot_be_made_are_refused(tmp_path, change, said):
+    source = build(tmp_path / "data", [[[1], [2], [3], []]])
+    with pytest.raises(InputError, match=said):
+        split_bins(SplitSettings(run_dir=tmp_path, input_prefix=source, **change))
 
 
 def test_an_empty_dataset_finishes_with_no_shard(tmp_path):

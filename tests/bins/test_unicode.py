@@ -14,7 +14,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from nawah_lib.bins import encoder
-from nawah_lib.tokenizer.bpe import arabic_normalizer, assemble
+from nawah_lib.tokenizer.bpe import arabic_normalizer, assemble, frame_documents
 from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, save_tokenizer
 from tests.bins.encoding_runs import encode, expected
 from tests.bins.megatron_oracle import read
@@ -49,6 +49,7 @@ def byte_fallback():
         [normalizers.Strip(), normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
     tokenizer.add_special_tokens(specials)
+    frame_documents(tokenizer, "<s>", "</s>")
     return tokenizer
 
 

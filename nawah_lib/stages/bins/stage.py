@@ -118,6 +118,18 @@ def _write_summary(languages: Mapping[str, BinStats], out: Path) -> None:
         )
 
 
+def conclusion(table: pd.DataFrame) -> str:
+    """Say in words what `bins.csv` shows, a line for each language."""
+    return "\n".join(
+        f"{row['language']}: {row['tokens']:,} tokens ({row['tokens'] / table.tokens.sum():.0%} of "
+        f"all) in {row['documents']:,} documents of median length {row['median_length']:,.0f}, "
+        f"with {row['dropped']:,} records left out. {row['wrong_script']:.1%} of its letters are "
+        f"not {row['script']}, and {sum(row[mark] for mark in MARKS):.2%} of its characters are "
+        "vowel marks, tatweel, presentation forms or direction marks."
+        for row in table.to_dict("records")
+    )
+
+
 def first_sequences(manifest: Manifest, count: int = 10) -> pd.DataFrame:
     """Return the first `count` ids of each language's first document, and their text."""
     tokenizer = load_tokenizer(manifest.folder.parent / TOKENIZER_STAGE / "tokenizer")

@@ -4,13 +4,15 @@ They lie in `run_dir/executed/`, so that a failed attempt leaves a finished stag
 """
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from nawah_lib.pipeline.project import STAGES, notebook_path
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import LOCK_NAME, NewerFormatError, write_json
+from nawah_lib.runs.files import LOCK_NAME, NewerFormatError, folder_lock, lock_holder, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
 
@@ -24,6 +26,17 @@ def executed_path(folder: Path, kind: Kind = "finished") -> Path:
     """Return where the executed notebook of the stage in `folder` is kept."""
     suffix = "" if kind == "finished" else f".{kind}"
     return folder.parent / "executed" / f"{folder.name}{suffix}.ipynb"
+
+
+@contextmanager
+def executing(folder: Path) -> Iterator[None]:
+    """Show a stage as running for as long as its notebook is, and keep a second run out."""
+    with folder_lock(_executing_folder(folder)):
+        yield
+
+
+def _executing_folder(folder: Path) -> Path:
+    return executed_path(folder).with_name(f".{folder.name}")
 
 
 def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:
@@ -53,7 +66,8 @@ def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:
 def is_current(folder: Path) -> bool:
     """Tell whether executing a finished stage's notebook again would show nothing new."""
     notebook = read_executed(folder)
-    return bool(notebook and _made_from(folder).items() <= notebook["metadata"]["nawah"].items())
+    stamp = {"mark": "", **notebook["metadata"]["nawah"]} if notebook else {}
+    return bool(notebook) and _made_from(folder).items() <= stamp.items()
 
 
 def last_error(folder: Path) -> str:
@@ -68,6 +82,7 @@ def _made_from(folder: Path) -> dict[str, Any]:
     return {
         "source": fingerprint_file(notebook_path(folder.name)),
         "manifest": _manifest_print(folder),
+        "mark": manifest.mark(notebook_path(folder.name)) if manifest else "",
         "upstream": [_manifest_print(folder.parent / stage) for stage in needs],
     }
 
@@ -82,10 +97,11 @@ class Status:
     """One stage of a run, judged by its recorded settings."""
 
     folder: Path
-    state: Literal["done", "stale", "missing"]
+    state: Literal["done", "stale", "missing", "running"]
     reasons: list[str]
     manifest: Manifest | None
     error: str  # Why its last attempt failed, if it did
+    mark: str = ""  # "made by other code", and how, if it was
 
     @property
     def stage(self) -> str:
@@ -97,21 +113,37 @@ def run_status(run_dir: Path) -> list[Status]:
     """Return the state of every stage. A stage that reads a stale one is stale as well."""
     found: dict[str, Status] = {}
     for stage in STAGES:
-        folder = run_dir / stage
         try:
-            manifest, error = read_manifest(folder), last_error(folder)
+            found[stage] = _status(run_dir / stage, found)
         except InputError as unreadable:
-            found[stage] = Status(folder, "missing", [str(unreadable)], None, "")
-            continue
-        if manifest is None:
-            begun = any(path.name != LOCK_NAME for path in folder.glob("*"))
-            reason = "it has not finished" if begun or error else "it has not been run"
-            found[stage] = Status(folder, "missing", [reason], None, error)
-            continue
-        reasons = stale_reasons(manifest) + [
-            f"it reads {name}, which is {found[name].state}"
-            for name in manifest.needs
-            if name in found and found[name].state != "done"
-        ]
-        found[stage] = Status(folder, "stale" if reasons else "done", reasons, manifest, error)
+            found[stage] = Status(run_dir / stage, "missing", [str(unreadable)], None, "")
     return list(found.values())
+
+
+def _status(folder: Path, before: Mapping[str, Status]) -> Status:
+    manifest = read_manifest(folder)
+    mark = _mark(manifest) if manifest else ""
+    if holder := lock_holder(folder) or lock_holder(_executing_folder(folder)):
+        return Status(folder, "running", [holder], manifest, "", mark)
+    error = last_error(folder)
+    if manifest is None:
+        begun = any(not path.name.startswith(LOCK_NAME) for path in folder.glob("*"))
+        reason = "it has not finished" if begun or error else "it has not been run"
+        return Status(folder, "missing", [reason], None, error)
+    reasons = stale_reasons(manifest) + [
+        f"it reads {name}, which is {before[name].state}"
+        for name in manifest.needs
+        if name in before and not _serves(before[name])
+    ]
+    return Status(folder, "stale" if reasons else "done", reasons, manifest, error, mark)
+
+
+def _serves(status: Status) -> bool:
+    """A stage that is running may yet find that it has nothing to do."""
+    return status.state == "done" or (status.state == "running" and bool(status.manifest))
+
+
+def _mark(manifest: Manifest) -> str:
+    """Compare the recorded code with today's, and with the notebook that a report shows."""
+    shown = executed_path(manifest.folder) if read_executed(manifest.folder) else None
+    return manifest.mark() or manifest.mark(shown)

@@ -5,15 +5,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.pipeline.project import STAGES, entry_function, profile_settings, recorded_settings
+from nawah_lib.pipeline.executed import is_current
+from nawah_lib.pipeline.project import (
+    STAGES,
+    entry_function,
+    notebook_path,
+    profile_folder,
+    profile_settings,
+    recorded_settings,
+)
+from nawah_lib.runs.code import headless
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError, Reason
+from nawah_lib.runs.errors import InputError, ProtectedError, Reason, warn
 from nawah_lib.runs.files import portable
-from nawah_lib.runs.manifest import package_versions, read_manifest, stale_reasons
+from nawah_lib.runs.machine import require_supported_system
+from nawah_lib.runs.manifest import package_versions, read_manifest, readers, stale_reasons
 from nawah_lib.runs.settings import StageSettings
 
 MISSING = Reason("missing", "", "it has not been built")
 CORPUS_PARAMETERS = ("corpora", *ReadOptions.names())
+_SHOWN_VERSIONS = ("python", "nawah", "torch", "transformers", "tokenizers", "numpy")
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,28 @@ def why_out_of_date(settings: StageSettings) -> list[Reason]:
     """Say why a stage would be computed with these settings; an empty list if it would not."""
     manifest = None if is_bench(settings) else read_manifest(settings.folder)
     return stale_reasons(manifest, settings) if manifest else [MISSING]
+
+
+def reuse_note(settings: StageSettings) -> str:
+    """Return what to say of a stage in place of executing its notebook; "" if it must be executed.
+
+    Only the notebook can tell whether a function that it passes is still the same.
+    """
+    if settings.force or why_out_of_date(settings) or not is_current(settings.folder):
+        return ""
+    manifest = read_manifest(settings.folder)
+    # What still differs is the place of a corpus, which the stage has to record.
+    if not manifest or manifest.functions or settings.differences(manifest.settings):
+        return ""
+    return manifest.reuse_note(notebook_path(settings.stage))
+
+
+def is_outdated_or_marked(settings: StageSettings) -> bool:
+    """Tell whether a `force` that names no stage applies to this one."""
+    if why_out_of_date(settings):
+        return True
+    manifest = read_manifest(settings.folder)
+    return bool(manifest and manifest.mark(notebook_path(settings.stage)))
 
 
 def make_plan(
@@ -87,17 +120,19 @@ def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
 
     `may_replace` allows the plan to outdate a trained model.
     """
+    planned = {step.stage: step.settings for step in steps}
     for step in steps:
         if not step.has_work:
             continue
         try:
             step.settings.check()
+            step.settings.check_upstream(planned)
         except InputError as error:
             raise InputError(f"{step.stage}: {error}") from None
     for step in steps:
         protects = STAGES[step.stage].protects
         if protects and not (may_replace or step.settings.force) and (why := _changes(step)):
-            raise InputError(
+            raise ProtectedError(
                 f"{step.settings.folder} holds {protects} that this would replace: "
                 f"{'; '.join(why[:3])}. Nothing was changed. "
                 "Choose another run_dir (--run-dir), or set force (--force) to go on."
@@ -118,9 +153,6 @@ def _changes(step: Step) -> list[str]:
     return list(dict.fromkeys(reason for before in step.waits_for for reason in _changes(before)))
 
 
-_SHOWN_VERSIONS = ("python", "nawah", "torch", "transformers", "tokenizers", "numpy")
-
-
 def prepare(settings: StageSettings) -> None:
     """Start a notebook: print the versions and where it writes, and build what it needs.
 
@@ -128,12 +160,27 @@ def prepare(settings: StageSettings) -> None:
     that exists keeps its recorded settings, and is rebuilt only if its inputs or outputs changed.
     Everything is checked first, the asking stage included, and `force` is not passed on.
     """
+    require_supported_system()
+    profile_folder(settings.profile)
     versions = package_versions()
     say(", ".join(f"{name} {versions[name]}" for name in _SHOWN_VERSIONS if name in versions))
     say(f"Writing to {portable(settings.folder)} (seed {settings.seed}).")
     if settings.needs() and (steps := make_plan([settings]))[-1].waits_for:
         check_plan(steps)
         build_upstream(steps)
+    _warn_of_readers(settings)
+
+
+def _warn_of_readers(settings: StageSettings) -> None:
+    """Say what running this stage would outdate, while another run_dir can still be chosen."""
+    if not (names := [reader.folder.name for reader in readers(settings.folder)]):
+        return
+    if changes := [why for why in why_out_of_date(settings) if why.kind in ("setting", "input")]:
+        warn(
+            f"This run has results that were made from {settings.stage}: {', '.join(names)}. "
+            f"Running it now makes them stale, since {'; '.join(changes[:4])}. "
+            "To keep them, choose another run_dir before you go on."
+        )
 
 
 def build_upstream(steps: Sequence[Step]) -> None:
@@ -141,5 +188,13 @@ def build_upstream(steps: Sequence[Step]) -> None:
     for step in steps[:-1]:
         # The stage before it may have come out as it was.
         if step.has_work and (reasons := why_out_of_date(step.settings)):
-            say(f"{steps[-1].stage} needs {step.stage}, and {reasons[0]}: building it first.")
-            entry_function(step.stage)(step.settings)
+            need = f"{steps[-1].stage} needs {step.stage}, and {reasons[0]}"
+            if (made := read_manifest(step.settings.folder)) and made.functions:
+                raise InputError(
+                    f"{need}. It was made with your own {' and '.join(made.functions)}, so run the "
+                    f"notebook or script that passes that first. Delete {portable(made.folder)}/"
+                    "manifest.json to have it built with the defaults."
+                )
+            say(f"{need}: building it first.")
+            with headless(None):  # The notebook that asks has no part in it.
+                entry_function(step.stage)(step.settings)

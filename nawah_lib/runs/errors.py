@@ -16,6 +16,10 @@ class InputError(ValueError):
         return [f"Error: {self}"]
 
 
+class ProtectedError(InputError):
+    """A costly result would be replaced by another, which takes `force`."""
+
+
 class Stopped(KeyboardInterrupt):
     """The user or the system asked a run to stop. The message says what is saved."""
 

@@ -4,15 +4,24 @@ import errno
 import glob
 import json
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.remote import expand_remote
+
+if TYPE_CHECKING:
+    import filelock
+
+LOCK_NAME = ".lock"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 _base: ContextVar[Path | None] = ContextVar("base", default=None)
 
@@ -64,9 +73,6 @@ def portable(location: str | os.PathLike[str]) -> str:
     return text
 
 
-LOCK_NAME = ".lock"
-
-
 def expand(pattern: str | os.PathLike[str]) -> list[str]:
     """List the files that a path, folder, glob or fsspec address names, in sorted order.
 
@@ -106,9 +112,7 @@ def sync(path: Path) -> None:
     if path.is_dir():
         for child in path.iterdir():
             sync(child)
-        if os.name == "nt":
-            return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -120,14 +124,29 @@ def explain_disk_errors(path: Path) -> Iterator[None]:
     """Turn a full or unwritable disk under `path` into an `InputError`."""
     try:
         yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except InputError:
+        raise
+    except Exception as error:
+        number = _error_number(error)
+        if number in _DISK_FULL:
             remedy = "Free some space and run the same command again; finished work is kept."
-        elif error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        elif number in _UNWRITABLE:
             remedy = "Check the path and its permissions, or choose another folder."
         else:
             raise
-        raise InputError(f"{error.filename or path}: {error.strerror}. {remedy}") from error
+        place = getattr(error, "filename", None) or path
+        raise InputError(f"{place}: {os.strerror(number)}. {remedy}") from error
+
+
+def _error_number(error: Exception) -> int:
+    """Return the system's number for an error, also where a library gives nothing but text."""
+    if isinstance(error, OSError):
+        # NumPy's `tofile` drops the number of a write that came up short.
+        short = re.search(r"\d+ requested and \d+ written|Not enough free space", str(error))
+        return error.errno or (errno.ENOSPC if short else 0)
+    # safetensors and tokenizers pass on Rust's words.
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    return int(found[1]) if found else 0
 
 
 @contextmanager
@@ -201,21 +220,62 @@ class NewerFormatError(InputError):
 
 
 @contextmanager
-def folder_lock(folder: Path, wait: float = 0) -> Iterator[None]:
-    """Create `folder` and keep other runs out of it. The lock ends with the process."""
-    import filelock
+def folder_lock(folder: Path, wait: float = 0.5) -> Iterator[None]:
+    """Create `folder` and keep other runs out of it, waiting `wait` seconds for one to leave.
 
+    The lock ends with the process, but for one from another machine on a disk without `flock`.
+    """
     with explain_disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / LOCK_NAME, timeout=wait)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(
-                f"{folder}: another run is writing this folder. "
-                "Wait for it to end, or choose another folder."
-            ) from None
+        lock, holder = _try_lock(folder / LOCK_NAME, wait)
+    if holder:
+        raise InputError(f"{folder}: {holder}. Wait for it to end, or choose another folder.")
     try:
         yield
     finally:
         lock.release()
+
+
+def lock_holder(folder: Path) -> str:
+    """Say who holds a folder's lock now; the empty string means nobody."""
+    with suppress(OSError):  # Such as another user's folder, which may only be read
+        if any(folder.glob(f"{LOCK_NAME}*")):
+            lock, holder = _try_lock(folder / LOCK_NAME, 0)
+            lock.release()
+            return holder
+    return ""
+
+
+def _try_lock(path: Path, wait: float) -> tuple["filelock.BaseFileLock", str]:
+    """Return the lock, and a phrase on its holder if it could not be had."""
+    import filelock
+
+    lock: filelock.BaseFileLock = filelock.FileLock(path, timeout=wait, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        return lock, "another run is writing this folder"
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return _try_marker(path.with_name(f"{path.name}-owner"), wait)
+    return lock, ""
+
+
+def _try_marker(path: Path, wait: float) -> tuple["filelock.BaseFileLock", str]:
+    """Without `flock` a file is the lock. filelock drops that of a dead process of this machine."""
+    import filelock
+
+    lock = filelock.SoftFileLock(path, timeout=wait)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        owner = "its owner"
+        with suppress(OSError, ValueError):
+            process, host = path.read_text().splitlines()[:2]
+            owner = f"process {process} on {host}, since {time.ctime(path.stat().st_mtime)}"
+        return lock, (
+            f"another run holds {path} ({owner}). This disk has no flock, so a killed job leaves "
+            "that file behind: delete it if that process is no longer running"
+        )
+    return lock, ""

@@ -1,15 +1,21 @@
 """The record that marks a stage as finished, and says what it was made from."""
 
+import difflib
+import json
 import os
 import platform
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
-from datetime import datetime
+from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import pydantic
 
 from nawah_lib.runs.code import Code, other_code
 from nawah_lib.runs.csvfile import read_csv
@@ -38,6 +44,10 @@ PACKAGES = (
     *("nawah", "torch", "transformers", "tokenizers", "gigatoken", "numpy", "pandas", "numba"),
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
 )
+_SINCE_FORMAT_2 = ("functions", "code", "made", "editable")
+_INPUT_SHAPE = {"patterns": [""], "files": 0, "fingerprint": ""}
+_CORPUS_SETTINGS = ("corpora", "valid_corpora", "exclude", "train_data", "valid_data")
+_REBUILD = "Delete it to build the stage again."
 _IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
 _IN_LIBRARY = "$NAWAH/"  # Stands for nawah_lib, which holds the embedded sample.
 
@@ -65,6 +75,10 @@ class Manifest:
     made: str = ""  # When, in ISO 8601
     editable: list[str] = field(default_factory=list)  # Outputs that people may edit, as READMEs
 
+    def is_editable(self, output: str) -> bool:
+        """Tell whether an output is the user's to change, as a model card is."""
+        return Path(output).name == "README.md" or output in self.editable
+
     def mark(self, notebook: Path | None = None) -> str:
         """Return "made by other code" and how it differs, or "" if no recorded code changed."""
         changes = other_code(self.code, notebook)
@@ -72,12 +86,10 @@ class Manifest:
 
     def reuse_note(self, notebook: Path | None = None) -> str:
         """Return what to say, after the stage's name, when this result is used again."""
-        written = (self.folder / MANIFEST_NAME).stat().st_mtime
-        made = datetime.fromisoformat(self.made) if self.made else datetime.fromtimestamp(written)
-        when = f"It was made on {made.astimezone():%Y-%m-%d at %H:%M}"
+        when = f"It was made on {datetime.fromisoformat(self.made).astimezone():%Y-%m-%d at %H:%M}"
         if mark := self.mark(notebook):
-            return f"is kept, but was {mark}. {when}; force makes it again from the start."
-        return f"is up to date. {when}; force runs it again."
+            return f"is kept, but was {mark}.\n{when}; force makes it again from the start."
+        return f"is up to date.\n{when}; force runs it again."
 
     def table(self, name: str) -> "pd.DataFrame":
         """Return one of the stage's CSV files, such as `table("eval")` for `eval.csv`."""
@@ -89,8 +101,8 @@ class Manifest:
 
     def write(self, folder: Path | None = None) -> None:
         """Mark the stage as finished, or the `folder` in which its files wait to be published."""
-        record = {"format_version": FORMAT_VERSION, **asdict(self)}
-        del record["folder"]
+        values = {one.name: getattr(self, one.name) for one in fields(Manifest)[1:]}
+        record = {"format_version": FORMAT_VERSION, **values}
         write_json((folder or self.folder) / MANIFEST_NAME, record)
 
 
@@ -100,13 +112,126 @@ def read_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST_NAME
     if not path.is_file():
         return None
-    remedy = "Delete it to build the stage again."
-    record = read_versioned_json(path, FORMAT_VERSION, remedy)
+    record = read_versioned_json(path, FORMAT_VERSION, _REBUILD)
+    later = _SINCE_FORMAT_2 if int(record.pop("format_version")) < 2 else ()
+    names = [one.name for one in fields(Manifest)[1:]]
+    if absent := [name for name in names if name not in (*record, *later)]:
+        raise _damaged(folder, f"it has no key {absent[0]!r}")
+    known = {name: record[name] for name in names if name in record}
+    known["made"] = (
+        known.get("made") or datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
+    )
     try:
-        known = {f.name: record[f.name] for f in fields(Manifest)[1:] if f.name in record}
-        return Manifest(folder=folder, **known)
-    except TypeError as error:
-        raise InputError(f"{path}: damaged ({error}). {remedy}") from None
+        _checker().validate_json(json.dumps({"folder": "", **known}), strict=True)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise _damaged(folder, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    manifest = Manifest(folder=folder, **known)
+    if fault := _inner_fault(manifest):
+        raise _damaged(folder, fault)
+    return manifest
+
+
+@cache
+def _checker() -> pydantic.TypeAdapter[Manifest]:
+    return pydantic.TypeAdapter(Manifest)
+
+
+def _damaged(folder: Path, fault: str) -> InputError:
+    return InputError(f"{folder / MANIFEST_NAME}: damaged ({fault}). {_REBUILD}")
+
+
+def _inner_fault(manifest: Manifest) -> str:
+    """Say what is wrong inside the maps whose keys differ between stages; "" if nothing is."""
+    try:
+        datetime.fromisoformat(manifest.made)
+    except ValueError:
+        return "made is not a time"
+    if not all("library" in code for code in manifest.code):
+        return "code has no key 'library'"
+    metrics, copy = {}, manifest.folder / "metrics.json"
+    if copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name):
+        metrics = json.loads(copy.read_bytes())
+    return (
+        _unlike(dict.fromkeys(manifest.inputs, _INPUT_SHAPE), manifest.inputs, "inputs")
+        or _unlike(metrics, manifest.metrics, "metrics")
+        or _unlike({}, manifest.settings.get("user_parameters", {}), "settings.user_parameters")
+    )
+
+
+def _unlike(model: Any, value: Any, place: str) -> str:
+    """Say where a value lacks a key of `model`, or has another type; "" if it does not."""
+    if type(model) is not type(value):
+        return f"{place} is {value!r:.40}, which has the wrong type"
+    parts = []
+    if isinstance(model, dict):
+        if absent := [key for key in model if key not in value]:
+            return f"{place} has no key {absent[0]!r}"
+        parts = [(model[key], value[key], f"{place}.{key}") for key in model]
+    elif isinstance(model, list) and model:
+        parts = [
+            (model[min(n, len(model) - 1)], one, f"{place}.{n}") for n, one in enumerate(value)
+        ]
+    return next(filter(None, starmap(_unlike, parts)), "")
+
+
+def changed_settings(manifest: Manifest, settings: StageSettings) -> list[Reason]:
+    """Return a phrase for each setting that would give another result than the recorded one."""
+    # A name that is not recorded had its default, so a damaged one must not pass for absent.
+    absent = [name for name in settings.recorded() if name not in manifest.settings]
+    for name in manifest.settings.keys() - {*settings.names(), "user_parameters"}:
+        if meant := difflib.get_close_matches(name, absent, n=1):
+            raise _damaged(manifest.folder, f"settings has {name!r} and no {meant[0]!r}")
+    return settings.differences(manifest.settings)
+
+
+def relocated(manifest: Manifest, settings: StageSettings) -> Manifest:
+    """Return the manifest with its corpora's new places, if `settings` name the same files there.
+
+    Otherwise return it as it is.
+    """
+    run_dir, now = manifest.folder.parent, settings.recorded()
+    moves, values = {}, {}
+    with relative_to(project_root()):
+        for name in _CORPUS_SETTINGS:
+            if pairs := _paired(manifest.settings.get(name), now.get(name)):
+                values[name] = now[name]
+                moves |= {_stored(resolve(a), run_dir): resolve(b) for a, b in pairs}
+        inputs, followed = dict(manifest.inputs), set()
+        for name, old in manifest.inputs.items():
+            if moved := moves.keys() & old["patterns"]:
+                patterns = [moves.get(one) or _restored(one, run_dir) for one in old["patterns"]]
+                with suppress(InputError):
+                    inputs |= describe_inputs({name: patterns}, run_dir)
+                    followed |= moved
+    # The ending of a file's name says how it is read.
+    alike = all(Path(b).is_dir() or Path(a).suffixes == Path(b).suffixes for a, b in moves.items())
+    if not (moves and alike and followed == set(moves)) or changed_inputs(manifest.inputs, inputs):
+        return manifest
+    return replace(manifest, settings=manifest.settings | values, inputs=inputs)
+
+
+def _paired(old: Any, new: Any) -> list[tuple[str, str]] | None:
+    """Pair the paths that differ between two values; None if more than paths differ."""
+    if isinstance(old, str) and isinstance(new, str):
+        return [(old, new)] if old != new else []
+    if isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new):
+        old, new = list(old.values()), list(new.values())
+    if not (isinstance(old, list) and isinstance(new, list) and len(old) == len(new)):
+        return None
+    parts = list(map(_paired, old, new))
+    return None if None in parts else [pair for part in parts for pair in part or ()]
+
+
+def readers(folder: Path) -> list[Manifest]:
+    """Return the finished stages of a run that were made from this one, directly or not."""
+    names, found = {folder.name}, []
+    for other in sorted(folder.parent.glob(f"*/{MANIFEST_NAME}")):
+        with suppress(InputError):
+            if (manifest := read_manifest(other.parent)) and names & set(manifest.needs):
+                names.add(other.parent.name)
+                found.append(manifest)
+    return found
 
 
 def memo_folder(run_dir: Path) -> Path:
@@ -124,7 +249,7 @@ def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
         for pattern in patterns:
             if not (found := expand(pattern)):
                 raise InputError(f"{pattern}: no such file, for {name}. Check the path.")
-            files += found
+            files += _without_users_files(pattern, found)
         prints = [fingerprint_file(file, memo_folder(run_dir)) for file in files]
         described[name] = {
             "patterns": [_stored(pattern, run_dir) for pattern in patterns],
@@ -132,6 +257,17 @@ def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
             "fingerprint": fingerprint_value(prints),
         }
     return described
+
+
+def _without_users_files(pattern: str, files: list[str]) -> list[str]:
+    """Of a folder that a stage wrote, such as `tokenizer/`, keep only what that stage wrote."""
+    folder, outputs = Path(pattern), set()
+    with suppress(InputError):  # The manifest.json of some other program
+        if not is_remote(pattern) and folder.is_dir() and (maker := read_manifest(folder.parent)):
+            outputs = {folder.parent / one for one in maker.outputs if not maker.is_editable(one)}
+    if not any(output.parent == folder for output in outputs):
+        return files
+    return [file for file in files if Path(file) in outputs]
 
 
 def _marks(run_dir: Path) -> dict[str, Path]:
@@ -162,15 +298,12 @@ def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reaso
 
 
 def damaged_outputs(manifest: Manifest) -> list[Reason]:
-    """Return a phrase for each output that is no longer as the stage left it.
-
-    A README.md, and any output that the manifest calls editable, is the user's to change.
-    """
+    """Return a phrase for each output that is no longer as the stage left it, and must be."""
     memo = memo_folder(manifest.folder.parent)
     reasons = []
     for name, expected in manifest.outputs.items():
         path = manifest.folder / name
-        if path.name == "README.md" or name in manifest.editable:
+        if manifest.is_editable(name):
             continue
         if not path.is_file():
             reasons.append(Reason("output", name, f"its output {name} is missing"))
@@ -186,7 +319,8 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
     outside the run that is gone or out of reach does not count: nothing could be rebuilt from it.
     """
     run_dir = manifest.folder.parent
-    reasons = settings.differences(manifest.settings) if settings else []
+    manifest = relocated(manifest, settings) if settings else manifest
+    reasons = changed_settings(manifest, settings) if settings else []
     for name, old in manifest.inputs.items():
         patterns = [_restored(pattern, run_dir) for pattern in old["patterns"]]
         try:

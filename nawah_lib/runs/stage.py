@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,10 @@ from nawah_lib.runs.code import (
     other_code,
 )
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError, Reason
+from nawah_lib.runs.errors import ProtectedError, Reason, warn
 from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remove, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, RESULT, Inputs, Manifest, read_manifest
 from nawah_lib.runs.publish import discard, publish
 from nawah_lib.runs.settings import StageSettings
@@ -49,11 +51,12 @@ class Stage:
             if function is not None
         }
         self.code = [current_code()]  # All the code that has had a hand in this attempt
-        self.previous = read_manifest(self.folder)
+        self._recorded = read_manifest(self.folder)
+        self.previous = self._recorded and manifests.relocated(self._recorded, settings)
         self.reasons: list[Reason] = []  # Why `previous` will not do
         if self.previous:
             self.reasons = [
-                *settings.differences(self.previous.settings),
+                *manifests.changed_settings(self.previous, settings),
                 *changed_functions(self.previous.functions, self.functions),
                 *manifests.changed_inputs(self.previous.inputs, self.inputs),
                 *manifests.damaged_outputs(self.previous),
@@ -98,6 +101,34 @@ class Stage:
             if wanted and file.is_file() and fingerprint_file(file, self._memo) == digest:
                 (self.out / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, self.out / name)
+
+    def _follow_inputs(self) -> None:
+        """Record the new places of inputs that were only moved."""
+        assert self._recorded
+        now = replace(self.manifest, inputs=self.inputs)
+        if (now.settings, now.inputs) != (self._recorded.settings, self._recorded.inputs):
+            now.write()
+            self.previous = now
+
+    def _warn_of_stale_readers(self) -> None:
+        if (
+            self.settings.needs()
+            and self.reasons
+            and all(one.kind == "input" for one in self.reasons)
+        ):
+            return  # The stage before this one has said it.
+        stale: list[str] = []
+        for reader in manifests.readers(self.folder):
+            reasons = manifests.stale_reasons(reader) if self.folder.name in reader.needs else []
+            if set(stale) & set(reader.needs) or any(one.kind == "input" for one in reasons):
+                stale.append(reader.folder.name)
+        if stale:
+            why = f" ({'; '.join(self.reasons[:4])})" if self.reasons else ""
+            warn(
+                f"{self.settings.stage} has changed, so what was made from it is stale: "
+                f"{', '.join(stale)}. Their files are untouched. To keep them, undo the "
+                f"change{why}, run {self.settings.stage} again, and try it in another run_dir."
+            )
 
     def _begin(self) -> None:
         authors = self.scratch.with_suffix(".code")  # The code that wrote what is in `scratch`
@@ -179,6 +210,7 @@ class Stage:
         self.previous, self.finished = read_manifest(self.folder), True
         if mark := self.manifest.mark():
             say(f"{self.settings.stage} was partly {mark}; force makes it again from the start.")
+        self._warn_of_stale_readers()
         return self.manifest
 
 
@@ -196,14 +228,17 @@ def open_stage(
     `protect` describes a costly output, such as "a trained model", which other settings, inputs or
     `functions` may replace only with `force`. Pass only the functions that are not the defaults.
     """
+    require_supported_system()
+    settings.require_current()
     with folder_lock(settings.folder), explain_disk_errors(settings.folder):
         stage = Stage(settings, inputs, functions)
         why = "; ".join(stage.reasons[:4])
         if stage.finished:
+            stage._follow_inputs()
             say(f"{settings.stage} {stage.manifest.reuse_note()}")
         else:
             if protect and not settings.force and any(map(settings.is_costly, stage.reasons)):
-                raise InputError(
+                raise ProtectedError(
                     f"{settings.folder} holds {protect} made otherwise: {why}. "
                     "Choose another run_dir, or set force (--force) to replace it."
                 )

@@ -65,8 +65,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser(arguments[0] if arguments else None).parse_args(arguments)
 
     from nawah_lib.runs.errors import InputError, Stopped
+    from nawah_lib.runs.machine import require_supported_system
 
     try:
+        require_supported_system()
         return args.run_command(args)
     except BrokenPipeError:
         # The reader has gone (`| head`). Python would complain again when it flushes at exit.

@@ -144,6 +144,8 @@ def run_status(args: argparse.Namespace) -> int:
             notes.append(f"and {len(more)} more")
         if stage.manifest and stage.state == "done":
             notes.append(f"took {duration(stage.manifest.seconds)}")
+        if stage.mark:
+            notes.append(f"{stage.mark}; --force makes it again")
         if stage.error:
             notes.append(f"its last attempt failed: {stage.error}")
         say(f"  {stage.stage:<15}{stage.state:<9}{'; '.join(notes)}")

@@ -36,7 +36,7 @@ def executing(folder: Path) -> Iterator[None]:
 
 
 def _executing_folder(folder: Path) -> Path:
-    return executed_path(folder).with_name(f".{folder.name}")
+    return folder.parent / ".executing" / folder.name
 
 
 def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:

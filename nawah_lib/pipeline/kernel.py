@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import papermill
@@ -20,7 +21,8 @@ from papermill.exceptions import PapermillExecutionError
 from nawah_lib.pipeline.executed import executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
-from nawah_lib.runs.errors import InputError, Stopped
+from nawah_lib.runs.code import headless
+from nawah_lib.runs.errors import InputError, ProtectedError, Stopped
 from nawah_lib.runs.files import portable, project_root
 from nawah_lib.runs.settings import StageSettings
 
@@ -36,6 +38,10 @@ _REPEAT_S = 1.0  # `timeout` and some terminals send one signal twice.
 
 class NotebookError(InputError):
     """A notebook stopped before its end."""
+
+
+class _Refusal(NotebookError, ProtectedError):
+    """A notebook would not replace a costly result."""
 
 
 class EncryptedKernel(AsyncKernelManager):
@@ -109,7 +115,7 @@ def execute_notebook(
     Ctrl-C or SIGTERM interrupts the kernel, waits for as long as it takes to save, ends it, and
     raises `Stopped`.
     """
-    stop = _Stop()
+    stop, source = _Stop(), str(paths[0] if paths else options["input_path"])
 
     class Kernel(kernel_class):  # type: ignore[valid-type, misc]
         def __init__(self, **options: Any) -> None:
@@ -119,13 +125,14 @@ def execute_notebook(
     is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
     handlers = {number: signal.signal(number, stop.on_signal) for number in _SIGNALS if is_main}
     try:
-        notebook = papermill.execute_notebook(
-            *paths,
-            kernel_manager_class=Kernel,
-            on_cell_execute=stop.before_cell,
-            on_cell_executed=stop.after_cell,
-            **options,
-        )
+        with headless(Path(source.replace("{{", "{").replace("}}", "}"))):
+            notebook = papermill.execute_notebook(
+                *paths,
+                kernel_manager_class=Kernel,
+                on_cell_execute=stop.before_cell,
+                on_cell_executed=stop.after_cell,
+                **options,
+            )
     except Exception as error:
         cell_error = error.ename if isinstance(error, PapermillExecutionError) else ""
         if cell_error == Stopped.__name__:
@@ -170,8 +177,9 @@ def execute(settings: StageSettings) -> None:
             resources={"metadata": {"path": str(project_root())}},
         )
     except DeadKernelError:
-        cause = DEAD_KERNEL
+        cause, failure = DEAD_KERNEL, NotebookError
     except PapermillExecutionError as error:
+        failure = _Refusal if error.ename == ProtectedError.__name__ else NotebookError
         cause = users_mistake(error) or (
             f"{error.ename}: {error.evalue} (the traceback is in {portable(unfinished)})"
         )
@@ -180,7 +188,7 @@ def execute(settings: StageSettings) -> None:
         unfinished.unlink(missing_ok=True)
         return
     write_executed(settings.folder, "unfinished", json.loads(unfinished.read_bytes()), cause)
-    raise NotebookError(f"{settings.stage} failed: {cause}")
+    raise failure(f"{settings.stage} failed: {cause}")
 
 
 def _injected(settings: StageSettings) -> dict[str, Any]:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nawah_lib.pipeline.executed import executed_path, is_current
+from nawah_lib.pipeline.executed import executed_path, executing
 from nawah_lib.pipeline.plan import (
     CORPUS_PARAMETERS,
     Step,
     build_upstream,
     check_plan,
+    is_outdated_or_marked,
     make_plan,
-    why_out_of_date,
+    reuse_note,
 )
 from nawah_lib.pipeline.project import (
     STAGES,
@@ -27,7 +28,7 @@ from nawah_lib.pipeline.project import (
 )
 from nawah_lib.pipeline.report import write_report
 from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError, nearest, warn
+from nawah_lib.runs.errors import InputError, ProtectedError, nearest, warn
 from nawah_lib.runs.files import is_remote, relative_to
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.manifest import Manifest
@@ -120,16 +121,22 @@ def run_notebooks(request: Request) -> Path:
         for number, step in enumerate(steps, 1):
             heading = f"[{number}/{len(steps)}] {step.stage}"
             settings = step.settings
-            reasons = why_out_of_date(settings)
-            if not (reasons or settings.force) and is_current(settings.folder):
+            may_force = request.force and step.stage in request.stages
+            if may_force and is_outdated_or_marked(settings):
+                settings = settings.replace(force=True)
+            if note := reuse_note(settings):
                 executed_path(settings.folder, "unfinished").unlink(missing_ok=True)
-                say(f"{heading} is up to date.")
+                say(f"{heading} {note}")
                 continue
             if step.stage not in request.stages:
                 heading += ", which is needed first"
-            elif reasons and request.force:
-                settings = settings.replace(force=True)
-            _execute(settings, heading)
+            try:
+                _execute(settings, heading)
+            except ProtectedError:
+                # Only the notebook could tell that its function has changed.
+                if settings.force or not may_force:
+                    raise
+                _execute(settings.replace(force=True), f"{heading}, with force")
     except InputError:
         say(f"Report of what finished: {shown(write_report([run_dir]))}")
         raise
@@ -150,7 +157,8 @@ def _execute(settings: StageSettings, heading: str) -> None:
     # Importing papermill takes a second, which a run with nothing to do need not pay.
     from nawah_lib.pipeline.kernel import execute
 
-    execute(settings)
+    with executing(settings.folder):
+        execute(settings)
     say(f"{settings.stage} took {duration(time.perf_counter() - started)}.")
 
 

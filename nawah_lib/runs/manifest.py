@@ -88,8 +88,8 @@ class Manifest:
         """Return what to say, after the stage's name, when this result is used again."""
         when = f"It was made on {datetime.fromisoformat(self.made).astimezone():%Y-%m-%d at %H:%M}"
         if mark := self.mark(notebook):
-            return f"is kept, but was {mark}.\n{when}; force makes it again from the start."
-        return f"is up to date.\n{when}; force runs it again."
+            return f"is kept, but was {mark}.\n  {when}; force makes it again from the start."
+        return f"is up to date.\n  {when}; force runs it again."
 
     def table(self, name: str) -> "pd.DataFrame":
         """Return one of the stage's CSV files, such as `table("eval")` for `eval.csv`."""

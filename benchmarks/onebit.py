@@ -70,17 +70,16 @@ def packed_steps(path):
     from nawah_lib.onebit.adapter import new_adapter
     from nawah_lib.onebit.architecture import open_model
     from nawah_lib.onebit.data import Example, Examples
-    from nawah_lib.onebit.finetune import LoraJob
+    from nawah_lib.onebit.finetune import FinetuneJob
     from nawah_lib.onebit.model import build_model
     from nawah_lib.onebit.vocabulary import Vocabulary
-    from nawah_lib.stages.lora_probe.settings import FinetuneSettings
     from nawah_lib.training.loop import Stepper
 
     file = open_model(path)
     vocabulary = Vocabulary(file)
     model = build_model(file, new_adapter(file, ["all"], RANK, 2 * RANK, 0)).train()
-    settings = FinetuneSettings(model=path, micro_batch=1, seq_len=TOKENS)
-    with Stepper(LoraJob(model, Examples([Example(sequence())], [], []), settings)) as stepper:
+    job = FinetuneJob(model, Examples([Example(sequence())], [], []), 25, micro_batch=1)
+    with Stepper(job) as stepper:
         steps = timed(stepper.run, 1 + STEPS)
     del vocabulary
     return steps, peak_memory_gib()

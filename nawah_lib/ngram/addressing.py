@@ -18,6 +18,8 @@ from torch import Tensor
 from nawah_lib.ngram.layout import ID_LIMIT, NGramLayout, whole_number
 from nawah_lib.runs.errors import InputError
 
+_BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
+
 
 def canonical_token_ids(tokenizer: Any, vocab_size: int) -> Tensor:
     """Return int64 [vocab_size]: for each id, the smallest id with the same key.
@@ -44,9 +46,6 @@ def _key(token: str, text: str) -> tuple[str, str]:
     text = unicodedata.normalize("NFKC", text)
     word = text.strip().lower()
     return ("word", word) if word else ("space", text)
-
-
-_BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
 
 
 def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:

@@ -7,6 +7,7 @@ validates.
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,13 @@ from nawah_lib.runs.files import atomic_path
 
 BLOCK_ROWS = 2**20
 FORMAT_VERSION = 1
+TABLES_FILE = "ngram_tables.safetensors"
+EMA_FILE = "ngram_tables_ema.safetensors"
+OPTIMIZER_FILE = "ngram_optimizer.safetensors"
+TABLE_FILES = (TABLES_FILE, EMA_FILE, OPTIMIZER_FILE)
+TABLES_CHECKSUM = "tables_crc32"  # In all three files of a save, which it ties together
+_OWN_CHECKSUM = "data_crc32"  # Of the file's own tensors. The first files lack it.
+_CHECKED_BYTES = 2**22  # At a time
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -43,13 +51,17 @@ class Blocks:
 
 
 def write_tensors(
-    path: str | Path, tensors: Mapping[str, Tensor | Blocks], metadata: Mapping[str, str]
+    path: str | Path,
+    tensors: Mapping[str, Tensor | Blocks],
+    metadata: Mapping[str, str],
+    checksum: bool = False,
 ) -> None:
     """Write a safetensors file atomically; the same input gives the same bytes."""
     names = {dtype: name for name, dtype in _DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format_version": str(FORMAT_VERSION), **metadata}}
-    # The widest type goes first, which keeps every tensor aligned.
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
+    stored = {"format_version": str(FORMAT_VERSION), **metadata}
+    header: dict[str, Any] = {"__metadata__": stored}
+    order = _storage_order({name: tensor.dtype for name, tensor in tensors.items()})
+    ordered = [(name, tensors[name]) for name in order]
     end = 0
     for name, tensor in ordered:
         if tensor.dtype not in names:
@@ -60,14 +72,27 @@ def write_tensors(
             "shape": list(tensor.shape),
             "data_offsets": [start, end],
         }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+
+    def header_bytes(crc: int) -> bytes:
+        stored.update({_OWN_CHECKSUM: f"{crc:08x}"} if checksum else {})
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
     with atomic_path(Path(path)) as partial, partial.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(header_bytes(crc := 0))
         for _, tensor in ordered:
             blocks = tensor.blocks if isinstance(tensor, Blocks) else tensor.split(BLOCK_ROWS)
             for block in blocks:
-                file.write(_bytes_of(block.detach().cpu().contiguous()))
+                file.write(data := _bytes_of(block.detach().cpu().contiguous()))
+                crc = zlib.crc32(data, crc) if checksum else 0
+        file.seek(0)
+        file.write(header_bytes(crc))
+
+
+def _storage_order(dtypes: Mapping[str, torch.dtype]) -> list[str]:
+    """The widest type goes first, which keeps every tensor aligned."""
+    return sorted(dtypes, key=lambda name: (-dtypes[name].itemsize, name))
 
 
 class TensorFile:
@@ -145,6 +170,27 @@ class TensorFile:
         _bytes_of(result)[:] = data
         return result
 
+    def verify(self) -> None:
+        """Refuse a file whose bytes do not give its checksum, if it has one. This reads it all."""
+        if expected := self.metadata.get(_OWN_CHECKSUM):
+            names = _storage_order({name: self.describe(name)[1] for name in self._header})
+        elif self.path.name == TABLES_FILE and (expected := self.metadata.get(TABLES_CHECKSUM)):
+            names = ["tables"]
+        else:
+            return
+        buffer, crc = torch.empty(_CHECKED_BYTES, dtype=torch.uint8), 0
+        for name in names:
+            start, end = self._header[name]["data_offsets"]
+            for at in range(start, end, _CHECKED_BYTES):
+                crc = zlib.crc32(
+                    _bytes_of(self._fill(buffer[: end - at], self._data_start + at)), crc
+                )
+        if f"{crc:08x}" != expected:
+            raise InputError(
+                f"{self.path} is damaged: its checksum differs. "
+                "Copy it again, or use an earlier save."
+            )
+
     def _start(self, name: str) -> int:
         return self._data_start + self._header[name]["data_offsets"][0]
 
@@ -167,12 +213,6 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
-TABLES_FILE = "ngram_tables.safetensors"
-EMA_FILE = "ngram_tables_ema.safetensors"
-OPTIMIZER_FILE = "ngram_optimizer.safetensors"
-TABLE_FILES = (TABLES_FILE, EMA_FILE, OPTIMIZER_FILE)
-
-
 def save_table_file(
     path: str | Path,
     tables: Any,
@@ -180,13 +220,17 @@ def save_table_file(
     canonical: Any,
     *,
     metadata: Mapping[str, str] | None = None,
+    checksum: bool = False,
 ) -> None:
-    """Write `tables` [total_rows, embedding_dim] atomically, in their own floating type."""
+    """Write `tables` [total_rows, embedding_dim] atomically, in their own floating type.
+
+    With `checksum` the header gets one, by which readers notice any later damage.
+    """
     if not isinstance(tables, Blocks):
         tables = torch.as_tensor(tables)
     _check_tables(f"{path}: the tables to save", tables.shape, tables.dtype, layout)
     tensors = {"tables": tables, "canonical_ids": canonical_map(canonical), **_identity(layout)}
-    write_tensors(path, tensors, {**_identity_text(layout), **(metadata or {})})
+    write_tensors(path, tensors, {**_identity_text(layout), **(metadata or {})}, checksum)
 
 
 def read_table_metadata(
@@ -209,6 +253,7 @@ def load_table_file(
     """Return (tables, canonical ids). `out`, if given, is filled and decides device and type."""
     with TensorFile(path) as file:
         canonical = check_table_file(file, layout, expected_canonical)
+        file.verify()
         if out is None:
             out = torch.empty(layout.total_rows, layout.embedding_dim, device=device, dtype=dtype)
         copy_rows(file, "tables", out)
@@ -222,6 +267,7 @@ def copy_rows_from_file(
     with TensorFile(path) as file:
         if expected_canonical is not None:
             _check_canonical(file, expected_canonical)
+        file.verify()
         copy_rows(file, name, torch.as_tensor(destination))
 
 
@@ -333,6 +379,7 @@ class TableReader:
 
     Rows are read and not mapped, so the process holds none of the file, whatever its size, and
     the system's cache serves all readers. A later save over the file does not disturb it.
+    Opening streams the file once through its checksum, unless `verify` is off.
     """
 
     def __init__(
@@ -342,11 +389,14 @@ class TableReader:
         *,
         expected_canonical: Any = None,
         in_memory: bool = False,
+        verify: bool = True,
     ) -> None:
         self.layout = layout
         self._file = TensorFile(path)
         self.canonical = canonical_map(check_table_file(self._file, layout, expected_canonical))
-        self._tables = load_table_file(path, layout)[0] if in_memory else None
+        if verify:
+            self._file.verify()
+        self._tables = self._file.read("tables").float() if in_memory else None
 
     def read(self, rows: Any) -> Tensor:
         """Return [..., embedding_dim] for `rows`, on the CPU."""

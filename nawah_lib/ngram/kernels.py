@@ -4,7 +4,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.runs.compiled import prefetch_row
+from nawah_lib.runs.compiled import prefetch_to_l1
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
@@ -38,7 +38,7 @@ def take_rows(tables: Floats, rows: Indices) -> Floats:
     """Return `tables[rows]`."""
     values = np.empty((len(rows), tables.shape[1]), np.float32)
     for i in range(len(rows)):
-        prefetch_row(tables, rows[min(i + _AHEAD, len(rows) - 1)])
+        prefetch_to_l1(tables, rows[min(i + _AHEAD, len(rows) - 1)] * tables.shape[1])
         row = rows[i]
         for j in range(tables.shape[1]):
             values[i, j] = tables[row, j]
@@ -72,17 +72,17 @@ def update_rows(
 ) -> None:
     """Apply step number `step` to distinct `rows`, first catching up on the steps they missed."""
     fresh, decay = np.float32(1 - beta), np.float32(ema_decay)
-    unbias = np.float32(1 / np.sqrt(1 - beta**step))
-    rate, floor = np.float32(lr), np.float32(eps)
+    bias_correction = np.float32(1 / np.sqrt(1 - beta**step))
+    learning_rate, epsilon = np.float32(lr), np.float32(eps)
     # Most gaps are short, and two powers a row would cost more than the rest of the update.
     gaps = np.arange(min(step, 1024) + 1)
     betas, decays = beta**gaps, ema_decay**gaps
     for i in range(len(rows)):
         ahead = rows[min(i + _AHEAD, len(rows) - 1)]
-        prefetch_row(tables, ahead)
-        prefetch_row(second_moment, ahead)
-        prefetch_row(ema_lag, ahead)
-        prefetch_row(last_step, ahead)
+        prefetch_to_l1(tables, ahead * tables.shape[1])
+        prefetch_to_l1(second_moment, ahead * tables.shape[1])
+        prefetch_to_l1(ema_lag, ahead * tables.shape[1])
+        prefetch_to_l1(last_step, ahead)
         row = rows[i]
         gap = step - last_step[row]
         old_moment = np.float32(betas[gap] if gap < len(gaps) else beta**gap)
@@ -91,7 +91,7 @@ def update_rows(
         for j in range(tables.shape[1]):
             gradient = gradients[i, j]
             moment = old_moment * second_moment[row, j] + fresh * gradient * gradient
-            fall = rate * gradient / (np.sqrt(moment) * unbias + floor)
+            update = learning_rate * gradient / (np.sqrt(moment) * bias_correction + epsilon)
             second_moment[row, j] = moment
-            tables[row, j] -= fall
-            ema_lag[row, j] = old_lag * ema_lag[row, j] + decay * fall
+            tables[row, j] -= update
+            ema_lag[row, j] = old_lag * ema_lag[row, j] + decay * update

@@ -25,6 +25,9 @@ from nawah_lib.ngram.layout import whole_number
 from nawah_lib.ngram.store import HostStore, finish_save, saving_together
 from nawah_lib.runs.errors import InputError
 
+_NAME = "ngram_memory"
+_COPY_ROWS = 2**16
+
 
 @dataclass(frozen=True)
 class _Past:
@@ -127,10 +130,6 @@ def _reorder(cache: Any, beams: Tensor) -> Any:
     return cache
 
 
-_NAME = "ngram_memory"
-_COPY_ROWS = 2**16
-
-
 def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemory:
     """Add a memory to a stock masked or causal model, in place, and return it.
 
@@ -199,11 +198,14 @@ def save_memory_model(model: Any, tokenizer: Any, folder: str | Path) -> None:
         _save_tables(memory.tables, partial)
 
 
-def load_memory_model(folder: str | Path, *, ema: bool = False, in_memory: bool = False) -> Any:
+def load_memory_model(
+    folder: str | Path, *, ema: bool = False, in_memory: bool = False, verify: bool = True
+) -> Any:
     """Load a saved model with its memory, ready to predict or generate.
 
     Rows are read from the table file as they are needed, unless `in_memory`. With `ema`, they
-    come from the moving average of the tables.
+    come from the moving average of the tables. The file is first streamed through its checksum,
+    which `verify=False` skips.
     """
     folder = Path(folder)
     finish_save(folder)
@@ -222,12 +224,17 @@ def load_memory_model(folder: str | Path, *, ema: bool = False, in_memory: bool 
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{folder / 'model.safetensors'} lacks {missing[0]}. Save it again.")
-    attach_saved_memory(model, folder, ema=ema, in_memory=in_memory)
+    attach_saved_memory(model, folder, ema=ema, in_memory=in_memory, verify=verify)
     return model
 
 
 def attach_saved_memory(
-    model: Any, folder: str | Path, *, ema: bool = False, in_memory: bool = False
+    model: Any,
+    folder: str | Path,
+    *,
+    ema: bool = False,
+    in_memory: bool = False,
+    verify: bool = True,
 ) -> NGramMemory:
     """Give the memory saved in `folder` to a model loaded from it with any head, or none."""
     from tokenizers import Tokenizer
@@ -247,6 +254,7 @@ def attach_saved_memory(
         config.layout(model.config.bos_token_id),
         expected_canonical=canonical,
         in_memory=in_memory,
+        verify=verify,
     )
     memory = attach_memory(model, config, canonical)
     memory.use_tables(tables)
@@ -272,7 +280,7 @@ def _save_tables(tables: RowSource, folder: Path) -> None:
         for start in range(0, count, _COPY_ROWS)
     )
     content = Blocks((count, dim), torch.float32, blocks)
-    save_table_file(folder / TABLES_FILE, content, tables.layout, tables.canonical)
+    save_table_file(folder / TABLES_FILE, content, tables.layout, tables.canonical, checksum=True)
 
 
 def _required_memory(model: Any) -> NGramMemory:

@@ -24,6 +24,7 @@ from nawah_lib.ngram.files import (
     EMA_FILE,
     OPTIMIZER_FILE,
     TABLE_FILES,
+    TABLES_CHECKSUM,
     TABLES_FILE,
     Blocks,
     TensorFile,
@@ -38,6 +39,11 @@ from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, ta
 from nawah_lib.ngram.layout import NGramLayout, check_room
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_folder, explain_disk_errors
+
+_FETCHER = ThreadPoolExecutor(1, thread_name_prefix="ngram-fetch")  # Starts on first use
+_INCOMING = ".ngram-incoming"
+_ARRAYS = ("second_moment", "ema_lag", "last_step")
+_HYPERPARAMETERS = ("beta", "eps", "ema_decay")
 
 
 class Lookup:
@@ -132,9 +138,6 @@ class _Expand(torch.autograd.Function):
         return torch.from_numpy(sum_rows(flat, ctx.places, ctx.count)), None
 
 
-_FETCHER = ThreadPoolExecutor(1, thread_name_prefix="ngram-fetch")  # Starts on first use
-
-
 class HostStore:
     """Trainable tables, all zero at first, whose step costs the same however many rows they have.
 
@@ -192,8 +195,8 @@ class HostStore:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             rows, gradients = _average_over_processes(rows, gradients)
         state = (self.tables, self.second_moment, self.ema_lag, self.last_step)
-        rates = (float(lr), self.beta, self.eps, self.ema_decay)
-        update_rows(*state, rows, gradients.float().cpu().numpy(), self.step + 1, *rates)
+        constants = (float(lr), self.beta, self.eps, self.ema_decay)
+        update_rows(*state, rows, gradients.float().cpu().numpy(), self.step + 1, *constants)
         self.step += 1  # Last, so that a fetch that overlaps the update counts as older than it
 
     def read(self, rows: Any) -> Tensor:
@@ -270,11 +273,6 @@ def _average_over_processes(rows: Indices, gradients: Tensor) -> tuple[Indices, 
     return distinct, torch.from_numpy(sums).div_(world)
 
 
-_INCOMING = ".ngram-incoming"
-_ARRAYS = ("second_moment", "ema_lag", "last_step")
-_RATES = ("beta", "eps", "ema_decay")
-
-
 @contextmanager
 def saving_together(folder: Path) -> Iterator[Path]:
     """Yield an empty folder whose files replace those in `folder`, all of them or none."""
@@ -299,20 +297,27 @@ def finish_save(folder: Path) -> None:
 
 def save_set(store: "HostStore", folder: Path) -> None:
     """Write the three files into `folder`, leaving its other files alone."""
-    stamp = {"step": str(store.step), "tables_crc32": _checksum(store)}
+    stamp = {"step": str(store.step), TABLES_CHECKSUM: f"{zlib.crc32(store.tables.data):08x}"}
     tables = torch.from_numpy(store.tables)
     ema = Blocks(tuple(tables.shape), tables.dtype, store.ema_blocks())
     with saving_together(folder) as partial:
         for name, content in ((TABLES_FILE, tables), (EMA_FILE, ema)):
-            save_table_file(partial / name, content, store.layout, store.canonical, metadata=stamp)
+            save_table_file(
+                partial / name,
+                content,
+                store.layout,
+                store.canonical,
+                metadata=stamp,
+                checksum=True,
+            )
         # The lag is stored as it stands: rebuilt from the EMA file, it would be rounded.
         arrays = {name: torch.from_numpy(getattr(store, name)) for name in _ARRAYS}
-        rates = {name: repr(getattr(store, name)) for name in _RATES}
-        write_tensors(partial / OPTIMIZER_FILE, arrays, stamp | rates)
+        constants = {name: repr(getattr(store, name)) for name in _HYPERPARAMETERS}
+        write_tensors(partial / OPTIMIZER_FILE, arrays, stamp | constants, checksum=True)
 
 
 def load_set(store: "HostStore", folder: Path) -> None:
-    """Fill `store` from the three files, after checking all of their headers."""
+    """Fill `store` from the three files, after checking their headers and what it will read."""
     finish_save(folder)
     with ExitStack() as stack:
         tables, ema, optimizer = files = [
@@ -321,15 +326,15 @@ def load_set(store: "HostStore", folder: Path) -> None:
         for file in (tables, ema):
             check_table_file(file, store.layout, store.canonical)
         stamps = {
-            (file.metadata.get("step", ""), file.metadata.get("tables_crc32")) for file in files
+            (file.metadata.get("step", ""), file.metadata.get(TABLES_CHECKSUM)) for file in files
         }
-        step, checksum = stamps.pop()
+        step, _ = stamps.pop()
         if stamps or not step.isdecimal():
             raise InputError(
                 f"{folder}: the three n-gram files are not from one save of a host store. Restore "
                 "a whole set, or begin anew from the tables alone with start_from."
             )
-        for name in _RATES:
+        for name in _HYPERPARAMETERS:
             if (saved := optimizer.metadata.get(name)) != repr(getattr(store, name)):
                 raise InputError(
                     f"{optimizer.path} was trained with {name} {saved}, not "
@@ -338,17 +343,12 @@ def load_set(store: "HostStore", folder: Path) -> None:
         for name in _ARRAYS:
             if optimizer.describe(name)[0] != getattr(store, name).shape:
                 raise InputError(f"{optimizer.path}: {name} has another layout. Restore the file.")
+        tables.verify()
+        optimizer.verify()
         copy_rows(tables, "tables", torch.from_numpy(store.tables))
         for name in _ARRAYS:
             copy_rows(optimizer, name, torch.from_numpy(getattr(store, name)))
     store.step = int(step)
-    if checksum != _checksum(store):
-        store.last_step.fill(0)
-        raise InputError(f"{tables.path} is damaged: its checksum differs. Use an earlier save.")
     if store.last_step.min() < 0 or store.last_step.max() > store.step:
         store.last_step.fill(0)  # The update looks up each row's gap without checking it
         raise InputError(f"{optimizer.path} is damaged: last_step is wrong. Use an earlier save.")
-
-
-def _checksum(store: "HostStore") -> str:
-    return f"{zlib.crc32(store.tables.data):08x}"

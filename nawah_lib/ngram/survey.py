@@ -96,6 +96,6 @@ def _shared(columns: NDArray) -> float:
     return counts[counts > 1].sum() / counts.sum()
 
 
-def _ideal(count: int, chance: NDArray[np.float64] | np.floating) -> NDArray[np.float64]:
-    """The chance that at least one of the other `count - 1` n-grams lands on a given one."""
-    return -np.expm1((count - 1) * np.log1p(-chance))
+def _ideal(count: int, probability: NDArray[np.float64] | np.floating) -> NDArray[np.float64]:
+    """The probability that at least one of the other `count - 1` n-grams lands on a given one."""
+    return -np.expm1((count - 1) * np.log1p(-probability))

@@ -11,7 +11,7 @@ from nawah_lib.ngram.store import HostStore, Lookup
 from nawah_lib.training import world
 from nawah_lib.training.job import Batch
 
-TABLE_RATE = 5.0  # Times the model's learning rate, as in Engram
+TABLE_LEARNING_RATE_SCALE = 5.0  # Times the model's learning rate, as in Engram
 
 
 class TableTrainer:
@@ -50,6 +50,6 @@ class TableTrainer:
         step, part = batch["ngram"]
         return self._lookups[step].embeddings(part)
 
-    def update(self, step: int, model_rate: float) -> None:
+    def update(self, step: int, learning_rate: float) -> None:
         """Apply a step's gradients, given the model's learning rate in that step."""
-        self.store.update(self._lookups.pop(step), TABLE_RATE * model_rate)
+        self.store.update(self._lookups.pop(step), TABLE_LEARNING_RATE_SCALE * learning_rate)

@@ -3,12 +3,17 @@
 from importlib import import_module
 from typing import Any
 
+# The probe's defaults stand here, where settings and flags can read them without torch.
+PROBE_TEXT = "A single bit for each weight still lets a gradient through to the adapter."
+MICRO_BATCH = 8  # In tokens
 _HOMES = {
     "load_model": "model",
     "load_tokenizer": "vocabulary",
     "lora_parameters": "layers",
     "create_adapter": "adapter",
     "save_adapter": "adapter",
+    "pack_linear": "layers",
+    "generate": "finetune",
 }
 __all__ = list(_HOMES)
 

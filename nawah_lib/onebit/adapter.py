@@ -17,10 +17,11 @@ from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, open_mod
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write_gguf
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.q1 import expand
-from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.errors import InputError, nearest, warn
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "nawah.format_version"
+_BASE_KEY = "nawah.base_fingerprint"
 _REMAKE = "Make the adapter for this model with `nawah adapter`."
 
 
@@ -31,6 +32,7 @@ class Adapter:
     architecture: str
     alpha: float
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
+    base_fingerprint: str = ""  # Of the model that it was made for, where that is known
 
     def write(self, path: Path) -> None:
         """Write the adapter atomically, in float32."""
@@ -45,6 +47,7 @@ class Adapter:
             "adapter.type": "lora",
             "adapter.lora.alpha": float(self.alpha),
             _VERSION_KEY: FORMAT_VERSION,
+            **({_BASE_KEY: self.base_fingerprint} if self.base_fingerprint else {}),
         }
         layouts = {name: Layout(Type.F32, half.shape) for name, half in halves.items()}
         write_gguf(path, metadata, layouts, halves.values())
@@ -123,7 +126,7 @@ def new_adapter(
         a = torch.from_numpy(random.uniform(-bound, bound, a_shape).astype(np.float32))
         pairs[name] = a, torch.zeros(b_shape)
     # The file will hold alpha as a float32, and training must use the same number.
-    return Adapter(model.architecture, float(np.float32(alpha)), pairs)
+    return Adapter(model.architecture, float(np.float32(alpha)), pairs, model.fingerprint)
 
 
 def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
@@ -155,7 +158,12 @@ def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
             raise InputError(f"{path}: tensor {name} is neither a lora_a nor a lora_b. {_REMAKE}")
     targets = dict.fromkeys(name.rpartition(".")[0] for name in file.tensors)
     pairs = {target: _read_pair(file, target, model) for target in targets}
-    return Adapter(file.architecture, float(alpha), pairs)
+    if (base := str(header.get(_BASE_KEY, ""))) and base != model.fingerprint:
+        warn(
+            f"{path} was made for another base model than {model.path}, with the same shapes but "
+            "other weights. What it learnt may not carry over: check that this is the right model."
+        )
+    return Adapter(file.architecture, float(alpha), pairs, base)
 
 
 def _read_pair(file: GGUFFile, target: str, model: GGUFFile) -> tuple[torch.Tensor, torch.Tensor]:
@@ -215,7 +223,7 @@ def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
         raise InputError("The model has no adapter to save. Load it with one.")
     _refuse_to_replace_a_model(Path(path))
     name = "qwen3" if model.config.model_type == "qwen3" else "qwen35"
-    Adapter(name, layers[next(iter(pairs))].alpha, pairs).write(Path(path))
+    Adapter(name, layers[next(iter(pairs))].alpha, pairs, model.base_fingerprint).write(Path(path))
 
 
 def _refuse_to_replace_a_model(path: Path) -> None:

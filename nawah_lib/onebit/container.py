@@ -10,6 +10,7 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from urllib.parse import unquote
 
 import gguf
 import numpy as np
+import xxhash
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 from numpy.typing import NDArray
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_path, resolve
 
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
@@ -32,6 +34,9 @@ _ADDRESSES = [
         r"(?:/(?:resolve|blob|tree)/(?P<revision>[^/?]+))?(?:/(?P<file>[^?]*))?(?:\?.*)?"
     ),
 ]
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
+_AGAIN = "Download or copy it again."
 
 
 def locate(location: str | os.PathLike[str]) -> str:
@@ -63,13 +68,16 @@ def fetch(location: str | os.PathLike[str]) -> Path:
             f"{text}: not an address on the Hugging Face Hub. "
             "Write hf://owner/repository/file.gguf, or download the file and give its path."
         )
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, is_offline_mode
 
     client = HfApi(os.environ.get("HF_ENDPOINT"))
     repository, name = found["repository"], unquote(found["file"] or "")
     revision = found["revision"] and unquote(found["revision"])
     try:
-        if not name.endswith(".gguf"):
+        if not name.endswith(".gguf") and is_offline_mode():
+            name = _choose(text, _cached_files(repository, revision or "main"), name)
+            warn(f"{text}: the Hub is offline, so {name} was chosen among the cached files.")
+        elif not name.endswith(".gguf"):
             name = _choose(text, client.list_repo_files(repository, revision=revision), name)
         return Path(client.hf_hub_download(repository, name, revision=revision))
     except InputError:
@@ -80,6 +88,22 @@ def fetch(location: str | os.PathLike[str]) -> Path:
             f"{text}: no such local file, and it cannot be fetched from the Hub ({cause}). "
             "Check the address, the network and, for a gated model, `hf auth login`."
         ) from error
+
+
+def _cached_files(repository: str, revision: str) -> list[str]:
+    from huggingface_hub import scan_cache_dir
+
+    names = [
+        file.file_path.relative_to(snapshot.snapshot_path).as_posix()
+        for cached in scan_cache_dir().repos
+        if (cached.repo_type, cached.repo_id) == ("model", repository)
+        for snapshot in cached.revisions
+        if revision in (snapshot.commit_hash, *snapshot.refs)
+        for file in snapshot.files
+    ]
+    if not names:
+        raise FileNotFoundError("HF_HUB_OFFLINE is set, and the cache does not hold it")
+    return sorted(names)
 
 
 def _choose(address: str, files: list[str], part: str) -> str:
@@ -93,11 +117,6 @@ def _choose(address: str, files: list[str], part: str) -> str:
             f"It has: {', '.join(every) or 'none'}."
         )
     return fitting[0]
-
-
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
-_AGAIN = "Download or copy it again."
 
 
 class Layout(NamedTuple):
@@ -131,6 +150,15 @@ class GGUFFile:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all tensors, whatever their order and the rest of the header."""
+        digest = xxhash.xxh3_128()
+        for name in sorted(self.tensors):
+            digest.update(name.encode())
+            digest.update(self.tensors[name].rows.data)
+        return digest.hexdigest()
 
 
 class _Cursor:
@@ -254,7 +282,11 @@ def write_gguf(
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for content in contents:
-                writer.write_tensor_data(np.ascontiguousarray(content))
         finally:
             writer.close()
+        # gguf's own way to write a tensor loses the cause of a failure, such as a full disk.
+        with partial.open("ab") as file:
+            for content in contents:
+                file.write(bytes(-file.tell() % writer.data_alignment))
+                file.write(np.ascontiguousarray(content).data)
+            file.write(bytes(-file.tell() % writer.data_alignment))

@@ -1,22 +1,25 @@
 """Turn users' text, and their prompts with answers, into training and held-out examples."""
 
-import re
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.corpus.options import find_key
+from nawah_lib.bins.overlap import Leaks, leaks_in_texts
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files, documents, no_documents, records
-from nawah_lib.corpus.spans import survey
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.stages.lora_probe.settings import FinetuneSettings
 
 _OTHER_ANSWER_KEYS = ("completion", "response")
+_RECORDS_TO_DECIDE = 20  # Whether a file holds text, or prompts with answers
+_LONG_PROMPT = "with a prompt longer than seq_len"
+_NO_LEAKS = Leaks(np.zeros(0, bool))
 
 
 class Example(NamedTuple):
@@ -34,37 +37,138 @@ class Examples:
     train: list[Example]
     held_out: list[Example]
     openings: list[Example]
+    leaks: Leaks = _NO_LEAKS  # For each token that was held out, before any was left out
+    copies: int = 0  # Of held-out examples, left out of training
 
 
-def load_examples(
-    patterns: Sequence[str], settings: FinetuneSettings, vocabulary: Vocabulary
+def read_examples(
+    patterns: Sequence[str],
+    vocabulary: Vocabulary,
+    options: ReadOptions | None = None,
+    *,
+    prompt_key: str = "prompt",
+    answer_key: str = "answer",
+    chat_template: bool = True,
+    seq_len: int = 128,
+    max_tokens: int = 20_000_000,
+) -> list[Example]:
+    """Return whole documents, and prompts with their answers, which are cut at `seq_len`."""
+    files, limit, options = corpus_files(patterns), seq_len + 1, options or ReadOptions()
+    items: list[Example] = []
+    drops: Counter[str] = Counter()
+    tokens = cut = 0
+    texts = (one for file in files for one in _texts(file, options, prompt_key, answer_key, drops))
+    for prompt, text in texts:
+        if tokens >= max_tokens:
+            warn(f"Only the first {tokens:,} tokens of {files[0]} are used. Raise max_tokens.")
+            break
+        if prompt is None:
+            ids, scored = [*vocabulary.encode(text), vocabulary.eos], 1
+        else:
+            ids = vocabulary.encode_prompt(prompt, chat_template)
+            if (scored := len(ids)) >= limit:
+                drops[_LONG_PROMPT] += 1
+                continue
+            ids += [*vocabulary.encode(text, bos=False), vocabulary.eos]
+            cut += len(ids) > limit
+            ids = ids[:limit]
+        items.append(Example(np.array(ids, np.int32), scored, prompt))
+        tokens += len(ids)
+    if not items:
+        if drops[_LONG_PROMPT]:
+            raise InputError(f"{files[0]}: every prompt fills all of seq_len. Raise seq_len.")
+        raise no_documents(files, drops)
+    del drops["empty"]  # Blank lines
+    if drops["missing_text"] and any(item.prompt for item in items):
+        drops["without a prompt or an answer"] = drops.pop("missing_text")
+    if drops:
+        warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
+    if cut:
+        warn(f"{cut:,} answers are cut short at seq_len {seq_len}. Raise it to keep them.")
+    return items
+
+
+def _texts(
+    file: str, options: ReadOptions, prompt_key: str, answer_key: str, drops: Counter[str]
+) -> Iterator[tuple[str | None, str]]:
+    """Yield (prompt, answer) or (None, text): the first record that has either decides which."""
+    keys = {"prompt": [prompt_key], "text": [options.text_key]}
+    start = list(islice(records(file, options, keys=keys, plain=True), _RECORDS_TO_DECIDE))
+    first = next((record for record in start if record.key(prompt_key, options.text_key)), None)
+    if start and not first:
+        raise InputError(
+            f"{start[0].place}: no field {options.text_key!r} or {prompt_key!r}; found "
+            f"{list(start[0].fields)[:20]}. For text set text_key, and for prompts with answers "
+            "set prompt_key and answer_key."
+        )
+    if not (first and first.key(prompt_key)):
+        yield from ((None, text) for text in documents(file, options, drops))
+        return
+    for record in records(file, options, keys=keys, drops=drops):
+        with record.skippable():
+            prompt = record.require("prompt", prompt_key)
+            yield prompt, record.require("answer", answer_key, *_OTHER_ANSWER_KEYS)
+
+
+def split_examples(
+    items: list[Example],
+    valid: list[Example] | None,
+    vocabulary: Vocabulary,
+    *,
+    seq_len: int = 128,
+    holdout_tokens: int = 1024,
+    seed: int = 1234,
 ) -> Examples:
-    """Read the data, and hold out `valid_data`, or else up to a tenth of it.
+    """Hold out part of `valid`, or else up to a tenth of `items`, and cut both into sequences.
 
-    Whole documents and pairs are held out, and their exact copies are not trained on.
+    Exact copies of what is held out are not trained on. What leaks all the same is left out of
+    the score: always if the split is made here, and above a tenth if it is the user's.
     """
-    random = np.random.default_rng(settings.seed)
-    items = _read(patterns, settings, vocabulary)
+    random = np.random.default_rng(seed)
     items = [items[index] for index in random.permutation(len(items))]
-    if settings.valid_data:
-        held = _read(settings.valid_data, settings, vocabulary)
-        held, _ = _take([held[i] for i in random.permutation(len(held))], settings.holdout_tokens)
+    if valid:
+        held, _ = _take([valid[i] for i in random.permutation(len(valid))], holdout_tokens)
+        whole = held
     else:
         tenth = max(2, sum(len(item.ids) for item in items) // 10)
-        held, rest = _take(items, min(settings.holdout_tokens, tenth))
-        if {item.ids.tobytes() for item in rest} - {item.ids.tobytes() for item in held}:
+        held, rest = _take(items, min(holdout_tokens, tenth))
+        whole = items[: len(held)]  # The last of them may have been cut, and its copies were not.
+        if _without(rest, whole):
             items = rest
         else:
-            held = []
+            held = whole = []
             warn("There is too little data to hold any out, so there is no held-out loss.")
-    copies = {item.ids.tobytes() for item in held}
-    kept = [item for item in items if item.ids.tobytes() not in copies]
-    if not kept:
-        raise InputError(f"{patterns[0]}: all of it is in valid_data too. Keep the two apart.")
-    if len(kept) < len(items):
-        warn(f"{len(items) - len(kept):,} copies of held-out examples are left out of training.")
-    length = settings.seq_len
-    return Examples(_sequences(kept, length), _sequences(held, length), (held or kept)[:2])
+    if not (kept := _without(items, whole)):
+        raise InputError("All of train_data is in valid_data too. Keep the two apart.")
+    if copies := len(items) - len(kept):
+        warn(f"{copies:,} copies of held-out examples are left out of training.")
+    leaked = _leaked(held, kept, vocabulary)
+    leaks = Leaks(np.repeat(leaked, [len(item.ids) for item in held]))
+    if leaks.too_many or not valid:
+        held = [item for item, leak in zip(held, leaked, strict=True) if not leak]
+    sequences = _sequences(kept, seq_len), _sequences(held, seq_len)
+    return Examples(*sequences, (held or kept)[:2], leaks, copies)
+
+
+def _without(items: list[Example], others: list[Example]) -> list[Example]:
+    copies = {item.ids.tobytes() for item in others}
+    return [item for item in items if item.ids.tobytes() not in copies]
+
+
+def _leaked(held: list[Example], kept: list[Example], vocabulary: Vocabulary) -> NDArray[np.bool_]:
+    """Compare by words. A chat template, or an instruction that opens every prompt, is no leak."""
+    if not held:
+        return np.zeros(0, bool)
+    prompts = [item.prompt for item in (*held, *kept) if item.prompt is not None]
+    instruction = os.path.commonprefix(prompts).rpartition(" ")[0]
+
+    def text(item: Example) -> str:
+        if item.prompt is None:
+            return vocabulary.decode(item.ids.tolist())
+        answer = vocabulary.decode(item.ids[item.scored :].tolist())
+        return f"{item.prompt.removeprefix(instruction)} {answer}"
+
+    return leaks_in_texts(map(text, held), map(text, kept)).leaked
 
 
 def _take(items: list[Example], tokens: int) -> tuple[list[Example], list[Example]]:
@@ -87,90 +191,3 @@ def _sequences(items: list[Example], length: int) -> list[Example]:
     stream = np.concatenate(texts) if texts else np.empty(0, np.int32)
     windows = [Example(stream[at : at + length + 1]) for at in range(0, len(stream) - 1, length)]
     return [item for item in items if item.prompt is not None] + windows
-
-
-def _read(
-    patterns: Sequence[str], settings: FinetuneSettings, vocabulary: Vocabulary
-) -> list[Example]:
-    files, limit = corpus_files(patterns), settings.seq_len + 1
-    items: list[Example] = []
-    drops: Counter[str] = Counter()
-    tokens = cut = 0
-    for prompt, text in (item for file in files for item in _items(file, settings, drops)):
-        if tokens >= settings.max_tokens:
-            warn(f"Only the first {tokens:,} tokens of {files[0]} are used. Raise max_tokens.")
-            break
-        if prompt is None:
-            ids, scored = [*vocabulary.encode(text), vocabulary.eos], 1
-        else:
-            ids = vocabulary.encode_prompt(prompt, settings.chat_template)
-            if (scored := len(ids)) >= limit:
-                drops["with a prompt longer than seq_len"] += 1
-                continue
-            ids += [*vocabulary.encode(text, bos=False), vocabulary.eos]
-            cut += len(ids) > limit
-            ids = ids[:limit]
-        items.append(Example(np.array(ids, np.int32), scored, prompt))
-        tokens += len(ids)
-    if not items:
-        if any("seq_len" in reason for reason in drops):
-            raise InputError(f"{files[0]}: every prompt fills all of seq_len. Raise seq_len.")
-        raise no_documents(files, drops)
-    del drops["empty"]  # Blank lines
-    if drops:
-        warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
-    if cut:
-        warn(f"{cut:,} answers are cut short at seq_len {settings.seq_len}. Raise it to keep them.")
-    return items
-
-
-def _items(
-    file: str, settings: FinetuneSettings, drops: Counter[str]
-) -> Iterator[tuple[str | None, str]]:
-    """Yield (prompt, answer) if a file's first record has a prompt, and else (None, text)."""
-    by_prompt = settings.replace(text_key=settings.prompt_key)  # That is how a header is found.
-    if not _holds_pairs(file, by_prompt):
-        try:
-            yield from ((None, text) for text in documents(file, settings, drops))
-        except InputError as error:
-            if "no field" not in str(error):
-                raise
-            hint = "For prompts with answers, set prompt_key and answer_key."
-            raise InputError(f"{error} {hint}") from None
-        return
-    for line, record in records(file, by_prompt):
-        try:
-            answer_keys = settings.answer_key, *_OTHER_ANSWER_KEYS
-            yield (
-                _field(record, "prompt", settings.prompt_key),
-                _field(record, "answer", *answer_keys),
-            )
-        except InputError as error:
-            if settings.on_error == "fail":
-                remedy = "Mend it, or set on_error to skip."
-                raise InputError(f"{file}, line {line}: {error} {remedy}") from None
-            drops["without a prompt or an answer"] += 1
-
-
-def _holds_pairs(file: str, by_prompt: FinetuneSettings) -> bool:
-    if survey(file, by_prompt).kind == "text":
-        return False
-    try:
-        _, first = next(records(file, by_prompt), (0, {}))
-    except InputError:  # Reading it as text says what is wrong.
-        return False
-    return find_key(first, by_prompt.prompt_key) is not None
-
-
-def _field(record: dict[str, Any], what: str, *keys: str) -> str:
-    key = next(filter(None, (find_key(record, key) for key in keys)), None)
-    if key is None:
-        raise InputError(f"no field {keys[0]!r} (set by {what}_key); found {list(record)[:20]}.")
-    value = record[key]
-    if type(value) in (int, float) and value == value:
-        return str(value)
-    if not isinstance(value, str) or not value.strip():
-        raise InputError(f"the {what} is {repr(value)[:40]}, and must be some text.")
-    if re.search("[\ud800-\udfff]", value):
-        raise InputError(f"the {what} holds half of a surrogate pair, which is no character.")
-    return value

@@ -20,13 +20,15 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import njit, prange, types
-from numba.core import cgutils
 from numba.extending import models, register_model
 
 from nawah_lib.onebit.q1 import BLOCK, BLOCK_BYTES
-from nawah_lib.runs.compiled import intrinsic
+from nawah_lib.runs.compiled import element_pointer, intrinsic, prefetch_to_l2
 
 LANES = 16
+WORD = 64  # Signs in a machine word. Their tables take 16 KiB, half of a small L1 cache.
+ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in L2.
+GROUP_TILE = 8  # Groups of tokens that share one turned tile of bits
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -43,18 +45,12 @@ class _VectorModel(models.PrimitiveModel):
 _vector = _Vector("nawah_vector")
 
 
-def _pointer(context: Any, builder: Any, signature: Any, args: Any, target: Any) -> Any:
-    """Point at element `args[1]` of the contiguous array `args[0]`, counted flat."""
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), target.as_pointer())
-
-
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """Read the vector that starts at a flat index of a float32 array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _pointer(context, builder, signature, args, _FLOATS)
+        pointer = element_pointer(context, builder, signature, args, _FLOATS)
         return builder.load(pointer, typ=_FLOATS, align=4)
 
     return _vector(array, types.intp), emit
@@ -65,7 +61,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Write a vector at a flat index of a float32 array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _pointer(context, builder, signature, args, _FLOATS), align=4)
+        builder.store(args[2], element_pointer(context, builder, signature, args, _FLOATS), align=4)
 
     return types.void(array, types.intp, value), emit
 
@@ -76,22 +72,11 @@ def load_word(_: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = ir.IntType(64)
-        return builder.load(_pointer(context, builder, signature, args, word), typ=word, align=1)
+        return builder.load(
+            element_pointer(context, builder, signature, args, word), typ=word, align=1
+        )
 
     return types.int64(array, types.intp), emit
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start bringing a flat index into the cache. It may lie outside the array."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer, flag = _pointer(context, builder, signature, args, ir.IntType(8)), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [pointer, flag(0), flag(2), flag(1)])  # To read, into L2, as data
-
-    return types.void(array, types.intp), emit
 
 
 @intrinsic
@@ -128,7 +113,7 @@ def sum_entries(_: Any, tables: Any, word: Any) -> Any:
         for table in range(16):
             entry = builder.and_(builder.lshr(args[1], number(4 * table)), number(15))
             index = builder.mul(builder.add(entry, number(16 * table)), number(LANES))
-            pointer = _pointer(context, builder, signature, [args[0], index], _FLOATS)
+            pointer = element_pointer(context, builder, signature, [args[0], index], _FLOATS)
             terms.append(builder.load(pointer, typ=_FLOATS, align=4))
         # Four short chains of additions keep the adders busy where one long one would wait.
         sums = terms[:4]
@@ -138,10 +123,6 @@ def sum_entries(_: Any, tables: Any, word: Any) -> Any:
 
     return _vector(tables, types.int64), emit
 
-
-WORD = 64  # Signs in a machine word. Their tables take 16 KiB, half of a small L1 cache.
-ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in L2.
-GROUP_TILE = 8  # Groups of tokens that share one turned tile of bits
 
 _compiled: Any = njit(cache=True, error_model="numpy", no_cpython_wrapper=True)  # type: ignore[call-overload]
 _threaded = njit(cache=True, error_model="numpy", parallel=True)
@@ -247,7 +228,7 @@ def _backward_tile(
             at = min(top + row, rows - 1) * stride + block * BLOCK_BYTES
             scales[row] = halves[load_word(packed, at) & 0xFFFF]
             words[row], words[WORD + row] = load_word(packed, at + 2), load_word(packed, at + 10)
-            prefetch(packed, at + WORD * stride + BLOCK_BYTES - 1)
+            prefetch_to_l2(packed, at + WORD * stride + BLOCK_BYTES - 1)
         _turn_bits(words)
         for group in range(count):
             start = ((first + group) * width + top) * LANES
@@ -256,7 +237,7 @@ def _backward_tile(
             if group == count - 1:
                 ahead = (first * width + top + WORD) * LANES
             for column in range(BLOCK):
-                prefetch(lanes, ahead + column * (LANES // 2))
+                prefetch_to_l2(lanes, ahead + column * (LANES // 2))
                 at = (group * BLOCK + column) * LANES
                 store(sums, at, add(load(sums, at), sum_entries(tables, words[column])))
     for group in range(count):

@@ -5,17 +5,20 @@ import platform
 import warnings
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional as F
 
 from nawah_lib.onebit.container import StoredTensor
-from nawah_lib.onebit.q1 import expand
+from nawah_lib.onebit.q1 import expand, quantise
 
 # Weights that the torch path expands at once: 8 MiB of float32 on a CPU, 128 MiB on a GPU
 CPU_TILE, GPU_TILE = 2**21, 2**25
+_SLACK = 96 << 20  # Growth of resident memory after which free pages go back to the system
 
 
 def mapped(tensor: StoredTensor) -> torch.Tensor:
@@ -61,7 +64,7 @@ class PackedMatrix(nn.Module):
         self.lora_a, self.lora_b = (nn.Parameter(x.to(device, copy=True)) for x in (a, b))
         self.alpha = alpha
 
-    def _lift(self, reduced: torch.Tensor) -> torch.Tensor:
+    def _up_project(self, reduced: torch.Tensor) -> torch.Tensor:
         assert self.lora_b is not None
         return F.linear(reduced * (self.alpha / reduced.shape[-1]), self.lora_b)
 
@@ -74,7 +77,7 @@ class PackedEmbedding(PackedMatrix):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         out = expand(self.packed.index_select(0, ids.flatten()), self.kind).view(*ids.shape, -1)
-        return out if self.lora_a is None else out + self._lift(F.embedding(ids, self.lora_a))
+        return out if self.lora_a is None else out + self._up_project(F.embedding(ids, self.lora_a))
 
 
 class PackedLinear(PackedMatrix):
@@ -110,8 +113,13 @@ class PackedLinear(PackedMatrix):
             inputs = _reorder(inputs, self.input_order)
         out = _FrozenProduct.apply(inputs, self, False)
         if self.lora_a is not None:
-            out = out + self._lift(F.linear(inputs, self.lora_a))
+            out = out + self._up_project(F.linear(inputs, self.lora_a))
         return out if self.output_order is None else _reorder(out, self.output_order)
+
+
+def pack_linear(weights: NDArray[np.floating], name: str = "packed") -> PackedLinear:
+    """Return a layer that holds a dense matrix [out, in] as Q1_0; `in` is a multiple of 128."""
+    return PackedLinear(name, StoredTensor(Type.Q1_0, weights.shape, quantise(weights)))
 
 
 def _reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
@@ -144,9 +152,6 @@ def lora_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
         for half in ("lora_a", "lora_b")
         if getattr(layer, half) is not None
     }
-
-
-_SLACK = 96 << 20  # Growth of resident memory after which free pages go back to the system
 
 
 def recompute_blocks(model: Any) -> None:

@@ -68,6 +68,7 @@ def build_model(
             setattr(module, leaf, nn.Parameter(value, requires_grad=False))
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     model.generation_config.use_cache = True
+    model.base_fingerprint = file.fingerprint  # A saved adapter records it.
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
     return model.to(device).eval()

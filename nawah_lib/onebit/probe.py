@@ -10,14 +10,13 @@ import torch
 from torch.nn import functional as F
 from transformers import DynamicCache
 
-from nawah_lib.onebit import architecture, audit
+from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT, architecture, audit
 from nawah_lib.onebit.adapter import Adapter, check_target, read_adapter
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.layers import lora_parameters, mapped, packed_layers
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError
-from nawah_lib.stages.lora_probe.settings import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.training.devices import choose_device
 
 TARGETS = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
@@ -218,9 +217,8 @@ class _Probe:
         options: dict[str, Any] = {}
         if count > 1:
             options["cache"] = _CarriedState(config=self.model.config)
-        if (
-            ids.is_cpu
-        ):  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
+        if ids.is_cpu:
+            # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
             options["chunk_size"] = MICRO_BATCH
         for index in range(count):
             window = ids[:, index * MICRO_BATCH :][:, : MICRO_BATCH + 1]

@@ -9,17 +9,26 @@ from numba.core import cgutils
 intrinsic: Any = extending.intrinsic  # numba's own annotations misjudge how an intrinsic is called.
 
 
-@intrinsic
-def prefetch_row(_: Any, array: Any, row: Any) -> Any:
-    """Ask the processor to start loading the beginning of a matrix's row."""
+def element_pointer(context: Any, builder: Any, signature: Any, args: Any, target: Any) -> Any:
+    """Point at element `args[1]` of the contiguous array `args[0]`, counted flat."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), target.as_pointer())
 
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        rows = context.make_array(array)(context, builder, arguments[0])
-        index = [context.cast(builder, arguments[1], row, types.intp), cgutils.intp_t(0)]
-        address = cgutils.get_item_pointer(context, builder, array, rows, index)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        call = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        options = map(cgutils.int32_t, (0, 3, 1))  # To be read, into every cache, as data
-        builder.call(call, [builder.bitcast(address, cgutils.voidptr_t), *options])
 
-    return types.void(array, row), emit
+def _prefetcher(locality: int) -> Any:
+    """Return an intrinsic that starts to load a flat index, which may lie outside its array."""
+
+    def typed(_: Any, array: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            pointer = element_pointer(context, builder, signature, args, ir.IntType(8))
+            flag = ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+            hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(hint, [pointer, flag(0), flag(locality), flag(1)])  # To read, as data
+
+        return types.void(array, types.intp), emit
+
+    return intrinsic(typed)
+
+
+prefetch_to_l1, prefetch_to_l2 = _prefetcher(3), _prefetcher(2)

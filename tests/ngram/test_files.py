@@ -13,7 +13,7 @@ from nawah_lib.ngram import (
     load_table_file,
     read_table_metadata,
     save_table_file,
-    tensorfile,
+    files,
 )
 from nawah_lib.runs.errors import InputError
 
@@ -38,7 +38,7 @@ def test_the_golden_file_loads_and_saves_to_the_same_tensors(shared, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_safetensors_reads_what_we_write_in_blocks_and_back(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(tensorfile, "BLOCK_ROWS", 1000)
+    monkeypatch.setattr(files, "BLOCK_ROWS", 1000)
     path, tables = tmp_path / "t", TABLES.to(dtype)
     save_table_file(path, tables.T.contiguous().T, LAYOUT, CANONICAL)
     with safe_open(path, "pt") as file:

@@ -14,11 +14,11 @@ from nawah_lib.onebit import (
     lora_parameters,
     standin,
 )
-from nawah_lib.onebit.data import Example, Examples, load_examples
+from nawah_lib.onebit.data import Example, Examples
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
-from nawah_lib.stages.lora_probe.stage import run_finetune, run_lora_probe
+from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
 from tests.onebit.oracles import read_tensors, rewrite
 
 PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]
@@ -39,7 +39,7 @@ def examples(words, tmp_path):
     def load(content, name="data.jsonl", **values):
         path = tmp_path / name
         path.write_bytes(content) if isinstance(content, bytes) else jsonl(path, content)
-        return load_examples([str(path)], FinetuneSettings(**values), words)
+        return load_examples(FinetuneSettings(train_data=path, **values), words)
 
     return load
 

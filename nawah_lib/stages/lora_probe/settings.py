@@ -1,17 +1,17 @@
 """The parameters of `nawah finetune` and of 06_lora_probe."""
 
 import os
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.onebit.container import locate
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.settings import Locations, StageSettings, as_list
 
-PROBE_TEXT = "A single bit for each weight still lets a gradient through to the adapter."
-MICRO_BATCH = 8  # The probe's, in tokens
+MAX_SEQUENCES = 2**16  # In a step
 
 
 def _located(value: Any) -> Any:
@@ -28,35 +28,67 @@ Texts = Annotated[list[str], BeforeValidator(as_list)]
 
 
 class FinetuneSettings(StageSettings, ReadOptions):
-    """What to train on, which tensors, and for how long. The notebook explains each."""
+    """What to train on, which tensors, and for how long."""
 
     stage: ClassVar[str] = "finetune"
     operational: ClassVar[frozenset[str]] = frozenset({"device", "save_steps"})
     reporting: ClassVar[frozenset[str]] = frozenset({"prompts", "new_tokens"})
     """Parameters that change what is reported, but not the adapter."""
 
-    model: Source = ""
-    adapter: Source = ""
-    train_data: Locations = []
-    valid_data: Locations = []
-    prompt_key: str = Field("prompt", min_length=1)
-    answer_key: str = Field("answer", min_length=1)
-    chat_template: bool = True
-    max_tokens: int = Field(20_000_000, ge=2)
-    holdout_tokens: int = Field(1024, ge=0)
-    targets: Texts = ["all"]
-    rank: int = Field(8, ge=1)
-    alpha: float | None = Field(None, gt=0)
-    steps: int = Field(25, ge=0)
-    learning_rate: float | None = Field(None, gt=0)
-    seq_len: int = Field(128, ge=2)
-    micro_batch: int = Field(2, ge=1)
-    grad_accum: int = Field(1, ge=1)
-    eval_steps: int = Field(10, ge=1)
-    save_steps: int = Field(10, ge=1)
-    prompts: Texts = []
-    new_tokens: int = Field(16, ge=0)
-    device: str = "auto"
+    model: Source = Field(
+        "", description="A GGUF file or hf://owner/repository/file.gguf; empty builds the stand-in"
+    )
+    adapter: Source = Field(
+        "", description="A LoRA GGUF to go on from, which sets targets, rank and alpha; or empty"
+    )
+    train_data: Locations = Field(
+        [], description="Files of text, or of prompts and answers; empty takes the embedded sample"
+    )
+    valid_data: Locations = Field(
+        [], description="Held-out files; empty holds out a part of the training data"
+    )
+    prompt_key: str = Field("prompt", min_length=1, description="The field that holds a prompt")
+    answer_key: str = Field("answer", min_length=1, description="The field that holds its answer")
+    chat_template: bool = Field(
+        True, description="Put prompts into the model's chat template, if it has one"
+    )
+    max_tokens: int = Field(20_000_000, ge=2, description="Read no more of the data than this")
+    holdout_tokens: int = Field(
+        1024, ge=0, description="About how many tokens to hold out; 0 for none"
+    )
+    targets: Texts = Field(
+        ["all"],
+        description="Tensors to train: by name, kind (attn_q) or pattern (blk.6?.*), or all",
+    )
+    rank: int = Field(8, ge=1, le=2**16, description="The rank of each pair")
+    alpha: float | None = Field(
+        None, gt=0, description="An update is scaled by alpha / rank; unset, it is twice the rank"
+    )
+    steps: int = Field(25, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
+    learning_rate: float | None = Field(
+        None, gt=0, description="The peak learning rate; unset, 2e-4, or 3e-3 for the stand-in"
+    )
+    seq_len: int = Field(128, ge=2, le=2**20, description="Tokens in a sequence")
+    micro_batch: int = Field(2, ge=1, le=4096, description="Sequences in a forward pass")
+    grad_accum: int = Field(1, ge=1, le=MAX_SEQUENCES, description="Forward passes in a step")
+    eval_steps: int = Field(10, ge=1, description="Steps between held-out losses")
+    save_steps: int = Field(10, ge=1, description="Steps between checkpoints")
+    prompts: Texts = Field(
+        [], description="Generate from these before and after; empty takes held-out openings"
+    )
+    new_tokens: int = Field(
+        16, ge=0, le=2**16, description="Tokens to generate for each prompt; 0 for none"
+    )
+    device: str = Field("auto", description="Where the model runs: auto, cpu, cuda or cuda:N")
+
+    @model_validator(mode="after")
+    def _check_step(self) -> Self:
+        if (sequences := self.micro_batch * self.grad_accum) > MAX_SEQUENCES:
+            raise ValueError(
+                f"micro_batch × grad_accum is {sequences:,} sequences in a step, and the limit is "
+                f"{MAX_SEQUENCES:,}. Lower one of them."
+            )
+        return self
 
     @property
     def peak_rate(self) -> float:
@@ -81,7 +113,17 @@ class ProbeSettings(FinetuneSettings):
         *("mode", "target", "text", "context")
     }
 
-    mode: Annotated[Literal["BOTH", "SSM", "ATTENTION"], BeforeValidator(_upper)] = "BOTH"
-    target: str = ""
-    text: str = Field(PROBE_TEXT, min_length=1)
-    context: int = Field(MICRO_BATCH, gt=0, multiple_of=MICRO_BATCH)
+    mode: Annotated[Literal["BOTH", "SSM", "ATTENTION"], BeforeValidator(_upper)] = Field(
+        "BOTH", description="Which probe: SSM, ATTENTION, or BOTH of those that the model has"
+    )
+    target: str = Field(
+        "", description="The tensor to probe; empty takes the usual one of each mode"
+    )
+    text: str = Field(PROBE_TEXT, min_length=1, description="What the probe predicts")
+    context: int = Field(
+        MICRO_BATCH,
+        gt=0,
+        le=2**20,
+        multiple_of=MICRO_BATCH,
+        description="Tokens that the probe predicts, a multiple of 8",
+    )

@@ -1,92 +1,41 @@
-"""06_lora_probe with its figures, and `nawah finetune`, the same stage without the probes."""
+"""06_lora_probe, and `nawah finetune`, which is the same stage without the probes."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.onebit import standin
-from nawah_lib.onebit.adapter import Adapter, new_adapter
-from nawah_lib.onebit.architecture import open_model
+from nawah_lib.onebit.adapter import Adapter, new_adapter, read_adapter, save_adapter
+from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch
-from nawah_lib.onebit.finetune import Finetuning
+from nawah_lib.onebit.data import Examples, read_examples, split_examples
+from nawah_lib.onebit.finetune import FinetuneJob, generate
+from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.probe import TARGETS, check_request, mode_of, run_probe, usual_targets
-from nawah_lib.runs.csvfile import read_csv, write_csv
-from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.figures import COLOURS, new_figure, save_figure, series_style
-from nawah_lib.runs.files import portable
+from nawah_lib.onebit.vocabulary import Vocabulary
+from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.files import remove
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
+from nawah_lib.stages.lora_probe.results import plot_gradients, plot_loss, plot_memory
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 from nawah_lib.training.checkpoints import find_checkpoint, list_checkpoints
-
-
-def plot_gradients(folder: Path) -> None:
-    """Show that the gradient is alive at every block."""
-    figure, axes = new_figure(size=(6.4, 3.4))
-    for index, (mode, rows) in enumerate(read_csv(folder / "gradients.csv").groupby("mode")):
-        # Fresh adapters give both modes the same curve, so one marker fits inside the other.
-        look = {"markersize": 7, "fillstyle": "none"} if index == 0 else {"markersize": 2.5}
-        label = f"{mode} probe"
-        axes.plot(rows.block, rows.norm, linewidth=0.8, label=label, **series_style(index), **look)
-    norms = np.concatenate([line.get_ydata() for line in axes.lines])
-    if norms.max() > 30 * norms.min():
-        axes.set_yscale("log")
-    else:
-        axes.set_ylim(0, 1.15 * norms.max())
-    axes.set(
-        title="The gradient on its way back, from right to left",
-        xlabel="Block",
-        ylabel="Norm at the block's output",
-    )
-    axes.legend()
-    save_figure(figure, folder / "gradients.png")
-
-
-def plot_loss(folder: Path) -> None:
-    """Show the loss of each step, and on the held-out examples."""
-    figure, axes = new_figure(size=(6.4, 3.4))
-    for index, (name, label) in enumerate([("train", "Training"), ("eval", "Held out")]):
-        if len(rows := read_csv(folder / f"{name}.csv")):
-            size = 6 if index else 2.5
-            axes.plot(rows.step, rows.loss, label=label, markersize=size, **series_style(index))
-    axes.set(title="Fine-tuning the adapter", xlabel="Step", ylabel="Loss (nats per token)")
-    axes.locator_params(axis="x", integer=True)
-    if axes.lines:
-        axes.legend()
-    save_figure(figure, folder / "loss.png")
-
-
-def plot_memory(folder: Path) -> None:
-    """Show what the weights take as they are stored, and expanded."""
-    table = read_csv(folder / "memory.csv")
-    figure, axes = new_figure(size=(6.4, 3.6))
-    forms = {"packed": "Packed", "bfloat16": "Dense, bfloat16", "float32": "Dense, float32"}
-    for index, (form, label) in enumerate(forms.items()):
-        sizes, places = table[f"{form}_bytes"], table.index + 0.28 * (index - 1)
-        look = {"color": COLOURS[index], "hatch": ("", "//", "..")[index], "edgecolor": "white"}
-        bars = axes.barh(places, sizes / 2**30, 0.28, label=label, **look)
-        axes.bar_label(bars, [byte_size(size) for size in sizes], padding=3, fontsize=8)
-    axes.set_yticks(table.index, table.model)
-    axes.invert_yaxis()
-    axes.set(title="Memory for the weights", xlabel="GiB (logarithmic)", xscale="log")
-    axes.set_xlim(table.packed_bytes.min() / 2**32, table.float32_bytes.max() / 2**27)
-    axes.grid(False, axis="y")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    save_figure(figure, folder / "memory.png")
-
-
-def byte_size(count: float) -> str:
-    """Write a number of bytes in the unit that suits it."""
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
-
+from nawah_lib.training.devices import choose_device
+from nawah_lib.training.loop import train
+from nawah_lib.verdicts import difference, mean_loss
 
 STAND_IN_NAME = "stand-in.gguf"
 
@@ -98,14 +47,13 @@ def run_lora_probe(settings: ProbeSettings) -> Manifest:
             return stage.manifest
         file = _model(settings, stage.out)
         targets = _probe_targets(file, settings)
-        finetuning = Finetuning(file, settings.train_data or _sample(), settings)
+        finetuning = _Finetuning(file, settings)
         metrics = {"probe_loss": _run_probes(file, targets, settings, stage.out)}
         sizes = [_memory_row("This model", (Layout(*t[:2]) for t in file.tensors.values()))]
         for name, shape in standin.SHAPES.items():
             sizes.append(_memory_row(f"{name} shape", standin.layouts(shape).values()))
         write_csv(stage.out / "memory.csv", sizes)
-        plot_gradients(stage.out)
-        plot_memory(stage.out)
+        save_figure(plot_memory(pd.DataFrame(sizes)), stage.out / "memory.png")
         headline = {
             "Probes passed": " and ".join(targets),
             "Weights, dense float32 / packed": round(
@@ -113,7 +61,7 @@ def run_lora_probe(settings: ProbeSettings) -> Manifest:
             ),
         }
         about = {"stand_in": not settings.model, "size": sizes[0], "figure": "memory.png"}
-        return _train(stage, settings, finetuning, metrics | about, headline)
+        return finetuning.run(stage, metrics | about, headline)
 
 
 def run_finetune(settings: FinetuneSettings) -> Manifest:
@@ -121,9 +69,37 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
     with _opened(settings) as stage:
         if stage.finished:
             return stage.manifest
-        file = _model(settings, stage.out)
-        finetuning = Finetuning(file, settings.train_data or _sample(), settings)
-        return _train(stage, settings, finetuning, {}, {})
+        return _Finetuning(_model(settings, stage.out), settings).run(stage, {}, {})
+
+
+def load_examples(settings: FinetuneSettings, vocabulary: Vocabulary) -> Examples:
+    """Return the training and held-out sequences that the settings describe."""
+    names = ("prompt_key", "answer_key", "chat_template", "seq_len", "max_tokens")
+    values = {name: getattr(settings, name) for name in names}
+    read = partial(read_examples, vocabulary=vocabulary, options=settings, **values)
+    return split_examples(
+        read(settings.train_data or _sample()),
+        read(settings.valid_data) if settings.valid_data else None,
+        vocabulary,
+        seq_len=settings.seq_len,
+        holdout_tokens=settings.holdout_tokens,
+        seed=settings.seed,
+    )
+
+
+class LoraJob(FinetuneJob):
+    """The fine-tune that the settings describe."""
+
+    def __init__(self, model: Any, examples: Examples, settings: FinetuneSettings) -> None:
+        super().__init__(
+            model,
+            examples,
+            settings.steps,
+            learning_rate=settings.peak_rate,
+            micro_batch=settings.micro_batch,
+            grad_accum=settings.grad_accum,
+            seed=settings.seed,
+        )
 
 
 def _sample() -> list[str]:
@@ -182,7 +158,7 @@ def _probe_targets(file: GGUFFile, settings: ProbeSettings) -> dict[str, str]:
 def _run_probes(
     file: GGUFFile, targets: dict[str, str], settings: ProbeSettings, out: Path
 ) -> dict[str, float]:
-    """Write probe.csv and gradients.csv, and return each mode's loss."""
+    """Write probe.csv, and the gradients with their figure, and return each mode's loss."""
     alpha = settings.alpha or 2 * settings.rank
     adapter: str | Adapter = settings.adapter or new_adapter(
         file, list(targets.values()), settings.rank, alpha, settings.seed
@@ -207,6 +183,7 @@ def _run_probes(
         losses[mode] = float(dict(report.lines)["LOSS_CROSS_ENTROPY"])
     write_csv(out / "probe.csv", lines)
     write_csv(out / "gradients.csv", norms)
+    save_figure(plot_gradients(pd.DataFrame(norms)), out / "gradients.png")
     return losses
 
 
@@ -217,38 +194,124 @@ def _memory_row(name: str, layouts: Iterable[Layout]) -> dict[str, Any]:
     return {"model": name, "weights": weights, "packed_bytes": packed, **dense}
 
 
-def _train(
-    stage: Stage,
-    settings: FinetuneSettings,
-    finetuning: Finetuning,
-    metrics: dict[str, Any],
-    headline: dict[str, Any],
-) -> Manifest:
-    metrics |= finetuning.run(stage.out, stage.folder / "checkpoints", _identity(stage, settings))
-    plot_loss(stage.out)
-    for when in ("before", "after"):
-        if (loss := metrics[f"held_out_loss_{when}"]) is not None:
-            headline[f"Held-out loss {when}"] = round(loss, 3)
-    headline["Trained parameters"] = metrics["trainable_parameters"]
-    return stage.finish(metrics | {"peak_memory_gib": peak_memory_gib(), "headline": headline})
+class _Finetuning:
+    """A fine-tune whose inputs have all been read and checked, but whose model is not yet built."""
 
+    def __init__(self, file: GGUFFile, settings: FinetuneSettings) -> None:
+        self.file, self.settings = file, settings
+        self.device = choose_device(settings.device)
+        if settings.seq_len > (longest := context_length(file)):
+            raise InputError(
+                f"Parameter seq_len is {settings.seq_len}, but {file.path} takes at most {longest}."
+            )
+        alpha = settings.alpha or 2 * settings.rank
+        self._adapter = (
+            read_adapter(settings.adapter, file)
+            if settings.adapter
+            else new_adapter(file, settings.targets, settings.rank, alpha, settings.seed)
+        )
+        self.vocabulary = Vocabulary(file)
+        self.examples = load_examples(settings, self.vocabulary)
+        self.prompts, self.remarks = self._prompts(), self._remarks()
 
-def conclusion(result: Manifest) -> str:
-    """Say in a few sentences what a finished 06_lora_probe found."""
-    metrics, size = result.metrics, result.metrics["size"]
-    norms = read_csv(result.folder / "gradients.csv")
-    what = "The stand-in (random weights)" if metrics["stand_in"] else "The model"
-    sentences = [
-        f"{what} has {size['weights']:,} weights in {byte_size(size['packed_bytes'])}, "
-        f"{size['float32_bytes'] / size['packed_bytes']:.0f} times less than in float32.",
-        f"Probes passed: {' and '.join(metrics['probe_loss'])}. The gradient crossed all "
-        f"{norms.block.nunique()} blocks, with a norm from {norms.norm.min():.2g} to "
-        f"{norms.norm.max():.2g}.",
-        f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters in "
-        f"{metrics['pairs']:,} pairs, in {duration(metrics['training_seconds'])}.",
-    ]
-    before, after = metrics["held_out_loss_before"], metrics["held_out_loss_after"]
-    if metrics["steps"] and after is not None:
-        verdict = "fell" if after < before else "did not fall: it went"
-        sentences.append(f"The held-out loss {verdict} from {before:.3f} to {after:.3f}.")
-    return "\n".join([*sentences, f"The adapter is {portable(result.folder / 'adapter.gguf')}"])
+    def _prompts(self) -> list[tuple[str, list[int]]]:
+        """Return what to generate from: the user's prompts, or else held-out openings."""
+        words, openings = self.vocabulary, self.examples.openings
+        chat = any(example.prompt is not None for example in self.examples.train)
+        given = [(prompt, chat) for prompt in self.settings.prompts] or [
+            (
+                item.prompt or " ".join(words.decode(item.ids[:32].tolist()).split()[:4]),
+                bool(item.prompt),
+            )
+            for item in openings
+        ]
+        template = self.settings.chat_template
+        return [
+            (text, words.encode_prompt(text, template) if asks else words.encode(text))
+            for text, asks in given
+            if text and self.settings.new_tokens
+        ]
+
+    def _remarks(self) -> list[str]:
+        """Warn of held-out text that the training data has too, and return what to say of it."""
+        leaks, copies, own = self.examples.leaks, self.examples.copies, self.settings.valid_data
+        remarks = [f"{copies:,} copies of held-out examples were left out of training."] * bool(
+            copies
+        )
+        if leaks.count:
+            words = leaks.describe("held-out tokens", verdict=bool(own) or leaks.share == 1)
+            remarks.append(words if own or leaks.share == 1 else f"{words} They are not scored.")
+            warn(remarks[-1])
+        return remarks
+
+    def _generate(self, model: Any, when: str) -> list[str]:
+        texts = []
+        with Progress(f"Generating {when} training", len(self.prompts), "texts") as progress:
+            for _, ids in self.prompts:
+                texts.append(generate(model, self.vocabulary, ids, self.settings.new_tokens))
+                progress.advance()
+        return texts
+
+    def run(self, stage: Stage, metrics: dict[str, Any], headline: dict[str, Any]) -> Manifest:
+        """Train, and finish the stage with the adapter, its tables and these further metrics."""
+        settings, examples, out = self.settings, self.examples, stage.out
+        model = build_model(self.file, self._adapter, self.device)
+        del self._adapter  # The model has its own copy.
+        job = LoraJob(model, examples, settings)
+        parameters = sum(parameter.numel() for parameter in job.trainable.values())
+        say(
+            f"Training {len(job.trainable) // 2:,} pairs ({parameters:,} parameters) on "
+            f"{len(examples.train):,} sequences; {len(examples.held_out):,} more are held out."
+        )
+        texts_before, losses_before = self._generate(model, "before"), job.held_out_losses()
+        checkpoints, identity = stage.folder / "checkpoints", _identity(stage, settings)
+        # force acts only now, when no input can stop the run. It spares this very run's progress.
+        found = find_checkpoint(checkpoints, identity, force=True) if settings.force else None
+        if found and int(found.name.removeprefix("step-")) == settings.steps:
+            remove(checkpoints)
+        history = train(
+            job,
+            checkpoints=checkpoints,
+            identity=identity,
+            save_steps=settings.save_steps,
+            eval_steps=settings.eval_steps if examples.held_out else None,
+            label="Fine-tuning",
+        )
+        job.optimizers.clear()
+        texts = zip(self.prompts, texts_before, self._generate(model, "after"), strict=True)
+        samples = [{"prompt": p, "before": first, "after": last} for (p, _), first, last in texts]
+        save_adapter(model, out / "adapter.gguf")
+        steps = pd.DataFrame(history.rows(), columns=history.COLUMNS)
+        evaluations = pd.DataFrame(history.evaluations, columns=["step", "loss", "tokens"])
+        write_csv(out / "train.csv", steps)
+        write_csv(out / "eval.csv", evaluations)
+        write_csv(out / "samples.csv", samples, ("prompt", "before", "after"))
+        save_figure(plot_loss(steps, evaluations), out / "loss.png")
+        metrics |= self._held_out(losses_before, job.held_out_losses())
+        for when in ("before", "after") if examples.held_out else ():
+            headline[f"Held-out loss {when}"] = round(metrics[f"held_out_loss_{when}"], 3)
+        if examples.leaks.count:
+            headline["Share of held-out text in training"] = round(examples.leaks.share, 3)
+        metrics |= {
+            "pairs": len(job.trainable) // 2,
+            "trainable_parameters": parameters,
+            "steps": len(history.steps),
+            "training_seconds": history.seconds,
+            "samples": samples,
+            "peak_memory_gib": peak_memory_gib(),
+        }
+        return stage.finish(metrics | {"headline": headline | {"Trained parameters": parameters}})
+
+    def _held_out(self, before: ArrayLike, after: ArrayLike) -> dict[str, Any]:
+        """Return the metrics of the held-out sequences, given their losses."""
+        tokens = [len(example.ids) - example.scored for example in self.examples.held_out]
+        first, last = (mean_loss(one, tokens) if tokens else None for one in (before, after))
+        change = difference(last, first) if first and last and len(tokens) > 1 else None
+        return {
+            "held_out_loss_before": first and first.mean,
+            "held_out_loss_after": last and last.mean,
+            "held_out_change": change and asdict(change),
+            "held_out_sequences": len(tokens),
+            "held_out_remarks": self.remarks,
+            "leaked_share": self.examples.leaks.share,
+        }

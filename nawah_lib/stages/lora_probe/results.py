@@ -1,0 +1,114 @@
+"""The figures of 06_lora_probe, and what its numbers allow one to say."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from nawah_lib.runs.display import duration
+from nawah_lib.runs.figures import COLOURS, new_figure, series_style
+from nawah_lib.runs.files import portable
+from nawah_lib.runs.manifest import Manifest
+from nawah_lib.verdicts import Estimate
+
+_LEAST_CHANGE = 0.01  # Nats a token. A smaller change is no finding, however steady it is.
+
+
+def plot_gradients(table: pd.DataFrame) -> Figure:
+    """Show that the gradient is alive at every block."""
+    figure, axes = new_figure(size=(6.4, 3.4))
+    for index, (mode, rows) in enumerate(table.groupby("mode")):
+        # Fresh adapters give both modes the same curve, so one marker fits inside the other.
+        look = {"markersize": 7, "fillstyle": "none"} if index == 0 else {"markersize": 2.5}
+        label = f"{mode} probe"
+        axes.plot(rows.block, rows.norm, linewidth=0.8, label=label, **series_style(index), **look)
+    if table.norm.max() > 30 * table.norm.min():
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(0, 1.15 * table.norm.max())
+    axes.set(
+        title="The gradient on its way back, from right to left",
+        xlabel="Block",
+        ylabel="Norm at the block's output",
+    )
+    axes.legend()
+    return figure
+
+
+def plot_loss(train: pd.DataFrame, held_out: pd.DataFrame) -> Figure:
+    """Show the loss of each step, and on the held-out examples."""
+    figure, axes = new_figure(size=(6.4, 3.4))
+    for index, (rows, label) in enumerate([(train, "Training"), (held_out, "Held out")]):
+        if len(rows):
+            size = 6 if index else 2.5
+            axes.plot(rows.step, rows.loss, label=label, markersize=size, **series_style(index))
+    axes.set(title="Fine-tuning the adapter", xlabel="Step", ylabel="Loss (nats per token)")
+    axes.locator_params(axis="x", integer=True)
+    if axes.lines:
+        axes.legend()
+    return figure
+
+
+def plot_memory(table: pd.DataFrame) -> Figure:
+    """Show what the weights take as they are stored, and expanded."""
+    figure, axes = new_figure(size=(6.4, 3.6))
+    forms = {"packed": "Packed", "bfloat16": "Dense, bfloat16", "float32": "Dense, float32"}
+    for index, (form, label) in enumerate(forms.items()):
+        sizes, places = table[f"{form}_bytes"], table.index + 0.28 * (index - 1)
+        look = {"color": COLOURS[index], "hatch": ("", "//", "..")[index], "edgecolor": "white"}
+        bars = axes.barh(places, sizes / 2**30, 0.28, label=label, **look)
+        axes.bar_label(bars, [_byte_size(size) for size in sizes], padding=3, fontsize=8)
+    axes.set_yticks(table.index, table.model)
+    axes.invert_yaxis()
+    axes.set(title="Memory for the weights", xlabel="GiB (logarithmic)", xscale="log")
+    axes.set_xlim(table.packed_bytes.min() / 2**32, table.float32_bytes.max() / 2**27)
+    axes.grid(False, axis="y")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _byte_size(count: float) -> str:
+    """Write a number of bytes in the unit that suits it."""
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def conclusion(result: Manifest) -> str:
+    """Say in a few sentences what a finished 06_lora_probe found."""
+    metrics, size = result.metrics, result.metrics["size"]
+    norms = result.table("gradients")
+    what = "The stand-in (random weights)" if metrics["stand_in"] else "The model"
+    sentences = [
+        f"{what} has {size['weights']:,} weights in {_byte_size(size['packed_bytes'])}, "
+        f"{size['float32_bytes'] / size['packed_bytes']:.0f} times less than in float32.",
+        f"Probes passed: {' and '.join(metrics['probe_loss'])}. The gradient crossed all "
+        f"{norms.block.nunique()} blocks, with a norm from {norms.norm.min():.2g} to "
+        f"{norms.norm.max():.2g}.",
+        f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters in "
+        f"{metrics['pairs']:,} pairs, in {duration(metrics['training_seconds'])}.",
+    ]
+    adapter = f"The adapter is {portable(result.folder / 'adapter.gguf')}"
+    return "\n".join([*sentences, *loss_verdict(metrics), adapter])
+
+
+def loss_verdict(metrics: Mapping[str, Any]) -> list[str]:
+    """Say whether this adapter changed the held-out loss, and how much of that text leaked."""
+    remarks = metrics.get("held_out_remarks", [])
+    before, after = metrics["held_out_loss_before"], metrics["held_out_loss_after"]
+    if after is None or not metrics["steps"]:
+        return remarks
+    values = f"The held-out loss is {before:.3f} before and {after:.3f} after"
+    if not metrics.get("held_out_change"):
+        return [
+            f"{values}. Without an interval over several sequences, that is no finding.",
+            *remarks,
+        ]
+    change = Estimate(**metrics["held_out_change"])
+    evidence = (
+        f"The change is {change:+.3f} nats a token, with its 95% interval over "
+        f"{metrics['held_out_sequences']:,} sequences. It describes this one adapter."
+    )
+    if not change.sign or abs(change.value) < _LEAST_CHANGE:
+        return [f"{values}: no difference is shown. {evidence}", *remarks]
+    verb = "fell" if change.sign < 0 else "rose"
+    return [f"The held-out loss {verb} from {before:.3f} to {after:.3f}. {evidence}", *remarks]

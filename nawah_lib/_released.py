@@ -24,7 +24,7 @@ MOVED = {
     "corpus.json_files": "corpus.formats",
     "corpus.source": "corpus.text",
     "ngram.canonical": "ngram.addressing",
-    "ngram.fileset": "ngram.store",
+    "ngram.fileset": "ngram.files ngram.store",
     "ngram.hooks": "ngram.model",
     "ngram.lookup": "ngram.store",
     "ngram.sources": "ngram.files",

@@ -1,3 +1,5 @@
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -10,3 +12,19 @@ def shared():
     if not (folder / "golden").is_dir():
         pytest.skip("needs the real text and golden files in ../shared")
     return folder
+
+
+@pytest.fixture
+def full_disk():
+    """Inside `with full_disk(size)`, the system refuses to let any file grow past that size."""
+
+    @contextmanager
+    def limited(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limited

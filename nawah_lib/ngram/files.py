@@ -9,6 +9,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -20,7 +21,9 @@ from torch import Tensor
 from nawah_lib.ngram.addressing import integer_tensor
 from nawah_lib.ngram.layout import ID_LIMIT, NGramLayout
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.files import atomic_path, explain_disk_errors
+from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.publish import finish_publishing, publishing
 
 BLOCK_ROWS = 2**20
 FORMAT_VERSION = 1
@@ -28,6 +31,7 @@ TABLES_FILE = "ngram_tables.safetensors"
 EMA_FILE = "ngram_tables_ema.safetensors"
 OPTIMIZER_FILE = "ngram_optimizer.safetensors"
 TABLE_FILES = (TABLES_FILE, EMA_FILE, OPTIMIZER_FILE)
+STORE_SET, MODEL_SET = "ngram-tables", "ngram-model"  # What a folder records our saves as
 TABLES_CHECKSUM = "tables_crc32"  # In all three files of a save, which it ties together
 _OWN_CHECKSUM = "data_crc32"  # Of the file's own tensors. The first files lack it.
 _CHECKED_BYTES = 2**22  # At a time
@@ -287,6 +291,33 @@ def copy_rows(file: TensorFile, name: str, destination: Tensor) -> None:
             return
         for row, block in file.blocks(name):
             destination[row : row + len(block)].copy_(block)
+
+
+def saving_together(folder: Path, name: str) -> AbstractContextManager[Path]:
+    """Give an empty folder whose files replace the set `name` in `folder`, all of them or none."""
+    finish_save(folder)
+    # A table file shows by its checksum that it is ours, even in a folder that has no record.
+    ours = [file for file in TABLE_FILES if _is_as_saved(folder / file)]
+    earlier = {file: fingerprint_file(folder / file) for file in ours}
+    return publishing(folder, name, earlier=earlier)
+
+
+def _is_as_saved(path: Path) -> bool:
+    with suppress(InputError), TensorFile(path) as file:
+        file.verify()
+        return bool(file.metadata.keys() & {_OWN_CHECKSUM, TABLES_CHECKSUM})
+    return False
+
+
+def finish_save(folder: Path) -> None:
+    """Move a complete save into place, if a kill left one waiting."""
+    if (incoming := folder / ".ngram-incoming").is_dir():  # Where the first release left it
+        with explain_disk_errors(folder), suppress(FileNotFoundError):
+            for path in sorted(incoming.iterdir()):
+                path.replace(folder / path.name)
+            incoming.rmdir()
+    for name in (STORE_SET, MODEL_SET):
+        finish_publishing(folder, name)
 
 
 def canonical_map(canonical: Any) -> Tensor:

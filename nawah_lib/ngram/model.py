@@ -7,22 +7,26 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import Cache
 
 from nawah_lib.ngram.addressing import canonical_token_ids
 from nawah_lib.ngram.files import (
     EMA_FILE,
+    MODEL_SET,
     TABLES_FILE,
     Blocks,
     RowSource,
     TableReader,
     TensorFile,
+    finish_save,
     save_table_file,
+    saving_together,
 )
 from nawah_lib.ngram.layer import MemoryConfig, NGramMemory
 from nawah_lib.ngram.layout import whole_number
-from nawah_lib.ngram.store import HostStore, finish_save, saving_together
+from nawah_lib.ngram.store import HostStore
 from nawah_lib.runs.errors import InputError
 
 _NAME = "ngram_memory"
@@ -177,7 +181,7 @@ def gate_values(model: Any, input_ids: Tensor) -> Tensor:
 def save_memory_model(model: Any, tokenizer: Any, folder: str | Path) -> None:
     """Write the model, its tokenizer and its tables into `folder`: all of them, or none.
 
-    A host store writes all three of its files.
+    A host store writes all three of its files. Files that are not ours stay, or are set aside.
     """
     target, memory = Path(folder), _required_memory(model)
     if (target / EMA_FILE).exists() and not isinstance(memory.tables, HostStore):
@@ -185,17 +189,31 @@ def save_memory_model(model: Any, tokenizer: Any, folder: str | Path) -> None:
             f"{target} holds the EMA and optimiser of a training run, which would no longer "
             "belong to the model. Choose a new folder."
         )
+    with saving_together(target, MODEL_SET) as partial:
+        write_memory_model(model, tokenizer, partial)
+
+
+def write_memory_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Do `save_memory_model`'s writing, into a new folder that the caller publishes."""
+    memory = _required_memory(model)
     if memory.tables is None:
         raise InputError("The memory has no tables to save: give it some with use_tables.")
     if not torch.equal(canonical_token_ids(tokenizer, len(memory.canonical)), memory.canonical):
         raise InputError("The memory was made with another tokenizer than the one to be saved.")
-    with saving_together(target) as partial:
-        model.save_pretrained(partial)
+    try:
+        model.save_pretrained(folder)
         if hasattr(tokenizer, "save_pretrained"):
-            tokenizer.save_pretrained(partial)
+            tokenizer.save_pretrained(folder)
         else:
-            tokenizer.save(str(partial / "tokenizer.json"))
-        _save_tables(memory.tables, partial)
+            tokenizer.save(str(folder / "tokenizer.json"))
+    except Exception as error:
+        if type(error) not in (SafetensorError, Exception):  # The latter is from tokenizers.
+            raise
+        raise InputError(
+            f"{folder}: the model could not be written ({error}). "
+            "Free some space and run the same command again; finished work is kept."
+        ) from error
+    _save_tables(memory.tables, folder)
 
 
 def load_memory_model(
@@ -240,6 +258,7 @@ def attach_saved_memory(
     from tokenizers import Tokenizer
 
     folder = Path(folder)
+    finish_save(folder)
     config = MemoryConfig.from_attributes(model.config)
     try:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -272,7 +291,7 @@ def attach_saved_memory(
 
 def _save_tables(tables: RowSource, folder: Path) -> None:
     if isinstance(tables, HostStore):
-        tables.save(folder)
+        tables.write(folder)
         return
     count, dim = tables.layout.total_rows, tables.layout.embedding_dim
     blocks = (

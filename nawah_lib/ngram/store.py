@@ -1,15 +1,11 @@
-"""Tables that stay on the host while the model trains: lookups, updates and the three files.
-
-Three renames cannot be atomic, so a save first completes the set in a hidden folder. From then on
-the save counts as made: whoever next opens the folder moves the rest of it into place.
-"""
+"""Tables that stay on the host while the model trains: lookups, updates and the three files."""
 
 import os
 import tempfile
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +19,7 @@ from nawah_lib.ngram.files import (
     BLOCK_ROWS,
     EMA_FILE,
     OPTIMIZER_FILE,
+    STORE_SET,
     TABLE_FILES,
     TABLES_CHECKSUM,
     TABLES_FILE,
@@ -31,17 +28,18 @@ from nawah_lib.ngram.files import (
     canonical_map,
     check_table_file,
     copy_rows,
+    finish_save,
     load_table_file,
     save_table_file,
+    saving_together,
     write_tensors,
 )
 from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, take_rows, update_rows
 from nawah_lib.ngram.layout import NGramLayout, check_room
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_folder, explain_disk_errors
+from nawah_lib.runs.files import explain_disk_errors
 
 _FETCHER = ThreadPoolExecutor(1, thread_name_prefix="ngram-fetch")  # Starts on first use
-_INCOMING = ".ngram-incoming"
 _ARRAYS = ("second_moment", "ema_lag", "last_step")
 _HYPERPARAMETERS = ("beta", "eps", "ema_decay")
 
@@ -213,13 +211,28 @@ class HostStore:
             yield torch.from_numpy(self._ema(slice(start, start + BLOCK_ROWS)))
 
     def save(self, folder: str | Path) -> None:
-        """Write the three files. If this is killed, `load` finds the last complete set."""
-        save_set(self, Path(folder))
+        """Publish the three files. If this is killed, `load` finds the last complete set."""
+        with saving_together(Path(folder), STORE_SET) as partial:
+            self.write(partial)
+
+    def write(self, folder: Path) -> None:
+        """Write the three files into a new folder that the caller publishes, as a checkpoint."""
+        stamp = {"step": str(self.step), TABLES_CHECKSUM: f"{zlib.crc32(self.tables.data):08x}"}
+        tables = torch.from_numpy(self.tables)
+        ema = Blocks(tuple(tables.shape), tables.dtype, self.ema_blocks())
+        for name, content in ((TABLES_FILE, tables), (EMA_FILE, ema)):
+            save_table_file(
+                folder / name, content, self.layout, self.canonical, metadata=stamp, checksum=True
+            )
+        # The lag is stored as it stands: rebuilt from the EMA file, it would be rounded.
+        arrays = {name: torch.from_numpy(getattr(self, name)) for name in _ARRAYS}
+        constants = {name: repr(getattr(self, name)) for name in _HYPERPARAMETERS}
+        write_tensors(folder / OPTIMIZER_FILE, arrays, stamp | constants, checksum=True)
 
     def load(self, folder: str | Path) -> None:
         """Go on exactly from the three files in `folder`."""
         self.loads += 1
-        load_set(self, Path(folder))
+        _load_set(self, Path(folder))
         self.loads += 1
 
     def start_from(self, path: str | Path) -> None:
@@ -273,50 +286,7 @@ def _average_over_processes(rows: Indices, gradients: Tensor) -> tuple[Indices, 
     return distinct, torch.from_numpy(sums).div_(world)
 
 
-@contextmanager
-def saving_together(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder whose files replace those in `folder`, all of them or none."""
-    finish_save(folder)
-    with atomic_folder(folder / _INCOMING) as partial:
-        yield partial
-    finish_save(folder)
-
-
-def finish_save(folder: Path) -> None:
-    """Move a complete save into place, if one waits."""
-    incoming = folder / _INCOMING
-    if not incoming.is_dir():
-        return
-    # A reader and a writer may both be here, and either may find its work done.
-    with explain_disk_errors(folder), suppress(FileNotFoundError):
-        for path in sorted(incoming.iterdir()):
-            with suppress(FileNotFoundError):
-                path.replace(folder / path.name)
-        incoming.rmdir()
-
-
-def save_set(store: "HostStore", folder: Path) -> None:
-    """Write the three files into `folder`, leaving its other files alone."""
-    stamp = {"step": str(store.step), TABLES_CHECKSUM: f"{zlib.crc32(store.tables.data):08x}"}
-    tables = torch.from_numpy(store.tables)
-    ema = Blocks(tuple(tables.shape), tables.dtype, store.ema_blocks())
-    with saving_together(folder) as partial:
-        for name, content in ((TABLES_FILE, tables), (EMA_FILE, ema)):
-            save_table_file(
-                partial / name,
-                content,
-                store.layout,
-                store.canonical,
-                metadata=stamp,
-                checksum=True,
-            )
-        # The lag is stored as it stands: rebuilt from the EMA file, it would be rounded.
-        arrays = {name: torch.from_numpy(getattr(store, name)) for name in _ARRAYS}
-        constants = {name: repr(getattr(store, name)) for name in _HYPERPARAMETERS}
-        write_tensors(partial / OPTIMIZER_FILE, arrays, stamp | constants, checksum=True)
-
-
-def load_set(store: "HostStore", folder: Path) -> None:
+def _load_set(store: HostStore, folder: Path) -> None:
     """Fill `store` from the three files, after checking their headers and what it will read."""
     finish_save(folder)
     with ExitStack() as stack:

@@ -18,6 +18,7 @@ from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.q1 import expand
 from nawah_lib.runs.errors import InputError, nearest, warn
+from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "nawah.format_version"
@@ -207,12 +208,13 @@ def create_adapter(
     _refuse_to_replace_a_model(Path(path))
     if Path(path).exists() and not force:
         raise InputError(f"{path} exists. Choose another name, or set force (--force).")
-    adapter.write(Path(path))
+    with publishing_file(Path(path)) as partial:
+        adapter.write(partial)
     return adapter
 
 
-def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write the pairs of a model from `load_model` as they are now."""
+def adapter_of(model: Any) -> Adapter:
+    """Return the pairs of a model from `load_model` as they are now."""
     layers = packed_layers(model)
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
         name: (layer.lora_a, layer.lora_b)
@@ -221,9 +223,16 @@ def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
     }
     if not pairs:
         raise InputError("The model has no adapter to save. Load it with one.")
-    _refuse_to_replace_a_model(Path(path))
     name = "qwen3" if model.config.model_type == "qwen3" else "qwen35"
-    Adapter(name, layers[next(iter(pairs))].alpha, pairs, model.base_fingerprint).write(Path(path))
+    return Adapter(name, layers[next(iter(pairs))].alpha, pairs, model.base_fingerprint)
+
+
+def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write the pairs of a model from `load_model`. An adapter that is not ours is set aside."""
+    adapter = adapter_of(model)
+    _refuse_to_replace_a_model(Path(path))
+    with publishing_file(Path(path)) as partial:
+        adapter.write(partial)
 
 
 def _refuse_to_replace_a_model(path: Path) -> None:

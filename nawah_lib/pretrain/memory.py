@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nawah_lib.ngram.addressing import canonical_token_ids
 from nawah_lib.ngram.layer import MemoryConfig
-from nawah_lib.ngram.model import attach_memory, save_memory_model
+from nawah_lib.ngram.model import attach_memory, write_memory_model
 from nawah_lib.ngram.training import TableTrainer
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import MaskedJob
@@ -73,7 +73,7 @@ class MemoryJob(MaskedJob):
         self.tables.update(step, self.recipe.rate * self.rate(step))
 
     def save_extra(self, folder: Path) -> None:
-        self.tables.store.save(folder)
+        self.tables.store.write(folder)
 
     def load_extra(self, folder: Path) -> None:
         self.tables.store.load(folder)
@@ -81,4 +81,4 @@ class MemoryJob(MaskedJob):
     def export(self, folder: Path) -> None:
         """Save the model so that `nawah_lib.ngram.load_memory_model` loads it."""
         assert self.data.tokenizer_dir, "a model of generated ids is never saved"
-        save_memory_model(self.bert, load_tokenizer(self.data.tokenizer_dir), folder)
+        write_memory_model(self.bert, load_tokenizer(self.data.tokenizer_dir), folder)

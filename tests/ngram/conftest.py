@@ -52,3 +52,9 @@ def build(tokenizer):
         return model
 
     return build
+
+
+def flip_a_bit(path, place=-1):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)

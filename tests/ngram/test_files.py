@@ -10,10 +10,10 @@ from nawah_lib.ngram import (
     NGramLayout,
     TableReader,
     copy_rows_from_file,
+    files,
     load_table_file,
     read_table_metadata,
     save_table_file,
-    files,
 )
 from nawah_lib.runs.errors import InputError
 

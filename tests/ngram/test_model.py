@@ -15,6 +15,7 @@ from nawah_lib.ngram import (
     save_memory_model,
 )
 from nawah_lib.runs.errors import InputError
+from tests.ngram.conftest import flip_a_bit
 
 
 def some_ids(length=12):
@@ -151,3 +152,34 @@ def test_a_foreign_folder_tokenizer_or_version_is_refused(build, tokenizer, tmp_
     (folder / "config.json").write_text(json.dumps(config | {"ngram_format_version": 2}))
     with pytest.raises(InputError, match="Upgrade"):
         load_memory_model(folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"in_memory": True}, {"ema": True}])
+def test_damaged_tables_are_refused_unless_the_check_is_skipped(
+    build, tokenizer, tmp_path, options
+):
+    save_memory_model(build("bert"), tokenizer, tmp_path)
+    flip_a_bit(tmp_path / f"ngram_tables{'_ema' * ('ema' in options)}.safetensors")
+    with pytest.raises(InputError, match="safetensors is damaged: its checksum differs"):
+        load_memory_model(tmp_path, **options)
+    assert load_memory_model(tmp_path, verify=False, **options)(some_ids()).logits.isfinite().all()
+
+
+def test_saving_again_keeps_the_users_files_and_a_full_disk_keeps_the_old_model(
+    build, tokenizer, tmp_path, full_disk
+):
+    def files():
+        return {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*") if path.is_file()}
+
+    save_memory_model(build("bert"), tokenizer, tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "config.json").write_text(edited := (tmp_path / "config.json").read_text() + " ")
+    before, other = files(), build("bert", kernel_size=2)
+    for size in (4000, 200_000):  # In the weights, and in the tables
+        with full_disk(size), pytest.raises(InputError, match="Free some space"):
+            save_memory_model(other, tokenizer, tmp_path)
+        assert files() == before
+    save_memory_model(other, tokenizer, tmp_path)
+    assert memory_of(load_memory_model(tmp_path)).config.kernel_size == 2
+    assert files()["notes.txt"] == b"mine"
+    assert [path.read_text() for path in (tmp_path / "set-aside").iterdir()] == [edited]

@@ -10,6 +10,7 @@ from nawah_lib.ngram import HostStore, NGramLayout, load_table_file
 from nawah_lib.ngram import store as lookup
 from nawah_lib.ngram.files import EMA_FILE, OPTIMIZER_FILE, TABLE_FILES, TABLES_FILE
 from nawah_lib.runs.errors import InputError
+from tests.ngram.conftest import flip_a_bit
 
 LAYOUT = NGramLayout.build([2], 2, 1, 3, 1)
 CANONICAL = torch.arange(9)
@@ -119,7 +120,7 @@ def test_resuming_in_a_mapped_store_gives_the_same_bytes(tmp_path):
     resumed.load(tmp_path / "parts")
     trained(20, resumed).save(tmp_path / "parts")
     assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
-    assert sorted(path.name for path in (tmp_path / "parts").iterdir()) == sorted(TABLE_FILES)
+    assert sorted(path.name for path in (tmp_path / "parts").glob("[!.]*")) == sorted(TABLE_FILES)
     ema, _ = load_table_file(tmp_path / "whole" / EMA_FILE, LAYOUT)
     assert torch.equal(ema, resumed.read_ema(torch.arange(LAYOUT.total_rows)))
     if (maps := Path("/proc/self/maps")).exists():
@@ -133,14 +134,14 @@ def test_a_save_killed_at_any_point_leaves_a_complete_set(tmp_path, monkeypatch)
 
     def after_a_snapshot(call):
         # What the disk holds before each step is what a kill there would leave.
-        def step(*arguments):
+        def step(*arguments, **options):
             snapshots.append(shutil.copytree(folder, tmp_path / str(len(snapshots))))
-            return call(*arguments)
+            return call(*arguments, **options)
 
         return step
 
     with monkeypatch.context() as patch:
-        for name in ("replace", "fsync", "rmdir"):
+        for name in ("replace", "rename", "fsync", "rmdir"):
             patch.setattr(os, name, after_a_snapshot(getattr(os, name)))
         new.save(folder)
     steps = []
@@ -151,7 +152,7 @@ def test_a_save_killed_at_any_point_leaves_a_complete_set(tmp_path, monkeypatch)
         assert np.array_equal(store.ema_lag, {2: old, 4: new}[store.step].ema_lag)
         new.save(snapshot)
         assert contents(snapshot) == contents(folder)
-        assert len(list(snapshot.iterdir())) == 4
+        assert len(list(snapshot.glob("[!.]*"))) == 4
     assert steps == sorted(steps) and steps.count(2) > 3 and steps.count(4) > 3
 
 
@@ -172,6 +173,34 @@ def test_mixed_damaged_or_foreign_sets_are_refused(tmp_path):
     store = new_store()
     store.start_from(tmp_path / "b" / TABLES_FILE)
     assert store.step == 0 and np.array_equal(store.tables, trained(3).tables)
+
+
+@pytest.mark.parametrize("name", [TABLES_FILE, OPTIMIZER_FILE])
+def test_a_flipped_bit_in_any_tensor_is_refused_and_leaves_the_store_as_it_was(tmp_path, name):
+    trained(3).save(tmp_path)
+    whole, store = (tmp_path / name).read_bytes(), trained(1)
+    start = 8 + int.from_bytes(whole[:8], "little")
+    for place in np.linspace(start + 200, len(whole) - 1, 12, dtype=int):
+        flip_a_bit(tmp_path / name, place)
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            store.load(tmp_path)
+        flip_a_bit(tmp_path / name, place)
+    assert store.step == 1 and np.array_equal(store.tables, trained(1).tables)
+
+
+def test_a_set_without_checksums_of_its_own_loads_is_checked_and_can_be_replaced(tmp_path):
+    trained(3).write(tmp_path / ".ngram-incoming")  # As a kill left the first release's save
+    for path in (tmp_path / ".ngram-incoming").iterdir():
+        path.write_bytes(path.read_bytes().replace(b'"data_crc32"', b'"irrelevant"'))
+    store = new_store()
+    store.load(tmp_path)
+    assert np.array_equal(store.second_moment, trained(3).second_moment)
+    flip_a_bit(tmp_path / TABLES_FILE)
+    with pytest.raises(InputError, match="checksum"):
+        load_table_file(tmp_path / TABLES_FILE, LAYOUT)
+    changed = (tmp_path / TABLES_FILE).read_bytes()
+    store.save(tmp_path)
+    assert [path.read_bytes() for path in (tmp_path / "set-aside").iterdir()] == [changed]
 
 
 def test_rows_and_sizes_out_of_range_are_refused():

@@ -10,7 +10,7 @@ import torch
 
 from nawah_lib.cli import main
 from nawah_lib.onebit import container as hub
-from nawah_lib.onebit import create_adapter, load_model, save_adapter
+from nawah_lib.onebit import create_adapter, load_model, save_adapter, standin
 from nawah_lib.onebit.adapter import choose_targets
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.runs.errors import InputError
@@ -96,6 +96,36 @@ def test_an_adapter_is_replaced_only_with_force_and_a_model_never(models, tmp_pa
     assert model.read_bytes() == original
 
 
+def test_force_sets_aside_an_adapter_that_is_not_ours(models, adapters, tmp_path):
+    (path := tmp_path / "a.gguf").write_bytes(theirs := adapters["qwen3"].read_bytes())
+    for targets in ("attn_q", "attn_k"):
+        create_adapter(models["qwen3"], path, targets, force=True)
+    assert [one.read_bytes() for one in tmp_path.glob("set-aside*/*")] == [theirs]
+
+
+def test_a_full_disk_is_named_and_keeps_the_old_adapter(models, tmp_path, full_disk):
+    create_adapter(models["qwen3"], path := tmp_path / "a.gguf", "attn_q")
+    before = path.read_bytes()
+    for size in (100, 20_000):  # In the header, and in a tensor
+        with full_disk(size), pytest.raises(InputError, match="Free some space"):
+            create_adapter(models["qwen3"], path, force=True)
+    assert path.read_bytes() == before
+
+
+def test_an_adapter_warns_on_another_base_of_the_same_shape(
+    models, shapes, merges, adapters, tmp_path, capsys
+):
+    standin.write_random_model(other := tmp_path / "other.gguf", shapes["qwen3"], merges, seed=1)
+    renamed = rewrite(models["qwen3"], tmp_path / "same.gguf", {"general.name": "Renamed"})
+    unmarked = rewrite(adapters["qwen3"], tmp_path / "old.gguf", {"nawah.base_fingerprint": None})
+    assert "nawah.base_fingerprint" not in open_gguf(unmarked).metadata
+    load_model(renamed, adapters["qwen3"])
+    load_model(other, unmarked)
+    assert "another base" not in capsys.readouterr().err
+    load_model(other, adapters["qwen3"])
+    assert f"made for another base model than {other}" in capsys.readouterr().err
+
+
 @pytest.fixture
 def local_hub(models, tmp_path, monkeypatch):
     """Serve one repository, owner/tiny, from this process as the Hub would."""
@@ -149,6 +179,17 @@ def test_a_model_may_be_a_hub_address(local_hub, models):
         hub.fetch("owner/tiny:Q4")
     with pytest.raises(InputError, match="cannot be fetched"):
         hub.fetch("hf://owner/tiny/absent.gguf")
+
+
+def test_offline_a_cached_model_is_found_by_its_repository(local_hub, monkeypatch):
+    from huggingface_hub import constants
+
+    cached = hub.fetch("owner/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for address in ("owner/tiny", "owner/tiny:q1", f"hf://owner/tiny@{'a' * 40}"):
+        assert hub.fetch(address) == cached
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE is set, and the cache does not hold it"):
+        hub.fetch("owner/other")
 
 
 def test_settings_tell_paths_from_addresses(tmp_path):

@@ -1,4 +1,6 @@
 import json
+import signal
+import sys
 from math import prod
 
 import numpy as np
@@ -16,9 +18,10 @@ from nawah_lib.onebit import (
 )
 from nawah_lib.onebit.data import Example, Examples
 from nawah_lib.runs.csvfile import read_csv
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, Stopped
+from nawah_lib.stages.lora_probe.results import loss_verdict
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
-from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
+from nawah_lib.stages.lora_probe.stage import LoraJob, load_examples, run_finetune, run_lora_probe
 from tests.onebit.oracles import read_tensors, rewrite
 
 PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]
@@ -77,6 +80,43 @@ def test_copies_of_held_out_pairs_are_not_trained_on(examples, tmp_path):
         )
         assert held and not train & held
         assert len(train | held) == 30
+
+
+def articles(count, length=150):
+    random, letters = np.random.default_rng(0), list("abcdefghijklmnopqrstuvwxyz")
+    words = ["".join(word) for word in random.choice(letters, (count * length, 4))]
+    return [" ".join(words[at : at + length]) for at in range(0, len(words), length)]
+
+
+def texts_of(sequences, words):
+    return words.decode(np.concatenate([one.ids[1:] for one in sequences]).tolist())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_articles_that_come_twice_are_compared_before_they_are_cut(examples, words, seed):
+    found = examples([{"text": text} for text in articles(10) * 2], holdout_tokens=100, seed=seed)
+    held, train = (texts_of(part, words).split() for part in (found.held_out, found.train))
+    assert (found.copies, found.leaks.count) == (1, 0)
+    assert len(held) > 15 and " ".join(held[1:6]) not in " ".join(train)
+
+
+def test_near_copies_stay_in_training_and_out_of_the_score(examples, words):
+    texts = articles(40, 20)
+    copies = [text.upper() for text in texts[:20]]
+    found = examples([{"text": text} for text in texts + copies], holdout_tokens=10**6)
+    held, train = (texts_of(part, words).lower() for part in (found.held_out, found.train))
+    assert found.copies == 0 and 0 < found.leaks.share < 1
+    assert not [text for text in texts if text[5:] in held and text[5:] in train]
+
+
+@pytest.mark.parametrize(("leaked", "scored"), [(1, 20), (5, 15), (20, 0)])
+def test_valid_data_is_scored_whole_up_to_a_tenth_leaked(examples, tmp_path, leaked, scored):
+    instruction = "Read the text below with great care, and then say in one word what it is: "
+    pairs = [{"prompt": instruction + text, "answer": "noise"} for text in articles(40, 3)]
+    valid = [pair | {"answer": "Noise!"} for pair in pairs[20 - leaked :][:20]]
+    found = examples(pairs[:20], valid_data=jsonl(tmp_path / "v", valid), holdout_tokens=10**6)
+    assert (len(found.train), len(found.held_out)) == (20, scored)
+    assert found.leaks.share == pytest.approx(leaked / 20, abs=0.01)
 
 
 def test_a_single_pair_is_trained_on_with_a_warning(examples, words, capsys):
@@ -151,7 +191,7 @@ def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
         total += torch.nn.functional.cross_entropy(logits, ids[scored:], reduction="sum") / 34
     total.backward()
     monkeypatch.setattr(finetune, "block_rows", lambda *_: 5)
-    job = finetune.LoraJob(model.train(), Examples(pool, pool, []), FinetuneSettings(grad_accum=2))
+    job = LoraJob(model.train(), Examples(pool, pool, []), FinetuneSettings(grad_accum=2))
     calls, rows = [], []
     model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     model.lm_head.register_forward_hook(lambda _, __, out: rows.append(len(out)))
@@ -173,7 +213,7 @@ def test_the_backward_pass_goes_down_to_the_first_pair_and_no_further(
     for index, block in enumerate(model.model.layers):
         block.input_layernorm.register_forward_hook(lambda *_, index=index: calls.append(index))
     pool = [Example(np.arange(9, dtype=np.int32))]
-    job = finetune.LoraJob(model, Examples(pool, [], []), FinetuneSettings())
+    job = LoraJob(model, Examples(pool, [], []), FinetuneSettings())
     job.loss(job.prepare(0)[0]).backward()
     assert [calls.count(0), calls.count(1)] == runs
     assert lora_parameters(model)[f"{target}.weight.lora_b"].grad.abs().max() > 0
@@ -191,7 +231,7 @@ def test_the_command_teaches_an_answer(models, tmp_path, monkeypatch, capsys):
     assert held_out.step.tolist() == [0, 10, 20]
     assert held_out.loss.iloc[-1] < held_out.loss.iloc[0] / 10
     assert len(read_tensors(folder / "adapter.gguf")) == 2 * 4 * 2
-    assert "نعم yes" in capsys.readouterr().out
+    assert "نعم yes" in (printed := capsys.readouterr().out) and "loss fell from" in printed
     assert models["qwen3"].read_bytes() == before
 
 
@@ -205,27 +245,144 @@ def short_run(models, tmp_path):
     }
 
 
-def test_a_resumed_run_equals_an_uninterrupted_one(short_run, tmp_path, monkeypatch):
-    settings = FinetuneSettings(**short_run)
-    whole = run_finetune(settings.replace(run_dir=tmp_path / "whole")).folder
-    prepare, steps = finetune.LoraJob.prepare, []
+def interrupt_at(monkeypatch, stop, number=signal.SIGINT):
+    """Raise a signal in one step, once. Return the list of all the steps that are taken."""
+    prepare, steps = LoraJob.prepare, []
 
-    def stopping_once(job, step):
+    def interrupted(job, step):
         steps.append(step)
-        if steps == [0, 1, 2, 3]:
-            raise KeyboardInterrupt
+        if len(steps) == stop:
+            signal.raise_signal(number)
         return prepare(job, step)
 
-    monkeypatch.setattr(finetune.LoraJob, "prepare", stopping_once)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(LoraJob, "prepare", interrupted)
+    return steps
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_goes_on_to_the_unbroken_one(
+    short_run, tmp_path, monkeypatch, capsys, number
+):
+    settings, state = FinetuneSettings(**short_run), torch.get_rng_state()
+    whole = run_finetune(settings.replace(run_dir=tmp_path / "whole")).folder
+    steps = interrupt_at(monkeypatch, 3, number)
+    with pytest.raises(Stopped, match="step 3 of 5, and saved"):
         run_finetune(settings)
     assert not (settings.folder / "manifest.json").exists()
     with pytest.raises(InputError, match="rank was 8 and is now 2"):
         run_finetune(settings.replace(rank=2))
     run_finetune(settings)
-    assert steps == [0, 1, 2, 3, 2, 3, 4]
+    assert steps == [0, 1, 2, 3, 4] and "from step 3" in capsys.readouterr().out
     for name in ("adapter.gguf", "eval.csv", "samples.csv"):
         assert (settings.folder / name).read_bytes() == (whole / name).read_bytes()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_stop_in_a_kernel_is_one_line_and_the_cell_then_goes_on(short_run, tmp_path):
+    from jupyter_client import KernelManager
+
+    whole = run_finetune(FinetuneSettings(**short_run | {"run_dir": tmp_path / "whole"}))
+    setup = f"""
+import json, time
+from nawah_lib.stages.lora_probe.stage import FinetuneSettings, LoraJob, run_finetune
+prepare = LoraJob.prepare
+def slowly(job, step):
+    if step == 2:
+        print("Press Stop", flush=True)
+        while not Path({str(tmp_path / "pressed")!r}).exists():
+            time.sleep(0.05)
+    return prepare(job, step)
+from pathlib import Path
+LoraJob.prepare = slowly
+settings = FinetuneSettings(**json.loads({json.dumps(short_run, default=str)!r}))
+"""
+    manager, printed = KernelManager(), []
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel()
+
+    def watch(message):
+        printed.append(message["content"].get("text", ""))
+        if "Press Stop" in printed[-1]:
+            manager.interrupt_kernel()
+            (tmp_path / "pressed").touch()
+
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        cells = (setup, "run_finetune(settings)", "run_finetune(settings)")
+        options = {"output_hook": watch, "timeout": 300, "stop_on_error": False}
+        _, stopped, again = (client.execute_interactive(c, **options)["content"] for c in cells)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    (line,) = stopped["traceback"]
+    assert line.startswith("Stopped at step 3 of 5") and again["status"] == "ok"
+    assert "Going on from step 3" in "".join(printed)
+    trained = short_run["run_dir"] / "finetune/adapter.gguf"
+    assert trained.read_bytes() == (whole.folder / "adapter.gguf").read_bytes()
+
+
+def test_force_keeps_the_old_result_until_the_new_one_is_whole(short_run, monkeypatch, full_disk):
+    settings = FinetuneSettings(**short_run)
+    folder = run_finetune(settings).folder
+    mine = [folder / "notes.txt", folder / "checkpoints/mine.gguf"]
+    for path in mine:
+        path.write_text("mine")
+    before = {path: path.read_bytes() for path in folder.glob("[!.]*/**/*") if path.is_file()}
+    before |= {path: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
+    for change in ({"steps": 6}, {"learning_rate": 0.1}, {"seed": 1}):
+        with pytest.raises(InputError, match=f"a trained adapter.*{next(iter(change))} was"):
+            run_finetune(settings.replace(**change))
+    forced = settings.replace(force=True)
+    with pytest.raises(InputError, match="training stopped"):
+        run_finetune(forced.replace(learning_rate=1e30))
+    with pytest.raises(InputError, match="is missing from the model"):
+        run_finetune(forced.replace(targets="nothing"))
+    with full_disk(50_000), pytest.raises(InputError, match="Free some space"):
+        run_finetune(forced)
+    steps = interrupt_at(monkeypatch, 3)
+    with pytest.raises(Stopped):
+        run_finetune(forced.replace(steps=4))
+    assert {path: path.read_bytes() for path in before} == before
+    assert run_finetune(forced.replace(steps=4)).metrics["steps"] == 4 == len(steps)
+    kept = sorted(path.name for path in (folder / "checkpoints").iterdir())
+    assert kept == ["mine.gguf", "step-00000003", "step-00000004"]
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_leaked_valid_data_is_remarked_on_and_gives_no_verdict(short_run, tmp_path, capsys):
+    (book := tmp_path / "book.txt").write_text(articles(1)[0])
+    values = {"train_data": book, "valid_data": book, "holdout_tokens": 100, "steps": 1}
+    metrics = run_finetune(FinetuneSettings(**short_run | values)).metrics
+    (remark,) = loss_verdict(metrics)
+    assert "(100.0%) are also in the training text" in remark and "no verdict" in remark
+    assert remark in capsys.readouterr().err and metrics["held_out_loss_after"] is None
+
+
+def test_a_loss_that_hardly_moved_is_no_finding(short_run, tmp_path):
+    values = {"train_data": jsonl(tmp_path / "many.jsonl", PAIRS), "steps": 1}
+    result = run_finetune(FinetuneSettings(**short_run | values, learning_rate=1e-7))
+    assert result.metrics["held_out_loss_after"] == pytest.approx(
+        result.table("eval").loss.iloc[-1]
+    )
+    assert "no difference is shown" in loss_verdict(result.metrics)[0]
+    for change, words in [
+        ({"value": 0.3, "low": 0.1, "high": 0.5, "general": False}, "rose from"),
+        ({"value": -0.3, "low": -0.7, "high": 0.1, "general": False}, "no difference"),
+        (None, "no finding"),
+    ]:
+        assert words in loss_verdict(result.metrics | {"held_out_change": change})[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["micro_batch", "grad_accum", "seq_len", "steps", "rank", "new_tokens", "context"]
+)
+def test_a_size_of_a_billion_is_refused_with_its_limit(name):
+    with pytest.raises(InputError, match=rf"{name} is 1000000000.*less than or equal to \d+"):
+        ProbeSettings(**{name: 10**9})
+    with pytest.raises(InputError, match="the limit is 65,536"):
+        ProbeSettings(micro_batch=4096, grad_accum=4096)
 
 
 def test_another_probe_reuses_the_training_and_other_training_needs_force(short_run, monkeypatch):
@@ -233,7 +390,7 @@ def test_another_probe_reuses_the_training_and_other_training_needs_force(short_
     first = run_lora_probe(settings)
     assert first.metrics["headline"]["Probes passed"] == "ATTENTION"
     with monkeypatch.context() as patch:
-        patch.setattr(finetune.LoraJob, "prepare", None)
+        patch.setattr(LoraJob, "prepare", None)
         again = run_lora_probe(settings.replace(target="blk.0.attn_v.weight", context=24))
     assert again.outputs["adapter.gguf"] == first.outputs["adapter.gguf"]
     assert again.outputs["probe.csv"] != first.outputs["probe.csv"]

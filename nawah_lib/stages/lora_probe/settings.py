@@ -8,10 +8,12 @@ from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.onebit.container import locate
+from nawah_lib.runs.errors import Reason
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.settings import Locations, StageSettings, as_list
 
 MAX_SEQUENCES = 2**16  # In a step
+FILES = frozenset({"model", "adapter", "train_data", "valid_data"})  # Only their content counts.
 
 
 def _located(value: Any) -> Any:
@@ -94,6 +96,13 @@ class FinetuneSettings(StageSettings, ReadOptions):
     def peak_rate(self) -> float:
         """The learning rate. The stand-in has nothing to forget, so it takes a higher one."""
         return self.learning_rate or (2e-4 if self.model else 3e-3)
+
+    def is_costly(self, reason: Reason) -> bool:
+        # With its checkpoints, the trained adapter is used again.
+        same_adapter = reason.kind == "setting" and reason.name in self.reporting | FILES
+        if same_adapter and any(self.folder.glob("checkpoints/step-*")):
+            return False
+        return super().is_costly(reason)
 
     def check(self) -> None:
         from nawah_lib.corpus.read import corpus_files

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.onebit import standin
-from nawah_lib.onebit.adapter import Adapter, new_adapter, read_adapter, save_adapter
+from nawah_lib.onebit.adapter import Adapter, adapter_of, new_adapter, read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch
 from nawah_lib.onebit.data import Examples, read_examples, split_examples
@@ -26,13 +26,12 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.files import remove
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.lora_probe.results import plot_gradients, plot_loss, plot_memory
-from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
-from nawah_lib.training.checkpoints import find_checkpoint, list_checkpoints
+from nawah_lib.stages.lora_probe.settings import FILES, FinetuneSettings, ProbeSettings
+from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, promote, working_folder
 from nawah_lib.training.devices import choose_device
 from nawah_lib.training.loop import train
 from nawah_lib.verdicts import difference, mean_loss
@@ -110,7 +109,7 @@ def _sample() -> list[str]:
 def _opened(settings: FinetuneSettings) -> Iterator[Stage]:
     """Open the stage, refusing to replace a trained adapter or its checkpoints without force."""
     settings.check()
-    folder, checkpoints = settings.folder, settings.folder / "checkpoints"
+    folder = settings.folder
     files = {name: fetch(at) for name in ("model", "adapter") if (at := getattr(settings, name))}
     for path in files.values():
         if path.resolve() in (folder.resolve() / name for name in (STAND_IN_NAME, "adapter.gguf")):
@@ -118,20 +117,25 @@ def _opened(settings: FinetuneSettings) -> Iterator[Stage]:
     inputs: dict[str, Any] = {**files, "train_data": settings.train_data or _sample()}
     inputs |= {"valid_data": settings.valid_data} if settings.valid_data else {}
     inputs |= {} if settings.model else {"the stand-in's vocabulary": _sample()}
-    # Where checkpoints remain they stand guard, and let another probe reuse the same training.
-    previous = read_manifest(folder)
-    unguarded = previous and previous.metrics.get("steps") and not list_checkpoints(checkpoints)
-    with open_stage(settings, inputs, protect="a trained adapter" if unguarded else "") as stage:
+    trained = (previous := read_manifest(folder)) and previous.metrics.get("steps")
+    with open_stage(settings, inputs, protect="a trained adapter" if trained else "") as stage:
         if not stage.finished and not settings.force:
-            find_checkpoint(checkpoints, _identity(stage, settings))
+            find_checkpoint(_checkpoints(stage, settings), _identity(stage, settings))
         yield stage
 
 
 def _identity(stage: Stage, settings: FinetuneSettings) -> dict[str, Any]:
     """Return all that decides the adapter. Files count by their content, wherever they lie."""
-    ignored = settings.reporting | {"model", "adapter", "train_data", "valid_data"}
+    ignored = settings.reporting | FILES
     absent = {f"input {name}": None for name in ("model", "adapter", "valid_data")}
     return absent | {k: v for k, v in stage.identity().items() if k not in ignored}
+
+
+def _checkpoints(stage: Stage, settings: FinetuneSettings) -> Path:
+    """Return where this run's checkpoints go: aside, while it has others to replace."""
+    options = {"finished": bool(stage.previous), "force": settings.force}
+    identity = _identity(stage, settings)
+    return working_folder(stage.folder, identity, code=stage.code[0], **options) / CHECKPOINTS
 
 
 def _model(settings: FinetuneSettings, out: Path) -> GGUFFile:
@@ -264,23 +268,22 @@ class _Finetuning:
             f"{len(examples.train):,} sequences; {len(examples.held_out):,} more are held out."
         )
         texts_before, losses_before = self._generate(model, "before"), job.held_out_losses()
-        checkpoints, identity = stage.folder / "checkpoints", _identity(stage, settings)
-        # force acts only now, when no input can stop the run. It spares this very run's progress.
-        found = find_checkpoint(checkpoints, identity, force=True) if settings.force else None
-        if found and int(found.name.removeprefix("step-")) == settings.steps:
-            remove(checkpoints)
+        checkpoints = _checkpoints(stage, settings)
         history = train(
             job,
             checkpoints=checkpoints,
-            identity=identity,
+            identity=_identity(stage, settings),
+            force=settings.force,
+            code=stage.code[0],
             save_steps=settings.save_steps,
             eval_steps=settings.eval_steps if examples.held_out else None,
             label="Fine-tuning",
         )
+        stage.continues(map(dict, history.code))
         job.optimizers.clear()
         texts = zip(self.prompts, texts_before, self._generate(model, "after"), strict=True)
         samples = [{"prompt": p, "before": first, "after": last} for (p, _), first, last in texts]
-        save_adapter(model, out / "adapter.gguf")
+        adapter_of(model).write(out / "adapter.gguf")
         steps = pd.DataFrame(history.rows(), columns=history.COLUMNS)
         evaluations = pd.DataFrame(history.evaluations, columns=["step", "loss", "tokens"])
         write_csv(out / "train.csv", steps)
@@ -300,7 +303,10 @@ class _Finetuning:
             "samples": samples,
             "peak_memory_gib": peak_memory_gib(),
         }
-        return stage.finish(metrics | {"headline": headline | {"Trained parameters": parameters}})
+        result = stage.finish(metrics | {"headline": headline | {"Trained parameters": parameters}})
+        if checkpoints.parent != stage.folder:
+            promote(stage.folder)
+        return result
 
     def _held_out(self, before: ArrayLike, after: ArrayLike) -> dict[str, Any]:
         """Return the metrics of the held-out sequences, given their losses."""

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from nawah_lib.bins.tokens import Tokens
-from nawah_lib.ngram.model import gate_values, save_memory_model
+from nawah_lib.ngram.model import gate_values, write_memory_model
 from nawah_lib.pretrain.data import Data, make_data
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.pretrain.job import MaskedJob
@@ -227,7 +227,7 @@ class Ablation:
         if memory == "full" and seed == self.settings.seed_list[0]:
             gates = [{"model": model} | row for row in self._gates(job.model)]
             if model == self.saved_model:
-                save_memory_model(job.model, self.tokenizer, self.scratch / "model")
+                write_memory_model(job.model, self.tokenizer, self.scratch / "model")
         return {"loss": loss, "seconds": round(history.seconds, 4), "gates": gates}
 
     def _gates(self, model: Any) -> Iterator[dict[str, Any]]:

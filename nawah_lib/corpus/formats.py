@@ -5,9 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from itertools import islice
-from operator import getitem
 from typing import Any
 
 from nawah_lib.corpus.options import (
@@ -19,8 +17,10 @@ from nawah_lib.corpus.options import (
     find_path,
     missing_field,
     too_large,
+    value_at,
 )
-from nawah_lib.corpus.text import CutFileError, blocks, chunks, decode, lines
+from nawah_lib.corpus.streams import CutFileError, Source
+from nawah_lib.corpus.text import blocks, chunks, decode, lines
 from nawah_lib.runs.errors import InputError
 
 _BLANK = re.compile(r"[\s\ufeff\u200b-\u200f\x00\x1a]*")  # What an editor shows as a blank line
@@ -47,11 +47,6 @@ def parse(data: bytes, line: int, encoding: str) -> Numbered | Fault | None:
     except (RecursionError, ValueError):
         cause = "nested too deeply, or a number too long"
     return Fault("broken", line, f"not valid JSON ({cause}). Mend or delete it.")
-
-
-def value_at(fields: Any, path: Sequence[str]) -> Any:
-    """Return the value that `find_path` found."""
-    return reduce(getitem, path, fields)
 
 
 def as_text(value: Any, key: str, line: int) -> str | Fault:
@@ -94,13 +89,13 @@ def text_of(record: Numbered, key: str) -> bytes | Fault:
 
 def _parse_block(first: int, block: bytes, encoding: str) -> Iterator[Numbered | Fault]:
     for line, data in enumerate(block.split(b"\n"), first):
-        if record := parse(data, line, encoding):
+        if data and (record := parse(data, line, encoding)):
             yield record
 
 
-def line_records(location: str, options: ReadOptions) -> Iterator[Numbered | Fault]:
+def line_records(source: Source, options: ReadOptions) -> Iterator[Numbered | Fault]:
     """Yield the records of a JSON Lines file."""
-    for block in blocks(chunks(location, options), options.max_document_bytes):
+    for block in blocks(chunks(source, options), options.max_document_bytes):
         if isinstance(block, Fault):
             yield block
         else:
@@ -108,10 +103,10 @@ def line_records(location: str, options: ReadOptions) -> Iterator[Numbered | Fau
 
 
 def line_texts(
-    location: str, options: ReadOptions, start: int = 0, stop: int | None = None
+    source: Source, options: ReadOptions, start: int = 0, stop: int | None = None
 ) -> Iterator[bytes | Fault]:
     """Yield the texts of a JSON Lines file, or of the lines that begin in a range of it."""
-    for block in blocks(chunks(location, options, start, stop), options.max_document_bytes):
+    for block in blocks(chunks(source, options, start, stop), options.max_document_bytes):
         if isinstance(block, Fault):
             yield block
         elif texts := _clean_texts(block[2], block[1], options.text_key):
@@ -228,11 +223,11 @@ class _Splitter:
                 return
 
 
-def array_records(location: str, options: ReadOptions) -> Iterator[Numbered | Fault]:
+def array_records(source: Source, options: ReadOptions) -> Iterator[Numbered | Fault]:
     """Yield the objects or strings of a JSON array, or objects that follow one another."""
     splitter = _Splitter(options)
     try:
-        for chunk in chunks(location, options):
+        for chunk in chunks(source, options):
             yield from splitter.feed(chunk)
         if splitter.in_array or splitter.depth or splitter.in_string:
             raise CutFileError("the JSON is cut short: it never closes. Copy or save it again.")
@@ -267,14 +262,16 @@ def _cells(text: str, separator: str) -> list[str]:
 
 
 def _header(
-    source: _Lines, location: str, options: ReadOptions, keys: Keys, tabs: bool
-) -> tuple[list[str], str] | None:
+    rest: _Lines, location: str, options: ReadOptions, keys: Keys, tabs: bool
+) -> tuple[list[str], str] | Fault | None:
     """Return the columns' names and the separator: those of the first line that names a key."""
     widest: tuple[int, list[str]] = (0, [])
-    for line in islice(source, HEADER_LINES):
+    for line in islice(rest, HEADER_LINES):
         if isinstance(line, Fault):
-            if widest[1] and line.reason != "bad_encoding":
+            if widest[1] and line.reason != "bad_encoding" and not line.fatal:
                 break
+            if line.reason == "cut_file":
+                return line
             raise InputError(line.describe(location, options))
         splits = [(_cells(line[1], mark), mark) for mark in _SEPARATORS]
         for cells, mark in sorted(splits, key=lambda split: -len(split[0])):
@@ -289,7 +286,7 @@ def _header(
 
 
 def _quoted_row(
-    first: tuple[int, str], source: _Lines, separator: str, columns: int, limit: int
+    first: tuple[int, str], rest: _Lines, separator: str, columns: int, limit: int
 ) -> list[str] | Fault:
     """Read a row that holds a quote, and so may go on over several lines."""
     taken: list[Line] = []
@@ -298,7 +295,7 @@ def _quoted_row(
     def feed() -> Iterator[str]:
         nonlocal size
         yield first[1] + "\n"
-        for line in source:
+        for line in rest:
             taken.append(line)
             if isinstance(line, tuple):
                 size += len(line[1].encode()) + 1
@@ -321,48 +318,51 @@ def _quoted_row(
         rows_too = taken and columns > 1 and all(t.count("\t") == columns - 1 for t in texts)
         unclosed = isinstance(row, Fault) and (size <= limit or columns > 1) and not fault
         if rows_too or unclosed or (isinstance(row, list) and len(row) < columns):
-            source.ahead.extendleft(reversed(taken))
+            rest.ahead.extendleft(reversed(taken))
             return first[1].split("\t")
     if size > limit or (fault and fault.reason == "too_large"):
-        source.in_cell = sum(text.count('"') for text in texts) % 2 == 1
+        rest.in_cell = sum(text.count('"') for text in texts) % 2 == 1
         return too_large(first[0], limit)
     if isinstance(row, Fault) and not fault:
-        source.ahead.extendleft(reversed(taken))
+        rest.ahead.extendleft(reversed(taken))
     return fault or row
 
 
 def table_records(
-    location: str, options: ReadOptions, keys: Keys, tabs: bool, columns: Sequence[str] = ()
+    source: Source, options: ReadOptions, keys: Keys, tabs: bool, columns: Sequence[str] = ()
 ) -> Iterator[tuple[int, dict[str, str]] | Fault]:
     """Yield each row as a map from its header's names, with the line on which it begins.
 
     `columns` stand in for the header of a TSV file that has none.
     """
     csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
-    source = _Lines(lines(location, options, quoted=True))
-    header = (list(columns), "\t") if columns else _header(source, location, options, keys, tabs)
-    if header is None:
+    rest = _Lines(lines(source, options, quoted=True))
+    header = (list(columns), "\t") if columns else _header(rest, source.name, options, keys, tabs)
+    if not isinstance(header, tuple):
+        yield from filter(None, [header])
         return
     names, separator = header
     named = max(place for place, name in enumerate(names, 1) if name)
     overlong = 0
-    for line in source:
+    for line in rest:
         if isinstance(line, Fault):
-            if not source.in_cell or line.reason == "cut_file":
+            if not rest.in_cell or line.reason == "cut_file" or line.fatal:
                 yield line
             overlong = line.line
             continue
+        if not line[1]:
+            continue
         # A TSV file may quote nothing, and then a plain row shows that no cell was open.
         plain = separator == "\t" and '"' not in line[1] and 0 < line[1].count("\t") == named - 1
-        if line[0] == overlong or (source.in_cell and not plain):
-            source.in_cell ^= line[1].count('"') % 2 == 1
+        if line[0] == overlong or (rest.in_cell and not plain):
+            rest.in_cell ^= line[1].count('"') % 2 == 1
             continue
-        source.in_cell = False
+        rest.in_cell = False
         if columns:
             line = line[0], line[1].strip(" \t")  # Spreadsheets pad rows with tabs.
         row: list[str] | Fault = line[1].split(separator)
         if '"' in line[1]:
-            row = _quoted_row(line, source, separator, len(names), options.max_document_bytes)
+            row = _quoted_row(line, rest, separator, len(names), options.max_document_bytes)
             if columns and isinstance(row, list) and not "".join(row).strip():
                 row = line[1].split(separator)  # A word may be nothing but quotation marks.
         if isinstance(row, Fault):

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
+from operator import getitem
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
@@ -12,7 +14,9 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import Locations, Settings
 
 MIB = 1 << 20
-FileFormat = Literal["auto", "jsonl", "json", "parquet", "csv", "tsv", "text"]
+FileFormat = Literal[
+    "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet", "wikiextractor", "text"
+]
 
 
 def _as_map(value: Any) -> Any:
@@ -122,21 +126,24 @@ class Fault:
     unit: str = "line"
     parameter: str = ""  # One that mends it
     advice: str = ""  # How to set that
+    fatal: bool = False  # Skipping it would lose much, or let garbage in.
+    member: str = ""  # The file inside an archive
 
     def stops(self, on_error: str) -> bool:
         """Whether reading ends here. An empty document is always just left out."""
-        return on_error == "fail" and self.reason != "empty"
+        return self.fatal or (on_error == "fail" and self.reason != "empty")
 
     def describe(self, location: str, options: ReadOptions | None = None) -> str:
         """Name the file, the place, the cause and the remedies that `options` offers."""
         advised = self.advice and (options is None or options.offers(self.parameter))
-        place = f"{location}, {self.unit} {self.line}" if self.line else location
+        line = f"{self.unit} {self.line}" if self.line else ""
+        place = ", ".join(filter(None, [location, self.member, line]))
         return f"{place}: {self.cause} {self.advice if advised else ''}".rstrip()
 
     def refusal(self, location: str, options: ReadOptions | None = None) -> InputError:
         """Return the error that this fault causes where it could be skipped."""
         message = self.describe(location, options)
-        if options is None or options.offers("on_error"):
+        if not self.fatal and (options is None or options.offers("on_error")):
             lost = "the rest of this file" if self.reason == "cut_file" else "such records"
             message += f" Or set on_error to skip, to leave out {lost}."
         return InputError(message)
@@ -182,6 +189,11 @@ def find_path(fields: Any, key: str) -> list[str] | None:
         if outer is not None and (inner := find_path(fields[outer], key[dot.end() :])):
             return [outer, *inner]
     return None
+
+
+def value_at(fields: Any, path: Sequence[str]) -> Any:
+    """Return the value that `find_path` found."""
+    return reduce(getitem, path, fields)
 
 
 def field_names(fields: Mapping[str, Any], depth: int = 3) -> Iterator[str]:

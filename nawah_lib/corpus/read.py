@@ -1,11 +1,11 @@
 """Read users' files: a corpus as a stream of documents, and any table as records."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ from nawah_lib.corpus.options import (
     field_names,
     find_path,
     missing_field,
+    value_at,
     with_encoding,
 )
-from nawah_lib.corpus.spans import file_records, span_texts, survey
+from nawah_lib.corpus.spans import Span, read_span, source_records, source_texts, span_texts, survey
+from nawah_lib.corpus.streams import Source, is_data
 from nawah_lib.corpus.text import decode
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import expand, is_remote
@@ -29,12 +31,6 @@ Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 CHECKED_FILES = 64  # Of each language, spread over its files
 CHECKED_RECORDS = 1000  # A file whose first so many records all lack the text has a wrong key.
-# What lies beside the data in a downloaded folder.
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
-    r"|thumbs\.db|desktop\.ini|(md5|sha\d*)sums(\.txt)?|.*\.(crc|md5|sha\d+)",
-    re.IGNORECASE,
-)
 
 
 def corpus_files(patterns: Patterns) -> list[str]:
@@ -47,8 +43,21 @@ def corpus_files(patterns: Patterns) -> list[str]:
         if not (found := expand(pattern)):
             cause = "the folder holds no file" if Path(pattern).is_dir() else "no such file"
             raise InputError(f"{os.fspath(pattern)}: {cause}. Check the corpus's path.")
-        files += [file for file in found if not _NOT_DATA.fullmatch(Path(file).name)] or found
+        data = [file for file in found if is_data(Path(file).name, file)] or found
+        for index in (file for file in found if Path(file).name == "dataset_dict.json"):
+            _warn_of_splits(index.removesuffix("dataset_dict.json"), tuple(data))
+        files += data
     return files
+
+
+@cache  # A run lists its files several times.
+def _warn_of_splits(folder: str, files: tuple[str, ...]) -> None:
+    inside = (Path(file.removeprefix(folder)) for file in files if file.startswith(folder))
+    if len(splits := sorted({path.parts[0] for path in inside if path.suffix == ".arrow"})) > 1:
+        warn(
+            f"{folder}: all its splits are read: {', '.join(splits)}. To keep the others for "
+            f"testing, name one, such as {folder}{'train' if 'train' in splits else splits[0]}."
+        )
 
 
 def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
@@ -161,7 +170,7 @@ class Record:
     def value(self, *keys: str) -> Any:
         """Return the first of `keys` as it is stored, or None."""
         paths = (find_path(self.fields, key) for key in keys if key)
-        return next((formats.value_at(self.fields, path) for path in paths if path), None)
+        return next((value_at(self.fields, path) for path in paths if path), None)
 
     def text(self, *keys: str) -> str:
         """Return the first of `keys` as text, unstripped; "" if it is absent, null or NaN.
@@ -274,32 +283,38 @@ def records(
                     yield record.require("text", options.text_key)
     """
     location, options = os.fspath(path), options or with_encoding(encoding)
-    whole = survey(location, options)
-    source: Iterator[formats.Numbered | Fault]
-    unit = "row" if whole.kind == "parquet" else "line"
-    if columns:
-        source = formats.table_records(location, options, {}, True, columns)
-    elif plain and whole.kind == "text":
-        unit = "document"
-        source = (
-            text if isinstance(text, Fault) else (number, {options.text_key: text.decode()})
-            for number, text in enumerate(span_texts(whole, options), 1)
-        )
-    else:
-        source = file_records(whole, options, keys)
-    reading = _Reading(location, options, Counter() if drops is None else drops, unit)
-    for item in source:
-        if isinstance(item, Fault):
-            fault = item
-        elif isinstance(item[1], dict) or (plain and isinstance(item[1], str)):
-            fields = item[1] if isinstance(item[1], dict) else {options.text_key: item[1]}
-            yield Record(item[0], fields, reading)
-            continue
+    keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops
+
+    def read(source: Source, span: Span) -> Iterator[Record | Fault]:
+        items: Iterator[formats.Numbered | Fault]
+        unit = "row" if span.kind in ("parquet", "arrow") else "line"
+        if columns:
+            items = formats.table_records(source, options, keys, True, columns)
+        elif span.kind in ("wet", "wikiextractor") or (plain and span.kind == "text"):
+            texts, unit = enumerate(source_texts(source, span, options), 1), "document"
+            items = (
+                t if isinstance(t, Fault) else (n, {options.text_key: t.decode()}) for n, t in texts
+            )
         else:
-            fault = Fault("broken", item[0], "a record must be an object with named fields.")
-        if fault.stops(options.on_error):
-            raise fault.refusal(location, options)
-        reading.drops[fault.reason] += 1
+            items = source_records(source, span, options, keys)
+        reading = _Reading(source.name, options, drops, unit)
+        for item in items:
+            if isinstance(item, Fault):
+                yield item
+            elif isinstance(item[1], dict):
+                yield Record(*item, reading)
+            elif plain and isinstance(item[1], str):
+                yield Record(item[0], {options.text_key: item[1]}, reading)
+            else:
+                yield Fault("broken", item[0], "a record must be an object with named fields.")
+
+    for record in read_span(survey(location, options), options, read):
+        if isinstance(record, Record):
+            yield record
+        elif record.stops(options.on_error):
+            raise record.refusal(location, options)
+        else:
+            drops[record.reason] += 1
 
 
 def choose_field(

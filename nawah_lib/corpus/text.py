@@ -1,166 +1,26 @@
-"""Any local or remote file as bytes, decompressed, and as UTF-8 lines.
+"""Bytes as UTF-8 lines, whatever their encoding, and telling text from binary data.
 
 A line ends at LF, CRLF or CR, and at nothing else: U+2028 and form feeds are text.
 """
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import os
 import re
-import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
 
 from nawah_lib.corpus.options import MIB, Fault, ReadOptions, too_large, with_encoding
-from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import is_remote
-from nawah_lib.runs.remote import retrying
+from nawah_lib.corpus.streams import HEAD, CutFileError, Source, open_source
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # zstd --long
-# Compression is told by the first bytes, since files get renamed and servers decompress.
-_ARCHIVES: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
-    rb"\xfd7zXZ\x00": lzma.LZMAFile,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda f: zstd.ZstdFile(f, options=_LONG_WINDOW),
-}
-
-
-class CutFileError(Exception):
-    """The rest of a file cannot be decoded. All that came before it has been given."""
-
-
-class _RemoteFile(io.RawIOBase):
-    """A remote file that opens its connection again, where it was, when a read fails."""
-
-    def __init__(self, address: str) -> None:
-        import fsspec
-
-        self._address, self._position = address, 0
-        self._file: Any = None
-        self._system, self._path = retrying(address, lambda: fsspec.core.url_to_fs(address))
-        self._size = retrying(address, lambda: self._system.size(self._path))
-        is_web = address.startswith(("http://", "https://"))
-        self._ranges = not is_web or retrying(address, self._serves_ranges)
-
-    def _serves_ranges(self) -> bool:
-        if not self._size:
-            return False
-        with self._system.open(self._path, size=self._size, cache_type="none") as file:
-            try:
-                file.seek(1)
-                return len(file.read(1)) == 1
-            except ValueError:
-                return False
-
-    def _read(self, count: int) -> bytes:
-        try:
-            if self._file is None and self._ranges:
-                self._file = self._system.open(self._path)
-            elif self._file is None:
-                self._file = self._system.open(self._path, block_size=0)
-                left = self._position
-                while left and (skipped := self._file.read(min(left, MIB))):
-                    left -= len(skipped)
-            if self._ranges:
-                self._file.seek(self._position)
-            data = self._file.read(count)
-            if not data and self._position < (self._size or 0):
-                raise ConnectionError(f"it ended at byte {self._position:,} of {self._size:,}")
-            return data
-        except Exception:
-            self._disconnect()
-            raise
-
-    def _disconnect(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(Exception):
-                file.close()
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = retrying(self._address, lambda: self._read(len(buffer)))
-        except FileNotFoundError:  # As an OSError it would pass for a damaged archive.
-            raise InputError(
-                f"{self._address}: it vanished while it was read. Run again."
-            ) from None
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def seekable(self) -> bool:
-        return self._ranges
-
-    def readable(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        self._disconnect()
-        super().close()
-
-
-@contextmanager
-def open_stored(location: str) -> Iterator[io.BufferedReader]:
-    """Open a path or an fsspec address. A server that gives no ranges makes it unseekable."""
-    if not is_remote(location) and Path(location).is_fifo():
-        raise InputError(f"{location}: a pipe can be read only once. Save its text to a file.")
-    try:
-        raw: Any = _RemoteFile(location) if is_remote(location) else io.FileIO(Path(location))
-    except OSError as error:
-        cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
-        raise InputError(f"{location}: {cause}. Check the path.") from None
-    with io.BufferedReader(raw, 1 << 16) as file:
-        yield file
-
-
-def decompressor(head: bytes) -> Callable[[BinaryIO], Any] | None:
-    """Return what opens an archive that starts with `head`, or None if it is no archive."""
-    return next((opener for magic, opener in _ARCHIVES.items() if re.match(magic, head)), None)
-
-
-def content(file: io.BufferedReader, size: int = MIB) -> Iterator[bytes]:
-    """Yield a file's decompressed bytes, `size` at a time. A bad archive raises CutFileError."""
-    opener = decompressor(file.peek(16))
-    if opener is None:
-        yield from iter(lambda: file.read(size), b"")
-        return
-    chunk = bytearray()
-    try:
-        with opener(file) as archive:
-            # `read` would lose what it had decoded when it met the damage.
-            while part := archive.read1(size - len(chunk)):
-                chunk += part
-                if len(chunk) == size:
-                    yield bytes(chunk)
-                    chunk.clear()
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        yield bytes(chunk)
-        raise CutFileError(
-            f"the archive is cut short or damaged ({error}). Copy or download it again."
-        ) from None
-    yield bytes(chunk)
-
-
-HEAD = 1 << 16  # A file's encoding and format are told from this many bytes.
+MAX_BLANK_LINES = 1 << 21  # In a row. A spreadsheet may export a million.
+_CONTROLS = bytes([*range(9), *range(14, 26)])  # A twelfth of random bytes, and no part of text
+_PADDING = "\0\x1a"  # What DOS, and a crash, leave at the end of a file
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",  # It starts like UTF-16's, so it comes first.
     codecs.BOM_UTF32_BE: "utf-32",
@@ -236,18 +96,17 @@ def whole_lines(file: io.BufferedReader, start: int, stop: int) -> Iterator[byte
 
 
 def chunks(
-    location: str, options: ReadOptions, start: int = 0, stop: int | None = None
+    source: Source, options: ReadOptions, start: int = 0, stop: int | None = None
 ) -> Iterator[bytes]:
     """Yield a file with LF line ends, in chunks that are no larger than a document may be.
 
     A range of bytes is for an uncompressed file that is not UTF-16 or UTF-32.
     """
     size = min(2 * MIB, options.max_document_bytes)
-    with open_stored(location) as file:
-        stored = content(file) if stop is None else whole_lines(file, start, stop)
-        for chunk in unix_lines(stored if start else narrow(stored, options.encoding)):
-            for at in range(0, len(chunk), size):
-                yield chunk[at : at + size]
+    stored = source.content() if stop is None else whole_lines(source.file, start, stop)
+    for chunk in unix_lines(stored if start else narrow(stored, options.encoding)):
+        for at in range(0, len(chunk), size):
+            yield chunk[at : at + size]
 
 
 def blocks(
@@ -258,7 +117,7 @@ def blocks(
     A line longer than `limit` gives a fault as soon as it is, and the rest is never kept.
     A blank line then stands in for it or, if it is `quoted` and opens or closes a cell, one quote.
     """
-    number, begun, overlong = 1, bytearray(), False
+    number, begun, overlong, blank = 1, bytearray(), False, 0
     try:
         for chunk in source:
             first, last = chunk.find(b"\n"), chunk.rfind(b"\n")
@@ -273,8 +132,13 @@ def blocks(
                 continue
             block = b"".join([begun, memoryview(chunk)[first if overlong else 0 : last]])
             count = 1 + int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            begun, overlong = bytearray(chunk[last + 1 :]), False
+            if (blank := blank + count if block.isspace() else 0) > MAX_BLANK_LINES:
+                cause = f"over {MAX_BLANK_LINES:,} blank lines in a row, the limit. Delete them."
+                yield Fault("broken", number + count - blank, cause, fatal=True)
+                return
             yield number, count, block
-            number, begun, overlong = number + count, bytearray(chunk[last + 1 :]), False
+            number += count
     except CutFileError as error:
         yield Fault("cut_file", number, str(error))
         return
@@ -282,38 +146,16 @@ def blocks(
         yield number, 1, bytes(begun)
 
 
-def decode(data: bytes, line: int, encoding: str) -> str | Fault:
-    """Decode a line. Valid UTF-8 is UTF-8, so one setting serves a mix of old and new files."""
-    try:
-        return data.decode().removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
-    except UnicodeDecodeError as error:
-        bad = error.object[error.start]
-    if encoding not in ("auto", "") and not _is_wide(encoding):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            pass
-    if looks_like_windows_1256(data):
-        return windows_1256(line)
-    return Fault(
-        "bad_encoding",
-        line,
-        f"the byte {bad:#04x} is not UTF-8. Save the file as UTF-8.",
-        parameter="encoding",
-        advice="Or set encoding to the one that it has, such as windows-1256 (Arabic) or "
-        "windows-1252 (Western European).",
-    )
+def is_binary(data: bytes, share: float = 0.02) -> bool:
+    """Whether control bytes are more than `share` of some data, and more than a stray few."""
+    return len(data) - len(data.translate(None, _CONTROLS)) > 4 + share * len(data)
 
 
-def windows_1256(line: int) -> Fault:
-    """Return the fault of a line in Arabic's older encoding."""
-    return Fault(
-        "bad_encoding",
-        line,
-        "the text is not UTF-8, and looks like Arabic in Windows-1256. Save the file as UTF-8.",
-        parameter="encoding",
-        advice="Set encoding to windows-1256 to read it as it is.",
-    )
+def is_wide_binary(head: bytes, codec: str) -> bool:
+    """Whether data gives non-characters as UTF-16 or UTF-32, in which all bytes mean something."""
+    sample = head[:8192].decode(codec, "replace")
+    odd = [c for c in sample if c == "\ufffd" or unicodedata.category(c) in ("Cc", "Cn", "Co")]
+    return sum(not c.isspace() for c in odd) > 4 + len(sample) / 50
 
 
 def looks_like_windows_1256(data: bytes) -> bool:
@@ -324,27 +166,80 @@ def looks_like_windows_1256(data: bytes) -> bool:
     return in_words > len(valid.encode()) - len(valid)
 
 
+def _binary(line: int, fatal: bool = False) -> Fault:
+    return Fault("broken", line, "binary data, not text. Leave it out.", fatal=fatal)
+
+
+def decode(data: bytes, line: int, encoding: str) -> str | Fault:
+    """Decode a line. Valid UTF-8 is UTF-8, so one setting serves a mix of old and new files."""
+    try:
+        return data.decode().removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
+    except UnicodeDecodeError as error:
+        bad = error.object[error.start]
+    # Most older encodings give every byte a meaning, so they would accept anything.
+    if b"\0" in data.rstrip(b"\0") or is_binary(data):
+        return _binary(line)
+    if encoding not in ("auto", "") and not _is_wide(encoding):
+        with suppress(UnicodeError):
+            return data.decode(encoding)
+    if arabic := looks_like_windows_1256(data):
+        cause = "the text is not UTF-8, and looks like Arabic in Windows-1256."
+        advice = "Set encoding to windows-1256 to read it as it is."
+    else:
+        cause = f"the byte {bad:#04x} is not UTF-8."
+        advice = (
+            "Or set encoding to the one that it has, such as windows-1256 (Arabic) or "
+            "windows-1252 (Western European)."
+        )
+    fault = Fault("bad_encoding", line, f"{cause} Save the file as UTF-8.", "line", "encoding")
+    # Skipping would drop all of such a file's Arabic, so it is refused whatever `on_error` is.
+    return replace(fault, advice=advice, fatal=arabic)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def decode_block(first: int, block: bytes, encoding: str) -> Iterator[tuple[int, str] | Fault]:
+    """Yield the lines of a block, numbered from `first`, and a fault for each unreadable one."""
+    parts = block.split(b"\n")
+    controls = b"\x1a" in block or bool(np.frombuffer(block, np.uint8).min(initial=9) < 9)
+    if controls:
+        # Some pieces of binary data would pass for lines, so it is judged as a whole.
+        odd = {n: data for n, data in enumerate(parts, first) if not _is_utf8(data)}
+        if len(odd) > 1 and is_binary(b"".join(odd.values()).rstrip(b"\0")):
+            yield _binary(min(odd), fatal=True)
+            return
+    for number, data in enumerate(parts, first):
+        text = decode(data, number, encoding) if data else ""
+        if controls and isinstance(text, str):
+            text = _binary(number) if is_binary(data.rstrip(b"\0"), 0.25) else text.rstrip(_PADDING)
+        yield text if isinstance(text, Fault) else (number, text)
+
+
 def lines(
-    location: str,
+    source: Source,
     options: ReadOptions,
     start: int = 0,
     stop: int | None = None,
     quoted: bool = False,
 ) -> Iterator[tuple[int, str] | Fault]:
     """Yield a file's numbered lines without their ends, and a fault for each unreadable one."""
-    for block in blocks(chunks(location, options, start, stop), options.max_document_bytes, quoted):
+    for block in blocks(chunks(source, options, start, stop), options.max_document_bytes, quoted):
         if isinstance(block, Fault):
             yield block
-            continue
-        for number, data in enumerate(block[2].split(b"\n"), block[0]):
-            text = decode(data, number, options.encoding)
-            yield text if isinstance(text, Fault) else (number, text)
+        else:
+            yield from decode_block(block[0], block[2], options.encoding)
 
 
 def lines_before(location: str, start: int) -> int:
     """Count the lines that begin before the byte `start`."""
-    with open_stored(location) as file:
-        return sum(chunk.count(b"\n") for chunk in unix_lines(whole_lines(file, 0, start)))
+    with open_source(location) as source:
+        return sum(chunk.count(b"\n") for chunk in unix_lines(whole_lines(source.file, 0, start)))
 
 
 def text_lines(
@@ -355,8 +250,9 @@ def text_lines(
     The file may be compressed or remote. What cannot be decoded raises InputError, which advises
     `encoding` only if the caller passed one.
     """
-    location, options = os.fspath(path), with_encoding(encoding)
-    for line in lines(location, options):
-        if isinstance(line, Fault):
-            raise line.refusal(location, options)
-        yield line
+    options = with_encoding(encoding)
+    with open_source(os.fspath(path)) as source:
+        for line in lines(source, options):
+            if isinstance(line, Fault):
+                raise line.refusal(source.name, options)
+            yield line

@@ -32,6 +32,7 @@ from nawah_lib.runs.files import (
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.publish import finish_publishing
+from nawah_lib.runs.remote import hub_revisions
 from nawah_lib.runs.settings import StageSettings
 
 if TYPE_CHECKING:
@@ -256,6 +257,9 @@ def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
             "files": len(files),
             "fingerprint": fingerprint_value(prints),
         }
+        # Only for the record: a commit that leaves these files as they are outdates nothing.
+        if revisions := hub_revisions(patterns):
+            described[name]["revisions"] = revisions
     return described
 
 

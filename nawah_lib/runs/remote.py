@@ -1,8 +1,9 @@
 """Files at fsspec addresses: listing them, and trying again when their server fails."""
 
 import glob
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 from nawah_lib.runs.errors import InputError, warn
 
@@ -33,6 +34,11 @@ def retrying(address: str, action: Callable[[], Result]) -> Result:
     except Exception as error:  # Each file system raises its own kinds.
         if isinstance(_cause(error), FileNotFoundError) or _status(error) in (404, 410):
             raise FileNotFoundError(address) from error
+        if _is_offline(error):
+            raise InputError(
+                f"{address}: HF_HUB_OFFLINE is set, and files on the Hub are streamed, not cached. "
+                "Unset it, or download the files and name them instead."
+            ) from error
         raise InputError(
             f"{address}: cannot be read ({_describe(error)}). Check the address and the network, "
             "or download the files and name them instead."
@@ -45,7 +51,13 @@ def _may_pass(error: BaseException) -> bool:
     if not isinstance(error, Exception) or isinstance(_cause(error), lasting):
         return False
     status = _status(error)
-    return status is None or status >= 500 or status in (408, 429)
+    return not _is_offline(error) and (status is None or status >= 500 or status in (408, 429))
+
+
+def _is_offline(error: BaseException) -> bool:
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    return isinstance(_cause(error), OfflineModeIsEnabled)
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -89,3 +101,20 @@ def _list(address: str) -> list[str]:
         system.info(path)
         return [address]
     return sorted(system.unstrip_protocol(name) for name in names)
+
+
+def hub_revisions(addresses: Iterable[str]) -> dict[str, str | None]:
+    """Map each Hub repository among some addresses to its commit, which `repo@COMMIT` pins."""
+    revisions = {}
+    for address in addresses:
+        if address.startswith("hf://") and not address.startswith("hf://buckets/"):
+            revisions.update(retrying(address, partial(_hub_revision, address)))
+    return revisions
+
+
+def _hub_revision(address: str) -> dict[str, str | None]:
+    from huggingface_hub import HfApi, HfFileSystem
+
+    path: Any = HfFileSystem().resolve_path(address)
+    info = HfApi().repo_info(path.repo_id, repo_type=path.repo_type, revision=path.revision)
+    return {path.root: info.sha}

@@ -7,7 +7,9 @@ import io
 import json
 import lzma
 import re
+import tarfile
 import threading
+import zipfile
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -76,6 +78,70 @@ TEXT_WRITERS = {
 }
 
 
+def arrow(texts):
+    """Write Arrow's stream format, as `save_to_disk` does."""
+    out, rows = io.BytesIO(), pa.table({"id": range(len(texts)), "text": texts})
+    with pa.ipc.new_stream(out, rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=4)
+    return out.getvalue()
+
+
+def feather(texts):
+    out = io.BytesIO()
+    with pa.ipc.new_file(out, pa.schema({"text": pa.large_string()})) as writer:
+        writer.write_table(pa.table({"text": pa.array(texts, pa.large_string())}), max_chunksize=4)
+    return out.getvalue()
+
+
+def wiki(texts):
+    return "".join(
+        f'<doc id="{n}" url="?curid={n}" title="Topic {n}">\nTopic {n}\n\n{text}\n\n</doc>\n'
+        for n, text in enumerate(texts)
+    ).encode()
+
+
+def wet(texts, packed=False, kind="conversion"):
+    from warcio.warcwriter import WARCWriter
+
+    writer = WARCWriter(out := io.BytesIO(), gzip=packed)
+    writer.write_record(writer.create_warcinfo_record("a.wet", {"software": "a test"}))
+    for text in texts:
+        payload = io.BytesIO(f"{text}\n".encode())
+        writer.write_record(writer.create_warc_record("urn:page", kind, payload))
+    return out.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return out.getvalue()
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
+        for name, data in files.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return out.getvalue()
+
+
+def _halves(texts):
+    return {"a.jsonl": jsonl(texts[:3]).encode(), "b.csv": table(texts[3:]).encode()}
+
+
+CONTAINERS = {
+    "a.arrow": arrow,
+    "a.feather": feather,
+    "wiki_00": wiki,
+    "a.warc.wet": wet,
+    "a.zip": lambda texts: zipped(_halves(texts)),
+    "a.tar": lambda texts: tarred(_halves(texts)),
+    "a.tgz": lambda texts: gzip.compress(tarred(_halves(texts))),
+}
+
+
 def write(path, data):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data.encode() if isinstance(data, str) else data)
@@ -83,10 +149,11 @@ def write(path, data):
 
 
 @contextmanager
-def serve(files, ranges=True):
+def serve(files, ranges=True, sent=None):
     """Serve path -> bytes on loopback. Yields its address, and a list of mishaps to stage.
 
     Each GET takes the next mishap: a status to answer with, or "drop" to hang up half-way.
+    The list `sent` gains the size of each body.
     """
     mishaps = []
 
@@ -113,6 +180,8 @@ def serve(files, ranges=True):
             if with_body and mishap == "drop" and len(data) > 100:
                 mishaps.pop(0)
                 data = data[: len(data) // 2]
+            if with_body and sent is not None:
+                sent.append(len(data))
             return self.wfile.write(data) if with_body else None
 
         def log_message(self, *_):

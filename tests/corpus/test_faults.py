@@ -119,7 +119,7 @@ def test_files_that_are_not_text_are_refused(tmp_path):
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         archive.add(write(tmp_path / "a.txt", "text"), "a.txt")
     for name, data, words in [
-        ("a.tar.gz", packed.getvalue(), "tar archive"),
+        ("a.gz", packed.getvalue(), "tar archive"),
         ("a.csv", b"PK\x03\x04" + bytes(40), "Office file"),
         ("a.bin", bytes(range(20)) * 50, "not text"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),

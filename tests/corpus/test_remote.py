@@ -1,19 +1,19 @@
 import gzip
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 import yaml
+from huggingface_hub import HfFileSystem, constants
 
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.corpus.read import documents
+from nawah_lib.corpus.read import check_corpora, documents
 from nawah_lib.corpus.spans import divide, span_texts, survey
 from nawah_lib.runs import remote
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.manifest import changed_inputs, describe_inputs
 from tests.corpus.files import jsonl, parquet, random_texts, serve
 
 TEXTS = random_texts(2000)
@@ -86,40 +86,83 @@ HUB = {
 }
 
 
-def test_the_profiles_addresses_through_the_hubs_client_and_a_local_server(tmp_path):
-    files = {}
+def hub_files(repo, contents, commit="a" * 40):
+    """Return the pages that the Hub serves for a data set whose files are path -> bytes."""
+    files, listings = {}, {"": {}}
+    for path, data in contents.items():
+        files[f"/datasets/{repo}/resolve/main/{path}"] = data
+        entry = {"type": "file", "path": path, "size": len(data), "oid": "1"}
+        for parent in Path(path).parents:
+            folder = "" if parent == Path() else f"/{parent.as_posix()}"
+            listings.setdefault(folder, {})[entry["path"]] = entry
+            entry = {"type": "directory", "path": parent.as_posix(), "oid": "0"}
+    api = f"/api/datasets/{repo}"
+    files[api] = files[f"{api}/revision/main"] = json.dumps({"id": repo, "sha": commit}).encode()
+    for folder, entries in listings.items():
+        name = folder[:1] + folder[1:].replace("/", "%2F")
+        files[f"{api}/tree/main{name}"] = json.dumps([*entries.values()]).encode()
+    return files
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Point the Hub's client at a local server. Yields its pages, and the sizes that it sent."""
+    files, sent = {}, []
+    with serve(files, sent=sent) as (address, _):
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield files, sent
+    HfFileSystem.clear_instance_cache()
+
+
+def test_the_profiles_addresses_through_the_hubs_client_and_a_local_server(hub):
     for repo, paths in HUB.items():
-        listings = {"": {}}
-        for path in paths:
-            data = files[f"/datasets/{repo}/resolve/main/{path}"] = parquet([path])
-            entry = {"type": "file", "path": path, "size": len(data), "oid": "1"}
-            for parent in Path(path).parents:
-                folder = "" if parent == Path() else f"/{parent.as_posix()}"
-                listings.setdefault(folder, {})[entry["path"]] = entry
-                entry = {"type": "directory", "path": parent.as_posix(), "oid": "0"}
-        api = f"/api/datasets/{repo}"
-        files[api] = files[f"{api}/revision/main"] = json.dumps({"id": repo}).encode()
-        for folder, entries in listings.items():
-            name = folder[:1] + folder[1:].replace("/", "%2F")
-            files[f"{api}/tree/main{name}"] = json.dumps([*entries.values()]).encode()
+        hub[0].update(hub_files(repo, {path: parquet([path]) for path in paths}))
     params = Path(__file__).parents[2] / "params"
+    profiles = [(params / name / "01_tokenizer.yaml").read_text() for name in ("wiki", "full")]
     patterns = [
-        pattern
-        for profile in ("wiki", "full")
-        for pattern in yaml.safe_load((params / profile / "01_tokenizer.yaml").read_text())[
-            "corpora"
-        ].values()
+        pattern for text in profiles for pattern in yaml.safe_load(text)["corpora"].values()
     ]
-    script = (
-        "import json, sys; from nawah_lib.corpus.read import documents; "
-        "print(json.dumps([list(documents(p)) for p in json.loads(sys.argv[1])]))"
-    )
-    with serve(files) as (address, _):
-        # The client reads its server's address once, on import.
-        variables = {n: v for n, v in os.environ.items() if not n.startswith(("HF_", "HUGGING"))}
-        variables |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
-        variables |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", script, json.dumps(patterns)]
-        done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [[path] for paths in HUB.values() for path in paths[:-1]]
+    found = [list(documents(pattern)) for pattern in patterns]
+    assert found == [[path] for paths in HUB.values() for path in paths[:-1]]
+
+
+def test_offline_the_hub_fails_at_once_with_the_cause(hub, monkeypatch, capsys):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="hf://datasets/a/b/.*HF_HUB_OFFLINE is set.*Unset it"):
+        list(documents("hf://datasets/a/b/*.parquet"))
+    assert "Trying again" not in capsys.readouterr().err
+
+
+def test_inputs_record_the_hubs_commit_which_alone_outdates_nothing(hub, tmp_path):
+    inputs, described = {"ar": "hf://datasets/a/b/*.parquet"}, []
+    for commit in ("a" * 40, "b" * 40):
+        hub[0].update(hub_files("a/b", {"1.parquet": parquet(["a"])}, commit))
+        described.append(describe_inputs(inputs, tmp_path))
+        assert described[-1]["ar"]["revisions"] == {"datasets/a/b": commit}
+    del described[0]["ar"]["revisions"]  # As the first release wrote it
+    assert changed_inputs(*described) == []
+
+
+def test_parquet_on_the_hub_is_fetched_about_once(hub):
+    letters = np.random.default_rng(0).integers(97, 123, (29_000, 1000), np.uint8)
+    texts, options = [row.tobytes().decode() for row in letters], ReadOptions()
+    data, (files, sent) = parquet(texts, rows=1000), hub
+    files.update(hub_files("a/b", {"1.parquet": data}))
+    [address] = check_corpora({"ar": "hf://datasets/a/b/*.parquet"}, options)["ar"]
+    checking = sum(sent)
+    for read in (
+        lambda: documents(address),
+        lambda: (
+            text.decode()
+            for span in divide(survey(address, options), options, 2**22)
+            for text in span_texts(span, options)
+        ),
+    ):
+        sent.clear()
+        assert list(read()) == texts
+        assert len(data) * 0.98 < checking + sum(sent) < len(data) * 1.1

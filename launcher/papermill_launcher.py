@@ -1,10 +1,13 @@
 """papermill, except that the output notebook may be left out and what cells print is shown.
 
+It also reads values as `nawah run` does, and lets a stopped notebook save.
 papermill itself parses the arguments and does the work; `python -m papermill` is the stock one.
 """
 
 import sys
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,7 @@ from papermill import cli
 from papermill.exceptions import PapermillExecutionError
 
 from nawah_lib.pipeline.kernel import execute_notebook
-from nawah_lib.pipeline.project import read_params
+from nawah_lib.pipeline.project import notebook_defaults, read_params
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.files import project_root
 
@@ -27,9 +30,22 @@ def _default_output(notebook: str) -> str:
     return str(path).replace("{", "{{").replace("}", "}}")  # papermill formats its paths.
 
 
-def _read_params(path: str) -> Any:
-    """Read a local `-f` file as `nawah run` reads it."""
-    return read_params(Path(path)) if Path(path).is_file() else _stock_read(path)
+def _text_parameters(notebook: str) -> set[str]:
+    with suppress(InputError, OSError):  # papermill takes notebooks that Nawah could not read.
+        return {n for n, v in notebook_defaults(Path(notebook)).items() if isinstance(v, str)}
+    return set()
+
+
+def _read_params(texts: set[str], path: str) -> Any:
+    return read_params(Path(path), texts) if Path(path).is_file() else _stock_read(path)
+
+
+def _read_as_nawah_does(options: dict[str, Any]) -> None:
+    """Keep text such as `1.10` as typed, in `-p` and `-f`, and refuse an ambiguous file."""
+    texts = _text_parameters(options["notebook_path"] or "")
+    cli.read_yaml_file = partial(_read_params, texts)
+    raw = [(n, text) for n, text in options["parameters"] if n in texts and text != "None"]
+    options["parameters_raw"] = [*raw, *options["parameters_raw"]]
 
 
 def _launch(**options: Any) -> None:
@@ -45,6 +61,7 @@ def _launch(**options: Any) -> None:
         options["stderr_file"] = options["stderr_file"] or sys.stderr
         # A bar that counts cells would garble the notebook's own lines of progress.
         options["progress_bar"] = bool(options["progress_bar"])
+    _read_as_nawah_does(options)
     try:
         _stock(**options)
     except PapermillExecutionError as error:
@@ -61,6 +78,5 @@ def _launch(**options: Any) -> None:
 def main() -> None:
     """Run papermill's own command with the changed defaults."""
     cli.execute_notebook = execute_notebook
-    cli.read_yaml_file = _read_params
     cli.papermill.callback = _launch
     cli.papermill(prog_name="papermill")

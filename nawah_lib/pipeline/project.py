@@ -14,9 +14,11 @@ import yaml
 
 from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.files import atomic_path, project_root, relative_to
+from nawah_lib.runs.files import project_root, relative_to
+from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.parameters import MAX_CHARACTERS, LimitError, cell_values, load_yaml
+from nawah_lib.runs.publish import published, publishing_file
 from nawah_lib.runs.settings import StageSettings
 
 
@@ -212,19 +214,23 @@ def _blaming(source: Path | None) -> Iterator[None]:
 
 
 def init_project(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the packaged notebooks and params into `folder`, overwriting nothing.
+    """Copy the packaged notebooks and params into `folder`, over our own unchanged copies only.
 
     Returns the files that were written, and those left alone that differ from the packaged ones.
     """
     root = template_root()
-    written, kept = [], []
     patterns = ("notebooks/*.ipynb", "notebooks/examples/*.ipynb", "params/*/*.yaml")
+    written, kept = [], []
     for source in sorted(path for pattern in patterns for path in root.glob(pattern)):
         target = folder / source.relative_to(root)
-        if not target.exists():
-            with atomic_path(target, durable=False) as partial:
-                shutil.copyfile(source, partial)
-            written.append(target)
-        elif target.read_bytes() != source.read_bytes():
+        found = fingerprint_file(target) if target.is_file() else None
+        if found == fingerprint_file(source):
+            continue
+        is_ours = found and found == published(target.parent, target.name).get(target.name)
+        if target.is_symlink() or (target.exists() and not is_ours):
             kept.append(target)
+            continue
+        with publishing_file(target, durable=False) as partial:
+            shutil.copyfile(source, partial)
+        written.append(target)
     return written, kept

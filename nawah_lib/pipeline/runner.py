@@ -115,7 +115,7 @@ def run_notebooks(request: Request) -> Path:
     The report is written, and named, even if a notebook fails with `NotebookError`.
     """
     steps = plan_request(request)
-    _warn_of_surprises(request)
+    warn_of_surprises(request)
     run_dir = Path(steps[0].settings.run_dir)
     try:
         for number, step in enumerate(steps, 1):
@@ -193,7 +193,7 @@ def _refuse_unused(request: Request, used: Mapping[str, Mapping[str, Any]]) -> N
         raise InputError(f"Unknown parameter {text!r}. {nearest(name, known)}")
 
 
-def _warn_of_surprises(request: Request) -> None:
+def warn_of_surprises(request: Request) -> None:
     """Point out a value that reaches more than its giver may think, or that does not count."""
     given = {split_name(text) for text in request.parameters}
     for name in sorted(name for named, name in given if not named and name not in _ONE_MEANING):

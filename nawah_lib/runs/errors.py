@@ -2,7 +2,8 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal, Self
 
 ReasonKind = Literal["setting", "input", "function", "output", "missing"]
@@ -25,6 +26,17 @@ class Stopped(KeyboardInterrupt):
 
     def _render_traceback_(self) -> list[str]:
         return [str(self)]
+
+
+@contextmanager
+def one_line_if_stopped(work: str) -> Iterator[None]:
+    """Turn an interrupt into `Stopped`, which a notebook shows without a traceback."""
+    try:
+        yield
+    except Stopped:
+        raise
+    except KeyboardInterrupt:
+        raise Stopped(f"Stopped {work}. Run it again to go on from what is saved.") from None
 
 
 class Reason(str):

@@ -193,8 +193,11 @@ class StageSettings(Settings):
     def check(self) -> None:
         """Raise `InputError` for what would fail a long run. Upstream stages may not exist yet."""
 
-    def check_upstream(self, upstream: Mapping[str, "StageSettings"]) -> None:
-        """Raise `InputError` for what the planned settings of the stages it needs would break."""
+    def check_upstream(self, planned: Mapping[str, "StageSettings"]) -> None:
+        """Raise `InputError` if a stage that this one needs is planned in a way that it cannot use.
+
+        `planned` holds the settings of every stage in the plan, by its name.
+        """
 
     def is_costly(self, reason: Reason) -> bool:
         """Say whether rebuilding for this reason would replace a protected result with another."""

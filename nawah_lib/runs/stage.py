@@ -19,7 +19,7 @@ from nawah_lib.runs.code import (
     other_code,
 )
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import ProtectedError, Reason, warn
+from nawah_lib.runs.errors import ProtectedError, Reason, one_line_if_stopped, warn
 from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remove, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import require_supported_system
@@ -230,7 +230,11 @@ def open_stage(
     """
     require_supported_system()
     settings.require_current()
-    with folder_lock(settings.folder), explain_disk_errors(settings.folder):
+    with (
+        one_line_if_stopped(settings.stage),
+        folder_lock(settings.folder),
+        explain_disk_errors(settings.folder),
+    ):
         stage = Stage(settings, inputs, functions)
         why = "; ".join(stage.reasons[:4])
         if stage.finished:

@@ -44,6 +44,16 @@ _ = stages.entry_function({stage!r})(settings)
     return new.new_notebook(cells=cells, metadata={"kernelspec": kernel})
 
 
+def edit_parameters(stage, add):
+    """Add lines to the parameters cell of a notebook in the current project."""
+    path = f"notebooks/{stage}.ipynb"
+    notebook = nbformat.read(path, as_version=4)
+    cell = next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    cell.source += f"\n{add}"
+    nbformat.write(notebook, path)
+    return len(cell.source.splitlines())
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A project of stand-in stages, which is also the current folder."""

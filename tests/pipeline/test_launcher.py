@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from nawah_lib.runs.manifest import read_manifest
+from tests.pipeline.conftest import edit_parameters
+
 LAUNCHER = Path(__file__).resolve().parents[2] / "launcher"
 
 
@@ -47,3 +50,15 @@ def test_a_missing_notebook_is_one_message(papermill):
     os.close(terminal)
     os.close(keyboard)
     assert done.returncode == 1 and done.stderr.startswith("Error: 04.ipynb: no such notebook")
+
+
+def test_values_are_read_as_nawah_run_reads_them(papermill, project):
+    edit_parameters("01_tokenizer", add="label = 'a'\nweight: float = 1.0")
+    (project / "text.txt").write_text("a b")
+    (project / "mine.yaml").write_text("label: 010\nweight: 1e-4", encoding="utf-16")
+    values = ["-p", "corpora", "{en: text.txt}", "-p", "text_key", "1.10", "-f", "../mine.yaml"]
+    done = papermill("01_tokenizer.ipynb", *values, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+    settings = read_manifest(project / "outputs/quick/01_tokenizer").settings
+    assert (settings["corpora"], settings["text_key"]) == ({"en": ["text.txt"]}, "1.10")
+    assert settings["user_parameters"] == {"label": "010", "weight": 1e-4}

@@ -164,6 +164,18 @@ def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, repo
     assert "02_bins is stale" in page
 
 
+def test_a_report_overwrites_only_an_unchanged_report(nawah):
+    nawah("run", "06")
+    Path("notes.html").write_text("my notes")
+    assert "moved to set-aside/notes.html" in nawah("report", "outputs/quick", "-o", "notes.html")
+    assert "Warning" not in nawah("report", "outputs/quick", "-o", "notes.html", "--no-notebooks")
+    edited = Path("notes.html").read_text() + "<p>My remark</p>"
+    Path("notes.html").write_text(edited)
+    nawah("report", "outputs/quick", "-o", "notes.html")
+    kept = [path.read_text() for path in sorted(Path().glob("set-aside*/*"))]
+    assert kept == ["my notes", edited]
+
+
 def test_two_runs_are_compared(opened, nawah, monkeypatch):
     drawn, overlay = {}, comparison._overlay
 

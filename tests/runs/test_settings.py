@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from nawah_lib.runs.errors import InputError
@@ -13,6 +15,9 @@ class Toy(StageSettings):
     resume: bool = True
     files: Locations = []
     workers: int = 1
+    decay: float | None = None
+    sizes: list[int] = []
+    text: str = ""
 
 
 def test_values_that_papermill_passes_as_text_get_their_types():
@@ -26,6 +31,10 @@ def test_values_that_papermill_passes_as_text_get_their_types():
         ({"max_step": 1, "rate": "x"}, "'max_step'. Did you mean 'max_steps'"),
         ({"max_steps": 1.5}, "max_steps is 1.5"),
         ({"max_steps": True}, "max_steps is True"),
+        ({"decay": True}, "decay is True"),
+        ({"sizes": [1, True]}, "sizes is .1, True."),
+        ({"user_parameters": {"folder": 1}}, "folder: the settings use that name"),
+        ({"user_parameters": {"mine": print}}, "mine is <built-in function print>, which cannot"),
         ({"rate": "nan"}, "rate is 'nan'"),
         ({"seed": -1}, "seed is -1"),
     ],
@@ -62,3 +71,91 @@ def test_a_notebook_refuses_an_injected_typo_but_not_its_own_variables():
     with pytest.raises(InputError, match="Did you mean 'max_steps'"):
         Toy.from_notebook({**namespace, "In": [own, typo]})
     assert Toy.from_notebook({**namespace, "In": [own, typo, "result = f()", own]}).max_steps == 5
+
+
+OWN = 'run_dir: str = "run"\nmax_steps: int = 5\nweight: float = 0.5\ntied = True\nnote = "a"'
+
+
+def run_cells(*cells, namespace=None):
+    """Do what a kernel does, as far as settings can see it."""
+    namespace = {"In": [""]} if namespace is None else namespace
+    for cell in cells:
+        namespace["In"].append(cell)
+        exec(cell, namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("heading", ["# Parameters\n", "# My settings\n", ""])
+def test_a_parameter_that_the_user_adds_is_a_setting(heading):
+    namespace = run_cells(f"{heading}{OWN}\n_scratch = print", "other = 1", "count: int = 2")
+    toy = Toy.from_notebook(namespace)
+    assert toy.user_parameters == {"weight": 0.5, "tied": True, "note": "a"}
+    copies = [
+        pickle.loads(pickle.dumps(toy)),
+        toy.replace(),
+        Toy(**toy.recorded(), run_dir=toy.run_dir),
+    ]
+    assert all(copy == toy and copy.weight == 0.5 for copy in copies)
+    assert toy.identity()["weight"] == 0.5
+    assert toy.replace(weight=2).differences(toy.recorded()) == ["weight was 0.5 and is now 2"]
+    assert "note was 'a' and is now gone" in Toy().differences(toy.recorded())
+    with pytest.raises(InputError, match="'wieght'. Did you mean 'weight'"):
+        toy.replace(wieght=2)
+    with pytest.raises(InputError, match="Unknown parameter 'weight'"):
+        Toy(weight=2)
+    assert not hasattr(toy, "wieght")
+
+
+def test_settings_without_the_users_parameters_are_recorded_as_ever():
+    assert "user_parameters" not in {*Toy().recorded(), *Toy.names(), *Toy().identity()}
+
+
+def test_a_near_miss_in_the_users_own_cell_is_pointed_out(capsys):
+    Toy.from_notebook(run_cells(f"{OWN}\nmax_step = 9"))
+    assert "Did you mean 'max_steps'?" in capsys.readouterr().err
+
+
+def test_text_from_papermill_is_parsed_for_the_settings_and_for_the_notebook():
+    injected = """# Parameters
+weight = "1e-4"
+tied = "false"
+note = 7
+sizes = "[1, 2]"
+files = "[]"
+decay = "null"
+text = "[1]"
+"""
+    namespace = run_cells(OWN, injected)
+    toy = Toy.from_notebook(namespace)
+    expected = {"weight": 1e-4, "tied": False, "note": "7", "sizes": [1, 2], "files": []}
+    for name, value in {**expected, "decay": None, "text": "[1]"}.items():
+        assert getattr(toy, name) == namespace[name] == value
+    assert Toy.from_notebook(namespace) == toy
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("wieght = 1", "Did you mean 'weight'"),
+        ("tied = 'maybe'", "tied is 'maybe', but it must be like True"),
+        (f"sizes = '{'[' * 3000}{']' * 3000}'", "nested more than 32 deep"),
+    ],
+    ids=["name", "type", "depth"],
+)
+def test_a_mistake_from_papermill_is_refused(line, message):
+    with pytest.raises(InputError, match=message):
+        Toy.from_notebook(run_cells(OWN, f"# Parameters\n{line}"))
+
+
+def test_settings_are_stale_only_once_the_parameters_cell_has_other_values():
+    namespace = run_cells(OWN)
+    toy = Toy.from_notebook(namespace)
+    run_cells(OWN, namespace=namespace)
+    toy.require_current()
+    run_cells(OWN.replace("5", "6", 1), namespace=namespace)
+    with pytest.raises(InputError, match="max_steps was 5 and is now 6. Run the cell"):
+        toy.require_current()
+    toy.replace(max_steps=7).require_current()
+    toy = Toy.from_notebook(namespace)
+    run_cells("for max_steps in range(3): pass", namespace=namespace)
+    toy.require_current()

@@ -17,8 +17,8 @@ from nawah_lib.pipeline.project import profile_settings
 from nawah_lib.pipeline.report import comparison
 from nawah_lib.runs.display import direction, duration, text_html
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.publish import publishing_file
 from nawah_lib.runs.settings import describe_changes, flat_settings
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def write_report(
     """Write one run's report or several runs' comparison, and return its path.
 
     Without `notebooks` it shows each stage's figures, and none of the examples from the corpus.
+    A file in the way is set aside, unless it is an earlier report and unchanged.
     """
     single = len(run_dirs) == 1
     output = output or run_dirs[0] / ("report.html" if single else "comparison.html")
@@ -59,7 +60,7 @@ def write_report(
     runs = {label: run_status(folder) for label, folder in _labelled(run_dirs).items()}
     page = _templates().get_template("run.html" if single else "comparison.html")
     html = page.render(runs=runs, notebooks=notebooks)
-    with atomic_path(output, durable=False) as partial:
+    with publishing_file(output, durable=False) as partial:
         partial.write_text(html, encoding="utf-8", errors="replace")
     return output
 

@@ -1,10 +1,20 @@
 """The parameters of 05_ngram."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nawah_lib.ngram.layout import MAX_HEADS, MAX_ORDER, MAX_TABLE_ROWS, NGramLayout, check_room
+from nawah_lib.ngram.layout import (
+    ID_LIMIT,
+    MAX_HEADS,
+    MAX_ORDER,
+    MAX_TABLE_ROWS,
+    NGramLayout,
+    check_room,
+)
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
 from nawah_lib.stages.pretrain.settings import Positive, PretrainSettings
 
@@ -97,6 +107,22 @@ class NGramSettings(StageSettings):
 
     def needs(self) -> tuple[str, ...]:
         return self.pretraining(self.seed).needs()
+
+    def check_upstream(self, planned: Mapping[str, StageSettings]) -> None:
+        from nawah_lib.tokenizer.folder import load_tokenizer
+
+        first: Any = planned.get("01_tokenizer")
+        if folder := self.tokenizer_dir or first.tokenizer:
+            size = load_tokenizer(folder).get_vocab_size()
+        elif (made := read_manifest(first.folder)) and not first.differences(made.settings):
+            size = made.metrics["vocab_size"]  # A small corpus gives fewer than were asked for.
+        else:
+            size = first.vocab_size
+        if size > ID_LIMIT:
+            raise InputError(
+                f"The n-gram memory takes at most {ID_LIMIT:,} token ids, and the tokenizer has "
+                f"{size:,}. Lower vocab_size, or name only the other notebooks."
+            )
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens

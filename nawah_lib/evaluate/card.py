@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nawah_lib.evaluate.scores import METHODS, panels, title, with_interval
+from nawah_lib.evaluate.scores import METHODS, leak_notes, panels, search_note, title, with_interval
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path
 
@@ -60,18 +60,19 @@ def write_model_card(
     held_out: "pd.DataFrame | None" = None,
     downstream: "pd.DataFrame | None" = None,
     on_sample: bool = False,
+    stock: bool = True,
 ) -> Path:
     """Write a pretrained model's README.md, and return its path.
 
     `facts` maps labels to values, such as the parameters and the steps. `held_out` has eval.csv's
     columns, and its last step is shown. `on_sample` says that the embedded sample was used.
+    The class is read from config.json. `stock=False` says that the class alone is not the model,
+    which also has hooks or wrapped modules.
     """
     names = _text(" and ".join(map(language_name, languages)))
     sections = [
         f"# A masked language model for {names}",
-        "A BERT pretrained with Nawah. It loads with stock transformers, to fill in masks or to "
-        "be fine-tuned.",
-        _usage("fill-mask", 'f"The capital of Egypt is {model.tokenizer.mask_token}."'),
+        *_how_to_load(Path(model_dir, "config.json"), stock),
         "## Model and training",
         _table(["", "Value"], facts.items()),
     ]
@@ -98,6 +99,23 @@ def write_model_card(
     return _write(model_dir, {**metadata, "tags": ["nawah"]}, sections)
 
 
+def _how_to_load(config: Path, stock: bool) -> list[str]:
+    from nawah_lib.evaluate.encoder import is_stock_class
+
+    classes = json.loads(config.read_bytes()).get("architectures") if config.is_file() else None
+    opening = f"A {_text(classes[0]) if classes else 'model'} pretrained with Nawah."
+    if not (stock and all(map(is_stock_class, classes or ()))):
+        return [
+            f"{opening} It has code of its own, which this folder does not hold, so stock "
+            "transformers would load another model or none. Build it with the code that trained "
+            "it, and load `model.safetensors` into that."
+        ]
+    return [
+        f"{opening} It loads with stock transformers, to fill in masks or to be fine-tuned.",
+        _usage("fill-mask", 'f"The capital of Egypt is {model.tokenizer.mask_token}."'),
+    ]
+
+
 def _downstream(table: "pd.DataFrame") -> list[str]:
     methods = list(dict.fromkeys(table.method))
     rows, notes = [], []
@@ -106,34 +124,34 @@ def _downstream(table: "pd.DataFrame") -> list[str]:
         rows.append(
             [name, int(first.test_examples), *(with_interval(scores.loc[m]) for m in methods)]
         )
-        if first.test_in_train:
-            repeated = f"{first.test_in_train:,} test texts are also in the training split"
-            notes.append(f"{_text(name)}: {repeated}.")
+        if found := leak_notes(first, verdict=False):
+            notes.append(_text(f"{name}: {' '.join(found)}"))
     return [
-        f"Test accuracy in percent, with its 95% bootstrap interval. Seeds: {table.seeds.max()}.",
+        f"Test accuracy in percent, with its 95% interval. Seeds: {table.seeds.max()}.",
         _table(["Task", "Test texts", *(METHODS[method] for method in methods)], rows),
         *notes,
+        search_note(table),
     ]
 
 
 def write_classifier_card(
-    folder: Path, base: str, labels: Sequence[str], seed: int, scores: Sequence[Mapping[str, Any]]
+    folder: Path, base: str, labels: Sequence[str], seed: int, scores: "pd.DataFrame"
 ) -> None:
     """Write a saved classifier's README.md. `scores` are its own rows of the downstream table."""
-    first = scores[0]
+    first = scores.iloc[0]
     facts = {
         "Fine-tuned from": base,
         "Labels": ", ".join(labels),
-        "Training examples": first["train_examples"],
+        "Training examples": int(first["train_examples"]),
         "Seed": str(seed),
         "Settings": first["chosen"],
     }
     rows = [
         (
-            *(language_name(row["test_language"]), row["test_examples"], row["test_in_train"]),
+            *(language_name(row["test_language"]), row["test_examples"], row["test_leaked"]),
             *(with_interval(row), with_interval(row, "macro_f1")),
         )
-        for row in scores
+        for row in scores.to_dict("records")
     ]
     source = first["train_language"]
     sections = [
@@ -141,8 +159,9 @@ def write_classifier_card(
         _usage("text-classification", '"A text to label.", truncation=True'),
         _table(["", "Value"], facts.items()),
         "## Scores",
-        "Of these very weights, in percent, with 95% bootstrap intervals.",
-        _table(["Test language", "Texts", "Also in training", "Accuracy", "Macro-F1"], rows),
+        "Of these very weights, in percent, with 95% intervals.",
+        _table(["Test language", "Texts", "Leaked", "Accuracy", "Macro-F1"], rows),
+        search_note(scores),
     ]
     metadata = {"language": _hub_languages([source]), "pipeline_tag": "text-classification"}
     _write(folder, {**metadata, "tags": [CLASSIFIER_TAG]}, sections)

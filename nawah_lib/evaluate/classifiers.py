@@ -5,6 +5,7 @@ layer, with attention that is uniform and no feed-forward part, which puts the m
 """
 
 import copy
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,10 +24,17 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, Tokens, quietly, sentence_vectors
-from nawah_lib.evaluate.settings import DownstreamSettings
+from nawah_lib.evaluate.encoder import (
+    MEAN_WEIGHT,
+    Backbone,
+    Encoder,
+    Tokens,
+    quietly,
+    word_embeddings,
+)
 from nawah_lib.evaluate.tasks import Examples, Indices
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import write_json
 from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.loop import train
@@ -36,6 +44,16 @@ from nawah_lib.training.schedules import warmup_hold_decay
 PROBE_GRID = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
 TFIDF_GRID = (1.0, 10.0, 100.0, 1000.0)
 _NEVER = -30.0  # The logit of a label that training did not have
+_POOL = 8  # Batches whose texts are sorted by length together
+_EMBEDDING_BOOST = 10.0  # Of the word embeddings' learning rate
+_LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
+# Model type -> the paths of its layers, of its head's hidden layer, and of its head's output.
+_ROBERTA = ("roberta.encoder.layer", "classifier.dense", "classifier.out_proj")
+MEAN_LAYOUTS = {
+    "bert": ("bert.encoder.layer", "bert.pooler.dense", "classifier"),
+    "distilbert": ("distilbert.transformer.layer", "pre_classifier", "classifier"),
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
+}
 
 
 @dataclass(frozen=True)
@@ -116,12 +134,7 @@ def fit_tfidf(texts: Sequence[str]) -> Callable[[Sequence[str]], Any]:
     return lambda new: hstack([part.transform(new) for part in parts], format="csr")
 
 
-_POOL = 8  # Batches whose texts are sorted by length together
-EMBEDDING_BOOST = 10.0
-_LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
-
-
-def default_rate(hidden_size: int) -> float:
+def default_learning_rate(hidden_size: int) -> float:
     """Return a peak learning rate for a width: 5e-4 at 128, 1e-4 at 384 and 3e-5 at 768."""
     return float(f"{5e-4 * (128 / max(128, hidden_size)) ** 1.5:.0e}")
 
@@ -142,15 +155,16 @@ class Classifier(nn.Module):
 
 
 class MeanClassifier(Classifier):
-    """A bare encoder, and a linear head on its mean that starts as the probe."""
+    """An encoder, and a linear head on its mean that starts as the probe."""
 
-    def __init__(self, body: Any, probe: Linear) -> None:
-        super().__init__(body)
+    def __init__(self, encoder: Encoder, probe: Linear) -> None:
+        super().__init__(encoder.model)
+        self.encoder = encoder
         self.weight = nn.Parameter(torch.tensor(probe.weight, dtype=torch.float32))
         self.bias = nn.Parameter(torch.tensor(probe.bias, dtype=torch.float32))
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        vectors = sentence_vectors(self.body, input_ids, attention_mask)
+        vectors = self.encoder.vectors(input_ids, attention_mask)
         with torch.autocast(vectors.device.type, enabled=False):
             return nn.functional.linear(vectors, self.weight, self.bias)
 
@@ -170,12 +184,12 @@ def plan_batches(lengths: Sequence[int], size: int, epochs: int, seed: int) -> l
 
 class _FineTune(Job):
     def __init__(
-        self, model: Classifier, batches: list[Indices], make: Any, rate: float, seed: int
+        self, model: Classifier, batches: list[Indices], make: Any, learning_rate: float, seed: int
     ) -> None:
-        words = model.body.get_input_embeddings().weight
+        words = word_embeddings(model.body)
         others = [p for p in model.parameters() if p.requires_grad and p is not words]
-        boosted: dict[str, Any] = {"params": [words], "lr": rate * EMBEDDING_BOOST}
-        optimizer = torch.optim.Adam([{"params": others}, boosted], rate, fused=True)
+        boosted: dict[str, Any] = {"params": [words], "lr": learning_rate * _EMBEDDING_BOOST}
+        optimizer = torch.optim.Adam([{"params": others}, boosted], learning_rate, fused=True)
         super().__init__(model, [optimizer], len(batches), seed=seed)
         self.batches, self.make = batches, make
         # On a CPU, bfloat16 is slower at these small and ever-changing shapes.
@@ -201,8 +215,10 @@ def fine_tune(
     backbone: Backbone,
     rows: Tokens,
     labels: Indices,
-    rate: float,
-    settings: DownstreamSettings,
+    *,
+    learning_rate: float,
+    batch_size: int,
+    epochs: int,
     seed: int,
 ) -> None:
     """Train all of `model` in place. The last step's weights are the result."""
@@ -210,24 +226,17 @@ def fine_tune(
     def make(chosen: Indices) -> Batch:
         return {**backbone.pad([rows[i] for i in chosen]), "labels": torch.tensor(labels[chosen])}
 
-    batches = plan_batches([len(row) for row in rows], settings.batch_size, settings.epochs, seed)
-    work = settings.epochs * sum(map(len, rows)) * backbone.config.hidden_size**2
-    job = _FineTune(model.to(backbone.device), batches, make, rate, seed)
+    batches = plan_batches([len(row) for row in rows], batch_size, epochs, seed)
+    work = epochs * sum(map(len, rows)) * backbone.width**2
+    job = _FineTune(model.to(backbone.device), batches, make, learning_rate, seed)
     train(job, label="Fine-tuning" if work > _LONG else None)
 
 
-# Model type -> the paths of its layers, of its head's hidden layer, and of its head's output.
-_ROBERTA = ("roberta.encoder.layer", "classifier.dense", "classifier.out_proj")
-MEAN_LAYOUTS = {
-    "bert": ("bert.encoder.layer", "bert.pooler.dense", "classifier"),
-    "distilbert": ("distilbert.transformer.layer", "pre_classifier", "classifier"),
-    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
-}
-
-
-def stock_classifier(encoder: Any, labels: Sequence[str], seed: int, extra_layers: int = 0) -> Any:
+def stock_classifier(
+    encoder: Encoder, labels: Sequence[str], seed: int, extra_layers: int = 0
+) -> Any:
     """Return the architecture's own model for sequence classification around `encoder`."""
-    config = copy.deepcopy(encoder.config)
+    config = copy.deepcopy(encoder.model.config)
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: number for number, label in enumerate(labels)}
     config.problem_type = "single_label_classification"
@@ -241,13 +250,30 @@ def stock_classifier(encoder: Any, labels: Sequence[str], seed: int, extra_layer
             f"transformers has no sequence classifier for {config.model_type} models. "
             "Use the head `mean`, and do not save the classifier."
         ) from None
-    model.base_model.load_state_dict(encoder.state_dict(), strict=False)
+    model.base_model.load_state_dict(encoder.base.state_dict(), strict=False)
     return model.eval()
+
+
+def check_stock(backbone: Backbone) -> None:
+    """Refuse a model that is another inside transformers' classifier, as hooks would make it."""
+    ours = backbone.build(trained=True, seed=0)
+    stock = Encoder(stock_classifier(ours, ["0", "1"], seed=0)).to(backbone.device)
+    names = [
+        {name for name, _ in one.base.named_parameters() if "pooler" not in name}
+        for one in (ours, stock)
+    ]
+    states = (backbone.apply(one, [backbone.sample]) for one in (ours, stock))
+    if names[0] != names[1] or not np.allclose(*states, atol=1e-4):
+        raise InputError(
+            f"{backbone.name}: this model has a memory, hooks or modules that transformers' "
+            f"{type(stock.model).__name__} lacks, so it cannot become a stock classifier. "
+            "Score it with the head `mean`, and without saving."
+        )
 
 
 @torch.no_grad()
 def _with_mean_layer(classifier: MeanClassifier, labels: Sequence[str]) -> Any:
-    model = stock_classifier(classifier.body, labels, seed=0, extra_layers=1)
+    model = stock_classifier(classifier.encoder, labels, seed=0, extra_layers=1)
     layers, dense, output = map(model.get_submodule, MEAN_LAYOUTS[model.config.model_type])
     identity = torch.eye(dense.in_features)
     for parameter in layers[-1].parameters():
@@ -279,3 +305,7 @@ def save_classifier(
     with quietly():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_bytes())
+    if config["tokenizer_class"] == "TokenizersBackend":  # A name that transformers 4 lacks
+        write_json(path, {**config, "tokenizer_class": "PreTrainedTokenizerFast"})

@@ -1,23 +1,25 @@
 """Load any Hugging Face encoder, and run it over texts in batches of like length."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
+from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
 from nawah_lib.runs.errors import InputError, warn
 
 Tokens = Sequence[Sequence[int]]
-Loader = Callable[[str], nn.Module]
-MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `sentence_vectors`.
+MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `Encoder.vectors`.
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
@@ -37,40 +39,117 @@ def quietly(seed: int = 0) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+class _Reached(Exception):
+    """Carries hidden states out of a forward pass, whose remainder is not needed."""
+
+
+class Encoder(nn.Module):
+    """Any model's last hidden states, by its own `forward`, less its language-model head."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    @property
+    def base(self) -> Any:
+        """The part of the model that comes before its head."""
+        return getattr(self.model, "base_model", self.model)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        def stop(_: nn.Module, inputs: Any, outputs: Any = None) -> None:
+            raise _Reached(inputs if outputs is None else outputs)
+
+        with ExitStack() as hooks:
+            if self.base is not self.model:
+                hooks.enter_context(self.base.register_forward_hook(stop))
+            elif head := self.model.get_output_embeddings():
+                hooks.enter_context(head.register_forward_pre_hook(stop))
+            try:
+                outputs = self.model(input_ids=input_ids, attention_mask=attention_mask)
+            except _Reached as reached:
+                (outputs,) = reached.args
+        return (outputs if isinstance(outputs, Tensor) else outputs[0]).float()
+
+    def vectors(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Return the mean of each text's last hidden states, normalised: (texts, hidden).
+
+        The trace of the first token is what a residual connection adds when a stock layer takes
+        the mean. Having it here too makes the saved classifier the very one scored.
+        """
+        hidden, mask = self(input_ids, attention_mask), attention_mask[..., None]
+        mean = (hidden * mask).sum(dim=1) / mask.sum(dim=1)
+        return nn.functional.layer_norm(MEAN_WEIGHT * mean + hidden[:, 0], mean.shape[-1:])
+
+
 class Backbone:
-    """A model's tokenizer, and fresh copies of its encoder, pretrained or untrained."""
+    """A model's tokenizer, and fresh copies of its encoder, pretrained or untrained.
+
+    `loader` and `untrained` are those of `evaluate_encoder`.
+    """
 
     def __init__(
-        self, name: str, max_length: int, device: torch.device, loader: Loader | None = None
+        self,
+        name: str,
+        max_length: int,
+        device: torch.device,
+        loader: Callable[[str], nn.Module] | None = None,
+        untrained: Callable[[], nn.Module] | None = None,
     ) -> None:
-        self.name, self.device, self._loader = name, device, loader
+        self.name, self.device, self._loader, self._untrained = name, device, loader, untrained
         with self._loading():
-            self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             # In a task's text, "[MASK]" and "<mask>" are text.
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
                 name, split_special_tokens=True, trust_remote_code=False
             )
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{name}: has no tokenizer. Save the model's tokenizer beside it.")
+        self._remarks: set[str] = set()
+        encoder = self.build(trained=True, seed=0)
+        self.config = encoder.model.config
         if self.config.is_encoder_decoder or self.tokenizer.pad_token_id is None:
             raise InputError(
                 f"{name}: a {self.config.model_type} model with a decoder or no padding token "
                 "cannot be scored. Name an encoder, such as a BERT or a RoBERTa."
             )
-        self.has_memory = hasattr(self.config, "ngram_orders")
-        encoder = self.build(trained=True, seed=0)
-        if len(self.tokenizer) > self.config.vocab_size:
+        if len(self.tokenizer) > (rows := len(word_embeddings(encoder.model))):
             raise InputError(
                 f"{name}: the tokenizer has {len(self.tokenizer):,} tokens but the model "
-                f"{self.config.vocab_size:,}. Save the model's own tokenizer beside it."
+                f"{rows:,}. Save the model's own tokenizer beside it."
             )
         positions = getattr(self.config, "max_position_embeddings", max_length)
         # RoBERTa and its kin number their positions from after the padding id.
-        if (
-            start := getattr(getattr(encoder, "embeddings", None), "padding_idx", None)
-        ) is not None:
-            positions -= start + 1
+        embeddings = getattr(encoder.base, "embeddings", None)
+        if hasattr(embeddings, "position_embeddings") and hasattr(embeddings, "padding_idx"):
+            positions -= embeddings.padding_idx + 1
         self.max_length = min(max_length, positions, self.tokenizer.model_max_length)
+        self.width = self.apply(encoder.vectors, [self.sample]).shape[1]
+        if loader or untrained:
+            self._check_builders(encoder)
+
+    @property
+    def sample(self) -> list[int]:
+        """A few ids to try a model on."""
+        last = len(self.tokenizer) - 1
+        return np.linspace(last // 2, last, min(8, self.max_length), dtype=int).tolist()
+
+    def _check_builders(self, trained: Encoder) -> None:
+        words = word_embeddings(trained.model)
+        if words is word_embeddings(self.build(trained=True, seed=0).model):
+            raise InputError(
+                f"{self.name}: the loader gave the same model twice, and scoring changes its "
+                "weights. Return a new one at each call, such as copy.deepcopy(model)."
+            )
+        if self.width == len(words) != words.shape[1]:
+            raise InputError(
+                f"{self.name}: {type(trained.model).__name__} gives logits, and scoring needs "
+                "hidden states. Give it a `base_model_prefix` or a `get_output_embeddings`."
+            )
+        first = self.build(trained=False, seed=0).model
+        if self._untrained:
+            second = self.build(trained=False, seed=1).model
+            if torch.equal(word_embeddings(first), word_embeddings(second)):
+                self._untrained = None  # It loads weights, or sets a seed of its own.
+                self.build(trained=False, seed=0)
 
     @contextmanager
     def _loading(self, seed: int = 0) -> Iterator[None]:
@@ -91,31 +170,68 @@ class Backbone:
                 "wrote, such as a run's 04_pretrain/model, or a model on the Hugging Face Hub."
             ) from error
 
-    def build(self, trained: bool, seed: int) -> Any:
-        """Return a new encoder in float32. An untrained one has transformers' initial weights."""
+    def build(self, trained: bool, seed: int) -> Encoder:
+        """Return a new encoder in float32; the seed draws an untrained one's weights."""
         model: Any
-        with self._loading(seed):
-            if not trained:
-                model = AutoModel.from_config(copy.deepcopy(self.config), dtype=torch.float32)
-            elif self._loader:
+        if self._untrained and not trained:
+            with quietly(seed):
+                model = self._untrained()
+        elif self._loader:
+            with quietly(seed):
                 model = self._loader(self.name)
-            else:
-                model, report = AutoModel.from_pretrained(
-                    self.name,
-                    dtype=torch.float32,
-                    output_loading_info=True,
-                    trust_remote_code=False,
-                )
-                if missing := sorted(k for k in report["missing_keys"] if "pooler" not in k):
-                    raise InputError(
-                        f"{self.name}: {len(missing)} of the encoder's weights are missing, such "
-                        f"as {missing[0]}. Check that config.json belongs to these weights."
-                    )
-                if self.has_memory:  # Stock loading would silently leave it out.
-                    from nawah_lib.ngram.model import attach_saved_memory
+                if not trained:
+                    self._initialise(model)
+        else:
+            with self._loading(seed):
+                if trained:
+                    model = self._from_pretrained()
+                else:
+                    model = AutoModel.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        return Encoder(model).to(self.device, torch.float32).eval()
 
-                    attach_saved_memory(model, self.name, in_memory=True)
-        return getattr(model, "base_model", model).to(self.device).eval()
+    def _from_pretrained(self) -> Any:
+        model, report = AutoModel.from_pretrained(
+            self.name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+        advice = "If its class is your own, give evaluate_encoder a `loader` that builds it."
+        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            raise InputError(
+                f"{self.name}: {len(missing)} of the encoder's weights are missing, such as "
+                f"{missing[0]}. Check that config.json belongs to these weights. {advice}"
+            )
+        parts = tuple(f"{part}." for part, _ in model.named_children())
+        prefix = f"{model.base_model_prefix}."
+        lost = [name for name in model.config.architectures or () if not is_stock_class(name)]
+        lost += sorted(k for k in report["unexpected_keys"] if k.startswith((prefix, *parts)))
+        if lost:
+            remark = f"{self.name}: transformers' {type(model).__name__} knows no {lost[0]}"
+            # Published checkpoints often carry such leftovers, and ours never do.
+            if hasattr(model.config, FINGERPRINT_KEY):
+                raise InputError(f"{remark}, so another model would be scored. {advice}")
+            if remark not in self._remarks:
+                warn(f"{remark}, and is scored without it. {advice}")
+                self._remarks.add(remark)
+        if hasattr(model.config, "ngram_orders"):  # Stock loading would silently leave it out.
+            from nawah_lib.ngram.model import attach_saved_memory
+
+            attach_saved_memory(model, self.name, in_memory=True)
+        return model
+
+    @torch.no_grad()
+    def _initialise(self, model: Any) -> None:
+        """Draw all weights again in place, which keeps the class, its wrappers and its hooks."""
+        for parameter in model.parameters():
+            parameter.fill_(math.nan)
+            parameter._is_hf_initialized = False  # Or transformers would pass over it
+        for module in model.modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()
+        model.apply(model._init_weights)
+        if left := [name for name, values in model.named_parameters() if values.isnan().any()]:
+            raise InputError(
+                f"{self.name}: nothing says how {left[0]} starts, so there is no untrained "
+                "model to compare with. Give `untrained`, a function that builds one."
+            )
 
     def tokenize(self, texts: Sequence[str], title: str) -> list[list[int]]:
         """Return each text's ids, cut to `max_length` as a user of the tokenizer would cut them."""
@@ -146,13 +262,11 @@ class Backbone:
         return torch.cat(results).cpu().numpy()[np.argsort(order)]
 
 
-def sentence_vectors(encoder: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-    """Return the mean of each text's last hidden states, normalised: (texts, hidden).
+def is_stock_class(name: str) -> bool:
+    """Tell whether transformers has a model class of this name."""
+    return name in dir(transformers)
 
-    The trace of the first token is what a residual connection adds when a stock layer takes the
-    mean (see `export`). Having it here too makes the saved classifier the very one scored.
-    """
-    hidden = encoder(input_ids=input_ids, attention_mask=attention_mask)[0].float()
-    mask = attention_mask[..., None]
-    mean = (hidden * mask).sum(dim=1) / mask.sum(dim=1)
-    return nn.functional.layer_norm(MEAN_WEIGHT * mean + hidden[:, 0], mean.shape[-1:])
+
+def word_embeddings(model: Any) -> Tensor:
+    """Return the matrix of a model's input embeddings, also where a module wraps it."""
+    return max(model.get_input_embeddings().parameters(), key=Tensor.numel)

@@ -1,22 +1,28 @@
 """Train each method on one task, and collect what it predicts for every test language."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nawah_lib.evaluate import classifiers
 from nawah_lib.evaluate.classifiers import (
+    PROBE_GRID,
+    TFIDF_GRID,
     Classifier,
+    Linear,
     MeanClassifier,
-    default_rate,
+    choose_c,
+    default_learning_rate,
+    dev_merit,
     fine_tune,
+    fit_probe,
+    fit_sparse,
+    fit_tfidf,
     stock_classifier,
 )
-from nawah_lib.evaluate.encoder import Backbone, sentence_vectors
-from nawah_lib.evaluate.settings import DownstreamSettings
+from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.tasks import Indices, Task
 
 
@@ -26,6 +32,7 @@ class Run:
 
     method: str
     source: str
+    seed: int
     predictions: dict[str, Indices]  # Test language -> the label given to each test example
     chosen: str = ""
     classifier: Classifier | None = None
@@ -37,8 +44,11 @@ class Methods:
 
     task: Task
     backbone: Backbone
-    settings: DownstreamSettings
-    seed: int
+    seeds: Sequence[int]
+    epochs: int
+    batch_size: int
+    learning_rates: Sequence[float]
+    head: str
     tokens: dict[str, list[list[int]]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -60,61 +70,58 @@ class Methods:
         examples = self.task.languages[source]
         label = np.bincount(examples.labels[examples.train]).argmax()
         answers = {name: np.full(len(e.test), label) for name, e in self.task.targets(source)}
-        return Run("majority", source, answers)
+        return Run("majority", source, self.seeds[0], answers)
 
     def _tfidf(self, source: str) -> Run:
         examples = self.task.languages[source]
-        transform = classifiers.fit_tfidf([examples.texts[i] for i in examples.train])
-        features, fit = transform(examples.texts), classifiers.fit_sparse
-        c = classifiers.choose_c(
-            fit, classifiers.TFIDF_GRID, features, examples, self.classes, self.seed
+        transform = fit_tfidf([examples.texts[i] for i in examples.train])
+        features = transform(examples.texts)
+        c = choose_c(fit_sparse, TFIDF_GRID, features, examples, self.classes, self.seeds[0])
+        model = fit_sparse(
+            features[examples.train], examples.labels[examples.train], self.classes, c
         )
-        model = fit(features[examples.train], examples.labels[examples.train], self.classes, c)
         answers = {
             name: model(transform([e.texts[i] for i in e.test])).argmax(axis=1)
             for name, e in self.task.targets(source)
         }
-        return Run("tfidf", source, answers, f"C={c:g}")
+        return Run("tfidf", source, self.seeds[0], answers, f"C={c:g}")
 
     def _features(self, trained: bool, seed: int) -> dict[str, Any]:
-        embed = partial(sentence_vectors, self.backbone.build(trained, seed))
+        embed = self.backbone.build(trained, seed).vectors
         return {name: self.backbone.apply(embed, rows) for name, rows in self.tokens.items()}
 
     def _encoder_runs(self, trained: bool) -> Iterator[Run]:
         suffix = "" if trained else "_untrained"
         rates: dict[str, float] = {}
         features: dict[str, Any] = {}
-        for seed in range(self.seed, self.seed + self.settings.seeds):
+        for seed in self.seeds:
             if not (trained and features):
                 features = self._features(trained, seed)
             for source in self.task.sources():
                 examples, own = self.task.languages[source], features[source]
-                grid = classifiers.PROBE_GRID
-                c = classifiers.choose_c(
-                    classifiers.fit_probe, grid, own, examples, self.classes, seed
-                )
+                c = choose_c(fit_probe, PROBE_GRID, own, examples, self.classes, seed)
                 probe = self._probe(source, own, c, examples.train)
                 answers = {
                     name: probe(features[name][e.test]).argmax(axis=1)
                     for name, e in self.task.targets(source)
                 }
-                yield Run(f"probe{suffix}", source, answers, f"C={c:g}")
-                if not self.settings.epochs:
+                yield Run(f"probe{suffix}", source, seed, answers, f"C={c:g}")
+                if not self.epochs:
                     continue
                 tune = partial(self._fine_tune, source, trained, seed, own, c)
                 if source not in rates:
-                    rates[source] = self._choose_rate(source, seed, tune)
+                    rates[source] = self._choose_learning_rate(source, seed, tune)
                 model = tune(examples.train, rates[source])
                 answers = {
                     name: self._logits(model, name, e.test).argmax(axis=1)
                     for name, e in self.task.targets(source)
                 }
-                chosen = f"lr={rates[source]:g} head={self.settings.head}"
-                yield Run(f"finetune{suffix}", source, answers, chosen, model)
+                chosen = f"lr={rates[source]:g} head={self.head}"
+                yield Run(f"finetune{suffix}", source, seed, answers, chosen, model)
 
-    def _probe(self, source: str, features: Any, c: float, chosen: Indices) -> classifiers.Linear:
+    def _probe(self, source: str, features: Any, c: float, chosen: Indices) -> Linear:
         labels = self.task.languages[source].labels[chosen]
-        return classifiers.fit_probe(features[chosen], labels, self.classes, c)
+        return fit_probe(features[chosen], labels, self.classes, c)
 
     def _fine_tune(
         self,
@@ -124,29 +131,40 @@ class Methods:
         features: Any,
         c: float,
         chosen: Indices,
-        rate: float,
+        learning_rate: float,
     ) -> Classifier:
         encoder = self.backbone.build(trained, seed)
-        if self.settings.head == "stock":
+        if self.head == "stock":
             model = Classifier(stock_classifier(encoder, self.task.labels, seed))
         else:
             model = MeanClassifier(encoder, self._probe(source, features, c, chosen))
         rows, labels = [self.tokens[source][i] for i in chosen], self.task.languages[source].labels
-        fine_tune(model, self.backbone, rows, labels[chosen], rate, self.settings, seed)
+        fine_tune(
+            model,
+            self.backbone,
+            rows,
+            labels[chosen],
+            learning_rate=learning_rate,
+            batch_size=self.batch_size,
+            epochs=self.epochs,
+            seed=seed,
+        )
         return model
 
     def _logits(self, model: Classifier, language: str, chosen: Indices) -> Any:
         return self.backbone.apply(model, [self.tokens[language][i] for i in chosen])
 
-    def _choose_rate(self, source: str, seed: int, tune: Callable[..., Classifier]) -> float:
-        rates = self.settings.learning_rates or [default_rate(self.backbone.config.hidden_size)]
+    def _choose_learning_rate(
+        self, source: str, seed: int, tune: Callable[..., Classifier]
+    ) -> float:
+        rates = self.learning_rates or [default_learning_rate(self.backbone.width)]
         examples = self.task.languages[source]
         kept, held = examples.selection(seed)
         if len(rates) == 1 or not len(held):
             return rates[0]
         return max(
             rates,
-            key=lambda rate: classifiers.dev_merit(
+            key=lambda rate: dev_merit(
                 self._logits(tune(kept, rate), source, held), examples.labels[held]
             ),
         )

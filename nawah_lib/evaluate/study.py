@@ -5,40 +5,43 @@ Heavy modules are imported inside the functions, so that a stage's settings can 
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from nawah_lib.bins.overlap import Leaks, Part, TokenSource
+from nawah_lib.corpus.read import Patterns
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
-from nawah_lib.evaluate.scores import COLUMNS, METHODS, plot_downstream
+from nawah_lib.evaluate.files import task_files
+from nawah_lib.evaluate.lineage import check_own_tokenizer, leaks_in_bins
+from nawah_lib.evaluate.scores import (
+    METHODS,
+    PREDICTION_COLUMNS,
+    TEST,
+    plot_downstream,
+    score_predictions,
+)
 from nawah_lib.evaluate.settings import DownstreamSettings
+from nawah_lib.evaluate.tasks import Task, load_tasks
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.files import atomic_folder, expand, explain_disk_errors
+from nawah_lib.runs.files import explain_disk_errors
+from nawah_lib.runs.publish import RECORDS, published, publishing
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from nawah_lib.evaluate.encoder import Backbone
     from nawah_lib.evaluate.methods import Methods, Run
-    from nawah_lib.evaluate.tasks import Task
 
-Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-_DATA = re.compile(r".*\.(csv|tsv|tab|jsonl|ndjson|parquet)(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
-
-
-def _task_files(patterns: Patterns) -> list[str]:
-    files = []
-    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
-        if not (found := expand(pattern)):
-            cause = "the folder is empty" if Path(pattern).is_dir() else "no such file"
-            raise InputError(f"{os.fspath(pattern)}: {cause}. Check the task's path.")
-        # A data set's folder also holds notes and lists of labels.
-        files += [file for file in found if _DATA.fullmatch(file)] or found
-    return list(dict.fromkeys(files))
+Bins = Mapping[str, TokenSource | Part] | Sequence[TokenSource | Part]
+_CLASSIFIER = "classifier"  # The name under which a saved classifier's files are published
 
 
 def check_tasks(tasks: Patterns, settings: DownstreamSettings | None = None) -> list[str]:
@@ -46,11 +49,14 @@ def check_tasks(tasks: Patterns, settings: DownstreamSettings | None = None) -> 
 
     Raises InputError as `evaluate_encoder` would, but needs neither a model nor torch.
     """
-    from nawah_lib.evaluate.tasks import load_tasks
-
-    files = _task_files(tasks)
-    load_tasks(files, settings or DownstreamSettings(), seed=0)
+    files = task_files(tasks)
+    _read_tasks(files, settings or DownstreamSettings(), seed=0)
     return files
+
+
+def _read_tasks(files: Sequence[str], settings: DownstreamSettings, seed: int) -> list[Task]:
+    reading = settings.model_dump(include={"text_key", "label_key", "encoding", "test_share"})
+    return load_tasks(files, seed=seed, **reading)
 
 
 def evaluate_encoder(
@@ -61,67 +67,117 @@ def evaluate_encoder(
     seed: int = 1234,
     device: str = "auto",
     loader: Callable[[str], Any] | None = None,
+    untrained: Callable[[], Any] | None = None,
+    bins: Bins = (),
+    split_seed: int | None = None,
     out: Path | None = None,
     save_to: Path | None = None,
 ) -> "pd.DataFrame":
-    """Return a row for each task, training language, test language and method.
+    """Return a row of scores for each task, training language, test language and method.
 
-    `model_dir` is a folder or a name on the Hub. `loader(model_dir)` replaces `AutoModel`, and
-    must return a new model at each call. `out` gets downstream.csv and downstream.png. `save_to`
-    gets the first seed's classifier for each task and language, in `<task>-<language>/`.
+    `model_dir` is a folder or a name on the Hub, and always gives the tokenizer. A model that
+    `AutoModel` cannot load as itself (a notebook's class, hooks, wrapped modules) needs a `loader`:
+
+        def loader(folder):  # A new trained model at each call, with or without its head
+            model = build()
+            safetensors.torch.load_model(model, f"{folder}/model.safetensors")
+            return model
+
+        evaluate_encoder(folder, tasks, loader=loader, untrained=build)
+
+    The model runs through its own `forward(input_ids=, attention_mask=)` up to the output of its
+    `base_model`, or else the input of its output embeddings. `untrained()` builds each control,
+    with torch seeded anew. Without it, or if it gives the same weights for every seed, a control
+    is the loader's model with all its weights drawn again.
+
+    `bins` are the open token sources that the model was pretrained on, which are searched for
+    test texts. `split_seed` cuts a task that has no test split; it is `seed` by default, and
+    models that are to be compared must share it. `out` gets downstream.csv, downstream.png and
+    predictions.csv. `save_to` gets the first seed's classifiers, each in `<task>-<language>/`.
     """
-    from nawah_lib.evaluate.tasks import load_tasks
-
     settings = settings or DownstreamSettings()
-    loaded = load_tasks(_task_files(tasks), settings, seed)
+    loaded = _read_tasks(task_files(tasks), settings, seed if split_seed is None else split_seed)
+    check_own_tokenizer(Path(model_dir))
     for task in loaded:
         task.remark()
-    folders = _classifier_folders(save_to, loaded, settings) if save_to else {}
+    if save_to and not settings.epochs:
+        raise InputError("With 0 epochs there is no classifier to save. Set epochs to 1 or more.")
+    folders = _classifier_folders(save_to, loaded) if save_to else {}
     for folder in filter(None, (out, save_to)):
         with explain_disk_errors(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
 
-    import pandas as pd
-
-    from nawah_lib.evaluate.classifiers import MEAN_LAYOUTS
     from nawah_lib.evaluate.encoder import Backbone
     from nawah_lib.evaluate.methods import Methods
     from nawah_lib.training.devices import choose_device
 
-    backbone = Backbone(os.fspath(model_dir), settings.max_length, choose_device(device), loader)
-    if save_to and (loader or backbone.has_memory):
-        raise InputError(
-            f"{backbone.name}: a model with an n-gram memory or a loader of its own cannot "
-            "become a stock classifier. Score it without saving."
-        )
-    if save_to and settings.head == "mean" and backbone.config.model_type not in MEAN_LAYOUTS:
+    chosen_device, seeds = choose_device(device), range(seed, seed + settings.seeds)
+    with _global_seeds_kept(chosen_device):
+        name = os.fspath(model_dir)
+        backbone = Backbone(name, settings.max_length, chosen_device, loader, untrained)
+        head = _choose_head(backbone, settings.head, bool(save_to)) if settings.epochs else "mean"
+        tests = _tests(loaded, backbone.tokenizer, bins, settings.search_tokens)
+        results = []
+        for task in loaded:
+            methods = Methods(
+                task,
+                backbone,
+                seeds,
+                settings.epochs,
+                settings.batch_size,
+                settings.learning_rates,
+                head,
+            )
+            own = [test for test in tests if test.task is task]
+            runs = _run(methods, own, folders)
+            results += [
+                (test, [run for run in runs if (run.source, run.method) == (test.source, method)])
+                for test in own
+                for method in METHODS
+            ]
+    table, predictions = _tables(results)
+    if out and results:
+        _write(Path(out), table, predictions)
+    return table
+
+
+@contextmanager
+def _global_seeds_kept(device: Any) -> Iterator[None]:
+    import torch
+
+    state = np.random.get_state()  # noqa: NPY002 (a user's model may draw from it)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        np.random.set_state(state)  # noqa: NPY002
+
+
+def _choose_head(backbone: "Backbone", head: str, saving: bool) -> str:
+    from nawah_lib.evaluate.classifiers import MEAN_LAYOUTS, check_stock
+
+    if saving or head == "stock":
+        check_stock(backbone)
+    if saving and head == "mean" and backbone.config.model_type not in MEAN_LAYOUTS:
         say(
             f"A stock {backbone.config.model_type} classifier cannot take the mean of its tokens, "
             "so its own head is fine-tuned. Give the head `stock` to a model compared with it."
         )
-        settings = settings.replace(head="stock")
-    rows = [
-        row for task in loaded for row in _score(Methods(task, backbone, settings, seed), folders)
-    ]
-    table = pd.DataFrame(rows, columns=COLUMNS).round(6)
-    if out and rows:
-        write_csv(Path(out, "downstream.csv"), table)
-        save_figure(plot_downstream(table), Path(out, "downstream.png"))
-    return table
+        return "stock"
+    return head
 
 
-def _classifier_folders(
-    save_to: Path, tasks: Sequence["Task"], settings: DownstreamSettings
-) -> dict[tuple[str, str], Path]:
-    if not settings.epochs:
-        raise InputError("With 0 epochs there is no classifier to save. Set epochs to 1 or more.")
+def _classifier_folders(save_to: Path, tasks: Sequence[Task]) -> dict[tuple[str, str], Path]:
     folders: dict[tuple[str, str], Path] = {}
     for task in tasks:
         for source in task.sources():
             folder = Path(save_to, re.sub(r"[^\w-]+", "-", f"{task.name}-{source}"))
             card = folder / "README.md"
-            ours = card.is_file() and CLASSIFIER_TAG.encode() in card.read_bytes()
-            if folder in folders.values() or (folder.exists() and not ours):
+            tagged = card.is_file() and CLASSIFIER_TAG.encode() in card.read_bytes()
+            used = folder.is_file() or any(one.name != RECORDS for one in folder.glob("*"))
+            if folder in folders.values() or (
+                used and not (tagged or published(folder, _CLASSIFIER))
+            ):
                 raise InputError(
                     f"{folder}: is taken by something else, which saving would replace. "
                     "Save to another folder, or rename the task's files."
@@ -130,57 +186,112 @@ def _classifier_folders(
     return folders
 
 
-def _score(methods: "Methods", folders: dict[tuple[str, str], Path]) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class _Test:
+    """One language's test rows, for what was trained in the `source` language."""
+
+    task: Task
+    source: str
+    target: str
+    in_train: Leaks
+    in_bins: Leaks
+
+    @property
+    def names(self) -> dict[str, str]:
+        return dict(zip(TEST, (self.task.name, self.source, self.target), strict=True))
+
+    def predictions(self, run: "Run") -> dict[str, Any]:
+        """Return the columns of predictions.csv for one run."""
+        tested, labels = self.task.languages[self.target], np.array(self.task.labels, object)
+        return {
+            **self.names,
+            "method": run.method,
+            "seed": run.seed,
+            "row": tested.places[tested.test],
+            "label": labels[tested.labels[tested.test]],
+            "prediction": labels[run.predictions[self.target]],
+            "leaked": self.in_train.leaked | self.in_bins.leaked,
+        }
+
+    def facts(self, runs: Iterable["Run"]) -> dict[str, Any]:
+        """Return the columns of downstream.csv that the predictions do not give."""
+        return {
+            "chosen": "; ".join(dict.fromkeys(run.chosen for run in runs)),
+            "train_examples": len(self.task.languages[self.source].train),
+            "test_in_train": self.in_train.count,
+            "test_in_bins": self.in_bins.count,
+            "bins_searched": self.in_bins.looked_at,
+            "unpaired": (self.source, self.target) in self.task.unpaired,
+        }
+
+
+def _tests(tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int) -> list[_Test]:
+    """Find what leaks in each test, with one pass over the bins for all of them."""
+    texts = [e.texts[i] for task in tasks for e in task.languages.values() for i in e.test]
+    found = Leaks(np.zeros(len(texts), bool), looked_at=0.0)
+    if bins and texts:
+        sources = bins.values() if isinstance(bins, Mapping) else bins
+        found = leaks_in_bins(texts, tokenizer, sources, limit)
+    tests, rest = [], found.leaked
+    for task in tasks:
+        in_bins = {}
+        for language, examples in task.languages.items():
+            own, rest = np.split(rest, [len(examples.test)])
+            in_bins[language] = Leaks(own, found.looked_at)
+            if own.any():
+                remark = in_bins[language].describe("test texts", "the pretraining text")
+                warn(f"{task.name} ({language}): {remark} Give the file to 02_bins as `exclude`.")
+        tests += [
+            _Test(task, source, target, task.leaks(source, target), in_bins[target])
+            for source in task.sources()
+            for target, _ in task.targets(source)
+        ]
+    return tests
+
+
+def _run(
+    methods: "Methods", tests: Sequence[_Test], folders: Mapping[tuple[str, str], Path]
+) -> list["Run"]:
+    """Train all methods on one task, and save the first seed's classifiers in `folders`."""
     from nawah_lib.evaluate.classifiers import save_classifier
 
-    task, settings, backbone = methods.task, methods.settings, methods.backbone
-    total = len(task.sources()) * settings.seeds * 2
-    counted = "finetune" if settings.epochs else "probe"
+    task, backbone, runs = methods.task, methods.backbone, []
+    counted = "finetune" if methods.epochs else "probe"
     say(f"Scoring {task.name}: {len(task.labels)} labels, in {', '.join(task.languages)}.")
-    runs: dict[tuple[str, str], list[Run]] = defaultdict(list)
-    with Progress(task.name, total, "models") as progress:
+    with Progress(task.name, len(task.sources()) * len(methods.seeds) * 2, "models") as progress:
         for run in methods.runs():
-            earlier = runs[run.source, run.method]
             folder = folders.get((task.name, run.source))
-            if folder and run.classifier and run.method == "finetune" and not earlier:
-                with atomic_folder(folder) as partial:
+            if (
+                folder
+                and run.classifier
+                and (run.method, run.seed) == ("finetune", methods.seeds[0])
+            ):
+                scores, _ = _tables([(test, [run]) for test in tests if test.source == run.source])
+                with publishing(folder, _CLASSIFIER, last=["config.json"]) as partial:
                     save_classifier(run.classifier, backbone, task.labels, partial)
-                    scores = [_row(methods, [run], target) for target in run.predictions]
-                    write_classifier_card(partial, backbone.name, task.labels, methods.seed, scores)
+                    write_classifier_card(partial, backbone.name, task.labels, run.seed, scores)
                 say(f"Saved {folder}")
-            earlier.append(replace(run, classifier=None))
+            runs.append(replace(run, classifier=None))
             if run.method.startswith(counted):
                 progress.advance()
-    return [
-        _row(methods, runs[source, method], target, runs.get((source, f"{method}_untrained")))
-        for source in task.sources()
-        for target, _ in task.targets(source)
-        for method in METHODS
-        if (source, method) in runs
-    ]
+    return runs
 
 
-def _row(
-    methods: "Methods", runs: list["Run"], target: str, untrained: "list[Run] | None" = None
-) -> dict[str, Any]:
-    import numpy as np
+def _tables(
+    results: Sequence[tuple[_Test, Sequence["Run"]]],
+) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+    """Return the scores and the predictions, given each test's runs of each method."""
+    import pandas as pd
 
-    from nawah_lib.evaluate.scores import accuracy, summarise
+    parts = [pd.DataFrame(test.predictions(run)) for test, runs in results for run in runs]
+    predictions = pd.concat(parts or [pd.DataFrame(columns=PREDICTION_COLUMNS)], ignore_index=True)
+    facts = pd.DataFrame([test.facts(runs) for test, runs in results if runs])
+    return score_predictions(predictions).assign(**facts), predictions
 
-    task, source = methods.task, runs[0].source
-    tested = task.languages[target]
-    truth, answers = tested.labels[tested.test], np.stack([r.predictions[target] for r in runs])
-    others = np.stack([r.predictions[target] for r in untrained]) if untrained else None
-    return {
-        "task": task.name,
-        "train_language": source,
-        "test_language": target,
-        "method": runs[0].method,
-        **summarise(truth, answers, methods.seed, others),
-        "seeds": len(runs),
-        "accuracy_by_seed": "; ".join(f"{accuracy(truth, a):.4f}" for a in answers),
-        "chosen": "; ".join(dict.fromkeys(run.chosen for run in runs)),
-        "train_examples": len(task.languages[source].train),
-        "test_examples": len(truth),
-        "test_in_train": len(task.overlap(source, target)),
-    }
+
+def _write(out: Path, table: "pd.DataFrame", predictions: "pd.DataFrame") -> None:
+    is_staged = out.parent.name == ".work"  # A stage publishes its own outputs.
+    with nullcontext(out) if is_staged else publishing(out, "downstream") as partial:
+        write_csv(partial / "downstream.csv", table)
+        write_csv(partial / "predictions.csv", predictions)
+        save_figure(plot_downstream(table), partial / "downstream.png")

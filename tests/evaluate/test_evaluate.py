@@ -1,4 +1,6 @@
 import csv
+import json
+import resource
 import shutil
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_model, save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nawah_lib.cli import main
@@ -15,18 +18,21 @@ from nawah_lib.evaluate import (
     conclusion,
     evaluate_encoder,
     headline,
+    score_predictions,
     write_model_card,
 )
 from nawah_lib.evaluate.classifiers import (
     MEAN_LAYOUTS,
     Linear,
     MeanClassifier,
+    check_stock,
     plan_batches,
     save_classifier,
 )
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 LABELS = ["=cmd", "health", "sport"]
 STEMS = {"ar": "ك", "en": "w"}
@@ -45,6 +51,8 @@ def save_encoder(folder, kind="bert", knowing=False):
     ).save_pretrained(folder)
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     shape |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 32}
+    if kind == "modernbert":
+        shape |= dict.fromkeys(f"{role}_token_id" for role in ("bos", "eos", "cls", "sep"))
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=len(vocabulary), pad_token_id=1, max_position_embeddings=16, **shape
     )
@@ -111,11 +119,198 @@ def test_every_method_is_scored_within_and_across_languages(scored):
             assert ours.accuracy > 0.95 > 0.6 > untrained.accuracy
             assert ours.gain == pytest.approx(ours.accuracy - untrained.accuracy, abs=1e-5)
     assert "toy, Arabic → English: the fine-tune gets 100.0% right" in conclusion(table)
-    assert "pretraining helps" in conclusion(table)
-    assert "pretraining helps" not in conclusion(table.assign(accuracy_low=0.5))
+    assert conclusion(table).endswith("was not searched for test texts.")
     assert list(headline(table).values()) == [1.0, 1.0]
     assert (folder / "out" / "downstream.png").read_bytes().startswith(b"\x89PNG")
     assert stock_accuracy(folder / "saved" / "toy-ar", folder / "toy-en-test.csv") == 1.0
+
+
+def test_the_predictions_are_the_test_files_rows_and_give_the_table_again(scored):
+    folder, table = scored
+    answers = read_csv(folder / "out" / "predictions.csv")
+    assert len(answers) == 4 * 40 * (2 + 4 * 3) and not answers.leaked.any()
+    assert set(answers.seed) == {1234, 1235, 1236}
+    english = answers[answers.test_language == "en"]
+    assert list(english.label) == list(pd.read_csv(folder / "toy-en-test.csv").label[english.row])
+    right = (answers.label == answers.prediction).groupby(
+        [answers.train_language, answers.test_language, answers.method], sort=False
+    )
+    assert list(right.mean()) == pytest.approx(list(table.accuracy), abs=1e-6)
+    assert score_predictions(answers).gain_low.equals(table.gain_low)
+
+
+def test_a_model_that_knows_the_task_beats_untrained_ones_and_an_untrained_one_does_not(
+    knowing, tmp_path
+):
+    files = [write_task(tmp_path, "en", "train", 64), write_task(tmp_path, "en", "test", 400)]
+    settings = LIGHT.replace(seeds=5, epochs=0)
+    assert "This model beats untrained" in conclusion(evaluate_encoder(knowing, files, settings))
+    words = conclusion(evaluate_encoder(save_encoder(tmp_path / "model"), files, settings))
+    assert "This model is not shown to differ from untrained ones" in words
+    assert "It is beaten by the best baseline, TF-IDF" in words
+
+
+@pytest.mark.parametrize("kind", ["modernbert", "roformer"])
+def test_another_architecture_is_scored_and_saved_as_itself(tmp_path, kind):
+    files, model = write_english(tmp_path), save_encoder(tmp_path / "model", kind, knowing=True)
+    table = evaluate_encoder(model, files, LIGHT, save_to=tmp_path).set_index("method")
+    assert table.accuracy["probe"] == 1 > 0.9 > table.accuracy["probe_untrained"]
+    assert stock_accuracy(tmp_path / "toy-en", files[1]) == table.accuracy["finetune"]
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "toy-en").model_type == kind
+    assert Backbone(str(model), 8, CPU).build(False, 0).model.config.model_type == kind
+    card = write_model_card(model, languages=["en"], facts={}).read_text("utf-8")
+    assert f"a {kind}formaskedlm pretrained" in card.lower() and "pipeline(" in card
+
+
+class ByLabel(transformers.BertForMaskedLM):
+    """Reads only the label of a word, which its weights alone do not say."""
+
+    def forward(self, input_ids, **others):
+        return super().forward(input_ids % 3 + 2, **others)
+
+
+class BagConfig(transformers.PreTrainedConfig):
+    model_type = "bag"
+
+
+class Bag(transformers.PreTrainedModel):
+    """An architecture that transformers has never heard of, with no base model."""
+
+    config_class = BagConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.words, self.head = torch.nn.Embedding(122, 8), torch.nn.Linear(8, 122)
+        self.scale = torch.nn.Parameter(torch.ones(8))
+
+    def get_input_embeddings(self):
+        return self.words
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, input_ids, attention_mask=None):
+        return (self.head(self.scale * self.words(input_ids % 3)),)
+
+
+def builder(kind, folder):
+    def build():
+        if kind == "bag":
+            return Bag(BagConfig())
+        config = transformers.BertConfig.from_pretrained(folder)
+        if kind == "subclass":
+            return ByLabel(config)
+        model = transformers.BertForMaskedLM(config)
+        words = model.bert.embeddings.word_embeddings
+        words.register_forward_pre_hook(lambda _, ids: ids[0] % 3 + 2)
+        if kind == "wrapped":
+            attention = model.bert.encoder.layer[0].attention.self
+            attention.query = torch.nn.Sequential(attention.query, torch.nn.Linear(16, 16))
+        return model
+
+    def loader(name):
+        load_model(model := build(), f"{name}/model.safetensors")
+        return model
+
+    model = build()
+    model.config.architectures = [type(model).__name__]
+    model.config.nawah_tokenizer_fingerprint = tokenizer_fingerprint(folder)
+    model.config.save_pretrained(folder)
+    save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
+    return build, loader
+
+
+@pytest.mark.parametrize("kind", ["subclass", "hooked", "wrapped", "bag"])
+def test_a_users_own_model_and_its_controls_run_through_their_own_forward(tmp_path, kind):
+    folder, files = save_encoder(tmp_path / "model"), write_english(tmp_path)
+    build, loader = builder(kind, folder)
+    own = {"loader": loader, "untrained": build if kind in ("subclass", "bag") else None}
+    table = evaluate_encoder(folder, files, LIGHT, **own)
+    # A stock BERT with random weights gets about 65% here.
+    assert table.accuracy[table.method.str.match("probe|finetune")].min() > 0.95
+    with pytest.raises(InputError, match="cannot become a stock classifier|no sequence classifier"):
+        evaluate_encoder(folder, files, LIGHT, save_to=tmp_path, **own)
+    if kind != "hooked":
+        with pytest.raises(InputError, match="`loader`|cannot be loaded"):
+            evaluate_encoder(folder, files, LIGHT)
+    card = write_model_card(folder, languages=["en"], facts={}, stock=kind in ("subclass", "bag"))
+    assert f"A {type(build()).__name__} pretrained" in card.read_text("utf-8")
+    assert "pipeline(" not in card.read_text("utf-8")
+
+
+def test_each_control_has_weights_of_its_own_whatever_the_functions_do(knowing, tmp_path):
+    def load(name=knowing):
+        return transformers.BertForMaskedLM.from_pretrained(name)
+
+    for untrained in (None, load):
+        backbone = Backbone(str(knowing), 8, CPU, load, untrained)
+        check_stock(backbone)
+        weights = [backbone.build(False, seed).model.state_dict() for seed in (1, 1, 2)]
+        for name, trained in load().state_dict().items():
+            first, again, other = (one[name] for one in weights)
+            assert torch.equal(first, again)
+            if trained.ndim == 2:
+                assert not torch.equal(first, other) and not torch.equal(first, trained)
+                assert first.std() == pytest.approx(0.02, rel=0.4)
+    model = load()
+    with pytest.raises(InputError, match="the same model twice"):
+        Backbone(str(knowing), 8, CPU, lambda _: model)
+    with pytest.raises(InputError, match="nothing says how scale starts"):
+        Backbone(str(knowing), 8, CPU, lambda _: Bag(BagConfig()))
+
+
+def test_scoring_leaves_the_global_seeds_as_they_were(knowing, tmp_path):
+    def loader(name):
+        np.random.seed(0)  # noqa: NPY002
+        return transformers.AutoModel.from_pretrained(knowing)
+
+    torch.manual_seed(5)
+    before = torch.get_rng_state(), np.random.get_state()[1]  # noqa: NPY002
+    evaluate_encoder(knowing, write_english(tmp_path), LIGHT, loader=loader)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (np.random.get_state()[1] == before[1]).all()  # noqa: NPY002
+
+
+def test_scoring_again_loses_none_of_the_users_files(knowing, tmp_path):
+    out, saved = tmp_path / "out", tmp_path / "toy-en"
+    arguments = [knowing, "--tasks", *write_english(tmp_path), "--out", out, "--save", tmp_path]
+    command = ["evaluate", *map(str, arguments), "--seeds", "1", "--epochs", "1"]
+    assert main(command) == 0
+    mine = [out / "downstream.csv", out / "downstream.json", out / "notes.txt"]
+    mine += [saved / "README.md", saved / "model.onnx"]
+    for path in mine:
+        path.write_text(f"my {path.name}")
+    assert main([*command, "--seed", "7"]) == 0
+    texts = {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert {f"my {path.name}".encode() for path in mine} <= texts
+    assert (out / "notes.txt").is_file() and (saved / "model.onnx").is_file()
+    assert set(read_csv(out / "predictions.csv").seed) == {7}
+    assert not list(tmp_path.glob("*/set-aside/predictions.csv"))
+    config = json.loads((saved / "tokenizer_config.json").read_bytes())
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"  # Transformers 4 has it too.
+
+    weights, limits = (
+        (saved / "model.safetensors").read_bytes(),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(weights) // 2, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Free some space"):
+            evaluate_encoder(knowing, tmp_path / "toy-en-*", LIGHT, save_to=tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (saved / "model.safetensors").read_bytes() == weights
+
+
+def test_a_cached_model_of_the_hub_is_found_offline(knowing, tmp_path, monkeypatch):
+    cache, commit = tmp_path / "models--owner--repo", "0" * 40
+    shutil.copytree(knowing, cache / "snapshots" / commit)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    table = evaluate_encoder("owner/repo", write_english(tmp_path), LIGHT.replace(epochs=0))
+    assert table.accuracy.iloc[-1] == 1
 
 
 @pytest.mark.parametrize(("kind", "head"), [("bert", "mean"), ("electra", "stock")])

@@ -1,13 +1,57 @@
 import numpy as np
+import pandas as pd
 import pytest
-from scipy.stats import binom
+from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, f1_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from nawah_lib.evaluate.classifiers import fit_probe, fit_tfidf
-from nawah_lib.evaluate.scores import summarise
+from nawah_lib.evaluate.scores import (
+    COLUMNS,
+    conclusion,
+    headline,
+    plot_downstream,
+    score_predictions,
+)
+
+RELEASED = COLUMNS[: COLUMNS.index("test_in_train") + 1]
+
+
+def predictions(truth, leaked=False, task="toy", **methods):
+    """A table like predictions.csv, from each method's (seeds, rows) answers."""
+    methods = {"majority": [truth * 0 + 1], "tfidf": [truth * 0 + 1], **methods}
+    runs = [(m, seed, run) for m, own in methods.items() for seed, run in enumerate(own)]
+    names, seeds, answers = zip(*runs, strict=True)
+    return pd.DataFrame(
+        {
+            **{"task": task, "train_language": "en", "test_language": "en"},
+            "method": np.repeat(names, len(truth)),
+            "seed": np.repeat(seeds, len(truth)),
+            "row": np.tile(np.arange(len(truth)), len(runs)),
+            "label": np.tile(truth, len(runs)),
+            "prediction": np.concatenate(answers),
+            "leaked": np.resize(leaked, len(runs) * len(truth)),
+        }
+    )
+
+
+def scored(*arguments, **methods):
+    table = score_predictions(predictions(*arguments, **methods))
+    return table.assign(test_in_train=table.test_leaked, unpaired=False)
+
+
+def summarise(truth, runs, **others):
+    return scored(truth, probe=runs, **others).set_index("method").loc["probe"]
+
+
+def right(*counts):
+    """Runs that each get their first so many of 200 rows right, where every label is 0."""
+    return np.stack([np.arange(200) >= count for count in counts]).astype(int)
+
+
+ZEROS = np.zeros(200, int)
 
 
 def noisy(truth, share, random):
@@ -19,30 +63,81 @@ def test_scores_equal_scikit_learns(seed):
     random = np.random.default_rng(seed)
     truth = random.choice([0, 1, 2, 4], size=60, p=[0.6, 0.2, 0.1, 0.1])
     runs = np.stack([noisy(truth, 0.3, random) for _ in range(3)])
-    summary = summarise(truth, runs, seed)
-    f1 = np.mean([f1_score(truth, run, average="macro") for run in runs])
-    assert summary["accuracy"] == pytest.approx(np.mean([accuracy_score(truth, r) for r in runs]))
+    summary = summarise(truth, runs)
+    f1 = np.mean([f1_score(truth, run, average="macro") for run in runs]).round(6)
+    assert summary["accuracy"] == np.mean([accuracy_score(truth, r) for r in runs]).round(6)
     assert summary["macro_f1"] == pytest.approx(f1)
 
 
 def test_one_runs_interval_is_the_binomial_one():
-    summary = summarise(np.zeros(200, int), (np.arange(200) >= 140)[None].astype(int), seed=0)
-    expected = binom.ppf([0.025, 0.975], 200, 0.7) / 200
-    assert [summary["accuracy_low"], summary["accuracy_high"]] == pytest.approx(expected, abs=0.006)
+    summary = summarise(ZEROS, right(140))
+    expected = tuple(binomtest(140, 200).proportion_ci(method="wilson"))
+    assert (summary.accuracy_low, summary.accuracy_high) == pytest.approx(expected, abs=0.002)
 
 
 def test_seeds_that_disagree_widen_the_interval():
-    runs = np.stack([np.arange(200) >= right for right in (40, 100, 160)]).astype(int)
-    summary = summarise(np.zeros(200, int), runs, seed=0)
+    summary = summarise(ZEROS, right(40, 100, 160))
     assert summary["accuracy_low"] < 0.3 < 0.7 < summary["accuracy_high"]
 
 
-def test_the_gain_is_paired():
-    better, worse = ((np.arange(200) >= right)[None].astype(int) for right in (108, 100))
-    summary = summarise(np.zeros(200, int), better, 0, untrained=worse)
+def test_the_gain_is_paired_and_allows_for_the_number_of_tests():
+    runs = {"probe": right(108, 108), "probe_untrained": right(100, 100)}
+    summary = summarise(ZEROS, runs["probe"], probe_untrained=runs["probe_untrained"])
     assert summary["gain"] == pytest.approx(0.04)
     assert summary["accuracy_low"] < 0.5  # Apart, the two intervals would show nothing.
     assert 0 < summary["gain_low"] < 0.04 < summary["gain_high"] < 0.08
+    many = pd.concat(predictions(ZEROS, task=f"task {i}", **runs) for i in range(8))
+    assert score_predictions(many).gain_low.max() < 0
+
+
+def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_wins():
+    runs = {"probe": right(150, 151, 152), "probe_untrained": right(99, 100, 101)}
+    words = conclusion(scored(ZEROS, tfidf=right(190), **runs))
+    assert "This model beats untrained ones (+25.5 points" in words
+    assert "It is beaten by the best baseline, TF-IDF (-19.5 points" in words
+    assert "pretraining helps" not in words
+    words = conclusion(scored(ZEROS, majority=right(150), **runs))
+    assert "is not shown to differ from the best baseline, the majority class" in words
+    alone = conclusion(scored(ZEROS, probe=right(190), probe_untrained=right(50)))
+    assert "those two models only" in alone and "beats" not in alone
+
+
+@pytest.mark.parametrize(
+    ("leaked", "gain", "words"),
+    [
+        (20, 0.15, "(10.0%) are also in the training split. This model beats untrained"),
+        (30, 0.0, "uses the other 170. This model is not shown to differ from untrained"),
+        (200, np.nan, "there is no verdict.\n"),
+    ],
+)
+def test_above_a_tenth_leaked_the_verdict_uses_the_clean_rows(leaked, gain, words):
+    runs = {"probe": right(30, 30), "probe_untrained": right(0, 0)}
+    table = scored(ZEROS, np.arange(200) < leaked, **runs)
+    assert table.accuracy[2] == 0.15
+    assert table.gain[2] == pytest.approx(gain, nan_ok=True)
+    assert words in conclusion(table)
+
+
+def test_a_model_that_is_itself_a_draw_of_untrained_ones_rarely_gets_a_verdict():
+    rows, seeds = 3000, 3
+    random, truth, claims = np.random.default_rng(0), np.zeros(rows, int), 0
+    for _ in range(60):
+        # Its luck is the same in all its runs, and each untrained model has luck of its own.
+        lucks = np.concatenate([np.full(seeds, random.normal()), random.normal(size=seeds)])
+        chances = 0.6 + 0.02 * lucks + random.normal(0, 0.005, 2 * seeds)
+        wrong = (random.random(rows) > chances[:, None]).astype(int)
+        row = summarise(truth, wrong[:seeds], probe_untrained=wrong[seeds:])
+        claims += row.gain_low > 0 or row.gain_high < 0
+    assert claims <= 4
+
+
+def test_a_released_table_is_described_and_drawn_but_not_judged():
+    table = scored(ZEROS, np.arange(200) < 2, probe=right(150, 150), probe_untrained=right(99, 99))
+    words = conclusion(table[RELEASED])
+    assert "the probe gets 75.0% right" in words and "architecture gets 49.5%" in words
+    assert "2 of 200 test texts" in words and "not searched" in words and "beats" not in words
+    assert headline(table[RELEASED]) == {"Probe accuracy: toy, English": 0.75}
+    assert plot_downstream(table[RELEASED]).axes[0].get_title().endswith("200 texts, 2 leaked")
 
 
 @pytest.mark.parametrize("present", [[1, 3], [0, 1, 3]])

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from nawah_lib.corpus.sample import TOPICS, sample_tasks
-from nawah_lib.evaluate import DownstreamSettings, check_tasks
-from nawah_lib.evaluate.tasks import identify, load_tasks
+from nawah_lib.evaluate import DownstreamSettings, check_tasks, files
+from nawah_lib.evaluate.files import identify
+from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.errors import InputError
 
 ROWS = [(f'نص, "رقم" {i}', "sport" if i % 4 else "health") for i in range(40)]
@@ -23,8 +24,7 @@ def write(path, rows=ROWS, header=("text", "label"), encoding="utf-8", **dialect
 
 
 def load(paths, seed=0, **values):
-    settings = DownstreamSettings(**values)
-    return load_tasks(check_tasks(paths, settings), settings, seed)
+    return load_tasks(check_tasks(paths, DownstreamSettings(**values)), seed=seed, **values)
 
 
 def content(task):
@@ -112,7 +112,7 @@ def test_a_single_file_is_split_by_seed_and_label_with_copies_together(tmp_path)
     test = first.languages["und"].test
     assert np.bincount(first.languages["und"].labels[test]).tolist() == [4, 12]
     assert sorted([*test, *first.languages["und"].train]) == list(range(80))
-    assert first.overlap("und", "und") == []
+    assert first.leaks("und", "und").count == 0
     assert list(test) == list(again.languages["und"].test) != list(other.languages["und"].test)
 
 
@@ -121,6 +121,83 @@ def test_translations_are_split_alike(tmp_path):
     write(tmp_path / "t-en.csv", [(f"text {-i}", label) for i, (_, label) in enumerate(ROWS)])
     languages = load(tmp_path)[0].languages
     assert list(languages["ar"].test) == list(languages["en"].test)
+
+
+def translations(folder, ids, blank=False, shuffled=False):
+    """Write one task in two languages. A text's number is the same in both."""
+    labels = np.random.default_rng(0).choice(["a", "b", "c"], 100)
+    for language, word in [("ar", "نص"), ("en", "text")]:
+        rows = [[f"{word} {i}", label, 1000 - i] for i, label in enumerate(labels)]
+        if language == "ar" and blank:
+            rows[3][0] = ""
+        if language == "ar" and shuffled:
+            rows = [rows[i] for i in np.random.default_rng(1).permutation(100)]
+        if ids == "renumbered":
+            rows = [[*row[:2], place] for place, row in enumerate(rows)]
+        write(folder / f"t-{language}.csv", rows, ("text", "label", "ID" if ids else "other"))
+    return load(folder)[0]
+
+
+def numbers(task, language, split):
+    examples = task.languages[language]
+    return {examples.texts[i].split()[1] for i in getattr(examples, split)}
+
+
+@pytest.mark.parametrize(
+    ("ids", "blank", "shuffled"), [(False, True, False), (True, False, True), (True, True, True)]
+)
+def test_translations_are_paired_by_id_or_by_their_original_place(tmp_path, ids, blank, shuffled):
+    task = translations(tmp_path, ids, blank, shuffled)
+    assert len(numbers(task, "en", "test")) in range(18, 23)
+    assert not numbers(task, "en", "test") & numbers(task, "ar", "train")
+    assert not numbers(task, "ar", "test") & numbers(task, "en", "train")
+    assert not task.unpaired
+
+
+@pytest.mark.parametrize("ids", [False, "renumbered"])
+def test_rows_that_cannot_be_paired_are_said_to_risk_a_leak(tmp_path, capsys, ids):
+    task = translations(tmp_path, ids, shuffled=True)
+    task.remark()
+    assert task.unpaired == {("ar", "en"), ("en", "ar")}
+    assert "t (ar → en): transfer may leak" in capsys.readouterr().err
+
+
+def test_a_made_test_leaks_where_another_language_trains_on_all_its_translations(tmp_path):
+    translations(tmp_path, ids=False)
+    write(tmp_path / "t-en-test.csv", [("one", "a"), ("two", "b")])
+    (task,) = load(tmp_path)
+    assert [task.leaks(*pair).share for pair in [("en", "ar"), ("ar", "en")]] == [1, 0]
+
+
+@pytest.mark.parametrize("fault", ["blank", "shuffled"])
+def test_sib200s_training_files_alone_are_split_alike(shared, tmp_path, fault):
+    ids = {}
+    for language in ("ar", "en"):
+        text = (shared / f"data/tasks/sib200-{language}-train.tsv").read_text("utf-8")
+        header, *rows = (line.split("\t") for line in text.splitlines())
+        if language == "ar":
+            rows = rows[::-1] if fault == "shuffled" else [[*rows[0][:2], ""], *rows[1:]]
+        ids[language] = np.array([row[0] for row in rows])
+        write(tmp_path / f"sib-{language}.csv", rows, header)
+    arabic, english = load(tmp_path)[0].languages.values()
+    tested = set(ids["en"][english.places[english.test]])
+    assert len(tested) in range(135, 145)
+    assert not tested & set(ids["ar"][arabic.places[arabic.train]])
+
+
+def test_every_spelling_of_a_gap_is_an_empty_cell(tmp_path, capsys):
+    gaps = [("some text", gap) for gap in ("NA", "NaN", "#N/A", "null", "<NA>")]
+    assert content(load(write(tmp_path / "t.csv", [*gaps, ("NA", "sport"), *ROWS]))[0]) == ROWS
+    assert "left out 6 of 46 rows" in capsys.readouterr().err
+
+
+def test_absurd_sizes_are_refused_with_their_limit(tmp_path, monkeypatch):
+    for name, limit in [("seeds", 100), ("epochs", 1000), ("batch_size", 65536)]:
+        with pytest.raises(InputError, match=f"{name} is 1000000000, .* {limit}"):
+            DownstreamSettings(**{name: 10**9})
+    monkeypatch.setattr(files, "MAX_ROWS", 30)
+    with pytest.raises(InputError, match="line 32: a task file may have 30 rows"):
+        check_tasks(write(tmp_path / "t.csv"))
 
 
 def test_a_dev_split_that_serves_as_the_test_chooses_nothing(tmp_path):
@@ -136,7 +213,7 @@ def test_leaks_new_labels_and_empty_cells_are_warned_of(tmp_path, capsys):
     write(tmp_path / "t-test.csv", test)
     load(tmp_path)[0].remark()
     warnings = capsys.readouterr().err
-    assert "1 of 12 test texts are also in the training split" in warnings
+    assert "1 of 12 test texts (8.3%) are also in the training split" in warnings
     assert "['travel']" in warnings
     assert "left out 1 of 13 rows for an empty text or label, the first at line 4" in warnings
 

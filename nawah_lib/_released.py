@@ -11,7 +11,6 @@ from typing import Any
 MOVED = {
     "bins.assemble": "bins.pieces",
     "bins.commands": "commands.shards",
-    "bins.copying": "bins.shards",
     "bins.provenance": "bins.tokens",
     "bins.schedule": "bins.encode",
     "bins.settings": "stages.bins.settings",

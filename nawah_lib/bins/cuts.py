@@ -8,11 +8,10 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from nawah_lib.bins.index import Index
+from nawah_lib.bins.index import MAX_SHARDS, Index
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.settings import Settings
 
-MAX_SHARDS = 100_000
 NUM_SPLITS_HELP = "A shard takes at most ceil(items / num_splits) items; None to go by size alone"
 
 

@@ -1,5 +1,6 @@
 """Where partitions are encoded: in this process's threads, or as tasks on a Ray cluster."""
 
+import importlib
 import logging
 import os
 import socket
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from threading import Event
 from typing import Any
-from unittest import mock
 
 from nawah_lib.bins.pieces import Partition, Piece, PieceOptions, encode_partition
 from nawah_lib.runs.display import say
@@ -18,6 +18,10 @@ from nawah_lib.runs.machine import cores
 
 MAX_THREADS = 16  # By default. Each has an encoder of its own, and all share Python's lock.
 RAY_RETRIES = 5  # For a task whose worker or node died
+# The release series of Ray whose private names `private_ray` was checked with. pyproject.toml
+# allows no other. Before raising it, read how Ray finds its address and starts its servers.
+RAY_SERIES = "2.61"
+_PRIVATE_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,35 @@ def private_ray() -> Iterator[None]:
     Left alone, Ray listens on the machine's network address, which it finds by aiming a socket
     at a public DNS server. And with the dashboard and usage statistics both off, it still starts
     a server that asks the cloud providers' metadata services where it is; no option stops that.
+    So this changes private names of Ray, and raises InputError where it cannot count on them.
     """
-    from ray._private import node, ray_constants
-
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        mock.patch.dict(os.environ, variables),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
+    version = importlib.import_module("ray").__version__
+    try:
+        if version.split(".")[:2] != RAY_SERIES.split("."):
+            raise ImportError(f"only Ray {RAY_SERIES} was checked")
+        constants = importlib.import_module("ray._private.ray_constants")
+        node = importlib.import_module("ray._private.node").Node
+        changes = [
+            (constants, "ENABLE_RAY_CLUSTER", False),
+            (node, "start_api_server", lambda *_, **__: None),
+        ]
+        originals = [getattr(owner, name) for owner, name, _ in changes]
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"Ray {version} was not started, since Nawah cannot keep it from contacting other "
+            f"machines ({error}). Install ray=={RAY_SERIES}.*, set executor to local, or start a "
+            "cluster yourself and give its ray_address."
+        ) from None
+    with ExitStack() as undo:
+        for (owner, name, value), original in zip(changes, originals, strict=True):
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, value)
+        undo.callback(
+            os.environ.update, {n: os.environ[n] for n in _PRIVATE_VARIABLES if n in os.environ}
+        )
+        for name, text in _PRIVATE_VARIABLES.items():
+            undo.callback(os.environ.pop, name, None)
+            os.environ[name] = text
         yield
 
 

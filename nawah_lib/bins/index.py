@@ -20,6 +20,7 @@ TOKEN_TYPES = {
     code: np.dtype(name)
     for code, name in enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], start=1)
 }
+MAX_SHARDS = 100_000
 BLOCK = 1 << 16  # entries at a time: a block of int64 stays in the processor's cache
 _REMEDY = "Copy the dataset again, or rebuild it."
 

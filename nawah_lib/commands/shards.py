@@ -47,7 +47,7 @@ def run_merge(args: Namespace) -> int:
         raise InputError(
             f"{target}: --output-prefix needs a name after the folder, such as {target / 'merged'}."
         )
-    prefixes = [prefix for name in _once_each(args.prefixes) for prefix in find_datasets(name)]
+    prefixes = find_datasets(_once_each(args.prefixes))
     stems = {str(prefix).rpartition("_")[0] for prefix in prefixes}
     if len(stems) == 1 and len(set(prefixes)) == len(prefixes) > 1000:
         prefixes = natural_order(prefixes)  # a shell puts split_1000 before split_101
@@ -66,15 +66,15 @@ def run_verify(args: Namespace) -> int:
     """Check every dataset, also after one has failed, and return 1 if any did."""
     from nawah_lib.bins.index import read_index
     from nawah_lib.bins.shards import require_modes
-    from nawah_lib.bins.tokens import find_datasets, read_provenance
+    from nawah_lib.bins.tokens import Records, find_datasets
     from nawah_lib.bins.verify import IdCheck
 
     check_ids = IdCheck(Path(args.tokenizer).expanduser()) if args.tokenizer else None
-    status = 0
-    for prefix in [one for name in _once_each(args.prefixes) for one in find_datasets(name)]:
+    records, status = Records(), 0
+    for prefix in find_datasets(_once_each(args.prefixes)):
         try:
             index = read_index(prefix)
-            read_provenance(prefix)
+            has_digest = records.check_digest(prefix)
             if args.multimodal:
                 require_modes(index)
             if check_ids:
@@ -85,6 +85,7 @@ def run_verify(args: Namespace) -> int:
             continue
         counts = {name: getattr(index, name) for name in ("sequences", "documents", "tokens")}
         notes = [index.dtype.name, *["multimodal"] * bool(index.modes)]
+        notes += ["digest as recorded" if has_digest else "no digest recorded"]
         notes += [f"ids below {check_ids.vocab_size:,}"] if check_ids else []
         print(f"{prefix}: ok, {_describe(counts)}, {', '.join(notes)}", flush=True)
     return status

@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from nawah_lib.bins.cuts import MAX_SHARDS, NUM_SPLITS_HELP, SplitOptions
+from nawah_lib.bins.cuts import NUM_SPLITS_HELP, SplitOptions
+from nawah_lib.bins.index import MAX_SHARDS, read_index
 from nawah_lib.runs.settings import Location, StageSettings
 
 
@@ -27,7 +28,6 @@ class SplitSettings(StageSettings, SplitOptions):
 
     def check(self) -> None:
         if self.input_prefix:
-            from nawah_lib.bins.index import read_index
             from nawah_lib.bins.tokens import as_prefix
 
             read_index(as_prefix(self.input_prefix))

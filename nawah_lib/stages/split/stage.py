@@ -1,21 +1,22 @@
 """03_split: cut the token bins into shards, and read each back through megatron-core."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from nawah_lib.bins.copying import PlannedDataset, partial_path, write_partials
 from nawah_lib.bins.index import Column, Index, bin_path, idx_path, read_index
-from nawah_lib.bins.shards import PlannedDataset, partial_path, plan_split, write_partials
-from nawah_lib.bins.tokens import as_prefix, is_provenance, provenance_path
+from nawah_lib.bins.shards import plan_split
+from nawah_lib.bins.tokens import Records, as_prefix, is_provenance, provenance_path
 from nawah_lib.bins.verify import megatron_reader, read_back
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain, save_figure
-from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.fingerprint import remember
+from nawah_lib.runs.manifest import Manifest, memo_folder, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.split.settings import SplitSettings
 
@@ -90,47 +91,43 @@ def split_bins(settings: SplitSettings) -> Manifest:
         if stage.finished:
             return stage.manifest
         shards = _plan(settings, indexes)
-        write_partials(shards, stage.scratch)
+        memo = memo_folder(Path(settings.run_dir))
+        records = Records(memo)
+        for prefix in sources.values():
+            records.check_digest(prefix)
+        digests = write_partials(shards, stage.scratch)
         _read_all_back(shards, stage)
         table = _table(shards)
         write_csv(stage.out / "shards.csv", table)
         save_figure(plot_shards(table), stage.out / "shards.png")
-        return stage.finish(_metrics(table), also=_swap_in(shards, stage))
+        for name, digest in digests.items():
+            partial_path(stage.scratch, name).unlink(missing_ok=True)  # It touches its link.
+            remember(stage.out / name, digest, memo)
+        return stage.finish(_metrics(table), durable=False)
 
 
 def _read_all_back(shards: Sequence[PlannedDataset], stage: Stage) -> None:
-    """Give the pieces their names in `stage.out`, and have megatron-core read them there."""
+    """Give the partial files their names in `stage.out`, and have megatron-core read them there."""
     say(f"Reading {len(shards):,} shards back through megatron-core.")
     megatron_reader()  # first, or its import would count in the time estimate
     with Progress("Reading back", len(shards), "shards") as progress:
         for shard in shards:
-            pieces = {end: partial_path(stage.scratch, shard.name, end) for end in shard.suffixes}
-            for suffix, piece in pieces.items():
+            partials = {
+                end: partial_path(stage.scratch, shard.name + end) for end in shard.suffixes
+            }
+            for suffix, file in partials.items():
                 target = stage.out / f"{shard.name}{suffix}"
                 try:
-                    target.hardlink_to(piece)  # the piece stays, for a run that ends early
+                    target.hardlink_to(file)  # the partial file stays, for a run that ends early
                 except OSError:
-                    piece.replace(target)
+                    file.replace(target)
             try:
                 read_back(stage.out / shard.name, shard.parts[0])
             except InputError:
-                for piece in pieces.values():
-                    piece.unlink(missing_ok=True)
+                for file in partials.values():
+                    file.unlink(missing_ok=True)
                 raise
             progress.advance()
-
-
-def _swap_in(shards: Sequence[PlannedDataset], stage: Stage) -> list[str]:
-    """Replace all earlier shards, also those that no manifest lists, and name the new files."""
-    stage.withdraw()
-    for file in sorted(stage.folder.iterdir()):
-        if re.fullmatch(r".+_[0-9]{3,}\.(bin|idx|json)", file.name):
-            file.unlink()
-    # Each dataset's first shard comes last, so a set that has it is a whole set.
-    names = [shard.name + suffix for shard in reversed(shards) for suffix in shard.suffixes]
-    for name in names:
-        (stage.out / name).replace(stage.folder / name)
-    return names
 
 
 def _metrics(table: pd.DataFrame) -> dict[str, Any]:

@@ -37,13 +37,16 @@ def _damage(kind: str) -> Iterator[None]:
 
 
 @contextmanager
-def _parquet(source: Source, divided: bool = False) -> Iterator[pq.ParquetFile]:
-    """Open a table; damage found on opening or while reading raises CutFileError."""
-    # A file that was divided can seek, and asking again would fetch its first bytes again.
-    with nullcontext(source.file) if divided else source.seekable() as file, _damage("Parquet"):
+def _parquet(source: Source, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+    """Open a table; damage found on opening or while reading raises CutFileError.
+
+    The parts of a divided file come with its `footer`, so that each fetches only its own rows.
+    """
+    with nullcontext(source.file) if footer else source.seekable() as file, _damage("Parquet"):
         # Parquet asks for exact ranges, to which a buffer of ours would only add. Its own buffer
         # is small for a whole file, of which often just the start is wanted.
-        table = pq.ParquetFile(file.raw, buffer_size=8 * MIB if divided else MIB, pre_buffer=False)
+        buffer = 8 * MIB if footer else MIB
+        table = pq.ParquetFile(file.raw, metadata=footer, buffer_size=buffer, pre_buffer=False)
         refuse_bomb(source.name, file.raw.seek(0, 2), 8 * table.metadata.num_rows)
         yield table
 
@@ -93,24 +96,27 @@ def _group_sizes(table: pq.ParquetFile, path: list[str]) -> list[int]:
     return [group.column(place).total_uncompressed_size for group in groups]
 
 
-def group_sizes(source: Source, options: ReadOptions) -> list[int]:
-    """Return the bytes of text in each row group of a file that can seek; none if it is damaged."""
+def row_groups(source: Source, options: ReadOptions) -> tuple[pq.FileMetaData | None, list[int]]:
+    """Return a file's footer, and the bytes of text in each row group; a damaged file has none."""
     try:
-        with _parquet(source, divided=True) as table:
-            return _group_sizes(
-                table, _text_path(table.schema_arrow, source.name, options.text_key)
-            )
+        with _parquet(source) as table:
+            path = _text_path(table.schema_arrow, source.name, options.text_key)
+            return table.metadata, _group_sizes(table, path)
     except CutFileError:
-        return []
+        return None, []
 
 
 def parquet_texts(
-    source: Source, options: ReadOptions, start: int = 0, stop: int | None = None
+    source: Source,
+    options: ReadOptions,
+    start: int,
+    stop: int | None,
+    footer: pq.FileMetaData | None,
 ) -> Iterator[bytes | Fault]:
     """Yield the texts of the row groups `start:stop`. Faults count rows from the file's first."""
     row, limit = 0, options.max_document_bytes
     try:
-        with _parquet(source, divided=stop is not None) as table:
+        with _parquet(source, footer) as table:
             path = _text_path(table.schema_arrow, source.name, options.text_key)
             sizes = _group_sizes(table, path)
             counts = [table.metadata.row_group(group).num_rows for group in range(len(sizes))]

@@ -56,8 +56,8 @@ def wiki_texts(source: Source, options: ReadOptions) -> Iterator[bytes | Fault]:
         elif first and line[1].strip() == "</doc>":
             if not spoilt:
                 # The title is left out, as it is from the text of WikiExtractor's `--json`.
-                text = (held.decode().strip() + "\n\n").removeprefix(f"{title}\n\n")
-                yield text.strip().encode()
+                top, _, rest = (text := held.decode().strip()).partition("\n")
+                yield (rest.strip() if top.rstrip() == title else text).encode()
             first, spoilt = 0, False
         elif first and not spoilt:
             held += line[1].encode() + b"\n"

@@ -73,9 +73,10 @@ def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
 def _file_documents(location: str, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
     """Yield a file's documents. A wrong text key is an error even where faults are skipped."""
     keyless: list[Fault] | None = []  # None once the file has given a document
-    for item in span_texts(survey(location, options), options):
+    whole, count = survey(location, options), 0
+    for item in span_texts(whole, options):
         if isinstance(item, bytes):
-            keyless = None
+            keyless, count = None, count + 1
             yield item
             continue
         if keyless is not None and item.reason == "missing_text":
@@ -87,6 +88,14 @@ def _file_documents(location: str, options: ReadOptions, drops: Counter[str]) ->
         drops[item.reason] += 1
     if keyless:
         raise InputError(keyless[0].describe(location))
+    if count == 1 and whole.kind in ("json", "jsonl"):
+        # A table saved by columns looks like one document's paragraphs.
+        first = next(records(location, options, plain=True))
+        if all(isinstance(value, list) and len(value) > 1 for value in first.fields.values()):
+            warn(
+                f"{first.place}: its list is read as the paragraphs of one document. If each is a "
+                "document, save one record on each line."
+            )
 
 
 def documents(

@@ -4,10 +4,10 @@ import codecs
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nawah_lib.corpus import formats, prose, text
 from nawah_lib.corpus.options import EMPTY, Fault, Keys, ReadOptions
@@ -53,6 +53,7 @@ class Span:
     divisible: bool
     start: int = 0  # A byte, or a Parquet row group
     stop: int | None = None
+    footer: Any = field(default=None, compare=False, repr=False)  # Parquet's, fetched once
 
     @property
     def text_size(self) -> int:
@@ -119,7 +120,7 @@ def _kind(source: Source, options: ReadOptions) -> str:
         return kind if source.head else "text"  # An empty file is empty, whatever it is called.
     head = _text_head(source, options, named).removeprefix(codecs.BOM_UTF8).lstrip()
     if kind in (None, "text") and options.file_format == "auto":
-        if re.match(rb"WARC/\d\.\d+\r?\n", head):
+        if re.match(rb"WARC/\d\.\d+ *[\r\n]", head):
             return "wet"
         if re.match(prose.WIKI_OPENING.pattern.encode(), head):
             return "wikiextractor"
@@ -163,12 +164,13 @@ def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:
     from nawah_lib.corpus import columnar
 
     with open_source(whole.location, read_ahead=False) as source:
-        sizes = columnar.group_sizes(source, options)
+        footer, sizes = columnar.row_groups(source, options)
     spans, start, held, total = [], 0, 0, max(sum(sizes), 1)
     for stop, group in enumerate(sizes, 1):
         held += group
         if held >= size or stop == len(sizes):
-            spans.append(replace(whole, size=whole.size * held // total, start=start, stop=stop))
+            share = whole.size * held // total
+            spans.append(replace(whole, size=share, start=start, stop=stop, footer=footer))
             start, held = stop, 0
     return spans or [whole]
 
@@ -177,7 +179,8 @@ def read_span(
     span: Span, options: ReadOptions, read: Callable[[Source, Span], Iterator[Item | Fault]]
 ) -> Iterator[Item | Fault]:
     """Yield what `read` finds in a span or, if it is an archive, in each of its members."""
-    with open_source(span.location, read_ahead=span.kind != "parquet") as source:
+    in_order = span.kind != "parquet" and span.stop is None
+    with open_source(span.location, read_ahead=in_order) as source:
         for item in _read_source(source, span, options, read, 0):
             if isinstance(item, Fault) and item.fatal:
                 raise span.placed(item).refusal(span.location, options)
@@ -239,7 +242,7 @@ def _texts(source: Source, span: Span, options: ReadOptions) -> Iterator[bytes |
 
         if span.kind == "arrow":
             return columnar.arrow_texts(source, options)
-        return columnar.parquet_texts(source, options, span.start, span.stop)
+        return columnar.parquet_texts(source, options, span.start, span.stop, span.footer)
     return (
         record if isinstance(record, Fault) else formats.text_of(record, options.text_key)
         for record in source_records(source, span, options, {"text": [options.text_key]})

@@ -19,8 +19,12 @@ import pytest
 from nawah_lib.corpus import streams
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents, records
-from nawah_lib.corpus.spans import divide, span_texts, survey
+from nawah_lib.corpus.spans import divide, estimate_text_size, span_texts, survey
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.bins.settings import BinsSettings
+from nawah_lib.stages.bins.stage import build_bins
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from tests.corpus.files import (
     COMPRESSORS,
     CONTAINERS,
@@ -83,7 +87,7 @@ def test_every_container_gives_the_same_documents(tmp_path, name, packing):
 def test_both_of_wikiextractors_forms_agree(tmp_path):
     texts = ["a < b & <doc> c\n\nHistory.\nmore", "", "Topic 2"]  # The second is a redirect.
     as_json = "".join(json.dumps({"id": "1", "title": "T", "text": t}) + "\n" for t in texts)
-    for data in (wiki(texts), wiki(texts).replace(b"\n", b"\r\n"), as_json):
+    for data in (wiki(texts), wiki(texts).replace(b"0\n", b"0 \r\n"), as_json):
         assert skipping(write(tmp_path / "AA" / "wiki_00", data)) == (texts[::2], {"empty": 1})
     assert len(read(write(tmp_path / "a.txt", wiki(["a"])), file_format="text")) == 4
 
@@ -216,6 +220,29 @@ def test_nested_keys_and_lists_of_paragraphs(tmp_path, suffix):
         t.decode() for span in spans for t in span_texts(span, options) if isinstance(t, bytes)
     ]
     assert found == GOOD and (len(spans) > 1) == (suffix in ("jsonl", "parquet"))
+
+
+def test_a_table_saved_by_columns_is_not_one_document_in_silence(tmp_path, capsys):
+    assert read(write(tmp_path / "a.json", '{"title": "T", "text": ["a", "b"]}')) == ["a\nb"]
+    assert not capsys.readouterr().err
+    assert read(write(tmp_path / "a.json", '{"id": [1, 2], "text": ["a", "b"]}')) == ["a\nb"]
+    assert "a.json, line 1: its list is read as the paragraphs of one" in capsys.readouterr().err
+
+
+def test_every_container_gives_the_same_tokenizer_and_bins(tmp_path):
+    def build(corpora):
+        run_dir = tmp_path / str(len(list(tmp_path.iterdir())))
+        tokenizer = build_tokenizer(
+            TokenizerSettings(run_dir=run_dir, corpora=corpora, vocab_size=280)
+        )
+        bins = build_bins(BinsSettings(run_dir=run_dir, piece_mb=0.01))
+        files = [tokenizer.folder / "tokenizer" / "tokenizer.json", bins.folder / "ar.bin"]
+        return [file.read_bytes() for file in files]
+
+    packed = [write(tmp_path / "in" / name, pack(GOOD)) for name, pack in CONTAINERS.items()]
+    plain = write(tmp_path / "in" / "plain.jsonl", jsonl(GOOD * len(packed)))
+    assert build({"ar": packed}) == build({"ar": plain})
+    assert 0.5 < estimate_text_size(packed) / estimate_text_size([plain]) < 2
 
 
 RNG = np.random.default_rng(0)

@@ -148,13 +148,15 @@ def test_inputs_record_the_hubs_commit_which_alone_outdates_nothing(hub, tmp_pat
     assert changed_inputs(*described) == []
 
 
-def test_parquet_on_the_hub_is_fetched_about_once(hub):
+@pytest.mark.parametrize("name", ["a.parquet", "a.txt"])
+def test_a_file_on_the_hub_is_fetched_about_once(hub, name):
     letters = np.random.default_rng(0).integers(97, 123, (29_000, 1000), np.uint8)
     texts, options = [row.tobytes().decode() for row in letters], ReadOptions()
-    data, (files, sent) = parquet(texts, rows=1000), hub
-    files.update(hub_files("a/b", {"1.parquet": data}))
-    [address] = check_corpora({"ar": "hf://datasets/a/b/*.parquet"}, options)["ar"]
-    checking = sum(sent)
+    data = parquet(texts, rows=200) if name == "a.parquet" else "\n".join(texts).encode()
+    files, sent = hub
+    files.update(hub_files("a/b", {name: data}))
+    [address] = check_corpora({"ar": "hf://datasets/a/b/a.*"}, options)["ar"]
+    checking = sum(sent) if name == "a.parquet" else 0  # Of text, it takes a block of 5 MiB.
     for read in (
         lambda: documents(address),
         lambda: (

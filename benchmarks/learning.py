@@ -16,11 +16,12 @@ import torch
 from benchmarks.baseline import REFERENCE_RATE, VOCABULARY, reference_order, train_baseline
 from benchmarks.harness import Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare, pretrain_settings
-from nawah_lib.pretrain.data import Vocabulary, make_data, open_bins
+from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
-from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.stages.pretrain.data import make_data, open_bins
+from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.training.loop import train
 
 BATCH, LENGTH = 32, 128

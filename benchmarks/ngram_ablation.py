@@ -8,10 +8,10 @@ import yaml
 from benchmarks.harness import RESULTS, Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib.bins.tokens import open_tokens
-from nawah_lib.pretrain.data import open_bins
 from nawah_lib.stages.ngram.ablation import Ablation, StudyText
 from nawah_lib.stages.ngram.results import NAMES, WORTHWHILE, compare, conclude, summarise
 from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.pretrain.data import open_bins
 
 PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
 

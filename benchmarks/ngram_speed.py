@@ -9,10 +9,10 @@ import torch
 from benchmarks.harness import Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib.ngram import NGramLayout, ngram_row_indices
-from nawah_lib.pretrain.data import make_data, open_bins
-from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.memory import MemoryJob, canonical_ids, memory_config
+from nawah_lib.pretrain.memory import canonical_ids
 from nawah_lib.stages.ngram.ablation import step_seconds
+from nawah_lib.stages.pretrain.data import make_data, open_bins
+from nawah_lib.stages.pretrain.job import MaskedJob, MemoryJob, memory_config
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 TOKENS, REPEATS, STEPS = 1_000_000, 5, 24

@@ -9,25 +9,28 @@ from dataclasses import replace
 from benchmarks.harness import Row, report
 from benchmarks.learning import Contest, masked_loss
 from benchmarks.learning_data import data_parser
-from nawah_lib.pretrain.data import make_data, open_bins
-from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
+from nawah_lib.stages.pretrain.data import make_data, open_bins
+from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.training.loop import train
 
 TOKENS, STEP_TOKENS = 819_200, 2048
 # The length of a chunk -> what is undone -> how
 UNDONE = {
     128: {
-        "AdamW in place of Muon": {"muon_rate": None},
-        "word embeddings at the common rate": {"word_boost": 1.0},
+        "AdamW in place of Muon": {"muon_learning_rate": None},
+        "word embeddings at the common rate": {"embedding_rate_scale": 1.0},
         "no unigram bias": {"unigram_bias": False},
-        "no neighbour heads": {"neighbour_heads": False, "held_share": 0.0},
-        "the sinusoids free from the start": {"held_share": 0.0},
-        "the full softmax throughout": {"sampled_share": 0.0},
+        "no neighbour heads": {"neighbour_heads": False, "frozen_sinusoids_fraction": 0.0},
+        "the sinusoids free from the start": {"frozen_sinusoids_fraction": 0.0},
+        "the full softmax throughout": {"sampled_softmax_fraction": 0.0},
         "dropout of 0.1": {"dropout": REFERENCE.dropout},
-        "the reference's schedule": {"decay_share": None, "warmup_share": REFERENCE.warmup_share},
+        "the reference's schedule": {
+            "decay_fraction": None,
+            "warmup_fraction": REFERENCE.warmup_fraction,
+        },
     },
-    1024: {"no short sequences first": {"short_share": 0.0}},
+    1024: {"no short sequences first": {"short_sequence_fraction": 0.0}},
 }
 
 

@@ -1,5 +1,47 @@
-"""Nawah: from Arabic and English text to tokenizers, token bins and small models."""
+"""Nawah: from Arabic and English text to tokenizers, token bins and small models.
+
+These are the names that a notebook starts with. Each is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import Any
 
 from nawah_lib import _released
+
+_MODULES = {
+    "stages.tokenizer.settings": ["TokenizerSettings"],
+    "stages.tokenizer.stage": ["build_tokenizer"],
+    "stages.bins.settings": ["BinsSettings"],
+    "stages.bins.stage": ["build_bins"],
+    "stages.split.settings": ["SplitSettings"],
+    "stages.split.stage": ["split_bins"],
+    "stages.pretrain.settings": ["PretrainSettings"],
+    "stages.pretrain.data": ["load_data"],
+    "stages.pretrain.stage": ["run_pretraining"],
+    "stages.ngram.settings": ["NGramSettings"],
+    "stages.ngram.stage": ["run_ablation"],
+    "stages.lora_probe.settings": ["ProbeSettings"],
+    "stages.lora_probe.stage": ["run_lora_probe"],
+    "stages.tables.settings": ["TablesSettings"],
+    "stages.tables.stage": ["build_tables"],
+    "pretrain.method": ["IGNORE", "Method", "as_batch", "bert", "mask_tokens", "masked_loss"],
+    "pipeline.plan": ["prepare"],
+    "runs.display": ["show_table", "show_tokens"],
+    "runs.figures": ["show_figure"],
+    "runs.errors": ["InputError"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 _released.install()

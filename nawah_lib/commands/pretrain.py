@@ -9,8 +9,8 @@ from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import shown
 from nawah_lib.pipeline.runner import Request, run_in_process
 from nawah_lib.runs.display import say
+from nawah_lib.stages.pretrain.results import conclusion
 from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.stages.pretrain.stage import conclusion
 
 _FLAGS = (
     *("bench", "recipe", "micro_batch", "grad_accum", "chunks_per_step", "seq_len", "max_steps"),

@@ -1,1 +1,1 @@
-"""Masked-language-model pretraining: stream, masking, model, recipes and held-out loss."""
+"""Masked-language-model pretraining: data, recipes, the method, and the job that joins them."""

@@ -1,36 +1,158 @@
-"""Find a run's bins and tokenizer, and refuse those that do not belong together."""
+"""What a model trains on: each language's tokens, cut into chunks, mixed and put in one order."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
-from nawah_lib.bins.index import bin_path
-from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
-from nawah_lib.pretrain.stream import ChunkStream
-from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.tokenizer.folder import (
-    SpecialIds,
-    load_tokenizer,
-    special_ids,
-    tokenizer_fingerprint,
-    vocabulary_size,
-)
+from nawah_lib.tokenizer.folder import SpecialIds, load_tokenizer, special_ids, vocabulary_size
 
-_SCANNED_TOKENS = 2**28  # A larger bin is sampled before training; each step checks its own ids.
 _COUNTED_TOKENS = 2**22
+
+Ids = NDArray[np.int64]
+Share = float | Mapping[str, float] | None
+
+
+class TooFewChunksError(InputError):
+    """The bins do not fill one step."""
+
+
+class TokenSource(Protocol):
+    """A flat run of token ids."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, count: int) -> NDArray: ...
+
+
+def language_weights(languages: Sequence[str], share: Share) -> list[Fraction]:
+    """Return each language's weight. A number is the first one's share; None means equal shares."""
+    if share is None or share == {} or len(languages) == 1 and not isinstance(share, Mapping):
+        return [Fraction(1)] * len(languages)
+    # Through its text, 0.1 is exactly a tenth, so that floor() lands where people expect.
+    if not isinstance(share, Mapping):
+        first, others = Fraction(str(share)), len(languages) - 1
+        return [first, *[(1 - first) / others] * others]
+    if unknown := [name for name in share if name not in languages]:
+        raise InputError(
+            f"Parameter share names {unknown[0]!r}, which has no bins. "
+            f"{nearest(unknown[0], languages)}"
+        )
+    if missing := [name for name in languages if name not in share]:
+        raise InputError(f"Parameter share leaves out {missing[0]!r}. Give it a share, or 0.")
+    return [Fraction(str(share[name])) for name in languages]
+
+
+def mix(available: Sequence[int], weights: Sequence[Fraction]) -> list[int]:
+    """Say how many chunks each language gives: the scarcest all it has, the others their share."""
+    unit = min(count / weight for count, weight in zip(available, weights, strict=True) if weight)
+    return [int(unit * weight) for weight in weights]
+
+
+class ChunkStream:
+    """An endless, seeded order of chunks. Any place in it can be read at once.
+
+    Chunks are numbered language by language. The last `holdout` of their permutation are held
+    out, and the rest is the training order. With a `holdout_seed`, that seed chooses the held-out
+    chunks, and `seed` only orders the others.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, TokenSource],
+        length: int,
+        *,
+        share: Share = None,
+        holdout: int = 0,
+        seed: int = 1234,
+        holdout_seed: int | None = None,
+    ) -> None:
+        self.languages, self.length = list(sources), length
+        self._sources = list(sources.values())
+        available = [len(source) // length for source in self._sources]
+        counts = mix(available, language_weights(self.languages, share))
+        self.counts = dict(zip(self.languages, counts, strict=True))
+        self._starts = np.cumsum([0, *counts])
+        total = int(self._starts[-1])
+        if total <= holdout:
+            sizes = ", ".join(f"{name}: {len(one):,} tokens" for name, one in sources.items())
+            raise TooFewChunksError(
+                f"No chunk is left to train on: the bins ({sizes}) mix into {total:,} chunks "
+                f"of {length:,}, and holdout_chunks is {holdout:,}. Lower seq_len or "
+                "holdout_chunks, or give more text."
+            )
+        order = np.random.default_rng(seed if holdout_seed is None else holdout_seed).permutation(
+            total
+        )
+        self.training, self.held_out = order[: total - holdout], order[total - holdout :]
+        if holdout_seed not in (None, seed):
+            self.training = np.random.default_rng(seed).permutation(self.training)
+
+    def language_of(self, chunks: Ids) -> NDArray[np.intp]:
+        """Return the number of each chunk's language."""
+        return np.searchsorted(self._starts, chunks, side="right") - 1
+
+    def start_of(self, chunks: Ids) -> Ids:
+        """Return where each chunk starts among its language's tokens."""
+        return (chunks - self._starts[self.language_of(chunks)]) * self.length
+
+    def read(self, chunks: Ids) -> Ids:
+        """Return the tokens of some chunks, as [chunks, length]."""
+        tokens = np.empty((len(chunks), self.length), np.int64)
+        places = zip(self.language_of(chunks), self.start_of(chunks).tolist(), strict=True)
+        for row, (language, start) in enumerate(places):
+            tokens[row] = self._sources[language].read(start, self.length)
+        return tokens
+
+    def steps_per_pass(self, chunks_per_step: int) -> int:
+        """Return the number of whole steps in the training chunks, refusing too few for one."""
+        if len(self.training) < chunks_per_step:
+            raise TooFewChunksError(
+                f"Only {len(self.training):,} chunks of {self.length:,} tokens are left to train "
+                f"on, and a step takes {chunks_per_step:,}. Lower chunks_per_step, seq_len or "
+                "holdout_chunks, or give more text."
+            )
+        return len(self.training) // chunks_per_step
+
+    def step(self, step: int, chunks_per_step: int) -> Ids:
+        """Return a step's tokens. After one pass the steps start again from the first."""
+        first = step % self.steps_per_pass(chunks_per_step) * chunks_per_step
+        return self.read(self.training[first : first + chunks_per_step])
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """How many ids there are, and which are special."""
+    """How many ids there are, which are special, and how the tokenizer spells each."""
 
     size: int
     specials: SpecialIds = SpecialIds(0, 1, 2, 3, 4)
+    tokens: tuple[str, ...] = field(default=(), repr=False)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Vocabulary":
+        """Return the vocabulary of the tokenizer in a folder."""
+        tokenizer = load_tokenizer(folder)
+        size = vocabulary_size(tokenizer)
+        tokens = tuple(tokenizer.id_to_token(number) or "" for number in range(size))
+        return cls(size, special_ids(folder), tokens)
+
+    @cached_property
+    def word_starts(self) -> NDArray[np.bool_]:
+        """For each id, whether its token begins a word: after whitespace, or as a special one."""
+        # Byte-level BPE spells a space Ġ, a line end Ċ and a tab ĉ. SentencePiece has ▁.
+        starts = np.array([token.startswith(("Ġ", "Ċ", "ĉ", "▁")) for token in self.tokens], bool)
+        continuing = np.array([token.startswith("##") for token in self.tokens], bool)
+        if continuing.sum() > starts.sum():  # WordPiece marks the other tokens instead.
+            starts = ~continuing
+        starts[list(self.specials)] = True
+        return starts
 
 
 @dataclass(frozen=True)
@@ -40,13 +162,38 @@ class Data:
     stream: ChunkStream
     vocabulary: Vocabulary
     tokenizer_dir: Path | None = None
+    chunks_per_step: int = 32
+    leaked: frozenset[int] = frozenset()  # Held-out chunks whose text is trained on as well
 
-    def checked(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+    def batch(self, step: int) -> Ids:
+        """Return a step's tokens, as [chunks, length]."""
+        return self.checked(self.stream.step(step, self.chunks_per_step))
+
+    def example(self, language: str, length: int = 24) -> Ids | None:
+        """Return the start of one of a language's chunks, held out if possible."""
+        stream = self.stream
+        chunks = np.concatenate([stream.held_out, stream.training[:4096]])
+        own = chunks[stream.language_of(chunks) == stream.languages.index(language)]
+        return stream.read(own[:1])[0, :length] if len(own) else None
+
+    def checked(self, tokens: Ids) -> Ids:
         """Return `tokens`, unless one of them is beyond the vocabulary."""
         for extreme in (tokens.min(), tokens.max()):
             if not 0 <= extreme < self.vocabulary.size:
-                raise _beyond("The bins hold", extreme, self.vocabulary.size)
+                raise beyond_vocabulary("The bins hold", extreme, self.vocabulary.size)
         return tokens
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer that made the bins."""
+        assert self.tokenizer_dir, "generated ids have no tokenizer"
+        return load_tokenizer(self.tokenizer_dir)
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Return the text of each of a row's tokens."""
+        if self.tokenizer_dir is None:
+            return [f" {number}" for number in ids]
+        return self.tokenizer.decode_batch([[number] for number in ids.tolist()], False)
 
     @cached_property
     def frequencies(self) -> NDArray[np.float64]:
@@ -59,73 +206,9 @@ class Data:
         return counts / counts.sum()
 
 
-def _beyond(place: str, token: int, size: int) -> InputError:
+def beyond_vocabulary(place: str, token: int, size: int) -> InputError:
+    """Return the error for an id that the tokenizer does not have."""
     return InputError(
         f"{place} the id {token}, outside the tokenizer's vocabulary of {size:,}. "
         "Set tokenizer_dir to the tokenizer that made the bins."
     )
-
-
-def tokenizer_folder(settings: PretrainSettings) -> Path:
-    """Return the folder of the tokenizer that the settings mean."""
-    return Path(settings.tokenizer_dir or Path(settings.run_dir, "01_tokenizer", "tokenizer"))
-
-
-def open_bins(settings: PretrainSettings) -> dict[str, Tokens]:
-    """Open each language's tokens: those named in `bins`, or else 02_bins's."""
-    named: dict[str, list[str]] = settings.bins
-    if not named:
-        table = Path(settings.run_dir, "02_bins", "bins.csv")
-        if not table.is_file():
-            raise InputError(f"{table.parent}: no bins there. Run 02_bins first, or set bins.")
-        languages = read_csv(table, dtype=str).language
-        named = {language: [str(table.parent / language)] for language in languages}
-    sources = {language: open_tokens(names) for language, names in named.items()}
-    for language, declared in settings.bin_tokens.items():
-        if language not in sources:
-            raise InputError(
-                f"Parameter bin_tokens names {language!r}. {nearest(language, sources)}"
-            )
-        if (found := len(sources[language])) != declared:
-            raise InputError(
-                f"{bin_path(sources[language].prefixes[0])}: its size gives {found:,} tokens, but "
-                f"bin_tokens declares {declared:,}. Copy it again, or correct bin_tokens."
-            )
-    return sources
-
-
-def input_files(sources: dict[str, Tokens], tokenizer_dir: Path) -> dict[str, list[Path]]:
-    """Name the files that a run reads, for its manifest."""
-    files = {f"{name} bins": list(map(bin_path, one.prefixes)) for name, one in sources.items()}
-    return {**files, "tokenizer": [tokenizer_dir]}
-
-
-def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
-    """Order the chunks, once the bins are known to match the tokenizer."""
-    folder = tokenizer_folder(settings)
-    vocabulary = Vocabulary(vocabulary_size(load_tokenizer(folder)), special_ids(folder))
-    fingerprint = tokenizer_fingerprint(folder)
-    for tokens in sources.values():
-        for prefix in tokens.prefixes:
-            check_tokenizer(prefix, fingerprint, folder)
-        _check_ids(tokens, vocabulary)
-    stream = ChunkStream(
-        sources,
-        settings.seq_len,
-        share=settings.share,
-        holdout=settings.holdout_chunks,
-        seed=settings.seed,
-    )
-    stream.steps_per_pass(settings.chunks_per_step)
-    return Data(stream, vocabulary, folder)
-
-
-def _check_ids(tokens: Tokens, vocabulary: Vocabulary) -> None:
-    if len(tokens) <= _SCANNED_TOKENS:
-        tokens.check_ids(vocabulary.size)
-        return
-    window = 2**14
-    for start in np.linspace(0, len(tokens) - window, 1024, dtype=np.int64):
-        if (largest := tokens.read(start, window).max()) >= vocabulary.size:
-            place = f"{bin_path(tokens.prefixes[0])}: after token {start:,} comes"
-            raise _beyond(place, largest, vocabulary.size)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from nawah_lib.pretrain.data import Data, Vocabulary
-from nawah_lib.pretrain.masking import Ids, mask_tokens
+from nawah_lib.pretrain.data import Data, Ids, Vocabulary
+from nawah_lib.pretrain.method import mask_tokens
 from nawah_lib.training.blocked import IGNORE
 
 MASK_RATE = 0.15
@@ -20,30 +22,46 @@ Predictor = Callable[[Ids, Ids], Tensor]
 
 
 @torch.no_grad()
-def masked_score(predict: Predictor, tokens: Ids, vocabulary: Vocabulary) -> dict[str, Any]:
-    """Return the loss and accuracy over all masked tokens of [chunks, length], and their number."""
+def masked_score(
+    predict: Predictor, tokens: Ids, vocabulary: Vocabulary, scored: NDArray[np.bool_] | None = None
+) -> dict[str, Any]:
+    """Return the loss and accuracy over all masked tokens of [chunks, length], and their number.
+
+    `chunk_losses` and `chunk_tokens` have each chunk's mean loss and its number of masked tokens.
+    A chunk that `scored` leaves out has none, and the others keep their masks.
+    """
     rng = np.random.default_rng(_MASK_SEED)
     corrupted, labels = mask_tokens(tokens, MASK_RATE, vocabulary, rng)
-    size = max(1, _BATCH_TOKENS // tokens.shape[1])
-    loss, right, count = 0.0, 0, 0
+    if scored is not None:
+        labels[~scored] = IGNORE
+    picked, size = labels != IGNORE, max(1, _BATCH_TOKENS // tokens.shape[1])
+    losses, right = np.zeros(tokens.shape), 0
     for start in range(0, len(tokens), size):
-        part = labels[start : start + size]
-        if (part == IGNORE).all():
+        part = slice(start, start + size)
+        if not picked[part].any():
             continue
-        logits = predict(corrupted[start : start + size], part)
-        truth = torch.from_numpy(part[part != IGNORE]).to(logits.device)
-        loss += torch.nn.functional.cross_entropy(logits, truth, reduction="sum").item()
+        logits = predict(corrupted[part], labels[part])
+        truth = torch.from_numpy(labels[part][picked[part]]).to(logits.device)
+        losses[part][picked[part]] = cross_entropy(logits, truth, reduction="none").cpu().numpy()
         right += int((logits.max(1).indices == truth).sum())
-        count += len(truth)
-    return {"loss": loss / max(1, count), "accuracy": right / max(1, count), "masked_tokens": count}
+    counts, count = picked.sum(1), int(picked.sum())
+    return {
+        "loss": float(losses.sum()) / max(1, count),
+        "accuracy": right / max(1, count),
+        "masked_tokens": count,
+        "chunk_losses": (losses.sum(1) / counts.clip(1)).round(6).tolist(),
+        "chunk_tokens": counts.tolist(),
+    }
 
 
 def held_out_scores(predict: Predictor, data: Data) -> list[dict[str, Any]]:
-    """Score each language's held-out chunks; a language that has none gets no row."""
+    """Score each language's held-out chunks but the leaked; a language with none gets no row."""
     stream, rows = data.stream, []
     for number, language in enumerate(stream.languages):
         chunks = stream.held_out[stream.language_of(stream.held_out) == number]
         if len(chunks):
-            score = masked_score(predict, data.checked(stream.read(chunks)), data.vocabulary)
-            rows += [{"language": language, **score}] if score["masked_tokens"] else []
+            tokens, clean = data.checked(stream.read(chunks)), ~np.isin(chunks, list(data.leaked))
+            score = masked_score(predict, tokens, data.vocabulary, clean)
+            if score["masked_tokens"]:
+                rows.append({"language": language, **score, "chunks": chunks.tolist()})
     return rows

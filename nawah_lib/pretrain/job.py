@@ -1,142 +1,113 @@
-"""Masked-language-model training as a job for the shared loop."""
+"""Masked-language-model training by any `Method`, as a job for the shared loop."""
 
-import os
-import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import embedding
+from transformers import PreTrainedModel
 
-from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain import shortcut
+from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.heldout import held_out_scores
-from nawah_lib.pretrain.masking import Ids, as_batch, mask_tokens
+from nawah_lib.pretrain.method import Method, as_batch
 from nawah_lib.pretrain.model import (
-    Inject,
-    build_model,
-    encode,
-    hold_waves,
+    first_position,
+    freeze_sinusoids,
     look_at_neighbours,
+    output_bias,
     start_at_unigrams,
+    takes_neighbour_heads,
 )
-from nawah_lib.pretrain.recipes import Phase, Recipe, choose_recipe
-from nawah_lib.pretrain.sampled import VocabularySampler
-from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.pretrain.recipes import Phase, Recipe
+from nawah_lib.runs.errors import InputError
 from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
-from nawah_lib.training.devices import choose_device, has_bf16
 from nawah_lib.training.job import Batch, Job
-from nawah_lib.training.optimizers import Muon, adamw
 
-_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
-# A shorter run ends before it has won back the compile time.
-_COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
+_BATCH_KEYS = ("input_ids", "position_ids", "labels")
 
 
-class MaskedJob(Job):
-    """Trains a stock `BertForMaskedLM`, which is `self.bert`, on a stream of chunks.
+class PretrainJob(Job):
+    """Trains `network`, a new model from `method.model`, on a stream of chunks.
 
-    A subclass adds to the model by overriding `build`, `make_batch` and `injector`.
+    The default model and loss take the short cut (`tuned`). Anything else runs through its own
+    `forward`. `left_out` maps the parts of the recipe that cannot apply to the values used instead.
     """
 
     def __init__(
-        self, settings: PretrainSettings, data: Data, steps: int, recipe: Recipe | None = None
+        self,
+        network: Any,
+        data: Data,
+        recipe: Recipe,
+        method: Method,
+        steps: int,
+        *,
+        seed: int,
+        micro_batch: int,
+        device: torch.device,
+        bf16: bool = False,
+        compiled: bool = False,
     ) -> None:
-        self.settings, self.data = settings, data
-        self.recipe = recipe = recipe or choose_recipe(settings)
-        self.device = device = choose_device(settings.device, world.local_rank())
-        self.micro_batch = settings.micro_batch_size(world.size(), _MICRO_BATCH_TOKENS[device.type])
-        self.bf16 = settings.precision == "bf16" or (
-            settings.precision == "auto"
-            and (device.type == "cuda" or recipe.cpu_bf16)
-            and has_bf16(device)
-        )
-        torch.manual_seed(settings.seed)
-        self.bert = build_model(
-            data.vocabulary,
-            settings.hidden_size,
-            settings.num_layers,
-            settings.seq_len,
-            recipe.dropout,
-        )
-        if recipe.unigram_bias:
-            start_at_unigrams(self.bert, data.frequencies)
-        if recipe.neighbour_heads:
-            look_at_neighbours(self.bert)
-        model = self.build().to(device)
-        super().__init__(model, self._optimizers(model), steps, seed=settings.seed)
-        self._sampler = None
+        _check_model(network, data)
+        self.network, self.data, self.method, self.device = network, data, method, device
+        self.micro_batch, self.bf16, self.compiled = micro_batch, bf16, compiled
+        stock = not method.own.keys() & {"model", "loss"}
+        self.tuned = stock and shortcut.agrees_with_forward(network)
+        self.leaves_parameters_unused = not self.tuned
         # With many labels in a step, they alone cover most of the vocabulary.
-        labels = recipe.mask_rate * settings.chunks_per_step * settings.seq_len
-        if recipe.sampled_share and recipe.sampled_ids + labels < data.vocabulary.size / 2:
-            self._sampler = VocabularySampler(data.frequencies, recipe.sampled_ids)
-        self.compiled = self._compiles()
-        self._encode: Callable[..., Tensor] = encode
-        if self.compiled:
-            self._encode = torch.compile(encode, dynamic=False if device.type == "cuda" else None)
+        labels = recipe.mask_rate * data.chunks_per_step * data.stream.length
+        sampling = recipe.sampled_softmax_ids + labels < data.vocabulary.size / 2
+        self.left_out = _left_out(recipe, network, sampling and not self.tuned)
+        self.recipe = recipe = replace(recipe, **self.left_out)
+        self._sampler = None
+        if sampling and recipe.sampled_softmax_fraction:
+            self._sampler = shortcut.VocabularySampler(data.frequencies, recipe.sampled_softmax_ids)
+        if recipe.unigram_bias:
+            start_at_unigrams(network, data.frequencies)
+        if recipe.neighbour_heads:
+            look_at_neighbours(network)
+        model = self.build().to(device)
+        optimizers = method.optimizers(model, recipe)
+        _check_optimizers(model, optimizers)
+        super().__init__(model, optimizers, steps, seed=seed)
+        self._forward: Callable[..., Tensor] = shortcut.encode if self.tuned else method.loss
+        if compiled:
+            dynamic = False if device.type == "cuda" else None
+            self._forward = torch.compile(self._forward, dynamic=dynamic)
 
-    def build(self) -> torch.nn.Module:
-        """Return the module that holds all parameters to train."""
-        return self.bert
+    def build(self) -> nn.Module:
+        """Return the module that holds all parameters to train. A subclass may add to it here."""
+        return self.network
 
-    def _optimizers(self, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
-        recipe = self.recipe
-        matrices = [
-            p for p in self.bert.bert.encoder.parameters() if p.ndim == 2 and recipe.muon_rate
-        ]
-        embeddings = self.bert.bert.embeddings
-        words, places = embeddings.word_embeddings.weight, embeddings.position_embeddings.weight
-        taken = set(map(id, [words, places, *matrices]))
-        rest = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
-        optimizer = adamw(rest, recipe.rate, recipe.weight_decay)
-        fading = 0.0 if recipe.neighbour_heads else recipe.weight_decay  # It would erase the waves.
-        for table, boost, decay in [
-            (words, recipe.word_boost, recipe.weight_decay),
-            (places, 1.0, fading),
-        ]:
-            group = {"params": [table], "lr": boost * recipe.rate, "weight_decay": decay}
-            optimizer.add_param_group(group)
-        if not recipe.muon_rate:
-            return [optimizer]
-        return [optimizer, Muon(matrices, recipe.muon_rate, recipe.weight_decay)]
-
-    def _compiles(self) -> bool:
-        settings = self.settings
-        if settings.compile != "auto":
-            return settings.compile
-        tokens = self.steps * settings.chunks_per_step * settings.seq_len
-        long = tokens >= _COMPILE_FROM_TOKENS or settings.bench > 0
-        if settings.max_minutes:
-            long = settings.max_minutes >= _COMPILE_FROM_MINUTES
-        compiler = shutil.which(os.environ.get("CC", "cc")) is not None
-        return self.device.type == "cuda" and long and compiler
+    def buffers(self) -> dict[str, Tensor]:
+        frozen = {name: p for name, p in self.model.named_parameters() if not p.requires_grad}
+        return {**dict(self.model.named_buffers()), **frozen}
 
     def phase(self, step: int) -> Phase:
         """Return what kind of step this is."""
-        return self.recipe.phase_at(step, self.steps, self.settings.seq_len)
+        return self.recipe.phase_at(step, self.steps, self.data.stream.length)
 
     def rate(self, step: int) -> float:
         return self.recipe.rate_at(step, self.steps)
 
     def update(self, step: int) -> None:
-        if step < int(self.recipe.held_share * self.steps):
-            hold_waves(self.bert)
+        if step < int(self.recipe.frozen_sinusoids_fraction * self.steps):
+            freeze_sinusoids(self.network)
         super().update(step)
-
-    def make_batch(self, corrupted: Ids, labels: Ids, static_rate: float | None = None) -> Batch:
-        """Return a micro-batch, for training or evaluation."""
-        return as_batch(corrupted, labels, static_rate)
 
     def prepare(self, step: int) -> list[Batch]:
         # The whole step is masked at once, so that neither the micro-batch nor the number of
         # processes can change a mask.
         phase, rng = self.phase(step), np.random.default_rng([self.seed, 1, step])
-        tokens = self.data.checked(self.data.stream.step(step, self.settings.chunks_per_step))
-        corrupted, labels = mask_tokens(tokens, phase.mask_rate, self.data.vocabulary, rng)
+        tokens, vocabulary = self.data.batch(step), self.data.vocabulary
+        masked = self.method.mask(tokens, phase.mask_rate, vocabulary, rng)
+        corrupted, labels = _checked_mask(masked, tokens.shape, vocabulary.size)
         common: Batch = {
             "pieces": phase.pieces,
             "weight": 1 / max(1, int((labels != IGNORE).sum())),
@@ -148,48 +119,75 @@ class MaskedJob(Job):
                 "shifts": torch.from_numpy(shifts),
             }
         shape = (-1, self.micro_batch * phase.pieces, tokens.shape[1] // phase.pieces)
-        static_rate = phase.mask_rate if self.device.type == "cuda" or self.compiled else None
         parts = zip(corrupted.reshape(shape), labels.reshape(shape), strict=True)
-        return [self.make_batch(*part, static_rate) | common for part in parts]
-
-    def injector(self, batch: Batch) -> Inject | None:
-        """Return what to add to the layers' inputs for this batch, if anything."""
-        return None
-
-    def predictions(self, batch: Batch) -> Tensor:
-        """Return the states that the output layer reads, one for each of the batch's labels."""
-        run = self._encode if self.bert.training else encode
-        pieces = batch.get("pieces", 1)
-        hidden = run(self.bert, batch["ids"], batch["positions"], pieces, self.injector(batch))
-        return self.bert.cls.predictions.transform(
-            hidden.flatten(0, 1).index_select(0, batch["rows"])
-        )
+        if self.tuned:
+            static_rate = phase.mask_rate if self.device.type == "cuda" or self.compiled else None
+            return [self.make_batch(*part, static_rate) | common for part in parts]
+        # The pieces of a chunk keep their positions in it.
+        positions = first_position(self.network) + np.arange(tokens.shape[1])
+        positions = np.tile(positions, self.micro_batch).reshape(shape[1:])
+        return [
+            as_batch(ids, own, positions) | common | {"count": int((own != IGNORE).sum())}
+            for ids, own in parts
+        ]
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context in which training computes."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def loss(self, batch: Batch) -> Tensor:
-        output = self.bert.cls.predictions.decoder
+        with self.autocast():
+            total = self._tuned_sum(batch) if self.tuned else self._own_sum(batch)
+        return total * batch["weight"]
+
+    def _own_sum(self, batch: Batch) -> Tensor:
+        if not batch["count"]:  # A mean over no labels is NaN; other processes still await ours.
+            return 0 * next(iter(self.trainable.values())).sum()
+        mean = self._forward(self.network, {name: batch[name] for name in _BATCH_KEYS})
+        if not (isinstance(mean, Tensor) and mean.ndim == 0 and mean.requires_grad):
+            raise InputError(
+                "Method's loss must return one number as a tensor with a gradient, such as "
+                f"model(**batch).loss, but it returned {_described(mean)}."
+            )
+        return mean.float() * batch["count"]
+
+    def _tuned_sum(self, batch: Batch) -> Tensor:
+        output = self.network.cls.predictions.decoder
         weight, bias = output.weight, output.bias
         if "candidates" in batch:
             weight = embedding(batch["candidates"], weight)
             bias = bias.index_select(0, batch["candidates"]) + batch["shifts"]
-        with self.autocast():
-            total = blocked_cross_entropy(self.predictions(batch), weight, bias, batch["labels"])
-        return total * batch["weight"]
+        return blocked_cross_entropy(self.predictions(batch), weight, bias, batch["labels"])
+
+    def make_batch(self, corrupted: Ids, labels: Ids, static_rate: float | None = None) -> Batch:
+        """Return a micro-batch for the short cut, for training or evaluation."""
+        return shortcut.gather_labels(corrupted, labels, static_rate)
+
+    def injector(self, batch: Batch) -> shortcut.Inject | None:
+        """Return what the short cut adds to the layers' inputs for this batch, if anything."""
+        return None
+
+    def predictions(self, batch: Batch) -> Tensor:
+        """Return, by the short cut, the states that the output layer reads at the labels."""
+        encode = self._forward if self.network.training else shortcut.encode
+        pieces, inject = batch.get("pieces", 1), self.injector(batch)
+        hidden = encode(self.network, batch["ids"], batch["positions"], pieces, inject)
+        return shortcut.head_inputs(self.network, hidden, batch["rows"])
 
     def logits(self, corrupted: Ids, labels: Ids) -> Tensor:
         """Return float32 logits at the labelled positions, in reading order."""
+        if not self.tuned:
+            logits = self.network(input_ids=torch.from_numpy(corrupted).to(self.device)).logits
+            return logits[torch.from_numpy(labels != IGNORE).to(self.device)].float()
         batch = self.make_batch(corrupted, labels)
         moved = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in batch.items()}
-        return self.bert.cls.predictions.decoder(self.predictions(moved))
+        return self.network.cls.predictions.decoder(self.predictions(moved))
 
     def evaluate(self) -> list[dict[str, Any]]:
         return held_out_scores(self.logits, self.data)
 
     def out_of_memory_advice(self) -> str:
-        each = self.settings.chunks_per_step // world.size()
+        each = self.data.chunks_per_step // world.size()
         smaller = [n for n in range(1, self.micro_batch // 2 + 1) if each % n == 0]
         if not smaller:
             return "micro_batch is already 1: lower seq_len, hidden_size or num_layers."
@@ -200,4 +198,86 @@ class MaskedJob(Job):
 
     def export(self, folder: Path) -> None:
         """Save the model so that transformers loads it."""
-        self.bert.save_pretrained(folder)
+        self.network.save_pretrained(folder)
+
+
+def _left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any]:
+    """Return the recipe's fields that cannot apply to a model, with the values that do."""
+    used: dict[str, Any] = {}
+    trained = bool(model.name_or_path)  # No initialiser may overwrite loaded weights.
+    if trained or not takes_neighbour_heads(model):
+        used |= {"neighbour_heads": False, "frozen_sinusoids_fraction": 0.0}
+    if trained or output_bias(model) is None:
+        used["unigram_bias"] = False
+    if loses_sampling:
+        used["sampled_softmax_fraction"] = 0.0
+    # The function that builds a model sets its dropout.
+    used["dropout"] = max((m.p for m in model.modules() if isinstance(m, nn.Dropout)), default=0.0)
+    return {name: value for name, value in used.items() if value != getattr(recipe, name)}
+
+
+def _described(value: Any) -> str:
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    return f"a {type(value).__name__}{shape}"
+
+
+def _check_model(model: Any, data: Data) -> None:
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise InputError(
+            "Method's model must return a transformers masked language model, such as "
+            f"BertForMaskedLM(config), but it returned {_described(model)}."
+        )
+    longest = getattr(model.config, "max_position_embeddings", np.inf) - first_position(model)
+    for name, has, needs in [
+        ("vocab_size", model.config.vocab_size, data.vocabulary.size),
+        ("max_position_embeddings", longest, data.stream.length),
+    ]:
+        if has < needs:
+            raise InputError(
+                f"Method's model has room for {has:,} where the run needs {needs:,}. "
+                f"Raise {name} in its config."
+            )
+    # The embedding of the pad id gets no gradient, which would silence an ordinary token.
+    padding = getattr(model.get_input_embeddings(), "padding_idx", None)
+    if padding not in (None, *data.vocabulary.specials):
+        raise InputError(
+            f"Method's model takes the id {padding} for padding, but that is an ordinary token. "
+            "Give its config pad_token_id=vocabulary.specials.pad."
+        )
+
+
+def _check_optimizers(model: nn.Module, optimizers: Any) -> None:
+    listed = isinstance(optimizers, list | tuple) and len(optimizers) > 0
+    if not (listed and all(isinstance(one, torch.optim.Optimizer) for one in optimizers)):
+        raise InputError(
+            "Method's optimizers must return a list of torch optimisers, such as "
+            f"[torch.optim.AdamW(model.parameters())], but it returned {_described(optimizers)}."
+        )
+    held = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
+    if missed := [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in held]:
+        raise InputError(
+            f"Method's optimizers leave out {len(missed)} parameters, such as {missed[0]}. "
+            "Add them, or freeze them with requires_grad_(False)."
+        )
+    if held - set(map(id, model.parameters())):
+        raise InputError(
+            "Method's optimizers hold parameters that are not the model's, which would be neither "
+            "saved nor shared between processes. Add them to the model in Method's model."
+        )
+
+
+def _checked_mask(masked: Any, shape: tuple[int, ...], size: int) -> tuple[Ids, Ids]:
+    arrays = [np.asarray(one) for one in masked] if isinstance(masked, tuple | list) else []
+    if len(arrays) != 2 or any(one.shape != shape or one.dtype.kind not in "iu" for one in arrays):
+        raise InputError(
+            f"Method's mask must return (corrupted, labels), two arrays of ids of shape {shape}, "
+            f"but it returned {' and '.join(map(_described, arrays or [masked]))}."
+        )
+    corrupted, labels = (one.astype(np.int64, copy=False) for one in arrays)
+    for name, ids in (("corrupted tokens", corrupted), ("labels", labels[labels != IGNORE])):
+        if len(wrong := ids[(ids < 0) | (ids >= size)]):
+            raise InputError(
+                f"Method's mask put {wrong[0]} among the {name}, but ids run from 0 to {size - 1}. "
+                f"The label of a token that is not to be guessed is IGNORE ({IGNORE})."
+            )
+    return corrupted, labels

@@ -1,6 +1,7 @@
 """Masked training with an n-gram memory, whose tables stay on the host."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,55 +11,38 @@ from nawah_lib.ngram.layer import MemoryConfig
 from nawah_lib.ngram.model import attach_memory, write_memory_model
 from nawah_lib.ngram.training import TableTrainer
 from nawah_lib.pretrain.data import Data
-from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.model import Inject
-from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.shortcut import Inject
+from nawah_lib.runs.errors import InputError
 from nawah_lib.training.job import Batch
-
-
-def memory_config(settings: PretrainSettings) -> MemoryConfig:
-    """Return the memory that the settings describe."""
-    return MemoryConfig(
-        orders=tuple(settings.ngram_orders),
-        heads_per_order=settings.ngram_heads_per_order,
-        table_rows=settings.ngram_table_rows,
-        embedding_dim=settings.ngram_embedding_dim,
-        layer=min(1, settings.num_layers - 1),
-        read_right=True,
-    )
 
 
 def canonical_ids(data: Data) -> Tensor:
     """Return the canonical ids of the data's tokenizer; generated ids have none, and stay apart."""
     if data.tokenizer_dir is None:
         return torch.arange(data.vocabulary.size)
-    return canonical_token_ids(load_tokenizer(data.tokenizer_dir), data.vocabulary.size)
+    return canonical_token_ids(data.tokenizer, data.vocabulary.size)
 
 
-class MemoryJob(MaskedJob):
-    """Trains `self.bert` with a memory. It hashes a batch's `ids`, which are the corrupted ones."""
+class WithMemory(PretrainJob):
+    """Trains a model with a memory. It hashes a batch's ids, which are the corrupted ones.
 
-    def __init__(
-        self,
-        settings: PretrainSettings,
-        data: Data,
-        steps: int,
-        recipe: Recipe | None = None,
-        config: MemoryConfig | None = None,
-    ) -> None:
-        self.config = config or memory_config(settings)
-        super().__init__(settings, data, steps, recipe)
+    Set `config`, and `mapped_dir` to keep the tables in a mapped file, before the job is built.
+    """
+
+    config: MemoryConfig
+    mapped_dir: Path | None = None
 
     def build(self) -> torch.nn.Module:
-        self.memory = attach_memory(self.bert, self.config, canonical_ids(self.data))
-        mapped_dir = self.settings.folder if self.settings.ngram_mapped else None
-        self.tables = TableTrainer(self.memory, self.device, mapped_dir)
-        return self.bert
+        self.memory = attach_memory(self.network, self.config, canonical_ids(self.data))
+        self.tables = TableTrainer(self.memory, self.device, self.mapped_dir)
+        return self.network
 
     def prepare(self, step: int) -> list[Batch]:
-        return self.tables.fetch(step, super().prepare(step))
+        batches = super().prepare(step)
+        if not self.tuned:
+            batches = [batch | {"ids": batch["input_ids"]} for batch in batches]
+        return self.tables.fetch(step, batches)
 
     def injector(self, batch: Batch) -> Inject:
         memory, embeddings = self.memory, self.tables.embeddings(batch)
@@ -68,9 +52,27 @@ class MemoryJob(MaskedJob):
 
         return inject
 
+    def loss(self, batch: Batch) -> Tensor:
+        if self.tuned:
+            return super().loss(batch)
+        embeddings = self.tables.embeddings(batch)
+
+        def pass_rows(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
+            ids = args[0] if args else kwargs.get("input_ids")
+            if ids is None or not torch.equal(ids, batch["ids"]):
+                raise InputError(
+                    "With ngram_memory, Method's loss must call the model on the batch's own "
+                    "input_ids, whose rows were fetched. Change the ids in Method's mask instead."
+                )
+            return args, kwargs | {"ngram_embeddings": embeddings}
+
+        base = self.network.base_model
+        with base.register_forward_pre_hook(pass_rows, with_kwargs=True, prepend=True):
+            return super().loss(batch)
+
     def update(self, step: int) -> None:
         super().update(step)
-        self.tables.update(step, self.recipe.rate * self.rate(step))
+        self.tables.update(step, self.recipe.learning_rate * self.rate(step))
 
     def save_extra(self, folder: Path) -> None:
         self.tables.store.write(folder)
@@ -80,5 +82,4 @@ class MemoryJob(MaskedJob):
 
     def export(self, folder: Path) -> None:
         """Save the model so that `nawah_lib.ngram.load_memory_model` loads it."""
-        assert self.data.tokenizer_dir, "a model of generated ids is never saved"
-        write_memory_model(self.bert, load_tokenizer(self.data.tokenizer_dir), folder)
+        write_memory_model(self.network, self.data.tokenizer, folder)

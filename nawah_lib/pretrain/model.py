@@ -1,27 +1,23 @@
-"""The stock BERT, the fast recipe's head start, and a quicker forward pass over its modules."""
+"""The stock BERT, and the fast recipe's head start for any model that can take it."""
 
 import math
-from collections.abc import Callable
 from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn.functional import dropout, linear
+from torch import Tensor, nn
 from transformers import BertConfig, BertForMaskedLM
 
-from nawah_lib.pretrain.attention import HEAD_WIDTH, attend
+from nawah_lib.pretrain.attention import HEAD_WIDTH
 from nawah_lib.pretrain.data import Vocabulary
 
-REFERENCE_VOCABULARY = 32_000
-REFERENCE_PARAMETERS = 5_993_600
 _POSITIONS = 2048
-_WAVES = 16  # Each takes two dimensions of the position embeddings.
+_SINUSOIDS = 16  # Each takes two dimensions of the position embeddings.
 _OFFSETS = (-1, 1, -2, 2)  # Where the first heads look; later ones start on the whole text.
-_FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; quick waves tell near neighbours apart.
-_AMPLITUDE, _GAIN = 0.16, 1.2  # Of the waves, and of the query and key weights that read them
+_FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; high frequencies tell neighbours apart.
+_AMPLITUDE, _GAIN = 0.16, 1.2  # Of the sinusoids, and of the query and key weights that read them
 
 
 def build_model(
@@ -41,22 +37,63 @@ def build_model(
         hidden_dropout_prob=dropout,
         attention_probs_dropout_prob=dropout,
     )
-    model = BertForMaskedLM(config)
-    shape = (vocabulary.size, hidden, layers, config.max_position_embeddings)
-    if shape == (REFERENCE_VOCABULARY, 128, 8, _POSITIONS):
-        assert model.num_parameters() == REFERENCE_PARAMETERS, "transformers built another BERT"
-    return model
+    return BertForMaskedLM(config)
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    """Return a transformer's stack of layers."""
+    lists = (one for one in model.base_model.modules() if isinstance(one, nn.ModuleList))
+    return next(lists, nn.ModuleList())
+
+
+def position_table(model: Any) -> Tensor | None:
+    """Return the learnt embeddings of absolute positions, if the model has any."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    table = getattr(getattr(embeddings, "position_embeddings", None), "weight", None)
+    return table if table is not None and table.requires_grad else None
+
+
+def output_bias(model: Any) -> Tensor | None:
+    """Return the bias of the output layer, if it has one."""
+    return getattr(model.get_output_embeddings(), "bias", None)
 
 
 @torch.no_grad()
 def start_at_unigrams(model: Any, frequencies: NDArray[np.float64]) -> None:
     """Set the output bias so that the untrained model already predicts the tokens' frequencies."""
     logs = np.log(frequencies)
-    model.cls.predictions.bias.copy_(torch.from_numpy(logs - logs.mean()))
+    # A model may have spare outputs beyond the vocabulary, which are as rare as the rarest id.
+    bias = model.get_output_embeddings().bias.fill_(logs.min() - logs.mean())
+    bias[: len(logs)] = torch.from_numpy(logs - logs.mean())
 
 
-def _wave_width(model: Any) -> int:
-    return 2 * min(_WAVES, model.config.hidden_size // 8)
+def _sinusoid_width(model: Any) -> int:
+    return 2 * min(_SINUSOIDS, model.config.hidden_size // 8)
+
+
+def _square_weight(projection: nn.Module, size: int) -> Tensor | None:
+    """Return the matrix of a linear layer, also where another module wraps it."""
+    inside = (one.weight for one in projection.modules() if isinstance(one, nn.Linear))
+    return next((weight for weight in inside if weight.shape == (size, size)), None)
+
+
+def _queries_and_keys(model: Any) -> list[tuple[Any, Any]]:
+    size = model.config.hidden_size
+    attentions = [layer.attention.self for layer in layers_of(model)]
+    return [(_square_weight(one.query, size), _square_weight(one.key, size)) for one in attentions]
+
+
+def takes_neighbour_heads(model: Any) -> bool:
+    """Tell whether a model has BERT's position table, and its query and key matrices."""
+    try:
+        table, pairs = position_table(model), _queries_and_keys(model)
+        size, embeddings = model.config.hidden_size, model.base_model.embeddings
+        others = embeddings.word_embeddings.weight, embeddings.token_type_embeddings.weight
+        fits = _sinusoid_width(model) <= size // model.config.num_attention_heads
+    except AttributeError:
+        return False
+    whole = bool(pairs) and all(weight is not None for pair in pairs for weight in pair)
+    return table is not None and {t.shape[1] for t in (table, *others)} == {size} and fits and whole
 
 
 @torch.no_grad()
@@ -66,83 +103,41 @@ def look_at_neighbours(model: Any) -> None:
     Position embeddings get sinusoids in their first dimensions. Keys read these as they are, and
     queries read them turned on by the head's offset, so the score peaks at that offset.
     """
-    embeddings, width = model.bert.embeddings, _wave_width(model)
-    table = embeddings.position_embeddings.weight
-    speeds = torch.logspace(
+    embeddings, width = model.base_model.embeddings, _sinusoid_width(model)
+    table, count = embeddings.position_embeddings.weight, model.config.num_attention_heads
+    frequencies = torch.logspace(
         math.log10(_FASTEST), math.log10(_SLOWEST), width // 2, dtype=torch.float64
     )
-    angles = torch.arange(len(table)).outer(speeds)
+    angles = torch.arange(len(table)).outer(frequencies)
     table.zero_()
     table[:, :width] = _AMPLITUDE * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
     embeddings.token_type_embeddings.weight.zero_()
     embeddings.word_embeddings.weight[:, :width] = 0
-    heads = product(model.bert.encoder.layer, range(model.config.num_attention_heads))
-    for offset, (layer, head) in zip(_OFFSETS, heads, strict=False):
-        attention, turn = layer.attention.self, speeds * offset
+    heads = product(_queries_and_keys(model), range(count))
+    for offset, ((query, key), head) in zip(_OFFSETS, heads, strict=False):
+        turn = frequencies * offset
         blocks = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1)
-        first = head * attention.attention_head_size
+        first = head * (len(query) // count)
         part = slice(first, first + width), slice(width)
-        attention.query.weight[part] += _GAIN * torch.block_diag(*blocks.view(-1, 2, 2))
-        attention.key.weight[part] += _GAIN * torch.eye(width)
+        query[part] += _GAIN * torch.block_diag(*blocks.view(-1, 2, 2))
+        key[part] += _GAIN * torch.eye(width)
 
 
-def hold_waves(model: Any) -> None:
+def freeze_sinusoids(model: Any) -> None:
     """Clear the gradients that would move the sinusoids, or put words in their dimensions.
 
     Word embeddings grow far faster than the model learns to use its neighbours. Left free, they
     can drown the sinusoids, and then the model stays a bag of words for thousands of steps.
     """
-    embeddings = model.bert.embeddings
+    embeddings = model.base_model.embeddings
     for table in (embeddings.word_embeddings, embeddings.position_embeddings):
-        table.weight.grad[:, : _wave_width(model)] = 0
+        if table.weight.grad is not None:
+            table.weight.grad[:, : _sinusoid_width(model)] = 0
 
 
-Inject = Callable[[int, Tensor], Tensor]
-"""Called with a layer's number and its input [batch, length, hidden]; returns the input to use."""
-
-
-def encode(
-    model: Any, ids: Tensor, positions: Tensor, pieces: int = 1, inject: Inject | None = None
-) -> Tensor:
-    """Return the last hidden states at `positions` [batch, n] of `ids` [batch, length].
-
-    Each `pieces` consecutive rows are parts of one longer sequence: they keep their positions
-    in it, but do not attend to each other.
-    """
-    embeddings, layers = model.bert.embeddings, model.bert.encoder.layer
-    words = embeddings.word_embeddings(ids.view(-1, pieces * ids.shape[1]))
-    places = embeddings.position_embeddings.weight[: words.shape[1]]
-    hidden = embeddings.LayerNorm(words + (places + embeddings.token_type_embeddings.weight[0]))
-    hidden = embeddings.dropout(hidden).view(*ids.shape, -1)
-    for number, layer in enumerate(layers):
-        if inject:
-            hidden = inject(number, hidden)
-        hidden = _layer(layer, hidden, positions if number == len(layers) - 1 else None)
-    return hidden
-
-
-def _layer(layer: Any, hidden: Tensor, positions: Tensor | None) -> Tensor:
-    attention = layer.attention.self
-    heads = attention.num_attention_heads
-    if positions is None:
-        query, key, value = _project(hidden, heads, attention.query, attention.key, attention.value)
-    else:
-        # Nothing reads the last layer's other positions, so they serve as keys and values only.
-        key, value = _project(hidden, heads, attention.key, attention.value)
-        hidden = hidden.gather(1, positions.unsqueeze(2).expand(-1, -1, hidden.shape[2]))
-        (query,) = _project(hidden, heads, attention.query)
-    mixed = attend(query, key, value, attention.dropout.p if layer.training else 0.0)
-    hidden = _add_and_norm(layer.attention.output, mixed.flatten(2), hidden)
-    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
-
-
-def _project(hidden: Tensor, heads: int, *projections: Any) -> tuple[Tensor, ...]:
-    """Apply several projections as one product; each gives [batch, length, heads, width]."""
-    weight = torch.cat([projection.weight for projection in projections])
-    bias = torch.cat([projection.bias for projection in projections])
-    return linear(hidden, weight, bias).unflatten(2, (len(projections), heads, -1)).unbind(2)
-
-
-def _add_and_norm(output: Any, branch: Tensor, residual: Tensor) -> Tensor:
-    branch = dropout(output.dense(branch), output.dropout.p, output.training)
-    return output.LayerNorm(branch + residual)
+def first_position(model: Any) -> int:
+    """Return the position id that a model gives a first token: 0, but not in RoBERTa's family."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    if hasattr(embeddings, "create_position_ids_from_input_ids"):
+        return model.config.pad_token_id + 1
+    return 0

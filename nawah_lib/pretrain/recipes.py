@@ -1,12 +1,36 @@
-"""The two ways to train: the published reference, and the tuned one."""
+"""The two ways to train, the published reference and the tuned one, and changes to them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from typing import Annotated, Any
 
-from nawah_lib.stages.pretrain.settings import PretrainSettings
+from pydantic import Field, create_model
+
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.settings import Settings
 from nawah_lib.training.schedules import warmup_cosine, warmup_hold_decay
 
-FINAL_MASK_RATE = 0.15
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0)]
+
+_FINAL_MASK_RATE = 0.15
 _SHORT_LENGTH = 128
+_RELEASED_NAMES = {
+    "rate": "learning_rate",
+    "word_boost": "embedding_rate_scale",
+    "muon_rate": "muon_learning_rate",
+    "warmup_share": "warmup_fraction",
+    "decay_share": "decay_fraction",
+    "held_share": "frozen_sinusoids_fraction",
+    "sampled_share": "sampled_softmax_fraction",
+    "sampled_ids": "sampled_softmax_ids",
+    "short_share": "short_sequence_fraction",
+}
+
+
+def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {_RELEASED_NAMES.get(name, name): value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -18,69 +42,106 @@ class Phase:
     sampled: bool  # Whether the softmax runs over a sample of the vocabulary
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to train. The defaults are the reference's; shares are of the run's steps."""
+class _TakesReleasedNames(type):
+    def __call__(cls, *values: Any, **named: Any) -> Any:
+        # `dataclasses.replace` passes every field, and then the caller's name must win.
+        released = {name: named.pop(name) for name in _RELEASED_NAMES if name in named}
+        return super().__call__(*values, **(named | _renamed(released)))
 
-    rate: float = 6e-4  # AdamW's peak
-    word_boost: float = 1.0  # How many times that rate the word embeddings get
-    muon_rate: float | None = None  # Muon's peak for the layers' matrices, if it is used
-    weight_decay: float = 0.1
-    warmup_steps: int | None = None  # None: `warmup_share`, and at most 2,000 steps
-    warmup_share: float = 0.05
-    decay_share: float | None = None  # None: a cosine; else hold, and fall linearly this long
-    dropout: float = 0.1
-    mask_rate: float = 0.30
-    cpu_bf16: bool = False
-    unigram_bias: bool = False
-    neighbour_heads: bool = False
-    held_share: float = 0.0  # For how long the sinusoids that those heads read are held as they are
-    sampled_share: float = 0.0
-    sampled_ids: int = 2048
-    short_share: float = 0.0
+
+@dataclass(frozen=True)
+class Recipe(metaclass=_TakesReleasedNames):
+    """How to train. The defaults are the reference's; a fraction is of the run's steps."""
+
+    learning_rate: Rate = 6e-4  # AdamW's peak
+    embedding_rate_scale: Rate = 1.0  # How many times that rate the word embeddings get
+    muon_learning_rate: Rate | None = None  # Muon's peak for the layers' matrices; None: AdamW
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None  # None: by `warmup_fraction`
+    warmup_fraction: Fraction = 0.05  # But at most 2,000 steps
+    decay_fraction: Fraction | None = None  # None: a cosine; else hold, and fall linearly this long
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.30
+    cpu_bf16: bool = False  # Whether `precision: auto` means bfloat16 on a CPU that has it
+    unigram_bias: bool = False  # Start the output bias at the tokens' log frequencies
+    neighbour_heads: bool = False  # Start the first heads on near neighbours, through sinusoids
+    frozen_sinusoids_fraction: Fraction = 0.0  # For how long those sinusoids stand still
+    sampled_softmax_fraction: Fraction = 0.0
+    sampled_softmax_ids: Annotated[int, Field(ge=1)] = 2048
+    short_sequence_fraction: Fraction = 0.0  # For how long chunks are cut into short sequences
+    # For the last 11% of the steps. None: 0.15, or `mask_rate` if that is lower
+    final_mask_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _RELEASED_NAMES:
+            raise AttributeError(f"A recipe has no field {name!r}.")
+        return getattr(self, _RELEASED_NAMES[name])
 
     def rate_at(self, step: int, steps: int) -> float:
-        """Return the share of the peak learning rates that a step uses."""
+        """Return the fraction of the peak learning rates that a step uses."""
         warmup = self.warmup_steps
         if warmup is None:
-            warmup = min(2000, int(self.warmup_share * steps))
-        if self.decay_share is None:
+            warmup = min(2000, int(self.warmup_fraction * steps))
+        if self.decay_fraction is None:
             return warmup_cosine(step, steps, warmup)
-        return warmup_hold_decay(step, steps, warmup, self.decay_share)
+        return warmup_hold_decay(step, steps, warmup, self.decay_fraction)
 
     def phase_at(self, step: int, steps: int, length: int) -> Phase:
         """Return the phase of a step, for chunks of `length` tokens."""
         pieces = 1
-        if step < int(self.short_share * steps):
+        if step < int(self.short_sequence_fraction * steps):
             while length % (2 * pieces) == 0 and length // (2 * pieces) >= _SHORT_LENGTH:
                 pieces *= 2
-        mask_rate = self.mask_rate if step < steps * 89 // 100 else FINAL_MASK_RATE
-        return Phase(mask_rate, pieces, step < int(self.sampled_share * steps))
+        final = self.final_mask_rate or min(self.mask_rate, _FINAL_MASK_RATE)
+        mask_rate = self.mask_rate if step < steps * 89 // 100 else final
+        return Phase(mask_rate, pieces, step < int(self.sampled_softmax_fraction * steps))
+
+    def with_learning_rate(self, learning_rate: float) -> "Recipe":
+        """Return the recipe with this peak for AdamW, and Muon's in the same proportion."""
+        muon = self.muon_learning_rate
+        muon = muon and muon * learning_rate / self.learning_rate
+        return replace(self, learning_rate=learning_rate, muon_learning_rate=muon)
+
+    def with_options(self, options: Mapping[str, Any]) -> "Recipe":
+        """Return the recipe with some fields changed, refusing a change that could not count."""
+        options = checked_options(options)
+        recipe = replace(self, **options)
+        for name, counts, why in [
+            ("warmup_fraction", recipe.warmup_steps is None, "warmup_steps is set"),
+            ("frozen_sinusoids_fraction", recipe.neighbour_heads, "neighbour_heads is off"),
+            ("sampled_softmax_ids", recipe.sampled_softmax_fraction, "no softmax is sampled"),
+        ]:
+            if options.get(name) and not counts:
+                raise InputError(f"{name} would have no effect, because {why}. Leave it out.")
+        return recipe if recipe.neighbour_heads else replace(recipe, frozen_sinusoids_fraction=0.0)
+
+
+@cache
+def _options_class() -> type[Settings]:
+    described: dict[str, Any] = {one.name: (one.type, one.default) for one in fields(Recipe)}
+    return create_model("RecipeOptions", __base__=Settings, **described)
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return values for a recipe's fields, checked, under today's names and in one order."""
+    if len(renamed := _renamed(options)) < len(options):
+        raise InputError(f"{sorted(options)} names a field twice. Give each once.")
+    return _options_class()(**renamed).model_dump(include=set(renamed))
 
 
 REFERENCE = Recipe()
 FAST = Recipe(
-    rate=2e-3,
-    word_boost=3.0,
-    muon_rate=6e-3,
-    warmup_share=0.02,
-    decay_share=0.5,
+    learning_rate=2e-3,
+    embedding_rate_scale=3.0,
+    muon_learning_rate=6e-3,
+    warmup_fraction=0.02,
+    decay_fraction=0.5,
     dropout=0.0,
     cpu_bf16=True,
     unigram_bias=True,
     neighbour_heads=True,
-    held_share=0.5,
-    sampled_share=0.95,
-    short_share=0.8,
+    frozen_sinusoids_fraction=0.5,
+    sampled_softmax_fraction=0.95,
+    short_sequence_fraction=0.8,
 )
-
-
-def choose_recipe(settings: PretrainSettings) -> Recipe:
-    """Return the recipe that the settings name, with their rate and warm-up if they give any."""
-    recipe = replace(
-        FAST if settings.recipe == "fast" else REFERENCE, warmup_steps=settings.warmup_steps
-    )
-    if settings.learning_rate is None:
-        return recipe
-    muon_rate = recipe.muon_rate and recipe.muon_rate * settings.learning_rate / recipe.rate
-    return replace(recipe, rate=settings.learning_rate, muon_rate=muon_rate)
+RECIPES = {"fast": FAST, "reference": REFERENCE}

@@ -234,7 +234,7 @@ class _Description:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # Not assigned yet
                 values[name] = cell.cell_contents
-        if not _is_users_file(code.co_filename):
+        if not is_users_file(code.co_filename):
             return [_name(function), self.of(vars(function).get("__wrapped__", values))]
         attributes: set[str] = set()
         for inner in _codes(code):
@@ -268,7 +268,8 @@ def _name(value: Any) -> str:
 
 
 @lru_cache
-def _is_users_file(name: str) -> bool:
+def is_users_file(name: str) -> bool:
+    """Tell a user's file or cell from one of Python, an installed package or Nawah."""
     path = Path(name).resolve()
     return not (
         name.startswith("<frozen ")
@@ -280,7 +281,7 @@ def _is_users_file(name: str) -> bool:
 
 def _is_users_module(module: ModuleType) -> bool:
     file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
-    return module.__name__ == "__main__" or bool(file and _is_users_file(file))
+    return module.__name__ == "__main__" or bool(file and is_users_file(file))
 
 
 def _is_users_class(cls: type) -> bool:
@@ -302,7 +303,7 @@ def _named_by(code: CodeType, namespace: Mapping[str, Any]) -> dict[str, Any]:
                 level = steps[at - 2].argval
                 name = resolve_name("." * level + name, namespace.get("__package__"))
                 spec = find_spec(name.partition(".")[0])
-                if spec and spec.has_location and _is_users_file(str(spec.origin)):
+                if spec and spec.has_location and is_users_file(str(spec.origin)):
                     found[f"import {name}"] = import_module(name)
     return found
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from nawah_lib.runs.code import Code, other_code
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import (
     NewerFormatError,
@@ -23,16 +24,15 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.publish import RECORDS, publishing_file
 from nawah_lib.runs.settings import describe_changes
 from nawah_lib.training.job import Job
 
 FORMAT_VERSION = 2
 KEEP = 2
 CHECKPOINTS, REPLACEMENT = "checkpoints", "replacement"  # Folders of a stage
+PLAN = "plan.json"  # Beside the checkpoints: how many steps were found to fit a budget of time
 _RECORD, _STATE = "checkpoint.json", "state.safetensors"
-
-Code = Mapping[str, str]
-"""What `runs.code.current_code` returns."""
 
 
 @dataclass
@@ -183,7 +183,7 @@ def _differences(
     # What the run no longer has differs too; but callers may ask before they know the steps.
     dropped = dict.fromkeys(record["identity"].keys() - {"steps"})
     changes = [*map(str, describe_changes(record["identity"], {**dropped, **identity}))]
-    if force and code and any(one != code for one in record.get("code", [])):
+    if force and code and other_code(record.get("code", [])):
         changes.append("it was made by other code")
     return changes
 
@@ -246,8 +246,13 @@ def promote(folder: Path) -> None:
     target.mkdir(exist_ok=True)
     for checkpoint in list_checkpoints(source):
         checkpoint.rename(target / checkpoint.name)
-    for emptied in (source, source.parent):
-        with suppress(OSError):
+    if (source / PLAN).is_file():
+        with publishing_file(target / PLAN) as partial:
+            (source / PLAN).rename(partial)
+    for place in (source, source.parent):
+        remove(place / RECORDS)
+    for emptied in sorted([source.parent, *source.parent.rglob("*")], reverse=True):
+        with suppress(OSError):  # It holds something of the user's.
             emptied.rmdir()
 
 

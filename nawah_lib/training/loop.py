@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nawah_lib.runs.code import Code
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import (
-    Code,
     History,
     check_storable,
     find_checkpoint,

@@ -8,11 +8,11 @@ from nawah_lib.bins.cuts import SequenceRange
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.bins.verify import read_back
-from nawah_lib.pretrain.data import make_data, open_bins
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.stages.bins.stage import build_bins
+from nawah_lib.stages.pretrain.data import make_data, open_bins
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.split import stage as split_stage
 from nawah_lib.stages.split.settings import SplitSettings

@@ -8,7 +8,6 @@ from scipy.stats import ttest_rel
 
 from nawah_lib.ngram import NGramLayout, load_memory_model, memory_of, ngram_row_indices, survey
 from nawah_lib.ngram.files import TABLE_FILES
-from nawah_lib.pretrain.data import open_bins
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.bins.settings import BinsSettings
@@ -18,6 +17,7 @@ from nawah_lib.stages.ngram.ablation import StudyText
 from nawah_lib.stages.ngram.results import MEMORIES, compare, conclude
 from nawah_lib.stages.ngram.settings import NGramSettings
 from nawah_lib.stages.ngram.stage import run_ablation
+from nawah_lib.stages.pretrain.data import open_bins
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import load_tokenizer

@@ -6,15 +6,15 @@ import torch
 from transformers import BertForMaskedLM
 
 from nawah_lib.pretrain import attention
-from nawah_lib.pretrain.data import Vocabulary, make_data, open_bins
-from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.masking import as_batch
+from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
-from nawah_lib.pretrain.sampled import VocabularySampler
+from nawah_lib.pretrain.shortcut import VocabularySampler, gather_labels
+from nawah_lib.stages.pretrain.data import make_data, open_bins
+from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.training.loop import Stepper, train
 
-EXACT = replace(FAST, sampled_share=0, short_share=0)
+EXACT = replace(FAST, sampled_softmax_fraction=0, short_sequence_fraction=0)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
@@ -58,7 +58,7 @@ def stock_step(job):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("recipe", [REFERENCE, EXACT, replace(EXACT, short_share=0.5)])
+@pytest.mark.parametrize("recipe", [REFERENCE, EXACT, replace(EXACT, short_sequence_fraction=0.5)])
 @pytest.mark.parametrize("micro_batch", [1, 4])
 def test_loss_and_gradients_equal_stock_berts(tiny, recipe, micro_batch, device):
     shape = {"hidden_size": 128, "seq_len": 256, "chunks_per_step": 4, "micro_batch": micro_batch}
@@ -109,7 +109,7 @@ def test_the_reference_model_has_5993600_parameters():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_step_with_no_masked_token_gives_no_nan(tiny, precision):
-    job = job_for(tiny, replace(FAST, mask_rate=0.0, sampled_ids=50), precision=precision)
+    job = job_for(tiny, replace(FAST, mask_rate=0.0, sampled_softmax_ids=50), precision=precision)
     with Stepper(job) as stepper:
         assert stepper.run(0) == 0
     assert all(parameter.isfinite().all() for parameter in job.model.parameters())
@@ -165,7 +165,7 @@ def test_held_out_loss_is_stock_berts(tiny):
     for row, (ids, labels) in zip(rows, seen, strict=False):
         stock = job.bert(torch.from_numpy(ids), labels=torch.from_numpy(labels))
         assert row["loss"] == pytest.approx(stock.loss.item(), rel=1e-5)
-        assert row["masked_tokens"] == len(as_batch(ids, labels)["labels"])
+        assert row["masked_tokens"] == len(gather_labels(ids, labels)["labels"])
 
 
 @needs_gpu

@@ -5,8 +5,9 @@ from safetensors.torch import load_file
 
 from nawah_lib.ngram import load_memory_model
 from nawah_lib.ngram.files import TABLE_FILES
-from nawah_lib.pretrain.data import Data, make_data, open_bins
-from nawah_lib.pretrain.memory import MemoryJob
+from nawah_lib.pretrain.data import Data
+from nawah_lib.stages.pretrain.data import make_data, open_bins
+from nawah_lib.stages.pretrain.job import MemoryJob
 from nawah_lib.stages.pretrain.stage import run_pretraining
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.loop import train

@@ -11,17 +11,17 @@ import torch
 from safetensors.torch import load_file
 
 from nawah_lib.bins.tokens import Tokens
-from nawah_lib.pretrain.data import make_data, open_bins
-from nawah_lib.pretrain.job import MaskedJob
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.pretrain.data import make_data, open_bins
+from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.stages.pretrain.stage import run_pretraining
 from nawah_lib.training.checkpoints import History, save_checkpoint
 from nawah_lib.training.loop import train
 
 KILLED_IN_A_SAVE = """
 import json, os, signal, sys
-from nawah_lib.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.pretrain.stage import run_pretraining
 

@@ -11,9 +11,10 @@ from nawah_lib.bins.tokens import Provenance, write_provenance
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.stages.pretrain import checks
 from nawah_lib.stages.pretrain import launch as run
-from nawah_lib.stages.pretrain.stage import conclusion, run_pretraining
+from nawah_lib.stages.pretrain import settings as checks
+from nawah_lib.stages.pretrain.results import conclusion
+from nawah_lib.stages.pretrain.stage import run_pretraining
 
 
 def snapshot(folder):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from nawah_lib.pretrain.data import Vocabulary
-from nawah_lib.pretrain.masking import as_batch, mask_tokens
+from nawah_lib.pretrain.data import ChunkStream, Vocabulary
+from nawah_lib.pretrain.method import mask_tokens
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
-from nawah_lib.pretrain.stream import ChunkStream
+from nawah_lib.pretrain.shortcut import gather_labels
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import SpecialIds
 
@@ -104,7 +104,7 @@ def test_static_batches_keep_their_shapes_and_their_labels():
     for seed in range(20):
         tokens = np.random.default_rng(seed).integers(5, 99, (4, 256))
         corrupted, labels = mask_tokens(tokens, 0.3, Vocabulary(99), np.random.default_rng(seed))
-        batch = as_batch(corrupted, labels, 0.3)
+        batch = gather_labels(corrupted, labels, 0.3)
         shapes.add(tuple(tensor.shape for tensor in batch.values()))
         assert batch["labels"][batch["labels"] != -100].tolist() == labels[labels != -100].tolist()
     assert len(shapes) == 1

@@ -20,19 +20,17 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.tokens import Tokens
 from nawah_lib.ngram.model import gate_values, write_memory_model
-from nawah_lib.pretrain.data import Data, make_data
+from nawah_lib.pretrain.data import ChunkStream, Data, Ids
 from nawah_lib.pretrain.heldout import masked_score
-from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.masking import Ids
-from nawah_lib.pretrain.memory import MemoryJob, memory_config
 from nawah_lib.pretrain.recipes import FAST
-from nawah_lib.pretrain.stream import ChunkStream
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.stages.ngram.causal import CAUSAL, CausalJob
 from nawah_lib.stages.ngram.results import CONTROLS, MEMORIES
 from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.pretrain.data import make_data
+from nawah_lib.stages.pretrain.job import MaskedJob, MemoryJob, memory_config
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.devices import wait_for
 from nawah_lib.training.job import Job
@@ -123,8 +121,10 @@ def make_job(
     """Return one arm's job. A seed gives all arms the same backbone, order of text and masks."""
     one, scale = settings.pretraining(seed), settings.rate_scale_of(memory)
     recipe = CAUSAL if model == "causal" else FAST
-    muon_rate = recipe.muon_rate and scale * recipe.muon_rate
-    recipe = replace(recipe, rate=scale * recipe.rate, muon_rate=muon_rate)
+    muon_learning_rate = recipe.muon_learning_rate and scale * recipe.muon_learning_rate
+    recipe = replace(
+        recipe, learning_rate=scale * recipe.learning_rate, muon_learning_rate=muon_learning_rate
+    )
     config = None if memory == "none" else replace(memory_config(one), one_row=memory == "one_row")
     if model == "causal":
         return CausalJob(one, data, steps, recipe, config)

@@ -12,11 +12,10 @@ from transformers import PhiConfig, PhiForCausalLM
 from nawah_lib.ngram.layer import MemoryConfig
 from nawah_lib.ngram.model import attach_memory
 from nawah_lib.ngram.training import TableTrainer
-from nawah_lib.pretrain.data import Data
-from nawah_lib.pretrain.masking import Ids
+from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.memory import canonical_ids
 from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.pretrain.sampled import VocabularySampler
+from nawah_lib.pretrain.shortcut import VocabularySampler
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.devices import choose_device, has_bf16
@@ -24,12 +23,12 @@ from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.optimizers import Muon, adamw
 
 CAUSAL = Recipe(
-    rate=0.012,
-    muon_rate=0.02,
+    learning_rate=0.012,
+    muon_learning_rate=0.02,
     weight_decay=0.0,
-    warmup_share=0.03,
-    decay_share=0.6,
-    sampled_ids=768,
+    warmup_fraction=0.03,
+    decay_fraction=0.6,
+    sampled_softmax_ids=768,
 )
 _SCORED_TOKENS = 4096  # At a time
 
@@ -61,12 +60,12 @@ class CausalJob(Job):
         taken = set(map(id, matrices))
         rest = [p for p in model.parameters() if id(p) not in taken]
         optimizers = [
-            adamw(rest, recipe.rate, recipe.weight_decay),
-            Muon(matrices, recipe.muon_rate or recipe.rate, recipe.weight_decay),
+            adamw(rest, recipe.learning_rate, recipe.weight_decay),
+            Muon(matrices, recipe.muon_learning_rate or recipe.learning_rate, recipe.weight_decay),
         ]
         super().__init__(model, optimizers, steps, seed=settings.seed, clip=None)
         self._bf16 = has_bf16(device)
-        self._sampler = VocabularySampler(data.frequencies, recipe.sampled_ids)
+        self._sampler = VocabularySampler(data.frequencies, recipe.sampled_softmax_ids)
 
     def rate(self, step: int) -> float:
         return self.recipe.rate_at(step, self.steps)
@@ -99,7 +98,7 @@ class CausalJob(Job):
     def update(self, step: int) -> None:
         super().update(step)
         if self.tables:
-            self.tables.update(step, self.recipe.rate * self.rate(step))
+            self.tables.update(step, self.recipe.learning_rate * self.rate(step))
 
     @torch.no_grad()
     def score(self, tokens: Ids) -> float:

@@ -4,8 +4,8 @@ import pandas as pd
 import torch
 
 from nawah_lib import ngram
-from nawah_lib.pretrain.data import tokenizer_folder
 from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.pretrain.data import tokenizer_folder
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, vocabulary_size
 
 

@@ -9,7 +9,6 @@ import pandas as pd
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.ngram import survey
 from nawah_lib.ngram.layout import NGramLayout
-from nawah_lib.pretrain.data import input_files, open_bins, tokenizer_folder
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import Manifest
@@ -17,6 +16,7 @@ from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.ngram import results
 from nawah_lib.stages.ngram.results import compare, conclude, summarise
 from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.pretrain.data import input_files, open_bins, tokenizer_folder
 
 _SURVEYED_SIZES = [4**power for power in range(6, 13)]
 

@@ -1,80 +1,87 @@
-"""Train one model in a stage's folder, as one process or several, and keep its records."""
+"""Train one model in a stage's folder, as one process or several, and keep its records.
 
+`nproc`'s further processes run this module, with `python -m`.
+"""
+
+import os
+import pickle
+import signal
+import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Self
 
-from nawah_lib.pretrain.data import Data, make_data, open_bins
-from nawah_lib.pretrain.job import MaskedJob
-from nawah_lib.pretrain.jobs import make_job
+import cloudpickle
+import numpy as np
+import torch
+
+from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.method import Method
+from nawah_lib.runs.code import Code, is_users_file
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError, Stopped, warn
 from nawah_lib.runs.figures import language_name
-from nawah_lib.runs.files import NewerFormatError, read_versioned_json, remove, write_json
+from nawah_lib.runs.files import NewerFormatError, read_versioned_json, write_json
+from nawah_lib.runs.publish import publishing, publishing_file
 from nawah_lib.stages.pretrain import bench
+from nawah_lib.stages.pretrain.data import load_data
+from nawah_lib.stages.pretrain.job import MaskedJob, describe_method, make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
-from nawah_lib.training.checkpoints import History
+from nawah_lib.training.checkpoints import CHECKPOINTS, PLAN, History
+from nawah_lib.training.devices import seeded
 from nawah_lib.training.loop import steps_within, train
 
-EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
-
-
-class Records:
-    """Writes from the history alone, so a resumed run's files have no gap and no repeat."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._board: Any = None
-        self._steps = self._evaluations = 0  # How many rows the log has
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._board:
-            self._board.close()
-
-    def write(self, history: History) -> None:
-        """Bring the files up to date, and print any new held-out scores."""
-        write_csv(self._folder / "train.csv", history.rows(), History.COLUMNS)
-        write_csv(self._folder / "eval.csv", history.evaluations, EVAL_COLUMNS)
-        if self._board is None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            remove(self._folder / "tensorboard")
-            self._board = SummaryWriter(str(self._folder / "tensorboard"), max_queue=10_000)
-        for step, loss, rate, _ in history.steps[self._steps :]:
-            self._board.add_scalar("train/loss", loss, step)
-            self._board.add_scalar("train/lr", rate, step)
-        fresh = history.evaluations[self._evaluations :]
-        for row in fresh:
-            for score in ("loss", "accuracy"):
-                self._board.add_scalar(f"{score}/{row['language']}", row[score], row["step"])
-        self._board.flush()
-        self._steps, self._evaluations = len(history.steps), len(history.evaluations)
-        if latest := [row for row in fresh if row["step"] == self._steps]:
-            losses = ", ".join(f"{language_name(r['language'])} {r['loss']:.3f}" for r in latest)
-            say(f"Held-out loss at step {self._steps:,}: {losses}")
-
-
 PLAN_VERSION = 1
+RECORDS = "records"  # The name under which train.csv and eval.csv are published while they grow
+EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
-_WORKER = "nawah_lib.stages.pretrain.worker"
+
+Patch = tuple[type, str, FunctionType]
+"""A class of an installed package, and a method of the user's that was set on it, with its name."""
 
 
-@contextmanager
-def _team(settings: PretrainSettings, identity: Mapping[str, Any] | None) -> Iterator[None]:
-    """Have the other processes do the same work: torchrun's, or `nproc` started for it."""
-    own = world.size() == 1
-    with world.launched(settings.nproc, _WORKER):
-        world.broadcast((settings, identity))
-        yield
-        if own:
-            dismiss()
+@dataclass(frozen=True)
+class Order:
+    """What the first process has all of them do."""
+
+    settings: PretrainSettings
+    method: Method
+    folder: Path  # Holds the checkpoints and the records
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    code: Code = field(default_factory=dict)
+
+
+def lead_bench(order: Order) -> dict[str, Any]:
+    """Run a bench as the first process, and report it."""
+    with _team(order):
+        row = bench.measure(order.settings, order.method)
+    bench.report(order.settings, row)
+    return row
+
+
+def lead_training(order: Order, data: Data) -> tuple[MaskedJob, History]:
+    """Train as the first process, going on from any checkpoint with the order's identity."""
+    with _team(order):
+        return _train(order, data)
+
+
+def follow() -> None:
+    """As any process but the first, do what the first one says, until it is dismissed."""
+    while message := world.broadcast():
+        order, patches = pickle.loads(message)
+        for kind, name, function in patches:
+            setattr(kind, name, function)
+        if order.settings.bench:
+            bench.measure(order.settings, order.method)
+        else:
+            _train(order, load_data(order.settings))
 
 
 def dismiss() -> None:
@@ -82,67 +89,110 @@ def dismiss() -> None:
     world.broadcast(None)
 
 
-def lead_bench(settings: PretrainSettings) -> dict[str, Any]:
-    """Run a bench as the first process, and report it."""
-    with _team(settings, None):
-        row = bench.measure(settings)
-    bench.report(settings, row)
-    return row
+@contextmanager
+def _team(order: Order) -> Iterator[None]:
+    """Have the other processes do the same work: torchrun's, or `nproc` started for it."""
+    message = _pickled(order) if order.settings.processes > 1 else b""
+    own = world.size() == 1
+    with world.launched(order.settings.nproc, __name__):
+        world.broadcast(message)
+        yield
+        if own:
+            dismiss()
 
 
-def lead_training(
-    settings: PretrainSettings, data: Data, identity: Mapping[str, Any]
-) -> tuple[MaskedJob, History]:
-    """Train as the first process, going on from any checkpoint with this `identity`."""
-    with _team(settings, identity):
-        return _train(settings, data, identity)
+def patches_of(model: torch.nn.Module) -> list[Patch]:
+    """Return the methods that the user has replaced in the classes of a model's modules."""
+    kinds = dict.fromkeys(kind for module in model.modules() for kind in type(module).__mro__)
+    return [
+        (kind, name, member)
+        for kind in kinds
+        if kind.__module__.startswith(("torch.", "transformers."))
+        for name, member in vars(kind).items()
+        if isinstance(member, FunctionType) and is_users_file(member.__code__.co_filename)
+    ]
 
 
-def follow() -> None:
-    """As any process but the first, do what the first one says, until it is dismissed."""
-    while order := world.broadcast():
-        settings, identity = order
-        if settings.bench:
-            bench.measure(settings)
-        else:
-            _train(settings, make_data(settings, open_bins(settings)), identity)
+def _pickled(order: Order) -> bytes:
+    """Pack the user's functions as they are in this process, which no file need still say."""
+    settings, method = order.settings, order.method
+    with seeded(0):
+        patches = patches_of(method.model(settings, load_data(settings).vocabulary))
+    # `functools.wraps` gives a patch the name of what it replaces, and a name would find that.
+    patches = [(kind, name, _nameless(function)) for kind, name, function in patches]
+    homes = {getattr(one, "func", one).__module__ for one in method.own.values()}
+    with ExitStack() as stack:
+        for module in filter(None, map(sys.modules.get, homes)):
+            if (file := getattr(module, "__file__", None)) and is_users_file(file):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps((order, patches))
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"The method cannot be sent to the other processes ({error}). Make such objects "
+                "inside its functions, or set nproc to 1."
+            ) from None
 
 
-def _train(
-    settings: PretrainSettings, data: Data, identity: Mapping[str, Any]
-) -> tuple[MaskedJob, History]:
-    checkpoints = settings.folder / "checkpoints"
+def _nameless(function: FunctionType) -> FunctionType:
+    parts = function.__code__, function.__globals__, None, function.__defaults__
+    copy = FunctionType(*parts, function.__closure__)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, "<locals>.patch"
+    return copy
+
+
+def _train(order: Order, data: Data) -> tuple[MaskedJob, History]:
+    settings = order.settings
     steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
     if settings.max_minutes:
-        steps = _planned_steps(settings, data, checkpoints / "plan.json", identity)
-    job = make_job(settings, data, steps)
+        steps = _planned_steps(order, data)
+    job = make_job(settings, data, steps, method=order.method)
+    if world.size() > 1:
+        _require_one_model(job)
     if world.rank() == 0:
         _introduce(job)
-    with Records(settings.folder) as records:
+        describe_method(job)
+    with _Records(order.folder) as records:
         history = train(
             job,
-            checkpoints=checkpoints,
-            identity={**identity, "steps": steps},
+            checkpoints=order.folder / CHECKPOINTS,
+            identity={**order.identity, "steps": steps},
             force=settings.force,
             save_steps=settings.save_steps,
             eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
             on_record=records.write,
+            code=order.code,
         )
     return job, history
 
 
-def _planned_steps(
-    settings: PretrainSettings, data: Data, path: Path, identity: Mapping[str, Any]
-) -> int:
+@torch.no_grad()
+def _require_one_model(job: MaskedJob) -> None:
+    """Refuse a change that was made in the first process and could not be sent to the others."""
+    job.model.eval()
+    ids = job.data.batch(0)[:1, :16]
+    first, *others = world.gather((job.tuned, job.logits(ids, ids)[:, :64].cpu().numpy()))
+    if not all(one[0] == first[0] and np.allclose(one[1], first[1], atol=1e-4) for one in others):
+        raise InputError(
+            "The processes built different models, so something that was patched here did not "
+            "reach the others. Make that change inside Method's model, or set nproc to 1."
+        )
+
+
+def _planned_steps(order: Order, data: Data) -> int:
     """Fit the schedule into `max_minutes` once; a resumed run reads the answer."""
+    path, seconds = order.folder / CHECKPOINTS / PLAN, 60 * order.settings.max_minutes
     first = world.rank() == 0
-    if steps := world.broadcast(_stored_steps(path, identity) if first else 0):
+    if steps := world.broadcast(_stored_steps(path, order.identity) if first else 0):
         return steps
-    job = make_job(settings, data, _TRIAL_STEPS)
-    steps = steps_within(job, 60 * settings.max_minutes, job.phase)
+    job = make_job(order.settings, data, _TRIAL_STEPS, method=order.method)
+    steps = steps_within(job, seconds, job.phase)
     if first:
-        say(f"{steps:,} steps fit in {duration(60 * settings.max_minutes)} of training.")
-        write_json(path, {"format_version": PLAN_VERSION, "steps": steps, "identity": identity})
+        say(f"{steps:,} steps fit in {duration(seconds)} of training.")
+        plan = {"format_version": PLAN_VERSION, "steps": steps, "identity": order.identity}
+        with publishing_file(path) as partial:
+            write_json(partial, plan)
     return steps
 
 
@@ -166,7 +216,7 @@ def _introduce(job: MaskedJob) -> None:
         f"{len(stream.held_out):,} held out."
     )
     say(
-        f"Training {job.bert.num_parameters():,} parameters for {job.steps:,} steps of "
+        f"Training {job.network.num_parameters():,} parameters for {job.steps:,} steps of "
         f"{settings.chunks_per_step} chunks ({passes:,.2f} passes), recipe {settings.recipe}, "
         f"{'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
         + (f" in {world.size()} processes." if world.size() > 1 else ".")
@@ -175,3 +225,69 @@ def _introduce(job: MaskedJob) -> None:
     for number, (language, count) in enumerate(stream.counts.items()):
         if held and count and number not in held:
             warn(f"No {language} chunk is held out, so it is not scored. Raise holdout_chunks.")
+
+
+def write_records(folder: Path, history: History) -> None:
+    """Write `train.csv` and `eval.csv`."""
+    write_csv(folder / "train.csv", history.rows(), History.COLUMNS)
+    write_csv(folder / "eval.csv", history.evaluations, EVAL_COLUMNS)
+
+
+class _Records:
+    """Writes from the history alone, so a resumed run's files have no gap and no repeat."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._board: Any = None
+        self._steps = self._evaluations = 0  # How many rows the log has
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._board:
+            self._board.close()
+
+    def write(self, history: History) -> None:
+        """Bring the files up to date, and print any new held-out scores."""
+        with publishing(self._folder, RECORDS, durable=False) as partial:
+            write_records(partial, history)
+        if self._board is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Earlier event files stay, and `purge_step` has TensorBoard show this one instead.
+            board = str(self._folder / "tensorboard")
+            self._board = SummaryWriter(board, purge_step=0, max_queue=10_000)
+        for step, loss, rate, _ in history.steps[self._steps :]:
+            self._board.add_scalar("train/loss", loss, step)
+            self._board.add_scalar("train/lr", rate, step)
+        fresh = history.evaluations[self._evaluations :]
+        for row in fresh:
+            for score in ("loss", "accuracy"):
+                self._board.add_scalar(f"{score}/{row['language']}", row[score], row["step"])
+        self._board.flush()
+        self._steps, self._evaluations = len(history.steps), len(history.evaluations)
+        if latest := [row for row in fresh if row["step"] == self._steps]:
+            losses = ", ".join(f"{language_name(r['language'])} {r['loss']:.3f}" for r in latest)
+            say(f"Held-out loss at step {self._steps:,}: {losses}")
+
+
+def _work() -> None:
+    """Train beside the first process, which handles signals and reports what both run into."""
+
+    def end_with_the_leader() -> None:
+        os.read(0, 1)  # Returns when the first process closes the pipe, or dies.
+        os._exit(0)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=end_with_the_leader, daemon=True).start()
+    with world.joined(), suppress(Stopped):
+        try:
+            follow()
+        except InputError as error:
+            warn(f"Process {world.rank()} stopped: {error}")
+
+
+if __name__ == "__main__":
+    _work()

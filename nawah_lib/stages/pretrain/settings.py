@@ -1,17 +1,24 @@
-"""The parameters of 04_pretrain."""
+"""The parameters of 04_pretrain, and the refusal of a run that must fail. Torch is not needed."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from nawah_lib.corpus.sample import sample_tasks
+from nawah_lib.evaluate.settings import DownstreamSettings
+from nawah_lib.pretrain.recipes import RECIPES, Recipe, checked_options
 from nawah_lib.runs.errors import InputError, Reason
+from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
 
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
+MAX_CHUNKS, MAX_STEP_TOKENS = 2**20, 2**26  # In a step; the reference has 128 and 2**18.
+_RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
 
@@ -27,7 +34,7 @@ def _by_language(value: Any) -> Any:
 
 
 class PretrainSettings(StageSettings):
-    """What to train, on what, for how long and where. The notebook explains each parameter."""
+    """What to train, on what, for how long and where."""
 
     stage: ClassVar[str] = "04_pretrain"
     operational: ClassVar[frozenset[str]] = frozenset(
@@ -35,37 +42,103 @@ class PretrainSettings(StageSettings):
         | {"device", "nproc", "compile", "ngram_mapped"}
     )
 
-    bench: Count = 0
-    recipe: Literal["fast", "reference"] = "fast"
-    seq_len: int = Field(128, ge=4)
-    chunks_per_step: Positive = 32
-    micro_batch: Count = 0
-    grad_accum: Count = 0
-    max_steps: Count = 80
-    max_minutes: float = Field(0.0, ge=0)
-    learning_rate: float | None = Field(None, gt=0)
-    warmup_steps: Count | None = None
-    hidden_size: int = Field(128, ge=16)
-    num_layers: Positive = 8
-    ngram_memory: bool = False
-    ngram_orders: Annotated[list[Positive], BeforeValidator(as_list)] = Field([2, 3], min_length=1)
-    ngram_heads_per_order: Positive = 4
-    ngram_table_rows: Positive = 65_536
-    ngram_embedding_dim: Positive = 16
-    ngram_mapped: bool = False
-    holdout_chunks: Count = 32
-    share: float | dict[str, float] | None = None
-    bins: Annotated[dict[str, Locations], BeforeValidator(_by_language)] = {}
-    bin_tokens: dict[str, Count] = {}
-    tokenizer_dir: Location = ""
-    tasks: Locations | None = None
-    task_options: dict[str, Any] = {}
-    save_steps: Positive = 250
-    eval_steps: Count = 0
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    nproc: Positive = 1
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    compile: Literal["auto"] | bool = "auto"
+    bench: Count = Field(
+        0, le=10**6, description="Time this many steps of the full-size model, and train nothing"
+    )
+    recipe: Literal["fast", "reference"] = Field(
+        "fast", description="fast, the tuned recipe, or reference, the published one"
+    )
+    recipe_options: dict[str, Any] = Field(
+        {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
+    )
+    seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
+    chunks_per_step: Positive = Field(
+        32, le=MAX_CHUNKS, description="Chunks in a step, over all processes"
+    )
+    micro_batch: Count = Field(
+        0, le=MAX_CHUNKS, description="Chunks in one forward pass; 0 chooses"
+    )
+    grad_accum: Count = Field(
+        0, le=MAX_CHUNKS, description="Micro-batches in a step; 0 follows from micro_batch"
+    )
+    max_steps: Count = Field(
+        80, le=10**8, description="Steps to train; 0 is one pass over the chunks"
+    )
+    max_minutes: float = Field(
+        0.0, ge=0, description="Fit the schedule into this much training time; overrides max_steps"
+    )
+    learning_rate: float | None = Field(
+        None, gt=0, description="AdamW's peak rate, which Muon's follows; None for the recipe's"
+    )
+    warmup_steps: Count | None = Field(
+        None, description="Steps in which the rate rises; None for the recipe's"
+    )
+    hidden_size: int = Field(
+        128, ge=16, description="The model's width; above 64, a multiple of 64"
+    )
+    num_layers: Positive = Field(8, description="The model's depth")
+    holdout_chunks: Count = Field(
+        32, description="Chunks that are never trained on, for the held-out loss"
+    )
+    holdout_seed: int | None = Field(
+        None,
+        ge=0,
+        lt=2**32,
+        description="Chooses the held-out chunks, so that seeds can share them; None for seed",
+    )
+    share: float | dict[str, float] | None = Field(
+        None, description="The first language's share, or a map of weights; None for equal shares"
+    )
+    bins: Annotated[dict[str, Locations], BeforeValidator(_by_language)] = Field(
+        {},
+        description="Language to datasets, shards or raw uint16 files; empty for those of 02_bins",
+    )
+    bin_tokens: dict[str, Count] = Field(
+        {}, description="Language to the number of tokens that its bins must hold"
+    )
+    tokenizer_dir: Location = Field(
+        "", description="The tokenizer that made the bins; empty for that of 01_tokenizer"
+    )
+    tasks: Locations | None = Field(
+        None,
+        description="Labelled CSV, TSV or JSONL files; None for the sample's topics, [] for none",
+    )
+    task_options: dict[str, Any] = Field(
+        {}, description="How tasks are read and scored, such as seeds, epochs or label_key"
+    )
+    save_steps: Positive = Field(
+        250, description="Steps between checkpoints; the last two are kept"
+    )
+    eval_steps: Count = Field(
+        0, description="Steps between held-out evaluations; 0 spreads eight over the run"
+    )
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N"
+    )
+    nproc: Positive = Field(1, le=256, description="Processes on this machine, one for each GPU")
+    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto, fp32 or bf16")
+    compile: Literal["auto"] | bool = Field(
+        "auto", description="True, False, or auto to use torch.compile where it pays"
+    )
+    ngram_memory: bool = Field(False, description="Train with the hashed n-gram memory of 05_ngram")
+    ngram_orders: Annotated[list[Positive], BeforeValidator(as_list)] = Field(
+        [2, 3], min_length=1, description="With the memory, the lengths of its n-grams"
+    )
+    ngram_heads_per_order: Positive = Field(
+        4, description="With the memory, the tables for each length"
+    )
+    ngram_table_rows: Positive = Field(
+        65_536, description="With the memory, about how many rows each table has"
+    )
+    ngram_embedding_dim: Positive = Field(16, description="With the memory, the width of a row")
+    ngram_mapped: bool = Field(
+        False, description="With the memory, keep its tables in a mapped file"
+    )
+
+    @field_validator("recipe_options")
+    @classmethod
+    def _check_recipe_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return checked_options(options)
 
     @field_validator("share")
     @classmethod
@@ -91,8 +164,38 @@ class PretrainSettings(StageSettings):
 
     @model_validator(mode="after")
     def _check_step(self) -> Self:
+        if (tokens := self.chunks_per_step * self.seq_len) > MAX_STEP_TOKENS:
+            raise ValueError(
+                f"A step of {tokens:,} tokens is over the limit of {MAX_STEP_TOKENS:,}. "
+                "Lower chunks_per_step or seq_len."
+            )
         self.micro_batch_size(self.processes)
+        for name in ("learning_rate", "warmup_steps"):
+            if getattr(self, name) is not None and name in self.recipe_options:
+                raise ValueError(f"{name} is set in recipe_options as well. Give it once.")
+        _ = self.chosen_recipe
         return self
+
+    @property
+    def chosen_recipe(self) -> Recipe:
+        """The recipe that `recipe` names, with the rate, warm-up and options that are set."""
+        recipe = replace(RECIPES[self.recipe], warmup_steps=self.warmup_steps)
+        if self.learning_rate is not None:
+            recipe = recipe.with_learning_rate(self.learning_rate)
+        return recipe.with_options(self.recipe_options)
+
+    @property
+    def task_files(self) -> list[str]:
+        """The labelled files or patterns that the model is scored on."""
+        return sample_tasks() if self.tasks is None else self.tasks
+
+    @property
+    def scoring(self) -> DownstreamSettings:
+        """How the tasks are read and scored."""
+        try:
+            return DownstreamSettings(**self.task_options)
+        except InputError as error:
+            raise InputError(f"Parameter task_options: {error}") from None
 
     @property
     def processes(self) -> int:
@@ -130,9 +233,23 @@ class PretrainSettings(StageSettings):
         return ("01_tokenizer",) if self.bins else ("01_tokenizer", "02_bins")
 
     def check(self) -> None:
-        from nawah_lib.stages.pretrain.checks import check_run
+        from nawah_lib.bins.tokens import open_tokens
+        from nawah_lib.evaluate import check_tasks
+        from nawah_lib.tokenizer.folder import special_ids
 
-        check_run(self)
+        for names in self.bins.values():
+            open_tokens(names)
+        if self.tokenizer_dir:
+            special_ids(self.tokenizer_dir)
+        scoring = self.scoring
+        if self.task_files and not self.bench and (self.tasks or self.task_options):
+            check_tasks(self.task_files, scoring)
+        if self.device.startswith("cuda") or (self.nproc > 1 and self.device == "auto"):
+            _device_type(self)
+        _check_memory(self)
+        if not self.bench:
+            # Three checkpoints exist for a moment, each with the weights and two moments.
+            require_disk(self.folder, 10 * 4 * _parameters(self), "saving checkpoints")
 
     def identity(self) -> dict[str, Any]:
         values = super().identity()
@@ -146,4 +263,46 @@ class PretrainSettings(StageSettings):
     @staticmethod
     def model_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
         """Keep, of a stage's identity, what decides the model."""
-        return {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
+        kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
+        # Left out when unset, as they are in the checkpoints and plans of format 1
+        unset = [
+            name for name in ("recipe_options", "holdout_seed") if kept.get(name) in ({}, None)
+        ]
+        return {name: value for name, value in kept.items() if name not in unset}
+
+
+def _device_type(settings: PretrainSettings) -> str:
+    from nawah_lib.training.devices import choose_device
+
+    return choose_device(settings.device, settings.nproc - 1).type
+
+
+def _parameters(settings: PretrainSettings) -> int:
+    return settings.hidden_size * (34_000 + 12 * settings.num_layers * settings.hidden_size)
+
+
+def _least_memory_gib(settings: PretrainSettings, micro_batch: int) -> float:
+    """Return a low estimate, so that a run that would have fitted is never refused."""
+    bytes_per_unit = 36 if settings.recipe == "fast" else 64  # Activations kept for backward
+    units = micro_batch * settings.seq_len * settings.num_layers * settings.hidden_size
+    each = _RUNTIME_GIB + (16 * _parameters(settings) + bytes_per_unit * units) / GIB
+    return settings.nproc * each
+
+
+def _check_memory(settings: PretrainSettings) -> None:
+    # Linux kills a process that outgrows the memory, so on a CPU there is no error to catch.
+    size, free = settings.micro_batch_size(settings.processes), available_memory_gib()
+    needed = _least_memory_gib(settings, size)
+    if needed <= free or _device_type(settings) != "cpu":
+        return
+    each = settings.chunks_per_step // settings.processes
+    fitting = [
+        n for n in range(1, size) if each % n == 0 and _least_memory_gib(settings, n) < free / 2
+    ]
+    remedy = "Lower seq_len, hidden_size, num_layers or nproc."
+    if fitting:
+        remedy = f"Try micro_batch {fitting[-1]} with grad_accum {each // fitting[-1]}."
+    raise InputError(
+        f"Out of memory: micro_batch {size} of {settings.seq_len:,} tokens needs at least "
+        f"{needed:,.1f} GiB, and {free:,.1f} GiB is free. {remedy}"
+    )

@@ -1,53 +1,77 @@
 """04_pretrain: train the model, then find out whether it is any good."""
 
-import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nawah_lib import evaluate
-from nawah_lib.corpus.sample import sample_tasks
-from nawah_lib.pretrain.data import Data, input_files, make_data, open_bins, tokenizer_folder
+from nawah_lib.bins.tokens import Tokens
+from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
-from nawah_lib.runs.files import remove
 from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.publish import discard, published
 from nawah_lib.runs.stage import Stage, open_stage
+from nawah_lib.stages.pretrain import results
+from nawah_lib.stages.pretrain.data import (
+    find_leaks,
+    input_files,
+    make_data,
+    open_bins,
+    tokenizer_folder,
+)
+from nawah_lib.stages.pretrain.results import PretrainResult
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
-_RECORDS = ("train.csv", "eval.csv")  # These grow in the stage's folder while it trains.
+if TYPE_CHECKING:
+    from nawah_lib.pretrain.method import Method
+    from nawah_lib.training.checkpoints import History
+
+_OF_TRAINING = ("model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER)
+_HELD_OUT_COLUMNS = ("step", "language", "chunk", "loss", "masked_tokens")
 
 
-def run_pretraining(settings: PretrainSettings) -> Manifest:
+def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) -> PretrainResult:
     """Train, evaluate and save the model, or go on from where an earlier call was stopped.
 
     With `bench`, only time some steps. What is returned then is not saved, and its `metrics`
     are the row of `bench.csv`.
     """
+    if method is not None and not hasattr(method, "own"):
+        raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
     if settings.bench:
-        from nawah_lib.stages.pretrain.launch import lead_bench
-
-        settings.check()
-        row = lead_bench(settings)
-        return Manifest(
-            settings.folder, settings.stage, settings.recorded(), {}, {}, row, row["seconds"]
-        )
-    options = evaluate.DownstreamSettings(**settings.task_options)
-    tasks = sample_tasks() if settings.tasks is None else settings.tasks
-    task_files = evaluate.check_tasks(tasks, options) if tasks else []
+        return PretrainResult(_bench(settings, method), settings, method)
+    tasks = (
+        evaluate.check_tasks(settings.task_files, settings.scoring) if settings.task_files else []
+    )
     sources = open_bins(settings)
     data = make_data(settings, sources)
-    inputs: dict[str, Any] = {
-        **input_files(sources, tokenizer_folder(settings)),
-        "tasks": task_files,
-    }
-    with open_stage(settings, inputs, protect="a trained model") as stage:
-        if stage.finished:
-            return stage.manifest
-        settings.check()
-        metrics = _keep_model(stage, data) or _train_model(stage, settings, data)
-        _score(stage, settings, task_files, options, metrics)
-        return stage.finish(metrics, also=_RECORDS)
+    inputs: dict[str, Any] = {**input_files(sources, tokenizer_folder(settings)), "tasks": tasks}
+    functions = method.own if method else {}
+    with open_stage(settings, inputs, protect="a trained model", functions=functions) as stage:
+        if not stage.finished:
+            settings.check()
+            work = stage.folder
+            if (metrics := _keep_model(stage, data)) is None:
+                metrics, work = _train_model(stage, settings, method, data, sources)
+            _score(stage, settings, method, tasks, sources, metrics)
+            stage.finish(metrics)
+            if work != stage.folder:
+                _take_over(stage.folder, work)
+        return PretrainResult(stage.manifest, settings, method)
+
+
+def _bench(settings: PretrainSettings, method: "Method | None") -> Manifest:
+    from nawah_lib.pretrain.method import Method
+    from nawah_lib.stages.pretrain.launch import Order, lead_bench
+
+    settings.check()
+    row = lead_bench(Order(settings, method or Method(), settings.folder))
+    return Manifest(
+        settings.folder, settings.stage, settings.recorded(), {}, {}, row, row["seconds"]
+    )
 
 
 def _keep_model(stage: Stage, data: Data) -> dict[str, Any] | None:
@@ -55,32 +79,62 @@ def _keep_model(stage: Stage, data: Data) -> dict[str, Any] | None:
     previous, settings = stage.previous, stage.settings
     if not previous or settings.force or list(previous.metrics["chunks"]) != data.stream.languages:
         return None
-    if any(settings.is_costly(why) or why.kind == "output" for why in stage.reasons):
-        return None
-    shutil.copytree(stage.folder / "model", stage.out / "model")
-    shutil.copy(stage.folder / "fills.csv", stage.out)
+    for reason in stage.reasons:
+        trained = reason.kind == "output" and Path(reason.name).parts[0] in _OF_TRAINING
+        if trained or settings.is_costly(reason):
+            return None
+    stage.reuse(*_OF_TRAINING)
     return dict(previous.metrics)
 
 
-def _train_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[str, Any]:
-    from nawah_lib.stages.pretrain.examples import FILL_COLUMNS, fill_examples
-    from nawah_lib.stages.pretrain.export import export_model
-    from nawah_lib.stages.pretrain.launch import lead_training
-    from nawah_lib.training.checkpoints import find_checkpoint
+def _train_model(
+    stage: Stage,
+    settings: PretrainSettings,
+    method: "Method | None",
+    data: Data,
+    sources: dict[str, Tokens],
+) -> tuple[dict[str, Any], Path]:
+    """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
+    from nawah_lib.pretrain.method import Method
+    from nawah_lib.stages.pretrain import launch, saved
+    from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, working_folder
 
-    stream, checkpoints = data.stream, stage.folder / "checkpoints"
+    stream, code, force = data.stream, stage.code[0], settings.force
     identity = {"languages": stream.languages, **settings.model_identity(stage.identity())}
-    # force starts a finished run again, but never throws away the progress of this very run.
-    if stage.previous and settings.force:
-        remove(checkpoints)
-        stage.withdraw()
-    find_checkpoint(checkpoints, identity, settings.force)
-    job, history = lead_training(settings, data, identity)
-    export_model(job, stage.out / "model")
-    write_csv(stage.out / "fills.csv", fill_examples(job), FILL_COLUMNS)
+    finished = stage.previous is not None
+    work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
+    if not force:  # Refuse another run's checkpoints before anything slow.
+        find_checkpoint(work / CHECKPOINTS, identity)
+    leaks = find_leaks(settings, data, sources)
+    leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
+    if leaks.count:
+        leak_note += " They are left out of the score; deduplicate in 02_bins removes copies."
+        warn(leak_note)
+    data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
+    order = launch.Order(settings, method or Method(), work, identity, code)
+    job, history = launch.lead_training(order, data)
+    stage.continues(history.code)
+
+    saved.save_model(job, stage.out / "model")
+    stock = job.tuned or (
+        not launch.patches_of(job.network) and saved.loads_as_stock(job, stage.out / "model")
+    )
+    if not stock:
+        warn(f"{results.NOT_STOCK} result.model() gives it as it was trained.")
+    launch.write_records(stage.out, history)
+    write_csv(stage.out / "heldout.csv", _by_chunk(history), _HELD_OUT_COLUMNS)
+    write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
+    if stage.previous:
+        results.remember_earlier(stage.previous, stage.out)
     total = sum(stream.counts.values())
-    return {
-        "parameters": job.bert.num_parameters(),
+    metrics = {
+        "architecture": type(job.network).__name__,
+        "stock": stock,
+        "forward": "tuned" if job.tuned else "own",
+        "learning_rate": job.optimizers[0].param_groups[0]["peak_lr"],
+        "recipe": asdict(job.recipe),
+        "left_out": job.left_out,
+        "parameters": job.network.num_parameters(),
         "steps": job.steps,
         "tokens": job.steps * settings.chunks_per_step * settings.seq_len,
         "passes": job.steps / stream.steps_per_pass(settings.chunks_per_step),
@@ -89,36 +143,63 @@ def _train_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[s
         "device": job.device.type,
         "chunks": stream.counts,
         "share": {language: count / total for language, count in stream.counts.items()},
+        "leaked_share": leaks.share,
+        "leaks": leak_note,
         "held_out": {
             row["language"]: {"loss": row["loss"], "accuracy": row["accuracy"]}
             for row in history.evaluations
             if row["step"] == job.steps
         },
     }
+    return metrics, work
+
+
+def _by_chunk(history: "History") -> list[dict[str, Any]]:
+    """Return each held-out chunk's loss before and after training, which intervals need."""
+    return [
+        dict(zip(_HELD_OUT_COLUMNS, (row["step"], row["language"], *scores), strict=True))
+        for row in history.evaluations
+        if row["step"] in (0, len(history.steps)) and "chunks" in row  # Not in format 1
+        for scores in zip(row["chunks"], row["chunk_losses"], row["chunk_tokens"], strict=True)
+        if scores[2]
+    ]
+
+
+def _take_over(folder: Path, work: Path) -> None:
+    """Move a forced run's checkpoints and log into the stage's folder, now that it is whole."""
+    from nawah_lib.stages.pretrain.launch import RECORDS
+    from nawah_lib.training.checkpoints import promote
+
+    discard(work, published(work, RECORDS))
+    (folder / "tensorboard").mkdir(exist_ok=True)
+    for events in work.glob("tensorboard/events.out.tfevents.*"):
+        events.rename(folder / "tensorboard" / events.name)
+    promote(folder)
 
 
 def _score(
     stage: Stage,
     settings: PretrainSettings,
-    task_files: list[str],
-    options: evaluate.DownstreamSettings,
+    method: "Method | None",
+    tasks: list[str],
+    sources: dict[str, Tokens],
     metrics: dict[str, Any],
 ) -> None:
     """Draw the curves, score the tasks, and write the model card and the headline figures."""
-    from nawah_lib.stages.pretrain.figures import plot_loss
-
-    held_out = read_csv(stage.folder / "eval.csv", dtype={"language": str})
-    save_figure(plot_loss(read_csv(stage.folder / "train.csv"), held_out), stage.out / "loss.png")
+    held_out = read_csv(stage.out / "eval.csv", dtype={"language": str})
+    curves = results.plot_loss(read_csv(stage.out / "train.csv"), held_out)
+    save_figure(curves, stage.out / "loss.png")
     metrics["headline"] = {
         f"Held-out loss, {language_name(language)}": round(scores["loss"], 3)
         for language, scores in metrics["held_out"].items()
     }
     metrics["headline"]["Tokens trained on"] = metrics["tokens"]
     model, table = stage.out / "model", None
-    if task_files:
+    if tasks:
+        options = settings.scoring
         options = options.replace(max_length=min(options.max_length, settings.seq_len))
         table = evaluate.evaluate_encoder(
-            model, task_files, options, seed=settings.seed, device=settings.device, out=stage.out
+            model, tasks, options, seed=settings.seed, device=settings.device, out=stage.out
         )
         metrics["headline"] |= evaluate.headline(table)
     facts = {
@@ -131,6 +212,10 @@ def _score(
         "Seed": str(settings.seed),
         "Training time": f"{duration(metrics['training_seconds'])} on {metrics['device']}",
     }
+    if settings.recipe_options:
+        facts["Changes to the recipe"] = str(settings.recipe_options)
+    if stage.functions:
+        facts["The author's own functions"] = ", ".join(stage.functions)
     if settings.ngram_memory:
         facts["Memory"] = (
             "hashed n-grams; nawah_lib.ngram.load_memory_model loads the model with it"
@@ -150,24 +235,3 @@ def _trained_on_sample(settings: PretrainSettings) -> bool:
         return False
     stages = [read_manifest(Path(settings.run_dir, name)) for name in ("01_tokenizer", "02_bins")]
     return not any(stage and stage.settings.get("corpora") for stage in stages)
-
-
-def conclusion(manifest: Manifest) -> str:
-    """Say in words what a finished run found."""
-    metrics = manifest.metrics
-    sentences = [
-        f"{metrics['parameters']:,} parameters saw {metrics['tokens']:,} tokens "
-        f"({metrics['passes']:,.1f} passes) in {duration(metrics['training_seconds'])}."
-    ]
-    held_out = read_csv(manifest.folder / "eval.csv", dtype={"language": str})
-    for language, rows in held_out.groupby("language", sort=False):
-        first, last, best = rows.iloc[0], rows.iloc[-1], rows.loc[rows.loss.idxmin()]
-        name, verb = language_name(str(language)), "fell" if last.loss < first.loss else "rose"
-        sentence = f"{name} held-out loss {verb} from {first.loss:.2f} to {last.loss:.2f}"
-        if last.loss > best.loss + 0.05:
-            sentence += f"; it was lowest at step {best.step:,}"
-            sentence += ", so more text would help" if metrics["passes"] > 1 else ""
-        sentences.append(f"{sentence}.")
-    if "downstream.csv" in manifest.outputs:
-        sentences.append(evaluate.conclusion(read_csv(manifest.folder / "downstream.csv")))
-    return "\n".join(sentences)

@@ -1,0 +1,114 @@
+"""A method of pretraining is four functions. These are the default ones; replace any of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nawah_lib.pretrain.data import Ids, Vocabulary
+from nawah_lib.pretrain.model import build_model, layers_of, position_table
+from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.runs.errors import InputError
+from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.job import Batch
+from nawah_lib.training.optimizers import Muon, adamw
+
+
+def bert(settings: Any, vocabulary: Vocabulary) -> Any:
+    """Return a new `BertForMaskedLM` of the settings' shape, with their recipe's dropout."""
+    shape = settings.hidden_size, settings.num_layers, settings.seq_len
+    return build_model(vocabulary, *shape, settings.chosen_recipe.dropout)
+
+
+def mask_tokens(
+    tokens: Ids, rate: float, vocabulary: Vocabulary, rng: np.random.Generator
+) -> tuple[Ids, Ids]:
+    """Return the corrupted tokens, and labels that are `IGNORE` where no token was picked.
+
+    Of the picked tokens 80% become the mask, 10% any ordinary token, and 10% stay.
+    """
+    specials = vocabulary.specials
+    picked = rng.random(tokens.shape, dtype=np.float32) < rate
+    picked &= (tokens != specials.bos) & (tokens != specials.eos) & (tokens != specials.pad)
+    hidden = tokens[picked]
+    reserved = sorted(set(specials))
+    others = rng.integers(vocabulary.size - len(reserved), size=len(hidden))
+    for special in reserved:
+        others += others >= special
+    fate = rng.random(len(hidden))
+    corrupted = tokens.copy()
+    corrupted[picked] = np.select([fate < 0.8, fate < 0.9], [specials.mask, others], hidden)
+    return corrupted, np.where(picked, tokens, IGNORE)
+
+
+def as_batch(corrupted: Ids, labels: Ids, positions: Ids | None = None) -> Batch:
+    """Return tensors [sequences, length] under transformers' keys, for `model(**batch)`."""
+    if positions is None:
+        positions = np.broadcast_to(np.arange(corrupted.shape[1]), corrupted.shape)
+    arrays = {"input_ids": corrupted, "position_ids": positions, "labels": labels}
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def masked_loss(model: Any, batch: Batch) -> Tensor:
+    """Return the model's own mean cross-entropy at the batch's labels."""
+    if "position_ids" not in signature(model.base_model.forward).parameters:  # As in RoFormer
+        batch = {name: value for name, value in batch.items() if name != "position_ids"}
+    return model(**batch).loss
+
+
+def recipe_optimizers(model: Any, recipe: Recipe) -> list[Optimizer]:
+    """Return AdamW and, if the recipe gives it a rate, Muon for the layers' matrices."""
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    in_layers = [p for p in layers_of(model).parameters() if p.ndim == 2 and p.requires_grad]
+    matrices = in_layers if recipe.muon_learning_rate else []
+    words, positions = model.get_input_embeddings().weight, position_table(model)
+    taken = set(map(id, [words, positions, *matrices]))
+    rest = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
+    optimizer = adamw(rest, rate, decay)
+    optimizer.add_param_group(
+        {"params": [words], "lr": recipe.embedding_rate_scale * rate, "weight_decay": decay}
+    )
+    if positions is not None:
+        fading = 0.0 if recipe.neighbour_heads else decay  # Decay would erase the sinusoids.
+        optimizer.add_param_group({"params": [positions], "lr": rate, "weight_decay": fading})
+    if not (recipe.muon_learning_rate and matrices):
+        return [optimizer]
+    return [optimizer, Muon(matrices, recipe.muon_learning_rate, decay)]
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a model is pretrained. Give the functions that you want to change.
+
+    `model(settings, vocabulary)` builds any transformers masked language model.
+    `mask(tokens, rate, vocabulary, rng)` returns `(corrupted, labels)`, and draws only from `rng`.
+    `loss(model, batch)` returns the mean over the labels of one micro-batch from `as_batch`.
+    `optimizers(model, recipe)` returns a list; the recipe's schedule scales their rates.
+    """
+
+    model: Callable[[Any, Vocabulary], Any] = bert
+    mask: Callable[[Ids, float, Vocabulary, np.random.Generator], tuple[Ids, Ids]] = mask_tokens
+    loss: Callable[[Any, Batch], Tensor] = masked_loss
+    optimizers: Callable[[Any, Recipe], list[Optimizer]] = recipe_optimizers
+
+    def __post_init__(self) -> None:
+        for one in fields(self):
+            function, wanted = getattr(self, one.name), signature(one.default).parameters  # type: ignore[arg-type]
+            try:
+                signature(function).bind(*wanted)
+            except TypeError:
+                raise InputError(
+                    f"Method's {one.name} must be a function of ({', '.join(wanted)}). Pass the "
+                    "function itself, with functools.partial for any further arguments."
+                ) from None
+
+    @property
+    def own(self) -> dict[str, Callable[..., Any]]:
+        """The functions that are not the default ones, by their field."""
+        given = ((one, getattr(self, one.name)) for one in fields(self))
+        return {one.name: function for one, function in given if function is not one.default}

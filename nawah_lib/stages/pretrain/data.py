@@ -1,0 +1,165 @@
+"""Find a run's bins and tokenizer, and refuse those that do not belong together."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nawah_lib.bins.index import bin_path
+from nawah_lib.bins.overlap import TOKEN_LIMIT, Leaks, Part, leaks_in_tokens
+from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
+from nawah_lib.pretrain.data import (
+    ChunkStream,
+    Data,
+    Ids,
+    TooFewChunksError,
+    Vocabulary,
+    beyond_vocabulary,
+)
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.tokenizer.folder import tokenizer_fingerprint
+
+BENCH_VOCABULARY = 32_000
+_SEARCHED_TOKENS = 2**26  # For leaks, however short the run: about a second
+_SCANNED_TOKENS = 2**28  # A larger bin is sampled before training; each step checks its own ids.
+
+
+def tokenizer_folder(settings: PretrainSettings) -> Path:
+    """Return the folder of the tokenizer that the settings mean."""
+    return Path(settings.tokenizer_dir or Path(settings.run_dir, "01_tokenizer", "tokenizer"))
+
+
+def open_bins(settings: PretrainSettings) -> dict[str, Tokens]:
+    """Open each language's tokens: those named in `bins`, or else 02_bins's."""
+    named: dict[str, list[str]] = settings.bins
+    if not named:
+        table = Path(settings.run_dir, "02_bins", "bins.csv")
+        if not table.is_file():
+            raise InputError(f"{table.parent}: no bins there. Run 02_bins first, or set bins.")
+        languages = read_csv(table, dtype=str).language
+        named = {language: [str(table.parent / language)] for language in languages}
+    sources = {language: open_tokens(names) for language, names in named.items()}
+    for language, declared in settings.bin_tokens.items():
+        if language not in sources:
+            raise InputError(
+                f"Parameter bin_tokens names {language!r}. {nearest(language, sources)}"
+            )
+        if (found := len(sources[language])) != declared:
+            raise InputError(
+                f"{bin_path(sources[language].prefixes[0])}: its size gives {found:,} tokens, but "
+                f"bin_tokens declares {declared:,}. Copy it again, or correct bin_tokens."
+            )
+    return sources
+
+
+def input_files(sources: dict[str, Tokens], tokenizer_dir: Path) -> dict[str, list[Path]]:
+    """Name the files that a run reads, for its manifest."""
+    files = {f"{name} bins": list(map(bin_path, one.prefixes)) for name, one in sources.items()}
+    return {**files, "tokenizer": [tokenizer_dir]}
+
+
+def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
+    """Order the chunks, once the bins are known to match the tokenizer."""
+    folder = tokenizer_folder(settings)
+    vocabulary = Vocabulary.load(folder)
+    fingerprint = tokenizer_fingerprint(folder)
+    for tokens in sources.values():
+        for prefix in tokens.prefixes:
+            check_tokenizer(prefix, fingerprint, folder)
+        _check_ids(tokens, vocabulary)
+    stream = ChunkStream(
+        sources,
+        settings.seq_len,
+        share=settings.share,
+        holdout=settings.holdout_chunks,
+        seed=settings.seed,
+        holdout_seed=settings.holdout_seed,
+    )
+    stream.steps_per_pass(settings.chunks_per_step)
+    return Data(stream, vocabulary, folder, settings.chunks_per_step)
+
+
+def _check_ids(tokens: Tokens, vocabulary: Vocabulary) -> None:
+    if len(tokens) <= _SCANNED_TOKENS:
+        tokens.check_ids(vocabulary.size)
+        return
+    window = 2**14
+    for start in np.linspace(0, len(tokens) - window, 1024, dtype=np.int64):
+        if (largest := tokens.read(start, window).max()) >= vocabulary.size:
+            place = f"{bin_path(tokens.prefixes[0])}: after token {start:,} comes"
+            raise beyond_vocabulary(place, largest, vocabulary.size)
+
+
+def load_data(settings: PretrainSettings) -> Data:
+    """Return the stream and the vocabulary that a run with these settings trains on."""
+    return bench_data(settings)[0] if settings.bench else make_data(settings, open_bins(settings))
+
+
+def find_leaks(settings: PretrainSettings, data: Data, sources: dict[str, Tokens]) -> Leaks:
+    """Find the held-out chunks whose text is among the training chunks as well."""
+    stream, length = data.stream, data.stream.length
+    languages, starts = stream.language_of(stream.held_out), stream.start_of(stream.held_out)
+    parts = [
+        Part(
+            tokens, stream.counts[name] * length, [(s, s + length) for s in starts[languages == n]]
+        )
+        for n, (name, tokens) in enumerate(sources.items())
+    ]
+    # A token is searched over ten times as quickly as any device trains on it.
+    planned = 0 if settings.max_minutes else settings.max_steps * settings.chunks_per_step * length
+    limit = min(TOKEN_LIMIT, max(_SEARCHED_TOKENS, planned or TOKEN_LIMIT))
+    return leaks_in_tokens(stream.read(stream.held_out), parts if len(starts) else [], limit)
+
+
+def masking_examples(settings: PretrainSettings) -> list[dict[str, str]]:
+    """Return the start of a chunk of each language, as it is and as the model sees it."""
+    from nawah_lib.pretrain.method import mask_tokens
+
+    data, rng, rows = load_data(settings), np.random.default_rng(settings.seed), []
+    for language in data.stream.languages:
+        if (chunk := data.example(language)) is not None:
+            masked, _ = mask_tokens(chunk, settings.chosen_recipe.mask_rate, data.vocabulary, rng)
+            texts = data.tokenizer.decode_batch([chunk.tolist(), masked.tolist()], False)
+            rows.append({"language": language, "text": texts[0], "the model sees": texts[1]})
+    return rows
+
+
+class _GeneratedTokens:
+    """Uniform ordinary ids, which cost a step just what real ones do."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, start: int, count: int) -> Ids:
+        return np.random.default_rng(start).integers(5, BENCH_VOCABULARY, count)
+
+
+def bench_data(settings: PretrainSettings) -> tuple[Data, str]:
+    """Return data with the full-size vocabulary, and why it is generated if it is."""
+
+    def widened(vocabulary: Vocabulary) -> Vocabulary:
+        # Two made-up tokens in three begin a word, as in real text.
+        more = range(len(vocabulary.tokens), BENCH_VOCABULARY)
+        tokens = (*vocabulary.tokens, *(f"{'Ġ' * (n % 3 > 0)}{n}" for n in more))
+        return Vocabulary(BENCH_VOCABULARY, vocabulary.specials, tokens)
+
+    why = "there are no bins yet"
+    if settings.bins or read_manifest(settings.folder.parent / "02_bins"):
+        why = "the bins are too small"
+        try:
+            data = make_data(settings, open_bins(settings))
+            if data.vocabulary.size > BENCH_VOCABULARY:
+                why = f"the bins have more than {BENCH_VOCABULARY:,} ids"
+            elif len(data.stream.training) >= settings.bench * settings.chunks_per_step:
+                return replace(data, vocabulary=widened(data.vocabulary)), ""
+        except TooFewChunksError:
+            pass
+    tokens = _GeneratedTokens(min(settings.bench, 64) * settings.chunks_per_step * settings.seq_len)
+    stream = ChunkStream({"generated": tokens}, settings.seq_len)
+    return Data(stream, widened(Vocabulary(0)), None, settings.chunks_per_step), why

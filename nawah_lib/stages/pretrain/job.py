@@ -1,0 +1,159 @@
+"""Turn 04_pretrain's settings into a job, and say what that job will do."""
+
+import os
+import shutil
+from dataclasses import replace
+
+from nawah_lib.ngram.layer import MemoryConfig
+from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.memory import WithMemory
+from nawah_lib.pretrain.method import Method
+from nawah_lib.pretrain.model import build_model
+from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.runs.display import say
+from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.training import world
+from nawah_lib.training.devices import choose_device, has_bf16, seeded
+
+_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
+# A shorter run ends before it has won back the compile time.
+_COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
+_WHY_LEFT_OUT = {
+    "neighbour_heads": "needs BERT's position table, untrained",
+    "frozen_sinusoids_fraction": "needs BERT's position table, untrained",
+    "unigram_bias": "needs an untrained output bias",
+    "sampled_softmax_fraction": "needs the tuned forward pass",
+    "dropout": "is set by the model's own config",
+}
+
+
+class MaskedJob(PretrainJob):
+    """The job that the settings describe. Its model, drawn from their seed, is also `bert`."""
+
+    def __init__(
+        self,
+        settings: PretrainSettings,
+        data: Data,
+        steps: int,
+        recipe: Recipe | None = None,
+        *,
+        method: Method | None = None,
+    ) -> None:
+        self.settings = settings
+        recipe, method = recipe or settings.chosen_recipe, method or Method()
+        device = choose_device(settings.device, world.local_rank())
+        bf16 = (device.type == "cuda" or recipe.cpu_bf16) and has_bf16(device)
+        with seeded(settings.seed):
+            if "model" in method.own:
+                self.bert = method.model(settings, data.vocabulary)
+            else:
+                shape = settings.hidden_size, settings.num_layers, settings.seq_len
+                self.bert = build_model(data.vocabulary, *shape, recipe.dropout)
+            super().__init__(
+                self.bert,
+                replace(data, chunks_per_step=settings.chunks_per_step),
+                recipe,
+                method,
+                steps,
+                seed=settings.seed,
+                micro_batch=settings.micro_batch_size(
+                    world.size(), _MICRO_BATCH_TOKENS[device.type]
+                ),
+                device=device,
+                bf16=bf16 if settings.precision == "auto" else settings.precision == "bf16",
+                compiled=_compiles(settings, steps, device.type),
+            )
+        self._refuse_what_cannot_count()
+
+    def _refuse_what_cannot_count(self) -> None:
+        asked = self.settings.recipe_options
+        if name := next((name for name in asked if name in self.left_out), None):
+            raise InputError(
+                f"recipe_options sets {name} to {asked[name]}, which would have no effect with "
+                f"this method: it {_WHY_LEFT_OUT[name]}. Leave it out."
+            )
+        rate_is_set = self.settings.learning_rate or "learning_rate" in asked
+        if rate_is_set and "optimizers" in self.method.own:
+            doubled = self.recipe.with_learning_rate(2 * self.recipe.learning_rate)
+            ours, others = (
+                [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
+                for optimizers in (self.optimizers, self.method.optimizers(self.model, doubled))
+            )
+            if ours == others:
+                raise InputError(
+                    "learning_rate is set, but Method's optimizers do not use it. Give them "
+                    "lr=recipe.learning_rate, or leave learning_rate out."
+                )
+
+
+class MemoryJob(MaskedJob, WithMemory):
+    """The same with an n-gram memory: `config`'s, or else the one that the settings describe."""
+
+    def __init__(
+        self,
+        settings: PretrainSettings,
+        data: Data,
+        steps: int,
+        recipe: Recipe | None = None,
+        config: MemoryConfig | None = None,
+        *,
+        method: Method | None = None,
+    ) -> None:
+        self.config = config or memory_config(settings)
+        self.mapped_dir = settings.folder if settings.ngram_mapped else None
+        super().__init__(settings, data, steps, recipe, method=method)
+
+
+def memory_config(settings: PretrainSettings) -> MemoryConfig:
+    """Return the memory that the settings describe."""
+    return MemoryConfig(
+        orders=tuple(settings.ngram_orders),
+        heads_per_order=settings.ngram_heads_per_order,
+        table_rows=settings.ngram_table_rows,
+        embedding_dim=settings.ngram_embedding_dim,
+        layer=min(1, settings.num_layers - 1),
+        read_right=True,
+    )
+
+
+def make_job(
+    settings: PretrainSettings,
+    data: Data,
+    steps: int,
+    recipe: Recipe | None = None,
+    method: Method | None = None,
+) -> MaskedJob:
+    """Return a new job, with an n-gram memory if the settings have one."""
+    kind = MemoryJob if settings.ngram_memory else MaskedJob
+    return kind(settings, data, steps, recipe, method=method)
+
+
+def _compiles(settings: PretrainSettings, steps: int, device_type: str) -> bool:
+    if settings.compile != "auto":
+        return settings.compile
+    tokens = steps * settings.chunks_per_step * settings.seq_len
+    long = tokens >= _COMPILE_FROM_TOKENS or settings.bench > 0
+    if settings.max_minutes:
+        long = settings.max_minutes >= _COMPILE_FROM_MINUTES
+    compiler = shutil.which(os.environ.get("CC", "cc")) is not None
+    return device_type == "cuda" and long and compiler
+
+
+def describe_method(job: PretrainJob) -> None:
+    """Say which functions are the user's, which forward pass runs, and what the recipe loses."""
+    own, kind = list(job.method.own), type(job.network).__name__
+    if own:
+        say(f"Your own functions: {', '.join(own)}.")
+    if not job.tuned:
+        patched = not {"model", "loss"} & set(own)
+        why = "which differs from transformers'" if patched else "and not the tuned short cut"
+        say(f"{kind} runs through its own forward, {why}.")
+    started = [name for name in ("unigram_bias", "neighbour_heads") if getattr(job.recipe, name)]
+    if "model" in own and started:
+        say(f"The recipe sets some of its first weights: {', '.join(started)}.")
+    if job.left_out:
+        parts = "; ".join(f"{name} {_WHY_LEFT_OUT[name]}" for name in job.left_out)
+        say(f"Left out of the recipe: {parts}.")
+        say(f"To compare like with like, give other runs recipe_options={job.left_out}.")

@@ -1,0 +1,249 @@
+"""What a finished 04_pretrain gives its reader: live objects, figures and the conclusion."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nawah_lib import evaluate, verdicts
+from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.runs.display import duration
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
+from nawah_lib.runs.files import read_versioned_json, write_json
+from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from nawah_lib.pretrain.method import Method
+
+EARLIER = "earlier.json"  # The held-out curves of the runs that `force` replaced
+EARLIER_VERSION = 1
+NOT_STOCK = "Stock transformers would load another model than this one from its folder."
+_MOST_RUNS = 7  # On one plot
+
+
+class PretrainResult(Manifest):
+    """A finished run: its manifest and tables, and its model and tokenizer as live objects."""
+
+    _settings: PretrainSettings
+    _method: "Method | None"
+
+    def __init__(
+        self, manifest: Manifest, settings: PretrainSettings, method: "Method | None"
+    ) -> None:
+        vars(self).update(vars(manifest), _settings=settings, _method=method)
+
+    def __eq__(self, other: object) -> bool:
+        names = [one.name for one in fields(Manifest)]
+        return isinstance(other, Manifest) and all(vars(self)[n] == vars(other)[n] for n in names)
+
+    def model(self) -> Any:
+        """Load the trained model as it was trained, on the CPU and in evaluation mode."""
+        from nawah_lib.stages.pretrain.saved import load_model
+
+        folder = self._model_folder()
+        return load_model(folder, model_builder(self._settings, self._method, folder))
+
+    def tokenizer(self) -> Any:
+        """Load the model's tokenizer, as `AutoTokenizer` does."""
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._model_folder())
+
+    def fill(self, text: str, guesses: int = 5) -> "pd.DataFrame":
+        """Return the likeliest tokens for each `<mask>` in a text, with their probabilities."""
+        import pandas as pd
+
+        model, tokenizer = self._loaded
+        ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        if not len(places := (ids[0] == tokenizer.mask_token_id).nonzero()[:, 0]):
+            raise InputError(f"{text!r:.80} has no gap. Write {tokenizer.mask_token} for a word.")
+        if ids.shape[1] > tokenizer.model_max_length:
+            raise InputError(
+                f"The text has {ids.shape[1]:,} tokens, and the model was trained on "
+                f"{tokenizer.model_max_length:,} (seq_len). Give a shorter one."
+            )
+        best = model(input_ids=ids).logits[0, places].softmax(1).topk(guesses)
+        rows = []
+        for mask, place in enumerate(places):
+            for token, probability in zip(best.indices[mask], best.values[mask], strict=True):
+                filled = ids[0].index_fill(0, place, token)[1:-1]
+                words = (
+                    tokenizer.decode(token).strip(),
+                    probability.item(),
+                    tokenizer.decode(filled),
+                )
+                rows.append((mask + 1, *words))
+        return pd.DataFrame(rows, columns=["mask", "guess", "probability", "sentence"])
+
+    def runs(self) -> "pd.DataFrame":
+        """Return `eval.csv` of this run and of the latest others that held out the same text.
+
+        Those are the runs that `force` replaced here, and those in the folders beside `run_dir`.
+        The column `run` names each by its learning rate and by what sets it apart.
+        """
+        import pandas as pd
+
+        own = _curve(self)
+        curves = {fingerprint_value(own["made with"]): own}
+        for curve in _other_curves(self.folder):
+            if curve["text"] == own["text"] and len(curves) < _MOST_RUNS:
+                curves.setdefault(fingerprint_value(curve["made with"]), curve)
+        made = [curve["made with"] for curve in curves.values()]
+        names = dict.fromkeys(name for values in made for name in values)
+        differing = [n for n in names if len({repr(values.get(n)) for values in made}) > 1]
+        shown = dict.fromkeys(["learning_rate", *differing])
+        rows = [
+            {"run": ", ".join(f"{n} {curve['made with'].get(n, 'default')}" for n in shown), **row}
+            for curve in curves.values()
+            for row in curve["eval"]
+        ]
+        return pd.DataFrame(rows, columns=["run", "step", "language", "loss"])
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        return self.model().requires_grad_(False), self.tokenizer()
+
+    def _model_folder(self) -> Path:
+        if self._settings.bench:
+            raise InputError("A bench saves no model. Set bench to 0 to train one.")
+        now, weights = read_manifest(self.folder), "model/model.safetensors"
+        if not now or now.outputs.get(weights) != self.outputs.get(weights):
+            raise InputError(
+                f"{self.folder} no longer holds this run's model. To keep several models, give "
+                "each run its own run_dir."
+            )
+        return self.folder / "model"
+
+
+def model_builder(
+    settings: PretrainSettings, method: "Method | None", folder: Path
+) -> Callable[[], Any] | None:
+    """Return what builds the model in `folder` untrained, where that is a user's function."""
+    if not (method and "model" in method.own):
+        return None
+    return lambda: method.model(settings, Vocabulary.load(folder))
+
+
+def _curve(manifest: Manifest) -> dict[str, Any]:
+    """Return a run's held-out losses, with how it was made and which text they are on."""
+    settings = PretrainSettings(**manifest.settings)
+    values = settings.model_identity(settings.identity())
+    inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name != "tasks"]
+    seed = settings.seed if settings.holdout_seed is None else settings.holdout_seed
+    rate = manifest.metrics.get("learning_rate", settings.chosen_recipe.learning_rate)
+    recipe = asdict(settings.chosen_recipe)
+    values |= {name: recipe[name] for name in values.pop("recipe_options", {})}
+    values |= {name: f"of your own ({code[:4]})" for name, code in manifest.functions.items()}
+    return {
+        "made with": {**values, "learning_rate": f"{rate:g}"},
+        "text": [*inputs, settings.seq_len, settings.share, settings.holdout_chunks, seed],
+        "eval": manifest.table("eval").to_dict("records"),
+    }
+
+
+def _earlier_curves(folder: Path) -> list[dict[str, Any]]:
+    if not (path := folder / EARLIER).is_file():
+        return []
+    return read_versioned_json(path, EARLIER_VERSION, "Delete it.")["runs"]
+
+
+def _other_curves(folder: Path) -> Iterator[dict[str, Any]]:
+    yield from _earlier_curves(folder)
+    beside = folder.parent.parent.glob(f"*/{folder.name}/eval.csv")
+    for path in sorted(beside, key=lambda path: -path.stat().st_mtime):
+        with suppress(InputError):  # A damaged run says so when it is used.
+            if manifest := read_manifest(path.parent):
+                yield _curve(manifest)
+
+
+def remember_earlier(previous: Manifest, out: Path) -> None:
+    """Keep in `out` the curves of a run that is about to be replaced, and of those before it."""
+    with suppress(InputError):  # Its records are damaged.
+        runs = [_curve(previous), *_earlier_curves(previous.folder)][:_MOST_RUNS]
+        write_json(out / EARLIER, {"format_version": EARLIER_VERSION, "runs": runs})
+
+
+def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame") -> "Figure":
+    """Show whether the model learns each language, from `train.csv` and `eval.csv`."""
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    figure, (loss, accuracy) = new_figure(1, 2, size=(10, 3.6), sharex=True)
+    window = max(1, len(training) // 50)
+    smooth = training.loss.rolling(window, min_periods=1, center=True).mean()
+    label = "Training" + (f" (mean of {window} steps)" if window > 1 else "")
+    loss.plot(training.step, smooth, color="0.55", linewidth=1, label=label)
+    for number, (language, rows) in enumerate(held_out.groupby("language", sort=False)):
+        style = {
+            "label": f"{plain(language_name(str(language)))}, held out",
+            **series_style(number),
+        }
+        loss.plot(rows.step, rows.loss, **style)
+        accuracy.plot(rows.step, rows.accuracy, **style)
+    loss.set(xlabel="Step", ylabel="Loss at masked tokens (nats)")
+    loss.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    loss.legend()
+    accuracy.set(xlabel="Step", ylabel="Held-out masked tokens guessed right")
+    accuracy.set_ylim(bottom=0)
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1.0))
+    return figure
+
+
+def plot_runs(runs: "pd.DataFrame") -> "Figure":
+    """Show several runs' held-out loss in each language, from `PretrainResult.runs`."""
+    languages, labels = list(runs.language.unique()), list(runs.run.unique())
+    size = (1 + 4.2 * max(1.5, len(languages)), 3.4 + 0.25 * len(labels))
+    figure, grid = new_figure(1, len(languages), size=size, squeeze=False)
+    for axes, language in zip(grid[0], languages, strict=True):
+        for label, rows in runs[runs.language == language].groupby("run", sort=False):
+            style = series_style(labels.index(label))
+            axes.plot(rows.step, rows.loss, label=plain(str(label)), **style)
+        axes.set(title=plain(language_name(language)), xlabel="Step", ylabel="Held-out loss (nats)")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center")
+    return figure
+
+
+def conclusion(manifest: Manifest) -> str:
+    """Say in words what a finished run found."""
+    metrics, held_out = manifest.metrics, manifest.table("eval")
+    sentences = [
+        f"{metrics['parameters']:,} parameters saw {metrics['tokens']:,} tokens "
+        f"({metrics['passes']:,.1f} passes) in {duration(metrics['training_seconds'])}."
+    ]
+    chunks = manifest.table("heldout") if "heldout.csv" in manifest.outputs else held_out[:0]
+    for language, rows in held_out.groupby("language", sort=False):
+        own = chunks[chunks.language == language]
+        sentence = _change_in_loss(rows, own, held_out.language.nunique())
+        best = rows.loc[rows.loss.idxmin()]
+        if rows.loss.iloc[-1] > best.loss + 0.05 and best.step:
+            sentence += f"; it was lowest at step {best.step:,}"
+            sentence += ", so more text may help" if metrics["passes"] > 1 else ""
+        sentences.append(f"{language_name(str(language))} held-out loss {sentence}.")
+    if metrics.get("leaks"):
+        sentences.append(metrics["leaks"])
+    if "downstream.csv" in manifest.outputs:
+        sentences.append(evaluate.conclusion(manifest.table("downstream")))
+    return "\n".join(sentences)
+
+
+def _change_in_loss(rows: "pd.DataFrame", chunks: "pd.DataFrame", comparisons: int) -> str:
+    first, last = f"{rows.loss.iloc[0]:.2f}", f"{rows.loss.iloc[-1]:.2f}"
+    if first == last:
+        return f"stayed at {last}"
+    if chunks.step.nunique() < 2:  # Format 1 kept no losses by chunk, so there is no interval.
+        return f"was {first} at the start and {last} at the end"
+    before, after = (
+        verdicts.mean_loss(one.loss, one.masked_tokens) for _, one in chunks.groupby("step")
+    )
+    change = verdicts.difference(after, before, comparisons=comparisons)
+    if not change.sign:
+        return f"went from {first} to {last}, which is within chance"
+    return f"{'fell' if change.sign < 0 else 'rose'} from {first} to {last}: {change:+.2f}"

@@ -1,0 +1,103 @@
+"""A trained model's folder: write it with its tokenizer, load it again, and try it on sentences."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForMaskedLM
+
+from nawah_lib.evaluate.encoder import quietly
+from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import write_json
+from nawah_lib.tokenizer.folder import save_tokenizer, special_tokens, tokenizer_fingerprint
+from nawah_lib.training.blocked import IGNORE
+
+FILL_COLUMNS = ("language", "text", "hidden", "guesses", "first_guess_probability")
+# (before, the word to hide, after). Other languages get a piece of their own held-out text.
+_SENTENCES = {
+    "ar": [
+        ("تقع المدينة", " في", " شمال البلاد على ساحل البحر."),
+        ("فاز الفريق ببطولة كرة", " القدم", " في العام الماضي."),
+    ],
+    "en": [
+        ("The city is one", " of", " the oldest in the world."),
+        ("The team won the game for the first", " time", " in ten years."),
+    ],
+}
+
+
+def save_model(job: PretrainJob, folder: Path) -> None:
+    """Write the model and the tokenizer into `folder`."""
+    data, source = job.data, str(job.data.tokenizer_dir)
+    job.network.config.nawah_tokenizer_fingerprint = tokenizer_fingerprint(source)
+    with quietly():
+        job.export(folder)
+    save_tokenizer(data.tokenizer, folder, special_tokens(source, data.tokenizer))
+    # Positions past seq_len were never trained, so `truncation=True` stops there.
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_text(encoding="utf-8"))
+    write_json(path, {**config, "model_max_length": data.stream.length})
+
+
+def load_model(folder: Path, build: Callable[[], Any] | None = None) -> Any:
+    """Load a saved model: into one from `build`, or else as the class that transformers has."""
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    has_memory = "ngram_orders" in config
+    if build is None:
+        with quietly():
+            return (load_memory_model if has_memory else AutoModelForMaskedLM.from_pretrained)(
+                folder
+            )
+    model, weights = build().eval(), load_file(folder / "model.safetensors")
+    tensors = model.state_dict()
+    loaded = {tensors[name].data_ptr() for name in tensors.keys() & weights.keys()}
+    if missing := [name for name, tensor in tensors.items() if tensor.data_ptr() not in loaded]:
+        raise InputError(f"{folder} has no {missing[0]}: it was saved from another model.")
+    model.load_state_dict(weights, strict=False)  # Tied weights are stored once.
+    if has_memory:
+        model.config.update({k: v for k, v in config.items() if k.startswith("ngram_")})
+        attach_saved_memory(model, folder)
+    return model
+
+
+@torch.no_grad()
+def loads_as_stock(job: PretrainJob, folder: Path) -> bool:
+    """Tell whether transformers' own class, given the saved weights, predicts as the job does."""
+    ids = job.data.batch(0)[:1, :32]
+    try:
+        stock = load_model(folder)(torch.from_numpy(ids)).logits[0]
+    except (AttributeError, RuntimeError, ValueError):  # Another class, or other shapes
+        return False
+    return torch.allclose(stock, job.logits(ids, ids).cpu(), atol=1e-3)
+
+
+@torch.no_grad()
+def fill_examples(job: PretrainJob) -> list[dict[str, Any]]:
+    """Hide one token in a few sentences of each language, and return the model's five guesses."""
+    data, specials = job.data, job.data.vocabulary.specials
+    tokenizer, rows = data.tokenizer, []
+    for language in data.stream.languages:
+        gaps = []
+        for parts in _SENTENCES.get(language, []):
+            before, word, after = (tokenizer.encode(p, add_special_tokens=False).ids for p in parts)
+            gaps.append(([specials.bos, *before, *word, *after, specials.eos], 1 + len(before)))
+        if not gaps and (chunk := data.example(language)) is not None:
+            gaps.append((chunk.tolist(), len(chunk) // 2))
+        for tokens, place in gaps:
+            ids, labels = np.array([tokens]), np.full((1, len(tokens)), IGNORE)
+            labels[0, place], ids[0, place] = tokens[place], specials.mask
+            best = job.logits(ids, labels)[0].softmax(0).topk(5)
+            words = tokenizer.decode_batch(
+                [[one] for one in (tokens[place], *best.indices.tolist())]
+            )
+            text = f"{tokenizer.decode(tokens[:place])} ___{tokenizer.decode(tokens[place + 1 :])}"
+            guesses = " | ".join(word.strip() or repr(word) for word in words[1:])
+            values = language, text, words[0].strip(), guesses, round(best.values[0].item(), 4)
+            rows.append(dict(zip(FILL_COLUMNS, values, strict=True)))
+    return rows

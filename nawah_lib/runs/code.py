@@ -172,7 +172,7 @@ class _Description:
 
     def of(self, value: Any) -> Any:
         if isinstance(value, Enum):
-            return [_name(type(value)), value.name, self.of(value.value)]
+            return [type(value).__name__, value.name, self.of(value.value)]
         if isinstance(value, _PLAIN):
             return [type(value).__name__, str(value)]
         if isinstance(value, FunctionType | type):
@@ -235,7 +235,9 @@ class _Description:
             with suppress(ValueError):  # Not assigned yet
                 values[name] = cell.cell_contents
         if not is_users_file(code.co_filename):
-            return [_name(function), self.of(vars(function).get("__wrapped__", values))]
+            if wrapped := vars(function).get("__wrapped__"):  # It bears the wrapped one's name.
+                return [code.co_qualname, self.of(wrapped)]
+            return [_name(function), self.of(values)]
         attributes: set[str] = set()
         for inner in _codes(code):
             attributes.update(inner.co_names)

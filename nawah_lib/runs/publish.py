@@ -121,7 +121,8 @@ def finish_publishing(folder: Path, name: str, memo: Path | None = None) -> None
         waiting = [path for path in files if _is_inside(path) and (incoming / path).is_file()]
         waiting.sort(key=lambda path: last.index(path) if path in last else -1)
         stale = [path for path in earlier if _is_inside(path) and path not in files]
-        for path in [*(one for one in waiting if one in last), *stale]:
+        markers = [path for path in waiting if path in last and (folder / path).is_file()]
+        for path in [*markers, *stale]:
             _clear(folder, path, [earlier.get(path), files.get(path)], memo, needed=path in files)
         for path in waiting:
             digests = [earlier.get(path), files[path]]

@@ -9,6 +9,7 @@ from pathlib import Path
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.pipeline.project import StageCode
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import expand
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, StageSettings
 from nawah_lib.runs.stage import open_stage
@@ -62,8 +63,8 @@ STAGES = {
 }
 
 
-def _build(settings, inputs, make, protect=""):
-    with open_stage(settings, inputs, protect=protect) as stage:
+def _build(settings, inputs, make, protect="", **functions):
+    with open_stage(settings, inputs, protect=protect, functions=functions) as stage:
         if stage.finished:
             return stage.manifest
         with (settings.folder.parent / "built.log").open("a") as log:
@@ -75,19 +76,23 @@ def _build(settings, inputs, make, protect=""):
 
 
 def _words(paths):
-    return " ".join(Path(path).read_text() for path in paths).split() or ["the", "sample"]
+    files = [file for path in paths for file in expand(path)]
+    return " ".join(Path(file).read_text() for file in files).split() or ["the", "sample"]
 
 
 def _paths(corpora):
     return [path for paths in corpora.values() for path in paths]
 
 
-def list_words(settings):
+def list_words(settings, order=None):
     paths = _paths(settings.corpora)
     return _build(
         settings,
         {"corpus": paths},
-        lambda: {"words.txt": " ".join(sorted(set(_words(paths)))[: settings.vocab_size])},
+        lambda: {
+            "words.txt": " ".join(sorted(set(_words(paths)), key=order)[: settings.vocab_size])
+        },
+        order=order,
     )
 
 
@@ -102,7 +107,7 @@ def count_words(settings):
     )
 
 
-def train(settings):
+def train(settings, loss=None):
     if settings.bench:
         return print(f"Timed {settings.bench} steps.")
     counts = settings.folder.parent / "02_bins" / "counts.txt"
@@ -112,7 +117,7 @@ def train(settings):
         for language in ("ar", "en")
     ]
     outputs = {"eval.csv": "step,language,loss\n" + "".join(rows)}
-    return _build(settings, {"counts": counts}, lambda: outputs, "a trained model")
+    return _build(settings, {"counts": counts}, lambda: outputs, "a trained model", loss=loss)
 
 
 def probe(settings):

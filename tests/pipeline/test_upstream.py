@@ -88,3 +88,18 @@ def test_paths_in_a_profile_resolve_against_the_root_from_any_folder(project, co
     monkeypatch.chdir(project / "notebooks")
     prepare(Counts(profile="small"))
     assert (project / "outputs/quick/01_tokenizer/words.txt").read_text() == "a b c"
+
+
+def test_an_unknown_profile_is_refused_even_where_nothing_is_upstream():
+    with pytest.raises(InputError, match="no profile 'qiuck'.*Did you mean 'quick'"):
+        prepare(Words(profile="qiuck"))
+
+
+def test_a_stage_is_not_rebuilt_without_the_function_that_made_it(built, corpus):
+    list_words(Words(corpora={"ar": corpus}), order=lambda word: -ord(word))
+    prepare(Model())
+    assert built() == ["01", "02"]
+    corpus.write_text("x y z")
+    with pytest.raises(InputError, match="needs 01_tokenizer.*made with your own order"):
+        prepare(Model())
+    assert Path("outputs/quick/01_tokenizer/words.txt").read_text() == "c b a"

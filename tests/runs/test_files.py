@@ -1,13 +1,19 @@
 import csv
 import errno
+import fcntl
 import os
+import resource
+import socket
+import subprocess
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from nawah_lib.runs import fingerprint
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path, expand
+from nawah_lib.runs.files import atomic_path, expand, explain_disk_errors, folder_lock, lock_holder
 
 
 def test_folders_and_globs_expand_in_order_without_hidden_files(tmp_path):
@@ -59,3 +65,45 @@ def test_text_never_becomes_a_formula_and_reads_back_whole(tmp_path):
     assert not any(row["text"].lstrip(" ")[0] in "=+-@\t" for row in rows)
     assert {row["number"] for row in rows} == {"-0.1"}
     assert read_csv(tmp_path / "t.csv").text.tolist() == texts
+
+
+@pytest.mark.parametrize(
+    "write", [lambda array, path: save_file({"a": array}, path), np.ndarray.tofile]
+)
+def test_a_write_that_comes_up_short_is_explained(tmp_path, write):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(InputError, match="Free some space"), explain_disk_errors(tmp_path):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            write(np.zeros(100_000), tmp_path / "file")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(KeyError), explain_disk_errors(tmp_path):
+        raise KeyError("a bug")
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_killed_jobs_marker_is_dropped_or_named(tmp_path, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    marker = tmp_path / ".lock-owner"
+    with folder_lock(tmp_path):
+        assert f"process {os.getpid()} on {socket.gethostname()}" in lock_holder(tmp_path)
+        ours = marker.read_text()
+    assert not lock_holder(tmp_path)
+
+    with subprocess.Popen(["true"]) as ended:
+        dead = ours.replace(str(os.getpid()), str(ended.pid), 1)
+    marker.write_text(dead)
+    with folder_lock(tmp_path):
+        assert marker.read_text() == ours
+
+    marker.write_text(dead.replace(socket.gethostname(), "node7"))
+    message = rf"\.lock-owner \(process {ended.pid} on node7, since .*delete it if"
+    with pytest.raises(InputError, match=message), folder_lock(tmp_path, wait=0):
+        pass
+    marker.unlink()
+    with folder_lock(tmp_path):
+        assert marker.exists()

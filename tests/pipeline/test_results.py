@@ -1,0 +1,180 @@
+"""What `nawah run`, `status`, the report and a live notebook make of changed code and places."""
+
+import json
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from nawah_lib.pipeline.executed import executing, run_status, write_executed
+from nawah_lib.pipeline.kernel import _OwnKernel
+from nawah_lib.runs import code
+from nawah_lib.runs.files import folder_lock
+from nawah_lib.runs.manifest import read_manifest
+from tests.pipeline.conftest import ROOT, standin_notebook
+
+pytestmark = pytest.mark.usefixtures("project")
+RUN = Path("outputs/quick")
+
+
+def states():
+    return {one.stage[:2]: one.state for one in run_status(RUN.absolute())}
+
+
+def edit(stage, old, new):
+    path = Path("notebooks", f"{stage}.ipynb")
+    notebook = nbformat.read(path, 4)
+    assert old in notebook.cells[-1].source
+    notebook.cells[-1].source = notebook.cells[-1].source.replace(old, new)
+    nbformat.write(notebook, path)
+
+
+def test_an_edited_library_marks_every_result_until_it_is_forced(
+    nawah, executions, built, monkeypatch
+):
+    nawah("run")
+    built()
+    monkeypatch.setattr(code, "_library_source", lambda: "edited")
+    monkeypatch.setattr(code, "_IMPORTED", "edited")
+    for said in (nawah("status"), nawah("run"), nawah("run"), (RUN / "report.html").read_text()):
+        assert said.count("made by other code") == 4 and "up to date" not in said
+    assert built() == [] and set(states().values()) == {"done"}
+    nawah("run", "--force")
+    assert built() == ["01", "02", "04", "06"]
+    said = nawah("run", "--force") + nawah("status") + (RUN / "report.html").read_text()
+    assert built() == [] and "other code" not in said
+    assert said.count("It was made on") == said.count("force runs it again") == 4
+
+
+def test_an_edited_code_cell_marks_a_result_and_a_comment_does_not(nawah, shell, built, project):
+    sources = shlex.quote(f"{ROOT}:{ROOT / 'launcher'}")
+    shell(f"PYTHONPATH={sources} papermill notebooks/06_lora_probe.ipynb", project)
+    assert built() == ["06"]
+    edit("06_lora_probe", "prepare(settings)", "prepare(settings)  # A comment")
+    assert "other code" not in nawah("status")
+    edit("06_lora_probe", "prepare(settings)", "prepare(settings); standins.PATTERN = '.'")
+    for said in (nawah("status"), nawah("run", "06"), (RUN / "report.html").read_text()):
+        assert "made by other code" in said and "code cells changed" in said
+        assert "up to date" not in said
+    assert built() == []
+
+
+def test_a_function_from_a_users_file_is_checked_on_every_run(
+    nawah, executions, built, monkeypatch
+):
+    from nawah_lib.pipeline import kernel
+    from tests.pipeline.standins import train
+
+    loss, plain = (lambda: 1), kernel.execute
+
+    def execute(settings):
+        if settings.stage != "04_pretrain":
+            plain(settings)
+            return
+        executions.append("04")
+        train(settings, loss)
+        write_executed(settings.folder, "finished", standin_notebook(settings.stage))
+
+    monkeypatch.setattr(kernel, "execute", execute)
+    nawah("run")
+    built(), executions.clear()
+    nawah("run", "--force")
+    assert (executions, built()) == (["04"], [])
+    loss = lambda: 2  # noqa: E731
+    assert "its function loss, or a value that it names, changed" in nawah("run", status=1)
+    nawah("run", "--force")
+    assert built() == ["04"]
+
+
+def test_a_renamed_corpus_folder_rebuilds_nothing_and_is_followed(nawah, executions, built):
+    Path("old").mkdir()
+    Path("old/a.txt").write_text("a b b")
+    nawah("run", "--corpus", "ar=old", "--corpus", "en=old/a.txt")
+    built()
+    Path("old").rename("new")
+    nawah("run", "--corpus", "ar=new", "--corpus", "en=new/a.txt")
+    assert built() == [] and set(states().values()) == {"done"}
+    for stage in ("01_tokenizer", "02_bins"):
+        assert read_manifest(RUN / stage).inputs["corpus"]["patterns"] == ["new", "new/a.txt"]
+    assert read_manifest(RUN / "01_tokenizer").settings["corpora"]["ar"] == ["new"]
+    Path("new/a.txt").write_text("c")
+    assert states()["04"] == "stale"
+
+
+@pytest.mark.parametrize(("name", "text"), [("b.txt", "other words"), ("a.csv", "a b b")])
+def test_other_text_or_another_format_is_no_move(nawah, executions, name, text):
+    Path("a.txt").write_text("a b b")
+    nawah("run", "--corpus", "ar=a.txt")
+    Path(name).write_text(text)
+    assert "corpora was" in nawah("run", "--corpus", f"ar={name}", status=1)
+
+
+@pytest.mark.parametrize("hold", [folder_lock, executing])
+def test_a_running_stage_is_called_running_whatever_its_last_attempt_did(nawah, hold):
+    folder = (RUN / "06_lora_probe").absolute()
+    write_executed(folder, "unfinished", standin_notebook(folder.name), "it broke")
+    with hold(folder):
+        assert states()["06"] == "running" and "failed" not in nawah("status")
+    assert states()["06"] == "missing" and "failed: it broke" in nawah("status")
+
+
+@contextmanager
+def live(stage):
+    """Start a kernel, run a notebook's parameters and imports, and yield a way to run a cell."""
+    from nbclient import NotebookClient
+
+    notebook = standin_notebook(stage)
+    client = NotebookClient(notebook, kernel_manager_class=_OwnKernel, allow_errors=True)
+
+    def run(source):
+        notebook.cells.append(nbformat.v4.new_code_cell(source))
+        return json.dumps(client.execute_cell(notebook.cells[-1], len(notebook.cells) - 1).outputs)
+
+    with client.setup_kernel():
+        run(notebook.cells[1].source)
+        run(notebook.cells[2].source.partition("settings =")[0])
+        yield run
+
+
+def test_changing_01_under_a_finished_run_says_so_while_it_can_be_kept(nawah, executions):
+    nawah("run")
+    read = "settings = standins.Words.from_notebook(globals())\n"
+    with live("01_tokenizer") as run:
+        assert "Warning" not in run(f"{read}prepare(settings)")
+        said = run(f"vocab_size = 1\n{read}prepare(settings)")
+        assert "02_bins, 04_pretrain" in said and "choose another run_dir before" in said
+        assert set(states().values()) == {"done"}
+
+        said = run(f"{read}_ = standins.list_words(settings)")
+        assert "is stale: 02_bins, 04_pretrain" in said
+        assert "undo the change (vocab_size was 100 and is now 1)" in said
+        assert states() == {"01": "done", "02": "stale", "04": "stale", "06": "done"}
+        assert "Warning" not in run(f"vocab_size = 100\n{read}_ = standins.list_words(settings)")
+    assert set(states().values()) == {"done"}
+
+
+def test_a_restarted_kernel_or_an_edited_comment_refuses_nothing(nawah, executions, built):
+    nawah("run", "02")
+    cell = '''
+WEIGHTS = {"ar", "en", "fr"}
+
+class Scale:
+    """Old words."""
+    def __call__(self, x):
+        return 2 * x  # Old words
+
+def loss(x):
+    """Old words."""
+    return Scale()(x) + (lambda: len(WEIGHTS))()
+'''
+    train = "_ = standins.train(standins.Model.from_notebook(globals()), loss)"
+    with live("04_pretrain") as run:
+        run(cell), run(train)
+    with live("04_pretrain") as run:
+        run("\n# A new line\n" + cell.replace("Old words", "New words"))
+        assert "is up to date" in run(train)
+        run(cell.replace("2 * x", "3 * x"))
+        assert "its function loss, or a value that it names, changed" in run(train)
+    assert built() == ["01", "02", "04"]

@@ -1,0 +1,267 @@
+"""What counts in a function's fingerprint, wherever the function was defined."""
+
+import importlib
+import itertools
+import json
+import os
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from nawah_lib.runs import code
+from nawah_lib.runs.code import fingerprint_function, fingerprint_notebook
+from nawah_lib.runs.files import expand, resolve
+
+SOURCE = '''
+import enum, functools, itertools, math, re
+from dataclasses import dataclass
+
+RATE = 0.25
+WORDS = {"stop": {"the", "a", "of", "in"}, "sizes": [1, (2, 3)]}
+PATTERN = re.compile("[a-z]+")
+UNUSED = 1
+CALLS = itertools.count(0)
+
+class Kind(enum.Enum):
+    WORD = 10
+
+class Base:
+    def shift(self):
+        return 11
+
+class Scale(Base):
+    """Scales."""
+    factor = 12
+
+    def __call__(self, x):
+        return super().shift() + self.factor * x + self.bias + self.make()
+
+    @property
+    def bias(self):
+        return 13
+
+    @staticmethod
+    def make():
+        return 14
+
+@dataclass
+class Options:
+    width: int = 15
+
+OPTIONS = Options(width=16)
+
+@functools.cache
+def cached(x):
+    return x * 17
+
+def even(n):
+    return n == 0 or odd(n - 1)
+
+def odd(n):
+    return n != 0 and even(n - 1)
+
+def twice(function):
+    @functools.wraps(function)
+    def wrapper(*args, **options):
+        return 2 * function(*args, **options)
+    return wrapper
+
+unused, pick = (lambda x: x + 18), (lambda x: x + 19)
+
+def make(offset):
+    @twice
+    def mask(x, power=20, *, floor=21):
+        """Mask."""
+        next(CALLS)  # A comment
+        if x in {"u", "v", "w"}:
+            x = 0
+        parts = [Scale()(x), cached(x), even(4), pick(x), Kind.WORD.value, OPTIONS.width]
+        return math.sqrt(sum(p * RATE for p in parts)) + offset + len(WORDS) + PATTERN.groups
+    return mask
+
+function = functools.partial(make(22), 23, floor=24)
+'''
+COUNTS = [
+    *((str(number), "99") for number in (0.25, *range(10, 18), *range(19, 25))),
+    ('"of"', '"to"'),
+    ("(2, 3)", "(2, 3.0)"),
+    ("[a-z]", "[a-y]"),
+    ("n != 0", "n > 0"),
+    ("2 * function", "3 * function"),
+    ("math.sqrt", "math.exp"),
+    ("+ offset", "- offset"),
+    ("        parts =", "            parts ="),
+]
+DOES_NOT_COUNT = [
+    ("# A comment", "# Another\n\n        # one"),
+    ('"""Mask."""', '"""Mask it,\n\n        well."""'),
+    ('"""Mask."""', ""),
+    ('"""Scales."""', '"""Other."""'),
+    ("\nRATE", "\n\n\n# Moves all the lines\nRATE"),
+    ("[Scale()(x), ", "[\n            Scale()(x),\n            "),
+    ("UNUSED = 1", "UNUSED = 2"),
+    ("x + 18", "x + 99"),
+    ("count(0)", "count(5)"),
+]
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = []
+
+    def load(source, name=""):
+        names.append(name or f"users_module_{next(_numbers)}")
+        (tmp_path / f"{names[-1]}.py").write_text(source)
+        sys.modules.pop(names[-1], None)
+        importlib.invalidate_caches()
+        return vars(importlib.import_module(names[-1]))
+
+    yield load
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def in_a_cell(source):
+    """Define things as IPython does: in `__main__`, one statement at a time, from its cache."""
+    from IPython.core.compilerop import CachingCompiler
+
+    compiler, namespace = CachingCompiler(), {"__name__": "__main__"}
+    name = compiler.cache(source, next(_numbers))
+    tree = compiler.ast_parse(source, name)
+    for statement in tree.body:
+        exec(compiler(type(tree)([statement], []), name, "exec"), namespace)
+    return namespace
+
+
+def without_source(source):
+    exec(source, namespace := {"__name__": "__main__"})
+    return namespace
+
+
+@pytest.fixture(params=["module", "cell", "no source"])
+def printed(request, imported):
+    define = {"module": imported, "cell": in_a_cell, "no source": without_source}[request.param]
+    return lambda source: fingerprint_function(define(source)["function"])
+
+
+def test_all_that_a_function_names_counts(printed):
+    edited = [SOURCE.replace(old, new) for old, new in COUNTS]
+    prints = [printed(source) for source in (SOURCE, *edited)]
+    same = [change for change, one in zip(COUNTS, prints[1:], strict=True) if one == prints[0]]
+    assert not same
+
+
+def test_comments_layout_and_other_objects_do_not_count(printed):
+    for old, new in DOES_NOT_COUNT:
+        assert old in SOURCE
+        assert printed(SOURCE.replace(old, new)) == printed(SOURCE), (old, new)
+
+
+def test_a_function_is_the_same_in_a_cell_a_module_and_any_process(imported, tmp_path):
+    script = tmp_path / "script.py"
+    tail = "import nawah_lib.runs.code as c; print(c.fingerprint_function(function))"
+    script.write_text(SOURCE + tail)
+    prints = {fingerprint_function(one(SOURCE)["function"]) for one in (imported, in_a_cell)}
+    for seed in "12":  # It decides the order of sets.
+        environment = {**os.environ, "PYTHONHASHSEED": seed}
+        prints.add(subprocess.check_output([sys.executable, script], env=environment, text=True))
+    assert len({one.strip() for one in prints}) == 1
+
+
+def test_calling_or_copying_changes_nothing(imported):
+    defined = imported(SOURCE)
+    before = fingerprint_function(defined["function"])
+    defined["function"]()
+    pickle.dumps([defined["Scale"](), defined["OPTIONS"]])
+    assert fingerprint_function(defined["function"]) == before
+
+
+def test_a_file_edited_after_its_import_counts_as_the_code_that_runs(imported, tmp_path):
+    source = "def function(x):\n    return x + 1\n"
+    function = imported(source, "edited")["function"]
+    before = fingerprint_function(function)
+    (tmp_path / "edited.py").write_text(f"# A comment\n\n{source}")
+    assert fingerprint_function(function) == before
+    changed = source.replace("+", "-")
+    (tmp_path / "edited.py").write_text(changed)
+    assert fingerprint_function(function) != fingerprint_function(imported(changed)["function"])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import helpers\ndef function(): return helpers.used()",
+        "def function():\n    import helpers\n    return helpers.used()",
+        "def function():\n    from helpers import used\n    return used()",
+    ],
+)
+def test_what_it_takes_from_a_users_module_counts(imported, source):
+    def printed(used, unused):
+        imported(f"A, B = {used}, {unused}\ndef used(): return A\ndef other(): return B", "helpers")
+        del sys.modules["helpers"]
+        return fingerprint_function(in_a_cell(source)["function"])
+
+    assert printed(1, 1) == printed(1, 2) != printed(2, 1)
+
+
+def test_an_object_that_is_called_counts_with_its_attributes():
+    source = "class Mask:\n def __init__(self, rate): self.rate = rate\n def __call__(self): ..."
+    mask = in_a_cell(source)["Mask"]
+    for as_function in (lambda one: one, lambda one: one.__call__, partial):
+        first, again, other = (fingerprint_function(as_function(mask(r))) for r in (1, 1, 2))
+        assert first == again != other
+
+
+def test_functions_of_libraries_count_by_name(monkeypatch):
+    functions = [resolve, expand, json.dumps, json.loads, len, max, dict, partial(resolve, "a")]
+    prints = list(map(fingerprint_function, functions))
+    assert len(set(prints)) == len(functions)
+    monkeypatch.setattr(resolve, "__code__", expand.__code__)
+    assert fingerprint_function(resolve) == prints[0]
+
+
+def test_a_container_that_holds_itself_ends():
+    source = "ring = [{}]\nring.append(ring)\nfunction = lambda: ring"
+    first, other = (fingerprint_function(in_a_cell(source.format(n))["function"]) for n in (1, 2))
+    assert first != other
+
+
+@pytest.mark.parametrize("name", ["tokenizer/bpe.py", "pretrain/attention.c"])
+def test_any_source_file_of_the_library_counts(tmp_path, monkeypatch, name):
+    (file := tmp_path / name).parent.mkdir()
+    file.write_text("one\n")
+    monkeypatch.setattr(code, "_LIBRARY", tmp_path)
+    monkeypatch.setattr(code, "_IMPORTED", code._library_source())
+    recorded = [code.current_code()]
+    file.write_bytes(b"one\r\n")
+    file.with_suffix(".pyc").write_text("compiled")
+    assert code.other_code(recorded) == []
+    file.write_text("two\n")
+    assert code.other_code(recorded) == ["the library's source changed"]
+    # What a kernel makes after the edit, with the old module loaded, is not the new code's work.
+    recorded = [code.current_code()]
+    assert code.other_code(recorded) == []
+    monkeypatch.setattr(code, "_IMPORTED", code._library_source())
+    assert code.other_code(recorded) == ["the library's source changed"]
+
+
+def test_a_notebook_counts_by_its_code_alone(tmp_path):
+    def printed(parameters="size: int = 1", body="%time x = 1", prose="Words", more=()):
+        cells = [("code", parameters, ["parameters"]), ("markdown", prose, []), ("code", body, [])]
+        listed = [
+            {"cell_type": kind, "source": source, "metadata": {"tags": tags}}
+            for kind, source, tags in (*cells, *more)
+        ]
+        (tmp_path / "n.ipynb").write_text(json.dumps({"cells": listed}))
+        return fingerprint_notebook(tmp_path / "n.ipynb")
+
+    injected = [("code", "size = 3", ["injected-parameters"]), ("code", "# Nothing", [])]
+    assert printed() == printed("size: int = 2", "# Timed\n%time x = 1", "Other", injected)
+    assert printed() != printed(body="%time x = 2")
+    assert printed() != printed("size: int = 1\nbpe.SPLIT_PATTERN = '.'")

@@ -12,6 +12,7 @@ from threading import Lock
 
 from nawah_lib.bins.encoder import EncoderSpec, choose_encoder
 from nawah_lib.bins.executors import Executor, local_executor, ray_executor
+from nawah_lib.bins.overlap import Overlap
 from nawah_lib.bins.pieces import (
     FORMAT_VERSION,
     BinStats,
@@ -164,6 +165,7 @@ def encode_corpora(
     *,
     max_tokens: int = 0,
     deduplicate: bool = False,
+    exclude: Overlap | None = None,
     fast: bool = True,
     piece_bytes: int = 4 * MIB,
     workers: int = 0,
@@ -172,12 +174,12 @@ def encode_corpora(
     """Write `<language>.bin` and `.idx` into `out`; on Ray, unless `ray_address` is None.
 
     Pieces are kept in `scratch`, and those found there are reused, so it must serve only
-    these files and this tokenizer.
+    these files, this tokenizer and this `exclude`.
     """
     sample = [text for listed in files.values() for text in _sample(listed, reading)]
     encoder, why = choose_encoder(tokenizer, sample, fast)
     say(why)
-    options = PieceOptions(encoder, reading, piece_bytes, deduplicate)
+    options = PieceOptions(encoder, reading, piece_bytes, deduplicate, exclude)
     # A file's name can decide how it is read, and is not part of its fingerprint.
     names = [[Path(file).name for file in listed] for listed in files.values()]
     decisive = [names, reading.model_dump(), encoder.engine, piece_bytes, deduplicate]
@@ -200,9 +202,7 @@ def encode_corpora(
             for language, queue in zip(files, queues, strict=True):
                 with closing(queue):
                     stats[language] = join_pieces(queue, out / language, options, max_tokens)
-                if not stats[language].tokens:
-                    raise no_documents(files[language], stats[language].drops)
-                _warn_of_losses(language, stats[language], max_tokens)
+                _report_losses(language, files[language], stats[language], max_tokens)
         finally:
             executor.stop.set()
     if meter.reused:
@@ -218,8 +218,17 @@ def _check_disk(sizes: Sequence[int], max_tokens: int, spec: EncoderSpec, scratc
     require_disk(scratch, needed, "encoding, which holds its pieces and the bins at once,")
 
 
-def _warn_of_losses(language: str, stats: BinStats, max_tokens: int) -> None:
+def _report_losses(language: str, files: Sequence[str], stats: BinStats, max_tokens: int) -> None:
+    if not stats.tokens and stats.drops["excluded"]:
+        raise InputError(
+            f"{language}: every document holds text from exclude, so none is left. "
+            "Check that exclude names the held-out files, and not the corpus."
+        )
+    if not stats.tokens:
+        raise no_documents(files, stats.drops)
     for reason, example in stats.examples.items():
         warn(f"{language}: skipped {stats.drops[reason]:,} as {reason}. The first: {example}")
+    if excluded := stats.drops["excluded"]:
+        say(f"{language}: left out {excluded:,} documents that hold excluded text.")
     if stats.tokens < max_tokens:
         say(f"{language}: the corpus ends at {stats.tokens:,} tokens, short of {max_tokens:,}.")

@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.encoder import EncoderSpec, encode
 from nawah_lib.bins.index import bin_path, write_index
+from nawah_lib.bins.overlap import Overlap
 from nawah_lib.corpus.characters import count_characters
 from nawah_lib.corpus.options import Fault, ReadOptions, Reason
 from nawah_lib.corpus.spans import Span, divide, span_texts, survey
@@ -39,7 +40,8 @@ class PieceOptions:
     encoder: EncoderSpec
     reading: ReadOptions
     piece_bytes: int
-    digests: bool  # Whether duplicates will be looked for
+    deduplicate: bool
+    exclude: Overlap | None  # Documents that it matches are left out.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Piece:
     tokens: NDArray
     lengths: NDArray[np.int32]  # (documents,)
     sizes: NDArray[np.int32]  # (documents,) bytes of UTF-8
+    excluded: NDArray[np.bool_]  # (documents,) These have no tokens.
     digests: NDArray[np.uint8]  # 16 bytes a document, or none
     faults: NDArray[np.int32]  # (faults, 2): the documents before each, and its reason's number
     characters: NDArray[np.int64]  # (distinct, 2): code point and count
@@ -138,19 +141,31 @@ def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Faul
         if held >= options.piece_bytes or count == MAX_RECORDS:
             last = False
             break
-    characters = count_characters(b"".join(texts))
-    tokens, lengths = encode(options.encoder, texts, characters)
-    digests = b"".join(map(xxhash.xxh3_128_digest, texts if options.digests else ()))
+    excluded = options.exclude.matches(texts) if options.exclude else np.zeros(len(texts), bool)
+    allowed = list(compress(texts, ~excluded)) if excluded.any() else texts
+    characters = count_characters(b"".join(allowed))
+    lengths = np.zeros(len(texts), np.int32)
+    tokens, lengths[~excluded] = encode(options.encoder, allowed, characters)
+    digests = b"".join(map(_copy_digest, texts if options.deduplicate else ()))
     return Piece(
         tokens=tokens,
         lengths=lengths,
         sizes=np.fromiter(map(len, texts), np.int32, len(texts)),
+        excluded=excluded,
         digests=np.frombuffer(digests, np.uint8),
         faults=np.array(faults, np.int32).reshape(-1, 2),
         characters=np.array(list(characters.items()), np.int64),
         examples=examples,
         last=last,
     )
+
+
+def _copy_digest(text: bytes) -> bytes:
+    """Return a digest that a document shares with copies of other line ends or outer whitespace."""
+    plain = text.decode().strip()
+    if "\r" in plain:
+        plain = plain.replace("\r\n", "\n").replace("\r", "\n")
+    return xxhash.xxh3_128_digest(plain.encode())
 
 
 @dataclass
@@ -195,16 +210,17 @@ def join_pieces(
     stats, seen, lengths = BinStats(), DigestSet(), [np.empty(0, np.int32)]
     with atomic_path(bin_path(prefix), durable=False) as partial, partial.open("wb") as file:
         for partition, piece in pieces:
-            fresh = (
-                seen.add(piece.digests) if options.digests else np.ones(len(piece.lengths), bool)
-            )
+            fresh = np.ones(len(piece.lengths), bool)
+            if options.deduplicate:
+                fresh = seen.add(piece.digests)
             kept = piece.lengths * fresh
             ends = stats.tokens + np.cumsum(kept, dtype=np.int64)
             # The documents up to the one that reaches the limit; nothing after it counts.
             used = int(ends.searchsorted(max_tokens)) + 1 if max_tokens else len(kept) + 1
             _count_faults(stats, partition, piece, used, options.reading.on_error)
             stats.drops += Counter(
-                empty=int((piece.lengths[:used] == 0).sum()),
+                empty=int(((piece.lengths == 0) & ~piece.excluded)[:used].sum()),
+                excluded=int(piece.excluded[:used].sum()),
                 duplicate=int((kept != piece.lengths)[:used].sum()),
             )
             stats.characters.update(dict(piece.characters.tolist()))

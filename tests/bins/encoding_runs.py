@@ -6,6 +6,7 @@ from functools import cache
 from tokenizers import Tokenizer
 
 from nawah_lib.bins.encode import encode_corpora
+from nawah_lib.bins.exclude import index_excluded
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files
 from nawah_lib.stages.bins.settings import BinsSettings
@@ -41,7 +42,14 @@ def encode(folder, tokenizer, corpus, **values):
     shutil.rmtree(folder, ignore_errors=True)
     options = ReadOptions(**settings.own_read_options())
     files = {"x": corpus_files(corpus)}
+    exclude = index_excluded(settings.exclude) if settings.exclude else None
     encoded = encode_corpora(
-        files, options, tokenizer, folder, folder / "pieces", **settings.encode_options()
+        files,
+        options,
+        tokenizer,
+        folder,
+        folder / "pieces",
+        exclude=exclude,
+        **settings.encode_options(),
     )
     return encoded, [(folder / name).read_bytes() for name in ("x.bin", "x.idx")]

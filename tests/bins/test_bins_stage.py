@@ -102,6 +102,23 @@ def test_it_is_rebuilt_for_what_changes_the_bins_and_for_nothing_else(settings, 
     assert [path.name for path in settings.folder.glob("*.bin")] == ["fr.bin"]
 
 
+def test_exclude_is_an_input_and_its_drops_are_counted(first_run, settings, tmp_path):
+    long = [text for text in TEXTS if len(text.split()) > 20]
+    held_out = write(tmp_path / "test.jsonl", jsonl(long[:2], "sentence"))
+    result = build_bins(settings.replace(exclude=held_out))
+    assert list(result.table("drops").query("records > 0").reason) == ["excluded"] * 2
+    assert list(result.table("bins").dropped) == [2, 2] and not stale_reasons(result)
+    write(tmp_path / "test.jsonl", jsonl(long[:3], "sentence"))
+    assert [reason.name for reason in stale_reasons(result)] == ["exclude"]
+    assert list(build_bins(settings.replace(exclude=held_out)).table("bins").documents) == [397] * 2
+    result = build_bins(settings)
+    assert results(settings.folder) == results(first_run / "02_bins")
+    del result.settings["exclude"]  # As the first release recorded them
+    assert not stale_reasons(result, settings)
+    with pytest.raises(InputError, match="no such file"):
+        settings.replace(exclude=tmp_path / "missing").check()
+
+
 def test_bad_input_leaves_earlier_bins_whole(first_run, settings, tmp_path):
     shutil.copytree(first_run / "02_bins", settings.folder)
     inside = write(settings.folder / "fr.json", jsonl(TEXTS, "body"))

@@ -145,7 +145,16 @@ def test_duplicates_go_and_first_copies_stay(tmp_path, tokenizer, max_tokens):
     assert tally.drops == {"duplicate": records - len(tally.lengths)}
 
 
-def test_seen_is_a_set():
+def test_copies_with_other_line_ends_or_outer_whitespace_are_duplicates(tmp_path, tokenizer):
+    copies = ["a b\r\nc\r\n", "a b\nc", "a b\rc", " \n\ta b\nc ", "\u00a0a b\nc\u3000"]
+    others = ["a b c", "a  b\nc", "A b\nc", "a b\n\nc"]
+    corpus = write(tmp_path / "a.jsonl", jsonl([*copies, *others]))
+    encoded, _ = encode(tmp_path / "out", tokenizer, corpus, deduplicate=True)
+    assert sequences(tmp_path / "out") == expected(tokenizer, [copies[0], *others])
+    assert encoded.stats["x"].drops == {"duplicate": 4}
+
+
+def test_the_digest_set_is_a_set():
     rng, seen, oracle = np.random.default_rng(0), DigestSet(), set()
     for size in rng.integers(0, 60, 80):
         digests = np.zeros((size, 16), np.uint8)  # Zeros at the end, which NumPy's strings drop

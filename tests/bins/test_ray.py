@@ -93,7 +93,8 @@ def two_nodes(folder):
 def own_cluster(folder):
     tokenizer = make_tokenizer(folder / "tokenizer")
     corpus = write(folder / "a.jsonl", jsonl(random_texts(300) * 2))
-    values = {"max_tokens": 5000, "deduplicate": True, "workers": 1}
+    held_out = write(folder / "test.jsonl", jsonl(random_texts(300)[:20:4]))
+    values = {"max_tokens": 5000, "deduplicate": True, "exclude": held_out, "workers": 1}
     shutdown = ray.shutdown
     ray.shutdown = lambda: (assert_private(), shutdown())
     _, files = encode(folder / "ray", tokenizer, corpus, executor="ray", **values)

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from nawah_lib.corpus.options import MIB, Corpora, ReadOptions
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.settings import StageSettings
+from nawah_lib.runs.settings import Locations, StageSettings
 
 TOKENIZER_STAGE = "01_tokenizer"
 
@@ -47,6 +47,9 @@ class BinsSettings(StageSettings):
     )
     deduplicate: bool = Field(
         False, description="Keep only the first of a language's copies of a document"
+    )
+    exclude: Locations = Field(
+        [], description="Files of held-out text; a document that holds any of it is left out"
     )
     encoder: Literal["auto", "tokenizers"] = Field(
         "auto", description="auto uses gigatoken where it matches tokenizers; or tokenizers"
@@ -108,8 +111,8 @@ class BinsSettings(StageSettings):
                 "executor is ray, but Ray is not installed. "
                 "Install the extra named ray (pip install ray), or set executor to local."
             )
-        if self.corpora:
+        if self.corpora or self.exclude:
             from nawah_lib.corpus.read import corpus_files
 
-            for patterns in self.corpora.values():
+            for patterns in [*self.corpora.values(), self.exclude]:
                 corpus_files(patterns)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from nawah_lib.bins.encode import encode_corpora
+from nawah_lib.bins.exclude import index_excluded
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.pieces import REASONS, BinStats
 from nawah_lib.bins.tokens import Provenance, write_provenance
@@ -98,14 +100,15 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     return figure
 
 
-def _write_summary(languages: Mapping[str, BinStats], out: Path) -> None:
+def _write_summary(languages: Mapping[str, BinStats], excluding: bool, out: Path) -> None:
     """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`."""
     table = pd.DataFrame([_row(*item) for item in languages.items()])
     lengths = pd.DataFrame([row for item in languages.items() for row in _length_rows(*item)])
+    reasons = [*REASONS, "duplicate", *["excluded"] * excluding]
     drops = [
         {"language": language, "reason": reason, "records": stats.drops[reason]}
         for language, stats in languages.items()
-        for reason in (*REASONS, "duplicate")
+        for reason in reasons
     ]
     write_csv(out / "bins.csv", table)
     write_csv(out / "drops.csv", drops)
@@ -186,17 +189,27 @@ def build_bins(settings: BinsSettings) -> Manifest:
     settings.check()
     corpora, options = resolve_corpora(settings)
     files = {language: corpus_files(patterns) for language, patterns in corpora.items()}
-    _refuse_own_files((file for listed in files.values() for file in listed), settings.folder)
+    held_out = corpus_files(settings.exclude)
+    _refuse_own_files(chain(*files.values(), held_out), settings.folder)
     tokenizer = tokenizer_folder(settings)
     inputs: dict[str, Pattern | list[str]] = {"tokenizer": tokenizer}
     inputs |= {f"corpus {language}": patterns for language, patterns in corpora.items()}
     inputs["list of corpora"] = tokenizer.parent / "corpora.json"  # What unset values default to
+    if held_out:
+        inputs["exclude"] = settings.exclude
     with open_stage(settings, inputs) as stage:
         if stage.finished:
             return stage.manifest
         started = time.perf_counter()
+        exclude = index_excluded(held_out, options.encoding) if held_out else None
         encoded = encode_corpora(
-            files, options, tokenizer, stage.out, stage.scratch, **settings.encode_options()
+            files,
+            options,
+            tokenizer,
+            stage.out,
+            stage.scratch,
+            exclude=exclude,
+            **settings.encode_options(),
         )
         seconds = time.perf_counter() - started
         fingerprint, token_type = _fingerprint(tokenizer), encoded.encoder.dtype.name
@@ -204,7 +217,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
             write_provenance(
                 stage.out / language, Provenance(stats.tokens, fingerprint, token_type)
             )
-        _write_summary(encoded.stats, stage.out)
+        _write_summary(encoded.stats, bool(held_out), stage.out)
         totals = encoded.stats.values()
         tokens = sum(stats.tokens for stats in totals)
         return stage.finish(

@@ -221,12 +221,15 @@ class _Description:
     def _class(self, cls: type) -> Any:
         if not _is_users_class(cls):
             return _name(cls)
-        # Python keeps notes of its own under such names, and adds some when an object is copied.
-        members = {
-            name: member
-            for name, member in sorted(vars(cls).items())
-            if not name.startswith("__") or callable(member) or isinstance(member, classmethod)
-        }
+        members = {name: _unwrapped(member) for name, member in sorted(vars(cls).items())}
+        methods = [one.__code__ for one in members.values() if isinstance(one, FunctionType)]
+        read = {name for method in methods for code in _codes(method) for name in code.co_names}
+        # Python adds notes to a class when an object is copied, and transformers when one is made.
+        extends = not all(map(_is_users_class, cls.__mro__[:-1]))
+        for name, member in list(members.items()):
+            is_note = name.startswith("__") or (extends and name[0] == "_" and name not in read)
+            if is_note and not (callable(member) or isinstance(member, classmethod | property)):
+                del members[name]
         return [cls.__name__, self.of(cls.__bases__), self.of(members)]
 
     def _function(self, function: FunctionType) -> Any:
@@ -255,6 +258,15 @@ class _Description:
             for name in sorted(attributes & vars(value).keys())
             if not name.startswith("__")
         ]
+
+
+def _unwrapped(method: Any) -> Any:
+    """Take libraries' wrappers off a method: torch adds one to `step` when an optimiser is made."""
+    while isinstance(method, FunctionType) and "__wrapped__" in vars(method):
+        if is_users_file(method.__code__.co_filename):
+            break
+        method = vars(method)["__wrapped__"]
+    return method
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -182,6 +182,32 @@ def test_calling_or_copying_changes_nothing(imported):
     assert fingerprint_function(defined["function"]) == before
 
 
+def test_training_with_classes_of_torch_and_transformers_changes_nothing():
+    source = """
+import torch, transformers
+
+class Model(transformers.BertForMaskedLM):
+    _SCALE = 2
+    def forward(self, ids):
+        return self._SCALE * super().forward(ids).logits
+
+class Descent(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self): ...
+
+def function():
+    sizes = {"hidden_size": 2, "num_attention_heads": 1, "intermediate_size": 2}
+    model = Model(transformers.BertConfig(vocab_size=4, num_hidden_layers=1, **sizes))
+    Descent(model.parameters(), {}).step()
+"""
+    function = in_a_cell(source)["function"]
+    before = fingerprint_function(function)
+    function()
+    assert fingerprint_function(function) == before
+    for old, new in [("_SCALE = 2", "_SCALE = 3"), ("no_grad", "enable_grad")]:
+        assert fingerprint_function(in_a_cell(source.replace(old, new))["function"]) != before
+
+
 def test_a_file_edited_after_its_import_counts_as_the_code_that_runs(imported, tmp_path):
     source = "def function(x):\n    return x + 1\n"
     function = imported(source, "edited")["function"]

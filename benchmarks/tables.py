@@ -44,7 +44,7 @@ def time_bpe_trainer(texts: list[str], cutter: Any) -> tuple[float, list[str]]:
 
 
 def segment(settings: TablesSettings) -> None:
-    from nawah_lib.tokenizer.segmenters import Segmenter
+    from nawah_lib.stages.tokenizer.segmenter import Segmenter
 
     segmenter = Segmenter(settings, Path(settings.run_dir) / "cache", settings.seed)
     segmenter.segment(read_dictionary(settings.dictionary))

@@ -13,8 +13,8 @@ from nawah_lib.pipeline.report import write_report
 from nawah_lib.pipeline.runner import Request, plan_request, run_notebooks
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.grid import Variant
-from nawah_lib.tokenizer.lexicon import hundredths
 
 _NOTEBOOKS = ["01_tokenizer", "02_bins", "04_pretrain"]
 

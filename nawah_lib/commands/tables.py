@@ -4,63 +4,50 @@ import argparse
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from nawah_lib.commands.runs import add_request_arguments, language_and_path, read_request
+from nawah_lib.commands.options import add_flags, language_and_path, read_flags
+from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import shown
 from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.display import say
-from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.publish import publishing
 from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
 from nawah_lib.tokenizer.grid import TABLES, sizes_in
 
-_PARAMETERS = (
-    *("dict", "segmentation", "annotations", "vocab_sizes", "alphas", "only", "workers"),
-    *("tokenizers_dir", "corpus_name", "seed"),
-)
+# The first three take another form on the command line, and every command has the others.
+_WRITTEN_APART = {"segmentation", "gold", "prefix", "run_dir", "profile", "force"}
 
 
 def add_tables_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe `nawah tables`."""
-    add = parser.add_argument
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add("--dict", metavar="F", help="a dict.txt (default: the run's, built if it is missing)")
-    add(
-        "--prefix",
-        metavar="P",
-        help="replaces 'table' in the tables' names; with a folder in it, they are copied there",
+    names = [name for name in TablesSettings.names() if name not in _WRITTEN_APART]
+    add_flags(parser, TablesSettings, names, show_defaults=False)
+    helps = {name: field.description for name, field in TablesSettings.fields().items()}
+    parser.add_argument(
+        "--segmentation", metavar="VALUE", nargs="+", action="extend", help=helps["segmentation"]
     )
-    add("--workers", metavar="N", type=int, help="cores to use (default: all)")
-    add("--only", metavar="SIZE", type=int, help="keep one size")
-    add("--segmentation", metavar="F", **several, help="lexicon files (default: morfessor)")
-    add("--annotations", metavar="F", **several, help="lexicon files that teach Morfessor")
-    gold = parser.add_mutually_exclusive_group().add_argument
-    gold(
+    parser.add_argument(
+        "--prefix", metavar="P", help=f"{helps['prefix']}; with a folder, they are copied there"
+    )
+    gold = parser.add_mutually_exclusive_group()
+    gold.add_argument(
         "--gold",
         metavar="LANG=PATH",
         type=language_and_path,
-        **several,
-        help="default: the sample's",
+        nargs="+",
+        action="extend",
+        help="Files of gold words (default: the sample's)",
     )
-    gold("--no-gold", action="store_true", help="score no boundaries")
-    add(
-        "--vocab-sizes",
-        metavar="SIZE",
-        type=int,
-        **several,
-        help="default: those in --tokenizers-dir; 8192 to 100512 for --dict; or the profile's",
-    )
-    add("--alphas", metavar="A", type=float, **several, help="default: 0, 0.1, ... 1")
-    add("--tokenizers-dir", metavar="DIR", help="read the grid's folders here, and train nothing")
-    add("--corpus-name", metavar="NAME", help="the last part of the folders' names")
-    add("--seed", metavar="N", type=int, help="orders Morfessor's words")
+    gold.add_argument("--no-gold", action="store_true", help="Score no boundaries")
     add_request_arguments(parser)
     parser.set_defaults(profile="")
 
 
 def run_tables(args: argparse.Namespace) -> int:
     """Build the tables, and first the dictionary if need be."""
-    values = {name: value for name in _PARAMETERS if (value := getattr(args, name)) is not None}
+    values = read_flags(args, TablesSettings)
+    if args.segmentation:
+        values["segmentation"] = args.segmentation
     if args.gold or args.no_gold:
         values["gold"] = {}
         for language, path in args.gold or ():
@@ -82,10 +69,9 @@ def run_tables(args: argparse.Namespace) -> int:
 
     folder = manifest.folder
     if args.prefix and (elsewhere := Path(args.prefix).expanduser().parent) != Path():
-        for name in TABLES:
-            file = f"{values['prefix']}_{name}.csv"
-            with atomic_path(elsewhere / file) as partial:
-                shutil.copyfile(folder / file, partial)
+        with publishing(elsewhere, f"{values['prefix']}_tables") as partial:
+            for name in TABLES:
+                shutil.copy(folder / f"{values['prefix']}_{name}.csv", partial)
         say(f"Copied the five tables to {elsewhere}.")
     say("\n".join([*manifest.metrics["conclusion"], f"Tables: {shown(folder)}"]))
     return 0

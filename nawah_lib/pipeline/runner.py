@@ -33,7 +33,7 @@ from nawah_lib.runs.files import is_remote, relative_to
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.settings import StageSettings
-from nawah_lib.tokenizer.lexicon import SegmentOptions
+from nawah_lib.stages.tokenizer.settings import SegmentOptions
 
 RECORD_BYTES = 16 << 20  # Ample for the executed notebooks and the report
 _CORPUS_STAGE = "01_tokenizer"  # The others take the corpus from it.

@@ -8,14 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from tokenizers.processors import TemplateProcessing
 
-from nawah_lib.tokenizer.dictionary import Merge
+from nawah_lib.tokenizer.aligned import aligned_merges, vocabulary
+from nawah_lib.tokenizer.dictionary import ALPHABET, Merge
 from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, special_token
+from nawah_lib.tokenizer.sampling import passages
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 # tiktoken's o200k pattern. Unlike GPT-2's it keeps vowel marks with their letters. gigatoken
 # recognises it by its exact spelling, so an equivalent pattern would lose the fast encoder.
-SPLIT_PATTERN = "|".join(
+O200K_PATTERN = "|".join(
     [
         f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
         f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
@@ -26,22 +28,32 @@ SPLIT_PATTERN = "|".join(
         r"\s+",
     ]
 )
+SPLIT_PATTERN = O200K_PATTERN
+"""The pattern that is used where none is given."""
 # Tatweel, vowel marks, the dagger alef, and direction marks.
 _ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
-# No pre-token of the pattern reaches across the start of such a space.
+# No pre-token of o200k reaches across the start of such a space.
 _BEFORE_WORD = re.compile(r" (?=\S)")
 _MAX_PENDING = 1 << 20  # distinct pieces held before they are cut into pre-tokens
 _SMALL_BYTES, _SHORT_BYTES = 4 << 20, 1 << 10
 
 
-def pre_tokenizer() -> pre_tokenizers.PreTokenizer:
-    """Return what cuts a text into pre-tokens, spelt in GPT-2's byte-level alphabet."""
+def pre_tokenizer(pattern: str = "") -> pre_tokenizers.PreTokenizer:
+    """Return what cuts a text into pre-tokens, spelt in GPT-2's byte-level alphabet.
+
+    Each match of the regular expression is a pre-token, and so is the text between two matches.
+    """
     return pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.Split(Regex(pattern or SPLIT_PATTERN), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
+
+
+def pre_tokens(text: str, pattern: str = "") -> list[str]:
+    """Return the pre-tokens of a text, in the byte-level alphabet."""
+    return [word for word, _ in pre_tokenizer(pattern).pre_tokenize_str(text)]
 
 
 def arabic_normalizer() -> normalizers.Normalizer:
@@ -52,10 +64,12 @@ def arabic_normalizer() -> normalizers.Normalizer:
 
 
 class PreTokenCounter:
-    """Counts what `pre_tokenizer` gives, running it once for each distinct word."""
+    """Counts what `pre_tokenizer` gives. With o200k it runs once for each distinct word."""
 
-    def __init__(self, normalizer: normalizers.Normalizer | None = None) -> None:
-        self._normalizer = normalizer
+    def __init__(self, normalizer: normalizers.Normalizer | None = None, pattern: str = "") -> None:
+        self._normalizer, self._cutter = normalizer, pre_tokenizer(pattern)
+        # Another pattern may reach across spaces.
+        self._by_word = (pattern or SPLIT_PATTERN) == O200K_PATTERN
         self._counts: Counter[str] = Counter()
         self._openings: Counter[str] = Counter()
         self._after_space: Counter[str] = Counter()
@@ -63,16 +77,17 @@ class PreTokenCounter:
     def add(self, texts: Iterable[str]) -> None:
         """Count the pre-tokens of more texts."""
         for text in texts:
-            normal = self._normalizer.normalize_str(text) if self._normalizer else text
-            opening, *rest = _BEFORE_WORD.split(normal)
-            self._openings[opening] += 1
-            self._after_space.update(rest)
-        if len(self._openings) + len(self._after_space) > _MAX_PENDING:
-            self.counts()
+            for part in passages(text, inside_words=True):
+                normal = self._normalizer.normalize_str(part) if self._normalizer else part
+                opening, *rest = _BEFORE_WORD.split(normal) if self._by_word else [normal]
+                self._openings[opening] += 1
+                self._after_space.update(rest)
+            if not self._by_word or len(self._openings) + len(self._after_space) > _MAX_PENDING:
+                self.counts()
 
     def counts(self) -> Counter[str]:
         """Return pre-token -> count for all texts so far."""
-        cut, counts = pre_tokenizer().pre_tokenize_str, self._counts
+        cut, counts = self._cutter.pre_tokenize_str, self._counts
         for lead, pending in (("", self._openings), (" ", self._after_space)):
             for piece, count in pending.items():
                 for word, _ in cut(lead + piece):
@@ -89,8 +104,6 @@ def plain_merges(counts: Mapping[str, int], size: int) -> list[Merge]:
     """
     nbytes = sum(len(word) * count for word, count in counts.items())
     if nbytes > _SMALL_BYTES or max(map(len, counts), default=0) > _SHORT_BYTES:
-        from nawah_lib.tokenizer.aligned import aligned_merges
-
         return aligned_merges(counts, {}, 0.0, size=size)
 
     def occurrences() -> Iterator[str]:
@@ -98,9 +111,7 @@ def plain_merges(counts: Mapping[str, int], size: int) -> list[Merge]:
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-    )
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=ALPHABET, show_progress=False)
     tokenizer.train_from_iterator(occurrences(), trainer)
     return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
 
@@ -115,15 +126,14 @@ def frame_documents(tokenizer: Tokenizer, bos: str, eos: str) -> None:
 
 
 def assemble(
-    merges: Sequence[Merge], normalizer: normalizers.Normalizer | None = None
+    merges: Sequence[Merge], normalizer: normalizers.Normalizer | None = None, pattern: str = ""
 ) -> Tokenizer:
     """Return the tokenizer whose ids are the special tokens, the 256 bytes, then the merges."""
-    tokens = [*SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokens += [left + right for left, right in merges]
+    tokens = [*SPECIAL_TOKENS.values(), *vocabulary(merges)]
     vocab = {token: place for place, token in enumerate(dict.fromkeys(tokens))}
     tokenizer = Tokenizer(models.BPE(vocab, list(merges)))
     tokenizer.normalizer = normalizer
-    tokenizer.pre_tokenizer = pre_tokenizer()
+    tokenizer.pre_tokenizer = pre_tokenizer(pattern)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([special_token(role) for role in SPECIAL_TOKENS])
     tokenizer.encode_special_tokens = True

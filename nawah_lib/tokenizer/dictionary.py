@@ -10,7 +10,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers.pre_tokenizers import ByteLevel
 
 from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError
@@ -27,15 +26,22 @@ _ID_OF_SYMBOL = np.full(513, -1, np.int16)
 _ID_OF_SYMBOL[[*map(ord, ALPHABET)]] = np.arange(256)
 _BYTE_OF_ID = np.array(_BYTES, np.uint8)
 _SYMBOL_OF_BYTE = dict(zip(_BYTES, ALPHABET, strict=True))
+_BYTE_OF_SYMBOL = dict(zip(ALPHABET, _BYTES, strict=True))
 
 # The trainer numbers places with 32 bits, and sums weights of up to 2^21 with 64.
 MOST_BYTES = 2**29
 MOST_TEXT_BYTES = 2**42
+_MAX_DIGITS = 18  # so that a count fits in 64 bits
 
 
 def spell(text: str) -> str:
     """Write plain text in the byte-level alphabet."""
     return text.encode().decode("latin-1").translate(_SYMBOL_OF_BYTE)
+
+
+def unspell(token: str) -> str:
+    r"""Write a byte-level token as plain text. A byte that is part of a character shows as \xd8."""
+    return bytes(map(_BYTE_OF_SYMBOL.__getitem__, token)).decode(errors="backslashreplace")
 
 
 @dataclass(frozen=True)
@@ -78,9 +84,6 @@ class Words:
         ]
 
 
-_MAX_DIGITS = 18  # so that a count fits in 64 bits
-
-
 def write_dictionary(path: str | Path, counts: Mapping[str, int]) -> None:
     """Write byte-level pre-tokens atomically; equal counts go in code-point order."""
     ranked = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
@@ -97,7 +100,7 @@ def read_dictionary(path: str | Path) -> dict[str, int]:
     A byte-order mark, CRLF, blank lines and the kind of space between the two fields make no
     difference. Anything else raises InputError with the file and the line.
     """
-    alphabet = frozenset(ByteLevel.alphabet())
+    alphabet = frozenset(ALPHABET)
     counts: dict[str, int] = {}
     for number, line in text_lines(str(path)):
         if not (fields := line.split()):

@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models, pre_tokenizers
 
 from nawah_lib.runs.errors import InputError
 
@@ -22,6 +23,8 @@ _USUAL_NAMES = {
 }
 _MAX_BYTES = 512 << 20
 _MODEL_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+PREFIX_SPACE = "prefix_space"
+"""The subfolder with the same tokenizer for words that are already split, as in tagging."""
 
 
 class SpecialIds(NamedTuple):
@@ -102,6 +105,12 @@ def vocabulary_size(tokenizer: Tokenizer) -> int:
     return max(tokenizer.get_vocab().values(), default=-1) + 1
 
 
+def offsets_with_spaces(encoding: Encoding) -> list[tuple[int, int]]:
+    """Return each token's span with the space before it, for a text without BOS and EOS."""
+    spans = pairwise([(0, 0), *encoding.offsets])
+    return [(min(before, start), end) for (_, before), (start, end) in spans]
+
+
 def special_tokens(path: str | Path, tokenizer: Tokenizer) -> dict[str, str]:
     """Return role -> token for the roles that the tokenizer loaded from `path` fills.
 
@@ -171,17 +180,64 @@ def special_token(role: str) -> AddedToken:
 
 
 def save_tokenizer(
-    tokenizer: Tokenizer, folder: Path, specials: Mapping[str, str] = SPECIAL_TOKENS
+    tokenizer: Tokenizer, folder: Path, specials: Mapping[str, str] = SPECIAL_TOKENS, **options: Any
 ) -> None:
-    """Write a folder that transformers loads as it is, with no class of ours."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Write a folder that transformers 4 and 5 load as it is, with no class of ours.
+
+    `options`, such as `model_max_length`, go into its configuration. A byte-level tokenizer gets
+    offsets that begin at the word, and a twin in `prefix_space/` that puts a space before each
+    text. transformers honours `add_prefix_space` only in classes that impose their own split
+    pattern, which would change our ids.
+    """
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,  # it would drop the space in "a ." when decoding
         "model_input_names": ["input_ids", "attention_mask"],
         **{f"{role}_token": token for role, token in specials.items()},
+        **options,
     }
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
+    if not (isinstance(tokenizer.decoder, decoders.ByteLevel) and tokenizer.pre_tokenizer):
+        _write(folder, spec, config)
+        return
+    adds_space = tokenizer.pre_tokenizer.pre_tokenize_str("a")[0][0] != "a"
+    space = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
+    steps = spec["pre_tokenizer"].get("pretokenizers", [spec["pre_tokenizer"]])
+    twin = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [space, *steps]}}
+    for path, change, spaced in [
+        (folder, {}, adds_space),
+        (folder / PREFIX_SPACE, {} if adds_space else twin, True),
+    ]:
+        trimmed = {"post_processor": _trimming(spec["post_processor"], spaced)}
+        _write(path, spec | change | trimmed, config | {"add_prefix_space": spaced})
+
+
+def _trimming(processor: dict[str, Any] | None, adds_space: bool) -> dict[str, Any]:
+    """Return the post-processor that also leaves spaces out of offsets, as RoBERTa's does."""
+    trim = {"trim_offsets": True, "add_prefix_space": adds_space}
+    if processor and processor["type"] == "RobertaProcessing":
+        return processor | trim
+    steps = processor.get("processors", [processor]) if processor else []
+    others = [step for step in steps if step["type"] != "ByteLevel"]
+    return {"type": "Sequence", "processors": [{"type": "ByteLevel", **trim}, *others]}
+
+
+def _write(folder: Path, spec: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
+    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(
         json.dumps(config, indent=2) + "\n", encoding="utf-8"
     )
+
+
+def save_auto_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Save what `AutoTokenizer` gave, so that transformers 4 loads it too."""
+    # transformers 5 would write this name for a tokenizer of no particular class, and 4 lacks it.
+    if type(tokenizer).__name__ != "TokenizersBackend":
+        tokenizer.save_pretrained(folder)
+        return
+    specials = {k.removesuffix("_token"): v for k, v in tokenizer.special_tokens_map.items()}
+    kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
+    options = {name: getattr(tokenizer, name) for name in kept}
+    save_tokenizer(tokenizer.backend_tokenizer, folder, specials, **options)

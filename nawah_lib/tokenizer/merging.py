@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from nawah_lib.runs.compiled import prefetch_row
+from nawah_lib.runs.compiled import prefetch_to_l1
 
 ONE = 1 << 20  # A weight of 1, in fixed point
 
@@ -35,9 +35,9 @@ def _weights(count: int, alpha: int, n: int, k: int) -> tuple[int, int]:
     """Return what a pair that does not clash, and one that does, add to their totals."""
     if alpha == 0 or n == 0:
         return count * ONE, count * ONE
-    good = (100 * n + alpha * k) * ONE // (100 * n)
-    bad = ((100 - alpha) * n + alpha * (k - 1)) * ONE // (100 * n)
-    return count * good, count * bad
+    clean = (100 * n + alpha * k) * ONE // (100 * n)
+    clashing = ((100 - alpha) * n + alpha * (k - 1)) * ONE // (100 * n)
+    return count * clean, count * clashing
 
 
 @compiled
@@ -54,7 +54,7 @@ def _precedes(pairs: Rows, one: Index, other: Index) -> bool:
 
 
 @compiled
-def _rise(heap: Rows, pairs: Rows, pair: Index) -> None:
+def _sift_up(heap: Rows, pairs: Rows, pair: Index) -> None:
     """Move a pair up the heap to where its total belongs."""
     pairs[pair, KEY] = pairs[pair, TOTAL]
     slot = pairs[pair, SLOT]
@@ -85,7 +85,7 @@ def _best(heap: Rows, pairs: Rows, size: int) -> int:
 
 
 @compiled
-def _enlist(
+def _enqueue(
     nodes: Nodes, fresh: Nodes, old: int, size: int,
     pairs: Rows, heap: Rows, first: Rows, places: Nodes,
 ) -> None:  # fmt: skip
@@ -99,7 +99,7 @@ def _enlist(
         # Each entry starts at its list's start, and the filling below moves it to the end.
         first[pair + 1], end = end, end + first[pair + 1]
         pairs[pair, SLOT] = pair
-        _rise(heap, pairs, pair)
+        _sift_up(heap, pairs, pair)
     for at in fresh:
         places[first[nodes[at, PAIR] + 1]] = at
         first[nodes[at, PAIR] + 1] += 1
@@ -110,18 +110,18 @@ def _weigh(
     nodes: Nodes,
     at: int,
     inverted: bool,
-    good: int,
-    bad: int,
+    clean: int,
+    clashing: int,
     pairs: Rows,
     heap: Rows,
     queued: Index,
 ) -> None:
-    """Add `good` or `bad` to the total of each pair of the word that starts at `at`."""
+    """Add `clean` or `clashing` to the total of each pair of the word that starts at `at`."""
     while nodes[at, PAIR] >= 0:
         pair = np.int64(nodes[at, PAIR])
-        pairs[pair, TOTAL] += bad if _clashes(nodes, at, inverted) else good
+        pairs[pair, TOTAL] += clashing if _clashes(nodes, at, inverted) else clean
         if pair < queued and pairs[pair, TOTAL] > pairs[pair, KEY]:
-            _rise(heap, pairs, pair)
+            _sift_up(heap, pairs, pair)
         at = nodes[at, NEXT]
 
 
@@ -143,8 +143,8 @@ def _start(
             words[word, K] += _clashes(nodes, at, inverted)
             fresh[found] = at
             found += 1
-        good, bad = _weights(words[word, COUNT], words[word, ALPHA], n, words[word, K])
-        _weigh(nodes, start, inverted, good, bad, pairs, heap, np.int64(0))
+        clean, clashing = _weights(words[word, COUNT], words[word, ALPHA], n, words[word, K])
+        _weigh(nodes, start, inverted, clean, clashing, pairs, heap, np.int64(0))
     return found
 
 
@@ -158,17 +158,17 @@ def _merge(
     index, end = first[best], first[best + 1]
     while index < end:
         if index + 16 < end:
-            prefetch_row(nodes, places[index + 16])
+            prefetch_to_l1(nodes, places[index + 16] * nodes.shape[1])
         if index + 8 < end:
-            prefetch_row(words, nodes[places[index + 8], MARKS] >> 2)
-            prefetch_row(nodes, places[index + 8] - 4)
-            prefetch_row(nodes, places[index + 8] + 4)
+            prefetch_to_l1(words, (nodes[places[index + 8], MARKS] >> 2) * words.shape[1])
+            prefetch_to_l1(nodes, (places[index + 8] - 4) * nodes.shape[1])
+            prefetch_to_l1(nodes, (places[index + 8] + 4) * nodes.shape[1])
         if nodes[places[index], PAIR] != best:
             index += 1
             continue
         word = nodes[places[index], MARKS] >> 2
         count, alpha, n, k = words[word, COUNT], words[word, ALPHA], words[word, N], words[word, K]
-        good, bad = _weights(count, alpha, n, k)
+        clean, clashing = _weights(count, alpha, n, k)
         # Places are in order, so those of one word come together, left to right.
         while index < end and nodes[places[index], MARKS] >> 2 == word:
             left = np.int64(places[index])
@@ -179,7 +179,7 @@ def _merge(
             for at in (before, left, right):
                 if at >= 0 and nodes[at, PAIR] >= 0:
                     clash = _clashes(nodes, at, inverted)
-                    pairs[nodes[at, PAIR], TOTAL] -= bad if clash else good
+                    pairs[nodes[at, PAIR], TOTAL] -= clashing if clash else clean
                     k -= clash
             n -= 1
             if nodes[right, MARKS] & (AT_START | INSIDE):
@@ -200,18 +200,20 @@ def _merge(
                     size += 1
                 nodes[at, PAIR] = beside[side, other]
                 clash = _clashes(nodes, at, inverted)
-                pairs[nodes[at, PAIR], TOTAL] += bad if clash else good
+                pairs[nodes[at, PAIR], TOTAL] += clashing if clash else clean
                 k += clash
                 if not found or fresh[found - 1] != at:
                     fresh[found] = at
                     found += 1
         words[word, N], words[word, K] = n, k
-        new_good, new_bad = _weights(count, alpha, n, k)
+        new_clean, new_clashing = _weights(count, alpha, n, k)
         # A word that nothing steers keeps its weights, so its length costs nothing.
-        if (k < n and new_good != good) or (k and new_bad != bad):
+        if (k < n and new_clean != clean) or (k and new_clashing != clashing):
             start = words[word, START]
-            _weigh(nodes, start, inverted, new_good - good, new_bad - bad, pairs, heap, old)
-    _enlist(nodes, fresh[:found], old, size, pairs, heap, first, places)
+            _weigh(
+                nodes, start, inverted, new_clean - clean, new_clashing - clashing, pairs, heap, old
+            )
+    _enqueue(nodes, fresh[:found], old, size, pairs, heap, first, places)
     return size
 
 
@@ -239,11 +241,11 @@ def learn_pairs(
     alphas: Rows,
     inverted: bool,
     merges: int,
-) -> list[tuple[int, int]]:
-    """Return the ids of up to `merges` pairs; the n-th makes the token 256 + n.
+) -> tuple[list[tuple[int, int]], Rows]:
+    """Return the ids of up to `merges` pairs, and the table of all pairs as they leave it.
 
-    Word `w` is `symbols[starts[w]:starts[w + 1]]` and has `alphas[w]` hundredths. `cuts` is true
-    at each byte that starts a morph other than its word's first.
+    The n-th pair makes the token 256 + n. Word `w` is `symbols[starts[w]:starts[w + 1]]` and has
+    `alphas[w]` hundredths. `cuts` is true at each byte that starts a morph but a word's first.
     """
     length, size = len(symbols), 256 * 256
     merges = min(merges, length)
@@ -258,7 +260,7 @@ def learn_pairs(
     beside = np.zeros((2, 256 + merges), np.int64)  # Each token's pair with the newest one
 
     found = _start(symbols, cuts, inverted, nodes, words, pairs, heap, fresh)
-    _enlist(nodes, fresh[:found], 0, size, pairs, heap, first, places)
+    _enqueue(nodes, fresh[:found], 0, size, pairs, heap, first, places)
     learnt = np.empty(merges, np.int64)
     done = _run(learnt, size, inverted, nodes, words, pairs, heap, first, places, fresh, beside)
-    return [divmod(tokens, 1 << 32) for tokens in learnt[:done].tolist()]
+    return [divmod(tokens, 1 << 32) for tokens in learnt[:done].tolist()], pairs

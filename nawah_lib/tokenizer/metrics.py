@@ -11,13 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.bpe import pre_tokenizer
 from nawah_lib.tokenizer.dictionary import ALPHABET, Words, spell
 from nawah_lib.tokenizer.grid import PLAIN, TABLES, Variant, read_folder
 from nawah_lib.tokenizer.lexicon import Lexicon, find_boundaries
 from nawah_lib.tokenizer.merging import compiled
 
 Numbers = NDArray[np.int64]
+Row = dict[str, Any]
 
+RENYI_ORDER = 2.5
 _NO_MERGE = 2**31 - 1  # The rank of a pair that no merge joins
 
 
@@ -154,6 +157,16 @@ def ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else float("nan")
 
 
+def split_words(words: Words, pattern: str) -> Words:
+    """Return the same bytes cut into the pre-tokens of `pattern`. With none, words stay whole."""
+    if not pattern:
+        return words
+    cut = pre_tokenizer(pattern).pre_tokenize_str
+    lengths = [len(piece) for text in words.texts() for piece, _ in cut(text)]
+    starts = np.cumsum([0, *lengths], dtype=np.int64)
+    return Words(words.symbols, starts, np.ones(len(lengths), np.int64))
+
+
 @dataclass(frozen=True)
 class GoldWords:
     """The words to score, each packed after a space, and their true cuts."""
@@ -161,27 +174,30 @@ class GoldWords:
     lexicon: Lexicon
     words: Words
     cuts: NDArray[np.bool_]
+    pre_tokens: Words  # The same bytes, as they are encoded
 
     @classmethod
-    def pack(cls, lexicon: Lexicon, leave_out: Container[str] = ()) -> "GoldWords":
-        """Pack the words of `lexicon` that are not in `leave_out`."""
+    def pack(
+        cls, lexicon: Lexicon, leave_out: Container[str] = (), pattern: str = ""
+    ) -> "GoldWords":
+        """Pack the words of `lexicon` that are not in `leave_out`; a split `pattern` cuts them."""
         kept = {word: morphs for word, morphs in lexicon.items() if word not in leave_out}
         words = Words.pack({spell(f" {word}"): 1 for word in kept})
-        return cls(kept, words, find_boundaries(words, kept).cuts)
+        return cls(kept, words, find_boundaries(words, kept).cuts, split_words(words, pattern))
 
-    def match(self, edges: NDArray[np.bool_]) -> Matches:
-        """Score the bytes at which pieces start.
+    def match_each(self, edges: NDArray[np.bool_]) -> Numbers:
+        """Score the bytes at which pieces start: (3, words), in the order of `Matches`.
 
         A cut before or after the space is not inside the word. One inside a character is wrong.
         """
-        inner = edges.copy()
-        inner[self.words.starts[:-1]] = inner[self.words.starts[:-1] + 1] = False
-        return Matches(*(int(np.count_nonzero(x)) for x in (inner & self.cuts, inner, self.cuts)))
+        inner, starts = edges.copy(), self.words.starts[:-1]
+        inner[starts] = inner[starts + 1] = False
+        flags = np.array([inner & self.cuts, inner, self.cuts], np.int64)
+        return np.add.reduceat(flags, starts, axis=1)
 
-
-RENYI_ORDER = 2.5
-
-Row = dict[str, Any]
+    def match(self, edges: NDArray[np.bool_]) -> Matches:
+        """Return the sums of `match_each`."""
+        return Matches(*self.match_each(edges).sum(axis=1).tolist())
 
 
 @dataclass(frozen=True)
@@ -200,7 +216,7 @@ def measure(encoder: Encoder, words: Words, gold: Mapping[str, GoldWords]) -> Me
     frequencies, lengths, edges = encoder.encode(words)
     scored = {}
     for language, one in gold.items():
-        used, _, gold_edges = encoder.encode(one.words)
+        used, _, gold_edges = encoder.encode(one.pre_tokens)
         scored[language] = one.match(gold_edges), used
     return Measured(encoder.tokens, frequencies, lengths, np.packbits(edges), scored)
 

@@ -1,6 +1,7 @@
 """Choose the text that a tokenizer learns from, and the text that it is measured on."""
 
 import hashlib
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -9,16 +10,48 @@ HOLDOUT_EVERY = 20  # at most one word in this many is held out
 MAX_VALID_WORDS = 2_000_000  # read from files that were set aside for measuring
 _ROUND_WORDS = 20_000
 _HEAD_CHARACTERS = 50_000_000  # bounds the memory for scripts that put no spaces between words
+_PASSAGE = 1 << 18  # characters. A list of a long document's words would be ten times its size.
+# Where a pre-token of o200k is sure to start: between words, and in text that has no spaces.
+_BETWEEN_WORDS = re.compile(r"[^\S\r\n\x1c-\x1f](?=\S)|(?<=[\r\n])[^\s/]")
+_AFTER_LETTER = re.compile(r'(?<=[^\W_])[,.;:"\u060c\u3001\u3002\uff0c]')
+
+
+def passages(text: str, inside_words: bool = False) -> Iterator[str]:
+    """Cut a long text between words, so that its parts have the same words and pre-tokens.
+
+    With `inside_words` no part is over 2^19 characters long, even where that cuts a pre-token.
+    """
+    start = 0
+    while start < len(text):
+        least = start + _PASSAGE
+        most = least + _PASSAGE if inside_words else len(text)
+        found = _BETWEEN_WORDS.search(text, least, most)
+        if inside_words and not found:
+            found = _AFTER_LETTER.search(text, least, most)
+        end = found.start() if found else most
+        yield text[start:end]
+        start = end
+
+
+def count_words(text: str) -> int:
+    """Return the number of whitespace-separated words."""
+    if len(text) <= _PASSAGE:
+        return len(text.split())
+    return sum(len(passage.split()) for passage in passages(text))
 
 
 def cut_after(text: str, words: int) -> tuple[str, str]:
     """Cut a text after so many whitespace-separated words, where a pre-token ends."""
-    parts = text.split(None, words)
-    if len(parts) <= words:
-        return text, ""
-    at = len(text) - len(parts[-1])
-    # A space belongs to the word after it, and a line end to the text before it.
-    at -= at > 0 and text[at - 1] not in "\r\n"
+    at = 0
+    for passage in passages(text):
+        parts = passage.split(None, words)
+        at += len(passage)
+        if len(parts) > words:
+            at -= len(parts[-1])
+            # A space belongs to the word after it, and a line end to the text before it.
+            at -= at > 0 and text[at - 1] not in "\r\n"
+            break
+        words -= len(parts)
     return text[:at], text[at:]
 
 
@@ -27,7 +60,7 @@ def head(documents: Iterator[str], words: int) -> list[str]:
     taken, characters = [], 0
     for text in documents:
         taken.append(text)
-        words -= len(text.split())
+        words -= count_words(text)
         characters += len(text)
         if words <= 0 or characters >= _HEAD_CHARACTERS:
             break
@@ -41,7 +74,7 @@ def hold_out(documents: Iterator[str], words: int, seed: int) -> tuple[list[str]
     on are left out too. Where no document is short enough, the end of one is held out.
     """
     start = head(documents, words * HOLDOUT_EVERY)
-    sizes = {text: size for text in start if (size := len(text.split()))}
+    sizes = {text: size for text in start if (size := count_words(text))}
     room = min(words, max(sum(sizes.values()) // HOLDOUT_EVERY, 1))
     key = seed.to_bytes(8, "little")
     order = sorted(sizes, key=lambda text: hashlib.blake2b(text.encode(), key=key).digest())
@@ -55,6 +88,12 @@ def hold_out(documents: Iterator[str], words: int, seed: int) -> tuple[list[str]
         kept[order[0]], end = cut_after(order[0], sizes[order[0]] - room)
         held.append(end)
     return held, without(chain(start, documents), kept)
+
+
+def measurable(held_out: Iterable[str], words: int) -> list[str]:
+    """Return the first `words` words or so of held-out documents, long ones in several parts."""
+    parts = (part for text in held_out for part in passages(text, inside_words=True))
+    return head((part for part in parts if not part.isspace()), words)
 
 
 def without(documents: Iterable[str], kept: Mapping[str, str]) -> Iterator[str]:
@@ -74,12 +113,12 @@ class _Queue:
     """Documents read ahead, to be handed out by the word."""
 
     def __init__(self, documents: Iterable[str]) -> None:
-        self._documents = iter(documents)
+        self._passages = chain.from_iterable(map(passages, documents))
         self._waiting: deque[tuple[str, int]] = deque()
         self.words = 0
 
     def fill(self, words: int) -> None:
-        while self.words < words and (text := next(self._documents, None)) is not None:
+        while self.words < words and (text := next(self._passages, None)) is not None:
             self._waiting.append((text, len(text.split())))
             self.words += self._waiting[-1][1]
 

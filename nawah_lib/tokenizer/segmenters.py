@@ -1,4 +1,4 @@
-"""Give a dictionary's words their morphs: from lexicon files, or from Morfessor, cached.
+"""Learn morphs with Morfessor, and cut words into them.
 
 Morfessor sees characters, in lower case and without Arabic or Hebrew vowel marks. Cuts go back onto
 the word as it is written, and never part a letter from its marks.
@@ -12,31 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from itertools import pairwise, repeat
-from pathlib import Path
 
 import morfessor
 from joblib.externals.loky import ProcessPoolExecutor
 
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import (
-    NewerFormatError,
-    atomic_folder,
-    portable,
-    read_versioned_json,
-    write_json,
-)
-from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.machine import cores
-from nawah_lib.tokenizer.dictionary import Words
-from nawah_lib.tokenizer.lexicon import (
-    MORFESSOR,
-    Lexicon,
-    SegmentOptions,
-    plain_words,
-    read_lexicon,
-    write_lexicon,
-)
 
 EPOCHS = 3
 LONGEST_WORD = 64  # Morfessor's time grows with the square of it, and longer runs are not words.
@@ -155,69 +135,3 @@ def _likeliest_cuts(form: str, costs: Mapping[str, float]) -> list[int]:
     while end := came_from[end]:
         cuts.append(end)
     return cuts[::-1]
-
-
-FORMAT_VERSION = 1
-_CHUNK = 50_000
-
-
-class Segmenter:
-    """Reads and checks the user's files at once, and does the long work only in `segment`."""
-
-    def __init__(self, options: SegmentOptions, cache: Path, seed: int, workers: int = 0) -> None:
-        self._options, self._cache, self._seed = options, cache, seed
-        self._workers = workers or cores()
-        self.annotations = read_lexicon(options.segmentation_files())
-        """The words that the user cut, which steer as they are: the lexicon, or the annotations."""
-
-    def segment(self, dictionary: Mapping[str, int], also: Iterable[str] = ()) -> Lexicon:
-        """Return morphs for the dictionary's words, as far as this segmenter has them.
-
-        The plain words `also` are cut too, but nothing is learnt from them.
-        """
-        if self._options.segmentation != MORFESSOR:
-            return self.annotations
-        types = self._options.morfessor_types
-        made_from = [
-            sorted(dictionary.items()),
-            sorted(self.annotations.items()),
-            types,
-            self._seed,
-        ]
-        folder = self._cache / f"morfessor-{fingerprint_value(made_from)}"
-        if cached := _read_cache(folder):
-            say(f"Using the segmentation in {portable(folder)}.")
-        costs, lexicon = cached or self._learn(dictionary, folder)
-        return {**cut_words(also, costs), **lexicon, **self.annotations}
-
-    def _learn(self, dictionary: Mapping[str, int], folder: Path) -> tuple[Costs, Lexicon]:
-        words = plain_words(Words.pack(dictionary))
-        counts = zip(words, dictionary.values(), strict=True)
-        types = self._options.morfessor_types
-        costs = learn_morphs(counts, self.annotations, types, self._seed, self._workers)
-        words = sorted(set(words))
-        lexicon: dict[str, tuple[str, ...]] = {}
-        with Progress("Cutting words into morphs", len(words), "words") as progress:
-            for start in range(0, len(words), _CHUNK):
-                chunk = words[start : start + _CHUNK]
-                lexicon |= cut_words(chunk, costs)
-                progress.advance(len(chunk))
-        lexicon |= self.annotations
-        with atomic_folder(folder) as partial:
-            write_lexicon(partial / "lexicon.tsv", lexicon)
-            record = {"lexicon": fingerprint_file(partial / "lexicon.tsv"), "costs": costs}
-            write_json(partial / "model.json", {"format_version": FORMAT_VERSION, **record})
-        return costs, lexicon
-
-
-def _read_cache(folder: Path) -> tuple[Costs, Lexicon] | None:
-    """Return what was cached. What is missing or damaged is simply made again."""
-    try:
-        record = read_versioned_json(folder / "model.json", FORMAT_VERSION, "")
-        if record["lexicon"] == fingerprint_file(folder / "lexicon.tsv"):
-            return record["costs"], read_lexicon([folder / "lexicon.tsv"])
-    except NewerFormatError:
-        raise
-    except (InputError, OSError, KeyError):
-        pass
-    return None

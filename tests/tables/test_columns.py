@@ -58,9 +58,9 @@ def slow(built_grid, dictionary):
 
 @pytest.fixture(scope="module")
 def gold(small_grid):
-    steering = read_lexicon(small_grid.segmentation)
+    steering = {word.lower() for word in read_lexicon(small_grid.segmentation)}
     return {
-        language: [pair for pair in read_lexicon([path]).items() if pair[0] not in steering]
+        language: [pair for pair in read_lexicon([path]).items() if pair[0].lower() not in steering]
         for language, path in sample_gold().items()
     }
 
@@ -171,7 +171,7 @@ def test_boundaries_by_language(built_grid, slow, gold):
 
     expected = [row(*key) for key in product(SIZES, ALIGNED + INVERTED, gold)]
     assert_table(built_grid.folder / "boundaries.csv", expected)
-    assert built_grid.metrics["gold_left_out"] == {"ar": 0, "en": 10}
+    assert built_grid.metrics["gold_left_out"] == {"ar": 0, "en": 10 + 2}  # Two differ in case.
 
 
 @pytest.mark.parametrize("seed", range(10))

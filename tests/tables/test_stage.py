@@ -4,16 +4,22 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.tables import results, training
 from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
 from nawah_lib.stages.tables.stage import build_tables
-from nawah_lib.tokenizer import grid as training
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import read_dictionary
+from nawah_lib.tokenizer.fertility import join_tokens, token_texts
+from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.tokenizer.lexicon import read_lexicon, write_lexicon
+from nawah_lib.verdicts import difference
 
 M050 = "tokenizer_gpt2_400_m050_corpus"
 
@@ -202,7 +208,93 @@ def test_the_command_finds_the_sizes_and_copies_the_tables(
     monkeypatch.chdir(tmp_path)
     arguments = ["--dict", settings.dictionary, "--segmentation", *settings.segmentation]
     arguments += ["--tokenizers-dir", "elsewhere", "--alphas", "0", "0.5", "1", "--run-dir", "r"]
+    Path("paper").mkdir()
+    Path("paper/t_b.csv").write_text("mine")
     assert main(["tables", *arguments, "--prefix", "paper/t", "--workers", "1"]) == 0
     expected = tables(built_grid)["table_b.csv"]
     assert Path("paper/t_b.csv").read_text() == Path("r/07_tables/t_b.csv").read_text() == expected
+    assert Path("paper/set-aside/t_b.csv").read_text() == "mine"
+    assert main(["tables", *arguments, "--prefix", "smoke", "--only", "400"]) == 0
+    assert Path("r/07_tables/t_b.csv").read_text() == expected
+    assert [len(list(Path("r/07_tables").glob(f"{p}_*.csv"))) for p in ("t", "smoke")] == [5, 5]
     assert main(["tables", *arguments, "--only", "8192"]) == 1
+
+
+def test_ones_own_files_outlast_a_first_run_and_a_rebuild(settings):
+    own = [settings.folder / "tokenizers" / name for name in ("notes.txt", f"{M050}/notes.txt")]
+    own[1].parent.mkdir(parents=True)
+    for file in own:
+        file.write_text("mine")
+    for size in (400, 900):
+        build_tables(settings.replace(only=size, alphas=[0.5]))
+        assert [file.read_text() for file in own] == ["mine", "mine"]
+    assert list(own[1].parent.iterdir()) == [own[1]]
+
+
+def test_a_full_disk_is_told_how_much_the_grid_needs(settings, built_grid, monkeypatch):
+    usage = shutil.disk_usage(built_grid.folder)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(InputError, match=r"needs about [\d.]+ KiB, but only 0 B") as caught:
+        build_tables(settings)
+    needed = 1024 * float(str(caught.value).split("about ")[1].split()[0])
+    taken = sum(file.stat().st_size for file in built_grid.folder.glob("tokenizers/*/*"))
+    assert taken < needed < 3 * taken
+
+
+def test_gold_words_that_steer_are_said_beside_the_result(settings, tmp_path):
+    steering = {"Walked": ["Walk", "ed"], "بِها": ["بِ", "ها"], "the": ["the"]}
+    write_lexicon(tmp_path / "steering.tsv", steering)
+    (tmp_path / "ar.tsv").write_bytes("بها\tب ها\n".encode("cp1256"))
+    write_lexicon(tmp_path / "en.tsv", {"walked": ["walk", "ed"], "jumps": ["jump", "s"]})
+    gold = {language: tmp_path / f"{language}.tsv" for language in ("ar", "en")}
+    values = {"segmentation": tmp_path / "steering.tsv", "gold": gold, "encoding": "cp1256"}
+    result = build_tables(settings.replace(only=400, alphas=[1], **values))
+    said = "\n".join(result.metrics["conclusion"])
+    assert "1 of the 1 Arabic gold words (100.0%)" in said and "Arabic boundary F1" not in said
+    assert "1 of the 2 English gold words (50.0%)" in said
+    assert "on 1 gold words" in said and said.count("no difference") == 2
+
+
+def test_the_tables_follow_the_split_pattern_of_01(settings, tmp_path):
+    (tmp_path / "en.txt").write_text("\n".join(f"{n} walked and talked" for n in range(99)))
+    (tmp_path / "gold.tsv").write_text("edwalk\ted walk\nanded\tand ed\n")
+    first = TokenizerSettings(
+        run_dir=settings.run_dir,
+        corpora={"en": tmp_path / "en.txt"},
+        vocab_size=5 + 270,
+        split_pattern=r" ?\w{1,3}",
+    )
+    tokenizer = load_tokenizer(build_tokenizer(first).folder / "tokenizer")
+    words = ["edwalk", "anded", "aaand", "wawal"]
+    values = {"dict": "", "gold": {"en": tmp_path / "gold.tsv"}, "examples": words}
+    result = build_tables(settings.replace(vocab_sizes=[270], alphas=[0], **values))
+    cuts = [token_texts(tokenizer, f" {word}") for word in words]
+    assert result.table("examples").m000.tolist() == list(map(join_tokens, cuts))
+    assert result.table("boundaries").fertility[0] == (len(cuts[0]) + len(cuts[1])) / 2
+    assert any("split_pattern" in warning for warning in result.metrics["warnings"])
+
+
+def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
+    stored = results.read_tables(built_grid)
+    f1 = stored["boundaries"].set_index(["language", "vocab_size", "name"]).boundary_f1.sort_index()
+    said = built_grid.metrics["conclusion"][2]
+    for words, name in [("is", "m000"), ("Aligned, it is", "m100"), ("Inverted, it is", "mi100")]:
+        assert f"{words} {f1['en', 900, name]:.3f}" in said
+    line = results.plot_languages(stored["boundaries"]).axes[0].lines[1]
+    assert (line.get_label(), line.get_ydata()[-1]) == ("400 inverted", f1["ar", 400, "mi100"])
+
+
+@pytest.mark.parametrize("words", [200, 3000])
+def test_equally_good_cuts_are_seldom_said_to_differ(words):
+    rng = np.random.default_rng(words)
+
+    def sign(gain):
+        gold, scores = rng.integers(0, 4, words), []
+        for recall in (0.5 + gain, 0.5):
+            right = rng.binomial(gold, recall)
+            found = right + rng.poisson(1, words)
+            scores.append(results.boundary_f1(np.array([right, found, gold])))
+        return difference(*scores).sign
+
+    assert np.mean([sign(0) != 0 for _ in range(1000)]) <= 0.07
+    assert np.mean([sign(0.2) == 1 for _ in range(100)]) >= 0.8

@@ -2,13 +2,15 @@ import json
 import random
 from collections import Counter
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
+import nbformat
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from nawah_lib.pipeline.project import notebook_path
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.aligned import aligned_merges, vocabulary
+from nawah_lib.tokenizer.aligned import aligned_merges, pair_scores, vocabulary
 from nawah_lib.tokenizer.dictionary import ALPHABET, Words, read_dictionary, spell
 from nawah_lib.tokenizer.lexicon import read_lexicon
 
@@ -105,6 +107,33 @@ def test_alpha_zero_is_bpe_trainer(seed):
     merges = aligned_merges(spelt(texts), lexicon, 0, size, inverted=seed % 2 == 1)
     vocab = {token: place for place, token in enumerate(vocabulary(merges))}
     assert (merges, vocab) == bpe_trainer(spelt(texts), size)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_best_score_is_that_of_the_next_merge(seed):
+    texts, lexicon = random_words(random.Random(seed), 25)
+    inverted = seed % 2 == 1
+    for step, merge in enumerate(plain_trainer(texts, lexicon, 0.7, 262, inverted)):
+        scores = pair_scores(spelt(texts), lexicon, 0.7, inverted, after=step)
+        assert scores.most_common(1)[0][0] == merge
+    pairs = [pair for word, n in spelt(texts).items() for pair in list(pairwise(word)) * n]
+    assert pair_scores(spelt(texts), lexicon, 0) == Counter(pairs)
+
+
+def test_notebook_07s_score_by_hand_is_the_trainers():
+    cells = nbformat.read(notebook_path("07_tables"), as_version=4).cells
+    names = {"spell": spell, "accumulate": accumulate, "pairwise": pairwise}
+    exec(next(cell.source for cell in cells if "def score_by_hand" in cell.source), names)
+    own = names["toy_counts"], names["toy_morphs"]
+    arabic = {"كتابها": 3, "بابه": 2}, {"كتابها": ["كتاب", "ها"], "بابه": ["ب", "اب", "ه"]}
+    for (counts, morphs), alpha in product([own, arabic], [0, 0.05, 0.5, 1]):
+        names |= {"toy_counts": counts, "toy_morphs": morphs}
+        pairs = {pair for word in counts for pair in pairwise(spell(word))}
+        by_hand = {pair: names["score_by_hand"](pair, alpha) for pair in pairs}
+        scores = pair_scores(spelt(counts), morphs, alpha)
+        assert by_hand == pytest.approx({pair: scores[pair] for pair in pairs}, abs=1e-4)
+        (first,) = aligned_merges(spelt(counts), morphs, alpha, 257)
+        assert by_hand[first] == pytest.approx(max(by_hand.values()))
 
 
 def test_counts_beyond_32_bits_stay_exact():

@@ -1,15 +1,16 @@
 import json
 import random
+import tracemalloc
 from collections import Counter
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer import bpe, sampling
-from nawah_lib.tokenizer.dictionary import read_dictionary, write_dictionary
+from nawah_lib.tokenizer.dictionary import read_dictionary, spell, unspell, write_dictionary
 
 PARTS = [*"  \n\r\t\u00a0\u2028\x1c/.'sTa1\u200d\u0640", "كَتَبَ", "في", "The", "ll", "😀", "<mask>"]
 
@@ -50,6 +51,50 @@ def test_training_from_counts_equals_training_on_the_text(monkeypatch, small_byt
     counter.add(texts)
     ours = bpe.assemble(bpe.plain_merges(counter.counts(), 895))
     assert json.loads(ours.to_str())["model"] == json.loads(stock.to_str())["model"]
+
+
+@pytest.mark.parametrize("pattern", [r"\S+ \S+|\s", r"\p{L}", "a*"])
+def test_another_pattern_is_counted_as_it_cuts_whole_texts(pattern):
+    texts, counter = awkward_texts(1, 60), bpe.PreTokenCounter(pattern=pattern)
+    counter.add(texts)
+    cutter = pre_tokenizers.Split(Regex(pattern), "isolated")
+    pieces = [piece for text in texts for piece, _ in cutter.pre_tokenize_str(text)]
+    assert counter.counts() == Counter(map(spell, pieces))
+
+
+def test_a_token_is_shown_as_its_text_and_its_stray_bytes():
+    assert unspell(spell(" في\n")) == " في\n" and unspell(spell("في")[:3]) == "ف\\xd9"
+
+
+def sampled_counts(texts, max_words):
+    held, rest = sampling.hold_out(iter(texts), 30, seed=0)
+    counter = bpe.PreTokenCounter()
+    for _, rounds in sampling.equal_words({"a": rest}, max_words):
+        counter.add(rounds["a"])
+    return held, counter.counts()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_reading_long_documents_in_passages_gives_the_same_counts(monkeypatch, seed):
+    monkeypatch.setattr(sampling, "_ROUND_WORDS", 50)
+    texts = ["".join(awkward_texts(seed + n, 100)) for n in range(1 + seed % 2)]
+    texts[0] = "في،Ab.12," * 90 + texts[0]  # Some text has no spaces.
+    whole = [sampled_counts(texts, most) for most in (77, 10**6)]
+    monkeypatch.setattr(sampling, "_PASSAGE", 60 + seed)
+    assert len(list(sampling.passages(texts[0], inside_words=True))) > 20
+    assert [sampled_counts(texts, most) for most in (77, 10**6)] == whole
+
+
+@pytest.mark.parametrize("unit", ["ab cd ef ", "abc,de."])
+def test_a_long_line_takes_a_few_times_its_size(monkeypatch, unit):
+    monkeypatch.setattr(sampling, "_PASSAGE", 1000)
+    monkeypatch.setattr(sampling, "_ROUND_WORDS", 500)
+    line = unit * 50_000 + " end"
+    tracemalloc.start()
+    counts = sampled_counts([line], 10**6)[1]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * len(line) and max(counts.values()) > 49_000
 
 
 def test_vowel_marks_stay_with_their_letters():

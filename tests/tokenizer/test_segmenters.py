@@ -7,11 +7,12 @@ import morfessor
 import pytest
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer import segmenters
+from nawah_lib.stages.tokenizer import segmenter
+from nawah_lib.stages.tokenizer.segmenter import Segmenter
+from nawah_lib.stages.tokenizer.settings import SegmentOptions
 from nawah_lib.tokenizer import segmenters as morphs
 from nawah_lib.tokenizer.dictionary import spell
-from nawah_lib.tokenizer.lexicon import SegmentOptions, coverage, read_lexicon
-from nawah_lib.tokenizer.segmenters import Segmenter
+from nawah_lib.tokenizer.lexicon import coverage, read_lexicon
 
 ENGLISH = list(product(["walk", "jump", "paint", "climb", "shout"], ["", "ing", "ed", "er", "s"]))
 ARABIC = list(product(["كتاب", "مدرس", "طريق", "صديق", "منزل"], ["", "ها", "هم", "كم", "نا"]))
@@ -30,6 +31,7 @@ def segment(cache, dictionary=DICTIONARY, also=(), seed=0, workers=1, **options)
         "walked\twalk  ed \t\t\nبها\tب ها\n\t\t\nwalked\twalk ed\n".encode(),
         "walked\twalk ed\r\nبها\tب ها\r\n".encode("utf-16"),
         '"walked"\t"walk ed"\n"بها"\t"ب ها"\n'.encode(),
+        "walked\twalk\u00a0ed\n\u200fبها\t\u200fب ها\u200e\n".encode(),
     ],
 )
 def test_a_lexicon_reads_the_same_however_it_was_saved(tmp_path, data):
@@ -51,6 +53,14 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "a.tsv").write_text(f"walked\twalk ed\n\n{line}\n")
     with pytest.raises(InputError, match=f"a.tsv, line 3: .*{message}"):
         read_lexicon([tmp_path / "a.tsv"])
+
+
+def test_the_encoding_that_an_error_advises_reaches_the_lexicon(tmp_path):
+    (tmp_path / "a.tsv").write_bytes("بها\tب ها\n".encode("cp1256"))
+    with pytest.raises(InputError, match="a.tsv.*encoding"):
+        segment(tmp_path, segmentation=tmp_path / "a.tsv")
+    lexicon = segment(tmp_path, segmentation=tmp_path / "a.tsv", encoding="cp1256")
+    assert lexicon == {"بها": ("ب", "ها")}
 
 
 def test_coverage_drops_one_leading_space():
@@ -98,7 +108,7 @@ def test_annotations_stand_and_teach(tmp_path):
 def test_the_cache_serves_only_what_it_was_made_from(tmp_path, monkeypatch):
     first = segment(tmp_path, also=["shoutings"])
     assert first["shoutings"] == ("shout", "ing", "s")
-    monkeypatch.setattr(segmenters, "learn_morphs", lambda *_: 1 / 0)
+    monkeypatch.setattr(segmenter, "learn_morphs", lambda *_: 1 / 0)
     assert segment(tmp_path, dict(reversed(DICTIONARY.items())), ["shoutings"]) == first
     for change in ({"seed": 1}, {"morfessor_types": 9}, {"dictionary": {**DICTIONARY, "a": 1}}):
         with pytest.raises(ZeroDivisionError):

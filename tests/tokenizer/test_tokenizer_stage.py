@@ -1,22 +1,28 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
 
 import gigatoken
 import numpy as np
+import pandas as pd
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
+from nawah_lib.bins.encoder import choose_encoder, encode
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora, sample_gold, sample_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.tokenizer import stage
+from nawah_lib.stages.tokenizer.results import conclusion, differences
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
+from nawah_lib.tokenizer import bpe, sampling
 from nawah_lib.tokenizer.dictionary import read_dictionary
-from nawah_lib.tokenizer.fertility import conclusion, cut_table
+from nawah_lib.tokenizer.fertility import cut_table, fertility_of
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, tokenizer_fingerprint
 from tests.tokenizer.test_plain import awkward_texts
 
@@ -191,6 +197,8 @@ def test_bad_input_is_one_error_and_leaves_the_outputs(result, folder, tmp_path)
         ({"text_key": "body"}, "body"),
         ({"vocab_size": 260}, "vocab_size"),
         ({"alpha": 1.5}, "alpha"),
+        ({"split_pattern": "(a"}, "not a regular expression"),
+        ({"split_pattern": "a", "tokenizer": folder}, "only one"),
         ({"alpha": 0.5, "segmentation": sample_corpora()["en"]}, "en.jsonl, line 1"),
         ({"alpha": 0.5, "segmentation": sample_gold(), "tokenizer": folder}, "only one"),
         ({"tokenizer": tmp_path}, "not a tokenizer"),
@@ -199,3 +207,100 @@ def test_bad_input_is_one_error_and_leaves_the_outputs(result, folder, tmp_path)
         with pytest.raises(InputError, match=said):
             run(result.folder.parent, **values)
     assert all(file.read_bytes() == data for file, data in before.items())
+
+
+@pytest.fixture
+def no_figure(monkeypatch):
+    monkeypatch.setattr(stage, "plot_fertility", lambda _: None)
+    monkeypatch.setattr(stage, "save_figure", lambda *_: None)
+
+
+def random_texts(count, seed=0):
+    rng = random.Random(seed)
+    words = ["".join(rng.choices("abcdef", k=4)) for _ in range(200)]
+    return [" ".join(rng.choices(words, k=20)) for _ in range(count)]
+
+
+def test_a_split_pattern_counts_is_saved_and_encodes_the_bins(tmp_path, monkeypatch, no_figure):
+    corpora = {"en": corpus(tmp_path / "en.jsonl", [f"{n} of the {n}" for n in range(40)])}
+    plain = run(tmp_path, corpora=corpora)
+    assert run(tmp_path, corpora=corpora, split_pattern=bpe.O200K_PATTERN).made == plain.made
+    assert "ĠofĠthe" not in read_dictionary(plain.folder / "dict.txt")
+
+    pattern = r" of the|\S+"
+    monkeypatch.setattr(bpe, "SPLIT_PATTERN", pattern)
+    result = run(tmp_path, corpora=corpora)
+    monkeypatch.setattr(bpe, "SPLIT_PATTERN", bpe.O200K_PATTERN)
+    assert result.settings["split_pattern"] == pattern
+    assert (
+        run(tmp_path, corpora=corpora, split_pattern=pattern, force=True).outputs == result.outputs
+    )
+    auto = AutoTokenizer.from_pretrained(result.folder / "tokenizer")
+    assert auto.tokenize("7 of the") == ["7", "ĠofĠthe"]
+    spec, _ = choose_encoder(result.folder / "tokenizer", [b"7"])
+    assert encode(spec, [b"7 of the"])[0].tolist() == auto("7 of the").input_ids
+
+
+def test_ones_own_files_outlast_a_first_run_and_a_rebuild(tmp_path, no_figure):
+    own = tmp_path / "01_tokenizer" / "tokenizer"
+    own.mkdir(parents=True)
+    for name in ("notes.txt", "tokenizer.json"):
+        (own / name).write_text("mine")
+    corpora = {"en": corpus(tmp_path / "en.jsonl", random_texts(40))}
+    for size in (300, 310):
+        run(tmp_path, corpora=corpora, vocab_size=size)
+        assert load_tokenizer(own).get_vocab_size() == size
+        assert (own / "notes.txt").read_text() == "mine"
+        assert (own.parent / "set-aside/tokenizer/tokenizer.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("leaking", "measured"), [(0, 20), (2, 20), (5, 15), (20, 20)])
+def test_valid_text_that_is_trained_on_is_said(tmp_path, no_figure, leaking, measured):
+    train, valid = random_texts(60), random_texts(20, seed=1)
+    train += [f"Also: {text.upper()}" for text in valid[:leaking]] + valid[:1]
+    result = run(
+        tmp_path,
+        corpora={"en": corpus(tmp_path / "train.jsonl", train)},
+        valid_corpora={"en": corpus(tmp_path / "valid.jsonl", valid)},
+    )
+    table = result.table("fertility")
+    said = conclusion(table, result.metrics)
+    assert (table.leaked_share[0], table.words[0]) == (leaking / 20, 20 * measured)
+    assert (f"{leaking} of 20 held-out English texts" in said) == bool(leaking)
+    assert ("no verdict" in said) == (leaking == 20)
+    assert "1 English documents are in both" in said
+
+
+def test_held_out_text_with_a_near_copy_is_not_measured(tmp_path, monkeypatch, no_figure):
+    texts = random_texts(400)
+    corpora = {"en": corpus(tmp_path / "en.jsonl", texts + [f"{one}!" for one in texts[:200]])}
+    held, rest = sampling.hold_out(documents(corpora["en"]), 100_000, seed=1234)
+    trained = {text.rstrip("!") for text in rest}
+    clean = [text for text in held if text.rstrip("!") not in trained]
+    result = run(tmp_path, corpora=corpora)
+    assert 0 < len(clean) < len(held) and result.table("fertility").words[0] == 20 * len(clean)
+    assert f"{len(held) - len(clean)} of {len(held)} held-out" in result.metrics["overlap"][0]
+
+    monkeypatch.setattr(sampling, "_ROUND_WORDS", 100)
+    monkeypatch.setattr(stage, "_SEARCHED_WORDS", 1000)
+    sampled = run(tmp_path, corpora=corpora, force=True)
+    assert "of it was searched" in sampled.metrics["overlap"][0]
+    assert sampled.outputs["dict.txt"] == result.outputs["dict.txt"]
+
+
+def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
+    rng = np.random.default_rng(0)
+
+    def verdict(gain):
+        words = rng.integers(20, 400, 30)
+        lengths = pd.concat(
+            pd.DataFrame(
+                {"tokenizer": name, "language": "en", "words": words, "bytes": 1}
+                | {"tokens": rng.poisson(words * cost)}
+            )
+            for name, cost in [("bilingual", 1.5 - gain), ("English-only", 1.5)]
+        )
+        return conclusion(fertility_of(lengths).merge(differences(lengths), how="left"), {})
+
+    assert sum("no difference" in verdict(0) for _ in range(100)) >= 93
+    assert "fewer tokens" in verdict(0.2)

@@ -31,7 +31,7 @@ from nawah_lib.stages.ngram.results import CONTROLS, MEMORIES
 from nawah_lib.stages.ngram.settings import NGramSettings
 from nawah_lib.stages.pretrain.data import make_data
 from nawah_lib.stages.pretrain.job import MaskedJob, MemoryJob, memory_config
-from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.folder import load_tokenizer, offsets_with_spaces
 from nawah_lib.training.devices import wait_for
 from nawah_lib.training.job import Job
 from nawah_lib.training.loop import Stepper, train
@@ -235,7 +235,8 @@ class Ablation:
         for language, sentence in self.settings.shown_sentences.items():
             encoded = self.tokenizer.encode(sentence, add_special_tokens=False)
             gates = gate_values(model, torch.tensor([[bos, *encoded.ids]]))[0, 1:].tolist()
-            for place, ((start, end), gate) in enumerate(zip(encoded.offsets, gates, strict=True)):
+            spans = offsets_with_spaces(encoded)
+            for place, ((start, end), gate) in enumerate(zip(spans, gates, strict=True)):
                 # Cut from the sentence, a token that holds part of a letter shows that letter.
                 token = sentence[start:end].replace(" ", "␣")
                 yield {"language": language, "position": place, "token": token, "gate": gate}

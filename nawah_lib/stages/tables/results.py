@@ -9,9 +9,12 @@ import numpy as np
 import pandas as pd
 
 from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
+from nawah_lib.runs.manifest import Manifest
 from nawah_lib.tokenizer.dictionary import Words, spell
-from nawah_lib.tokenizer.grid import Folders, Variant
-from nawah_lib.tokenizer.metrics import Encoder
+from nawah_lib.tokenizer.fertility import join_tokens
+from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, Variant
+from nawah_lib.tokenizer.metrics import Encoder, GoldWords, Numbers, split_words
+from nawah_lib.verdicts import Scores, difference
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +32,13 @@ def _shown_size(sizes: Sequence[int]) -> int:
     return int(min(sizes, key=lambda size: abs(size - _PUBLISHED_SIZE)))
 
 
-def cut_examples(examples: Sequence[str], folders: Folders) -> pd.DataFrame:
+def read_tables(result: Manifest) -> dict[str, pd.DataFrame]:
+    """Return a finished run's five tables, by their names without the prefix, and `boundaries`."""
+    tables = {name: result.table(f"{result.settings['prefix']}_{name}") for name in TABLES}
+    return tables | {"boundaries": result.table("boundaries")}
+
+
+def cut_examples(examples: Sequence[str], folders: Folders, pattern: str = "") -> pd.DataFrame:
     """Cut each word, after a space, with the aligned tokenizers nearest to alpha 0, 0.5 and 1."""
     size = _shown_size(list(folders))
     known = [variant.hundredths for variant in folders[size]]
@@ -41,7 +50,7 @@ def cut_examples(examples: Sequence[str], folders: Folders) -> pd.DataFrame:
         encoder = Encoder(folders[size][variant], size)
         if encoder.lacking(words):  # Only an example: no reason to refuse a tokenizer
             continue
-        edges = encoder.encode(words)[2]
+        edges = encoder.encode(split_words(words, pattern))[2]
         table[variant.name] = [
             _pieces(f" {text}".encode(), np.flatnonzero(edges[start:end]).tolist())
             for text, (start, end) in zip(texts, pairwise(words.starts), strict=True)
@@ -51,8 +60,14 @@ def cut_examples(examples: Sequence[str], folders: Folders) -> pd.DataFrame:
 
 def _pieces(data: bytes, starts: list[int]) -> str:
     """Show tokens as text. One that holds part of a character shows U+FFFD for it."""
-    pieces = [data[a:b].decode(errors="replace") for a, b in pairwise([*starts, len(data)])]
-    return " | ".join(piece.strip() or "␣" for piece in pieces)
+    return join_tokens(
+        data[a:b].decode(errors="replace") for a, b in pairwise([*starts, len(data)])
+    )
+
+
+def _is_inverted(table: pd.DataFrame) -> pd.Series:
+    # The column is text as it is written, and true or false as pandas reads it.
+    return table.inverted.astype(str).str.lower() == "true"
 
 
 def _overall(tables: Tables) -> pd.DataFrame:
@@ -63,17 +78,25 @@ def _overall(tables: Tables) -> pd.DataFrame:
     return table.assign(vocab_kept=2 * table.vocab_jaccard / (1 + table.vocab_jaccard))
 
 
+def plot_alignment(tables: Tables) -> "Figure":
+    """Show what alpha does to boundary F1, fertility and the vocabulary, over all languages."""
+    labels = ["Tokens per pre-token", "Share of the α = 0 vocabulary kept"]
+    return _plot({"All languages": _overall(tables)}, labels)
+
+
+def plot_languages(boundaries: pd.DataFrame) -> "Figure | None":
+    """Show the same for each language's gold words. With no gold words there is no figure."""
+    by_language = boundaries[boundaries.words > 0].groupby("language", sort=False)
+    panels = {language_name(str(code)): rows for code, rows in by_language}
+    labels = ["Tokens per gold word", "Share kept of its α = 0 tokens"]
+    return _plot(panels, labels) if panels else None
+
+
 def save_figures(tables: Tables, folder: Path) -> None:
     """Write `alignment.png` and, if there are gold words, `languages.png`."""
-    labels = ["Tokens per pre-token", "Share of the α = 0 vocabulary kept"]
-    save_figure(_plot({"All languages": _overall(tables)}, labels), folder / "alignment.png")
-    scored = tables["boundaries"][tables["boundaries"].words > 0]
-    languages = {
-        language_name(str(code)): rows for code, rows in scored.groupby("language", sort=False)
-    }
-    if languages:
-        labels = ["Tokens per gold word", "Share kept of its α = 0 tokens"]
-        save_figure(_plot(languages, labels), folder / "languages.png")
+    save_figure(plot_alignment(tables), folder / "alignment.png")
+    if figure := plot_languages(tables["boundaries"]):
+        save_figure(figure, folder / "languages.png")
 
 
 def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
@@ -83,9 +106,9 @@ def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
     for place, (column, label) in enumerate(columns):
         for one, (title, table) in zip(axes[:, place], panels.items(), strict=True):
             for index, (size, of_size) in enumerate(table.groupby("vocab_size")):
-                for inverted, rows in of_size.groupby("inverted"):
+                for inverted, rows in of_size.groupby(_is_inverted(of_size)):
                     style = series_style(index) | {"markersize": 4, "label": f"{size:,} aligned"}
-                    if inverted == "true":
+                    if inverted:
                         style |= {"linestyle": "--", "mfc": "white", "label": f"{size:,} inverted"}
                     one.plot(rows.alignment, rows[column], **style)
             one.set(title=plain(title), xlabel="α", ylabel=label)
@@ -101,7 +124,7 @@ def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
 def _ends(table: pd.DataFrame) -> tuple[pd.Series, pd.Series, pd.Series]:
     """Return the rows at alpha 0, at the greatest alpha, and at that inverted."""
     rows = table[table.vocab_size == _shown_size(table.vocab_size.tolist())]
-    return rows.iloc[0], rows[rows.inverted == "false"].iloc[-1], rows.iloc[-1]
+    return rows.iloc[0], rows[~_is_inverted(rows)].iloc[-1], rows.iloc[-1]
 
 
 def _scored(tables: Tables) -> dict[str, pd.DataFrame]:
@@ -118,25 +141,49 @@ def headline(tables: Tables) -> dict[str, float]:
     numbers = {}
     for language, rows in list(_scored(tables).items())[:3]:
         first, last, _ = _ends(rows)
-        numbers[f"{language} boundary F1 gain ({where})"] = last.boundary_f1 - first.boundary_f1
+        numbers[f"{language} boundary F1 change ({where})"] = last.boundary_f1 - first.boundary_f1
     numbers[f"Fertility ratio ({where})"] = end.fertility / start.fertility
     numbers[f"Vocabulary kept ({where})"] = end.vocab_kept
     return {label: round(float(value), 4) for label, value in numbers.items()}
 
 
-def conclusion(tables: Tables) -> list[str]:
-    """Return sentences that state the result."""
+def conclusion(tables: Tables, folders: Folders, gold: Mapping[str, GoldWords]) -> list[str]:
+    """Return sentences that state the result. Their intervals count the choice of gold words."""
     start, end, _ = _ends(_overall(tables))
     sentences = [
-        f"At size {end.vocab_size:,}, from α = 0 to α = {end.alignment:g}, tokens per pre-token go "
-        f"from {start.fertility:.3f} to {end.fertility:.3f}, and {end.vocab_kept:.0%} of the "
-        "vocabulary is kept."
+        f"At size {end.vocab_size:,}, from α = 0 to α = {end.alignment:g}, tokens per pre-token of "
+        f"the dictionary go from {start.fertility:.3f} to "
+        f"{end.fertility:.3f}, and {end.vocab_kept:.0%} of the vocabulary is kept."
     ]
-    for language, rows in _scored(tables).items():
-        first, last, inverted = _ends(rows)
+    size, greatest = int(end.vocab_size), round(100 * end.alignment)
+    variants = [PLAIN, Variant(False, greatest), Variant(True, greatest)]
+    encoders = [Encoder(folders[size][variant], size) for variant in variants]
+    scored = {language: words for language, words in gold.items() if words.cuts.any()}
+    for language, words in scored.items():
+        base, *steered = (
+            boundary_f1(words.match_each(encoder.encode(words.pre_tokens)[2]))
+            for encoder in encoders
+        )
+        sentence = (
+            f"{language_name(language)} boundary F1, on {len(words.lexicon):,} gold words, is "
+            f"{base.mean:.3f} at α = 0."
+        )
+        for name, one in zip(("Aligned", "Inverted"), steered, strict=True):
+            gap = difference(one, base, comparisons=2 * len(scored))
+            verdict = {-1: "lower", 0: "no difference", 1: "higher"}[gap.sign]
+            sentence += f" {name}, it is {one.mean:.3f}: {verdict}, {gap:+.3f}."
+        sentences.append(sentence)
+    if scored:
         sentences.append(
-            f"{language} boundary F1, on {first.words:,} gold words, goes from "
-            f"{first.boundary_f1:.3f} to {last.boundary_f1:.3f}, and to "
-            f"{inverted.boundary_f1:.3f} inverted."
+            "The 95% intervals count the choice of gold words. With one dictionary and one "
+            "segmentation, they describe these tokenizers, and not the method or any model."
         )
     return sentences
+
+
+def boundary_f1(matches: Numbers) -> Scores:
+    """Return F1 from `GoldWords.match_each`, with each word as a test row."""
+    right, found, gold = matches
+    hits, cuts = 2 * right, found + gold
+    left_out = (hits.sum() - hits) / np.maximum(cuts.sum() - cuts, 1)
+    return Scores(np.array([hits.sum() / cuts.sum()]), left_out, proportion=True, general=False)

@@ -11,8 +11,10 @@ from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
+from nawah_lib.stages.tokenizer.settings import Alpha, SegmentOptions
+from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.grid import Variant, find_folders
-from nawah_lib.tokenizer.lexicon import Alpha, SegmentOptions, hundredths
+from nawah_lib.tokenizer.lexicon import read_lexicon
 
 GRID_SIZES = [8_192, 16_384, 32_768, 50_256, 100_512]
 
@@ -36,28 +38,37 @@ Gold = dict[str, Locations]
 
 
 class TablesSettings(SegmentOptions, StageSettings):
-    """The notebook's parameters cell says what each one does."""
+    """Which grid 07_tables trains or reads, and what it measures it on."""
 
     stage = "07_tables"
     operational = frozenset({"workers"})
 
-    dictionary: Location = Field("", alias="dict")
-    gold: Gold | Literal["sample"] = "sample"
-    vocab_sizes: Annotated[list[Size], BeforeValidator(as_list), Field(min_length=1)] = [
-        1_024,
-        2_048,
-        4_096,
-        8_192,
-    ]
-    alphas: Annotated[list[Weight], BeforeValidator(as_list), Field(min_length=1)] = [
-        tenths / 10 for tenths in range(11)
-    ]
-    only: Annotated[int, BeforeValidator(lambda size: size or 0)] = 0
-    workers: int = Field(0, ge=0)
-    prefix: FileNamePart = "table"
-    corpus_name: FileNamePart = "corpus"
-    tokenizers_dir: Location = ""
-    examples: Annotated[list[str], BeforeValidator(as_list)] = []
+    dictionary: Location = Field(
+        "", alias="dict", description="A dict.txt; empty for that of 01_tokenizer"
+    )
+    gold: Gold | Literal["sample"] = Field(
+        "sample", description="A map of language to a file of gold words; sample; or {} for none"
+    )
+    vocab_sizes: Annotated[list[Size], BeforeValidator(as_list), Field(min_length=1)] = Field(
+        [1_024, 2_048, 4_096, 8_192], description="The sizes to train, the 256 bytes included"
+    )
+    alphas: Annotated[list[Weight], BeforeValidator(as_list), Field(min_length=1)] = Field(
+        [tenths / 10 for tenths in range(11)], description="From 0 to 1, in hundredths"
+    )
+    only: Annotated[int, BeforeValidator(lambda size: size or 0)] = Field(
+        0, description="Keep this one size; 0 for all"
+    )
+    workers: int = Field(0, ge=0, description="Cores to use; 0 for all that memory allows")
+    prefix: FileNamePart = Field("table", description="What the five tables' names start with")
+    corpus_name: FileNamePart = Field(
+        "corpus", description="The last part of the tokenizer folders' names"
+    )
+    tokenizers_dir: Location = Field(
+        "", description="Read the grid's folders here, and train nothing"
+    )
+    examples: Annotated[list[str], BeforeValidator(as_list)] = Field(
+        [], description="Words to show cut; empty for a few Arabic and English ones"
+    )
 
     @field_validator("gold", mode="before")
     @classmethod
@@ -114,11 +125,9 @@ class TablesSettings(SegmentOptions, StageSettings):
         return () if self.dictionary else ("01_tokenizer",)
 
     def check(self) -> None:
-        from nawah_lib.tokenizer.lexicon import read_lexicon
-
         if self.dictionary and expand(self.dictionary) != [self.dictionary]:
             raise InputError(f"{self.dictionary}: no such file. Set dict to one dict.txt.")
         for files in (self.segmentation_files(), *self.gold_files.values()):
-            read_lexicon(files)
+            read_lexicon(files, self.encoding)
         if self.tokenizers_dir:
             find_folders(Path(self.tokenizers_dir), self.sizes, self.variants, self.corpus_name)

@@ -1,32 +1,29 @@
 """07_tables: train or find the grid of tokenizers, measure each one, and write the tables."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from nawah_lib.bins.overlap import copy_keys
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import language_name
-from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.tables import results
 from nawah_lib.stages.tables.settings import TablesSettings
+from nawah_lib.stages.tables.training import GridTraining, worker_pool
+from nawah_lib.stages.tokenizer.segmenter import Segmenter
+from nawah_lib.stages.tokenizer.settings import MORFESSOR
 from nawah_lib.tokenizer.dictionary import Words, read_dictionary
-from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, GridTraining, find_folders, worker_pool
-from nawah_lib.tokenizer.lexicon import (
-    MORFESSOR,
-    Boundaries,
-    Lexicon,
-    find_boundaries,
-    read_lexicon,
-)
+from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, find_folders
+from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries, read_lexicon
 from nawah_lib.tokenizer.metrics import Encoder, GoldWords, Row, measure, pooled, rows_of_size
-from nawah_lib.tokenizer.segmenters import Segmenter
 
 _BOUNDARY_COLUMNS = [
     *PLAIN.label(0),
@@ -51,23 +48,43 @@ def build_tables(settings: TablesSettings) -> Manifest:
     return manifest
 
 
+def open_segmenter(settings: TablesSettings) -> Segmenter:
+    """Return the segmenter of a run. What it learns is cached, so asking it first costs nothing."""
+    return Segmenter(settings, Path(settings.run_dir) / "cache", settings.seed, settings.workers)
+
+
 def _build(settings: TablesSettings, stage: Stage) -> Manifest:
     # The order changes no result, and like words side by side make better use of the caches.
     dictionary = dict(sorted(read_dictionary(settings.dictionary_path).items()))
     words = Words.pack(dictionary)
     say(f"The dictionary has {len(dictionary):,} types and {words.counts.sum():,} pre-tokens.")
-    cache = Path(settings.run_dir) / "cache"
-    segmenter = Segmenter(settings, cache, settings.seed, settings.workers)
-    listed = {language: read_lexicon(files) for language, files in settings.gold_files.items()}
-    gold = {name: GoldWords.pack(one, segmenter.annotations) for name, one in listed.items()}
+    segmenter = open_segmenter(settings)
+    listed = {
+        language: read_lexicon(files, settings.encoding)
+        for language, files in settings.gold_files.items()
+    }
+    pattern = _split_pattern(Path(settings.dictionary_path))
+    leaked = _leaked([word for one in listed.values() for word in one], segmenter.annotations)
+    gold = {language: GoldWords.pack(one, leaked, pattern) for language, one in listed.items()}
     left_out = {name: len(one) - len(gold[name].lexicon) for name, one in listed.items()}
     metrics: dict[str, Any] = {"types": len(dictionary), "gold_left_out": left_out}
-    warnings = [
-        f"{count:,} of the {len(listed[name]):,} {language_name(name)} gold words are among the "
-        "steering annotations, and are left out of the scores."
+    caveats = [
+        f"{count:,} of the {len(listed[name]):,} {language_name(name)} gold words "
+        f"({count / len(listed[name]):.1%}) are among the steering words, and are left out of the "
+        "scores."
         for name, count in left_out.items()
         if count
     ]
+    warnings = list(caveats)
+    if gold and settings.tokenizers_dir:
+        caveats.append("The tokenizers were made elsewhere, so gold words may have steered them.")
+    if settings.gold == "sample":
+        caveats.append("The sample's gold words are model-labelled.")
+    if pattern and not settings.tokenizers_dir:
+        warnings.append(
+            "The tables follow the dictionary's split_pattern, but the folders in tokenizers/ "
+            "cannot hold one. To use it with an aligned tokenizer, set alpha in 01_tokenizer."
+        )
 
     def segment() -> Boundaries:
         lexicon = segmenter.segment(dictionary, [word for one in listed.values() for word in one])
@@ -94,20 +111,38 @@ def _build(settings: TablesSettings, stage: Stage) -> Manifest:
     for name in TABLES:
         write_csv(stage.out / f"{settings.prefix}_{name}.csv", tables[name])
     write_csv(stage.out / "boundaries.csv", tables["boundaries"])
-    write_csv(stage.out / "examples.csv", results.cut_examples(settings.examples, folders))
+    write_csv(stage.out / "examples.csv", results.cut_examples(settings.examples, folders, pattern))
     results.save_figures(tables, stage.out)
     metrics |= {
         "vocab_sizes": sizes,
         "unfilled_sizes": [size for size in settings.sizes if size not in sizes],
         "tokenizers": len(tables["a"]),
         "warnings": warnings,
-        "conclusion": results.conclusion(tables),
+        "conclusion": results.conclusion(tables, folders, gold) + caveats,
         "headline": results.headline(tables),
     }
+    # Tables under another prefix are another result, which stays.
+    before = stage.previous.settings["prefix"] if stage.previous else settings.prefix
+    leave = [f"{before}_{name}.csv" for name in TABLES if before != settings.prefix]
     if settings.tokenizers_dir:
-        return stage.finish(metrics, also=_outputs_in(stage.previous, root))
-    root.rename(stage.out / "tokenizers")
-    return stage.finish(metrics)
+        leave += _outputs_in(stage.previous, root)
+    else:
+        root.rename(stage.out / "tokenizers")
+    return stage.finish(metrics, leave=leave)
+
+
+def _split_pattern(dictionary: Path) -> str:
+    """Return the pattern that 01_tokenizer was given, if the dictionary lies in its folder."""
+    # Someone else's folder may have a manifest.json too.
+    if (dictionary.parent / "corpora.json").exists() and (made := read_manifest(dictionary.parent)):
+        return made.settings.get("split_pattern", "")
+    return ""
+
+
+def _leaked(gold: Sequence[str], steering: Iterable[str]) -> set[str]:
+    """Return the gold words that steer too, but for case and marks, as Morfessor sees them."""
+    known = set(copy_keys(steering))
+    return {word for word, key in zip(gold, copy_keys(gold), strict=True) if key in known}
 
 
 def _outputs_in(previous: Manifest | None, root: Path) -> list[str]:

@@ -1,16 +1,91 @@
 """The parameters of 01_tokenizer."""
 
-from typing import ClassVar, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from nawah_lib.corpus.options import Corpora, ReadOptions
+from nawah_lib.corpus.read import check_corpora
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.runs.settings import Location, StageSettings
-from nawah_lib.tokenizer.lexicon import Alpha, SegmentOptions
+from nawah_lib.runs.files import portable, resolve
+from nawah_lib.runs.settings import Location, Locations, Settings, StageSettings, as_list
+from nawah_lib.tokenizer import bpe
+from nawah_lib.tokenizer.aligned import hundredths
+from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens
+from nawah_lib.tokenizer.lexicon import read_lexicon
 
 MIN_VOCAB_SIZE = 5 + 256  # the special tokens and the bytes
 MAX_VOCAB_SIZE = 2_000_000
+MORFESSOR = "morfessor"
+
+Alpha = Annotated[float, AfterValidator(lambda alpha: hundredths(alpha) / 100)]
+
+
+def _files(value: Any) -> Any:
+    """Let language -> files stand for all the files, since a word shows its language itself."""
+    if isinstance(value, Mapping):
+        return [file for files in value.values() for file in as_list(files)]
+    return value
+
+
+def _segmentation(value: Any) -> str | list[str]:
+    names = [str(name) for name in as_list(_files(value))]
+    if [name.lower() for name in names] in ([], [MORFESSOR]):
+        return MORFESSOR
+    return [resolve(name) for name in names]
+
+
+def _stored(value: str | list[str]) -> str | list[str]:
+    return value if isinstance(value, str) else [portable(name) for name in value]
+
+
+def _split_pattern(pattern: str) -> str:
+    """Return the pattern that will cut the text, or "" for o200k, so that each has one record."""
+    pattern = pattern or bpe.SPLIT_PATTERN
+    try:
+        bpe.pre_tokenizer(pattern)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(
+            f"{pattern!r} is not a regular expression ({error}). Mend it, or leave it empty."
+        ) from None
+    return "" if pattern == bpe.O200K_PATTERN else pattern
+
+
+class SegmentOptions(Settings):
+    """Which segmenter to use."""
+
+    segmentation: Annotated[
+        str | list[str],
+        BeforeValidator(_segmentation),
+        PlainSerializer(_stored, when_used="json"),
+    ] = Field(
+        MORFESSOR, description="morfessor, or lexicon files: a word, a tab and its morphs on a line"
+    )
+    annotations: Annotated[Locations, BeforeValidator(_files)] = Field(
+        [], description="Lexicon files that make Morfessor semi-supervised"
+    )
+    morfessor_types: int = Field(
+        50_000,
+        ge=1,
+        description="How many of each script's most frequent words Morfessor learns from",
+    )
+    encoding: Annotated[str, AfterValidator(lambda name: ReadOptions(encoding=name).encoding)] = (
+        Field("auto", description=ReadOptions.model_fields["encoding"].description)
+    )
+
+    @model_validator(mode="after")
+    def _annotations_need_morfessor(self) -> Self:
+        if self.annotations and self.segmentation != MORFESSOR:
+            raise ValueError(
+                "annotations teach Morfessor, but segmentation names a lexicon. "
+                "Set segmentation to morfessor, or list the annotations among its files."
+            )
+        return self
+
+    def segmentation_files(self) -> list[str]:
+        """Return the files whose words steer the training: the lexicons, or the annotations."""
+        return self.annotations if isinstance(self.segmentation, str) else self.segmentation
 
 
 class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
@@ -18,23 +93,38 @@ class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
 
     stage: ClassVar[str] = "01_tokenizer"
 
-    corpora: Corpora = {}
-    """Language -> its files. Empty means the embedded sample."""
-    valid_corpora: Corpora = {}
-    """Language -> files to measure fertility on, in place of documents held out of its corpus."""
-    vocab_size: int = Field(2048, ge=MIN_VOCAB_SIZE, le=MAX_VOCAB_SIZE)
-    max_words: int = Field(100_000_000, ge=1)
-    """The most words that each language gives."""
-    holdout_words: int = Field(100_000, ge=1)
-    """The most words held out of each language."""
-    normalize_arabic: bool = False
-    alpha: Alpha = 0.0
-    tokenizer: Location = ""
-    """A tokenizer to use, so that none is trained."""
+    corpora: Corpora = Field(
+        {}, description="Language to paths, globs or addresses; empty for the embedded sample"
+    )
+    valid_corpora: Corpora = Field(
+        {}, description="Language to files for measuring fertility; empty to hold documents out"
+    )
+    vocab_size: int = Field(
+        2048,
+        ge=MIN_VOCAB_SIZE,
+        le=MAX_VOCAB_SIZE,
+        description="Entries, the 5 special tokens and the 256 bytes among them",
+    )
+    max_words: int = Field(100_000_000, ge=1, description="The most words that each language gives")
+    holdout_words: int = Field(
+        100_000, ge=1, description="The most words held out of each language, and never above 5%"
+    )
+    normalize_arabic: bool = Field(
+        False, description="Apply NFKC and drop vowel marks, tatweel and direction marks"
+    )
+    split_pattern: Annotated[str, AfterValidator(_split_pattern)] = Field(
+        "", description="The regular expression that cuts pre-tokens; empty for tiktoken's o200k"
+    )
+    alpha: Alpha = Field(
+        0.0, description="From 0 to 1, how strongly merges follow the segmentation's boundaries"
+    )
+    tokenizer: Location = Field(
+        "", description="The folder of a tokenizer to use, so that none is trained"
+    )
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for name in ("alpha", "normalize_arabic"):
+        for name in ("alpha", "normalize_arabic", "split_pattern"):
             if self.tokenizer and getattr(self, name):
                 raise ValueError(
                     f"{name} shapes a new tokenizer, but `tokenizer` names one to use as it is. "
@@ -52,15 +142,10 @@ class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
         return self.corpora or sample_corpora()
 
     def check(self) -> None:
-        from nawah_lib.corpus.read import check_corpora
-        from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens
-
         if self.tokenizer:
             special_tokens(self.tokenizer, load_tokenizer(self.tokenizer))
         if self.alpha:
-            from nawah_lib.tokenizer.lexicon import read_lexicon
-
-            read_lexicon(self.segmentation_files())
+            read_lexicon(self.segmentation_files(), self.encoding)
         check_corpora(self.sources(), self)
         if self.valid_corpora:
             check_corpora(self.valid_corpora, self)

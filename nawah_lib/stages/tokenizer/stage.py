@@ -1,15 +1,18 @@
 """01_tokenizer: count the corpora's pre-tokens once, and learn every tokenizer from the counts."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from tokenizers import Tokenizer
 from tokenizers.normalizers import Normalizer
 
+from nawah_lib.bins.overlap import Leaks, Overlap
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.runs.csvfile import write_csv
@@ -19,10 +22,19 @@ from nawah_lib.runs.figures import language_name, save_figure
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.manifest import Inputs, Manifest
 from nawah_lib.runs.stage import open_stage
+from nawah_lib.stages.tokenizer.results import differences, plot_fertility
+from nawah_lib.stages.tokenizer.segmenter import Segmenter
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.tokenizer import bpe, folder, sampling
+from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import write_dictionary
-from nawah_lib.tokenizer.fertility import example_table, fertility_table, plot_fertility
+from nawah_lib.tokenizer.fertility import example_table, fertility_of, text_lengths
+from nawah_lib.tokenizer.lexicon import coverage
+
+# Searching a word for held-out text costs about as much as counting it. So the search takes so
+# many words of each language, and then this share of the rest.
+_SEARCHED_WORDS, _SEARCHED_SHARE = 2_000_000, 0.05
+_COPIES = "also in valid_corpora"
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class _Reading:
 
     counts: dict[str, Counter[str]]  # language -> pre-token -> count
     held_out: dict[str, list[str]]
+    leaks: dict[str, Leaks]  # of the held-out texts, into the text that was counted
     words: int  # that each language gave
     drops: dict[str, Counter[str]]
 
@@ -66,14 +79,21 @@ def build_tokenizer(settings: TokenizerSettings) -> Manifest:
                 name = next(iter(merges))
                 aligned, metrics = _aligned_merges(dictionary, size, settings)
                 merges = {name: aligned, f"{name}-plain": merges.pop(name), **merges}
-            tokenizers = {name: bpe.assemble(one, normalizer) for name, one in merges.items()}
+            tokenizers = {
+                name: bpe.assemble(one, normalizer, settings.split_pattern)
+                for name, one in merges.items()
+            }
         folder.save_tokenizer(next(iter(tokenizers.values())), stage.out / "tokenizer", specials)
 
-        table = fertility_table(tokenizers, reading.held_out)
+        texts, metrics["overlap"] = _measured_texts(reading, settings)
+        lengths = text_lengths(tokenizers, texts)
         sizes = {name: folder.vocabulary_size(one) for name, one in tokenizers.items()}
+        table = fertility_of(lengths)
         table["vocab_size"] = table.tokenizer.map(sizes)
+        table["leaked_share"] = table.language.map({k: v.share for k, v in reading.leaks.items()})
+        table = table.merge(differences(lengths), how="left")
         write_csv(stage.out / "fertility.csv", table)
-        write_csv(stage.out / "examples.csv", example_table(tokenizers, reading.held_out))
+        write_csv(stage.out / "examples.csv", example_table(tokenizers, texts))
         save_figure(plot_fertility(table), stage.out / "fertility.png")
         _warn_of_shortfalls(settings, sizes, metrics)
         metrics["fingerprint"] = folder.tokenizer_fingerprint(stage.out / "tokenizer")
@@ -105,27 +125,83 @@ def _read(settings: TokenizerSettings, normalizer: Normalizer | None) -> _Readin
         stream = documents(patterns, settings, drops[language])
         if valid := settings.valid_corpora.get(language):
             held = sampling.head(documents(valid, settings), sampling.MAX_VALID_WORDS)
-            stream = sampling.without(stream, dict.fromkeys(held, ""))
+            stream = _without_copies(stream, set(held), drops[language])
         else:
             held, stream = sampling.hold_out(stream, settings.holdout_words, settings.seed)
-        held_out[language], streams[language] = held, sampling.peek(stream)
-        if not streams[language] or not any(text.strip() for text in held):
+        most = sampling.MAX_VALID_WORDS if valid else settings.holdout_words
+        held_out[language], streams[language] = (
+            sampling.measurable(held, most),
+            sampling.peek(stream),
+        )
+        if not streams[language] or not held_out[language]:
             raise InputError(
                 f"{', '.join(patterns)}: the corpus {language!r} has too few words to train on "
                 "some and hold others out. Give it more text, apart from any in valid_corpora."
             )
-    counters = {language: bpe.PreTokenCounter(normalizer) for language in sources}
-    with Progress("Counting (a short corpus ends sooner)", settings.max_words, "words") as progress:
+    counters = {name: bpe.PreTokenCounter(normalizer, settings.split_pattern) for name in sources}
+    searched = 0
+
+    def count_and_sample(progress: Progress) -> Iterator[str]:
+        nonlocal searched
         for words, texts in sampling.equal_words(streams, settings.max_words):
             for language, counter in counters.items():
                 counter.add(texts[language])
+            if searched <= _SEARCHED_WORDS + _SEARCHED_SHARE * progress.done:
+                searched += words
+                yield from chain.from_iterable(texts.values())
             progress.advance(words)
+
+    # What a given tokenizer learnt from is not known, so there is nothing to search.
+    sought = {} if settings.tokenizer else held_out
+    with Progress("Counting (a short corpus ends sooner)", settings.max_words, "words") as progress:
+        leaked = Overlap(chain.from_iterable(sought.values())).leaked(count_and_sample(progress))
+    flags = np.split(leaked, np.cumsum([len(texts) for texts in sought.values()], dtype=int))
+    leaks = {
+        language: Leaks(one, searched / progress.done)
+        for language, one in zip(sought, flags, strict=False)
+    }
     for language, dropped in drops.items():
         if dropped:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
             warn(f"Left out of the corpus {language!r}: {reasons}.")
     counts = {language: counter.counts() for language, counter in counters.items()}
-    return _Reading(counts, held_out, progress.done, drops)
+    return _Reading(counts, held_out, leaks, progress.done, drops)
+
+
+def _without_copies(stream: Iterator[str], valid: set[str], drops: Counter[str]) -> Iterator[str]:
+    for text in stream:
+        if text in valid:
+            drops[_COPIES] += 1
+        elif not text.isspace():
+            yield text
+
+
+def _measured_texts(
+    reading: _Reading, settings: TokenizerSettings
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the held-out texts that fertility is measured on, and sentences about leaks."""
+    texts, sentences = dict(reading.held_out), []
+    if settings.tokenizer:
+        return texts, ["The given tokenizer may have learnt from the held-out text."]
+    for language, leaks in reading.leaks.items():
+        chosen = language in settings.valid_corpora
+        if copies := reading.drops[language][_COPIES]:
+            sentences.append(
+                f"{copies:,} {language_name(language)} documents are in both corpora and "
+                "valid_corpora, and were not trained on."
+            )
+        clean = leaks.judged if chosen else ~leaks.leaked
+        if clean.any():
+            texts[language] = list(compress(texts[language], clean))
+        if leaks.count or leaks.looked_at < 1:
+            what = f"held-out {language_name(language)} texts"
+            sentence = leaks.describe(what, verdict=chosen or not clean.any())
+            if leaks.count and clean.any() and not chosen:
+                sentence += " Those found are left out of the figures."
+            sentences.append(sentence)
+            if leaks.count:
+                warn(sentence)
+    return texts, sentences
 
 
 def _plain_merges(
@@ -143,11 +219,6 @@ def _aligned_merges(
     dictionary: Mapping[str, int], size: int, settings: TokenizerSettings
 ) -> tuple[list[bpe.Merge], dict[str, Any]]:
     """Return the merges at `alpha`, and how much of the dictionary the segmentation covers."""
-    # Imported here, because they bring numba, which a small plain tokenizer does without.
-    from nawah_lib.tokenizer.aligned import aligned_merges
-    from nawah_lib.tokenizer.lexicon import coverage
-    from nawah_lib.tokenizer.segmenters import Segmenter
-
     segmenter = Segmenter(settings, cache=Path(settings.run_dir) / "cache", seed=settings.seed)
     lexicon = segmenter.segment(dictionary)
     return aligned_merges(dictionary, lexicon, settings.alpha, size), coverage(dictionary, lexicon)

@@ -1,0 +1,101 @@
+"""Fertility for a reader: differences with their intervals, the figure, and the conclusion."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from nawah_lib.runs.figures import language_name, new_figure, plain
+from nawah_lib.verdicts import Estimate, difference, mean_loss
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_HATCHES = ("", "//", "..", "xx", "\\\\", "oo")
+
+
+def differences(lengths: pd.DataFrame) -> pd.DataFrame:
+    """Return how many more tokens a word the first tokenizer of `text_lengths` takes than others.
+
+    The intervals count the choice of held-out texts, and hold together at 95%.
+    """
+    scores = {
+        key: mean_loss(texts.tokens / texts.words, texts.words)
+        for key, texts in lengths.groupby(["tokenizer", "language"], sort=False)
+    }
+    own = lengths.tokenizer.iloc[0]
+    pairs = [(one, code) for code in lengths.language.unique() for one in _peers(lengths, code)]
+    rows = []
+    for name, language in pairs:
+        gap = difference(scores[own, language], scores[name, language], comparisons=len(pairs))
+        rows.append((name, language, gap.value, gap.low, gap.high))
+    columns = ["tokenizer", "language", "difference", "difference_low", "difference_high"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _peers(table: pd.DataFrame, language: str) -> list[str]:
+    """Name the tokenizers that the first is compared with on this language."""
+    own, *others = table.tokenizer.unique()
+    return [name for name in (f"{language_name(language)}-only", f"{own}-plain") if name in others]
+
+
+def plot_fertility(table: pd.DataFrame) -> "Figure":
+    """Show what each tokenizer pays for a word of each language."""
+    names, languages = table.tokenizer.unique(), table.language.unique()
+    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.5 * len(table)), 30.0), 3.4))
+    width = 0.8 / len(names)
+    for place, name in enumerate(names):
+        rows = table[table.tokenizer == name]
+        bars = axes.bar(
+            np.arange(len(languages)) + (place - (len(names) - 1) / 2) * width,
+            rows.tokens_per_word,
+            width,
+            yerr=rows.standard_error.fillna(0),
+            label=plain(name),
+            hatch=_HATCHES[place % len(_HATCHES)],
+            edgecolor="white",
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=2)
+    axes.set_xticks(range(len(languages)), [plain(language_name(code)) for code in languages])
+    axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word\n(± standard error)")
+    axes.margins(y=0.1)
+    axes.grid(False, axis="x")
+    figure.legend(title="Tokenizer", loc="outside right upper", frameon=False)
+    return figure
+
+
+def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
+    """Say in words what `fertility.csv` shows; its first tokenizer is the run's own."""
+    rows = table.set_index(["tokenizer", "language"])
+    own, lines = table.tokenizer[0], []
+    for language in table.language.unique():
+        ours = rows.loc[own, language]
+        line = (
+            f"{language_name(language)}: the {own} tokenizer takes {ours.tokens_per_word:.2f} "
+            f"tokens a word, on {ours.words:,.0f} held-out words."
+        )
+        for other in _peers(table, language):
+            line += f" Against the {other} one: {_gap(ours, rows.loc[other, language])}."
+        lines.append(line)
+    if "text_coverage" in metrics:
+        lines.append(
+            f"The segmentation that steered it covers {metrics['type_coverage']:.1%} of the "
+            f"pre-token types and {metrics['text_coverage']:.1%} of the text."
+        )
+    lines += metrics.get("overlap", ["The held-out text was not sought in the training text."])
+    if table.tokenizer.nunique() > 1:
+        lines.append(
+            "This describes these tokenizers on such text, and no model trained with them."
+        )
+    return "\n".join(lines)
+
+
+def _gap(ours: pd.Series, other: pd.Series) -> str:
+    if ours.get("leaked_share") == 1:
+        return "no verdict"
+    if not np.isfinite(other.get("difference_low", np.nan)):
+        return f"{ours.tokens_per_word - other.tokens_per_word:+.3f}, with no interval"
+    gap = Estimate(other.difference, other.difference_low, other.difference_high, general=False)
+    words = {-1: "fewer tokens", 0: "no difference", 1: "more tokens"}[gap.sign]
+    return f"{words}, {gap:+.3f}"

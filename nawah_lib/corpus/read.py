@@ -311,7 +311,7 @@ def records(
             if isinstance(item, Fault):
                 yield item
             elif isinstance(item[1], dict):
-                yield Record(*item, reading)
+                yield Record(item[0], item[1], reading)
             elif plain and isinstance(item[1], str):
                 yield Record(item[0], {options.text_key: item[1]}, reading)
             else:

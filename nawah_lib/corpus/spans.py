@@ -200,13 +200,14 @@ def _read_source(
         raise InputError(f"{source.name}: archives may lie {MAX_NESTING} deep at most. Unpack it.")
 
     def members() -> Iterator[Item | Fault]:
-        item = None
+        item: Item | Fault | None = None
         try:
             for member in source.members(span.kind):
                 whole = Span(member.name, _kind(member, options), 0, False)
                 for item in _read_source(member, whole, options, read, depth + 1):
-                    placed = not isinstance(item, Fault) or item.member or item is EMPTY
-                    yield item if placed else replace(item, member=member.member)
+                    if isinstance(item, Fault) and not item.member:
+                        item = replace(item, member=member.member)
+                    yield item
         except CutFileError as error:
             if not (isinstance(item, Fault) and item.reason == "cut_file"):  # Said already
                 yield Fault("cut_file", 0, str(error), member=source.member)

@@ -285,7 +285,7 @@ class Source:
             path = PurePosixPath(name.replace("\\", "/"))
             if any(re.match(r"\.(?!\.$)|__MACOSX$", part) for part in path.parts):
                 continue
-            file = io.BufferedReader(_Joined(parts), HEAD)
+            file: io.BufferedReader = io.BufferedReader(_Joined(parts), HEAD)
             label = f"{self.member}/{path}" if self.member else str(path)
             if is_data(path.name, member := Source(self.location, file, self._allowance, label)):
                 yield member

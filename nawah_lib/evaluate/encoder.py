@@ -176,7 +176,8 @@ class Backbone:
         if self._untrained and not trained:
             with quietly(seed):
                 model = self._untrained()
-        elif self._loader:
+        # A memory's tables are no weights to draw again, so its control is the model without it.
+        elif self._loader and (trained or not hasattr(self.config, "ngram_orders")):
             with quietly(seed):
                 model = self._loader(self.name)
                 if not trained:
@@ -202,7 +203,11 @@ class Backbone:
         parts = tuple(f"{part}." for part, _ in model.named_children())
         prefix = f"{model.base_model_prefix}."
         lost = [name for name in model.config.architectures or () if not is_stock_class(name)]
-        lost += sorted(k for k in report["unexpected_keys"] if k.startswith((prefix, *parts)))
+        lost += sorted(
+            key
+            for key in report["unexpected_keys"]
+            if key.startswith((prefix, *parts)) and "ngram_memory." not in key
+        )
         if lost:
             remark = f"{self.name}: transformers' {type(model).__name__} knows no {lost[0]}"
             # Published checkpoints often carry such leftovers, and ours never do.

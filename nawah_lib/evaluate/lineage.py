@@ -54,6 +54,15 @@ def check_own_tokenizer(model: Path) -> None:
         )
 
 
+def check_needs_no_loader(model: Path) -> None:
+    """Refuse a model whose run found that its folder alone gives another model."""
+    if (manifest := _manifest_of(model)) and not manifest.metrics.get("stock", True):
+        raise InputError(
+            f"{model}: it was trained with code of its own, such as hooks, which the folder does "
+            "not hold. Score it in 04_pretrain, or give evaluate_encoder a `loader` that builds it."
+        )
+
+
 def find_bins(model: Path) -> list[Tokens]:
     """Open the bins that a model in a run's folder was trained on, if they are as they were."""
     if not (manifest := _manifest_of(model)):

@@ -17,7 +17,7 @@ from nawah_lib.bins.overlap import Leaks, Part, TokenSource
 from nawah_lib.corpus.read import Patterns
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
 from nawah_lib.evaluate.files import task_files
-from nawah_lib.evaluate.lineage import check_own_tokenizer, leaks_in_bins
+from nawah_lib.evaluate.lineage import check_needs_no_loader, check_own_tokenizer, leaks_in_bins
 from nawah_lib.evaluate.scores import (
     METHODS,
     PREDICTION_COLUMNS,
@@ -98,6 +98,8 @@ def evaluate_encoder(
     settings = settings or DownstreamSettings()
     loaded = _read_tasks(task_files(tasks), settings, seed if split_seed is None else split_seed)
     check_own_tokenizer(Path(model_dir))
+    if not loader:
+        check_needs_no_loader(Path(model_dir))
     for task in loaded:
         task.remark()
     if save_to and not settings.epochs:

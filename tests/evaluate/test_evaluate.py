@@ -1,6 +1,5 @@
 import csv
 import json
-import resource
 import shutil
 
 import numpy as np
@@ -271,7 +270,7 @@ def test_scoring_leaves_the_global_seeds_as_they_were(knowing, tmp_path):
     assert (np.random.get_state()[1] == before[1]).all()  # noqa: NPY002
 
 
-def test_scoring_again_loses_none_of_the_users_files(knowing, tmp_path):
+def test_scoring_again_loses_none_of_the_users_files(knowing, tmp_path, full_disk):
     out, saved = tmp_path / "out", tmp_path / "toy-en"
     arguments = [knowing, "--tasks", *write_english(tmp_path), "--out", out, "--save", tmp_path]
     command = ["evaluate", *map(str, arguments), "--seeds", "1", "--epochs", "1"]
@@ -289,16 +288,9 @@ def test_scoring_again_loses_none_of_the_users_files(knowing, tmp_path):
     config = json.loads((saved / "tokenizer_config.json").read_bytes())
     assert config["tokenizer_class"] == "PreTrainedTokenizerFast"  # Transformers 4 has it too.
 
-    weights, limits = (
-        (saved / "model.safetensors").read_bytes(),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(weights) // 2, limits[1]))
-    try:
-        with pytest.raises(InputError, match="Free some space"):
-            evaluate_encoder(knowing, tmp_path / "toy-en-*", LIGHT, save_to=tmp_path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    weights = (saved / "model.safetensors").read_bytes()
+    with full_disk(len(weights) // 2), pytest.raises(InputError, match="Free some space"):
+        evaluate_encoder(knowing, tmp_path / "toy-en-*", LIGHT, save_to=tmp_path)
     assert (saved / "model.safetensors").read_bytes() == weights
 
 

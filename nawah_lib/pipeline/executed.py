@@ -15,6 +15,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import LOCK_NAME, NewerFormatError, folder_lock, lock_holder, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
+from nawah_lib.runs.publish import published, publishing
 
 FORMAT_VERSION = 1
 
@@ -43,16 +44,36 @@ def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = ""
     """Keep a notebook, stamped with what it was made from and, if it failed, with why."""
     stamp = {"format_version": FORMAT_VERSION, "error": error, **_made_from(folder)}
     metadata = {**notebook["metadata"], "nawah": stamp}
-    write_json(executed_path(folder, kind), {**notebook, "metadata": metadata})
+    path, earlier = executed_path(folder, kind), {}
+    inside = path.relative_to(folder.parent).as_posix()
+    # papermill has just written the unfinished one, and earlier releases kept no record of any.
+    if kind == "unfinished" or (_read_stamped(path) and not published(folder.parent, path.name)):
+        earlier = {inside: fingerprint_file(path)} if path.is_file() else {}
+    with publishing(folder.parent, path.name, earlier=earlier, durable=False) as partial:
+        write_json(partial / inside, {**notebook, "metadata": metadata})
+
+
+def drop_unfinished(folder: Path) -> None:
+    """Delete the notebook of a failed attempt, or set it aside if the user has edited it."""
+    path = executed_path(folder, "unfinished")
+    # One with no stamp is papermill's, from an attempt that was cut short.
+    if _read_stamped(path) and published(folder.parent, path.name):
+        with publishing(folder.parent, path.name, durable=False):
+            pass
+    path.unlink(missing_ok=True)
 
 
 def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:
     """Return a kept notebook, or None if there is none or the stage has been built anew since."""
-    path = executed_path(folder, kind)
+    notebook = _read_stamped(executed_path(folder, kind))
+    manifest = notebook and notebook["metadata"]["nawah"].get("manifest")
+    return notebook if kind == "bench" or manifest == _manifest_print(folder) else None
+
+
+def _read_stamped(path: Path) -> Notebook | None:
     try:
         notebook = json.loads(path.read_text(encoding="utf-8"))
-        stamp = notebook["metadata"]["nawah"]
-        version, manifest = int(stamp["format_version"]), stamp.get("manifest")
+        version = int(notebook["metadata"]["nawah"]["format_version"])
     except (OSError, ValueError, KeyError, TypeError):
         return None  # It is only a record: the next run writes it again.
     if version > FORMAT_VERSION:
@@ -60,7 +81,7 @@ def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:
             f"{path}: format version {version}, but this Nawah reads up to {FORMAT_VERSION}. "
             "Upgrade Nawah."
         )
-    return notebook if kind == "bench" or manifest == _manifest_print(folder) else None
+    return notebook
 
 
 def is_current(folder: Path) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nawah_lib.pipeline.executed import executed_path, executing
+from nawah_lib.pipeline.executed import drop_unfinished, executing
 from nawah_lib.pipeline.plan import (
     CORPUS_PARAMETERS,
     Step,
@@ -125,7 +125,7 @@ def run_notebooks(request: Request) -> Path:
             if may_force and is_outdated_or_marked(settings):
                 settings = settings.replace(force=True)
             if note := reuse_note(settings):
-                executed_path(settings.folder, "unfinished").unlink(missing_ok=True)
+                drop_unfinished(settings.folder)
                 say(f"{heading} {note}")
                 continue
             if step.stage not in request.stages:
@@ -158,6 +158,7 @@ def _execute(settings: StageSettings, heading: str) -> None:
     from nawah_lib.pipeline.kernel import execute
 
     with executing(settings.folder):
+        drop_unfinished(settings.folder)
         execute(settings)
     say(f"{settings.stage} took {duration(time.perf_counter() - started)}.")
 

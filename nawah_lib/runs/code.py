@@ -381,7 +381,8 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
 @lru_cache(maxsize=32)
 def _definitions(source: str) -> tuple[list[ast.AST], list[CodeType]]:
     """Return the functions in a file or a cell, as trees and as code."""
-    nodes, compiled = [], []
+    nodes: list[ast.AST] = []
+    compiled: list[CodeType] = []
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         tree = _parse(source)
         nodes = [node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)]

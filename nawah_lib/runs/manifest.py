@@ -192,7 +192,8 @@ def relocated(manifest: Manifest, settings: StageSettings) -> Manifest:
     Otherwise return it as it is.
     """
     run_dir, now = manifest.folder.parent, settings.recorded()
-    moves, values = {}, {}
+    moves: dict[str, str] = {}
+    values = {}
     with relative_to(project_root()):
         for name in _CORPUS_SETTINGS:
             if pairs := _paired(manifest.settings.get(name), now.get(name)):

@@ -132,7 +132,7 @@ class Stage:
 
     def _begin(self) -> None:
         authors = self.scratch.with_suffix(".code")  # The code that wrote what is in `scratch`
-        earlier = []
+        earlier: list[Code] = []
         with suppress(OSError, ValueError):
             earlier = json.loads(authors.read_bytes()) if any(self.scratch.iterdir()) else []
         if self.settings.force and other_code(earlier):

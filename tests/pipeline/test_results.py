@@ -178,3 +178,15 @@ def loss(x):
         run(cell.replace("2 * x", "3 * x"))
         assert "its function loss, or a value that it names, changed" in run(train)
     assert built() == ["01", "02", "04"]
+
+
+@pytest.mark.parametrize("name", ["06_lora_probe.ipynb", "06_lora_probe.unfinished.ipynb"])
+def test_an_executed_notebook_that_the_user_edited_is_set_aside(nawah, executions, name):
+    nawah("run", "06")
+    folder = (RUN / "06_lora_probe").absolute()
+    write_executed(folder, "unfinished", standin_notebook(folder.name), "it broke")
+    edited = (RUN / "executed" / name).read_text().replace("# 06_lora_probe", "# My notes")
+    (RUN / "executed" / name).write_text(edited)
+    nawah("run", "06", "--force")
+    assert [path.read_text() for path in RUN.glob("set-aside*/*/*")] == [edited]
+    assert [path.name for path in (RUN / "executed").iterdir()] == ["06_lora_probe.ipynb"]

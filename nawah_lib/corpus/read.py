@@ -138,7 +138,7 @@ def check_corpora(corpora: Mapping[str, Patterns], options: ReadOptions) -> dict
     return files
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Reading:
     """What the records of one file share."""
 
@@ -146,7 +146,7 @@ class _Reading:
     options: ReadOptions
     drops: Counter[str]
     unit: str
-    mended: list[int] = field(default_factory=list)  # The lines that held a lone surrogate
+    warned: bool = False  # Of a lone surrogate
 
 
 class RecordError(InputError):
@@ -167,9 +167,14 @@ class Record:
         return iter((self.line, self.fields))
 
     @property
+    def file(self) -> str:
+        """The file and, in an archive, the member."""
+        return self._reading.location
+
+    @property
     def place(self) -> str:
         """The file and the line, to open a message with."""
-        return f"{self._reading.location}, {self._reading.unit} {self.line}"
+        return f"{self.file}, {self._reading.unit} {self.line}"
 
     def key(self, *keys: str) -> str | None:
         """Return the first of `keys` that the record has, as the record spells it."""
@@ -204,9 +209,9 @@ class Record:
             return text
         if reading.options.offers("on_error"):
             raise self._error(fault)
-        if not reading.mended:
+        if not reading.warned:
             warn(f"{self.place}: half of a character, here and wherever else, is read as U+FFFD.")
-        reading.mended.append(self.line)
+        reading.warned = True
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def require(self, role: str, *keys: str) -> str:

@@ -170,6 +170,11 @@ def _read_within_limits(path: str, text_keys: Sequence[str], encoding: str) -> l
     found, characters = [], 0
     for record in records(path, encoding=encoding, keys={"text": text_keys}):
         found.append(record)
+        if record.file != found[0].file:
+            raise InputError(
+                f"{path}: it holds several files, whose names may give their splits and "
+                "languages. Unpack it, and name the folder."
+            )
         characters += sum(len(value) for value in record.fields.values() if isinstance(value, str))
         if len(found) > MAX_ROWS or characters > MAX_CHARACTERS:
             raise record.error(

@@ -7,8 +7,9 @@ import pytest
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import choose_field, documents, records
 from nawah_lib.corpus.text import text_lines
+from nawah_lib.evaluate.files import read_rows
 from nawah_lib.runs.errors import InputError
-from tests.corpus.files import write
+from tests.corpus.files import write, zipped
 
 LEXICON = ("word", "morphs")
 
@@ -96,3 +97,11 @@ def test_plain_text_gives_a_record_for_each_document(tmp_path):
     path = write(tmp_path / "a.txt", "a\nb\n\nc\n")
     found = records(path, ReadOptions(text_unit="block", text_key="body"), plain=True)
     assert [record.fields for record in found] == [{"body": "a\nb"}, {"body": "c"}]
+
+
+def test_a_tasks_splits_are_not_merged_by_an_archive(tmp_path):
+    data = b"text,label\na,1\nb,2\n"
+    path = write(tmp_path / "train.zip", zipped({"train.csv": data}))
+    assert [row.label for row in read_rows(path)] == ["1", "2"]
+    with pytest.raises(InputError, match="task.zip: it holds several files.*Unpack it"):
+        read_rows(write(tmp_path / "task.zip", zipped({"train.csv": data, "test.csv": data})))

@@ -33,7 +33,7 @@ from nawah_lib.runs.files import (
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.remote import hub_revisions
-from nawah_lib.runs.settings import StageSettings
+from nawah_lib.runs.settings import StageSettings, flat_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,6 +91,11 @@ class Manifest:
         if mark := self.mark(notebook):
             return f"is kept, but was {mark}.\n  {when}; force makes it again from the start."
         return f"is up to date.\n  {when}; force runs it again."
+
+    def as_used(self) -> dict[str, Any]:
+        """Return the settings. One that is None has the value of the metric of its name, if any."""
+        values = flat_settings(self.settings)
+        return {k: self.metrics.get(k) if v is None else v for k, v in values.items()}
 
     def table(self, name: str) -> "pd.DataFrame":
         """Return one of the stage's CSV files, such as `table("eval")` for `eval.csv`."""

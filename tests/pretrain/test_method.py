@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 from transformers.models.bert.modeling_bert import BertOutput
 
 from nawah_lib import IGNORE, InputError, Method, bert, load_data, masked_loss, run_pretraining
+from nawah_lib.corpus.sample import sample_tasks
+from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.recipes import FAST, Recipe
 from nawah_lib.pretrain.shortcut import agrees_with_forward
@@ -273,6 +275,22 @@ def test_the_result_gives_the_model_as_it_was_trained(settings, capsys):
         again.fill("Nothing is hidden.")
     with pytest.raises(InputError, match="function mask was your own and is now the default"):
         run_pretraining(settings, replace(EVERYTHING, mask=Method().mask))
+
+
+@pytest.mark.parametrize("model", [wrapped, functools.partial(other_class, "modernbert")])
+def test_a_users_model_is_scored_as_itself(settings, model, monkeypatch):
+    seen, apply = [], Backbone.apply
+    monkeypatch.setattr(
+        Backbone, "apply", lambda b, f, r: seen.append(f.__self__) or apply(b, f, r)
+    )
+    options = {"seeds": 2, "epochs": 0}
+    settings = settings.replace(tasks=sample_tasks()[2:], task_options=options)
+    result = run_pretraining(settings, Method(model=model))
+    assert "probe" in set(result.table("downstream").method)
+    layers = {type(module) for module in result.model().base_model.modules()}
+    assert len(seen) > 2 and all(layers <= set(map(type, one.modules())) for one in seen)
+    card = (result.folder / "model/README.md").read_text()
+    assert ("loads with stock transformers" in card) == (model is not wrapped)
 
 
 def test_a_memory_trains_under_a_users_loss_as_under_ours(settings):

@@ -1,7 +1,9 @@
 """A result is kept, marked or replaced as a whole, and says no more than its evidence."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 from nawah_lib import InputError, Method, load_data, run_pretraining
+from nawah_lib.pipeline.report import write_report
 from nawah_lib.runs import code
 from nawah_lib.runs.errors import Stopped
 from nawah_lib.stages.pretrain.job import MaskedJob
@@ -111,6 +114,8 @@ def test_a_second_learning_rate_joins_the_first_on_one_plot(tiny):
     labels = [f"learning_rate {rate}" for rate in (0.001, 0.002, 0.01)]
     assert [text.get_text() for text in plot_runs(runs).legends[0].texts] == labels
     assert runs[runs.run == labels[1]].loss.tolist() == first.loss.tolist()
+    report = write_report([tiny.folder.parent, Path(f"{tiny.run_dir}-other-text")]).read_text()
+    assert re.search(r"learning_rate</.*?0\.001.*?0\.002", re.sub(r"\s", "", report))
 
 
 def test_seeds_can_share_their_held_out_text(tiny):

@@ -9,7 +9,6 @@ from nawah_lib.pipeline.executed import Status
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.figures import language_name, new_figure, plain, png_bytes, series_style
 from nawah_lib.runs.manifest import Manifest
-from nawah_lib.runs.settings import flat_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +58,7 @@ def _differences(runs: Manifests) -> list[Row]:
 
     def making(manifest: Manifest) -> dict[str, Any]:
         return {
-            **flat_settings(manifest.settings),
+            **manifest.as_used(),
             **{f"input {name}": one["fingerprint"][:12] for name, one in manifest.inputs.items()},
             **{f"version of {name}": version for name, version in manifest.versions.items()},
             "git commit": (manifest.git_commit or "")[:12],

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 EARLIER = "earlier.json"  # The held-out curves of the runs that `force` replaced
 EARLIER_VERSION = 1
-NOT_STOCK = "Stock transformers would load another model than this one from its folder."
 _MOST_RUNS = 7  # On one plot
 
 
@@ -129,7 +128,7 @@ def model_builder(
     """Return what builds the model in `folder` untrained, where that is a user's function."""
     if not (method and "model" in method.own):
         return None
-    return lambda: method.model(settings, Vocabulary.load(folder))
+    return partial(method.model, settings, Vocabulary.load(folder))
 
 
 def _curve(manifest: Manifest) -> dict[str, Any]:
@@ -138,7 +137,7 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
     values = settings.model_identity(settings.identity())
     inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name != "tasks"]
     seed = settings.seed if settings.holdout_seed is None else settings.holdout_seed
-    rate = manifest.metrics.get("learning_rate", settings.chosen_recipe.learning_rate)
+    rate = manifest.as_used().get("learning_rate") or settings.chosen_recipe.learning_rate
     recipe = asdict(settings.chosen_recipe)
     values |= {name: recipe[name] for name in values.pop("recipe_options", {})}
     values |= {name: f"of your own ({code[:4]})" for name, code in manifest.functions.items()}
@@ -216,7 +215,7 @@ def conclusion(manifest: Manifest) -> str:
     metrics, held_out = manifest.metrics, manifest.table("eval")
     sentences = [
         f"{metrics['parameters']:,} parameters saw {metrics['tokens']:,} tokens "
-        f"({metrics['passes']:,.1f} passes) in {duration(metrics['training_seconds'])}."
+        f"({metrics['passes']:,.2f} passes) in {duration(metrics['training_seconds'])}."
     ]
     chunks = manifest.table("heldout") if "heldout.csv" in manifest.outputs else held_out[:0]
     for language, rows in held_out.groupby("language", sort=False):

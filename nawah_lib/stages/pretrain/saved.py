@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM
 
 from nawah_lib.evaluate.encoder import quietly
+from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
@@ -35,7 +36,7 @@ _SENTENCES = {
 def save_model(job: PretrainJob, folder: Path) -> None:
     """Write the model and the tokenizer into `folder`."""
     data, source = job.data, str(job.data.tokenizer_dir)
-    job.network.config.nawah_tokenizer_fingerprint = tokenizer_fingerprint(source)
+    job.network.config.update({FINGERPRINT_KEY: tokenizer_fingerprint(source)})
     with quietly():
         job.export(folder)
     save_tokenizer(data.tokenizer, folder, special_tokens(source, data.tokenizer))

@@ -120,7 +120,10 @@ def _train_model(
         not launch.patches_of(job.network) and saved.loads_as_stock(job, stage.out / "model")
     )
     if not stock:
-        warn(f"{results.NOT_STOCK} result.model() gives it as it was trained.")
+        warn(
+            "Stock transformers would load another model than this one from its folder. "
+            "result.model() gives it as it was trained."
+        )
     launch.write_records(stage.out, history)
     write_csv(stage.out / "heldout.csv", _by_chunk(history), _HELD_OUT_COLUMNS)
     write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
@@ -194,12 +197,24 @@ def _score(
         for language, scores in metrics["held_out"].items()
     }
     metrics["headline"]["Tokens trained on"] = metrics["tokens"]
-    model, table = stage.out / "model", None
+    model, table, stock = stage.out / "model", None, metrics.get("stock", True)
     if tasks:
+        from nawah_lib.stages.pretrain.saved import load_model
+
         options = settings.scoring
         options = options.replace(max_length=min(options.max_length, settings.seq_len))
+        build = None if stock else results.model_builder(settings, method, model)
         table = evaluate.evaluate_encoder(
-            model, tasks, options, seed=settings.seed, device=settings.device, out=stage.out
+            model,
+            tasks,
+            options,
+            seed=settings.seed,
+            device=settings.device,
+            loader=build and (lambda _: load_model(model, build)),
+            untrained=build,
+            bins=sources,
+            split_seed=settings.holdout_seed,
+            out=stage.out,
         )
         metrics["headline"] |= evaluate.headline(table)
     facts = {
@@ -226,6 +241,7 @@ def _score(
         facts=facts,
         held_out=held_out,
         downstream=table,
+        stock=stock,
         on_sample=settings.tasks is None or _trained_on_sample(settings),
     )
 

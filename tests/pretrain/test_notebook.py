@@ -1,0 +1,102 @@
+"""04's own cells in a real kernel, run as people run them in JupyterLab."""
+
+import sys
+
+import nbformat
+import pytest
+from jupyter_client import KernelManager
+
+from nawah_lib.pipeline.project import notebook_path
+
+OWN_MASK = """
+def every_nth(tokens, rate, vocabulary, rng):
+    picked = (np.arange(tokens.shape[1]) + rng.integers(stride)) % stride == 0
+    return np.where(picked, vocabulary.specials.mask, tokens), np.where(picked, tokens, IGNORE)
+
+method = Method(mask=every_nth)
+"""
+PAUSE = """
+import os, time
+from nawah_lib.stages.pretrain.job import MaskedJob
+def pausing(job, step, prepare=MaskedJob.prepare):
+    if step == 74 and not os.path.exists({pressed!r}):
+        print("Press Stop", flush=True)
+        while not os.path.exists({pressed!r}):
+            time.sleep(0.05)
+    return prepare(job, step)
+MaskedJob.prepare = pausing
+"""
+
+
+@pytest.fixture
+def run_cell(tmp_path):
+    """Run code in a kernel, and press Stop when it asks. Gives its text, figures and error."""
+    manager = KernelManager()
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel()
+    client = manager.client()
+
+    def run(source):
+        outputs = []
+
+        def watch(message):
+            outputs.append(message["content"])
+            if "Press Stop" in outputs[-1].get("text", ""):
+                manager.interrupt_kernel()
+                (tmp_path / "pressed").touch()
+
+        options = {"output_hook": watch, "timeout": 600, "stop_on_error": False}
+        reply = client.execute_interactive(source, **options)["content"]
+        figures = sum("image/png" in one.get("data", {}) for one in outputs)
+        return "".join(one.get("text", "") for one in outputs), figures, reply.get("traceback", [])
+
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        yield run
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_stop_go_on_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
+    notebook = nbformat.read(notebook_path("04_pretrain"), 4)
+    parameters, *cells = (cell.source for cell in notebook.cells if cell.cell_type == "code")
+    training, curves = (
+        next(cell for cell in cells if call in cell) for call in ("run_pretraining(", "plot_runs(")
+    )
+    small = tiny.replace(max_steps=200, save_steps=250, eval_steps=200, chunks_per_step=2)
+
+    def set_parameters(**changes):
+        values = small.model_dump(exclude_defaults=True) | changes
+        lines = [f"{name}: object = {value!r}" for name, value in values.items()]
+        assert not run_cell("\n".join([parameters, "stride: int = 3", *lines]))[2]
+
+    def succeed(source):
+        text, figures, error = run_cell(source)
+        assert not error, "\n".join(error)
+        return text, figures
+
+    set_parameters()
+    for cell in cells[: cells.index(training)]:
+        succeed(OWN_MASK if cell.startswith("method = ") else cell)
+    succeed(PAUSE.format(pressed=str(tmp_path / "pressed")))
+    (line,) = run_cell(training)[2]
+    assert line.startswith("Stopped at step 75 of 200, and saved")
+    assert "Going on from step 75" in succeed(training)[0]
+    assert succeed(curves)[1] == 1 and not succeed(cells[-1])[0]
+
+    set_parameters(run_dir=str(tmp_path / "whole"))
+    succeed(training)
+    weights = "04_pretrain/model/model.safetensors"
+    assert (tmp_path / "whole" / weights).read_bytes() == (tmp_path / "run" / weights).read_bytes()
+
+    set_parameters(stride=4)
+    assert "stride was 3 and is now 4" in run_cell(training)[2][0]
+    # The cell's function, and the parameter that it names, reach another process too.
+    set_parameters(learning_rate=0.0005, max_steps=4, nproc=2, force=True)
+    assert "in 2 processes" in succeed(training)[0]
+    assert succeed(curves)[1] == 2
+    assert succeed("print(*runs.run.unique(), sep='; ')")[0].strip() == (
+        "learning_rate 0.0005, max_steps 4; learning_rate 0.002, max_steps 200"
+    )

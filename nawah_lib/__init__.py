@@ -24,7 +24,10 @@ _MODULES = {
     "stages.lora_probe.stage": ["run_lora_probe"],
     "stages.tables.settings": ["TablesSettings"],
     "stages.tables.stage": ["build_tables"],
-    "pretrain.method": ["IGNORE", "Method", "as_batch", "bert", "mask_tokens", "masked_loss"],
+    "pretrain.method": [
+        *("IGNORE", "Method", "as_batch"),
+        *("bert", "mask_tokens", "masked_loss", "recipe_optimizers"),
+    ],
     "pipeline.plan": ["prepare"],
     "runs.display": ["show_table", "show_tokens"],
     "runs.figures": ["show_figure"],

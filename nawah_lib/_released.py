@@ -94,7 +94,7 @@ MOVED = {
     "studies.pretraining": "stages.pretrain.stage stages.pretrain.results",
     "studies.tables": "",
     "studies.tables.columns": "tokenizer.metrics",
-    "studies.tables.downstream": "pipeline.alphas",
+    "studies.tables.downstream": "pipeline.study",
     "studies.tables.encoder": "tokenizer.metrics",
     "studies.tables.gold": "tokenizer.metrics",
     "studies.tables.grid": "tokenizer.grid",

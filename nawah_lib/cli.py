@@ -16,6 +16,7 @@ COMMANDS = {
     "init": ("commands.runs", "copy the notebooks and params into a folder"),
     "pretrain": ("commands.pretrain", "pretrain or bench the BERT, also under torchrun"),
     "evaluate": ("commands.evaluate", "score an encoder on labelled tasks"),
+    "sweep": ("commands.experiments", "pretrain over several values and seeds, and compare"),
     "compare": ("commands.experiments", "compare a plain tokenizer with an aligned one"),
     "split": ("commands.shards", "split a Megatron .bin/.idx pair into shards"),
     "merge": ("commands.shards", "join Megatron datasets into one"),

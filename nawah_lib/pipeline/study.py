@@ -99,7 +99,7 @@ def _held_out_metrics(results: Sequence[Manifest]) -> Iterator[_Metric]:
 
 
 def _predictions(result: Manifest) -> Path:
-    """Return a run's answer for each test row. A result of format 1 has none, and is scored anew."""
+    """Find a run's answer for each test row, scoring it again if it is too old to have them."""
     if "predictions.csv" in result.outputs:
         return result.folder / "predictions.csv"
     if not (path := result.folder.with_name("scores") / "predictions.csv").exists():
@@ -220,14 +220,14 @@ def _caveats(runs: Sequence[Run], arms: list[str], by_loss: bool) -> Iterator[st
         if failed := sum(run.result is None for run in own):
             yield f"{arm}: diverged in {failed} of {len(own)} runs, so it is not compared."
     compared = [(run.arm, run.result) for run in runs if run.result and run.arm in arms]
-    first = {arm: result for arm, result in reversed(compared)}
+    first = dict(reversed(compared))
     parts = {n: v for _, one in compared for n, v in one.metrics.get("left_out", {}).items()}
     if any(one.metrics["recipe"][n] != parts[n] for one in first.values() for n in parts):
         short = [arm for arm in arms if first[arm].metrics.get("left_out")]
         yield (
-            f"{' and '.join(short)} could not take the recipe's {', '.join(parts)}. That is one more "
-            "difference between the arms, and may outweigh the others. To make all arms alike in "
-            f"it, set recipe_options to {parts}."
+            f"{' and '.join(short)} could not take the recipe's {', '.join(parts)}. That is one "
+            "more difference between the arms, and may outweigh the others. To make all arms "
+            f"alike in it, set recipe_options to {parts}."
         )
     if by_loss and any(one.functions.keys() & {"mask", "loss"} for one in first.values()):
         yield (
@@ -236,8 +236,8 @@ def _caveats(runs: Sequence[Run], arms: list[str], by_loss: bool) -> Iterator[st
         )
     if marked := [arm for arm, result in compared if result.mark()]:
         yield (
-            f"{len(marked)} of {len(compared)} runs, in {' and '.join(dict.fromkeys(marked))}, were "
-            "made by other code than today's. force makes all the runs again."
+            f"{len(marked)} of {len(compared)} runs, in {' and '.join(dict.fromkeys(marked))}, "
+            "were made by other code than today's. force makes all the runs again."
         )
 
 

@@ -1,0 +1,258 @@
+"""Sweeps of a tiny model, trained in this process."""
+
+import re
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import nbformat
+import numpy as np
+import pytest
+
+from nawah_lib import (
+    InputError,
+    Method,
+    PretrainSettings,
+    bert,
+    experiments,
+    mask_tokens,
+    prepare,
+    run_pretraining,
+    sweep,
+)
+from nawah_lib.corpus.sample import sample_tasks
+from nawah_lib.pipeline.executed import write_executed
+from nawah_lib.pipeline.kernel import NotebookError
+from nawah_lib.runs.csvfile import read_csv, write_csv
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.stages.pretrain import launch
+from nawah_lib.training.loop import DivergedError
+
+TINY = {"hidden_size": 16, "num_layers": 1, "seq_len": 32, "chunks_per_step": 4, "max_steps": 4}
+TINY |= {"holdout_chunks": 16, "eval_steps": 4}
+TWINS = {"baseline": {}, "twin": {}}
+
+
+@pytest.fixture(scope="module")
+def upstream(tmp_path_factory):
+    settings = PretrainSettings(run_dir=tmp_path_factory.mktemp("upstream"), profile="smoke")
+    prepare(settings)
+    return settings.run_dir
+
+
+@pytest.fixture
+def tiny(upstream, tmp_path):
+    shutil.copytree(upstream, tmp_path / "run")
+    return PretrainSettings(run_dir=tmp_path / "run", profile="smoke", device="cpu", **TINY)
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Return the seeds of the runs that have trained since the last call."""
+    seeds, train = [], launch.lead_training
+
+    def counting(order, *others):
+        seeds.append(order.settings.seed)
+        return train(order, *others)
+
+    def since():
+        found = list(seeds)
+        seeds.clear()
+        return found
+
+    monkeypatch.setattr(launch, "lead_training", counting)
+    return since
+
+
+def scaled(tokens, rate, vocabulary, rng, scale):
+    return mask_tokens(tokens, scale * rate, vocabulary, rng)
+
+
+def test_identical_arms_give_no_difference_on_one_text_that_is_built_first(tmp_path):
+    settings = PretrainSettings(run_dir=tmp_path, profile="smoke", device="cpu", **TINY)
+    name = "<script>توأم</script>"
+    study = sweep(settings, {"=baseline": {}, name: {}}, seeds=2)
+    assert study.verdict.startswith(f"{name}: no difference from =baseline in held-out loss")
+    assert not re.search("better|worse", study.verdict)
+    assert study.summary.difference.dropna().tolist() == [0, 0, 0]
+    assert study.runs.seed.tolist() == [1234, 1235] * 2
+    assert study.runs["held-out loss"].nunique() == 2 and study.runs.folder.nunique() == 4
+    first, second = (result.table("heldout") for result in study.results[name])
+    assert first.drop(columns="loss").equals(second.drop(columns="loss"))
+    last = first[first.step == 4]
+    expected = np.average(last.loss, weights=last.masked_tokens)
+    assert study.runs["held-out loss"][0] == pytest.approx(expected)
+    assert len(list(tmp_path.rglob("01_tokenizer"))) == 1 and not list(tmp_path.rglob("downs*"))
+    assert read_csv(tmp_path / "sweep/runs.csv").arm.tolist() == study.runs.arm.tolist()
+    assert "\n'=baseline," in (tmp_path / "sweep/summary.csv").read_text("utf-8")
+    page = (tmp_path / "sweep/comparison.html").read_text("utf-8")
+    assert "no difference" in page and "<script" not in page
+
+
+def test_a_true_effect_is_found_and_a_diverging_baseline_is_survived(tiny, trained):
+    rates = {"wild": 1e9, "still": 1e-7, "usual": 2e-2}
+    settings = tiny.replace(recipe="reference", max_steps=12, eval_steps=12, warmup_steps=0)
+    arms = {name: {"learning_rate": rate} for name, rate in rates.items()}
+    study = sweep(settings, arms, seeds=3)
+    assert study.verdict.startswith("usual: better than still in held-out loss, -")
+    assert "wild: diverged in 3 of 3 runs" in study.verdict
+    assert study.runs.state.tolist() == ["diverged"] * 3 + ["done"] * 6
+    means = study.runs.groupby("arm")["held-out loss"].mean()
+    assert study.summary.difference[1] == pytest.approx(means["usual"] - means["still"])
+    [line] = study.plot().axes[0].lines
+    assert line.get_xydata() == pytest.approx(np.array([[1e-7, means.still], [2e-2, means.usual]]))
+    assert len(trained()) == 9
+    assert sweep(settings, arms, seeds=3).verdict == study.verdict and not trained()
+    one = sweep(settings, arms, seeds=1).verdict
+    assert "this one model has a lower" in one and "these models only" in one
+    assert not re.search("better|worse", one)
+
+
+def test_only_what_is_new_or_changed_trains_and_nothing_is_lost(tiny, trained):
+    def arms(scale):
+        return {"baseline": {}, "mine": {"method": Method(mask=partial(scaled, scale=scale))}}
+
+    first = sweep(tiny, arms(2), seeds=1)
+    assert trained() == [1234] * 2 and "favours arms" in first.verdict
+    (first.folder / "notes.txt").write_text("mine")
+    (first.folder / "summary.csv").write_text("edited")
+    sweep(tiny, arms(2), seeds=2)
+    assert trained() == [1235] * 2
+    changed = sweep(tiny, arms(0.5), seeds=1)
+    assert trained() == [1234] and changed.summary.difference[1] != first.summary.difference[1]
+    assert sweep(tiny, arms(2), seeds=1).summary.equals(first.summary) and not trained()
+    assert (first.folder / "notes.txt").read_text() == "mine"
+    assert "edited" in [path.read_text() for path in first.folder.glob("set-aside/**/summary*")]
+
+    old = read_manifest(first.results["mine"][0].folder)
+    replace(old, code=[{"library": "older"}]).write()
+    marked = sweep(tiny, arms(2), seeds=1)
+    assert "1 of 2 runs, in mine, were made by other code" in marked.verdict and not trained()
+    assert "other code" not in sweep(tiny.replace(force=True), arms(2), seeds=1).verdict
+    assert trained() == [1234] * 2
+
+
+def test_a_stopped_sweep_goes_on(tiny, trained, monkeypatch):
+    def stopping(settings, method):
+        if settings.seed > 1234:
+            raise KeyboardInterrupt
+        return run_pretraining(settings, method)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(experiments, "run_pretraining", stopping)
+        sweep(tiny, TWINS, seeds=2)
+    assert trained() == [1234] * 2
+    assert len(sweep(tiny, TWINS, seeds=2).runs) == 4 and trained() == [1235] * 2
+
+
+def test_parts_of_the_recipe_that_one_arm_cannot_take_count_as_a_difference(tiny):
+    def with_dropout(settings, vocabulary):
+        return bert(settings.replace(recipe_options={"dropout": 0.2}), vocabulary)
+
+    arms = {"baseline": {}, "mine": {"method": Method(model=with_dropout)}}
+    verdict = sweep(tiny, arms, seeds=1).verdict
+    assert "mine could not take the recipe's dropout" in verdict
+    assert "set recipe_options to {'dropout': 0.2}" in verdict
+    alike = tiny.replace(recipe_options={"dropout": 0.2})
+    assert "could not take" not in sweep(alike, arms, seeds=1).verdict
+
+
+def test_named_tasks_score_the_finished_models_on_the_same_rows(tiny, trained, tmp_path):
+    texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
+    write_csv(tmp_path / "mine.csv", [{"text": text, "label": text[0]} for text in texts])
+    sweep(tiny, TWINS, seeds=2)
+    trained()
+    options = {"seeds": 1, "epochs": 0}
+    study = sweep(tiny.replace(tasks=tmp_path / "mine.csv", task_options=options), TWINS, seeds=2)
+    assert not trained()
+    assert "twin: no difference from baseline in probe accuracy on mine" in study.verdict
+    assert "allow for 2 comparisons" in study.verdict
+    scored = study.results["twin"][1].table("downstream").set_index("method").accuracy.probe
+    assert study.runs["probe accuracy on mine"][3] == pytest.approx(scored)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seq_len": 16}, "seq_len decides the held-out text"),
+        ({"share": 0.7}, "share decides the held-out text"),
+        ({"holdout_chunks": 8}, "holdout_chunks decides"),
+        ({"holdout_seed": 1}, "holdout_seed decides"),
+        ({"seed": 1}, "seed decides the whole sweep"),
+        ({"tasks": sample_tasks()}, "tasks decides"),
+        ({"vocab_size": 500}, "vocab_size would change the tokenizer"),
+        ({"num_layer": 2}, "Did you mean 'num_layers'"),
+        ({"recipe_options": {"mask_rate": 7}}, "mask_rate"),
+        ({"chunks_per_step": 10**5}, "a step takes 100,000"),
+        ({"method": mask_tokens}, "Give a Method"),
+        ({"method": Method(mask=lambda tokens, *_: tokens)}, "mask must return"),
+        ({"method": Method(loss=lambda model, batch: 1.0)}, "loss must return"),
+        (Method(), "a map of changes"),
+    ],
+)
+def test_a_bad_last_arm_is_refused_before_any_run_trains(tiny, trained, changes, message):
+    with pytest.raises(InputError, match=f"Arm 'bad': .*{message}"):
+        sweep(tiny, {"baseline": {}, "bad": changes})
+    assert not trained()
+
+
+@pytest.mark.parametrize(
+    ("changes", "arms", "seeds", "message"),
+    [
+        ({}, {"alone": {}}, 3, "two arms or more"),
+        ({}, TWINS, 0, "from 1 to 100"),
+        ({}, TWINS, 10**9, "from 1 to 100"),
+        ({"bench": 2}, TWINS, 3, "bench is set"),
+        ({"holdout_chunks": 0}, TWINS, 3, "Nothing could judge"),
+    ],
+)
+def test_a_sweep_that_could_show_nothing_is_refused(tiny, changes, arms, seeds, message):
+    with pytest.raises(InputError, match=message):
+        sweep(tiny.replace(**changes), arms, seeds)
+
+
+@pytest.fixture
+def command(nawah, tiny, monkeypatch):
+    """Run `nawah sweep`, with 04's entry in place of a kernel."""
+
+    def execute(settings):
+        try:
+            run_pretraining(settings)
+        except DivergedError as error:
+            failure = nbformat.v4.new_output("error", ename="DivergedError", evalue=str(error))
+            cells = [nbformat.v4.new_code_cell(outputs=[failure])]
+            write_executed(settings.folder, "unfinished", nbformat.v4.new_notebook(cells=cells))
+            raise NotebookError(str(error)) from None
+
+    monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
+    options = [word for name, value in TINY.items() for word in ("-p", name, value)]
+    return partial(nawah, "sweep", "--profile", "smoke", "--run-dir", tiny.run_dir, *options)
+
+
+def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command, tiny):
+    own = run_pretraining(tiny.replace(max_steps=1, tasks=[]))
+    vary = ["--vary", "recipe_options.weight_decay", "[0.1, 0.1, 1e30]", "--seeds", 1]
+    printed = command("04", *vary, "-p", "recipe_options", "{mask_rate: 0.4}")
+    assert "weight_decay=0.1 again: no difference from weight_decay=0.1" in printed
+    assert "diverged in 1 of 1" in printed
+    summary = read_csv(own.folder.with_name("sweep") / "summary.csv")
+    assert {"arm", "metric", "mean", "difference", "difference_low", "difference_high"} < {*summary}
+    result = read_manifest(next(own.folder.parent.glob("sweep/runs/*again*/*/04_pretrain")))
+    assert result.settings["recipe_options"] == {"weight_decay": 0.1, "mask_rate": 0.4}
+    assert own == read_manifest(own.folder)
+    assert "would replace" in command("01", "04", *vary, "-p", "vocab_size", 500, status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["05", "--vary", "seed", "[1, 2]"], "Only 04_pretrain"),
+        (["04", "--vary", "learning_rate", "0.1"], "a list of two values"),
+        (["04", "--vary", "max_steps", "[1, 2]"], "both -p and --vary"),
+        (["04", "--vary", "learning_rat", "[1, 2]"], "Did you mean 'learning_rate'"),
+        (["04", "--vary", "task_options.seeds", "[1, 2]"], "recipe_options.FIELD"),
+        (["04", "--vary", "learning_rate", "[0.1, -1]"], "learning_rate=-1"),
+    ],
+)
+def test_the_command_refuses_a_mistake_in_one_message(command, trained, arguments, message):
+    assert message in command(*arguments, status=1) and not trained()

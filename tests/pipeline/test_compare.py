@@ -1,47 +1,127 @@
+"""`nawah compare` and the comparison of runs, on predictions whose truth is known."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 import pandas as pd
 import pytest
 
+from nawah_lib import experiments
 from nawah_lib.cli import main
 from nawah_lib.commands import experiments as compare
-from nawah_lib.pipeline.alphas import comparison_table
+from nawah_lib.pipeline import study
+from nawah_lib.pipeline.plan import build_upstream
 from nawah_lib.pipeline.runner import plan_request
+from nawah_lib.pipeline.study import Run, compare_runs
 from nawah_lib.runs.csvfile import read_csv, write_csv
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.manifest import Manifest
+from nawah_lib.stages.pretrain.settings import PretrainSettings
+
+ROWS = 200
 
 
-def scores(accuracy, low, high):
-    rows = [
-        {"task": "007", "train_language": "ar", "test_language": "ar", "method": method}
-        | {f"{name}{end}": value for name in ("accuracy", "macro_f1") for end, value in ends}
-        | {"test_examples": 80}
-        for ends in [[("", accuracy), ("_low", low), ("_high", high)]]
+def finish(settings, right, leaked=0, first_row=0):
+    """Leave a result whose fine-tunes get the first `right` rows right, one for each number."""
+    rows = np.arange(ROWS)
+    test = {"task": "007", "train_language": "ar", "test_language": "ar", "row": rows + first_row}
+    test |= {"label": rows % 2, "leaked": rows < leaked}
+    tables = [
+        pd.DataFrame(test).assign(method=method, seed=seed, prediction=(rows + (rows >= count)) % 2)
         for method in ("tfidf", "probe", "finetune_untrained", "finetune")
+        for seed, count in enumerate(right)
     ]
-    return pd.DataFrame(rows)
+    outputs = {}
+    for name in ("predictions.csv", "downstream.csv"):
+        write_csv(settings.folder / name, pd.concat(tables))
+        outputs[name] = fingerprint_file(settings.folder / name)
+    metrics = {"parameters": 1, "steps": 1, "training_seconds": 1.0}
+    result = Manifest(settings.folder, settings.stage, settings.recorded(), {}, outputs, metrics, 1)
+    result.write()
+    return result
 
 
-def test_the_difference_has_newcombes_interval():
-    # Sides of 0.03 and 0.04 make 0.05, and of 0.05 and 0.12 make 0.13.
-    table = comparison_table({0.0: scores(0.5, 0.38, 0.54), 1.0: scores(0.6, 0.57, 0.65)})
-    assert table[["method", "alpha"]].values.tolist() == [
-        [method, alpha] for method in ("probe", "finetune") for alpha in (0, 1)
+def runs_of(folder, arms, **options):
+    runs = []
+    for arm, models in arms.items():
+        for seed, right in enumerate(models):
+            home = folder / f"{arm}{seed}"
+            result = finish(PretrainSettings(run_dir=home), right, **options)
+            runs.append(Run(arm, seed, home, result))
+    return runs
+
+
+def verdict_of(folder, arms, **options):
+    return compare_runs(runs_of(folder, arms, **options), folder, by_loss=False).verdict
+
+
+def test_pretraining_seeds_that_disagree_outweigh_fine_tunes_that_agree(tmp_path):
+    plain = [[100, 101, 99]] * 3
+    steady, unsteady = [[140, 141, 139]] * 3, [[190] * 3, [90] * 3, [140] * 3]
+    said = verdict_of(tmp_path, {"plain": plain, "steady": steady, "unsteady": unsteady})
+    assert "steady: better than plain in fine-tune accuracy on 007, Arabic, +20.0 (" in said
+    assert "unsteady: no difference from plain in fine-tune accuracy on 007, Arabic, +20.0" in said
+    assert "3 pretraining seeds, and allow for 2 comparisons" in said
+
+
+def test_more_arms_widen_each_interval(tmp_path):
+    runs = runs_of(tmp_path, {"plain": [[100]], "a": [[105]], "b": [[105]], "c": [[105]]})
+    two, four = (compare_runs(some, tmp_path, by_loss=False).summary for some in (runs[:2], runs))
+    margins = [
+        one[one.in_verdict].eval("difference_high - difference").max() for one in (two, four)
     ]
-    differences = table.filter(like="difference")
-    assert differences.iloc[0].isna().all()
-    assert differences.iloc[1].tolist() == pytest.approx([0.1, 0.05, 0.23])
+    assert margins[1] / margins[0] == pytest.approx(2.414 / 1.972, rel=1e-3)  # Student's t
 
 
-def test_each_alpha_has_its_own_run_and_nothing_else_differs(tmp_path, monkeypatch, capsys):
-    plans = []
+def test_rows_that_leak_are_left_out_above_a_tenth(tmp_path):
+    arms = {"plain": [[0]] * 2, "by heart": [[40]] * 2}
+    assert "better" in (few := verdict_of(tmp_path, arms, leaked=20)) and "10.0%" in few
+    assert "no difference" in (many := verdict_of(tmp_path, arms, leaked=40)) and "160" in many
+    assert not re.search("better|no difference", verdict_of(tmp_path, arms, leaked=ROWS))
+
+
+def test_runs_that_were_tested_on_other_rows_are_not_compared(tmp_path):
+    runs = runs_of(tmp_path, {"a": [[9]]}) + runs_of(tmp_path, {"b": [[9]]}, first_row=1)
+    with pytest.raises(InputError, match="different rows"):
+        compare_runs(runs, tmp_path, by_loss=False)
+
+
+def test_a_result_without_predictions_is_scored_again_once(tmp_path, monkeypatch):
+    new, old = runs_of(tmp_path, {"new": [[100]], "old": [[150]]})
+    old = replace(old, result=replace(old.result, outputs={"downstream.csv": ""}))
+
+    def score(model, *_, out, **__):
+        out.mkdir()
+        model.with_name("predictions.csv").rename(out / "predictions.csv")
+
+    monkeypatch.setattr(study, "evaluate_encoder", score)
+    for _ in range(2):
+        assert "+25.0" in compare_runs([new, old], tmp_path, by_loss=False).verdict
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Stand in for the notebooks, and list the settings of each request's stages."""
+    found = []
 
     def run_notebooks(request):
-        plans.append({step.stage: step.settings for step in plan_request(request)})
-        accuracy = {0: 0.5, 0.5: 0.51, 1: 0.2}[plans[-1]["01_tokenizer"].alpha]
-        table = scores(accuracy, accuracy - 0.1, accuracy + 0.1)
-        write_csv(plans[-1]["04_pretrain"].folder / "downstream.csv", table)
+        steps = plan_request(request)
+        found.append({step.stage: step.settings for step in steps})
+        right = {"m000": 100, "m050": 102, "m100": 40}[re.findall(r"m\d{3}", request.run_dir)[-1]]
+        finish(steps[-1].settings, [right])
+        return Path(request.run_dir)
 
-    monkeypatch.setattr(compare, "run_notebooks", run_notebooks)
-    options = ["--profile", "smoke", "--run-dir", str(tmp_path), "-p", "max_steps", "3"]
-    assert main(["compare", "--alpha", "1", "0.5", *options]) == 0
+    for module in (compare, experiments):
+        monkeypatch.setattr(module, "run_notebooks", run_notebooks)
+    return found
+
+
+def test_each_alpha_has_its_own_run_and_nothing_else_differs(tmp_path, plans, nawah):
+    options = ["--profile", "smoke", "--run-dir", tmp_path, "-p", "max_steps", "3"]
+    said = nawah("compare", "--alpha", "1", "0.5", *options)
     for plan, name in zip(plans, ["m000", "m050", "m100"], strict=True):
         assert list(plan) == ["01_tokenizer", "02_bins", "04_pretrain"]
         assert {settings.folder.parent for settings in plan.values()} == {
@@ -52,11 +132,29 @@ def test_each_alpha_has_its_own_run_and_nothing_else_differs(tmp_path, monkeypat
             changes = settings.differences(plans[0][stage].recorded())
             assert all(change.startswith("alpha") for change in changes)
     table = read_csv(tmp_path / "compare" / "comparison.csv", dtype={"task": str})
-    assert set(table.task) == {"007"}
+    assert set(table.task) == {"007"} and set(table.test_examples) == {ROWS}
+    assert table[["method", "alpha"]].values.tolist() == [
+        [method, alpha] for method in ("probe", "finetune") for alpha in (0, 0.5, 1)
+    ]
+    assert table.accuracy.tolist() == table.macro_f1.tolist() == [0.5, 0.51, 0.2] * 2
     assert table.difference.dropna().tolist() == [0.01, -0.3, 0.01, -0.3]
-    said = capsys.readouterr().out
-    assert "α = 0.5 is clearly better than α = 0 in 0, clearly worse in 0" in said
-    assert "α = 1 is clearly better than α = 0 in 0, clearly worse in 2" in said
+    assert "α = 0.5: no difference from α = 0" in said
+    assert "α = 1: this one model has a lower fine-tune accuracy" in said
+    assert "these models only" in said and "worse" not in said
+    assert (tmp_path / "compare/comparison.png").is_file()
+
+
+def test_more_seeds_share_their_alphas_bins_and_allow_a_claim(tmp_path, plans, nawah):
+    for name, alpha in (("m000", 0), ("m100", 1)):
+        run_dir = str(tmp_path / "compare" / name)
+        request = compare.Request(["01", "02", "04"], "smoke", {}, run_dir, False, {"alpha": alpha})
+        build_upstream(plan_request(request))
+    said = nawah("compare", "--seeds", 2, "--profile", "smoke", "--run-dir", tmp_path)
+    assert "α = 1: worse than α = 0" in said and "2 pretraining seeds" in said
+    assert list(plans[3]) == ["04_pretrain"]
+    last = plans[3]["04_pretrain"]
+    assert (last.seed, last.holdout_seed) == (1235, 1234)
+    assert last.bins["ar"] == [str(tmp_path / "compare/m100/02_bins/ar")]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +162,7 @@ def test_each_alpha_has_its_own_run_and_nothing_else_differs(tmp_path, monkeypat
     [
         (["--alpha", "1.5"], "from 0 to 1"),
         (["--alpha", "0"], "above 0"),
+        (["--seeds", "0"], "from 1 to 100"),
         (["-p", "tasks", "[]"], "tasks is empty"),
         (["-p", "segmentation", "missing.tsv"], "missing.tsv"),
     ],

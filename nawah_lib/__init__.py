@@ -29,6 +29,7 @@ _MODULES = {
         *("bert", "mask_tokens", "masked_loss", "recipe_optimizers"),
     ],
     "pipeline.plan": ["prepare"],
+    "experiments": ["sweep"],
     "runs.display": ["show_table", "show_tokens"],
     "runs.figures": ["show_figure"],
     "runs.errors": ["InputError"],

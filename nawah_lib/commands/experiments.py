@@ -16,8 +16,8 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.parameters import parse_value
+from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.grid import Variant
-from nawah_lib.tokenizer.lexicon import hundredths
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,6 +1,7 @@
 """`nawah compare` and the comparison of runs, on predictions whose truth is known."""
 
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from nawah_lib import experiments
 from nawah_lib.cli import main
 from nawah_lib.commands import experiments as compare
 from nawah_lib.pipeline import study
-from nawah_lib.pipeline.plan import build_upstream
+from nawah_lib.pipeline.plan import prepare
 from nawah_lib.pipeline.runner import plan_request
 from nawah_lib.pipeline.study import Run, compare_runs
 from nawah_lib.runs.csvfile import read_csv, write_csv
@@ -145,10 +146,8 @@ def test_each_alpha_has_its_own_run_and_nothing_else_differs(tmp_path, plans, na
 
 
 def test_more_seeds_share_their_alphas_bins_and_allow_a_claim(tmp_path, plans, nawah):
-    for name, alpha in (("m000", 0), ("m100", 1)):
-        run_dir = str(tmp_path / "compare" / name)
-        request = compare.Request(["01", "02", "04"], "smoke", {}, run_dir, False, {"alpha": alpha})
-        build_upstream(plan_request(request))
+    prepare(PretrainSettings(run_dir=tmp_path / "compare/m000", profile="smoke"))
+    shutil.copytree(tmp_path / "compare/m000", tmp_path / "compare/m100")
     said = nawah("compare", "--seeds", 2, "--profile", "smoke", "--run-dir", tmp_path)
     assert "α = 1: worse than α = 0" in said and "2 pretraining seeds" in said
     assert list(plans[3]) == ["04_pretrain"]

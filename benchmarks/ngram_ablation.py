@@ -36,11 +36,11 @@ def main() -> None:
     valid = {language: open_tokens(folder / f"{language}-valid.bin") for language in LANGUAGES}
     text = StudyText(settings, open_bins(settings.pretraining(settings.seed)), valid)
     with tempfile.TemporaryDirectory() as scratch:
-        runs, _ = Ablation(settings, text, args.resume or Path(scratch)).run()
+        runs, _ = (study := Ablation(settings, text, args.resume or Path(scratch))).run()
     print(runs.to_string(index=False))
-    print(conclude(runs, settings.max_steps / text.steps_per_pass))
+    print(conclude(runs, settings.max_steps / text.steps_per_pass, study.chunks, text.remarks))
     arms, rows = summarise(runs).set_index("memory"), []
-    for gain in compare(runs).itertuples():
+    for gain in compare(runs, study.chunks).itertuples():
         full, control = arms.loc["full"], arms.loc[gain.control]
         method = (
             f"The wiki profile's model and memory, {args.seeds} seeds, {text.held_out.size:,} "

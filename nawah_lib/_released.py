@@ -69,7 +69,7 @@ MOVED = {
     "studies.ablation": "",
     "studies.ablation.arms": "stages.ngram.ablation",
     "studies.ablation.causal": "stages.ngram.causal",
-    "studies.ablation.conclusion": "stages.ngram.results",
+    "studies.ablation.conclusion": "stages.ngram.results stages.ngram.settings",
     "studies.ablation.examples": "stages.ngram.examples",
     "studies.ablation.figures": "stages.ngram.results",
     "studies.ablation.settings": "stages.ngram.settings",

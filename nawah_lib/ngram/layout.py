@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.machine import GIB, available_memory_gib, format_bytes
 
 ID_LIMIT = 2**16  # With 31-bit multipliers, a hash stays below 2**47 on every device
 MAX_ORDER = 64
@@ -96,14 +97,12 @@ class NGramLayout:
 
 
 def check_room(layout: NGramLayout, copies: int = 1) -> None:
-    """Refuse tables of which this machine's memory cannot hold `copies` in training."""
-    import psutil
-
+    """Refuse tables of which the free memory cannot hold `copies` in training."""
     needed = copies * layout.total_rows * (3 * 4 * layout.embedding_dim + 4)
-    if needed > (total := psutil.virtual_memory().total):
+    if needed > (free := available_memory_gib() * GIB):
         raise InputError(
-            f"The n-gram tables with their optimiser and EMA need {needed / 2**30:,.1f} GiB, but "
-            f"this machine has {total / 2**30:.1f}. Lower table_rows or embedding_dim."
+            f"The n-gram tables with their optimiser and EMA need {format_bytes(needed)}, but "
+            f"only {format_bytes(free)} of memory is free. Lower table_rows or embedding_dim."
         )
 
 

@@ -50,6 +50,7 @@ class _Call:
     keep: Tensor | None
     tail: Tensor | None
     after: _Past
+    alone: bool  # Nothing comes before or after it, and it has no padding.
     done: bool = False
 
 
@@ -80,7 +81,7 @@ class _Hooks:
                     "use the default dynamic cache."
                 )
             keep = keep[:, keep.shape[1] - length :]
-        past = self._past(_find_cache(list(given.values())), batch)
+        past = self._past(cache := _find_cache(list(given.values())), batch)
         reach = past.history.shape[1]
         ids = torch.cat([past.history, memory.canonical_ids(input_ids, keep)], dim=1)
         embeddings = kwargs.pop("ngram_embeddings", None)
@@ -88,14 +89,18 @@ class _Hooks:
             # Hashed behind its history, a piece has the rows of the whole, across a BOS too.
             embeddings = memory.read(memory.address_canonical(ids)[:, reach:])
         after = _Past(past.length + length, ids[:, length:], None)
-        return args, kwargs | {"ngram_call": _Call(embeddings, keep, past.tail, after)}
+        alone = given.get("use_cache") is False and keep is None and cache is None
+        return args, kwargs | {"ngram_call": _Call(embeddings, keep, past.tail, after, alone)}
 
     def before_layer(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
         kwargs = dict(kwargs)
         call = kwargs.pop("ngram_call", None)
         if call is None:  # A hand-written forward pass calls the layer, and the memory, itself
             return args, kwargs
-        hidden, tail = self.memory.continue_from(call.tail, args[0], call.embeddings, call.keep)
+        if call.alone:  # As a module, so that hooks on it and a replaced `forward` count
+            hidden, tail = self.memory(args[0], call.embeddings), None
+        else:
+            hidden, tail = self.memory.continue_from(call.tail, args[0], call.embeddings, call.keep)
         call.after, call.done = replace(call.after, tail=tail), True
         return (hidden, *args[1:]), kwargs
 

@@ -22,6 +22,8 @@ class TableTrainer:
     ) -> None:
         if mapped_dir is None:
             check_room(memory.layout, copies=world.local_rank() + 1)
+            if world.size() > 1:  # No process takes its share before all have looked.
+                torch.distributed.barrier()
         self.memory = memory
         self.store = HostStore(
             memory.layout, memory.canonical, device=device, mapped_dir=mapped_dir

@@ -1,6 +1,6 @@
 run_dir: outputs/full
 profile: full
-# 262 million tokens a run. The tables take 25 GiB of host memory in training, and 33 GiB on disk.
+# 262 million tokens a run. The tables take 25 GiB of host memory in training, and 50 GiB on disk.
 heads_per_order: 4
 table_rows: 16777216
 embedding_dim: 16

@@ -1,4 +1,8 @@
+import shutil
+import signal
 from collections import Counter
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -6,16 +10,18 @@ import pytest
 import torch
 from scipy.stats import ttest_rel
 
+from nawah_lib.bins.tokens import open_tokens
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.ngram import NGramLayout, load_memory_model, memory_of, ngram_row_indices, survey
 from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.runs.csvfile import read_csv
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.stages.bins.stage import build_bins
 from nawah_lib.stages.ngram import ablation as arms
 from nawah_lib.stages.ngram.ablation import StudyText
-from nawah_lib.stages.ngram.results import MEMORIES, compare, conclude
-from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.ngram.results import compare, conclude, plot_ablation
+from nawah_lib.stages.ngram.settings import MEMORIES, NGramSettings
 from nawah_lib.stages.ngram.stage import run_ablation
 from nawah_lib.stages.pretrain.data import open_bins
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
@@ -43,9 +49,9 @@ def test_the_stage_resumes_and_gives_the_controls_the_memorys_time(settings, tex
     monkeypatch.setattr(arms, "step_seconds", lambda *_: seconds)
     started, train = [], arms.train
 
-    def train_until_killed(job, label):
+    def train_until_killed(job, **options):
         started.append(job.steps)
-        return 1 / 0 if len(started) == 7 else train(job, label=label)
+        return 1 / 0 if len(started) == 7 else train(job, **options)
 
     monkeypatch.setattr(arms, "train", train_until_killed)
     with pytest.raises(ZeroDivisionError):
@@ -74,6 +80,151 @@ def test_the_stage_resumes_and_gives_the_controls_the_memorys_time(settings, tex
     assert loss == pytest.approx(reported, abs=1e-5)
     with pytest.raises(InputError, match="force"):
         run_ablation(settings.replace(max_steps=5))
+
+
+@pytest.fixture
+def small(settings, tmp_path):
+    """One model, one budget and one seed, in a folder of its own."""
+    run = Path(settings.run_dir)
+    return settings.replace(
+        run_dir=tmp_path,
+        bins={language: run / "02_bins" / language for language in ("ar", "en")},
+        tokenizer_dir=run / "01_tokenizer/tokenizer",
+        **{"models": "causal", "budgets": "tokens", "seeds": 1},
+    )
+
+
+@pytest.fixture(autouse=True)
+def _few_figures(request, monkeypatch):
+    if "small" in request.fixturenames:
+        monkeypatch.setattr("nawah_lib.stages.ngram.stage.save_figure", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("model", "number"), [("causal", signal.SIGTERM), ("masked", signal.SIGINT)]
+)
+def test_a_stopped_study_goes_on_from_its_step(small, tmp_path, monkeypatch, capsys, model, number):
+    small, state = small.replace(models=model), torch.get_rng_state()
+    whole = run_ablation(small.replace(run_dir=tmp_path / "whole"))
+    run, steps = arms.Stepper.run, []
+
+    def interrupted(stepper, step):
+        steps.append(step)
+        if len(steps) == 10:  # In the third run, which has the full memory
+            signal.raise_signal(number)
+        return run(stepper, step)
+
+    def gates_interrupted(*_):
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(arms.Stepper, "run", interrupted)
+    with pytest.raises(Stopped, match="step 2 of 4, and saved"):
+        run_ablation(small)
+    with pytest.raises(InputError, match="unfinished study.*max_steps was 4 and is now 5"):
+        run_ablation(small.replace(max_steps=5))
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match="Run it again"):
+        patch.setattr(arms, "gate_values", gates_interrupted)  # Outside the training loop
+        run_ablation(small)
+    result = run_ablation(small)
+    assert steps == [0, 1, 2, 3] * 3 and "from step 2" in capsys.readouterr().out
+    for name in (*TABLE_FILES, "model.safetensors", "chunks.csv"):
+        assert result.outputs[name] == whole.outputs[name]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_force_keeps_the_old_result_until_the_new_one_is_whole(small, full_disk):
+    def files():
+        return {path.name: path.read_bytes() for path in small.folder.glob("[!.]*")}
+
+    run_ablation(small)
+    (small.folder / "mine.csv").write_text("mine")
+    before, forced = files(), small.replace(force=True)
+    with pytest.raises(InputError, match="training stopped"):
+        run_ablation(forced.replace(rate_scale=1e30))
+    with full_disk(20_000), pytest.raises(InputError, match="Free some space"):
+        run_ablation(forced)
+    assert files() == before
+    run_ablation(forced.replace(max_steps=2))
+    assert files()["mine.csv"] == b"mine" and files()[TABLE_FILES[0]] != before[TABLE_FILES[0]]
+
+
+def halve_the_output(memory):
+    memory.register_forward_hook(lambda _, inputs, output: (inputs[0] + output) / 2)
+
+
+def add_a_layer(memory):
+    memory.value = torch.nn.Sequential(memory.value, torch.nn.Linear(16, 16))
+
+
+def ruin(memory):
+    memory.gate_weight.data.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("model", ["masked", "causal"])
+def test_each_kind_of_change_in_an_arm_reaches_the_weights(settings, text, model):
+    def trained(arm):
+        job = arms.make_job(settings, text.data(3), model, arm, 3, 3)
+        arms.train(job, label=None)
+        return job.model.get_input_embeddings().weight
+
+    def no_merging(memory):
+        memory.canonical = torch.arange(len(memory.canonical))
+
+    changes = [
+        *({"orders": [2]}, {"table_rows": 500}, {"layer": 0}, {"rate_scale": 2}),
+        *({"recipe_options": one} for one in ({"weight_decay": 0.5}, {"muon_learning_rate": None})),
+        *({"edit": function} for function in (halve_the_output, add_a_layer, no_merging)),
+    ]
+    full = trained("full")
+    assert torch.equal(trained(arms.Arm()), full)
+    assert not [one for one in changes if torch.equal(trained(arms.Arm(**one)), full)]
+    with pytest.raises(InputError, match="returned a Linear"):
+        trained(arms.Arm(edit=lambda memory: memory.key))
+
+
+def test_own_arms_are_recorded_and_appear_in_the_tables_figure_and_verdict(small):
+    small = small.replace(seeds=2, arms={"the $ame": {}})
+    own = {"a/b": {"edit": add_a_layer, "orders": 2}, "ruined": {"edit": ruin}}
+    result = run_ablation(small, arms=own)
+    gains, words = result.table("gains").set_index("control"), result.metrics["conclusion"]
+    assert list(gains.index) == ["none", "one_row", "the $ame", "a/b", "ruined"]
+    assert gains.gain["the $ame"] == 0 != gains.gain["a/b"]
+    assert 'no difference is shown between "the $ame"' in words and '"ruined" diverged' in words
+    assert "2 seeds and 8 held-out chunks, and all 5 hold" in words
+    assert result.metrics["arms"]["a/b"] == {"orders": [2], "edit": "add_a_layer"}
+    labels = plot_ablation(result.table("ablation")).axes[0].get_xticklabels()
+    assert [label.get_text().split("\n")[0] for label in labels[3:]] == [r"the \$ame", *own]
+    assert run_ablation(small, arms=own).made == result.made
+    for other in ({"edit": halve_the_output, "orders": 2}, {"edit": add_a_layer, "orders": 3}):
+        with pytest.raises(InputError, match="arm a/b.*force"):
+            run_ablation(small, arms=own | {"a/b": other})
+
+
+def test_a_corpus_that_comes_twice_gives_no_verdict(small, tmp_path, capsys):
+    corpora = {language: tmp_path / f"{language}.jsonl" for language in ("ar", "en")}
+    for language, (path,) in sample_corpora().items():
+        corpora[language].write_bytes(Path(path).read_bytes() * 2)
+    shutil.copytree(Path(small.tokenizer_dir).parent, tmp_path / "01_tokenizer")
+    build_bins(BinsSettings(run_dir=tmp_path, corpora=corpora))
+    result = run_ablation(small.replace(bins={}, seeds=3))
+    words = result.metrics["conclusion"]
+    assert words.startswith("8 of 8 held-out chunks (100.0%)") and words.endswith("no verdict.")
+    assert words in capsys.readouterr().err
+    assert result.table("gains").empty and result.table("ablation").loss.isna().all()
+    assert not [name for name in result.metrics["headline"] if "Gain" in name]
+    assert "clean" in plot_ablation(result.table("ablation")).axes[0].texts[0].get_text()
+
+
+@pytest.mark.parametrize(("leaked", "scored"), [(0, 20), (2, 20), (3, 17), (20, 0)])
+def test_valid_bins_are_scored_whole_up_to_a_tenth_leaked(settings, text, tmp_path, leaked, scored):
+    sources = open_bins(settings.pretraining(0))
+    ids = np.random.default_rng(0).integers(5, 600, 20 * 16).astype("<u2")
+    ids[: 16 * leaked] = sources["en"].read(1001, 16 * leaked)
+    ids.tofile(tmp_path / "valid.bin")
+    valid = {"en": open_tokens(tmp_path / "valid.bin")}
+    found = StudyText(settings.replace(holdout_chunks=20), sources, valid)
+    assert np.array_equal(found.held_out.ravel(), ids[len(ids) - 16 * scored :])
+    assert [remark.split(" held")[0] for remark in found.remarks] == [f"{leaked} of 20"][:leaked]
 
 
 @pytest.mark.parametrize("model", ["masked", "causal"])
@@ -151,7 +302,36 @@ def test_the_conclusion_follows_the_numbers(one_row, full, words):
     none = [5.0, 5.2, 5.4]
     assert words in conclude(runs(none, one_row, full), 0.5)
     interval = compare(runs(none, one_row, full)).loc[0, ["low", "high"]].tolist()
-    assert interval == pytest.approx(list(ttest_rel(none, full).confidence_interval()))
+    assert interval == pytest.approx(
+        list(ttest_rel(none, full).confidence_interval(0.975))
+    )  # For two
+
+
+def noisy_study(rng, seeds, effect=0.0, chunks=16):
+    """Two models and budgets, where each arm is lucky on some chunks, and each run on all."""
+    keys = product(["masked", "causal"], ["tokens", "time"], MEMORIES)
+    parts = []
+    for key in keys:
+        losses = rng.normal(5, 0.1, chunks) + rng.normal(0, 0.01, (seeds, 1))
+        losses -= effect * (key[2] == "full")
+        parts += [(*key, *place, loss, 1) for place, loss in np.ndenumerate(losses)]
+    names = ["model", "budget", "memory", "seed"]
+    scores = pd.DataFrame(parts, columns=[*names, "chunk", "loss", "tokens"])
+    return scores.groupby(names, as_index=False).loss.mean().assign(seconds=1.0), scores
+
+
+def test_the_intervals_count_the_chunks_the_seeds_and_their_own_number():
+    table, chunks = noisy_study(np.random.default_rng(0), seeds=5)
+    gains = compare(table, chunks).set_index(["model", "budget", "control"])
+    losses = chunks.query("model == 'causal' and budget == 'time'")
+    margins = []
+    for source in ("seed", "chunk"):
+        means = losses.pivot_table("loss", source, "memory")
+        low, high = ttest_rel(means["none"], means["full"]).confidence_interval(1 - 0.05 / 8)
+        margins.append((high - low) / 2)
+    row = gains.loc["causal", "time", "none"]
+    assert row.high - row.gain == pytest.approx(np.hypot(*margins))
+    assert (compare(*noisy_study(np.random.default_rng(0), 5, effect=0.3)).low > 0).all()
 
 
 def test_the_conclusion_names_what_weakens_it():
@@ -164,4 +344,29 @@ def test_the_conclusion_names_what_weakens_it():
 )
 def test_bad_parameters_are_refused_by_name(change):
     with pytest.raises(InputError, match=next(iter(change))):
+        NGramSettings(**change)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["chunks_per_step", "seq_len", "hidden_size", "num_layers", "embedding_dim", "max_steps"],
+)
+def test_a_size_of_a_billion_is_refused_with_its_limit(name):
+    with pytest.raises(InputError, match=rf"{name} is 1000000000.*less than or equal to \d+"):
+        NGramSettings(**{name: 10**9})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"arms": {"a": {"order": [2]}}}, "'a': Unknown parameter 'order'. Did you mean 'orders'"),
+        ({"arms": {"full": {}}}, "name is taken"),
+        ({"arms": {"a": {"layer": 2}}}, "num_layers is 2"),
+        ({"arms": {"a": {"recipe_options": {"mask_rate": 0.4}}}}, "causal model has no mask_rate"),
+        ({"arms": {"a": {"edit": print}}}, "Pass it to run_ablation"),
+        ({"arms": {"a": {}}, "budgets": "time"}, "Add tokens to budgets"),
+    ],
+)
+def test_an_arm_that_could_not_count_is_refused(change, cause):
+    with pytest.raises(InputError, match=cause):
         NGramSettings(**change)

@@ -232,6 +232,7 @@ def test_the_command_teaches_an_answer(models, tmp_path, monkeypatch, capsys):
     assert held_out.loss.iloc[-1] < held_out.loss.iloc[0] / 10
     assert len(read_tensors(folder / "adapter.gguf")) == 2 * 4 * 2
     assert "نعم yes" in (printed := capsys.readouterr().out) and "loss fell from" in printed
+    assert all(f"Held-out loss at step {step}: " in printed for step in (0, 10, 20))
     assert models["qwen3"].read_bytes() == before
 
 

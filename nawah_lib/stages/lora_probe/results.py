@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.figures import COLOURS, new_figure, series_style
 from nawah_lib.runs.files import portable
+from nawah_lib.runs.machine import format_bytes
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.verdicts import Estimate
 
@@ -58,7 +59,7 @@ def plot_memory(table: pd.DataFrame) -> Figure:
         sizes, places = table[f"{form}_bytes"], table.index + 0.28 * (index - 1)
         look = {"color": COLOURS[index], "hatch": ("", "//", "..")[index], "edgecolor": "white"}
         bars = axes.barh(places, sizes / 2**30, 0.28, label=label, **look)
-        axes.bar_label(bars, [_byte_size(size) for size in sizes], padding=3, fontsize=8)
+        axes.bar_label(bars, [format_bytes(size) for size in sizes], padding=3, fontsize=8)
     axes.set_yticks(table.index, table.model)
     axes.invert_yaxis()
     axes.set(title="Memory for the weights", xlabel="GiB (logarithmic)", xscale="log")
@@ -68,18 +69,13 @@ def plot_memory(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _byte_size(count: float) -> str:
-    """Write a number of bytes in the unit that suits it."""
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
-
-
 def conclusion(result: Manifest) -> str:
     """Say in a few sentences what a finished 06_lora_probe found."""
     metrics, size = result.metrics, result.metrics["size"]
     norms = result.table("gradients")
     what = "The stand-in (random weights)" if metrics["stand_in"] else "The model"
     sentences = [
-        f"{what} has {size['weights']:,} weights in {_byte_size(size['packed_bytes'])}, "
+        f"{what} has {size['weights']:,} weights in {format_bytes(size['packed_bytes'])}, "
         f"{size['float32_bytes'] / size['packed_bytes']:.0f} times less than in float32.",
         f"Probes passed: {' and '.join(metrics['probe_loss'])}. The gradient crossed all "
         f"{norms.block.nunique()} blocks, with a norm from {norms.norm.min():.2g} to "

@@ -29,9 +29,16 @@ from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
+from nawah_lib.stages import sigterm_as_interrupt
 from nawah_lib.stages.lora_probe.results import plot_gradients, plot_loss, plot_memory
 from nawah_lib.stages.lora_probe.settings import FILES, FinetuneSettings, ProbeSettings
-from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, promote, working_folder
+from nawah_lib.training.checkpoints import (
+    CHECKPOINTS,
+    History,
+    find_checkpoint,
+    promote,
+    working_folder,
+)
 from nawah_lib.training.devices import choose_device
 from nawah_lib.training.loop import train
 from nawah_lib.verdicts import difference, mean_loss
@@ -118,7 +125,8 @@ def _opened(settings: FinetuneSettings) -> Iterator[Stage]:
     inputs |= {"valid_data": settings.valid_data} if settings.valid_data else {}
     inputs |= {} if settings.model else {"the stand-in's vocabulary": _sample()}
     trained = (previous := read_manifest(folder)) and previous.metrics.get("steps")
-    with open_stage(settings, inputs, protect="a trained adapter" if trained else "") as stage:
+    protect = "a trained adapter" if trained else ""
+    with sigterm_as_interrupt(), open_stage(settings, inputs, protect=protect) as stage:
         if not stage.finished and not settings.force:
             find_checkpoint(_checkpoints(stage, settings), _identity(stage, settings))
         yield stage
@@ -196,6 +204,12 @@ def _memory_row(name: str, layouts: Iterable[Layout]) -> dict[str, Any]:
     weights, packed = map(sum, zip(*sizes, strict=True))
     dense = {"bfloat16_bytes": 2 * weights, "float32_bytes": 4 * weights}
     return {"model": name, "weights": weights, "packed_bytes": packed, **dense}
+
+
+def _say_held_out_loss(history: History) -> None:
+    for row in history.evaluations[-1:]:
+        if row["step"] == len(history.steps):
+            say(f"Held-out loss at step {row['step']:,}: {row['loss']:.3f}")
 
 
 class _Finetuning:
@@ -278,6 +292,7 @@ class _Finetuning:
             save_steps=settings.save_steps,
             eval_steps=settings.eval_steps if examples.held_out else None,
             label="Fine-tuning",
+            on_record=_say_held_out_loss,
         )
         stage.continues(map(dict, history.code))
         job.optimizers.clear()

@@ -1,6 +1,8 @@
 """A small causal model, with or without a memory, as a job for the shared loop."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,17 @@ from torch import Tensor
 from torch.nn.functional import embedding
 from transformers import PhiConfig, PhiForCausalLM
 
-from nawah_lib.ngram.layer import MemoryConfig
+from nawah_lib.ngram.layer import MemoryConfig, NGramMemory
 from nawah_lib.ngram.model import attach_memory
 from nawah_lib.ngram.training import TableTrainer
 from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.memory import canonical_ids
+from nawah_lib.pretrain.model import start_at_unigrams
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.shortcut import VocabularySampler
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
-from nawah_lib.training.devices import choose_device, has_bf16
+from nawah_lib.training.devices import choose_device, has_bf16, seeded
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.optimizers import Muon, adamw
 
@@ -28,6 +31,7 @@ CAUSAL = Recipe(
     weight_decay=0.0,
     warmup_fraction=0.03,
     decay_fraction=0.6,
+    sampled_softmax_fraction=1.0,
     sampled_softmax_ids=768,
 )
 _SCORED_TOKENS = 4096  # At a time
@@ -47,22 +51,23 @@ class CausalJob(Job):
         steps: int,
         recipe: Recipe = CAUSAL,
         config: MemoryConfig | None = None,
+        edit: Callable[[NGramMemory], None] = lambda _: None,
     ) -> None:
         self.settings, self.data, self.recipe = settings, data, recipe
         device = choose_device(settings.device)
-        torch.manual_seed(settings.seed)
-        self.decoder = model = _build_model(settings, data, device)
         self.tables = None
-        if config:
-            memory = attach_memory(model, replace(config, read_right=False), canonical_ids(data))
-            self.tables = TableTrainer(memory, device)
-        matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
+        with seeded(settings.seed):
+            self.decoder = model = _build_model(settings, data, device)
+            if config:
+                config = replace(config, read_right=False)
+                edit(memory := attach_memory(model, config, canonical_ids(data)))
+                self.tables = TableTrainer(memory.to(device), device)
+        muon = recipe.muon_learning_rate
+        matrices = [p for p in model.model.layers.parameters() if p.ndim == 2 and muon]
         taken = set(map(id, matrices))
         rest = [p for p in model.parameters() if id(p) not in taken]
-        optimizers = [
-            adamw(rest, recipe.learning_rate, recipe.weight_decay),
-            Muon(matrices, recipe.muon_learning_rate or recipe.learning_rate, recipe.weight_decay),
-        ]
+        optimizers = [adamw(rest, recipe.learning_rate, recipe.weight_decay)]
+        optimizers += [Muon(matrices, muon, recipe.weight_decay)] if muon else []
         super().__init__(model, optimizers, steps, seed=settings.seed, clip=None)
         self._bf16 = has_bf16(device)
         self._sampler = VocabularySampler(data.frequencies, recipe.sampled_softmax_ids)
@@ -91,7 +96,7 @@ class CausalJob(Job):
         bias = head.bias.index_select(0, candidates) + batch["shifts"]
         rows = {"ngram_embeddings": self.tables.embeddings(batch)} if self.tables else {}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
-            hidden = self.decoder.model(batch["ids"], **rows).last_hidden_state.flatten(0, 1)
+            hidden = self._hidden(batch["ids"], **rows)
             total = blocked_cross_entropy(hidden, weight, bias, batch["labels"].flatten())
         return total * batch["weight"]
 
@@ -100,16 +105,35 @@ class CausalJob(Job):
         if self.tables:
             self.tables.update(step, self.recipe.learning_rate * self.rate(step))
 
+    def buffers(self) -> dict[str, Tensor]:
+        return dict(self.model.named_buffers())
+
+    def save_extra(self, folder: Path) -> None:
+        if self.tables:
+            self.tables.store.write(folder)
+
+    def load_extra(self, folder: Path) -> None:
+        if self.tables:
+            self.tables.store.load(folder)
+
     @torch.no_grad()
-    def score(self, tokens: Ids) -> float:
-        """Return the mean loss on [chunks, length], with the full softmax in float32."""
-        head, labels, total = self.decoder.lm_head, self._labels(tokens), 0.0
+    def score(self, tokens: Ids) -> dict[str, Any]:
+        """Score [chunks, length] with the full softmax in float32, as `masked_score` does."""
+        head, labels, sums = self.decoder.lm_head, self._labels(tokens), []
         size = max(1, _SCORED_TOKENS // tokens.shape[1])
         parts = (torch.from_numpy(one).to(self.device).split(size) for one in (tokens, labels))
-        for ids, truth in zip(*parts, strict=True):
-            hidden = self.decoder.model(ids, use_cache=False).last_hidden_state.flatten(0, 1)
-            total += blocked_cross_entropy(hidden, head.weight, head.bias, truth.flatten()).item()
-        return total / max(1, int((labels != IGNORE).sum()))
+        for ids, truths in zip(*parts, strict=True):
+            for hidden, truth in zip(self._hidden(ids).split(ids.shape[1]), truths, strict=True):
+                sums.append(blocked_cross_entropy(hidden, head.weight, head.bias, truth).item())
+        counts = (labels != IGNORE).sum(1)
+        return {
+            "loss": sum(sums) / max(1, int(counts.sum())),
+            "chunk_losses": (sums / counts.clip(1)).tolist(),
+            "chunk_tokens": counts.tolist(),
+        }
+
+    def _hidden(self, ids: Tensor, **rows: Tensor) -> Tensor:
+        return self.decoder.model(ids, use_cache=False, **rows).last_hidden_state.flatten(0, 1)
 
     def _labels(self, tokens: Ids) -> Ids:
         specials = self.data.vocabulary.specials
@@ -137,6 +161,5 @@ def _build_model(settings: PretrainSettings, data: Data, device: torch.device) -
     model: Any = PhiForCausalLM(config)
     if device.type == "cpu" and settings.seq_len <= 256:
         model.set_attn_implementation("eager")  # There flash attention is the slower.
-    logs = np.log(data.frequencies)
-    model.lm_head.bias.data.copy_(torch.from_numpy(logs - logs.mean()))
+    start_at_unigrams(model, data.frequencies)
     return model.to(device)

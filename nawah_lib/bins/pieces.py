@@ -28,6 +28,7 @@ from nawah_lib.runs.files import atomic_path
 FORMAT_VERSION = 2  # It is in the name of the pieces' folder, so others are never read.
 REASONS: tuple[Reason, ...] = get_args(Reason)
 MAX_RECORDS = 1 << 16  # In a piece, however short they are
+_SPACES = tuple(one.encode() for one in map(chr, range(0x3001)) if one.isspace())
 
 Partition = tuple[Span, ...]
 """A part of one file, or several small files."""
@@ -162,10 +163,11 @@ def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Faul
 
 def _copy_digest(text: bytes) -> bytes:
     """Return a digest that a document shares with copies of other line ends or outer whitespace."""
-    plain = text.decode().strip()
-    if "\r" in plain:
-        plain = plain.replace("\r\n", "\n").replace("\r", "\n")
-    return xxhash.xxh3_128_digest(plain.encode())
+    if text.startswith(_SPACES) or text.endswith(_SPACES):  # Decoding every text would be slow.
+        text = text.decode().strip().encode()
+    if b"\r" in text:
+        text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return xxhash.xxh3_128_digest(text)
 
 
 @dataclass

@@ -141,7 +141,7 @@ def _write(
         for prefix in dict.fromkeys(index.prefix for index in inputs):
             records.check_digest(prefix)  # Or the copy's own digest would vouch for the damage.
 
-        partial = folder / f".{name}.partial"
+        partial = folder / f".{Path(name).stem}.partial"
         work = partial / fingerprint_value([1, state, [one.summary() for one in outputs]])
         work.mkdir(parents=True, exist_ok=True)
         for stale in set(partial.iterdir()) - {work}:

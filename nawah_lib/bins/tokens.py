@@ -290,10 +290,12 @@ def find_datasets(names: Name | Sequence[Name]) -> list[Path]:
     """
     found: list[Path] = []
     wanted: dict[tuple[Path | None, str], None] = {}  # stems, each with the pattern that named it
+    on_purpose: set[Path | None] = set()
     for name in [names] if isinstance(names, str | Path) else names:
         prefix, pattern = as_prefix(name), "*"
         if _exists(Path(name).expanduser()):
             found.append(prefix)
+            on_purpose.add(_stem(prefix))
             continue
         if _exists(prefix):
             matches = [prefix]
@@ -314,6 +316,11 @@ def find_datasets(names: Name | Sequence[Name]) -> list[Path]:
     for stem, pattern in wanted:
         if stem:
             _whole_split(stem, pattern)
+    for stem in sorted(filter(None, on_purpose)):
+        try:
+            _whole_split(stem)
+        except InputError:
+            warn(f"The split {stem} is not whole. The shards that were named are used as they are.")
     return found
 
 

@@ -69,10 +69,12 @@ def test_a_missing_shard_is_refused_however_the_split_is_named(tmp_path, capsys,
     assert not (tmp_path / "all.bin").exists()
 
 
-def test_some_shards_can_be_named_on_purpose(tmp_path):
+def test_some_shards_can_be_named_on_purpose(tmp_path, capsys):
     whole = four_shards(tmp_path, "command")
     assert len(open_tokens([whole / "split_000.bin", whole / "split_002.bin"])) == 8
+    assert len(open_tokens(whole / "split_001")) == 4 and not capsys.readouterr().err
     folder = without(whole, [3], tmp_path / "some")
+    assert len(open_tokens(folder / "split_001")) == 4 and "not whole" in capsys.readouterr().err
     for names in [[folder / "split_000", folder / "split_002"], [folder / "split_00[02]"]]:
         assert open_tokens(names).read(0, 8).tolist() == [0, 2, 1, 2, 4, 2, 5, 2]
         assert nawah("verify", *names) == 0

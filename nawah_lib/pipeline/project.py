@@ -147,12 +147,16 @@ def read_params(path: Path, texts: Collection[str] = ()) -> dict[str, Any]:
     remedy = "Write one `name: value` on a line, indent with spaces, and quote globs."
     if path.stat().st_size > MAX_CHARACTERS:
         raise InputError(f"{path}: is over {MAX_CHARACTERS:,} bytes, the limit for parameters.")
+    text = "".join(f"{line}\n" for _, line in text_lines(path))
     try:
-        values = load_yaml("".join(f"{line}\n" for _, line in text_lines(path)), texts)
+        values = load_yaml(text, texts)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
-        remedy = "Give simpler values." if isinstance(error, LimitError) else remedy
+        if isinstance(error, LimitError):
+            remedy = "Give simpler values."
+        elif "\N{NO-BREAK SPACE}" in text:
+            remedy = "The file holds no-break spaces: make them plain ones."
         raise InputError(f"{place}: {getattr(error, 'problem', error)}. {remedy}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: holds no parameters. {remedy}")

@@ -268,11 +268,11 @@ class StageSettings(Settings):
         """Refuse a notebook's settings if its parameters cell has since been given other values."""
         if not (_last_read and _last_read.settings is self):
             return
-        since = _last_read.namespace.get("In", [])[_last_read.cells :]
-        if not declared_parameters(since, self.names())[0]:
+        namespace = _last_read.namespace
+        if not declared_parameters(namespace.get("In", [])[_last_read.cells :], self.names())[0]:
             return
-        now = self._read(_last_read.namespace)
-        if changes := describe_changes(self.model_dump(), now.model_dump()):
+        then, now = (flat_settings(one.model_dump()) for one in (self, self._read(namespace)))
+        if changes := describe_changes(then, now):
             raise InputError(
                 f"The parameters have changed since `settings` was made: {'; '.join(changes)}. "
                 "Run the cell that calls from_notebook again, and then this one."

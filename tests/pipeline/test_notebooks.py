@@ -16,6 +16,7 @@ from nawah_lib.pipeline.project import (
     settings_class,
     template_root,
 )
+from nawah_lib.runs.settings import StageSettings
 
 PROFILES = ("smoke", "quick", "wiki", "full")
 each_stage = pytest.mark.parametrize("stage", list(STAGES))
@@ -70,6 +71,25 @@ def test_help_notebook_lists_every_parameter_with_its_help(stage):
         help_text = line.partition("  # ")[2]
         assert len(help_text) > 5 and entry.strip().endswith(help_text), name
         assert "Unknown type" not in entry, name
+
+
+@each_stage
+def test_a_parameters_help_is_its_fields_description(stage):
+    cell = next(cell for cell in read(stage).cells if "parameters" in cell.metadata.get("tags", []))
+    given = dict(re.findall(r"^(\w+): .*?  # (.*)$", cell.source, re.MULTILINE))
+    fields = settings_class(stage).fields()
+    # These four do something else in each notebook, which may say what.
+    names = set(fields) - set(StageSettings.names())
+    assert {name: given[name] for name in names} == {
+        name: fields[name].description for name in names
+    }
+
+
+@each_stage
+def test_the_cell_that_runs_a_stage_reads_the_parameters_again(stage):
+    call = f"{STAGES[stage].entry.partition(':')[2]}("
+    runs = [cell.source for cell in read(stage).cells if cell.cell_type == "code"]
+    assert "from_notebook(globals())" in next(cell for cell in runs if call in cell)
 
 
 @each_stage

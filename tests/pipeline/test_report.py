@@ -13,40 +13,13 @@ from nawah_lib.pipeline.report import comparison
 from nawah_lib.runs.display import table_html, tokens_html
 from nawah_lib.runs.figures import new_figure, png_bytes
 from nawah_lib.runs.manifest import read_manifest
+from tests.pipeline.arabic import ORDERS, TOKEN_ORDER, TOKENS, drawn_order
 from tests.pipeline.conftest import DESKTOP, PHONE
 
 pytestmark = pytest.mark.usefixtures("project", "executions")
 
 MARKUP = "<b id=injected>bold</b> <mask> &amp; <script>document.title='ran'</script>"
 ARABIC = "ذهب الولد إلى المدرسة"
-
-# Texts, each with its pieces as they must be drawn from left to right
-ORDERS = {
-    "<s>ذهب<mask>إلى المدرسة.": [".", "المدرسة", "إلى", "<mask>", "ذهب", "<s>"],
-    "<s><mask> الولد<unk></s>": ["</s>", "<unk>", "الولد", "<mask>", "<s>"],
-    "أحب لغة Python كثيرا!": ["!", "كثيرا", "Py", "thon", "لغة", "أحب"],
-    "Python لغة سهلة وجميلة!": ["!", "وجميلة", "سهلة", "لغة", "Python"],
-    "<s>The word كتاب جديد is<mask>.": ["<s>", "word", "جديد", "كتاب", "is", "<mask>", "."],
-}
-TOKENS = ["<s>", "<mask>", " أح", "ب", " Py", "thon", " منذ", " 20", "19", " 7", "!", "</s>"]
-TOKEN_ORDER = ["</s>", "!", "7", "20", "19", "منذ", "Py", "thon", "ب", "أح", "<mask>", "<s>"]
-
-# The pieces of an element's text, in the order in which their glyphs are drawn from the left
-DRAWN_ORDER = """(element, pieces) => {
-    const place = piece => {
-        const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
-        while (!texts.nextNode().data.includes(piece));
-        const range = document.createRange(), start = texts.currentNode.data.indexOf(piece);
-        range.setStart(texts.currentNode, start);
-        range.setEnd(texts.currentNode, start + piece.length);
-        return range.getBoundingClientRect().x;
-    };
-    return pieces.sort((a, b) => place(a) - place(b));
-}"""
-
-
-def drawn_order(element, pieces):
-    return element.evaluate(DRAWN_ORDER, sorted(pieces))
 
 
 def report_of(nawah, outputs):
@@ -97,10 +70,9 @@ def test_text_stays_text_and_nothing_runs_or_loads(opened, report, width):
         assert MARKUP in page.locator("#reproduce").text_content()
 
 
-def test_arabic_is_drawn_in_its_order_in_a_notebook_and_in_the_report(nawah, opened):
+def test_arabic_is_drawn_in_its_order(nawah, opened):
     table = pd.DataFrame({"text": [*ORDERS, TOKENS]})
     tokens = tokens_html(TOKENS, highlight=[piece == "<mask>" for piece in TOKENS])
-    Path("plain.html").write_text(f"<meta charset=utf-8>{table_html(table)}<main>{tokens}</main>")
     nawah("run", "06")
     outputs = [
         html_output(table_html(table)),
@@ -109,20 +81,13 @@ def test_arabic_is_drawn_in_its_order_in_a_notebook_and_in_the_report(nawah, ope
         html_output(tokens),
     ]
     orders = list(ORDERS.values())
-    for path, selector, expected in [
-        ("plain.html", "td, main", [*orders, TOKEN_ORDER, TOKEN_ORDER]),
-        (
-            report_of(nawah, outputs),
-            ".output td, .output pre > div, .output_html > div[dir]",
-            [*orders, TOKEN_ORDER, *orders, *orders, TOKEN_ORDER],
-        ),
-    ]:
-        with opened(path) as page:
-            for element, order in zip(page.locator(selector).all(), expected, strict=True):
-                assert drawn_order(element, order) == order
-            assert page.locator("mark").all_inner_texts() == ["<mask>"]
-            colour = page.locator("mark").evaluate("e => getComputedStyle(e).backgroundColor")
-            assert colour == "rgba(230, 159, 0, 0.55)"
+    expected = [*orders, TOKEN_ORDER, *orders, *orders, TOKEN_ORDER]
+    with opened(report_of(nawah, outputs)) as page:
+        shown = page.locator(".output td, .output pre > div, .output_html > div[dir]").all()
+        assert [drawn_order(*pair) for pair in zip(shown, expected, strict=True)] == expected
+        assert page.locator("mark").all_inner_texts() == ["<mask>"]
+        colour = page.locator("mark").evaluate("e => getComputedStyle(e).backgroundColor")
+        assert colour == "rgba(230, 159, 0, 0.55)"
 
 
 def test_headline_figures_come_first_and_code_is_folded(opened, report):

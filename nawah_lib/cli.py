@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = _parser(arguments[0] if arguments else None).parse_args(arguments)
 
-    from nawah_lib.runs.errors import InputError, Stopped
+    from nawah_lib.runs.errors import GOES_ON, InputError, Stopped
     from nawah_lib.runs.machine import require_supported_system
 
     try:
@@ -79,6 +79,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"nawah: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
-        general = "Stopped. The same command goes on from what is saved."
-        print(f"nawah: {stop if isinstance(stop, Stopped) else general}", file=sys.stderr)
+        print(f"nawah: {stop if isinstance(stop, Stopped) else GOES_ON}", file=sys.stderr)
         return 130

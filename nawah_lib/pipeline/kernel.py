@@ -22,7 +22,7 @@ from nawah_lib.pipeline.executed import executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
 from nawah_lib.runs.code import headless
-from nawah_lib.runs.errors import InputError, ProtectedError, Stopped
+from nawah_lib.runs.errors import GOES_ON, InputError, ProtectedError, Stopped
 from nawah_lib.runs.files import portable, project_root
 from nawah_lib.runs.settings import StageSettings
 
@@ -30,7 +30,6 @@ DEAD_KERNEL = (
     "its kernel died, most often for lack of memory. "
     "Close other programs or ask for a smaller job, and run the same command again."
 )
-GOES_ON = "Stopped. The same command goes on from what is saved."
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CELL_START_S = 1.0  # A kernel ignores an interrupt until it has begun the cell that it was sent.
 _REPEAT_S = 1.0  # `timeout` and some terminals send one signal twice.

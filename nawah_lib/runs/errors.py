@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Literal, Self
 
 ReasonKind = Literal["setting", "input", "function", "output", "missing"]
+GOES_ON = "Stopped. The same command goes on from what is saved."
 
 
 class InputError(ValueError):

@@ -147,8 +147,15 @@ def run_notebooks(request: Request) -> Path:
 def run_in_process(request: Request) -> Manifest:
     """Build the one stage that a request names, and what it needs, with no notebook or report."""
     steps = plan_request(request)
+    stage, users = steps[-1].stage, steps[-1].settings.user_parameters
+    idle = f"only the notebook's cells can use it, and they do not run. Use `nawah run {stage}`."
+    for name in users:
+        if name in request.parameters:
+            raise InputError(f"Parameter {name} is your own: {idle}")
+        warn(f"{name} is a parameter of your own: {idle}")
+    warn_of_surprises(request)
     build_upstream(steps)
-    return entry_function(steps[-1].stage)(steps[-1].settings)
+    return entry_function(stage)(steps[-1].settings)
 
 
 def _execute(settings: StageSettings, heading: str) -> None:

@@ -13,7 +13,7 @@ from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import init_project, profile_settings, recorded_settings
 from nawah_lib.pipeline.report.page import command
-from nawah_lib.pipeline.runner import plan_request, warn_of_surprises
+from nawah_lib.pipeline.runner import Request, plan_request, run_in_process, warn_of_surprises
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Locations, Settings
@@ -65,6 +65,14 @@ def test_a_users_parameter_is_set_like_any_other_and_counts(project, executions,
     assert read_manifest(Path("again", PROBE)).settings == read_manifest(folder).settings
     assert "Did you mean 'weight'?" in nawah("run", "06", "-p", "wieght", 1, status=1)
     assert f"belongs to {PROBE}" in nawah("run", "01", "-p", "weight", 1, status=1)
+
+
+def test_a_users_parameter_is_not_taken_in_silence_where_no_notebook_runs(project, capsys):
+    edit_parameters(PROBE, add="weight = 0.5")
+    with pytest.raises(InputError, match="weight is your own"):
+        run_in_process(Request(["06"], parameters={"weight": 2}))
+    run_in_process(Request(["06"]))
+    assert f"Use `nawah run {PROBE}`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

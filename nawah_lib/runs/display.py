@@ -97,13 +97,14 @@ def tokens_html(pieces: Iterable[str], highlight: Iterable[Any] | None = None) -
     texts = [str(piece) for piece in pieces]
     flags = [False] * len(texts) if highlight is None else highlight
     base, boxes = direction("".join(texts)), []
-    for text, flag in zip(texts, flags, strict=True):
+    for before, text, flag in zip(["", *texts][:-1], texts, flags, strict=True):
         # A box has no direction. Marks around it give it its letters', so that the pieces of a
         # Latin word or a number still run from left to right inside Arabic.
         is_number = text.strip().isdigit()
         own = "ltr" if is_number else direction(text) if _letter_directions(text) else None
         mark = _MARKS[own] if own else ""
-        start = _MARKS[base] if is_number and text[0].isspace() else ""
+        is_new_number = is_number and (text[0].isspace() or before[-1:].isspace())
+        start = _MARKS[base] if is_new_number else ""
         inner = "ltr" if _SPECIAL_TOKEN.fullmatch(text) else own or base
         tag, colour = ("mark", _HIGHLIGHTED) if flag else ("span", _PLAIN)
         style = f"{_BOX}; color: inherit; background-color: {colour}"

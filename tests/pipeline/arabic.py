@@ -8,8 +8,23 @@ ORDERS = {
     "Python لغة سهلة وجميلة!": ["!", "وجميلة", "سهلة", "لغة", "Python"],
     "<s>The word كتاب جديد is<mask>.": ["<s>", "word", "جديد", "كتاب", "is", "<mask>", "."],
 }
-TOKENS = ["<s>", "<mask>", " أح", "ب", " Py", "thon", " منذ", " 20", "19", " 7", "!", "</s>"]
-TOKEN_ORDER = ["</s>", "!", "7", "20", "19", "منذ", "Py", "thon", "ب", "أح", "<mask>", "<s>"]
+TOKENS = [
+    "<s>",
+    "<mask>",
+    " أح",
+    "ب",
+    " Py",
+    "thon",
+    " منذ",
+    " 20",
+    "19",
+    " 7",
+    " ",
+    "8",
+    "!",
+    "</s>",
+]
+TOKEN_ORDER = ["</s>", "!", "8", "7", "20", "19", "منذ", "Py", "thon", "ب", "أح", "<mask>", "<s>"]
 
 # The pieces of an element's text, in the order in which their glyphs are drawn from the left
 DRAWN_ORDER = """(element, pieces) => {

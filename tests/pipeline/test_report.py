@@ -129,6 +129,19 @@ def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, repo
     assert "02_bins is stale" in page
 
 
+def test_a_notebook_is_rendered_again_only_when_it_or_what_was_kept_has_changed(nawah, monkeypatch):
+    nawah("run", "06")
+    first = report_of(nawah, [html_output("first")]).read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr("nawah_lib.pipeline.report.page.render_notebook", None)
+        nawah("report", "outputs/quick")
+    (kept,) = Path("outputs/quick/.rendered").iterdir()
+    kept.write_text(kept.read_text()[:-50])
+    nawah("report", "outputs/quick")
+    assert Path("outputs/quick/report.html").read_text() == first
+    assert "anew" in report_of(nawah, [html_output("anew")]).read_text()
+
+
 def test_a_report_overwrites_only_an_unchanged_report(nawah):
     nawah("run", "06")
     Path("notes.html").write_text("my notes")

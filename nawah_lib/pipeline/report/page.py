@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,11 +13,14 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from nawah_lib.pipeline.executed import Notebook, read_executed, run_status
+from nawah_lib.pipeline.executed import Kind, Notebook, read_executed, run_status
 from nawah_lib.pipeline.project import profile_settings
 from nawah_lib.pipeline.report import comparison
+from nawah_lib.runs.code import current_code
 from nawah_lib.runs.display import direction, duration, text_html
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.publish import publishing_file
 from nawah_lib.runs.settings import describe_changes, flat_settings
@@ -90,11 +94,10 @@ def _templates() -> jinja2.Environment:
         "duration": duration,
         "address": image_address,
         "text": lambda text: Markup(text_html(text)),
-        "render": render_notebook,
     }
     functions: dict[str, Any] = {
         "comparison": comparison,
-        "read_executed": read_executed,
+        "notebook_html": _notebook_html,
         **{one.__name__: one for one in (pictures, command, code_style, flat_settings)},
     }
     environment.filters |= filters
@@ -149,6 +152,26 @@ def code_style() -> Markup:
     from pygments.formatters import HtmlFormatter
 
     return Markup("\n".join(HtmlFormatter().get_token_style_defs(".code")))
+
+
+def _notebook_html(folder: Path, kind: Kind) -> Markup:
+    """Return a stage's executed notebook as HTML, or nothing if it has none.
+
+    The HTML is kept, since importing nbconvert would be most of a run that has nothing to do.
+    """
+    if not (notebook := read_executed(folder, kind)):
+        return Markup()
+    key = fingerprint_value([notebook, current_code()])
+    kept = folder.parent / ".rendered" / f"{folder.name}.{kind}"
+    with suppress(OSError, ValueError):
+        found, _, html = kept.read_text(encoding="utf-8").partition("\n")
+        if found == key + fingerprint_value(html):
+            return Markup(html)
+    html = render_notebook(notebook)
+    # The run may be someone else's, and read-only.
+    with suppress(OSError, ValueError), atomic_path(kept, durable=False) as partial:
+        partial.write_text(f"{key}{fingerprint_value(html)}\n{html}", encoding="utf-8")
+    return html
 
 
 @cache

@@ -31,9 +31,9 @@ from nawah_lib.tokenizer.dictionary import write_dictionary
 from nawah_lib.tokenizer.fertility import example_table, fertility_of, text_lengths
 from nawah_lib.tokenizer.lexicon import coverage
 
-# Searching a word for held-out text costs about as much as counting it. So the search takes so
+# Searching a word for held-out text costs a third of what counting it does. So the search takes so
 # many words of each language, and then this share of the rest.
-_SEARCHED_WORDS, _SEARCHED_SHARE = 2_000_000, 0.05
+_SEARCHED_WORDS, _SEARCHED_SHARE = 5_000_000, 0.1
 _COPIES = "also in valid_corpora"
 
 

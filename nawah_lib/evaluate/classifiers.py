@@ -5,7 +5,6 @@ layer, with attention that is uniform and no feed-forward part, which puts the m
 """
 
 import copy
-import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,7 +33,7 @@ from nawah_lib.evaluate.encoder import (
 )
 from nawah_lib.evaluate.tasks import Examples, Indices
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import write_json
+from nawah_lib.tokenizer.folder import save_auto_tokenizer
 from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.loop import train
@@ -304,8 +303,4 @@ def save_classifier(
     tokenizer.model_max_length, tokenizer.padding_side = backbone.max_length, "right"
     with quietly():
         model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-    path = folder / "tokenizer_config.json"
-    config = json.loads(path.read_bytes())
-    if config["tokenizer_class"] == "TokenizersBackend":  # A name that transformers 4 lacks
-        write_json(path, {**config, "tokenizer_class": "PreTrainedTokenizerFast"})
+        save_auto_tokenizer(tokenizer, folder)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,10 @@ def _read_file(path: str, encoding: str) -> dict[str, tuple[str, ...]]:
                 f"the morphs {cut[:60]!r} do not spell the word {word[:60]!r}. "
                 "Cut the word as it is written, or remove the line."
             )
+        # Some systems save letters decomposed. The mere order of vowel marks stays as it is typed.
+        if len(normalize("NFC", word)) < len(word):
+            morphs = tuple(normalize("NFC", morph) for morph in morphs)
+            word = "".join(morphs)
         if lexicon.setdefault(word, morphs) != morphs:
             raise record.error(
                 f"{word[:60]!r} was cut as {' '.join(lexicon[word])[:60]!r} on an earlier line. "
@@ -82,7 +87,7 @@ class Boundaries(NamedTuple):
 
 def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:
     """Look each word up. A leading space belongs to the first morph."""
-    found = [lexicon.get(word) for word in plain_words(words)]
+    found = [lexicon.get(word) or _decomposed(word, lexicon) for word in plain_words(words)]
     places = []
     for place, morphs in zip(words.starts[1:].tolist(), found, strict=True):
         for morph in morphs[:0:-1] if morphs else ():
@@ -91,6 +96,12 @@ def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:
     cuts = np.zeros(len(words.symbols), np.bool_)
     cuts[places] = True
     return Boundaries(cuts, np.array([morphs is not None for morphs in found], np.bool_))
+
+
+def _decomposed(word: str, lexicon: Lexicon) -> list[str] | None:
+    """Return the morphs of a word from a corpus whose letters are decomposed."""
+    morphs = [normalize("NFD", morph) for morph in lexicon.get(normalize("NFC", word), ())]
+    return morphs if morphs and "".join(morphs) == word else None
 
 
 def coverage(dictionary: Mapping[str, int], lexicon: Lexicon) -> dict[str, float]:

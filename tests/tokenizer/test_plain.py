@@ -89,12 +89,12 @@ def test_reading_long_documents_in_passages_gives_the_same_counts(monkeypatch, s
 def test_a_long_line_takes_a_few_times_its_size(monkeypatch, unit):
     monkeypatch.setattr(sampling, "_PASSAGE", 1000)
     monkeypatch.setattr(sampling, "_ROUND_WORDS", 500)
-    line = unit * 50_000 + " end"
+    line = unit * 20_000 + " end"
     tracemalloc.start()
     counts = sampled_counts([line], 10**6)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4 * len(line) and max(counts.values()) > 49_000
+    assert peak < 4 * len(line) and max(counts.values()) > 19_000
 
 
 def test_vowel_marks_stay_with_their_letters():

@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import random
 from itertools import product
+from unicodedata import normalize
 
 import morfessor
 import pytest
@@ -11,8 +12,8 @@ from nawah_lib.stages.tokenizer import segmenter
 from nawah_lib.stages.tokenizer.segmenter import Segmenter
 from nawah_lib.stages.tokenizer.settings import SegmentOptions
 from nawah_lib.tokenizer import segmenters as morphs
-from nawah_lib.tokenizer.dictionary import spell
-from nawah_lib.tokenizer.lexicon import coverage, read_lexicon
+from nawah_lib.tokenizer.dictionary import Words, spell
+from nawah_lib.tokenizer.lexicon import coverage, find_boundaries, read_lexicon
 
 ENGLISH = list(product(["walk", "jump", "paint", "climb", "shout"], ["", "ing", "ed", "er", "s"]))
 ARABIC = list(product(["كتاب", "مدرس", "طريق", "صديق", "منزل"], ["", "ها", "هم", "كم", "نا"]))
@@ -61,6 +62,15 @@ def test_the_encoding_that_an_error_advises_reaches_the_lexicon(tmp_path):
         segment(tmp_path, segmentation=tmp_path / "a.tsv")
     lexicon = segment(tmp_path, segmentation=tmp_path / "a.tsv", encoding="cp1256")
     assert lexicon == {"بها": ("ب", "ها")}
+
+
+def test_decomposed_letters_change_nothing_in_a_lexicon_or_in_the_corpus(tmp_path):
+    (tmp_path / "a.tsv").write_text(normalize("NFD", "آثارها\tآثار ها\n"), encoding="utf-8")
+    lexicon = read_lexicon([tmp_path / "a.tsv"])
+    assert lexicon == {"آثارها": ("آثار", "ها")}
+    for form in ("NFC", "NFD"):
+        cuts = find_boundaries(Words.pack({spell(normalize(form, "آثارها")): 1}), lexicon).cuts
+        assert cuts.nonzero()[0].tolist() == [len(normalize(form, "آثار").encode())]
 
 
 def test_coverage_drops_one_leading_space():

@@ -15,7 +15,6 @@ from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import write_json
 from nawah_lib.tokenizer.folder import save_tokenizer, special_tokens, tokenizer_fingerprint
 from nawah_lib.training.blocked import IGNORE
 
@@ -39,11 +38,9 @@ def save_model(job: PretrainJob, folder: Path) -> None:
     job.network.config.update({FINGERPRINT_KEY: tokenizer_fingerprint(source)})
     with quietly():
         job.export(folder)
-    save_tokenizer(data.tokenizer, folder, special_tokens(source, data.tokenizer))
+    specials = special_tokens(source, data.tokenizer)
     # Positions past seq_len were never trained, so `truncation=True` stops there.
-    path = folder / "tokenizer_config.json"
-    config = json.loads(path.read_text(encoding="utf-8"))
-    write_json(path, {**config, "model_max_length": data.stream.length})
+    save_tokenizer(data.tokenizer, folder, specials, model_max_length=data.stream.length)
 
 
 def load_model(folder: Path, build: Callable[[], Any] | None = None) -> Any:

@@ -103,7 +103,6 @@ MOVED = {
     "studies.tables.stage": "stages.tables.stage",
     "studies.tables.training": "stages.tables.training",
     "tokenizer.fertility": "stages.tokenizer.results",
-    "tokenizer.lexicon": "tokenizer.aligned",
     "tokenizer.morphs": "tokenizer.segmenters",
     "tokenizer.segment_options": "stages.tokenizer.settings",
     "tokenizer.segmenters": "stages.tokenizer.segmenter",

@@ -92,7 +92,7 @@ def model(tmp_path):
     inputs = describe_inputs(
         {"en bins": tmp_path / "02_bins/en.bin", "tokenizer": tokenizer}, tmp_path
     )
-    outputs = {f"model/{file.name}": fingerprint_file(file) for file in stage.glob("model/*")}
+    outputs = {f"model/{file.name}": fingerprint_file(file) for file in stage.glob("model/*.*")}
     Manifest(stage, "04_pretrain", {}, inputs, outputs, {"chunks": {"en": 1}}, 0).write()
     return stage / "model"
 

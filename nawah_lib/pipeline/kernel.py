@@ -75,27 +75,28 @@ class _Stop:
     def __init__(self) -> None:
         self.kernel: AsyncKernelManager | None = None
         self.asked_at: float | None = None
-        self._cell_sent_at: float | None = None
+        self.cell_sent_at: float | None = None
         self._timer: threading.Timer | None = None
 
     def on_signal(self, number: int, _frame: object) -> None:
         now = time.monotonic()
         if self.asked_at is None:
             self.asked_at = now
-            if self._cell_sent_at is not None:
-                wait = self._cell_sent_at + _CELL_START_S - now
+            if self.cell_sent_at is not None:
+                wait = self.cell_sent_at + _CELL_START_S - now
                 self._timer = threading.Timer(wait, self._send, [signal.SIGINT])
                 self._timer.start()
         elif number == signal.SIGINT and now - self.asked_at > _REPEAT_S:
             self._send(signal.SIGKILL)
 
     def before_cell(self, **_: object) -> None:
-        self._cell_sent_at = time.monotonic()
+        self.cell_sent_at = time.monotonic()
         if self.asked_at is not None:
+            self.after_cell()
             raise _NoMoreCells
 
     def after_cell(self, **_: object) -> None:
-        self._cell_sent_at = None
+        self.cell_sent_at = None
         if self._timer:
             self._timer.cancel()
 
@@ -120,6 +121,11 @@ def execute_notebook(
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
             stop.kernel = self
+
+        async def _async_interrupt_kernel(self) -> None:
+            # Shutting down interrupts first, which a kernel that is just ending a cell would log.
+            if stop.cell_sent_at is not None:
+                await super()._async_interrupt_kernel()
 
     is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
     handlers = {number: signal.signal(number, stop.on_signal) for number in _SIGNALS if is_main}

@@ -372,6 +372,11 @@ def _token_column(prefix: Path) -> Column:
         return Column(path, 0, index.dtype, index.tokens)
     if declared:
         return Column(path, 0, np.dtype(declared.token_type), declared.tokens)
+    if Records().of(prefix):
+        raise InputError(
+            f"{idx_path(prefix)}: it is missing, and only it says the type of the tokens. "
+            "Copy it again, or rebuild the dataset."
+        )
     if (size := path.stat().st_size) % 2:
         raise InputError(
             f"{path}: its size, {size:,} bytes, is odd, and a .bin with no .idx holds 2-byte "

@@ -8,6 +8,8 @@ import pytest
 from nawah_lib.bins.tokens import Provenance, open_tokens, read_provenance, write_provenance
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.split.settings import SplitSettings
 from nawah_lib.stages.split.stage import split_bins
 from tests.bins.megatron_oracle import build
@@ -124,6 +126,20 @@ def test_a_record_does_not_count_for_a_dataset_that_was_since_replaced(tmp_path,
     folder = without(folder, [1, 2, 3], tmp_path / "theirs")
     dataset(folder / "split_000", sidecar=False)
     assert nawah("verify", folder) == 0 and "no digest recorded" in capsys.readouterr().out
+
+
+def test_a_shard_that_lost_its_index_is_not_read_as_uint16(tmp_path):
+    split(build(tmp_path / "data", [[[70_000]]] * 2, "int32"), tmp_path / "out", num_splits=2)
+    (tmp_path / "out" / "split_001.idx").unlink()
+    with pytest.raises(InputError, match="split_001.idx: it is missing"):
+        open_tokens(tmp_path / "out" / "split")
+
+
+def test_pretraining_and_the_ablation_refuse_a_split_without_its_last_shard(tmp_path):
+    folder = without(four_shards(tmp_path, "command"), [3], tmp_path / "some")
+    for settings in (PretrainSettings, NGramSettings):
+        with pytest.raises(InputError, match="split_003: this shard is missing"):
+            settings(run_dir=tmp_path, bins={"ar": folder / "split"}).check()
 
 
 def test_a_spoilt_sidecar_is_refused_and_not_taken_for_none(tmp_path):

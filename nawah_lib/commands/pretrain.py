@@ -13,7 +13,8 @@ from nawah_lib.stages.pretrain.results import conclusion
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 _FLAGS = (
-    *("bench", "recipe", "micro_batch", "grad_accum", "chunks_per_step", "seq_len", "max_steps"),
+    *("bench", "recipe", "recipe_options", "learning_rate", "micro_batch", "grad_accum"),
+    *("chunks_per_step", "seq_len", "max_steps"),
     *("max_minutes", "save_steps", "holdout_chunks", "share", "bins", "tokenizer_dir", "tasks"),
     *("device", "nproc", "seed"),
 )

@@ -195,6 +195,7 @@ def test_a_name_with_two_meanings_warns_and_may_name_its_notebook(real, capsys):
         ("01", "-p 09.alpha 0.5", "Unknown parameter '09.alpha'"),
         ("01 02", "-p 01.run_dir a", "a run has one run_dir"),
         ("01", "-p profile qiuck", "Did you mean 'quick'"),
+        ("01 04", "-p vocab_size 70000 -p ngram_memory true", "04_pretrain: .* at most 65,536"),
         ("01 04 05", "-p vocab_size 70000", "05_ngram: .* at most 65,536 token ids"),
     ],
 )

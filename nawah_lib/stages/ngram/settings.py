@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from nawah_lib.ngram.layout import (
-    ID_LIMIT,
     MAX_HEADS,
     MAX_ORDER,
     MAX_TABLE_ROWS,
@@ -15,7 +14,6 @@ from nawah_lib.ngram.layout import (
 )
 from nawah_lib.pretrain.recipes import checked_options
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, Locations, Settings, StageSettings, as_list
 from nawah_lib.stages.pretrain.settings import MAX_CHUNKS, Positive, PretrainSettings
 
@@ -213,20 +211,7 @@ class NGramSettings(StageSettings):
         return self.pretraining(self.seed).needs()
 
     def check_upstream(self, planned: Mapping[str, StageSettings]) -> None:
-        from nawah_lib.tokenizer.folder import load_tokenizer
-
-        first: Any = planned.get("01_tokenizer")
-        if folder := self.tokenizer_dir or first.tokenizer:
-            size = load_tokenizer(folder).get_vocab_size()
-        elif (made := read_manifest(first.folder)) and not first.differences(made.settings):
-            size = made.metrics["vocab_size"]  # A small corpus gives fewer than were asked for.
-        else:
-            size = first.vocab_size
-        if size > ID_LIMIT:
-            raise InputError(
-                f"The n-gram memory takes at most {ID_LIMIT:,} token ids, and the tokenizer has "
-                f"{size:,}. Lower vocab_size, or name only the other notebooks."
-            )
+        self.pretraining(self.seed).replace(ngram_memory=True).check_upstream(planned)
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens

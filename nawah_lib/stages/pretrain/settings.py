@@ -10,9 +10,11 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.evaluate.settings import DownstreamSettings
+from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import RECIPES, Recipe, checked_options
 from nawah_lib.runs.errors import InputError, Reason
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
 
 Positive = Annotated[int, Field(ge=1)]
@@ -250,6 +252,24 @@ class PretrainSettings(StageSettings):
         if not self.bench:
             # Three checkpoints exist for a moment, each with the weights and two moments.
             require_disk(self.folder, 10 * 4 * _parameters(self), "saving checkpoints")
+
+    def check_upstream(self, planned: Mapping[str, StageSettings]) -> None:
+        if not self.ngram_memory or self.bench:
+            return
+        from nawah_lib.tokenizer.folder import load_tokenizer
+
+        first: Any = planned.get("01_tokenizer")
+        if folder := self.tokenizer_dir or first.tokenizer:
+            size = load_tokenizer(folder).get_vocab_size()
+        elif (made := read_manifest(first.folder)) and not first.differences(made.settings):
+            size = made.metrics["vocab_size"]  # A small corpus gives fewer than were asked for.
+        else:
+            size = first.vocab_size
+        if size > ID_LIMIT:
+            raise InputError(
+                f"The n-gram memory takes at most {ID_LIMIT:,} token ids, and the tokenizer has "
+                f"{size:,}. Lower vocab_size, or do without the memory."
+            )
 
     def identity(self) -> dict[str, Any]:
         values = super().identity()

@@ -418,7 +418,9 @@ def test_training_goes_on_from_a_given_adapter(short_run, adapters):
 
 def test_without_a_model_the_stage_builds_a_stand_in(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(standin, "STAND_IN", shapes["qwen35"])
+    state = torch.get_rng_state()
     manifest = run_lora_probe(ProbeSettings(run_dir=tmp_path, steps=4, seq_len=32, max_tokens=2000))
+    assert torch.equal(torch.get_rng_state(), state)
     assert {"probe.csv", "train.csv", "adapter.gguf", "stand-in.gguf"} < set(manifest.outputs)
     assert {"gradients.png", "loss.png", "memory.png"} < set(manifest.outputs)
     report = read_csv(manifest.folder / "probe.csv").query("key == 'FINAL_STATUS'")

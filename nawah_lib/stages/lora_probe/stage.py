@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -82,10 +81,10 @@ def load_examples(settings: FinetuneSettings, vocabulary: Vocabulary) -> Example
     """Return the training and held-out sequences that the settings describe."""
     names = ("prompt_key", "answer_key", "chat_template", "seq_len", "max_tokens")
     values = {name: getattr(settings, name) for name in names}
-    read = partial(read_examples, vocabulary=vocabulary, options=settings, **values)
+    train_data, valid_data = settings.train_data or _sample(), settings.valid_data
     return split_examples(
-        read(settings.train_data or _sample()),
-        read(settings.valid_data) if settings.valid_data else None,
+        read_examples(train_data, vocabulary, settings, **values),
+        read_examples(valid_data, vocabulary, settings, **values) if valid_data else None,
         vocabulary,
         seq_len=settings.seq_len,
         holdout_tokens=settings.holdout_tokens,

@@ -302,7 +302,7 @@ class Ablation:
         if memory == "full" and seed == self.settings.seed_list[0]:
             result["gates"] = [{"model": model} | row for row in self._gates(job.model)]
             if model == self.saved_model:
-                with atomic_folder(self.scratch / "model", durable=False) as folder:
+                with atomic_folder(self.scratch / "model") as folder:
                     write_memory_model(job.model, self.tokenizer, folder)
         return result | {"seconds": round(history.seconds, 4)}
 

@@ -66,7 +66,7 @@ class CausalJob(Job):
         matrices = [p for p in model.model.layers.parameters() if p.ndim == 2 and muon]
         taken = set(map(id, matrices))
         rest = [p for p in model.parameters() if id(p) not in taken]
-        optimizers = [adamw(rest, recipe.learning_rate, recipe.weight_decay)]
+        optimizers: list[Any] = [adamw(rest, recipe.learning_rate, recipe.weight_decay)]
         optimizers += [Muon(matrices, muon, recipe.weight_decay)] if muon else []
         super().__init__(model, optimizers, steps, seed=settings.seed, clip=None)
         self._bf16 = has_bf16(device)

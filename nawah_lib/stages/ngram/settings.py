@@ -187,8 +187,8 @@ class NGramSettings(StageSettings):
 
     def layout(self, bos_token_id: int, arm: Arm | None = None) -> NGramLayout:
         """Return the layout of the full memory's tables, or of those of an arm."""
-        shape = [getattr(arm, name, None) or getattr(self, name) for name in _SHAPE]
-        return NGramLayout.build(*shape, bos_token_id)
+        shape = {name: getattr(arm, name, None) or getattr(self, name) for name in _SHAPE}
+        return NGramLayout.build(**shape, bos_token_id=bos_token_id)
 
     def rate_scale_of(self, memory: str) -> float:
         """Return what one arm's learning rates are multiplied by."""

@@ -23,7 +23,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 RUN = 13  # Words or tokens
 TOLERATED = 0.1  # Above this share of leaked texts, a verdict uses the clean ones alone.
@@ -127,12 +127,13 @@ def leaks_in_tokens(
     training: Iterable[TokenSource | Part],
     limit: int = TOKEN_LIMIT,
     inside: int = 1,
+    least: ArrayLike = 0.5,
 ) -> Leaks:
     """Find the held-out ids, such as (chunks, length), that leak into the bins at any alignment.
 
     A core searches some 50 million tokens a second. Past `limit` tokens, evenly spaced blocks
     are searched. Bins show no documents here, so ids shorter than a run leak if they occur whole
-    anywhere and number at least `inside`.
+    anywhere and number at least `inside`. `least` is as for `Overlap.leaked`.
     """
     parts = [part if isinstance(part, Part) else Part(part) for part in training]
     stretches = [(part.tokens, *stretch) for part in parts for stretch in part.stretches()]
@@ -143,7 +144,7 @@ def leaks_in_tokens(
         for first in range(start, stop, _BLOCK)
         if sample.takes(min(_BLOCK, stop - first))
     )
-    return Leaks(Overlap(held_out, inside).leaked(blocks), sample.looked_at)
+    return Leaks(Overlap(held_out, inside).leaked(blocks, least), sample.looked_at)
 
 
 def copy_keys(texts: Iterable[Text]) -> list[int]:
@@ -184,16 +185,19 @@ class Overlap:
         self._shift, self._filter = np.uint64(64 - bits), np.zeros(2**bits, bool)
         self._filter[np.concatenate([self._keys, *anchors]) >> self._shift] = True
 
-    def leaked(self, documents: Iterable[Text]) -> Flags:
-        """Tell, for each held-out text, whether it leaks into `documents`."""
+    def leaked(self, documents: Iterable[Text], least: ArrayLike = 0.5) -> Flags:
+        """Tell, for each held-out text, whether it leaks into `documents`.
+
+        `least` is the share of a text, or of each, that must lie in shared runs.
+        """
         found = np.zeros(len(self._keys), bool)
         for batch in _batches(piece for text in documents for piece in _pieces(text)):
             found[self._search(_Hashed(batch))[0]] = True
         owners = np.repeat(np.arange(len(self._sizes)), self._sizes)
         starts = _run_starts(self._sizes)[found[self._run_keys]]
         shared = np.bincount(owners[_covered(starts, RUN, len(owners))], minlength=len(self._sizes))
-        leaked = (self._sizes > 0) & (found[self._whole_keys] | (2 * shared >= self._sizes))
-        return leaked[:-1]
+        sizes, copied = self._sizes[:-1], found[self._whole_keys[:-1]]
+        return (sizes > 0) & (copied | (shared[:-1] >= np.multiply(least, sizes)))
 
     def matches(self, documents: Sequence[Text]) -> Flags:
         """Tell, for each document, whether it holds a held-out text or any run of one.

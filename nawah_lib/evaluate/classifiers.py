@@ -5,6 +5,7 @@ layer, with attention that is uniform and no feed-forward part, which puts the m
 """
 
 import copy
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from nawah_lib.evaluate.encoder import (
 )
 from nawah_lib.evaluate.tasks import Examples, Indices
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import write_json
 from nawah_lib.tokenizer.folder import save_auto_tokenizer
 from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
@@ -261,8 +263,8 @@ def check_stock(backbone: Backbone) -> None:
         {name for name, _ in one.base.named_parameters() if "pooler" not in name}
         for one in (ours, stock)
     ]
-    states = (backbone.apply(one, [backbone.sample]) for one in (ours, stock))
-    if names[0] != names[1] or not np.allclose(*states, atol=1e-4):
+    our_states, stock_states = (backbone.apply(one, [backbone.sample]) for one in (ours, stock))
+    if names[0] != names[1] or not np.allclose(our_states, stock_states, atol=1e-4):
         raise InputError(
             f"{backbone.name}: this model has a memory, hooks or modules that transformers' "
             f"{type(stock.model).__name__} lacks, so it cannot become a stock classifier. "
@@ -295,7 +297,7 @@ def _with_mean_layer(classifier: MeanClassifier, labels: Sequence[str]) -> Any:
 def save_classifier(
     classifier: Classifier, backbone: Backbone, labels: Sequence[str], folder: Path
 ) -> None:
-    """Write the model and a tokenizer whose `truncation=True` cuts texts as the scoring did."""
+    """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did."""
     model = classifier.body
     if isinstance(classifier, MeanClassifier):
         model = _with_mean_layer(classifier, labels)
@@ -304,3 +306,5 @@ def save_classifier(
     with quietly():
         model.save_pretrained(folder)
         save_auto_tokenizer(tokenizer, folder)
+    path = folder / "tokenizer_config.json"
+    write_json(path, {**json.loads(path.read_bytes()), "split_special_tokens": True})

@@ -118,7 +118,7 @@ class Backbone:
             )
         positions = getattr(self.config, "max_position_embeddings", max_length)
         # RoBERTa and its kin number their positions from after the padding id.
-        embeddings = getattr(encoder.base, "embeddings", None)
+        embeddings: Any = getattr(encoder.base, "embeddings", None)
         if hasattr(embeddings, "position_embeddings") and hasattr(embeddings, "padding_idx"):
             positions -= embeddings.padding_idx + 1
         self.max_length = min(max_length, positions, self.tokenizer.model_max_length)

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nawah_lib.bins.overlap import RUN, Leaks, Part, TokenSource, leaks_in_tokens
 from nawah_lib.bins.tokens import Tokens, open_tokens
 from nawah_lib.runs.errors import InputError
@@ -90,12 +92,14 @@ def leaks_in_bins(
         return tokenizer(list(forms), add_special_tokens=False, verbose=False)["input_ids"]
 
     ends = [tokenizer.bos_token_id, tokenizer.eos_token_id]
-    whole = encode(texts)
-    sought = [[ends[0], *ids, ends[1]] if None not in ends else [] for ids in whole]
+    words = [len(text.split()) for text in texts]
+    sought = [[ends[0], *ids, ends[1]] if None not in ends else [] for ids in encode(texts)]
     # Inside a document the first token may take a space, and the last join what follows it.
     for space in ("", " "):
         inner = encode(space + text.rstrip(_ENDINGS) for text in texts)
-        for text, all_ids, ids in zip(texts, whole, inner, strict=True):
-            sought.append(ids if len(all_ids) >= RUN or len(text.split()) > _PHRASE else [])
-    found = leaks_in_tokens(sought, bins, limit)
-    return Leaks(found.leaked.reshape(3, -1).any(axis=0), found.looked_at)
+        for count, ids in zip(words, inner, strict=True):
+            sought.append(ids if count > _PHRASE or len(ids) >= 2 * RUN else [])
+    # In a small vocabulary a run of tokens is a mere phrase, so a short text must be there whole.
+    least = np.tile(np.where(np.less(words, RUN), 0.9, 0.5), 3)
+    found = leaks_in_tokens(sought, bins, limit, least=least)
+    return Leaks(np.logical_or.reduce(found.leaked.reshape(3, -1)), found.looked_at)

@@ -33,7 +33,7 @@ class DownstreamSettings(Settings):
         0.2, gt=0, lt=1, description="The part held out of a task that has no test split"
     )
     search_tokens: int = Field(
-        2**28,
+        2**27,
         ge=1,
         description="Bins are searched for test text, and sampled past so many tokens",
     )

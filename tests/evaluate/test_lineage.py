@@ -108,6 +108,18 @@ def test_a_test_text_is_found_as_a_document_or_inside_one_but_a_phrase_is_not(tm
     assert leaks.leaked.tolist() == [True, True, True, True, False, False]
 
 
+def test_sib200s_test_sentences_are_found_in_a_corpus_and_no_others(shared, tmp_path):
+    tested, others = (
+        list(pd.read_csv(shared / f"data/tasks/sib200-ar-{split}.tsv", sep="\t", quoting=3).text)
+        for split in ("test", "train")
+    )
+    write_tokenizer(tmp_path, " ".join(others).split()[:300])
+    bins = write_bins(tmp_path / "ar", [" ".join(tested[:100]), *tested[100:]], tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    leaked = leaks_in_bins(tested + others, tokenizer, [bins], 2**20).leaked
+    assert (leaked[:204].sum(), leaked[204:].sum()) == (204, 0)
+
+
 def test_the_command_finds_a_runs_bins_and_judges_by_the_clean_rows(model, tmp_path, capsys):
     tasks = ["--tasks", str(tmp_path / "toy-*"), "--out", str(tmp_path / "out")]
     assert main(["evaluate", str(model), *tasks, "--seeds", "2", "--epochs", "0"]) == 0

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest, describe_inputs
-from nawah_lib.tokenizer.bpe import assemble, plain_merges
+from nawah_lib.tokenizer.bpe import assemble, plain_merges, pre_tokenizer
 from nawah_lib.tokenizer.folder import load_tokenizer, save_tokenizer, tokenizer_fingerprint
 
 WORDS = [
@@ -54,9 +55,10 @@ def sentences(count, seed, length=9):
     return [" ".join(random.choice(WORDS, length)) + "." for _ in range(count)]
 
 
-def write_tokenizer(folder, words=WORDS):
-    counts = {form: 100 for word in words for form in (word, f" {word}")}
-    save_tokenizer(assemble(plain_merges(counts, 400)), folder)
+def write_tokenizer(folder, words=WORDS, size=400):
+    pieces = pre_tokenizer().pre_tokenize_str(" ".join([*words, "\n".join(words)]))
+    counts = Counter(piece for piece, _ in pieces * 2)
+    save_tokenizer(assemble(plain_merges(counts, size)), folder)
 
 
 def write_bins(prefix, documents, folder):
@@ -113,7 +115,7 @@ def test_sib200s_test_sentences_are_found_in_a_corpus_and_no_others(shared, tmp_
         list(pd.read_csv(shared / f"data/tasks/sib200-ar-{split}.tsv", sep="\t", quoting=3).text)
         for split in ("test", "train")
     )
-    write_tokenizer(tmp_path, " ".join(others).split()[:300])
+    write_tokenizer(tmp_path, " ".join(others).split(), 4000)
     bins = write_bins(tmp_path / "ar", [" ".join(tested[:100]), *tested[100:]], tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     leaked = leaks_in_bins(tested + others, tokenizer, [bins], 2**20).leaked

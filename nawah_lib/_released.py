@@ -113,6 +113,7 @@ MOVED = {
     "training.stepper": "training.loop",
 }
 _PREFIX = "nawah_lib."
+_unpatched: dict[tuple[str, str], Any] = {}
 
 
 class _Released(ModuleType):
@@ -137,9 +138,16 @@ class _Released(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing a submodule sets it on its package, and that is no patch.
         if not isinstance(value, ModuleType) and (home := self._home_of(name)):
+            _unpatched.setdefault((self.__name__, name), getattr(home, name))
             setattr(home, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if (self.__name__, name) in _unpatched:  # This is how `unittest.mock` undoes a patch.
+            setattr(self._home_of(name), name, _unpatched.pop((self.__name__, name)))
+        else:
+            super().__delattr__(name)
 
 
 class _Loader(SourceFileLoader):

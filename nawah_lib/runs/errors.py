@@ -1,10 +1,12 @@
 """How the library tells users about their mistakes."""
 
 import difflib
+import signal
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Literal, Self
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, Self
 
 ReasonKind = Literal["setting", "input", "function", "output", "missing"]
 GOES_ON = "Stopped. The same command goes on from what is saved."
@@ -30,10 +32,20 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def one_line_if_stopped(work: str) -> Iterator[None]:
-    """Turn an interrupt into `Stopped`, which a notebook shows without a traceback."""
-    try:
+def handling(number: int, handler: Callable[[int, Any], Any]) -> Iterator[None]:
+    """Handle a signal inside the block, if this is the main thread: no other may."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
         yield
+
+
+@contextmanager
+def one_line_if_stopped(work: str) -> Iterator[None]:
+    """Turn an interrupt or SIGTERM into `Stopped`, which a notebook shows without a traceback."""
+    try:
+        with handling(signal.SIGTERM, signal.default_int_handler):
+            yield
     except Stopped:
         raise
     except KeyboardInterrupt:

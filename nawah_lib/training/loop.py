@@ -2,7 +2,6 @@
 
 import math
 import signal
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nawah_lib.runs.code import Code
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError, Stopped
+from nawah_lib.runs.errors import InputError, Stopped, handling
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import (
     History,
@@ -148,10 +147,7 @@ def _deferred_stop() -> Iterator[list[float]]:
         if asked[-1] - asked[0] > _SAME_SIGNAL:
             raise Stopped("Stopped at once. Run it again to go on from the last checkpoint.")
 
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # No other may handle signals.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, note))
+    with handling(signal.SIGINT, note), handling(signal.SIGTERM, note):
         yield asked
 
 
@@ -174,7 +170,8 @@ def train(
     the end. `on_record` runs in the first process after resuming and after each evaluation or
     save. A `label` of None shows no progress. `code` is recorded in the history.
 
-    With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`.
+    With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`. With
+    `save_steps` of 0, nothing else saves.
     """
     identity, first = identity or {}, world.rank() == 0
     found = find_checkpoint(checkpoints, identity, force, code) if checkpoints and first else None
@@ -200,7 +197,9 @@ def train(
             losses.append(stepper.run(done - 1))
             if checkpoints and done == 1:
                 check_storable(job)
-            saving = checkpoints is not None and (done % save_steps == 0 or done == job.steps)
+            saving = bool(checkpoints and save_steps) and (
+                done % save_steps == 0 or done == job.steps
+            )
             testing = bool(eval_steps and (done % eval_steps == 0 or done == job.steps))
             if not (saving or testing or done == job.steps or len(losses) == read_steps):
                 continue
@@ -216,7 +215,7 @@ def train(
                     save_checkpoint(checkpoints, job, history, identity)
                 if on_record and (saving or testing):
                     on_record(history)
-            if stopping or (asked and done == job.steps and world.size() == 1):
+            if stopping or (asked and saving and done == job.steps and world.size() == 1):
                 world.broadcast()  # torchrun would end the first process if another ended sooner.
                 raise Stopped(
                     f"Stopped at step {done:,} of {job.steps:,}, and saved. Run it again to go on."

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from nawah_lib import PretrainSettings, run_pretraining
 from nawah_lib._released import MOVED
 from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.project import STAGES
+from nawah_lib.runs import display
 from tests.pipeline.conftest import ROOT
 
 RELEASE = "8de3197"
@@ -90,8 +92,8 @@ def test_every_released_path_imports_and_leads_to_modules_that_exist():
             assert importlib.import_module(f"nawah_lib.{home}").__file__
 
 
-def test_a_patch_at_a_released_path_reaches_todays_module(monkeypatch):
-    from nawah_lib.runs import display
-
-    monkeypatch.setattr(importlib.import_module("nawah_lib.runs.progress"), "duration", len)
-    assert display.duration is len
+def test_a_patch_at_a_released_path_reaches_todays_module_and_can_be_undone():
+    before = display.duration
+    with mock.patch("nawah_lib.runs.progress.duration", len):
+        assert display.duration is len
+    assert display.duration is before

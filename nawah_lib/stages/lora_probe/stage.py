@@ -28,7 +28,6 @@ from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
-from nawah_lib.stages import sigterm_as_interrupt
 from nawah_lib.stages.lora_probe.results import plot_gradients, plot_loss, plot_memory
 from nawah_lib.stages.lora_probe.settings import FILES, FinetuneSettings, ProbeSettings
 from nawah_lib.training.checkpoints import (
@@ -125,7 +124,7 @@ def _opened(settings: FinetuneSettings) -> Iterator[Stage]:
     inputs |= {} if settings.model else {"the stand-in's vocabulary": _sample()}
     trained = (previous := read_manifest(folder)) and previous.metrics.get("steps")
     protect = "a trained adapter" if trained else ""
-    with sigterm_as_interrupt(), open_stage(settings, inputs, protect=protect) as stage:
+    with open_stage(settings, inputs, protect=protect) as stage:
         if not stage.finished and not settings.force:
             find_checkpoint(_checkpoints(stage, settings), _identity(stage, settings))
         yield stage

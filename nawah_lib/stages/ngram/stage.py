@@ -20,7 +20,6 @@ from nawah_lib.runs.files import write_json
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.settings import describe_changes
 from nawah_lib.runs.stage import Stage, open_stage
-from nawah_lib.stages import sigterm_as_interrupt
 from nawah_lib.stages.ngram import results
 from nawah_lib.stages.ngram.results import compare, conclude, summarise
 from nawah_lib.stages.ngram.settings import CONTROLS, Arm, NGramSettings
@@ -51,7 +50,6 @@ def run_ablation(
     functions = {f"arm {name}": partial(Arm, **own[name].changes()) for name in arms or ()}
     _protect_unfinished_runs(Stage(settings, inputs, functions))
     with (
-        sigterm_as_interrupt(),
         open_stage(settings, inputs, protect="trained tables", functions=functions) as stage,
     ):
         if stage.finished:

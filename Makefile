@@ -24,7 +24,7 @@ run: setup  ## Run every notebook with the quick profile, and write the report
 	$(ACTIVE) nawah run $(ARGS)
 
 test: setup  ## Run the tests
-	$(ACTIVE) pytest $(ARGS)
+	$(ACTIVE) pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: setup  ## Check style and types
 	$(ACTIVE) ruff check

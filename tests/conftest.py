@@ -1,8 +1,22 @@
 import resource
 from contextlib import contextmanager
+import os
 from pathlib import Path
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores, and thread pools would spin.
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that share costly fixtures in one worker, and start with the slowest."""
+    for item in items:
+        group = "smoke" if "smoke" in item.fixturenames else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group("smoke" if group.endswith("_release") else group))
+    items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "pretrain"))
 
 
 @pytest.fixture(scope="session")

@@ -130,6 +130,7 @@ def test_a_damaged_cache_is_made_again_and_a_newer_one_refused(tmp_path):
     (folder,) = tmp_path.iterdir()
     (folder / "lexicon.tsv").write_text("walked\twal ked\n")
     assert segment(tmp_path) == first
+    assert (folder / "set-aside/lexicon.tsv").read_text() == "walked\twal ked\n"
     (folder / "model.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):
         segment(tmp_path)

@@ -7,13 +7,13 @@ from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import (
     NewerFormatError,
-    atomic_folder,
     portable,
     read_versioned_json,
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import cores
+from nawah_lib.runs.publish import publishing
 from nawah_lib.stages.tokenizer.settings import MORFESSOR, SegmentOptions
 from nawah_lib.tokenizer.dictionary import Words
 from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
@@ -65,7 +65,7 @@ class Segmenter:
                 lexicon |= cut_words(chunk, costs)
                 progress.advance(len(chunk))
         lexicon |= self.annotations
-        with atomic_folder(folder) as partial:
+        with publishing(folder, "segmentation") as partial:
             write_lexicon(partial / "lexicon.tsv", lexicon)
             record = {"lexicon": fingerprint_file(partial / "lexicon.tsv"), "costs": costs}
             write_json(partial / "model.json", {"format_version": FORMAT_VERSION, **record})
@@ -73,7 +73,7 @@ class Segmenter:
 
 
 def _read_cache(folder: Path) -> tuple[Costs, Lexicon] | None:
-    """Return what was cached. What is missing or damaged is simply made again."""
+    """Return what was cached. What is missing or edited is made again."""
     try:
         record = read_versioned_json(folder / "model.json", FORMAT_VERSION, "")
         if record["lexicon"] == fingerprint_file(folder / "lexicon.tsv"):

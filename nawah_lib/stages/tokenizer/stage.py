@@ -31,8 +31,8 @@ from nawah_lib.tokenizer.dictionary import write_dictionary
 from nawah_lib.tokenizer.fertility import example_table, fertility_of, text_lengths
 from nawah_lib.tokenizer.lexicon import coverage
 
-# Searching a word for held-out text costs a third of what counting it does. So the search takes so
-# many words of each language, and then this share of the rest.
+# Searching a word for held-out text costs a third of what counting it does. So the search takes
+# this many words of each language, and then this share of the rest.
 _SEARCHED_WORDS, _SEARCHED_SHARE = 5_000_000, 0.1
 _COPIES = "also in valid_corpora"
 
@@ -129,10 +129,8 @@ def _read(settings: TokenizerSettings, normalizer: Normalizer | None) -> _Readin
         else:
             held, stream = sampling.hold_out(stream, settings.holdout_words, settings.seed)
         most = sampling.MAX_VALID_WORDS if valid else settings.holdout_words
-        held_out[language], streams[language] = (
-            sampling.measurable(held, most),
-            sampling.peek(stream),
-        )
+        held_out[language] = sampling.measurable(held, most)
+        streams[language] = sampling.peek(stream)
         if not streams[language] or not held_out[language]:
             raise InputError(
                 f"{', '.join(patterns)}: the corpus {language!r} has too few words to train on "

@@ -17,7 +17,13 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import folder_lock, portable, read_versioned_json, write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest, describe_inputs, read_manifest
-from nawah_lib.stages.pretrain.data import input_files, load_data, open_bins, tokenizer_folder
+from nawah_lib.stages.pretrain.data import (
+    find_leaks,
+    input_files,
+    load_data,
+    open_bins,
+    tokenizer_folder,
+)
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.pretrain.stage import run_pretraining
 
@@ -80,6 +86,11 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
         homes = {arm.name: _arm_folder(arm, inputs, folder / "runs") for arm in checked}
         for arm in checked:
             _rehearse(arm)
+        if not base.tasks and find_leaks(base, load_data(base), open_bins(base)).share == 1:
+            raise InputError(
+                "Every held-out chunk is also in the training text, so nothing could judge the "
+                "arms. Set deduplicate in 02_bins, or name tasks."
+            )
         runs = []
         # Seed by seed, so that each arm is tried early
         for seed in numbers:
@@ -236,6 +247,8 @@ def _train_here(settings: PretrainSettings, method: "Method | None") -> Manifest
 
 def train_in_notebook(settings: PretrainSettings, _method: object = None) -> Manifest | None:
     """Train as `nawah run` does, so that the method in the project's own 04 is the one swept."""
+    from nawah_lib.pipeline.kernel import NotebookError  # papermill is slow to import.
+
     values = settings.parameters()
     del values["profile"]
     request = Request(
@@ -247,7 +260,7 @@ def train_in_notebook(settings: PretrainSettings, _method: object = None) -> Man
     )
     try:
         run_notebooks(request)
-    except InputError as error:
+    except NotebookError as error:
         notebook = read_executed(settings.folder, "unfinished") or {"cells": []}
         raised = [out.get("ename") for cell in notebook["cells"] for out in cell.get("outputs", ())]
         if "DivergedError" not in raised:

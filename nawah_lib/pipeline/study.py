@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from nawah_lib.bins.overlap import Leaks
 from nawah_lib.evaluate import evaluate_encoder
-from nawah_lib.evaluate.scores import METHODS, TEST, title
+from nawah_lib.evaluate.scores import METHODS, TEST, search_note, title
 from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.project import recorded_settings
 from nawah_lib.pipeline.report.page import _templates
@@ -234,11 +234,24 @@ def _caveats(runs: Sequence[Run], arms: list[str], by_loss: bool) -> Iterator[st
             "Held-out loss is plain cross-entropy under the default masks, which favours arms that "
             "trained on just that. Name tasks to judge another objective by its uses."
         )
+    if compared:
+        yield from _leak_notes(compared[0][1], by_loss)
     if marked := [arm for arm, result in compared if result.mark()]:
         yield (
             f"{len(marked)} of {len(compared)} runs, in {' and '.join(dict.fromkeys(marked))}, "
             "were made by other code than today's. force makes all the runs again."
         )
+
+
+def _leak_notes(result: Manifest, by_loss: bool) -> Iterator[str]:
+    """Yield what one run knows of leaks, which is the same for all."""
+    if by_loss and result.metrics.get("leaks"):
+        yield result.metrics["leaks"]
+    if "downstream.csv" in result.outputs:
+        table = result.table("downstream")
+        if "unpaired" in table and table.unpaired.any():
+            yield "Transfer may leak: the rows of two languages could not be paired."
+        yield search_note(table)
 
 
 def _runs_table(runs: Sequence[Run], metrics: Sequence[_Metric]) -> pd.DataFrame:

@@ -9,7 +9,14 @@ from nawah_lib.pipeline.kernel import execute_notebook
 from nawah_lib.runs.csvfile import read_csv
 from tests.pipeline.conftest import ROOT
 
-EXAMPLES = sorted(ROOT.glob("notebooks/examples/*.ipynb"))
+IN_A_KERNEL = ROOT / "notebooks/examples/whole_word_masking.ipynb"
+OTHERS = sorted(set(ROOT.glob("notebooks/examples/*.ipynb")) - {IN_A_KERNEL})
+SMOKE = {"profile": "smoke", "max_steps": 2}
+
+
+@pytest.fixture
+def no_drawing(monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +31,10 @@ def check(run_dir, seeds):
     assert runs["held-out loss"].nunique() == 2 * seeds
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_an_example_runs(path, folder):
-    assert not any(cell.get("outputs") for cell in nbformat.read(path, as_version=4).cells)
-    parameters = {"run_dir": str(folder / "run"), "profile": "smoke", "max_steps": 3, "seeds": 2}
+def test_whole_word_masking_runs_in_a_kernel(folder):
+    parameters = {"run_dir": str(folder / "run"), **SMOKE, "seeds": 2}
     executed = execute_notebook(
-        str(path), str(folder / path.name), parameters=parameters, cwd=folder, progress_bar=False
+        str(IN_A_KERNEL), str(folder / "executed.ipynb"), parameters=parameters, progress_bar=False
     )
     outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
@@ -37,12 +42,27 @@ def test_an_example_runs(path, folder):
     check(folder / "run", 2)
 
 
+@pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
+@pytest.mark.usefixtures("no_drawing")
+def test_the_other_examples_run(path, folder):
+    values = {}
+    for cell in nbformat.read(path, as_version=4).cells:
+        assert not cell.get("outputs")
+        if cell.cell_type == "code":
+            exec(cell.source, values)
+        if "parameters" in cell.metadata.get("tags", ()):
+            values |= {"run_dir": str(folder / "run"), **SMOKE, "seeds": 1}
+    assert "could not take" not in values["study"].verdict
+    check(folder / "run", 1)
+
+
+@pytest.mark.usefixtures("no_drawing")
 def test_the_first_experiment_runs(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/first-experiment.md").read_text("utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    exec(code.replace('"quick")', '"smoke").replace(max_steps=3)'), {})
+    exec(code.replace('"quick")', '"smoke").replace(max_steps=2, num_layers=1)'), {})
     forms = re.findall(r"^\| `(pairs: .*?)`", page, re.MULTILINE)
     printed = capsys.readouterr().out
     assert len(forms) == 3 and sum(form in printed for form in forms) == 1

@@ -160,6 +160,17 @@ def test_parts_of_the_recipe_that_one_arm_cannot_take_count_as_a_difference(tiny
     assert "could not take" not in sweep(alike, arms, seeds=1).verdict
 
 
+def test_leaked_chunks_are_named_and_a_text_that_all_leaks_is_refused(tiny, trained, tmp_path):
+    text = np.random.default_rng(0).integers(5, 1000, 6400).astype("<u2")
+    for name, copied in (("half", 3200), ("all", 6400)):
+        np.concatenate([text, text[:copied], text[:copied]]).tofile(tmp_path / f"{name}.bin")
+    with pytest.raises(InputError, match="Every held-out chunk"):
+        sweep(tiny.replace(bins=tmp_path / "all.bin"), TWINS, seeds=1)
+    assert not trained()
+    study = sweep(tiny.replace(bins=tmp_path / "half.bin"), TWINS, seeds=1)
+    assert f"{16 - study.summary.rows[0]} of 16 held-out chunks" in study.verdict
+
+
 def test_named_tasks_score_the_finished_models_on_the_same_rows(tiny, trained, tmp_path):
     texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
     write_csv(tmp_path / "mine.csv", [{"text": text, "label": text[0]} for text in texts])

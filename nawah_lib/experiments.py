@@ -91,7 +91,7 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
                 "Every held-out chunk is also in the training text, so nothing could judge the "
                 "arms. Set deduplicate in 02_bins, or name tasks."
             )
-        runs = []
+        runs: list[Run] = []
         # Seed by seed, so that each arm is tried early
         for seed in numbers:
             for arm in checked:
@@ -275,7 +275,7 @@ def _varied(arms: Sequence[_Arm]) -> tuple[str, dict[str, float]] | None:
     # Fields of the recipe are read as they are used, since an arm may leave one unset.
     fields = {name for arm in arms for name in arm.settings.recipe_options}
     fields |= {"learning_rate" for arm in arms if arm.settings.learning_rate}
-    rows = [
+    rows: list[dict[str, Any]] = [
         arm.settings.parameters()
         | {"recipe_options": None, "method": arm.method}
         | {name: getattr(arm.settings.chosen_recipe, name) for name in fields}

@@ -211,7 +211,8 @@ def _difference(first: Scores, second: Scores, seeds: float, comparisons: int) -
         variance += 2 / rows**2  # One more row won by each side, or four rows would be a finding
     margin = math.hypot(_critical(rows, comparisons) * math.sqrt(variance), seeds)
     low, high = min(value, value - bias) - margin, max(value, value - bias) + margin
-    return Estimate(value, low, high, general)
+    limit = 1.0 if first.proportion else math.inf
+    return Estimate(value, max(low, -limit), min(high, limit), general)
 
 
 def difference(

@@ -110,6 +110,11 @@ def test_identical_runs_few_rows_and_a_lone_row_show_no_difference(rng):
     assert interval(accuracy([1], [1])) == Estimate(1, 0, 1, False)
 
 
+def test_a_difference_in_accuracy_stays_within_a_hundred_points():
+    gap = difference(scored(np.arange(9) < [[0], [9]]), scored(np.arange(9) < [[4], [5]]))
+    assert (gap.low, gap.high) == (-1, 1)
+
+
 def test_one_run_of_anything_random_claims_nothing_of_the_method(rng):
     [one], [three] = arms(rng, 200, 1, [0.9]), arms(rng, 200, 3, [0.5])
     majority = scored(np.arange(200) < 20, random=False)

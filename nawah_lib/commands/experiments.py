@@ -78,7 +78,8 @@ def run_sweep(args: argparse.Namespace) -> int:
     if len(args.vary) > 1:
         raise InputError("Give --vary once. For other arms, call nawah_lib.sweep in Python.")
     request = read_request(args, notebooks)
-    arms = _arms(*args.vary[0], request)
+    [(name, values)] = args.vary
+    arms = _arms(name, values, request)
     # Planned with force, since the run's own 04 is no obstacle: a sweep never touches it.
     *upstream, last = plan_request(
         replace(request, force=True, parameters={"force": False, **request.parameters})

@@ -269,7 +269,7 @@ class Backbone:
 
 def is_stock_class(name: str) -> bool:
     """Tell whether transformers has a model class of this name."""
-    return name in dir(transformers)
+    return name in transformers.__all__
 
 
 def word_embeddings(model: Any) -> Tensor:

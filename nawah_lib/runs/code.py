@@ -38,11 +38,23 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 def _library_source() -> str:
+    return _hash_sources(tuple(sorted(_sources(str(_LIBRARY)))))
+
+
+def _sources(folder: str) -> Iterator[tuple[str, int, int]]:
+    """Yield each source file with its size and time, so that it is read only when they change."""
+    for entry in os.scandir(folder):
+        if entry.name.endswith((".py", ".c")) and entry.is_file():
+            yield entry.path, entry.stat().st_size, entry.stat().st_ctime_ns
+        elif entry.is_dir() and not entry.name.startswith((".", "__")):
+            yield from _sources(entry.path)
+
+
+@lru_cache(maxsize=1)
+def _hash_sources(files: tuple[tuple[str, int, int], ...]) -> str:
     digest = xxhash.xxh3_128()
-    for path in sorted(_LIBRARY.rglob("[!.]*")):
-        name = path.relative_to(_LIBRARY).as_posix()
-        if path.suffix in (".py", ".c") and "/." not in f"/{name}":
-            digest.update(name.encode() + b"\0" + path.read_bytes().replace(b"\r\n", b"\n"))
+    for path in (Path(name) for name, _, _ in files):
+        digest.update(path.name.encode() + b"\0" + path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()
 
 

@@ -53,6 +53,8 @@ class GridTraining:
         pool: ThreadPoolExecutor,
     ) -> None:
         """Train what is missing. A size that any one of `variants` cannot fill is left out."""
+        if not self.root.exists():  # An attempt took the tokenizers away, and then failed.
+            remove(self._notes)
         if done := sum((self._notes / variant.name).exists() for variant in variants):
             say(f"Going on from {done} of {len(variants)} finished trainings.")
         # Alpha 0 needs no segmentation, so a hopeless size is found before that long work.

@@ -281,7 +281,9 @@ def _varied(arms: Sequence[_Arm]) -> tuple[str, dict[str, float]] | None:
         | {name: getattr(arm.settings.chosen_recipe, name) for name in fields}
         for arm in arms
     ]
-    columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    columns: dict[str, list[Any]] = {
+        name: [row.get(name) for row in rows] for row in rows for name in row
+    }
     found = {name: values for name, values in columns.items() if len(set(map(repr, values))) > 1}
     if len(found) != 1:
         return None

@@ -3,6 +3,7 @@
 These are the names that a notebook starts with. Each is imported when it is first used.
 """
 
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -49,3 +50,5 @@ def __dir__() -> list[str]:
 
 
 _released.install()
+# transformers imports tqdm, which in a notebook asks for widgets that our progress does not need.
+warnings.filterwarnings("ignore", "IProgress not found")

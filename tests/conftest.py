@@ -1,6 +1,6 @@
+import os
 import resource
 from contextlib import contextmanager
-import os
 from pathlib import Path
 
 import pytest

@@ -269,7 +269,7 @@ class Backbone:
 
 def is_stock_class(name: str) -> bool:
     """Tell whether transformers has a model class of this name."""
-    return name in transformers.__all__
+    return name in transformers.__all__  # type: ignore[attr-defined]
 
 
 def word_embeddings(model: Any) -> Tensor:

@@ -40,7 +40,7 @@ def build_model(
     return BertForMaskedLM(config)
 
 
-def layers_of(model: Any) -> nn.ModuleList:
+def layers_of(model: Any) -> Any:
     """Return a transformer's stack of layers."""
     lists = (one for one in model.base_model.modules() if isinstance(one, nn.ModuleList))
     return next(lists, nn.ModuleList())

@@ -130,7 +130,7 @@ def agrees_with_forward(model: Any) -> bool:
             ]
         except (AttributeError, RuntimeError, TypeError):  # Another structure, or float32 only
             return False
-    return all(torch.allclose(*pair, rtol=1e-6, atol=1e-9) for pair in zip(*both, strict=True))
+    return all(torch.allclose(a, b, rtol=1e-6, atol=1e-9) for a, b in zip(*both, strict=True))
 
 
 class VocabularySampler:

@@ -4,7 +4,6 @@ import html
 import re
 import time
 import unicodedata
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -20,9 +19,6 @@ _VISIBLE = str.maketrans({"\n": "↵", "\r": "␍", "\t": "⇥"})
 _BOX = "display: inline-block; white-space: pre; margin: 1px; padding: 0 2px; border-radius: 3px"
 # Translucent, so that they suit a dark theme too
 _PLAIN, _HIGHLIGHTED = "rgba(128, 128, 128, 0.18)", "rgba(230, 159, 0, 0.55)"
-
-# transformers imports tqdm, which in a notebook asks for widgets that these lines do not need.
-warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def say(text: str) -> None:

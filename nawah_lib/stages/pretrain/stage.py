@@ -210,7 +210,7 @@ def _score(
             options,
             seed=settings.seed,
             device=settings.device,
-            loader=build and (lambda _: load_model(model, build)),
+            loader=(lambda _: load_model(model, build)) if build else None,
             untrained=build,
             bins=sources,
             split_seed=settings.holdout_seed,

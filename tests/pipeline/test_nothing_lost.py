@@ -158,12 +158,15 @@ class User:
     def plant(self, folders):
         for folder in folders:
             path = folder / self.rng.choice(PLANTED)
+            if path.exists():
+                continue
             path.parent.mkdir(parents=True, exist_ok=True)
             self.planted[path] = self.rng.randbytes(16).hex().encode()
             path.write_bytes(self.planted[path])
 
     def meddle(self):
-        ours = [path for path in visible(self.folder) if path not in self.planted]
+        mine = set(self.planted.values())  # By content: some have moved with their checkpoint.
+        ours = [path for path in visible(self.folder) if path.read_bytes() not in mine]
         self.plant(sorted({path.parent for path in ours}))
         ours = [path for path in ours if path.name != "manifest.json"]
         for path in self.rng.sample(ours, min(3, len(ours))):

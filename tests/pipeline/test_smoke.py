@@ -48,4 +48,4 @@ def test_the_report_shows_every_notebook(smoke, opened, width):
     with opened(smoke / "outputs/smoke/report.html", width) as page:
         assert page.locator("#headline article:has(dd):has(img)").count() == len(STAGES)
         assert page.locator("section.notebook:has(.code):has(img)").count() == len(STAGES)
-        assert page.locator("td:dir(rtl), pre span:dir(rtl)").count() > 0
+        assert page.locator("td > :dir(rtl)").count() > 0

@@ -17,7 +17,7 @@ from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, open_mod
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write_gguf
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.q1 import expand
-from nawah_lib.runs.errors import InputError, nearest, warn
+from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1
@@ -159,12 +159,7 @@ def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
             raise InputError(f"{path}: tensor {name} is neither a lora_a nor a lora_b. {_REMAKE}")
     targets = dict.fromkeys(name.rpartition(".")[0] for name in file.tensors)
     pairs = {target: _read_pair(file, target, model) for target in targets}
-    if (base := str(header.get(_BASE_KEY, ""))) and base != model.fingerprint:
-        warn(
-            f"{path} was made for another base model than {model.path}, with the same shapes but "
-            "other weights. What it learnt may not carry over: check that this is the right model."
-        )
-    return Adapter(file.architecture, float(alpha), pairs, base)
+    return Adapter(file.architecture, float(alpha), pairs, str(header.get(_BASE_KEY, "")))
 
 
 def _read_pair(file: GGUFFile, target: str, model: GGUFFile) -> tuple[torch.Tensor, torch.Tensor]:

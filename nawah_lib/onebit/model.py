@@ -13,7 +13,7 @@ from nawah_lib.onebit.architecture import EMBEDDING, HEAD, open_model
 from nawah_lib.onebit.container import GGUFFile, StoredTensor
 from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped
 from nawah_lib.onebit.q1 import all_finite, expand
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 
 
 def load_model(
@@ -68,6 +68,11 @@ def build_model(
             setattr(module, leaf, nn.Parameter(value, requires_grad=False))
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     model.generation_config.use_cache = True
+    if adapter and adapter.base_fingerprint not in ("", file.fingerprint):
+        warn(
+            f"The adapter was made for another base model than {file.path}, with the same shapes "
+            "but other weights. What it learnt may not carry over: check that the model is right."
+        )
     model.base_fingerprint = file.fingerprint  # A saved adapter records it.
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)

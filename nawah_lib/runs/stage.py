@@ -249,4 +249,8 @@ def open_stage(
             if why:
                 say(f"Building {settings.stage} again: {why}.")
             stage._begin()
-        yield stage
+        try:
+            yield stage
+        finally:
+            if stage.scratch.is_dir() and not any(stage.scratch.iterdir()):  # Nothing to go on from
+                stage.scratch.with_suffix(".code").unlink(missing_ok=True)

@@ -170,8 +170,7 @@ def train(
     the end. `on_record` runs in the first process after resuming and after each evaluation or
     save. A `label` of None shows no progress. `code` is recorded in the history.
 
-    With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`. With
-    `save_steps` of 0, nothing else saves.
+    With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`.
     """
     identity, first = identity or {}, world.rank() == 0
     found = find_checkpoint(checkpoints, identity, force, code) if checkpoints and first else None
@@ -197,9 +196,7 @@ def train(
             losses.append(stepper.run(done - 1))
             if checkpoints and done == 1:
                 check_storable(job)
-            saving = bool(checkpoints and save_steps) and (
-                done % save_steps == 0 or done == job.steps
-            )
+            saving = checkpoints is not None and (done % save_steps == 0 or done == job.steps)
             testing = bool(eval_steps and (done % eval_steps == 0 or done == job.steps))
             if not (saving or testing or done == job.steps or len(losses) == read_steps):
                 continue
@@ -215,7 +212,7 @@ def train(
                     save_checkpoint(checkpoints, job, history, identity)
                 if on_record and (saving or testing):
                     on_record(history)
-            if stopping or (asked and saving and done == job.steps and world.size() == 1):
+            if stopping or (asked and done == job.steps and world.size() == 1):
                 world.broadcast()  # torchrun would end the first process if another ended sooner.
                 raise Stopped(
                     f"Stopped at step {done:,} of {job.steps:,}, and saved. Run it again to go on."

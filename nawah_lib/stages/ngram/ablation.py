@@ -284,9 +284,9 @@ class Ablation:
         result: dict[str, Any] = dict(zip(_SCORES, (np.nan, [], []), strict=True))
         result |= {"seconds": np.nan, "gates": []}
         try:
-            # The tables can be large, so they are saved only at a stop.
+            # The tables can be large, so they are saved only at a stop and at the end.
             history = train(
-                job, checkpoints=checkpoints, save_steps=0, label=label if long else None
+                job, checkpoints=checkpoints, save_steps=steps, label=label if long else None
             )
         except DivergedError:
             if memory in MEMORIES:

@@ -4,10 +4,9 @@ These are the names that a notebook starts with. Each is imported when it is fir
 """
 
 import warnings
-from importlib import import_module
-from typing import Any
 
 from nawah_lib import _released
+from nawah_lib.runs import lazy_names
 
 _MODULES = {
     "stages.tokenizer.settings": ["TokenizerSettings"],
@@ -35,19 +34,7 @@ _MODULES = {
     "runs.figures": ["show_figure"],
     "runs.errors": ["InputError"],
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
-
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)
 
 _released.install()
 # transformers imports tqdm, which in a notebook asks for widgets that our progress does not need.

@@ -6,7 +6,7 @@ Heavy modules are imported inside the functions, so that a stage's settings can 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -292,8 +292,7 @@ def _tables(
 
 
 def _write(out: Path, table: "pd.DataFrame", predictions: "pd.DataFrame") -> None:
-    is_staged = out.parent.name == ".work"  # A stage publishes its own outputs.
-    with nullcontext(out) if is_staged else publishing(out, "downstream") as partial:
+    with publishing(out, "downstream") as partial:
         write_csv(partial / "downstream.csv", table)
         write_csv(partial / "predictions.csv", predictions)
         save_figure(plot_downstream(table), partial / "downstream.png")

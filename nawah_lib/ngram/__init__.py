@@ -1,7 +1,6 @@
 """Hashed n-gram memory: addressing, table files, the host store and the memory layer."""
 
-from importlib import import_module
-from typing import Any
+from nawah_lib.runs import lazy_names
 
 # Names load on first use, so that addressing does not wait for transformers.
 _MODULES = {
@@ -25,15 +24,4 @@ _MODULES = {
         "save_memory_model",
     ],
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -1,24 +1,15 @@
 """LoRA through a packed 1-bit GGUF model. The names below import torch only when used."""
 
-from importlib import import_module
-from typing import Any
+from nawah_lib.runs import lazy_names
 
 # The probe's defaults stand here, where settings and flags can read them without torch.
 PROBE_TEXT = "A single bit for each weight still lets a gradient through to the adapter."
 MICRO_BATCH = 8  # In tokens
-_HOMES = {
-    "load_model": "model",
-    "load_tokenizer": "vocabulary",
-    "lora_parameters": "layers",
-    "create_adapter": "adapter",
-    "save_adapter": "adapter",
-    "pack_linear": "layers",
-    "generate": "finetune",
+_MODULES = {
+    "model": ["load_model"],
+    "vocabulary": ["load_tokenizer"],
+    "layers": ["lora_parameters", "pack_linear"],
+    "adapter": ["create_adapter", "save_adapter"],
+    "finetune": ["generate"],
 }
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

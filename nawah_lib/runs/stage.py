@@ -24,7 +24,7 @@ from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remov
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, RESULT, Inputs, Manifest, read_manifest
-from nawah_lib.runs.publish import discard, publish
+from nawah_lib.runs.publish import RECORDS, discard, publish
 from nawah_lib.runs.settings import StageSettings
 
 Functions = Mapping[str, Callable[..., Any] | None]
@@ -168,6 +168,8 @@ class Stage:
         the stage's folder, and `leave` outputs of the previous result that stay as the user's.
         Edits to the outputs named in `editable`, as to any README.md, outdate nothing.
         """
+        for records in list(self.out.rglob(RECORDS)):  # Of sets that were published into `out`
+            remove(records)
         write_json(self.out / "metrics.json", metrics)
         files = {Path(file).relative_to(self.out): file for file in expand(self.out)}
         for name in also:

@@ -17,6 +17,7 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import folder_lock, portable, read_versioned_json, write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest, describe_inputs, read_manifest
+from nawah_lib.runs.settings import describe_changes
 from nawah_lib.stages.pretrain.data import (
     find_leaks,
     input_files,
@@ -69,6 +70,15 @@ def sweep(settings: PretrainSettings, arms: Arms, seeds: int = 3) -> Study:
     if not isinstance(settings, PretrainSettings):
         raise InputError(f"A sweep takes PretrainSettings, and not {settings!r:.60}.")
     settings.require_current()
+    for arm in _checked_arms(settings.replace(tasks=settings.tasks or []), arms):
+        changed = describe_changes(settings.user_parameters, arm.settings.user_parameters)
+        if changed and not (arm.method and "model" in arm.method.own):
+            name = changed[0].name
+            raise InputError(
+                f"Arm {arm.name!r}: {name} would have no effect, since only Method's model is "
+                f"given the settings. Pass it as in partial(my_loss, {name}=...), or use "
+                "`nawah sweep`, which sets it in the notebook."
+            )
     return run_sweep(make_plan([settings]), arms, seeds, _train_here)
 
 

@@ -161,6 +161,7 @@ def write_classifier_card(
         "## Scores",
         "Of these very weights, in percent, with 95% intervals.",
         _table(["Test language", "Texts", "Leaked", "Accuracy", "Macro-F1"], rows),
+        *dict.fromkeys(n for row in scores.to_dict("records") for n in leak_notes(row, False)),
         search_note(scores),
     ]
     metadata = {"language": _hub_languages([source]), "pipeline_tag": "text-classification"}

@@ -124,11 +124,14 @@ def _best_method(rows: "pd.DataFrame") -> str:
 
 def headline(table: "pd.DataFrame") -> dict[str, float]:
     """Return the fine-tuned accuracy (else the probe's) for each task within each language."""
-    return {
-        f"{METHODS[_best_method(rows)]} accuracy: {name}": float(rows.accuracy[_best_method(rows)])
-        for name, transfer, rows in panels(table)
-        if not transfer
-    }
+    figures = {}
+    for name, transfer, rows in panels(table):
+        best = rows.loc[method := _best_method(rows)]
+        if not transfer:
+            figures[f"{METHODS[method]} accuracy: {name}"] = float(best.accuracy)
+            if leaked := best.get("test_leaked", 0):
+                figures[f"Share of test texts leaked: {name}"] = float(leaked / best.test_examples)
+    return figures
 
 
 def leak_notes(row: Any, verdict: bool = True) -> list[str]:
@@ -156,7 +159,7 @@ def search_note(table: "pd.DataFrame") -> str:
         return "The pretraining text was not searched for test texts."
     found = "some" if table.test_in_bins.any() else "none"
     if share == 1:
-        return f"All the pretraining text was searched for test texts, and holds {found}."
+        return f"The bins given were searched for test texts as they are spelled, and hold {found}."
     return (
         f"Only {100 * share:.3g}% of the pretraining text was searched for test texts; that part "
         f"holds {found}. Raise search_tokens to search more."

@@ -148,10 +148,14 @@ def _task(name: str, rows: list[Row], test_share: float, seed: int) -> Task:
     links, unpaired = [], set()
     for first, second in combinations(own, 2):
         pairs = _by_id(rows, given[first], given[second], labels)
+        sure = bool(pairs)
         if not pairs and (first in uncut or second in uncut):
             pairs = _by_place(given[first]["train"], given[second]["train"], labels)
+            # In files sorted by label the labels agree at each place, however the texts lie.
+            order = labels[[a for a, _ in pairs]]
+            sure = np.count_nonzero(np.diff(order)) >= len(set(order)) > 0
         links += pairs
-        if not pairs:
+        if not sure:
             unpaired |= {(a, b) for a, b in [(first, second), (second, first)] if b in uncut}
     groups = _groups(rows, links)
 

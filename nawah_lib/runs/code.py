@@ -136,8 +136,8 @@ def _cell_tree(cell: Mapping[str, Any]) -> str:
 
 def _sets_a_name(node: ast.stmt) -> bool:
     match node:
-        case ast.AnnAssign(ast.Name()) | ast.Assign([ast.Name()]):
-            return True
+        case ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]):
+            return not name.startswith("_")  # Such a name is no parameter, so it counts as code.
     return False
 
 

@@ -197,7 +197,7 @@ def declared_parameters(
     like_papermills: list[dict[str, Any]] = []
     for source in reversed(history):
         values, typed = _assignments(source)
-        has_heading = source.startswith(_PAPERMILL_HEADING)
+        has_heading = source.partition("\n")[0].rstrip() == _PAPERMILL_HEADING
         if has_heading and values and not typed:
             like_papermills.append(values)
         elif (

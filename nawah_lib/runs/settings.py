@@ -258,6 +258,13 @@ class StageSettings(Settings):
                 raise InputError(f"Unknown parameter {name!r}. {nearest(name, [*names, *users])}")
             elif isinstance(value, str) and cls.fields()[name].annotation is not str:
                 namespace[name] = parse_value(name, value)
+        for name in set(users) - injected:
+            kinds = {type(one) for one in (declared[name], namespace[name]) if one is not None}
+            if len(kinds) > 1 and kinds != {int, float}:
+                raise InputError(
+                    f"Parameter {name} was {declared[name]!r}, but a later cell reuses the name "
+                    f"for a {type(namespace[name]).__name__}. Give your parameter another name."
+                )
         return cls(
             **{name: namespace[name] for name in names if name in namespace},
             # A copy, which later cells cannot change

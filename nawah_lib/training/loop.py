@@ -177,7 +177,7 @@ def train(
     found = world.broadcast(found)
     history = load_checkpoint(found, job) if found else History()
     start = len(history.steps)
-    if found and first and start < job.steps:
+    if found and first:
         say(f"Going on from step {start:,} of {job.steps:,}.")
     if code and start < job.steps and code not in history.code:
         history.code.append(code)

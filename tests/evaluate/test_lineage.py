@@ -127,7 +127,7 @@ def test_the_command_finds_a_runs_bins_and_judges_by_the_clean_rows(model, tmp_p
     assert main(["evaluate", str(model), *tasks, "--seeds", "2", "--epochs", "0"]) == 0
     said, warned = capsys.readouterr()
     assert "10 of 40 test texts (25.0%) are also in the pretraining text" in warned
-    assert "the verdict uses the other 30" in said and "searched for test texts, and holds" in said
+    assert "the verdict uses the other 30" in said and "are spelled, and hold some" in said
     answers = read_csv(tmp_path / "out" / "predictions.csv")
     assert answers.leaked.equals(answers.row < 10)
     table = read_csv(tmp_path / "out" / "downstream.csv")

@@ -270,3 +270,10 @@ def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command
 )
 def test_the_command_refuses_a_mistake_in_one_message(command, trained, arguments, message):
     assert message in command(*arguments, status=1) and not trained()
+
+
+def test_an_arm_whose_own_parameter_could_reach_no_function_is_refused(tiny, trained):
+    arms = {"baseline": {}, "hotter": {"temperature": 4.0}}
+    with pytest.raises(InputError, match="'hotter': temperature would have no effect"):
+        sweep(tiny.replace(user_parameters={"temperature": 2.0}), arms)
+    assert not trained()

@@ -85,6 +85,17 @@ def run_cells(*cells, namespace=None):
     return namespace
 
 
+@pytest.mark.parametrize("line", ["smoothing = 0.1", "smoothing: float = 0.1"])
+def test_a_comment_does_not_make_a_cell_the_parameters_cell(line):
+    settings = Toy.from_notebook(run_cells(OWN, f"# Parameters of my loss\n{line}"))
+    assert settings == Toy.from_notebook(run_cells(OWN))
+
+
+def test_a_users_parameter_whose_name_a_later_cell_reuses_is_refused():
+    with pytest.raises(InputError, match="weight was 0.5, but a later cell reuses the name"):
+        Toy.from_notebook(run_cells(OWN, "weight = [1, 2]"))
+
+
 @pytest.mark.parametrize("heading", ["# Parameters\n", "# My settings\n", ""])
 def test_a_parameter_that_the_user_adds_is_a_setting(heading):
     namespace = run_cells(f"{heading}{OWN}\n_scratch = print", "other = 1", "count: int = 2")

@@ -47,7 +47,9 @@ def run_ablation(
     named = sources | {f"valid {language}": tokens for language, tokens in valid.items()}
     inputs = input_files(named, tokenizer_dir)
     # An arm from code is recorded whole as a function, since no parameter will give it again.
-    functions = {f"arm {name}": partial(Arm, **own[name].changes()) for name in arms or ()}
+    functions: dict[str, Any] = {f"arm {n}": partial(Arm, **own[n].changes()) for n in arms or ()}
+    # An object that is called counts by its attributes only where it is passed itself.
+    functions |= {f"arm {name}'s edit": own[name].edit for name in arms or ()}
     _protect_unfinished_runs(Stage(settings, inputs, functions))
     with (
         open_stage(settings, inputs, protect="trained tables", functions=functions) as stage,

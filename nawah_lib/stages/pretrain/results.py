@@ -226,8 +226,8 @@ def conclusion(manifest: Manifest) -> str:
             sentence += f"; it was lowest at step {best.step:,}"
             sentence += ", so more text may help" if metrics["passes"] > 1 else ""
         sentences.append(f"{language_name(str(language))} held-out loss {sentence}.")
-    if metrics.get("leaks"):
-        sentences.append(metrics["leaks"])
+    if leaks := metrics.get("leaks", "The held-out text was not searched for leaks."):
+        sentences.append(leaks)
     if "downstream.csv" in manifest.outputs:
         sentences.append(evaluate.conclusion(manifest.table("downstream")))
     return "\n".join(sentences)

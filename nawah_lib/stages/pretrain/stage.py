@@ -229,6 +229,8 @@ def _score(
     }
     if settings.recipe_options:
         facts["Changes to the recipe"] = str(settings.recipe_options)
+    if metrics.get("leaks"):
+        facts["Held-out text"] = metrics["leaks"]
     if stage.functions:
         facts["The author's own functions"] = ", ".join(stage.functions)
     if settings.ngram_memory:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from nawah_lib.runs.code import current_code, other_code
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import (
@@ -68,15 +69,17 @@ class Segmenter:
         with publishing(folder, "segmentation") as partial:
             write_lexicon(partial / "lexicon.tsv", lexicon)
             record = {"lexicon": fingerprint_file(partial / "lexicon.tsv"), "costs": costs}
+            record["library"] = current_code()["library"]
             write_json(partial / "model.json", {"format_version": FORMAT_VERSION, **record})
         return costs, lexicon
 
 
 def _read_cache(folder: Path) -> tuple[Costs, Lexicon] | None:
-    """Return what was cached. What is missing or edited is made again."""
+    """Return what was cached. What is missing, edited or made by other code is made again."""
     try:
         record = read_versioned_json(folder / "model.json", FORMAT_VERSION, "")
-        if record["lexicon"] == fingerprint_file(folder / "lexicon.tsv"):
+        unchanged = record["lexicon"] == fingerprint_file(folder / "lexicon.tsv")
+        if unchanged and not other_code([record]):
             # The file is as we wrote it, and may have millions of lines, so none is checked.
             with (folder / "lexicon.tsv").open(encoding="utf-8") as file:
                 rows = (line.split() for line in file if line.strip())

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from nawah_lib.pretrain.model import (
     freeze_sinusoids,
     look_at_neighbours,
     output_bias,
+    patches_of,
     start_at_unigrams,
     takes_neighbour_heads,
 )
@@ -31,6 +33,7 @@ from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.job import Batch, Job
 
 _BATCH_KEYS = ("input_ids", "position_ids", "labels")
+_used: WeakSet[Any] = WeakSet()  # The models that a job has taken
 
 
 class PretrainJob(Job):
@@ -58,11 +61,11 @@ class PretrainJob(Job):
         self.network, self.data, self.method, self.device = network, data, method, device
         self.micro_batch, self.bf16, self.compiled = micro_batch, bf16, compiled
         stock = not method.own.keys() & {"model", "loss"}
-        self.tuned = stock and shortcut.agrees_with_forward(network)
+        self.tuned = stock and not patches_of(network) and shortcut.agrees_with_forward(network)
         self.leaves_parameters_unused = not self.tuned
         # With many labels in a step, they alone cover most of the vocabulary.
         labels = recipe.mask_rate * data.chunks_per_step * data.stream.length
-        sampling = recipe.sampled_softmax_ids + labels < data.vocabulary.size / 2
+        self.can_sample = sampling = recipe.sampled_softmax_ids + labels < data.vocabulary.size / 2
         self.left_out = _left_out(recipe, network, sampling and not self.tuned)
         self.recipe = recipe = replace(recipe, **self.left_out)
         self._sampler = None
@@ -198,7 +201,11 @@ class PretrainJob(Job):
 
     def export(self, folder: Path) -> None:
         """Save the model so that transformers loads it."""
-        self.network.save_pretrained(folder)
+        tied = self.network.all_tied_weights_keys
+        known = {*tied, *tied.values()}
+        # transformers refuses weights that are shared without its knowing, so those are copied.
+        weights = {n: t if n in known else t.clone() for n, t in self.network.state_dict().items()}
+        self.network.save_pretrained(folder, state_dict=weights)
 
 
 def _left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any]:
@@ -227,6 +234,12 @@ def _check_model(model: Any, data: Data) -> None:
             "Method's model must return a transformers masked language model, such as "
             f"BertForMaskedLM(config), but it returned {_described(model)}."
         )
+    if model in _used:
+        raise InputError(
+            "Method's model returned the same object again, which another run has changed. "
+            "Build a new model at each call, and add your hooks to it there."
+        )
+    _used.add(model)
     longest = getattr(model.config, "max_position_embeddings", np.inf) - first_position(model)
     for name, has, needs in [
         ("vocab_size", model.config.vocab_size, data.vocabulary.size),

@@ -2,6 +2,7 @@
 
 import math
 from itertools import product
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,16 @@ from transformers import BertConfig, BertForMaskedLM
 
 from nawah_lib.pretrain.attention import HEAD_WIDTH
 from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.runs.code import is_users_file
 
 _POSITIONS = 2048
 _SINUSOIDS = 16  # Each takes two dimensions of the position embeddings.
 _OFFSETS = (-1, 1, -2, 2)  # Where the first heads look; later ones start on the whole text.
 _FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; high frequencies tell neighbours apart.
 _AMPLITUDE, _GAIN = 0.16, 1.2  # Of the sinusoids, and of the query and key weights that read them
+
+Patch = tuple[type, str, FunctionType]
+"""A class of an installed package, and a method of the user's that was set on it, with its name."""
 
 
 def build_model(
@@ -40,10 +45,24 @@ def build_model(
     return BertForMaskedLM(config)
 
 
+def patches_of(model: nn.Module) -> list[Patch]:
+    """Return the methods that the user has replaced in the classes of a model's modules."""
+    kinds = dict.fromkeys(kind for module in model.modules() for kind in type(module).__mro__)
+    return [
+        (kind, name, member)
+        for kind in kinds
+        if kind.__module__.startswith(("torch.", "transformers."))
+        for name, member in vars(kind).items()
+        if isinstance(member, FunctionType) and is_users_file(member.__code__.co_filename)
+    ]
+
+
 def layers_of(model: Any) -> Any:
     """Return a transformer's stack of layers."""
-    lists = (one for one in model.base_model.modules() if isinstance(one, nn.ModuleList))
-    return next(lists, nn.ModuleList())
+    modules = model.base_model.named_modules()
+    lists = [one for name, one in modules if isinstance(one, nn.ModuleList) and "embed" not in name]
+    depth = getattr(model.config, "num_hidden_layers", None)
+    return min(lists, key=lambda one: len(one) != depth, default=nn.ModuleList())
 
 
 def position_table(model: Any) -> Tensor | None:

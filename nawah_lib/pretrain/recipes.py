@@ -86,12 +86,17 @@ class Recipe(metaclass=_TakesReleasedNames):
             return warmup_cosine(step, steps, warmup)
         return warmup_hold_decay(step, steps, warmup, self.decay_fraction)
 
+    @staticmethod
+    def pieces(length: int) -> int:
+        """Return into how many short sequences a chunk can be cut, by halving it."""
+        pieces = 1
+        while length % (2 * pieces) == 0 and length // (2 * pieces) >= _SHORT_LENGTH:
+            pieces *= 2
+        return pieces
+
     def phase_at(self, step: int, steps: int, length: int) -> Phase:
         """Return the phase of a step, for chunks of `length` tokens."""
-        pieces = 1
-        if step < int(self.short_sequence_fraction * steps):
-            while length % (2 * pieces) == 0 and length // (2 * pieces) >= _SHORT_LENGTH:
-                pieces *= 2
+        pieces = self.pieces(length) if step < int(self.short_sequence_fraction * steps) else 1
         final = self.final_mask_rate or min(self.mask_rate, _FINAL_MASK_RATE)
         mask_rate = self.mask_rate if step < steps * 89 // 100 else final
         return Phase(mask_rate, pieces, step < int(self.sampled_softmax_fraction * steps))

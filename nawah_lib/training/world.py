@@ -13,9 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nawah_lib.runs.errors import InputError
+
 # The others wait while the first process builds upstream stages, evaluates or saves.
 _PATIENCE = timedelta(days=1)
-_STORE = "NAWAH_STORE"
+_STORE, _READY = "NAWAH_STORE", "NAWAH_READY"
 
 
 def rank() -> int:
@@ -66,8 +68,21 @@ def joined() -> Iterator[None]:
     if count == 1 or dist.is_initialized():
         yield
         return
+    if ready := os.environ.get(_READY):
+        Path(ready).touch()
     with _group(os.environ.get(_STORE), int(os.environ["RANK"]), count):
         yield
+
+
+def _await_start(process: subprocess.Popen, ready: Path) -> None:
+    """Wait here for a process's imports: torch's own wait sees neither signals nor its death."""
+    while not ready.exists():
+        with suppress(subprocess.TimeoutExpired):
+            status = process.wait(0.05)
+            raise InputError(
+                f"Process {ready.name} ended with status {status} before it could train. "
+                "See its error above, or set nproc to 1."
+            )
 
 
 @contextmanager
@@ -90,8 +105,13 @@ def launched(count: int, module: str, arguments: Sequence[str] = ()) -> Iterator
         try:
             for number in map(str, range(1, count)):
                 environment = {**os.environ, **common, "RANK": number, "LOCAL_RANK": number}
+                environment[_READY] = str(Path(folder, number))
                 command = [sys.executable, "-m", module, *arguments]
-                others.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE))
+                # In a session of their own, where Stop and Ctrl-C cannot end them unseen
+                options: dict[str, Any] = {"stdin": subprocess.PIPE, "start_new_session": True}
+                others.append(subprocess.Popen(command, env=environment, **options))
+            for index, process in enumerate(others, 1):
+                _await_start(process, Path(folder, str(index)))
             torch.set_num_threads(each)
             with _group(store, 0, count):
                 try:

@@ -320,6 +320,38 @@ def test_loaded_weights_are_never_started_anew(settings, tmp_path):
     assert {"neighbour_heads", "unigram_bias"} <= job.left_out.keys()
 
 
+def test_a_patch_that_only_long_texts_show_is_trained_through(settings, monkeypatch):
+    def late(self, hidden, residual):
+        return STOCK_FORWARD(self, hidden * (torch.arange(hidden.shape[1]) < 16)[:, None], residual)
+
+    baseline = trained(settings)
+    monkeypatch.setattr(BertOutput, "forward", late)
+    assert not (job := trained(settings)).tuned and distance(baseline, job) > 1e-6
+
+
+def test_one_model_object_cannot_serve_two_runs(settings):
+    model = bert(settings, load_data(settings).vocabulary)
+    trained(settings, method := Method(model=lambda *_: model))
+    with pytest.raises(InputError, match="same object again"):
+        trained(settings, method)
+
+
+def test_shared_layers_and_a_fixed_random_hook_come_back_as_trained(settings):
+    def odd(settings, vocabulary):
+        model = bert(settings, vocabulary)
+        model.bert.embeddings.tables = torch.nn.ModuleList([torch.nn.Linear(2, 2)] * 2)
+        model.bert.encoder.layer = torch.nn.ModuleList([model.bert.encoder.layer[0]] * 2)
+        shift = torch.randn(settings.hidden_size)
+        model.bert.embeddings.register_forward_hook(lambda _, __, out: out + shift)
+        return model
+
+    result = run_pretraining(settings, Method(model=odd))
+    assert not result.metrics["stock"] and not result.metrics["left_out"]
+    expected = result.table("fills").set_index("hidden").first_guess_probability["of"]
+    guesses = result.fill("The city is one <mask> the oldest in the world.")
+    assert guesses.probability[0] == pytest.approx(expected, abs=1e-4)
+
+
 def fixed_rate(model, recipe):
     return [torch.optim.SGD(model.parameters(), 0.1)]
 
@@ -342,6 +374,9 @@ def fixed_rate(model, recipe):
             {"recipe_options": {"neighbour_heads": True}},
             "would have no effect",
         ),
+        ({"optimizers": counting}, {"recipe_options": {"weight_decay": 0}}, "do not use it"),
+        ({}, {"recipe_options": {"sampled_softmax_ids": 9000}}, "no effect"),
+        ({}, {"recipe_options": {"short_sequence_fraction": 0.5}}, "chunks of 32 stay whole"),
         ({}, {"recipe_options": {"mask_rat": 0.1}}, "Did you mean 'mask_rate'"),
         ({}, {"recipe_options": {"mask_rate": 40}}, "mask_rate is 40"),
         ({}, {"recipe_options": {"rate": 0.1}, "learning_rate": 0.2}, "Give it once"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.training import checkpoints
+from nawah_lib.training import checkpoints, world
 from nawah_lib.training import loop as budget
 from nawah_lib.training.job import Job
 from nawah_lib.training.loop import train
@@ -97,6 +97,11 @@ def test_a_loss_that_is_not_finite_stops_and_keeps_the_good_checkpoint(tmp_path)
     with pytest.raises(InputError, match="loss is nan at step 6"):
         run(Toy(fail_at=5, failure=None), tmp_path)
     assert run(Toy(), tmp_path) == run(Toy(), None)
+
+
+def test_a_process_that_dies_at_its_start_ends_the_run():
+    with pytest.raises(InputError, match="Process 1 ended"), world.launched(2, "no_such_module"):
+        pass
 
 
 def test_out_of_memory_gives_the_jobs_advice():

@@ -10,7 +10,7 @@ from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.memory import WithMemory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
-from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.recipes import RECIPES, Recipe
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain.settings import PretrainSettings
@@ -20,6 +20,8 @@ from nawah_lib.training.devices import choose_device, has_bf16, seeded
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 # A shorter run ends before it has won back the compile time.
 _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
+_OF_OPTIMIZERS = {"learning_rate", "muon_learning_rate", "embedding_rate_scale", "weight_decay"}
+_NO_SAMPLING = "the softmax is sampled only by the short cut, and over under half the vocabulary"
 _WHY_LEFT_OUT = {
     "neighbour_heads": "needs BERT's position table, untrained",
     "frozen_sinusoids_fraction": "needs BERT's position table, untrained",
@@ -74,18 +76,26 @@ class MaskedJob(PretrainJob):
                 f"recipe_options sets {name} to {asked[name]}, which would have no effect with "
                 f"this method: it {_WHY_LEFT_OUT[name]}. Leave it out."
             )
-        rate_is_set = self.settings.learning_rate or "learning_rate" in asked
-        if rate_is_set and "optimizers" in self.method.own:
-            doubled = self.recipe.with_learning_rate(2 * self.recipe.learning_rate)
-            ours, others = (
-                [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
-                for optimizers in (self.optimizers, self.method.optimizers(self.model, doubled))
-            )
-            if ours == others:
+        usual, length = RECIPES[self.settings.recipe], self.settings.seq_len
+        for name, applies, why in [
+            ("sampled_softmax_fraction", self.can_sample, _NO_SAMPLING),
+            ("sampled_softmax_ids", self.can_sample and self.tuned, _NO_SAMPLING),
+            ("short_sequence_fraction", usual.pieces(length) > 1, f"chunks of {length} stay whole"),
+        ]:
+            if asked.get(name) not in (None, 0, getattr(usual, name)) and not applies:
+                raise InputError(f"recipe_options sets {name}, which would have no effect: {why}.")
+        given = {*asked, *["learning_rate"] * bool(self.settings.learning_rate)}
+        for name in sorted(given & _OF_OPTIMIZERS) if "optimizers" in self.method.own else ():
+            other = replace(self.recipe, **{name: (getattr(self.recipe, name) or 0) + 0.01})  # type: ignore[arg-type]
+            if self._optimizer_settings(other) == self._optimizer_settings(self.recipe):
                 raise InputError(
-                    "learning_rate is set, but Method's optimizers do not use it. Give them "
-                    "lr=recipe.learning_rate, or leave learning_rate out."
+                    f"{name} is set, but Method's optimizers do not use it. Give them "
+                    f"recipe.{name}, or leave it out."
                 )
+
+    def _optimizer_settings(self, recipe: Recipe) -> str:
+        optimizers = self.method.optimizers(self.model, recipe)
+        return repr([optimizer.state_dict()["param_groups"] for optimizer in optimizers])
 
 
 class MemoryJob(MaskedJob, WithMemory):
@@ -148,7 +158,7 @@ def describe_method(job: PretrainJob) -> None:
         say(f"Your own functions: {', '.join(own)}.")
     if not job.tuned:
         patched = not {"model", "loss"} & set(own)
-        why = "which differs from transformers'" if patched else "and not the tuned short cut"
+        why = "which is patched" if patched else "and not the tuned short cut"
         say(f"{kind} runs through its own forward, {why}.")
     started = [name for name in ("unigram_bias", "neighbour_heads") if getattr(job.recipe, name)]
     if "model" in own and started:

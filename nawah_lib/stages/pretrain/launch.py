@@ -21,6 +21,7 @@ import torch
 
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.method import Method
+from nawah_lib.pretrain.model import patches_of
 from nawah_lib.runs.code import Code, is_users_file
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import duration, say
@@ -42,9 +43,6 @@ RECORDS = "records"  # The name under which train.csv and eval.csv are published
 EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
-
-Patch = tuple[type, str, FunctionType]
-"""A class of an installed package, and a method of the user's that was set on it, with its name."""
 
 
 @dataclass(frozen=True)
@@ -99,18 +97,6 @@ def _team(order: Order) -> Iterator[None]:
         yield
         if own:
             dismiss()
-
-
-def patches_of(model: torch.nn.Module) -> list[Patch]:
-    """Return the methods that the user has replaced in the classes of a model's modules."""
-    kinds = dict.fromkeys(kind for module in model.modules() for kind in type(module).__mro__)
-    return [
-        (kind, name, member)
-        for kind in kinds
-        if kind.__module__.startswith(("torch.", "transformers."))
-        for name, member in vars(kind).items()
-        if isinstance(member, FunctionType) and is_users_file(member.__code__.co_filename)
-    ]
 
 
 def _pickled(order: Order) -> bytes:

@@ -48,7 +48,9 @@ class PretrainResult(Manifest):
         from nawah_lib.stages.pretrain.saved import load_model
 
         folder = self._model_folder()
-        return load_model(folder, model_builder(self._settings, self._method, folder))
+        return load_model(
+            folder, model_builder(self._settings, self._method, folder), self._settings.seed
+        )
 
     def tokenizer(self) -> Any:
         """Load the model's tokenizer, as `AutoTokenizer` does."""

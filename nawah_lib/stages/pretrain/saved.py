@@ -17,6 +17,7 @@ from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import save_tokenizer, special_tokens, tokenizer_fingerprint
 from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.devices import seeded
 
 FILL_COLUMNS = ("language", "text", "hidden", "guesses", "first_guess_probability")
 # (before, the word to hide, after). Other languages get a piece of their own held-out text.
@@ -43,8 +44,11 @@ def save_model(job: PretrainJob, folder: Path) -> None:
     save_tokenizer(data.tokenizer, folder, specials, model_max_length=data.stream.length)
 
 
-def load_model(folder: Path, build: Callable[[], Any] | None = None) -> Any:
-    """Load a saved model: into one from `build`, or else as the class that transformers has."""
+def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int = 0) -> Any:
+    """Load a saved model: into one from `build`, or else as the class that transformers has.
+
+    With the run's `seed`, what `build` draws and no file holds comes out as it was in training.
+    """
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     has_memory = "ngram_orders" in config
     if build is None:
@@ -52,7 +56,8 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None) -> Any:
             return (load_memory_model if has_memory else AutoModelForMaskedLM.from_pretrained)(
                 folder
             )
-    model, weights = build().eval(), load_file(folder / "model.safetensors")
+    with seeded(seed):
+        model, weights = build().eval(), load_file(folder / "model.safetensors")
     tensors = model.state_dict()
     loaded = {tensors[name].data_ptr() for name in tensors.keys() & weights.keys()}
     if missing := [name for name, tensor in tensors.items() if tensor.data_ptr() not in loaded]:
@@ -67,7 +72,7 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None) -> Any:
 @torch.no_grad()
 def loads_as_stock(job: PretrainJob, folder: Path) -> bool:
     """Tell whether transformers' own class, given the saved weights, predicts as the job does."""
-    ids = job.data.batch(0)[:1, :32]
+    ids = job.data.batch(0)[:1]
     try:
         stock = load_model(folder)(torch.from_numpy(ids)).logits[0]
     except (AttributeError, RuntimeError, ValueError):  # Another class, or other shapes

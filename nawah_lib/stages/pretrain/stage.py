@@ -96,6 +96,7 @@ def _train_model(
 ) -> tuple[dict[str, Any], Path]:
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
     from nawah_lib.pretrain.method import Method
+    from nawah_lib.pretrain.model import patches_of
     from nawah_lib.stages.pretrain import launch, saved
     from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, working_folder
 
@@ -117,7 +118,7 @@ def _train_model(
 
     saved.save_model(job, stage.out / "model")
     stock = job.tuned or (
-        not launch.patches_of(job.network) and saved.loads_as_stock(job, stage.out / "model")
+        not patches_of(job.network) and saved.loads_as_stock(job, stage.out / "model")
     )
     if not stock:
         warn(
@@ -210,7 +211,7 @@ def _score(
             options,
             seed=settings.seed,
             device=settings.device,
-            loader=(lambda _: load_model(model, build)) if build else None,
+            loader=(lambda _: load_model(model, build, settings.seed)) if build else None,
             untrained=build,
             bins=sources,
             split_seed=settings.holdout_seed,

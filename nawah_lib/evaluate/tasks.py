@@ -153,7 +153,7 @@ def _task(name: str, rows: list[Row], test_share: float, seed: int) -> Task:
             pairs = _by_place(given[first]["train"], given[second]["train"], labels)
             # In files sorted by label the labels agree at each place, however the texts lie.
             order = labels[[a for a, _ in pairs]]
-            sure = np.count_nonzero(np.diff(order)) >= len(set(order)) > 0
+            sure = int(np.count_nonzero(np.diff(order))) >= len(set(order)) > 0
         links += pairs
         if not sure:
             unpaired |= {(a, b) for a, b in [(first, second), (second, first)] if b in uncut}

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -191,7 +192,13 @@ def _exporter() -> "HTMLExporter":
         remove_with_content=frozenset({"script", "style"}),
     )
     sanitizer = Sanitizer(policy)
+    # Jupyter's own search misses the templates where an environment borrows another's packages.
+    installed = metadata.files("nbconvert") or ()
+    bases = [Path(one.locate()).parents[1] for one in installed if one.match("basic/conf.json")]
+    folders = [str(base.resolve()) for base in bases]
     return HTMLExporter(
+        extra_template_basedirs=folders,
+        extra_template_paths=folders,
         template_name="basic",
         sanitize_html=True,
         filters={"clean_html": lambda html: sanitizer.sanitize(str(html))},

@@ -7,22 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from nawah_lib.evaluate.classifiers import (
+from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.finetune import Classifier, MeanClassifier, default_learning_rate, fine_tune
+from nawah_lib.evaluate.linear import (
     PROBE_GRID,
     TFIDF_GRID,
-    Classifier,
     Linear,
-    MeanClassifier,
     choose_c,
-    default_learning_rate,
     dev_merit,
-    fine_tune,
     fit_probe,
     fit_sparse,
     fit_tfidf,
-    stock_classifier,
 )
-from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.saved import stock_classifier
 from nawah_lib.evaluate.tasks import Indices, Task
 
 

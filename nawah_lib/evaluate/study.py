@@ -156,7 +156,7 @@ def _global_seeds_kept(device: Any) -> Iterator[None]:
 
 
 def _choose_head(backbone: "Backbone", head: str, saving: bool) -> str:
-    from nawah_lib.evaluate.classifiers import MEAN_LAYOUTS, check_stock
+    from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock
 
     if saving or head == "stock":
         check_stock(backbone)
@@ -255,7 +255,7 @@ def _run(
     methods: "Methods", tests: Sequence[_Test], folders: Mapping[tuple[str, str], Path]
 ) -> list["Run"]:
     """Train all methods on one task, and save the first seed's classifiers in `folders`."""
-    from nawah_lib.evaluate.classifiers import save_classifier
+    from nawah_lib.evaluate.saved import save_classifier
 
     task, backbone, runs = methods.task, methods.backbone, []
     counted = "finetune" if methods.epochs else "probe"

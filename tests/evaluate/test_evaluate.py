@@ -20,15 +20,10 @@ from nawah_lib.evaluate import (
     score_predictions,
     write_model_card,
 )
-from nawah_lib.evaluate.classifiers import (
-    MEAN_LAYOUTS,
-    Linear,
-    MeanClassifier,
-    check_stock,
-    plan_batches,
-    save_classifier,
-)
 from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.finetune import MeanClassifier, plan_batches
+from nawah_lib.evaluate.linear import Linear
+from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, save_classifier
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint

@@ -13,9 +13,9 @@ import transformers
 from nawah_lib.bins.tokens import Provenance, open_tokens, write_provenance
 from nawah_lib.cli import main
 from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder
-from nawah_lib.evaluate.classifiers import check_stock
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.lineage import check_own_tokenizer, find_bins, leaks_in_bins
+from nawah_lib.evaluate.saved import check_stock
 from nawah_lib.ngram import (
     HostStore,
     MemoryConfig,

@@ -7,7 +7,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nawah_lib.evaluate.classifiers import fit_probe, fit_tfidf
+from nawah_lib.evaluate.linear import fit_probe, fit_tfidf
 from nawah_lib.evaluate.scores import (
     COLUMNS,
     conclusion,

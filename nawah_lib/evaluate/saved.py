@@ -1,0 +1,112 @@
+"""Save a fine-tuned classifier as a model of stock transformers.
+
+Stock heads read the first token, and ours reads the mean of all. So the saved model has one more
+layer, with attention that is uniform and no feed-forward part, which puts the mean there.
+"""
+
+import copy
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from nawah_lib.evaluate.encoder import (
+    MEAN_WEIGHT,
+    Backbone,
+    Encoder,
+    quietly,
+)
+from nawah_lib.evaluate.finetune import Classifier, MeanClassifier
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import write_json
+from nawah_lib.tokenizer.folder import save_auto_tokenizer
+
+# Model type -> the paths of its layers, of its head's hidden layer, and of its head's output.
+_ROBERTA = ("roberta.encoder.layer", "classifier.dense", "classifier.out_proj")
+MEAN_LAYOUTS = {
+    "bert": ("bert.encoder.layer", "bert.pooler.dense", "classifier"),
+    "distilbert": ("distilbert.transformer.layer", "pre_classifier", "classifier"),
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
+}
+
+
+def stock_classifier(
+    encoder: Encoder, labels: Sequence[str], seed: int, extra_layers: int = 0
+) -> Any:
+    """Return the architecture's own model for sequence classification around `encoder`."""
+    config = copy.deepcopy(encoder.model.config)
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: number for number, label in enumerate(labels)}
+    config.problem_type = "single_label_classification"
+    if extra_layers:
+        config.num_hidden_layers += extra_layers
+    try:
+        with quietly(seed):
+            model = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
+    except ValueError:
+        raise InputError(
+            f"transformers has no sequence classifier for {config.model_type} models. "
+            "Use the head `mean`, and do not save the classifier."
+        ) from None
+    model.base_model.load_state_dict(encoder.base.state_dict(), strict=False)
+    return model.eval()
+
+
+def check_stock(backbone: Backbone) -> None:
+    """Refuse a model that is another inside transformers' classifier, as hooks would make it."""
+    ours = backbone.build(trained=True, seed=0)
+    stock = Encoder(stock_classifier(ours, ["0", "1"], seed=0)).to(backbone.device)
+    names = [
+        {name for name, _ in one.base.named_parameters() if "pooler" not in name}
+        for one in (ours, stock)
+    ]
+    our_states, stock_states = (backbone.apply(one, [backbone.sample]) for one in (ours, stock))
+    if names[0] != names[1] or not np.allclose(our_states, stock_states, atol=1e-4):
+        raise InputError(
+            f"{backbone.name}: this model has a memory, hooks or modules that transformers' "
+            f"{type(stock.model).__name__} lacks, so it cannot become a stock classifier. "
+            "Score it with the head `mean`, and without saving."
+        )
+
+
+@torch.no_grad()
+def _with_mean_layer(classifier: MeanClassifier, labels: Sequence[str]) -> Any:
+    model = stock_classifier(classifier.encoder, labels, seed=0, extra_layers=1)
+    layers, dense, output = map(model.get_submodule, MEAN_LAYOUTS[model.config.model_type])
+    identity = torch.eye(dense.in_features)
+    for parameter in layers[-1].parameters():
+        parameter.zero_()
+    for norm in (m for m in layers[-1].modules() if isinstance(m, nn.LayerNorm)):
+        norm.weight.fill_(1.0)
+    _query, _key, value, mix, *_ = (m for m in layers[-1].modules() if isinstance(m, nn.Linear))
+    value.weight.copy_(identity)
+    mix.weight.copy_(MEAN_WEIGHT * identity)
+    # The head's activation is used where it is a straight line: tanh near 0, and ReLU above it.
+    relu = model.config.model_type == "distilbert"
+    scale, shift = (1.0, dense.in_features**0.5) if relu else (2.0**-10, 0.0)
+    dense.weight.copy_(scale * identity)
+    dense.bias.fill_(shift)
+    output.weight.copy_(classifier.weight / scale)
+    output.bias.copy_(classifier.bias - shift * classifier.weight.sum(dim=1) / scale)
+    return model
+
+
+def save_classifier(
+    classifier: Classifier, backbone: Backbone, labels: Sequence[str], folder: Path
+) -> None:
+    """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did."""
+    model = classifier.body
+    if isinstance(classifier, MeanClassifier):
+        model = _with_mean_layer(classifier, labels)
+    tokenizer = copy.deepcopy(backbone.tokenizer)
+    tokenizer.model_max_length, tokenizer.padding_side = backbone.max_length, "right"
+    with quietly():
+        model.save_pretrained(folder)
+        save_auto_tokenizer(tokenizer, folder)
+    path = folder / "tokenizer_config.json"
+    write_json(path, {**json.loads(path.read_bytes()), "split_special_tokens": True})

@@ -61,20 +61,24 @@ def write_model_card(
     downstream: "pd.DataFrame | None" = None,
     on_sample: bool = False,
     stock: bool = True,
+    lineage: Sequence[str] = (),
+    masked_head: bool = True,
 ) -> Path:
     """Write a pretrained model's README.md, and return its path.
 
     `facts` maps labels to values, such as the parameters and the steps. `held_out` has eval.csv's
     columns, and its last step is shown. `on_sample` says that the embedded sample was used.
     The class is read from config.json. `stock=False` says that the class alone is not the model,
-    which also has hooks or wrapped modules.
+    which also has hooks or wrapped modules. `lineage` has a sentence for each model that this one
+    learned from. `masked_head=False` says that its masked-token head was not trained.
     """
     names = _text(" and ".join(map(language_name, languages)))
     sections = [
-        f"# A masked language model for {names}",
-        *_how_to_load(Path(model_dir, "config.json"), stock),
+        f"# A {'masked language model' if masked_head else 'text encoder'} for {names}",
+        *_how_to_load(Path(model_dir, "config.json"), stock, masked_head),
         "## Model and training",
         _table(["", "Value"], facts.items()),
+        *_lineage(lineage),
     ]
     if held_out is not None and len(held_out):
         last = held_out[held_out.step == held_out.step.max()].itertuples()
@@ -95,11 +99,19 @@ def write_model_card(
             "This run used Nawah's embedded sample, which is model-written and model-labelled. "
             "Figures that rest on it show the pipeline at work, not a model's quality."
         )
-    metadata = {"language": _hub_languages(languages), "pipeline_tag": "fill-mask"}
-    return _write(model_dir, {**metadata, "tags": ["nawah"]}, sections)
+    metadata = {
+        "language": _hub_languages(languages),
+        "pipeline_tag": "fill-mask" if masked_head else "feature-extraction",
+        "tags": ["nawah"] if masked_head else ["nawah", "sentence-similarity"],
+    }
+    return _write(model_dir, metadata, sections)
 
 
-def _how_to_load(config: Path, stock: bool) -> list[str]:
+def _lineage(sentences: Sequence[str]) -> list[str]:
+    return ["## Lineage", "\n".join(f"- {_text(one)}" for one in sentences)] if sentences else []
+
+
+def _how_to_load(config: Path, stock: bool, masked_head: bool) -> list[str]:
     from nawah_lib.evaluate.encoder import is_stock_class
 
     classes = json.loads(config.read_bytes()).get("architectures") if config.is_file() else None
@@ -109,6 +121,15 @@ def _how_to_load(config: Path, stock: bool) -> list[str]:
             f"{opening} It has code of its own, which this folder does not hold, so stock "
             "transformers would load another model or none. Build it with the code that trained "
             "it, and load `model.safetensors` into that."
+        ]
+    if not masked_head:
+        return [
+            f"{opening} Its masked-token head was not trained, so it cannot fill in masks. It "
+            "loads with stock libraries, to embed texts as their mean state or to be fine-tuned.",
+            "```python\nfrom sentence_transformers import SentenceTransformer\n\n"
+            'model = SentenceTransformer("path/to/this/folder")\n'
+            'vectors = model.encode(["The Nile is long.", "النيل طويل."])\n'
+            "model.similarity(vectors, vectors)\n```",
         ]
     return [
         f"{opening} It loads with stock transformers, to fill in masks or to be fine-tuned.",

@@ -42,8 +42,8 @@ class Methods:
     task: Task
     backbone: Backbone
     seeds: Sequence[int]
-    epochs: int
-    batch_size: int
+    epochs: int | None
+    batch_size: int | None
     learning_rates: Sequence[float]
     head: str
     tokens: dict[str, list[list[int]]] = field(init=False)
@@ -103,7 +103,7 @@ class Methods:
                     for name, e in self.task.targets(source)
                 }
                 yield Run(f"probe{suffix}", source, seed, answers, f"C={c:g}")
-                if not self.epochs:
+                if self.epochs == 0:
                     continue
                 tune = partial(self._fine_tune, source, trained, seed, own, c)
                 if source not in rates:

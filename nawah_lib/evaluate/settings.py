@@ -11,13 +11,21 @@ class DownstreamSettings(Settings):
     """Time grows with `seeds`, `epochs` and `max_length`, about in proportion to each."""
 
     seeds: int = Field(3, ge=1, le=100, description="Runs of each method that depends on chance")
-    epochs: int = Field(
-        5, ge=0, le=1000, description="Passes over the training split; 0 leaves fine-tuning out"
+    epochs: int | None = Field(
+        None,
+        ge=0,
+        le=1000,
+        description="Passes over the training split, or as many as suit it; 0 for no fine-tuning",
+    )
+    max_minutes: PositiveFloat | None = Field(
+        None, description="Time for each fine-tune, which then makes as many passes as fit"
     )
     max_length: int = Field(
         128, ge=4, le=2**20, description="Tokens of each text that the encoder reads"
     )
-    batch_size: int = Field(16, ge=1, le=2**16, description="Texts in a step of fine-tuning")
+    batch_size: int | None = Field(
+        None, ge=1, le=2**16, description="Texts in a step of fine-tuning, or as many as suit it"
+    )
     learning_rates: Annotated[list[PositiveFloat], BeforeValidator(as_list)] = Field(
         [],
         max_length=100,

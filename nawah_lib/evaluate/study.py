@@ -102,7 +102,7 @@ def evaluate_encoder(
         check_needs_no_loader(Path(model_dir))
     for task in loaded:
         task.remark()
-    if save_to and not settings.epochs:
+    if save_to and settings.epochs == 0:
         raise InputError("With 0 epochs there is no classifier to save. Set epochs to 1 or more.")
     folders = _classifier_folders(save_to, loaded) if save_to else {}
     for folder in filter(None, (out, save_to)):
@@ -117,7 +117,9 @@ def evaluate_encoder(
     with _global_seeds_kept(chosen_device):
         name = os.fspath(model_dir)
         backbone = Backbone(name, settings.max_length, chosen_device, loader, untrained)
-        head = _choose_head(backbone, settings.head, bool(save_to)) if settings.epochs else "mean"
+        head = (
+            _choose_head(backbone, settings.head, bool(save_to)) if settings.epochs != 0 else "mean"
+        )
         tests = _tests(loaded, backbone.tokenizer, bins, settings.search_tokens)
         results = []
         for task in loaded:
@@ -258,7 +260,7 @@ def _run(
     from nawah_lib.evaluate.saved import save_classifier
 
     task, backbone, runs = methods.task, methods.backbone, []
-    counted = "finetune" if methods.epochs else "probe"
+    counted = "finetune" if methods.epochs != 0 else "probe"
     say(f"Scoring {task.name}: {len(task.labels)} labels, in {', '.join(task.languages)}.")
     with Progress(task.name, len(task.sources()) * len(methods.seeds) * 2, "models") as progress:
         for run in methods.runs():

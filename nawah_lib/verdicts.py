@@ -35,8 +35,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 ERROR_RATE = 0.05
-# Five runs' variance is off by this factor one time in five, so a smaller excess shows nothing.
-_VARIANCE_RATIO = 2.5
 
 Floats = NDArray[np.float64]
 
@@ -198,8 +196,20 @@ def interval(scores: Scores) -> Estimate:
     return Estimate(value, max(low, 0.0), min(high, 1.0), scores.general)
 
 
-def _difference(first: Scores, second: Scores, seeds: float, comparisons: int) -> Estimate:
-    """Add the rows' margin to that of the `seeds`."""
+def difference(
+    first: Scores, second: Scores, *, paired: bool = False, comparisons: int = 1
+) -> Estimate:
+    """Return `first` minus `second`, which were scored on the same rows in the same order.
+
+    `paired` says that run i of each had the same seed. `comparisons` is the number of differences
+    that one verdict reads: each interval widens, so that all of them hold together at 95%.
+    """
+    if not paired or len(first.values) == 1 or len(second.values) == 1:
+        seeds = math.hypot(*(_seed_margin(one.values, comparisons) for one in (first, second)))
+    elif len(first.values) == len(second.values):
+        seeds = _seed_margin(first.values - second.values, comparisons)
+    else:
+        raise ValueError(f"{len(first.values)} runs and {len(second.values)} cannot be paired.")
     rows, general = len(first.left_out), first.general and second.general
     if rows != len(second.left_out):
         raise ValueError(f"Scores on {rows} rows and on {len(second.left_out)} cannot be paired.")
@@ -215,33 +225,26 @@ def _difference(first: Scores, second: Scores, seeds: float, comparisons: int) -
     return Estimate(value, max(low, -limit), min(high, limit), general)
 
 
-def difference(
-    first: Scores, second: Scores, *, paired: bool = False, comparisons: int = 1
-) -> Estimate:
-    """Return `first` minus `second`, which were scored on the same rows in the same order.
+def untrained_runs(seeds: int) -> int:
+    """Return how many untrained models to set against a model that is scored with `seeds` seeds.
 
-    `paired` says that run i of each had the same seed. `comparisons` is the number of differences
-    that one verdict reads: each interval widens, so that all of them hold together at 95%.
+    It takes 15 to know their spread well enough to find a gain of three deviations four times in
+    five. Fewer than five seeds ask for a quick look, which finds only larger gains.
     """
-    if not paired or len(first.values) == 1 or len(second.values) == 1:
-        seeds = math.hypot(*(_seed_margin(one.values, comparisons) for one in (first, second)))
-    elif len(first.values) == len(second.values):
-        seeds = _seed_margin(first.values - second.values, comparisons)
-    else:
-        raise ValueError(f"{len(first.values)} runs and {len(second.values)} cannot be paired.")
-    return _difference(first, second, seeds, comparisons)
+    return seeds if seeds < 5 else max(seeds, 15)
 
 
 def against_untrained(model: Scores, untrained: Scores, *, comparisons: int = 1) -> Estimate:
     """Return one model's gain over untrained ones, of which each run has its own random weights.
 
-    A model that was never pretrained can have lucky weights, and all its runs share that luck. So
-    the interval also counts how much more the untrained runs vary than this model's do. It is
-    `general` given several untrained models, and even then speaks of this one model alone.
+    A model that was never pretrained can have lucky weights, and all its runs share that luck, so
+    their mean may stray as far as a single untrained run. Hence the interval is never narrower than
+    the prediction interval for one more such run. It is `general` given several untrained models,
+    and even then speaks of this one model alone.
     """
-    margins = [_seed_margin(one.values, comparisons) for one in (model, untrained)]
-    luck = _variance(untrained.values) - _VARIANCE_RATIO * _variance(model.values)
-    if luck > 0:
-        margins.append(_critical(len(untrained.values), comparisons) * math.sqrt(luck))
-    gain = _difference(model, untrained, math.hypot(*margins), comparisons)
-    return replace(gain, general=len(untrained.values) > 1)
+    count = len(untrained.values)
+    luck = _seed_margin(untrained.values, comparisons) * math.sqrt(count + 1)
+    gain = difference(model, untrained, comparisons=comparisons)
+    limit = 1.0 if model.proportion else math.inf
+    low, high = max(gain.value - luck, -limit), min(gain.value + luck, limit)
+    return Estimate(gain.value, min(gain.low, low), max(gain.high, high), count > 1)

@@ -15,6 +15,7 @@ from nawah_lib.verdicts import (
     interval,
     macro_f1,
     mean_loss,
+    untrained_runs,
 )
 
 TRIALS = 400
@@ -178,18 +179,45 @@ def fine_tunes(rng, hardness, seeds, weights, tuning, mean=0.7):
     return answers(rng, rng.normal(rng.normal(mean, weights), tuning, seeds), own)
 
 
-@pytest.mark.parametrize(("rows", "seeds"), [(200, 3), (1000, 2), (3000, 5)])
-@pytest.mark.parametrize(("weights", "tuning"), [(0.02, 0), (0.014, 0.014)])
-def test_a_model_that_was_never_pretrained_seldom_beats_untrained_ones(
-    rng, rows, seeds, weights, tuning
-):
-    def trial():
-        hardness = rng.standard_normal(rows)
-        model = fine_tunes(rng, hardness, seeds if tuning else 1, weights, tuning)
-        others = np.vstack([fine_tunes(rng, hardness, 1, weights, tuning) for _ in range(seeds)])
-        return claims(against_untrained(scored(model), scored(others)))
+def gains(rng, rows, seeds, share, gain=0.0, trials=TRIALS):
+    """Yield a model's gains over untrained ones; the weights have `share` of the seeds' variance.
 
-    assert rate(trial) <= 0.07
+    Without a `gain`, the model is one more untrained one, with its own luck.
+    """
+    weights, tuning = DEVIATION * np.sqrt([share, 1 - share])
+    count, noise = untrained_runs(seeds), rng.standard_normal(2**18, dtype=np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(noise, rows)  # Quicker than new draws
+    for _ in range(trials):
+        owners = np.r_[np.zeros(seeds, int), 1 : count + 1]
+        skills = rng.normal(0.7, weights, count + 1)
+        skills[0] = 0.7 + gain if gain else skills[0]
+        # A row's hardness, the weights and the fine-tuning each have a part in every answer.
+        hardness, *own = rng.integers(len(windows), size=count + 2)
+        luck = windows[rng.integers(len(windows), size=len(owners))]
+        luck += windows[hardness] + windows[np.take(own, owners)]
+        right = luck < np.float32(np.sqrt(3) * ndtri(rng.normal(skills[owners], tuning)))[:, None]
+        yield against_untrained(scored(right[:seeds]), scored(right[seeds:]))
+
+
+@pytest.mark.parametrize(("rows", "seeds"), [(200, 2), (200, 5), (1000, 3), (3000, 4), (3000, 5)])
+@pytest.mark.parametrize("share", [0, 0.5, 0.75, 1])
+def test_a_model_that_was_never_pretrained_seldom_beats_untrained_ones(rng, rows, seeds, share):
+    assert np.mean([claims(gain) for gain in gains(rng, rows, seeds, share)]) <= 0.07
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_a_model_that_is_six_points_better_beats_untrained_ones(rng, share):
+    found = list(gains(rng, 3000, 5, share, gain=0.06))
+    assert np.mean([gain.sign == 1 for gain in found]) >= 0.8
+    assert np.mean([covers(gain, 0.06) for gain in found]) >= 0.9
+
+
+def test_a_steady_model_must_leave_the_prediction_interval_of_untrained_ones(rng):
+    others = rng.normal(size=6)
+    runs = [mean_loss(np.tile(one[:, None], 9), np.ones(9)) for one in (np.full(3, 2.0), others)]
+    gain = against_untrained(*runs)
+    low, high = stats.t.interval(0.95, 5, others.mean(), others.std(ddof=1) * np.sqrt(7 / 6))
+    assert (gain.low, gain.high) == pytest.approx((2 - high, 2 - low))
 
 
 @pytest.mark.parametrize(("rows", "seeds"), [(200, 5), (200, 1), (1000, 3), (3000, 2)])
@@ -262,7 +290,6 @@ def test_macro_f1s_interval_covers_the_truth(rng, labels, rows, stratified, seed
 def test_a_true_gain_of_six_points_is_found(rng):
     def trial():
         better, worse = arms(rng, 3000, 5, [0.76, 0.7])
-        gains = [difference(better, worse, paired=paired) for paired in (False, True)]
-        return [gain.sign == 1 for gain in [*gains, against_untrained(better, worse)]]
+        return [difference(better, worse, paired=paired).sign == 1 for paired in (False, True)]
 
     assert rate(trial).min() >= 0.8

@@ -10,16 +10,19 @@ from numpy.typing import NDArray
 from scipy.sparse import hstack
 from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
 
 from nawah_lib.evaluate.tasks import Examples, Indices
 
 # Values of scikit-learn's C, the inverse of the penalty on the weights.
 PROBE_GRID = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
-TFIDF_GRID = (1.0, 10.0, 100.0, 1000.0)
+TFIDF_GRID = (0.5,)  # A search gains less than a dev split's noise.
 _NEVER = -30.0  # The logit of a label that training did not have
+_SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
+_MAX_FEATURES = 500_000
 
 
 @dataclass(frozen=True)
@@ -36,33 +39,38 @@ class Linear:
 Fit = Callable[[Any, Indices, int, float], Linear]
 
 
-def _fitted(model: LogisticRegression, features: Any, labels: Indices) -> LogisticRegression:
-    # At the weakest penalties separable data never converges, and dev judges the result anyway.
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return model.fit(features, labels)
+def _fitted(model: Any, features: Any, labels: Indices, classes: int) -> Linear:
+    """Fit a linear model of scikit-learn to classes, or to a (texts, labels) matrix of 0 and 1."""
+    # In this order a sparse matrix multiplies the weights without copying them.
+    weight, bias = np.zeros((classes, features.shape[1]), order="F"), np.full(classes, _NEVER)
+    if labels.ndim == 2:
+        for label, column in enumerate(labels.T):
+            one = _fitted(model, features, column.astype(np.int64), 2)
+            weight[label], bias[label] = one.weight[1] - one.weight[0], one.bias[1] - one.bias[0]
+    elif len(known := np.unique(labels)) == 1:
+        bias[known] = 0.0
+    else:
+        # At the weakest penalties separable data never converges, and dev judges the result.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.fit(features, labels)
+        # With two labels scikit-learn gives one row, the second label's lead over the first.
+        sign = np.array([-0.5, 0.5]) if len(known) == 2 else np.ones(1)
+        weight[known], bias[known] = sign[:, None] * model.coef_, sign * model.intercept_
+    return Linear(weight, bias)
 
 
 def fit_probe(features: Any, labels: Indices, classes: int, c: float) -> Linear:
-    """Fit multinomial regression to standardised features; the result takes the raw ones."""
+    """Fit logistic regression to standardised features; the result takes the raw ones."""
     scaler = StandardScaler()
-    scaled = scaler.fit_transform(features.astype(np.float64))
-    model = _fitted(LogisticRegression(C=c, max_iter=300), scaled, labels)
-    weight, bias = np.zeros((classes, features.shape[1])), np.full(classes, _NEVER)
-    # With two labels scikit-learn gives one row, the second label's lead over the first.
-    sign = np.array([-0.5, 0.5]) if len(model.classes_) == 2 else np.ones(1)
-    weight[model.classes_] = sign[:, None] * model.coef_ / scaler.scale_
-    bias[model.classes_] = sign * model.intercept_ - weight[model.classes_] @ scaler.mean_
-    return Linear(weight, bias)
+    scaled = scaler.fit_transform(features.astype(np.float64)).astype(np.float32)
+    model = _fitted(LogisticRegression(C=c, max_iter=300), scaled, labels, classes)
+    weight = np.ascontiguousarray(model.weight / scaler.scale_)
+    return Linear(weight, model.bias - weight @ scaler.mean_)
 
 
 def fit_sparse(features: Any, labels: Indices, classes: int, c: float) -> Linear:
-    """Fit each label against the rest, in the dual: there are far more features than texts."""
-    weight, bias = np.zeros((classes, features.shape[1])), np.full(classes, _NEVER)
-    for label in np.unique(labels):
-        model = LogisticRegression(C=c, solver="liblinear", dual=True, random_state=0)
-        _fitted(model, features, (labels == label).astype(np.int64))
-        weight[label], bias[label] = model.coef_[0], model.intercept_[0]
-    return Linear(weight, bias)
+    """Fit a linear SVM for each label. In the dual, its time is in proportion to the texts."""
+    return _fitted(LinearSVC(C=c, dual=True, tol=0.1, random_state=0), features, labels, classes)
 
 
 def choose_c(
@@ -70,8 +78,9 @@ def choose_c(
 ) -> float:
     """Return the C with the best dev accuracy; the dev loss decides between equals."""
     kept, held = examples.selection(seed)
-    if not len(held) or len(np.unique(examples.labels[kept])) < 2:
+    if len(grid) == 1 or not len(held) or len(np.unique(examples.labels[kept])) < 2:
         return grid[len(grid) // 2]
+    kept = np.sort(np.random.default_rng(seed).permutation(kept)[:_SEARCH_ROWS])
 
     def merit(c: float) -> tuple[float, float]:
         model = fit(features[kept], examples.labels[kept], classes, c)
@@ -87,14 +96,23 @@ def dev_merit(logits: NDArray[Any], truth: Indices) -> tuple[float, float]:
 
 
 def fit_tfidf(texts: Sequence[str]) -> Callable[[Sequence[str]], Any]:
-    """Learn TF-IDF of words and of their 2 to 5 letter pieces, and return what applies it.
+    """Learn TF-IDF of words, their pairs and their 2 to 5 letter pieces; return what applies it.
 
     The pieces let the baseline see through Arabic's clitics. Vowel marks are dropped, because
     they would cut a word apart.
     """
-    common = {"sublinear_tf": True, "strip_accents": "unicode", "max_features": 500_000}
-    parts = [
-        TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", **common).fit(texts),
-        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **common).fit(texts),
-    ]
-    return lambda new: hstack([part.transform(new) for part in parts], format="csr")
+    common = {"strip_accents": "unicode", "max_features": _MAX_FEATURES}
+    words = TfidfVectorizer(
+        token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), sublinear_tf=True, **common
+    ).fit(texts)
+    pieces = CountVectorizer(analyzer="char_wb", ngram_range=(2, 5), **common)
+
+    def count(some: Sequence[str], cut: Callable[[Any], Any]) -> Any:
+        # Cutting words is the slow part, so each distinct one is cut once.
+        distinct = CountVectorizer(analyzer=lambda text: text.split() or [""])
+        return distinct.fit_transform(some) @ cut(distinct.get_feature_names_out())
+
+    weights = TfidfTransformer(sublinear_tf=True).fit(count(texts, pieces.fit_transform))
+    return lambda new: hstack(
+        [words.transform(new), weights.transform(count(new, pieces.transform))], format="csr"
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nawah_lib.evaluate.calibration import CALIBRATION_KEY, KEPT
 from nawah_lib.evaluate.scores import METHODS, leak_notes, panels, search_note, title, with_interval
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path
@@ -107,8 +108,13 @@ def write_model_card(
     return _write(model_dir, metadata, sections)
 
 
-def _lineage(sentences: Sequence[str]) -> list[str]:
-    return ["## Lineage", "\n".join(f"- {_text(one)}" for one in sentences)] if sentences else []
+def _lineage(sentences: Sequence[str], base: str = "") -> list[str]:
+    """Return the section on lineage, which goes on with that in the card of `base`, a folder."""
+    lines, card = [f"- {_text(one)}" for one in sentences], Path(base, "README.md")
+    if base and card.is_file():
+        found = re.search(r"## Lineage\s+((?:- .*\n)+)", card.read_text("utf-8", "replace"))
+        lines += [f"  {line}" for line in found[1].splitlines()] if found else []
+    return ["## Lineage", "\n".join(lines)] if lines else []
 
 
 def _how_to_load(config: Path, stock: bool, masked_head: bool) -> list[str]:
@@ -161,7 +167,6 @@ def write_classifier_card(
     """Write a saved classifier's README.md. `scores` are its own rows of the downstream table."""
     first = scores.iloc[0]
     facts = {
-        "Fine-tuned from": base,
         "Labels": ", ".join(labels),
         "Training examples": int(first["train_examples"]),
         "Seed": str(seed),
@@ -184,6 +189,25 @@ def write_classifier_card(
         _table(["Test language", "Texts", "Leaked", "Accuracy", "Macro-F1"], rows),
         *dict.fromkeys(n for row in scores.to_dict("records") for n in leak_notes(row, False)),
         search_note(scores),
+        "## Confidence",
+        _confidence(json.loads(Path(folder, "config.json").read_bytes()).get(CALIBRATION_KEY)),
+        *_lineage([f"Fine-tuned from {base}."], base),
     ]
     metadata = {"language": _hub_languages([source]), "pipeline_tag": "text-classification"}
     _write(folder, {**metadata, "tags": [CLASSIFIER_TAG]}, sections)
+
+
+def _confidence(calibration: Mapping[str, Any] | None) -> str:
+    if not calibration:
+        return "It is not calibrated: a score is no probability, and no text is rejected."
+    fitted = (
+        "The scores are calibrated: the head's weights include a temperature of {temperature:.3g}, "
+        "fitted on {examples:,} examples from {on}.".format(**calibration)
+    )
+    if not calibration["threshold"]:
+        return f"{fitted} They are too few for a threshold, so no text is rejected."
+    return (
+        f"{fitted} Take a confidence below {calibration['threshold']:.4f} as none of these labels. "
+        f"That keeps {KEPT:.0%} of those examples, and does not catch every stranger. config.json "
+        f"has both figures under `{CALIBRATION_KEY}`."
+    )

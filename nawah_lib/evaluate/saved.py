@@ -7,6 +7,7 @@ layer, with attention that is uniform and no feed-forward part, which puts the m
 import copy
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from nawah_lib.evaluate.encoder import (
-    MEAN_WEIGHT,
-    Backbone,
-    Encoder,
-    quietly,
-)
+from nawah_lib.evaluate.calibration import CALIBRATION_KEY, FORMAT_VERSION, Calibration
+from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, Encoder, quietly
 from nawah_lib.evaluate.finetune import Classifier, MeanClassifier
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
@@ -97,12 +94,27 @@ def _with_mean_layer(classifier: MeanClassifier, labels: Sequence[str]) -> Any:
 
 
 def save_classifier(
-    classifier: Classifier, backbone: Backbone, labels: Sequence[str], folder: Path
+    classifier: Classifier,
+    backbone: Backbone,
+    labels: Sequence[str],
+    folder: Path,
+    calibration: Calibration | None = None,
 ) -> None:
-    """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did."""
-    model = classifier.body
+    """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did.
+
+    The temperature goes into the head's weights, so that any program gets calibrated scores.
+    """
     if isinstance(classifier, MeanClassifier):
         model = _with_mean_layer(classifier, labels)
+    else:
+        model = copy.deepcopy(classifier.body)
+    vars(model.config).pop(CALIBRATION_KEY, None)  # The backbone may have been a classifier.
+    if calibration and calibration.examples:
+        *_, head = (m for m in model.modules() if getattr(m, "out_features", 0) == len(labels))
+        for parameter in head.parameters():
+            parameter.data /= calibration.temperature
+        record = {"format_version": FORMAT_VERSION, **asdict(calibration)}
+        setattr(model.config, CALIBRATION_KEY, record)
     tokenizer = copy.deepcopy(backbone.tokenizer)
     tokenizer.model_max_length, tokenizer.padding_side = backbone.max_length, "right"
     with quietly():

@@ -1,0 +1,62 @@
+"""Turn logits into confidence that can be believed, and tell when a text is "none of these"."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+CALIBRATION_KEY = "nawah_calibration"  # In a classifier's config.json
+FORMAT_VERSION = 1
+KEPT = 0.95  # Of texts like dev's, the part that is not rejected
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A temperature for the logits, and the confidence below which a text is rejected."""
+
+    temperature: float = 1.0
+    threshold: float = 0.0
+    multi_label: bool = False
+    examples: int = 0  # That both were fitted on
+    on: str = ""  # Where those came from
+
+    def log_probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
+        """Return (texts, labels) or, with several labels a text, (texts, labels, no and yes)."""
+        scaled = np.asarray(logits, np.float64) / self.temperature
+        if self.multi_label:
+            scaled = np.stack([np.zeros_like(scaled), scaled], axis=-1)
+        return scaled - np.logaddexp.reduce(scaled, axis=-1, keepdims=True)
+
+    def judge(self, logits: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Return the probability that each text's answer is right, and whether it is rejected."""
+        likeliest = self.log_probabilities(logits).max(axis=-1)
+        confidence = np.exp(likeliest.sum(axis=1) if self.multi_label else likeliest)
+        return confidence, confidence < self.threshold
+
+
+def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev split") -> Calibration:
+    """Fit a calibration on examples that the model was neither trained nor will be tested on.
+
+    `truth` holds label numbers or, with several labels a text, a 0 or 1 for each logit.
+    """
+    from scipy.optimize import minimize_scalar
+
+    truth, count, multi_label = np.asarray(truth, np.int64), len(truth), np.ndim(truth) == 2
+    if not count:
+        return Calibration(multi_label=multi_label)
+    # As in Platt's scaling: a few examples that are all right are no ground for certainty.
+    doubt = 1 / (truth.size + 2)
+
+    def loss(log_temperature: float) -> float:
+        trial = Calibration(np.exp(log_temperature), multi_label=multi_label)
+        each = trial.log_probabilities(logits)
+        right = np.take_along_axis(each, truth[..., None], axis=-1)
+        return -(1 - doubt) * right.mean() - doubt * each.mean()
+
+    temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
+    confidence, _ = Calibration(temperature, multi_label=multi_label).judge(logits)
+    # The conformal rank: a new text falls below it with a probability of 1 - KEPT at most.
+    rank = int((1 - KEPT) * (count + 1))
+    threshold = float(np.sort(confidence)[rank - 1]) if rank else 0.0
+    return Calibration(temperature, threshold, multi_label, count, on)

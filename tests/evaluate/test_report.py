@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from scipy.special import expit, softmax
+from sklearn.metrics import precision_recall_fscore_support
+
+from nawah_lib.evaluate import report
+from nawah_lib.evaluate.calibration import calibrate
+from nawah_lib.runs.csvfile import read_csv
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_calibration_finds_the_temperature_that_drew_the_labels(multi_label):
+    random = np.random.default_rng(0)
+    logits = 2 * random.normal(size=(8000, 5))
+    if multi_label:
+        truth = random.random(logits.shape) < expit(logits)
+        right = ((logits > 0) == truth).all(axis=1)
+    else:
+        truth = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+        right = logits.argmax(axis=1) == truth
+    calibration = calibrate(3 * logits[:4000], truth[:4000])
+    confidence, rejected = calibration.judge(3 * logits[4000:])
+    assert calibration.temperature == pytest.approx(3, rel=0.06)
+    assert confidence.mean() == pytest.approx(right[4000:].mean(), abs=0.025)
+    assert rejected.mean() == pytest.approx(0.05, abs=0.015)
+
+
+def test_a_few_right_answers_give_neither_certainty_nor_a_threshold():
+    calibration = calibrate(np.eye(2)[[0, 1] * 4], np.array([0, 1] * 4))
+    assert softmax(np.array([1, 0]) / calibration.temperature)[0] == pytest.approx(0.95, abs=1e-3)
+    assert calibration.threshold == 0
+    assert calibrate(np.zeros((0, 2)), np.zeros(0)).temperature == 1
+
+
+@pytest.fixture
+def written(tmp_path, monkeypatch):
+    def write(labels, answers, kind="single", **more):
+        run = {"task": "<i>t", "train_language": "ar", "test_language": "ar", "kind": kind}
+        run |= {"row": range(len(labels)), "label": labels, "text": "t", "confidence": 0.5, **more}
+        runs = [("tfidf", 1, labels), ("finetune", 1, answers), ("finetune", 2, labels)]
+        rows = [pd.DataFrame({**run, "method": m, "seed": s, "prediction": p}) for m, s, p in runs]
+        monkeypatch.setattr(report, "conclusion", lambda _: "<b>Verdict")
+        report.write_report(tmp_path, None, pd.concat(rows, ignore_index=True))
+        return [read_csv(tmp_path / f"{name}.csv") for name in ("classes", "confusions", "errors")]
+
+    return write
+
+
+def test_the_report_agrees_with_scikit_learn_and_keeps_text_as_text(written, tmp_path):
+    random = np.random.default_rng(0)
+    labels, answers = random.choice(["=a", "NA", "<b>"], 200), random.choice(["=a", "NA", "d"], 200)
+    texts = [f"أين <script>بطاقتي {number}" for number in range(200)]
+    confidence = random.random(200)
+    classes, confusions, errors = written(labels, answers, text=texts, confidence=confidence)
+    expected = precision_recall_fscore_support(
+        labels, answers, labels=list(classes.label), zero_division=np.nan
+    )
+    assert set(classes.label) == {"=a", "NA", "<b>", "d"}
+    np.testing.assert_allclose(classes[["precision", "recall", "f1", "examples"]].T, expected)
+    assert confusions["count"].is_monotonic_decreasing
+    for row in confusions.itertuples():
+        assert row.count == np.sum((labels == row.label) & (answers == row.prediction))
+        assert row.share_of_label == pytest.approx(row.count / np.sum(labels == row.label))
+    wrong = [i for i in np.argsort(-confidence) if labels[i] != answers[i]]
+    assert list(errors.text) == [texts[i] for i in wrong]
+    assert confusions["count"].sum() == len(wrong)
+    page = BeautifulSoup((tmp_path / "report.html").read_text("utf-8"), "html.parser")
+    assert not page.find_all(["script", "b", "i"])
+    assert "<b>Verdict" in page.text
+    assert page.find(dir="rtl").text == texts[wrong[0]]
+
+
+@pytest.mark.parametrize("kind", ["multilabel", "tagging"])
+def test_each_of_a_texts_labels_or_tags_counts(written, kind):
+    join = json.dumps if kind == "multilabel" else " ".join
+    labels, answers = [["a", "b"], ["a"]], [["a", "c"], ["a"]]
+    classes, confusions, errors = written([*map(join, labels)], [*map(join, answers)], kind)
+    assert classes.set_index("label").f1.to_dict() == {"a": 1, "b": 0, "c": 0}
+    assert list(confusions.prediction) == (["c"] if kind == "tagging" else [])
+    assert list(errors.row) == [0]
+    assert written([join(["a"])], [join(["a"])], kind)[2].empty

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nawah_lib.bins.tokens import Tokens
 from nawah_lib.runs.csvfile import read_csv
@@ -87,6 +88,12 @@ def test_other_data_or_settings_do_not_resume_but_another_micro_batch_does(
     moved = shutil.copy(tiny.bins["ar"][0], tmp_path)
     run_pretraining(tiny.replace(micro_batch=2, bins={**tiny.bins, "ar": moved}))
     assert "Going on from step 3" in capsys.readouterr().out
+    # TensorBoard's own reader shows each step once, from the two runs' event files.
+    board = EventAccumulator(str(tiny.folder / "tensorboard")).Reload()
+    logged, log = board.Scalars("train/loss"), read_csv(tiny.folder / "train.csv")
+    assert [one.step for one in logged] == log.step.tolist()
+    assert [one.value for one in logged] == pytest.approx(log.loss.tolist())
+    assert [one.step for one in board.Scalars("loss/ar")] == [0, 3, 6, 9]
 
 
 def test_step_38000_of_ten_billion_tokens_reads_nothing_that_came_before(

@@ -8,16 +8,19 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Self
+from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.method import Method
@@ -139,17 +142,16 @@ def _train(order: Order, data: Data) -> tuple[MaskedJob, History]:
     if world.rank() == 0:
         _introduce(job)
         describe_method(job)
-    with _Records(order.folder) as records:
-        history = train(
-            job,
-            checkpoints=order.folder / CHECKPOINTS,
-            identity={**order.identity, "steps": steps},
-            force=settings.force,
-            save_steps=settings.save_steps,
-            eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
-            on_record=records.write,
-            code=order.code,
-        )
+    history = train(
+        job,
+        checkpoints=order.folder / CHECKPOINTS,
+        identity={**order.identity, "steps": steps},
+        force=settings.force,
+        save_steps=settings.save_steps,
+        eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
+        on_record=_Records(order.folder).write,
+        code=order.code,
+    )
     return job, history
 
 
@@ -224,38 +226,37 @@ class _Records:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._board: Any = None
+        self._log = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self._steps = self._evaluations = 0  # How many rows the log has
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._board:
-            self._board.close()
 
     def write(self, history: History) -> None:
         """Bring the files up to date, and print any new held-out scores."""
         with publishing(self._folder, RECORDS, durable=False) as partial:
             write_records(partial, history)
-        if self._board is None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            # Earlier event files stay, and `purge_step` has TensorBoard show this one instead.
-            board = str(self._folder / "tensorboard")
-            self._board = SummaryWriter(board, purge_step=0, max_queue=10_000)
+        fresh, scalars = history.evaluations[self._evaluations :], []
         for step, loss, rate, _ in history.steps[self._steps :]:
-            self._board.add_scalar("train/loss", loss, step)
-            self._board.add_scalar("train/lr", rate, step)
-        fresh = history.evaluations[self._evaluations :]
+            scalars += [(step, "train/loss", loss), (step, "train/lr", rate)]
         for row in fresh:
             for score in ("loss", "accuracy"):
-                self._board.add_scalar(f"{score}/{row['language']}", row[score], row["step"])
-        self._board.flush()
+                scalars.append((row["step"], f"{score}/{row['language']}", row[score]))
+        self._append(scalars)
         self._steps, self._evaluations = len(history.steps), len(history.evaluations)
         if latest := [row for row in fresh if row["step"] == self._steps]:
             losses = ", ".join(f"{language_name(r['language'])} {r['loss']:.3f}" for r in latest)
             say(f"Held-out loss at step {self._steps:,}: {losses}")
+
+    def _append(self, scalars: list[tuple[int, str, float]]) -> None:
+        """Log in this thread: SummaryWriter's own would print a traceback when the disk is full."""
+        # Earlier event files stay, and a session's start has TensorBoard show this one instead.
+        opening = [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]
+        events: list[Any] = [] if self._log.exists() else opening
+        for step, tag, value in scalars:
+            summary = {"value": [{"tag": tag, "simple_value": value}]}
+            events.append({"step": step, "summary": summary})
+        self._log.parent.mkdir(exist_ok=True)
+        with self._log.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
 
 
 def _work() -> None:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
 from papermill import cli
 from papermill.exceptions import PapermillExecutionError
 
@@ -18,6 +19,7 @@ from nawah_lib.pipeline.kernel import execute_notebook
 from nawah_lib.pipeline.project import notebook_defaults, read_params
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.files import project_root
+from nawah_lib.runs.parameters import load_yaml
 
 _stock = cli.papermill.callback
 _stock_read = cli.read_yaml_file
@@ -41,9 +43,14 @@ def _read_params(texts: set[str], path: str) -> Any:
 
 
 def _read_as_nawah_does(options: dict[str, Any]) -> None:
-    """Keep text such as `1.10` as typed, in `-p` and `-f`, and refuse an ambiguous file."""
+    """Keep text such as `1.10` as typed, in `-p`, `-f` and `-y`, and refuse ambiguous YAML."""
     texts = _text_parameters(options["notebook_path"] or "")
     cli.read_yaml_file = partial(_read_params, texts)
+    try:
+        values = [load_yaml(text, texts) for text in options["parameters_yaml"]]
+    except yaml.YAMLError as error:
+        sys.exit(f"Error: -y: {getattr(error, 'problem', error)}.")
+    options["parameters_yaml"] = [yaml.safe_dump(one, sort_keys=False) for one in values]
     raw = [(n, text) for n, text in options["parameters"] if n in texts and text != "None"]
     options["parameters_raw"] = [*raw, *options["parameters_raw"]]
 

@@ -57,8 +57,15 @@ def test_values_are_read_as_nawah_run_reads_them(papermill, project):
     (project / "text.txt").write_text("a b")
     (project / "mine.yaml").write_text("label: 010\nweight: 1e-4", encoding="utf-16")
     values = ["-p", "corpora", "{en: text.txt}", "-p", "text_key", "1.10", "-f", "../mine.yaml"]
+    values += ["-y", "{vocab_size: 7, encoding: 1256}"]
     done = papermill("01_tokenizer.ipynb", *values, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
     settings = read_manifest(project / "outputs/quick/01_tokenizer").settings
     assert (settings["corpora"], settings["text_key"]) == ({"en": ["text.txt"]}, "1.10")
+    assert (settings["vocab_size"], settings["encoding"]) == (7, "1256")
     assert settings["user_parameters"] == {"label": "010", "weight": 1e-4}
+
+
+def test_an_ambiguous_number_in_yaml_is_refused(papermill):
+    done = papermill("01_tokenizer.ipynb", "-y", "seed: 010", stdin=subprocess.DEVNULL)
+    assert done.returncode == 1 and done.stderr.startswith("Error: -y: 010 is ambiguous")

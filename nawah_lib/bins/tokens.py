@@ -24,7 +24,7 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.publish import published
+from nawah_lib.runs.publish import RECORDS, published
 
 FORMAT = "nawah-bins"
 FORMAT_VERSION = 1
@@ -280,6 +280,24 @@ def _whole_split(stem: Path, pattern: str = "*", *, is_split: bool = False) -> l
     return expected
 
 
+def _require_whole_folder(folder: Path) -> None:
+    """Notice a dataset, or a split, of which a folder has nothing left but our record."""
+
+    def missing(files: Iterable[str]) -> list[Path]:
+        prefixes = (folder / name.removesuffix(".idx") for name in files if name.endswith(".idx"))
+        return [prefix for prefix in prefixes if not _exists(prefix)]
+
+    for prefix in missing(_stage_outputs(folder)):
+        raise InputError(
+            f"{prefix}: it is missing, though manifest.json lists it. Copy it, or run the stage "
+            "again. To use the rest on purpose, name them by their prefixes or stems."
+        )
+    # A folder of the user's own may have been cleared of a split on purpose.
+    for record in sorted(folder.glob(f"{RECORDS}/{SHARD_SET.format('*')}.written")):
+        for prefix in missing(published(folder, record.stem))[:1]:
+            warn(f"{prefix} is gone, with all of its split. If that is meant, delete {record}.")
+
+
 def find_datasets(names: Name | Sequence[Name]) -> list[Path]:
     """Return the prefixes that one or more names stand for, in order.
 
@@ -291,6 +309,7 @@ def find_datasets(names: Name | Sequence[Name]) -> list[Path]:
     found: list[Path] = []
     wanted: dict[tuple[Path | None, str], None] = {}  # stems, each with the pattern that named it
     on_purpose: set[Path | None] = set()
+    folders: list[Path] = []
     for name in [names] if isinstance(names, str | Path) else names:
         prefix, pattern = as_prefix(name), "*"
         if _exists(Path(name).expanduser()):
@@ -304,7 +323,9 @@ def find_datasets(names: Name | Sequence[Name]) -> list[Path]:
             for other in natural_order(set(numbered(prefix).values()) - set(shards))[:1]:
                 warn(f"{other} is no part of the split {prefix}, so it is left out.")
             continue
-        elif not (matches := _matches(f"{glob.escape(str(prefix))}/*")):
+        elif matches := _matches(f"{glob.escape(str(prefix))}/*"):
+            folders.append(prefix)
+        else:
             matches, pattern = _matches(str(prefix)) or _matches(f"{prefix}.bin"), prefix.name
         if not matches:
             raise InputError(
@@ -316,6 +337,8 @@ def find_datasets(names: Name | Sequence[Name]) -> list[Path]:
     for stem, pattern in wanted:
         if stem:
             _whole_split(stem, pattern)
+    for folder in folders:
+        _require_whole_folder(folder)
     for stem in sorted(filter(None, on_purpose)):
         try:
             _whole_split(stem)

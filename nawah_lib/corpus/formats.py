@@ -266,6 +266,7 @@ def _header(
 ) -> tuple[list[str], str] | Fault | None:
     """Return the columns' names and the separator: those of the first line that names a key."""
     widest: tuple[int, list[str]] = (0, [])
+    fence = 0
     for line in islice(rest, HEADER_LINES):
         if isinstance(line, Fault):
             if widest[1] and line.reason != "bad_encoding" and not line.fatal:
@@ -273,9 +274,13 @@ def _header(
             if line.reason == "cut_file":
                 return line
             raise InputError(line.describe(location, options))
+        fence = line[0] if line[1].startswith("```") else fence
         splits = [(_cells(line[1], mark), mark) for mark in _SEPARATORS]
         for cells, mark in sorted(splits, key=lambda split: -len(split[0])):
             if any(find_key(cells, key) is not None for usual in keys.values() for key in usual):
+                if fence and len(cells) == 1:  # The closing one would pass for a row.
+                    cause = "the table lies in a Markdown fence. Delete both lines of backticks."
+                    raise InputError(Fault("broken", fence, cause).describe(location))
                 alone = "\t" if tabs else _NO_SEPARATOR
                 return [cell.strip() for cell in cells], mark if len(cells) > 1 else alone
             if line[1].strip() and len(widest[1]) < min(len(cells), 2):

@@ -24,8 +24,8 @@ def plain_texts(
                 yield line
             held, spoilt, faulty = bytearray(), unit != "line", line.line
         elif unit == "line":
-            if stripped := line[1].strip():
-                yield stripped.encode()
+            if line[1] and not line[1].isspace():
+                yield line[1].strip().encode()
         elif unit == "block" and not line[1].strip() and line[0] != faulty:
             if held:
                 yield held.decode().strip().encode()

@@ -131,7 +131,7 @@ def blocks(
                 begun += b"" if overlong else chunk
                 continue
             block = b"".join([begun, memoryview(chunk)[first if overlong else 0 : last]])
-            count = 1 + int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            count = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
             begun, overlong = bytearray(chunk[last + 1 :]), False
             if (blank := blank + count if block.isspace() else 0) > MAX_BLANK_LINES:
                 cause = f"over {MAX_BLANK_LINES:,} blank lines in a row, the limit. Delete them."
@@ -214,10 +214,13 @@ def decode_block(first: int, block: bytes, encoding: str) -> Iterator[tuple[int,
         if len(odd) > 1 and is_binary(b"".join(odd.values()).rstrip(b"\0")):
             yield _binary(min(odd), fatal=True)
             return
-    for number, data in enumerate(parts, first):
+    parts.reverse()
+    for number in range(first, first + len(parts)):
+        data = parts.pop()
         text = decode(data, number, encoding) if data else ""
         if controls and isinstance(text, str):
             text = _binary(number) if is_binary(data.rstrip(b"\0"), 0.25) else text.rstrip(_PADDING)
+        del data  # A line may have 500 MB, and this frame outlives the reader's work on it.
         yield text if isinstance(text, Fault) else (number, text)
 
 

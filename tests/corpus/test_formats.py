@@ -1,5 +1,6 @@
 import gzip
 import json
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -98,6 +99,21 @@ def test_a_word_where_a_tar_archive_has_its_mark_is_text(tmp_path):
 def test_in_a_table_of_one_column_a_comma_is_text(tmp_path):
     path = write(tmp_path / "a.csv", 'text\none, two\n"three\nfour"\n')
     assert read(path) == ["one, two", "three\nfour"]
+
+
+def test_a_markdown_fence_is_no_row(tmp_path):
+    with pytest.raises(InputError, match="a.csv, line 2: the table lies in a Markdown fence"):
+        read(write(tmp_path / "a.csv", "Here it is:\n```csv\ntext\none\n```\n"))
+    assert read(write(tmp_path / "b.csv", "text\n```\none\n")) == ["```", "one"]
+
+
+def test_reading_a_long_line_holds_four_copies_at_most(tmp_path):
+    path = write(tmp_path / "a.txt", "word " * 4_000_000 + "\nnext\n")
+    tracemalloc.start()
+    first = next(documents(path, ReadOptions(max_document_mb=100)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(first) == 19_999_999 and peak < 4.5 * len(first)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from nawah_lib.corpus.options import EMPTY, Fault, Keys, ReadOptions
 from nawah_lib.corpus.streams import CutFileError, Source, open_source
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import is_remote
+from nawah_lib.runs.remote import pinned
 
 MAX_NESTING = 3  # Of archives in archives
 _SUFFIXES = {
@@ -94,6 +95,7 @@ def survey(location: str, options: ReadOptions) -> Span:
 
     A file that holds no text, or whose encoding needs naming, raises InputError.
     """
+    location = pinned(location)  # The span carries it to other machines.
     with open_source(location, read_ahead=False) as source:
         kind = _kind(source, options)
         by_line = kind == "jsonl" or (kind == "text" and options.text_unit == "line")

@@ -15,7 +15,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import LOCK_NAME, NewerFormatError, folder_lock, lock_holder, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
-from nawah_lib.runs.publish import published, publishing
+from nawah_lib.runs.publish import published, publishing, set_aside
 
 FORMAT_VERSION = 1
 
@@ -40,27 +40,28 @@ def _executing_folder(folder: Path) -> Path:
     return folder.parent / ".executing" / folder.name
 
 
+def draft_path(folder: Path) -> Path:
+    """Return where papermill saves a stage's notebook as it runs, out of the user's way."""
+    return _executing_folder(folder) / "draft.ipynb"
+
+
 def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:
     """Keep a notebook, stamped with what it was made from and, if it failed, with why."""
     stamp = {"format_version": FORMAT_VERSION, "error": error, **_made_from(folder)}
     metadata = {**notebook["metadata"], "nawah": stamp}
-    path, earlier = executed_path(folder, kind), {}
-    inside = path.relative_to(folder.parent).as_posix()
-    # papermill has just written the unfinished one, and earlier releases kept no record of any.
-    if kind == "unfinished" or (_read_stamped(path) and not published(folder.parent, path.name)):
-        earlier = {inside: fingerprint_file(path)} if path.is_file() else {}
-    with publishing(folder.parent, path.name, earlier=earlier, durable=False) as partial:
-        write_json(partial / inside, {**notebook, "metadata": metadata})
+    path = executed_path(folder, kind)
+    with publishing(folder.parent, path.name, durable=False) as partial:
+        write_json(partial / path.relative_to(folder.parent), {**notebook, "metadata": metadata})
 
 
 def drop_unfinished(folder: Path) -> None:
-    """Delete the notebook of a failed attempt, or set it aside if the user has edited it."""
+    """Delete the notebook of an unfinished attempt, or set it aside if it may have been edited."""
     path = executed_path(folder, "unfinished")
-    # One with no stamp is papermill's, from an attempt that was cut short.
-    if _read_stamped(path) and published(folder.parent, path.name):
+    if published(folder.parent, path.name):
         with publishing(folder.parent, path.name, durable=False):
             pass
-    path.unlink(missing_ok=True)
+    elif path.is_file():
+        set_aside(folder.parent, str(path.relative_to(folder.parent)), "may have been edited")
 
 
 def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:

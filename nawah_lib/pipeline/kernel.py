@@ -18,7 +18,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 
-from nawah_lib.pipeline.executed import executed_path, write_executed
+from nawah_lib.pipeline.executed import draft_path, executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
 from nawah_lib.runs.code import headless
@@ -165,14 +165,15 @@ def execute(settings: StageSettings) -> None:
     The executed notebook is kept whatever happens; a failure raises `NotebookError`, and Ctrl-C or
     SIGTERM `Stopped`.
     """
-    unfinished = executed_path(settings.folder, "unfinished")
-    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    unfinished, draft = executed_path(settings.folder, "unfinished"), draft_path(settings.folder)
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    draft.unlink(missing_ok=True)
     # papermill would announce the dead kernel that we explain ourselves.
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
         notebook = execute_notebook(
             _literal(str(notebook_path(settings.stage))),
-            _literal(str(unfinished)),
+            _literal(str(draft)),
             parameters=_injected(settings),
             progress_bar=False,
             stdout_file=sys.stdout,
@@ -181,6 +182,10 @@ def execute(settings: StageSettings) -> None:
             kernel_class=_OwnKernel,
             resources={"metadata": {"path": str(project_root())}},
         )
+    except Stopped:
+        if draft.is_file():
+            write_executed(settings.folder, "unfinished", json.loads(draft.read_bytes()))
+        raise
     except DeadKernelError:
         cause, failure = DEAD_KERNEL, NotebookError
     except PapermillExecutionError as error:
@@ -190,9 +195,9 @@ def execute(settings: StageSettings) -> None:
         )
     else:
         write_executed(settings.folder, "bench" if is_bench(settings) else "finished", notebook)
-        unfinished.unlink(missing_ok=True)
+        draft.unlink()
         return
-    write_executed(settings.folder, "unfinished", json.loads(unfinished.read_bytes()), cause)
+    write_executed(settings.folder, "unfinished", json.loads(draft.read_bytes()), cause)
     raise failure(f"{settings.stage} failed: {cause}")
 
 

@@ -14,7 +14,7 @@ from nawah_lib.pipeline.project import (
     profile_settings,
     recorded_settings,
 )
-from nawah_lib.runs.code import headless
+from nawah_lib.runs.code import fingerprint_notebook, headless
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, Reason, warn
 from nawah_lib.runs.files import portable
@@ -54,7 +54,16 @@ def is_bench(settings: StageSettings) -> bool:
 def why_out_of_date(settings: StageSettings) -> list[Reason]:
     """Say why a stage would be computed with these settings; an empty list if it would not."""
     manifest = None if is_bench(settings) else read_manifest(settings.folder)
-    return stale_reasons(manifest, settings) if manifest else [MISSING]
+    if not manifest:
+        return [MISSING]
+    # Only the notebook can tell what its cells now make of a parameter that they replaced. Other
+    # cells get that trust only in a stage that refuses by itself to replace its result.
+    now, cells = settings.identity(), [code.get("notebook") for code in manifest.code]
+    replaced = [name for name, value in manifest.replaced.items() if now.get(name) == value]
+    if replaced and not STAGES[settings.stage].protects:
+        replaced = replaced if fingerprint_notebook(notebook_path(settings.stage)) in cells else []
+    reasons = stale_reasons(manifest, settings)
+    return [one for one in reasons if one.kind != "setting" or one.name not in replaced]
 
 
 def reuse_note(settings: StageSettings) -> str:
@@ -65,7 +74,7 @@ def reuse_note(settings: StageSettings) -> str:
     if settings.force or why_out_of_date(settings) or not is_current(settings.folder):
         return ""
     manifest = read_manifest(settings.folder)
-    # What still differs is the place of a corpus, which the stage has to record.
+    # What still differs is the place of an input, or a value that a cell replaces.
     if not manifest or manifest.functions or settings.differences(manifest.settings):
         return ""
     return manifest.reuse_note(notebook_path(settings.stage))

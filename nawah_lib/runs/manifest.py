@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from functools import cache
 from importlib import metadata
 from itertools import starmap
@@ -47,7 +48,11 @@ PACKAGES = (
 )
 _SINCE_FORMAT_2 = ("functions", "code", "made", "editable")
 _INPUT_SHAPE = {"patterns": [""], "files": 0, "fingerprint": ""}
-_CORPUS_SETTINGS = ("corpora", "valid_corpora", "exclude", "train_data", "valid_data")
+# The settings that name inputs whose place has no part in the result
+_MOVABLE = (
+    *("corpora", "valid_corpora", "exclude", "train_data", "valid_data", "bins", "valid_bins"),
+    *("tokenizer", "tokenizer_dir", "segmentation", "annotations"),
+)
 _REBUILD = "Delete it to build the stage again."
 _IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
 _IN_LIBRARY = "$NAWAH/"  # Stands for nawah_lib, which holds the embedded sample.
@@ -75,6 +80,8 @@ class Manifest:
     code: list[Code] = field(default_factory=list)  # More than one if it was resumed under other
     made: str = ""  # When, in ISO 8601
     editable: list[str] = field(default_factory=list)  # Outputs that people may edit, as READMEs
+    # Parameters, as the notebook had them, for which one of its cells passed other values
+    replaced: dict[str, Any] = field(default_factory=dict)
 
     def is_editable(self, output: str) -> bool:
         """Tell whether an output is the user's to change, as a model card is."""
@@ -108,6 +115,8 @@ class Manifest:
     def write(self, folder: Path | None = None) -> None:
         """Mark the stage as finished, or the `folder` in which its files wait to be published."""
         values = {one.name: getattr(self, one.name) for one in fields(Manifest)[1:]}
+        if not self.replaced:
+            del values["replaced"]
         record = {"format_version": FORMAT_VERSION, **values}
         write_json((folder or self.folder) / MANIFEST_NAME, record)
 
@@ -121,7 +130,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     record = read_versioned_json(path, FORMAT_VERSION, _REBUILD)
     later = _SINCE_FORMAT_2 if int(record.pop("format_version")) < 2 else ()
     names = [one.name for one in fields(Manifest)[1:]]
-    if absent := [name for name in names if name not in (*record, *later)]:
+    if absent := [name for name in names if name not in (*record, *later, "replaced")]:
         raise _damaged(folder, f"it has no key {absent[0]!r}")
     known = {name: record[name] for name in names if name in record}
     known["made"] = (
@@ -192,7 +201,7 @@ def changed_settings(manifest: Manifest, settings: StageSettings) -> list[Reason
 
 
 def relocated(manifest: Manifest, settings: StageSettings) -> Manifest:
-    """Return the manifest with its corpora's new places, if `settings` name the same files there.
+    """Return the manifest with its inputs' new places, if `settings` name the same files there.
 
     Otherwise return it as it is.
     """
@@ -200,22 +209,35 @@ def relocated(manifest: Manifest, settings: StageSettings) -> Manifest:
     moves: dict[str, str] = {}
     values = {}
     with relative_to(project_root()):
-        for name in _CORPUS_SETTINGS:
+        for name in _MOVABLE:
             if pairs := _paired(manifest.settings.get(name), now.get(name)):
                 values[name] = now[name]
-                moves |= {_stored(resolve(a), run_dir): resolve(b) for a, b in pairs}
+                moves |= {resolve(a): resolve(b) for a, b in pairs}
         inputs, followed = dict(manifest.inputs), set()
         for name, old in manifest.inputs.items():
-            if moved := moves.keys() & old["patterns"]:
-                patterns = [moves.get(one) or _restored(one, run_dir) for one in old["patterns"]]
+            found = [_follow(resolve(_restored(one, run_dir)), moves) for one in old["patterns"]]
+            if moved := {move for move, _ in found if move}:
                 with suppress(InputError):
-                    inputs |= describe_inputs({name: patterns}, run_dir)
+                    inputs |= describe_inputs({name: [pattern for _, pattern in found]}, run_dir)
                     followed |= moved
     # The ending of a file's name says how it is read.
     alike = all(Path(b).is_dir() or Path(a).suffixes == Path(b).suffixes for a, b in moves.items())
     if not (moves and alike and followed == set(moves)) or changed_inputs(manifest.inputs, inputs):
         return manifest
     return replace(manifest, settings=manifest.settings | values, inputs=inputs)
+
+
+def _follow(pattern: str, moves: Mapping[str, str]) -> tuple[str, str]:
+    """Return the old path that covers a recorded pattern, or "", and the pattern's new place.
+
+    Bins are named by a prefix, a folder or a glob, and recorded file by file.
+    """
+    for old in sorted(filter(None, moves), key=len, reverse=True):
+        if pattern.startswith(old) or fnmatchcase(pattern, old):
+            new = moves[old]
+            ending = len(os.path.commonprefix([old[::-1], new[::-1]]))
+            return old, new[: len(new) - ending] + pattern[len(old) - ending :]
+    return "", pattern
 
 
 def _paired(old: Any, new: Any) -> list[tuple[str, str]] | None:

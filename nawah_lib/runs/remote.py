@@ -1,7 +1,8 @@
 """Files at fsspec addresses: listing them, and trying again when their server fails."""
 
 import glob
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from nawah_lib.runs.errors import InputError, warn
 
 Result = TypeVar("Result")
 WAITS = (0.25, 1.0, 3.0, 8.0)  # Seconds before each further try
+_pins: dict[str, str] = {}  # A Hub repository -> its commit, while a stage runs
 
 
 def retrying(address: str, action: Callable[[], Result]) -> Result:
@@ -110,6 +112,26 @@ def hub_revisions(addresses: Iterable[str]) -> dict[str, str | None]:
         if address.startswith("hf://") and not address.startswith("hf://buckets/"):
             revisions.update(retrying(address, partial(_hub_revision, address)))
     return revisions
+
+
+@contextmanager
+def pinning(revisions: Iterable[Mapping[str, str | None]]) -> Iterator[None]:
+    """Make `pinned` name these commits inside the block, so that a repository cannot move."""
+    before = dict(_pins)
+    _pins.update((root, commit) for one in revisions for root, commit in one.items() if commit)
+    try:
+        yield
+    finally:
+        _pins.clear()
+        _pins.update(before)
+
+
+def pinned(location: str) -> str:
+    """Return a Hub file's address at the commit that the stage records, or else `location`."""
+    for root, commit in _pins.items():
+        if location.startswith(start := f"hf://{root}/"):
+            return f"hf://{root.partition('@')[0]}@{commit}/{location.removeprefix(start)}"
+    return location
 
 
 def _hub_revision(address: str) -> dict[str, str | None]:

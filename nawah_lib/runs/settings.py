@@ -271,6 +271,13 @@ class StageSettings(Settings):
             user_parameters={name: _copied(namespace[name]) for name in users},
         )
 
+    def replaced_parameters(self) -> dict[str, Any]:
+        """Return the notebook's parameters that one of its cells changed to make these settings."""
+        if not (_last_read and _last_read.settings.folder == self.folder):
+            return {}
+        read = _last_read.settings.identity()
+        return {one.name: read[one.name] for one in describe_changes(self.identity(), read)}
+
     def require_current(self) -> None:
         """Refuse a notebook's settings if its parameters cell has since been given other values."""
         if not (_last_read and _last_read.settings is self):

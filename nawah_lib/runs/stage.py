@@ -24,7 +24,8 @@ from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remov
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, RESULT, Inputs, Manifest, read_manifest
-from nawah_lib.runs.publish import RECORDS, discard, publish
+from nawah_lib.runs.publish import RECORDS, publish
+from nawah_lib.runs.remote import pinning
 from nawah_lib.runs.settings import StageSettings
 
 Functions = Mapping[str, Callable[..., Any] | None]
@@ -146,12 +147,6 @@ class Stage:
         self.scratch.mkdir(exist_ok=True)
         write_json(authors, self.code)
 
-    def withdraw(self) -> None:
-        """Mark the stage as unfinished, and delete those of its outputs that are unchanged."""
-        (self.folder / MANIFEST_NAME).unlink(missing_ok=True)
-        discard(self.folder, self.previous.outputs if self.previous else {}, self._memo)
-        self.previous = None
-
     def finish(
         self,
         metrics: Mapping[str, Any],
@@ -193,6 +188,7 @@ class Stage:
             code=self.code,
             made=datetime.now(UTC).isoformat(timespec="seconds"),
             editable=list(editable),
+            replaced=self.settings.replaced_parameters(),
         ).write(self.out)
         earlier = dict(self.previous.outputs) if self.previous else {}
         if self.previous and (old := self.folder / MANIFEST_NAME).is_file():
@@ -252,7 +248,8 @@ def open_stage(
                 say(f"Building {settings.stage} again: {why}.")
             stage._begin()
         try:
-            yield stage
+            with pinning(one.get("revisions", {}) for one in stage.inputs.values()):
+                yield stage
         finally:
             if stage.scratch.is_dir() and not any(stage.scratch.iterdir()):  # Nothing to go on from
                 stage.scratch.with_suffix(".code").unlink(missing_ok=True)

@@ -5,9 +5,13 @@ import shutil
 
 import pytest
 
+from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.tokens import Provenance, open_tokens, read_provenance, write_provenance
+from nawah_lib.pipeline.plan import why_out_of_date
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.ngram.settings import NGramSettings
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.split.settings import SplitSettings
@@ -69,6 +73,20 @@ def test_a_missing_shard_is_refused_however_the_split_is_named(tmp_path, capsys,
             with pytest.raises(InputError, match=said):
                 open_tokens(names)
     assert not (tmp_path / "all.bin").exists()
+
+
+def test_a_folder_that_lost_all_of_a_split_is_noticed(tmp_path, capsys):
+    folder = four_shards(tmp_path, "03")
+    split(dataset(tmp_path / "other"), folder, num_splits=2, output_prefix="en")
+    assert nawah("verify", folder) == 0 and not capsys.readouterr().err
+    some = without(folder, range(4), tmp_path / "some")
+    assert nawah("verify", some) == nawah("merge", "--output-prefix", tmp_path / "all", some) == 1
+    assert capsys.readouterr().err.count("split_000: it is missing") == 2
+    assert nawah("verify", some / "en") == 0
+    for file in folder.glob("en_*"):
+        file.unlink()
+    assert nawah("verify", folder) == 0
+    assert "en_000 is gone, with all of its split" in capsys.readouterr().err
 
 
 def test_some_shards_can_be_named_on_purpose(tmp_path, capsys):
@@ -161,3 +179,22 @@ def test_a_spoilt_sidecar_is_refused_and_not_taken_for_none(tmp_path):
     path.symlink_to("nowhere")  # As git-annex leaves a file that was not fetched
     with pytest.raises(InputError, match="data.json: damaged"):
         open_tokens(prefix)
+
+
+@pytest.mark.parametrize("name", ["", "split", "split_*.bin", "split_001", "split_001.bin"])
+def test_renamed_bins_outdate_no_trained_result_and_other_bins_do(tmp_path, name):
+    def is_finished(folder):
+        settings = NGramSettings(run_dir=tmp_path / "run", bins={"ar": folder / name})
+        inputs = {"ar bins": [bin_path(one) for one in open_tokens(settings.bins["ar"]).prefixes]}
+        planned = why_out_of_date(settings)
+        with open_stage(settings, inputs, protect="trained tables") as stage:
+            if not (finished := stage.finished):
+                stage.finish({})
+        return finished and not planned
+
+    assert not is_finished(old := four_shards(tmp_path, "command"))
+    assert is_finished(new := old.rename(tmp_path / "another name"))
+    assert "another name" in read_manifest(tmp_path / "run/05_ngram").settings["bins"]["ar"][0]
+    flip(new / "split_001.bin", 5)
+    with pytest.raises(InputError, match="holds trained tables made otherwise: bins was"):
+        is_finished(new.rename(tmp_path / "third"))

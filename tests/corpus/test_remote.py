@@ -14,6 +14,8 @@ from nawah_lib.corpus.spans import divide, span_texts, survey
 from nawah_lib.runs import remote
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import changed_inputs, describe_inputs
+from nawah_lib.runs.stage import open_stage
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from tests.corpus.files import jsonl, parquet, random_texts, serve
 
 TEXTS = random_texts(2000)
@@ -90,17 +92,20 @@ def hub_files(repo, contents, commit="a" * 40):
     """Return the pages that the Hub serves for a data set whose files are path -> bytes."""
     files, listings = {}, {"": {}}
     for path, data in contents.items():
-        files[f"/datasets/{repo}/resolve/main/{path}"] = data
+        for revision in ("main", commit):
+            files[f"/datasets/{repo}/resolve/{revision}/{path}"] = data
         entry = {"type": "file", "path": path, "size": len(data), "oid": "1"}
         for parent in Path(path).parents:
             folder = "" if parent == Path() else f"/{parent.as_posix()}"
             listings.setdefault(folder, {})[entry["path"]] = entry
             entry = {"type": "directory", "path": parent.as_posix(), "oid": "0"}
     api = f"/api/datasets/{repo}"
-    files[api] = files[f"{api}/revision/main"] = json.dumps({"id": repo, "sha": commit}).encode()
-    for folder, entries in listings.items():
-        name = folder[:1] + folder[1:].replace("/", "%2F")
-        files[f"{api}/tree/main{name}"] = json.dumps([*entries.values()]).encode()
+    for revision in ("main", commit):
+        described = json.dumps({"id": repo, "sha": commit}).encode()
+        files[api] = files[f"{api}/revision/{revision}"] = described
+        for folder, entries in listings.items():
+            name = folder[:1] + folder[1:].replace("/", "%2F")
+            files[f"{api}/tree/{revision}{name}"] = json.dumps([*entries.values()]).encode()
     return files
 
 
@@ -146,6 +151,16 @@ def test_inputs_record_the_hubs_commit_which_alone_outdates_nothing(hub, tmp_pat
         assert described[-1]["ar"]["revisions"] == {"datasets/a/b": commit}
     del described[0]["ar"]["revisions"]  # As the first release wrote it
     assert changed_inputs(*described) == []
+
+
+@pytest.mark.parametrize("address", ["hf://datasets/a/b/*.txt", "hf://datasets/a/b@main/1.txt"])
+def test_a_stage_reads_the_commit_that_it_records(hub, tmp_path, address):
+    hub[0].update(hub_files("a/b", {"1.txt": b"old"}, "a" * 40))
+    with open_stage(TokenizerSettings(run_dir=tmp_path), {"ar": address}) as stage:
+        hub[0].update(hub_files("a/b", {"1.txt": b"new"}, "b" * 40))
+        assert list(documents(address)) == ["old"]
+        assert list(stage.inputs["ar"]["revisions"].values()) == ["a" * 40]
+    assert list(documents(address)) == ["new"]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.txt"])

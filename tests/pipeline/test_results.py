@@ -10,7 +10,9 @@ import pytest
 
 from nawah_lib.pipeline.executed import executing, run_status, write_executed
 from nawah_lib.pipeline.kernel import _OwnKernel
+from nawah_lib.pipeline.project import entry_function
 from nawah_lib.runs import code
+from nawah_lib.runs.errors import Stopped
 from nawah_lib.runs.files import folder_lock
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import ROOT, standin_notebook
@@ -181,12 +183,56 @@ def loss(x):
 
 
 @pytest.mark.parametrize("name", ["06_lora_probe.ipynb", "06_lora_probe.unfinished.ipynb"])
-def test_an_executed_notebook_that_the_user_edited_is_set_aside(nawah, executions, name):
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "as first released"])
+def test_an_executed_notebook_that_the_user_edited_is_set_aside(nawah, executions, name, recorded):
     nawah("run", "06")
     folder = (RUN / "06_lora_probe").absolute()
     write_executed(folder, "unfinished", standin_notebook(folder.name), "it broke")
     edited = (RUN / "executed" / name).read_text().replace("# 06_lora_probe", "# My notes")
     (RUN / "executed" / name).write_text(edited)
+    if not recorded:
+        (RUN / ".nawah" / f"{name}.written").unlink()
     nawah("run", "06", "--force")
     assert [path.read_text() for path in RUN.glob("set-aside*/*/*")] == [edited]
     assert [path.name for path in (RUN / "executed").iterdir()] == ["06_lora_probe.ipynb"]
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_stopped_notebook_is_kept_and_set_aside_only_if_edited(nawah, monkeypatch, edited):
+    def stopped(_source, output, **_):
+        nbformat.write(standin_notebook("06_lora_probe"), output.format())
+        raise Stopped("Stopped.")
+
+    monkeypatch.setattr("nawah_lib.pipeline.kernel.execute_notebook", stopped)
+    nawah("run", "06", status=130)
+    assert "failed" not in nawah("status")
+    kept = RUN / "executed/06_lora_probe.unfinished.ipynb"
+    kept.write_text(text := kept.read_text() + " " * edited)
+    nawah("run", "06", status=130)
+    assert [path.read_text() for path in RUN.glob("set-aside*/*/*")] == [text] * edited
+
+
+@pytest.mark.parametrize(("stage", "name"), [("04", "max_steps"), ("01", "vocab_size")])
+def test_a_cell_may_replace_a_setting(nawah, built, monkeypatch, stage, name):
+    factor = 2
+
+    def execute(settings):
+        with code.headless(Path("notebooks", f"{settings.stage}.ipynb")):
+            read = type(settings).from_notebook(settings.model_dump())
+            if name in read.names():
+                read = read.replace(**{name: factor * getattr(read, name)})
+            entry_function(read.stage)(read)
+        write_executed(settings.folder, "finished", standin_notebook(settings.stage))
+
+    monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
+    monkeypatch.setattr("nawah_lib.runs.settings._last_read", None)
+    nawah("run")
+    assert built() == ["01", "02", "04", "06"]
+    nawah("run"), nawah("run", "--force")
+    assert built() == [] and set(states().values()) == {"done"}
+    assert f"{name} was" in nawah("run", "-p", name, "1", status=1)
+    factor = 3
+    edit({"04": "04_pretrain", "01": "01_tokenizer"}[stage], "prepare(settings)", "factor = 3")
+    assert f"{name} was" in nawah("run", status=1) and built() == []
+    nawah("run", "--force")
+    assert stage in built()

@@ -9,7 +9,8 @@ from benchmarks import table
 # In the order of the stages that they measure
 BENCHMARKS = (
     *("fertility", "encode", "encode_scaling", "split", "step", "learning", "recipe"),
-    *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "tables", "pipeline"),
+    *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "tables"),
+    *("overlap", "pipeline"),
 )
 
 

@@ -70,15 +70,6 @@ def sweep(settings: PretrainSettings, arms: Arms, seeds: int = 3) -> Study:
     if not isinstance(settings, PretrainSettings):
         raise InputError(f"A sweep takes PretrainSettings, and not {settings!r:.60}.")
     settings.require_current()
-    for arm in _checked_arms(settings.replace(tasks=settings.tasks or []), arms):
-        changed = describe_changes(settings.user_parameters, arm.settings.user_parameters)
-        if changed and not (arm.method and "model" in arm.method.own):
-            name = changed[0].name
-            raise InputError(
-                f"Arm {arm.name!r}: {name} would have no effect, since only Method's model is "
-                f"given the settings. Pass it as in partial(my_loss, {name}=...), or use "
-                "`nawah sweep`, which sets it in the notebook."
-            )
     return run_sweep(make_plan([settings]), arms, seeds, _train_here)
 
 
@@ -88,6 +79,8 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
     assert isinstance(base, PretrainSettings)
     base = base.replace(tasks=base.tasks or [])  # Scoring is slow, so the sample's is left out.
     numbers, checked = seed_numbers(base.seed, seeds), _checked_arms(base, arms)
+    if train is _train_here:
+        _refuse_unread_parameters(base, checked)
     _build_shared(steps)
     folder = Path(base.run_dir, "sweep")
     with folder_lock(folder):
@@ -178,6 +171,18 @@ def _checked_arm(base: PretrainSettings, name: str, changes: dict[str, Any]) -> 
                 )
     settings.check()
     return _Arm(name, settings, method)
+
+
+def _refuse_unread_parameters(base: PretrainSettings, arms: Sequence[_Arm]) -> None:
+    for arm in arms:
+        changed = describe_changes(base.user_parameters, arm.settings.user_parameters)
+        if changed and not (arm.method and "model" in arm.method.own):
+            name = changed[0].name
+            raise InputError(
+                f"Arm {arm.name!r}: {name} would have no effect, since only Method's model is "
+                f"given the settings. Pass it as in partial(my_loss, {name}=...), or use "
+                "`nawah sweep`, which sets it in the notebook."
+            )
 
 
 def _build_shared(steps: Sequence[Step]) -> None:

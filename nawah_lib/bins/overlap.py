@@ -6,7 +6,7 @@ that merely share a phrase do not leak. The held-out side is indexed, at about 1
 token, and the training side is streamed.
 
     leaks = leaks_in_texts(valid_texts, training_texts)  # Strings, or documents as ids
-    leaks = leaks_in_tokens(chunks, sources.values())  # Ids, at any alignment in the bins
+    leaks = leaks_in_tokens(chunks, sources.values(), marks=(bos, eos))  # At any alignment
     if leaks.count or leaks.looked_at < 1:
         warn(leaks.describe("held-out chunks"))
     chunks = chunks[~leaks.leaked]  # A split that Nawah made
@@ -27,7 +27,7 @@ from numpy.typing import ArrayLike, NDArray
 
 RUN = 13  # Words or tokens
 TOLERATED = 0.1  # Above this share of leaked texts, a verdict uses the clean ones alone.
-TOKEN_LIMIT = 2**30  # About twenty seconds' work
+TOKEN_LIMIT = 2**30  # About fifteen seconds' work
 
 Text = str | bytes | Sequence[int] | NDArray[np.integer]
 """A string or its UTF-8, which counts in words; or ids, which count in tokens."""
@@ -37,7 +37,9 @@ Places = NDArray[np.intp]
 
 _BLOCK = 2**16  # Characters or tokens hashed at once, so that they stay in the cache
 _MARGIN = 2**11  # Characters that the pieces of a long document share, to keep each run whole
+_SHORT = 2**7  # Tokens that a text of under 13 words may take, even in capitals
 _BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2**64
+_MIX = np.uint64(0xD6E8FEB86659FD93)  # Odd: a hash times this is a second hash.
 _UNKNOWN, _SILENT, _SEPARATOR, _LETTER = range(4)
 _KINDS = np.zeros(0x110000, np.uint8)  # Of each code point, filled in as they are met
 
@@ -128,23 +130,43 @@ def leaks_in_tokens(
     limit: int = TOKEN_LIMIT,
     inside: int = 1,
     least: ArrayLike = 0.5,
+    marks: Sequence[int] = (),
 ) -> Leaks:
     """Find the held-out ids, such as (chunks, length), that leak into the bins at any alignment.
 
-    A core searches some 50 million tokens a second. Past `limit` tokens, evenly spaced blocks
-    are searched. Bins show no documents here, so ids shorter than a run leak if they occur whole
-    anywhere and number at least `inside`. `least` is as for `Overlap.leaked`.
+    A core searches some 80 million tokens a second. Past `limit` tokens, evenly spaced blocks
+    are searched. Ids shorter than a run leak if they occur whole anywhere and number at least
+    `inside`. `least` and `marks` are as for `Overlap`.
     """
+    blocks, sample = _blocks(training, limit)
+    return Leaks(Overlap(held_out, inside, marks).leaked(blocks, least), sample.looked_at)
+
+
+def short_documents(
+    training: Iterable[TokenSource | Part], marks: Sequence[int], limit: int = TOKEN_LIMIT
+) -> Iterator[list[list[int]]]:
+    """Yield the documents that may be under 13 words, from each block that `leaks_in_tokens` reads.
+
+    Case and punctuation change the ids of a short text, so its copies must be sought as words.
+    """
+    for ids in _blocks(training, limit)[0]:
+        spans = zip(*_documents(ids, marks, _SHORT), strict=True)
+        yield [ids[start : start + width].astype(np.uint32).tolist() for start, width in spans]
+
+
+def _blocks(
+    training: Iterable[TokenSource | Part], limit: int
+) -> tuple[Iterator[NDArray], "_Sample"]:
     parts = [part if isinstance(part, Part) else Part(part) for part in training]
     stretches = [(part.tokens, *stretch) for part in parts for stretch in part.stretches()]
     sample = _Sample(limit / max(1, sum(stop - start for _, start, stop in stretches)))
     blocks = (
-        tokens.read(first, min(_BLOCK + RUN - 1, stop - first))
+        tokens.read(first, min(_BLOCK + _SHORT, stop - first))
         for tokens, start, stop in stretches
         for first in range(start, stop, _BLOCK)
         if sample.takes(min(_BLOCK, stop - first))
     )
-    return Leaks(Overlap(held_out, inside).leaked(blocks, least), sample.looked_at)
+    return blocks, sample
 
 
 def copy_keys(texts: Iterable[Text]) -> list[int]:
@@ -157,9 +179,14 @@ class Overlap:
 
     A text shorter than a run is sought inside longer documents if it has at least `inside` words
     or tokens. By default it matches only a document that is its copy.
+
+    `marks` are the ids that begin and end documents. A held-out chunk may then hold documents too
+    short for a run, and each counts as one if training has it whole.
     """
 
-    def __init__(self, held_out: Iterable[Text], inside: int = RUN) -> None:
+    def __init__(
+        self, held_out: Iterable[Text], inside: int = RUN, marks: Sequence[int] = ()
+    ) -> None:
         # An empty text, which never leaks, comes last so that there is always a key.
         batches = [*map(_Hashed, _batches(held_out)), _Hashed([""])]
         self._sizes = np.concatenate([np.diff(batch.firsts) for batch in batches])
@@ -169,21 +196,28 @@ class Overlap:
         # the search of a batch begins at those places alone.
         self._stride = (self._widths[0] + 1) // 2
         self._anchor = self._widths[0] + 1 - self._stride
-        runs, anchors = [], []
+        self._marks, runs, anchors, spans, done = marks, [], [], [], 0
         for batch in batches:
             sizes = np.diff(batch.firsts)
             starts = _run_starts(sizes)
-            runs.append(batch.runs(starts, RUN))
             sought = np.append(starts, batch.firsts[:-1][sizes >= self._widths[0]])
             covered = _covered(sought, self._stride, sizes.sum())
             anchors.append(batch.runs(np.flatnonzero(covered), self._anchor))
+            anchors.append(batch.runs(sought, self._widths[0]))
+            short = batch.short_documents(marks)
+            starts, widths = np.hstack([(starts, np.full_like(starts, RUN)), short])
+            runs.append(batch.runs(starts, widths))
+            spans.append((done + starts, widths))
+            done += sizes.sum()
+        self._starts, self._lengths = np.hstack(spans).astype(np.int32)
         wholes = np.concatenate([batch.whole() for batch in batches])
         self._keys, places = np.unique(np.concatenate([wholes, *runs]), return_inverse=True)
         self._whole_keys, self._run_keys = np.split(places, [len(wholes)])
-        # Most of training is ruled out by one look at this table, with no search of the keys.
+        # Most of training is ruled out by this Bloom filter, with no search of the keys.
         bits = min(27, max(16, (32 * len(self._keys)).bit_length()))
         self._shift, self._filter = np.uint64(64 - bits), np.zeros(2**bits, bool)
-        self._filter[np.concatenate([self._keys, *anchors]) >> self._shift] = True
+        hashes = np.concatenate([self._keys, *anchors])
+        self._filter[hashes >> self._shift] = self._filter[hashes * _MIX >> self._shift] = True
 
     def leaked(self, documents: Iterable[Text], least: ArrayLike = 0.5) -> Flags:
         """Tell, for each held-out text, whether it leaks into `documents`.
@@ -194,8 +228,9 @@ class Overlap:
         for batch in _batches(piece for text in documents for piece in _pieces(text)):
             found[self._search(_Hashed(batch))[0]] = True
         owners = np.repeat(np.arange(len(self._sizes)), self._sizes)
-        starts = _run_starts(self._sizes)[found[self._run_keys]]
-        shared = np.bincount(owners[_covered(starts, RUN, len(owners))], minlength=len(self._sizes))
+        hit = found[self._run_keys]
+        covered = _covered(self._starts[hit], self._lengths[hit], len(owners))
+        shared = np.bincount(owners[covered], minlength=len(self._sizes))
         sizes, copied = self._sizes[:-1], found[self._whole_keys[:-1]]
         return (sizes > 0) & (copied | (shared[:-1] >= np.multiply(least, sizes)))
 
@@ -214,24 +249,22 @@ class Overlap:
 
     def _search(self, batch: "_Hashed") -> tuple[Places, Places]:
         """Return the keys that occur in `batch`, and the text in which each does."""
-        filled = np.flatnonzero(np.diff(batch.firsts))
-        hits, keys = self._look_up(batch.whole()[filled])
-        all_keys, all_texts = [keys], [filled[hits]]
-        places = np.arange(0, batch.firsts[-1] - self._anchor + 1, self._stride)
-        places = places[self._likely(batch.runs(places, self._anchor))]
+        filled, shortest = np.flatnonzero(np.diff(batch.firsts)), self._widths[0]
+        spans = [(batch.firsts[filled], np.diff(batch.firsts)[filled])]
+        spans.append(batch.short_documents(self._marks))
+        places = self._stride * self._likely(batch.every(self._stride, self._anchor))
         starts = (places[:, None] - np.arange(self._stride)).ravel()
-        starts = starts[starts >= 0]
-        texts = np.searchsorted(batch.firsts, starts, "right") - 1
-        for width in self._widths:
-            fits = starts + width <= batch.firsts[texts + 1]
-            starts, texts = starts[fits], texts[fits]
-            hits, keys = self._look_up(batch.runs(starts, width))
-            all_keys.append(keys)
-            all_texts.append(texts[hits])
-        return np.concatenate(all_keys), np.concatenate(all_texts)
+        starts = starts[(starts >= 0) & (starts + shortest <= batch.firsts[-1])]
+        starts = starts[self._likely(batch.runs(starts, shortest))]
+        room = batch.firsts[batch.owners(starts) + 1] - starts
+        rows, columns = np.nonzero(room[:, None] >= self._widths)
+        starts, widths = np.hstack([*spans, (starts[rows], np.take(self._widths, columns))])
+        hits, keys = self._look_up(batch.runs(starts, widths))
+        return keys, batch.owners(starts[hits])
 
     def _likely(self, hashes: Hashes) -> Places:
-        return np.flatnonzero(self._filter.take((hashes >> self._shift).view(np.int64)))
+        first = np.flatnonzero(self._filter.take((hashes >> self._shift).view(np.int64)))
+        return first[self._filter[hashes[first] * _MIX >> self._shift]]
 
     def _look_up(self, hashes: Hashes) -> tuple[Places, Places]:
         """Return which of `hashes` are keys, and the number of each key."""
@@ -245,10 +278,12 @@ class _Hashed:
     """Texts end to end, with the polynomial hash of any run of their words or tokens at hand."""
 
     def __init__(self, texts: Sequence[Any]) -> None:
+        self._ids: Hashes = np.empty(0, np.uint64)
         if isinstance(texts[0], str):
             values, bounds, self.firsts = _words(texts)
         else:
-            values = np.concatenate(texts, dtype=np.uint64, casting="unsafe") + np.uint64(1)
+            self._ids = np.concatenate(texts, dtype=np.uint64, casting="unsafe")
+            values = self._ids + np.uint64(1)
             bounds, self.firsts = slice(len(values) + 1), np.cumsum([0, *map(len, texts)])
         powers, inverses = _powers(max(len(values), 2 * _BLOCK - 1).bit_length())
         sums = np.zeros(len(values) + 1, np.uint64)
@@ -261,17 +296,36 @@ class _Hashed:
     def whole(self) -> Hashes:
         return self.runs(self.firsts[:-1], np.diff(self.firsts))
 
+    def every(self, stride: int, width: int) -> Hashes:
+        """Return `runs` at the multiples of `stride`; slices are quicker than lists of places."""
+        starts = slice(0, -width, stride)
+        return (self._sums[width::stride] - self._sums[starts]) * self._inverses[starts]
+
+    def owners(self, places: Places) -> Places:
+        return np.searchsorted(self.firsts, places, "right") - 1
+
+    def short_documents(self, marks: Sequence[int]) -> tuple[Places, Places]:
+        starts, widths = _documents(self._ids, marks, RUN - 1)
+        in_one_text = self.owners(starts) == self.owners(starts + widths - 1)
+        return starts[in_one_text], widths[in_one_text]
+
+
+def _documents(ids: NDArray, marks: Sequence[int], longest: int) -> tuple[Places, Places]:
+    """Return the start and width of each document of up to `longest` ids, both marks included."""
+    places = np.flatnonzero(np.isin(ids, np.array(marks, ids.dtype), kind="sort"))
+    widths = np.diff(places) + 1
+    wanted = (widths > 2) & (widths <= longest)
+    return places[:-1][wanted], widths[wanted]
+
 
 def _run_starts(sizes: Places) -> Places:
     """Return where a run can start, in texts of these sizes laid end to end."""
     return np.flatnonzero(np.repeat(np.cumsum(sizes), sizes) - np.arange(sizes.sum()) >= RUN)
 
 
-def _covered(starts: Places, width: int, size: int) -> Flags:
-    covered = np.zeros(size, bool)
-    for offset in range(width):
-        covered[starts + offset] = True
-    return covered
+def _covered(starts: Places, width: int | Places, size: int) -> Flags:
+    opened, closed = (np.bincount(one, minlength=size + 1) for one in (starts, starts + width))
+    return np.cumsum(opened - closed)[:size] > 0
 
 
 def _words(texts: Sequence[str]) -> tuple[NDArray[np.uint32], Any, Places]:

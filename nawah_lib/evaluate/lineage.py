@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from nawah_lib.bins.overlap import RUN, Leaks, Part, TokenSource, leaks_in_tokens
+from nawah_lib.bins.overlap import (
+    RUN,
+    Leaks,
+    Part,
+    TokenSource,
+    leaks_in_texts,
+    leaks_in_tokens,
+    short_documents,
+)
 from nawah_lib.bins.tokens import Tokens, open_tokens
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import resolve
@@ -91,15 +99,19 @@ def leaks_in_bins(
     def encode(forms: Iterable[str]) -> list[list[int]]:
         return tokenizer(list(forms), add_special_tokens=False, verbose=False)["input_ids"]
 
-    ends = [tokenizer.bos_token_id, tokenizer.eos_token_id]
-    words = [len(text.split()) for text in texts]
-    sought = [[ends[0], *ids, ends[1]] if None not in ends else [] for ids in encode(texts)]
+    def decode(rows: list[list[int]]) -> list[str]:
+        return tokenizer.backend_tokenizer.decode_batch(rows)
+
+    bins, words, sought = list(bins), [len(text.split()) for text in texts], []
     # Inside a document the first token may take a space, and the last join what follows it.
     for space in ("", " "):
         inner = encode(space + text.rstrip(_ENDINGS) for text in texts)
         for count, ids in zip(words, inner, strict=True):
             sought.append(ids if count > _PHRASE or len(ids) >= 2 * RUN else [])
     # In a small vocabulary a run of tokens is a mere phrase, so a short text must be there whole.
-    least = np.tile(np.where(np.less(words, RUN), 0.9, 0.5), 3)
+    least = np.tile(np.where(np.less(words, RUN), 0.9, 0.5), 2)
     found = leaks_in_tokens(sought, bins, limit, least=least)
-    return Leaks(np.logical_or.reduce(found.leaked.reshape(3, -1)), found.looked_at)
+    marks = [mark for mark in (tokenizer.bos_token_id, tokenizer.eos_token_id) if mark is not None]
+    short = (text for rows in short_documents(bins, marks, limit) for text in decode(rows))
+    copies = leaks_in_texts(decode(encode(texts)), short)  # Both as the tokenizer normalises them
+    return Leaks(found.leaked.reshape(2, -1).any(axis=0) | copies.leaked, found.looked_at)

@@ -229,6 +229,13 @@ def _caveats(runs: Sequence[Run], arms: list[str], by_loss: bool) -> Iterator[st
             "more difference between the arms, and may outweigh the others. To make all arms "
             f"alike in it, set recipe_options to {parts}."
         )
+    if {True, False} <= {one.metrics.get("sampled_softmax") for one in first.values()}:
+        sampled = [arm for arm in arms if first[arm].metrics.get("sampled_softmax")]
+        yield (
+            f"The softmax was sampled only in {' and '.join(sampled)}: that depends on a step's "
+            "labels and on the vocabulary's size. To make all arms alike in it, set "
+            "recipe_options to {'sampled_softmax_fraction': 0}."
+        )
     if by_loss and any(one.functions.keys() & {"mask", "loss"} for one in first.values()):
         yield (
             "Held-out loss is plain cross-entropy under the default masks, which favours arms that "

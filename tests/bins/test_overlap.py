@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from nawah_lib.bins.overlap import (
     copy_keys,
     leaks_in_texts,
     leaks_in_tokens,
+    short_documents,
 )
 
 
@@ -86,6 +88,33 @@ def test_a_chunk_matches_its_copy_at_any_alignment_but_not_itself_or_an_unused_t
     assert leaks_in_tokens(chunks, [Source(ids)]).leaked.all()
     short = [ids[500:503], ids[600:608], ids[600:608][::-1]]
     assert leaks_in_tokens(short, [part], inside=8).leaked.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(("before", "after"), [([1], [2]), ([], [2]), ([2], [2])])
+def test_a_chunk_of_short_documents_leaks_if_half_of_it_is_their_copies(before, after):
+    random = np.random.default_rng(0)
+    texts = [random.integers(5, 30_000, random.integers(3, 9)).tolist() for _ in range(400)]
+    documents = [before + text + after for text in texts]
+    copied = random.random(400) < 0.6
+    # In another order, and with no two copies side by side, so that they share no run.
+    training = [one + before + [3] * 9 + after for one in compress(documents, copied)][::-1]
+    training += [before + [4, *text] + after for text in compress(texts, ~copied)]
+    chunks = np.concatenate(documents)[:1920].reshape(-1, 48)
+    shared, end = np.zeros(10_000, bool), 0
+    for text, is_copied in zip(texts, copied, strict=True):
+        first, end = end - (not before), end + len(before) + len(text) + 1
+        shared[first:end] |= is_copied and first >= 0 and first // 48 == (end - 1) // 48
+    wanted = shared[:1920].reshape(-1, 48).mean(axis=1) >= 0.5
+    assert 5 < wanted.sum() < 35
+    bins = [Source(sum(training, after))]
+    assert not leaks_in_tokens(chunks, bins).count
+    assert leaks_in_tokens(chunks, bins, marks=before + after).leaked.tolist() == wanted.tolist()
+
+
+def test_short_documents_are_read_also_across_blocks():
+    long, short = [1, *[7] * (2**16 - 4), 2], [1, *range(10, 110), 2]
+    found = short_documents([Source([*long, *short, 1, 5, 2, 1, 6])], (1, 2))
+    assert {tuple(ids) for block in found for ids in block} == {tuple(short), (1, 5, 2)}
 
 
 def test_ten_billion_tokens_are_sampled_in_bounded_memory_and_the_share_is_said():

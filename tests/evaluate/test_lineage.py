@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from nawah_lib.bins.overlap import leaks_in_texts
 from nawah_lib.bins.tokens import Provenance, open_tokens, write_provenance
 from nawah_lib.cli import main
 from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder
@@ -108,6 +109,17 @@ def test_a_test_text_is_found_as_a_document_or_inside_one_but_a_phrase_is_not(tm
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     leaks = leaks_in_bins(texts, tokenizer, [bins], 2**20)
     assert leaks.leaked.tolist() == [True, True, True, True, False, False]
+
+
+def test_a_short_document_is_a_copy_whatever_its_case_and_punctuation(tmp_path):
+    write_tokenizer(tmp_path)
+    documents = ["THE RED FOX, ran far!", "أَيْنَ بطاقتي؟", "his old dog sat", "One big tree"]
+    bins = write_bins(tmp_path / "en", documents, tmp_path)
+    texts = ["the red fox ran far", "أين بطاقتي", "one big tree.", "His old dog.", "ran far"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    leaks = leaks_in_bins(texts, tokenizer, iter([bins]), 2**20)
+    assert leaks.leaked.tolist() == leaks_in_texts(texts, documents).leaked.tolist()
+    assert leaks.leaked.tolist() == [True, True, True, False, False]
 
 
 def test_sib200s_test_sentences_are_found_in_a_corpus_and_no_others(shared, tmp_path):

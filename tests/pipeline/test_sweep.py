@@ -23,9 +23,11 @@ from nawah_lib import (
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.kernel import NotebookError
+from nawah_lib.pretrain.recipes import RECIPES
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.stages.pretrain import launch
+from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.training.loop import DivergedError
 
 TINY = {"hidden_size": 16, "num_layers": 1, "seq_len": 32, "chunks_per_step": 4, "max_steps": 4}
@@ -158,6 +160,15 @@ def test_parts_of_the_recipe_that_one_arm_cannot_take_count_as_a_difference(tiny
     assert "set recipe_options to {'dropout': 0.2}" in verdict
     alike = tiny.replace(recipe_options={"dropout": 0.2})
     assert "could not take" not in sweep(alike, arms, seeds=1).verdict
+
+
+def test_a_mask_rate_that_turns_the_sampled_softmax_off_counts_as_a_difference(tiny, monkeypatch):
+    room = load_data(tiny).vocabulary.size // 2 - 40  # A step has 19 labels, or 64.
+    monkeypatch.setitem(RECIPES, "fast", replace(RECIPES["fast"], sampled_softmax_ids=room))
+    arms = {f"{rate:.0%}": {"recipe_options": {"mask_rate": rate}} for rate in (0.15, 0.5)}
+    assert "softmax was sampled only in 15%:" in sweep(tiny, arms, seeds=1).verdict
+    alike = tiny.replace(recipe_options={"sampled_softmax_fraction": 0})
+    assert "softmax" not in sweep(alike, arms, seeds=1).verdict
 
 
 def test_leaked_chunks_are_named_and_a_text_that_all_leaks_is_refused(tiny, trained, tmp_path):

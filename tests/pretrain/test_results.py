@@ -13,9 +13,12 @@ import torch
 from nawah_lib import InputError, Method, load_data, run_pretraining
 from nawah_lib.pipeline.report import write_report
 from nawah_lib.runs import code
+from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import Stopped
+from nawah_lib.stages.pretrain.data import find_leaks, open_bins
 from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.stages.pretrain.results import _change_in_loss, conclusion, plot_runs
+from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.checkpoints import list_checkpoints
 
 WEIGHTS = "model/model.safetensors"
@@ -140,6 +143,36 @@ def test_held_out_chunks_that_are_trained_on_are_left_out_of_the_score(tiny, tmp
     assert set(result.table("eval").language) == {"en"}
     words = f"{16 - len(english)} of 16 held-out chunks"
     assert words in capsys.readouterr().err and words in conclusion(result)
+
+
+def test_held_out_chunks_of_short_documents_that_come_twice_leak(tiny, tmp_path):
+    rng = np.random.default_rng(0)
+    documents = rng.integers(5, 600, (800, 5))
+    documents[:, 0], documents[:, -1] = 1, 2
+    for copies, leaked in [(1, 0), (3, 16)]:
+        rng.permutation(documents.repeat(copies, axis=0)).astype("<u2").tofile(tmp_path / "en.bin")
+        settings = tiny.replace(bins={"en": tmp_path / "en.bin"})
+        assert find_leaks(settings, load_data(settings), open_bins(settings)).count == leaked
+
+
+def test_leaks_stand_in_the_headline_and_the_model_card(tiny, tmp_path):
+    texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
+    for split, own in {"train": texts[:20], "test": texts[20:]}.items():
+        write_csv(tmp_path / f"toy-{split}.csv", [{"text": one, "label": one[0]} for one in own])
+    planted = load_tokenizer(tiny.tokenizer_dir).encode_batch([t.title() for t in texts[-5:]])
+    english = np.fromfile(tiny.bins["en"][0], "<u2")[:9001]
+    parts = [english, english[:4000], *(one.ids for one in planted)]
+    np.concatenate(parts).astype("<u2").tofile(tmp_path / "en.bin")
+    scoring = {"tasks": tmp_path / "toy-*", "task_options": {"seeds": 1, "epochs": 0}}
+    result = run_pretraining(tiny.replace(bins={"en": tmp_path / "en.bin"}, **scoring))
+    leaked = 16 - result.table("heldout").chunk.nunique()
+    shares = {name: value for name, value in result.metrics["headline"].items() if "Share" in name}
+    assert shares == {
+        "Share of held-out text in training": pytest.approx(leaked / 16, abs=1e-3),
+        "Share of test texts leaked: toy": 0.25,
+    }
+    card = (result.folder / "model/README.md").read_text("utf-8")
+    assert f"{leaked} of 16 held-out chunks" in card and "5 of 20 test texts" in card
 
 
 def test_each_chunks_loss_adds_up_to_the_held_out_loss(tiny):

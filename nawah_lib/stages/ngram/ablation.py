@@ -87,7 +87,8 @@ class StudyText:
         chunks, stream = self.base.checked(np.concatenate(held_out)), self.data(0).stream
         self.steps_per_pass = stream.steps_per_pass(settings.chunks_per_step)
         used = [Part(sources[name], count * length) for name, count in stream.counts.items()]
-        self.leaks = leaks = leaks_in_tokens(chunks, used)
+        ids = self.base.vocabulary.specials
+        self.leaks = leaks = leaks_in_tokens(chunks, used, marks=(ids.bos, ids.eos))
         self.held_out = chunks[leaks.judged if valid else ~leaks.leaked]
         remark = leaks.describe("held-out chunks", verdict=bool(valid) or leaks.share == 1)
         if not valid and 0 < leaks.share < 1:

@@ -111,7 +111,8 @@ def find_leaks(settings: PretrainSettings, data: Data, sources: dict[str, Tokens
     # A token is searched over ten times as quickly as any device trains on it.
     planned = 0 if settings.max_minutes else settings.max_steps * settings.chunks_per_step * length
     limit = min(TOKEN_LIMIT, max(_SEARCHED_TOKENS, planned or TOKEN_LIMIT))
-    return leaks_in_tokens(stream.read(stream.held_out), parts if len(starts) else [], limit)
+    chunks, ids = stream.read(stream.held_out), data.vocabulary.specials
+    return leaks_in_tokens(chunks, parts if len(starts) else [], limit, marks=(ids.bos, ids.eos))
 
 
 def masking_examples(settings: PretrainSettings) -> list[dict[str, str]]:

@@ -138,6 +138,7 @@ def _train_model(
         "learning_rate": job.optimizers[0].param_groups[0]["peak_lr"],
         "recipe": asdict(job.recipe),
         "left_out": job.left_out,
+        "sampled_softmax": job.can_sample if job.recipe.sampled_softmax_fraction else None,
         "parameters": job.network.num_parameters(),
         "steps": job.steps,
         "tokens": job.steps * settings.chunks_per_step * settings.seq_len,
@@ -198,6 +199,8 @@ def _score(
         for language, scores in metrics["held_out"].items()
     }
     metrics["headline"]["Tokens trained on"] = metrics["tokens"]
+    if leaked := metrics.get("leaked_share"):
+        metrics["headline"]["Share of held-out text in training"] = round(leaked, 3)
     model, table, stock = stage.out / "model", None, metrics.get("stock", True)
     if tasks:
         from nawah_lib.stages.pretrain.saved import load_model

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -32,6 +31,10 @@ def lab(browser, tmp_path):
     """Serve a new project; yield its folder and the server's details."""
     root, runtime = tmp_path / "project", tmp_path / "runtime"
     init_project(root)
+    # JupyterLab would draw only the cells in view, and when it gets round to them.
+    preferences = tmp_path / "config/lab/user-settings/@jupyterlab/notebook-extension"
+    preferences.mkdir(parents=True)
+    (preferences / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
     options = [
         *("--no-browser", "--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={root}"),
         # The page would otherwise ask the internet for news and updates.
@@ -67,26 +70,24 @@ def test_run_all_cells_shows_the_figures_and_arabic_in_its_order(browser, lab):
     notebook = nbformat.read(path := root / "notebooks/01_tokenizer.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(ARABIC_CELL))
     nbformat.write(notebook, path)
-    # Tall enough for the whole notebook, since JupyterLab draws only the cells in view.
-    page = browser.new_page(viewport={"width": 1000, "height": 12_000})
+    page = browser.new_page(viewport={"width": 1000, "height": 2000})
     page.set_default_timeout(PATIENCE_S * 1000)
     page.goto(f"{server['url']}lab/tree/notebooks/01_tokenizer.ipynb?token={server['token']}")
     page.get_by_text("| Idle").wait_for()
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
     error = page.locator(".jp-OutputArea-output[data-mime-type*='jupyter.error']")
-    last = (
-        page.locator(".jp-CodeCell")
-        .last.locator(".jp-InputPrompt")
-        .filter(has_text=re.compile(r"\d"))
-    )
-    last.or_(error).first.wait_for()
+    table = page.locator("table", has_text=PRICES)  # The last cell's output
+    table.or_(error).first.wait_for()
     assert error.all_inner_texts() == []
-    figures = page.locator(".jp-OutputArea img")
-    assert figures.count() > 0
-    assert figures.evaluate_all("all => all.every(image => image.naturalWidth > 100)")
+    page.wait_for_function(
+        """() => {
+            const figures = [...document.querySelectorAll(".jp-OutputArea img")];
+            return figures.length > 0 && figures.every(image => image.naturalWidth > 100);
+        }"""
+    )
     assert run_status(root / "outputs/quick")[0].state == "done"
-    *cells, prices = page.locator("table", has_text=PRICES).locator("td").all()
+    *cells, prices = table.locator("td").all()
     orders = [*ORDERS.values(), TOKEN_ORDER]
     assert [drawn_order(*pair) for pair in zip(cells, orders, strict=True)] == orders
     assert prices.inner_text() == PRICES

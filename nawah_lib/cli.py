@@ -16,6 +16,8 @@ COMMANDS = {
     "init": ("commands.runs", "copy the notebooks and params into a folder"),
     "pretrain": ("commands.pretrain", "pretrain or bench the BERT, also under torchrun"),
     "evaluate": ("commands.evaluate", "score an encoder on labelled tasks"),
+    "predict": ("commands.ship", "label a file with a saved or exported classifier"),
+    "export": ("commands.ship", "write a classifier or an encoder as ONNX, to run without torch"),
     "sweep": ("commands.experiments", "pretrain over several values and seeds, and compare"),
     "compare": ("commands.experiments", "compare a plain tokenizer with an aligned one"),
     "split": ("commands.shards", "split a Megatron .bin/.idx pair into shards"),

@@ -5,13 +5,14 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from nawah_lib.corpus.options import (
     Fault,
     Keys,
     ReadOptions,
+    Verbatim,
     field_names,
     find_key,
     find_path,
@@ -333,6 +334,16 @@ def _quoted_row(
     return fault or row
 
 
+def _distinct(names: Sequence[str]) -> list[str]:
+    """Number the columns that repeat a name, as pandas does: `note`, `note.1`."""
+    found: dict[str, None] = {}
+    for name in names:
+        numbered = (f"{name}.{number}" for number in count(1))
+        free = next(one for one in numbered if one not in found and one not in names)
+        found[free if name in found else name] = None
+    return list(found)
+
+
 def table_records(
     source: Source, options: ReadOptions, keys: Keys, tabs: bool, columns: Sequence[str] = ()
 ) -> Iterator[tuple[int, dict[str, str]] | Fault]:
@@ -348,14 +359,16 @@ def table_records(
         return
     names, separator = header
     named = max(place for place, name in enumerate(names, 1) if name)
-    overlong = 0
+    overlong, verbatim = 0, isinstance(options, Verbatim)
+    if verbatim:
+        names = _distinct(names)
     for line in rest:
         if isinstance(line, Fault):
             if not rest.in_cell or line.reason == "cut_file" or line.fatal:
                 yield line
             overlong = line.line
             continue
-        if not line[1]:
+        if not line[1] and not verbatim:
             continue
         # A TSV file may quote nothing, and then a plain row shows that no cell was open.
         plain = separator == "\t" and '"' not in line[1] and 0 < line[1].count("\t") == named - 1
@@ -372,6 +385,8 @@ def table_records(
                 row = line[1].split(separator)  # A word may be nothing but quotation marks.
         if isinstance(row, Fault):
             yield row
+        elif verbatim and named <= len(row) and not "".join(row[len(names) :]).strip():
+            yield line[0], dict(zip(names, row, strict=False))
         elif [cell.strip() for cell in row] == names or not any(cell.strip() for cell in row):
             continue  # Files joined end to end repeat their header.
         elif len(row) < named or any(cell.strip() for cell in row[len(names) :]):

@@ -108,6 +108,10 @@ class GivenOptions(ReadOptions):
         return parameter in self.model_fields_set
 
 
+class Verbatim(GivenOptions):
+    """Options under which `records` gives blank rows, outer spaces and repeated columns too."""
+
+
 def with_encoding(encoding: str | None) -> ReadOptions:
     """Return the options of a caller that has no parameter but `encoding`, or with None, none."""
     return GivenOptions() if encoding is None else GivenOptions(encoding=encoding)

@@ -15,6 +15,7 @@ from nawah_lib.corpus.options import (
     Fault,
     Keys,
     ReadOptions,
+    Verbatim,
     field_names,
     find_path,
     missing_field,
@@ -23,7 +24,7 @@ from nawah_lib.corpus.options import (
 )
 from nawah_lib.corpus.spans import Span, read_span, source_records, source_texts, span_texts, survey
 from nawah_lib.corpus.streams import Source, is_data
-from nawah_lib.corpus.text import decode
+from nawah_lib.corpus.text import decode, lines
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import expand, is_remote
 
@@ -304,6 +305,8 @@ def records(
         unit = "row" if span.kind in ("parquet", "arrow") else "line"
         if columns:
             items = formats.table_records(source, options, keys, True, columns)
+        elif plain and span.kind == "text" and isinstance(options, Verbatim):
+            items = lines(source, options)
         elif span.kind in ("wet", "wikiextractor") or (plain and span.kind == "text"):
             texts, unit = enumerate(source_texts(source, span, options), 1), "document"
             items = (

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from transformers import AutoModelForSequenceClassification
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from nawah_lib.evaluate.calibration import CALIBRATION_KEY, FORMAT_VERSION, Calibration
 from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, Encoder, quietly
 from nawah_lib.evaluate.finetune import Classifier, MeanClassifier
+from nawah_lib.evaluate.lineage import check_needs_no_loader, check_own_tokenizer
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.tokenizer.folder import save_auto_tokenizer
@@ -115,10 +116,84 @@ def save_classifier(
             parameter.data /= calibration.temperature
         record = {"format_version": FORMAT_VERSION, **asdict(calibration)}
         setattr(model.config, CALIBRATION_KEY, record)
-    tokenizer = copy.deepcopy(backbone.tokenizer)
-    tokenizer.model_max_length, tokenizer.padding_side = backbone.max_length, "right"
+    if calibration and calibration.multi_label:
+        model.config.problem_type = "multi_label_classification"
     with quietly():
         model.save_pretrained(folder)
+    save_tokenizer(backbone.tokenizer, backbone.max_length, folder)
+
+
+def save_tokenizer(tokenizer: Any, max_length: int, folder: Path) -> None:
+    """Write a tokenizer that cuts texts to `max_length`, and reads special tokens as text."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.model_max_length, tokenizer.padding_side = max_length, "right"
+    with quietly():
         save_auto_tokenizer(tokenizer, folder)
     path = folder / "tokenizer_config.json"
     write_json(path, {**json.loads(path.read_bytes()), "split_special_tokens": True})
+
+
+class SavedModel(nn.Module):
+    """A stock model and its tokenizer: a classifier's logits, or an encoder's mean states."""
+
+    def __init__(self, name: str, max_length: int = 2**20) -> None:
+        super().__init__()
+        check_needs_no_loader(Path(name))
+        check_own_tokenizer(Path(name))
+        backbone = Backbone(name, max_length, torch.device("cpu"))
+        self.tokenizer, self.max_length = backbone.tokenizer, backbone.max_length
+        kind = (backbone.config.architectures or [""])[0]
+        self.tags = kind.endswith("ForTokenClassification")
+        self.output = "logits" if kind.endswith("Classification") else "vectors"
+        self.model: Any
+        self.head: nn.Module | None = None
+        if self.output == "vectors":
+            self.model = backbone.build(trained=True, seed=0).model
+        else:
+            auto = (
+                AutoModelForTokenClassification if self.tags else AutoModelForSequenceClassification
+            )
+            with quietly():
+                self.model, report = auto.from_pretrained(
+                    name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+                )
+            if missing := sorted(report["missing_keys"]):
+                raise InputError(f"{name}: its weights lack {missing[0]}. Save the model again.")
+        self.config = self.model.config
+        self.eval()
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        model = self.model.base_model if self.head else self.model
+        states = model(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
+        if self.output == "logits" and not self.head:
+            return states
+        mask = attention_mask[..., None].float()
+        mean = (states * mask).sum(dim=1) / mask.sum(dim=1)
+        return self.head(MEAN_WEIGHT * mean + states[:, 0]) if self.head else mean
+
+    def encode(self, texts: Sequence[Any]) -> dict[str, Tensor]:
+        """Return one padded batch of texts, or of pairs, in the order of `forward`'s arguments."""
+        cutting = {"truncation": True, "max_length": self.max_length, "padding_side": "right"}
+        batch = self.tokenizer(list(texts), padding=True, return_tensors="pt", **cutting)
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        return {name: batch[name] for name in names if name in batch}
+
+    @torch.no_grad()
+    def run(self, texts: Sequence[Any]) -> Any:
+        """Return the outputs for one batch. A tagger's have a row for each token, less padding."""
+        outputs = self(**(batch := self.encode(texts)))
+        return (outputs[batch["attention_mask"].bool()] if self.tags else outputs).numpy()
+
+    @torch.no_grad()
+    def drop_mean_layer(self) -> None:
+        """Take the mean directly, if the last layer is one that `save_classifier` made for that."""
+        if self.output == "vectors" or self.tags or self.config.model_type not in MEAN_LAYOUTS:
+            return
+        layers, dense, output = map(self.model.get_submodule, MEAN_LAYOUTS[self.config.model_type])
+        mix = [m for m in layers[-1].modules() if isinstance(m, nn.Linear)][3]
+        if torch.equal(mix.weight, MEAN_WEIGHT * torch.eye(mix.in_features)):
+            del layers[-1]
+            self.head = nn.Sequential(nn.LayerNorm(mix.in_features), dense, output)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@])")
 
 
-def _guard(cell: Any) -> Any:
+def guard(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
@@ -41,7 +42,7 @@ def write_csv(
 
     table = pd.DataFrame(rows if isinstance(rows, pd.DataFrame) else list(rows), columns=columns)
     with atomic_path(path, durable=False) as partial:
-        _map_text(table, _guard).to_csv(partial, index=False, lineterminator="\n", compression=None)
+        _map_text(table, guard).to_csv(partial, index=False, lineterminator="\n", compression=None)
 
 
 def read_csv(path: Path, **options: Any) -> "pd.DataFrame":

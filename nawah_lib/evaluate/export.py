@@ -1,0 +1,199 @@
+"""Write a classifier or an encoder as ONNX, which onnxruntime runs without torch."""
+
+import json
+import logging
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit, softmax
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from nawah_lib.corpus.read import documents
+from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
+from nawah_lib.evaluate.serve import EXPORT_KEY, FORMAT_VERSION, Text, load_predictor, require
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import write_json
+from nawah_lib.runs.publish import publishing
+
+CHECKED_TEXTS = 256
+# The most that outputs may differ on average, without and with int8; see `_agreement`.
+_LIMITS = {False: 0.001, True: 0.05}
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    int8: bool = False,
+    texts: Sequence[Text] = (),
+    max_length: int = 512,
+) -> dict[str, Any]:
+    """Write model.onnx, the tokenizer and config.json, and return the size and the agreement.
+
+    A classifier gives `logits`, and an encoder `vectors`: the mean of its last hidden states.
+    Nothing is written unless the result agrees with the original on `texts`, which are the
+    embedded sample's by default.
+    """
+    require("onnx"), require("onnxruntime")
+    name, out = os.fspath(model), Path(out)
+    config = out / "config.json"
+    if config.exists() and EXPORT_KEY.encode() not in config.read_bytes():
+        raise InputError(f"{out}: holds a model that is no export. Name another folder.")
+    if max_length < 4:
+        raise InputError(f"max_length is {max_length}, but it must be 4 or more.")
+    saved = SavedModel(name, max_length)
+    if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
+        raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
+    texts = [text for text in texts if "".join(text).strip()]
+    texts = texts or _sample_texts(pairs=getattr(saved.config, "nawah_pair", False))
+    # In the order given, so that long and short texts meet in a batch and padding is tried.
+    texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
+    batches = [texts[start : start + 8] for start in range(0, len(texts), 8)] + [texts[-1:]]
+    expected = np.concatenate([saved.run(batch) for batch in batches])
+    with publishing(out, "export", last=["model.onnx"]) as partial:
+        _write_tokenizer(saved, partial)
+        _write_graph(saved, partial / "model.onnx", int8)
+        record = {"format_version": FORMAT_VERSION, "source": name, "int8": int8}
+        settings = json.loads(saved.config.to_json_string()) | {EXPORT_KEY: record}
+        write_json(partial / "config.json", settings)
+        found = np.concatenate(list(map(load_predictor(partial).run, batches)))
+        agreement = _agreement(saved, expected, found)
+        if not agreement["mean_difference"] <= _LIMITS[int8]:
+            raise InputError(
+                f"{name}: the export's outputs differ from the original's by "
+                f"{agreement['mean_difference']:.3g} on average, and the limit is {_LIMITS[int8]}, "
+                f"so nothing was written. {'Export it without int8.' if int8 else 'Keep to torch.'}"
+            )
+        size = (partial / "model.onnx").stat().st_size
+        record |= {"bytes": size, "agreement": {"texts": len(texts), **agreement}}
+        write_json(partial / "config.json", settings)
+    return record
+
+
+def describe_export(record: dict[str, Any]) -> str:
+    """Say what `export_model` returned."""
+    found = record["agreement"]
+    outputs = "their vectors' cosine falls short of 1 by"
+    if "same_label" in found:
+        outputs = (
+            f"{found['same_label']:.1%} of the answers are the same, and probabilities move by"
+        )
+    return (
+        f"The model takes {record['bytes'] / 1e6:.2f} MB. Against the original, on "
+        f"{found['texts']} texts in padded batches, {outputs} {found['mean_difference']:.2g} on "
+        f"average and {found['largest_difference']:.2g} at most."
+    )
+
+
+def _sample_texts(pairs: bool) -> list[Any]:
+    passages = documents([file for files in sample_corpora().values() for file in files])
+    texts = [text for whole in passages for text in (whole, *re.split(r"(?<=[.؟?]) ", whole))]
+    return list(zip(texts, texts[1:], strict=False)) if pairs else texts
+
+
+def _agreement(saved: SavedModel, old: Any, new: Any) -> dict[str, float]:
+    """Compare outputs: vectors by 1 - cosine, and logits by the probability that has moved."""
+    same = {"same_label": np.mean(old.argmax(axis=1) == new.argmax(axis=1))}
+    if saved.output == "vectors":
+        same, lengths = {}, np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
+        difference = np.abs(1 - (old * new).sum(axis=1) / lengths)
+    elif saved.config.problem_type == "multi_label_classification" or old.shape[1] == 1:
+        same = {"same_label": np.mean(((old > 0) == (new > 0)).all(axis=1))}
+        difference = np.abs(expit(old) - expit(new)).max(axis=1)
+    else:
+        difference = np.abs(softmax(old, axis=1) - softmax(new, axis=1)).sum(axis=1) / 2
+    figures = {"mean_difference": difference.mean(), "largest_difference": difference.max(), **same}
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _write_tokenizer(saved: SavedModel, folder: Path) -> None:
+    """Write a tokenizer.json that truncates, pads and reads special tokens as the original does."""
+    save_tokenizer(saved.tokenizer, saved.max_length, folder)
+    own = saved.tokenizer.backend_tokenizer
+    layout = json.loads(own.to_str())
+    # The file has no switch for reading "<mask>" as text, but it matches only the tokens it lists.
+    layout["added_tokens"] = [
+        token
+        for token in layout["added_tokens"]
+        if not token["special"] or own.model.token_to_id(token["content"]) is None
+    ]
+    tokenizer = Tokenizer.from_str(json.dumps(layout))
+    tokenizer.enable_truncation(saved.max_length, direction=saved.tokenizer.truncation_side)
+    tokenizer.enable_padding(
+        pad_id=saved.tokenizer.pad_token_id, pad_token=saved.tokenizer.pad_token
+    )
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+class Int8Embedding(nn.Module):
+    """A table in int8, with a scale for each column and each row.
+
+    With one scale for the table or for a row, a few large dimensions would round the others away.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.centre = weight.mean(dim=0)
+        self.columns = weight.std(dim=0, correction=0).clamp(min=1e-12)
+        standard = (weight - self.centre) / self.columns
+        self.rows = standard.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
+        self.codes = (standard / self.rows).round().to(torch.int8)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.codes[ids].float() * self.rows[ids] * self.columns + self.centre
+
+
+@torch.no_grad()
+def _write_graph(saved: SavedModel, path: Path, int8: bool) -> None:
+    """Trace `saved`, which is used up, then fuse the graph's attention, and quantise it."""
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    saved.drop_mean_layer()
+    saved.model.set_attn_implementation("eager")  # The form that the optimiser knows
+    for name, table in list(saved.named_modules()):
+        if type(table) is nn.Embedding:
+            if name.endswith(".position_embeddings"):  # RoBERTa's start after the padding id.
+                table.weight.data = table.weight[: saved.max_length + (table.padding_idx or 0) + 1]
+            if int8:
+                saved.set_submodule(name, Int8Embedding(table.weight))
+    batch = saved.encode(["a b c d e f", "a"])
+    axes = {name: {0: "batch", 1: "length"} for name in batch}
+    axes[saved.output] = {0: "batch", 1: "length"} if saved.tags else {0: "batch"}
+    logging.disable(logging.WARNING)  # The check judges the result, whatever these tools remark.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                saved,
+                tuple(batch.values()),
+                path,
+                input_names=list(batch),
+                output_names=[saved.output],
+                dynamic_axes=axes,
+                opset_version=17,
+                dynamo=False,
+            )
+        if int8:
+            shape = saved.config.num_attention_heads, saved.config.hidden_size
+            graph = optimize_model(str(path), "bert", *shape, opt_level=0)
+            graph.save_model_to_file(str(path))
+            head = [node.name for node in graph.nodes() if node.op_type == "Gemm"]
+            quantize_dynamic(
+                path,
+                path,
+                ["MatMul", "Attention"],
+                per_channel=True,
+                reduce_range=True,  # Or sums overflow on processors that lack VNNI
+                nodes_to_exclude=[*head, *(f"{name}_MatMul" for name in head)],
+                extra_options={"DefaultTensorType": 1},
+            )
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,218 @@
+"""Label texts and files with a saved or an exported classifier. An exported one needs no torch."""
+
+import csv
+import importlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nawah_lib.corpus.options import Verbatim
+from nawah_lib.corpus.read import Record, choose_field, records
+from nawah_lib.evaluate import calibration
+from nawah_lib.evaluate.files import _TEXT_KEYS as TEXT_KEYS
+from nawah_lib.runs.csvfile import guard
+from nawah_lib.runs.display import Progress
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.publish import publishing_file
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+EXPORT_KEY = "nawah_export"  # In an exported model's config.json
+FORMAT_VERSION = 1
+ANSWERS = ["prediction", "confidence", "rejected"]
+_CHUNK = 512  # Rows held at a time
+
+Text = str | tuple[str, str]
+
+
+def require(package: str) -> Any:
+    """Import a package of the `onnx` extra."""
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise InputError(f"ONNX needs {package}. Run `pip install onnx onnxruntime`.") from None
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A model, whether torch or onnxruntime runs it."""
+
+    name: str
+    config: dict[str, Any]
+    run: Callable[[Sequence[Text]], NDArray[np.float32]]  # One padded batch
+    batch_size: int = 16
+
+    def outputs(self, texts: Sequence[Text]) -> NDArray[np.float32]:
+        """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
+        order = np.argsort([len("".join(text)) for text in texts], kind="stable")
+        batches = np.array_split(order, -(-len(texts) // self.batch_size))
+        results = [self.run([texts[i] for i in batch]) for batch in batches]
+        return np.concatenate(results)[np.argsort(order)]
+
+    def predict(self, texts: Sequence[Text]) -> "pd.DataFrame":
+        """Return each text's likeliest label, the confidence in it, and whether it is rejected.
+
+        Several labels a text come as a JSON list. A blank text is rejected, with no confidence.
+        """
+        import pandas as pd
+
+        labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
+        if any(isinstance(text, str) == self.config.get("nawah_pair", False) for text in texts):
+            raise InputError(f"{self.name}: give it what it was trained on, single texts or pairs.")
+        # The reader of task files strips each text, so training saw no outer spaces.
+        texts = [t.strip() if isinstance(t, str) else (t[0].strip(), t[1].strip()) for t in texts]
+        filled = np.flatnonzero([bool("".join(text)) for text in texts])
+        logits = np.zeros((len(texts), len(labels)))
+        if len(filled):
+            logits[filled] = self.outputs([texts[i] for i in filled])
+        multi_label = self.config.get("problem_type") == "multi_label_classification"
+        threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
+        # The weights hold the temperature already.
+        confidence, rejected = calibration.Calibration(1, threshold, multi_label).judge(logits)
+        answers = labels[logits.argmax(axis=1)]
+        if multi_label:
+            answers = [json.dumps(sorted(labels[row > 0]), ensure_ascii=False) for row in logits]
+        table = pd.DataFrame(dict(zip(ANSWERS, (answers, confidence, rejected), strict=True)))
+        table.loc[~table.index.isin(filled), ANSWERS[1:]] = [0.0, True]
+        return table
+
+    def labels(self) -> Any:
+        """Return the labels in the order of the logits."""
+        kind = (self.config.get("architectures") or ["model"])[0]
+        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        if not kind.endswith("ForSequenceClassification") or len(names) < 2:
+            raise InputError(
+                f"{self.name}: this {kind} does not label whole texts. Name a classifier that "
+                "`nawah evaluate --save` wrote. A tagger runs in transformers' `pipeline`."
+            )
+        return np.array([names[str(number)] for number in range(len(names))], object)
+
+
+def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:
+    """Open a saved model, or a folder that `export_model` wrote; that one on so many `threads`."""
+    name, folder = os.fspath(model), Path(model)
+    if (folder / "model.onnx").is_file() and not (folder / "model.safetensors").exists():
+        predictor = _load_exported(folder, threads)
+    else:
+        from nawah_lib.evaluate.saved import SavedModel
+
+        saved = SavedModel(name)
+        predictor = Predictor(name, json.loads(saved.config.to_json_string()), saved.run)
+    newest = {EXPORT_KEY: FORMAT_VERSION, calibration.CALIBRATION_KEY: calibration.FORMAT_VERSION}
+    if any(predictor.config.get(key, {}).get("format_version", 1) > newest[key] for key in newest):
+        raise InputError(f"{name}: a later Nawah wrote it. Upgrade Nawah.")
+    return predictor
+
+
+def _load_exported(folder: Path, threads: int) -> Predictor:
+    from tokenizers import Tokenizer
+
+    runtime = require("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        int8 = config[EXPORT_KEY]["int8"]
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        session = runtime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    except Exception as error:  # Each of these libraries raises its own.
+        raise InputError(f"{folder}: is no whole export ({error}). Run `nawah export`.") from None
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    inputs = {one.name: fields[one.name] for one in session.get_inputs()}
+
+    def run(texts: Sequence[Text]) -> NDArray[np.float32]:
+        rows = tokenizer.encode_batch_fast(texts)
+        feed = {name: np.array([getattr(r, field) for r in rows]) for name, field in inputs.items()}
+        (outputs,) = session.run(None, feed)
+        return outputs[feed["attention_mask"] == 1] if outputs.ndim == 3 else outputs  # A tagger's
+
+    # In int8 a batch's activations share a scale, so a text's neighbours would sway its answer.
+    return Predictor(str(folder), config, run, 1 if int8 else 16)
+
+
+def _rows(path: str | os.PathLike[str], keys: Sequence[str], encoding: str) -> Iterator[Record]:
+    usual = {"text": keys or TEXT_KEYS}
+    return records(path, Verbatim(encoding=encoding), keys=usual, plain=True)
+
+
+def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
+    return [(r.text(keys[0]), r.text(keys[1])) if keys[1:] else r.text(keys[0]) for r in rows]
+
+
+def read_texts(path: str, text_keys: Sequence[str] = (), encoding: str = "auto") -> list[Text]:
+    """Return the texts, or pairs, in a file's first 100,000 rows."""
+    rows = list(islice(_rows(path, text_keys, encoding), 100_000))
+    keys = [choose_field(path, rows, "text", key, TEXT_KEYS) for key in text_keys or [""]]
+    return _texts(rows, keys)
+
+
+def predict_file(
+    classifier: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    text_keys: Sequence[str] = (),
+    encoding: str = "auto",
+) -> tuple[int, int]:
+    """Write a file's rows as CSV with their answers. Return how many, and how many are rejected."""
+    out = Path(out)
+    if out.is_symlink() or (out.exists() and (not out.is_file() or out.samefile(path))):
+        raise InputError(f"{out}: is the input, a folder, a link or a device. Name a new file.")
+
+    # A first pass finds all the columns, and any broken row before the costly work.
+    columns: dict[str, Record] = {}
+    total = 0
+    for record in _rows(path, text_keys, encoding):
+        total += 1
+        columns |= {name: record for name in record.fields if name not in columns}
+    some = list(columns.values())
+    chosen = [choose_field(path, some, "text", key, TEXT_KEYS) for key in text_keys or [""]]
+    predictor = load_predictor(classifier)
+    predictor.labels()
+    if len(chosen) != 1 + (pairs := predictor.config.get("nawah_pair", False)):
+        wanted = "the two columns of a pair, in order" if pairs else "one column"
+        raise InputError(f"{predictor.name}: set text_key to {wanted}; found {list(columns)}.")
+    if calibration.CALIBRATION_KEY not in predictor.config:
+        warn(
+            f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
+            "texts are rejected. Save it again with `nawah evaluate --save`."
+        )
+    header, stream, rejected = _header(path, list(columns)), _rows(path, text_keys, encoding), 0
+    with (
+        publishing_file(out) as partial,
+        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        Progress("Labelling", total, "rows") as progress,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, header))
+        while chunk := list(islice(stream, _CHUNK)):
+            answers = predictor.predict(_texts(chunk, chosen))
+            for record, answer in zip(chunk, answers.itertuples(index=False), strict=True):
+                writer.writerow(map(_cell, [*map(record.fields.get, columns), *answer]))
+            rejected += int(answers.rejected.sum())
+            progress.advance(len(chunk))
+    return total, rejected
+
+
+def _header(path: str | os.PathLike[str], columns: list[str]) -> list[str]:
+    for place, name in enumerate(columns):
+        if name in ANSWERS:
+            while columns[place] in ANSWERS or columns.count(columns[place]) > 1:
+                columns[place] = f"input_{columns[place]}"
+            warn(f"{path}: its own column {name!r} is written as {columns[place]!r}.")
+    return columns + ANSWERS
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    # A negative number is no formula, and must stay a number.
+    is_number = isinstance(value, str) and value.removeprefix("-").replace(".", "", 1).isdecimal()
+    return value if is_number else guard(value)

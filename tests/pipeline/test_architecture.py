@@ -111,7 +111,7 @@ for name in COMMANDS:
 def test_each_imported_package_is_a_declared_dependency(imports):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lines = [*project["dependencies"], *extras["ray"], *extras["wet"]]
+    lines = [*project["dependencies"], *extras["ray"], *extras["wet"], *extras["onnx"]]
     declared = {canonicalize_name(Requirement(line).name) for line in lines}
     providers = metadata.packages_distributions()
     # Python 3.14 has `compression`, and torch brings Triton along where there is CUDA.

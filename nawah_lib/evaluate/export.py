@@ -20,8 +20,9 @@ from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.serve import EXPORT_KEY, FORMAT_VERSION, Text, load_predictor, require
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import write_json
+from nawah_lib.runs.files import remove, write_json
 from nawah_lib.runs.publish import publishing
+from nawah_lib.tokenizer.folder import PREFIX_SPACE
 
 CHECKED_TEXTS = 256
 # The most that outputs may differ on average, without and with int8; see `_agreement`.
@@ -117,6 +118,7 @@ def _agreement(saved: SavedModel, old: Any, new: Any) -> dict[str, float]:
 def _write_tokenizer(saved: SavedModel, folder: Path) -> None:
     """Write a tokenizer.json that truncates, pads and reads special tokens as the original does."""
     save_tokenizer(saved.tokenizer, saved.max_length, folder)
+    remove(folder / PREFIX_SPACE)
     own = saved.tokenizer.backend_tokenizer
     layout = json.loads(own.to_str())
     # The file has no switch for reading "<mask>" as text, but it matches only the tokens it lists.
@@ -153,10 +155,7 @@ class Int8Embedding(nn.Module):
 
 @torch.no_grad()
 def _write_graph(saved: SavedModel, path: Path, int8: bool) -> None:
-    """Trace `saved`, which is used up, then fuse the graph's attention, and quantise it."""
-    from onnxruntime.quantization import quantize_dynamic
-    from onnxruntime.transformers.optimizer import optimize_model
-
+    """Trace `saved`, which is used up."""
     saved.drop_mean_layer()
     saved.model.set_attn_implementation("eager")  # The form that the optimiser knows
     for name, table in list(saved.named_modules()):
@@ -182,18 +181,36 @@ def _write_graph(saved: SavedModel, path: Path, int8: bool) -> None:
                 dynamo=False,
             )
         if int8:
-            shape = saved.config.num_attention_heads, saved.config.hidden_size
-            graph = optimize_model(str(path), "bert", *shape, opt_level=0)
-            graph.save_model_to_file(str(path))
-            head = [node.name for node in graph.nodes() if node.op_type == "Gemm"]
-            quantize_dynamic(
-                path,
-                path,
-                ["MatMul", "Attention"],
-                per_channel=True,
-                reduce_range=True,  # Or sums overflow on processors that lack VNNI
-                nodes_to_exclude=[*head, *(f"{name}_MatMul" for name in head)],
-                extra_options={"DefaultTensorType": 1},
-            )
+            _quantise(path, saved.config.num_attention_heads, saved.config.hidden_size)
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _quantise(path: Path, heads: int, width: int) -> None:
+    """Fuse a graph's attention, and give its layers int8 weights with a scale for each output."""
+    from onnx.helper import make_node
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    options = FusionOptions("bert")
+    options.enable_bias_skip_layer_norm = False
+    graph = optimize_model(str(path), "bert", heads, width, options, opt_level=0)
+    # Attention is found by way of this fusion, but its kernel takes twice the time of its parts.
+    # An Add would be fused again on loading, and a Sum is not.
+    for node in graph.get_nodes_by_op_type("SkipLayerNormalization"):
+        total = f"{node.name}_sum"
+        graph.add_node(make_node("Sum", node.input[:2], [total]))
+        node.op_type, node.domain = "LayerNormalization", ""
+        node.input[:2] = [total]
+    graph.save_model_to_file(str(path))
+    head = [f"{node.name}_MatMul" for node in graph.get_nodes_by_op_type("Gemm")]
+    quantize_dynamic(
+        path,
+        path,
+        ["MatMul", "Attention"],
+        per_channel=True,
+        reduce_range=True,  # Or sums overflow on processors that lack VNNI
+        nodes_to_exclude=head,
+        extra_options={"DefaultTensorType": 1},  # float32, for the fused nodes' outputs
+    )

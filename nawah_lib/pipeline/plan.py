@@ -19,7 +19,13 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, Reason, warn
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.machine import require_supported_system
-from nawah_lib.runs.manifest import package_versions, read_manifest, readers, stale_reasons
+from nawah_lib.runs.manifest import (
+    Manifest,
+    package_versions,
+    read_manifest,
+    readers,
+    stale_reasons,
+)
 from nawah_lib.runs.settings import StageSettings
 
 MISSING = Reason("missing", "", "it has not been built")
@@ -56,14 +62,26 @@ def why_out_of_date(settings: StageSettings) -> list[Reason]:
     manifest = None if is_bench(settings) else read_manifest(settings.folder)
     if not manifest:
         return [MISSING]
-    # Only the notebook can tell what its cells now make of a parameter that they replaced. Other
-    # cells get that trust only in a stage that refuses by itself to replace its result.
-    now, cells = settings.identity(), [code.get("notebook") for code in manifest.code]
-    replaced = [name for name, value in manifest.replaced.items() if now.get(name) == value]
-    if replaced and not STAGES[settings.stage].protects:
-        replaced = replaced if fingerprint_notebook(notebook_path(settings.stage)) in cells else []
-    reasons = stale_reasons(manifest, settings)
-    return [one for one in reasons if one.kind != "setting" or one.name not in replaced]
+    # Only the notebook can tell what its cells now make of a parameter that they replace.
+    now, reasons = settings.identity(), stale_reasons(manifest, settings)
+    same = [name for name, value in _replaced(manifest).items() if now.get(name) == value]
+    return [one for one in reasons if one.kind != "setting" or one.name not in same]
+
+
+def _replaced(manifest: Manifest) -> dict[str, Any]:
+    """Return the parameters that cells replaced; other cells count only if the stage can refuse."""
+    if not manifest.replaced or STAGES[manifest.stage].protects:
+        return manifest.replaced
+    cells = fingerprint_notebook(notebook_path(manifest.stage))
+    return manifest.replaced if any(code.get("notebook") == cells for code in manifest.code) else {}
+
+
+def before_cells(settings: StageSettings) -> StageSettings:
+    """Turn recorded settings into the parameters from which the notebook's cells made them."""
+    if not (manifest := read_manifest(settings.folder)):
+        return settings
+    changed = {one.name for one in settings.differences(manifest.settings)}
+    return settings.replace(**{n: v for n, v in _replaced(manifest).items() if n not in changed})
 
 
 def reuse_note(settings: StageSettings) -> str:

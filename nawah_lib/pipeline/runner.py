@@ -11,6 +11,7 @@ from nawah_lib.pipeline.executed import drop_unfinished, executing
 from nawah_lib.pipeline.plan import (
     CORPUS_PARAMETERS,
     Step,
+    before_cells,
     build_upstream,
     check_plan,
     is_outdated_or_marked,
@@ -129,7 +130,7 @@ def run_notebooks(request: Request) -> Path:
                 say(f"{heading} {note}")
                 continue
             if step.stage not in request.stages:
-                heading += ", which is needed first"
+                heading, settings = f"{heading}, which is needed first", before_cells(settings)
             try:
                 _execute(settings, heading)
             except ProtectedError:

@@ -229,6 +229,8 @@ def test_a_cell_may_replace_a_setting(nawah, built, monkeypatch, stage, name):
     nawah("run")
     assert built() == ["01", "02", "04", "06"]
     nawah("run"), nawah("run", "--force")
+    (RUN / "executed/01_tokenizer.ipynb").unlink()
+    nawah("run", "04")  # 01 is executed for it, and its cell must not double the value again.
     assert built() == [] and set(states().values()) == {"done"}
     assert f"{name} was" in nawah("run", "-p", name, "1", status=1)
     factor = 3

@@ -96,6 +96,13 @@ def test_other_data_or_settings_do_not_resume_but_another_micro_batch_does(
     assert [one.step for one in board.Scalars("loss/ar")] == [0, 3, 6, 9]
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("size", [200, 50_000], ids=["in the log", "in the weights"])
+def test_a_full_disk_is_one_message(tiny, full_disk, size):
+    with full_disk(size), pytest.raises(InputError, match="Free some space"):
+        run_pretraining(tiny)
+
+
 def test_step_38000_of_ten_billion_tokens_reads_nothing_that_came_before(
     tiny, tmp_path, monkeypatch
 ):

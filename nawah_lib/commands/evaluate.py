@@ -2,13 +2,14 @@
 
 import argparse
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
-from nawah_lib.commands.options import add_flags, read_flags
+from nawah_lib.commands.options import add_flags, language_and_path, read_flags
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.evaluate.lineage import find_bins
-from nawah_lib.evaluate.scores import METHODS, conclusion, panels, with_interval
+from nawah_lib.evaluate.scores import METRICS, conclusion, method_name, panels, with_interval
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.study import evaluate_encoder
 from nawah_lib.runs.display import say
@@ -28,10 +29,24 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="labelled CSV, TSV or JSONL files, folders or globs (default: the sample's topics)",
+        help="labelled CSV, TSV, JSONL, xlsx or CoNLL files, folders or globs (default: the sample's topics)",
+    )
+    add(
+        "--tests",
+        nargs="+",
+        action="extend",
+        type=language_and_path,
+        metavar="NAME=PATH",
+        help="further test sets of a task, such as dialects",
     )
     add("--out", type=Path, metavar="DIR", help="for the results (default: outputs/evaluate/MODEL)")
-    add("--save", type=Path, metavar="DIR", help="save each classifier in DIR/TASK-LANGUAGE")
+    add("--save", type=Path, metavar="DIR", help="save in DIR/TASK-LANGUAGE; joint: DIR/TASK")
+    add(
+        "--cache",
+        type=Path,
+        metavar="DIR",
+        help="keeps TF-IDF's and untrained models' runs (default: cache in --out or outputs/evaluate)",
+    )
     add(
         "--bins",
         nargs="+",
@@ -40,22 +55,27 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         help="the bins that the model was pretrained on, to search for test text "
         "(default: those of the model's run)",
     )
-    add_flags(parser, DownstreamSettings)
+    add_flags(parser, DownstreamSettings, [n for n in DownstreamSettings.names() if n != "tests"])
     add("--seed", type=int, default=1234, help="the first seed (default: 1234)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
 
 
 def run_evaluate(args: argparse.Namespace) -> int:
     """Score the model, print the table, and write it with its figure and settings."""
-    settings = DownstreamSettings(**read_flags(args, DownstreamSettings))
+    tests = defaultdict(list)
+    for name, pattern in args.tests or ():
+        tests[name].append(pattern)
+    with relative_to(Path.cwd()):
+        settings = DownstreamSettings(**read_flags(args, DownstreamSettings), tests=tests)
+        tasks = [resolve(pattern) for pattern in args.tasks or ()]
+    if on_sample := not (tasks or settings.retrieval):
+        tasks = sample_tasks()
     if not 0 <= args.seed < 2**32:
         raise InputError(f"--seed is {args.seed}, but it must be from 0 to {2**32 - 1}.")
     path = Path(args.model)
     # Every run calls its model `04_pretrain/model`, so the last name alone would clash.
     parts = path.resolve().parts[1:][-3:] if path.exists() else path.parts
     out = args.out or Path("outputs", "evaluate", re.sub(r"[^\w-]+", "-", "-".join(parts)))
-    with relative_to(Path.cwd()):
-        tasks = [resolve(pattern) for pattern in args.tasks] if args.tasks else sample_tasks()
     bins = _open_bins(args.bins, path) if args.bins else find_bins(path)
     table = evaluate_encoder(
         args.model,
@@ -66,19 +86,22 @@ def run_evaluate(args: argparse.Namespace) -> int:
         bins=bins,
         out=out,
         save_to=args.save,
+        cache=args.cache or (args.out or out.parent) / "cache",
     )
     record = {"model": args.model, "tasks": tasks, "seed": args.seed, **settings.model_dump()}
     record["bins"] = [prefix for tokens in bins for prefix in tokens.prefixes]
     with publishing_file(out / "downstream.json") as partial:
         write_json(partial, {"format_version": 1, **record})
     for name, _, rows in panels(table):
-        say(f"\n{name}\n  {'':22}{'Accuracy % (95% interval)':28}Macro-F1 %")
+        metrics = [metric for metric in METRICS if rows[metric].notna().all()]
+        say(f"\n{name}\n  {'% (95% interval)':22}" + "".join(f"{METRICS[m]:24}" for m in metrics))
         for method, row in rows.iterrows():
-            say(f"  {METHODS[method]:22}{with_interval(row):28}{with_interval(row, 'macro_f1')}")
+            scores = "".join(f"{with_interval(row, metric):24}" for metric in metrics)
+            say(f"  {method_name(method, row):22}{scores}".rstrip())
     say(f"\n{conclusion(table)}")
     if not bins:
         say("Name the model's bins with --bins to search them.")
-    if not args.tasks:
+    if on_sample:
         say("The sample is model-written and model-labelled. Name real tasks with --tasks.")
     say(f"Wrote {out / 'downstream.csv'}, downstream.png and predictions.csv.")
     return 0

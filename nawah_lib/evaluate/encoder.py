@@ -1,9 +1,11 @@
 """Load any Hugging Face encoder, and run it over texts in batches of like length."""
 
 import copy
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
 from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
+from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.fingerprint import fingerprint_value
 
 Tokens = Sequence[Sequence[int]]
 MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `Encoder.vectors`.
@@ -55,9 +59,9 @@ class Encoder(nn.Module):
         """The part of the model that comes before its head."""
         return getattr(self.model, "base_model", self.model)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        def stop(_: nn.Module, inputs: Any, outputs: Any = None) -> None:
-            raise _Reached(inputs if outputs is None else outputs)
+    def forward(self, **inputs: Tensor) -> Tensor:
+        def stop(_: nn.Module, given: Any, outputs: Any = None) -> None:
+            raise _Reached(given if outputs is None else outputs)
 
         with ExitStack() as hooks:
             if self.base is not self.model:
@@ -65,20 +69,28 @@ class Encoder(nn.Module):
             elif head := self.model.get_output_embeddings():
                 hooks.enter_context(head.register_forward_pre_hook(stop))
             try:
-                outputs = self.model(input_ids=input_ids, attention_mask=attention_mask)
+                outputs = self.model(**inputs)
             except _Reached as reached:
                 (outputs,) = reached.args
         return (outputs if isinstance(outputs, Tensor) else outputs[0]).float()
 
-    def vectors(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def mean(self, **inputs: Tensor) -> Tensor:
+        """Return the mean of each text's last hidden states."""
+        return _mean(self(**inputs), inputs["attention_mask"])
+
+    def vectors(self, **inputs: Tensor) -> Tensor:
         """Return the mean of each text's last hidden states, normalised: (texts, hidden).
 
         The trace of the first token is what a residual connection adds when a stock layer takes
         the mean. Having it here too makes the saved classifier the very one scored.
         """
-        hidden, mask = self(input_ids, attention_mask), attention_mask[..., None]
-        mean = (hidden * mask).sum(dim=1) / mask.sum(dim=1)
+        hidden = self(**inputs)
+        mean = _mean(hidden, inputs["attention_mask"])
         return nn.functional.layer_norm(MEAN_WEIGHT * mean + hidden[:, 0], mean.shape[-1:])
+
+
+def _mean(hidden: Tensor, mask: Tensor) -> Tensor:
+    return (hidden * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
 
 class Backbone:
@@ -122,9 +134,23 @@ class Backbone:
         if hasattr(embeddings, "position_embeddings") and hasattr(embeddings, "padding_idx"):
             positions -= embeddings.padding_idx + 1
         self.max_length = min(max_length, positions, self.tokenizer.model_max_length)
+        segments = self.tokenizer("a", "b").get("token_type_ids", ())
+        self._segmented = any(segments) and self.tokenizer.sep_token_id is not None
         self.width = self.apply(encoder.vectors, [self.sample]).shape[1]
         if loader or untrained:
             self._check_builders(encoder)
+
+    @cached_property
+    def architecture(self) -> str:
+        """Fingerprint all that an untrained model is made from; "" if that is the user's code."""
+        if self._loader or self._untrained or not self.tokenizer.is_fast:
+            return ""
+        # Each call of the tokenizer leaves its truncation and padding behind.
+        tokenizer = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        tokenizer |= {"truncation": self.tokenizer.truncation_side, "padding": self._segmented}
+        config = {**json.loads(self.config.to_json_string(use_diff=False)), "_name_or_path": ""}
+        running = [self.max_length, self.tokenizer.pad_token_id, self.device.type]
+        return fingerprint_value([config, tokenizer, running])
 
     @property
     def sample(self) -> list[int]:
@@ -238,8 +264,8 @@ class Backbone:
                 "model to compare with. Give `untrained`, a function that builds one."
             )
 
-    def tokenize(self, texts: Sequence[str], title: str) -> list[list[int]]:
-        """Return each text's ids, cut to `max_length` as a user of the tokenizer would cut them."""
+    def tokenize(self, texts: Sequence[str | tuple[str, ...]], title: str) -> list[list[int]]:
+        """Return the ids of each text or pair, cut to `max_length` as the tokenizer cuts them."""
         rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)["input_ids"]
         unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
         if unknown > 0.1 * (total := sum(map(len, rows))):
@@ -252,19 +278,34 @@ class Backbone:
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         ids = torch.full(mask.shape, self.tokenizer.pad_token_id)
         ids[mask] = torch.tensor([token for row in rows for token in row])
-        return {"input_ids": ids, "attention_mask": mask.long()}
+        batch = {"input_ids": ids, "attention_mask": mask.long()}
+        if self._segmented:  # A pair's second text starts after the first separator.
+            ends = (ids == self.tokenizer.sep_token_id).long()
+            if (second := (ends.cumsum(dim=1) > ends) & mask).any():
+                batch["token_type_ids"] = second.long()
+        return batch
 
     @torch.no_grad()
-    def apply(self, function: Callable[..., Tensor], rows: Tokens) -> NDArray[np.float32]:
-        """Return `function(input_ids, attention_mask)` for each row, in the rows' order."""
+    def apply(
+        self,
+        function: Callable[..., Tensor],
+        rows: Tokens,
+        label: str = "Encoding",
+        places: Sequence[Any] | None = None,
+    ) -> NDArray[np.float32]:
+        """Return `function(**batch)` for each row in order, or for each of the rows' `places`."""
         order = np.argsort([-len(row) for row in rows], kind="stable")
-        results, start = [], 0
-        while start < len(rows):
-            size = max(1, _BATCH_TOKENS[self.device.type] // len(rows[order[start]]))
-            batch = self.pad([rows[i] for i in order[start : start + size]])
-            results.append(function(**{k: v.to(self.device) for k, v in batch.items()}))
-            start += size
-        return torch.cat(results).cpu().numpy()[np.argsort(order)]
+        results: dict[int, NDArray[np.float32]] = {}
+        with Progress(label, len(rows), "texts") as progress:
+            while (start := len(results)) < len(rows):
+                size = max(1, _BATCH_TOKENS[self.device.type] // len(rows[order[start]]))
+                chosen = order[start : start + size]
+                batch = self.pad([rows[i] for i in chosen])
+                found = function(**{k: v.to(self.device) for k, v in batch.items()}).cpu().numpy()
+                for i, own in zip(chosen, found, strict=True):
+                    results[i] = own[None] if places is None else own[places[i]]
+                progress.advance(len(chosen))
+        return np.concatenate([results[i] for i in range(len(rows))])
 
 
 def is_stock_class(name: str) -> bool:

@@ -43,8 +43,8 @@ class Classifier(nn.Module):
         # On a CPU, dropout costs a third of a step and rules out the fused attention kernel.
         return super().train(False)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        return self.body(input_ids=input_ids, attention_mask=attention_mask).logits
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.body(**inputs).logits
 
 
 class MeanClassifier(Classifier):
@@ -56,8 +56,8 @@ class MeanClassifier(Classifier):
         self.weight = nn.Parameter(torch.tensor(probe.weight, dtype=torch.float32))
         self.bias = nn.Parameter(torch.tensor(probe.bias, dtype=torch.float32))
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        vectors = self.encoder.vectors(input_ids, attention_mask)
+    def forward(self, **inputs: Tensor) -> Tensor:
+        vectors = self.encoder.vectors(**inputs)
         with torch.autocast(vectors.device.type, enabled=False):
             return nn.functional.linear(vectors, self.weight, self.bias)
 

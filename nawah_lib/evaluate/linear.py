@@ -15,13 +15,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
-from nawah_lib.evaluate.tasks import Examples, Indices
+from nawah_lib.evaluate.tasks import Indices
 
 # Values of scikit-learn's C, the inverse of the penalty on the weights.
 PROBE_GRID = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
 TFIDF_GRID = (0.5,)  # A search gains less than a dev split's noise.
 _NEVER = -30.0  # The logit of a label that training did not have
-_SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
 _MAX_FEATURES = 500_000
 
 
@@ -34,9 +33,6 @@ class Linear:
 
     def __call__(self, features: Any) -> NDArray[np.float64]:
         return features @ self.weight.T + self.bias
-
-
-Fit = Callable[[Any, Indices, int, float], Linear]
 
 
 def _fitted(model: Any, features: Any, labels: Indices, classes: int) -> Linear:
@@ -71,22 +67,6 @@ def fit_probe(features: Any, labels: Indices, classes: int, c: float) -> Linear:
 def fit_sparse(features: Any, labels: Indices, classes: int, c: float) -> Linear:
     """Fit a linear SVM for each label. In the dual, its time is in proportion to the texts."""
     return _fitted(LinearSVC(C=c, dual=True, tol=0.1, random_state=0), features, labels, classes)
-
-
-def choose_c(
-    fit: Fit, grid: Sequence[float], features: Any, examples: Examples, classes: int, seed: int
-) -> float:
-    """Return the C with the best dev accuracy; the dev loss decides between equals."""
-    kept, held = examples.selection(seed)
-    if len(grid) == 1 or not len(held) or len(np.unique(examples.labels[kept])) < 2:
-        return grid[len(grid) // 2]
-    kept = np.sort(np.random.default_rng(seed).permutation(kept)[:_SEARCH_ROWS])
-
-    def merit(c: float) -> tuple[float, float]:
-        model = fit(features[kept], examples.labels[kept], classes, c)
-        return dev_merit(model(features[held]), examples.labels[held])
-
-    return max(grid, key=merit)
 
 
 def dev_merit(logits: NDArray[Any], truth: Indices) -> tuple[float, float]:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nawah_lib.bins.overlap import Leaks
+from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain
-from nawah_lib.verdicts import Scores, accuracy, against_untrained, difference, interval, macro_f1
+from nawah_lib.verdicts import Scores, against_untrained, difference, interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,14 +19,35 @@ if TYPE_CHECKING:
 METHODS = {
     "majority": "Majority class",
     "tfidf": "TF-IDF",
+    "tfidf_apart": "TF-IDF, by language",
     "probe_untrained": "Probe, untrained",
     "probe": "Probe",
     "finetune_untrained": "Fine-tune, untrained",
     "finetune": "Fine-tune",
 }
-BASELINES = {"tfidf": "TF-IDF", "majority": "the majority class"}
+BASELINES = {
+    "tfidf": "TF-IDF",
+    "tfidf_apart": "TF-IDF by language",
+    "majority": "the majority class",
+}
+METRICS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "entity_f1": "entity F1",
+}
+_TRAINED = {"finetune": "the fine-tune", "probe": "the probe"}
+_UNTRAINED = {f"{name}_untrained": f"the untrained {what[4:]}" for name, what in _TRAINED.items()}
+# What a method is called where its usual name would mislead
+_RENAMED = {
+    ("retrieval", "probe"): ("Encoder", "the encoder"),
+    ("retrieval", "probe_untrained"): ("Encoder, untrained", "the untrained encoder"),
+    ("tagging", "majority"): ("Word's commonest tag", "each word's commonest tag"),
+    ("entities", "majority"): ("Word's commonest tag", "each word's commonest tag"),
+}
 TEST = ["task", "train_language", "test_language"]
 PREDICTION_COLUMNS = [*TEST, "method", "seed", "row", "label", "prediction", "leaked"]
+PREDICTION_COLUMNS += ["confidence", "kind", "file", "line"]
 _ENDS = ("", "_low", "_high")
 COLUMNS = [
     *TEST,
@@ -33,6 +56,8 @@ COLUMNS = [
     *("seeds", "accuracy_by_seed", "chosen", "train_examples", "test_examples", "test_in_train"),
     *("test_in_bins", "bins_searched", "test_leaked", "unpaired", "verdict_accuracy"),
     *(f"over_baseline{end}" for end in _ENDS),
+    *("kind", "metric"),
+    *(f"{name}{end}" for name in ("micro_f1", "entity_f1") for end in _ENDS),
 ]
 _STYLES = {
     "baseline": {"color": COLOURS[6], "marker": "s", "label": "No encoder"},
@@ -44,47 +69,57 @@ _STYLES = {
 def score_predictions(predictions: "pd.DataFrame") -> "pd.DataFrame":
     """Return a row of scores for each test and method, from a table like predictions.csv.
 
-    `gain` is accuracy above the untrained models', and `over_baseline` above the best baseline's.
+    `gain` is the `metric` above the untrained models', and `over_baseline` above the best baseline's.
     They rest on the rows that a verdict may use, and their intervals allow for the number of tests.
     """
     import pandas as pd
 
-    names = ["label", "prediction"]
-    numbers = pd.factorize(predictions[names].to_numpy().ravel())[0].reshape(-1, 2)
-    predictions = predictions.assign(**dict(zip(names, numbers.T, strict=True)))
-    tests, table = predictions.groupby(TEST, sort=False), []
+    tests, table = with_text_answers(predictions).groupby(TEST, sort=False), []
     for test, rows in tests:
         each_row = rows.drop_duplicates("row").set_index("row").sort_index()
         truth, leaks = each_row.label.to_numpy(), Leaks(each_row.leaked.to_numpy(bool))
-        answers = {
-            str(method): own.pivot(index="seed", columns="row", values="prediction").to_numpy()
-            for method, own in rows.groupby("method", sort=False)
-        }
-        judged = {
-            method: accuracy(
-                truth[leaks.judged], runs[:, leaks.judged], random=method not in BASELINES
-            )
-            for method, runs in answers.items()
-            if leaks.judged.any()
-        }
-        for method, runs in answers.items():
-            scores = accuracy(truth, runs)
+        kind, scores, judged = KINDS[rows.kind.iloc[0]], {}, {}
+        for name, own in rows.groupby("method", sort=False):
+            method = str(name)
+            runs = own.pivot(index="seed", columns="row", values="prediction").to_numpy()
+            scores[method] = clean = kind.scores(truth, runs)
+            if leaks.judged.any():
+                if leaks.too_many:
+                    clean = kind.scores(truth[leaks.judged], runs[:, leaks.judged])
+                general = len(runs) > 1 or method in BASELINES
+                judged[method] = replace(clean[kind.metric], general=general)
+        for method, metrics in scores.items():
+            by_seed = metrics["accuracy"].values
             table.append(
                 {
                     **dict(zip(TEST, test, strict=True)),
                     "method": method,
-                    **interval(scores).columns("accuracy"),
-                    **interval(macro_f1(truth, runs)).columns("macro_f1"),
                     **_differences(method, judged, tests.ngroups),
-                    "seeds": len(runs),
-                    "accuracy_by_seed": "; ".join(f"{value:.4f}" for value in scores.values),
+                    "seeds": len(by_seed),
+                    "accuracy_by_seed": "; ".join(f"{value:.4f}" for value in by_seed),
                     "test_examples": len(truth),
                     "test_leaked": leaks.count,
+                    "kind": kind.name,
+                    "metric": kind.metric,
                 }
             )
+            for name, one in metrics.items():
+                table[-1] |= interval(one).columns(name)
     ends = [f"{name}{end}" for name in ("gain", "over_baseline") for end in _ENDS]
     scored = pd.DataFrame(table, columns=COLUMNS).round(6)
     return scored.assign(**scored[ends].clip(-1, 1))
+
+
+def with_text_answers(predictions: "pd.DataFrame") -> "pd.DataFrame":
+    """Undo what reading predictions.csv does to labels that are numbers, or to no label at all."""
+
+    def text(cell: Any) -> str:
+        is_float = isinstance(cell, float)
+        return str(cell) if not is_float else "" if cell != cell else str(cell).removesuffix(".0")
+
+    answers = {name: predictions[name].astype(object).map(text) for name in ("label", "prediction")}
+    kinds = predictions.kind.fillna("single") if "kind" in predictions else "single"
+    return predictions.assign(**answers, kind=kinds)
 
 
 def _differences(method: str, judged: dict[str, Scores], comparisons: int) -> dict[str, float]:
@@ -93,16 +128,29 @@ def _differences(method: str, judged: dict[str, Scores], comparisons: int) -> di
     ours = judged[method]
     columns = {"verdict_accuracy": ours.mean}
     if untrained := judged.get(f"{method}_untrained"):
-        baseline = max((judged[name] for name in BASELINES), key=lambda scores: scores.mean)
         columns |= against_untrained(ours, untrained, comparisons=comparisons).columns("gain")
-        columns |= difference(ours, baseline, comparisons=comparisons).columns("over_baseline")
+    if method in _TRAINED and (baselines := [judged[name] for name in BASELINES if name in judged]):
+        best = max(baselines, key=lambda scores: scores.mean)
+        columns |= difference(ours, best, comparisons=comparisons).columns("over_baseline")
     return columns
 
 
 def title(task: str, source: str, target: str) -> str:
     """Name a task and its languages: `sib200, Arabic → English`."""
-    languages = " → ".join(map(language_name, dict.fromkeys((source, target))))
+    sides = (" + ".join(map(language_name, one.split("+"))) for one in (source, target))
+    languages = " → ".join(dict.fromkeys(sides)).removeprefix("und → ")
     return task if languages == "und" else f"{task}, {languages}"
+
+
+def metric_of(row: Any) -> str:
+    """Name the column that a row of scores is judged by."""
+    return row.get("metric", "accuracy")
+
+
+def method_name(method: str, row: Any, in_sentence: bool = False) -> str:
+    """Name a method, given a row of scores of its test."""
+    usual = METHODS[method], {**_TRAINED, **_UNTRAINED, **BASELINES}[method]
+    return _RENAMED.get((row.get("kind"), method), usual)[in_sentence]
 
 
 def with_interval(row: Any, name: str = "accuracy") -> str:
@@ -115,22 +163,25 @@ def panels(table: "pd.DataFrame") -> Iterator[tuple[str, bool, "pd.DataFrame"]]:
     """Yield each test's title, whether it is a transfer, and its rows indexed by method."""
     for _, rows in table.groupby(TEST, sort=False):
         task, source, target = rows[TEST].iloc[0]
-        yield title(str(task), source, target), source != target, rows.set_index("method")
+        transfer = target not in source.split("+") and rows.iloc[0].get("kind") != "retrieval"
+        yield title(str(task), source, target), transfer, rows.set_index("method")
 
 
-def _best_method(rows: "pd.DataFrame") -> str:
-    return "finetune" if "finetune" in rows.index else "probe"
+def _subject(rows: "pd.DataFrame") -> str:
+    """Name the method that stands for the model. It is fixed beforehand, not picked by the test."""
+    return next(name for name in (*_TRAINED, *BASELINES, *_UNTRAINED) if name in rows.index)
 
 
 def headline(table: "pd.DataFrame") -> dict[str, float]:
-    """Return the fine-tuned accuracy (else the probe's) for each task within each language."""
+    """Return the fine-tune's score (else the probe's) for each test that is no transfer."""
     figures = {}
     for name, transfer, rows in panels(table):
-        best = rows.loc[method := _best_method(rows)]
+        row = rows.loc[method := _subject(rows)]
         if not transfer:
-            figures[f"{METHODS[method]} accuracy: {name}"] = float(best.accuracy)
-            if leaked := best.get("test_leaked", 0):
-                figures[f"Share of test texts leaked: {name}"] = float(leaked / best.test_examples)
+            metric = metric_of(row)
+            figures[f"{method_name(method, row)} {METRICS[metric]}: {name}"] = float(row[metric])
+            if leaked := row.get("test_leaked", 0):
+                figures[f"Share of test texts leaked: {name}"] = float(leaked / row.test_examples)
     return figures
 
 
@@ -177,63 +228,86 @@ def _bounds(row: Any, name: str) -> str:
     return f"{100 * row[f'{name}_low']:+.1f} to {100 * row[f'{name}_high']:+.1f}"
 
 
-def _verdict(rows: "pd.DataFrame", method: str) -> list[str]:
-    row = rows.loc[method]
-    untrained = f"Untrained, the same architecture gets {rows.accuracy[f'{method}_untrained']:.1%}."
+def _listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _scores(rows: "pd.DataFrame") -> str:
+    row = rows.loc[method := _subject(rows)]
+    scores, metric = rows[metric_of(row)], metric_of(row)
+    unit = "right" if metric == "accuracy" else f"in {METRICS[metric]}"
+    others = [name for name in ("probe", *BASELINES) if name in rows.index and name != method]
+    parts = [f"{method_name(name, row, True)} {scores[name]:.1%}" for name in others]
+    return _listed([f"{method_name(method, row, True)} gets {scores[method]:.1%} {unit}", *parts])
+
+
+def _verdict(rows: "pd.DataFrame") -> list[str]:
+    row, described = rows.loc[method := _subject(rows)], []
+    if (control := f"{method}_untrained") in rows.index:
+        described = [f"Untrained, the same architecture gets {rows[metric_of(row)][control]:.1%}."]
     if "over_baseline" not in row:  # Such a table's intervals are too narrow to judge by.
-        return [untrained, "Score the model again for a verdict."]
-    if math.isnan(row.gain):
+        return [*described, "Score the model again for a verdict."]
+    if math.isnan(row.verdict_accuracy) or len(rows) == 1:
         return []
-    if row.seeds == 1:
-        return [untrained, "One seed describes those two models only; a verdict needs several."]
-    best = max(BASELINES, key=lambda name: rows.verdict_accuracy[name])
-    return [
-        f"This model {_compared(row, 'gain', 'untrained ones')}.",
-        f"It {_compared(row, 'over_baseline', f'the best baseline, {BASELINES[best]}')}.",
-    ]
+    judged = rows.verdict_accuracy
+    best = [method_name(name, row, True) for name in judged.index[judged == judged.max()]]
+    highest = f"The best score is that of {_listed(best)}."
+    if row.seeds == 1 and method in _TRAINED:
+        which = "those two models" if described else "this run"
+        return [*described, highest, f"One seed describes {which} only; a verdict needs several."]
+    lines = []
+    if not math.isnan(row.gain):
+        lines.append(f"This model {_compared(row, 'gain', 'untrained ones')}.")
+    if not math.isnan(row.over_baseline):
+        names = [name for name in BASELINES if name in rows.index]
+        baseline = method_name(max(names, key=judged.__getitem__), row, True)
+        other = f"the best baseline, {baseline}" if "tfidf" in names else baseline
+        lines.append(f"{'It' if lines else 'This model'} {_compared(row, 'over_baseline', other)}.")
+    return [*lines, highest]
 
 
 def conclusion(table: "pd.DataFrame") -> str:
-    """Say, a line for each test, how this model compares with untrained ones and the baselines.
+    """Say, a line for each test, how this model compares with the others, and which is best.
 
     Nothing here shows that a way of pretraining helps: that takes a sweep over pretraining seeds.
     """
-    lines = []
-    for name, _, rows in panels(table):
-        method = _best_method(rows)
-        scores = (
-            f"{name}: the {METHODS[method].lower()} gets {rows.accuracy[method]:.1%} right, TF-IDF "
-            f"{rows.accuracy['tfidf']:.1%} and the majority class {rows.accuracy['majority']:.1%}."
-        )
-        lines.append(" ".join([scores, *leak_notes(rows.loc[method]), *_verdict(rows, method)]))
+    lines = [
+        " ".join([f"{name}: {_scores(rows)}.", *leak_notes(rows.iloc[0]), *_verdict(rows)])
+        for name, _, rows in panels(table)
+    ]
     if "over_baseline" in table and 1 < table.seeds.max() < 5:
         lines.append(f"With {table.seeds.max()} seeds the intervals are wide; more narrow them.")
     return "\n".join([*lines, search_note(table)] if lines else [])
 
 
 def plot_downstream(table: "pd.DataFrame") -> "Figure":
-    """Show each method's test accuracy with its interval, a panel for each pair of languages."""
+    """Show each method's test score with its interval, a panel for each test."""
     tests = list(panels(table))
-    columns = min(len(tests), 3 if table.test_language.nunique() > 2 else 2)
+    columns = min(len(tests), 3 if table.test_language.nunique() > 2 and len(tests) != 4 else 2)
     lines = -(-len(tests) // columns)
-    size = (2 + 3.6 * columns, 0.7 + 2.4 * lines)
-    figure, grid = new_figure(lines, columns, size, sharey=True, squeeze=False)
-    for axes, (name, _, rows) in zip(grid.flat, tests, strict=False):
-        for place, (method, row) in enumerate(rows.iterrows()):
-            kind = "trained" if method in ("probe", "finetune") else "baseline"
-            style = _STYLES["untrained" if method.endswith("untrained") else kind]
-            axes.hlines(place, 100 * row.accuracy_low, 100 * row.accuracy_high, style["color"])
-            axes.plot(100 * row.accuracy, place, linestyle="", clip_on=False, **style)
-        axes.set_yticks(range(len(rows)), [METHODS[method] for method in rows.index])
-        axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
+    # Kinds of task differ in their methods and metrics, so then each panel names its own.
+    alike = "kind" not in table or table.kind.nunique() == 1
+    alike = alike and len({tuple(rows.index) for *_, rows in tests}) == 1
+    size = (2 + (3.6 if alike else 4.6) * columns, 0.7 + (2.4 if alike else 2.7) * lines)
+    figure, grid = new_figure(lines, columns, size, sharey=alike, squeeze=False)
+    for number, (axes, (name, _, rows)) in enumerate(zip(grid.flat, tests, strict=False)):
         first = rows.iloc[0]
+        metric = metric_of(first)
+        for place, (method, row) in enumerate(rows.iterrows()):
+            group = "trained" if method in _TRAINED else "baseline"
+            style = _STYLES["untrained" if method in _UNTRAINED else group]
+            value, low, high = (100 * row[f"{metric}{end}"] for end in _ENDS)
+            axes.hlines(place, low, high, style["color"])
+            axes.plot(value, place, linestyle="", clip_on=False, **style)
+        axes.set_yticks(range(len(rows)), [method_name(method, first) for method in rows.index])
+        axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
         leaked = first.get("test_leaked", first.test_in_train)
         texts = f"{first.test_examples:,} texts" + (f", {leaked:,} leaked" if leaked else "")
         axes.set_title(plain(f"{name}\n{texts}"), fontsize="medium")
+        if not alike or number >= len(tests) - columns:
+            axes.set_xlabel(f"Test {METRICS[metric]} (%), with 95% interval")
     for axes in grid.flat[len(tests) :]:
         axes.set_visible(False)
-    for axes in grid.flat[len(tests) - columns : len(tests)]:
-        axes.set_xlabel("Test accuracy (%), with 95% interval")
-    marks = {line.get_label(): line for line in grid.flat[0].lines}
+    marks = {line.get_label(): line for axes in grid.flat for line in axes.lines}
     figure.legend(marks.values(), marks.keys(), loc="outside upper center", ncols=3, frameon=False)
     return figure

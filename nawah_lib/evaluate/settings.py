@@ -1,16 +1,33 @@
 """How task files are read, and how much work goes into their scores."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from nawah_lib.runs.settings import Settings, as_list
+from nawah_lib.runs.settings import Locations, Settings, as_list
+
+MethodName = Literal[
+    "majority", "tfidf", "probe_untrained", "probe", "finetune_untrained", "finetune"
+]
 
 
 class DownstreamSettings(Settings):
     """Time grows with `seeds`, `epochs` and `max_length`, about in proportion to each."""
 
-    seeds: int = Field(3, ge=1, le=100, description="Runs of each method that depends on chance")
+    methods: Annotated[list[MethodName], BeforeValidator(as_list)] = Field(
+        [], description="The methods that run; all by default"
+    )
+    joint: bool = Field(False, description="Train one classifier on all of a task's languages")
+    tests: dict[str, Locations] = Field({}, description="Further test sets, each under its name")
+    retrieval: Locations = Field(
+        [], description="Files with a column for each language, in which to find translations"
+    )
+    seeds: int = Field(
+        3,
+        ge=1,
+        le=100,
+        description="Runs of each method that depends on chance; from 5 on, 15 or more untrained",
+    )
     epochs: int | None = Field(
         None,
         ge=0,
@@ -35,7 +52,11 @@ class DownstreamSettings(Settings):
         "mean", description="mean, or stock for the architecture's own classification head"
     )
     text_key: str = Field("", description="The text's column, if it has no usual name")
+    pair_key: str = Field("", description="The column of a pair's second text, likewise")
     label_key: str = Field("", description="The label's column, if it has no usual name")
+    label_separator: str = Field(
+        "auto", min_length=1, description="What divides a text's several labels: a mark, or none"
+    )
     encoding: str = Field("auto", description="Of task files that are not UTF-8 or UTF-16")
     test_share: float = Field(
         0.2, gt=0, lt=1, description="The part held out of a task that has no test split"
@@ -45,3 +66,15 @@ class DownstreamSettings(Settings):
         ge=1,
         description="Bins are searched for test text, and sampled past so many tokens",
     )
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        if self.epochs == 0 and any(name.startswith("finetune") for name in self.methods):
+            raise ValueError("With 0 epochs nothing is fine-tuned. Change epochs or methods.")
+        return self
+
+    @property
+    def method_names(self) -> list[str]:
+        """The methods that run."""
+        names = [name for name in get_args(MethodName) if name in self.methods or not self.methods]
+        return [name for name in names if self.epochs != 0 or not name.startswith("finetune")]

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import chain
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,9 @@ import numpy as np
 from nawah_lib.bins.overlap import Leaks, Part, TokenSource
 from nawah_lib.corpus.read import Patterns
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
-from nawah_lib.evaluate.files import task_files
+from nawah_lib.evaluate.files import identify, task_files
+from nawah_lib.evaluate.kinds import PAIR
+from nawah_lib.evaluate.parallel import load_parallel
 from nawah_lib.evaluate.lineage import check_needs_no_loader, check_own_tokenizer, leaks_in_bins
 from nawah_lib.evaluate.scores import (
     METHODS,
@@ -26,12 +29,12 @@ from nawah_lib.evaluate.scores import (
     score_predictions,
 )
 from nawah_lib.evaluate.settings import DownstreamSettings
-from nawah_lib.evaluate.tasks import Task, load_tasks
+from nawah_lib.evaluate.tasks import Task, load_tasks, short_name
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.files import explain_disk_errors
+from nawah_lib.runs.files import explain_disk_errors, portable
 from nawah_lib.runs.publish import RECORDS, published, publishing
 
 if TYPE_CHECKING:
@@ -45,18 +48,33 @@ _CLASSIFIER = "classifier"  # The name under which a saved classifier's files ar
 
 
 def check_tasks(tasks: Patterns, settings: DownstreamSettings | None = None) -> list[str]:
-    """Return the files that `tasks` names, having read them and found their splits sound.
+    """Return the files that `tasks` and the settings name, having read them and found them sound.
 
     Raises InputError as `evaluate_encoder` would, but needs neither a model nor torch.
     """
-    files = task_files(tasks)
-    _read_tasks(files, settings or DownstreamSettings(), seed=0)
-    return files
+    return _read_tasks(tasks, settings or DownstreamSettings(), seed=0)[0]
 
 
-def _read_tasks(files: Sequence[str], settings: DownstreamSettings, seed: int) -> list[Task]:
-    reading = settings.model_dump(include={"text_key", "label_key", "encoding", "test_share"})
-    return load_tasks(files, seed=seed, **reading)
+def _read_tasks(
+    tasks: Patterns, settings: DownstreamSettings, seed: int
+) -> tuple[list[str], list[Task]]:
+    """Return every file that is read, and the tasks."""
+    tests = {name: task_files(paths) for name, paths in settings.tests.items() if paths}
+    parallel = task_files(settings.retrieval)
+    others = [*parallel, *chain.from_iterable(tests.values())]
+    taken = set(map(os.path.abspath, others))
+    files = [file for file in task_files(tasks) if os.path.abspath(file) not in taken]  # noqa: PTH100
+    keys = {"text_key", "pair_key", "label_key", "label_separator", "encoding", "test_share"}
+    reading = settings.model_dump(include={*keys, "joint"})
+    loaded = load_tasks(files, tests=tests, seed=seed, **reading)
+    if parallel and not {"tfidf", "probe", "probe_untrained"} & set(settings.method_names):
+        raise InputError("Retrieval trains nothing. Add probe or tfidf to methods.")
+    for path in parallel:
+        name = identify(path).task.name
+        if name in [task.name for task in loaded]:
+            name = short_name(PurePosixPath(path), list(map(PurePosixPath, parallel)))
+        loaded.append(load_parallel(path, name, settings.encoding))
+    return [*files, *others], loaded
 
 
 def evaluate_encoder(
@@ -72,6 +90,7 @@ def evaluate_encoder(
     split_seed: int | None = None,
     out: Path | None = None,
     save_to: Path | None = None,
+    cache: Path | None = None,
 ) -> "pd.DataFrame":
     """Return a row of scores for each task, training language, test language and method.
 
@@ -92,47 +111,48 @@ def evaluate_encoder(
 
     `bins` are the open token sources that the model was pretrained on, which are searched for
     test texts. `split_seed` cuts a task that has no test split; it is `seed` by default, and
-    models that are to be compared must share it. `out` gets downstream.csv, downstream.png and
-    predictions.csv. `save_to` gets the first seed's classifiers, each in `<task>-<language>/`.
+    models that are to be compared must share it. `out` gets downstream.csv, predictions.csv and the
+    report. `save_to` gets the first seed's classifiers, each in `<task>-<language>/`, or with
+    `joint` in `<task>/`. `cache` keeps the runs of TF-IDF and of untrained models for later calls.
     """
     settings = settings or DownstreamSettings()
-    loaded = _read_tasks(task_files(tasks), settings, seed if split_seed is None else split_seed)
+    _, loaded = _read_tasks(tasks, settings, seed if split_seed is None else split_seed)
     check_own_tokenizer(Path(model_dir))
     if not loader:
         check_needs_no_loader(Path(model_dir))
     for task in loaded:
         task.remark()
-    if save_to and settings.epochs == 0:
-        raise InputError("With 0 epochs there is no classifier to save. Set epochs to 1 or more.")
     folders = _classifier_folders(save_to, loaded) if save_to else {}
+    if save_to and not (folders and "finetune" in settings.method_names):
+        raise InputError(
+            "There is no classifier to save. Name a labelled task, keep finetune among the "
+            "methods, and set epochs to 1 or more."
+        )
     for folder in filter(None, (out, save_to)):
         with explain_disk_errors(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
 
     from nawah_lib.evaluate.encoder import Backbone
-    from nawah_lib.evaluate.methods import Methods
+    from nawah_lib.evaluate.methods import Methods, RetrievalMethods
+    from nawah_lib.evaluate.tagging import TaggingMethods
     from nawah_lib.training.devices import choose_device
 
-    chosen_device, seeds = choose_device(device), range(seed, seed + settings.seeds)
+    special = {"tagging": TaggingMethods, "entities": TaggingMethods, "retrieval": RetrievalMethods}
+    chosen_device, cache = choose_device(device), Path(cache) if cache else None
     with _global_seeds_kept(chosen_device):
         name = os.fspath(model_dir)
         backbone = Backbone(name, settings.max_length, chosen_device, loader, untrained)
-        head = (
-            _choose_head(backbone, settings.head, bool(save_to)) if settings.epochs != 0 else "mean"
-        )
+        tuning = any(method.startswith("finetune") for method in settings.method_names)
+        if tuning and any(task.kind.name not in special for task in loaded):
+            settings = settings.replace(head=_choose_head(backbone, settings.head, bool(save_to)))
+        plans = [
+            special.get(task.kind.name, Methods)(task, backbone, settings, seed, bool(save_to), cache)
+            for task in loaded
+        ]
         tests = _tests(loaded, backbone.tokenizer, bins, settings.search_tokens)
         results = []
-        for task in loaded:
-            methods = Methods(
-                task,
-                backbone,
-                seeds,
-                settings.epochs,
-                settings.batch_size,
-                settings.learning_rates,
-                head,
-            )
-            own = [test for test in tests if test.task is task]
+        for methods in plans:
+            own = [test for test in tests if test.task is methods.task]
             runs = _run(methods, own, folders)
             results += [
                 (test, [run for run in runs if (run.source, run.method) == (test.source, method)])
@@ -174,8 +194,9 @@ def _choose_head(backbone: "Backbone", head: str, saving: bool) -> str:
 def _classifier_folders(save_to: Path, tasks: Sequence[Task]) -> dict[tuple[str, str], Path]:
     folders: dict[tuple[str, str], Path] = {}
     for task in tasks:
-        for source in task.sources():
-            folder = Path(save_to, re.sub(r"[^\w-]+", "-", f"{task.name}-{source}"))
+        for source in task.sources() if task.taught() else ():
+            name = task.name if task.joint else f"{task.name}-{source}"
+            folder = Path(save_to, re.sub(r"[^\w-]+", "-", name))
             card = folder / "README.md"
             tagged = card.is_file() and CLASSIFIER_TAG.encode() in card.read_bytes()
             used = folder.is_file() or any(one.name != RECORDS for one in folder.glob("*"))
@@ -206,32 +227,41 @@ class _Test:
 
     def predictions(self, run: "Run") -> dict[str, Any]:
         """Return the columns of predictions.csv for one run."""
-        tested, labels = self.task.languages[self.target], np.array(self.task.labels, object)
+        task = self.task
+        tested = task.languages[task.asked(self.source, self.target)]
+        rows = [task.rows[i] for i in tested.test]
+        files = {file: portable(file) for file in {row.file for row in rows}}
         return {
             **self.names,
             "method": run.method,
             "seed": run.seed,
             "row": tested.places[tested.test],
-            "label": labels[tested.labels[tested.test]],
-            "prediction": labels[run.predictions[self.target]],
+            "label": [task.written(i) for i in tested.test],
+            "prediction": run.answers[self.target]["prediction"],
             "leaked": self.in_train.leaked | self.in_bins.leaked,
+            "confidence": run.answers[self.target].get("confidence", np.nan),
+            "kind": task.kind.name,
+            "file": [files[row.file] for row in rows],
+            "line": [row.line for row in rows],
+            "text": [row.text.replace(PAIR, " | ") for row in rows],
         }
 
     def facts(self, runs: Iterable["Run"]) -> dict[str, Any]:
         """Return the columns of downstream.csv that the predictions do not give."""
         return {
             "chosen": "; ".join(dict.fromkeys(run.chosen for run in runs)),
-            "train_examples": len(self.task.languages[self.source].train),
+            "train_examples": len(self.task.training(self.source).train),
             "test_in_train": self.in_train.count,
             "test_in_bins": self.in_bins.count,
             "bins_searched": self.in_bins.looked_at,
-            "unpaired": (self.source, self.target) in self.task.unpaired,
+            "unpaired": self.task.may_leak(self.source, self.target),
         }
 
 
 def _tests(tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int) -> list[_Test]:
     """Find what leaks in each test, with one pass over the bins for all of them."""
     texts = [e.texts[i] for task in tasks for e in task.languages.values() for i in e.test]
+    texts = [text.replace(PAIR, " ") for text in texts]
     found = Leaks(np.zeros(len(texts), bool), looked_at=0.0)
     if bins and texts:
         sources = bins.values() if isinstance(bins, Mapping) else bins
@@ -246,7 +276,7 @@ def _tests(tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int) -> lis
                 remark = in_bins[language].describe("test texts", "the pretraining text")
                 warn(f"{task.name} ({language}): {remark} Give the file to 02_bins as `exclude`.")
         tests += [
-            _Test(task, source, target, task.leaks(source, target), in_bins[target])
+            _Test(task, source, target, task.leaks(source, target), in_bins[task.asked(source, target)])
             for source in task.sources()
             for target, _ in task.targets(source)
         ]
@@ -260,24 +290,18 @@ def _run(
     from nawah_lib.evaluate.saved import save_classifier
 
     task, backbone, runs = methods.task, methods.backbone, []
-    counted = "finetune" if methods.epochs != 0 else "probe"
-    say(f"Scoring {task.name}: {len(task.labels)} labels, in {', '.join(task.languages)}.")
-    with Progress(task.name, len(task.sources()) * len(methods.seeds) * 2, "models") as progress:
-        for run in methods.runs():
-            folder = folders.get((task.name, run.source))
-            if (
-                folder
-                and run.classifier
-                and (run.method, run.seed) == ("finetune", methods.seeds[0])
-            ):
-                scores, _ = _tables([(test, [run]) for test in tests if test.source == run.source])
-                with publishing(folder, _CLASSIFIER, last=["config.json"]) as partial:
-                    save_classifier(run.classifier, backbone, task.labels, partial)
-                    write_classifier_card(partial, backbone.name, task.labels, run.seed, scores)
-                say(f"Saved {folder}")
-            runs.append(replace(run, classifier=None))
-            if run.method.startswith(counted):
-                progress.advance()
+    what = f"{len(task.labels):,} {task.kind.described}"
+    say(f"Scoring {task.name}: {what}, in {', '.join(task.languages)}.")
+    for run in methods.runs():
+        if run.classifier:
+            folder, stock = folders[task.name, run.source], methods.stock(run.classifier)
+            stock.body.config.nawah_pair = len(task.rows[0].columns) == 2
+            scores, _ = _tables([(test, [run]) for test in tests if test.source == run.source])
+            with publishing(folder, _CLASSIFIER, last=["config.json"]) as partial:
+                save_classifier(stock, backbone, task.labels, partial, run.calibration)
+                write_classifier_card(partial, backbone.name, task.labels, run.seed, scores)
+            say(f"Saved {folder}")
+        runs.append(replace(run, classifier=None))
     return runs
 
 
@@ -296,5 +320,5 @@ def _tables(
 def _write(out: Path, table: "pd.DataFrame", predictions: "pd.DataFrame") -> None:
     with publishing(out, "downstream") as partial:
         write_csv(partial / "downstream.csv", table)
-        write_csv(partial / "predictions.csv", predictions)
+        write_csv(partial / "predictions.csv", predictions[PREDICTION_COLUMNS])
         save_figure(plot_downstream(table), partial / "downstream.png")

@@ -1,8 +1,8 @@
 """Gather labelled rows into tasks, with a train, dev and test split in each language."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import PurePosixPath
 
@@ -10,23 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.bins.overlap import Leaks, copy_keys, leaks_in_texts
-from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, Row, identify, label_form, read_rows
+from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, identify_all, language_code
+from nawah_lib.evaluate.kinds import PAIR, Answer, Kind
+from nawah_lib.evaluate.labels import read_labels
+from nawah_lib.evaluate.rows import Row, label_form, read_rows
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 
 Indices = NDArray[np.int64]
 DEV_SHARE = 0.2  # Of the training split, where there is no dev split to choose on
 MAX_LABELS = 10_000
+JOINT = "+"  # Joins the names of languages that are trained on together
 
 
 @dataclass(frozen=True)
 class Examples:
-    """All that a task has in one language. The splits index the four arrays before them."""
+    """One language's splits. They index the four arrays before them, which the whole task shares."""
 
     texts: list[str]
-    labels: Indices
-    places: Indices  # From 0, among the rows that the files give this language and split
-    groups: Indices  # Copies and translations share a number, throughout the task.
+    labels: Indices  # All 0 unless an example has exactly one
+    places: Indices  # From 0, among the rows that the files give its language and split
+    groups: Indices  # Copies and translations share a number.
     train: Indices
     dev: Indices
     test: Indices
@@ -42,54 +46,86 @@ class Examples:
 
 @dataclass(frozen=True)
 class Task:
-    """A single-label classification task."""
+    """Labelled examples of one kind. A further test set counts as a language that has only tests."""
 
     name: str
+    kind: Kind
     labels: list[str]
+    rows: list[Row]
+    answers: list[Answer]  # Of each row
     languages: dict[str, Examples]
     # Each (source, target) where the test was cut from rows that may translate the source's
     unpaired: frozenset[tuple[str, str]] = frozenset()
+    joint: bool = False
 
-    def sources(self) -> list[str]:
+    def taught(self) -> list[str]:
         """Name the languages that can be trained on."""
         return [name for name, examples in self.languages.items() if len(examples.train)]
 
+    def sources(self) -> list[str]:
+        """Name what each model is trained on: a language, or all of them."""
+        return [JOINT.join(self.taught())] if self.joint else self.taught()
+
+    def training(self, source: str) -> Examples:
+        """Return the train and dev splits of a source."""
+        if source in self.languages:
+            return self.languages[source]
+        own = [self.languages[name] for name in self.taught()]
+        train, dev = np.concatenate([e.train for e in own]), np.concatenate([e.dev for e in own])
+        return replace(own[0], train=train, dev=dev, test=train[:0])
+
+    def labels_in(self, chosen: Indices) -> set[int]:
+        """Return the labels that some examples have."""
+        return {label for i in chosen for label in self.answers[i]}
+
+    def written(self, example: int) -> str:
+        """Write an example's right answer as a cell."""
+        return self.kind.separator.join(self.labels[label] for label in self.answers[example])
+
     def targets(self, source: str) -> Iterator[tuple[str, Examples]]:
         """Yield the languages on which a model trained in `source` is tested."""
-        known = self.languages[source].labels[self.languages[source].train]
+        known = self.labels_in(self.training(source).train)
         for name, examples in self.languages.items():
-            if np.isin(examples.labels[examples.test], known).any():
+            if known & self.labels_in(examples.test):
                 yield name, examples
 
     def leaks(self, source: str, target: str) -> Leaks:
         """Find the test rows of `target` that the training split of `source` has, or translates."""
-        taught, tested = self.languages[source], self.languages[target]
+        taught, tested = self.training(source), self.languages[target]
         repeated = leaks_in_texts(
             (tested.texts[i] for i in tested.test), (taught.texts[i] for i in taught.train)
         )
         translated = np.isin(tested.groups[tested.test], taught.groups[taught.train])
         return Leaks(repeated.leaked | translated)
 
+    def asked(self, source: str, target: str) -> str:
+        """Name the language of the texts that a test asks about."""
+        return target
+
+    def may_leak(self, source: str, target: str) -> bool:
+        """Tell whether training may hold translations of the test that could not be found."""
+        return any((one, target) in self.unpaired for one in [source, *source.split(JOINT)])
+
     def remark(self) -> None:
         """Say where a test split was made, and warn of what would make the scores mislead."""
         for language, examples in self.languages.items():
             if examples.note:
-                say(f"{self.name} ({language}) has no test split: {examples.note}.")
+                say(f"{self.name} ({language}) has no labelled test split: {examples.note}.")
         for source in self.sources():
-            taught, targets = self.languages[source], dict(self.targets(source))
+            known, targets = self.labels_in(self.training(source).train), dict(self.targets(source))
             for target, tested in self.languages.items():
                 title = f"{self.name} ({source if source == target else f'{source} → {target}'})"
                 if target not in targets:
                     warn(f"{title}: the two languages share no label, so transfer is left out.")
                     continue
-                new = np.setdiff1d(tested.labels[tested.test], taught.labels[taught.train])
+                new = sorted(self.labels_in(tested.test) - known)
                 if names := [self.labels[i][:40] for i in new[:5]]:
                     warn(f"{title}: test labels absent from training count as mistakes: {names}.")
                 if (leaks := self.leaks(source, target)).count:
-                    first = tested.texts[tested.test[leaks.leaked.argmax()]][:60]
+                    first = tested.texts[tested.test[leaks.leaked.argmax()]][:60].replace(PAIR, " ")
                     found = leaks.describe("test texts", "the training split")
                     warn(f"{title}: {found} The first is {first!r}.")
-                if (source, target) in self.unpaired:
+                if self.may_leak(source, target):
                     warn(
                         f"{title}: transfer may leak. The rows of the two languages pair neither "
                         "by id nor by place, so a test text may translate a training text. If "
@@ -100,40 +136,110 @@ class Task:
 def load_tasks(
     files: Sequence[str],
     *,
+    tests: Mapping[str, Sequence[str]] | None = None,
+    joint: bool = False,
     text_key: str = "",
+    pair_key: str = "",
     label_key: str = "",
+    label_separator: str = "auto",
     encoding: str = "auto",
     test_share: float = 0.2,
     seed: int = 0,
 ) -> list[Task]:
-    """Read and check the files. A column outranks what the file's name says."""
+    """Read and check the files, and those of further `tests`. A column outranks a file's name."""
     rows: dict[PurePosixPath, list[Row]] = defaultdict(list)
-    paths: dict[PurePosixPath, list[str]] = defaultdict(list)
-    for path in files:
-        named = identify(path)
-        paths[named.task].append(path)
-        for row in read_rows(path, text_key, label_key, encoding):
+    for path, named in zip(files, identify_all(files), strict=True):
+        for row in read_rows(path, text_key, label_key, encoding, pair_key, named.split == "test"):
             language = row.language or named.language or UNKNOWN_LANGUAGE
             split = row.split or named.split or "train"
             rows[named.task].append(row._replace(language=language, split=split))
-    tasks = [_task(_short_name(key, list(rows)), rows[key], test_share, seed) for key in rows]
-    for task, own in zip(tasks, paths.values(), strict=True):
-        _check(task, own[0] + (f" and {len(own) - 1} more" if len(own) > 1 else ""))
-    return tasks
+    if files and not rows:
+        raise InputError(f"{files[0]}: the task has no training example. Add its training file.")
+    trained = [key for key, own in rows.items() if any(row.split == "train" for row in own)]
+    for key in [key for key in rows if key not in trained]:
+        if host := _host(key, trained):
+            own = rows.pop(key)
+            name = key.parent.name if key.name == host.name else key.name
+            name = name.removeprefix(f"{host.name}-")
+            several = len({row.language for row in own}) > 1
+            _add_test(rows[host], [_as(r, f"{name}-{r.language}" if several else name) for r in own])
+    for name, paths in (tests or {}).items():
+        read = [r for p in paths for r in read_rows(p, text_key, label_key, encoding, pair_key)]
+        # A file that has a split column may hold training rows too.
+        own = [_as(r._replace(split="test"), name) for r in read if r.split in ("", "test")]
+        if not own or not (host := _test_host(paths[0], own, {key: rows[key] for key in trained})):
+            raise InputError(
+                f"{paths[0]}: the test {name!r} fits no one task. Give it test rows with a task's "
+                "labels and, among several tasks, start its file's name with that task's."
+            )
+        _add_test(rows[host], own)
+    tasks = [
+        _task(short_name(key, list(rows)), _unhidden(own), label_separator, test_share, seed)
+        for key, own in rows.items()
+    ]
+    for task in tasks:
+        first, *others = dict.fromkeys(row.file for row in task.rows)
+        _check(task, first + (f" and {len(others)} more" if others else ""))
+    return [replace(task, joint=joint) for task in tasks]
 
 
-def _short_name(task: PurePosixPath, tasks: Sequence[PurePosixPath]) -> str:
+def _as(row: Row, name: str) -> Row:
+    return row._replace(language=language_code(name))
+
+
+def _host(test: PurePosixPath, tasks: Sequence[PurePosixPath]) -> PurePosixPath | None:
+    """Find the task that a test set lies inside, or else the one whose name starts its own."""
+    inside = [task for task in tasks if task in test.parents]
+    named = [task for task in tasks if f"{test.name}-".startswith(f"{task.name}-")]
+    beside = [task for task in named if task.parent in test.parents]
+    found = inside or beside or (named if len(named) == 1 else [])
+    return max(found, key=lambda task: len(str(task)), default=None)
+
+
+def _test_host(
+    path: str, test: Sequence[Row], tasks: Mapping[PurePosixPath, Sequence[Row]]
+) -> PurePosixPath | None:
+    labels = {label_form(row.label) for row in test if row.is_whole}
+    fitting = [k for k, own in tasks.items() if labels & {label_form(row.label) for row in own}]
+    fitting = fitting or list(tasks)
+    return fitting[0] if len(fitting) == 1 else _host(identify_all([path])[0].task, fitting)
+
+
+def _add_test(rows: list[Row], test: Sequence[Row]) -> None:
+    if taken := {r.language for r in test} & {r.language for r in rows if r.split == "test"}:
+        raise InputError(
+            f"{test[0].file}: its task has a test named {taken.pop()!r} already. Give it another "
+            "name."
+        )
+    rows += test
+
+
+def _unhidden(rows: list[Row]) -> list[Row]:
+    """Leave out a test whose labels are all -1, which is how the Hub's data sets hide them."""
+    gaps = {"", "-1"} - {label_form(r.label) for r in rows if r.split == "train" and r.label}
+    shown = {r.language for r in rows if r.split == "test" and label_form(r.label) not in gaps}
+    hidden = {r.language: r.file for r in rows if r.split == "test" and r.language not in shown}
+    for path in dict.fromkeys(hidden.values()):
+        warn(f"{path}: every test label is -1 or empty, so those rows are left out.")
+    return [row for row in rows if row.split != "test" or row.language in shown] or rows
+
+
+def short_name(task: PurePosixPath, tasks: Sequence[PurePosixPath]) -> str:
+    """Return as much of a path's end as tells it from the others."""
     for length in range(1, len(task.parts)):
         if sum(other.parts[-length:] == task.parts[-length:] for other in tasks) == 1:
             return "/".join(task.parts[-length:])
     return str(task)
 
 
-def _task(name: str, rows: list[Row], test_share: float, seed: int) -> Task:
+def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: int) -> Task:
     rows = sorted(rows, key=lambda row: row.language)
-    names, number = _number_labels([row.label for row in rows if row.is_whole])
-    labels = np.array([number.get(row.label, -1) for row in rows], dtype=np.int64)
     whole = np.array([row.is_whole for row in rows])
+    kind, names, answers = read_labels([row for row in rows if row.is_whole], separator)
+    # Translations have the same labels, but not the same tags.
+    number = {answer: i for i, answer in enumerate(sorted(set(answers.values())))}
+    labels = np.array([number.get(answers.get(r.label), -1) if r.columns else 0 for r in rows])
+    strata = labels * (kind.name in ("single", "pair"))
     given: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     places = np.zeros(len(rows), np.int64)
     for index, row in enumerate(rows):
@@ -164,34 +270,23 @@ def _task(name: str, rows: list[Row], test_share: float, seed: int) -> Task:
     is_held = decided.copy()
     for language in uncut:
         new = own[language][~decided[groups[own[language]]]]
-        is_held[groups[new]] = _hold_out(groups[new], labels[new], test_share, seed)
+        is_held[groups[new]] = _hold_out(groups[new], strata[new], test_share, seed)
         decided[groups[new]] = True
 
-    languages = {}
+    kept, languages = [row for row in rows if row.is_whole], {}
+    shared = [row.text for row in kept], strata[whole], places[whole], groups[whole]
     for language, chosen in own.items():
-        train, dev, test = (np.flatnonzero(splits[chosen] == s) for s in ("train", "dev", "test"))
+        among_kept = np.cumsum(whole)[chosen] - 1
+        train, dev, test = (among_kept[splits[chosen] == s] for s in ("train", "dev", "test"))
         note = ""
         if language in uncut:
             train, test = train[~is_held[groups[chosen]]], train[is_held[groups[chosen]]]
             note = f"{len(test):,} of its {len(chosen):,} examples are held out"
         elif not len(test):
             dev, test, note = test, dev, "its dev split is the test, and chooses nothing"
-        texts = [rows[i].text for i in chosen]
-        languages[language] = Examples(
-            texts, labels[chosen], places[chosen], groups[chosen], train, dev, test, note
-        )
-    return Task(name, names, languages, frozenset(unpaired))
-
-
-def _number_labels(labels: Sequence[str]) -> tuple[list[str], dict[str, int]]:
-    """Return each label's commonest spelling, in order, and the number of every spelling."""
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for label, count in Counter(labels).items():
-        spellings[label_form(label)][label] += count
-    # Numbers sort as numbers, so that a saved classifier's class 10 is the label 10.
-    forms = sorted(spellings, key=lambda form: (len(form) if form.isdecimal() else 20, form))
-    number = {label: i for i, form in enumerate(forms) for label in spellings[form]}
-    return [spellings[form].most_common(1)[0][0] for form in forms], number
+        languages[language] = Examples(*shared, train, dev, test, note)
+    answered = [answers[row.label] for row in kept]
+    return Task(name, kind, names, kept, answered, languages, frozenset(unpaired))
 
 
 def _by_id(
@@ -255,20 +350,22 @@ def _check(task: Task, place: str) -> None:
     for source in task.sources():
         examples = task.languages[source]
         where = f"{place}: in the task {task.name!r} ({source})"
-        known = set(examples.labels[examples.train].tolist())
+        known = task.labels_in(examples.train)
         if len(known) < 2:
             raise InputError(
-                f"{where}, every training label is {task.labels[known.pop()][:40]!r}. "
+                f"{where}, every training label is {''.join(task.labels[i][:40] for i in known)!r}. "
                 "A task needs two or more; check label_key."
             )
-        if not len(examples.test) or len(known) > max(10, len(examples.train) / 2):
+        given = sum(len(task.answers[i]) for i in examples.train)
+        if not len(examples.test) or len(known) > max(10, given / 2):
             raise InputError(
                 f"{where}, {len(examples.train):,} training examples have {len(known):,} labels. "
                 "Each label needs several different texts; add some, or check label_key."
             )
         if source not in dict(task.targets(source)):
+            tested = "".join(task.labels[i] for i in task.answers[examples.test[0]][:1])
             raise InputError(
                 f"{where}, no test label occurs in training: they start "
-                f"{task.labels[examples.labels[examples.test[0]]][:40]!r} and "
-                f"{task.labels[min(known)][:40]!r}. Use the same labels in both splits."
+                f"{tested[:40]!r} and {task.labels[min(known)][:40]!r}. Use the same labels in "
+                "both splits."
             )

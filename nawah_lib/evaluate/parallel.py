@@ -1,0 +1,87 @@
+"""Read a file of translations, as a task of retrieval."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+
+from nawah_lib.bins.overlap import Leaks
+from nawah_lib.corpus.options import field_names
+from nawah_lib.evaluate.files import LANGUAGE_NAMES, language_code, names_a_language
+from nawah_lib.evaluate.kinds import KINDS
+from nawah_lib.evaluate.rows import Row, prose_columns, read_table
+from nawah_lib.evaluate.tasks import Examples, Task
+from nawah_lib.runs.errors import InputError, warn
+
+_SIDES = ("source", "target", "src", "tgt", "sentence1", "sentence2")
+
+
+@dataclass(frozen=True)
+class Parallel(Task):
+    """The same sentences in several languages. A label is the number of a row."""
+
+    def sources(self) -> list[str]:
+        return list(self.languages)
+
+    def targets(self, source: str) -> Iterator[tuple[str, Examples]]:
+        return ((name, examples) for name, examples in self.languages.items() if name != source)
+
+    def leaks(self, source: str, target: str) -> Leaks:
+        return Leaks(np.zeros(len(self.languages[target].test), bool))
+
+    def asked(self, source: str, target: str) -> str:
+        return source
+
+    def remark(self) -> None:
+        """Nothing is trained on or split."""
+
+
+def load_parallel(path: str, name: str, encoding: str) -> Parallel:
+    """Read a file with a column for each language."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], encoding)
+    fields = {key: key.rpartition(".")[2].strip() for key in field_names(found[0].fields)}
+    # `id` is Indonesian's code too, and `no` Norwegian's.
+    prose = prose_columns(found)
+    keys = [
+        key
+        for key, last in fields.items()
+        if key in prose or (names_a_language(last) and last.lower() not in ("id", "no"))
+    ]
+    named = [key for key in keys if names_a_language(fields[key])]
+    columns = {language_code(fields[key]): key for key in (named if len(named) > 1 else keys)}
+    if unread := [key for key in keys if key not in columns.values()]:
+        warn(f"{path}: {unread} hold text but name no further language, so they are not read.")
+    table = [[record.text(key).strip() for key in columns.values()] for record in found]
+    places = np.flatnonzero([all(cells) for cells in table])
+    if len(columns) < 2 or len(places) < 2:
+        raise InputError(
+            f"{path}: retrieval needs a column for each of two languages or more, such as `ar` "
+            f"and `en`, and several full rows; found {list(fields)} and {len(places):,} rows."
+        )
+    if len(places) < len(table):
+        first = found[len(list(takewhile(all, table)))]
+        warn(f"{first.place}: left out for an empty cell; {len(table) - len(places):,} rows are.")
+    rows = [
+        Row(table[i][column], str(i), language, "test", "", path, found[i].line, (key,))
+        for column, (language, key) in enumerate(columns.items())
+        for i in places
+    ]
+    # Rows that share a sentence translate each other, so finding either is right.
+    seen: dict[tuple[str, str], int] = {}
+    own = np.tile(np.arange(len(places)), len(columns))
+    same = [seen.setdefault((r.language, r.text), i) for r, i in zip(rows, own, strict=True)]
+    graph = coo_array((np.ones(len(own)), (own, same)), shape=(len(places),) * 2)
+    groups = connected_components(graph, directed=False)[1]
+    labels = [str(i) for i in places[np.unique(groups, return_index=True)[1]]]
+    shared = [row.text for row in rows], groups[own], places[own], groups[own]
+    tests = np.arange(len(rows)).reshape(len(columns), -1)
+    languages = {
+        language: Examples(*shared, test[:0], test[:0], test)
+        for language, test in zip(columns, tests, strict=True)
+    }
+    answers = [(int(group),) for group in groups[own]]
+    return Parallel(name, KINDS["retrieval"], labels, rows, answers, languages)

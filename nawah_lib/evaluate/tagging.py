@@ -1,0 +1,105 @@
+"""Tagging: a word is read at its first token, and a long sentence in several windows."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForTokenClassification
+
+from nawah_lib.evaluate.encoder import Encoder, quietly
+from nawah_lib.evaluate.finetune import Classifier, MeanClassifier
+from nawah_lib.evaluate.kinds import Array
+from nawah_lib.evaluate.linear import Linear
+from nawah_lib.evaluate.methods import Methods
+from nawah_lib.evaluate.tasks import Indices
+from nawah_lib.runs.errors import InputError
+
+
+class Tagger(MeanClassifier):
+    """An encoder, and a linear head on each token's state that starts as the probe."""
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        states = self.encoder(**inputs)
+        with torch.autocast(states.device.type, enabled=False):
+            return nn.functional.linear(states, self.weight, self.bias)
+
+
+class TaggingMethods(Methods):
+    """The methods, where each word is a unit."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.saving:  # So that a refusal comes before the training
+            head = Linear(np.eye(self.classes, self.backbone.width), np.zeros(self.classes))
+            self.stock(Tagger(self.backbone.build(True, 0), head).to(self.backbone.device))
+
+    @cached_property
+    def tokens(self) -> list[list[tuple[list[int], Indices]]]:
+        """Each sentence's windows: their ids, and the places of their words' first tokens."""
+        if not self.backbone.tokenizer.is_fast:
+            raise InputError(f"{self.backbone.name}: tagging needs a tokenizer.json. Save one.")
+        # A sentence is encoded as running text, so that each word has its leading space.
+        encoded = self.backbone.tokenizer(self.texts, verbose=False).encodings
+        return [self._windows(text, one) for text, one in zip(self.texts, encoded, strict=True)]
+
+    def _windows(self, text: str, encoded: Any) -> list[tuple[list[int], Indices]]:
+        own = [i for i, number in enumerate(encoded.sequence_ids) if number is not None]
+        ids = encoded.ids or [self.backbone.tokenizer.pad_token_id]
+        first, stop = (own[0], own[-1] + 1) if own else (0, 1)
+        before, inner, after = ids[:first], ids[first:stop], ids[stop:]
+        starts = np.cumsum([0, *(len(word) + 1 for word in self.kind.units(text))])[:-1]
+        ends = [end for _, end in encoded.offsets[first:stop]]
+        # A word that the normaliser drops whole is read at its neighbour.
+        heads = np.searchsorted(ends, starts, side="right").clip(max=len(inner) - 1)
+        room, windows, start = self.backbone.max_length - len(before) - len(after), [], 0
+        while start <= heads[-1]:
+            # A window ends before the word that would not fit. Only a giant loses its last tokens.
+            bounds = np.append(heads[heads > start], len(inner))
+            end = bounds[max(0, np.searchsorted(bounds, start + room, side="right") - 1)]
+            if len(inside := heads[(heads >= start) & (heads < end)]):
+                windows.append((before + inner[start:end][:room] + after, inside - start + first))
+            start = end
+        return windows
+
+    def _at_words(self, function: Callable[..., Tensor], chosen: Any, label: str = "Tagging") -> Array:
+        rows, places = zip(*(window for i in chosen for window in self.tokens[i]), strict=True)
+        return self.backbone.apply(function, rows, label, places)
+
+    def vectors(self, encoder: Encoder) -> Array:
+        return self._at_words(encoder, range(len(self.texts)), f"{self.task.name}, encoding")
+
+    def classifier(self, encoder: Encoder, probe: Callable[[], Linear], seed: int) -> Classifier:
+        return Tagger(encoder, probe())
+
+    def examples(self, chosen: Indices) -> tuple[Any, Any]:
+        tags, rows, labels = iter(self.targets[self._units(chosen)]), [], []
+        for ids, places in (window for i in chosen for window in self.tokens[i]):
+            rows.append(ids)
+            labels.append(np.full(len(ids), -100))
+            labels[-1][places] = [next(tags) for _ in places]
+        return rows, labels
+
+    def logits(self, classifier: Classifier, chosen: Indices) -> Array:
+        return self._at_words(classifier, chosen)
+
+    def stock(self, classifier: Any) -> Classifier:
+        config = copy.deepcopy(classifier.body.config)
+        config.id2label = dict(enumerate(self.task.labels))
+        config.label2id = {label: number for number, label in config.id2label.items()}
+        with suppress(ValueError, AttributeError), quietly():
+            model = AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
+            model.base_model.load_state_dict(classifier.encoder.base.state_dict(), strict=False)
+            model.classifier.load_state_dict({"weight": classifier.weight, "bias": classifier.bias})
+            stock = Classifier(model).to(self.backbone.device).eval()
+            logits = [self.backbone.apply(m, [self.backbone.sample]) for m in (stock, classifier)]
+            if np.allclose(*logits, rtol=1e-3, atol=1e-3):
+                return stock
+        raise InputError(
+            f"{self.backbone.name}: transformers has no token classifier for {config.model_type} "
+            "models that is one linear layer on this encoder. Score the tagger without saving."
+        )

@@ -29,7 +29,7 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="labelled CSV, TSV, JSONL, xlsx or CoNLL files, folders or globs (default: the sample's topics)",
+        help="labelled tables or CoNLL files, folders or globs (default: the sample's topics)",
     )
     add(
         "--tests",
@@ -45,7 +45,7 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         "--cache",
         type=Path,
         metavar="DIR",
-        help="keeps TF-IDF's and untrained models' runs (default: cache in --out or outputs/evaluate)",
+        help="keeps the controls' runs (default: cache, in --out or else in outputs/evaluate)",
     )
     add(
         "--bins",
@@ -103,7 +103,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
         say("Name the model's bins with --bins to search them.")
     if on_sample:
         say("The sample is model-written and model-labelled. Name real tasks with --tasks.")
-    say(f"Wrote {out / 'downstream.csv'}, downstream.png and predictions.csv.")
+    say(f"Wrote {out / 'report.html'}, with downstream.csv, predictions.csv and more beside it.")
     return 0
 
 

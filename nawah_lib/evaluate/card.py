@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib.evaluate.calibration import CALIBRATION_KEY, KEPT
-from nawah_lib.evaluate.scores import METHODS, leak_notes, panels, search_note, title, with_interval
+from nawah_lib.evaluate.scores import (
+    METHODS,
+    METRICS,
+    leak_notes,
+    metric_of,
+    panels,
+    search_note,
+    seeds_of,
+    title,
+    with_interval,
+)
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path
 
@@ -148,13 +158,15 @@ def _downstream(table: "pd.DataFrame") -> list[str]:
     rows, notes = [], []
     for name, _, scores in panels(table):
         first = scores.iloc[0]
-        rows.append(
-            [name, int(first.test_examples), *(with_interval(scores.loc[m]) for m in methods)]
-        )
+        metric = metric_of(first)
+        cells = [with_interval(scores.loc[m], metric) if m in scores.index else "" for m in methods]
+        what = name if metric == "accuracy" else f"{name} ({METRICS[metric]})"
+        rows.append([what, int(first.test_examples), *cells])
         if found := leak_notes(first, verdict=False):
             notes.append(_text(f"{name}: {' '.join(found)}"))
     return [
-        f"Test accuracy in percent, with its 95% interval. Seeds: {table.seeds.max()}.",
+        "Test accuracy, or the metric named, in percent with its 95% interval. "
+        f"Seeds: {seeds_of(table)}.",
         _table(["Task", "Test texts", *(METHODS[method] for method in methods)], rows),
         *notes,
         search_note(table),
@@ -172,28 +184,34 @@ def write_classifier_card(
         "Seed": str(seed),
         "Settings": first["chosen"],
     }
+    metrics = [metric for metric in METRICS if scores[metric].notna().all()]
     rows = [
         (
             *(language_name(row["test_language"]), row["test_examples"], row["test_leaked"]),
-            *(with_interval(row), with_interval(row, "macro_f1")),
+            *(with_interval(row, metric) for metric in metrics),
         )
         for row in scores.to_dict("records")
     ]
-    source = first["train_language"]
+    source, pair = first["train_language"], '{"text": "One text.", "text_pair": "Another."}'
+    pipeline, arguments = {
+        "pair": ("text-classification", f"{pair}, truncation=True"),
+        "multilabel": ("text-classification", '"A text to label.", truncation=True, top_k=None'),
+        **dict.fromkeys(("tagging", "entities"), ("token-classification", '"Words to tag ."')),
+    }.get(first["kind"], ("text-classification", '"A text to label.", truncation=True'))
     sections = [
         f"# A classifier for {_text(title(first['task'], source, source))}",
-        _usage("text-classification", '"A text to label.", truncation=True'),
+        _usage(pipeline, arguments),
         _table(["", "Value"], facts.items()),
         "## Scores",
         "Of these very weights, in percent, with 95% intervals.",
-        _table(["Test language", "Texts", "Leaked", "Accuracy", "Macro-F1"], rows),
+        _table(["Test language", "Texts", "Leaked", *(METRICS[m] for m in metrics)], rows),
         *dict.fromkeys(n for row in scores.to_dict("records") for n in leak_notes(row, False)),
         search_note(scores),
         "## Confidence",
         _confidence(json.loads(Path(folder, "config.json").read_bytes()).get(CALIBRATION_KEY)),
         *_lineage([f"Fine-tuned from {base}."], base),
     ]
-    metadata = {"language": _hub_languages([source]), "pipeline_tag": "text-classification"}
+    metadata = {"language": _hub_languages(source.split("+")), "pipeline_tag": pipeline}
     _write(folder, {**metadata, "tags": [CLASSIFIER_TAG]}, sections)
 
 

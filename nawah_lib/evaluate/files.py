@@ -71,7 +71,7 @@ def names_a_language(word: str) -> bool:
 
 
 def identify_all(paths: Sequence[str]) -> list[Identity]:
-    """Identify files together, which tells a data set's folders from those that it happens to be in.
+    """Identify files together, to tell a data set's folders from those that it lies in.
 
     A folder called `dev`, `test` or `hr` says nothing if it holds all of a task's files.
     """

@@ -162,7 +162,7 @@ class Tagging(Kind):
 
 
 class Entities(Tagging):
-    """Tags that mark spans, such as `B-LOC`. An entity counts if its type and both ends are right."""
+    """Tags that mark spans, such as `B-LOC`. An entity needs its type and both ends right."""
 
     name, metric = "entities", "entity_f1"
 

@@ -53,12 +53,12 @@ def _label_lists(cells: Collection[str], separator: str, path: str) -> dict[str,
     every = all(cell[0] + cell[-1] == "[]" for cell in cells)
     lists = {cell: own for cell in cells if (own := _as_list(cell, every)) is not None}
     flags = {label_form(label) for own in lists.values() for label in own} == {"0", "1"}
-    if flags and every and len({len(own) for own in lists.values()}) == 1:
-        if len(next(iter(lists.values()))) > 1:  # A flag for each label
-            return {
-                cell: [str(i) for i, flag in enumerate(own) if label_form(flag) == "1"]
-                for cell, own in lists.items()
-            }
+    lengths = {len(own) for own in lists.values()}
+    if flags and every and len(lengths) == 1 and lengths != {1}:  # A 0 or 1 for each label
+        return {
+            cell: [str(i) for i, flag in enumerate(own) if label_form(flag) == "1"]
+            for cell, own in lists.items()
+        }
     plain = [cell for cell in cells if cell not in lists]
     if separator == "auto":
         separator = _find_separator(plain, path)

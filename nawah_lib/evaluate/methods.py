@@ -192,7 +192,7 @@ class Methods:
         return answers
 
     def _tfidf_apart(self, source: str, seed: int) -> Run:
-        """Give each test to the model of its language, or else of that which has most of its words."""
+        """Give each test to its language's model, or else to that which saw most of its words."""
         runs = {name: self._run("tfidf", name, seed) for name in self.task.taught()}
         words = {
             name: {word for i in self.task.languages[name].train for word in self.texts[i].split()}
@@ -227,7 +227,12 @@ class Methods:
         return max(grid, key=lambda value: self.kind.merit(train(value)(held), truth))
 
     def _choose_c(
-        self, fit: Callable[..., Linear], grid: Sequence[float], features: Any, source: str, seed: int
+        self,
+        fit: Callable[..., Linear],
+        grid: Sequence[float],
+        features: Any,
+        source: str,
+        seed: int,
     ) -> float:
         kept, held = self.task.training(source).selection(seed)
         kept = np.random.default_rng(seed).permutation(kept)

@@ -1,10 +1,10 @@
 """Where a classifier goes wrong: scores by class, confusions and its surest errors."""
 
 import base64
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nawah_lib.evaluate.kinds import SEVERAL
 from nawah_lib.evaluate.scores import METHODS, TEST, conclusion, title
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import table_html
@@ -68,7 +68,7 @@ def _decisions(rows: "pd.DataFrame") -> "pd.DataFrame":
 
     kind, pairs = rows.kind.iloc[0], list(zip(rows.label, rows.prediction, strict=True))
     if kind == "multilabel":
-        sets = [[set(json.loads(side)) for side in pair] for pair in pairs]
+        sets = [[set(side.split(SEVERAL)) - {""} for side in pair] for pair in pairs]
         pairs = [
             (one if one in true else None, one if one in given else None)
             for true, given in sets

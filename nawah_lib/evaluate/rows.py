@@ -248,7 +248,9 @@ def _check_rows(path: str, found: Sequence[Record], rows: Sequence[Row], label_k
 def _conll_rows(path: str, label_key: str, encoding: str) -> Iterator[Row]:
     """Yield each sentence. The tag is in the last column or, in CoNLL-U, the universal one."""
     if label_key and not label_key.isdecimal():
-        raise InputError(f"{path}: CoNLL has no header. Set label_key to a column's number, from 1.")
+        raise InputError(
+            f"{path}: CoNLL has no header. Set label_key to a column's number, from 1."
+        )
     sized = ((line, f"{path}, line {line[0]}", len(line[1])) for line in text_lines(path, encoding))
     width = 0
     for _, block in groupby(_within_limits(sized), key=lambda line: bool(line[1].strip())):
@@ -259,14 +261,16 @@ def _conll_rows(path: str, label_key: str, encoding: str) -> Iterator[Row]:
                 continue
             # Hashtags are words, and so is a lone # that has a tag.
             if not tagged and re.match(r"# (?!\s*\S+\s*$)|# new(doc|par)|#\S*$|#.* = ", line):
-                found = re.match(r"# sent_id = (.*\D.*)", line.strip())  # Mere numbers pair nothing.
+                found = re.match(
+                    r"# sent_id = (.*\D.*)", line.strip()
+                )  # Mere numbers pair nothing.
                 name = found[1] if found else name
                 continue
             width = width or max(2, len(cells))
             if len(cells) != width or int(label_key or 1) not in range(1, width + 1):
                 raise InputError(
-                    f"{path}, line {number}: {len(cells)} columns, where {width} are expected. Give "
-                    "each word a line with its tag, and label_key a column that is there."
+                    f"{path}, line {number}: {len(cells)} columns, where {width} are expected. "
+                    "Give each word a line with its tag, and label_key a column that is there."
                 )
             universal = width >= 8 and cells[0][0].isdecimal()
             # A multiword token (1-2) is tagged by its words, and an empty node (1.1) is no word.

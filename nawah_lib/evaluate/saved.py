@@ -110,6 +110,8 @@ def save_classifier(
     else:
         model = copy.deepcopy(classifier.body)
     vars(model.config).pop(CALIBRATION_KEY, None)  # The backbone may have been a classifier.
+    if calibration and calibration.multi_label:
+        model.config.problem_type = "multi_label_classification"
     if calibration and calibration.examples:
         *_, head = (m for m in model.modules() if getattr(m, "out_features", 0) == len(labels))
         for parameter in head.parameters():

@@ -69,7 +69,7 @@ _STYLES = {
 def score_predictions(predictions: "pd.DataFrame") -> "pd.DataFrame":
     """Return a row of scores for each test and method, from a table like predictions.csv.
 
-    `gain` is the `metric` above the untrained models', and `over_baseline` above the best baseline's.
+    `gain` is the `metric` above untrained models', and `over_baseline` above the best baseline's.
     They rest on the rows that a verdict may use, and their intervals allow for the number of tests.
     """
     import pandas as pd
@@ -145,6 +145,11 @@ def title(task: str, source: str, target: str) -> str:
 def metric_of(row: Any) -> str:
     """Name the column that a row of scores is judged by."""
     return row.get("metric", "accuracy")
+
+
+def seeds_of(table: "pd.DataFrame") -> int:
+    """Return the number of seeds that were asked for. Untrained models may have more."""
+    return max(table.seeds[~table.method.isin(_UNTRAINED)], default=table.seeds.max())
 
 
 def method_name(method: str, row: Any, in_sentence: bool = False) -> str:
@@ -275,8 +280,8 @@ def conclusion(table: "pd.DataFrame") -> str:
         " ".join([f"{name}: {_scores(rows)}.", *leak_notes(rows.iloc[0]), *_verdict(rows)])
         for name, _, rows in panels(table)
     ]
-    if "over_baseline" in table and 1 < table.seeds.max() < 5:
-        lines.append(f"With {table.seeds.max()} seeds the intervals are wide; more narrow them.")
+    if "over_baseline" in table and 1 < seeds_of(table) < 5:
+        lines.append(f"With {seeds_of(table)} seeds the intervals are wide; more narrow them.")
     return "\n".join([*lines, search_note(table)] if lines else [])
 
 

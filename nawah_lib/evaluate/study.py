@@ -19,8 +19,9 @@ from nawah_lib.corpus.read import Patterns
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
 from nawah_lib.evaluate.files import identify, task_files
 from nawah_lib.evaluate.kinds import PAIR
-from nawah_lib.evaluate.parallel import load_parallel
 from nawah_lib.evaluate.lineage import check_needs_no_loader, check_own_tokenizer, leaks_in_bins
+from nawah_lib.evaluate.parallel import load_parallel
+from nawah_lib.evaluate.report import write_report
 from nawah_lib.evaluate.scores import (
     METHODS,
     PREDICTION_COLUMNS,
@@ -146,7 +147,9 @@ def evaluate_encoder(
         if tuning and any(task.kind.name not in special for task in loaded):
             settings = settings.replace(head=_choose_head(backbone, settings.head, bool(save_to)))
         plans = [
-            special.get(task.kind.name, Methods)(task, backbone, settings, seed, bool(save_to), cache)
+            special.get(task.kind.name, Methods)(
+                task, backbone, settings, seed, bool(save_to), cache
+            )
             for task in loaded
         ]
         tests = _tests(loaded, backbone.tokenizer, bins, settings.search_tokens)
@@ -276,7 +279,13 @@ def _tests(tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int) -> lis
                 remark = in_bins[language].describe("test texts", "the pretraining text")
                 warn(f"{task.name} ({language}): {remark} Give the file to 02_bins as `exclude`.")
         tests += [
-            _Test(task, source, target, task.leaks(source, target), in_bins[task.asked(source, target)])
+            _Test(
+                task,
+                source,
+                target,
+                task.leaks(source, target),
+                in_bins[task.asked(source, target)],
+            )
             for source in task.sources()
             for target, _ in task.targets(source)
         ]
@@ -322,3 +331,4 @@ def _write(out: Path, table: "pd.DataFrame", predictions: "pd.DataFrame") -> Non
         write_csv(partial / "downstream.csv", table)
         write_csv(partial / "predictions.csv", predictions[PREDICTION_COLUMNS])
         save_figure(plot_downstream(table), partial / "downstream.png")
+        write_report(partial, table, predictions)

@@ -66,7 +66,9 @@ class TaggingMethods(Methods):
             start = end
         return windows
 
-    def _at_words(self, function: Callable[..., Tensor], chosen: Any, label: str = "Tagging") -> Array:
+    def _at_words(
+        self, function: Callable[..., Tensor], chosen: Any, label: str = "Tagging"
+    ) -> Array:
         rows, places = zip(*(window for i in chosen for window in self.tokens[i]), strict=True)
         return self.backbone.apply(function, rows, label, places)
 

@@ -25,7 +25,7 @@ JOINT = "+"  # Joins the names of languages that are trained on together
 
 @dataclass(frozen=True)
 class Examples:
-    """One language's splits. They index the four arrays before them, which the whole task shares."""
+    """One language's splits. They index the whole task's arrays, which come before them."""
 
     texts: list[str]
     labels: Indices  # All 0 unless an example has exactly one
@@ -46,7 +46,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class Task:
-    """Labelled examples of one kind. A further test set counts as a language that has only tests."""
+    """Labelled examples of one kind. A further test set counts as a language with tests only."""
 
     name: str
     kind: Kind
@@ -162,7 +162,9 @@ def load_tasks(
             name = key.parent.name if key.name == host.name else key.name
             name = name.removeprefix(f"{host.name}-")
             several = len({row.language for row in own}) > 1
-            _add_test(rows[host], [_as(r, f"{name}-{r.language}" if several else name) for r in own])
+            _add_test(
+                rows[host], [_as(r, f"{name}-{r.language}" if several else name) for r in own]
+            )
     for name, paths in (tests or {}).items():
         read = [r for p in paths for r in read_rows(p, text_key, label_key, encoding, pair_key)]
         # A file that has a split column may hold training rows too.
@@ -352,8 +354,9 @@ def _check(task: Task, place: str) -> None:
         where = f"{place}: in the task {task.name!r} ({source})"
         known = task.labels_in(examples.train)
         if len(known) < 2:
+            only = "".join(task.labels[i] for i in known)
             raise InputError(
-                f"{where}, every training label is {''.join(task.labels[i][:40] for i in known)!r}. "
+                f"{where}, every training label is {only[:40]!r}. "
                 "A task needs two or more; check label_key."
             )
         given = sum(len(task.answers[i]) for i in examples.train)

@@ -11,7 +11,8 @@ from markupsafe import Markup
 
 from nawah_lib.bins.overlap import Leaks
 from nawah_lib.evaluate import evaluate_encoder
-from nawah_lib.evaluate.scores import METHODS, TEST, search_note, title
+from nawah_lib.evaluate.kinds import KINDS
+from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
 from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.project import recorded_settings
 from nawah_lib.pipeline.report.page import _templates
@@ -25,11 +26,9 @@ from nawah_lib.runs.publish import publishing
 from nawah_lib.verdicts import (
     Estimate,
     Scores,
-    accuracy,
     by_model,
     difference,
     interval,
-    macro_f1,
     mean_loss,
 )
 
@@ -37,7 +36,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LOSS = "held-out loss"
-_SCORES = {"accuracy": accuracy, "macro_f1": macro_f1}
 _SUMMARY = [
     *("arm", "metric", "mean", "mean_low", "mean_high"),
     *("difference", "difference_low", "difference_high", "against", "seeds", "in_verdict"),
@@ -114,10 +112,10 @@ def _predictions(result: Manifest) -> Path:
 def _task_metrics(results: Sequence[Manifest]) -> Iterator[_Metric]:
     """Yield each test's scores, without the rows that leak if they are many."""
     text = dict.fromkeys([*TEST, "label", "prediction"], str)
-    tables = [read_csv(_predictions(result), dtype=text) for result in results]
+    tables = [with_text_answers(read_csv(_predictions(one), dtype=text)) for one in results]
     everything = pd.concat(tables, keys=range(len(tables)), names=["run"]).reset_index("run")
     for test, rows in everything.groupby(TEST, sort=False):
-        name = title(*map(str, test))
+        name, kind = title(*map(str, test)), KINDS[rows.kind.iloc[0]]
         each_row = rows.groupby("row").agg(
             label=("label", "first"),
             labels=("label", "nunique"),
@@ -137,13 +135,15 @@ def _task_metrics(results: Sequence[Manifest]) -> Iterator[_Metric]:
                 own.pivot(index="seed", columns="row", values="prediction")[judged.index]
                 for _, own in rows[rows.method == method].groupby("run")
             ]
-            for kind, score in _SCORES.items():
+            truth = judged.label.to_numpy()
+            scores = [kind.scores(truth, one.to_numpy()) for one in answers]
+            for score in scores[0]:
                 yield _Metric(
-                    f"{METHODS[method].lower()} {kind.replace('_f1', '-F1')} on {name}",
-                    [score(judged.label.to_numpy(str), one.to_numpy(str)) for one in answers],
-                    (method, kind) == (methods[-1], "accuracy") and bool(leaks.judged.any()),
+                    f"{METHODS[method].lower()} {METRICS[score]} on {name}",
+                    [one[score] for one in scores],
+                    (method, score) == (methods[-1], kind.metric) and bool(leaks.judged.any()),
                     {"rows": len(judged), **dict(zip(TEST, test, strict=True))}
-                    | {"method": method, "score": kind, "leaked": leaks.count / len(each_row)},
+                    | {"method": method, "score": score, "leaked": leaks.count / len(each_row)},
                 )
 
 

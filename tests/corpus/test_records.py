@@ -7,7 +7,7 @@ import pytest
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import choose_field, documents, records
 from nawah_lib.corpus.text import text_lines
-from nawah_lib.evaluate.files import read_rows
+from nawah_lib.evaluate.rows import read_rows
 from nawah_lib.runs.errors import InputError
 from tests.corpus.files import write, zipped
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nawah_lib.corpus.sample import TOPICS, sample_tasks
-from nawah_lib.evaluate import DownstreamSettings, check_tasks, files
+from nawah_lib.evaluate import DownstreamSettings, check_tasks
 from nawah_lib.evaluate.files import identify
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.errors import InputError
@@ -119,8 +119,8 @@ def test_a_single_file_is_split_by_seed_and_label_with_copies_together(tmp_path)
 def test_translations_are_split_alike(tmp_path):
     write(tmp_path / "t-ar.csv")
     write(tmp_path / "t-en.csv", [(f"text {-i}", label) for i, (_, label) in enumerate(ROWS)])
-    languages = load(tmp_path)[0].languages
-    assert list(languages["ar"].test) == list(languages["en"].test)
+    arabic, english = load(tmp_path)[0].languages.values()
+    assert list(arabic.places[arabic.test]) == list(english.places[english.test])
 
 
 def translations(folder, ids, blank=False, shuffled=False):
@@ -195,7 +195,7 @@ def test_absurd_sizes_are_refused_with_their_limit(tmp_path, monkeypatch):
     for name, limit in [("seeds", 100), ("epochs", 1000), ("batch_size", 65536)]:
         with pytest.raises(InputError, match=f"{name} is 1000000000, .* {limit}"):
             DownstreamSettings(**{name: 10**9})
-    monkeypatch.setattr(files, "MAX_ROWS", 30)
+    monkeypatch.setattr("nawah_lib.evaluate.rows.MAX_ROWS", 30)
     with pytest.raises(InputError, match="line 32: a task file may have 30 rows"):
         check_tasks(write(tmp_path / "t.csv"))
 
@@ -233,7 +233,7 @@ def test_leaks_new_labels_and_empty_cells_are_warned_of(tmp_path, capsys):
         ("t-test.csv", ROWS, ("text", "label"), "no training example"),
         (
             "t.csv",
-            [*[(*r, "train") for r in ROWS], ("a", -1, "test")],
+            [*[(*r, "train") for r in ROWS], ("a", "other", "test")],
             ("text", "label", "split"),
             "no test label occurs",
         ),
@@ -244,11 +244,11 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name, rows, header, message):
         check_tasks(write(tmp_path / name, rows, header))
 
 
-def test_missing_files_and_several_labels_are_refused(tmp_path):
+def test_missing_files_and_nested_labels_are_refused(tmp_path):
     with pytest.raises(InputError, match="no such file"):
         check_tasks(tmp_path / "*.csv")
-    (tmp_path / "t.jsonl").write_text('{"text": "a", "labels": ["b", "c"]}\n')
-    with pytest.raises(InputError, match="line 1: 'labels' holds several values"):
+    (tmp_path / "t.jsonl").write_text('{"text": "a", "labels": {"b": "c"}}\n')
+    with pytest.raises(InputError, match="line 1: 'labels' holds nested values"):
         check_tasks(tmp_path)
 
 

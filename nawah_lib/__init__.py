@@ -26,7 +26,7 @@ _MODULES = {
     "stages.tables.stage": ["build_tables"],
     "pretrain.method": [
         *("IGNORE", "Method", "as_batch"),
-        *("bert", "mask_tokens", "masked_loss", "recipe_optimizers"),
+        *("bert", "mask_tokens", "masked_loss", "contrastive_loss", "recipe_optimizers"),
     ],
     "pipeline.plan": ["prepare"],
     "experiments": ["sweep"],

@@ -89,7 +89,7 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
         homes = {arm.name: _arm_folder(arm, inputs, folder / "runs") for arm in checked}
         for arm in checked:
             _rehearse(arm)
-        if not base.tasks and find_leaks(base, load_data(base), open_bins(base)).share == 1:
+        if not base.tasks and find_leaks(base, load_data(base)).share == 1:
             raise InputError(
                 "Every held-out chunk is also in the training text, so nothing could judge the "
                 "arms. Set deduplicate in 02_bins, or name tasks."
@@ -126,6 +126,7 @@ def for_seed(settings: PretrainSettings, seed: int, run_dir: Path) -> PretrainSe
         holdout_seed=settings.seed if settings.holdout_seed is None else settings.holdout_seed,
         bins=settings.bins or bins,
         tokenizer_dir=tokenizer_folder(settings),
+        cache_dir=settings.cache,
     )
 
 

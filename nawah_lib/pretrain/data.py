@@ -75,7 +75,7 @@ class ChunkStream:
         holdout_seed: int | None = None,
     ) -> None:
         self.languages, self.length = list(sources), length
-        self._sources = list(sources.values())
+        self.sources, self._sources = sources, list(sources.values())
         available = [len(source) // length for source in self._sources]
         counts = mix(available, language_weights(self.languages, share))
         self.counts = dict(zip(self.languages, counts, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
-from transformers import PreTrainedModel
+from transformers import BertForMaskedLM, PreTrainedModel
 
 from nawah_lib.pretrain import shortcut
 from nawah_lib.pretrain.data import Data, Ids
@@ -25,6 +25,7 @@ from nawah_lib.pretrain.model import (
     patches_of,
     start_at_unigrams,
     takes_neighbour_heads,
+    takes_word_table,
 )
 from nawah_lib.pretrain.recipes import Phase, Recipe
 from nawah_lib.runs.errors import InputError
@@ -32,6 +33,7 @@ from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.job import Batch, Job
 
+_OWN = "Method's model"
 _BATCH_KEYS = ("input_ids", "position_ids", "labels")
 _used: WeakSet[Any] = WeakSet()  # The models that a job has taken
 
@@ -61,7 +63,8 @@ class PretrainJob(Job):
         self.network, self.data, self.method, self.device = network, data, method, device
         self.micro_batch, self.bf16, self.compiled = micro_batch, bf16, compiled
         stock = not method.own.keys() & {"model", "loss"}
-        self.tuned = stock and not patches_of(network) and shortcut.agrees_with_forward(network)
+        stock = stock and isinstance(network, BertForMaskedLM) and not patches_of(network)
+        self.tuned = stock and shortcut.agrees_with_forward(network)
         self.leaves_parameters_unused = not self.tuned
         # With many labels in a step, they alone cover most of the vocabulary.
         labels = recipe.mask_rate * data.chunks_per_step * data.stream.length
@@ -74,7 +77,7 @@ class PretrainJob(Job):
         if recipe.unigram_bias:
             start_at_unigrams(network, data.frequencies)
         if recipe.neighbour_heads:
-            look_at_neighbours(network)
+            look_at_neighbours(network, recipe.sinusoids)
         model = self.build().to(device)
         optimizers = method.optimizers(model, recipe)
         _check_optimizers(model, optimizers)
@@ -101,7 +104,7 @@ class PretrainJob(Job):
 
     def update(self, step: int) -> None:
         if step < int(self.recipe.frozen_sinusoids_fraction * self.steps):
-            freeze_sinusoids(self.network)
+            freeze_sinusoids(self.network, self.recipe.sinusoids)
         super().update(step)
 
     def prepare(self, step: int) -> list[Batch]:
@@ -216,6 +219,8 @@ def _left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any
         used |= {"neighbour_heads": False, "frozen_sinusoids_fraction": 0.0}
     if trained or output_bias(model) is None:
         used["unigram_bias"] = False
+    if trained or not takes_word_table(model):
+        used["word_table"] = False
     if loses_sampling:
         used["sampled_softmax_fraction"] = 0.0
     # The function that builds a model sets its dropout.
@@ -246,9 +251,10 @@ def _check_model(model: Any, data: Data) -> None:
         ("max_position_embeddings", longest, data.stream.length),
     ]:
         if has < needs:
+            remedy = "Lower seq_len." if model.name_or_path else f"Raise {name} in its config."
             raise InputError(
-                f"Method's model has room for {has:,} where the run needs {needs:,}. "
-                f"Raise {name} in its config."
+                f"{model.name_or_path or _OWN} has room for {has:,} where the run needs "
+                f"{needs:,}. {remedy}"
             )
     # The embedding of the pad id gets no gradient, which would silence an ordinary token.
     padding = getattr(model.get_input_embeddings(), "padding_idx", None)

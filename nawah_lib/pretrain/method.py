@@ -1,4 +1,4 @@
-"""A method of pretraining is four functions. These are the default ones; replace any of them."""
+"""A method of pretraining is a few functions. These are the default ones; replace any of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from nawah_lib.pretrain.data import Ids, Vocabulary
@@ -17,6 +18,8 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.job import Batch
 from nawah_lib.training.optimizers import Muon, adamw
+
+TextLoss = Callable[[Tensor, Tensor, Recipe], Tensor]
 
 
 def bert(settings: Any, vocabulary: Vocabulary) -> Any:
@@ -61,6 +64,14 @@ def masked_loss(model: Any, batch: Batch) -> Tensor:
     return model(**batch).loss
 
 
+def contrastive_loss(vectors: Tensor, targets: Tensor, recipe: Recipe) -> Tensor:
+    """Draw each unit vector towards the target in its row, and away from all the others."""
+    cosines, rows = vectors @ targets.T, torch.arange(len(vectors), device=vectors.device)
+    # Scaled by the temperature, InfoNCE's gradient is as large as the cosine's.
+    picking = recipe.temperature * cross_entropy(cosines / recipe.temperature, rows)
+    return picking + (1 - (vectors * targets[: len(vectors)]).sum(1)).mean()
+
+
 def recipe_optimizers(model: Any, recipe: Recipe) -> list[Optimizer]:
     """Return AdamW and, if the recipe gives it a rate, Muon for the layers' matrices."""
     rate, decay = recipe.learning_rate, recipe.weight_decay
@@ -89,12 +100,15 @@ class Method:
     `mask(tokens, rate, vocabulary, rng)` returns `(corrupted, labels)`, and draws only from `rng`.
     `loss(model, batch)` returns the mean over the labels of one micro-batch from `as_batch`.
     `optimizers(model, recipe)` returns a list; the recipe's schedule scales their rates.
+    `text_loss(vectors, targets, recipe)` serves `embed` and a teacher. It returns a mean over the
+    unit vectors of some texts, whose own targets come first among those of the whole step.
     """
 
     model: Callable[[Any, Vocabulary], Any] = bert
     mask: Callable[[Ids, float, Vocabulary, np.random.Generator], tuple[Ids, Ids]] = mask_tokens
     loss: Callable[[Any, Batch], Tensor] = masked_loss
     optimizers: Callable[[Any, Recipe], list[Optimizer]] = recipe_optimizers
+    text_loss: TextLoss = contrastive_loss
 
     def __post_init__(self) -> None:
         for one in fields(self):

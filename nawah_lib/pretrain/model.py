@@ -16,7 +16,6 @@ from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.runs.code import is_users_file
 
 _POSITIONS = 2048
-_SINUSOIDS = 16  # Each takes two dimensions of the position embeddings.
 _OFFSETS = (-1, 1, -2, 2)  # Where the first heads look; later ones start on the whole text.
 _FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; high frequencies tell neighbours apart.
 _AMPLITUDE, _GAIN = 0.16, 1.2  # Of the sinusoids, and of the query and key weights that read them
@@ -86,8 +85,9 @@ def start_at_unigrams(model: Any, frequencies: NDArray[np.float64]) -> None:
     bias[: len(logs)] = torch.from_numpy(logs - logs.mean())
 
 
-def _sinusoid_width(model: Any) -> int:
-    return 2 * min(_SINUSOIDS, model.config.hidden_size // 8)
+def sinusoid_width(model: Any, sinusoids: int = 16) -> int:
+    """Return the dimensions of the position embeddings that the sinusoids take, two each."""
+    return 2 * min(sinusoids, model.config.hidden_size // 8)
 
 
 def _square_weight(projection: nn.Module, size: int) -> Tensor | None:
@@ -108,21 +108,26 @@ def takes_neighbour_heads(model: Any) -> bool:
         table, pairs = position_table(model), _queries_and_keys(model)
         size, embeddings = model.config.hidden_size, model.base_model.embeddings
         others = embeddings.word_embeddings.weight, embeddings.token_type_embeddings.weight
-        fits = _sinusoid_width(model) <= size // model.config.num_attention_heads
+        fits = sinusoid_width(model) <= size // model.config.num_attention_heads
     except AttributeError:
         return False
     whole = bool(pairs) and all(weight is not None for pair in pairs for weight in pair)
     return table is not None and {t.shape[1] for t in (table, *others)} == {size} and fits and whole
 
 
+def takes_word_table(model: Any) -> bool:
+    """Tell whether a model is laid out as BERT, with a norm after each residual connection."""
+    return model.config.model_type in ("bert", "roberta") and takes_neighbour_heads(model)
+
+
 @torch.no_grad()
-def look_at_neighbours(model: Any) -> None:
+def look_at_neighbours(model: Any, sinusoids: int = 16) -> None:
     """Start the first heads attending to near neighbours, which BERT otherwise takes long to find.
 
     Position embeddings get sinusoids in their first dimensions. Keys read these as they are, and
     queries read them turned on by the head's offset, so the score peaks at that offset.
     """
-    embeddings, width = model.base_model.embeddings, _sinusoid_width(model)
+    embeddings, width = model.base_model.embeddings, sinusoid_width(model, sinusoids)
     table, count = embeddings.position_embeddings.weight, model.config.num_attention_heads
     frequencies = torch.logspace(
         math.log10(_FASTEST), math.log10(_SLOWEST), width // 2, dtype=torch.float64
@@ -142,7 +147,7 @@ def look_at_neighbours(model: Any) -> None:
         key[part] += _GAIN * torch.eye(width)
 
 
-def freeze_sinusoids(model: Any) -> None:
+def freeze_sinusoids(model: Any, sinusoids: int = 16) -> None:
     """Clear the gradients that would move the sinusoids, or put words in their dimensions.
 
     Word embeddings grow far faster than the model learns to use its neighbours. Left free, they
@@ -151,7 +156,7 @@ def freeze_sinusoids(model: Any) -> None:
     embeddings = model.base_model.embeddings
     for table in (embeddings.word_embeddings, embeddings.position_embeddings):
         if table.weight.grad is not None:
-            table.weight.grad[:, : _sinusoid_width(model)] = 0
+            table.weight.grad[:, : sinusoid_width(model, sinusoids)] = 0
 
 
 def first_position(model: Any) -> int:

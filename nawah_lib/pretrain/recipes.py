@@ -1,4 +1,4 @@
-"""The two ways to train, the published reference and the tuned one, and changes to them."""
+"""The ways to train, from the published reference to distillation, and changes to them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -13,9 +13,15 @@ from nawah_lib.training.schedules import warmup_cosine, warmup_hold_decay
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
 
 _FINAL_MASK_RATE = 0.15
 _SHORT_LENGTH = 128
+_OF_MASKS = (
+    *("mask_rate", "final_mask_rate", "unigram_bias"),
+    *("sampled_softmax_fraction", "short_sequence_fraction"),
+)
+_OF_TEXTS = ("texts_per_chunk", "text_passes", "temperature", "word_table", "table_steps")
 _RELEASED_NAMES = {
     "rate": "learning_rate",
     "word_boost": "embedding_rate_scale",
@@ -56,7 +62,7 @@ class Recipe(metaclass=_TakesReleasedNames):
     learning_rate: Rate = 6e-4  # AdamW's peak
     embedding_rate_scale: Rate = 1.0  # How many times that rate the word embeddings get
     muon_learning_rate: Rate | None = None  # Muon's peak for the layers' matrices; None: AdamW
-    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    weight_decay: Weight = 0.1
     warmup_steps: Annotated[int, Field(ge=0)] | None = None  # None: by `warmup_fraction`
     warmup_fraction: Fraction = 0.05  # But at most 2,000 steps
     decay_fraction: Fraction | None = None  # None: a cosine; else hold, and fall linearly this long
@@ -65,12 +71,20 @@ class Recipe(metaclass=_TakesReleasedNames):
     cpu_bf16: bool = False  # Whether `precision: auto` means bfloat16 on a CPU that has it
     unigram_bias: bool = False  # Start the output bias at the tokens' log frequencies
     neighbour_heads: bool = False  # Start the first heads on near neighbours, through sinusoids
+    sinusoids: Annotated[int, Field(ge=1, le=16)] = 16  # At most one for every 8 dimensions
     frozen_sinusoids_fraction: Fraction = 0.0  # For how long those sinusoids stand still
     sampled_softmax_fraction: Fraction = 0.0
     sampled_softmax_ids: Annotated[int, Field(ge=1)] = 2048
     short_sequence_fraction: Fraction = 0.0  # For how long chunks are cut into short sequences
     # For the last 11% of the steps. None: 0.15, or `mask_rate` if that is lower
     final_mask_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    masked_weight: Weight = 1.0  # Of the loss at masked tokens
+    text_weight: Weight = 0.0  # Of the loss on the vectors of short texts
+    texts_per_chunk: Annotated[int, Field(ge=4, le=256)] = 8  # In a step
+    text_passes: Annotated[float, Field(ge=1)] = 1.0  # How often each text is trained on
+    temperature: Rate = 0.1  # Of the contrastive loss
+    word_table: bool = False  # Start the model as a copy of the word table
+    table_steps: Rate = 1.0  # Of the word table, for each step of the model
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RELEASED_NAMES:
@@ -111,7 +125,12 @@ class Recipe(metaclass=_TakesReleasedNames):
         """Return the recipe with some fields changed, refusing a change that could not count."""
         options = checked_options(options)
         recipe = replace(self, **options)
+        if not recipe.masked_weight + recipe.text_weight:
+            raise InputError("masked_weight and text_weight are both 0. Raise one of them.")
         for name, counts, why in [
+            *((name, recipe.masked_weight, "masked_weight is 0") for name in _OF_MASKS),
+            *((name, recipe.text_weight, "text_weight is 0") for name in _OF_TEXTS),
+            ("sinusoids", recipe.neighbour_heads, "neighbour_heads is off"),
             ("warmup_fraction", recipe.warmup_steps is None, "warmup_steps is set"),
             ("frozen_sinusoids_fraction", recipe.neighbour_heads, "neighbour_heads is off"),
             ("sampled_softmax_ids", recipe.sampled_softmax_fraction, "no softmax is sampled"),
@@ -149,4 +168,29 @@ FAST = Recipe(
     sampled_softmax_fraction=0.95,
     short_sequence_fraction=0.8,
 )
-RECIPES = {"fast": FAST, "reference": REFERENCE}
+EMBED = replace(
+    FAST,
+    learning_rate=1e-3,
+    embedding_rate_scale=0.3,
+    muon_learning_rate=4e-3,
+    weight_decay=0.0,
+    sinusoids=4,
+    frozen_sinusoids_fraction=1.0,
+    text_weight=10.0,
+    texts_per_chunk=4,
+    temperature=0.2,
+    word_table=True,
+)
+DISTIL = replace(
+    EMBED,
+    learning_rate=5e-4,
+    muon_learning_rate=2e-3,
+    decay_fraction=0.9,
+    unigram_bias=False,
+    masked_weight=0.0,
+    text_weight=1.0,
+    texts_per_chunk=8,
+    text_passes=1.5,
+    temperature=0.1,
+)
+RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

@@ -258,8 +258,10 @@ def _evaluate(job: Job, history: History) -> None:
     job.model.train()
 
 
-def steps_within(job: Job, seconds: float, kind: Callable[[int], Hashable] = lambda _: 0) -> int:
-    """Return how many steps of a schedule like this job's fit in `seconds`.
+def steps_within(
+    job: Job, seconds: float, kind: Callable[[int], Hashable] = lambda _: 0, extra: float = 0.0
+) -> int:
+    """Return how many steps of a schedule like this job's fit in `seconds`, at `extra` more each.
 
     Steps of one `kind` cost the same. Each kind is timed apart, and weighted by its share.
     Timing trains the job, so build a new one afterwards.
@@ -267,7 +269,7 @@ def steps_within(job: Job, seconds: float, kind: Callable[[int], Hashable] = lam
     kinds = defaultdict(list)
     for step in range(job.steps):
         kinds[kind(step)].append(step)
-    trial, mean = min(_LONGEST_TRIAL, max(1.0, seconds / 10)), 0.0
+    trial, mean = min(_LONGEST_TRIAL, max(1.0, seconds / 10)), extra
     job.model.train()
     with Stepper(job) as stepper:
 

@@ -15,7 +15,7 @@ from nawah_lib.pipeline.report import write_report
 from nawah_lib.runs import code
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import Stopped
-from nawah_lib.stages.pretrain.data import find_leaks, open_bins
+from nawah_lib.stages.pretrain.data import find_leaks
 from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.stages.pretrain.results import _change_in_loss, conclusion, plot_runs
 from nawah_lib.tokenizer.folder import load_tokenizer
@@ -152,7 +152,7 @@ def test_held_out_chunks_of_short_documents_that_come_twice_leak(tiny, tmp_path)
     for copies, leaked in [(1, 0), (3, 16)]:
         rng.permutation(documents.repeat(copies, axis=0)).astype("<u2").tofile(tmp_path / "en.bin")
         settings = tiny.replace(bins={"en": tmp_path / "en.bin"})
-        assert find_leaks(settings, load_data(settings), open_bins(settings)).count == leaked
+        assert find_leaks(settings, load_data(settings)).count == leaked
 
 
 def test_leaks_stand_in_the_headline_and_the_model_card(tiny, tmp_path):

@@ -70,6 +70,11 @@ def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
         for prefix in tokens.prefixes:
             check_tokenizer(prefix, fingerprint, folder)
         _check_ids(tokens, vocabulary)
+    if settings.init_from:
+        from nawah_lib.stages.pretrain.start import as_start_reads
+
+        sources, folder = as_start_reads(settings.init_from, sources, folder, settings.cache)
+        vocabulary = Vocabulary.load(folder)
     stream = ChunkStream(
         sources,
         settings.seq_len,
@@ -98,7 +103,7 @@ def load_data(settings: PretrainSettings) -> Data:
     return bench_data(settings)[0] if settings.bench else make_data(settings, open_bins(settings))
 
 
-def find_leaks(settings: PretrainSettings, data: Data, sources: dict[str, Tokens]) -> Leaks:
+def find_leaks(settings: PretrainSettings, data: Data) -> Leaks:
     """Find the held-out chunks whose text is among the training chunks as well."""
     stream, length = data.stream, data.stream.length
     languages, starts = stream.language_of(stream.held_out), stream.start_of(stream.held_out)
@@ -106,7 +111,7 @@ def find_leaks(settings: PretrainSettings, data: Data, sources: dict[str, Tokens
         Part(
             tokens, stream.counts[name] * length, [(s, s + length) for s in starts[languages == n]]
         )
-        for n, (name, tokens) in enumerate(sources.items())
+        for n, (name, tokens) in enumerate(stream.sources.items())
     ]
     # A token is searched over ten times as quickly as any device trains on it.
     planned = 0 if settings.max_minutes else settings.max_steps * settings.chunks_per_step * length

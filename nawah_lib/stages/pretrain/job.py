@@ -3,28 +3,34 @@
 import os
 import shutil
 from dataclasses import replace
+from typing import Any
 
 from nawah_lib.ngram.layer import MemoryConfig
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.lesson import WithTexts
 from nawah_lib.pretrain.memory import WithMemory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
-from nawah_lib.pretrain.recipes import RECIPES, Recipe
+from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.table import table_width
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.start import start_model
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 # A shorter run ends before it has won back the compile time.
 _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
+_TRAINED_RATE = 0.04  # Over the width: 5e-5 for BERT-base, as is usual for going on from it
 _OF_OPTIMIZERS = {"learning_rate", "muon_learning_rate", "embedding_rate_scale", "weight_decay"}
 _NO_SAMPLING = "the softmax is sampled only by the short cut, and over under half the vocabulary"
 _WHY_LEFT_OUT = {
     "neighbour_heads": "needs BERT's position table, untrained",
     "frozen_sinusoids_fraction": "needs BERT's position table, untrained",
+    "word_table": "needs BERT's layout, untrained",
     "unigram_bias": "needs an untrained output bias",
     "sampled_softmax_fraction": "needs the tuned forward pass",
     "dropout": "is set by the model's own config",
@@ -50,9 +56,13 @@ class MaskedJob(PretrainJob):
         with seeded(settings.seed):
             if "model" in method.own:
                 self.bert = method.model(settings, data.vocabulary)
+            elif settings.init_from:
+                self.bert = start_model(settings.init_from)
             else:
                 shape = settings.hidden_size, settings.num_layers, settings.seq_len
                 self.bert = build_model(data.vocabulary, *shape, recipe.dropout)
+            if settings.init_from:
+                recipe = _for_trained_weights(settings, recipe, self.bert)
             super().__init__(
                 self.bert,
                 replace(data, chunks_per_step=settings.chunks_per_step),
@@ -76,10 +86,27 @@ class MaskedJob(PretrainJob):
                 f"recipe_options sets {name} to {asked[name]}, which would have no effect with "
                 f"this method: it {_WHY_LEFT_OUT[name]}. Leave it out."
             )
-        usual, length = RECIPES[self.settings.recipe], self.settings.seq_len
+        masks, texts = self.recipe.masked_weight, self.recipe.text_weight
+        for name, counts, weight in [
+            ("mask", masks, "masked_weight"),
+            ("loss", masks, "masked_weight"),
+            ("text_loss", texts, "text_weight"),
+        ]:
+            if name in self.method.own and not counts:
+                raise InputError(
+                    f"Method's {name} would have no effect, because this recipe's {weight} is 0. "
+                    "Raise that in recipe_options, or leave the function out."
+                )
+        usual, length = self.settings.usual_recipe, self.settings.seq_len
         for name, applies, why in [
             ("sampled_softmax_fraction", self.can_sample, _NO_SAMPLING),
             ("sampled_softmax_ids", self.can_sample and self.tuned, _NO_SAMPLING),
+            ("sinusoids", self.recipe.neighbour_heads, "neighbour_heads is left out"),
+            (
+                "table_steps",
+                self.recipe.word_table or not self.settings.teacher,
+                "no table is made",
+            ),
             ("short_sequence_fraction", usual.pieces(length) > 1, f"chunks of {length} stay whole"),
         ]:
             if asked.get(name) not in (None, 0, getattr(usual, name)) and not applies:
@@ -96,6 +123,38 @@ class MaskedJob(PretrainJob):
     def _optimizer_settings(self, recipe: Recipe) -> str:
         optimizers = self.method.optimizers(self.model, recipe)
         return repr([optimizer.state_dict()["param_groups"] for optimizer in optimizers])
+
+
+def _for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) -> Recipe:
+    """Refuse what the loaded model ignores, and lower the rates unless the user has set them."""
+    if not getattr(model, "name_or_path", ""):
+        raise InputError(
+            "init_from is set, but Method's model builds a new model. Load settings.init_from "
+            "there with from_pretrained, or leave one of them out."
+        )
+    width, defaults = model.config.hidden_size, PretrainSettings.fields()
+    for name, has in [("hidden_size", width), ("num_layers", model.config.num_hidden_layers)]:
+        if getattr(settings, name) not in (has, defaults[name].default):
+            raise InputError(
+                f"Parameter {name} is set, but {settings.init_from} has {has}. Leave it out."
+            )
+    if settings.learning_rate or "learning_rate" in settings.recipe_options:
+        return recipe
+    gentle = recipe.with_learning_rate(min(recipe.learning_rate, _TRAINED_RATE / width))
+    return replace(gentle, **settings.recipe_options)
+
+
+class TextJob(MaskedJob, WithTexts):
+    """The same with a loss on the vectors of short texts."""
+
+    lesson_seconds = 0.0  # That it took to make the lesson
+
+    @property
+    def lesson_width(self) -> int:
+        """The dimensions that the targets may fill."""
+        if self.recipe.word_table:
+            return table_width(self.network, self.recipe.sinusoids)
+        return self.network.config.hidden_size
 
 
 class MemoryJob(MaskedJob, WithMemory):
@@ -135,8 +194,10 @@ def make_job(
     recipe: Recipe | None = None,
     method: Method | None = None,
 ) -> MaskedJob:
-    """Return a new job, with an n-gram memory if the settings have one."""
+    """Return a new job of the kind that the settings describe."""
     kind = MemoryJob if settings.ngram_memory else MaskedJob
+    if (recipe or settings.chosen_recipe).text_weight:
+        kind = TextJob
     return kind(settings, data, steps, recipe, method=method)
 
 
@@ -157,10 +218,11 @@ def describe_method(job: PretrainJob) -> None:
     if own:
         say(f"Your own functions: {', '.join(own)}.")
     if not job.tuned:
-        patched = not {"model", "loss"} & set(own)
+        patched = not {"model", "loss"} & set(own) and kind == "BertForMaskedLM"
         why = "which is patched" if patched else "and not the tuned short cut"
         say(f"{kind} runs through its own forward, {why}.")
-    started = [name for name in ("unigram_bias", "neighbour_heads") if getattr(job.recipe, name)]
+    starts = ("unigram_bias", "neighbour_heads", "word_table")
+    started = [name for name in starts if getattr(job.recipe, name)]
     if "model" in own and started:
         say(f"The recipe sets some of its first weights: {', '.join(started)}.")
     if job.left_out:

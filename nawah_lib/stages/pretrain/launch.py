@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -19,12 +19,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.lesson import Lesson, make_lesson, seconds_a_step, trial_lesson
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import patches_of
+from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.code import Code, is_users_file
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import duration, say
@@ -34,11 +35,11 @@ from nawah_lib.runs.files import NewerFormatError, read_versioned_json, write_js
 from nawah_lib.runs.publish import publishing, publishing_file
 from nawah_lib.stages.pretrain import bench
 from nawah_lib.stages.pretrain.data import load_data
-from nawah_lib.stages.pretrain.job import MaskedJob, describe_method, make_job
+from nawah_lib.stages.pretrain.job import MaskedJob, TextJob, describe_method, make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import CHECKPOINTS, PLAN, History
-from nawah_lib.training.devices import seeded
+from nawah_lib.training.devices import choose_device, seeded
 from nawah_lib.training.loop import steps_within, train
 
 PLAN_VERSION = 1
@@ -132,16 +133,27 @@ def _nameless(function: FunctionType) -> FunctionType:
 
 
 def _train(order: Order, data: Data) -> tuple[MaskedJob, History]:
-    settings = order.settings
+    settings, first, teacher = order.settings, world.rank() == 0, None
+    if settings.teacher and first:
+        teacher = Teacher(settings.teacher, settings.cache, choose_device(settings.device))
+        # The model behind a name on the Hub may change.
+        order = replace(
+            order, identity={**order.identity, "teacher's weights": teacher.fingerprint}
+        )
     steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
     if settings.max_minutes:
-        steps = _planned_steps(order, data)
+        steps = _planned_steps(order, data, teacher)
     job = make_job(settings, data, steps, method=order.method)
-    if world.size() > 1:
-        _require_one_model(job)
-    if world.rank() == 0:
+    if first:
         _introduce(job)
         describe_method(job)
+    started = time.perf_counter()
+    if isinstance(job, TextJob):
+        job.teach(world.broadcast(_lesson(job, teacher) if first else None))
+        job.lesson_seconds = time.perf_counter() - started
+    del teacher
+    if world.size() > 1:
+        _require_one_model(job)
     history = train(
         job,
         checkpoints=order.folder / CHECKPOINTS,
@@ -149,10 +161,15 @@ def _train(order: Order, data: Data) -> tuple[MaskedJob, History]:
         force=settings.force,
         save_steps=settings.save_steps,
         eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
-        on_record=_Records(order.folder).write,
+        on_record=_Records(order.folder, job.recipe).write,
         code=order.code,
     )
     return job, history
+
+
+def _lesson(job: TextJob, teacher: Teacher | None) -> Lesson:
+    given = job.data, job.recipe, job.method.text_loss, job.steps
+    return make_lesson(*given, width=job.lesson_width, seed=job.seed, teacher=teacher)
 
 
 @torch.no_grad()
@@ -168,14 +185,19 @@ def _require_one_model(job: MaskedJob) -> None:
         )
 
 
-def _planned_steps(order: Order, data: Data) -> int:
+def _planned_steps(order: Order, data: Data, teacher: Teacher | None) -> int:
     """Fit the schedule into `max_minutes` once; a resumed run reads the answer."""
     path, seconds = order.folder / CHECKPOINTS / PLAN, 60 * order.settings.max_minutes
     first = world.rank() == 0
     if steps := world.broadcast(_stored_steps(path, order.identity) if first else 0):
         return steps
     job = make_job(order.settings, data, _TRIAL_STEPS, method=order.method)
-    steps = steps_within(job, seconds, job.phase)
+    extra = 0.0
+    if isinstance(job, TextJob):
+        job.teach(trial_lesson(job.data, job.lesson_width))
+        given = job.data, job.recipe, job.method.text_loss, job.lesson_width, teacher
+        extra = world.broadcast(seconds_a_step(*given) if first else None)
+    steps = steps_within(job, seconds, job.phase, extra)
     if first:
         say(f"{steps:,} steps fit in {duration(seconds)} of training.")
         plan = {"format_version": PLAN_VERSION, "steps": steps, "identity": order.identity}
@@ -199,13 +221,18 @@ def _introduce(job: MaskedJob) -> None:
     total = sum(stream.counts.values())
     shares = ", ".join(f"{language_name(x)} {n / total:.1%}" for x, n in stream.counts.items())
     passes = job.steps / stream.steps_per_pass(settings.chunks_per_step)
+    each = [f"{settings.chunks_per_step} chunks ({passes:,.2f} passes)"] * bool(
+        job.recipe.masked_weight
+    )
+    if job.recipe.text_weight:
+        each.append(f"{job.recipe.texts_per_chunk * settings.chunks_per_step} short texts")
     say(
         f"{total:,} chunks of {stream.length:,} tokens ({shares}); "
         f"{len(stream.held_out):,} held out."
     )
     say(
         f"Training {job.network.num_parameters():,} parameters for {job.steps:,} steps of "
-        f"{settings.chunks_per_step} chunks ({passes:,.2f} passes), recipe {settings.recipe}, "
+        f"{' and '.join(each)}, recipe {settings.way}, "
         f"{'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
         + (f" in {world.size()} processes." if world.size() > 1 else ".")
     )
@@ -218,14 +245,18 @@ def _introduce(job: MaskedJob) -> None:
 def write_records(folder: Path, history: History) -> None:
     """Write `train.csv` and `eval.csv`."""
     write_csv(folder / "train.csv", history.rows(), History.COLUMNS)
-    write_csv(folder / "eval.csv", history.evaluations, EVAL_COLUMNS)
+    texts = ["similarity"] * any("similarity" in row for row in history.evaluations)
+    write_csv(folder / "eval.csv", history.evaluations, [*EVAL_COLUMNS, *texts])
 
 
 class _Records:
     """Writes from the history alone, so a resumed run's files have no gap and no repeat."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, recipe: Recipe) -> None:
         self._folder = folder
+        self._scores = ["loss"] * bool(recipe.masked_weight) + ["similarity"] * bool(
+            recipe.text_weight
+        )
         self._log = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self._steps = self._evaluations = 0  # How many rows the log has
 
@@ -242,21 +273,10 @@ class _Records:
         self._append(scalars)
         self._steps, self._evaluations = len(history.steps), len(history.evaluations)
         if latest := [row for row in fresh if row["step"] == self._steps]:
-            losses = ", ".join(f"{language_name(r['language'])} {r['loss']:.3f}" for r in latest)
-            say(f"Held-out loss at step {self._steps:,}: {losses}")
-
-    def _append(self, scalars: list[tuple[int, str, float]]) -> None:
-        """Log in this thread: SummaryWriter's own would print a traceback when the disk is full."""
-        # Earlier event files stay, and a session's start has TensorBoard show this one instead.
-        opening = [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]
-        events: list[Any] = [] if self._log.exists() else opening
-        for step, tag, value in scalars:
-            summary = {"value": [{"tag": tag, "simple_value": value}]}
-            events.append({"step": step, "summary": summary})
-        self._log.parent.mkdir(exist_ok=True)
-        with self._log.open("ab") as file:
-            for event in events:
-                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
+            for score in self._scores:
+                scored = [row for row in latest if row[score] is not None]
+                values = ", ".join(f"{language_name(r['language'])} {r[score]:.3f}" for r in scored)
+                say(f"Held-out {score} at step {self._steps:,}: {values}")
 
 
 def _work() -> None:

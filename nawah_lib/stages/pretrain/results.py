@@ -1,6 +1,6 @@
 """What a finished 04_pretrain gives its reader: live objects, figures and the conclusion."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import cached_property, partial
@@ -20,12 +20,19 @@ from nawah_lib.stages.pretrain.settings import PretrainSettings
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+    from torch import Tensor
 
     from nawah_lib.pretrain.method import Method
 
 EARLIER = "earlier.json"  # The held-out curves of the runs that `force` replaced
 EARLIER_VERSION = 1
+_NO_TEXT = ("tasks", "teacher", "init_from")  # Among a run's inputs
 _MOST_RUNS = 7  # On one plot
+_AXES = {
+    "loss": "Loss at masked tokens (nats)",
+    "accuracy": "Held-out masked tokens guessed right",
+    "similarity": "Cosine of held-out texts to their targets",
+}
 
 
 class PretrainResult(Manifest):
@@ -62,6 +69,8 @@ class PretrainResult(Manifest):
         """Return the likeliest tokens for each `<mask>` in a text, with their probabilities."""
         import pandas as pd
 
+        if not self._settings.chosen_recipe.masked_weight:
+            raise InputError("This model's masked head was not trained. Try result.embed(texts).")
         model, tokenizer = self._loaded
         ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
         if not len(places := (ids[0] == tokenizer.mask_token_id).nonzero()[:, 0]):
@@ -83,6 +92,14 @@ class PretrainResult(Manifest):
                 )
                 rows.append((mask + 1, *words))
         return pd.DataFrame(rows, columns=["mask", "guess", "probability", "sentence"])
+
+    def embed(self, texts: Sequence[str]) -> "Tensor":
+        """Return a unit vector for each text: the mean of its last states."""
+        from nawah_lib.pretrain.lesson import text_vectors
+
+        model, tokenizer = self._loaded
+        batch = tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
+        return text_vectors(model, batch.input_ids, batch.attention_mask)
 
     def runs(self) -> "pd.DataFrame":
         """Return `eval.csv` of this run and of the latest others that held out the same text.
@@ -137,7 +154,8 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
     """Return a run's held-out losses, with how it was made and which text they are on."""
     settings = PretrainSettings(**manifest.settings)
     values = settings.model_identity(settings.identity())
-    inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name != "tasks"]
+    inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name not in _NO_TEXT]
+    inputs += [settings.init_from] * manifest.metrics.get("encoded_again", False)
     seed = settings.seed if settings.holdout_seed is None else settings.holdout_seed
     rate = manifest.as_used().get("learning_rate") or settings.chosen_recipe.learning_rate
     recipe = asdict(settings.chosen_recipe)
@@ -172,28 +190,36 @@ def remember_earlier(previous: Manifest, out: Path) -> None:
         write_json(out / EARLIER, {"format_version": EARLIER_VERSION, "runs": runs})
 
 
-def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame") -> "Figure":
-    """Show whether the model learns each language, from `train.csv` and `eval.csv`."""
+def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool = True) -> "Figure":
+    """Show whether the model learns each language, from `train.csv` and `eval.csv`.
+
+    `masked` says whether masked tokens were trained on; if not, their scores mean nothing.
+    """
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-    figure, (loss, accuracy) = new_figure(1, 2, size=(10, 3.6), sharex=True)
+    texts = "similarity" in held_out
+    shown = ["loss", *["accuracy"] * masked, *["similarity"] * texts]
+    figure, row = new_figure(1, len(shown), size=(3 + 3.5 * len(shown), 3.6), sharex=True)
+    panels = dict(zip(shown, row, strict=True))
     window = max(1, len(training) // 50)
     smooth = training.loss.rolling(window, min_periods=1, center=True).mean()
-    label = "Training" + (f" (mean of {window} steps)" if window > 1 else "")
-    loss.plot(training.step, smooth, color="0.55", linewidth=1, label=label)
+    label = "Training" + ", both losses" * (masked and texts)
+    label += f" (mean of {window} steps)" if window > 1 else ""
+    panels["loss"].plot(training.step, smooth, color="0.55", linewidth=1, label=label)
     for number, (language, rows) in enumerate(held_out.groupby("language", sort=False)):
-        style = {
-            "label": f"{plain(language_name(str(language)))}, held out",
-            **series_style(number),
-        }
-        loss.plot(rows.step, rows.loss, **style)
-        accuracy.plot(rows.step, rows.accuracy, **style)
-    loss.set(xlabel="Step", ylabel="Loss at masked tokens (nats)")
-    loss.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    loss.legend()
-    accuracy.set(xlabel="Step", ylabel="Held-out masked tokens guessed right")
-    accuracy.set_ylim(bottom=0)
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1.0))
+        label = f"{plain(language_name(str(language)))}, held out"
+        for name in shown[not masked :]:
+            panels[name].plot(rows.step, rows[name], label=label, **series_style(number))
+    for name, axes in panels.items():
+        axes.set(xlabel="Step", ylabel=_AXES[name])
+    panels["loss"].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if masked:
+        panels["accuracy"].set_ylim(bottom=0)
+        panels["accuracy"].yaxis.set_major_formatter(PercentFormatter(1.0))
+    else:
+        panels["loss"].set_ylabel("Loss on text vectors")
+        panels["similarity"].legend()
+    panels["loss"].legend()
     return figure
 
 
@@ -212,15 +238,32 @@ def plot_runs(runs: "pd.DataFrame") -> "Figure":
     return figure
 
 
+def seconds(metrics: Mapping[str, Any]) -> float:
+    """Return a run's training time, with that of the teacher and the word table."""
+    return metrics["training_seconds"] + metrics.get("lesson_seconds", 0)
+
+
 def conclusion(manifest: Manifest) -> str:
     """Say in words what a finished run found."""
     metrics, held_out = manifest.metrics, manifest.table("eval")
+    masked = metrics["tokens"] > 0
+    seen = [f"{metrics['tokens']:,} tokens ({metrics['passes']:,.2f} passes)"] * masked
+    seen += [f"{metrics['texts']:,} short texts"] if "texts" in metrics else []
     sentences = [
-        f"{metrics['parameters']:,} parameters saw {metrics['tokens']:,} tokens "
-        f"({metrics['passes']:,.2f} passes) in {duration(metrics['training_seconds'])}."
+        f"{metrics['parameters']:,} parameters saw {' and '.join(seen)} "
+        f"in {duration(seconds(metrics))}."
     ]
+    if "similarity" in held_out:
+        last = held_out[held_out.step == held_out.step.max()].dropna(subset="similarity")
+        sentences += [
+            f"{language_name(row['language'])} held-out texts have a mean cosine of "
+            f"{row['similarity']:.2f} to their targets."
+            for row in last.to_dict("records")
+        ]
+    if not masked:
+        sentences.append("The masked head was not trained, so this model fills no gaps.")
     chunks = manifest.table("heldout") if "heldout.csv" in manifest.outputs else held_out[:0]
-    for language, rows in held_out.groupby("language", sort=False):
+    for language, rows in held_out.groupby("language", sort=False) if masked else ():
         own = chunks[chunks.language == language]
         sentence = _change_in_loss(rows, own, held_out.language.nunique())
         best = rows.loc[rows.loss.idxmin()]

@@ -15,10 +15,19 @@ from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.folder import save_tokenizer, special_tokens, tokenizer_fingerprint
+from nawah_lib.runs.figures import language_name
+from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.start import start_tokenizer
+from nawah_lib.tokenizer.folder import (
+    save_auto_tokenizer,
+    save_tokenizer,
+    special_tokens,
+    tokenizer_fingerprint,
+)
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.devices import seeded
 
+LINEAGE_KEY = "nawah_lineage"  # In a model's config.json, which a later run inherits
 FILL_COLUMNS = ("language", "text", "hidden", "guesses", "first_guess_probability")
 # (before, the word to hide, after). Other languages get a piece of their own held-out text.
 _SENTENCES = {
@@ -33,12 +42,38 @@ _SENTENCES = {
 }
 
 
-def save_model(job: PretrainJob, folder: Path) -> None:
+def lineage(job: MaskedJob) -> list[str]:
+    """Return a sentence for each run that made this model, the earliest first."""
+    settings, recipe = job.settings, job.recipe
+    earlier = list(getattr(job.network.config, LINEAGE_KEY, []))
+    # A folder's whole path would say more about this machine than about the model.
+    start, teacher = (
+        "/".join(Path(name).parts[-3:]).lstrip("/")
+        for name in (settings.init_from, settings.teacher)
+    )
+    languages = " and ".join(map(language_name, job.data.stream.languages))
+    source = f"the teacher {teacher}" if teacher else "a word table learnt from the same text"
+    goals = ["masked tokens"] * bool(recipe.masked_weight)
+    goals += [f"the text vectors of {source}"] * bool(recipe.text_weight)
+    return [
+        *earlier,
+        f"{f'Went on from {start}' if start else 'Trained from scratch'}, for {job.steps:,} steps "
+        f"on {languages} text, to predict {' and '.join(goals)}.",
+    ]
+
+
+def save_model(job: MaskedJob, folder: Path) -> None:
     """Write the model and the tokenizer into `folder`."""
     data, source = job.data, str(job.data.tokenizer_dir)
-    job.network.config.update({FINGERPRINT_KEY: tokenizer_fingerprint(source)})
+    made = {FINGERPRINT_KEY: tokenizer_fingerprint(source), LINEAGE_KEY: lineage(job)}
+    job.network.config.update(made)
     with quietly():
         job.export(folder)
+    if job.settings.init_from:
+        tokenizer = start_tokenizer(job.settings.init_from)
+        tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)
+        save_auto_tokenizer(tokenizer, folder)
+        return
     specials = special_tokens(source, data.tokenizer)
     # Positions past seq_len were never trained, so `truncation=True` stops there.
     save_tokenizer(data.tokenizer, folder, specials, model_max_length=data.stream.length)
@@ -85,7 +120,7 @@ def fill_examples(job: PretrainJob) -> list[dict[str, Any]]:
     """Hide one token in a few sentences of each language, and return the model's five guesses."""
     data, specials = job.data, job.data.vocabulary.specials
     tokenizer, rows = data.tokenizer, []
-    for language in data.stream.languages:
+    for language in data.stream.languages if job.recipe.masked_weight else ():
         gaps = []
         for parts in _SENTENCES.get(language, []):
             before, word, after = (tokenizer.encode(p, add_special_tokens=False).ids for p in parts)

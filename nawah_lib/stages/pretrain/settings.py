@@ -1,18 +1,20 @@
 """The parameters of 04_pretrain, and the refusal of a run that must fail. Torch is not needed."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
-from nawah_lib.pretrain.recipes import RECIPES, Recipe, checked_options
+from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
 from nawah_lib.runs.errors import InputError, Reason
+from nawah_lib.runs.files import portable, resolve
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
@@ -35,20 +37,45 @@ def _by_language(value: Any) -> Any:
     return named
 
 
+def _folder_or_name(value: Any) -> Any:
+    if not (value and isinstance(value, str | os.PathLike)):
+        return value or ""
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(value))
+    return (
+        value
+        if isinstance(value, str) and is_name and not Path(resolve(value)).exists()
+        else resolve(value)
+    )
+
+
+ModelName = Annotated[
+    str, BeforeValidator(_folder_or_name), PlainSerializer(portable, when_used="json")
+]
+
+
 class PretrainSettings(StageSettings):
     """What to train, on what, for how long and where."""
 
     stage: ClassVar[str] = "04_pretrain"
     operational: ClassVar[frozenset[str]] = frozenset(
         {"bench", "micro_batch", "grad_accum", "save_steps", "eval_steps"}
-        | {"device", "nproc", "compile", "ngram_mapped"}
+        | {"device", "nproc", "compile", "ngram_mapped", "cache_dir"}
     )
 
     bench: Count = Field(
         0, le=10**6, description="Time this many steps of the full-size model, and train nothing"
     )
-    recipe: Literal["fast", "reference"] = Field(
-        "fast", description="fast, the tuned recipe, or reference, the published one"
+    recipe: Literal["fast", "reference", "embed"] = Field(
+        "fast", description="fast; reference, the published recipe; or embed, for text vectors too"
+    )
+    teacher: ModelName = Field(
+        "", description="A sentence encoder to distil, by its name on the Hub or its folder"
+    )
+    init_from: ModelName = Field(
+        "", description="A masked model to go on from, by its name on the Hub or its folder"
+    )
+    cache_dir: Location = Field(
+        "", description="Keeps the teacher's vectors, which runs can share; empty for run_dir/cache"
     )
     recipe_options: dict[str, Any] = Field(
         {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
@@ -175,13 +202,50 @@ class PretrainSettings(StageSettings):
         for name in ("learning_rate", "warmup_steps"):
             if getattr(self, name) is not None and name in self.recipe_options:
                 raise ValueError(f"{name} is set in recipe_options as well. Give it once.")
-        _ = self.chosen_recipe
+        return self
+
+    @model_validator(mode="after")
+    def _check_ways(self) -> Self:
+        texts = self.chosen_recipe.text_weight
+        for wrong, cause in [
+            (self.teacher and self.recipe == "reference", "teacher does not go with `reference`"),
+            (self.teacher and not texts, "teacher has no effect when text_weight is 0"),
+            (self.ngram_memory and texts, "ngram_memory does not go with `embed` or a teacher"),
+            (self.bench and (texts or self.init_from), "bench times masked training from scratch"),
+        ]:
+            if wrong:
+                raise ValueError(f"Parameter {cause}. Leave one of them out.")
+        if self.init_from and Path(self.init_from).is_relative_to(self.folder):
+            raise ValueError(
+                "init_from is the model that this run replaces. Choose another run_dir."
+            )
         return self
 
     @property
+    def usual_recipe(self) -> Recipe:
+        """The recipe that `recipe` names or, with a teacher, that of distillation."""
+        return DISTIL if self.teacher else RECIPES[self.recipe]
+
+    @property
+    def way(self) -> str:
+        """That recipe's name."""
+        return "distillation" if self.teacher else self.recipe
+
+    @property
+    def cache(self) -> Path:
+        """Where work that other runs can use is kept."""
+        return Path(self.cache_dir or Path(self.run_dir, "cache"))
+
+    @property
+    def model_folders(self) -> dict[str, list[Path]]:
+        """The teacher and the start, where they are folders and so inputs of the run."""
+        named = {"teacher": Path(self.teacher), "init_from": Path(self.init_from)}
+        return {name: [path] for name, path in named.items() if path.is_absolute()}
+
+    @property
     def chosen_recipe(self) -> Recipe:
-        """The recipe that `recipe` names, with the rate, warm-up and options that are set."""
-        recipe = replace(RECIPES[self.recipe], warmup_steps=self.warmup_steps)
+        """The usual recipe, with the rate, warm-up and options that are set."""
+        recipe = replace(self.usual_recipe, warmup_steps=self.warmup_steps)
         if self.learning_rate is not None:
             recipe = recipe.with_learning_rate(self.learning_rate)
         return recipe.with_options(self.recipe_options)
@@ -195,9 +259,10 @@ class PretrainSettings(StageSettings):
     def scoring(self) -> DownstreamSettings:
         """How the tasks are read and scored."""
         try:
-            return DownstreamSettings(**self.task_options)
+            options = DownstreamSettings(**self.task_options)
         except InputError as error:
             raise InputError(f"Parameter task_options: {error}") from None
+        return options.replace(max_length=min(options.max_length, self.seq_len))
 
     @property
     def processes(self) -> int:
@@ -243,8 +308,11 @@ class PretrainSettings(StageSettings):
             open_tokens(names)
         if self.tokenizer_dir:
             special_ids(self.tokenizer_dir)
+        for name, (folder,) in self.model_folders.items():
+            if not folder.is_dir():
+                raise InputError(f"{folder}: no such folder, for {name}. Check the path.")
         scoring = self.scoring
-        if self.task_files and not self.bench and (self.tasks or self.task_options):
+        if not self.bench and (self.tasks or self.task_options):
             check_tasks(self.task_files, scoring)
         if self.device.startswith("cuda") or (self.nproc > 1 and self.device == "auto"):
             _device_type(self)
@@ -285,9 +353,8 @@ class PretrainSettings(StageSettings):
         """Keep, of a stage's identity, what decides the model."""
         kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
         # Left out when unset, as they are in the checkpoints and plans of format 1
-        unset = [
-            name for name in ("recipe_options", "holdout_seed") if kept.get(name) in ({}, None)
-        ]
+        newer = ("recipe_options", "holdout_seed", "teacher", "init_from")
+        unset = [name for name in newer if kept.get(name) in ({}, None, "")]
         return {name: value for name, value in kept.items() if name not in unset}
 
 
@@ -303,7 +370,7 @@ def _parameters(settings: PretrainSettings) -> int:
 
 def _least_memory_gib(settings: PretrainSettings, micro_batch: int) -> float:
     """Return a low estimate, so that a run that would have fitted is never refused."""
-    bytes_per_unit = 36 if settings.recipe == "fast" else 64  # Activations kept for backward
+    bytes_per_unit = 64 if settings.recipe == "reference" else 36  # Activations kept for backward
     units = micro_batch * settings.seq_len * settings.num_layers * settings.hidden_size
     each = _RUNTIME_GIB + (16 * _parameters(settings) + bytes_per_unit * units) / GIB
     return settings.nproc * each

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib import evaluate
-from nawah_lib.bins.tokens import Tokens
 from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
@@ -43,20 +42,19 @@ def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) 
         raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
     if settings.bench:
         return PretrainResult(_bench(settings, method), settings, method)
-    tasks = (
-        evaluate.check_tasks(settings.task_files, settings.scoring) if settings.task_files else []
-    )
+    tasks = evaluate.check_tasks(settings.task_files, settings.scoring)
     sources = open_bins(settings)
     data = make_data(settings, sources)
     inputs: dict[str, Any] = {**input_files(sources, tokenizer_folder(settings)), "tasks": tasks}
+    inputs |= settings.model_folders
     functions = method.own if method else {}
     with open_stage(settings, inputs, protect="a trained model", functions=functions) as stage:
         if not stage.finished:
             settings.check()
             work = stage.folder
             if (metrics := _keep_model(stage, data)) is None:
-                metrics, work = _train_model(stage, settings, method, data, sources)
-            _score(stage, settings, method, tasks, sources, metrics)
+                metrics, work = _train_model(stage, settings, method, data)
+            _score(stage, settings, method, tasks, data, metrics)
             stage.finish(metrics)
             if work != stage.folder:
                 _take_over(stage.folder, work)
@@ -92,12 +90,12 @@ def _train_model(
     settings: PretrainSettings,
     method: "Method | None",
     data: Data,
-    sources: dict[str, Tokens],
 ) -> tuple[dict[str, Any], Path]:
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
     from nawah_lib.pretrain.method import Method
     from nawah_lib.pretrain.model import patches_of
     from nawah_lib.stages.pretrain import launch, saved
+    from nawah_lib.stages.pretrain.job import TextJob
     from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, working_folder
 
     stream, code, force = data.stream, stage.code[0], settings.force
@@ -106,11 +104,13 @@ def _train_model(
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
     if not force:  # Refuse another run's checkpoints before anything slow.
         find_checkpoint(work / CHECKPOINTS, identity)
-    leaks = find_leaks(settings, data, sources)
+    leaks = find_leaks(settings, data)
     leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
     if leaks.count:
         leak_note += " They are left out of the score; deduplicate in 02_bins removes copies."
         warn(leak_note)
+    if settings.init_from:
+        leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
     data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
     order = launch.Order(settings, method or Method(), work, identity, code)
     job, history = launch.lead_training(order, data)
@@ -130,7 +130,7 @@ def _train_model(
     write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
     if stage.previous:
         results.remember_earlier(stage.previous, stage.out)
-    total = sum(stream.counts.values())
+    total, masked_steps = sum(stream.counts.values()), job.steps * bool(job.recipe.masked_weight)
     metrics = {
         "architecture": type(job.network).__name__,
         "stock": stock,
@@ -141,8 +141,9 @@ def _train_model(
         "sampled_softmax": job.can_sample if job.recipe.sampled_softmax_fraction else None,
         "parameters": job.network.num_parameters(),
         "steps": job.steps,
-        "tokens": job.steps * settings.chunks_per_step * settings.seq_len,
-        "passes": job.steps / stream.steps_per_pass(settings.chunks_per_step),
+        "tokens": masked_steps * settings.chunks_per_step * settings.seq_len,
+        "passes": masked_steps / stream.steps_per_pass(settings.chunks_per_step),
+        "lineage": getattr(job.network.config, saved.LINEAGE_KEY),
         "training_seconds": history.seconds,
         "precision": "bf16" if job.bf16 else "fp32",
         "device": job.device.type,
@@ -151,11 +152,15 @@ def _train_model(
         "leaked_share": leaks.share,
         "leaks": leak_note,
         "held_out": {
-            row["language"]: {"loss": row["loss"], "accuracy": row["accuracy"]}
+            row["language"]: {n: row[n] for n in ("loss", "accuracy", "similarity") if n in row}
             for row in history.evaluations
             if row["step"] == job.steps
         },
     }
+    if isinstance(job, TextJob):
+        metrics |= {"texts": job.lesson.trained, "lesson_seconds": job.lesson_seconds}
+    if data.tokenizer_dir != tokenizer_folder(settings):
+        metrics["encoded_again"] = True
     return metrics, work
 
 
@@ -187,49 +192,49 @@ def _score(
     settings: PretrainSettings,
     method: "Method | None",
     tasks: list[str],
-    sources: dict[str, Tokens],
+    data: Data,
     metrics: dict[str, Any],
 ) -> None:
     """Draw the curves, score the tasks, and write the model card and the headline figures."""
     held_out = read_csv(stage.out / "eval.csv", dtype={"language": str})
-    curves = results.plot_loss(read_csv(stage.out / "train.csv"), held_out)
+    masked = bool(settings.chosen_recipe.masked_weight)
+    curves = results.plot_loss(read_csv(stage.out / "train.csv"), held_out, masked)
     save_figure(curves, stage.out / "loss.png")
     metrics["headline"] = {
-        f"Held-out loss, {language_name(language)}": round(scores["loss"], 3)
+        f"Held-out {name}, {language_name(language)}": round(scores[name], 3)
+        for name in ("loss", "similarity")[not masked :]
         for language, scores in metrics["held_out"].items()
+        if scores.get(name) is not None
     }
-    metrics["headline"]["Tokens trained on"] = metrics["tokens"]
-    if leaked := metrics.get("leaked_share"):
-        metrics["headline"]["Share of held-out text in training"] = round(leaked, 3)
+    amounts = {"Tokens trained on": metrics["tokens"], "Short texts": metrics.get("texts")}
+    metrics["headline"] |= (amounts := {name: count for name, count in amounts.items() if count})
     model, table, stock = stage.out / "model", None, metrics.get("stock", True)
     if tasks:
         from nawah_lib.stages.pretrain.saved import load_model
 
-        options = settings.scoring
-        options = options.replace(max_length=min(options.max_length, settings.seq_len))
         build = None if stock else results.model_builder(settings, method, model)
         table = evaluate.evaluate_encoder(
             model,
             tasks,
-            options,
+            settings.scoring,
             seed=settings.seed,
             device=settings.device,
             loader=(lambda _: load_model(model, build, settings.seed)) if build else None,
             untrained=build,
-            bins=sources,
+            bins=data.stream.sources,
             split_seed=settings.holdout_seed,
             out=stage.out,
         )
         metrics["headline"] |= evaluate.headline(table)
     facts = {
         "Parameters": metrics["parameters"],
-        "Recipe": settings.recipe,
-        "Tokens trained on": metrics["tokens"],
-        "Passes over the text": metrics["passes"],
+        "Recipe": settings.way,
+        **amounts,
+        **({"Passes over the text": metrics["passes"]} if masked else {}),
         "Steps": metrics["steps"],
         "Sequence length": settings.seq_len,
         "Seed": str(settings.seed),
-        "Training time": f"{duration(metrics['training_seconds'])} on {metrics['device']}",
+        "Training time": f"{duration(results.seconds(metrics))} on {metrics['device']}",
     }
     if settings.recipe_options:
         facts["Changes to the recipe"] = str(settings.recipe_options)
@@ -245,7 +250,9 @@ def _score(
         model,
         languages=list(metrics["chunks"]),
         facts=facts,
-        held_out=held_out,
+        held_out=held_out if masked else None,
+        lineage=metrics.get("lineage", ()),
+        masked_head=masked,
         downstream=table,
         stock=stock,
         on_sample=settings.tasks is None or _trained_on_sample(settings),

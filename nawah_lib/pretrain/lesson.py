@@ -1,0 +1,267 @@
+"""The signal at the level of texts: the vector that each text should have, and training on it.
+
+With a teacher, the vectors are the teacher's. Without one, a word table learns them from the bins
+alone, by telling which two crops lie near each other.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from nawah_lib.pretrain.data import Data, Ids
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.method import TextLoss
+from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.table import Embed, Rows, embed, fit_table, start_from_table
+from nawah_lib.pretrain.teacher import Teacher
+from nawah_lib.pretrain.texts import retype, short_texts
+from nawah_lib.runs.errors import InputError
+from nawah_lib.training import world
+from nawah_lib.training.job import Batch
+
+MOST_TEXTS, MOST_TABLE_STEPS = 2**21, 2**13  # Both are held in one process's memory and time.
+_HELD_OUT_TEXTS = 256  # Of each language
+_TABLE_TEXTS, _TABLE_PAIRS = 2048, 1024  # In a step of the table
+_CROP, _FARTHEST = 32, 200  # Tokens
+_CROPPED_TOKENS = 2**26  # Of each language
+_SAMPLE = 2**16  # Texts from which a projection is fitted
+_WHITENING = 0.25  # 0 keeps the variances of the teacher's components, and 0.5 evens them.
+_LENGTH_GROUPS = 4
+_TIMED_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Texts and the unit vector of each. The last texts are held out, `held_out` of each language."""
+
+    texts: Sequence[str]
+    targets: Tensor
+    held_out: dict[str, int]
+    table: Tensor | None = None  # A word table that comes close to the targets
+
+    @property
+    def trained(self) -> int:
+        """The number of texts to train on."""
+        return len(self.texts) - sum(self.held_out.values())
+
+
+def _encode(data: Data, texts: Sequence[str]) -> list[list[int]]:
+    specials, longest = data.vocabulary.specials, data.stream.length - 2
+    encoded = data.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+    return [[specials.bos, *one.ids[:longest], specials.eos] for one in encoded]
+
+
+def _retyped(data: Data, texts: Sequence[str], chosen: Ids, rng: np.random.Generator) -> Rows:
+    return _encode(data, [retype(texts[number], rng) for number in chosen.tolist()])
+
+
+def project(vectors: NDArray[np.float16], width: int) -> Tensor:
+    """Return a teacher's vectors on their first principal components, centred and of unit length."""
+    sample = torch.from_numpy(vectors[:_SAMPLE]).double()
+    variances, axes = (one.flip(-1)[..., :width] for one in torch.linalg.eigh(sample.T.cov()))
+    axes = (axes / variances.clamp(min=1e-3 * variances[0]) ** _WHITENING).float()
+    centre = sample.mean(0).float()
+    parts = [(part.float() - centre) @ axes for part in torch.from_numpy(vectors).split(_SAMPLE)]
+    return pad(normalize(torch.cat(parts)), (0, width - axes.shape[1]))
+
+
+def table_from_crops(
+    data: Data, width: int, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
+) -> Tensor:
+    """Return a word table in which two crops that lie near each other have like vectors."""
+    stream = data.stream
+    spoken = stream.language_of(training := np.sort(stream.training))
+    # One language a step, or telling the languages apart would be most of the task.
+    sources = [
+        data.checked(stream.read(training[spoken == n][: _CROPPED_TOKENS // stream.length])).ravel()
+        for n in np.unique(spoken)
+    ]
+
+    def loss(vectors: Embed, step: int) -> Tensor:
+        rng, tokens = np.random.default_rng([seed, 3, step]), sources[step % len(sources)]
+        starts = rng.integers(len(tokens), size=min(_TABLE_PAIRS, 2 + len(tokens) // _FARTHEST))
+        starts = np.concatenate([starts, starts + rng.integers(_CROP, _FARTHEST, len(starts))])
+        first, second = vectors(tokens.take(starts[:, None] + np.arange(_CROP), mode="wrap")).chunk(
+            2
+        )
+        return text_loss(first, second, recipe) + text_loss(second, first, recipe)
+
+    return fit_table(data, width, steps, loss, seed)
+
+
+def table_from_targets(
+    data: Data, lesson: Lesson, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
+) -> Tensor:
+    """Return a word table that gives a lesson's texts their targets."""
+
+    def loss(vectors: Embed, step: int) -> Tensor:
+        rng = np.random.default_rng([seed, 3, step])
+        chosen = rng.choice(lesson.trained, min(_TABLE_TEXTS, lesson.trained), replace=False)
+        rows = _retyped(data, lesson.texts, chosen, rng)
+        return text_loss(vectors(rows), lesson.targets[chosen], recipe)
+
+    return fit_table(data, lesson.targets.shape[1], steps, loss, seed)
+
+
+def make_lesson(
+    data: Data,
+    recipe: Recipe,
+    text_loss: TextLoss,
+    steps: int,
+    *,
+    width: int,
+    seed: int,
+    teacher: Teacher | None = None,
+) -> Lesson:
+    """Return the texts and the table for a run of `steps`, with vectors of `width` dimensions."""
+    stream, each = data.stream, recipe.texts_per_chunk * data.chunks_per_step
+    texts = short_texts(data, min(MOST_TEXTS, max(each, round(steps * each / recipe.text_passes))))
+    clean, seen, held_out = np.setdiff1d(stream.held_out, list(data.leaked)), set(texts), {}
+    for number, language in enumerate(stream.languages):
+        own = short_texts(data, _HELD_OUT_TEXTS, clean[stream.language_of(clean) == number])
+        held_out[language] = len(unseen := [text for text in own if text not in seen])
+        texts += unseen
+    table_steps = min(MOST_TABLE_STEPS, 1 + int(recipe.table_steps * steps))
+    if teacher is None:
+        table = table_from_crops(data, width, table_steps, recipe, text_loss, seed)
+        blocks = (texts[start : start + _SAMPLE] for start in range(0, len(texts), _SAMPLE))
+        targets = torch.cat([embed(table, _encode(data, block)) for block in blocks])
+        return Lesson(texts, targets, held_out, table)
+    lesson = Lesson(texts, project(teacher.vectors(texts), width), held_out)
+    if not recipe.word_table:
+        return lesson
+    return replace(
+        lesson, table=table_from_targets(data, lesson, table_steps, recipe, text_loss, seed)
+    )
+
+
+def trial_lesson(data: Data, width: int) -> Lesson:
+    """Return a lesson that teaches nothing, and costs a step what a real one does."""
+    texts, rng = short_texts(data, _TABLE_TEXTS), np.random.default_rng(0)
+    targets, table = (
+        normalize(torch.from_numpy(rng.standard_normal((rows, width), np.float32)))
+        for rows in (len(texts), data.vocabulary.size)
+    )
+    return Lesson(texts, targets, {}, table)
+
+
+def seconds_a_step(
+    data: Data, recipe: Recipe, text_loss: TextLoss, width: int, teacher: Teacher | None
+) -> float:
+    """Time what `make_lesson` adds for each step of a run, if nothing is cached."""
+    lesson, seconds, clock = trial_lesson(data, width), 0.0, []
+
+    def timed(*given: Any) -> Tensor:
+        clock.append(time.perf_counter())
+        return text_loss(*given)
+
+    if teacher:
+        started = time.perf_counter()
+        teacher.encode(lesson.texts)
+        labelled = recipe.texts_per_chunk * data.chunks_per_step / recipe.text_passes
+        seconds = (time.perf_counter() - started) / len(lesson.texts) * labelled
+        table_from_targets(data, lesson, _TIMED_STEPS, recipe, timed, 0)
+    else:
+        table_from_crops(data, width, _TIMED_STEPS, recipe, timed, 0)
+    each = (clock[-1] - clock[len(clock) // _TIMED_STEPS - 1]) / (_TIMED_STEPS - 1)
+    return seconds + each * recipe.table_steps * (recipe.word_table or not teacher)
+
+
+def text_vectors(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    """Return the mean of each text's last states, of unit length, as SentenceTransformer does."""
+    states = model.base_model(input_ids=input_ids, attention_mask=attention_mask)[0].float()
+    return normalize((states * attention_mask[..., None]).sum(1))
+
+
+@lru_cache(2)
+def _order(seed: int, epoch: int, count: int) -> Ids:
+    return np.random.default_rng([seed, 4, epoch]).permutation(count)
+
+
+class WithTexts(PretrainJob):
+    """Also trains the mean of a short text's states towards its target. Call `teach` first."""
+
+    def teach(self, lesson: Lesson) -> None:
+        """Start the model from the lesson's table, or turn the targets to suit the model."""
+        self.lesson, self.leaves_parameters_unused = lesson, True
+        if lesson.trained < self._groups:
+            raise InputError(f"The bins give only {lesson.trained} short texts. Give more text.")
+        size = self.network.config.hidden_size
+        self.targets = pad(lesson.targets, (size - lesson.targets.shape[1], 0))
+        if self.recipe.word_table:
+            assert lesson.table is not None
+            start_from_table(self.network, lesson.table.to(self.device))
+        elif self.network.name_or_path:
+            # Only the angles between targets mean anything, so trained weights need not unlearn
+            # their own axes. This is the orthogonal Procrustes rotation.
+            count = min(lesson.trained, 8 * size)
+            own = self._vectors(lesson.texts[:count])
+            left, _, right = torch.linalg.svd(self.targets[:count].T @ (own - own.mean(0)))
+            self.targets = self.targets @ (left @ right)
+
+    @property
+    def _groups(self) -> int:
+        return max(_LENGTH_GROUPS * world.size(), self.data.chunks_per_step // self.micro_batch)
+
+    def _padded(self, rows: Rows) -> Batch:
+        tensors = [torch.tensor(row) for row in rows]
+        ids = pad_sequence(tensors, True, self.data.vocabulary.specials.pad)
+        lengths = torch.tensor([len(row) for row in rows])
+        return {"input_ids": ids, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
+
+    @torch.no_grad()
+    def _vectors(self, texts: Sequence[str]) -> Tensor:
+        self.network.eval()
+        rows, parts = _encode(self.data, texts), []
+        for start in range(0, len(rows), 64):
+            batch = self._padded(rows[start : start + 64])
+            parts.append(text_vectors(self.network, *(t.to(self.device) for t in batch.values())))
+        return torch.cat(parts).cpu()
+
+    def prepare(self, step: int) -> list[Batch]:
+        lesson, rng = self.lesson, np.random.default_rng([self.seed, 2, step])
+        count = min(lesson.trained, self.recipe.texts_per_chunk * self.data.chunks_per_step)
+        epoch, place = divmod(step, lesson.trained // count)
+        chosen = _order(self.seed, epoch, lesson.trained)[place * count :][:count]
+        rows = _retyped(self.data, lesson.texts, chosen, rng)
+        order = np.argsort([len(row) for row in rows], kind="stable")
+        targets = self.targets[chosen[order]]
+        batches = super().prepare(step) if self.recipe.masked_weight else []
+        # Texts of like length need little padding. The few long ones get a group of their own.
+        groups = self._groups
+        ends = np.ceil((count - groups) * np.linspace(0, 1, groups + 1) ** 0.6) + np.arange(
+            groups + 1
+        )
+        for start, stop in zip(ends[:-1].astype(int), ends[1:].astype(int), strict=True):
+            # All of the step's targets go with each part, so the parts add up to the same loss.
+            extra = {"targets": targets.roll(-int(start), 0), "weight": (stop - start) / count}
+            batches.append(self._padded([rows[i] for i in order[start:stop]]) | extra)
+        return batches
+
+    def loss(self, batch: Batch) -> Tensor:
+        if "targets" not in batch:
+            return self.recipe.masked_weight * super().loss(batch)
+        with self.autocast():
+            vectors = text_vectors(self.network, batch["input_ids"], batch["attention_mask"])
+        mean = self.method.text_loss(vectors, batch["targets"], self.recipe)
+        return self.recipe.text_weight * batch["weight"] * mean
+
+    def evaluate(self) -> list[dict[str, Any]]:
+        """Add `similarity`: the mean cosine between held-out texts' vectors and their targets."""
+        start, similarity = self.lesson.trained, {}
+        for language, count in self.lesson.held_out.items():
+            if count:
+                vectors = self._vectors(self.lesson.texts[start : start + count])
+                cosines = (vectors * self.targets[start : start + count]).sum(1)
+                similarity[language] = round(cosines.mean().item(), 6)
+            start += count
+        return [row | {"similarity": similarity.get(row["language"])} for row in super().evaluate()]

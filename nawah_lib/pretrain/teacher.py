@@ -1,0 +1,92 @@
+"""A sentence encoder's vectors of texts, each computed once and kept on disk."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from safetensors.numpy import load, save
+
+from nawah_lib.runs.display import Progress
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import atomic_path
+from nawah_lib.training.devices import has_bf16
+
+CACHE_VERSION = 1
+_BLOCK = 4096  # Texts in a file of the cache, and so the most that a stop loses
+_BATCH_TOKENS = {"cpu": 768, "cuda": 2**15}
+
+
+class Teacher:
+    """Any model that sentence-transformers loads, by name or folder."""
+
+    def __init__(self, name: str, cache: Path, device: torch.device) -> None:
+        try:
+            from sentence_transformers import SentenceTransformer
+        except ImportError:
+            raise InputError(
+                "A teacher needs sentence-transformers: pip install 'nawah[teacher]'."
+            ) from None
+        try:
+            self.model: Any = SentenceTransformer(name, device=str(device))
+        except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
+            raise InputError(
+                f"Parameter teacher: {name} cannot be loaded ({str(error).splitlines()[0]}). "
+                "Name a sentence encoder on the Hugging Face Hub, or its folder."
+            ) from error
+        self.device, self.fingerprint = device, _fingerprint(self.model)
+        self.folder = cache / f"teacher-{CACHE_VERSION}-{self.fingerprint}"
+
+    def encode(self, texts: Sequence[str]) -> NDArray[np.float16]:
+        """Compute the texts' unit vectors."""
+        mask = self.model.preprocess(list(texts)).get("attention_mask")
+        lengths = np.ones(len(texts), int) if mask is None else mask.sum(1).numpy()
+        order, parts = np.argsort(lengths, kind="stable"), []
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=has_bf16(self.device)):
+            for length in np.unique(lengths).tolist():  # Texts of one length need no padding.
+                alike = [texts[i] for i in order[lengths[order] == length]]
+                size = max(1, _BATCH_TOKENS[self.device.type] // max(1, length))
+                options = {"batch_size": size, "show_progress_bar": False}
+                parts.append(self.model.encode(alike, convert_to_tensor=True, **options).float())
+        vectors = torch.nn.functional.normalize(torch.cat(parts))
+        return vectors.half().cpu().numpy()[np.argsort(order)]
+
+    def vectors(self, texts: Sequence[str]) -> NDArray[np.float16]:
+        """Return the texts' unit vectors, computing only those that the cache lacks."""
+        known = self._cached()
+        keys = [xxhash.xxh3_64_intdigest(text.encode()) for text in texts]
+        missing = [i for i, key in enumerate(keys) if key not in known]
+        with Progress("Teacher", len(texts), "texts", len(texts) - len(missing)) as progress:
+            for start in range(0, len(missing), _BLOCK):
+                block = missing[start : start + _BLOCK]
+                own = np.array([keys[i] for i in block], np.uint64)
+                vectors = self.encode([texts[i] for i in block])
+                content = save({"keys": own, "vectors": vectors})
+                name = f"{xxhash.xxh3_64_hexdigest(content)}.safetensors"
+                with atomic_path(self.folder / name) as partial:
+                    partial.write_bytes(content)
+                known.update(zip(own.tolist(), vectors, strict=True))
+                progress.advance(len(block))
+        return np.stack([known[key] for key in keys])
+
+    def _cached(self) -> dict[int, NDArray[np.float16]]:
+        known: dict[int, NDArray[np.float16]] = {}
+        for path in sorted(self.folder.glob("*.safetensors")):
+            # A file is named after its content, so a damaged one is passed over.
+            if xxhash.xxh3_64_hexdigest(content := path.read_bytes()) == path.stem:
+                block = load(content)
+                known.update(zip(block["keys"].tolist(), block["vectors"], strict=True))
+        return known
+
+
+def _fingerprint(model: Any) -> str:
+    """Digest what decides the vectors: the weights, the modules, the prompt and the tokenizer."""
+    digest = xxhash.xxh3_64(repr((model, model.prompts.get(model.default_prompt_name))).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    tokenizer = getattr(model.tokenizer, "backend_tokenizer", model.tokenizer)
+    digest.update(repr((model.max_seq_length, sorted(tokenizer.get_vocab().items()))).encode())
+    return digest.hexdigest()

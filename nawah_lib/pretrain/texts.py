@@ -1,0 +1,80 @@
+"""Short texts cut from the training chunks, and the ways in which people might type them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import regex
+
+from nawah_lib.pretrain.data import Data, Ids
+
+# Of the texts. A teacher's time goes by tokens, so short texts teach the most in a given time.
+_WORD_SHARE, _SENTENCE_SHARE = 0.3, 0.05
+_PHRASE_WORDS = range(2, 9)
+_LONGEST = 240  # Characters
+_SENTENCE_END = re.compile(r"(?<=[.!?؟。])\s+|\n")
+_WORD = regex.compile(r"[\p{L}\p{M}]+(?:'[a-z]+)?")
+_MARKS = regex.compile(r"\p{Mn}")
+_HAMZA_SEATS = str.maketrans("أإآ", "ااا")
+
+
+def _decoded(data: Data, chunks: Ids) -> Iterator[tuple[int, str]]:
+    for block in np.array_split(chunks, -(-len(chunks) * data.stream.length // 2**18) or 1):
+        tokens = data.checked(data.stream.read(block))
+        # Where a document ends, the line does.
+        texts = data.tokenizer.decode_batch(tokens.tolist(), skip_special_tokens=False)
+        specials = "|".join(re.escape(data.vocabulary.tokens[n]) for n in data.vocabulary.specials)
+        yield from zip(block.tolist(), (re.sub(specials, "\n", one) for one in texts), strict=True)
+
+
+def _cut(text: str, rng: np.random.Generator, whole: bool) -> str:
+    """Return a sentence of a chunk's text, or a few words of one."""
+    sentences = [one.split() for one in _SENTENCE_END.split(text)]
+    sentences[0], sentences[-1] = sentences[0][1:], sentences[-1][:-1]  # The ends split words.
+    if not (total := sum(sizes := list(map(len, sentences)))):
+        return text.strip()[:_LONGEST]
+    words = sentences[np.searchsorted(np.cumsum(sizes), rng.integers(total), side="right")]
+    count = len(words) if whole else min(len(words), int(rng.choice(_PHRASE_WORDS)))
+    first = rng.integers(len(words) - count + 1)
+    return " ".join(words[first : first + count])[:_LONGEST]
+
+
+def short_texts(data: Data, count: int, chunks: Ids | None = None) -> list[str]:
+    """Return at most `count` different phrases, sentences and words of the training chunks.
+
+    No seed changes which texts a chunk gives, and a larger count mostly adds to a smaller one's
+    texts. So runs on the same bins can share what a teacher made of them.
+    """
+    stream, wanted = data.stream, round(count * (1 - _WORD_SHARE))
+    order = np.random.default_rng(0).permutation(sum(stream.counts.values()))
+    order = order[np.isin(order, stream.training if chunks is None else chunks)][:wanted]
+    texts = list(_decoded(data, order))
+
+    def drawn() -> Iterator[str]:
+        for turn in range(stream.length):  # By then a chunk has few phrases left to give.
+            for chunk, text in texts:
+                rng = np.random.default_rng([chunk, turn])
+                yield _cut(text, rng, rng.random() < _SENTENCE_SHARE / (1 - _WORD_SHARE))
+
+    found = dict.fromkeys(filter(None, islice(drawn(), wanted)))
+    words = Counter(word for _, text in texts for word in _WORD.findall(text))
+    return list(found | dict.fromkeys(word for word, _ in words.most_common(count - wanted)))
+
+
+def retype(text: str, rng: np.random.Generator) -> str:
+    """Return a text as someone else might type it, which leaves its meaning as it is.
+
+    A byte-level tokenizer has other tokens for a word with a capital, or with no space before it.
+    """
+    case, space, end, spelling = rng.random(4).tolist()
+    if case < 0.5:
+        text = text[:1].upper() + text[1:]
+    elif case < 0.6:
+        text = text.lower()
+    if spelling < 0.15:
+        text = _MARKS.sub("", text).translate(_HAMZA_SEATS)
+    if end < 0.4 and text[-1:].isalpha():
+        text += "."
+    return f" {text}" if space < 0.4 else text

@@ -103,7 +103,7 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
                 result = _finish(for_seed(arm.settings, seed, run_dir), arm.method, train)
                 runs.append(Run(arm.name, seed, run_dir, result))
         runs.sort(key=lambda run: list(homes).index(run.arm))
-        study = compare_runs(runs, folder, varied=_varied(checked))
+        study = compare_runs(runs, folder, by_loss=_by_loss(checked), varied=_varied(checked))
         write_study(study)
     return study
 
@@ -146,7 +146,18 @@ def _checked_arms(base: PretrainSettings, arms: Arms) -> list[_Arm]:
             checked.append(_checked_arm(base, name, dict(changes)))
         except InputError as error:
             raise InputError(f"Arm {name!r}: {error}") from None
+    if not (base.tasks or _by_loss(checked)):
+        raise InputError(
+            "Held-out loss cannot judge arms that start from different models, or that train no "
+            "masked head, as with a teacher. Name tasks."
+        )
     return checked
+
+
+def _by_loss(arms: Sequence[_Arm]) -> bool:
+    """Tell whether the arms' losses compare. A start may have other tokens, or know the text."""
+    masked = all(arm.settings.chosen_recipe.masked_weight for arm in arms)
+    return masked and len({arm.settings.init_from for arm in arms}) == 1
 
 
 def _checked_arm(base: PretrainSettings, name: str, changes: dict[str, Any]) -> _Arm:

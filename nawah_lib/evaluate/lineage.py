@@ -75,7 +75,7 @@ def check_needs_no_loader(model: Path) -> None:
 
 def find_bins(model: Path) -> list[Tokens]:
     """Open the bins that a model in a run's folder was trained on, if they are as they were."""
-    if not (manifest := _manifest_of(model)):
+    if not (manifest := _manifest_of(model)) or manifest.metrics.get("encoded_again"):
         return []
     named = manifest.settings.get("bins") or {
         language: [manifest.folder.parent / "02_bins" / language]

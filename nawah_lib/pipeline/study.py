@@ -103,7 +103,6 @@ def _predictions(result: Manifest) -> Path:
     if not (path := result.folder.with_name("scores") / "predictions.csv").exists():
         settings: Any = recorded_settings(result)
         options = settings.scoring
-        options = options.replace(max_length=min(options.max_length, settings.seq_len))
         model, tasks = result.folder / "model", settings.task_files
         evaluate_encoder(model, tasks, options, seed=settings.seed, out=path.parent)
     return path

@@ -41,7 +41,7 @@ _TIMED_STEPS = 8
 
 @dataclass(frozen=True)
 class Lesson:
-    """Texts and the unit vector of each. The last texts are held out, `held_out` of each language."""
+    """Texts and their unit vectors. The last ones are held out, `held_out` of each language."""
 
     texts: Sequence[str]
     targets: Tensor
@@ -65,7 +65,7 @@ def _retyped(data: Data, texts: Sequence[str], chosen: Ids, rng: np.random.Gener
 
 
 def project(vectors: NDArray[np.float16], width: int) -> Tensor:
-    """Return a teacher's vectors on their first principal components, centred and of unit length."""
+    """Return a teacher's vectors on their first principal components, of unit length."""
     sample = torch.from_numpy(vectors[:_SAMPLE]).double()
     variances, axes = (one.flip(-1)[..., :width] for one in torch.linalg.eigh(sample.T.cov()))
     axes = (axes / variances.clamp(min=1e-3 * variances[0]) ** _WHITENING).float()
@@ -78,7 +78,8 @@ def table_from_crops(
     data: Data, width: int, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
 ) -> Tensor:
     """Return a word table in which two crops that lie near each other have like vectors."""
-    stream = data.stream
+    # Both sides learn here, so a plain pull would bring all vectors together.
+    stream, recipe = data.stream, replace(recipe, cosine_weight=0.0)
     spoken = stream.language_of(training := np.sort(stream.training))
     # One language a step, or telling the languages apart would be most of the task.
     sources = [

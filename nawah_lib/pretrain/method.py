@@ -23,7 +23,9 @@ TextLoss = Callable[[Tensor, Tensor, Recipe], Tensor]
 
 
 def bert(settings: Any, vocabulary: Vocabulary) -> Any:
-    """Return a new `BertForMaskedLM` of the settings' shape, with their recipe's dropout."""
+    """Return a new `BertForMaskedLM` of the settings' shape, or the `init_from` model."""
+    if settings.init_from:
+        return settings.start_model()
     shape = settings.hidden_size, settings.num_layers, settings.seq_len
     return build_model(vocabulary, *shape, settings.chosen_recipe.dropout)
 
@@ -69,7 +71,7 @@ def contrastive_loss(vectors: Tensor, targets: Tensor, recipe: Recipe) -> Tensor
     cosines, rows = vectors @ targets.T, torch.arange(len(vectors), device=vectors.device)
     # Scaled by the temperature, InfoNCE's gradient is as large as the cosine's.
     picking = recipe.temperature * cross_entropy(cosines / recipe.temperature, rows)
-    return picking + (1 - (vectors * targets[: len(vectors)]).sum(1)).mean()
+    return picking + recipe.cosine_weight * (1 - cosines.diagonal()).mean()
 
 
 def recipe_optimizers(model: Any, recipe: Recipe) -> list[Optimizer]:

@@ -21,7 +21,10 @@ _OF_MASKS = (
     *("mask_rate", "final_mask_rate", "unigram_bias"),
     *("sampled_softmax_fraction", "short_sequence_fraction"),
 )
-_OF_TEXTS = ("texts_per_chunk", "text_passes", "temperature", "word_table", "table_steps")
+_OF_TEXTS = (
+    *("texts_per_chunk", "text_passes", "temperature", "cosine_weight"),
+    *("word_table", "table_steps"),
+)
 _RELEASED_NAMES = {
     "rate": "learning_rate",
     "word_boost": "embedding_rate_scale",
@@ -83,6 +86,7 @@ class Recipe(metaclass=_TakesReleasedNames):
     texts_per_chunk: Annotated[int, Field(ge=4, le=256)] = 8  # In a step
     text_passes: Annotated[float, Field(ge=1)] = 1.0  # How often each text is trained on
     temperature: Rate = 0.1  # Of the contrastive loss
+    cosine_weight: Weight = 1.0  # Of a plain pull towards the target, beside that loss
     word_table: bool = False  # Start the model as a copy of the word table
     table_steps: Rate = 1.0  # Of the word table, for each step of the model
 

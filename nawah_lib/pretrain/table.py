@@ -111,7 +111,9 @@ def start_from_table(model: Any, table: Tensor) -> None:
     words[: len(rows), first - _BALLAST :] = torch.column_stack(
         [middle + apart, middle - apart, rows]
     )
-    embeddings.position_embeddings.weight[:, first - _BALLAST :] = 0
+    positions, sinusoids = embeddings.position_embeddings.weight, first - _BALLAST
+    positions[:, sinusoids:] = 0
+    positions[:, :sinusoids] -= positions[:, :sinusoids].mean(1, keepdim=True)
     embeddings.token_type_embeddings.weight.zero_()
     for layer in layers:
         layer.attention.output.dense.weight.zero_()

@@ -32,3 +32,23 @@ def tiny(raw_bins, tmp_path):
     return PretrainSettings(
         run_dir=tmp_path / "run", tasks=[], device="cpu", **raw_bins, **shape, **length
     )
+
+
+@pytest.fixture(scope="session")
+def stranger(tmp_path_factory):
+    """The folder of a small DistilBERT with random weights and a WordPiece tokenizer."""
+    from transformers import BertTokenizer, DistilBertConfig, DistilBertForMaskedLM
+
+    from nawah_lib.training.devices import seeded
+
+    folder = tmp_path_factory.mktemp("stranger")
+    texts = [
+        text for paths in sample_corpora().values() for text in documents(paths, ReadOptions())
+    ]
+    tokenizer = BertTokenizer().train_new_from_iterator(texts, 700)
+    tokenizer.save_pretrained(folder)
+    shape = {"dim": 48, "n_layers": 1, "n_heads": 2, "hidden_dim": 32}
+    with seeded(0):
+        model = DistilBertForMaskedLM(DistilBertConfig(vocab_size=len(tokenizer), **shape))
+    model.save_pretrained(folder)
+    return str(folder)

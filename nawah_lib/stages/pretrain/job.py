@@ -17,7 +17,6 @@ from nawah_lib.pretrain.table import table_width
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.stages.pretrain.start import start_model
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded
 
@@ -54,10 +53,8 @@ class MaskedJob(PretrainJob):
         device = choose_device(settings.device, world.local_rank())
         bf16 = (device.type == "cuda" or recipe.cpu_bf16) and has_bf16(device)
         with seeded(settings.seed):
-            if "model" in method.own:
+            if "model" in method.own or settings.init_from:
                 self.bert = method.model(settings, data.vocabulary)
-            elif settings.init_from:
-                self.bert = start_model(settings.init_from)
             else:
                 shape = settings.hidden_size, settings.num_layers, settings.seq_len
                 self.bert = build_model(data.vocabulary, *shape, recipe.dropout)
@@ -129,8 +126,8 @@ def _for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any)
     """Refuse what the loaded model ignores, and lower the rates unless the user has set them."""
     if not getattr(model, "name_or_path", ""):
         raise InputError(
-            "init_from is set, but Method's model builds a new model. Load settings.init_from "
-            "there with from_pretrained, or leave one of them out."
+            "init_from is set, but Method's model builds a new model. Start from "
+            "bert(settings, vocabulary) there, or leave one of them out."
         )
     width, defaults = model.config.hidden_size, PretrainSettings.fields()
     for name, has in [("hidden_size", width), ("num_layers", model.config.num_hidden_layers)]:

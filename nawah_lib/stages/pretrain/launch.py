@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -19,6 +19,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.lesson import Lesson, make_lesson, seconds_a_step, trial_lesson
@@ -39,7 +41,7 @@ from nawah_lib.stages.pretrain.job import MaskedJob, TextJob, describe_method, m
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import CHECKPOINTS, PLAN, History
-from nawah_lib.training.devices import choose_device, seeded
+from nawah_lib.training.devices import seeded
 from nawah_lib.training.loop import steps_within, train
 
 PLAN_VERSION = 1
@@ -68,10 +70,12 @@ def lead_bench(order: Order) -> dict[str, Any]:
     return row
 
 
-def lead_training(order: Order, data: Data) -> tuple[MaskedJob, History]:
+def lead_training(
+    order: Order, data: Data, teacher: Teacher | None = None
+) -> tuple[MaskedJob, History]:
     """Train as the first process, going on from any checkpoint with the order's identity."""
     with _team(order):
-        return _train(order, data)
+        return _train(order, data, teacher)
 
 
 def follow() -> None:
@@ -132,14 +136,8 @@ def _nameless(function: FunctionType) -> FunctionType:
     return copy
 
 
-def _train(order: Order, data: Data) -> tuple[MaskedJob, History]:
-    settings, first, teacher = order.settings, world.rank() == 0, None
-    if settings.teacher and first:
-        teacher = Teacher(settings.teacher, settings.cache, choose_device(settings.device))
-        # The model behind a name on the Hub may change.
-        order = replace(
-            order, identity={**order.identity, "teacher's weights": teacher.fingerprint}
-        )
+def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[MaskedJob, History]:
+    settings, first = order.settings, world.rank() == 0
     steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
     if settings.max_minutes:
         steps = _planned_steps(order, data, teacher)
@@ -151,7 +149,6 @@ def _train(order: Order, data: Data) -> tuple[MaskedJob, History]:
     if isinstance(job, TextJob):
         job.teach(world.broadcast(_lesson(job, teacher) if first else None))
         job.lesson_seconds = time.perf_counter() - started
-    del teacher
     if world.size() > 1:
         _require_one_model(job)
     history = train(
@@ -254,9 +251,8 @@ class _Records:
 
     def __init__(self, folder: Path, recipe: Recipe) -> None:
         self._folder = folder
-        self._scores = ["loss"] * bool(recipe.masked_weight) + ["similarity"] * bool(
-            recipe.text_weight
-        )
+        weights = {"loss": recipe.masked_weight, "similarity": recipe.text_weight}
+        self._scores = [name for name, weight in weights.items() if weight]
         self._log = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self._steps = self._evaluations = 0  # How many rows the log has
 
@@ -277,6 +273,19 @@ class _Records:
                 scored = [row for row in latest if row[score] is not None]
                 values = ", ".join(f"{language_name(r['language'])} {r[score]:.3f}" for r in scored)
                 say(f"Held-out {score} at step {self._steps:,}: {values}")
+
+    def _append(self, scalars: list[tuple[int, str, float]]) -> None:
+        """Log in this thread: SummaryWriter's own would print a traceback when the disk is full."""
+        # Earlier event files stay, and a session's start has TensorBoard show this one instead.
+        opening = [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]
+        events: list[Any] = [] if self._log.exists() else opening
+        for step, tag, value in scalars:
+            summary = {"value": [{"tag": tag, "simple_value": value}]}
+            events.append({"step": step, "summary": summary})
+        self._log.parent.mkdir(exist_ok=True)
+        with self._log.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
 
 
 def _work() -> None:

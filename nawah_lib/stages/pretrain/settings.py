@@ -270,6 +270,12 @@ class PretrainSettings(StageSettings):
         launched = int(os.environ.get("WORLD_SIZE", 1))
         return launched if launched > 1 else self.nproc
 
+    def start_model(self) -> Any:
+        """Load the model that `init_from` names."""
+        from nawah_lib.stages.pretrain.start import start_model
+
+        return start_model(self.init_from)
+
     def micro_batch_size(self, processes: int, token_limit: int = 4096) -> int:
         """Return the chunks in a micro-batch: as set, or else the most within `token_limit`."""
         chunks, size, count = self.chunks_per_step, self.micro_batch, self.grad_accum

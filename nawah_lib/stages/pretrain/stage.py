@@ -94,12 +94,18 @@ def _train_model(
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
     from nawah_lib.pretrain.method import Method
     from nawah_lib.pretrain.model import patches_of
+    from nawah_lib.pretrain.teacher import Teacher
     from nawah_lib.stages.pretrain import launch, saved
     from nawah_lib.stages.pretrain.job import TextJob
     from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, working_folder
+    from nawah_lib.training.devices import choose_device
 
     stream, code, force = data.stream, stage.code[0], settings.force
     identity = {"languages": stream.languages, **settings.model_identity(stage.identity())}
+    teacher = None
+    if settings.teacher:
+        teacher = Teacher(settings.teacher, settings.cache, choose_device(settings.device))
+        identity["teacher's weights"] = teacher.fingerprint  # A name on the Hub may get new ones.
     finished = stage.previous is not None
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
     if not force:  # Refuse another run's checkpoints before anything slow.
@@ -113,7 +119,7 @@ def _train_model(
         leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
     data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
     order = launch.Order(settings, method or Method(), work, identity, code)
-    job, history = launch.lead_training(order, data)
+    job, history = launch.lead_training(order, data, teacher)
     stage.continues(history.code)
 
     saved.save_model(job, stage.out / "model")
@@ -223,6 +229,7 @@ def _score(
             untrained=build,
             bins=data.stream.sources,
             split_seed=settings.holdout_seed,
+            cache=settings.cache,
             out=stage.out,
         )
         metrics["headline"] |= evaluate.headline(table)

@@ -1,0 +1,185 @@
+"""`recipe: embed` and `teacher`: texts, the word table, and the model that comes of them."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
+
+from nawah_lib import InputError, Method, contrastive_loss, load_data, run_pretraining, sweep
+from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.pretrain.lesson import project, table_from_crops, text_vectors, trial_lesson
+from nawah_lib.pretrain.model import build_model, look_at_neighbours
+from nawah_lib.pretrain.recipes import EMBED
+from nawah_lib.pretrain.table import embed, start_from_table, table_width
+from nawah_lib.pretrain.teacher import Teacher
+from nawah_lib.pretrain.texts import retype, short_texts
+from nawah_lib.stages.pretrain.job import TextJob, make_job
+from nawah_lib.stages.pretrain.results import conclusion
+
+CPU = torch.device("cpu")
+
+
+def weights(result):
+    return load_file(result.folder / "model/model.safetensors")
+
+
+def test_short_texts_come_from_training_chunks_alone_and_seeds_share_them(tiny):
+    data = load_data(tiny)
+    texts, chunks = short_texts(data, 1500), data.stream.read(data.stream.training)
+    trained = "\n".join(data.tokenizer.decode_batch(chunks.tolist()))
+    assert 1200 < len(texts) == len(set(texts)) <= 1500
+    assert all(text in " ".join(trained.split()) for text in texts)
+    other = short_texts(load_data(tiny.replace(seed=5)), 1500)
+    assert len(set(texts) & set(other)) > 0.9 * len(texts)
+
+
+def test_retyping_keeps_the_letters():
+    rng = np.random.default_rng(0)
+    forms = {retype("the Nile", rng) for _ in range(300)}
+    assert {"the Nile", " The Nile.", "the nile"} <= forms
+    assert {form.strip(" .").lower() for form in forms} == {"the nile"}
+    assert {retype("أَكَلَ", rng).strip(" .") for _ in range(99)} == {"أَكَلَ", "اكل"}
+
+
+def test_a_bert_started_from_a_table_gives_the_tables_vectors():
+    generator = torch.Generator().manual_seed(0)
+    model = build_model(Vocabulary(500), 128, 3, 64, dropout=0.0).eval()
+    look_at_neighbours(model, 4)
+    table = torch.randn(500, table_width(model, 4), generator=generator)
+    table *= torch.rand(500, 1, generator=generator) ** 2  # LayerNorm alone would lose these.
+    start_from_table(model, table)
+    ids = torch.randint(5, 500, (20, 12), generator=generator)
+    ours = text_vectors(model, ids, torch.ones_like(ids))[:, -table.shape[1] :]
+    assert (ours * embed(table, ids.tolist())).sum(1).min() > 0.995
+
+
+def test_the_table_finds_planted_topics_with_no_labels(tiny, tmp_path):
+    rng, topics = np.random.default_rng(0), np.arange(300, 600).reshape(6, 50)
+    np.hstack([rng.choice(topics[n % 6], 1000) for n in range(30)]).astype("<u2").tofile(
+        path := tmp_path / "planted.bin"
+    )
+    data = load_data(tiny.replace(bins={"xx": path}))
+    table = table_from_crops(data, 16, 30, EMBED, contrastive_loss, seed=0)
+    first, second = (embed(table, half.tolist()) for half in np.hsplit(topics, 2))  # No token twice
+    cosines = first @ second.T
+    assert cosines.diagonal().min() > 0.5 + (cosines - 2 * torch.eye(6)).max()
+
+
+def test_the_projection_keeps_the_angles_of_vectors_that_fit():
+    rng = np.random.default_rng(0)
+    inner = np.linalg.qr(rng.standard_normal((4000, 8)))[0] * 60  # Even, so whitening is no change
+    vectors = inner @ np.linalg.qr(rng.standard_normal((20, 8)))[0].T
+    unit = torch.nn.functional.normalize(torch.tensor(inner - inner.mean(0)).float())[:50]
+    for width in (8, 32):
+        ours = project(vectors.astype(np.float16), width)[:50]
+        assert ours.shape[1] == width and torch.allclose(ours @ ours.T, unit @ unit.T, atol=0.01)
+
+
+def test_the_teacher_gives_sentence_transformers_vectors_and_computes_each_once(
+    stranger, tmp_path, monkeypatch
+):
+    texts = ["water", "The river flows north.", "يجري النهر", "a", "", "Sunlight looks white"]
+    wanted = SentenceTransformer(stranger).encode(texts, normalize_embeddings=True)
+    teacher, asked, encode = Teacher(stranger, tmp_path, CPU), [], Teacher.encode
+    monkeypatch.setattr(Teacher, "encode", lambda *given: asked.append(given[1]) or encode(*given))
+    teacher.vectors(texts[:2])
+    assert np.allclose(Teacher(stranger, tmp_path, CPU).vectors(texts), wanted, atol=0.02)
+    assert asked == [texts[:2], texts[2:]]
+
+    for path in teacher.folder.iterdir():
+        path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+    assert np.allclose(teacher.vectors(texts), wanted, atol=0.02) and asked[-1] == texts
+
+    other = SentenceTransformer(stranger)
+    next(other.parameters()).data[7] += 1
+    other.save(str(tmp_path / "other"))
+    assert Teacher(str(tmp_path / "other"), tmp_path, CPU).folder != teacher.folder
+
+
+def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, stranger):
+    result = run_pretraining(tiny.replace(teacher=stranger, max_steps=40, eval_steps=40))
+    assert all(scores["similarity"] > 0.3 for scores in result.metrics["held_out"].values())
+    texts = ["The river flows north.", "نهر"]
+    theirs = SentenceTransformer(str(result.folder / "model")).encode(
+        texts, normalize_embeddings=True
+    )
+    assert np.allclose(result.embed(texts), theirs, atol=1e-5)
+    card = (result.folder / "model/README.md").read_text()
+    assert "not trained" in card and "stranger0" in card and "fill-mask" not in card
+    assert not any("loss" in name for name in result.metrics["headline"])
+    assert "held-out loss" not in conclusion(result)
+    with pytest.raises(InputError, match="masked head was not trained"):
+        result.fill("a <mask>")
+
+
+@pytest.mark.parametrize("taught", [False, True])
+def test_a_stopped_run_goes_on_to_the_same_weights(tiny, stranger, monkeypatch, taught):
+    settings = tiny.replace(recipe="embed", teacher=stranger * taught)
+    whole, prepare = run_pretraining(settings.replace(run_dir=f"{tiny.run_dir}2")), TextJob.prepare
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(TextJob, "prepare", lambda job, s: 1 / 0 if s == 5 else prepare(job, s))
+        run_pretraining(settings)
+    steps = []
+    monkeypatch.setattr(TextJob, "prepare", lambda job, s: steps.append(s) or prepare(job, s))
+    resumed, wanted = weights(run_pretraining(settings)), weights(whole)
+    assert steps == [*range(3, 9)] and all(torch.equal(resumed[n], wanted[n]) for n in wanted)
+    assert (whole.metrics["tokens"] == 0) == taught
+
+
+def test_the_micro_batch_does_not_change_the_gradient(tiny):
+    def gradient(micro_batch):
+        settings = tiny.replace(recipe="embed", micro_batch=micro_batch)
+        job = make_job(settings, data := load_data(settings), 9)
+        job.teach(trial_lesson(data, job.lesson_width))
+        sum(job.loss(batch) for batch in job.prepare(2)).backward()
+        return job.network.get_input_embeddings().weight.grad
+
+    assert torch.allclose(gradient(1), gradient(8), atol=1e-4)
+
+
+def test_a_text_loss_of_ones_own_trains_the_table_and_the_model(tiny):
+    sizes = []
+
+    def cosine(vectors, targets, recipe):
+        sizes.append(vectors.shape[1])
+        return 1 - (vectors * targets[: len(vectors)]).sum(1).mean()
+
+    result = run_pretraining(tiny.replace(recipe="embed"), Method(text_loss=cosine))
+    assert set(sizes) == {22, 32} and list(result.functions) == ["text_loss"]
+
+
+def test_max_minutes_plans_with_the_teachers_time(tiny, stranger, monkeypatch):
+    monkeypatch.setattr("nawah_lib.stages.pretrain.launch.seconds_a_step", lambda *_: 1000.0)
+    assert run_pretraining(tiny.replace(teacher=stranger, max_minutes=0.1)).metrics["steps"] == 1
+
+
+def test_a_changed_teacher_is_another_model(tiny, stranger, tmp_path):
+    settings = tiny.replace(teacher=shutil.copytree(stranger, tmp_path / "teacher"), max_steps=1)
+    run_pretraining(settings)
+    other = SentenceTransformer(settings.teacher)
+    next(other.parameters()).data[7] += 1
+    other[0].auto_model.save_pretrained(settings.teacher)
+    with pytest.raises(InputError, match="teacher"):
+        run_pretraining(settings)
+
+
+def test_what_could_not_count_is_refused(tiny, stranger):
+    for changes, words in [
+        ({"teacher": stranger, "recipe": "reference"}, "does not go with"),
+        ({"teacher": stranger, "recipe_options": {"mask_rate": 0.2}}, "masked_weight is 0"),
+        ({"teacher": stranger, "recipe_options": {"text_weight": 0}}, "both 0"),
+        ({"recipe_options": {"temperature": 0.3}}, "text_weight is 0"),
+        ({"recipe": "embed", "ngram_memory": True}, "does not go with"),
+        ({"teacher": "./nowhere"}, "no such file"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            run_pretraining(tiny.replace(**changes))
+    with pytest.raises(InputError, match="text_loss would have no effect"):
+        run_pretraining(tiny, Method(text_loss=lambda vectors, targets, recipe: 0))
+    with pytest.raises(InputError, match="mask would have no effect"):
+        run_pretraining(tiny.replace(teacher=stranger), Method(mask=lambda a, b, c, d: 0))
+    with pytest.raises(InputError, match="Name tasks"):
+        sweep(tiny, {"masked": {}, "taught": {"teacher": stranger}})

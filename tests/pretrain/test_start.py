@@ -1,0 +1,75 @@
+"""`init_from`: going on from a model of ours, or from someone else's."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, pipeline
+
+from nawah_lib import InputError, Method, load_data, run_pretraining
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.read import documents
+from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.evaluate.lineage import find_bins
+from nawah_lib.pretrain.model import build_model
+from nawah_lib.stages.pretrain.job import make_job
+
+
+def going_on(tiny, start, name, **changes):
+    folder = f"{tiny.run_dir}-{name}"
+    return tiny.replace(run_dir=folder, init_from=start, hidden_size=128, num_layers=8, **changes)
+
+
+def test_no_initialiser_touches_trained_weights_and_the_card_tells_every_run(tiny, stranger):
+    first = run_pretraining(tiny.replace(recipe="embed"))
+    trained = load_file(first.folder / "model/model.safetensors")
+    for recipe in ("fast", "reference", "embed"):
+        settings = going_on(tiny, first.folder / "model", "second", recipe=recipe)
+        loaded = make_job(settings, load_data(settings), 9).network.state_dict()
+        assert all(torch.equal(loaded[name], trained[name]) for name in trained)
+
+    second = run_pretraining(settings)
+    assert second.table("eval").loss[:2].tolist() == first.table("eval").loss[-2:].tolist()
+    # The new table has other axes, which are turned to the model's.
+    assert second.table("eval").similarity[:2].min() > 0.3
+    third = run_pretraining(going_on(tiny, second.folder / "model", "third", teacher=stranger))
+    card = (third.folder / "model/README.md").read_text()
+    places = [card.index(words) for words in ("from scratch", "from run/04", "from run-second/04")]
+    assert places == sorted(places) and "teacher" in card and tiny.run_dir not in card
+
+
+def test_a_strangers_model_reads_the_text_with_its_own_tokenizer(tiny, stranger, monkeypatch):
+    monkeypatch.setattr("nawah_lib.stages.pretrain.start._BLOCK", 1000)
+    settings = going_on(tiny, stranger, "domain")
+    tokenizer, tokens = AutoTokenizer.from_pretrained(stranger), load_data(settings).stream.sources
+    for language, paths in sample_corpora().items():
+        wanted = tokenizer(list(documents(paths, ReadOptions())))["input_ids"]
+        assert np.array_equal(tokens[language].read(0, len(tokens[language])), np.hstack(wanted))
+
+    result = run_pretraining(settings)
+    losses = result.table("eval").groupby("step").loss.mean()
+    assert losses.iloc[-1] < losses.iloc[0] and result.metrics["learning_rate"] < 1e-3
+    filler = pipeline("fill-mask", str(result.folder / "model"))
+    assert type(filler.model).__name__ == "DistilBertForMaskedLM" and filler("The [MASK] flows.")
+    assert filler.tokenizer("Sun", "light") == tokenizer("Sun", "light")
+    assert find_bins(result.folder / "model") == []  # Their ids would mean other tokens.
+
+
+def test_a_start_that_could_not_count_is_refused(tiny, stranger, tmp_path):
+    settings = going_on(tiny, stranger, "refused")
+    with pytest.raises(InputError, match="hidden_size is set, but .* has 48"):
+        run_pretraining(settings.replace(hidden_size=64))
+    with pytest.raises(InputError, match="builds a new model"):
+        run_pretraining(settings, Method(model=lambda _, v: build_model(v, 32, 1, 32, 0.0)))
+    with pytest.raises(InputError, match="Choose another run_dir"):
+        tiny.replace(init_from=tiny.folder / "model")
+    with pytest.raises(InputError, match="room for 512 .* Lower seq_len"):
+        run_pretraining(settings.replace(seq_len=600))
+
+    cut = shutil.copytree(stranger, tmp_path / "cut")
+    kept = {n: t for n, t in load_file(cut / "model.safetensors").items() if "ffn" not in n}
+    save_file(kept, cut / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match="weights are missing"):
+        run_pretraining(settings.replace(init_from=cut))

@@ -6,6 +6,7 @@ from scipy import stats
 from scipy.special import ndtri
 from sklearn.metrics import accuracy_score, f1_score
 
+from nawah_lib.stages.tables.results import boundary_f1
 from nawah_lib.verdicts import (
     Estimate,
     accuracy,
@@ -285,6 +286,22 @@ def test_macro_f1s_interval_covers_the_truth(rng, labels, rows, stratified, seed
         ]
 
     assert rate(trial, 200).min() >= 0.9
+
+
+@pytest.mark.parametrize("words", [200, 3000])
+def test_a_difference_in_boundary_f1_covers_the_truth(rng, words):
+    def f1(gold, recall):
+        right = rng.binomial(gold, recall)
+        return boundary_f1(np.array([right, right + rng.poisson(0.5, words), gold]))
+
+    def trial():
+        gold = rng.poisson(1, words)
+        plain, same, better = (f1(gold, recall) for recall in (0.3, 0.3, 0.5))
+        gain = 1 / 2 - 0.6 / 1.8  # F1 is 2 * recall / (recall + 0.5 + 1).
+        return [difference(same, plain).sign != 0, covers(difference(better, plain), gain)]
+
+    false_claims, coverage = rate(trial)
+    assert false_claims <= 0.07 and coverage >= 0.9
 
 
 def test_a_true_gain_of_six_points_is_found(rng):

@@ -27,7 +27,7 @@ from numpy.typing import ArrayLike, NDArray
 
 RUN = 13  # Words or tokens
 TOLERATED = 0.1  # Above this share of leaked texts, a verdict uses the clean ones alone.
-TOKEN_LIMIT = 2**30  # About fifteen seconds' work
+TOKEN_LIMIT = 2**30  # About twenty seconds' work
 
 Text = str | bytes | Sequence[int] | NDArray[np.integer]
 """A string or its UTF-8, which counts in words; or ids, which count in tokens."""
@@ -134,7 +134,7 @@ def leaks_in_tokens(
 ) -> Leaks:
     """Find the held-out ids, such as (chunks, length), that leak into the bins at any alignment.
 
-    A core searches some 80 million tokens a second. Past `limit` tokens, evenly spaced blocks
+    A core searches 50 to 90 million tokens a second. Past `limit` tokens, evenly spaced blocks
     are searched. Ids shorter than a run leak if they occur whole anywhere and number at least
     `inside`. `least` and `marks` are as for `Overlap`.
     """
@@ -207,9 +207,9 @@ class Overlap:
             short = batch.short_documents(marks)
             starts, widths = np.hstack([(starts, np.full_like(starts, RUN)), short])
             runs.append(batch.runs(starts, widths))
-            spans.append((done + starts, widths))
+            spans.append(np.array([done + starts, widths], np.int32))
             done += sizes.sum()
-        self._starts, self._lengths = np.hstack(spans).astype(np.int32)
+        self._starts, self._lengths = np.hstack(spans)
         wholes = np.concatenate([batch.whole() for batch in batches])
         self._keys, places = np.unique(np.concatenate([wholes, *runs]), return_inverse=True)
         self._whole_keys, self._run_keys = np.split(places, [len(wholes)])

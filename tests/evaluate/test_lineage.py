@@ -151,6 +151,15 @@ def test_the_command_finds_a_runs_bins_and_judges_by_the_clean_rows(model, tmp_p
     assert "made by another tokenizer" in capsys.readouterr().err
 
 
+def test_a_saved_classifiers_card_names_the_leaked_texts(model, tmp_path):
+    settings = DownstreamSettings(seeds=1, epochs=1)
+    given = {"bins": {"en": find_bins(model)[0]}, "save_to": tmp_path / "saved"}
+    table = evaluate_encoder(model, tmp_path / "toy-*", settings, **given)
+    [card] = (tmp_path / "saved").rglob("README.md")
+    assert "10 of 40 test texts (25.0%) are also in the pretraining" in card.read_text("utf-8")
+    assert "One seed describes" in conclusion(table) and "beat" not in conclusion(table)
+
+
 def test_bins_that_changed_are_not_searched_and_sampled_ones_are_said_to_be(model, tmp_path):
     assert len(find_bins(model)) == 1
     large = write_bins(tmp_path / "02_bins/en", [" ".join(sentences(100, 3))] * 200, model)

@@ -162,6 +162,14 @@ def test_rows_that_cannot_be_paired_are_said_to_risk_a_leak(tmp_path, capsys, id
     assert "t (ar → en): transfer may leak" in capsys.readouterr().err
 
 
+def test_files_sorted_by_label_cannot_be_paired_by_place(tmp_path, capsys):
+    for language, word, step in [("ar", "نص", 1), ("en", "text", -1)]:
+        rows = [(f"{word} {i}", "abc"[i % 3]) for i in range(90)[::step]]
+        write(tmp_path / f"t-{language}.csv", sorted(rows, key=lambda row: row[1]))
+    load(tmp_path)[0].remark()
+    assert "t (ar → en): transfer may leak" in capsys.readouterr().err
+
+
 def test_a_made_test_leaks_where_another_language_trains_on_all_its_translations(tmp_path):
     translations(tmp_path, ids=False)
     write(tmp_path / "t-en-test.csv", [("one", "a"), ("two", "b")])

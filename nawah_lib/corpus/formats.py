@@ -1,4 +1,4 @@
-"""Records from JSON Lines, JSON arrays, CSV and TSV."""
+"""Records from JSON Lines, JSON arrays, CSV, TSV and xlsx."""
 
 import csv
 import json
@@ -342,6 +342,41 @@ def _distinct(names: Sequence[str]) -> list[str]:
         free = next(one for one in numbered if one not in found and one not in names)
         found[free if name in found else name] = None
     return list(found)
+
+
+def sheet_records(source: Source, keys: Keys) -> Iterator[Numbered]:
+    """Yield the rows of the one sheet of a workbook whose header names one of `keys`."""
+    try:
+        from python_calamine import CalamineError, CalamineWorkbook
+    except ImportError:
+        raise InputError(f"{source.name}: xlsx needs `pip install python-calamine`.") from None
+    try:
+        with source.seekable() as file:
+            book = CalamineWorkbook.from_filelike(file)
+        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+    except CalamineError as error:
+        raise InputError(
+            f"{source.name}: cannot be read as xlsx ({error}). Save it again."
+        ) from None
+    headers: dict[str, int] = {}
+    for name, rows in sheets.items():
+        # A sheet holds every number as a float.
+        rows[:] = [
+            [str(c).removesuffix(".0") if type(c) is float else str(c) for c in r] for r in rows
+        ]
+        for number, row in enumerate(rows[:HEADER_LINES], 1):
+            if any(find_key(row, key) is not None for usual in keys.values() for key in usual):
+                headers.setdefault(name, number)
+    if not headers:
+        first = next((row for rows in sheets.values() for row in rows if any(row)), [])
+        raise InputError(missing_field(0, keys, first).describe(source.name))
+    if len(headers) > 1:
+        raise InputError(f"{source.name}: the sheets {list(headers)} all fit. Save each as a file.")
+    ((name, start),) = headers.items()
+    names = [cell.strip() for cell in sheets[name][start - 1]]
+    for number, row in enumerate(sheets[name][start:], start + 1):
+        if any(row):
+            yield number, dict(zip(names, row, strict=True))
 
 
 def table_records(

@@ -302,7 +302,7 @@ def records(
 
     def read(source: Source, span: Span) -> Iterator[Record | Fault]:
         items: Iterator[formats.Numbered | Fault]
-        unit = "row" if span.kind in ("parquet", "arrow") else "line"
+        unit = "row" if span.kind in ("parquet", "arrow", "xlsx") else "line"
         if columns:
             items = formats.table_records(source, options, keys, True, columns)
         elif plain and span.kind == "text" and isinstance(options, Verbatim):

@@ -27,6 +27,7 @@ _SUFFIXES = {
     ".zip": "zip",
     ".json": "json",
     ".csv": "csv",
+    ".xlsx": "xlsx",
 }
 _ARCHIVES = ("zip", "tar")
 _COLUMNAR = ("parquet", "arrow")
@@ -118,7 +119,7 @@ def _kind(source: Source, options: ReadOptions) -> str:
         )
     if source.head.startswith(b"PAR1\x15"):
         return "parquet"
-    if kind in (*_ARCHIVES, *_COLUMNAR):
+    if kind in (*_ARCHIVES, *_COLUMNAR, "xlsx"):
         return kind if source.head else "text"  # An empty file is empty, whatever it is called.
     head = _text_head(source, options, named).removeprefix(codecs.BOM_UTF8).lstrip()
     if kind in (None, "text") and options.file_format == "auto":
@@ -260,6 +261,8 @@ def source_records(
         return formats.line_records(source, options)
     if span.kind == "json":
         return formats.array_records(source, options)
+    if span.kind == "xlsx":
+        return formats.sheet_records(source, keys)
     if span.kind in _COLUMNAR:
         from nawah_lib.corpus import columnar
 

@@ -259,8 +259,9 @@ def _conll_rows(path: str, label_key: str, encoding: str) -> Iterator[Row]:
             cells = re.split(r"\s*\t\s*" if "\t" in line.strip() else " +", line.strip())
             if not cells[0] or cells[0] == "-DOCSTART-":
                 continue
-            # Hashtags are words, and so is a lone # that has a tag.
-            if not tagged and re.match(r"# (?!\s*\S+\s*$)|# new(doc|par)|#\S*$|#.* = ", line):
+            # Hashtags are words, and so is a lone # in a line of the usual columns.
+            remark = len(cells) != width if line.startswith("# ") else len(cells) == 1
+            if line.startswith("#") and not tagged and (remark or " = " in line):
                 found = re.match(
                     r"# sent_id = (.*\D.*)", line.strip()
                 )  # Mere numbers pair nothing.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nawah_lib.corpus.options import Verbatim
 from nawah_lib.corpus.read import Record, choose_field, records
 from nawah_lib.evaluate import calibration
-from nawah_lib.evaluate.files import _TEXT_KEYS as TEXT_KEYS
+from nawah_lib.evaluate.rows import TEXT_KEYS
 from nawah_lib.runs.csvfile import guard
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn

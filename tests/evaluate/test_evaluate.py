@@ -138,7 +138,10 @@ def test_a_model_that_knows_the_task_beats_untrained_ones_and_an_untrained_one_d
 ):
     files = [write_task(tmp_path, "en", "train", 64), write_task(tmp_path, "en", "test", 400)]
     settings = LIGHT.replace(seeds=5, epochs=0)
-    assert "This model beats untrained" in conclusion(evaluate_encoder(knowing, files, settings))
+    table = evaluate_encoder(knowing, files, settings)
+    assert list(table.seeds) == [1, 1, 15, 5]
+    assert "This model beats untrained" in conclusion(table)
+    assert "The best score is that of the probe." in conclusion(table)
     words = conclusion(evaluate_encoder(save_encoder(tmp_path / "model"), files, settings))
     assert "This model is not shown to differ from untrained ones" in words
     assert "It is beaten by the best baseline, TF-IDF" in words

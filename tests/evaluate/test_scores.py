@@ -95,7 +95,7 @@ def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_
     words = conclusion(scored(ZEROS, tfidf=right(190), **runs))
     assert "This model beats untrained ones (+25.5 points" in words
     assert "It is beaten by the best baseline, TF-IDF (-19.5 points" in words
-    assert "pretraining helps" not in words
+    assert "pretraining helps" not in words and "The best score is that of TF-IDF." in words
     words = conclusion(scored(ZEROS, majority=right(150), **runs))
     assert "is not shown to differ from the best baseline, the majority class" in words
     alone = conclusion(scored(ZEROS, probe=right(190), probe_untrained=right(50)))

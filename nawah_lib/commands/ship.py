@@ -3,19 +3,12 @@
 import argparse
 from pathlib import Path
 
+from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.evaluate.serve import predict_file, read_texts
+from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.runs.display import say
 
-
-def _add_reading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--text-key",
-        nargs="+",
-        default=[],
-        metavar="NAME",
-        help="the text's column, if it has no usual name; two for a classifier of pairs",
-    )
-    parser.add_argument("--encoding", default="auto", help="of a file that is not UTF-8 or UTF-16")
+_READING = ["text_key", "pair_key", "encoding"]
 
 
 def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +17,13 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add("classifier", metavar="CLASSIFIER", help="a saved or an exported classifier's folder")
     add("file", metavar="FILE", help="a table of texts, such as CSV or JSONL, or one on each line")
     add("-o", "--out", type=Path, required=True, metavar="OUT.csv", help="the labelled rows")
-    _add_reading(parser)
+    add_flags(parser, DownstreamSettings, _READING)
 
 
 def run_predict(args: argparse.Namespace) -> int:
     """Label a file."""
     rows, rejected = predict_file(
-        args.classifier, args.file, args.out, args.text_key, args.encoding
+        args.classifier, args.file, args.out, **read_flags(args, DownstreamSettings)
     )
     say(f"Wrote {args.out}: {rows:,} rows, of which {rejected:,} are rejected.")
     return 0
@@ -44,14 +37,14 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add("--int8", action="store_true", help="quantise it, to a quarter of the size")
     add("--max-length", type=int, default=512, metavar="N", help="read fewer tokens of a text")
     add("--texts", metavar="FILE", help="to check the export on (default: the embedded sample)")
-    _add_reading(parser)
+    add_flags(parser, DownstreamSettings, _READING)
 
 
 def run_export(args: argparse.Namespace) -> int:
     """Export a model, and say how well the result agrees with it."""
     from nawah_lib.evaluate.export import describe_export, export_model
 
-    texts = read_texts(args.texts, args.text_key, args.encoding) if args.texts else []
+    texts = read_texts(args.texts, **read_flags(args, DownstreamSettings)) if args.texts else []
     record = export_model(
         args.model, args.out, int8=args.int8, texts=texts, max_length=args.max_length
     )

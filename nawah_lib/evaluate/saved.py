@@ -118,8 +118,6 @@ def save_classifier(
             parameter.data /= calibration.temperature
         record = {"format_version": FORMAT_VERSION, **asdict(calibration)}
         setattr(model.config, CALIBRATION_KEY, record)
-    if calibration and calibration.multi_label:
-        model.config.problem_type = "multi_label_classification"
     with quietly():
         model.save_pretrained(folder)
     save_tokenizer(backbone.tokenizer, backbone.max_length, folder)

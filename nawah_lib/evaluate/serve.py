@@ -14,11 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.corpus.options import Verbatim
-from nawah_lib.corpus.read import Record, choose_field, records
+from nawah_lib.corpus.read import Record, records
 from nawah_lib.evaluate import calibration
-from nawah_lib.evaluate.rows import TEXT_KEYS
+from nawah_lib.evaluate.kinds import SEVERAL
+from nawah_lib.evaluate.rows import HEADER_KEYS, text_columns
 from nawah_lib.runs.csvfile import guard
-from nawah_lib.runs.display import Progress
+from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.publish import publishing_file
 
@@ -60,13 +61,14 @@ class Predictor:
     def predict(self, texts: Sequence[Text]) -> "pd.DataFrame":
         """Return each text's likeliest label, the confidence in it, and whether it is rejected.
 
-        Several labels a text come as a JSON list. A blank text is rejected, with no confidence.
+        A text's several labels are joined by `|`. A blank text is rejected, with no confidence.
         """
         import pandas as pd
 
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
-        if any(isinstance(text, str) == self.config.get("nawah_pair", False) for text in texts):
-            raise InputError(f"{self.name}: give it what it was trained on, single texts or pairs.")
+        pairs = self.config.get("nawah_pair", False)
+        if any(isinstance(text, str) == pairs for text in texts):
+            raise InputError(f"{self.name}: give it {'pairs of' if pairs else 'single'} texts.")
         # The reader of task files strips each text, so training saw no outer spaces.
         texts = [t.strip() if isinstance(t, str) else (t[0].strip(), t[1].strip()) for t in texts]
         filled = np.flatnonzero([bool("".join(text)) for text in texts])
@@ -79,7 +81,7 @@ class Predictor:
         confidence, rejected = calibration.Calibration(1, threshold, multi_label).judge(logits)
         answers = labels[logits.argmax(axis=1)]
         if multi_label:
-            answers = [json.dumps(sorted(labels[row > 0]), ensure_ascii=False) for row in logits]
+            answers = [SEVERAL.join(labels[row > 0]) for row in logits]
         table = pd.DataFrame(dict(zip(ANSWERS, (answers, confidence, rejected), strict=True)))
         table.loc[~table.index.isin(filled), ANSWERS[1:]] = [0.0, True]
         return table
@@ -138,53 +140,59 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
     return Predictor(str(folder), config, run, 1 if int8 else 16)
 
 
-def _rows(path: str | os.PathLike[str], keys: Sequence[str], encoding: str) -> Iterator[Record]:
-    usual = {"text": keys or TEXT_KEYS}
-    return records(path, Verbatim(encoding=encoding), keys=usual, plain=True)
+def _rows(path: str, text_key: str, encoding: str) -> Iterator[Record]:
+    keys = {"text": [text_key] if text_key else HEADER_KEYS}
+    return records(path, Verbatim(encoding=encoding), keys=keys, plain=True)
 
 
 def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
     return [(r.text(keys[0]), r.text(keys[1])) if keys[1:] else r.text(keys[0]) for r in rows]
 
 
-def read_texts(path: str, text_keys: Sequence[str] = (), encoding: str = "auto") -> list[Text]:
+def read_texts(
+    path: str, text_key: str = "", pair_key: str = "", encoding: str = "auto"
+) -> list[Text]:
     """Return the texts, or pairs, in a file's first 100,000 rows."""
-    rows = list(islice(_rows(path, text_keys, encoding), 100_000))
-    keys = [choose_field(path, rows, "text", key, TEXT_KEYS) for key in text_keys or [""]]
-    return _texts(rows, keys)
+    rows = list(islice(_rows(path, text_key, encoding), 100_000))
+    return _texts(rows, text_columns(path, rows, text_key, pair_key))
 
 
 def predict_file(
     classifier: str | os.PathLike[str],
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    text_keys: Sequence[str] = (),
+    text_key: str = "",
+    pair_key: str = "",
     encoding: str = "auto",
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected."""
-    out = Path(out)
-    if out.is_symlink() or (out.exists() and (not out.is_file() or out.samefile(path))):
-        raise InputError(f"{out}: is the input, a folder, a link or a device. Name a new file.")
-
+    path, out = os.fspath(path), Path(out)
+    if out.is_symlink() or (out.exists() and not out.is_file()):
+        raise InputError(f"{out}: is a folder, a link or a device. Name a file.")
+    if out.exists() and Path(path).exists() and out.samefile(path):
+        raise InputError(f"{out}: is the file to be labelled. Name another for the result.")
     # A first pass finds all the columns, and any broken row before the costly work.
-    columns: dict[str, Record] = {}
-    total = 0
-    for record in _rows(path, text_keys, encoding):
-        total += 1
-        columns |= {name: record for name in record.fields if name not in columns}
-    some = list(columns.values())
-    chosen = [choose_field(path, some, "text", key, TEXT_KEYS) for key in text_keys or [""]]
+    columns: dict[str, None] = {}
+    some, total = [], 0
+    for total, record in enumerate(_rows(path, text_key, encoding), 1):
+        if total <= 100 or record.fields.keys() - columns:
+            some.append(record)
+            columns |= dict.fromkeys(record.fields)
+    chosen = text_columns(path, some, text_key, pair_key)
     predictor = load_predictor(classifier)
     predictor.labels()
     if len(chosen) != 1 + (pairs := predictor.config.get("nawah_pair", False)):
-        wanted = "the two columns of a pair, in order" if pairs else "one column"
-        raise InputError(f"{predictor.name}: set text_key to {wanted}; found {list(columns)}.")
+        raise InputError(
+            f"{path}: {predictor.name} labels {'pairs' if pairs else 'single texts'}. Of "
+            f"{list(columns)}, set text_key {'and pair_key' if pairs else 'alone'}."
+        )
     if calibration.CALIBRATION_KEY not in predictor.config:
         warn(
             f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
-    header, stream, rejected = _header(path, list(columns)), _rows(path, text_keys, encoding), 0
+    say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
+    header, stream, rejected = _header(path, list(columns)), _rows(path, text_key, encoding), 0
     with (
         publishing_file(out) as partial,
         partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
@@ -201,7 +209,7 @@ def predict_file(
     return total, rejected
 
 
-def _header(path: str | os.PathLike[str], columns: list[str]) -> list[str]:
+def _header(path: str, columns: list[str]) -> list[str]:
     for place, name in enumerate(columns):
         if name in ANSWERS:
             while columns[place] in ANSWERS or columns.count(columns[place]) > 1:

@@ -7,7 +7,7 @@ from bs4 import BeautifulSoup
 from scipy.special import expit, softmax
 from sklearn.metrics import precision_recall_fscore_support
 
-from nawah_lib.evaluate import report
+from nawah_lib.evaluate import card, report
 from nawah_lib.evaluate.calibration import calibrate
 from nawah_lib.runs.csvfile import read_csv
 
@@ -34,6 +34,18 @@ def test_a_few_right_answers_give_neither_certainty_nor_a_threshold():
     assert softmax(np.array([1, 0]) / calibration.temperature)[0] == pytest.approx(0.95, abs=1e-3)
     assert calibration.threshold == 0
     assert calibrate(np.zeros((0, 2)), np.zeros(0)).temperature == 1
+
+
+def test_a_classifiers_lineage_goes_on_from_its_encoders(tmp_path):
+    told = ["Distilled from a/b.", "Continued from c."]
+    path = card.write_model_card(
+        tmp_path, languages=["ar"], facts={}, lineage=told, masked_head=False
+    )
+    text = path.read_text("utf-8")
+    assert "fill-mask" not in text
+    assert "head was not trained" in text and "SentenceTransformer(" in text
+    _, lines = card._lineage(["Fine-tuned."], str(tmp_path))
+    assert lines == "- Fine-tuned.\n  - Distilled from a/b.\n  - Continued from c."
 
 
 @pytest.fixture

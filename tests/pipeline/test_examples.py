@@ -10,7 +10,8 @@ from nawah_lib.runs.csvfile import read_csv
 from tests.pipeline.conftest import ROOT
 
 IN_A_KERNEL = ROOT / "notebooks/examples/whole_word_masking.ipynb"
-OTHERS = sorted(set(ROOT.glob("notebooks/examples/*.ipynb")) - {IN_A_KERNEL})
+ROUTER = ROOT / "notebooks/examples/router.ipynb"
+OTHERS = sorted(set(ROOT.glob("notebooks/examples/*.ipynb")) - {IN_A_KERNEL, ROUTER})
 SMOKE = {"profile": "smoke", "max_steps": 2}
 
 
@@ -42,18 +43,35 @@ def test_whole_word_masking_runs_in_a_kernel(folder):
     check(folder / "run", 2)
 
 
-@pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
-@pytest.mark.usefixtures("no_drawing")
-def test_the_other_examples_run(path, folder):
+def run_cells(path, folder, **parameters):
     values = {}
     for cell in nbformat.read(path, as_version=4).cells:
         assert not cell.get("outputs")
         if cell.cell_type == "code":
             exec(cell.source, values)
         if "parameters" in cell.metadata.get("tags", ()):
-            values |= {"run_dir": str(folder / "run"), **SMOKE, "seeds": 1}
+            values |= {"run_dir": str(folder / "run"), **SMOKE, "seeds": 1, **parameters}
+    return values
+
+
+@pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
+@pytest.mark.usefixtures("no_drawing")
+def test_the_other_examples_run(path, folder):
+    values = run_cells(path, folder)
     assert "could not take" not in values["study"].verdict
     check(folder / "run", 1)
+
+
+def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
+    values = run_cells(ROUTER, folder, epochs=1)
+    confidence = list(values["routed"].confidence)
+    assert confidence == pytest.approx(list(values["answers"].confidence), abs=0.05)
+    written = read_csv(values["folder"] / "routed.csv")
+    assert confidence == pytest.approx(list(written.confidence), abs=1e-5)
+    assert list(values["routed"].route.isna()) == list(written.rejected)
+    card = (values["classifier"] / "README.md").read_text("utf-8")
+    assert f"below {values['config']['nawah_calibration']['threshold']:.4f} as none" in card
+    assert "a held-out part of training" in card or "the dev split" in card
 
 
 @pytest.mark.usefixtures("no_drawing")

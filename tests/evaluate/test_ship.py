@@ -1,0 +1,252 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import transformers
+from scipy.special import softmax
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from nawah_lib.cli import main
+from nawah_lib.evaluate import export, serve
+from nawah_lib.evaluate.calibration import Calibration
+from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.export import Int8Embedding, export_model
+from nawah_lib.evaluate.finetune import MeanClassifier
+from nawah_lib.evaluate.linear import Linear
+from nawah_lib.evaluate.saved import save_classifier
+from nawah_lib.evaluate.serve import load_predictor
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError
+
+LABELS = ["007", "=cmd", "NA"]
+WORDS = [f"{stem}{number}" for stem in "كw" for number in range(30)]
+RANDOM = np.random.default_rng(0)
+TEXTS = [" ".join(RANDOM.choice(WORDS, RANDOM.integers(1, 20))) for _ in range(40)] + ["w1 </s>"]
+CALIBRATION = Calibration(temperature=2.0, threshold=0.6, examples=100, on="the dev split")
+
+
+def save_model(folder, kind="bert", auto=transformers.AutoModelForMaskedLM, **options):
+    specials = {"unk_token": "<unk>", "pad_token": "<pad>", "sep_token": "</s>"}
+    vocabulary = {word: i for i, word in enumerate([*specials.values(), *WORDS])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.BertProcessing(("</s>", 2), ("</s>", 2))
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * ("nawah_pair" in options)]
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_input_names=names, **specials
+    ).save_pretrained(folder)
+    options |= {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    options |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 32}
+    options |= {"max_position_embeddings": 64, "initializer_range": 0.2, "pad_token_id": 1}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(vocabulary), **options)
+    auto.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def save_router(folder, kind="bert", calibration=CALIBRATION):
+    """Return a classifier's folder, and the logits that it gave before it was saved."""
+    backbone = Backbone(str(save_model(folder / "base", kind)), 12, torch.device("cpu"))
+    head = Linear(np.random.default_rng(0).normal(size=(3, 32)) / 2, np.array([0.1, 0.0, -0.2]))
+    model = MeanClassifier(backbone.build(True, 0), head)
+    save_classifier(model, backbone, LABELS, folder / "saved", calibration)
+    return folder / "saved", backbone.apply(model, backbone.tokenize(TEXTS, ""))
+
+
+def run_alone(folder, texts):
+    """Run an export as its users do."""
+    rows = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch(texts)
+    feed = {"input_ids": [r.ids for r in rows], "attention_mask": [r.attention_mask for r in rows]}
+    return onnxruntime.InferenceSession(folder / "model.onnx").run(None, feed)[0]
+
+
+def nawah(*arguments):
+    return main(list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def router(tmp_path_factory):
+    return save_router(tmp_path_factory.mktemp("router"))
+
+
+@pytest.fixture(scope="module")
+def exported(router):
+    out, texts = router[0].with_name("onnx"), router[0].with_name("texts.txt")
+    texts.write_text("\n".join(TEXTS), "utf-8")
+    assert nawah("export", router[0], "-o", out, "--int8", "--texts", texts) == 0
+    return out
+
+
+@pytest.fixture
+def predict(exported, tmp_path):
+    def run(name, content, *options):
+        (tmp_path / name).write_text(content, "utf-8")
+        out = tmp_path / "out.csv"
+        assert nawah("predict", exported, tmp_path / name, "-o", out, *options) == 0
+        with out.open(encoding="utf-8", newline="") as file:
+            return list(csv.reader(file))
+
+    return run
+
+
+def test_predict_and_a_stock_pipeline_give_the_calibrated_score(router, tmp_path):
+    (folder, logits), texts, out = router, tmp_path / "texts.txt", tmp_path / "out.csv"
+    texts.write_text("\n".join(TEXTS), "utf-8")
+    assert nawah("predict", folder, texts, "-o", out) == 0
+    table, expected = read_csv(out, dtype={"prediction": str}), softmax(logits / 2, axis=1)
+    assert list(table) == ["text", "prediction", "confidence", "rejected"]
+    assert list(table.text) == TEXTS
+    assert list(table.prediction) == [LABELS[number] for number in logits.argmax(axis=1)]
+    np.testing.assert_allclose(table.confidence, expected.max(axis=1), atol=1e-4)
+    assert list(table.rejected) == list(expected.max(axis=1) < 0.6)
+    assert 0 < table.rejected.mean() < 1
+    stock = transformers.pipeline("text-classification", model=str(folder), device="cpu")
+    scores = [answer["score"] for answer in stock(TEXTS, truncation=True)]
+    np.testing.assert_allclose(scores, table.confidence, atol=1e-4)
+
+
+def test_an_uncalibrated_classifier_says_so_and_rejects_nothing(tmp_path, capsys):
+    folder, logits = save_router(tmp_path, calibration=None)
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS), "utf-8")
+    assert nawah("predict", folder, tmp_path / "texts.txt", "-o", tmp_path / "out.csv") == 0
+    assert "is not calibrated" in capsys.readouterr().err
+    table = read_csv(tmp_path / "out.csv")
+    np.testing.assert_allclose(table.confidence, softmax(logits, axis=1).max(axis=1), atol=1e-4)
+    assert not table.rejected.any()
+
+
+@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+def test_an_export_gives_the_logits_at_any_batch_and_length(kind, tmp_path):
+    folder, logits = save_router(tmp_path, kind)
+    record = export_model(folder, tmp_path / "onnx", texts=TEXTS[:3])
+    assert record["agreement"]["same_label"] == 1
+    np.testing.assert_allclose(run_alone(tmp_path / "onnx", TEXTS), logits / 2, atol=1e-3)
+    np.testing.assert_allclose(run_alone(tmp_path / "onnx", TEXTS[-1:]), logits[-1:] / 2, atol=1e-3)
+
+
+def test_int8_stays_close_and_needs_no_torch(router, exported, tmp_path):
+    expected = softmax(router[1] / 2, axis=1)
+    assert np.abs(softmax(run_alone(exported, TEXTS), axis=1) - expected).max() < 0.05
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS), "utf-8")
+    code = (
+        "import sys; from nawah_lib.cli import main; assert main(sys.argv[1:]) == 0; "
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    arguments = ["predict", exported, tmp_path / "in.txt", "-o", tmp_path / "out.csv"]
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True)
+    table = read_csv(tmp_path / "out.csv")
+    np.testing.assert_allclose(table.confidence, expected.max(axis=1), atol=0.05)
+    assert list(table.rejected) == list(table.confidence < 0.6)
+    alone = load_predictor(exported).predict(TEXTS[:1])
+    assert alone.confidence[0] == pytest.approx(table.confidence[0], abs=1e-6)
+
+
+def test_large_dimensions_do_not_round_the_small_ones_away():
+    table = 0.01 * torch.randn(500, 32, generator=torch.Generator().manual_seed(0))
+    table[:, :2] += torch.tensor([8.0, -8.0])
+    table[:, 2] = 0
+    assert (Int8Embedding(table)(torch.arange(500)) - table).abs().max() < 3e-4
+
+
+def test_an_encoder_is_exported_as_its_mean_state(tmp_path):
+    folder = save_model(tmp_path / "base")
+    export_model(folder, tmp_path / "onnx", texts=TEXTS[:3])
+    model = transformers.AutoModel.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        means = [model(**tokenizer(t, return_tensors="pt"))[0][0].mean(0) for t in TEXTS[:9]]
+    np.testing.assert_allclose(run_alone(tmp_path / "onnx", TEXTS[:9]), np.stack(means), atol=1e-4)
+    with pytest.raises(InputError, match="does not label whole texts"):
+        load_predictor(tmp_path / "onnx").predict(TEXTS)
+
+
+def test_a_tagger_is_exported_with_logits_for_each_token(tmp_path):
+    auto = transformers.AutoModelForTokenClassification
+    folder = save_model(tmp_path / "base", auto=auto, num_labels=3)
+    export_model(folder, tmp_path / "onnx", texts=TEXTS[:9])
+    expected = auto.from_pretrained(folder)(torch.tensor([[2, 3, 4, 2]])).logits.detach()
+    np.testing.assert_allclose(run_alone(tmp_path / "onnx", ["ك0 ك1"]), expected, atol=1e-4)
+
+
+def test_pairs_keep_their_segments_and_may_have_several_labels(tmp_path):
+    auto, several = transformers.AutoModelForSequenceClassification, "multi_label_classification"
+    options = {"nawah_pair": True, "problem_type": several, "id2label": dict(enumerate("abcdef"))}
+    folder, pairs = save_model(tmp_path / "base", auto=auto, **options), tmp_path / "pairs.csv"
+    pairs.write_text(f"premise,hypothesis\n{TEXTS[0]},{TEXTS[1]}\n", "utf-8")
+    assert nawah("export", folder, "-o", tmp_path / "onnx") == 0
+    assert nawah("predict", tmp_path / "onnx", pairs, "-o", tmp_path / "out.csv") == 0
+    stock = transformers.pipeline("text-classification", model=str(folder), device="cpu")
+    scores = stock({"text": TEXTS[0], "text_pair": TEXTS[1]}, top_k=None)
+    (row,) = read_csv(tmp_path / "out.csv").itertuples()
+    assert row.prediction == "|".join(sorted(s["label"] for s in scores if s["score"] > 0.5))
+    sure = np.prod([max(s["score"], 1 - s["score"]) for s in scores])
+    assert row.confidence == pytest.approx(sure, abs=1e-4)
+    with pytest.raises(InputError, match="pairs"):
+        load_predictor(tmp_path / "onnx").predict(TEXTS)
+
+
+def test_a_bad_export_is_refused_and_leaves_the_old_one(router, exported, monkeypatch):
+    before = (exported / "model.onnx").read_bytes()
+    monkeypatch.setattr(export, "Int8Embedding", lambda table: Int8Embedding(table.flip(1)))
+    with pytest.raises(InputError, match="nothing was written. Export it without int8"):
+        export_model(router[0], exported, int8=True, texts=TEXTS)
+    assert (exported / "model.onnx").read_bytes() == before
+    with pytest.raises(InputError, match="holds a model that is no export"):
+        export_model(router[0], router[0])
+
+
+def test_every_row_and_cell_of_a_table_comes_back(predict, monkeypatch):
+    monkeypatch.setattr(serve, "_CHUNK", 2)
+    header = ["id", "Text", "prediction", "input_prediction", "id"]
+    rows = [
+        ["007", " w1 w2 ", "x", "-1.50", "NA"],
+        ["008", "", "", "", ""],
+        ["", "", "", "", ""],
+        header,
+        ["1e3", 'ك1, "w3"\nw4', "=1+1", "@a", "1.0"],
+    ]
+    quoted = [",".join(json.dumps(c, ensure_ascii=False) for c in row) for row in [header, *rows]]
+    found = predict("in.csv", "\n".join(quoted).replace('\\"', '""').replace("\\n", "\n"))
+    names = ["id", "Text", "input_input_prediction", "input_prediction", "id.1"]
+    assert found[0] == [*names, "prediction", "confidence", "rejected"]
+    rows[-1][2:4] = ["'=1+1", "'@a"]
+    assert [row[:5] for row in found[1:]] == rows
+    assert [row[6:] for row in found[2:4]] == [["0.0", "True"]] * 2
+
+
+def test_lines_and_json_keep_their_order_and_fields(predict):
+    lines = ["w1, w2", "", "text", " ك3"]
+    assert [row[0] for row in predict("in.txt", "\n".join(lines) + "\n")] == ["text", *lines]
+    assert [row[0] for row in predict("in.csv", "\n".join(["text", *lines]))] == ["text", *lines]
+    found = predict("in.jsonl", '{"q": "w1"}\n{"q": null, "tags": ["ك"]}\n', "--text-key", "q")
+    assert [row[:2] for row in found] == [["q", "tags"], ["w1", ""], ["", '["ك"]']]
+
+
+def test_predict_destroys_nothing(predict, exported, tmp_path, capsys):
+    source, out = tmp_path / "in.csv", tmp_path / "out.csv"
+    out.write_text("mine")
+    predict("in.csv", "text\nw1\n")
+    assert (tmp_path / "set-aside/out.csv").read_text() == "mine"
+    before = out.read_bytes()
+    assert nawah("predict", exported, source, "-o", source) == 1
+    assert source.read_text() == "text\nw1\n"
+    source.write_text("id,text\n1,w1\n2,w2,w3\n")
+    assert nawah("predict", exported, source, "-o", out) == 1
+    assert "in.csv, line 3" in capsys.readouterr().err
+    assert out.read_bytes() == before
+
+
+def test_a_damaged_or_later_export_is_refused(exported, tmp_path):
+    config = shutil.copytree(exported, tmp_path / "copy") / "config.json"
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(InputError, match="Upgrade Nawah"):
+        load_predictor(config.parent)
+    (config.parent / "model.onnx").write_bytes(b"cut")
+    with pytest.raises(InputError, match="no whole export"):
+        load_predictor(config.parent)

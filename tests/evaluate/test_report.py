@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -88,7 +86,7 @@ def test_the_report_agrees_with_scikit_learn_and_keeps_text_as_text(written, tmp
 
 @pytest.mark.parametrize("kind", ["multilabel", "tagging"])
 def test_each_of_a_texts_labels_or_tags_counts(written, kind):
-    join = json.dumps if kind == "multilabel" else " ".join
+    join = ("|" if kind == "multilabel" else " ").join
     labels, answers = [["a", "b"], ["a"]], [["a", "c"], ["a"]]
     classes, confusions, errors = written([*map(join, labels)], [*map(join, answers)], kind)
     assert classes.set_index("label").f1.to_dict() == {"a": 1, "b": 0, "c": 0}

@@ -197,6 +197,11 @@ def _f1_scores(
     truth: Array, runs: Array, parts: Callable[[str], Iterable[tuple[Hashable, ...]]]
 ) -> tuple[Scores, Scores]:
     """Return macro and micro F1 of the `parts` of cells, over the classes true or predicted."""
+
+    def by_row(rows: Array, values: Array | None) -> Array:
+        """Sum values for each row, after a 0 that stands for leaving no row out."""
+        return np.bincount(1 + rows, values, minlength=1 + len(truth))
+
     true, macro, micro = [set(parts(cell)) for cell in truth], [], []
     for run in runs:
         classes: dict[Hashable, int] = {}
@@ -206,13 +211,15 @@ def _f1_scores(
             for part in (*theirs, *ours)
         ]
         rows, columns, right = np.array(found, np.int64).reshape(-1, 3).T
-        counts = np.zeros((2, 1 + len(truth), len(classes)), np.float32)
-        np.add.at(counts[0], (1 + rows, columns), right / 2)
-        np.add.at(counts[1], (1 + rows, columns), 1)
-        # All the rows first, and then all but each one
-        hits, seen = counts.sum(axis=1, keepdims=True, dtype=np.float64) - counts
-        macro.append(_f1(hits, seen).sum(axis=1) / np.maximum(np.count_nonzero(seen, axis=1), 1))
-        micro.append(_f1(hits.sum(axis=1), seen.sum(axis=1)))
+        hits, seen = np.bincount(columns, right) / 2, np.bincount(columns)
+        # Leaving a row out changes only the classes that it has.
+        (row, column), cell = np.unique([rows, columns], axis=1, return_inverse=True)
+        left = seen[column] - np.bincount(cell.ravel())
+        f1 = _f1(hits, seen)
+        change = _f1(hits[column] - np.bincount(cell.ravel(), right) / 2, left) - f1[column]
+        lost = by_row(row, left == 0)
+        macro.append((f1.sum() + by_row(row, change)) / np.maximum(len(seen) - lost, 1))
+        micro.append(_f1(hits.sum() - by_row(rows, right) / 2, seen.sum() - by_row(rows, None)))
     first, second = (
         Scores(table[:, 0], table[:, 1:].mean(axis=0), True, len(runs) > 1)
         for table in map(np.array, (macro, micro))

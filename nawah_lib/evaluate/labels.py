@@ -50,8 +50,11 @@ def read_labels(rows: Sequence[Row], separator: str) -> tuple[Kind, list[str], d
 
 def _label_lists(cells: Collection[str], separator: str, path: str) -> dict[str, list[str]]:
     """Return the labels in each cell, which may be a list or have a separator."""
+    if separator == "none":
+        return {cell: [cell] for cell in cells}
     every = all(cell[0] + cell[-1] == "[]" for cell in cells)
-    lists = {cell: own for cell in cells if (own := _as_list(cell, every)) is not None}
+    sure = every and any(re.search(r",|\d \d", cell) for cell in cells)
+    lists = {cell: own for cell in cells if (own := _as_list(cell, sure)) is not None}
     flags = {label_form(label) for own in lists.values() for label in own} == {"0", "1"}
     lengths = {len(own) for own in lists.values()}
     if flags and every and len(lengths) == 1 and lengths != {1}:  # A 0 or 1 for each label
@@ -62,9 +65,7 @@ def _label_lists(cells: Collection[str], separator: str, path: str) -> dict[str,
     plain = [cell for cell in cells if cell not in lists]
     if separator == "auto":
         separator = _find_separator(plain, path)
-    return lists | {
-        cell: [cell] if separator == "none" else _split(cell, separator) for cell in plain
-    }
+    return lists | {cell: _split(cell, separator) if separator else [cell] for cell in plain}
 
 
 def _split(cell: str, separator: str) -> list[str]:
@@ -101,7 +102,7 @@ def _find_separator(cells: Iterable[str], path: str) -> str:
                 f"{path}: {mark.join(joined[0])[:60]!r} is read as one label. If it is several, "
                 f"set label_separator to {mark!r}; if not, to none."
             )
-    return "none"
+    return ""
 
 
 def _check_names(path: str, kind: str, names: Sequence[str], counts: Sequence[int]) -> None:

@@ -30,7 +30,7 @@ from nawah_lib.evaluate.saved import stock_classifier
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Indices, Task
 from nawah_lib.runs.code import current_code
-from nawah_lib.runs.display import Progress
+from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
@@ -68,11 +68,13 @@ class Methods:
 
     def __post_init__(self) -> None:
         self.kind, self.classes = self.task.kind, len(self.task.labels)
+        self.head: str = self.settings.head
         self.texts = [row.text for row in self.task.rows]
         self.targets = self.kind.targets(self.task.answers, self.classes)
         self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
         self._encoder: tuple[bool, int] | None = None  # Whose features and probes are held
         self._rates: dict[tuple[str, bool], float] = {}
+        self._reused = 0
 
     def runs(self) -> Iterator[Run]:
         """Yield every run as it ends, and show progress."""
@@ -87,6 +89,8 @@ class Methods:
                 for source in sources:
                     yield self._cached(method, source, seed)
                     progress.advance(note=f"the last was {method} on {source}")
+        if self._reused:
+            say(f"{self.task.name}: {self._reused} runs of controls were found in {self.cache}.")
 
     def names(self) -> list[str]:
         """Name the methods that run."""
@@ -120,10 +124,11 @@ class Methods:
         with suppress(OSError, ValueError, KeyError, TypeError):  # It is then made again.
             found = json.loads(path.read_bytes())
             if found["fingerprint"] == fingerprint_value(found["run"]):
+                self._reused += 1
                 return Run(method, source, seed, *found["run"])
         run = self._run(method, source, seed)
         kept = [run.answers, run.chosen]
-        with suppress(InputError):  # Only a short cut is lost.
+        with suppress(InputError, OSError):  # Only a short cut is lost.
             record = {"format_version": 1, "run": kept, "fingerprint": fingerprint_value(kept)}
             write_json(path, record)
         return run
@@ -274,7 +279,7 @@ class Methods:
             on = "a held-out part of training, with a model trained on the rest"
             calibration = self._calibrate(twin, held, on)
         answers = self._answers(source, model, calibration)
-        run = Run(method, source, seed, answers, f"lr={rate:g} head={self.settings.head}")
+        run = Run(method, source, seed, answers, f"lr={rate:g} head={self.head}")
         return replace(run, classifier=classifier, calibration=calibration) if saving else run
 
     def _choose_learning_rate(self, source: str, trained: bool) -> float:
@@ -328,7 +333,7 @@ class Methods:
 
     def classifier(self, encoder: Encoder, probe: Callable[[], Linear], seed: int) -> Classifier:
         """Put a head on an encoder."""
-        if self.settings.head == "stock":
+        if self.head == "stock":
             return Classifier(stock_classifier(encoder, self.task.labels, seed))
         return MeanClassifier(encoder, probe())
 

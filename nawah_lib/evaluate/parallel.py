@@ -49,7 +49,9 @@ def load_parallel(path: str, name: str, encoding: str) -> Parallel:
     keys = [
         key
         for key, last in fields.items()
-        if key in prose or (names_a_language(last) and last.lower() not in ("id", "no"))
+        if key in prose
+        or last.lower() in _SIDES
+        or (names_a_language(last) and last.lower() not in ("id", "no"))
     ]
     named = [key for key in keys if names_a_language(fields[key])]
     columns = {language_code(fields[key]): key for key in (named if len(named) > 1 else keys)}

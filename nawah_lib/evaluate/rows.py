@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from nawah_lib.corpus.options import field_names
 from nawah_lib.corpus.read import Record, choose_field, records
 from nawah_lib.corpus.text import text_lines
 from nawah_lib.evaluate.files import CONLL, SPLITS, language_code
@@ -37,7 +38,7 @@ _PAIR_KEYS = (
 )
 HEADER_KEYS = [*TEXT_KEYS, *(first for first, _ in _PAIR_KEYS)]  # A header has one of them.
 _WORD_KEYS = ("tokens", "words")
-_TAG_KEYS = ("ner_tags", "tags", "labels", "upos", "pos_tags")
+_TAG_KEYS = ("ner_tags", "tags", "labels", "label", "upos", "pos_tags")
 _LANGUAGE_KEYS = ("language", "lang", "اللغة")
 _ID_KEYS = ("id", "index_id", "idx", "index", "uid", "guid", "المعرف")
 # How R, spreadsheets, databases and pandas write an empty cell.
@@ -76,7 +77,7 @@ def read_rows(
         return list(_conll_rows(path, label_key, encoding))
     firsts = [text_key] if text_key else HEADER_KEYS
     found = read_table(path, firsts, encoding)
-    words = _word_column(found, text_key)
+    words = _word_column(found, text_key, label_key)
     columns = () if words else text_columns(path, found, text_key, pair_key)
     usual = _TAG_KEYS if words else _LABEL_KEYS
     keys = [label_key] if label_key else usual
@@ -91,14 +92,16 @@ def read_rows(
     header = (texts[0].strip(), label_key.strip())
     found = [r for r in found if (_stripped(r, texts[0]), _stripped(r, label_key)) != header]
     # Where the task is to name the language, that column does not divide it.
+    present = {key.strip().casefold() for record in found for key in record.fields}
     others = [
-        [key for key in keys if key != label_key.strip().casefold()]
+        [key for key in keys if key in present and key != label_key.strip().casefold()]
         for keys in (_LANGUAGE_KEYS, ["split"], _ID_KEYS)
     ]
     names = _class_names(path, label_key)
     rows = [_row(record, columns, words, label_key, names, *others) for record in found]
     _check_rows(path, found, rows, label_key)
-    if unread := [key for key in prose_columns(found) if key not in (*texts, label_key)]:
+    unread = [key for key in prose_columns(found) if key not in (*texts, label_key)]
+    if unread and not words:
         warn(
             f"{path}: only {' and '.join(map(repr, texts))} is read, though {unread} hold text "
             "too. Name a second text with pair_key, or join the columns in the file."
@@ -141,13 +144,12 @@ def _within_limits(items: Iterable[tuple[Item, str, int]]) -> Iterator[Item]:
         yield item
 
 
-def _word_column(found: Sequence[Record], text_key: str) -> str:
-    """Name the column that lists a sentence's words, if another lists as many tags."""
+def _word_column(found: Sequence[Record], text_key: str, label_key: str) -> str:
+    """Name the column that lists a sentence's words, if the labels are lists too."""
     key = found[0].key(*([text_key] if text_key else _WORD_KEYS)) or ""
-    lists = [value for value in found[0].fields.values() if isinstance(value, list)]
-    words = found[0].value(key)
-    tagged = isinstance(words, list) and sum(len(one) == len(words) for one in lists) > 1
-    return key if tagged and (key.casefold() in _WORD_KEYS or len(words) > 1) else ""
+    words, tags = found[0].value(key), found[0].value(*([label_key] if label_key else _TAG_KEYS))
+    lists = isinstance(words, list) and isinstance(tags, list)
+    return key if lists and len(words) == len(tags) else ""
 
 
 def text_columns(
@@ -155,7 +157,7 @@ def text_columns(
 ) -> tuple[str, ...]:
     """Return the column of a file's texts, or the two of its pairs."""
     if not (text_key or pair_key):
-        for pair in _PAIR_KEYS:
+        for pair in [("text", "text_pair")] if found[0].key("text") else _PAIR_KEYS:
             if all(any(record.value(key) for record in found[:100]) for key in pair):
                 text_key, pair_key = pair
                 break
@@ -167,8 +169,10 @@ def prose_columns(found: Sequence[Record]) -> list[str]:
     """Name the columns that hold text: those so named, and those of varied cells of some words."""
     sample, named = found[:: -(-len(found) // 200)], {*TEXT_KEYS, *sum(_PAIR_KEYS, ()), "title"}
     columns = []
-    for key in dict.fromkeys(key for record in sample for key in record.fields):
-        cells = [cell for r in sample if isinstance(cell := r.fields.get(key), str) and cell]
+    for key in dict.fromkeys(key for record in sample for key in field_names(record.fields)):
+        values = (record.value(key) for record in sample)
+        values = (" ".join(map(str, one)) if isinstance(one, list) else one for one in values)
+        cells = [cell for cell in values if isinstance(cell, str) and cell]
         words = [len(re.findall(r"(?<!\S)[^\W\d_]{2}", cell)) for cell in set(cells)]
         varied = sum(count > 1 for count in words) > len(cells) / 2 or max(words, default=0) > 7
         if varied or (cells and key.strip().casefold() in named):

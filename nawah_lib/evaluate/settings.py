@@ -18,7 +18,9 @@ class DownstreamSettings(Settings):
         [], description="The methods that run; all by default"
     )
     joint: bool = Field(False, description="Train one classifier on all of a task's languages")
-    tests: dict[str, Locations] = Field({}, description="Further test sets, each under its name")
+    tests: dict[str, Annotated[Locations, Field(min_length=1)]] = Field(
+        {}, description="Further test sets, each under its name"
+    )
     retrieval: Locations = Field(
         [], description="Files with a column for each language, in which to find translations"
     )

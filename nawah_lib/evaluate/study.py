@@ -60,7 +60,7 @@ def _read_tasks(
     tasks: Patterns, settings: DownstreamSettings, seed: int
 ) -> tuple[list[str], list[Task]]:
     """Return every file that is read, and the tasks."""
-    tests = {name: task_files(paths) for name, paths in settings.tests.items() if paths}
+    tests = {name: task_files(paths) for name, paths in settings.tests.items()}
     parallel = task_files(settings.retrieval)
     others = [*parallel, *chain.from_iterable(tests.values())]
     taken = set(map(os.path.abspath, others))

@@ -34,6 +34,7 @@ class TaggingMethods(Methods):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.head = "linear"
         if self.saving:  # So that a refusal comes before the training
             head = Linear(np.eye(self.classes, self.backbone.width), np.zeros(self.classes))
             self.stock(Tagger(self.backbone.build(True, 0), head).to(self.backbone.device))

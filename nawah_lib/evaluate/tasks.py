@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.bins.overlap import Leaks, copy_keys, leaks_in_texts
-from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, identify_all, language_code
+from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, identify_all, language_code, names_a_language
 from nawah_lib.evaluate.kinds import PAIR, Answer, Kind
 from nawah_lib.evaluate.labels import read_labels
 from nawah_lib.evaluate.rows import Row, label_form, read_rows
@@ -182,11 +182,19 @@ def load_tasks(
     for task in tasks:
         first, *others = dict.fromkeys(row.file for row in task.rows)
         _check(task, first + (f" and {len(others)} more" if others else ""))
+    tested = {name for task in tasks for one in task.sources() for name, _ in task.targets(one)}
+    for name, paths in (tests or {}).items():
+        if _test_name(name) not in tested:
+            raise InputError(f"{paths[0]}: none of its labels is trained on. Use the task's own.")
     return [replace(task, joint=joint) for task in tasks]
 
 
+def _test_name(name: str) -> str:
+    return language_code(name) if names_a_language(name) else name
+
+
 def _as(row: Row, name: str) -> Row:
-    return row._replace(language=language_code(name))
+    return row._replace(language=_test_name(name))
 
 
 def _host(test: PurePosixPath, tasks: Sequence[PurePosixPath]) -> PurePosixPath | None:

@@ -237,8 +237,9 @@ def test_f1_of_sets_and_of_entities_equals_the_references_also_without_each_row(
     ours = KINDS["multilabel"].scores(cells[0], cells[1:])
     for average in ("macro", "micro"):
         assert ours[f"{average}_f1"].mean == pytest.approx(f1_score(*flags, average=average))
-        expected = f1_score(*flags[:, 1:], average=average)
-        assert ours[f"{average}_f1"].left_out[0] == pytest.approx(expected)
+        expected = [f1_score(*np.delete(flags, i, axis=1), average=average) for i in range(12)]
+        assert ours[f"{average}_f1"].left_out == pytest.approx(expected)
+    assert KINDS["multilabel"].scores(np.array([""]), np.array([[""]]))["macro_f1"].mean == 0
     lengths, names = random.integers(1, 9, size=40), ["O", "O", "B-A", "I-A", "B-B", "I-B"]
     tags = [[random.choice(names, length).tolist() for length in lengths] for _ in range(2)]
     cells = np.array([[" ".join(sentence) for sentence in side] for side in tags])
@@ -405,14 +406,16 @@ def test_one_classifier_serves_all_languages_and_further_tests(knowing, tmp_path
     assert mine.confidence.between(1 / 3, 1).all()
     with pytest.raises(InputError, match="has a test named 'en' already"):
         check_tasks(data, LIGHT.replace(tests={"en": other}))
+    with pytest.raises(InputError, match="none of its labels is trained on"):
+        check_tasks(data, LIGHT.replace(tests={"odd": write(other, [("w1", "odd")])}))
 
 
-def test_the_dialects_are_further_tests_of_the_intents(shared):
-    (task,) = load_tasks(
-        sorted(map(str, (shared / "data" / "intents").rglob("*-[ps]*.tsv")))
-        + [str(shared / "data" / "intents" / "banking77-en-train.tsv")]
-    )
-    assert [sizes(task)[name] for name in ("palestinian", "saudi")] == [(0, 0, 3807), (0, 0, 3580)]
+def test_a_further_test_joins_the_task_that_its_path_names(tmp_path):
+    tests = ["a/matched-test.csv", "gulf/b-test.csv", "dialects/b-saudi-test.csv"]
+    for name in ["a/train.csv", "b.csv", *tests]:
+        write(tmp_path / name)
+    found = {task.name: list(task.languages) for task in load(tmp_path)}
+    assert found == {"a": ["matched", "und"], "b": ["gulf", "saudi", "und"]}
 
 
 @pytest.mark.parametrize("names", [["majority"], ["probe"], ["probe_untrained", "tfidf"]])

@@ -35,7 +35,9 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a classifier or an encoder: its folder or name on the Hub")
     add("-o", "--out", type=Path, required=True, metavar="DIR", help="for the exported model")
     add("--int8", action="store_true", help="quantise it, to a quarter of the size")
-    add("--max-length", type=int, default=512, metavar="N", help="read fewer tokens of a text")
+    add(
+        "--max-length", type=int, metavar="N", help="read fewer tokens of a text than the model can"
+    )
     add("--texts", metavar="FILE", help="to check the export on (default: the embedded sample)")
     add_flags(parser, DownstreamSettings, _READING)
 

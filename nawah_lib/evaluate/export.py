@@ -35,7 +35,7 @@ def export_model(
     *,
     int8: bool = False,
     texts: Sequence[Text] = (),
-    max_length: int = 512,
+    max_length: int | None = None,
 ) -> dict[str, Any]:
     """Write model.onnx, the tokenizer and config.json, and return the size and the agreement.
 
@@ -43,12 +43,13 @@ def export_model(
     Nothing is written unless the result agrees with the original on `texts`, which are the
     embedded sample's by default.
     """
-    require("onnx"), require("onnxruntime")
+    require("onnx")
+    require("onnxruntime")
     name, out = os.fspath(model), Path(out)
     config = out / "config.json"
     if config.exists() and EXPORT_KEY.encode() not in config.read_bytes():
         raise InputError(f"{out}: holds a model that is no export. Name another folder.")
-    if max_length < 4:
+    if max_length is not None and max_length < 4:
         raise InputError(f"max_length is {max_length}, but it must be 4 or more.")
     saved = SavedModel(name, max_length)
     if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
@@ -62,7 +63,7 @@ def export_model(
     with publishing(out, "export", last=["model.onnx"]) as partial:
         _write_tokenizer(saved, partial)
         _write_graph(saved, partial / "model.onnx", int8)
-        record = {"format_version": FORMAT_VERSION, "source": name, "int8": int8}
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
         settings = json.loads(saved.config.to_json_string()) | {EXPORT_KEY: record}
         write_json(partial / "config.json", settings)
         found = np.concatenate(list(map(load_predictor(partial).run, batches)))

@@ -136,11 +136,11 @@ def save_tokenizer(tokenizer: Any, max_length: int, folder: Path) -> None:
 class SavedModel(nn.Module):
     """A stock model and its tokenizer: a classifier's logits, or an encoder's mean states."""
 
-    def __init__(self, name: str, max_length: int = 2**20) -> None:
+    def __init__(self, name: str, max_length: int | None = None) -> None:
         super().__init__()
         check_needs_no_loader(Path(name))
         check_own_tokenizer(Path(name))
-        backbone = Backbone(name, max_length, torch.device("cpu"))
+        backbone = Backbone(name, max_length or 2**20, torch.device("cpu"))
         self.tokenizer, self.max_length = backbone.tokenizer, backbone.max_length
         kind = (backbone.config.architectures or [""])[0]
         self.tags = kind.endswith("ForTokenClassification")

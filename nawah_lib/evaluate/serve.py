@@ -219,6 +219,8 @@ def _header(path: str, columns: list[str]) -> list[str]:
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, bytes):  # Parquet may hold text so.
+        value = value.decode(errors="backslashreplace")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     # A negative number is no formula, and must stay a number.

@@ -344,7 +344,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
     return list(found)
 
 
-def sheet_records(source: Source, keys: Keys) -> Iterator[Numbered]:
+def sheet_records(source: Source, options: ReadOptions, keys: Keys) -> Iterator[Numbered]:
     """Yield the rows of the one sheet of a workbook whose header names one of `keys`."""
     try:
         from python_calamine import CalamineError, CalamineWorkbook
@@ -374,8 +374,10 @@ def sheet_records(source: Source, keys: Keys) -> Iterator[Numbered]:
         raise InputError(f"{source.name}: the sheets {list(headers)} all fit. Save each as a file.")
     ((name, start),) = headers.items()
     names = [cell.strip() for cell in sheets[name][start - 1]]
+    if verbatim := isinstance(options, Verbatim):
+        names = _distinct(names)
     for number, row in enumerate(sheets[name][start:], start + 1):
-        if any(row):
+        if verbatim or any(row):
             yield number, dict(zip(names, row, strict=True))
 
 

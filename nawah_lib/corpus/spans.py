@@ -262,7 +262,7 @@ def source_records(
     if span.kind == "json":
         return formats.array_records(source, options)
     if span.kind == "xlsx":
-        return formats.sheet_records(source, keys)
+        return formats.sheet_records(source, options, keys)
     if span.kind in _COLUMNAR:
         from nawah_lib.corpus import columnar
 

@@ -200,10 +200,10 @@ def _quantise(path: Path, heads: int, width: int) -> None:
     # Attention is found by way of this fusion, but its kernel takes twice the time of its parts.
     # An Add would be fused again on loading, and a Sum is not.
     for node in graph.get_nodes_by_op_type("SkipLayerNormalization"):
-        total = f"{node.name}_sum"
+        total = node.output[3] if node.output[3:] else f"{node.name}_sum"  # Pre-norm layers use it.
         graph.add_node(make_node("Sum", node.input[:2], [total]))
         node.op_type, node.domain = "LayerNormalization", ""
-        node.input[:2] = [total]
+        node.input[:2], node.output[1:] = [total], []
     graph.save_model_to_file(str(path))
     head = [f"{node.name}_MatMul" for node in graph.get_nodes_by_op_type("Gemm")]
     quantize_dynamic(

@@ -17,7 +17,7 @@ _PREFERRED = ("finetune", "probe", "tfidf")
 _COLUMNS = {
     "classes": ["label", "examples", "predicted", "precision", "recall", "f1"],
     "confusions": ["label", "prediction", "count", "share_of_label"],
-    "errors": ["row", "text", "label", "prediction", "confidence"],
+    "errors": ["text", "label", "prediction", "confidence", "line", "row", "file"],
 }
 
 
@@ -57,9 +57,14 @@ def write_report(folder: Path, table: "pd.DataFrame", predictions: "pd.DataFrame
         figure=base64.b64encode(figure.read_bytes()).decode() if figure.is_file() else "",
         tests=tests,
         methods=METHODS,
-        table=lambda test, name, rows: table_html(test[name][_COLUMNS[name]][:rows].round(3), None),
+        table=_table,
     )
     (folder / "report.html").write_text(page, "utf-8")
+
+
+def _table(name: str, rows: "pd.DataFrame") -> str:
+    shown = [column for column in _COLUMNS[name] if column not in ("row", "file")]
+    return table_html(rows[shown].round(3), max_rows=None)
 
 
 def _decisions(rows: "pd.DataFrame") -> "pd.DataFrame":

@@ -51,6 +51,7 @@ def written(tmp_path, monkeypatch):
     def write(labels, answers, kind="single", **more):
         run = {"task": "<i>t", "train_language": "ar", "test_language": "ar", "kind": kind}
         run |= {"row": range(len(labels)), "label": labels, "text": "t", "confidence": 0.5, **more}
+        run |= {"file": "t.csv", "line": range(2, len(labels) + 2)}
         runs = [("tfidf", 1, labels), ("finetune", 1, answers), ("finetune", 2, labels)]
         rows = [pd.DataFrame({**run, "method": m, "seed": s, "prediction": p}) for m, s, p in runs]
         monkeypatch.setattr(report, "conclusion", lambda _: "<b>Verdict")
@@ -91,5 +92,5 @@ def test_each_of_a_texts_labels_or_tags_counts(written, kind):
     classes, confusions, errors = written([*map(join, labels)], [*map(join, answers)], kind)
     assert classes.set_index("label").f1.to_dict() == {"a": 1, "b": 0, "c": 0}
     assert list(confusions.prediction) == (["c"] if kind == "tagging" else [])
-    assert list(errors.row) == [0]
+    assert list(errors.line) == [2]
     assert written([join(["a"])], [join(["a"])], kind)[2].empty

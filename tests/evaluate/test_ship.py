@@ -23,6 +23,7 @@ from nawah_lib.evaluate.saved import save_classifier
 from nawah_lib.evaluate.serve import load_predictor
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from tests.evaluate.test_kinds import write_xlsx
 
 LABELS = ["007", "=cmd", "NA"]
 WORDS = [f"{stem}{number}" for stem in "كw" for number in range(30)]
@@ -166,6 +167,13 @@ def test_an_encoder_is_exported_as_its_mean_state(tmp_path):
         load_predictor(tmp_path / "onnx").predict(TEXTS)
 
 
+def test_a_model_that_normalises_before_each_layer_is_quantised(tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    folder = save_model(tmp_path / "base", "roberta-prelayernorm", auto)
+    record = export_model(folder, tmp_path / "onnx", int8=True, texts=TEXTS)
+    assert record["agreement"]["largest_difference"] < 0.05
+
+
 def test_a_tagger_is_exported_with_logits_for_each_token(tmp_path):
     auto = transformers.AutoModelForTokenClassification
     folder = save_model(tmp_path / "base", auto=auto, num_labels=3)
@@ -226,6 +234,14 @@ def test_lines_and_json_keep_their_order_and_fields(predict):
     assert [row[0] for row in predict("in.csv", "\n".join(["text", *lines]))] == ["text", *lines]
     found = predict("in.jsonl", '{"q": "w1"}\n{"q": null, "tags": ["ك"]}\n', "--text-key", "q")
     assert [row[:2] for row in found] == [["q", "tags"], ["w1", ""], ["", '["ك"]']]
+
+
+def test_a_workbook_keeps_its_blank_rows_and_repeated_columns(exported, tmp_path):
+    sheet = [["text", "n", "n"], ["w1", "007", 2], ["", "", ""], ["w2", "a", "b"]]
+    book = write_xlsx(tmp_path / "in.xlsx", data=sheet)
+    assert nawah("predict", exported, book, "-o", tmp_path / "out.csv") == 0
+    table = read_csv(tmp_path / "out.csv", dtype=str).fillna("")
+    assert table[["text", "n", "n.1"]].to_numpy().tolist() == [["w1", "007", "2"], *sheet[2:]]
 
 
 def test_predict_destroys_nothing(predict, exported, tmp_path, capsys):

@@ -256,7 +256,8 @@ def _verdict(rows: "pd.DataFrame") -> list[str]:
         return []
     judged = rows.verdict_accuracy
     best = [method_name(name, row, True) for name in judged.index[judged == judged.max()]]
-    highest = f"The best score is that of {_listed(best)}."
+    tied = len(best) == len(rows)
+    highest = "All score the same." if tied else f"The best score is that of {_listed(best)}."
     if row.seeds == 1 and method in _TRAINED:
         which = "those two models" if described else "this run"
         return [*described, highest, f"One seed describes {which} only; a verdict needs several."]

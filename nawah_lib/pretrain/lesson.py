@@ -21,7 +21,7 @@ from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.method import TextLoss
 from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.pretrain.table import Embed, Rows, embed, fit_table, start_from_table
+from nawah_lib.pretrain.table import Embed, Rows, TableLoss, embed, fit_table, start_from_table
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.pretrain.texts import retype, short_texts
 from nawah_lib.runs.errors import InputError
@@ -35,6 +35,7 @@ _CROP, _FARTHEST = 32, 200  # Tokens
 _CROPPED_TOKENS = 2**26  # Of each language
 _SAMPLE = 2**16  # Texts from which a projection is fitted
 _WHITENING = 0.25  # 0 keeps the variances of the teacher's components, and 0.5 evens them.
+_CROP_WEIGHT = 0.0
 _LENGTH_GROUPS = 4
 _TIMED_STEPS = 8
 
@@ -74,10 +75,8 @@ def project(vectors: NDArray[np.float16], width: int) -> Tensor:
     return pad(normalize(torch.cat(parts)), (0, width - axes.shape[1]))
 
 
-def table_from_crops(
-    data: Data, width: int, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
-) -> Tensor:
-    """Return a word table in which two crops that lie near each other have like vectors."""
+def _crop_loss(data: Data, recipe: Recipe, text_loss: TextLoss, seed: int) -> TableLoss:
+    """Return the loss by which each crop picks out the one that lies near it."""
     # Both sides learn here, so a plain pull would bring all vectors together.
     stream, recipe = data.stream, replace(recipe, cosine_weight=0.0)
     spoken = stream.language_of(training := np.sort(stream.training))
@@ -91,24 +90,32 @@ def table_from_crops(
         rng, tokens = np.random.default_rng([seed, 3, step]), sources[step % len(sources)]
         starts = rng.integers(len(tokens), size=min(_TABLE_PAIRS, 2 + len(tokens) // _FARTHEST))
         starts = np.concatenate([starts, starts + rng.integers(_CROP, _FARTHEST, len(starts))])
-        first, second = vectors(tokens.take(starts[:, None] + np.arange(_CROP), mode="wrap")).chunk(
-            2
-        )
+        crops = tokens.take(starts[:, None] + np.arange(_CROP), mode="wrap")
+        first, second = vectors(crops).chunk(2)
         return text_loss(first, second, recipe) + text_loss(second, first, recipe)
 
-    return fit_table(data, width, steps, loss, seed)
+    return loss
+
+
+def table_from_crops(
+    data: Data, width: int, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
+) -> Tensor:
+    """Return a word table in which two crops that lie near each other have like vectors."""
+    return fit_table(data, width, steps, _crop_loss(data, recipe, text_loss, seed), seed)
 
 
 def table_from_targets(
     data: Data, lesson: Lesson, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
 ) -> Tensor:
     """Return a word table that gives a lesson's texts their targets."""
+    crops = _crop_loss(data, replace(recipe, temperature=.2), text_loss, seed) if _CROP_WEIGHT else None
 
     def loss(vectors: Embed, step: int) -> Tensor:
-        rng = np.random.default_rng([seed, 3, step])
+        rng = np.random.default_rng([seed, 5, step])
         chosen = rng.choice(lesson.trained, min(_TABLE_TEXTS, lesson.trained), replace=False)
         rows = _retyped(data, lesson.texts, chosen, rng)
-        return text_loss(vectors(rows), lesson.targets[chosen], recipe)
+        taught = text_loss(vectors(rows), lesson.targets[chosen], recipe)
+        return taught + _CROP_WEIGHT * crops(vectors, step) if crops else taught
 
     return fit_table(data, lesson.targets.shape[1], steps, loss, seed)
 

@@ -13,13 +13,15 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.model import layers_of, sinusoid_width
 from nawah_lib.runs.display import Progress
 
-Rows = Sequence[Sequence[int]]
+Rows = Sequence[Sequence[int]] | Ids
 Embed = Callable[[Rows], Tensor]
 """Turns texts' ids into unit vectors."""
+TableLoss = Callable[[Embed, int], Tensor]
+"""Given the table as it stands and a step's number, returns that step's loss."""
 
 _COMMON = 1e-3  # A token of this frequency counts half as much as a rare one.
 _LEARNING_RATE = 0.02
@@ -57,7 +59,7 @@ def _product(sparse: csr_array) -> Callable[[Tensor], Tensor]:
 
 
 def fit_table(
-    data: Data, width: int, steps: int, loss: Callable[[Embed, int], Tensor], seed: int
+    data: Data, width: int, steps: int, loss: TableLoss, seed: int
 ) -> Tensor:
     """Return the table [tokens, width] that lowers `loss(embed, step)`.
 

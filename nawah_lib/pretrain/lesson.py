@@ -28,14 +28,13 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.training import world
 from nawah_lib.training.job import Batch
 
-MOST_TEXTS, MOST_TABLE_STEPS = 2**21, 2**13  # Both are held in one process's memory and time.
+MOST_TEXTS, MOST_TABLE_STEPS = 2**21, 2**13  # One process holds the texts and trains the table.
 _HELD_OUT_TEXTS = 256  # Of each language
-_TABLE_TEXTS, _TABLE_PAIRS = 2048, 1024  # In a step of the table
+_TABLE_TEXTS, _TABLE_PAIRS = 2048, 768  # In a step of the table
 _CROP, _FARTHEST = 32, 200  # Tokens
 _CROPPED_TOKENS = 2**26  # Of each language
 _SAMPLE = 2**16  # Texts from which a projection is fitted
 _WHITENING = 0.25  # 0 keeps the variances of the teacher's components, and 0.5 evens them.
-_CROP_WEIGHT = 0.0
 _LENGTH_GROUPS = 4
 _TIMED_STEPS = 8
 
@@ -78,7 +77,10 @@ def project(vectors: NDArray[np.float16], width: int) -> Tensor:
 def _crop_loss(data: Data, recipe: Recipe, text_loss: TextLoss, seed: int) -> TableLoss:
     """Return the loss by which each crop picks out the one that lies near it."""
     # Both sides learn here, so a plain pull would bring all vectors together.
-    stream, recipe = data.stream, replace(recipe, cosine_weight=0.0)
+    stream, recipe = (
+        data.stream,
+        replace(recipe, cosine_weight=0.0, temperature=recipe.crop_temperature),
+    )
     spoken = stream.language_of(training := np.sort(stream.training))
     # One language a step, or telling the languages apart would be most of the task.
     sources = [
@@ -107,15 +109,18 @@ def table_from_crops(
 def table_from_targets(
     data: Data, lesson: Lesson, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
 ) -> Tensor:
-    """Return a word table that gives a lesson's texts their targets."""
-    crops = _crop_loss(data, replace(recipe, temperature=.2), text_loss, seed) if _CROP_WEIGHT else None
+    """Return a word table that gives a lesson's texts their targets.
+
+    A teacher has time for a small part of the text. Crops of all of it teach the rare words.
+    """
+    crops = _crop_loss(data, recipe, text_loss, seed)
 
     def loss(vectors: Embed, step: int) -> Tensor:
         rng = np.random.default_rng([seed, 5, step])
         chosen = rng.choice(lesson.trained, min(_TABLE_TEXTS, lesson.trained), replace=False)
         rows = _retyped(data, lesson.texts, chosen, rng)
         taught = text_loss(vectors(rows), lesson.targets[chosen], recipe)
-        return taught + _CROP_WEIGHT * crops(vectors, step) if crops else taught
+        return taught + recipe.crop_weight * crops(vectors, step)
 
     return fit_table(data, lesson.targets.shape[1], steps, loss, seed)
 

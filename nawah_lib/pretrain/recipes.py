@@ -23,7 +23,7 @@ _OF_MASKS = (
 )
 _OF_TEXTS = (
     *("texts_per_chunk", "text_passes", "temperature", "cosine_weight"),
-    *("word_table", "table_steps"),
+    *("word_table", "table_steps", "crop_temperature", "crop_weight"),
 )
 _RELEASED_NAMES = {
     "rate": "learning_rate",
@@ -84,11 +84,13 @@ class Recipe(metaclass=_TakesReleasedNames):
     masked_weight: Weight = 1.0  # Of the loss at masked tokens
     text_weight: Weight = 0.0  # Of the loss on the vectors of short texts
     texts_per_chunk: Annotated[int, Field(ge=4, le=256)] = 8  # In a step
-    text_passes: Annotated[float, Field(ge=1)] = 1.0  # How often each text is trained on
+    text_passes: Rate = 1.0  # Of the model over the texts; below 1, only the table sees them all
     temperature: Rate = 0.1  # Of the contrastive loss
     cosine_weight: Weight = 1.0  # Of a plain pull towards the target, beside that loss
     word_table: bool = False  # Start the model as a copy of the word table
     table_steps: Rate = 1.0  # Of the word table, for each step of the model
+    crop_temperature: Rate = 0.2  # Of the table's loss on crops
+    crop_weight: Weight = 0.12  # Of that loss, beside a teacher's
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RELEASED_NAMES:
@@ -182,8 +184,8 @@ EMBED = replace(
     frozen_sinusoids_fraction=1.0,
     text_weight=10.0,
     texts_per_chunk=4,
-    temperature=0.2,
     word_table=True,
+    table_steps=2.0,
 )
 DISTIL = replace(
     EMBED,
@@ -194,7 +196,7 @@ DISTIL = replace(
     masked_weight=0.0,
     text_weight=1.0,
     texts_per_chunk=8,
-    text_passes=1.5,
-    temperature=0.1,
+    text_passes=0.4,
+    table_steps=3.0,
 )
 RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

@@ -1,6 +1,6 @@
 """A word table, in which a text's vector is the sum of its tokens' rows, and a BERT that equals it.
 
-A table learns a thousand times as many texts in a second as a BERT does, so it goes first.
+A table learns from some 40 times as many texts in a second as a BERT does, so it goes first.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ TableLoss = Callable[[Embed, int], Tensor]
 """Given the table as it stands and a step's number, returns that step's loss."""
 
 _COMMON = 1e-3  # A token of this frequency counts half as much as a rare one.
-_LEARNING_RATE = 0.02
+_LEARNING_RATE = 0.008
 _BALLAST = 2  # Dimensions that give every row one mean and one norm
 _ROW_SCALE = 0.06  # Of a word embedding's entries, beside sinusoids of 0.16
 
@@ -58,9 +58,7 @@ def _product(sparse: csr_array) -> Callable[[Tensor], Tensor]:
     return lambda dense: embedding_bag(ids, dense, starts, mode="sum", per_sample_weights=weights)
 
 
-def fit_table(
-    data: Data, width: int, steps: int, loss: TableLoss, seed: int
-) -> Tensor:
+def fit_table(data: Data, width: int, steps: int, loss: TableLoss, seed: int) -> Tensor:
     """Return the table [tokens, width] that lowers `loss(embed, step)`.
 
     While it learns, a row is its token's own plus those of its character n-grams, as in fastText.

@@ -151,6 +151,15 @@ def test_a_text_loss_of_ones_own_trains_the_table_and_the_model(tiny):
     assert set(sizes) == {22, 32} and list(result.functions) == ["text_loss"]
 
 
+def test_embed_goes_with_the_memory_and_with_a_bench(tiny):
+    settings = tiny.replace(recipe="embed", ngram_memory=True, ngram_table_rows=101)
+    result = run_pretraining(settings)
+    assert result.metrics["texts"] and (result.folder / "model/config.json").read_text().count(
+        "ngram_"
+    )
+    assert run_pretraining(settings.replace(bench=1)).metrics["tokens_per_second"] > 0
+
+
 def test_max_minutes_plans_with_the_teachers_time(tiny, stranger, monkeypatch):
     monkeypatch.setattr("nawah_lib.stages.pretrain.launch.seconds_a_step", lambda *_: 1000.0)
     assert run_pretraining(tiny.replace(teacher=stranger, max_minutes=0.1)).metrics["steps"] == 1
@@ -172,7 +181,7 @@ def test_what_could_not_count_is_refused(tiny, stranger):
         ({"teacher": stranger, "recipe_options": {"mask_rate": 0.2}}, "masked_weight is 0"),
         ({"teacher": stranger, "recipe_options": {"text_weight": 0}}, "both 0"),
         ({"recipe_options": {"temperature": 0.3}}, "text_weight is 0"),
-        ({"recipe": "embed", "ngram_memory": True}, "does not go with"),
+        ({"teacher": stranger, "ngram_memory": True}, "learns nothing"),
         ({"teacher": "./nowhere"}, "no such file"),
     ]:
         with pytest.raises(InputError, match=words):

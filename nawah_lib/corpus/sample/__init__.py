@@ -27,6 +27,11 @@ def sample_tasks() -> list[str]:
     ]
 
 
+def sample_queries() -> list[str]:
+    """Return the files of the help-desk task: short queries, each with its intent and its split."""
+    return [str(_FOLDER / f"helpdesk-{language}.tsv") for language in _LANGUAGES]
+
+
 def sample_gold() -> dict[str, str]:
     """Return language -> path of its segmented words, one `word<TAB>morph morph` a line."""
     return {language: str(_FOLDER / f"{language}-gold.tsv") for language in _LANGUAGES}

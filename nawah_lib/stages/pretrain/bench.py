@@ -54,6 +54,9 @@ def measure(settings: PretrainSettings, method: Method | None = None) -> dict[st
         say(f"Using generated ids, because {why}.")
     whole = {"sampled_softmax_fraction": 0.0, "short_sequence_fraction": 0.0}
     recipe = replace(settings.chosen_recipe, warmup_steps=0).with_options(whole)
+    if recipe.text_weight and speak:
+        say("A bench times the masked chunks of a step, and leaves out its short texts.")
+    recipe = replace(recipe, text_weight=0.0)
     # With a schedule this long, the timed steps all come before the masks thin out.
     job = make_job(settings, data, 2 * settings.bench + 2, recipe, method)
     if speak:

@@ -95,16 +95,16 @@ class MaskedJob(PretrainJob):
                     "Raise that in recipe_options, or leave the function out."
                 )
         usual, length = self.settings.usual_recipe, self.settings.seq_len
+        teacher = bool(self.settings.teacher)
+        has_table = self.recipe.word_table or not teacher
         for name, applies, why in [
             ("sampled_softmax_fraction", self.can_sample, _NO_SAMPLING),
             ("sampled_softmax_ids", self.can_sample and self.tuned, _NO_SAMPLING),
-            ("sinusoids", self.recipe.neighbour_heads, "neighbour_heads is left out"),
-            (
-                "table_steps",
-                self.recipe.word_table or not self.settings.teacher,
-                "no table is made",
-            ),
             ("short_sequence_fraction", usual.pieces(length) > 1, f"chunks of {length} stay whole"),
+            ("sinusoids", self.recipe.neighbour_heads, "neighbour_heads is left out"),
+            ("table_steps", has_table, "no word table is made"),
+            ("crop_temperature", has_table, "no word table is made"),
+            ("crop_weight", has_table and teacher, "no word table learns from a teacher"),
         ]:
             if asked.get(name) not in (None, 0, getattr(usual, name)) and not applies:
                 raise InputError(f"recipe_options sets {name}, which would have no effect: {why}.")
@@ -172,6 +172,10 @@ class MemoryJob(MaskedJob, WithMemory):
         super().__init__(settings, data, steps, recipe, method=method)
 
 
+class _TextMemoryJob(TextJob, MemoryJob):
+    """Both at once. Short texts read the memory, and only masked chunks train its tables."""
+
+
 def memory_config(settings: PretrainSettings) -> MemoryConfig:
     """Return the memory that the settings describe."""
     return MemoryConfig(
@@ -192,9 +196,9 @@ def make_job(
     method: Method | None = None,
 ) -> MaskedJob:
     """Return a new job of the kind that the settings describe."""
-    kind = MemoryJob if settings.ngram_memory else MaskedJob
+    kind: type[MaskedJob] = MemoryJob if settings.ngram_memory else MaskedJob
     if (recipe or settings.chosen_recipe).text_weight:
-        kind = TextJob
+        kind = _TextMemoryJob if settings.ngram_memory else TextJob
     return kind(settings, data, steps, recipe, method=method)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
-from nawah_lib.corpus.sample import sample_tasks
+from nawah_lib.corpus.sample import sample_queries
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
@@ -130,7 +130,7 @@ class PretrainSettings(StageSettings):
     )
     tasks: Locations | None = Field(
         None,
-        description="Labelled CSV, TSV or JSONL files; None for the sample's topics, [] for none",
+        description="Labelled CSV, TSV or JSONL files; None for the sample's queries, [] for none",
     )
     task_options: dict[str, Any] = Field(
         {}, description="How tasks are read and scored, such as seeds, epochs or label_key"
@@ -206,12 +206,12 @@ class PretrainSettings(StageSettings):
 
     @model_validator(mode="after")
     def _check_ways(self) -> Self:
-        texts = self.chosen_recipe.text_weight
+        masks, texts = self.chosen_recipe.masked_weight, self.chosen_recipe.text_weight
         for wrong, cause in [
             (self.teacher and self.recipe == "reference", "teacher does not go with `reference`"),
             (self.teacher and not texts, "teacher has no effect when text_weight is 0"),
-            (self.ngram_memory and texts, "ngram_memory does not go with `embed` or a teacher"),
-            (self.bench and (texts or self.init_from), "bench times masked training from scratch"),
+            (self.ngram_memory and not masks, "ngram_memory learns nothing if masked_weight is 0"),
+            (self.bench and (self.init_from or not masks), "bench times new masked models only"),
         ]:
             if wrong:
                 raise ValueError(f"Parameter {cause}. Leave one of them out.")
@@ -253,13 +253,13 @@ class PretrainSettings(StageSettings):
     @property
     def task_files(self) -> list[str]:
         """The labelled files or patterns that the model is scored on."""
-        return sample_tasks() if self.tasks is None else self.tasks
+        return sample_queries() if self.tasks is None else self.tasks
 
     @property
     def scoring(self) -> DownstreamSettings:
         """How the tasks are read and scored."""
         try:
-            options = DownstreamSettings(**self.task_options)
+            options = DownstreamSettings(**{"joint": self.tasks is None, **self.task_options})
         except InputError as error:
             raise InputError(f"Parameter task_options: {error}") from None
         return options.replace(max_length=min(options.max_length, self.seq_len))

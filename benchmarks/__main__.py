@@ -9,6 +9,7 @@ from benchmarks import table
 # In the order of the stages that they measure
 BENCHMARKS = (
     *("fertility", "encode", "encode_scaling", "split", "step", "learning", "recipe"),
+    "encoder",
     *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "tables"),
     *("overlap", "pipeline"),
 )

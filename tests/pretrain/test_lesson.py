@@ -65,7 +65,7 @@ def test_the_table_finds_planted_topics_with_no_labels(tiny, tmp_path):
     table = table_from_crops(data, 16, 30, EMBED, contrastive_loss, seed=0)
     first, second = (embed(table, half.tolist()) for half in np.hsplit(topics, 2))  # No token twice
     cosines = first @ second.T
-    assert cosines.diagonal().min() > 0.5 + (cosines - 2 * torch.eye(6)).max()
+    assert cosines.diagonal().min() > 0.8 and (cosines - 2 * torch.eye(6)).max() < 0.7
 
 
 def test_the_projection_keeps_the_angles_of_vectors_that_fit():

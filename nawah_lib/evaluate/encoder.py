@@ -264,11 +264,11 @@ class Backbone:
                 "model to compare with. Give `untrained`, a function that builds one."
             )
 
-    def tokenize(self, texts: Sequence[str | tuple[str, ...]], title: str) -> list[list[int]]:
+    def tokenize(self, texts: Sequence[str | tuple[str, ...]], title: str = "") -> list[list[int]]:
         """Return the ids of each text or pair, cut to `max_length` as the tokenizer cuts them."""
         rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)["input_ids"]
         unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
-        if unknown > 0.1 * (total := sum(map(len, rows))):
+        if title and unknown > 0.1 * (total := sum(map(len, rows))):
             warn(f"{title}: {unknown / total:.0%} of the tokens are unknown to {self.name}.")
         return [row or [self.tokenizer.pad_token_id] for row in rows]
 

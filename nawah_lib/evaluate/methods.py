@@ -39,6 +39,7 @@ from nawah_lib.verdicts import untrained_runs
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
+_CHECKED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -268,19 +269,33 @@ class Methods:
         if (source, trained) not in self._rates:
             self._rates[source, trained] = self._choose_learning_rate(source, trained)
         rate = self._rates[source, trained]
-        classifier = self._fine_tune(source, trained, seed, examples.train, rate)
+        train = partial(self._fine_tune, source, trained, seed, learning_rate=rate)
+        classifier, chosen = train(examples.train), f"lr={rate:g} head={self.head}"
+        if isinstance(classifier, MeanClassifier) and self._lost(classifier, source, trained, seed):
+            train = partial(self._start, source, trained, seed)
+            classifier, chosen = train(examples.train), "kept the probe, which did better"
         model = partial(self.logits, classifier)
         calibration = self._calibrate(model, examples.dev)
         saving = self.saving and trained and seed == self.seed
         if saving and not len(examples.dev):
             # A twin spares the saved model the loss of a fifth of its examples.
             kept, held = examples.selection(seed)
-            twin = partial(self.logits, self._fine_tune(source, trained, seed, kept, rate))
+            twin = partial(self.logits, train(kept))
             on = "a held-out part of training, with a model trained on the rest"
             calibration = self._calibrate(twin, held, on)
         answers = self._answers(source, model, calibration)
-        run = Run(method, source, seed, answers, f"lr={rate:g} head={self.head}")
+        run = Run(method, source, seed, answers, chosen)
         return replace(run, classifier=classifier, calibration=calibration) if saving else run
+
+    def _lost(self, classifier: Classifier, source: str, trained: bool, seed: int) -> bool:
+        """Tell whether a fine-tune is worse than its probe on dev or, with no dev, on training."""
+        examples = self.task.training(source)
+        some = np.random.default_rng(seed).permutation(examples.train)[:_CHECKED_ROWS]
+        held = examples.dev if len(examples.dev) else some
+        probe, truth = self._probe(source, trained, seed)[0], self.targets[self._units(held)]
+        before = self._linear_logits(probe, self._features(trained, seed), held)
+        after = self.logits(classifier, held)
+        return self.kind.merit(after, truth)[0] < self.kind.merit(before, truth)[0]
 
     def _choose_learning_rate(self, source: str, trained: bool) -> float:
         kept, held = self.task.training(source).selection(self.seed)
@@ -291,9 +306,7 @@ class Methods:
         rates = self.settings.learning_rates or [default_learning_rate(self.backbone.width)]
         return self._choose(rates, train, held) if len(held) else rates[0]
 
-    def _fine_tune(
-        self, source: str, trained: bool, seed: int, chosen: Indices, learning_rate: float
-    ) -> Classifier:
+    def _start(self, source: str, trained: bool, seed: int, chosen: Indices) -> Classifier:
         def probe() -> Linear:
             whole, c = self._probe(source, trained, seed)
             if len(chosen) == len(self.task.training(source).train):
@@ -301,6 +314,12 @@ class Methods:
             return self._fit(fit_probe, self._features(trained, seed), chosen, c)
 
         model = self.classifier(self.backbone.build(trained, seed), probe, seed)
+        return model.to(self.backbone.device).eval()
+
+    def _fine_tune(
+        self, source: str, trained: bool, seed: int, chosen: Indices, learning_rate: float
+    ) -> Classifier:
+        model = self._start(source, trained, seed, chosen)
         rows, labels = self.examples(chosen)
         texts = [self.texts[i] for i in chosen]
         fine_tune(
@@ -309,6 +328,7 @@ class Methods:
             rows,
             labels,
             texts=texts if len(self.task.rows[0].columns) == 1 else None,
+            noise=self.settings.noise,
             loss=self.kind.loss,
             learning_rate=learning_rate,
             batch_size=self.settings.batch_size,

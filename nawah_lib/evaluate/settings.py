@@ -39,6 +39,12 @@ class DownstreamSettings(Settings):
     max_minutes: PositiveFloat | None = Field(
         None, description="Time for each fine-tune, which then makes as many passes as fit"
     )
+    noise: float = Field(
+        1.0,
+        ge=0,
+        le=2,
+        description="Strength of the typos, gaps and splices in fine-tuning's texts; 0 for none",
+    )
     max_length: int = Field(
         128, ge=4, le=2**20, description="Tokens of each text that the encoder reads"
     )

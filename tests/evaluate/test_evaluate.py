@@ -21,7 +21,7 @@ from nawah_lib.evaluate import (
     write_model_card,
 )
 from nawah_lib.evaluate.encoder import Backbone
-from nawah_lib.evaluate.finetune import MeanClassifier, plan_batches
+from nawah_lib.evaluate.finetune import MeanClassifier
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, save_classifier
 from nawah_lib.runs.csvfile import read_csv
@@ -355,16 +355,6 @@ def test_a_loader_gives_the_encoder_and_a_language_may_have_tests_only(knowing, 
     assert set(table.train_language) == {"en"}
     assert table.accuracy[table.method == "probe"].tolist() == [1.0, 1.0]
     assert not table.method.str.startswith("finetune").any()
-
-
-@pytest.mark.parametrize("count", [1, 17, 300])
-def test_an_epoch_has_every_text_once_and_little_padding(count):
-    lengths = np.random.default_rng(0).integers(5, 100, size=count)
-    steps = plan_batches(lengths, 16, 2, seed=0)
-    assert sorted(np.concatenate(steps[: len(steps) // 2])) == list(range(count))
-    assert max(map(len, steps)) <= 16
-    if count == 300:
-        assert sum(len(step) * lengths[step].max() for step in steps) < 1.2 * 2 * lengths.sum()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""What lets a classifier read spellings that its training did not have, as in a new dialect."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.feature_extraction.text import TfidfVectorizer, strip_accents_unicode
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+# Probabilities, at a noise of 1
+_TYPO = 0.3  # That a word has a letter dropped, added or changed
+_OMIT = 0.1  # That a word is left out
+_SPLICE = 0.5  # That a text ends as another with its label does
+
+
+def with_noise(
+    texts: Sequence[str], labels: Sequence[int] | None, noise: float, random: Random
+) -> list[str]:
+    """Return the texts with typos and gaps and, given their `labels`, spliced with their like."""
+    words, alike = [text.split() for text in texts], defaultdict(list)
+    for label, own in zip(() if labels is None else labels, words, strict=False):
+        alike[label].append(own)
+
+    def misspelt(word: str, text: str) -> str:
+        # A letter of the text itself is in the right script.
+        place, letter = random.randrange(len(word) + 1), random.choice(text)
+        new, dropped = random.choice([("", 1), (letter, 0), (letter, 1)])
+        return word[:place] + new + word[place + dropped :]
+
+    results = []
+    for i, (text, own) in enumerate(zip(texts, words, strict=True)):
+        if labels is not None and random.random() < noise * _SPLICE:
+            other, cut = random.choice(alike[labels[i]]), random.random()
+            own = own[: round(cut * len(own))] + other[round(cut * len(other)) :]
+        kept = [word for word in own if random.random() >= noise * _OMIT]
+        typed = [misspelt(word, text) if random.random() < noise * _TYPO else word for word in kept]
+        results.append(" ".join(typed).strip() or text)
+    return results
+
+
+class SpelledTable:
+    """Trains a word table through the tokens' letter pieces, as fastText does.
+
+    A row is what it was, plus a vector for each of its pieces. So what one token learns reaches
+    all that are spelt like it, and a step costs only as much as its own tokens.
+    """
+
+    def __init__(self, table: Tensor, tokenizer: Any, seen: NDArray[np.int64]) -> None:
+        """Only the pieces of the tokens that training has `seen` are learnt."""
+        self.table, self._start = table, table.detach().clone()
+        names = tokenizer.batch_decode([[number] for number in range(len(tokenizer))])
+
+        def pieces(number: int) -> list[str]:
+            name = strip_accents_unicode(names[number].lower())
+            name = "" if "\ufffd" in name else name  # Part of a character spells nothing.
+            found = [name[i : i + n] for n in (2, 3, 4) for i in range(len(name) - n + 1)]
+            return [f"token {number}", *found]
+
+        spell = TfidfVectorizer(analyzer=pieces, binary=True, use_idf=False, dtype=np.float32)
+        self._spelling = spell.fit(seen).transform(range(len(names)))  # (tokens, pieces)
+        self.pieces = table.new_zeros(self._spelling.shape[1], table.shape[1]).requires_grad_()
+
+    def write(self, tokens: Tensor | None = None) -> None:
+        """Bring some rows of the table up to date, or all."""
+        tokens = torch.arange(self._spelling.shape[0]) if tokens is None else tokens
+        own, device = self._spelling[tokens.numpy()], self.table.device
+        ids, starts, weights = (
+            torch.from_numpy(part).to(device) for part in (own.indices, own.indptr[:-1], own.data)
+        )
+        self._tokens = tokens.to(device)
+        self._changes = embedding_bag(
+            ids, self.pieces, starts, mode="sum", sparse=True, per_sample_weights=weights
+        )
+        self.table.data[self._tokens] = self._start[self._tokens] + self._changes.detach()
+
+    def backward(self) -> None:
+        """Pass the gradient of the rows last written on to their pieces."""
+        self.pieces.grad = None
+        if self.table.grad is not None:  # A frozen table stays as it is.
+            self._changes.backward(self.table.grad[self._tokens])
+        self.table.grad = None

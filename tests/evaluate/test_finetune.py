@@ -1,0 +1,146 @@
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from scipy.sparse import hstack
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.svm import LinearSVC
+
+from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune
+from nawah_lib.evaluate.encoder import Backbone, word_embeddings
+from nawah_lib.evaluate.finetune import MeanClassifier, fine_tune, plan_batches
+from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
+from nawah_lib.evaluate.spelling import SpelledTable, with_noise
+from tests.evaluate.test_evaluate import CPU, save_encoder
+
+LABELS = np.arange(60) % 3
+# Word n belongs to label n % 3.
+TEXTS = [" ".join(f"w{(i + 3 * j) % 60}" for j in range(6)) for i in range(60)]
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    save_encoder(folder, knowing=True)
+    return Backbone(str(folder), 16, CPU)
+
+
+def tuned(backbone, frozen=False, **options):
+    head = Linear(np.random.default_rng(0).normal(size=(3, 16)), np.zeros(3))
+    model = MeanClassifier(backbone.build(trained=False, seed=0), head)
+    word_embeddings(model.body).requires_grad_(not frozen)
+    usual = {"texts": TEXTS, "learning_rate": 1e-3, "batch_size": 20, "epochs": 2, "seed": 0}
+    fine_tune(model, backbone, backbone.tokenize(TEXTS), LABELS, **usual | options)
+    return model
+
+
+def weights(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters())
+
+
+def test_tfidf_equals_scikit_learns_own_vectorisers():
+    texts = ["كَتَبَ الولدُ  الدرس", "The card, the CARD!", "my\tcafé card\nis late", "x", " "]
+    common = {"sublinear_tf": True, "strip_accents": "unicode"}
+    oracles = [
+        TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **common),
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **common),
+    ]
+    new = ["the late cards card", "الدرس", "", "zzz"]
+    expected = hstack([oracle.fit(texts).transform(new) for oracle in oracles]).toarray()
+    np.testing.assert_allclose(fit_tfidf(texts)(new).toarray(), expected)
+    assert not fit_tfidf(texts)([""]).nnz
+
+
+def test_several_labels_are_each_an_svm_even_if_constant():
+    features, marks = fit_tfidf(TEXTS)(TEXTS), np.eye(3, dtype=np.int8)[LABELS]
+    oracle = OneVsRestClassifier(LinearSVC(C=0.5)).fit(features, marks)
+    constant = np.tile(np.int8([0, 1]), (len(TEXTS), 1))
+    logits = fit_sparse(features, np.hstack([marks, constant]), 5, 0.5)(features)
+    np.testing.assert_allclose(logits[:, :3], oracle.decision_function(features), atol=0.05)
+    np.testing.assert_array_equal(logits[:, 3:] > 0, constant)
+
+
+@pytest.mark.parametrize("count", [1, 17, 300])
+def test_a_pass_has_every_text_once_and_little_padding(count):
+    lengths = np.random.default_rng(0).integers(5, 100, size=count)
+    steps = plan_batches(lengths, 16, seed=0)
+    assert sorted(np.concatenate(steps)) == list(range(count))
+    assert max(map(len, steps)) <= 16
+    if count == 300:
+        assert sum(len(step) * lengths[step].max() for step in steps) < 1.2 * lengths.sum()
+
+
+def test_noise_keeps_to_a_texts_label_and_never_empties_it():
+    alphabets = ["abc", "دهو"]
+    texts = [" ".join([alphabets[i % 2]] * (1 + i % 7)) for i in range(400)] + ["a", "د"]
+    labels = np.arange(len(texts)) % 2
+    noised = with_noise(texts, labels, 2.0, Random(0))
+    assert all(
+        text.strip() and set(text) <= set(alphabets[label] + " ")
+        for text, label in zip(noised, labels, strict=True)
+    )
+    assert np.mean(np.array(noised) != texts) > 0.8
+    assert with_noise(texts, labels, 0.0, Random(0)) == texts
+    # Without labels, nothing is spliced.
+    apart = with_noise(texts, None, 1.0, Random(0))
+    assert all(set(new) <= set(old) for new, old in zip(apart, texts, strict=True))
+
+
+def test_what_a_token_learns_reaches_those_spelt_like_it(backbone):
+    taught, alike, other = backbone.tokenizer.convert_tokens_to_ids(["w12", "w13", "ك45"])
+    table = torch.nn.Parameter(torch.zeros(len(backbone.tokenizer), 2))
+    words = SpelledTable(table, backbone.tokenizer, np.array([taught]))
+    words.write(torch.tensor([taught]))
+    (table[taught] @ torch.tensor([1.0, -2.0])).backward()
+    words.backward()
+    torch.optim.SGD([words.pieces], 1.0).step()
+    words.write()
+    # w12 has itself, "w1", "12" and "w12", each weighing 1/2; w13 has "w1" alone.
+    expected = torch.tensor([[-1.0, 2.0], [-0.5, 1.0], [0.0, 0.0]])
+    torch.testing.assert_close(table.detach()[[taught, alike, other]], expected)
+
+
+def test_a_fine_tune_learns_repeats_itself_and_heeds_each_option(backbone):
+    model = tuned(backbone, epochs=15)
+    assert (backbone.apply(model, backbone.tokenize(TEXTS)).argmax(axis=1) == LABELS).mean() > 0.9
+    first = weights(tuned(backbone))
+    assert torch.equal(first, weights(tuned(backbone)))
+    for change in ({"seed": 1}, {"noise": 0.0}, {"epochs": 1}, {"batch_size": 30}):
+        assert not torch.equal(first, weights(tuned(backbone, **change))), change
+    untouched = word_embeddings(backbone.build(trained=False, seed=0).model)
+    assert torch.equal(word_embeddings(tuned(backbone, frozen=True).body), untouched)
+
+
+def test_tfidf_teaches_a_task_with_enough_rows(backbone, monkeypatch):
+    # Each text is replaced by one with the next label, so TF-IDF's half of the target goes there.
+    targets = finetune.soft_targets(TEXTS, LABELS, 4)(TEXTS[1:] + TEXTS[:1])
+    expected = (np.eye(4)[LABELS] + np.eye(4)[(LABELS + 1) % 3]) / 2
+    np.testing.assert_allclose(targets, expected, atol=0.01)
+    untaught = weights(tuned(backbone))
+    monkeypatch.setattr(finetune, "_TAUGHT_ROWS", len(TEXTS))
+    assert not torch.equal(untaught, weights(tuned(backbone)))
+
+
+def test_max_minutes_sets_the_steps_and_its_trial_leaves_no_trace(backbone, monkeypatch):
+    def fitting(job, seconds):
+        finetune.train(job, label=None)
+        return round(seconds / 100)
+
+    monkeypatch.setattr(finetune, "steps_within", fitting)
+    expected = weights(tuned(backbone, epochs=2))
+    # 7 steps less the margin are 6, which make 2 passes.
+    assert torch.equal(weights(tuned(backbone, epochs=None, max_minutes=12)), expected)
+    assert torch.equal(weights(tuned(backbone, epochs=2, max_minutes=1000)), expected)
+
+
+def test_a_fine_tune_that_goes_wrong_gives_way_to_its_probe(backbone, tmp_path):
+    rows = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, LABELS, strict=True))
+    (task := tmp_path / "words.csv").write_text(f"text,label\n{rows}")
+    settings = DownstreamSettings(
+        methods=["probe", "finetune"], seeds=1, epochs=1, learning_rates=[10.0]
+    )
+    table = evaluate_encoder(backbone.name, task, settings).set_index("method")
+    assert table.accuracy["finetune"] == table.accuracy["probe"] == 1
+    assert "kept the probe" in table.chosen["finetune"]

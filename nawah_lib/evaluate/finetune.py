@@ -47,11 +47,11 @@ def default_batch_size(rows: int, hidden_size: int) -> int:
 
 
 def default_epochs(rows: int, hidden_size: int) -> int:
-    """Return 5 passes, or up to 20 for a narrow model.
+    """Return 5 passes, or up to 12 for a narrow model.
 
     Few rows teach little more than the probe knows, and very many need few passes.
     """
-    return max(5, min(20, rows // 150, 400_000 // rows)) if hidden_size <= _NARROW else 5
+    return max(5, min(12, rows // 150, 400_000 // rows)) if hidden_size <= _NARROW else 5
 
 
 class Classifier(nn.Module):

@@ -13,7 +13,7 @@ KEPT = 0.95  # Of texts like dev's, the part that is not rejected
 
 @dataclass(frozen=True)
 class Calibration:
-    """A temperature for the logits, and the confidence below which a text is rejected."""
+    """A temperature for the logits, and the energy score below which a text is rejected."""
 
     temperature: float = 1.0
     threshold: float = 0.0
@@ -28,11 +28,20 @@ class Calibration:
             scaled = np.stack([np.zeros_like(scaled), scaled], axis=-1)
         return scaled - np.logaddexp.reduce(scaled, axis=-1, keepdims=True)
 
+    def energy(self, logits: NDArray[Any]) -> NDArray[np.float64]:
+        """Return each text's energy score, which is low if it is like no label's examples.
+
+        Confidence is also low for a text between two labels, so it finds fewer strangers. This is
+        the log-sum-exp of the centred logits or, with several labels, the sum of their softplus.
+        """
+        each = self.log_probabilities(logits)
+        return -each[..., 0].sum(axis=1) if self.multi_label else -each.mean(axis=1)
+
     def judge(self, logits: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the probability that each text's answer is right, and whether it is rejected."""
         likeliest = self.log_probabilities(logits).max(axis=-1)
         confidence = np.exp(likeliest.sum(axis=1) if self.multi_label else likeliest)
-        return confidence, confidence < self.threshold
+        return confidence, self.energy(logits) < self.threshold
 
 
 def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev split") -> Calibration:
@@ -55,8 +64,8 @@ def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev spli
         return -(1 - doubt) * right.mean() - doubt * each.mean()
 
     temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
-    confidence, _ = Calibration(temperature, multi_label=multi_label).judge(logits)
+    energy = Calibration(temperature, multi_label=multi_label).energy(logits)
     # The conformal rank: a new text falls below it with a probability of 1 - KEPT at most.
     rank = int((1 - KEPT) * (count + 1))
-    threshold = float(np.sort(confidence)[rank - 1]) if rank else 0.0
+    threshold = float(np.sort(energy)[rank - 1]) if rank else 0.0
     return Calibration(temperature, threshold, multi_label, count, on)

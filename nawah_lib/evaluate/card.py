@@ -224,8 +224,9 @@ def _confidence(calibration: Mapping[str, Any] | None) -> str:
     )
     if not calibration["threshold"]:
         return f"{fitted} They are too few for a threshold, so no text is rejected."
+    energy = "-sum(log(1 - p))" if calibration["multi_label"] else "-mean(log(p))"
     return (
-        f"{fitted} Take a confidence below {calibration['threshold']:.4f} as none of these labels. "
-        f"That keeps {KEPT:.0%} of those examples, and does not catch every stranger. config.json "
-        f"has both figures under `{CALIBRATION_KEY}`."
+        f"{fitted} A text is none of these labels if its energy score, `{energy}` over all the "
+        f"labels' scores, is below {calibration['threshold']:.4f}. That keeps {KEPT:.0%} of those "
+        f"examples, and does not catch every stranger. config.json has `{CALIBRATION_KEY}`."
     )

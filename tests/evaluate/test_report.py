@@ -6,7 +6,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import precision_recall_fscore_support
 
 from nawah_lib.evaluate import card, report
-from nawah_lib.evaluate.calibration import calibrate
+from nawah_lib.evaluate.calibration import Calibration, calibrate
 from nawah_lib.runs.csvfile import read_csv
 
 
@@ -25,6 +25,16 @@ def test_calibration_finds_the_temperature_that_drew_the_labels(multi_label):
     assert calibration.temperature == pytest.approx(3, rel=0.06)
     assert confidence.mean() == pytest.approx(right[4000:].mean(), abs=0.025)
     assert rejected.mean() == pytest.approx(0.05, abs=0.015)
+
+
+def test_a_text_between_two_labels_is_kept_and_one_like_none_is_rejected():
+    confidence, rejected = Calibration(threshold=5).judge(
+        np.array([[9, 9, *[0] * 8], [3, *[0] * 9], [103, *[100] * 9]])
+    )
+    assert confidence[0] < confidence[1]
+    assert list(rejected) == [False, True, True]
+    several = Calibration(threshold=0.5, multi_label=True)
+    assert list(several.judge(np.array([[-9, -9], [-9, 9]]))[1]) == [True, False]
 
 
 def test_a_few_right_answers_give_neither_certainty_nor_a_threshold():

@@ -29,7 +29,7 @@ LABELS = ["007", "=cmd", "NA"]
 WORDS = [f"{stem}{number}" for stem in "كw" for number in range(30)]
 RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(RANDOM.choice(WORDS, RANDOM.integers(1, 20))) for _ in range(40)] + ["w1 </s>"]
-CALIBRATION = Calibration(temperature=2.0, threshold=0.6, examples=100, on="the dev split")
+CALIBRATION = Calibration(temperature=2.0, threshold=1.25, examples=100, on="the dev split")
 
 
 def save_model(folder, kind="bert", auto=transformers.AutoModelForMaskedLM, **options):
@@ -105,7 +105,7 @@ def test_predict_and_a_stock_pipeline_give_the_calibrated_score(router, tmp_path
     assert list(table.text) == TEXTS
     assert list(table.prediction) == [LABELS[number] for number in logits.argmax(axis=1)]
     np.testing.assert_allclose(table.confidence, expected.max(axis=1), atol=1e-4)
-    assert list(table.rejected) == list(expected.max(axis=1) < 0.6)
+    assert list(table.rejected) == list(-np.log(expected).mean(axis=1) < 1.25)
     assert 0 < table.rejected.mean() < 1
     stock = transformers.pipeline("text-classification", model=str(folder), device="cpu")
     scores = [answer["score"] for answer in stock(TEXTS, truncation=True)]
@@ -143,7 +143,9 @@ def test_int8_stays_close_and_needs_no_torch(router, exported, tmp_path):
     subprocess.run([sys.executable, "-c", code, *arguments], check=True)
     table = read_csv(tmp_path / "out.csv")
     np.testing.assert_allclose(table.confidence, expected.max(axis=1), atol=0.05)
-    assert list(table.rejected) == list(table.confidence < 0.6)
+    energy = -np.log(expected).mean(axis=1)
+    clear = np.abs(energy - 1.25) > 0.02
+    assert list(table.rejected[clear]) == list(energy[clear] < 1.25)
     alone = load_predictor(exported).predict(TEXTS[:1])
     assert alone.confidence[0] == pytest.approx(table.confidence[0], abs=1e-6)
 

@@ -70,7 +70,7 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     assert confidence == pytest.approx(list(written.confidence), abs=1e-5)
     assert list(values["routed"].route.isna()) == list(written.rejected)
     card = (values["classifier"] / "README.md").read_text("utf-8")
-    assert f"below {values['config']['nawah_calibration']['threshold']:.4f} as none" in card
+    assert f"below {values['config']['nawah_calibration']['threshold']:.4f}." in card
     assert "a held-out part of training" in card or "the dev split" in card
 
 

@@ -76,7 +76,14 @@ def read_rows(
     if re.search(rf"\.({CONLL})(\.\w+)?$", path, re.IGNORECASE):
         return list(_conll_rows(path, label_key, encoding))
     firsts = [text_key] if text_key else HEADER_KEYS
-    found = read_table(path, firsts, encoding)
+    try:
+        found = read_table(path, firsts, encoding)
+    except InputError:
+        with suppress(InputError):  # CoNLL is often named .txt, and then has no header.
+            tagged = list(_conll_rows(path, label_key, encoding)) if path.endswith(".txt") else []
+            if sum(" " in row.text and "\xa0" not in row.text for row in tagged) > 2:
+                return tagged
+        raise
     words = _word_column(found, text_key, label_key)
     columns = () if words else text_columns(path, found, text_key, pair_key)
     usual = _TAG_KEYS if words else _LABEL_KEYS

@@ -226,6 +226,11 @@ def test_conll_keeps_hashtags_and_leaves_out_what_is_no_word(tmp_path):
     path.write_text("a O\nb\n")
     with pytest.raises(InputError, match="line 2: 1 columns, where 2 are expected"):
         read_rows(str(path))
+    (path := tmp_path / "train.txt").write_text("Nile NNP B-LOC\nflows VBZ O\n\n" * 3)
+    assert [row[:2] for row in read_rows(str(path))] == [("Nile flows", "B-LOC O")] * 3
+    path.write_text("a first review\tgood\nanother one\tbad\n\n" * 3)
+    with pytest.raises(InputError, match="Set text_key"):
+        read_rows(str(path))
     listed = jsonl(tmp_path / "t.jsonl", [{"tokens": ["a", "b"], "ner_tags": ["B-A", "O"]}])
     assert read_rows(str(listed))[0][:2] == ("a b", "B-A O")
 

@@ -47,9 +47,9 @@ class Kind:
 
     def merit(self, logits: Array, targets: Array) -> tuple[float, float]:
         """Return how good some dev logits are, and a figure that decides between equals."""
-        from nawah_lib.evaluate.linear import dev_merit
-
-        return dev_merit(logits, targets)
+        right = logits[np.arange(len(targets)), targets]
+        likelihood = right - np.logaddexp.reduce(logits, axis=1)
+        return float(np.mean(logits.argmax(axis=1) == targets)), float(likelihood.mean())
 
     def sparse(self, fit: Callable[[Sequence[str]], Transform], texts: Sequence[str]) -> Transform:
         """Learn the baseline's features of each unit, given what learns those of plain texts."""

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
-from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Kind
+from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Entities, Kind
 from nawah_lib.evaluate.rows import Row, label_form
 from nawah_lib.runs.errors import InputError, warn
 
@@ -45,6 +45,8 @@ def read_labels(rows: Sequence[Row], separator: str) -> tuple[Kind, list[str], d
     if kind == "multilabel":
         answers = {cell: tuple(sorted(set(own))) for cell, own in answers.items()}
     _check_names(first.file, kind, names, [spellings[form].total() for form in forms])
+    if kind == "entities":
+        Entities().parts("O")  # So that a missing seqeval is reported before any training
     return KINDS[kind], names, answers
 
 

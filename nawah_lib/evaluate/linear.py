@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import hstack
-from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -67,12 +66,6 @@ def fit_probe(features: Any, labels: Indices, classes: int, c: float) -> Linear:
 def fit_sparse(features: Any, labels: Indices, classes: int, c: float) -> Linear:
     """Fit a linear SVM for each label. In the dual, its time is in proportion to the texts."""
     return _fitted(LinearSVC(C=c, dual=True, tol=0.1, random_state=0), features, labels, classes)
-
-
-def dev_merit(logits: NDArray[Any], truth: Indices) -> tuple[float, float]:
-    """Return accuracy and mean log-likelihood, to be compared in that order."""
-    likelihood = log_softmax(logits, axis=1)[np.arange(len(truth)), truth]
-    return float(np.mean(logits.argmax(axis=1) == truth)), float(likelihood.mean())
 
 
 def fit_tfidf(texts: Sequence[str]) -> Callable[[Sequence[str]], Any]:

@@ -111,7 +111,8 @@ for name in COMMANDS:
 def test_each_imported_package_is_a_declared_dependency(imports):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lines = [*project["dependencies"], *extras["ray"], *extras["wet"], *extras["onnx"]]
+    features = (line for name in extras.keys() - {"test", "bench"} for line in extras[name])
+    lines = [*project["dependencies"], *features]
     declared = {canonicalize_name(Requirement(line).name) for line in lines}
     providers = metadata.packages_distributions()
     # Python 3.14 has `compression`, and torch brings Triton along where there is CUDA.

@@ -62,6 +62,7 @@ def test_the_other_examples_run(path, folder):
     check(folder / "run", 1)
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     values = run_cells(ROUTER, folder, epochs=1)
     confidence = list(values["routed"].confidence)

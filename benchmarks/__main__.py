@@ -11,7 +11,7 @@ BENCHMARKS = (
     *("fertility", "encode", "encode_scaling", "split", "step", "learning", "recipe"),
     "encoder",
     *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "tables"),
-    *("overlap", "pipeline"),
+    *("overlap", "router", "pipeline"),
 )
 
 

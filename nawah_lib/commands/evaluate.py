@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
 from nawah_lib.commands.options import add_flags, language_and_path, read_flags
-from nawah_lib.corpus.sample import sample_tasks
+from nawah_lib.corpus.sample import sample_queries
 from nawah_lib.evaluate.lineage import find_bins
 from nawah_lib.evaluate.scores import METRICS, conclusion, method_name, panels, with_interval
 from nawah_lib.evaluate.settings import DownstreamSettings
@@ -29,7 +29,7 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="labelled tables or CoNLL files, folders or globs (default: the sample's topics)",
+        help="tables or CoNLL files, folders or globs (default: the sample's help desk, joint)",
     )
     add(
         "--tests",
@@ -69,7 +69,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
         settings = DownstreamSettings(**read_flags(args, DownstreamSettings), tests=tests)
         tasks = [resolve(pattern) for pattern in args.tasks or ()]
     if on_sample := not (tasks or settings.retrieval):
-        tasks = sample_tasks()
+        tasks, settings = sample_queries(), settings.replace(joint=args.joint is not False)
     if not 0 <= args.seed < 2**32:
         raise InputError(f"--seed is {args.seed}, but it must be from 0 to {2**32 - 1}.")
     path = Path(args.model)

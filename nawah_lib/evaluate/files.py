@@ -4,8 +4,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
+from unicodedata import normalize
 
 from nawah_lib.corpus.read import Patterns
 from nawah_lib.corpus.streams import is_data
@@ -62,34 +63,35 @@ class Identity(NamedTuple):
 
 def language_code(name: str) -> str:
     """Return one spelling for a language's name or code."""
-    return _OURS.get(name.lower(), name.lower())
+    return _OURS.get(normalize("NFC", name.lower()), name.lower())
 
 
 def names_a_language(word: str) -> bool:
     """Tell whether a word is a language's code, or the name of one of ours."""
-    return word.lower() in LANGUAGE_NAMES or bool(re.fullmatch(_WITH_SCRIPT, word.lower()))
+    return language_code(word) in LANGUAGE_NAMES or bool(re.fullmatch(_WITH_SCRIPT, word.lower()))
 
 
 def identify_all(paths: Sequence[str]) -> list[Identity]:
     """Identify files together, to tell a data set's folders from those that it lies in.
 
-    A folder called `dev`, `test` or `hr` says nothing if it holds all of a task's files.
+    A folder called `dev`, `test` or `hr` says nothing if it holds all of a task's files, and
+    those of the training split beside it.
     """
-    folders = defaultdict(list)
-    for path in paths:
-        folders[identify(path).task].append(_posix(path).parent)
+    named, folders, trained = list(map(identify, paths)), defaultdict(set), defaultdict(set)
+    for path, one in zip(paths, named, strict=True):
+        folders[one.task].add(folder := PurePosixPath(path.replace("\\", "/")).parent)
+        for home in (one.task, one.task.parent) if one.split == "train" else ():
+            trained[home].add(folder)
+    for task in folders.keys() - {one.task for one in named if one.split in ("", "train")}:
+        folders[task] |= trained[task.parent]
     shared = {
-        task: next((f for f in (own[0], *own[0].parents) if all(_in(o, f) for o in own)), None)
+        task: next((f for f in (min(own), *min(own).parents) if all(_in(o, f) for o in own)), None)
         for task, own in folders.items()
     }
-    return [identify(path, shared[identify(path).task]) for path in paths]
+    return [identify(path, shared[one.task]) for path, one in zip(paths, named, strict=True)]
 
 
-def _posix(path: str) -> PurePosixPath:
-    return PurePosixPath(path.replace("\\", "/"))
-
-
-def _in(path: PurePosixPath | None, folder: PurePosixPath) -> bool:
+def _in(path: PurePath | None, folder: PurePath) -> bool:
     return path is not None and path.is_relative_to(folder)
 
 
@@ -98,14 +100,14 @@ def identify(path: str, shared: PurePosixPath | None = None) -> Identity:
 
     `shared` is the folder that holds all the files of this one's task.
     """
-    file = _posix(path)
+    file = PurePosixPath(path.replace("\\", "/"))
     name, language, split = _parse(_SAVED_SHARD.sub("", _ENDINGS.sub("", file.name)))
     folder = file.parent
     while folder.name:
         folder_name, folder_language, folder_split = _parse(folder.name)
         if _in(shared, folder):
             # Where the files have no name, as in reviews/fr/train.csv, two letters are a language.
-            named = not name and not _in(_posix(str(Path.cwd())), folder)
+            named = not name and not _in(Path.cwd(), folder)
             doubtful = _CODES.fullmatch(folder_language) and not named
             if doubtful or folder_split in ("dev", "test"):
                 folder_name, folder_language, folder_split = folder.name, "", ""

@@ -2,12 +2,13 @@
 
 import json
 import re
+from ast import literal_eval
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Entities, Kind
-from nawah_lib.evaluate.rows import Row, label_form
+from nawah_lib.evaluate.rows import Row, composed, label_form
 from nawah_lib.runs.errors import InputError, warn
 
 _SEPARATORS = "|;,#،؛"
@@ -40,7 +41,9 @@ def read_labels(rows: Sequence[Row], separator: str) -> tuple[Kind, list[str], d
     # Numbers sort as numbers, so that a saved classifier's class 10 is the label 10.
     forms = sorted(spellings, key=lambda form: (len(form) if form.isdecimal() else 20, form))
     number = {label: i for i, form in enumerate(forms) for label in spellings[form]}
-    names = [spellings[form].most_common(1)[0][0] for form in forms]
+    names = [composed(spellings[form].most_common(1)[0][0]) for form in forms]
+    # A space divides tags, so one inside a tag is written otherwise.
+    names = [(" " if first.columns else "_").join(name.split()) or "_" for name in names]
     answers = {cell: tuple(number[label] for label in own) for cell, own in parts.items()}
     if kind == "multilabel":
         answers = {cell: tuple(sorted(set(own))) for cell, own in answers.items()}
@@ -80,8 +83,10 @@ def _as_list(cell: str, sure: bool) -> list[str] | None:
         return None
     with suppress(ValueError):
         return [str(label).strip() for label in json.loads(cell) if str(label).strip()]
-    if quoted := re.findall(r"""(['"])(.*?)\1""", cell):
-        return [label.strip() for _, label in quoted if label.strip()]
+    # Python escapes quotes, no-break spaces and direction marks.
+    with suppress(ValueError, SyntaxError):
+        if quoted := re.findall(r"""((['"])(?:\\.|[^\\])*?\2)""", cell):
+            return [label for one, _ in quoted if (label := literal_eval(one).strip())]
     inner = cell[1:-1]
     return _split(inner, " " if re.fullmatch(r"[\d. ]*", inner) else ",") if sure else None
 

@@ -374,7 +374,9 @@ class RetrievalMethods(Methods):
     """Nothing is trained: a sentence's answer is its nearest in the other language, by cosine."""
 
     def names(self) -> list[str]:
-        return [name for name in super().names() if name.startswith(("tfidf", "probe"))]
+        # Whoever asks for a fine-tune wants the encoder scored.
+        asked = (name.replace("finetune", "probe") for name in self.settings.method_names)
+        return [name for name in dict.fromkeys(asked) if name != "majority"]
 
     def vectors(self, encoder: Encoder) -> Array:
         return self.backbone.apply(encoder.mean, self.tokens, f"{self.task.name}, encoding")

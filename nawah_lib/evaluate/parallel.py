@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from nawah_lib.bins.overlap import Leaks
 from nawah_lib.corpus.options import field_names
 from nawah_lib.evaluate.files import LANGUAGE_NAMES, language_code, names_a_language
 from nawah_lib.evaluate.kinds import KINDS
-from nawah_lib.evaluate.rows import Row, prose_columns, read_table
-from nawah_lib.evaluate.tasks import Examples, Task
+from nawah_lib.evaluate.rows import Row, composed, prose_columns, read_table
+from nawah_lib.evaluate.tasks import Examples, Task, group_numbers
 from nawah_lib.runs.errors import InputError, warn
 
 _SIDES = ("source", "target", "src", "tgt", "sentence1", "sentence2")
@@ -39,25 +38,17 @@ class Parallel(Task):
 
 def load_parallel(path: str, name: str, encoding: str) -> Parallel:
     """Read a file with a column for each language."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], encoding)
     fields = {key: key.rpartition(".")[2].strip() for key in field_names(found[0].fields)}
     # `id` is Indonesian's code too, and `no` Norwegian's.
-    prose = prose_columns(found)
-    keys = [
-        key
-        for key, last in fields.items()
-        if key in prose
-        or last.lower() in _SIDES
-        or (names_a_language(last) and last.lower() not in ("id", "no"))
-    ]
+    coded = [k for k, v in fields.items() if names_a_language(v) and v.lower() not in ("id", "no")]
+    texts = {*coded, *prose_columns(found)}
+    keys = [key for key, last in fields.items() if key in texts or last.lower() in _SIDES]
     named = [key for key in keys if names_a_language(fields[key])]
     columns = {language_code(fields[key]): key for key in (named if len(named) > 1 else keys)}
     if unread := [key for key in keys if key not in columns.values()]:
         warn(f"{path}: {unread} hold text but name no further language, so they are not read.")
-    table = [[record.text(key).strip() for key in columns.values()] for record in found]
+    table = [[composed(record.text(key).strip()) for key in columns.values()] for record in found]
     places = np.flatnonzero([all(cells) for cells in table])
     if len(columns) < 2 or len(places) < 2:
         raise InputError(
@@ -65,7 +56,7 @@ def load_parallel(path: str, name: str, encoding: str) -> Parallel:
             f"and `en`, and several full rows; found {list(fields)} and {len(places):,} rows."
         )
     if len(places) < len(table):
-        first = found[len(list(takewhile(all, table)))]
+        first = found[list(map(all, table)).index(False)]
         warn(f"{first.place}: left out for an empty cell; {len(table) - len(places):,} rows are.")
     rows = [
         Row(table[i][column], str(i), language, "test", "", path, found[i].line, (key,))
@@ -73,17 +64,14 @@ def load_parallel(path: str, name: str, encoding: str) -> Parallel:
         for i in places
     ]
     # Rows that share a sentence translate each other, so finding either is right.
-    seen: dict[tuple[str, str], int] = {}
     own = np.tile(np.arange(len(places)), len(columns))
-    same = [seen.setdefault((r.language, r.text), i) for r, i in zip(rows, own, strict=True)]
-    graph = coo_array((np.ones(len(own)), (own, same)), shape=(len(places),) * 2)
-    groups = connected_components(graph, directed=False)[1]
+    groups = group_numbers([(row.language, row.text) for row in rows], enumerate(own))
     labels = [str(i) for i in places[np.unique(groups, return_index=True)[1]]]
-    shared = [row.text for row in rows], groups[own], places[own], groups[own]
+    shared = [row.text for row in rows], groups, places[own], groups
     tests = np.arange(len(rows)).reshape(len(columns), -1)
     languages = {
         language: Examples(*shared, test[:0], test[:0], test)
         for language, test in zip(columns, tests, strict=True)
     }
-    answers = [(int(group),) for group in groups[own]]
+    answers = [(int(group),) for group in groups]
     return Parallel(name, KINDS["retrieval"], labels, rows, answers, languages)

@@ -3,10 +3,9 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from nawah_lib.corpus.options import field_names
@@ -27,9 +26,10 @@ TEXT_KEYS = (
 )
 _LABEL_KEYS = (
     *("label", "labels", "category", "topic", "class", "sentiment", "polarity", "intent"),
-    *("target", "dialect", "gold_label", "is_duplicate"),
-    *("التصنيف", "تصنيف", "الفئة", "فئة", "الموضوع"),
+    *("target", "dialect", "التصنيف", "تصنيف", "الموضوع"),
+    *(unicodedata.normalize(form, key) for key in ("الفئة", "فئة") for form in ("NFC", "NFD")),
 )
+_PAIR_LABEL_KEYS = (*_LABEL_KEYS, "gold_label", "is_duplicate")
 _PAIR_KEYS = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "question", "text")),
     *((f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")),
@@ -74,19 +74,19 @@ def read_rows(
 ) -> list[Row]:
     """Return all of a file's rows, and warn of what is left out. A test may have no labels."""
     if re.search(rf"\.({CONLL})(\.\w+)?$", path, re.IGNORECASE):
-        return list(_conll_rows(path, label_key, encoding))
+        return _conll_rows(path, label_key, encoding)
     firsts = [text_key] if text_key else HEADER_KEYS
     try:
         found = read_table(path, firsts, encoding)
     except InputError:
         with suppress(InputError):  # CoNLL is often named .txt, and then has no header.
-            tagged = list(_conll_rows(path, label_key, encoding)) if path.endswith(".txt") else []
+            tagged = _conll_rows(path, label_key, encoding) if path.endswith(".txt") else []
             if sum(" " in row.text and "\xa0" not in row.text for row in tagged) > 2:
                 return tagged
         raise
     words = _word_column(found, text_key, label_key)
     columns = () if words else text_columns(path, found, text_key, pair_key)
-    usual = _TAG_KEYS if words else _LABEL_KEYS
+    usual = (_TAG_KEYS, _LABEL_KEYS, _PAIR_LABEL_KEYS)[len(columns)]
     keys = [label_key] if label_key else usual
     if is_test and all(record.value(*keys) in (None, "") for record in found):
         warn(f"{path}: this test has no labels, so it is left out.")
@@ -104,8 +104,7 @@ def read_rows(
         [key for key in keys if key in present and key != label_key.strip().casefold()]
         for keys in (_LANGUAGE_KEYS, ["split"], _ID_KEYS)
     ]
-    names = _class_names(path, label_key)
-    rows = [_row(record, columns, words, label_key, names, *others) for record in found]
+    rows = [_row(record, columns, words, label_key, *others) for record in found]
     _check_rows(path, found, rows, label_key)
     unread = [key for key in prose_columns(found) if key not in (*texts, label_key)]
     if unread and not words:
@@ -122,27 +121,24 @@ def _stripped(record: Record, key: str) -> Any:
 
 def read_table(path: str, keys: Sequence[str], encoding: str) -> list[Record]:
     """Return the records of a file that is within the limits. Its header names one of `keys`."""
-    found = []
-    sized = (
-        (record, record.place, sum(len(v) for v in record.fields.values() if isinstance(v, str)))
-        for record in records(path, encoding=encoding, keys={"text": keys})
-    )
-    for record in _within_limits(sized):
-        found.append(record)
-        if record.file != found[0].file:
-            raise InputError(
-                f"{path}: it holds several files, whose names may give their splits and "
-                "languages. Unpack it, and name the folder."
-            )
+    read = records(path, encoding=encoding, keys={"text": keys})
+    found = list(_within_limits(read, lambda record: (record.place, record.fields.values())))
+    if len({record.file for record in found}) > 1:
+        raise InputError(
+            f"{path}: it holds several files, whose names may give their splits and "
+            "languages. Unpack it, and name the folder."
+        )
     if not found:
         raise InputError(f"{path}: holds no example. Give it a header and some rows.")
     return found
 
 
-def _within_limits(items: Iterable[tuple[Item, str, int]]) -> Iterator[Item]:
+def _within_limits(items: Iterable[Item], open_up: Callable[[Item], Any]) -> Iterator[Item]:
+    """Yield rows, of which `open_up` gives the place and the cells, until there are too many."""
     characters = 0
-    for count, (item, place, size) in enumerate(items, 1):
-        characters += size
+    for count, item in enumerate(items, 1):
+        place, cells = open_up(item)
+        characters += sum(len(cell) for cell in cells if isinstance(cell, str))
         if count > MAX_ROWS or characters > MAX_CHARACTERS:
             raise InputError(
                 f"{place}: a task file may have {MAX_ROWS:,} rows and {MAX_CHARACTERS:,} "
@@ -152,7 +148,10 @@ def _within_limits(items: Iterable[tuple[Item, str, int]]) -> Iterator[Item]:
 
 
 def _word_column(found: Sequence[Record], text_key: str, label_key: str) -> str:
-    """Name the column that lists a sentence's words, if the labels are lists too."""
+    """Name the column that lists a sentence's words, unless the whole text has a label."""
+    labelled = not isinstance(found[0].value(*_LABEL_KEYS), list | None)
+    if labelled and found[0].key(*TEXT_KEYS) and not label_key:
+        return ""
     key = found[0].key(*([text_key] if text_key else _WORD_KEYS)) or ""
     words, tags = found[0].value(key), found[0].value(*([label_key] if label_key else _TAG_KEYS))
     lists = isinstance(words, list) and isinstance(tags, list)
@@ -187,18 +186,13 @@ def prose_columns(found: Sequence[Record]) -> list[str]:
     return columns
 
 
-def _class_names(path: str, label_key: str) -> dict[int, str]:
-    """Return the names that a folder of `save_to_disk` gives to the numbers of its labels."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        if path.endswith(".arrow"):
-            info = json.loads(Path(path).with_name("dataset_info.json").read_bytes())
-            feature = info["features"][label_key]
-            return dict(enumerate(feature.get("feature", feature)["names"]))
-    return {}
+def composed(text: str) -> str:
+    """Join letters to the marks that NFD parts from them. Other text keeps its marks' order."""
+    return min(text, unicodedata.normalize("NFC", text), key=len)
 
 
 def _cell(record: Record, *keys: str) -> str:
-    return "" if (cell := record.text(*keys).strip()) in _GAPS else cell
+    return "" if (cell := record.text(*keys).strip()) in _GAPS else composed(cell)
 
 
 def _row(
@@ -206,7 +200,6 @@ def _row(
     columns: tuple[str, ...],
     words: str,
     label_key: str,
-    names: dict[int, str],
     language_keys: Sequence[str],
     split_keys: Sequence[str],
     id_keys: Sequence[str],
@@ -215,7 +208,7 @@ def _row(
     listed = value if isinstance(value, list) else [value]
     if any(isinstance(one, dict | list) for one in listed):
         raise record.error(f"{label_key!r} holds nested values. Give a label or a list of them.")
-    listed = [names.get(one, str(one)) for one in listed if one is not None]
+    listed = [str(one) for one in listed if one is not None]
     if words:
         tokens = record.value(words)
         if not isinstance(tokens, list) or len(tokens) != len(listed):
@@ -224,8 +217,7 @@ def _row(
     else:
         sides = [_cell(record, key).replace(PAIR, " ") for key in columns]
         text = PAIR.join(sides) if all(sides) else ""
-        is_list = isinstance(value, list)
-        label = json.dumps(listed) if is_list else names.get(value) or _cell(record, label_key)
+        label = json.dumps(listed) if isinstance(value, list) else _cell(record, label_key)
     language, split = _cell(record, *language_keys), _cell(record, *split_keys)
     if text and label and split and split.lower() not in SPLITS:
         raise record.error(f"the split is {split[:40]!r}. Use train, dev or test.")
@@ -236,7 +228,7 @@ def _row(
 
 def _joined(words: Iterable[Any]) -> str:
     """Join words by spaces. A space inside one becomes a no-break space, so it stays one word."""
-    return " ".join("\xa0".join(str(word).split()) or "\xa0" for word in words)
+    return composed(" ".join("\xa0".join(str(word).split()) or "\xa0" for word in words))
 
 
 def _check_rows(path: str, found: Sequence[Record], rows: Sequence[Row], label_key: str) -> None:
@@ -256,44 +248,50 @@ def _check_rows(path: str, found: Sequence[Record], rows: Sequence[Row], label_k
         )
 
 
-def _conll_rows(path: str, label_key: str, encoding: str) -> Iterator[Row]:
-    """Yield each sentence. The tag is in the last column or, in CoNLL-U, the universal one."""
-    if label_key and not label_key.isdecimal():
-        raise InputError(
-            f"{path}: CoNLL has no header. Set label_key to a column's number, from 1."
-        )
-    sized = ((line, f"{path}, line {line[0]}", len(line[1])) for line in text_lines(path, encoding))
+def _conll_rows(path: str, label_key: str, encoding: str) -> list[Row]:
+    """Return the sentences of a file that has a word and its tags on each line."""
+    sentences = list(_sentences(path, encoding))
+    table = [cells for _, _, own in sentences for cells in own]
+    if not table:
+        raise InputError(f"{path}: holds no example. Give each word a line with its tag.")
+    column = width = len(table[0])
+    if numbered := width > 2 and all(re.fullmatch(r"\d+([-.]\d+)?", one[0]) for one in table):
+        # CoNLL-U has its universal tag fourth, and numbered files of entities have theirs third.
+        column = 4 if width >= 8 else 3 if any(cells[2] == "O" for cells in table) else width
+    if label_key and label_key not in map(str, range(1, width + 1)):
+        raise InputError(f"{path}: CoNLL has no header. Set label_key to a number, 1 to {width}.")
+    rows, column = [], int(label_key or column) - 1
+    for line, name, own in sentences:
+        # A multiword token (1-2) is tagged by its words, and an empty node (1.1) is no word.
+        words = [cells for cells in own if not numbered or cells[0].isdecimal()]
+        text, tags = (_joined(cells[i] for cells in words) for i in (numbered, column))
+        rows.append(Row(text, tags, "", "", name, path, line, ()))
+    return rows
+
+
+def _sentences(path: str, encoding: str) -> Iterator[tuple[int, str, list[list[str]]]]:
+    """Yield each sentence's first line, its id and its lines' cells."""
+    lines = _within_limits(text_lines(path, encoding), lambda one: (f"{path}, line {one[0]}", one))
     width = 0
-    for _, block in groupby(_within_limits(sized), key=lambda line: bool(line[1].strip())):
-        tagged, name = [], ""
+    for _, block in groupby(lines, key=lambda line: bool(line[1].strip())):
+        table, first, name = [], 0, ""
         for number, line in block:
             cells = re.split(r"\s*\t\s*" if "\t" in line.strip() else " +", line.strip())
-            if not cells[0] or cells[0] == "-DOCSTART-":
-                continue
             # Hashtags are words, and so is a lone # in a line of the usual columns.
             remark = len(cells) != width if line.startswith("# ") else len(cells) == 1
-            if line.startswith("#") and not tagged and (remark or " = " in line):
-                found = re.match(
-                    r"# sent_id = (.*\D.*)", line.strip()
-                )  # Mere numbers pair nothing.
-                name = found[1] if found else name
-                continue
-            width = width or max(2, len(cells))
-            if len(cells) != width or int(label_key or 1) not in range(1, width + 1):
-                raise InputError(
-                    f"{path}, line {number}: {len(cells)} columns, where {width} are expected. "
-                    "Give each word a line with its tag, and label_key a column that is there."
-                )
-            universal = width >= 8 and cells[0][0].isdecimal()
-            # A multiword token (1-2) is tagged by its words, and an empty node (1.1) is no word.
-            if not universal or cells[0].isdecimal():
-                column = int(label_key or (4 if universal else width)) - 1
-                tagged.append((number, cells[universal], cells[column]))
-        if tagged:
-            numbers, words, tags = zip(*tagged, strict=True)
-            yield Row(_joined(words), _joined(tags), "", "", name, path, numbers[0], ())
-    if not width:
-        raise InputError(f"{path}: holds no example. Give each word a line with its tag.")
+            if line.startswith("#") and not table and (remark or " = " in line):
+                # An id that is a mere number pairs nothing.
+                name = "".join(re.findall(r"# sent_id = (.*\D.*)", line.strip())) or name
+            elif cells[0] not in ("", "-DOCSTART-"):
+                width, first = width or max(2, len(cells)), first or number
+                if len(cells) != width:
+                    raise InputError(
+                        f"{path}, line {number}: {len(cells)} columns, where {width} are "
+                        "expected. Give each word a line with its tag."
+                    )
+                table.append(cells)
+        if table:
+            yield first, name, table
 
 
 def label_form(label: str) -> str:

@@ -177,16 +177,19 @@ def _subject(rows: "pd.DataFrame") -> str:
     return next(name for name in (*_TRAINED, *BASELINES, *_UNTRAINED) if name in rows.index)
 
 
+def _best_baseline(scores: "pd.Series") -> str:
+    return max((name for name in BASELINES if name in scores), key=scores.__getitem__, default="")
+
+
 def headline(table: "pd.DataFrame") -> dict[str, float]:
-    """Return the fine-tune's score (else the probe's) for each test that is no transfer."""
+    """Return the fine-tune's score (else the probe's) and the best baseline's, but no transfer."""
     figures = {}
-    for name, transfer, rows in panels(table):
-        row = rows.loc[method := _subject(rows)]
-        if not transfer:
-            metric = metric_of(row)
-            figures[f"{method_name(method, row)} {METRICS[metric]}: {name}"] = float(row[metric])
-            if leaked := row.get("test_leaked", 0):
-                figures[f"Share of test texts leaked: {name}"] = float(leaked / row.test_examples)
+    for name, rows in ((name, rows) for name, transfer, rows in panels(table) if not transfer):
+        scores = rows[metric := metric_of(row := rows.iloc[0])]
+        for method in filter(None, (_subject(rows), _best_baseline(scores))):
+            figures[f"{method_name(method, row)} {METRICS[metric]}: {name}"] = float(scores[method])
+        if leaked := row.get("test_leaked", 0):
+            figures[f"Share of test texts leaked: {name}"] = float(leaked / row.test_examples)
     return figures
 
 
@@ -223,14 +226,9 @@ def search_note(table: "pd.DataFrame") -> str:
 
 
 def _compared(row: Any, name: str, other: str) -> str:
-    verb = "is not shown to differ from"
-    if row[f"{name}_low"] > 0 or row[f"{name}_high"] < 0:
-        verb = "beats" if row[name] > 0 else "is beaten by"
-    return f"{verb} {other} ({100 * row[name]:+.1f} points; {_bounds(row, name)})"
-
-
-def _bounds(row: Any, name: str) -> str:
-    return f"{100 * row[f'{name}_low']:+.1f} to {100 * row[f'{name}_high']:+.1f}"
+    gap, low, high = (100 * row[f"{name}{end}"] for end in _ENDS)
+    verb = "beats" if low > 0 else "is beaten by" if high < 0 else "is not shown to differ from"
+    return f"{verb} {other} ({gap:+.1f} points; {low:+.1f} to {high:+.1f})"
 
 
 def _listed(parts: list[str]) -> str:
@@ -265,9 +263,8 @@ def _verdict(rows: "pd.DataFrame") -> list[str]:
     if not math.isnan(row.gain):
         lines.append(f"This model {_compared(row, 'gain', 'untrained ones')}.")
     if not math.isnan(row.over_baseline):
-        names = [name for name in BASELINES if name in rows.index]
-        baseline = method_name(max(names, key=judged.__getitem__), row, True)
-        other = f"the best baseline, {baseline}" if "tfidf" in names else baseline
+        baseline = method_name(_best_baseline(judged), row, True)
+        other = f"the best baseline, {baseline}" if "tfidf" in judged else baseline
         lines.append(f"{'It' if lines else 'This model'} {_compared(row, 'over_baseline', other)}.")
     return [*lines, highest]
 

@@ -68,8 +68,8 @@ def _read_tasks(
     keys = {"text_key", "pair_key", "label_key", "label_separator", "encoding", "test_share"}
     reading = settings.model_dump(include={*keys, "joint"})
     loaded = load_tasks(files, tests=tests, seed=seed, **reading)
-    if parallel and not {"tfidf", "probe", "probe_untrained"} & set(settings.method_names):
-        raise InputError("Retrieval trains nothing. Add probe or tfidf to methods.")
+    if parallel and settings.method_names == ["majority"]:
+        raise InputError("Retrieval has no majority class. Add probe or tfidf to methods.")
     for path in parallel:
         name = identify(path).task.name
         if name in [task.name for task in loaded]:
@@ -146,12 +146,8 @@ def evaluate_encoder(
         tuning = any(method.startswith("finetune") for method in settings.method_names)
         if tuning and any(task.kind.name not in special for task in loaded):
             settings = settings.replace(head=_choose_head(backbone, settings.head, bool(save_to)))
-        plans = [
-            special.get(task.kind.name, Methods)(
-                task, backbone, settings, seed, bool(save_to), cache
-            )
-            for task in loaded
-        ]
+        given = backbone, settings, seed, bool(save_to), cache
+        plans = [special.get(task.kind.name, Methods)(task, *given) for task in loaded]
         tests = _tests(loaded, backbone.tokenizer, bins, settings.search_tokens)
         results = []
         for methods in plans:
@@ -278,17 +274,10 @@ def _tests(tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int) -> lis
             if own.any():
                 remark = in_bins[language].describe("test texts", "the pretraining text")
                 warn(f"{task.name} ({language}): {remark} Give the file to 02_bins as `exclude`.")
-        tests += [
-            _Test(
-                task,
-                source,
-                target,
-                task.leaks(source, target),
-                in_bins[task.asked(source, target)],
-            )
-            for source in task.sources()
-            for target, _ in task.targets(source)
-        ]
+        for source in task.sources():
+            for target, _ in task.targets(source):
+                leaks = task.leaks(source, target), in_bins[task.asked(source, target)]
+                tests.append(_Test(task, source, target, *leaks))
     return tests
 
 

@@ -1,7 +1,7 @@
 """Gather labelled rows into tasks, with a train, dev and test split in each language."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import PurePosixPath
@@ -160,15 +160,14 @@ def load_tasks(
         if host := _host(key, trained):
             own = rows.pop(key)
             name = key.parent.name if key.name == host.name else key.name
-            name = name.removeprefix(f"{host.name}-")
-            several = len({row.language for row in own}) > 1
-            _add_test(
-                rows[host], [_as(r, f"{name}-{r.language}" if several else name) for r in own]
-            )
-    for name, paths in (tests or {}).items():
+            name, several = name.removeprefix(f"{host.name}-"), len({r.language for r in own}) > 1
+            names = {r.language: f"{name}-{r.language}" if several else name for r in own}
+            _add_test(rows[host], [r._replace(language=_test_name(names[r.language])) for r in own])
+    further = [(_test_name(name), paths) for name, paths in (tests or {}).items()]
+    for name, paths in further:
         read = [r for p in paths for r in read_rows(p, text_key, label_key, encoding, pair_key)]
         # A file that has a split column may hold training rows too.
-        own = [_as(r._replace(split="test"), name) for r in read if r.split in ("", "test")]
+        own = [r._replace(split="test", language=name) for r in read if r.split in ("", "test")]
         if not own or not (host := _test_host(paths[0], own, {key: rows[key] for key in trained})):
             raise InputError(
                 f"{paths[0]}: the test {name!r} fits no one task. Give it test rows with a task's "
@@ -183,18 +182,14 @@ def load_tasks(
         first, *others = dict.fromkeys(row.file for row in task.rows)
         _check(task, first + (f" and {len(others)} more" if others else ""))
     tested = {name for task in tasks for one in task.sources() for name, _ in task.targets(one)}
-    for name, paths in (tests or {}).items():
-        if _test_name(name) not in tested:
+    for name, paths in further:
+        if name not in tested:
             raise InputError(f"{paths[0]}: none of its labels is trained on. Use the task's own.")
     return [replace(task, joint=joint) for task in tasks]
 
 
 def _test_name(name: str) -> str:
     return language_code(name) if names_a_language(name) else name
-
-
-def _as(row: Row, name: str) -> Row:
-    return row._replace(language=_test_name(name))
 
 
 def _host(test: PurePosixPath, tasks: Sequence[PurePosixPath]) -> PurePosixPath | None:
@@ -265,7 +260,8 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
     for first, second in combinations(own, 2):
         pairs = _by_id(rows, given[first], given[second], labels)
         sure = bool(pairs)
-        if not pairs and (first in uncut or second in uncut):
+        if not pairs:
+            links += _by_place(given[first]["dev"], given[second]["dev"], labels)
             pairs = _by_place(given[first]["train"], given[second]["train"], labels)
             # In files sorted by label the labels agree at each place, however the texts lie.
             order = labels[[a for a, _ in pairs]]
@@ -273,7 +269,8 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
         links += pairs
         if not sure:
             unpaired |= {(a, b) for a, b in [(first, second), (second, first)] if b in uncut}
-    groups = _groups(rows, links)
+    copies = zip(copy_keys(row.text for row in rows), rows, strict=True)
+    groups = group_numbers([key if row.text else object() for key, row in copies], links)
 
     # A group is decided once, in the first language that has it, so translations stay together.
     decided = np.zeros(groups.max() + 1, bool)
@@ -295,6 +292,10 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
         elif not len(test):
             dev, test, note = test, dev, "its dev split is the test, and chooses nothing"
         languages[language] = Examples(*shared, train, dev, test, note)
+    # A dev row that repeats or translates a test row would let a test label choose and calibrate.
+    tested = groups[whole][np.concatenate([one.test for one in languages.values()])]
+    for language, one in languages.items():
+        languages[language] = replace(one, dev=one.dev[~np.isin(one.groups[one.dev], tested)])
     answered = [answers[row.label] for row in kept]
     return Task(name, kind, names, kept, answered, languages, frozenset(unpaired))
 
@@ -321,16 +322,14 @@ def _labels_agree(pairs: Sequence[tuple[int, int]], labels: Indices) -> bool:
     return all(labels[a] == labels[b] or min(labels[a], labels[b]) < 0 for a, b in pairs)
 
 
-def _groups(rows: Sequence[Row], links: Sequence[tuple[int, int]]) -> Indices:
-    """Number the rows so that copies, and rows that are linked, share a number."""
+def group_numbers(keys: Sequence[Hashable], links: Iterable[tuple[int, int]]) -> Indices:
+    """Number rows so that those with one key, and those that are linked, share a number."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    first: dict[int, int] = {}
-    keys = copy_keys(row.text for row in rows)
-    copies = [(i, first.setdefault(key, i)) for i, key in enumerate(keys) if rows[i].text]
-    ends = np.array([*copies, *links]).T
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(rows), len(rows)))
+    first: dict[Hashable, int] = {}
+    ends = np.array([*((i, first.setdefault(key, i)) for i, key in enumerate(keys)), *links]).T
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(keys), len(keys)))
     return connected_components(graph, directed=False)[1].astype(np.int64)
 
 

@@ -114,7 +114,11 @@ def test_every_method_is_scored_within_and_across_languages(scored):
             assert ours.gain == pytest.approx(ours.accuracy - untrained.accuracy, abs=1e-5)
     assert "toy, Arabic → English: the fine-tune gets 100.0% right" in conclusion(table)
     assert conclusion(table).endswith("was not searched for test texts.")
-    assert list(headline(table).values()) == [1.0, 1.0]
+    assert headline(table) == {
+        f"{method} accuracy: toy, {language}": rows.accuracy[code, code, name]
+        for code, language in [("ar", "Arabic"), ("en", "English")]
+        for name, method in [("finetune", "Fine-tune"), ("tfidf", "TF-IDF")]
+    }
     assert (folder / "out" / "downstream.png").read_bytes().startswith(b"\x89PNG")
     assert stock_accuracy(folder / "saved" / "toy-ar", folder / "toy-en-test.csv") == 1.0
 

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from unicodedata import normalize
 
 import conllu
 import numpy as np
@@ -158,7 +159,65 @@ def test_folders_that_tell_a_tasks_files_apart_still_count():
     assert found == [("hr", "train"), ("fr", "test"), ("fr", "train")]
 
 
-def test_a_saved_data_set_gives_its_splits_and_the_names_of_its_labels(tmp_path):
+@pytest.mark.parametrize("train", ["train.csv", "train/news.csv", "news-train.csv"])
+def test_a_test_folder_beside_training_files_is_never_trained_on(train):
+    assert identify_all([f"/d/{train}", "/d/test/gulf.csv"])[1].split == "test"
+    for folder in ("/e", "/d/test"):
+        assert identify_all([f"{folder}/{train}", "/d/test/gulf.csv"])[1].split == ""
+
+
+@pytest.mark.parametrize("spell", ["|".join, str, json.dumps, lambda own: own[0]])
+def test_nfd_and_no_break_spaces_give_the_clean_files_task(tmp_path, spell):
+    sets, found = [["أ ب"], ["it's é"], ["it's é", "أ ب"]] * 9, []
+    for form, space in [("NFC", " "), ("NFD", "\xa0")]:
+        labels = [[normalize(form, one).replace(" ", space) for one in own] for own in sets]
+        rows = [(normalize(form, f"إلى {i}"), spell(own)) for i, own in enumerate(labels)]
+        name, key = (normalize(form, one) for one in ("t-الإنجليزية.csv", "الفئة"))
+        (task,) = load(write(tmp_path / form / name, rows, ("text", key)))
+        found.append((task.labels, written(task), [row.text for row in task.rows], sizes(task)))
+    assert found[0] == found[1] and found[0][0] == ["it's é", "أ ب"] and "en" in found[0][3]
+
+
+def test_further_columns_leave_a_labelled_text_what_it_is(tmp_path):
+    more = {"tokens": ["a", "b"], "tags": ["B-A", "O"], "is_duplicate": False}
+    path = jsonl(tmp_path / "t.jsonl", [{"text": t, "intent": one, **more} for t, one in ROWS])
+    assert content(load(path)[0]) == ROWS
+    assert read_rows(str(path), label_key="tags")[0][:2] == ("a b", "B-A O")
+
+
+@pytest.mark.parametrize("line", ["{0} {1} {2}", "{0}\t{1}\t{2}\t-\t-", "{0} {1} N {2}"])
+def test_the_numbers_of_words_are_not_read_as_words(tmp_path, line):
+    lines = [line.format(*cells) for cells in [(1, "Nile", "B-LOC"), (2, "flows", "O")]]
+    (path := tmp_path / "t.iob2").write_text("\n".join(lines))
+    assert read_rows(str(path))[0][:2] == ("Nile flows", "B-LOC O")
+
+
+def test_dev_rows_that_repeat_or_translate_a_test_choose_nothing(tmp_path):
+    english = [(f"text {i}", label) for i, (_, label) in enumerate(ROWS)]
+    for language, rows in [("ar", ROWS), ("en", english)]:
+        write(tmp_path / f"t-{language}-train.csv", rows[:20])
+        write(tmp_path / f"t-{language}-dev.csv", rows[20:30])
+    write(tmp_path / "t-en-test.csv", english[30:])
+    assert sizes(load(tmp_path)[0]) == {"ar": (20, 0, 10), "en": (20, 0, 10)}
+    write(tmp_path / "t-ar-test.csv", ROWS[27:])
+    (task,) = load(tmp_path, joint=True)
+    assert sizes(task) == {"ar": (20, 7, 13), "en": (20, 7, 10)}
+    write(tmp_path / "t-ar-test.csv", ROWS[20:])
+    (task,) = load(tmp_path, joint=True)
+    kept, held = task.training("ar+en").selection(0)
+    lines = [{task.rows[i].line for i in part} for part in (kept, held)]
+    assert len(held) == 8 and not lines[0] & lines[1]  # Translations stay on one side.
+
+
+def test_the_command_scores_the_help_desk_jointly_by_default(knowing, tmp_path):
+    command = ["evaluate", str(knowing), "--out", str(tmp_path), "--methods", "majority"]
+    for flags, sources in [([], {"ar+en"}), (["--no-joint"], {"ar", "en"})]:
+        assert main([*command, *flags]) == 0
+        table = read_csv(tmp_path / "downstream.csv")
+        assert (set(table.task), set(table.train_language)) == ({"helpdesk"}, sources)
+
+
+def test_a_saved_data_set_gives_its_splits(tmp_path):
     for split, count in [("train", 20), ("test", 6)]:
         (folder := tmp_path / "news" / split).mkdir(parents=True)
         texts = [f"{split} {i}" for i in range(count)]
@@ -166,9 +225,9 @@ def test_a_saved_data_set_gives_its_splits_and_the_names_of_its_labels(tmp_path)
         for name in ("data-00000-of-00001", "cache-0123456789abcdef"):
             with pa.ipc.new_stream(str(folder / f"{name}.arrow"), table.schema) as file:
                 file.write(table)
-        jsonl(folder / "dataset_info.json", [{"features": {"label": {"names": ["no", "yes"]}}}])
+        jsonl(folder / "dataset_info.json", [{}])
     (task,) = load(tmp_path)
-    assert (task.name, task.labels, sizes(task)) == ("news", ["no", "yes"], {"und": (20, 0, 6)})
+    assert (task.name, task.labels, sizes(task)) == ("news", ["0", "1"], {"und": (20, 0, 6)})
 
 
 def write_xlsx(path, **sheets):
@@ -293,7 +352,7 @@ def test_several_labels_are_learnt_judged_by_macro_f1_and_saved(knowing, tmp_pat
     path = write(tmp_path / "t.csv", rows)
     table = evaluate_encoder(knowing, path, TUNED, out=tmp_path, save_to=tmp_path)
     assert table.macro_f1[0] < 0.7 < 0.9 < table.macro_f1[1:].min()
-    assert list(headline(table)) == ["Fine-tune macro-F1: t"]
+    assert list(headline(table)) == ["Fine-tune macro-F1: t", "TF-IDF macro-F1: t"]
     assert "in macro-F1" in conclusion(table)
     assert score_predictions(read_csv(tmp_path / "predictions.csv")).macro_f1.equals(table.macro_f1)
     ours = answered(tmp_path)
@@ -365,8 +424,12 @@ def test_retrieval_is_top_1_by_the_cosine_of_mean_states(knowing, tmp_path):
     assert check_tasks([], settings) == [str(path)]
     table = evaluate_encoder(knowing, [], settings, out=tmp_path)
     assert list(table.method) == ["tfidf", "probe_untrained", "probe"] * 2
+    tuned = evaluate_encoder(knowing, [], settings.replace(methods=["tfidf", "finetune"]))
+    assert list(tuned.method) == ["tfidf", "probe"] * 2
     assert list(headline(table)) == [
-        f"Encoder accuracy: t, {way}" for way in ("Arabic → English", "English → Arabic")
+        f"{method} accuracy: t, {way}"
+        for way in ("Arabic → English", "English → Arabic")
+        for method in ("Encoder", "TF-IDF")
     ]
     model, tokenizer = (
         auto.from_pretrained(knowing)
@@ -404,7 +467,7 @@ def test_one_classifier_serves_all_languages_and_further_tests(knowing, tmp_path
     assert list(table.test_language[::3]) == ["ar", "en", "gulf", "mine"]
     assert table.accuracy.min() > 0.6 and table.accuracy[2::3].min() == 1
     assert table.test_in_train.iloc[-1] == 2
-    assert "toy, Arabic + English → English" in list(headline(table))[1]
+    assert "toy, Arabic + English → English" in list(headline(table))[2]
     assert (out / "toy" / "model.safetensors").is_file() and (out / "report.html").is_file()
     mine = answered(out).query("test_language == 'mine'")
     assert list(zip(mine.file, mine.line, strict=True)) == [(str(other), n) for n in (2, 3, 4)]

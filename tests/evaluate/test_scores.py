@@ -98,6 +98,8 @@ def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_
     assert "pretraining helps" not in words and "The best score is that of TF-IDF." in words
     words = conclusion(scored(ZEROS, majority=right(150), **runs))
     assert "is not shown to differ from the best baseline, the majority class" in words
+    figures = headline(scored(ZEROS, majority=right(150), **runs))
+    assert figures["Majority class accuracy: toy, English"] == 0.75 and len(figures) == 2
     alone = conclusion(scored(ZEROS, probe=right(190), probe_untrained=right(50)))
     assert "those two models only" in alone and "beats" not in alone
 
@@ -136,7 +138,8 @@ def test_a_released_table_is_described_and_drawn_but_not_judged():
     words = conclusion(table[RELEASED])
     assert "the probe gets 75.0% right" in words and "architecture gets 49.5%" in words
     assert "2 of 200 test texts" in words and "not searched" in words and "beats" not in words
-    assert headline(table[RELEASED]) == {"Probe accuracy: toy, English": 0.75}
+    figures = {"Probe accuracy: toy, English": 0.75, "TF-IDF accuracy: toy, English": 0}
+    assert headline(table[RELEASED]) == figures
     assert plot_downstream(table[RELEASED]).axes[0].get_title().endswith("200 texts, 2 leaked")
 
 

@@ -5,7 +5,7 @@ set -euo pipefail
 out=${1:-$(dirname "$0")}
 run=outputs/wiki
 common=(
-  --profile wiki
+  --profile wiki -p recipe fast
   --corpus 'ar=data/corpus/ar-train-*' --corpus 'en=data/corpus/en-train-*'
   -p valid_corpora '{ar: data/corpus/ar-valid.jsonl.gz, en: data/corpus/en-valid.jsonl.gz}'
   -p tasks 'data/tasks/sib200-*.tsv'

@@ -212,7 +212,7 @@ class WithTexts(PretrainJob):
         self.targets = pad(lesson.targets, (size - lesson.targets.shape[1], 0))
         if self.recipe.word_table:
             assert lesson.table is not None
-            start_from_table(self.network, lesson.table.to(self.device))
+            start_from_table(self.network, lesson.table.to(self.device), self.recipe.sinusoids)
         elif self.network.name_or_path:
             # Only the angles between targets mean anything, so trained weights need not unlearn
             # their own axes. This is the orthogonal Procrustes rotation.

@@ -23,7 +23,7 @@ _OF_MASKS = (
 )
 _OF_TEXTS = (
     *("texts_per_chunk", "text_passes", "temperature", "cosine_weight"),
-    *("word_table", "table_steps", "crop_temperature", "crop_weight"),
+    *("word_table", "ballast", "table_steps", "crop_temperature", "crop_weight"),
 )
 _RELEASED_NAMES = {
     "rate": "learning_rate",
@@ -88,6 +88,7 @@ class Recipe(metaclass=_TakesReleasedNames):
     temperature: Rate = 0.1  # Of the contrastive loss
     cosine_weight: Weight = 1.0  # Of a plain pull towards the target, beside that loss
     word_table: bool = False  # Start the model as a copy of the word table
+    ballast: Annotated[int, Field(ge=2)] = 2  # Dimensions that even out its rows; up to a quarter
     table_steps: Rate = 1.0  # Of the word table, for each step of the model
     crop_temperature: Rate = 0.2  # Of the table's loss on crops
     crop_weight: Weight = 0.12  # Of that loss, beside a teacher's
@@ -197,6 +198,7 @@ DISTIL = replace(
     text_weight=1.0,
     texts_per_chunk=8,
     text_passes=0.4,
+    ballast=2,
     table_steps=3.0,
 )
 RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

@@ -15,6 +15,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.model import layers_of, sinusoid_width
+from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.display import Progress
 
 Rows = Sequence[Sequence[int]] | Ids
@@ -25,7 +26,6 @@ TableLoss = Callable[[Embed, int], Tensor]
 
 _COMMON = 1e-3  # A token of this frequency counts half as much as a rare one.
 _LEARNING_RATE = 0.008
-_BALLAST = 2  # Dimensions that give every row one mean and one norm
 _ROW_SCALE = 0.06  # Of a word embedding's entries, beside sinusoids of 0.16
 
 
@@ -85,35 +85,36 @@ def fit_table(data: Data, width: int, steps: int, loss: TableLoss, seed: int) ->
     return (own + spell(shared)) * weights[:, None]
 
 
-def table_width(model: Any, sinusoids: int) -> int:
-    """Return the dimensions that a model has left for the table."""
-    return model.config.hidden_size - _BALLAST - sinusoid_width(model, sinusoids)
+def table_width(model: Any, recipe: Recipe) -> int:
+    """Return the dimensions that a model has left for the table, which is at least a half."""
+    size = model.config.hidden_size
+    return size - min(recipe.ballast, size // 4) - sinusoid_width(model, recipe.sinusoids)
 
 
 @torch.no_grad()
-def start_from_table(model: Any, table: Tensor) -> None:
+def start_from_table(model: Any, table: Tensor, sinusoids: int) -> None:
     """Make the mean of a BERT's last states point along the table's vector, in its last dimensions.
 
-    LayerNorm would give a short row the weight of a long one. So two dimensions of ballast bring
-    every row to mean 0 and to one norm, the layers start as the identity, and the last norm hides
-    all but the table's dimensions.
+    LayerNorm would give a short row the weight of a long one. So ballast, in the dimensions between
+    the sinusoids and the table, brings every row to mean 0 and to one norm. The layers start as
+    the identity, and the last norm hides all but the table's dimensions.
     """
     embeddings, layers = model.base_model.embeddings, layers_of(model)
-    words, first = embeddings.word_embeddings.weight, model.config.hidden_size - table.shape[1]
-    norm = _ROW_SCALE * model.config.hidden_size**0.5
+    words, positions = embeddings.word_embeddings.weight, embeddings.position_embeddings.weight
+    start, first = sinusoid_width(model, sinusoids), model.config.hidden_size - table.shape[1]
+    norm, count = _ROW_SCALE * model.config.hidden_size**0.5, first - start
     # The least norm that a row can have with its ballast. The longest few rows are shortened.
-    least = (table.square().sum(1) + table.sum(1).square() / 2).sqrt()
-    longest = least.quantile(0.99)
-    rows = table * (norm / least.clamp(min=longest))[:, None]
-    middle = -rows.sum(1) / 2
-    apart = ((norm**2 - rows.square().sum(1)) / 2 - middle.square()).clamp(min=0).sqrt()
+    least = (table.square().sum(1) + table.sum(1).square() / count).sqrt()
+    shrink = norm / least.clamp(min=least.quantile(0.99))
+    rows, spare = table * shrink[:, None], (norm**2 - (least * shrink) ** 2).clamp(min=0).sqrt()
+    # Each token's ballast points its own way, so the layers can tell light words apart.
+    ways = words[: len(rows), start:first]
+    ways = normalize(ways - ways.mean(1, keepdim=True))
+    ballast = spare[:, None] * ways * ways[:, :1].sign() - rows.sum(1, keepdim=True) / count
     words.zero_()
-    words[: len(rows), first - _BALLAST :] = torch.column_stack(
-        [middle + apart, middle - apart, rows]
-    )
-    positions, sinusoids = embeddings.position_embeddings.weight, first - _BALLAST
-    positions[:, sinusoids:] = 0
-    positions[:, :sinusoids] -= positions[:, :sinusoids].mean(1, keepdim=True)
+    words[: len(rows), start:] = torch.hstack([ballast, rows])
+    positions[:, start:] = 0
+    positions[:, :start] -= positions[:, :start].mean(1, keepdim=True)
     embeddings.token_type_embeddings.weight.zero_()
     for layer in layers:
         layer.attention.output.dense.weight.zero_()

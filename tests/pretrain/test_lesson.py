@@ -13,7 +13,7 @@ from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.lesson import project, table_from_crops, text_vectors, trial_lesson
 from nawah_lib.pretrain.model import build_model, look_at_neighbours
 from nawah_lib.pretrain.recipes import EMBED
-from nawah_lib.pretrain.table import embed, start_from_table, table_width
+from nawah_lib.pretrain.table import embed, start_from_table
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.pretrain.texts import retype, short_texts
 from nawah_lib.stages.pretrain.job import TextJob, make_job
@@ -44,13 +44,14 @@ def test_retyping_keeps_the_letters():
     assert {retype("أَكَلَ", rng).strip(" .") for _ in range(99)} == {"أَكَلَ", "اكل"}
 
 
-def test_a_bert_started_from_a_table_gives_the_tables_vectors():
+@pytest.mark.parametrize("width", [118, 88])
+def test_a_bert_started_from_a_table_gives_the_tables_vectors(width):
     generator = torch.Generator().manual_seed(0)
     model = build_model(Vocabulary(500), 128, 3, 64, dropout=0.0).eval()
     look_at_neighbours(model, 4)
-    table = torch.randn(500, table_width(model, 4), generator=generator)
+    table = torch.randn(500, width, generator=generator)
     table *= torch.rand(500, 1, generator=generator) ** 2  # LayerNorm alone would lose these.
-    start_from_table(model, table)
+    start_from_table(model, table, 4)
     ids = torch.randint(5, 500, (20, 12), generator=generator)
     ours = text_vectors(model, ids, torch.ones_like(ids))[:, -table.shape[1] :]
     assert (ours * embed(table, ids.tolist())).sum(1).min() > 0.995

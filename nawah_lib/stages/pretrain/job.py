@@ -102,6 +102,7 @@ class MaskedJob(PretrainJob):
             ("sampled_softmax_ids", self.can_sample and self.tuned, _NO_SAMPLING),
             ("short_sequence_fraction", usual.pieces(length) > 1, f"chunks of {length} stay whole"),
             ("sinusoids", self.recipe.neighbour_heads, "neighbour_heads is left out"),
+            ("ballast", self.recipe.word_table, "the model does not start from a word table"),
             ("table_steps", has_table, "no word table is made"),
             ("crop_temperature", has_table, "no word table is made"),
             ("crop_weight", has_table and teacher, "no word table learns from a teacher"),
@@ -150,7 +151,7 @@ class TextJob(MaskedJob, WithTexts):
     def lesson_width(self) -> int:
         """The dimensions that the targets may fill."""
         if self.recipe.word_table:
-            return table_width(self.network, self.recipe.sinusoids)
+            return table_width(self.network, self.recipe)
         return self.network.config.hidden_size
 
 

@@ -77,23 +77,28 @@ def project(vectors: NDArray[np.float16], width: int) -> Tensor:
 def _crop_loss(data: Data, recipe: Recipe, text_loss: TextLoss, seed: int) -> TableLoss:
     """Return the loss by which each crop picks out the one that lies near it."""
     # Both sides learn here, so a plain pull would bring all vectors together.
-    stream, recipe = (
-        data.stream,
-        replace(recipe, cosine_weight=0.0, temperature=recipe.crop_temperature),
-    )
+    recipe = replace(recipe, cosine_weight=0.0, temperature=recipe.crop_temperature)
+    stream, specials = data.stream, data.vocabulary.specials
     spoken = stream.language_of(training := np.sort(stream.training))
     # One language a step, or telling the languages apart would be most of the task.
     sources = [
         data.checked(stream.read(training[spoken == n][: _CROPPED_TOKENS // stream.length])).ravel()
         for n in np.unique(spoken)
     ]
+    ends = [np.union1d(np.flatnonzero(one == specials.eos) + 1, [0, len(one)]) for one in sources]
 
     def loss(vectors: Embed, step: int) -> Tensor:
-        rng, tokens = np.random.default_rng([seed, 3, step]), sources[step % len(sources)]
-        starts = rng.integers(len(tokens), size=min(_TABLE_PAIRS, 2 + len(tokens) // _FARTHEST))
-        starts = np.concatenate([starts, starts + rng.integers(_CROP, _FARTHEST, len(starts))])
-        crops = tokens.take(starts[:, None] + np.arange(_CROP), mode="wrap")
-        first, second = vectors(crops).chunk(2)
+        rng = np.random.default_rng([seed, 3, step])
+        tokens, edges = sources[step % len(sources)], ends[step % len(sources)]
+        places = rng.integers(len(tokens), size=(min(_TABLE_PAIRS, 2 + len(tokens) // _CROP), 1))
+        document = np.searchsorted(edges, places, side="right") - 1
+        start, length = edges[document], np.diff(edges)[document]
+        # Both crops stay in their document, going round its end. A short one gives its halves.
+        size = np.minimum(_CROP, length // 2)
+        gap = rng.integers(size, np.minimum(_FARTHEST, length - size), endpoint=True)
+        crops = [tokens[start + (places + shift + np.arange(_CROP)) % length] for shift in (0, gap)]
+        crops = [np.where(np.arange(_CROP) < size, one, specials.pad) for one in crops]
+        first, second = vectors(np.vstack(crops)).chunk(2)
         return text_loss(first, second, recipe) + text_loss(second, first, recipe)
 
     return loss

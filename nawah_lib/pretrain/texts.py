@@ -13,6 +13,7 @@ from nawah_lib.pretrain.data import Data, Ids
 # Of the texts. A teacher's time goes by tokens, so short texts teach the most in a given time.
 _WORD_SHARE, _SENTENCE_SHARE = 0.3, 0.05
 _PHRASE_WORDS = range(2, 9)
+_DECODED_TOKENS, _BLOCK = 2**26, 1024  # In all, and chunks at a time
 _LONGEST = 240  # Characters
 _SENTENCE_END = re.compile(r"(?<=[.!?؟。])\s+|\n")
 _WORD = regex.compile(r"[\p{L}\p{M}]+(?:'[a-z]+)?")
@@ -21,11 +22,11 @@ _HAMZA_SEATS = str.maketrans("أإآ", "ااا")
 
 
 def _decoded(data: Data, chunks: Ids) -> Iterator[tuple[int, str]]:
-    for block in np.array_split(chunks, -(-len(chunks) * data.stream.length // 2**18) or 1):
-        tokens = data.checked(data.stream.read(block))
+    specials = "|".join(re.escape(data.vocabulary.tokens[n]) for n in data.vocabulary.specials)
+    for start in range(0, len(chunks), _BLOCK):
+        block = chunks[start : start + _BLOCK]
+        texts = data.tokenizer.decode_batch(data.checked(data.stream.read(block)).tolist(), False)
         # Where a document ends, the line does.
-        texts = data.tokenizer.decode_batch(tokens.tolist(), skip_special_tokens=False)
-        specials = "|".join(re.escape(data.vocabulary.tokens[n]) for n in data.vocabulary.specials)
         yield from zip(block.tolist(), (re.sub(specials, "\n", one) for one in texts), strict=True)
 
 
@@ -49,8 +50,8 @@ def short_texts(data: Data, count: int, chunks: Ids | None = None) -> list[str]:
     """
     stream, wanted = data.stream, round(count * (1 - _WORD_SHARE))
     order = np.random.default_rng(0).permutation(sum(stream.counts.values()))
-    order = order[np.isin(order, stream.training if chunks is None else chunks)][:wanted]
-    texts = list(_decoded(data, order))
+    order = order[np.isin(order, stream.training if chunks is None else chunks)]
+    texts = list(_decoded(data, order[: min(wanted, 1 + _DECODED_TOKENS // stream.length)]))
 
     def drawn() -> Iterator[str]:
         for turn in range(stream.length):  # By then a chunk has few phrases left to give.

@@ -113,7 +113,7 @@ def main() -> None:
         "cache_dir": work / "cache",
         "tasks": [],
     }
-    teacher = scores(TEACHER, data, ["probe"])
+    teacher = None
     for way in args.ways:
         # A little of the time goes to timing the steps, to evaluation and to saving.
         length = {"max_steps": args.steps} if args.steps else {"max_minutes": 0.9 * MINUTES[way]}
@@ -121,6 +121,7 @@ def main() -> None:
         result, seconds = train(settings := wiki(nawah.PretrainSettings, **shared, **length, **own))
         bins = nawah.load_data(settings).stream.sources
         ours = scores(result.folder / "model", data, ["tfidf", "probe"], bins=bins)
+        teacher = scores(TEACHER, data, ["probe"]) if teacher is None else teacher
         report(f"encoder_{way}", list(rows(way, result, seconds, ours, teacher)))
 
 

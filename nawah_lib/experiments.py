@@ -232,7 +232,7 @@ def _rehearse(arm: _Arm) -> None:
         data = load_data(arm.settings)
         if not (arm.method and arm.method.own):
             return
-        from nawah_lib.stages.pretrain.job import make_job
+        from nawah_lib.stages.pretrain.job import TextJob, make_job
         from nawah_lib.training.devices import seeded
 
         settings = arm.settings.replace(device="cpu", compile=False, ngram_mapped=False)
@@ -240,7 +240,11 @@ def _rehearse(arm: _Arm) -> None:
             job = make_job(
                 settings.replace(micro_batch=1, grad_accum=0), data, 1, method=arm.method
             )
-            job.loss(job.prepare(0)[0])
+            if isinstance(job, TextJob):
+                job.take_trial_lesson()
+            batches = job.prepare(0)
+            job.loss(batches[0])
+            job.loss(batches[-1])  # Short texts come last.
     except InputError as error:
         raise InputError(f"Arm {arm.name!r}: {error}") from None
 

@@ -195,7 +195,7 @@ def _checked(request: Request) -> Any:
     values: dict[str, object] = {}
     for step in (steps := plan_request(request)):
         values |= step.settings.recorded()
-    for name in ("tokenizer", "tokenizer_dir", "bins", "bench"):
+    for name in ("tokenizer", "tokenizer_dir", "bins", "bench", "init_from"):
         if values.get(name):
             raise InputError(
                 f"Parameter {name} is set, but a comparison has to train its own tokenizers and "

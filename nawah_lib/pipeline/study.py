@@ -23,6 +23,7 @@ from nawah_lib.runs.figures import language_name, new_figure, plain, png_bytes, 
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.publish import publishing
+from nawah_lib.stages.pretrain.results import seconds
 from nawah_lib.verdicts import (
     Estimate,
     Scores,
@@ -235,7 +236,10 @@ def _caveats(runs: Sequence[Run], arms: list[str], by_loss: bool) -> Iterator[st
             "labels and on the vocabulary's size. To make all arms alike in it, set "
             "recipe_options to {'sampled_softmax_fraction': 0}."
         )
-    if by_loss and any(one.functions.keys() & {"mask", "loss"} for one in first.values()):
+    others = [
+        one.functions.keys() & {"mask", "loss"} or "texts" in one.metrics for one in first.values()
+    ]
+    if by_loss and any(others):
         yield (
             "Held-out loss is plain cross-entropy under the default masks, which favours arms that "
             "trained on just that. Name tasks to judge another objective by its uses."
@@ -268,7 +272,7 @@ def _runs_table(runs: Sequence[Run], metrics: Sequence[_Metric]) -> pd.DataFrame
             row["state"] = "made by other code" if result.mark() else "done"
             row |= {metric.name: metric.scores[place].mean for metric in metrics}
             row |= {name: result.metrics[name] for name in ("parameters", "steps")}
-            row["training_seconds"] = round(result.metrics["training_seconds"], 1)
+            row["training_seconds"] = round(seconds(result.metrics), 1)
             place += 1
         rows.append(row)
     return pd.DataFrame(rows).assign(folder=[portable(run.folder) for run in runs])

@@ -5,7 +5,7 @@ alone, by telling which two crops lie near each other.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -130,6 +130,13 @@ def table_from_targets(
     return fit_table(data, lesson.targets.shape[1], steps, loss, seed)
 
 
+def _sizes(data: Data, recipe: Recipe, steps: int) -> tuple[int, int]:
+    """Return the number of texts, and the table's steps, for a run of `steps`."""
+    each = recipe.texts_per_chunk * data.chunks_per_step
+    texts = max(each, round(steps * each / recipe.text_passes))
+    return min(MOST_TEXTS, texts), min(MOST_TABLE_STEPS, 1 + int(recipe.table_steps * steps))
+
+
 def make_lesson(
     data: Data,
     recipe: Recipe,
@@ -139,16 +146,21 @@ def make_lesson(
     width: int,
     seed: int,
     teacher: Teacher | None = None,
+    kept: Callable[[Sequence[str]], Tensor] | None = None,
 ) -> Lesson:
-    """Return the texts and the table for a run of `steps`, with vectors of `width` dimensions."""
-    stream, each = data.stream, recipe.texts_per_chunk * data.chunks_per_step
-    texts = short_texts(data, min(MOST_TEXTS, max(each, round(steps * each / recipe.text_passes))))
+    """Return the texts and the table for a run of `steps`, with vectors of `width` dimensions.
+
+    `kept` gives the vectors of a model that is to keep them; they are then the targets.
+    """
+    stream, (count, table_steps) = data.stream, _sizes(data, recipe, steps)
+    texts = short_texts(data, count)
     clean, seen, held_out = np.setdiff1d(stream.held_out, list(data.leaked)), set(texts), {}
     for number, language in enumerate(stream.languages):
         own = short_texts(data, _HELD_OUT_TEXTS, clean[stream.language_of(clean) == number])
         held_out[language] = len(unseen := [text for text in own if text not in seen])
         texts += unseen
-    table_steps = min(MOST_TABLE_STEPS, 1 + int(recipe.table_steps * steps))
+    if kept:
+        return Lesson(texts, kept(texts), held_out)
     if teacher is None:
         table = table_from_crops(data, width, table_steps, recipe, text_loss, seed)
         blocks = (texts[start : start + _SAMPLE] for start in range(0, len(texts), _SAMPLE))
@@ -157,9 +169,8 @@ def make_lesson(
     lesson = Lesson(texts, project(teacher.vectors(texts), width), held_out)
     if not recipe.word_table:
         return lesson
-    return replace(
-        lesson, table=table_from_targets(data, lesson, table_steps, recipe, text_loss, seed)
-    )
+    table = table_from_targets(data, lesson, table_steps, recipe, text_loss, seed)
+    return replace(lesson, table=table)
 
 
 def trial_lesson(data: Data, width: int) -> Lesson:
@@ -172,26 +183,32 @@ def trial_lesson(data: Data, width: int) -> Lesson:
     return Lesson(texts, targets, {}, table)
 
 
-def seconds_a_step(
-    data: Data, recipe: Recipe, text_loss: TextLoss, width: int, teacher: Teacher | None
-) -> float:
-    """Time what `make_lesson` adds for each step of a run, if nothing is cached."""
-    lesson, seconds, clock = trial_lesson(data, width), 0.0, []
+def lesson_seconds(
+    data: Data,
+    recipe: Recipe,
+    text_loss: TextLoss,
+    *,
+    width: int,
+    teacher: Teacher | None = None,
+    kept: Callable[[Sequence[str]], Tensor] | None = None,
+) -> Callable[[int], float]:
+    """Time the parts of `make_lesson`. Return its seconds by a run's steps, with nothing cached."""
+    lesson, clock = trial_lesson(data, width), []
 
     def timed(*given: Any) -> Tensor:
         clock.append(time.perf_counter())
         return text_loss(*given)
 
-    if teacher:
-        started = time.perf_counter()
-        teacher.encode(lesson.texts)
-        labelled = recipe.texts_per_chunk * data.chunks_per_step / recipe.text_passes
-        seconds = (time.perf_counter() - started) / len(lesson.texts) * labelled
-        table_from_targets(data, lesson, _TIMED_STEPS, recipe, timed, 0)
-    else:
+    started = time.perf_counter()
+    if label := teacher.encode if teacher else kept:
+        label(lesson.texts)
+    a_text = (time.perf_counter() - started) / len(lesson.texts)
+    if not label:
         table_from_crops(data, width, _TIMED_STEPS, recipe, timed, 0)
-    each = (clock[-1] - clock[len(clock) // _TIMED_STEPS - 1]) / (_TIMED_STEPS - 1)
-    return seconds + each * recipe.table_steps * (recipe.word_table or not teacher)
+    elif teacher and recipe.word_table:
+        table_from_targets(data, lesson, _TIMED_STEPS, recipe, timed, 0)
+    a_step = np.diff(clock[:: len(clock) // _TIMED_STEPS]).mean() if clock else 0.0
+    return lambda steps: float(np.dot(_sizes(data, recipe, steps), [a_text, a_step]))
 
 
 def text_vectors(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -208,8 +225,8 @@ def _order(seed: int, epoch: int, count: int) -> Ids:
 class WithTexts(PretrainJob):
     """Also trains the mean of a short text's states towards its target. Call `teach` first."""
 
-    def teach(self, lesson: Lesson) -> None:
-        """Start the model from the lesson's table, or turn the targets to suit the model."""
+    def teach(self, lesson: Lesson, turn: bool = True) -> None:
+        """Start the model from the lesson's table, or `turn` the targets to suit the model."""
         self.lesson, self.leaves_parameters_unused = lesson, True
         if lesson.trained < self._groups:
             raise InputError(f"The bins give only {lesson.trained} short texts. Give more text.")
@@ -218,11 +235,11 @@ class WithTexts(PretrainJob):
         if self.recipe.word_table:
             assert lesson.table is not None
             start_from_table(self.network, lesson.table.to(self.device), self.recipe.sinusoids)
-        elif self.network.name_or_path:
+        elif self.network.name_or_path and turn:
             # Only the angles between targets mean anything, so trained weights need not unlearn
             # their own axes. This is the orthogonal Procrustes rotation.
             count = min(lesson.trained, 8 * size)
-            own = self._vectors(lesson.texts[:count])
+            own = self.vectors(lesson.texts[:count])
             left, _, right = torch.linalg.svd(self.targets[:count].T @ (own - own.mean(0)))
             self.targets = self.targets @ (left @ right)
 
@@ -237,13 +254,15 @@ class WithTexts(PretrainJob):
         return {"input_ids": ids, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
 
     @torch.no_grad()
-    def _vectors(self, texts: Sequence[str]) -> Tensor:
+    def vectors(self, texts: Sequence[str]) -> Tensor:
+        """Return the texts' unit vectors, by the model as it stands."""
         self.network.eval()
         rows, parts = _encode(self.data, texts), []
-        for start in range(0, len(rows), 64):
-            batch = self._padded(rows[start : start + 64])
+        order = np.argsort([len(row) for row in rows], kind="stable")
+        for chosen in np.array_split(order, -(-len(rows) // 64)):
+            batch = self._padded([rows[i] for i in chosen])
             parts.append(text_vectors(self.network, *(t.to(self.device) for t in batch.values())))
-        return torch.cat(parts).cpu()
+        return torch.cat(parts).cpu()[np.argsort(order)]
 
     def prepare(self, step: int) -> list[Batch]:
         lesson, rng = self.lesson, np.random.default_rng([self.seed, 2, step])
@@ -278,7 +297,7 @@ class WithTexts(PretrainJob):
         start, similarity = self.lesson.trained, {}
         for language, count in self.lesson.held_out.items():
             if count:
-                vectors = self._vectors(self.lesson.texts[start : start + count])
+                vectors = self.vectors(self.lesson.texts[start : start + count])
                 cosines = (vectors * self.targets[start : start + count]).sum(1)
                 similarity[language] = round(cosines.mean().item(), 6)
             start += count

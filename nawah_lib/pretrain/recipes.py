@@ -19,7 +19,7 @@ _FINAL_MASK_RATE = 0.15
 _SHORT_LENGTH = 128
 _OF_MASKS = (
     *("mask_rate", "final_mask_rate", "unigram_bias"),
-    *("sampled_softmax_fraction", "short_sequence_fraction"),
+    *("sampled_softmax_fraction", "sampled_softmax_ids", "short_sequence_fraction"),
 )
 _OF_TEXTS = (
     *("texts_per_chunk", "text_passes", "temperature", "cosine_weight"),

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -259,9 +260,12 @@ def _evaluate(job: Job, history: History) -> None:
 
 
 def steps_within(
-    job: Job, seconds: float, kind: Callable[[int], Hashable] = lambda _: 0, extra: float = 0.0
+    job: Job,
+    seconds: float,
+    kind: Callable[[int], Hashable] = lambda _: 0,
+    extra: Callable[[int], float] = lambda _: 0.0,
 ) -> int:
-    """Return how many steps of a schedule like this job's fit in `seconds`, at `extra` more each.
+    """Return how many steps of a schedule like this job's fit in `seconds`, with `extra(steps)`.
 
     Steps of one `kind` cost the same. Each kind is timed apart, and weighted by its share.
     Timing trains the job, so build a new one afterwards.
@@ -269,7 +273,7 @@ def steps_within(
     kinds = defaultdict(list)
     for step in range(job.steps):
         kinds[kind(step)].append(step)
-    trial, mean = min(_LONGEST_TRIAL, max(1.0, seconds / 10)), extra
+    trial, mean = min(_LONGEST_TRIAL, max(1.0, seconds / 10)), 0.0
     job.model.train()
     with Stepper(job) as stepper:
 
@@ -287,4 +291,5 @@ def steps_within(
             if (count := int(trial * share / each)) > 1:
                 each = timed(steps, count)
             mean += share * each
-    return max(1, int(seconds / mean))
+    counts = range(1, int(seconds / mean) + 1)
+    return max(1, bisect_right(counts, seconds, key=lambda steps: steps * mean + extra(steps)))

@@ -10,7 +10,13 @@ from sentence_transformers import SentenceTransformer
 
 from nawah_lib import InputError, Method, contrastive_loss, load_data, run_pretraining, sweep
 from nawah_lib.pretrain.data import Vocabulary
-from nawah_lib.pretrain.lesson import project, table_from_crops, text_vectors, trial_lesson
+from nawah_lib.pretrain.lesson import (
+    lesson_seconds,
+    project,
+    table_from_crops,
+    text_vectors,
+    trial_lesson,
+)
 from nawah_lib.pretrain.model import build_model, look_at_neighbours
 from nawah_lib.pretrain.recipes import EMBED
 from nawah_lib.pretrain.table import embed, start_from_table
@@ -59,7 +65,8 @@ def test_a_bert_started_from_a_table_gives_the_tables_vectors(width):
 
 def test_the_table_finds_planted_topics_with_no_labels(tiny, tmp_path):
     rng, topics = np.random.default_rng(0), np.arange(300, 600).reshape(6, 50)
-    np.hstack([rng.choice(topics[n % 6], 1000) for n in range(30)]).astype("<u2").tofile(
+    # Documents so short that neighbours in the file, of other topics, lie within a crop's reach
+    np.hstack([[1, *rng.choice(topics[n % 6], 18), 2] for n in range(1500)]).astype("<u2").tofile(
         path := tmp_path / "planted.bin"
     )
     data = load_data(tiny.replace(bins={"xx": path}))
@@ -101,7 +108,7 @@ def test_the_teacher_gives_sentence_transformers_vectors_and_computes_each_once(
 
 
 def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, stranger):
-    result = run_pretraining(tiny.replace(teacher=stranger, max_steps=40, eval_steps=40))
+    result = run_pretraining(tiny.replace(teacher=stranger, max_steps=12, eval_steps=12))
     assert all(scores["similarity"] > 0.3 for scores in result.metrics["held_out"].values())
     texts = ["The river flows north.", "نهر"]
     theirs = SentenceTransformer(str(result.folder / "model")).encode(
@@ -162,8 +169,27 @@ def test_embed_goes_with_the_memory_and_with_a_bench(tiny):
 
 
 def test_max_minutes_plans_with_the_teachers_time(tiny, stranger, monkeypatch):
-    monkeypatch.setattr("nawah_lib.stages.pretrain.launch.seconds_a_step", lambda *_: 1000.0)
+    monkeypatch.setattr(TextJob, "time_lesson", lambda *_: lambda steps: 1000.0)
     assert run_pretraining(tiny.replace(teacher=stranger, max_minutes=0.1)).metrics["steps"] == 1
+
+
+def test_the_lessons_time_grows_with_the_steps_up_to_its_limits(tiny, stranger, tmp_path):
+    for teacher in (None, Teacher(stranger, tmp_path, CPU)):
+        seconds = lesson_seconds(load_data(tiny), EMBED, contrastive_loss, width=8, teacher=teacher)
+        assert 0 < seconds(10) < seconds(100) < seconds(10**7) == seconds(10**8)
+
+
+def test_with_nothing_held_out_a_run_still_ends(tiny, stranger):
+    result = run_pretraining(tiny.replace(teacher=stranger, holdout_chunks=0, max_steps=1))
+    assert "short texts" in conclusion(result) and result.table("eval").empty
+
+
+def test_a_sweep_takes_a_text_loss_and_says_what_it_judges_by(tiny):
+    def cosine(vectors, targets, recipe):
+        return -(vectors * targets[: len(vectors)]).sum(1).mean()
+
+    arms = {"baseline": {}, "cosine": {"method": Method(text_loss=cosine)}}
+    assert "Name tasks" in sweep(tiny.replace(recipe="embed", max_steps=1), arms, seeds=1).verdict
 
 
 def test_a_changed_teacher_is_another_model(tiny, stranger, tmp_path):

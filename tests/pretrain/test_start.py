@@ -13,7 +13,9 @@ from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.lineage import find_bins
+from nawah_lib.pretrain.lesson import Lesson
 from nawah_lib.pretrain.model import build_model
+from nawah_lib.pretrain.texts import short_texts
 from nawah_lib.stages.pretrain.job import make_job
 
 
@@ -32,8 +34,8 @@ def test_no_initialiser_touches_trained_weights_and_the_card_tells_every_run(tin
 
     second = run_pretraining(settings)
     assert second.table("eval").loss[:2].tolist() == first.table("eval").loss[-2:].tolist()
-    # The new table has other axes, which are turned to the model's.
-    assert second.table("eval").similarity[:2].min() > 0.3
+    assert second.table("eval").similarity[:2].min() > 0.9999  # Its targets are its own vectors.
+    assert len(second.runs())
     third = run_pretraining(going_on(tiny, second.folder / "model", "third", teacher=stranger))
     card = (third.folder / "model/README.md").read_text()
     places = [card.index(words) for words in ("from scratch", "from run/04", "from run-second/04")]
@@ -55,6 +57,17 @@ def test_a_strangers_model_reads_the_text_with_its_own_tokenizer(tiny, stranger,
     assert type(filler.model).__name__ == "DistilBertForMaskedLM" and filler("The [MASK] flows.")
     assert filler.tokenizer("Sun", "light") == tokenizer("Sun", "light")
     assert find_bins(result.folder / "model") == []  # Their ids would mean other tokens.
+
+
+def test_targets_are_turned_to_the_starts_own_axes(tiny, stranger):
+    settings = going_on(tiny, stranger, "turned", recipe="embed")
+    job = make_job(settings, data := load_data(settings), 9)
+    texts = short_texts(data, 300)
+    own = job.vectors(texts)
+    own -= own.mean(0)
+    rotation = torch.linalg.qr(torch.randn(48, 48, generator=torch.Generator().manual_seed(0)))[0]
+    job.teach(Lesson(texts, own @ rotation, {}))
+    assert torch.allclose(job.targets, own, atol=1e-3)
 
 
 def test_a_start_that_could_not_count_is_refused(tiny, stranger, tmp_path):

@@ -2,24 +2,28 @@
 
 import os
 import shutil
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from nawah_lib.ngram.layer import MemoryConfig
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import PretrainJob
-from nawah_lib.pretrain.lesson import WithTexts
+from nawah_lib.pretrain.lesson import WithTexts, lesson_seconds, make_lesson, trial_lesson
 from nawah_lib.pretrain.memory import WithMemory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.table import table_width
+from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded
 
+VECTORS_KEY = "nawah_text_vectors"  # In config.json: whether the last run trained them
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 # A shorter run ends before it has won back the compile time.
 _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
@@ -58,8 +62,10 @@ class MaskedJob(PretrainJob):
             else:
                 shape = settings.hidden_size, settings.num_layers, settings.seq_len
                 self.bert = build_model(data.vocabulary, *shape, recipe.dropout)
+            tokens = _MICRO_BATCH_TOKENS[device.type]
             if settings.init_from:
-                recipe = _for_trained_weights(settings, recipe, self.bert)
+                recipe = for_trained_weights(settings, recipe, self.bert)
+                tokens //= -(-data.vocabulary.size // 2**15)  # It may keep every token's logits.
             super().__init__(
                 self.bert,
                 replace(data, chunks_per_step=settings.chunks_per_step),
@@ -67,9 +73,7 @@ class MaskedJob(PretrainJob):
                 method,
                 steps,
                 seed=settings.seed,
-                micro_batch=settings.micro_batch_size(
-                    world.size(), _MICRO_BATCH_TOKENS[device.type]
-                ),
+                micro_batch=settings.micro_batch_size(world.size(), tokens),
                 device=device,
                 bf16=bf16 if settings.precision == "auto" else settings.precision == "bf16",
                 compiled=_compiles(settings, steps, device.type),
@@ -96,7 +100,8 @@ class MaskedJob(PretrainJob):
                 )
         usual, length = self.settings.usual_recipe, self.settings.seq_len
         teacher = bool(self.settings.teacher)
-        has_table = self.recipe.word_table or not teacher
+        keeps_vectors = getattr(self.network.config, VECTORS_KEY, False)
+        has_table = self.recipe.word_table or not (teacher or keeps_vectors)
         for name, applies, why in [
             ("sampled_softmax_fraction", self.can_sample, _NO_SAMPLING),
             ("sampled_softmax_ids", self.can_sample and self.tuned, _NO_SAMPLING),
@@ -123,7 +128,7 @@ class MaskedJob(PretrainJob):
         return repr([optimizer.state_dict()["param_groups"] for optimizer in optimizers])
 
 
-def _for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) -> Recipe:
+def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) -> Recipe:
     """Refuse what the loaded model ignores, and lower the rates unless the user has set them."""
     if not getattr(model, "name_or_path", ""):
         raise InputError(
@@ -148,11 +153,38 @@ class TextJob(MaskedJob, WithTexts):
     lesson_seconds = 0.0  # That it took to make the lesson
 
     @property
+    def keeps_vectors(self) -> bool:
+        """Whether the start has text vectors, which a table of the new text alone would spoil."""
+        return not self.settings.teacher and getattr(self.network.config, VECTORS_KEY, False)
+
+    @property
     def lesson_width(self) -> int:
         """The dimensions that the targets may fill."""
         if self.recipe.word_table:
             return table_width(self.network, self.recipe)
         return self.network.config.hidden_size
+
+    def _sources(self, teacher: Teacher | None) -> dict[str, Any]:
+        kept = self.vectors if self.keeps_vectors else None
+        return {"width": self.lesson_width, "teacher": teacher, "kept": kept}
+
+    def take_lesson(self, teacher: Teacher | None) -> None:
+        """Have the first process make the lesson, and all of them take it."""
+        started, lesson = time.perf_counter(), None
+        if world.rank() == 0:
+            given = self.data, self.recipe, self.method.text_loss, self.steps
+            lesson = make_lesson(*given, seed=self.seed, **self._sources(teacher))
+        self.teach(world.broadcast(lesson), turn=not self.keeps_vectors)
+        self.lesson_seconds = time.perf_counter() - started
+
+    def take_trial_lesson(self) -> None:
+        """Get ready to take steps that teach nothing."""
+        self.teach(trial_lesson(self.data, self.lesson_width))
+
+    def time_lesson(self, teacher: Teacher | None) -> Callable[[int], float]:
+        """Return the seconds that the lesson takes, by the run's steps."""
+        given = self.data, self.recipe, self.method.text_loss
+        return lesson_seconds(*given, **self._sources(teacher))
 
 
 class MemoryJob(MaskedJob, WithMemory):
@@ -227,6 +259,8 @@ def describe_method(job: PretrainJob) -> None:
     started = [name for name in starts if getattr(job.recipe, name)]
     if "model" in own and started:
         say(f"The recipe sets some of its first weights: {', '.join(started)}.")
+    if isinstance(job, TextJob) and job.keeps_vectors:
+        say("The start has text vectors, so they are the targets, and no word table is made.")
     if job.left_out:
         parts = "; ".join(f"{name} {_WHY_LEFT_OUT[name]}" for name in job.left_out)
         say(f"Left out of the recipe: {parts}.")

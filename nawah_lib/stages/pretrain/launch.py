@@ -23,7 +23,6 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from nawah_lib.pretrain.data import Data
-from nawah_lib.pretrain.lesson import Lesson, make_lesson, seconds_a_step, trial_lesson
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import patches_of
 from nawah_lib.pretrain.recipes import Recipe
@@ -145,10 +144,8 @@ def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[Ma
     if first:
         _introduce(job)
         describe_method(job)
-    started = time.perf_counter()
     if isinstance(job, TextJob):
-        job.teach(world.broadcast(_lesson(job, teacher) if first else None))
-        job.lesson_seconds = time.perf_counter() - started
+        job.take_lesson(teacher)
     if world.size() > 1:
         _require_one_model(job)
     history = train(
@@ -162,11 +159,6 @@ def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[Ma
         code=order.code,
     )
     return job, history
-
-
-def _lesson(job: TextJob, teacher: Teacher | None) -> Lesson:
-    given = job.data, job.recipe, job.method.text_loss, job.steps
-    return make_lesson(*given, width=job.lesson_width, seed=job.seed, teacher=teacher)
 
 
 @torch.no_grad()
@@ -189,12 +181,11 @@ def _planned_steps(order: Order, data: Data, teacher: Teacher | None) -> int:
     if steps := world.broadcast(_stored_steps(path, order.identity) if first else 0):
         return steps
     job = make_job(order.settings, data, _TRIAL_STEPS, method=order.method)
-    extra = 0.0
+    extra = []
     if isinstance(job, TextJob):
-        job.teach(trial_lesson(job.data, job.lesson_width))
-        given = job.data, job.recipe, job.method.text_loss, job.lesson_width, teacher
-        extra = world.broadcast(seconds_a_step(*given) if first else None)
-    steps = steps_within(job, seconds, job.phase, extra)
+        job.take_trial_lesson()
+        extra = [job.time_lesson(teacher)] if first else []
+    steps = world.broadcast(steps_within(job, seconds, job.phase, *extra))
     if first:
         say(f"{steps:,} steps fit in {duration(seconds)} of training.")
         plan = {"format_version": PLAN_VERSION, "steps": steps, "identity": order.identity}

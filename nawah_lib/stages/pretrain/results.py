@@ -152,7 +152,7 @@ def model_builder(
 
 def _curve(manifest: Manifest) -> dict[str, Any]:
     """Return a run's held-out losses, with how it was made and which text they are on."""
-    settings = PretrainSettings(**manifest.settings)
+    settings = PretrainSettings(**manifest.settings, run_dir=manifest.folder.parent)
     values = settings.model_identity(settings.identity())
     inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name not in _NO_TEXT]
     inputs += [settings.init_from] * manifest.metrics.get("encoded_again", False)
@@ -164,7 +164,8 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
     return {
         "made with": {**values, "learning_rate": f"{rate:g}"},
         "text": [*inputs, settings.seq_len, settings.share, settings.holdout_chunks, seed],
-        "eval": manifest.table("eval").to_dict("records"),
+        # An untrained head's loss is no curve to compare with.
+        "eval": manifest.table("eval").to_dict("records") if manifest.metrics["tokens"] else [],
     }
 
 
@@ -197,7 +198,7 @@ def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool =
     """
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-    texts = "similarity" in held_out
+    texts = "similarity" in held_out or not masked
     shown = ["loss", *["accuracy"] * masked, *["similarity"] * texts]
     figure, row = new_figure(1, len(shown), size=(3 + 3.5 * len(shown), 3.6), sharex=True)
     panels = dict(zip(shown, row, strict=True))
@@ -218,7 +219,8 @@ def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool =
         panels["accuracy"].yaxis.set_major_formatter(PercentFormatter(1.0))
     else:
         panels["loss"].set_ylabel("Loss on text vectors")
-        panels["similarity"].legend()
+        if len(held_out):
+            panels["similarity"].legend()
     panels["loss"].legend()
     return figure
 

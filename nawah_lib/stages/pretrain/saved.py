@@ -16,7 +16,7 @@ from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import language_name
-from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.job import VECTORS_KEY, MaskedJob, MemoryJob, TextJob
 from nawah_lib.stages.pretrain.start import start_tokenizer
 from nawah_lib.tokenizer.folder import (
     save_auto_tokenizer,
@@ -53,6 +53,8 @@ def lineage(job: MaskedJob) -> list[str]:
     )
     languages = " and ".join(map(language_name, job.data.stream.languages))
     source = f"the teacher {teacher}" if teacher else "a word table learnt from the same text"
+    if isinstance(job, TextJob) and job.keeps_vectors:
+        source = "that model"
     goals = ["masked tokens"] * bool(recipe.masked_weight)
     goals += [f"the text vectors of {source}"] * bool(recipe.text_weight)
     return [
@@ -66,7 +68,7 @@ def save_model(job: MaskedJob, folder: Path) -> None:
     """Write the model and the tokenizer into `folder`."""
     data, source = job.data, str(job.data.tokenizer_dir)
     made = {FINGERPRINT_KEY: tokenizer_fingerprint(source), LINEAGE_KEY: lineage(job)}
-    job.network.config.update(made)
+    job.network.config.update(made | {VECTORS_KEY: job.recipe.text_weight > 0})
     with quietly():
         job.export(folder)
     if job.settings.init_from:
@@ -107,9 +109,10 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int =
 @torch.no_grad()
 def loads_as_stock(job: PretrainJob, folder: Path) -> bool:
     """Tell whether transformers' own class, given the saved weights, predicts as the job does."""
-    ids = job.data.batch(0)[:1]
+    # On the job's own device, since a GPU's products round far more than the tolerance.
+    ids, device = job.data.batch(0)[:1], "cpu" if isinstance(job, MemoryJob) else job.device
     try:
-        stock = load_model(folder)(torch.from_numpy(ids)).logits[0]
+        stock = load_model(folder).to(device)(torch.from_numpy(ids).to(device)).logits[0].cpu()
     except (AttributeError, RuntimeError, ValueError):  # Another class, or other shapes
         return False
     return torch.allclose(stock, job.logits(ids, ids).cpu(), atol=1e-3)

@@ -349,6 +349,8 @@ class PretrainSettings(StageSettings):
         values = super().identity()
         if self.max_minutes:
             del values["max_steps"]
+        if self.teacher:
+            del values["recipe"]
         return values
 
     def is_costly(self, reason: Reason) -> bool:

@@ -178,19 +178,21 @@ FAST = Recipe(
 EMBED = replace(
     FAST,
     learning_rate=1e-3,
-    embedding_rate_scale=0.3,
+    embedding_rate_scale=1.0,
     muon_learning_rate=4e-3,
     weight_decay=0.0,
     sinusoids=4,
     frozen_sinusoids_fraction=1.0,
-    text_weight=10.0,
+    text_weight=2.0,
     texts_per_chunk=4,
     word_table=True,
-    table_steps=2.0,
+    ballast=32,
+    table_steps=3.0,
 )
 DISTIL = replace(
     EMBED,
     learning_rate=5e-4,
+    embedding_rate_scale=0.3,
     muon_learning_rate=2e-3,
     decay_fraction=0.9,
     unigram_bias=False,
@@ -199,6 +201,5 @@ DISTIL = replace(
     texts_per_chunk=8,
     text_passes=0.4,
     ballast=2,
-    table_steps=3.0,
 )
 RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

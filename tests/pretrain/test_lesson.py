@@ -156,7 +156,7 @@ def test_a_text_loss_of_ones_own_trains_the_table_and_the_model(tiny):
         return 1 - (vectors * targets[: len(vectors)]).sum(1).mean()
 
     result = run_pretraining(tiny.replace(recipe="embed"), Method(text_loss=cosine))
-    assert set(sizes) == {22, 32} and list(result.functions) == ["text_loss"]
+    assert set(sizes) == {16, 32} and list(result.functions) == ["text_loss"]
 
 
 def test_embed_goes_with_the_memory_and_with_a_bench(tiny):

@@ -353,16 +353,17 @@ def sheet_records(source: Source, options: ReadOptions, keys: Keys) -> Iterator[
     try:
         with source.seekable() as file:
             book = CalamineWorkbook.from_filelike(file)
-        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+        cells = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(
             f"{source.name}: cannot be read as xlsx ({error}). Save it again."
         ) from None
     headers: dict[str, int] = {}
-    for name, rows in sheets.items():
+    sheets: dict[str, list[list[str]]] = {}
+    for name, own in cells.items():
         # A sheet holds every number as a float.
-        rows[:] = [
-            [str(c).removesuffix(".0") if type(c) is float else str(c) for c in r] for r in rows
+        sheets[name] = rows = [
+            [str(c).removesuffix(".0") if type(c) is float else str(c) for c in r] for r in own
         ]
         for number, row in enumerate(rows[:HEADER_LINES], 1):
             if any(find_key(row, key) is not None for usual in keys.values() for key in usual):

@@ -188,10 +188,10 @@ class Methods:
         train = self.task.training(source).train
         values, numbers = np.unique(self.targets[self._units(train)], axis=0, return_inverse=True)
         counts: dict[str, Counter[int]] = defaultdict(Counter)
-        for unit, number in sorted(zip(units(train), numbers.ravel(), strict=True)):
+        for unit, number in sorted(zip(units(train), numbers.ravel().tolist(), strict=True)):
             counts[unit][number] += 1
         commonest = {unit: own.most_common(1)[0][0] for unit, own in counts.items()}
-        usual, answers = np.bincount(numbers.ravel()).argmax(), {}
+        usual, answers = int(np.bincount(numbers.ravel()).argmax()), {}
         for name, examples in self.task.targets(source):
             decided = values[[commonest.get(unit, usual) for unit in units(examples.test)]]
             answers[name] = {"prediction": self._written(decided, examples.test)}

@@ -8,7 +8,7 @@ import numpy as np
 from nawah_lib.bins.overlap import Leaks
 from nawah_lib.corpus.options import field_names
 from nawah_lib.evaluate.files import LANGUAGE_NAMES, language_code, names_a_language
-from nawah_lib.evaluate.kinds import KINDS
+from nawah_lib.evaluate.kinds import KINDS, Answer
 from nawah_lib.evaluate.rows import Row, composed, prose_columns, read_table
 from nawah_lib.evaluate.tasks import Examples, Task, group_numbers
 from nawah_lib.runs.errors import InputError, warn
@@ -73,5 +73,5 @@ def load_parallel(path: str, name: str, encoding: str) -> Parallel:
         language: Examples(*shared, test[:0], test[:0], test)
         for language, test in zip(columns, tests, strict=True)
     }
-    answers = [(int(group),) for group in groups]
+    answers: list[Answer] = [(int(group),) for group in groups]
     return Parallel(name, KINDS["retrieval"], labels, rows, answers, languages)

@@ -274,7 +274,8 @@ def _sentences(path: str, encoding: str) -> Iterator[tuple[int, str, list[list[s
     lines = _within_limits(text_lines(path, encoding), lambda one: (f"{path}, line {one[0]}", one))
     width = 0
     for _, block in groupby(lines, key=lambda line: bool(line[1].strip())):
-        table, first, name = [], 0, ""
+        table: list[list[str]] = []
+        first, name = 0, ""
         for number, line in block:
             cells = re.split(r"\s*\t\s*" if "\t" in line.strip() else " +", line.strip())
             # Hashtags are words, and so is a lone # in a line of the usual columns.

@@ -17,7 +17,7 @@ from nawah_lib.corpus.options import Verbatim
 from nawah_lib.corpus.read import Record, records
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.kinds import SEVERAL
-from nawah_lib.evaluate.rows import HEADER_KEYS, text_columns
+from nawah_lib.evaluate.rows import HEADER_KEYS, composed, text_columns
 from nawah_lib.runs.csvfile import guard
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
@@ -69,8 +69,7 @@ class Predictor:
         pairs = self.config.get("nawah_pair", False)
         if any(isinstance(text, str) == pairs for text in texts):
             raise InputError(f"{self.name}: give it {'pairs of' if pairs else 'single'} texts.")
-        # The reader of task files strips each text, so training saw no outer spaces.
-        texts = [t.strip() if isinstance(t, str) else (t[0].strip(), t[1].strip()) for t in texts]
+        texts = [_tidy(t) if isinstance(t, str) else (_tidy(t[0]), _tidy(t[1])) for t in texts]
         filled = np.flatnonzero([bool("".join(text)) for text in texts])
         logits = np.zeros((len(texts), len(labels)))
         if len(filled):
@@ -96,6 +95,11 @@ class Predictor:
                 "`nawah evaluate --save` wrote. A tagger runs in transformers' `pipeline`."
             )
         return np.array([names[str(number)] for number in range(len(names))], object)
+
+
+def _tidy(text: str) -> str:
+    """Give a text the form that the reader of task files gave those of training."""
+    return composed(text.strip())
 
 
 def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:

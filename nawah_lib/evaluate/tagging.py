@@ -61,7 +61,7 @@ class TaggingMethods(Methods):
         while start <= heads[-1]:
             # A window ends before the word that would not fit. Only a giant loses its last tokens.
             bounds = np.append(heads[heads > start], len(inner))
-            end = bounds[max(0, np.searchsorted(bounds, start + room, side="right") - 1)]
+            end = bounds[max(0, int(np.searchsorted(bounds, start + room, side="right")) - 1)]
             if len(inside := heads[(heads >= start) & (heads < end)]):
                 windows.append((before + inner[start:end][:room] + after, inside - start + first))
             start = end
@@ -100,7 +100,7 @@ class TaggingMethods(Methods):
             model.classifier.load_state_dict({"weight": classifier.weight, "bias": classifier.bias})
             stock = Classifier(model).to(self.backbone.device).eval()
             logits = [self.backbone.apply(m, [self.backbone.sample]) for m in (stock, classifier)]
-            if np.allclose(*logits, rtol=1e-3, atol=1e-3):
+            if np.allclose(logits[0], logits[1], rtol=1e-3, atol=1e-3):
                 return stock
         raise InputError(
             f"{self.backbone.name}: transformers has no token classifier for {config.model_type} "

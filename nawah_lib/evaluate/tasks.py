@@ -243,7 +243,8 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
     kind, names, answers = read_labels([row for row in rows if row.is_whole], separator)
     # Translations have the same labels, but not the same tags.
     number = {answer: i for i, answer in enumerate(sorted(set(answers.values())))}
-    labels = np.array([number.get(answers.get(r.label), -1) if r.columns else 0 for r in rows])
+    of_cell = {cell: number[answer] for cell, answer in answers.items()}
+    labels = np.array([of_cell.get(row.label, -1) if row.columns else 0 for row in rows])
     strata = labels * (kind.name in ("single", "pair"))
     given: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     places = np.zeros(len(rows), np.int64)

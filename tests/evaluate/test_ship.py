@@ -112,6 +112,13 @@ def test_predict_and_a_stock_pipeline_give_the_calibrated_score(router, tmp_path
     np.testing.assert_allclose(scores, table.confidence, atol=1e-4)
 
 
+def test_a_text_in_nfd_is_predicted_as_it_would_be_trained_on(router):
+    # Apart from its stroke, the sign would be two tokens.
+    answers = load_predictor(router[0]).predict(["w1 \u2260 w2", " w1 =\u0338 w2", "w1 = ? w2"])
+    assert answers.confidence[0] == pytest.approx(answers.confidence[1])
+    assert answers.confidence[0] != pytest.approx(answers.confidence[2])
+
+
 def test_an_uncalibrated_classifier_says_so_and_rejects_nothing(tmp_path, capsys):
     folder, logits = save_router(tmp_path, calibration=None)
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS), "utf-8")

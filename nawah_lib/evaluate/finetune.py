@@ -51,7 +51,7 @@ def default_epochs(rows: int, hidden_size: int) -> int:
 
     Few rows teach little more than the probe knows, and very many need few passes.
     """
-    return max(5, min(12, rows // 150, 400_000 // rows)) if hidden_size <= _NARROW else 5
+    return max(5, min(12, rows // 150, 320_000 // rows)) if hidden_size <= _NARROW else 5
 
 
 class Classifier(nn.Module):

@@ -89,7 +89,7 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
         homes = {arm.name: _arm_folder(arm, inputs, folder / "runs") for arm in checked}
         for arm in checked:
             _rehearse(arm)
-        if not base.tasks and find_leaks(base, load_data(base)).share == 1:
+        if not base.is_scored and find_leaks(base, load_data(base)).share == 1:
             raise InputError(
                 "Every held-out chunk is also in the training text, so nothing could judge the "
                 "arms. Set deduplicate in 02_bins, or name tasks."
@@ -136,7 +136,7 @@ def _checked_arms(base: PretrainSettings, arms: Arms) -> list[_Arm]:
         raise InputError(f"A sweep needs two arms or more, {example}.")
     if base.bench:
         raise InputError("Parameter bench is set, but a sweep has to train. Leave it out.")
-    if not (base.holdout_chunks or base.tasks):
+    if not (base.holdout_chunks or base.is_scored):
         raise InputError("Nothing could judge the arms. Raise holdout_chunks, or name tasks.")
     checked = []
     for name, changes in arms.items():
@@ -146,7 +146,7 @@ def _checked_arms(base: PretrainSettings, arms: Arms) -> list[_Arm]:
             checked.append(_checked_arm(base, name, dict(changes)))
         except InputError as error:
             raise InputError(f"Arm {name!r}: {error}") from None
-    if not (base.tasks or _by_loss(checked)):
+    if not (base.is_scored or _by_loss(checked)):
         raise InputError(
             "Held-out loss cannot judge arms that start from different models, or that train no "
             "masked head, as with a teacher. Name tasks."

@@ -265,6 +265,11 @@ class PretrainSettings(StageSettings):
         return options.replace(max_length=min(options.max_length, self.seq_len))
 
     @property
+    def is_scored(self) -> bool:
+        """Whether there is any task to score the model on."""
+        return bool(self.task_files or self.scoring.retrieval)
+
+    @property
     def processes(self) -> int:
         """The number of processes that train: torchrun's, or else `nproc`."""
         launched = int(os.environ.get("WORLD_SIZE", 1))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib import evaluate
+from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
@@ -42,7 +43,7 @@ def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) 
         raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
     if settings.bench:
         return PretrainResult(_bench(settings, method), settings, method)
-    tasks = evaluate.check_tasks(settings.task_files, settings.scoring)
+    tasks = evaluate.check_tasks(_task_files(settings), settings.scoring)
     sources = open_bins(settings)
     data = make_data(settings, sources)
     inputs: dict[str, Any] = {**input_files(sources, tokenizer_folder(settings)), "tasks": tasks}
@@ -59,6 +60,13 @@ def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) 
             if work != stage.folder:
                 _take_over(stage.folder, work)
         return PretrainResult(stage.manifest, settings, method)
+
+
+def _task_files(settings: PretrainSettings) -> list[str]:
+    """Return the tasks. In a run of format 1, which is kept as it is, None meant the topics."""
+    made = settings.tasks is None and not settings.force and read_manifest(settings.folder)
+    kept = made and not made.code and not settings.differences(made.settings)
+    return sample_tasks() if kept else settings.task_files
 
 
 def _bench(settings: PretrainSettings, method: "Method | None") -> Manifest:

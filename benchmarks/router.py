@@ -23,6 +23,7 @@ from nawah_lib.runs.files import write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 
 TEACHER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MODEL = Path("outputs/benchmarks/encoder/teacher/04_pretrain/model")  # Of benchmarks.encoder
 FEW = 30  # Examples of an intent in each language
 LANGUAGES = ("ar", "en")
 TESTS = {  # Name -> its title, its file, and the accuracy that we aim for
@@ -156,7 +157,7 @@ def export_rows(found: Any) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds intents/")
-    parser.add_argument("--model", type=Path, default=Path("outputs/teacher/04_pretrain/model"))
+    parser.add_argument("--model", type=Path, default=MODEL)
     parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/router"))
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=RUNS, help="those to add")
     parser.add_argument("--seeds", type=int, default=3)

@@ -35,9 +35,6 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a classifier or an encoder: its folder or name on the Hub")
     add("-o", "--out", type=Path, required=True, metavar="DIR", help="for the exported model")
     add("--int8", action="store_true", help="quantise it, to a quarter of the size")
-    add(
-        "--max-length", type=int, metavar="N", help="read fewer tokens of a text than the model can"
-    )
     add("--texts", metavar="FILE", help="to check the export on (default: the embedded sample)")
     add_flags(parser, DownstreamSettings, _READING)
 
@@ -47,8 +44,6 @@ def run_export(args: argparse.Namespace) -> int:
     from nawah_lib.evaluate.export import describe_export, export_model
 
     texts = read_texts(args.texts, **read_flags(args, DownstreamSettings)) if args.texts else []
-    record = export_model(
-        args.model, args.out, int8=args.int8, texts=texts, max_length=args.max_length
-    )
+    record = export_model(args.model, args.out, int8=args.int8, texts=texts)
     say(f"Wrote {args.out / 'model.onnx'} and its tokenizer. {describe_export(record)}")
     return 0

@@ -176,7 +176,7 @@ def _downstream(table: "pd.DataFrame") -> list[str]:
 def write_classifier_card(
     folder: Path, base: str, labels: Sequence[str], seed: int, scores: "pd.DataFrame"
 ) -> None:
-    """Write a saved classifier's README.md. `scores` are its own rows of the downstream table."""
+    """Write a saved classifier's README.md. `scores` are its rows and then its baselines'."""
     first = scores.iloc[0]
     facts = {
         "Labels": ", ".join(labels),
@@ -187,7 +187,8 @@ def write_classifier_card(
     metrics = [metric for metric in METRICS if scores[metric].notna().all()]
     rows = [
         (
-            *(language_name(row["test_language"]), row["test_examples"], row["test_leaked"]),
+            *(METHODS[row["method"]], language_name(row["test_language"])),
+            *(row["test_examples"], row["test_leaked"]),
             *(with_interval(row, metric) for metric in metrics),
         )
         for row in scores.to_dict("records")
@@ -203,8 +204,8 @@ def write_classifier_card(
         _usage(pipeline, arguments),
         _table(["", "Value"], facts.items()),
         "## Scores",
-        "Of these very weights, in percent, with 95% intervals.",
-        _table(["Test language", "Texts", "Leaked", *(METRICS[m] for m in metrics)], rows),
+        "The fine-tune is these very weights. In percent, with 95% intervals.",
+        _table(["Method", "Language", "Texts", "Leaked", *(METRICS[m] for m in metrics)], rows),
         *dict.fromkeys(n for row in scores.to_dict("records") for n in leak_notes(row, False)),
         search_note(scores),
         "## Confidence",

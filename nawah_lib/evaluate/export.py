@@ -27,6 +27,7 @@ from nawah_lib.tokenizer.folder import PREFIX_SPACE
 CHECKED_TEXTS = 256
 # The most that outputs may differ on average, without and with int8; see `_agreement`.
 _LIMITS = {False: 0.001, True: 0.05}
+_NOISE = 0.1  # The largest squared error, as a part of the outputs' variance over the texts
 
 
 def export_model(
@@ -35,7 +36,6 @@ def export_model(
     *,
     int8: bool = False,
     texts: Sequence[Text] = (),
-    max_length: int | None = None,
 ) -> dict[str, Any]:
     """Write model.onnx, the tokenizer and config.json, and return the size and the agreement.
 
@@ -46,16 +46,14 @@ def export_model(
     require("onnx")
     require("onnxruntime")
     name, out = os.fspath(model), Path(out)
-    config = out / "config.json"
-    if config.exists() and EXPORT_KEY.encode() not in config.read_bytes():
+    if (config := out / "config.json").exists() and EXPORT_KEY.encode() not in config.read_bytes():
         raise InputError(f"{out}: holds a model that is no export. Name another folder.")
-    if max_length is not None and max_length < 4:
-        raise InputError(f"max_length is {max_length}, but it must be 4 or more.")
-    saved = SavedModel(name, max_length)
+    saved = SavedModel(name)
     if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
         raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
-    texts = [text for text in texts if "".join(text).strip()]
-    texts = texts or _sample_texts(pairs=getattr(saved.config, "nawah_pair", False))
+    texts = list(texts) or _sample_texts(pairs=getattr(saved.config, "nawah_pair", False))
+    if not (texts := [text for text in texts if "".join(text).strip()]):
+        raise InputError("The texts to check the export on are all blank. Give some others.")
     # In the order given, so that long and short texts meet in a batch and padding is tried.
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
     batches = [texts[start : start + 8] for start in range(0, len(texts), 8)] + [texts[-1:]]
@@ -68,11 +66,15 @@ def export_model(
         write_json(partial / "config.json", settings)
         found = np.concatenate(list(map(load_predictor(partial).run, batches)))
         agreement = _agreement(saved, expected, found)
-        if not agreement["mean_difference"] <= _LIMITS[int8]:
+        # Flat probabilities, and vectors that all point one way, are close whatever the text.
+        variance = expected.var(axis=0).mean() if len(set(texts)) >= 8 else np.inf
+        noise = np.square(found - expected).mean() / max(variance, 1e-12)
+        if not (agreement["mean_difference"] <= _LIMITS[int8] and noise <= _NOISE):
             raise InputError(
                 f"{name}: the export's outputs differ from the original's by "
-                f"{agreement['mean_difference']:.3g} on average, and the limit is {_LIMITS[int8]}, "
-                f"so nothing was written. {'Export it without int8.' if int8 else 'Keep to torch.'}"
+                f"{agreement['mean_difference']:.3g} on average (the limit is {_LIMITS[int8]}) and "
+                f"by {noise:.0%} of their variance ({_NOISE:.0%}), so nothing was written. "
+                f"{'Export it without int8.' if int8 else 'Keep to torch.'}"
             )
         size = (partial / "model.onnx").stat().st_size
         record |= {"bytes": size, "agreement": {"texts": len(texts), **agreement}}
@@ -84,10 +86,8 @@ def describe_export(record: dict[str, Any]) -> str:
     """Say what `export_model` returned."""
     found = record["agreement"]
     outputs = "their vectors' cosine falls short of 1 by"
-    if "same_label" in found:
-        outputs = (
-            f"{found['same_label']:.1%} of the answers are the same, and probabilities move by"
-        )
+    if (same := found.get("same_label")) is not None:
+        outputs = f"{same:.1%} of the answers are the same, and probabilities move by"
     return (
         f"The model takes {record['bytes'] / 1e6:.2f} MB. Against the original, on "
         f"{found['texts']} texts in padded batches, {outputs} {found['mean_difference']:.2g} on "

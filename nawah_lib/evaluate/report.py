@@ -36,13 +36,12 @@ def write_report(folder: Path, table: "pd.DataFrame", predictions: "pd.DataFrame
         rows = rows[rows.method == method]
         rows = rows[rows.seed == rows.seed.iloc[0]]
         wrong = rows[rows.label != rows.prediction]
-        decisions = _decisions(rows)
         tests.append(
             {
                 "run": rows[_RUN].iloc[0].to_dict(),
                 "title": title(*map(str, test)),
                 "texts": len(rows),
-                "classes": _classes(decisions),
+                "classes": _classes(decisions := _decisions(rows)),
                 "confusions": _confusions(decisions),
                 "errors": wrong.sort_values("confidence", ascending=False, kind="stable"),
             }

@@ -136,19 +136,18 @@ def save_tokenizer(tokenizer: Any, max_length: int, folder: Path) -> None:
 class SavedModel(nn.Module):
     """A stock model and its tokenizer: a classifier's logits, or an encoder's mean states."""
 
-    def __init__(self, name: str, max_length: int | None = None) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
         check_needs_no_loader(Path(name))
         check_own_tokenizer(Path(name))
-        backbone = Backbone(name, max_length or 2**20, torch.device("cpu"))
+        backbone = Backbone(name, 2**20, torch.device("cpu"))
         self.tokenizer, self.max_length = backbone.tokenizer, backbone.max_length
         kind = (backbone.config.architectures or [""])[0]
         self.tags = kind.endswith("ForTokenClassification")
         self.output = "logits" if kind.endswith("Classification") else "vectors"
-        self.model: Any
         self.head: nn.Module | None = None
         if self.output == "vectors":
-            self.model = backbone.build(trained=True, seed=0).model
+            self.model: Any = backbone.build(trained=True, seed=0).model
         else:
             auto = (
                 AutoModelForTokenClassification if self.tags else AutoModelForSequenceClassification

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +58,7 @@ class Predictor:
         results = [self.run([texts[i] for i in batch]) for batch in batches]
         return np.concatenate(results)[np.argsort(order)]
 
-    def predict(self, texts: Sequence[Text]) -> "pd.DataFrame":
+    def predict(self, texts: Sequence[Any]) -> "pd.DataFrame":
         """Return each text's likeliest label, the confidence in it, and whether it is rejected.
 
         A text's several labels are joined by `|`. A blank text is rejected, with no confidence.
@@ -68,8 +68,9 @@ class Predictor:
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
         pairs = self.config.get("nawah_pair", False)
         if any(isinstance(text, str) == pairs for text in texts):
-            raise InputError(f"{self.name}: give it {'pairs of' if pairs else 'single'} texts.")
-        texts = [_tidy(t) if isinstance(t, str) else (_tidy(t[0]), _tidy(t[1])) for t in texts]
+            kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
+            raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
+        texts = [tuple(map(_tidy, text)) if pairs else _tidy(text) for text in texts]
         filled = np.flatnonzero([bool("".join(text)) for text in texts])
         logits = np.zeros((len(texts), len(labels)))
         if len(filled):
@@ -146,7 +147,10 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
 
 def _rows(path: str, text_key: str, encoding: str) -> Iterator[Record]:
     keys = {"text": [text_key] if text_key else HEADER_KEYS}
-    return records(path, Verbatim(encoding=encoding), keys=keys, plain=True)
+    stream = records(path, Verbatim(encoding=encoding), keys=keys, plain=True)
+    if (first := next(stream, None)) is None:
+        raise InputError(f"{path}: holds no row. Give it texts, below a header if it is a table.")
+    return chain([first], stream)
 
 
 def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
@@ -171,8 +175,9 @@ def predict_file(
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected."""
     path, out = os.fspath(path), Path(out)
-    if out.is_symlink() or (out.exists() and not out.is_file()):
-        raise InputError(f"{out}: is a folder, a link or a device. Name a file.")
+    misnamed = out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
+    if misnamed or out.is_symlink() or (out.exists() and not out.is_file()):
+        raise InputError(f"{out}: the result is a plain CSV file. Name one, such as labelled.csv.")
     if out.exists() and Path(path).exists() and out.samefile(path):
         raise InputError(f"{out}: is the file to be labelled. Name another for the result.")
     # A first pass finds all the columns, and any broken row before the costly work.
@@ -183,13 +188,14 @@ def predict_file(
             some.append(record)
             columns |= dict.fromkeys(record.fields)
     chosen = text_columns(path, some, text_key, pair_key)
-    predictor = load_predictor(classifier)
-    predictor.labels()
-    if len(chosen) != 1 + (pairs := predictor.config.get("nawah_pair", False)):
-        raise InputError(
-            f"{path}: {predictor.name} labels {'pairs' if pairs else 'single texts'}. Of "
-            f"{list(columns)}, set text_key {'and pair_key' if pairs else 'alone'}."
+    # Where the real header has no usual name, a cell such as "review" passes for one.
+    if some[0].line > 2 and {".csv", ".tsv", ".xlsx"} & set(Path(path.lower()).suffixes):
+        warn(
+            f"{some[0].place}: all above the header {list(columns)} is left out. If that is no "
+            "header, set text_key, or give the file one."
         )
+    predictor = load_predictor(classifier)
+    predictor.labels()  # Refuses an encoder or a tagger
     if calibration.CALIBRATION_KEY not in predictor.config:
         warn(
             f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "

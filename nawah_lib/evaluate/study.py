@@ -287,14 +287,15 @@ def _run(
     """Train all methods on one task, and save the first seed's classifiers in `folders`."""
     from nawah_lib.evaluate.saved import save_classifier
 
-    task, backbone, runs = methods.task, methods.backbone, []
+    task, backbone, runs = methods.task, methods.backbone, list["Run"]()
     what = f"{len(task.labels):,} {task.kind.described}"
     say(f"Scoring {task.name}: {what}, in {', '.join(task.languages)}.")
     for run in methods.runs():
         if run.classifier:
             folder, stock = folders[task.name, run.source], methods.stock(run.classifier)
             stock.body.config.nawah_pair = len(task.rows[0].columns) == 2
-            scores, _ = _tables([(test, [run]) for test in tests if test.source == run.source])
+            shown = [run, *(r for r in runs if "tfidf" in r.method and r.source == run.source)]
+            scores, _ = _tables([(t, [r]) for r in shown for t in tests if t.source == r.source])
             with publishing(folder, _CLASSIFIER, last=["config.json"]) as partial:
                 save_classifier(stock, backbone, task.labels, partial, run.calibration)
                 write_classifier_card(partial, backbone.name, task.labels, run.seed, scores)

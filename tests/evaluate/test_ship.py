@@ -1,8 +1,10 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -19,7 +21,7 @@ from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.export import Int8Embedding, export_model
 from nawah_lib.evaluate.finetune import MeanClassifier
 from nawah_lib.evaluate.linear import Linear
-from nawah_lib.evaluate.saved import save_classifier
+from nawah_lib.evaluate.saved import _with_mean_layer, save_classifier
 from nawah_lib.evaluate.serve import load_predictor
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
@@ -51,12 +53,17 @@ def save_model(folder, kind="bert", auto=transformers.AutoModelForMaskedLM, **op
     return folder
 
 
-def save_router(folder, kind="bert", calibration=CALIBRATION):
+def save_router(folder, kind="bert", released=False):
     """Return a classifier's folder, and the logits that it gave before it was saved."""
     backbone = Backbone(str(save_model(folder / "base", kind)), 12, torch.device("cpu"))
     head = Linear(np.random.default_rng(0).normal(size=(3, 32)) / 2, np.array([0.1, 0.0, -0.2]))
     model = MeanClassifier(backbone.build(True, 0), head)
-    save_classifier(model, backbone, LABELS, folder / "saved", calibration)
+    if released:  # Commit 8de3197 wrote no calibration, and none of our keys.
+        _with_mean_layer(model, LABELS).save_pretrained(folder / "saved")
+        backbone.tokenizer.model_max_length = backbone.max_length
+        backbone.tokenizer.save_pretrained(folder / "saved")
+    else:
+        save_classifier(model, backbone, LABELS, folder / "saved", CALIBRATION)
     return folder / "saved", backbone.apply(model, backbone.tokenize(TEXTS, ""))
 
 
@@ -119,14 +126,16 @@ def test_a_text_in_nfd_is_predicted_as_it_would_be_trained_on(router):
     assert answers.confidence[0] != pytest.approx(answers.confidence[2])
 
 
-def test_an_uncalibrated_classifier_says_so_and_rejects_nothing(tmp_path, capsys):
-    folder, logits = save_router(tmp_path, calibration=None)
+def test_a_released_classifier_is_exported_and_is_called_uncalibrated(tmp_path, capsys):
+    folder, logits = save_router(tmp_path, released=True)
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS), "utf-8")
     assert nawah("predict", folder, tmp_path / "texts.txt", "-o", tmp_path / "out.csv") == 0
     assert "is not calibrated" in capsys.readouterr().err
     table = read_csv(tmp_path / "out.csv")
     np.testing.assert_allclose(table.confidence, softmax(logits, axis=1).max(axis=1), atol=1e-4)
     assert not table.rejected.any()
+    export_model(folder, tmp_path / "onnx", texts=TEXTS[:9])
+    np.testing.assert_allclose(run_alone(tmp_path / "onnx", TEXTS), logits, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["roberta", "distilbert"])
@@ -216,6 +225,49 @@ def test_a_bad_export_is_refused_and_leaves_the_old_one(router, exported, monkey
     assert (exported / "model.onnx").read_bytes() == before
     with pytest.raises(InputError, match="holds a model that is no export"):
         export_model(router[0], router[0])
+
+
+def test_an_export_is_refused_though_all_its_vectors_point_one_way(tmp_path, monkeypatch):
+    model = transformers.AutoModel.from_pretrained(folder := save_model(tmp_path / "base"))
+    model.encoder.layer[0].output.LayerNorm.bias.data += 30
+    model.save_pretrained(folder)
+    monkeypatch.setattr(export, "Int8Embedding", lambda table: Int8Embedding(table.flip(1)))
+    with pytest.raises(InputError, match=r"by 0.00\d+ on average .* nothing was written"):
+        export_model(folder, tmp_path / "onnx", int8=True, texts=TEXTS)
+    with pytest.raises(InputError, match="all blank"):
+        export_model(folder, tmp_path / "onnx", texts=["", " "])
+
+
+def test_the_manuals_server_answers_as_predict_does(exported):
+    page = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8")
+    (code,), found = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
+    exec(code.replace('"router/', f'"{exported.as_posix()}/'), found)
+    (answer,) = load_predictor(exported).predict(["Where is my card?"]).itertuples()
+    assert (found["label"], found["rejected"]) == (answer.prediction, answer.rejected)
+
+
+@pytest.mark.parametrize(
+    ("content", "out", "message"),
+    [
+        ("", "out.csv", "holds no row"),
+        ("id,text\n", "out.csv", "holds no row"),
+        ("w1\nw2\n", "out.csv", "no field 'text'"),
+        ("text\nw1\n", "out.xlsx", "plain CSV"),
+    ],
+)
+def test_predict_refuses_clearly(exported, tmp_path, capsys, content, out, message):
+    (tmp_path / "in.csv").write_text(content)
+    assert nawah("predict", exported, tmp_path / "in.csv", "-o", tmp_path / out) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / out).exists()
+
+
+def test_rows_above_a_seeming_header_are_not_lost_in_silence(predict, capsys):
+    content = "query,kind\nw1,order\nw2,review\nw3,order\n"
+    predict("in.csv", content)
+    assert "line 4: all above the header ['w2', 'review']" in capsys.readouterr().err
+    assert len(predict("in.csv", content, "--text-key", "query")) == 4
+    assert "left out" not in capsys.readouterr().err
 
 
 def test_every_row_and_cell_of_a_table_comes_back(predict, monkeypatch):

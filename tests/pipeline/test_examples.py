@@ -72,6 +72,7 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     assert list(values["routed"].route.isna()) == list(written.rejected)
     card = (values["classifier"] / "README.md").read_text("utf-8")
     assert f"below {values['config']['nawah_calibration']['threshold']:.4f}." in card
+    assert "| Fine-tune |" in card and "| TF-IDF |" in card
     assert "a held-out part of training" in card or "the dev split" in card
 
 

@@ -55,8 +55,7 @@ class Predictor:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
         order = np.argsort([len("".join(text)) for text in texts], kind="stable")
         batches = np.array_split(order, -(-len(texts) // self.batch_size))
-        results = [self.run([texts[i] for i in batch]) for batch in batches]
-        return np.concatenate(results)[np.argsort(order)]
+        return np.vstack([self.run([texts[i] for i in own]) for own in batches])[np.argsort(order)]
 
     def predict(self, texts: Sequence[Any]) -> "pd.DataFrame":
         """Return each text's likeliest label, the confidence in it, and whether it is rejected.

@@ -34,7 +34,8 @@ TESTS = {  # Name -> its title, its file, and the accuracy that we aim for
 }
 SIZES = {"few": f"Router, {FEW} examples an intent", "all": "Router"}
 PEERS = {"tfidf": "TF-IDF", "model2vec": "model2vec", "teacher": "the teacher's probe"}
-RUNS = [f"{size}-{method}" for size in SIZES for method in ("router", *PEERS)] + ["export"]
+RUNS = [f"{size}-{method}" for size in SIZES for method in ("router", *PEERS)]
+RUNS += ["export", "strangers"]
 QUERIES = 300
 
 Scores = dict[str, float]
@@ -114,6 +115,28 @@ def export(router: Path, task: Path, work: Path) -> Scores:
     return found
 
 
+def strangers(router: Path, task: Path, tasks: Path) -> Scores:
+    """Count the SIB-200 test sentences that are rejected, and those that confidence would be."""
+    predict = load_predictor(router).predict
+    others = predict(
+        [text for x in LANGUAGES for text in read(tasks / f"sib200-{x}-test.tsv").text]
+    )
+    own = predict(list(split(task, "test").text))
+    as_strict = own.confidence.quantile(own.rejected.mean())
+    rejected = {"ours": others.rejected, "peer": others.confidence < as_strict, "own": own.rejected}
+    return {name: 100 * float(flags.mean()) for name, flags in rejected.items()}
+
+
+def stranger_row(found: Any) -> Row:
+    method = (
+        "SIB-200's 408 test sentences. The threshold is from dev, and also rejects "
+        f"{found.own:.1f}% of the Standard Arabic and English test queries, as the peer's does."
+    )
+    return Row(
+        "Router: strangers rejected", "%", found.ours, "a cut on confidence", found.peer, method
+    )
+
+
 def timed(run: Callable[[], Scores]) -> Scores:
     wall, cpu = time.perf_counter(), time.process_time()
     scores = run()
@@ -156,7 +179,7 @@ def export_rows(found: Any) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds intents/")
+    parser.add_argument("--data", type=Path, required=True, help="holds intents/ and tasks/")
     parser.add_argument("--model", type=Path, default=MODEL)
     parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/router"))
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=RUNS, help="those to add")
@@ -186,6 +209,8 @@ def main() -> None:
         jobs |= {(f"{size}-{p}", shared / f"{size}-{p}.json"): run for p, run in peers.items()}
     router = own / "all" / "banking77"
     jobs["export", own / "export.json"] = partial(export, router, shared / "all", own)
+    outside = partial(strangers, router, shared / "all", args.data / "tasks")
+    jobs["strangers", own / "strangers.json"] = outside
 
     def write() -> None:
         kept = pd.DataFrame({"run": n, **json.loads(p.read_bytes())} for n, p in jobs if p.exists())
@@ -194,6 +219,7 @@ def main() -> None:
         sizes = [size for size in reversed(SIZES) if f"{size}-router" in found]
         rows = [row for size in sizes for row in router_rows(size, found, options)]
         rows += export_rows(found["export"].iloc[0]) if "export" in found else []
+        rows += [stranger_row(found["strangers"].iloc[0])] if "strangers" in found else []
         if args.limit:
             print(*rows, sep="\n")
         elif rows:

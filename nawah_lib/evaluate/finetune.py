@@ -17,6 +17,7 @@ from nawah_lib.evaluate.encoder import Backbone, Encoder, Tokens, word_embedding
 from nawah_lib.evaluate.linear import TFIDF_GRID, Linear, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.spelling import SpelledTable, with_noise
 from nawah_lib.evaluate.tasks import Indices
+from nawah_lib.runs.errors import warn
 from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.loop import steps_within, train
@@ -214,6 +215,10 @@ def fine_tune(
         model.load_state_dict(weights)
         left = _STEPPING * (1 - (time.perf_counter() - started) / seconds)
         steps = min(steps, max(1, int(left * fitting)))
+        if steps < steps_a_pass:
+            warn(
+                f"max_minutes leaves {steps:,} of the {steps_a_pass:,} steps of one pass. Raise it."
+            )
     work = steps / steps_a_pass * sum(map(len, rows)) * backbone.width**2
     train(job := new_job(steps), label="Fine-tuning" if work > _LONG else None)
     job.words.write()

@@ -8,12 +8,16 @@ from pathlib import Path
 from benchmarks.harness import RESULTS
 
 ROOT = RESULTS.parents[1]
-# The first row whose measure starts like this
+# The first row whose measure starts like this, and that has a real peer
 HEADLINES = (
     "JSONL to finished bins",
     "Splitting 2 GiB",
     "Pretraining speed",
     "Time to the loss of 600",
+    "Encoder, teacher: SIB-200 probe, Arabic",
+    "Encoder, teacher: SIB-200 probe, English",
+    "Router: Standard Arabic",
+    "Router: Saudi",
     "Step with the memory",
     "1.7B shape: time",
     "1.7B shape: peak memory",
@@ -57,7 +61,8 @@ def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def pages(names: Sequence[str]) -> dict[Path, str]:
     """Return the new text of each page that shows results."""
     rows, header = results(names), ["measure", "ours", "peer", "ours / peer", "target"]
-    chosen = [[row for row in rows if row["measure"].startswith(one)][:1] for one in HEADLINES]
+    peers = [row for row in rows if row["peer"] != "the target"]
+    chosen = [[row for row in peers if row["measure"].startswith(one)][:1] for one in HEADLINES]
     whole, last = [], ""
     for row in rows:
         method = "As above." if row["method"] == last else row["method"]

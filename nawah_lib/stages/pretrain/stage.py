@@ -222,6 +222,8 @@ def _score(
     }
     amounts = {"Tokens trained on": metrics["tokens"], "Short texts": metrics.get("texts")}
     metrics["headline"] |= (amounts := {name: count for name, count in amounts.items() if count})
+    if share := metrics.get("leaked_share"):
+        metrics["headline"]["Share of held-out text in training"] = round(share, 3)
     model, table, stock = stage.out / "model", None, metrics.get("stock", True)
     if tasks:
         from nawah_lib.stages.pretrain.saved import load_model

@@ -34,6 +34,7 @@ from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.publish import set_aside
 from nawah_lib.verdicts import untrained_runs
 
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
@@ -130,6 +131,8 @@ class Methods:
         run = self._run(method, source, seed)
         kept = [run.answers, run.chosen]
         with suppress(InputError, OSError):  # Only a short cut is lost.
+            if path.exists():
+                set_aside(path.parent, path.name, "was changed after Nawah wrote it")
             record = {"format_version": 1, "run": kept, "fingerprint": fingerprint_value(kept)}
             write_json(path, record)
         return run

@@ -16,6 +16,7 @@ import numpy as np
 
 from nawah_lib.bins.overlap import Leaks, Part, TokenSource
 from nawah_lib.corpus.read import Patterns
+from nawah_lib.corpus.sample import sample_queries, sample_tasks
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
 from nawah_lib.evaluate.files import identify, task_files
 from nawah_lib.evaluate.kinds import PAIR
@@ -230,6 +231,8 @@ class _Test:
         tested = task.languages[task.asked(self.source, self.target)]
         rows = [task.rows[i] for i in tested.test]
         files = {file: portable(file) for file in {row.file for row in rows}}
+        # Where the sample lies depends on how Nawah was installed.
+        files |= {file: Path(file).name for file in (*sample_queries(), *sample_tasks())}
         return {
             **self.names,
             "method": run.method,

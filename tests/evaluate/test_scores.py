@@ -123,14 +123,14 @@ def test_above_a_tenth_leaked_the_verdict_uses_the_clean_rows(leaked, gain, word
 def test_a_model_that_is_itself_a_draw_of_untrained_ones_rarely_gets_a_verdict():
     rows, seeds = 3000, 3
     random, truth, claims = np.random.default_rng(0), np.zeros(rows, int), 0
-    for _ in range(60):
+    for _ in range(15):  # tests/test_verdicts.py has the long simulations.
         # Its luck is the same in all its runs, and each untrained model has luck of its own.
         lucks = np.concatenate([np.full(seeds, random.normal()), random.normal(size=seeds)])
         chances = 0.6 + 0.02 * lucks + random.normal(0, 0.005, 2 * seeds)
         wrong = (random.random(rows) > chances[:, None]).astype(int)
         row = summarise(truth, wrong[:seeds], probe_untrained=wrong[seeds:])
         claims += row.gain_low > 0 or row.gain_high < 0
-    assert claims <= 4
+    assert claims <= 1
 
 
 def test_a_released_table_is_described_and_drawn_but_not_judged():

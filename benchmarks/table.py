@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import RESULTS
 
 ROOT = RESULTS.parents[1]
-# The first row whose measure starts like this, and that has a real peer
+# The first row whose measure starts like this; for an accuracy, one for each peer
 HEADLINES = (
     "JSONL to finished bins",
     "Splitting 2 GiB",
@@ -62,7 +62,9 @@ def pages(names: Sequence[str]) -> dict[Path, str]:
     """Return the new text of each page that shows results."""
     rows, header = results(names), ["measure", "ours", "peer", "ours / peer", "target"]
     peers = [row for row in rows if row["peer"] != "the target"]
-    chosen = [[row for row in peers if row["measure"].startswith(one)][:1] for one in HEADLINES]
+    found = [[row for row in peers if row["measure"].startswith(one)] for one in HEADLINES]
+    chosen = [own if own and own[0]["unit"] == "%" else own[:1] for own in found]
+    chosen = [[row for row in own if row["measure"] == own[0]["measure"]] for own in chosen]
     whole, last = [], ""
     for row in rows:
         method = "As above." if row["method"] == last else row["method"]

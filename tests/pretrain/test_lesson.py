@@ -139,7 +139,7 @@ def test_a_stopped_run_goes_on_to_the_same_weights(tiny, stranger, monkeypatch, 
 
 def test_the_micro_batch_does_not_change_the_gradient(tiny):
     def gradient(micro_batch):
-        settings = tiny.replace(recipe="embed", micro_batch=micro_batch)
+        settings = tiny.replace(recipe="embed", micro_batch=micro_batch, precision="fp32")
         job = make_job(settings, data := load_data(settings), 9)
         job.teach(trial_lesson(data, job.lesson_width))
         sum(job.loss(batch) for batch in job.prepare(2)).backward()

@@ -29,6 +29,7 @@ TARGETS = {  # Trained in, tested in -> accuracy; None for retrieval
     "embed": {("ar", "ar"): 74, ("en", "en"): 77},
     "teacher": {("ar", "ar"): 80, ("en", "en"): 80, ("ar", "en"): 78, ("en", "ar"): 78, None: 55},
 }
+HELD_OUT = ("**/*-dev.tsv", "tasks/*-test.tsv", "intents/**/*-test.tsv", "parallel/*.tsv")
 TIMED_TEXTS = 4096
 
 
@@ -106,7 +107,8 @@ def main() -> None:
     data, work = args.data.resolve(), args.work.resolve()
     corpora = {language: data / f"corpus/{language}-train-*" for language in ("ar", "en")}
     nawah.build_tokenizer(wiki(nawah.TokenizerSettings, run_dir=work, corpora=corpora))
-    nawah.build_bins(wiki(nawah.BinsSettings, run_dir=work))
+    held_out = [path for pattern in HELD_OUT for path in sorted(data.glob(pattern))]
+    nawah.build_bins(wiki(nawah.BinsSettings, run_dir=work, exclude=held_out))
     shared = {
         "bins": {language: work / "02_bins" / language for language in corpora},
         "tokenizer_dir": work / "01_tokenizer/tokenizer",

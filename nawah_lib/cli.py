@@ -13,9 +13,10 @@ COMMANDS = {
     "run": ("commands.runs", "run notebooks and write the run's report"),
     "status": ("commands.runs", "show which stages are done, stale or missing, and why"),
     "report": ("commands.runs", "write one run's HTML report, or compare several runs"),
+    "figures": ("commands.runs", "save a run's figures as SVG or PDF"),
     "init": ("commands.runs", "copy the notebooks and params into a folder"),
     "pretrain": ("commands.pretrain", "pretrain or bench the BERT, also under torchrun"),
-    "evaluate": ("commands.evaluate", "score an encoder on labelled tasks"),
+    "evaluate": ("commands.evaluate", "score an encoder on labelled tasks, or on held-out text"),
     "predict": ("commands.ship", "label a file with a saved or exported classifier"),
     "export": ("commands.ship", "write a classifier or an encoder as ONNX, to run without torch"),
     "sweep": ("commands.experiments", "pretrain over several values and seeds, and compare"),
@@ -23,10 +24,12 @@ COMMANDS = {
     "split": ("commands.shards", "split a Megatron .bin/.idx pair into shards"),
     "merge": ("commands.shards", "join Megatron datasets into one"),
     "verify": ("commands.shards", "check Megatron datasets"),
+    "show": ("commands.shards", "print one document of a Megatron dataset as text"),
     "probe": ("commands.onebit", "show that gradients reach a LoRA pair through a 1-bit model"),
     "adapter": ("commands.onebit", "make a LoRA adapter for a 1-bit GGUF model"),
     "finetune": ("commands.onebit", "fine-tune a LoRA adapter through a 1-bit model"),
     "tables": ("commands.tables", "build the aligned tokenizers and their five tables"),
+    "tokenizers": ("commands.tables", "score any tokenizers side by side, on any text"),
 }
 
 

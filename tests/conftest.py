@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from nawah_lib import cli
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores, and thread pools would spin.
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
@@ -42,3 +44,21 @@ def full_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limited
+
+
+@pytest.fixture
+def nawah(capsys):
+    """Run the command in this process, check its exit status, and return all that it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            returned = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            returned = stop.code
+        printed = "".join(capsys.readouterr())
+        assert returned == status, printed
+        assert "Traceback" not in printed
+        return printed
+
+    return run

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_path
 
 MAGIC = b"MMIDIDX\0\0"
@@ -67,6 +67,24 @@ class Column:
         return int(self[place : place + 1][0])
 
 
+@dataclass(frozen=True)
+class _Mended(Column):
+    """Stands for a column that the file lacks."""
+
+    values: NDArray
+
+    def __getitem__(self, span: slice) -> NDArray:
+        return self.values[span].copy()
+
+
+@dataclass(frozen=True)
+class Mending:
+    """Where documents end in a dataset that records no ends: after each sequence that ends with
+    the id `eos`, or with None after every sequence. The last sequence always ends one."""
+
+    eos: int | None = None
+
+
 def blocks(values: Column | NDArray, start: int = 0, stop: int | None = None) -> Iterator[NDArray]:
     """Yield `values[start:stop]` a block at a time."""
     stop = len(values) if stop is None else stop
@@ -109,12 +127,20 @@ class Index:
         length = self.lengths.at(sequence)
         return Column(bin_path(self.prefix), self.offset(sequence), self.dtype, length)[:]
 
+    def document(self, number: int) -> NDArray:
+        """Return the tokens of a document, counted from 0, which may have many sequences."""
+        if not 0 <= number < self.documents:
+            raise IndexError(f"document {number:,} is not among {self.documents:,}")
+        start, end = map(self.offset, self.boundaries[number : number + 2].tolist())
+        count = (end - start) // self.dtype.itemsize
+        return Column(bin_path(self.prefix), start, self.dtype, count)[:]
 
-def read_index(prefix: str | Path) -> Index:
+
+def read_index(prefix: str | Path, mend: Mending | None = None) -> Index:
     """Open `PREFIX.idx` and check every field of it, and the size of `PREFIX.bin`.
 
     Raises InputError with the field at fault. No count in the header is trusted before it
-    has been compared with the file's size.
+    has been compared with the file's size. `mend` supplies document ends where there are none.
     """
     path, data = idx_path(prefix), bin_path(prefix)
     for file in (path, data):
@@ -131,13 +157,32 @@ def read_index(prefix: str | Path) -> Index:
     modes = Column(path, position, np.dtype("i1"), sequences) if multimodal else None
     lengths, offsets, bounds = columns
     nbytes = _check_sequences(lengths, offsets, dtype.itemsize)
-    _check_boundaries(bounds, sequences)
+    unended = sequences and len(bounds) == 1 and bounds.at(0) == 0
+    if unended and not mend:
+        raise InputError(
+            f"{path}: document boundaries: none of its {sequences:,} sequences ends a document, "
+            "as when a loop calls megatron-core's add_item and never end_document. The tokens are "
+            "whole. `nawah merge` or `nawah split` with --mend writes a copy that has the ends."
+        )
+    if not unended:
+        _check_boundaries(bounds, sequences)
     if (size := data.stat().st_size) != nbytes:
         raise InputError(
             f"{data}: its size is {size:,} bytes, but the lengths in {path.name} add up to "
             f"{nbytes // dtype.itemsize:,} {dtype.name} tokens, {nbytes:,} bytes. It is cut, or "
             f"the two files do not belong together. {_REMEDY}"
         )
+    if mend and not unended:
+        warn(f"{prefix}: it has its document ends, which stay as they are.")
+    elif mend:
+        ends = np.ones(sequences, bool)
+        if mend.eos is not None and nbytes:
+            last = offsets[:] // dtype.itemsize + lengths[:] - 1
+            ends = (np.memmap(data, dtype, "r")[last] == mend.eos) & (lengths[:] > 0)
+            if not ends.any():
+                warn(f"{prefix}: no sequence ends with the id {mend.eos}, so it is one document.")
+        values = np.r_[0, np.flatnonzero(ends[:-1]) + 1, sequences]
+        bounds = _Mended(path, 0, bounds.dtype, len(values), values)
     return Index(Path(prefix), dtype, lengths, offsets, bounds, modes, nbytes)
 
 

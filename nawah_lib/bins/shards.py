@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nawah_lib.bins.copying import PlannedDataset, partial_path, write_partials
 from nawah_lib.bins.cuts import SequenceRange, SplitOptions, plan_shards
-from nawah_lib.bins.index import Column, Index, bin_path, blocks, idx_path, read_index
+from nawah_lib.bins.index import Column, Index, Mending, bin_path, blocks, idx_path, read_index
 from nawah_lib.bins.tokens import (
     MERGED_SET,
     SHARD_SET,
@@ -56,9 +56,11 @@ def plan_split(
     ]
 
 
-def split_dataset(prefix: Path, folder: Path, options: SplitOptions) -> list[PlannedDataset]:
+def split_dataset(
+    prefix: Path, folder: Path, options: SplitOptions, mend: Mending | None = None
+) -> list[PlannedDataset]:
     """Write the shards of `prefix` into `folder`, in place of earlier ones of the same name."""
-    index, name = read_index(prefix), options.output_prefix or "split"
+    index, name = read_index(prefix, mend), options.output_prefix or "split"
     shards = plan_split(index, name, options)
     _write(shards, [index], folder, SHARD_SET.format(name), lambda: _earlier_shards(folder / name))
     return shards
@@ -74,10 +76,10 @@ def _earlier_shards(stem: Path) -> list[Path]:
 
 
 def merge_datasets(
-    prefixes: Sequence[Path], target: Path, *, multimodal: bool = False
+    prefixes: Sequence[Path], target: Path, *, multimodal: bool = False, mend: Mending | None = None
 ) -> PlannedDataset:
     """Write the datasets, in order, as the one dataset `target`."""
-    indexes = [read_index(prefix) for prefix in prefixes]
+    indexes = [read_index(prefix, mend) for prefix in prefixes]
     if not any(index.nbytes for index in indexes):
         raise InputError(f"{prefixes[0]}: no dataset given holds a token. Check the inputs.")
     first = next(index for index in indexes if index.nbytes)

@@ -19,7 +19,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.bins.index import MAX_SHARDS, TOKEN_TYPES, Column, bin_path, idx_path, read_index
+from nawah_lib.bins.index import (
+    MAX_SHARDS,
+    TOKEN_TYPES,
+    Column,
+    bin_path,
+    blocks,
+    idx_path,
+    read_index,
+)
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.fingerprint import fingerprint_file
@@ -371,6 +379,11 @@ class Tokens:
             parts.append(self._columns[file][start - first : stop - first])
             start += len(parts[-1])
         return np.concatenate(parts)
+
+    def count(self, token: int | None) -> int:
+        """Count the places that hold an id. None is nowhere, and nothing is read for it."""
+        columns = [] if token is None else self._columns
+        return sum(int((ids == token).sum()) for one in columns for ids in blocks(one))
 
     def check_ids(self, vocab_size: int) -> None:
         """Read every token, and refuse the first that is no id below `vocab_size`."""

@@ -1,4 +1,4 @@
-"""Check datasets against a tokenizer, and shards against megatron-core's reader."""
+"""Read datasets through a tokenizer, to check or show them, and shards through megatron-core."""
 
 import warnings
 from collections import Counter
@@ -9,13 +9,16 @@ import numpy as np
 
 from nawah_lib.bins.cuts import SequenceRange
 from nawah_lib.bins.index import BLOCK, Column, Index, bin_path
-from nawah_lib.bins.tokens import Tokens, check_tokenizer
+from nawah_lib.bins.tokens import Tokens, check_tokenizer, read_provenance
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.tokenizer.folder import (
+    find_tokenizer,
     load_tokenizer,
     special_tokens,
     tokenizer_fingerprint,
+    unknown_id,
     vocabulary_size,
+    warn_of_unknown,
 )
 
 _SAMPLED_SEQUENCES = 256
@@ -29,16 +32,19 @@ class IdCheck:
         tokenizer = load_tokenizer(path)
         eos = special_tokens(path, tokenizer).get("eos")
         self.path, self.fingerprint = path, tokenizer_fingerprint(path)
-        self.vocab_size = vocabulary_size(tokenizer)
+        self.vocab_size, self.unknown = vocabulary_size(tokenizer), unknown_id(tokenizer)
         self.eos = None if eos is None else tokenizer.token_to_id(eos)
 
     def __call__(self, index: Index) -> None:
         """Refuse another tokenizer's fingerprint, and any id outside the vocabulary.
 
-        Documents that do not end with EOS get a warning, since other tools may write none.
+        Documents that do not end with EOS get a warning, since other tools may write none. So
+        do many unknown tokens.
         """
         check_tokenizer(index.prefix, self.fingerprint, self.path)
-        Tokens([index.prefix]).check_ids(self.vocab_size)
+        (tokens := Tokens([index.prefix])).check_ids(self.vocab_size)
+        if self.unknown != self.eos:  # GPT-2 has one token for both.
+            warn_of_unknown(str(index.prefix), tokens.count(self.unknown) / max(1, len(tokens)))
         if self.eos is None:
             return
         endings = _last_ids(index)
@@ -51,6 +57,27 @@ class IdCheck:
                 f"this tokenizer's EOS, id {self.eos}; {count:,} end with id {other}. They have "
                 "another tokenizer's EOS or none, or were cut by a split by sequences."
             )
+
+
+def document_text(index: Index, number: int, tokenizer_name: str | None = None) -> str:
+    """Decode a document, less BOS and EOS. The default tokenizer is that of the dataset's run."""
+    path = index.prefix.resolve().parent.parent / "01_tokenizer" / "tokenizer"
+    if tokenizer_name:
+        path = find_tokenizer(tokenizer_name)
+    elif not (path.is_dir() and (record := read_provenance(index.prefix)) and record.tokenizer):
+        raise InputError(
+            f"{index.prefix}: nothing says where its tokenizer is. Give --tokenizer, or --ids."
+        )
+    check_tokenizer(index.prefix, tokenizer_fingerprint(path), path)
+    tokenizer, ids = load_tokenizer(path), index.document(number).astype(np.int64).tolist()
+    if stray := [one for one in set(ids) if one < 0 or tokenizer.id_to_token(one) is None]:
+        raise InputError(
+            f"{index.prefix}: document {number:,} holds the id {stray[0]}, which {path} lacks. "
+            "Give the tokenizer that made it."
+        )
+    specials = special_tokens(path, tokenizer)
+    marks = {tokenizer.token_to_id(specials[role]) for role in ("bos", "eos") if role in specials}
+    return tokenizer.decode([one for one in ids if one not in marks], skip_special_tokens=False)
 
 
 def _last_ids(index: Index) -> Counter[int]:

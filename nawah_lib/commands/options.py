@@ -1,7 +1,7 @@
 """Command-line flags, derived from the fields of a settings class."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -15,12 +15,14 @@ def add_flags(
     *,
     defaults: Mapping[str, Any] | None = None,
     show_defaults: bool = True,
+    one_dash: Container[str] = (),
 ) -> None:
     """Add a `--flag` for each named field (all, by default), with its description as help.
 
     A bool gets `--no-flag` too, and a list takes several words. Anything but numbers and text is
     one word of YAML. `defaults` are the command's own, where they differ from the class's. Turn
     `show_defaults` off where a profile decides them. A flag that is not given is None in `args`.
+    The names in `one_dash` are also taken as `-flag`.
     """
     fields = settings.fields()
     names = list(fields if names is None else names)
@@ -35,7 +37,8 @@ def add_flags(
         if "nargs" in how and own is None:
             how["action"] = "extend"
         flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, default=own, help=text.replace("%", "%%"), **how)
+        flags = [flag, flag[1:]] if name in one_dash else [flag]
+        parser.add_argument(*flags, default=own, help=text.replace("%", "%%"), **how)
     parser.set_defaults(flags=[*(parser.get_default("flags") or ()), *names])
 
 
@@ -74,3 +77,17 @@ def language_and_path(text: str) -> tuple[str, str]:
     if not language or not path:
         raise argparse.ArgumentTypeError(f"{text!r} is not LANG=PATH, such as 'ar=data/*.jsonl'")
     return language, path
+
+
+def add_labelled_paths(parser: Any, flag: str, metavar: str, text: str) -> None:
+    """Add a flag that takes any number of NAME=PATH; `by_label` reads its value."""
+    how = {"type": language_and_path, "nargs": "+", "action": "extend"}
+    parser.add_argument(flag, metavar=f"{metavar}=PATH", help=text, **how)
+
+
+def by_label(pairs: Iterable[tuple[str, str]] | None) -> dict[str, list[str]]:
+    """Return each label's paths, in the order given."""
+    paths: dict[str, list[str]] = {}
+    for label, path in pairs or ():
+        paths.setdefault(label, []).append(path)
+    return paths

@@ -1,4 +1,4 @@
-"""The commands `nawah run`, `status`, `report` and `init`."""
+"""The commands `nawah run`, `status`, `report`, `figures` and `init`."""
 
 import argparse
 import shlex
@@ -205,4 +205,27 @@ def run_init(args: argparse.Namespace) -> int:
         warn(f"{path} differs from the packaged file, and was kept. Delete it to get a new one.")
     say(f"Wrote {len(written)} files to {args.folder}.")
     say(f"Next: cd {shlex.quote(str(args.folder))} && nawah run")
+    return 0
+
+
+def add_figures_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe `nawah figures`."""
+    parser.epilog = "Each is drawn again from the CSV files beside it, and saved next to its PNG."
+    parser.add_argument(
+        "paths", metavar="PATH", type=Path, nargs="+", help="any folder of results, or one PNG"
+    )
+    parser.add_argument("--format", choices=("svg", "pdf"), action="append", help="(default: both)")
+
+
+def run_figures(args: argparse.Namespace) -> int:
+    """Save figures in vector formats."""
+    from nawah_lib.pipeline.figures import save_figures_as
+
+    for path in args.paths:
+        written = list(save_figures_as(path.expanduser(), args.format or ("svg", "pdf")))
+        if not written:
+            raise InputError(
+                f"{path}: no figure of Nawah's is there with its CSV files. Name a run's folder."
+            )
+        say("\n".join(map(shown, written)))
     return 0

@@ -18,12 +18,14 @@ from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
 from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
+from nawah_lib.pretrain.model import layers_of
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.fingerprint import fingerprint_value
 
 Tokens = Sequence[Sequence[int]]
 MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `Encoder.vectors`.
+_LIKE_LAYERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
@@ -41,6 +43,55 @@ def quietly(seed: int = 0) -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(name: str, seed: int = 0) -> Iterator[None]:
+    """Load `quietly`, and explain any failure."""
+    try:
+        with quietly(seed):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
+        path = Path(name)
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if path.exists() and not (path / "config.json").is_file():
+            cause = "it holds no config.json"
+        elif not path.exists():
+            cause = f"no such folder, and the Hub did not give it: {cause}"
+        raise InputError(
+            f"{name}: cannot be loaded ({cause}). Name a folder that save_pretrained "
+            "wrote, such as a run's 04_pretrain/model, or a model on the Hugging Face Hub."
+        ) from error
+
+
+def auto_tokenizer(name: str, **options: Any) -> Any:
+    """Load a model's tokenizer. transformers would make an empty one where it has none."""
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{name}: has no tokenizer. Save the model's tokenizer beside it.")
+    return tokenizer
+
+
+def require_weights(name: str, missing: Sequence[str], advice: str = "") -> None:
+    """Refuse a model that lacks weights of its encoder, which transformers would draw anew."""
+    if missing:
+        raise InputError(
+            f"{name}: {len(missing)} of the encoder's weights are missing, such as "
+            f"{min(missing)}. Check that config.json belongs to these weights. {advice}".strip()
+        )
+
+
+def longest_input(model: Any, tokenizer: Any, wanted: int) -> int:
+    """Return how many of `wanted` tokens a model can read."""
+    positions = getattr(model.config, "max_position_embeddings", wanted)
+    # RoBERTa and its kin number their positions from after the padding id.
+    embeddings: Any = getattr(getattr(model, "base_model", model), "embeddings", None)
+    if hasattr(embeddings, "position_embeddings") and hasattr(embeddings, "padding_idx"):
+        positions -= embeddings.padding_idx + 1
+    return min(wanted, positions, tokenizer.model_max_length)
 
 
 class _Reached(Exception):
@@ -108,13 +159,8 @@ class Backbone:
         untrained: Callable[[], nn.Module] | None = None,
     ) -> None:
         self.name, self.device, self._loader, self._untrained = name, device, loader, untrained
-        with self._loading():
-            # In a task's text, "[MASK]" and "<mask>" are text.
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                name, split_special_tokens=True, trust_remote_code=False
-            )
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise InputError(f"{name}: has no tokenizer. Save the model's tokenizer beside it.")
+        # In a task's text, "[MASK]" and "<mask>" are text.
+        self.tokenizer: Any = auto_tokenizer(name, split_special_tokens=True)
         self._remarks: set[str] = set()
         encoder = self.build(trained=True, seed=0)
         self.config = encoder.model.config
@@ -128,12 +174,7 @@ class Backbone:
                 f"{name}: the tokenizer has {len(self.tokenizer):,} tokens but the model "
                 f"{rows:,}. Save the model's own tokenizer beside it."
             )
-        positions = getattr(self.config, "max_position_embeddings", max_length)
-        # RoBERTa and its kin number their positions from after the padding id.
-        embeddings: Any = getattr(encoder.base, "embeddings", None)
-        if hasattr(embeddings, "position_embeddings") and hasattr(embeddings, "padding_idx"):
-            positions -= embeddings.padding_idx + 1
-        self.max_length = min(max_length, positions, self.tokenizer.model_max_length)
+        self.max_length = longest_input(encoder.model, self.tokenizer, max_length)
         segments = self.tokenizer("a", "b").get("token_type_ids", ())
         self._segmented = any(segments) and self.tokenizer.sep_token_id is not None
         self.width = self.apply(encoder.vectors, [self.sample]).shape[1]
@@ -177,27 +218,23 @@ class Backbone:
                 self._untrained = None  # It loads weights, or sets a seed of its own.
                 self.build(trained=False, seed=0)
 
-    @contextmanager
-    def _loading(self, seed: int = 0) -> Iterator[None]:
-        try:
-            with quietly(seed):
-                yield
-        except InputError:
-            raise
-        except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
-            path = Path(self.name)
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            if path.exists() and not (path / "config.json").is_file():
-                cause = "it holds no config.json"
-            elif not path.exists():
-                cause = f"no such folder, and the Hub did not give it: {cause}"
-            raise InputError(
-                f"{self.name}: cannot be loaded ({cause}). Name a folder that save_pretrained "
-                "wrote, such as a run's 04_pretrain/model, or a model on the Hugging Face Hub."
-            ) from error
+    @property
+    def can_drop_layers(self) -> bool:
+        """Whether the model's layers are all alike, so that it runs and is saved with fewer."""
+        own = self._loader or self._untrained or hasattr(self.config, "ngram_orders")
+        return self.config.model_type in _LIKE_LAYERS and not own
 
-    def build(self, trained: bool, seed: int) -> Encoder:
-        """Return a new encoder in float32; the seed draws an untrained one's weights."""
+    def likeness(self, layers: int, rows: Tokens) -> float:
+        """Return the mean cosine between texts' centred vectors with all layers, and with fewer."""
+        whole, short = (self.apply(self.build(True, 0, n).vectors, rows) for n in (None, layers))
+        centred = (torch.from_numpy(one - one.mean(axis=0)) for one in (whole, short))
+        return torch.cosine_similarity(*centred).mean().item()
+
+    def build(self, trained: bool, seed: int, layers: int | None = None) -> Encoder:
+        """Return a new encoder in float32; the seed draws an untrained one's weights.
+
+        With `layers`, it has only its first ones and its last, whose norm shapes the output.
+        """
         model: Any
         if self._untrained and not trained:
             with quietly(seed):
@@ -209,11 +246,14 @@ class Backbone:
                 if not trained:
                     self._initialise(model)
         else:
-            with self._loading(seed):
+            with loading(self.name, seed):
                 if trained:
                     model = self._from_pretrained()
                 else:
                     model = AutoModel.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        if layers:
+            del layers_of(model)[layers - 1 : -1]
+            model.config.num_hidden_layers = layers
         return Encoder(model).to(self.device, torch.float32).eval()
 
     def _from_pretrained(self) -> Any:
@@ -221,11 +261,8 @@ class Backbone:
             self.name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
         advice = "If its class is your own, give evaluate_encoder a `loader` that builds it."
-        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-            raise InputError(
-                f"{self.name}: {len(missing)} of the encoder's weights are missing, such as "
-                f"{missing[0]}. Check that config.json belongs to these weights. {advice}"
-            )
+        missing = [key for key in report["missing_keys"] if "pooler" not in key]
+        require_weights(self.name, missing, advice)
         parts = tuple(f"{part}." for part, _ in model.named_children())
         prefix = f"{model.base_model_prefix}."
         lost = [name for name in model.config.architectures or () if not is_stock_class(name)]

@@ -26,7 +26,7 @@ from nawah_lib.training.schedules import warmup_hold_decay
 Loss = Callable[[Tensor, Tensor], Tensor]
 _POOL = 16  # Batches whose texts are sorted by length together
 _PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
-_NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
+NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
 _TAUGHT_ROWS = 5000  # With fewer, TF-IDF has nothing to teach.
 _TAUGHT_LABELS = 500  # With more, its weights take gigabytes.
 _SOFT = 0.5  # The part of a target that is TF-IDF's
@@ -52,7 +52,7 @@ def default_epochs(rows: int, hidden_size: int) -> int:
 
     Few rows teach little more than the probe knows, and very many need few passes.
     """
-    return max(5, min(12, rows // 150, 320_000 // rows)) if hidden_size <= _NARROW else 5
+    return max(5, min(12, rows // 150, 320_000 // rows)) if hidden_size <= NARROW else 5
 
 
 class Classifier(nn.Module):
@@ -184,7 +184,7 @@ def fine_tune(
     steps_a_pass = len(plan_batches([len(row) for row in rows], size, seed))
 
     classes, teach = backbone.apply(model.to(backbone.device), rows[:1]).shape[-1], None
-    suits = len(rows) >= _TAUGHT_ROWS and classes <= _TAUGHT_LABELS and backbone.width <= _NARROW
+    suits = len(rows) >= _TAUGHT_ROWS and classes <= _TAUGHT_LABELS and backbone.width <= NARROW
     if texts and noise and suits and not loss:
         teach = soft_targets(texts, labels, classes)
 

@@ -16,7 +16,13 @@ from sklearn.metrics import pairwise_distances_argmin
 
 from nawah_lib.evaluate.calibration import Calibration, calibrate
 from nawah_lib.evaluate.encoder import Backbone, Encoder
-from nawah_lib.evaluate.finetune import Classifier, MeanClassifier, default_learning_rate, fine_tune
+from nawah_lib.evaluate.finetune import (
+    NARROW,
+    Classifier,
+    MeanClassifier,
+    default_learning_rate,
+    fine_tune,
+)
 from nawah_lib.evaluate.kinds import PAIR, Array
 from nawah_lib.evaluate.linear import (
     PROBE_GRID,
@@ -40,7 +46,9 @@ from nawah_lib.verdicts import untrained_runs
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
-_CHECKED_ROWS = 1000
+_CHECKED_ROWS, _LIKENED_ROWS = 1000, 256
+_FEW_LAYERS = 2  # They fine-tune a model that began as a word table as well as eight do.
+_ALIKE = 0.8
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,37 @@ class Methods:
         self.texts = [row.text for row in self.task.rows]
         self.targets = self.kind.targets(self.task.answers, self.classes)
         self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
-        self._encoder: tuple[bool, int] | None = None  # Whose features and probes are held
+        self._encoder: tuple[bool, int, int | None] | None = (
+            None  # Whose features and probes are held
+        )
         self._rates: dict[tuple[str, bool], float] = {}
         self._reused = 0
+        asked, depth = self.settings.layers, getattr(self.backbone.config, "num_hidden_layers", 0)
+        if asked and asked != depth and not (asked < depth and self.backbone.can_drop_layers):
+            raise InputError(
+                f"{self.backbone.name}: a fine-tune cannot keep {asked} of its {depth} layers. "
+                "Only a stock BERT, RoBERTa or one of their kin can have fewer. Leave layers out."
+            )
+
+    @cached_property
+    def layers(self) -> int | None:
+        """How many layers the fine-tunes keep, trained or untrained; None for all."""
+        backbone, depth = self.backbone, getattr(self.backbone.config, "num_hidden_layers", 0)
+        if asked := self.settings.layers:
+            return asked if asked < depth else None
+        # Only the mean of one text's states is looked at, which must be all that the head reads.
+        by_mean = self.head == "mean" and len(self.task.rows[0].columns) == 1
+        if not (by_mean and backbone.can_drop_layers and depth > _FEW_LAYERS):
+            return None
+        train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
+        rows = [self.tokens[i] for i in train[:: 1 + len(train) // _LIKENED_ROWS]]
+        if backbone.width > NARROW or (alike := backbone.likeness(_FEW_LAYERS, rows)) < _ALIKE:
+            return None
+        say(
+            f"Fine-tuning keeps {_FEW_LAYERS} of the {depth} layers, whose text vectors have a "
+            f"cosine of {alike:.2f} to the whole model's. Set layers to {depth} to keep all."
+        )
+        return _FEW_LAYERS
 
     def runs(self) -> Iterator[Run]:
         """Yield every run as it ends, and show progress."""
@@ -120,6 +156,7 @@ class Methods:
         elif method.endswith("_untrained") and self.backbone.architecture:
             options = self.settings.model_dump(exclude={"methods", "seeds", "tests", "retrieval"})
             key = [method, source, seed, self.seed, self.backbone.architecture, options]
+            key += [self.layers] if method.startswith("finetune") else []
         if not (key and self.cache):
             return self._run(method, source, seed)
         path = self.cache / "controls" / f"{fingerprint_value([self._made_from, key])}.json"
@@ -252,16 +289,18 @@ class Methods:
 
         return self._choose(grid, train, held)
 
-    def _features(self, trained: bool, seed: int) -> Array:
+    def _features(self, trained: bool, seed: int, layers: int | None = None) -> Array:
         """Return the frozen encoder's vector of each unit. Only the last encoder's are held."""
-        if self._encoder != (key := (trained, 0 if trained else seed)):
-            self._vectors = self.vectors(self.backbone.build(trained, seed))
+        if self._encoder != (key := (trained, 0 if trained else seed, layers)):
+            self._vectors = self.vectors(self.backbone.build(trained, seed, layers))
             self._probes: dict[tuple[str, int], tuple[Linear, float]] = {}
             self._encoder = key
         return self._vectors
 
-    def _probe(self, source: str, trained: bool, seed: int) -> tuple[Linear, float]:
-        features, train = self._features(trained, seed), self.task.training(source).train
+    def _probe(
+        self, source: str, trained: bool, seed: int, layers: int | None = None
+    ) -> tuple[Linear, float]:
+        features, train = self._features(trained, seed, layers), self.task.training(source).train
         if (source, seed) not in self._probes:
             c = self._choose_c(fit_probe, PROBE_GRID, features, source, seed)
             self._probes[source, seed] = self._fit(fit_probe, features, train, c), c
@@ -277,6 +316,7 @@ class Methods:
         if isinstance(classifier, MeanClassifier) and self._lost(classifier, source, trained, seed):
             train = partial(self._start, source, trained, seed)
             classifier, chosen = train(examples.train), "kept the probe, which did better"
+        chosen += f" layers={self.layers}" * bool(self.layers)
         model = partial(self.logits, classifier)
         calibration = self._calibrate(model, examples.dev)
         saving = self.saving and trained and seed == self.seed
@@ -295,8 +335,8 @@ class Methods:
         examples = self.task.training(source)
         some = np.random.default_rng(seed).permutation(examples.train)[:_CHECKED_ROWS]
         held = examples.dev if len(examples.dev) else some
-        probe, truth = self._probe(source, trained, seed)[0], self.targets[self._units(held)]
-        before = self._linear_logits(probe, self._features(trained, seed), held)
+        own, truth = (trained, seed, self.layers), self.targets[self._units(held)]
+        before = self._linear_logits(self._probe(source, *own)[0], self._features(*own), held)
         after = self.logits(classifier, held)
         return self.kind.merit(after, truth)[0] < self.kind.merit(before, truth)[0]
 
@@ -310,13 +350,15 @@ class Methods:
         return self._choose(rates, train, held) if len(held) else rates[0]
 
     def _start(self, source: str, trained: bool, seed: int, chosen: Indices) -> Classifier:
+        own = trained, seed, self.layers
+
         def probe() -> Linear:
-            whole, c = self._probe(source, trained, seed)
+            whole, c = self._probe(source, *own)
             if len(chosen) == len(self.task.training(source).train):
                 return whole
-            return self._fit(fit_probe, self._features(trained, seed), chosen, c)
+            return self._fit(fit_probe, self._features(*own), chosen, c)
 
-        model = self.classifier(self.backbone.build(trained, seed), probe, seed)
+        model = self.classifier(self.backbone.build(*own), probe, seed)
         return model.to(self.backbone.device).eval()
 
     def _fine_tune(

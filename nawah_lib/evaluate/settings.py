@@ -56,6 +56,11 @@ class DownstreamSettings(Settings):
         max_length=100,
         description="The best on the dev split is used; empty for one that suits the model's width",
     )
+    layers: int | None = Field(
+        None,
+        ge=1,
+        description="Layers that a fine-tune keeps; by default all, or 2 if the others add little",
+    )
     head: Literal["mean", "stock"] = Field(
         "mean", description="mean, or stock for the architecture's own classification head"
     )

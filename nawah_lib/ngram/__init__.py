@@ -4,7 +4,7 @@ from nawah_lib.runs import lazy_names
 
 # Names load on first use, so that addressing does not wait for transformers.
 _MODULES = {
-    "layout": ["NGramLayout"],
+    "layout": ["NGramLayout", "PRIME_STRIDE", "HASH_SEED", "MIX_SHIFT"],
     "addressing": ["canonical_token_ids", "document_distance", "ngram_row_indices"],
     "files": [
         "TableReader",
@@ -12,9 +12,11 @@ _MODULES = {
         "read_table_metadata",
         "load_table_file",
         "copy_rows_from_file",
+        *("NGRAM_TABLES_FILE", "NGRAM_TABLES_EMA_FILE", "NGRAM_OPTIMIZER_FILE", "LOAD_CHUNK_ROWS"),
     ],
     "store": ["HostStore"],
     "layer": ["MemoryConfig", "NGramMemory"],
+    "training": ["TableCallback"],
     "model": [
         "attach_memory",
         "attach_saved_memory",

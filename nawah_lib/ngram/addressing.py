@@ -5,7 +5,6 @@ CPU path differ only in how they loop over them.
 """
 
 import unicodedata
-from functools import lru_cache
 from typing import Any
 
 import numba
@@ -15,7 +14,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nawah_lib.ngram.layout import ID_LIMIT, NGramLayout, whole_number
+from nawah_lib.ngram.layout import ID_LIMIT, MIX_SHIFT, NGramLayout, whole_number
 from nawah_lib.runs.errors import InputError
 
 _BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
@@ -58,6 +57,10 @@ def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise InputError(f"{name} must be integers, not {tensor.dtype}.")
     tensor = tensor.long()
+    if torch.compiler.is_compiling():  # A graph cannot branch on values.
+        fits = tensor >= 0 if limit is None else (tensor >= 0) & (tensor < limit)
+        torch._assert_async(fits.all(), f"{name} are out of range.")
+        return tensor
     low, high = (int(bound) for bound in torch.aminmax(tensor))
     if low < 0:
         raise InputError(f"{name} cannot be negative, but {low} is among them.")
@@ -69,14 +72,28 @@ def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:
 def document_distance(tokens: Any, bos_token_id: int, row_starts: Any = None) -> Tensor:
     """Return int64 [N]: each token's offset from the start of its document, `tokens` read flat.
 
-    Documents start at position 0, at each BOS and at the flat positions `row_starts`.
+    Documents start at position 0, at each BOS and at `row_starts`: flat positions, or a mask.
     """
     flat = integer_tensor("Token ids", tokens, ID_LIMIT).reshape(-1)
     starts = flat == bos_token_id
-    if row_starts is not None and len(flat):
+    if row_starts is not None and _is_mask(row_starts):
+        if (mask := torch.as_tensor(row_starts, device=flat.device).flatten()).shape != flat.shape:
+            raise InputError(
+                f"row_starts is a mask of {len(mask)} for {len(flat)} tokens: give one for each."
+            )
+        starts |= mask
+    elif row_starts is not None and len(flat):
         starts[integer_tensor("row_starts", row_starts, len(flat)).to(flat.device)] = True
     position = torch.arange(len(flat), device=flat.device)
     return position - (position * starts).cummax(0).values
+
+
+def _is_mask(values: Any) -> bool:
+    return (
+        (values.dtype == torch.bool)
+        if isinstance(values, Tensor)
+        else np.asarray(values).dtype == bool
+    )
 
 
 def ngram_row_indices(
@@ -92,12 +109,14 @@ def ngram_row_indices(
     With `distance` (one for each id), an n-gram reads BOS for what lies before its document.
     With `history` ([..., max_order - 1] ids), the sequences continue earlier ones, and a BOS
     resets nothing. `fused=False` takes the torch path on the CPU too; the rows are the same.
+    That path is also the one that `torch.compile` gets, as a whole graph.
     """
     ids = integer_tensor("Canonical ids", canonical, ID_LIMIT)
     if ids.ndim == 0:
         raise InputError("Canonical ids must be a sequence, of shape [..., length].")
     context = ngram_context(ids, layout, distance, history)
-    hash_rows = _fused_rows if fused and ids.device.type == "cpu" else _torch_rows
+    fused = fused and ids.device.type == "cpu" and not torch.compiler.is_compiling()
+    hash_rows = _fused_rows if fused else _torch_rows
     return hash_rows(context, layout).view(*ids.shape, layout.table_count)
 
 
@@ -135,22 +154,22 @@ def ngram_context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any)
     return context
 
 
-@lru_cache(maxsize=32)
-def _constants(layout: NGramLayout) -> tuple[NDArray[np.int64], ...]:
+def _constants(layout: NGramLayout) -> tuple[Any, ...]:
     """Return multipliers [max_order, tables], zero past a table's order; sizes; offsets."""
-    used = np.arange(layout.max_order)[:, None] < np.array(layout.table_orders)
-    multipliers = np.ascontiguousarray(np.array(layout.multipliers, np.int64).T * used)
-    return multipliers, *np.array([layout.table_rows, layout.table_offsets], np.int64)
+    tables = list(zip(layout.multipliers, layout.table_orders, strict=True))
+    backs = range(layout.max_order)
+    multipliers = [[own[back] if back < order else 0 for own, order in tables] for back in backs]
+    return multipliers, layout.table_rows, layout.table_offsets
 
 
 @register_jitable
 def _finalise(mixed: Any) -> Any:
-    return mixed ^ (mixed >> 29)
+    return mixed ^ (mixed >> MIX_SHIFT)
 
 
 def _torch_rows(context: Tensor, layout: NGramLayout) -> Tensor:
     multipliers, sizes, offsets = (
-        torch.as_tensor(constant, device=context.device) for constant in _constants(layout)
+        torch.tensor(constant, device=context.device) for constant in _constants(layout)
     )
     mixed = context[0, :, None] * multipliers[0]  # (N, tables)
     for back in range(1, layout.max_order):
@@ -161,7 +180,7 @@ def _torch_rows(context: Tensor, layout: NGramLayout) -> Tensor:
 def _fused_rows(context: Tensor, layout: NGramLayout) -> Tensor:
     # NumPy asks for huge pages; with small ones, page faults cost more than the hashing.
     rows = np.empty((context.shape[1], layout.table_count), np.int64)
-    multipliers, sizes, offsets = _constants(layout)
+    multipliers, sizes, offsets = (np.array(one, np.int64) for one in _constants(layout))
     _hash_blocks(context.contiguous().numpy(), multipliers, sizes, offsets, rows)
     return torch.from_numpy(rows)
 

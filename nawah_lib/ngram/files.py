@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nawah_lib.ngram.addressing import integer_tensor
-from nawah_lib.ngram.layout import ID_LIMIT, NGramLayout
+from nawah_lib.ngram.layout import ID_LIMIT, OTHER_LAYOUT, NGramLayout
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path, explain_disk_errors
 from nawah_lib.runs.fingerprint import fingerprint_file
@@ -31,6 +31,9 @@ TABLES_FILE = "ngram_tables.safetensors"
 EMA_FILE = "ngram_tables_ema.safetensors"
 OPTIMIZER_FILE = "ngram_optimizer.safetensors"
 TABLE_FILES = (TABLES_FILE, EMA_FILE, OPTIMIZER_FILE)
+# The same, as the original addressing module names them
+NGRAM_TABLES_FILE, NGRAM_TABLES_EMA_FILE, NGRAM_OPTIMIZER_FILE = TABLE_FILES
+LOAD_CHUNK_ROWS = BLOCK_ROWS
 STORE_SET, MODEL_SET = "ngram-tables", "ngram-model"  # What a folder records our saves as
 TABLES_CHECKSUM = "tables_crc32"  # In all three files of a save, which it ties together
 _OWN_CHECKSUM = "data_crc32"  # Of the file's own tensors. The first files lack it.
@@ -233,7 +236,8 @@ def save_table_file(
     if not isinstance(tables, Blocks):
         tables = torch.as_tensor(tables)
     _check_tables(f"{path}: the tables to save", tables.shape, tables.dtype, layout)
-    tensors = {"tables": tables, "canonical_ids": canonical_map(canonical), **_identity(layout)}
+    tensors = {"tables": tables, "canonical_ids": canonical_map(canonical)}
+    tensors |= layout.metadata_tensors()
     write_tensors(path, tensors, {**_identity_text(layout), **(metadata or {})}, checksum)
 
 
@@ -330,21 +334,14 @@ def canonical_map(canonical: Any) -> Tensor:
 
 def check_table_file(file: TensorFile, layout: NGramLayout, expected_canonical: Any) -> Tensor:
     """Refuse a file made for another layout or tokenizer; return its canonical ids."""
-    remedy = "Use the orders, heads_per_order, table_rows and BOS id that it was trained with."
     for name, wanted_text in _identity_text(layout).items():
         found_text = file.metadata.get(name, wanted_text)  # The first files had no metadata
         if found_text.replace(" ", "") != wanted_text:
             raise InputError(
                 f"{file.path} has another layout: its {name} is {found_text}, "
-                f"not {wanted_text}. {remedy}"
+                f"not {wanted_text}. {OTHER_LAYOUT}"
             )
-    for name, wanted in _identity(layout).items():
-        found = file.read(name)
-        if not torch.equal(found, wanted):
-            raise InputError(
-                f"{file.path} has another layout: its {name} are {_brief(found)}, "
-                f"not {_brief(wanted)}. {remedy}"
-            )
+    layout.check_metadata({name: file.read(name) for name in layout.metadata_tensors()}, file.path)
     _check_tables(f"{file.path}: its tables", *file.describe("tables"), layout)
     return _check_canonical(file, expected_canonical)
 
@@ -377,22 +374,11 @@ def _check_tables(what: str, shape: Any, dtype: torch.dtype, layout: NGramLayout
         )
 
 
-def _identity(layout: NGramLayout) -> dict[str, Tensor]:
-    return {
-        "table_rows": torch.tensor(layout.table_rows),
-        "hash_multipliers": torch.tensor(layout.multipliers),
-    }
-
-
 def _identity_text(layout: NGramLayout) -> dict[str, str]:
     return {
         "orders": json.dumps(layout.orders, separators=(",", ":")),
         "bos_token_id": str(layout.pad_token_id),
     }
-
-
-def _brief(values: Tensor) -> str:
-    return f"{values.flatten()[:3].tolist()} and so on (shape {list(values.shape)})"
 
 
 class RowSource(Protocol):
@@ -422,7 +408,7 @@ class TableReader:
         in_memory: bool = False,
         verify: bool = True,
     ) -> None:
-        self.layout = layout
+        self.layout, self.path = layout, Path(path)
         self._file = TensorFile(path)
         self.canonical = canonical_map(check_table_file(self._file, layout, expected_canonical))
         if verify:

@@ -10,8 +10,11 @@ from torch.nn import functional
 from nawah_lib.ngram.addressing import document_distance, integer_tensor, ngram_row_indices
 from nawah_lib.ngram.files import FORMAT_VERSION, RowSource, canonical_map
 from nawah_lib.ngram.layout import NGramLayout, whole_number
+from nawah_lib.ngram.store import NEVER_APPLIED, HostStore
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError
+
+TABLE_LEARNING_RATE_SCALE = 5.0  # Times the model's learning rate, as in Engram
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class MemoryConfig:
 class NGramMemory(nn.Module):
     """Adds the looked-up rows to the hidden state, as far as a gate finds that they fit it.
 
-    The tables are no parameter of this module: `address` says which rows it needs, and they come
-    from a `Lookup` in training and from `tables` otherwise.
+    The tables are no parameter of this module, so no optimiser moves them. In any model, call
+    `hidden = memory(hidden, memory.fetch(input_ids))`, and after each step `memory.update(lr)`.
     """
 
     def __init__(
@@ -65,6 +68,8 @@ class NGramMemory(nn.Module):
         self.config, self.layout = config, config.layout(bos_token_id)
         self.canonical = canonical_map(canonical)  # Stays on the host, beside the tables
         self.tables: RowSource | None = None
+        self.trains_tables = True  # Whether the rows that it fetches from a store get gradients
+        self._sums: list[float] | None = None  # Of each weight, at the last forward pass
         width = self.layout.memory_dim * (2 if config.read_right else 1)
         kernel_size = whole_number("kernel_size", config.kernel_size, 1, 64)
         self.key = nn.Linear(width, hidden_size)
@@ -118,6 +123,39 @@ class NGramMemory(nn.Module):
             raise InputError("The memory has no tables: give it a store or a file with use_tables.")
         return self.tables.read(rows).flatten(-2).to(self.gate_weight)
 
+    def fetch(self, input_ids: Any, attention_mask: Tensor | None = None) -> Tensor:
+        """Return the joined embeddings for [batch, length] ids; a store's collect gradients."""
+        return self.fetch_rows(self.address(input_ids, attention_mask))
+
+    def fetch_rows(self, rows: Tensor) -> Tensor:
+        """Like `fetch`, for the rows that `address` gave."""
+        if isinstance(self.tables, HostStore) and self.trains_tables and torch.is_grad_enabled():
+            return self.tables.gather(rows).embeddings().to(self.gate_weight)
+        return self.read(rows)
+
+    def update(self, learning_rate: float) -> None:
+        """Apply the gradients of all fetched rows, given the model's learning rate in this step."""
+        if not isinstance(self.tables, HostStore):
+            raise InputError("Only a HostStore's tables can be trained. Give one to use_tables.")
+        self.tables.update(None, TABLE_LEARNING_RATE_SCALE * learning_rate)
+
+    @torch.no_grad()
+    def _require_applied(self) -> None:
+        """Notice that an optimiser has moved the layer, and left the tables' gradients behind."""
+        if not (isinstance(self.tables, HostStore) and self.trains_tables):
+            return
+        # By value, since fused optimisers do not count their changes in a tensor's version.
+        sums = torch.stack([weight.sum().float() for weight in self.parameters()]).tolist()
+        if self.tables.unapplied and self._sums not in (None, sums):
+            for lookup in list(self.tables.unapplied):
+                lookup.take_gradients()  # So that a mended loop can go on
+            raise InputError(NEVER_APPLIED)
+        self._sums = sums
+
+    def _save_to_state_dict(self, *given: Any) -> None:  # type: ignore[override]
+        self._require_applied()
+        super()._save_to_state_dict(*given)
+
     def gate(self, hidden: Tensor, embeddings: Tensor) -> Tensor:
         """Return [batch, length, 1]: how far each token lets its memory in, from 0 to 1."""
         key = self.key(embeddings)
@@ -137,6 +175,8 @@ class NGramMemory(nn.Module):
 
         `keep` [batch, length] is 0 at padding, which then leaves no trace in its neighbours.
         """
+        if not torch.compiler.is_compiling():
+            self._require_applied()
         gate = self.gate(hidden, embeddings)
         gated = (gate if keep is None else gate * (keep[..., None] != 0)) * self.value(embeddings)
         reach, length = len(self.convolution) - 1, hidden.shape[1]

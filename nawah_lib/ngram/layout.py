@@ -1,6 +1,6 @@
 """Which tables there are: their sizes, their places in the stack and their multipliers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from math import isqrt
@@ -14,10 +14,13 @@ ID_LIMIT = 2**16  # With 31-bit multipliers, a hash stays below 2**47 on every d
 MAX_ORDER = 64
 MAX_HEADS = 256
 MAX_TABLE_ROWS = 2**40
-_SIZE_STRIDE = 4099
+PRIME_STRIDE = 4099  # The least by which a table is larger than the one before
+HASH_SEED = 0x6B696D6F
+MIX_SHIFT = 29
+OTHER_LAYOUT = "Use the orders, heads_per_order, table_rows and BOS id that it was trained with."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class NGramLayout:
     """The shape of a stack of hashed tables: all heads of the first order, then the next."""
 
@@ -27,6 +30,43 @@ class NGramLayout:
     multipliers: tuple[tuple[int, ...], ...]  # (tables, max_order)
     embedding_dim: int
     pad_token_id: int  # The BOS id: what is read before the start of a sequence
+
+    def __init__(
+        self,
+        orders: Sequence[int],
+        heads_per_order: int,
+        table_rows: Sequence[int],
+        multipliers: Sequence[Sequence[int]],
+        embedding_dim: int,
+        pad_token_id: int,
+        *,
+        table_offsets: Sequence[int] | None = None,
+    ) -> None:
+        """`table_offsets` follow from `table_rows`, so given ones are only checked."""
+
+        def numbers(name: str, values: Any, low: int, high: int) -> tuple[int, ...]:
+            values = values.tolist() if hasattr(values, "tolist") else values
+            return tuple(whole_number(f"Each of {name}", one, low, high) for one in values)
+
+        vars(self).update(
+            orders=numbers("orders", orders, 1, MAX_ORDER),
+            heads_per_order=whole_number("heads_per_order", heads_per_order, 1, MAX_HEADS),
+            table_rows=numbers("table_rows", table_rows, 1, 2 * MAX_TABLE_ROWS),
+            multipliers=tuple(numbers("multipliers", row, 0, 2**31 - 1) for row in multipliers),
+            embedding_dim=whole_number("embedding_dim", embedding_dim, 1, 2**16),
+            pad_token_id=whole_number("pad_token_id", pad_token_id, 0, ID_LIMIT - 1),
+        )
+        count, longest = len(self.table_orders), max(self.orders, default=0)
+        widths = list(map(len, self.multipliers))
+        if not count or self.table_count != count or widths != [longest] * count:
+            raise InputError(
+                f"orders {self.orders} with {self.heads_per_order} heads need {count} table_rows, "
+                f"and {count} rows of {longest} multipliers. NGramLayout.from_config makes them."
+            )
+        if table_offsets is not None and tuple(map(int, table_offsets)) != self.table_offsets:
+            raise InputError(
+                f"table_offsets must be the running sum of table_rows, {self.table_offsets}."
+            )
 
     @classmethod
     def from_config(cls, config: Any) -> "NGramLayout":
@@ -57,14 +97,13 @@ class NGramLayout:
         orders = tuple(whole_number("Each of orders", order, 1, MAX_ORDER) for order in orders)
         heads = whole_number("heads_per_order", heads_per_order, 1, MAX_HEADS)
         size = whole_number("table_rows", table_rows, 1, MAX_TABLE_ROWS)
-        dim = whole_number("embedding_dim", embedding_dim, 1, 2**16)
         bos = whole_number("bos_token_id", bos_token_id, 0, ID_LIMIT - 1)
         sizes, multipliers, stream = [], [], _multiplier_stream()
         for _ in range(len(orders) * heads):
-            size = _first_prime_from(size + _SIZE_STRIDE)
+            size = _first_prime_from(size + PRIME_STRIDE)
             sizes.append(size)
             multipliers.append(tuple(islice(stream, max(orders))))
-        return cls(orders, heads, tuple(sizes), tuple(multipliers), dim, bos)
+        return cls(orders, heads, tuple(sizes), tuple(multipliers), embedding_dim, bos)
 
     def with_one_row(self) -> "NGramLayout":
         """The control in which every n-gram of a table shares one row, so none is remembered."""
@@ -95,6 +134,28 @@ class NGramLayout:
         """The width of one token's rows, joined."""
         return self.table_count * self.embedding_dim
 
+    def metadata_tensors(self) -> dict[str, Any]:
+        """Return the int64 tensors by which a table file says how it is addressed."""
+        from torch import tensor
+
+        return {"table_rows": tensor(self.table_rows), "hash_multipliers": tensor(self.multipliers)}
+
+    def check_metadata(self, tensors: Mapping[str, Any], source: object) -> None:
+        """Refuse the `metadata_tensors` of another layout; `source` says where they are from."""
+        for name, wanted in self.metadata_tensors().items():
+            found = tensors.get(name)
+            if found is None or found.tolist() != wanted.tolist():
+                raise InputError(
+                    f"{source} has another layout: its {name} are {_brief(found)}, "
+                    f"not {_brief(wanted)}. {OTHER_LAYOUT}"
+                )
+
+
+def _brief(values: Any) -> str:
+    if values is None:
+        return "missing"
+    return f"{values.flatten()[:3].tolist()} and so on (shape {list(values.shape)})"
+
 
 def check_room(layout: NGramLayout, copies: int = 1) -> None:
     """Refuse tables of which the free memory cannot hold `copies` in training."""
@@ -122,7 +183,7 @@ def _first_prime_from(number: int) -> int:
 
 def _multiplier_stream() -> Iterator[int]:
     """Odd 31-bit numbers from splitmix64."""
-    state, mask = 0x6B696D6F, 2**64 - 1
+    state, mask = HASH_SEED, 2**64 - 1
     while True:
         state = (state + 0x9E3779B97F4A7C15) & mask
         value = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & mask

@@ -87,7 +87,7 @@ class _Hooks:
         embeddings = kwargs.pop("ngram_embeddings", None)
         if embeddings is None:
             # Hashed behind its history, a piece has the rows of the whole, across a BOS too.
-            embeddings = memory.read(memory.address_canonical(ids)[:, reach:])
+            embeddings = memory.fetch_rows(memory.address_canonical(ids)[:, reach:])
         after = _Past(past.length + length, ids[:, length:], None)
         alone = given.get("use_cache") is False and keep is None and cache is None
         return args, kwargs | {"ngram_call": _Call(embeddings, keep, past.tail, after, alone)}
@@ -143,8 +143,9 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
     """Add a memory to a stock masked or causal model, in place, and return it.
 
     The model is then called, and generates, as before, once the memory has tables (`use_tables`).
-    To train the tables, pass `ngram_embeddings=lookup.embeddings()` along with the ids.
+    To train those, give `Trainer` a `TableCallback`, or call `memory.update(lr)` after each step.
     """
+    _require_stock(model)
     base, layers = model.base_model, _layers(model)
     if hasattr(base, _NAME):
         raise InputError("This model has an n-gram memory already.")
@@ -166,7 +167,7 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
 
 def memory_of(model: Any) -> NGramMemory | None:
     """Return the model's memory, if it has one."""
-    return getattr(model.base_model, _NAME, None)
+    return next((one for one in model.modules() if isinstance(one, NGramMemory)), None)
 
 
 @torch.no_grad()
@@ -307,7 +308,18 @@ def _save_tables(tables: RowSource, folder: Path) -> None:
     save_table_file(folder / TABLES_FILE, content, tables.layout, tables.canonical, checksum=True)
 
 
+def _require_stock(model: Any) -> None:
+    if not hasattr(model, "base_model"):
+        raise InputError(
+            f"{type(model).__name__} is no transformers model, so its layers cannot be found. Make "
+            "an NGramMemory one of its modules, and call memory(hidden, memory.fetch(input_ids)) "
+            "in its forward; memory.tables.save(folder) saves the tables. docs/ngram.md has an "
+            "example."
+        )
+
+
 def _required_memory(model: Any) -> NGramMemory:
+    _require_stock(model)
     if (memory := memory_of(model)) is None:
         raise InputError("This model has no n-gram memory: add one with attach_memory.")
     return memory

@@ -40,6 +40,11 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import explain_disk_errors
 
 _FETCHER = ThreadPoolExecutor(1, thread_name_prefix="ngram-fetch")  # Starts on first use
+NEVER_APPLIED = (
+    "The n-gram tables got gradients that were never applied, so they are not learning. Give "
+    "transformers' Trainer callbacks=[TableCallback()], or in a loop of your own call "
+    "memory.update(lr) after each step. To keep them as they are, set memory.trains_tables = False."
+)
 _ARRAYS = ("second_moment", "ema_lag", "last_step")
 _HYPERPARAMETERS = ("beta", "eps", "ema_decay")
 
@@ -67,13 +72,18 @@ class Lookup:
         self._refresh()
         places = self._places[part]
         if places.device.type == "cpu":
-            return _Expand.apply(self._values, places).flatten(-2)
-        return torch.nn.functional.embedding(places, self._values).flatten(-2)
+            rows = _Expand.apply(self._values, places)
+        else:
+            rows = torch.nn.functional.embedding(places, self._values)
+        if rows.requires_grad:
+            rows.register_hook(lambda _: self._store.unapplied.update({self: None}))
+        return rows.flatten(-2)
 
     def take_gradients(self) -> tuple[Indices, Tensor]:
         """Return the distinct rows with their summed gradients, and clear those."""
         self._wait()
         gradients, self._values.grad = self._values.grad, None
+        self._store.unapplied.pop(self, None)
         return self._rows, torch.zeros_like(self._values) if gradients is None else gradients
 
     def _fetch(self, indices: Tensor) -> None:
@@ -175,6 +185,7 @@ class HostStore:
         self.last_step = _zeros(shape[:1], np.int32, mapped_dir)  # When each row last changed
         self.step = 0
         self.loads = 0  # A load changes every row, whatever `last_step` says
+        self.unapplied: dict[Lookup, None] = {}  # The lookups that hold gradients, in order
 
     def gather(self, rows: Any) -> Lookup:
         """Fetch each distinct one of `rows` [batch, ..., tables] once, for training."""
@@ -184,12 +195,21 @@ class HostStore:
         """Like `gather`, but in the background. Rows that change meanwhile are fetched again."""
         return Lookup(self, self._checked(rows), _FETCHER)
 
-    def update(self, lookup: Lookup, lr: float) -> None:
-        """Take one step with the gradients that `lookup` has collected.
+    def update(self, lookup: Lookup | None, lr: float) -> None:
+        """Take one step with the gradients that `lookup` has collected, or with None all lookups.
 
         Several processes average their gradients, as DistributedDataParallel does.
         """
-        rows, gradients = lookup.take_gradients()
+        taken = [one.take_gradients() for one in ([lookup] if lookup else list(self.unapplied))]
+        if not taken:
+            raise InputError(
+                "The n-gram tables have no gradients to apply. Get the rows with memory.fetch, "
+                "and update after the backward pass."
+            )
+        rows, gradients = taken[0]
+        if len(taken) > 1:
+            each, values = zip(*taken, strict=True)
+            rows, gradients = _summed(np.concatenate(each), torch.cat(values))
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             rows, gradients = _average_over_processes(rows, gradients)
         state = (self.tables, self.second_moment, self.ema_lag, self.last_step)
@@ -217,6 +237,8 @@ class HostStore:
 
     def write(self, folder: Path) -> None:
         """Write the three files into a new folder that the caller publishes, as a checkpoint."""
+        if self.unapplied and not self.step:
+            raise InputError(NEVER_APPLIED)
         stamp = {"step": str(self.step), TABLES_CHECKSUM: f"{zlib.crc32(self.tables.data):08x}"}
         tables = torch.from_numpy(self.tables)
         ema = Blocks(tuple(tables.shape), tables.dtype, self.ema_blocks())
@@ -231,6 +253,7 @@ class HostStore:
 
     def load(self, folder: str | Path) -> None:
         """Go on exactly from the three files in `folder`."""
+        self.unapplied.clear()
         self.loads += 1
         _load_set(self, Path(folder))
         self.loads += 1
@@ -281,9 +304,15 @@ def _average_over_processes(rows: Indices, gradients: Tensor) -> tuple[Indices, 
 
     counts = from_all(torch.tensor([len(rows)], device=device), [1] * world).tolist()
     all_rows = from_all(torch.from_numpy(rows).to(device), counts)
-    distinct, places = distinct_rows(all_rows.numpy())
-    sums = sum_rows(from_all(gradients.float(), counts).numpy(), places, len(distinct))
-    return distinct, torch.from_numpy(sums).div_(world)
+    distinct, sums = _summed(all_rows.numpy(), from_all(gradients.float(), counts))
+    return distinct, sums.div_(world)
+
+
+def _summed(rows: Indices, gradients: Tensor) -> tuple[Indices, Tensor]:
+    """Return each distinct row once, with the sum of its gradients."""
+    distinct, places = distinct_rows(rows)
+    sums = sum_rows(gradients.float().cpu().numpy(), places, len(distinct))
+    return distinct, torch.from_numpy(sums).to(gradients.device)
 
 
 def _load_set(store: HostStore, folder: Path) -> None:

@@ -1,17 +1,20 @@
-"""Train a memory's tables alongside a job of the shared loop."""
+"""Train a memory's tables alongside a job of the shared loop, or transformers' Trainer."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerCallback
 
-from nawah_lib.ngram.layer import NGramMemory
+from nawah_lib.ngram.files import OPTIMIZER_FILE, TableReader
+from nawah_lib.ngram.layer import TABLE_LEARNING_RATE_SCALE, NGramMemory
 from nawah_lib.ngram.layout import check_room
 from nawah_lib.ngram.store import HostStore, Lookup
+from nawah_lib.runs.errors import InputError
 from nawah_lib.training import world
 from nawah_lib.training.job import Batch
-
-TABLE_LEARNING_RATE_SCALE = 5.0  # Times the model's learning rate, as in Engram
 
 
 class TableTrainer:
@@ -29,6 +32,7 @@ class TableTrainer:
             memory.layout, memory.canonical, device=device, mapped_dir=mapped_dir
         )
         memory.use_tables(self.store)
+        memory.trains_tables = False  # Only the rows that `fetch` hands out get gradients.
         self._lookups: dict[int, Lookup] = {}
 
     def fetch(self, step: int, batches: list[Batch]) -> list[Batch]:
@@ -38,6 +42,8 @@ class TableTrainer:
         """
         mine = batches[world.rank() :: world.size()]
         rows = self.memory.address(torch.cat([batch["ids"] for batch in mine]))
+        if rehearsed := self._lookups.get(step):
+            rehearsed.take_gradients()
         self._lookups[step] = self.store.gather(rows)
         start = 0
         for batch in mine:
@@ -55,3 +61,64 @@ class TableTrainer:
     def update(self, step: int, learning_rate: float) -> None:
         """Apply a step's gradients, given the model's learning rate in that step."""
         self.store.update(self._lookups.pop(step), TABLE_LEARNING_RATE_SCALE * learning_rate)
+
+
+class TableCallback(TrainerCallback):
+    """Has transformers' `Trainer` train, save and resume the tables of its model's memory.
+
+    A memory with no tables gets a store of zeros, and a loaded one a store that starts as its file.
+    `resume_from` is the checkpoint given to `train`, where that is not in the `output_dir`.
+    """
+
+    def __init__(self, resume_from: str | Path | None = None) -> None:
+        self.resume_from = resume_from
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        model = given["model"]
+        if len(found := [one for one in model.modules() if isinstance(one, NGramMemory)]) != 1:
+            raise InputError(f"TableCallback needs a model with one NGramMemory, not {len(found)}.")
+        if args.fp16:
+            raise InputError("fp16's scaled gradients would overflow the n-gram tables. Use bf16.")
+        (self.memory,) = found
+        if not isinstance(store := self.memory.tables, HostStore):
+            loaded, store = store, HostStore(self.memory.layout, self.memory.canonical)
+            if isinstance(loaded, TableReader):
+                store.start_from(loaded.path)
+            elif loaded is not None:
+                raise InputError(f"A {type(loaded).__name__} cannot be trained. Use a HostStore.")
+            self.memory.use_tables(store)
+        self.store, store.device, self.memory.trains_tables = store, args.device, True
+        if state.global_step:
+            folder = Path(self.resume_from or _checkpoint(args, state))
+            if not (folder / OPTIMIZER_FILE).is_file():
+                raise InputError(
+                    f"{folder} has no n-gram tables to go on from. Name the checkpoint that the "
+                    "Trainer resumes, as in TableCallback(resume_from=PATH)."
+                )
+            store.load(folder)
+        # No callback hears of `Trainer.save_model`, which would leave the tables out.
+        if hasattr(model, "save_pretrained"):
+            model.save_pretrained = partial(_save_with_tables, model, self.memory)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self.memory.update(given["optimizer"].param_groups[0]["lr"])
+
+    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if args.should_save and not hasattr(given["model"], "save_pretrained"):
+            self.store.write(_checkpoint(args, state))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self.store.load(state.best_model_checkpoint)
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _save_with_tables(
+    model: Any, memory: Any, folder: str | Path, *given: Any, **more: Any
+) -> None:
+    type(model).save_pretrained(model, folder, *given, **more)
+    if isinstance(memory.tables, HostStore):
+        memory.tables.write(Path(folder))

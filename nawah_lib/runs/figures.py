@@ -4,6 +4,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
 
 if TYPE_CHECKING:
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+HATCHES = ("", "//", "..", "xx", "\\\\", "oo")
+# Each with the stamps that are left out, so that the same figure gives the same bytes
+FORMATS = {"png": {"Software": None}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _LANGUAGES = {"ar": "Arabic", "en": "English"}
 
 
@@ -48,15 +52,27 @@ def plain(text: str) -> str:
 
 def png_bytes(figure: "Figure") -> bytes:
     """Draw a figure; the same figure gives the same bytes."""
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=120, metadata={"Software": None})
-    return png.getvalue()
+    return _drawn(figure, "png")
 
 
-def save_figure(figure: "Figure", path: Path) -> None:
-    """Write a PNG atomically."""
-    with atomic_path(path, durable=False) as partial:
-        partial.write_bytes(png_bytes(figure))
+def _drawn(figure: "Figure", kind: str) -> bytes:
+    from matplotlib import rc_context
+
+    file = io.BytesIO()
+    # Publishers refuse Matplotlib's default Type 3 fonts.
+    with rc_context({"svg.hashsalt": "nawah", "pdf.fonttype": 42}):
+        figure.savefig(file, format=kind, dpi=120, metadata=FORMATS[kind])
+    return file.getvalue()
+
+
+def save_figure(figure: "Figure", path: Path | str) -> None:
+    """Write a figure atomically, as the PNG, SVG or PDF that its name says."""
+    if (kind := Path(path).suffix[1:].lower() or "png") not in FORMATS:
+        raise InputError(
+            f"{path}: no figure is saved as {kind}. End its name in .png, .svg or .pdf."
+        )
+    with atomic_path(Path(path), durable=False) as partial:
+        partial.write_bytes(_drawn(figure, kind))
 
 
 def show_figure(path: "Figure | Path | str", description: str = "") -> None:

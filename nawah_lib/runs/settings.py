@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, MutableMapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -41,6 +42,21 @@ Location = Annotated[
 
 Locations = Annotated[list[Location], BeforeValidator(as_list)]
 """One `Location` or a list of them."""
+
+
+def _folder_or_name(value: Any) -> Any:
+    if not isinstance(text := _as_text(value), str):
+        return value
+    is_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value)
+    return text if is_name and not Path(resolve(text)).exists() else resolve(text)
+
+
+FolderOrName = Annotated[
+    str, BeforeValidator(_folder_or_name), PlainSerializer(portable, when_used="json")
+]
+"""A path, which is absolute once validated, or else a name on the Hugging Face Hub."""
+
+FoldersOrNames = Annotated[list[FolderOrName], BeforeValidator(as_list)]
 
 
 def _types_in(annotation: Any) -> Iterator[Any]:

@@ -1,24 +1,26 @@
 """What a word costs in tokens, and how example words are cut."""
 
+import json
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
-from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.folder import load_tokenizer, unknown_id, vocabulary_size
 
 if TYPE_CHECKING:
     from pandas.io.formats.style import Styler
 
 _BATCH = 1 << 20  # Characters. tokenizers holds about 100 bytes for each token of a batch.
 _SEPARATOR, _SPACE = " | ", "␣"
+_DROPPED = "<dropped>"
 
 
 def fertility_table(
@@ -34,20 +36,37 @@ def fertility_table(
 def text_lengths(
     tokenizers: Mapping[str, Tokenizer], texts: Mapping[str, Sequence[str]]
 ) -> pd.DataFrame:
-    """Return a row for each tokenizer and text, with its `tokens`, `words` and `bytes`."""
-    rows = [
-        (name, language, tokens, len(text.split()), len(text.encode()))
-        for name, tokenizer in tokenizers.items()
-        for language, documents in texts.items()
-        for text, tokens in zip(documents, _token_counts(tokenizer, documents), strict=True)
-    ]
-    return pd.DataFrame(rows, columns=["tokenizer", "language", "tokens", "words", "bytes"])
+    """Return a row for each tokenizer and text: its `tokens`, `unknown` ones, `words`, `bytes`."""
+    rows = []
+    for name, tokenizer in tokenizers.items():
+        tokenizer = _marking_unknown(tokenizer)
+        unknown = unknown_id(tokenizer)
+        rows += [
+            (name, language, len(ids), ids.count(unknown), len(text.split()), len(text.encode()))
+            for language, documents in texts.items()
+            for text, ids in zip(documents, _encoded(tokenizer, documents), strict=True)
+        ]
+    columns = ["tokenizer", "language", "tokens", "unknown", "words", "bytes"]
+    return pd.DataFrame(rows, columns=columns)
 
 
-def _token_counts(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[int]:
+def _marking_unknown(tokenizer: Tokenizer) -> Tokenizer:
+    """Give an unknown token to a BPE that has none, which would drop what it lacks in silence."""
+    if not isinstance(tokenizer.model, models.BPE) or tokenizer.model.unk_token:
+        return tokenizer
+    spec = json.loads(tokenizer.to_str())
+    spec["model"]["vocab"][_DROPPED] = vocabulary_size(tokenizer) + len(spec["added_tokens"]) + 1
+    spec["model"]["unk_token"] = _DROPPED
+    marking = Tokenizer.from_str(json.dumps(spec))
+    marking.encode_special_tokens = tokenizer.encode_special_tokens
+    return marking
+
+
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[Any]]:
     ends = accumulate(map(len, texts))
     for _, batch in groupby(texts, lambda _: next(ends) // _BATCH):
-        yield from map(len, tokenizer.encode_batch_fast(list(batch), add_special_tokens=False))
+        for encoding in tokenizer.encode_batch_fast(list(batch), add_special_tokens=False):
+            yield encoding.ids
 
 
 def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:
@@ -64,6 +83,7 @@ def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:
                 "standard_error": _standard_error(tokens, words),
                 "words": words.sum(),
                 "tokens": tokens.sum(),
+                "unknown_share": texts.unknown.sum() / max(1, tokens.sum()),
             }
         )
     return pd.DataFrame(rows)

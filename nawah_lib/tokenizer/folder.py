@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models, pre_tokenizers
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 
 # Role -> token. In a tokenizer trained here they take the ids 0 to 4, in this order.
 SPECIAL_TOKENS = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": "<mask>"}
@@ -23,6 +23,9 @@ _USUAL_NAMES = {
 }
 _MAX_BYTES = 512 << 20
 _MODEL_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+_CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_CONVERTED = ("vocab.txt", "*.model")  # WordPiece and SentencePiece, which transformers converts
+MANY_UNKNOWN = 0.01  # Of the tokens
 PREFIX_SPACE = "prefix_space"
 """The subfolder with the same tokenizer for words that are already split, as in tagging."""
 
@@ -37,8 +40,25 @@ class SpecialIds(NamedTuple):
     mask: int
 
 
+def find_tokenizer(name: str | Path) -> Path:
+    """Return where a tokenizer is, given its path, 01_tokenizer's folder or a name on the Hub."""
+    if (path := Path(name).expanduser()).exists() or path.is_absolute():
+        inner = path / "tokenizer"
+        return inner if inner.is_dir() and not tokenizer_files(path) else path
+    from huggingface_hub import snapshot_download
+
+    wanted = [*_MODEL_FILES, *_CONFIG_FILES, *_CONVERTED, "config.json"]
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=wanted))
+    except Exception as error:  # The Hub and its HTTP client each raise their own.
+        raise InputError(
+            f"{name}: no such file or folder, and the Hugging Face Hub did not give it "
+            f"({str(error).strip().splitlines()[0]}). Check the path, or the name and the network."
+        ) from None
+
+
 def load_tokenizer(path: str | Path) -> Tokenizer:
-    """Load a folder with `tokenizer.json` (or that file), or with `vocab.json` and `merges.txt`.
+    """Load `tokenizer.json`, or a folder with it, with GPT-2's two files, or with older ones.
 
     The result treats `<mask>` and its like in a text as text, and never pads, truncates or
     drops merges. Pass `add_special_tokens=False` to encode without BOS and EOS.
@@ -46,7 +66,8 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     path = Path(path)
     file = path if path.is_file() else path / "tokenizer.json"
     vocab, merges = path / "vocab.json", path / "merges.txt"
-    if not file.is_file() and not (vocab.is_file() and merges.is_file()):
+    is_gpt2 = vocab.is_file() and merges.is_file()
+    if not (file.is_file() or is_gpt2 or _converted_files(path)):
         cause = "it holds no tokenizer.json" if path.is_dir() else "no such file or folder"
         raise InputError(
             f"{path}: {cause}. Give a tokenizer's folder, such as RUN_DIR/01_tokenizer/tokenizer "
@@ -55,8 +76,13 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     try:
         if file.is_file():
             tokenizer = Tokenizer.from_str(_text(file))
-        else:
+        elif is_gpt2:
             tokenizer = _gpt2_tokenizer(vocab, merges)
+        else:
+            from transformers import AutoTokenizer
+
+            loaded: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            tokenizer = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(
             f"{file if file.is_file() else path}: not a tokenizer that can be loaded ({error}). "
@@ -74,12 +100,17 @@ def tokenizer_files(path: str | Path) -> list[Path]:
     """Return the files that make up the tokenizer at `path`, and no model's weights beside them."""
     path = Path(path)
     own = [path] if path.is_file() else [path / name for name in _MODEL_FILES]
-    return [file for file in (*own, *_config_files(path)) if file.is_file()]
+    own = [file for file in own if file.is_file()] or _converted_files(path)
+    return [*own, *(file for file in _config_files(path) if file.is_file())]
+
+
+def _converted_files(path: Path) -> list[Path]:
+    return [file for pattern in _CONVERTED for file in sorted(path.glob(pattern))]
 
 
 def _config_files(path: Path) -> list[Path]:
     folder = path.parent if path.is_file() else path
-    return [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]
+    return [folder / name for name in _CONFIG_FILES]
 
 
 def _text(path: Path) -> str:
@@ -103,6 +134,22 @@ def _gpt2_tokenizer(vocab: Path, merges: Path) -> Tokenizer:
 def vocabulary_size(tokenizer: Tokenizer) -> int:
     """Return one more than the greatest id, which exceeds the entries where ids have gaps."""
     return max(tokenizer.get_vocab().values(), default=-1) + 1
+
+
+def unknown_id(tokenizer: Tokenizer) -> int | None:
+    """Return the id that a tokenizer gives to text that it lacks, if it ever gives one."""
+    if isinstance(tokenizer.model, models.Unigram):
+        return json.loads(tokenizer.to_str())["model"]["unk_id"]
+    return tokenizer.token_to_id(tokenizer.model.unk_token or "")
+
+
+def warn_of_unknown(what: str, share: float) -> None:
+    """Warn if a share of the tokens of `what` are unknown ones, and that is much."""
+    if share > MANY_UNKNOWN:
+        warn(
+            f"{what}: {share:.1%} of the tokens are the unknown one, so that text is lost, and "
+            "words look cheap. Use a tokenizer that knows this script."
+        )
 
 
 def offsets_with_spaces(encoding: Encoding) -> list[tuple[int, int]]:

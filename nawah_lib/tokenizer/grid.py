@@ -117,7 +117,8 @@ def _matches(root: Path) -> list[re.Match[str]]:
     if not found:
         raise InputError(
             f"{root}: holds no folder named like {PLAIN.folder_name(8192, '<corpus>')}. "
-            "Set tokenizers_dir to the folder that holds the grid's folders."
+            "Set tokenizers_dir to the folder that holds the grid's folders. To score one "
+            "tokenizer, such as 01's, name it in controls (--controls), or use `nawah tokenizers`."
         )
     return found
 

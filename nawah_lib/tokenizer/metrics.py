@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.bpe import pre_tokenizer
@@ -21,6 +22,7 @@ Numbers = NDArray[np.int64]
 Row = dict[str, Any]
 
 RENYI_ORDER = 2.5
+_SPACES = (" ", "Ġ", "▁")  # As tokens spell one
 _NO_MERGE = 2**31 - 1  # The rank of a pair that no merge joins
 
 
@@ -184,6 +186,24 @@ class GoldWords:
         kept = {word: morphs for word, morphs in lexicon.items() if word not in leave_out}
         words = Words.pack({spell(f" {word}"): 1 for word in kept})
         return cls(kept, words, find_boundaries(words, kept).cuts, split_words(words, pattern))
+
+    def edges(self, tokenizer: Tokenizer) -> NDArray[np.bool_]:
+        """Return the bytes at which any tokenizer's tokens start, from its character offsets."""
+        texts, edges = self.words.texts(), np.zeros(len(self.words.symbols), np.bool_)
+        encoded = tokenizer.encode_batch(texts, add_special_tokens=False)
+        for first, text, encoding in zip(self.words.starts, texts, encoded, strict=False):
+            reached = inside = 0
+            for token, (start, end) in zip(encoding.tokens, encoding.offsets, strict=True):
+                if token in _SPACES:  # Its offsets may be those of the letter after it.
+                    continue
+                # Tokens that share a character have the same offsets, and cut between its bytes.
+                inside = inside + 1 if start < reached else 0
+                if inside < len(text[start : start + 1].encode()):
+                    edges[first + len(text[:start].encode()) + inside] = True
+                if end > start + 1:
+                    inside = 0
+                reached = end
+        return edges
 
     def match_each(self, edges: NDArray[np.bool_]) -> Numbers:
         """Score the bytes at which pieces start: (3, words), in the order of `Matches`.

@@ -2,9 +2,13 @@
 
 import hashlib
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.read import Patterns, documents
+from nawah_lib.runs.errors import InputError, warn
 
 HOLDOUT_EVERY = 20  # at most one word in this many is held out
 MAX_VALID_WORDS = 2_000_000  # read from files that were set aside for measuring
@@ -94,6 +98,23 @@ def measurable(held_out: Iterable[str], words: int) -> list[str]:
     """Return the first `words` words or so of held-out documents, long ones in several parts."""
     parts = (part for text in held_out for part in passages(text, inside_words=True))
     return head((part for part in parts if not part.isspace()), words)
+
+
+def read_samples(
+    corpora: Mapping[str, Patterns], options: ReadOptions, words: int
+) -> dict[str, list[str]]:
+    """Return the first `words` words or so of each corpus, and say what is left out."""
+    samples = {}
+    for label, patterns in corpora.items():
+        stream = documents(patterns, options, drops := Counter[str]())
+        texts = samples[label] = measurable(stream, words)
+        if not texts:
+            raise InputError(f"{label}: its files hold no words. Check the path and text_key.")
+        if next(stream, None) is not None:
+            warn(f"{label}: only its first {sum(map(count_words, texts)):,} words are scored.")
+        if drops:
+            warn(f"Left out of {label}: {', '.join(f'{n:,} {why}' for why, n in drops.items())}.")
+    return samples
 
 
 def without(documents: Iterable[str], kept: Mapping[str, str]) -> Iterator[str]:

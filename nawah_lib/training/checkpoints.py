@@ -1,5 +1,7 @@
 """Checkpoints: whole or absent, checked when read, and free of pickled code."""
 
+import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -49,9 +51,19 @@ class History:
         """The time spent in training steps, without evaluation and saving."""
         return self.steps[-1][3] if self.steps else 0.0
 
+    @classmethod
+    def after(cls, steps: int) -> "History":
+        """Return the history of a run whose first steps another program took, with no losses."""
+        return cls([(step + 1, math.nan, math.nan, 0.0) for step in range(steps)])
+
+    @property
+    def first_step(self) -> int:
+        """The number of those steps."""
+        return bisect_left(self.steps, True, key=lambda row: not math.isnan(row[1]))
+
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows of `train.csv`; steps count from 1 there."""
-        return [dict(zip(self.COLUMNS, row, strict=True)) for row in self.steps]
+        return [dict(zip(self.COLUMNS, row, strict=True)) for row in self.steps[self.first_step :]]
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

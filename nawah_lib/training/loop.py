@@ -163,22 +163,24 @@ def train(
     label: str | None = "Training",
     on_record: Callable[[History], None] | None = None,
     code: Code | None = None,
+    first_step: int = 0,
 ) -> History:
     """Train a job to its last step, going on from the newest checkpoint in `checkpoints`.
 
     `identity` is all that decides the result; checkpoints with another are refused, or with
     `force` deleted. With `eval_steps`, the job is evaluated at step 0, at that interval and at
     the end. `on_record` runs in the first process after resuming and after each evaluation or
-    save. A `label` of None shows no progress. `code` is recorded in the history.
+    save. A `label` of None shows no progress. `code` is recorded in the history. With no
+    checkpoint, `first_step` steps count as taken.
 
     With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`.
     """
     identity, first = identity or {}, world.rank() == 0
     found = find_checkpoint(checkpoints, identity, force, code) if checkpoints and first else None
     found = world.broadcast(found)
-    history = load_checkpoint(found, job) if found else History()
+    history = load_checkpoint(found, job) if found else History.after(first_step)
     start = len(history.steps)
-    if found and first:
+    if start and first:
         say(f"Going on from step {start:,} of {job.steps:,}.")
     if code and start < job.steps and code not in history.code:
         history.code.append(code)
@@ -195,7 +197,7 @@ def train(
         losses, clock = [], time.perf_counter()
         for done in range(start + 1, job.steps + 1):
             losses.append(stepper.run(done - 1))
-            if checkpoints and done == 1:
+            if checkpoints and done == start + 1:
                 check_storable(job)
             saving = checkpoints is not None and (done % save_steps == 0 or done == job.steps)
             testing = bool(eval_steps and (done % eval_steps == 0 or done == job.steps))

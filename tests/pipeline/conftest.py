@@ -8,7 +8,6 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from nawah_lib import cli
 from nawah_lib.pipeline import project as stages
 from nawah_lib.pipeline.executed import write_executed
 from tests.pipeline import standins
@@ -88,24 +87,6 @@ def executions(monkeypatch):
 
     monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
     return executed
-
-
-@pytest.fixture
-def nawah(capsys):
-    """Run the command in this process, check its exit status, and return all that it printed."""
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        try:
-            returned = cli.main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            returned = stop.code
-        printed = "".join(capsys.readouterr())
-        assert returned == status, printed
-        assert "Traceback" not in printed
-        return printed
-
-    return run
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """Every real notebook, run once on the smoke profile by `nawah run`."""
 
 import shlex
+import shutil
 
 import pytest
 
 from nawah_lib.pipeline.executed import read_executed, run_status
+from nawah_lib.pipeline.figures import redraw
 from nawah_lib.pipeline.project import STAGES
+from nawah_lib.runs.figures import png_bytes
 from tests.pipeline.conftest import DESKTOP, PHONE
 
 PROMISED = {
@@ -49,3 +52,17 @@ def test_the_report_shows_every_notebook(smoke, opened, width):
         assert page.locator("#headline article:has(dd):has(img)").count() == len(STAGES)
         assert page.locator("section.notebook:has(.code):has(img)").count() == len(STAGES)
         assert page.locator("td > :dir(rtl)").count() > 0
+
+
+def test_every_figure_is_drawn_again_from_its_tables_as_svg_and_pdf(smoke, nawah, tmp_path):
+    run = shutil.copytree(smoke / "outputs/smoke", tmp_path / "run")
+    assert len(saved := sorted(run.rglob("*.png"))) == 14
+    assert [png.name for png in saved if png_bytes(redraw(png)) != png.read_bytes()] == []
+    nawah("figures", run / "01_tokenizer")
+    first = [(run / f"01_tokenizer/fertility.{kind}").read_bytes() for kind in ("svg", "pdf")]
+    assert b"<svg" in first[0] and first[1].startswith(b"%PDF") and b"Type3" not in first[1]
+    assert "set-aside" not in nawah(
+        "figures", run / "01_tokenizer/fertility.png", "--format", "pdf"
+    )
+    assert (run / "01_tokenizer/fertility.pdf").read_bytes() == first[1]
+    assert "no figure" in nawah("figures", tmp_path / "nowhere", status=1)

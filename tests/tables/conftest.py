@@ -30,6 +30,7 @@ def small_grid(tmp_path_factory):
         run_dir=folder / "run",
         dict=folder / "dict.txt",
         segmentation=folder / "lexicon.tsv",
+        gold=sample_gold(),
         vocab_sizes=[400, 900],
         alphas=[0, 0.5, 1],
         workers=2,

@@ -9,6 +9,7 @@ import pytest
 
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.stages.tables import results, training
 from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
 from nawah_lib.stages.tables.stage import build_tables
@@ -298,3 +299,30 @@ def test_equally_good_cuts_are_seldom_said_to_differ(words):
 
     assert np.mean([sign(0) != 0 for _ in range(1000)]) <= 0.07
     assert np.mean([sign(0.2) == 1 for _ in range(100)]) >= 0.8
+
+
+def test_a_control_is_scored_as_the_grid_is(settings, built_grid):
+    folder = built_grid.folder / "tokenizers/tokenizer_gpt2_900_m100_corpus"
+    result = build_tables(settings.replace(controls=folder, alphas=[1], vocab_sizes=[900]))
+    control = result.table("controls").set_index("text")
+    grid = result.table("boundaries").query("name == 'm100'").set_index("language")
+    for column in ("boundary_precision", "boundary_recall", "boundary_f1", "fertility"):
+        assert control[column][grid.index].tolist() == pytest.approx(grid[column].tolist())
+    whole = result.table("table_a").set_index("name").fertility["m100"]
+    assert control.fertility["the dictionary"] == pytest.approx(whole, rel=0.1)  # GPT-2's pattern
+    text = " ".join(result.metrics["conclusion"])
+    assert "The control" in text and text.count("gold words") == text.count("labelled gold words")
+
+
+def test_the_samples_words_score_no_other_dictionary(settings, nawah, tmp_path):
+    flags = ["-dict", settings.dictionary, "-prefix", "mine", "-workers", 1, "-only", 400]
+    more = ["--segmentation", *settings.segmentation, "--alphas", 1, "--run-dir", tmp_path]
+    printed = nawah("tables", *flags, *more)
+    assert "No boundary is scored" in printed and "mine_a.csv" in printed
+    assert read_manifest(tmp_path / "07_tables").table("mine_a").boundary_f1.isna().all()
+
+    record = tmp_path / "01_tokenizer/corpora.json"
+    record.parent.mkdir()
+    for corpora, languages in [({}, ["ar", "en"]), ({"en": ["mine.txt"]}, [])]:
+        record.write_text(json.dumps({"format_version": 1, "corpora": corpora}))
+        assert list(TablesSettings(run_dir=tmp_path).gold_files) == languages

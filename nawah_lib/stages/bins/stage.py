@@ -15,7 +15,7 @@ from nawah_lib.bins.encode import encode_corpora
 from nawah_lib.bins.exclude import index_excluded
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.pieces import REASONS, BinStats
-from nawah_lib.bins.tokens import Provenance, write_provenance
+from nawah_lib.bins.tokens import Provenance, Tokens, write_provenance
 from nawah_lib.corpus.characters import MARKS, describe_characters
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.corpus.read import corpus_files
@@ -27,7 +27,12 @@ from nawah_lib.runs.files import is_remote, project_root, relative_to
 from nawah_lib.runs.manifest import Manifest, Pattern, damaged_outputs, read_manifest
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.bins.settings import TOKENIZER_STAGE, BinsSettings
-from nawah_lib.tokenizer.folder import load_tokenizer, tokenizer_fingerprint
+from nawah_lib.tokenizer.folder import (
+    load_tokenizer,
+    tokenizer_fingerprint,
+    unknown_id,
+    warn_of_unknown,
+)
 
 SHARES = ("wrong_script", *MARKS)
 
@@ -100,9 +105,15 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     return figure
 
 
-def _write_summary(languages: Mapping[str, BinStats], excluding: bool, out: Path) -> None:
+def _write_summary(
+    languages: Mapping[str, BinStats], unknown: int | None, excluding: bool, out: Path
+) -> None:
     """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`."""
     table = pd.DataFrame([_row(*item) for item in languages.items()])
+    counts = [Tokens([out / language]).count(unknown) for language in languages]
+    table["unknown_share"] = counts / (table.tokens - 2 * table.documents).clip(lower=1)
+    for language, share in zip(languages, table.unknown_share, strict=True):
+        warn_of_unknown(language, share)
     lengths = pd.DataFrame([row for item in languages.items() for row in _length_rows(*item)])
     reasons = [*REASONS, "duplicate", *["excluded"] * excluding]
     drops = [
@@ -129,6 +140,7 @@ def conclusion(table: pd.DataFrame) -> str:
         f"with {row['dropped']:,} records left out. {row['wrong_script']:.1%} of its letters are "
         f"not {row['script']}, and {sum(row[mark] for mark in MARKS):.2%} of its characters are "
         "vowel marks, tatweel, presentation forms or direction marks."
+        + (f" {lost:.2%} of its tokens are unknown." if (lost := row.get("unknown_share")) else "")
         for row in table.to_dict("records")
     )
 
@@ -217,7 +229,8 @@ def build_bins(settings: BinsSettings) -> Manifest:
             write_provenance(
                 stage.out / language, Provenance(stats.tokens, fingerprint, token_type)
             )
-        _write_summary(encoded.stats, bool(held_out), stage.out)
+        unknown = unknown_id(load_tokenizer(tokenizer))
+        _write_summary(encoded.stats, unknown, bool(held_out), stage.out)
         totals = encoded.stats.values()
         tokens = sum(stats.tokens for stats in totals)
         return stage.finish(

@@ -15,7 +15,7 @@ from nawah_lib.runs.machine import GIB, peak_memory_gib
 from nawah_lib.runs.publish import set_aside
 from nawah_lib.stages.pretrain.data import bench_data
 from nawah_lib.stages.pretrain.job import MaskedJob, describe_method, make_job
-from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.stages.pretrain.settings import REFERENCE_HINT, PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import wait_for
 from nawah_lib.training.loop import Stepper
@@ -109,3 +109,9 @@ def report(settings: PretrainSettings, row: dict[str, Any]) -> None:
     say(f"  {row['tokens_per_second']:,.0f} tokens/s")
     say(f"  peak memory {row['peak_memory_gib']:.2f} GiB{each}")
     say(f"  10B tokens would take {duration(3600 * row['hours_for_10b_tokens'])} at this shape")
+    if settings.profile != "full":
+        say(REFERENCE_HINT)
+    elif (row["recipe"], row["chunks_per_step"], row["seq_len"]) != ("reference", 128, 2048):
+        say("This is not the reference recipe, which is --profile full with nothing changed.")
+    else:
+        say("That is the reference recipe and its shape, as --profile full gives them.")

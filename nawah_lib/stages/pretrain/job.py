@@ -129,7 +129,7 @@ class MaskedJob(PretrainJob):
 
 
 def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) -> Recipe:
-    """Refuse what the loaded model ignores, and lower the rates unless the user has set them."""
+    """Refuse what the loaded model ignores, and lower the rates unless they are set or go on."""
     if not getattr(model, "name_or_path", ""):
         raise InputError(
             "init_from is set, but Method's model builds a new model. Start from "
@@ -141,7 +141,7 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
             raise InputError(
                 f"Parameter {name} is set, but {settings.init_from} has {has}. Leave it out."
             )
-    if settings.learning_rate or "learning_rate" in settings.recipe_options:
+    if settings.keep_step or settings.learning_rate or "learning_rate" in settings.recipe_options:
         return recipe
     gentle = recipe.with_learning_rate(min(recipe.learning_rate, _TRAINED_RATE / width))
     return replace(gentle, **settings.recipe_options)

@@ -140,6 +140,8 @@ def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[Ma
     steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
     if settings.max_minutes:
         steps = _planned_steps(order, data, teacher)
+    if settings.keep_step:
+        _check_schedule(settings, steps)
     job = make_job(settings, data, steps, method=order.method)
     if first:
         _introduce(job)
@@ -157,8 +159,23 @@ def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[Ma
         eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
         on_record=_Records(order.folder, job.recipe).write,
         code=order.code,
+        first_step=settings.first_step,
     )
     return job, history
+
+
+def _check_schedule(settings: PretrainSettings, steps: int) -> None:
+    taken, planned = settings.trainer_state()
+    if taken >= steps:
+        raise InputError(
+            f"{settings.init_from} is at step {taken:,} of {planned:,}, and this run has only "
+            f"{steps:,}. Raise max_steps, or turn keep_step off."
+        )
+    if planned != steps and world.rank() == 0:
+        warn(
+            f"{settings.init_from} planned {planned:,} steps and this run has {steps:,}, so the "
+            f"learning rate takes another course. Set max_steps to {planned:,} to keep it."
+        )
 
 
 @torch.no_grad()
@@ -252,7 +269,7 @@ class _Records:
         with publishing(self._folder, RECORDS, durable=False) as partial:
             write_records(partial, history)
         fresh, scalars = history.evaluations[self._evaluations :], []
-        for step, loss, rate, _ in history.steps[self._steps :]:
+        for step, loss, rate, _ in history.steps[max(self._steps, history.first_step) :]:
             scalars += [(step, "train/loss", loss), (step, "train/lr", rate)]
         for row in fresh:
             for score in ("loss", "accuracy"):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM
 
 from nawah_lib.evaluate.encoder import quietly
-from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
+from nawah_lib.evaluate.lineage import FINGERPRINT_KEY, MASKED_HEAD_KEY
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
@@ -57,9 +57,11 @@ def lineage(job: MaskedJob) -> list[str]:
         source = "that model"
     goals = ["masked tokens"] * bool(recipe.masked_weight)
     goals += [f"the text vectors of {source}"] * bool(recipe.text_weight)
+    steps = job.steps - (first := settings.first_step)
+    start += f" at its step {first:,}" * bool(first)
     return [
         *earlier,
-        f"{f'Went on from {start}' if start else 'Trained from scratch'}, for {job.steps:,} steps "
+        f"{f'Went on from {start}' if start else 'Trained from scratch'}, for {steps:,} steps "
         f"on {languages} text, to predict {' and '.join(goals)}.",
     ]
 
@@ -67,12 +69,15 @@ def lineage(job: MaskedJob) -> list[str]:
 def save_model(job: MaskedJob, folder: Path) -> None:
     """Write the model and the tokenizer into `folder`."""
     data, source = job.data, str(job.data.tokenizer_dir)
-    made = {FINGERPRINT_KEY: tokenizer_fingerprint(source), LINEAGE_KEY: lineage(job)}
-    job.network.config.update(made | {VECTORS_KEY: job.recipe.text_weight > 0})
+    made: dict[str, Any] = {
+        FINGERPRINT_KEY: tokenizer_fingerprint(source),
+        LINEAGE_KEY: lineage(job),
+    }
+    made |= {VECTORS_KEY: job.recipe.text_weight > 0, MASKED_HEAD_KEY: job.recipe.masked_weight > 0}
+    job.network.config.update(made)
     with quietly():
         job.export(folder)
-    if job.settings.init_from:
-        tokenizer = start_tokenizer(job.settings.init_from)
+    if job.settings.init_from and (tokenizer := start_tokenizer(job.settings.init_from)):
         tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)
         save_auto_tokenizer(tokenizer, folder)
         return

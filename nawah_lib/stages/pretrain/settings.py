@@ -1,27 +1,30 @@
 """The parameters of 04_pretrain, and the refusal of a run that must fail. Torch is not needed."""
 
+import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from nawah_lib.corpus.sample import sample_queries
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
 from nawah_lib.runs.errors import InputError, Reason
-from nawah_lib.runs.files import portable, resolve
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
+from nawah_lib.runs.settings import FolderOrName, Location, Locations, StageSettings, as_list
 
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
 MAX_CHUNKS, MAX_STEP_TOKENS = 2**20, 2**26  # In a step; the reference has 128 and 2**18.
+TRAINER_STATE = "trainer_state.json"  # In a checkpoint of transformers' Trainer
+REFERENCE_HINT = (
+    "For the reference recipe, which takes 16 × 8 chunks of 2,048 tokens, use --profile full."
+)
 _RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
@@ -35,22 +38,6 @@ def _by_language(value: Any) -> Any:
     if len(named) < len(as_list(value)):
         raise ValueError("two bins have the same name. Give a map from language to paths.")
     return named
-
-
-def _folder_or_name(value: Any) -> Any:
-    if not (value and isinstance(value, str | os.PathLike)):
-        return value or ""
-    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(value))
-    return (
-        value
-        if isinstance(value, str) and is_name and not Path(resolve(value)).exists()
-        else resolve(value)
-    )
-
-
-ModelName = Annotated[
-    str, BeforeValidator(_folder_or_name), PlainSerializer(portable, when_used="json")
-]
 
 
 class PretrainSettings(StageSettings):
@@ -68,11 +55,15 @@ class PretrainSettings(StageSettings):
     recipe: Literal["fast", "reference", "embed"] = Field(
         "fast", description="fast; reference, the published recipe; or embed, for text vectors too"
     )
-    teacher: ModelName = Field(
+    teacher: FolderOrName = Field(
         "", description="A sentence encoder to distil, by its name on the Hub or its folder"
     )
-    init_from: ModelName = Field(
+    init_from: FolderOrName = Field(
         "", description="A masked model to go on from, by its name on the Hub or its folder"
+    )
+    keep_step: bool = Field(
+        False,
+        description="With a Trainer's checkpoint, also take its place in the stream and schedule",
     )
     cache_dir: Location = Field(
         "", description="Keeps the teacher's vectors, which runs can share; empty for run_dir/cache"
@@ -212,10 +203,14 @@ class PretrainSettings(StageSettings):
             (self.teacher and not texts, "teacher has no effect when text_weight is 0"),
             (self.ngram_memory and not masks, "ngram_memory learns nothing if masked_weight is 0"),
             (self.bench and (self.init_from or not masks), "bench times new masked models only"),
+            (self.keep_step and self.max_minutes, "keep_step needs max_steps, and not max_minutes"),
         ]:
             if wrong:
                 raise ValueError(f"Parameter {cause}. Leave one of them out.")
-        if self.init_from and Path(self.init_from).is_relative_to(self.folder):
+        start = Path(self.init_from)
+        if self.keep_step and not self.init_from:
+            raise ValueError("Parameter keep_step needs a Trainer's checkpoint as init_from.")
+        if start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-"):
             raise ValueError(
                 "init_from is the model that this run replaces. Choose another run_dir."
             )
@@ -241,6 +236,23 @@ class PretrainSettings(StageSettings):
         """The teacher and the start, where they are folders and so inputs of the run."""
         named = {"teacher": Path(self.teacher), "init_from": Path(self.init_from)}
         return {name: [path] for name, path in named.items() if path.is_absolute()}
+
+    def trainer_state(self) -> tuple[int, int]:
+        """Return the steps that the Trainer's run in `init_from` had taken, and had planned."""
+        path = Path(self.init_from, TRAINER_STATE)
+        try:
+            state = json.loads(path.read_bytes())
+            return int(state["global_step"]), int(state["max_steps"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path}: no step can be read from it ({error!r:.80}). Set init_from to a "
+                "Trainer's checkpoint-N folder, or turn keep_step off."
+            ) from None
+
+    @property
+    def first_step(self) -> int:
+        """The number of steps that count as taken before this run."""
+        return self.trainer_state()[0] if self.keep_step else 0
 
     @property
     def chosen_recipe(self) -> Recipe:
@@ -302,7 +314,9 @@ class PretrainSettings(StageSettings):
         among = f" among {processes} processes" if processes > 1 else ""
         raise InputError(
             f"{' × '.join(given)} does not fit a step of {chunks} chunks (chunks_per_step){among}. "
-            f"Try micro_batch {choice} with grad_accum {chunks // choice // processes}."
+            f"Try micro_batch {choice} with grad_accum {chunks // choice // processes}"
+            + (f", or chunks_per_step {size * count * processes}." if size and count else ".")
+            + f" {REFERENCE_HINT}" * (self.profile != "full")
         )
 
     def needs(self) -> tuple[str, ...]:
@@ -322,6 +336,8 @@ class PretrainSettings(StageSettings):
         for name, (folder,) in self.model_folders.items():
             if not folder.is_dir():
                 raise InputError(f"{folder}: no such folder, for {name}. Check the path.")
+        if self.keep_step:
+            self.trainer_state()
         scoring = self.scoring
         if not self.bench and (self.tasks or self.task_options):
             check_tasks(self.task_files, scoring)
@@ -366,8 +382,8 @@ class PretrainSettings(StageSettings):
         """Keep, of a stage's identity, what decides the model."""
         kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
         # Left out when unset, as they are in the checkpoints and plans of format 1
-        newer = ("recipe_options", "holdout_seed", "teacher", "init_from")
-        unset = [name for name in newer if kept.get(name) in ({}, None, "")]
+        newer = ("recipe_options", "holdout_seed", "teacher", "init_from", "keep_step")
+        unset = [n for n in newer if kept.get(n) in ({}, None, "") or kept.get(n) is False]
         return {name: value for name, value in kept.items() if name not in unset}
 
 
@@ -378,6 +394,10 @@ def _device_type(settings: PretrainSettings) -> str:
 
 
 def _parameters(settings: PretrainSettings) -> int:
+    if (
+        weights := Path(settings.init_from, "model.safetensors")
+    ).is_absolute() and weights.exists():
+        return weights.stat().st_size // 4
     return settings.hidden_size * (34_000 + 12 * settings.num_layers * settings.hidden_size)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib import evaluate
+from nawah_lib.bins.tokens import natural_order
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.csvfile import read_csv, write_csv
@@ -118,6 +119,8 @@ def _train_model(
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
     if not force:  # Refuse another run's checkpoints before anything slow.
         find_checkpoint(work / CHECKPOINTS, identity)
+    if not settings.init_from:
+        _mention_trainer_checkpoints(stage.folder / CHECKPOINTS)
     leaks = find_leaks(settings, data)
     leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
     if leaks.count:
@@ -144,7 +147,8 @@ def _train_model(
     write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
     if stage.previous:
         results.remember_earlier(stage.previous, stage.out)
-    total, masked_steps = sum(stream.counts.values()), job.steps * bool(job.recipe.masked_weight)
+    total = sum(stream.counts.values())
+    masked_steps = (job.steps - history.first_step) * bool(job.recipe.masked_weight)
     metrics = {
         "architecture": type(job.network).__name__,
         "stock": stock,
@@ -178,12 +182,22 @@ def _train_model(
     return metrics, work
 
 
+def _mention_trainer_checkpoints(folder: Path) -> None:
+    if found := natural_order(folder.glob("checkpoint-[0-9]*")):
+        warn(
+            f"{found[-1]} is a checkpoint of transformers' Trainer, and this run does not go on "
+            "from it. For its weights, set init_from to that folder; for its place in the stream "
+            "and the schedule as well, set keep_step."
+        )
+
+
 def _by_chunk(history: "History") -> list[dict[str, Any]]:
     """Return each held-out chunk's loss before and after training, which intervals need."""
     return [
         dict(zip(_HELD_OUT_COLUMNS, (row["step"], row["language"], *scores), strict=True))
         for row in history.evaluations
-        if row["step"] in (0, len(history.steps)) and "chunks" in row  # Not in format 1
+        if row["step"] in (history.first_step, len(history.steps))
+        if "chunks" in row  # Not in format 1
         for scores in zip(row["chunks"], row["chunk_losses"], row["chunk_tokens"], strict=True)
         if scores[2]
     ]

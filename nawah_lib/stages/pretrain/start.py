@@ -1,74 +1,53 @@
 """Go on from a trained model: its weights, its tokenizer, and the bins as that would write them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer, decoders
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoConfig
 
 from nawah_lib.bins.index import bin_path, token_type
 from nawah_lib.bins.tokens import Provenance, Tokens, write_provenance
-from nawah_lib.evaluate.encoder import quietly
-from nawah_lib.evaluate.lineage import check_needs_no_loader, check_own_tokenizer
+from nawah_lib.evaluate.encoder import auto_tokenizer, loading
+from nawah_lib.evaluate.lineage import check_own_tokenizer
+from nawah_lib.evaluate.masked import load_masked_model
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_folder
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.stages.pretrain.settings import TRAINER_STATE
 from nawah_lib.tokenizer.folder import (
     load_tokenizer,
     save_auto_tokenizer,
     special_ids,
+    tokenizer_files,
     tokenizer_fingerprint,
     vocabulary_size,
+    warn_of_unknown,
 )
 
 _BLOCK = 2**21  # Tokens that are written again at a time
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        with quietly(torch.initial_seed()):
-            yield
-    except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
-        raise InputError(
-            f"Parameter init_from: {name} cannot be loaded ({str(error).strip().splitlines()[0]}). "
-            "Name a masked model on the Hugging Face Hub, or a folder such as 04_pretrain/model."
-        ) from error
+_PADDING = 128  # Vocabularies are often rounded up to a multiple of this.
 
 
 def start_model(name: str) -> Any:
     """Load a masked model in float32, refusing one that would not load as itself."""
-    check_needs_no_loader(Path(name))
-    with _loading(name):
-        model, report = AutoModelForMaskedLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
+    model, has_head = load_masked_model(name)
     if hasattr(model.config, "ngram_orders"):
         raise InputError(f"{name}: its n-gram memory would be lost. Start from a model with none.")
-    missing = sorted(report["missing_keys"])
-    if lost := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
-        raise InputError(
-            f"{name}: {len(lost)} of the encoder's weights are missing, such as {lost[0]}. "
-            "Check that config.json belongs to these weights."
-        )
-    if missing:
+    if not has_head:
         warn(f"{name} has no masked-token head, so that part starts untrained.")
     return model.train()
 
 
 def start_tokenizer(name: str) -> Any:
-    """Load the tokenizer that a model was trained with."""
+    """Load the tokenizer that a model was trained with. A Trainer's checkpoint may have None."""
+    if Path(name, TRAINER_STATE).is_file() and not tokenizer_files(name):
+        return None
     check_own_tokenizer(Path(name))
-    with _loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{name}: has no tokenizer. Save the model's tokenizer beside it.")
-    return tokenizer
+    return auto_tokenizer(name)
 
 
 def as_start_reads(
@@ -78,7 +57,16 @@ def as_start_reads(
 
     `maker` made the bins. If the model has another tokenizer, their text is encoded again, once.
     """
-    tokenizer = start_tokenizer(name)
+    if (tokenizer := start_tokenizer(name)) is None:
+        with loading(name):
+            rows = AutoConfig.from_pretrained(name).vocab_size
+        if not 0 <= rows - (size := vocabulary_size(load_tokenizer(maker))) < _PADDING:
+            raise InputError(
+                f"{name}: has no tokenizer, and {rows:,} ids where {maker} has {size:,}. Save the "
+                "tokenizer that it was trained with into it."
+            )
+        warn(f"{name} has no tokenizer, so it is taken to have been trained with {maker}.")
+        return sources, maker
     folder = cache / f"tokenizer-{fingerprint_value(tokenizer.backend_tokenizer.to_str())}"
     if not folder.is_dir():
         with atomic_folder(folder) as partial:
@@ -130,8 +118,5 @@ def _encode_again(tokens: Tokens, old: Path, new: Path, prefix: Path, language: 
             file.write(ids.astype(kind).tobytes())
             count, unknown = count + len(ids), unknown + int((ids == specials.unk).sum())
             progress.advance(size)
-    if unknown > count / 10:
-        warn(
-            f"{unknown / count:.0%} of the {language} tokens are unknown to the model's tokenizer."
-        )
+    warn_of_unknown(f"The model's tokenizer on {language}", unknown / count)
     write_provenance(prefix, Provenance(count, tokenizer_fingerprint(new), kind.name))

@@ -88,7 +88,7 @@ def plot_languages(boundaries: pd.DataFrame) -> "Figure | None":
     """Show the same for each language's gold words. With no gold words there is no figure."""
     by_language = boundaries[boundaries.words > 0].groupby("language", sort=False)
     panels = {language_name(str(code)): rows for code, rows in by_language}
-    labels = ["Tokens per gold word", "Share kept of its α = 0 tokens"]
+    labels = ["Tokens per scored word", "Share kept of its α = 0 tokens"]
     return _plot(panels, labels) if panels else None
 
 
@@ -147,7 +147,9 @@ def headline(tables: Tables) -> dict[str, float]:
     return {label: round(float(value), 4) for label, value in numbers.items()}
 
 
-def conclusion(tables: Tables, folders: Folders, gold: Mapping[str, GoldWords]) -> list[str]:
+def conclusion(
+    tables: Tables, folders: Folders, gold: Mapping[str, GoldWords], kind: str = "gold words"
+) -> list[str]:
     """Return sentences that state the result. Their intervals count the choice of gold words."""
     start, end, _ = _ends(_overall(tables))
     sentences = [
@@ -165,7 +167,7 @@ def conclusion(tables: Tables, folders: Folders, gold: Mapping[str, GoldWords]) 
             for encoder in encoders
         )
         sentence = (
-            f"{language_name(language)} boundary F1, on {len(words.lexicon):,} gold words, is "
+            f"{language_name(language)} boundary F1, on {len(words.lexicon):,} {kind}, is "
             f"{base.mean:.3f} at α = 0."
         )
         for name, one in zip(("Aligned", "Inverted"), steered, strict=True):
@@ -175,9 +177,25 @@ def conclusion(tables: Tables, folders: Folders, gold: Mapping[str, GoldWords]) 
         sentences.append(sentence)
     if scored:
         sentences.append(
-            "The 95% intervals count the choice of gold words. With one dictionary and one "
+            "The 95% intervals count the choice of those words. With one dictionary and one "
             "segmentation, they describe these tokenizers, and not the method or any model."
         )
+    return sentences
+
+
+def describe_controls(controls: pd.DataFrame) -> list[str]:
+    """Return a sentence for each tokenizer of `controls.csv`."""
+    sentences = []
+    for name, rows in controls.groupby("tokenizer", sort=False):
+        whole, *listed = rows.to_dict("records")
+        scores = [
+            f"{language_name(r['text'])} boundary F1 is {r['boundary_f1']:.3f}" for r in listed
+        ]
+        cost = (
+            f"The control {name} takes {whole['fertility']:.3f} tokens per pre-token, of which "
+            f"{whole['unknown_share']:.2%} are unknown"
+        )
+        sentences.append("; ".join([cost, *scores]) + ".")
     return sentences
 
 

@@ -9,10 +9,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import expand
-from nawah_lib.runs.settings import Location, Locations, StageSettings, as_list
-from nawah_lib.stages.tokenizer.settings import Alpha, SegmentOptions
+from nawah_lib.runs.files import expand, read_versioned_json
+from nawah_lib.runs.settings import FoldersOrNames, Location, Locations, StageSettings, as_list
+from nawah_lib.stages.tokenizer.settings import CONTROLS_HELP, Alpha, SegmentOptions
 from nawah_lib.tokenizer.aligned import hundredths
+from nawah_lib.tokenizer.folder import find_tokenizer, load_tokenizer
 from nawah_lib.tokenizer.grid import Variant, find_folders
 from nawah_lib.tokenizer.lexicon import read_lexicon
 
@@ -47,7 +48,8 @@ class TablesSettings(SegmentOptions, StageSettings):
         "", alias="dict", description="A dict.txt; empty for that of 01_tokenizer"
     )
     gold: Gold | Literal["sample"] = Field(
-        "sample", description="A map of language to a file of gold words; sample; or {} for none"
+        "sample",
+        description="Language to gold words; {} for none; the sample has model-labelled ones",
     )
     vocab_sizes: Annotated[list[Size], BeforeValidator(as_list), Field(min_length=1)] = Field(
         [1_024, 2_048, 4_096, 8_192], description="The sizes to train, the 256 bytes included"
@@ -66,6 +68,7 @@ class TablesSettings(SegmentOptions, StageSettings):
     tokenizers_dir: Location = Field(
         "", description="Read the grid's folders here, and train nothing"
     )
+    controls: FoldersOrNames = Field([], description=CONTROLS_HELP)
     examples: Annotated[list[str], BeforeValidator(as_list)] = Field(
         [], description="Words to show cut; empty for a few Arabic and English ones"
     )
@@ -116,10 +119,17 @@ class TablesSettings(SegmentOptions, StageSettings):
 
     @property
     def gold_files(self) -> Gold:
-        """Language -> its files of gold words."""
+        """Language -> its files of gold words. The sample's serve its own dictionary alone."""
         if self.gold == "sample":
-            return {language: [path] for language, path in sample_gold().items()}
+            own = sample_gold() if self._counts_the_sample() else {}
+            return {language: [path] for language, path in own.items()}
         return {language: files for language, files in self.gold.items() if files}
+
+    def _counts_the_sample(self) -> bool:
+        path = Path(self.dictionary_path)
+        if path.name != "dict.txt" or not (record := path.with_name("corpora.json")).is_file():
+            return not self.dictionary
+        return read_versioned_json(record, 1, "Run 01_tokenizer again.").get("corpora") == {}
 
     def needs(self) -> tuple[str, ...]:
         return () if self.dictionary else ("01_tokenizer",)
@@ -129,5 +139,7 @@ class TablesSettings(SegmentOptions, StageSettings):
             raise InputError(f"{self.dictionary}: no such file. Set dict to one dict.txt.")
         for files in (self.segmentation_files(), *self.gold_files.values()):
             read_lexicon(files, self.encoding)
+        for name in self.controls:
+            load_tokenizer(find_tokenizer(name))
         if self.tokenizers_dir:
             find_folders(Path(self.tokenizers_dir), self.sizes, self.variants, self.corpus_name)

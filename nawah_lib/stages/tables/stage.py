@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nawah_lib.bins.overlap import copy_keys
+from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import warn
@@ -20,6 +21,7 @@ from nawah_lib.stages.tables.settings import TablesSettings
 from nawah_lib.stages.tables.training import GridTraining, worker_pool
 from nawah_lib.stages.tokenizer.segmenter import Segmenter
 from nawah_lib.stages.tokenizer.settings import MORFESSOR
+from nawah_lib.tokenizer.controls import files_of, load_tokenizers, score_on_words
 from nawah_lib.tokenizer.dictionary import Words, read_dictionary
 from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, find_folders
 from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries, read_lexicon
@@ -39,6 +41,7 @@ def build_tables(settings: TablesSettings) -> Manifest:
         "dict": settings.dictionary_path,
         "segmentation": settings.segmentation_files(),
         "tokenizers_dir": settings.tokenizers_dir and f"{settings.tokenizers_dir}/tokenizer_gpt2_*",
+        "controls": files_of(settings.controls),
         **{f"gold {language}": files for language, files in settings.gold_files.items()},
     }
     with open_stage(settings, {name: given for name, given in inputs.items() if given}) as stage:
@@ -68,8 +71,10 @@ def _build(settings: TablesSettings, stage: Stage) -> Manifest:
     gold = {language: GoldWords.pack(one, leaked, pattern) for language, one in listed.items()}
     left_out = {name: len(one) - len(gold[name].lexicon) for name, one in listed.items()}
     metrics: dict[str, Any] = {"types": len(dictionary), "gold_left_out": left_out}
+    files = {file for own in settings.gold_files.values() for file in own}
+    kind = "model-labelled gold words" if files & {*sample_gold().values()} else "gold words"
     caveats = [
-        f"{count:,} of the {len(listed[name]):,} {language_name(name)} gold words "
+        f"{count:,} of the {len(listed[name]):,} {language_name(name)} {kind} "
         f"({count / len(listed[name]):.1%}) are among the steering words, and are left out of the "
         "scores."
         for name, count in left_out.items()
@@ -77,9 +82,12 @@ def _build(settings: TablesSettings, stage: Stage) -> Manifest:
     ]
     warnings = list(caveats)
     if gold and settings.tokenizers_dir:
-        caveats.append("The tokenizers were made elsewhere, so gold words may have steered them.")
-    if settings.gold == "sample":
-        caveats.append("The sample's gold words are model-labelled.")
+        caveats.append(f"The tokenizers were made elsewhere, so {kind} may have steered them.")
+    if settings.gold == "sample" and not gold:
+        caveats.append(
+            "No boundary is scored: the sample's model-labelled words serve only the sample's "
+            "dictionary. Give gold (--gold LANG=PATH)."
+        )
     if pattern and not settings.tokenizers_dir:
         warnings.append(
             "The tables follow the dictionary's split_pattern, but the folders in tokenizers/ "
@@ -113,12 +121,17 @@ def _build(settings: TablesSettings, stage: Stage) -> Manifest:
     write_csv(stage.out / "boundaries.csv", tables["boundaries"])
     write_csv(stage.out / "examples.csv", results.cut_examples(settings.examples, folders, pattern))
     results.save_figures(tables, stage.out)
+    sentences = results.conclusion(tables, folders, gold, kind)
+    if settings.controls:
+        controls = score_on_words(load_tokenizers(settings.controls), words, gold)
+        write_csv(stage.out / "controls.csv", controls)
+        sentences += results.describe_controls(controls)
     metrics |= {
         "vocab_sizes": sizes,
         "unfilled_sizes": [size for size in settings.sizes if size not in sizes],
         "tokenizers": len(tables["a"]),
         "warnings": warnings,
-        "conclusion": results.conclusion(tables, folders, gold) + caveats,
+        "conclusion": sentences + caveats,
         "headline": results.headline(tables),
     }
     # Tables under another prefix are another result, which stays.

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from nawah_lib.runs.figures import language_name, new_figure, plain
+from nawah_lib.runs.figures import HATCHES, language_name, new_figure, plain
+from nawah_lib.tokenizer.folder import MANY_UNKNOWN
 from nawah_lib.verdicts import Estimate, difference, mean_loss
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_HATCHES = ("", "//", "..", "xx", "\\\\", "oo")
 
 
 def differences(lengths: pd.DataFrame) -> pd.DataFrame:
@@ -36,8 +35,16 @@ def differences(lengths: pd.DataFrame) -> pd.DataFrame:
 
 def _peers(table: pd.DataFrame, language: str) -> list[str]:
     """Name the tokenizers that the first is compared with on this language."""
-    own, *others = table.tokenizer.unique()
-    return [name for name in (f"{language_name(language)}-only", f"{own}-plain") if name in others]
+    foreign = {
+        f"{language_name(code)}-only" for code in table.language.unique() if code != language
+    }
+    return [name for name in table.tokenizer.unique()[1:] if name not in foreign]
+
+
+def _unknown(row: Any) -> str:
+    """Say how many of a row's tokens are unknown ones, if any are. Older tables do not tell."""
+    share = row.get("unknown_share", 0)
+    return f"{share:.{1 if share >= 0.001 else 3}%} unknown" if share > 0 else ""
 
 
 def plot_fertility(table: pd.DataFrame) -> "Figure":
@@ -53,13 +60,14 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
             width,
             yerr=rows.standard_error.fillna(0),
             label=plain(name),
-            hatch=_HATCHES[place % len(_HATCHES)],
+            hatch=HATCHES[place % len(HATCHES)],
             edgecolor="white",
         )
-        axes.bar_label(bars, fmt="%.2f", padding=2)
+        labels = [f"{row.tokens_per_word:.2f}\n{_unknown(row)}" for _, row in rows.iterrows()]
+        axes.bar_label(bars, [text.strip().replace(" ", "\n") for text in labels], padding=2)
     axes.set_xticks(range(len(languages)), [plain(language_name(code)) for code in languages])
     axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word\n(± standard error)")
-    axes.margins(y=0.1)
+    axes.margins(y=0.25 if any(_unknown(row) for _, row in table.iterrows()) else 0.1)
     axes.grid(False, axis="x")
     figure.legend(title="Tokenizer", loc="outside right upper", frameon=False)
     return figure
@@ -75,6 +83,7 @@ def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
             f"{language_name(language)}: the {own} tokenizer takes {ours.tokens_per_word:.2f} "
             f"tokens a word, on {ours.words:,.0f} held-out words."
         )
+        line += f" Its tokens are {lost}." if (lost := _unknown(ours)) else ""
         for other in _peers(table, language):
             line += f" Against the {other} one: {_gap(ours, rows.loc[other, language])}."
         lines.append(line)
@@ -94,8 +103,10 @@ def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
 def _gap(ours: pd.Series, other: pd.Series) -> str:
     if ours.get("leaked_share") == 1:
         return "no verdict"
+    if max(row.get("unknown_share", 0) for row in (ours, other)) > MANY_UNKNOWN:
+        return f"no verdict, as unknown tokens hide text (it has {_unknown(other) or 'none'})"
     if not np.isfinite(other.get("difference_low", np.nan)):
         return f"{ours.tokens_per_word - other.tokens_per_word:+.3f}, with no interval"
     gap = Estimate(other.difference, other.difference_low, other.difference_high, general=False)
     words = {-1: "fewer tokens", 0: "no difference", 1: "more tokens"}[gap.sign]
-    return f"{words}, {gap:+.3f}"
+    return f"{words}, {gap:+.3f}" + (f"; that one has {lost}" if (lost := _unknown(other)) else "")

@@ -9,15 +9,23 @@ from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.corpus.read import check_corpora
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.files import portable, resolve
-from nawah_lib.runs.settings import Location, Locations, Settings, StageSettings, as_list
+from nawah_lib.runs.settings import (
+    FolderOrName,
+    FoldersOrNames,
+    Locations,
+    Settings,
+    StageSettings,
+    as_list,
+)
 from nawah_lib.tokenizer import bpe
 from nawah_lib.tokenizer.aligned import hundredths
-from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens
+from nawah_lib.tokenizer.folder import find_tokenizer, load_tokenizer, special_tokens
 from nawah_lib.tokenizer.lexicon import read_lexicon
 
 MIN_VOCAB_SIZE = 5 + 256  # the special tokens and the bytes
 MAX_VOCAB_SIZE = 2_000_000
 MORFESSOR = "morfessor"
+CONTROLS_HELP = "Other tokenizers to score beside ours, by their folders or Hub names"
 
 Alpha = Annotated[float, AfterValidator(lambda alpha: hundredths(alpha) / 100)]
 
@@ -118,9 +126,10 @@ class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
     alpha: Alpha = Field(
         0.0, description="From 0 to 1, how strongly merges follow the segmentation's boundaries"
     )
-    tokenizer: Location = Field(
-        "", description="The folder of a tokenizer to use, so that none is trained"
+    tokenizer: FolderOrName = Field(
+        "", description="A tokenizer to use, by its folder or Hub name, so that none is trained"
     )
+    controls: FoldersOrNames = Field([], description=CONTROLS_HELP)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -143,7 +152,9 @@ class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
 
     def check(self) -> None:
         if self.tokenizer:
-            special_tokens(self.tokenizer, load_tokenizer(self.tokenizer))
+            special_tokens(folder := find_tokenizer(self.tokenizer), load_tokenizer(folder))
+        for name in self.controls:
+            load_tokenizer(find_tokenizer(name))
         if self.alpha:
             read_lexicon(self.segmentation_files(), self.encoding)
         check_corpora(self.sources(), self)

@@ -27,6 +27,7 @@ from nawah_lib.stages.tokenizer.segmenter import Segmenter
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.tokenizer import bpe, folder, sampling
 from nawah_lib.tokenizer.aligned import aligned_merges
+from nawah_lib.tokenizer.controls import files_of, load_tokenizers
 from nawah_lib.tokenizer.dictionary import write_dictionary
 from nawah_lib.tokenizer.fertility import example_table, fertility_of, text_lengths
 from nawah_lib.tokenizer.lexicon import coverage
@@ -69,7 +70,7 @@ def build_tokenizer(settings: TokenizerSettings) -> Manifest:
 
         metrics: dict[str, Any] = {}
         if settings.tokenizer:
-            given, specials = _adopt(settings.tokenizer)
+            given, specials = _adopt(folder.find_tokenizer(settings.tokenizer))
             tokenizers = {"given": given}
         else:
             specials = folder.SPECIAL_TOKENS
@@ -86,16 +87,22 @@ def build_tokenizer(settings: TokenizerSettings) -> Manifest:
         folder.save_tokenizer(next(iter(tokenizers.values())), stage.out / "tokenizer", specials)
 
         texts, metrics["overlap"] = _measured_texts(reading, settings)
-        lengths = text_lengths(tokenizers, texts)
         sizes = {name: folder.vocabulary_size(one) for name, one in tokenizers.items()}
+        _warn_of_shortfalls(settings, sizes, metrics)
+        for name, control in load_tokenizers(settings.controls).items():
+            tokenizers[name := f"./{name}" if name in sizes else name] = control
+            sizes[name] = folder.vocabulary_size(control)
+            metrics["overlap"] += [f"{name} may have learnt from the held-out text."]
+        lengths = text_lengths(tokenizers, texts)
         table = fertility_of(lengths)
+        for row in table.to_dict("records"):
+            folder.warn_of_unknown(f"{row['tokenizer']} on {row['language']}", row["unknown_share"])
         table["vocab_size"] = table.tokenizer.map(sizes)
         table["leaked_share"] = table.language.map({k: v.share for k, v in reading.leaks.items()})
         table = table.merge(differences(lengths), how="left")
         write_csv(stage.out / "fertility.csv", table)
         write_csv(stage.out / "examples.csv", example_table(tokenizers, texts))
         save_figure(plot_fertility(table), stage.out / "fertility.png")
-        _warn_of_shortfalls(settings, sizes, metrics)
         metrics["fingerprint"] = folder.tokenizer_fingerprint(stage.out / "tokenizer")
         metrics["pre_token_types"] = len(dictionary)
         return stage.finish(_metrics(table, reading) | metrics)
@@ -105,7 +112,9 @@ def _inputs(settings: TokenizerSettings) -> Inputs:
     inputs = {f"corpus {language}": files for language, files in settings.sources().items()}
     inputs |= {f"valid {language}": files for language, files in settings.valid_corpora.items()}
     if settings.tokenizer:
-        inputs["tokenizer"] = [str(file) for file in folder.tokenizer_files(settings.tokenizer)]
+        inputs["tokenizer"] = files_of([settings.tokenizer])
+    if settings.controls:
+        inputs["controls"] = files_of(settings.controls)
     if settings.alpha:
         inputs["segmentation"] = settings.segmentation_files()
     for pattern in (pattern for patterns in inputs.values() for pattern in patterns):
@@ -222,7 +231,7 @@ def _aligned_merges(
     return aligned_merges(dictionary, lexicon, settings.alpha, size), coverage(dictionary, lexicon)
 
 
-def _adopt(path: str) -> tuple[Tokenizer, dict[str, str]]:
+def _adopt(path: Path) -> tuple[Tokenizer, dict[str, str]]:
     """Load a user's tokenizer, and add the special tokens that later stages need after its ids."""
     tokenizer = folder.load_tokenizer(path)
     specials = folder.special_tokens(path, tokenizer)
@@ -258,8 +267,13 @@ def _metrics(table: pd.DataFrame, reading: _Reading) -> dict[str, Any]:
         f"Tokens per word, {language_name(language)}": round(value, 3)
         for language, value in fertility.items()
     }
+    unknown = {
+        f"Share of unknown tokens, {language_name(language)}": round(share, 4)
+        for language, share in zip(own.language, own.unknown_share.tolist(), strict=True)
+        if share
+    }
     return {
-        "headline": {"Vocabulary size": size, **per_word},
+        "headline": {"Vocabulary size": size, **per_word, **unknown},
         "figure": "fertility.png",
         "vocab_size": size,
         "fertility": fertility,

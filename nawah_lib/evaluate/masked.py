@@ -1,0 +1,121 @@
+"""Load any masked language model, and measure its loss on held-out text."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from transformers import AutoModelForMaskedLM
+
+from nawah_lib.bins.overlap import TOKEN_LIMIT, TokenSource
+from nawah_lib.evaluate.encoder import auto_tokenizer, loading, longest_input, require_weights
+from nawah_lib.evaluate.lineage import (
+    MASKED_HEAD_KEY,
+    check_needs_no_loader,
+    check_own_tokenizer,
+    leaks_in_bins,
+)
+from nawah_lib.pretrain.data import Ids, Vocabulary
+from nawah_lib.pretrain.heldout import masked_score
+from nawah_lib.runs.display import Progress
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.tokenizer.folder import SpecialIds, warn_of_unknown
+from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.devices import choose_device
+from nawah_lib.verdicts import interval, mean_loss
+
+
+def load_masked_model(name: str) -> tuple[Any, bool]:
+    """Return a masked model in float32, and whether its files held its head."""
+    check_needs_no_loader(Path(name))
+    with loading(name, torch.initial_seed()):
+        model, report = AutoModelForMaskedLM.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    missing = report["missing_keys"]
+    require_weights(name, [key for key in missing if key.startswith(f"{model.base_model_prefix}.")])
+    return model, not missing
+
+
+def held_out_loss(
+    model_dir: str | os.PathLike[str],
+    texts: Mapping[str, Sequence[str]],
+    *,
+    max_length: int = 128,
+    device: str = "auto",
+    bins: Sequence[TokenSource] = (),
+) -> pd.DataFrame:
+    """Return a row for each label of `texts`: the loss at 15% of its tokens, always the same ones.
+
+    A document is read in windows of `max_length` tokens, each between the model's own marks. The
+    interval counts documents. `bins` are searched for them.
+    """
+    check_own_tokenizer(Path(name := os.fspath(model_dir)))
+    model, has_head = load_masked_model(name)
+    if not (has_head and getattr(model.config, MASKED_HEAD_KEY, True)):
+        raise InputError(f"{name}: it has no trained masked-token head. Score it on tasks instead.")
+    if hasattr(model.config, "ngram_orders"):  # Stock loading would silently leave it out.
+        from nawah_lib.ngram.model import attach_saved_memory
+
+        attach_saved_memory(model, name, in_memory=True)
+    tokenizer = auto_tokenizer(name, split_special_tokens=True, padding_side="right")
+    vocabulary = _vocabulary(name, tokenizer, model)
+    length, rows = longest_input(model, tokenizer, max_length), []
+    model.to(choose_device(device)).eval()
+    for label, documents in texts.items():
+        how = {"truncation": True, "padding": "max_length", "return_overflowing_tokens": True}
+        windows = tokenizer(list(documents), max_length=length, return_tensors="np", **how)
+        ids, pad = windows["input_ids"], vocabulary.specials.pad
+        with Progress(f"Held-out loss on {label}", len(ids), "windows") as progress:
+            score = masked_score(partial(_logits, model, pad, progress), ids, vocabulary)
+        if not score["masked_tokens"]:
+            raise InputError(f"{label}: so short a text gets no mask. Give more.")
+        by_document = partial(np.bincount, windows["overflow_to_sample_mapping"])
+        counts = by_document(score["chunk_tokens"])
+        sums = by_document(np.multiply(score["chunk_tokens"], score["chunk_losses"]))
+        losses = mean_loss(sums[counts > 0] / counts[counts > 0], counts[counts > 0])
+        marks = (pad, vocabulary.specials.bos, vocabulary.specials.eos)
+        unknown = float(np.mean(ids[~np.isin(ids, marks)] == tokenizer.unk_token_id))
+        warn_of_unknown(f"{name} on {label}", unknown)
+        leaked = np.nan
+        if bins:
+            leaks = leaks_in_bins(documents, tokenizer, bins, TOKEN_LIMIT)
+            if leaked := leaks.share:
+                warn(f"{label}: {leaks.describe('texts', 'the pretraining text', False)}")
+        rows.append(
+            {"text": label, **interval(losses).columns("loss")}
+            | {key: score[key] for key in ("accuracy", "masked_tokens")}
+            | {"documents": len(documents), "max_length": length}
+            | {"unknown_share": unknown, "leaked_share": leaked}
+        )
+    return pd.DataFrame(rows)
+
+
+def _vocabulary(name: str, tokenizer: Any, model: Any) -> Vocabulary:
+    pad, mask = tokenizer.pad_token_id, tokenizer.mask_token_id
+    if pad is None or mask is None or len(tokenizer) > model.config.vocab_size:
+        raise InputError(
+            f"{name}: its tokenizer lacks a pad or mask token, or has more ids than the model. "
+            "Save the model's own tokenizer beside it."
+        )
+    frame = tokenizer("")["input_ids"] or [pad]
+    unknown = pad if tokenizer.unk_token_id is None else tokenizer.unk_token_id
+    return Vocabulary(len(tokenizer), SpecialIds(unknown, frame[0], frame[-1], pad, mask))
+
+
+def _logits(model: Any, pad: int, progress: Progress, corrupted: Ids, labels: Ids) -> Tensor:
+    longest = (corrupted != pad).sum(1).max()
+    ids, picked = (
+        torch.from_numpy(one[:, :longest]).to(model.device) for one in (corrupted, labels != IGNORE)
+    )
+    # With 250,000 ids the output layer is most of the work, so it gets the masked places alone.
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, given: (given[0][picked],)):
+        logits = model(input_ids=ids, attention_mask=(ids != pad).long()).logits
+    progress.advance(len(ids))
+    return logits[picked] if logits.ndim == 3 else logits  # Some models never call that layer.

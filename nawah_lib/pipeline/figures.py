@@ -1,0 +1,72 @@
+"""Draw any saved figure again from the CSV files beside it, in another format."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from nawah_lib.evaluate.scores import TEST, plot_downstream
+from nawah_lib.pipeline.study import plot_study
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.publish import SET_ASIDE, publishing_file
+from nawah_lib.stages.bins.stage import plot_corpus
+from nawah_lib.stages.lora_probe import results as probe
+from nawah_lib.stages.ngram import results as ngram
+from nawah_lib.stages.pretrain.results import plot_loss
+from nawah_lib.stages.split.stage import plot_shards
+from nawah_lib.stages.tables import results as tables
+from nawah_lib.stages.tokenizer.results import plot_fertility
+from nawah_lib.tokenizer.controls import KEYS, plot_tokenizers
+
+# A figure's name -> what draws it, and from which tables
+_PLOTS: dict[str, tuple] = {
+    "fertility": (plot_fertility, "fertility"),
+    "corpus": (plot_corpus, "bins", "lengths"),
+    "shards": (plot_shards, "shards"),
+    "downstream": (plot_downstream, "downstream"),
+    "collisions": (ngram.plot_collisions, "collisions"),
+    "gates": (ngram.plot_gates, "gates"),
+    "ablation": (ngram.plot_ablation, "ablation"),
+    "gradients": (probe.plot_gradients, "gradients"),
+    "memory": (probe.plot_memory, "memory"),
+    "languages": (tables.plot_languages, "boundaries"),
+    "tokenizers": (plot_tokenizers, "tokenizers"),
+    "comparison": (plot_study, "summary"),
+}
+_TEXT = dict.fromkeys([*TEST, *KEYS, "language", "dataset", "token", "arm", "memory"], str)
+
+
+def redraw(png: Path) -> Figure | None:
+    """Return the figure that was saved as `png`, or None if it is none of Nawah's."""
+
+    def table(name: str) -> pd.DataFrame:
+        return read_csv(png.with_name(f"{name}.csv"), dtype=_TEXT)
+
+    if png.stem in _PLOTS:
+        plot, *names = _PLOTS[png.stem]
+        whole = all(png.with_name(f"{name}.csv").is_file() for name in names)
+        return plot(*map(table, names)) if whole else None
+    manifest = read_manifest(png.parent) if png.stem in ("loss", "alignment") else None
+    match manifest and (manifest.stage, png.stem):
+        case "04_pretrain", "loss" if manifest:
+            return plot_loss(table("train"), table("eval"), manifest.metrics["tokens"] > 0)
+        case "06_lora_probe", "loss":
+            return probe.plot_loss(table("train"), table("eval"))
+        case "07_tables", "alignment" if manifest:
+            return tables.plot_alignment(tables.read_tables(manifest))
+    return None
+
+
+def save_figures_as(source: Path, formats: Sequence[str]) -> Iterator[Path]:
+    """Write a PNG's figure, or all in a folder, beside it in each format, and yield the files."""
+    for png in sorted(source.rglob("*.png")) if source.is_dir() else [source]:
+        hidden = any(part.startswith((".", SET_ASIDE)) for part in png.relative_to(source).parts)
+        for kind in formats:
+            # A figure's layout moves a little each time that it is drawn.
+            if not hidden and (figure := redraw(png)):
+                with publishing_file(target := png.with_suffix(f".{kind}")) as partial:
+                    save_figure(figure, partial)
+                yield target

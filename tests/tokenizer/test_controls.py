@@ -1,0 +1,139 @@
+"""Other people's tokenizers: `nawah tokenizers`, and as controls and inputs of the stages."""
+
+import json
+from itertools import accumulate
+
+import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+from nawah_lib import BinsSettings, TokenizerSettings, build_bins, build_tokenizer
+from nawah_lib.corpus.read import documents
+from nawah_lib.corpus.sample import sample_corpora, sample_gold
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.stages.tokenizer.results import conclusion
+from nawah_lib.tokenizer.controls import score_tokenizers
+from nawah_lib.tokenizer.lexicon import read_lexicon
+from nawah_lib.tokenizer.metrics import GoldWords
+
+(ARABIC,), (ENGLISH,) = sample_corpora().values()
+KINDS = {
+    "wordpiece": (models.WordPiece(unk_token="[UNK]"), trainers.WordPieceTrainer, {}),
+    "unigram": (models.Unigram(), trainers.UnigramTrainer, {"unk_token": "[UNK]"}),
+    "bpe": (models.BPE(), trainers.BpeTrainer, {}),  # It has no unknown token, and drops text.
+}
+
+
+@pytest.fixture(scope="module")
+def english(tmp_path_factory):
+    """A folder with a tokenizer of each kind, none of which has seen Arabic."""
+    root = tmp_path_factory.mktemp("english")
+    for name, (model, trainer, options) in KINDS.items():
+        tokenizer = Tokenizer(model)
+        tokenizer.normalizer = normalizers.Lowercase()
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        if name == "unigram":  # As XLM-R, whose lone marker has the offsets of the next letter
+            steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        options |= {"vocab_size": 400, "special_tokens": ["[UNK]"], "show_progress": False}
+        tokenizer.train_from_iterator(documents(ENGLISH), trainer(**options))
+        (root / name).mkdir()
+        tokenizer.save(str(root / name / "tokenizer.json"))
+    return root
+
+
+def f1_by_spelling(tokenizer, lexicon):
+    """Find the cuts from the tokens' own letters, with no offsets."""
+    right = cuts = 0
+    for word, morphs in lexicon.items():
+        pieces = [one.lstrip("#▁") for one in tokenizer.encode(word).tokens]
+        assert "".join(pieces) == word.lower()
+        ours, true = (set(accumulate(map(len, one[:-1]))) - {0} for one in (pieces, morphs))
+        right, cuts = right + len(ours & true), cuts + len(ours) + len(true)
+    return 2 * right / cuts
+
+
+def test_any_kind_is_scored_on_any_text(english, nawah, tmp_path):
+    (tmp_path / "saudi.tsv").write_text("label\ttext\ncard\tوين بطاقتي ya\n", encoding="utf-8")
+    names, gold = [english / name for name in KINDS], sample_gold()["en"]
+    texts = ["--text", f"en={ENGLISH}", f"saudi={tmp_path}/saudi.tsv"]
+    printed = nawah("tokenizers", *names, *texts, "--gold", f"en={gold}", "-o", tmp_path)
+    assert "model-labelled" in printed and printed.count("are the unknown one") == 3
+    table = read_csv(tmp_path / "tokenizers.csv")
+    assert [*table][:5] == ["tokenizer", "text", "fertility", "unknown_share", "boundary_f1"]
+    assert (tmp_path / "tokenizers.png").is_file()
+    passages = list(documents(ENGLISH))
+    for name, (_, rows) in zip(names, table.groupby("tokenizer", sort=False), strict=True):
+        tokenizer, rows = Tokenizer.from_file(f"{name}/tokenizer.json"), rows.set_index("text")
+        tokens = sum(map(len, tokenizer.encode_batch(passages)))
+        assert rows.fertility["en"] == pytest.approx(tokens / len(" ".join(passages).split()))
+        assert rows.unknown_share["en"] == 0 and 0.2 < rows.unknown_share["saudi"] < 1
+        assert rows.boundary_f1["en"] == pytest.approx(
+            f1_by_spelling(tokenizer, read_lexicon([gold]))
+        )
+        assert rows.boundary_f1.isna()["saudi"]
+    nawah("figures", tmp_path)
+    assert (tmp_path / "tokenizers.pdf").read_bytes().startswith(b"%PDF")
+    assert "<svg" in (tmp_path / "tokenizers.svg").read_text()
+    assert "nothing to score" in nawah("tokenizers", names[0], status=1)
+    assert "no such file or folder" in nawah("tokenizers", tmp_path / "no", *texts, status=1)
+
+
+def test_a_cut_inside_a_letter_is_found_and_wrong():
+    vocab = {symbol: n for n, symbol in enumerate(pre_tokenizers.ByteLevel.alphabet())}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    gold = {"x": GoldWords.pack({"وله": ("و", "له"), "€a": ("€", "a")})}
+    (row,) = score_tokenizers({"bytes": tokenizer}, {}, gold).itertuples()
+    assert (row.boundary_recall, row.boundary_precision) == (1, 2 / (5 + 3))
+
+
+@pytest.fixture
+def hub(english, monkeypatch):
+    """Serves the local tokenizers under the names `someone/KIND`."""
+
+    def download(name, allow_patterns):
+        assert "tokenizer.json" in allow_patterns and "*.safetensors" not in allow_patterns
+        if not (folder := english / name.removeprefix("someone/")).is_dir():
+            raise OSError("404")
+        return str(folder)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+
+
+def test_unknown_tokens_show_in_01_and_02_and_verify(hub, nawah, tmp_path, capsys):
+    given = {"run_dir": tmp_path, "tokenizer": "someone/wordpiece", "controls": "someone/unigram"}
+    result = build_tokenizer(TokenizerSettings(**given))
+    table = result.table("fertility").set_index(["tokenizer", "language"]).unknown_share
+    assert table["given", "ar"] > 0.8 and table["someone/unigram", "ar"] > 0.3
+    assert table["given", "en"] < 0.01
+    assert result.metrics["headline"]["Share of unknown tokens, Arabic"] > 0.8
+    arabic, english_, *_ = conclusion(result.table("fertility"), result.metrics).splitlines()
+    assert "% unknown" in arabic and "no verdict" in arabic and "no verdict" not in english_
+
+    capsys.readouterr()
+    bins = build_bins(BinsSettings(run_dir=tmp_path))
+    warnings = capsys.readouterr().err
+    assert "ar: " in warnings and warnings.count("are the unknown one") == 1
+    tokens = [
+        t
+        for one in Tokenizer.from_file(f"{result.folder}/tokenizer/tokenizer.json").encode_batch(
+            list(documents(ARABIC)), add_special_tokens=False
+        )
+        for t in one.tokens
+    ]
+    assert bins.table("bins").unknown_share[0] == pytest.approx(tokens.count("[UNK]") / len(tokens))
+    assert "unknown one" in nawah("verify", bins.folder / "ar", "--tokenizer", result.folder)
+    printed = nawah("tokenizers", "someone/else", "--text", f"en={ENGLISH}", status=1)
+    assert "someone/else: no such file or folder, and the Hugging Face Hub" in printed
+
+
+def test_a_folder_with_only_a_list_of_word_pieces(nawah, tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "walk", "##ed"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "BertTokenizer"})
+    )
+    (tmp_path / "text.txt").write_text("Walked home\n")
+    nawah("tokenizers", tmp_path, "--text", f"en={tmp_path}/text.txt", "-o", tmp_path / "out")
+    (row,) = read_csv(tmp_path / "out/tokenizers.csv").itertuples()
+    assert (row.fertility, row.unknown_share) == pytest.approx((3 / 2, 1 / 3))

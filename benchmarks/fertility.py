@@ -1,53 +1,89 @@
-"""Train the wiki profile's tokenizer, and measure it on documents that it never saw."""
+"""Train the wiki profile's tokenizer, plain and aligned, and score both beside XLM-R's and mBERT's.
+
+Nothing is learnt from the texts and the words that are scored.
+"""
 
 import argparse
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+import pandas as pd
 import yaml
 
 from benchmarks.harness import Row, report
 from nawah_lib.corpus.read import documents
-from nawah_lib.runs.figures import language_name
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
-from nawah_lib.tokenizer.fertility import fertility_table
-from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.controls import load_tokenizers, score_tokenizers
+from nawah_lib.tokenizer.lexicon import read_lexicon
+from nawah_lib.tokenizer.metrics import GoldWords
 
 LIMIT = 1.56
 LANGUAGES = ("ar", "en")
 PROFILE = Path(__file__).parents[1] / "params" / "wiki" / "01_tokenizer.yaml"
+PEERS = {
+    "XLM-R, 250,000 entries": "FacebookAI/xlm-roberta-base",
+    "mBERT, 120,000 entries": "google-bert/bert-base-multilingual-cased",
+}
+TEXTS = {  # Label -> its title, and its file
+    "ar": ("Arabic", "corpus/ar-valid*"),
+    "en": ("English", "corpus/en-valid*"),
+    "saudi": ("Saudi queries", "intents/dialects/banking77-saudi-test.tsv"),
+}
+ALIGNED = {"alpha": 1.0, "morfessor_types": 20_000}
+OURS = {
+    "plain": "The wiki profile's 32,000 entries.",
+    "aligned": "The same with alpha {alpha:g}, and Morfessor on {morfessor_types:,} words of each "
+    "script, taught by the Arabic training words.".format(**ALIGNED),
+}
+
+
+def rows(scores: pd.DataFrame) -> Iterator[Row]:
+    """Yield each of ours beside the better peer; the method names the other."""
+    for label, own in scores.set_index("tokenizer").groupby("text", sort=False):
+        title = TEXTS[str(label)][0]
+        for column, name, unit, sign in [
+            ("fertility", "Fertility", "tokens a word", 1),
+            ("boundary_f1", "Boundary F1", "F1", -1),
+        ]:
+            if (values := own[column]).isna().any():
+                continue
+            best, other = sorted(PEERS, key=lambda peer: sign * values[peer])  # noqa: B023
+            scored = f"{own.gold_words.max():,} test words"
+            if sign > 0:
+                scored = f"{own.words.max():,} words, with unknown tokens up to "
+                scored += f"{own.unknown_share.max():.2%} for the peers and "
+                scored += f"{own.unknown_share[list(OURS)].max():.2%} for ours"
+            for ours, made in OURS.items():
+                method = f"{made} On {scored}. {other}: {values[other]:.3f}."
+                aim = {"at_most" if sign > 0 else "at_least": 1}
+                aim = aim if (ours, label) == ("aligned", "ar") else {}
+                measure = f"{name}, {title}, {ours}"
+                yield Row(measure, unit, values[ours], best, values[best], method, **aim)
+                if sign > 0 and ours == "plain" and label in LANGUAGES:
+                    yield Row(measure, unit, values[ours], "the limit", LIMIT, method, at_most=1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds corpus/ar-train-* etc.")
+    parser.add_argument("--data", type=Path, required=True, help="holds corpus/, morphology/ etc.")
     parser.add_argument("--run-dir", type=Path, help="keep the stage's outputs here")
     args = parser.parse_args()
-    corpus = args.data.resolve() / "corpus"
+    data = args.data.resolve()
     with tempfile.TemporaryDirectory() as scratch:
         values = yaml.safe_load(PROFILE.read_text(encoding="utf-8")) | {
-            "run_dir": args.run_dir.resolve() if args.run_dir else scratch,
-            "corpora": {language: corpus / f"{language}-train-*" for language in LANGUAGES},
+            "run_dir": (run_dir := (args.run_dir or Path(scratch)).resolve()),
+            "corpora": {language: data / f"corpus/{language}-train-*" for language in LANGUAGES},
         }
-        result = build_tokenizer(TokenizerSettings(**values))
-        tokenizer = load_tokenizer(result.folder / "tokenizer")
-    valid = {language: list(documents(corpus / f"{language}-valid*")) for language in LANGUAGES}
-    rows = [
-        Row(
-            f"Fertility, {language_name(row.language)}",
-            "tokens a word",
-            row.tokens_per_word,
-            "the limit",
-            LIMIT,
-            f"The wiki profile's {result.metrics['vocab_size']:,} entries, learnt from "
-            f"{result.metrics['words'][row.language]:,} words of each language, on the "
-            f"{row.words:,} words of the valid file.",
-            at_most=1,
-        )
-        for row in fertility_table({"ours": tokenizer}, valid).itertuples()
-    ]
-    report("fertility", rows)
+        plain = TokenizerSettings(**values)
+        taught = {"annotations": data / "morphology/ar-train.tsv", "controls": [*PEERS.values()]}
+        aligned = plain.replace(run_dir=run_dir / "aligned", **ALIGNED, **taught)
+        names = [*(str(build_tokenizer(one).folder) for one in (plain, aligned)), *PEERS.values()]
+        tokenizers = dict(zip([*OURS, *PEERS], load_tokenizers(names).values(), strict=True))
+    texts = {label: list(documents(data / file)) for label, (_, file) in TEXTS.items()}
+    gold = {x: GoldWords.pack(read_lexicon([data / f"morphology/{x}-test.tsv"])) for x in LANGUAGES}
+    report("fertility", list(rows(score_tokenizers(tokenizers, texts, gold))))
 
 
 if __name__ == "__main__":

@@ -1,57 +1,97 @@
-"""Held-out loss with the n-gram memory and with its two controls, at equal training time."""
+"""Held-out loss with the n-gram memory and with its two controls, at equal training time.
+
+With `--rates`, each arm first gets the best of those multiples of the learning rate, judged on the
+last documents of the training files. Those runs also say how many steps fit each arm's time.
+"""
 
 import tempfile
 from pathlib import Path
 
+import pandas as pd
 import yaml
 
 from benchmarks.harness import RESULTS, Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
-from nawah_lib.bins.tokens import open_tokens
+from nawah_lib.bins.tokens import Tokens, open_tokens
 from nawah_lib.stages.ngram.ablation import Ablation, StudyText
 from nawah_lib.stages.ngram.results import NAMES, WORTHWHILE, compare, conclude, summarise
-from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.ngram.settings import CONTROLS, NGramSettings
 from nawah_lib.stages.pretrain.data import open_bins
 
 PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
+RATES = {"causal": [], "masked": [1.0, 2.0, 4.0]}  # The causal recipe was tuned at this size.
+
+
+def tune(
+    settings: NGramSettings, sources: dict[str, Tokens], rates: list[float], scratch: Path
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Return each arm's best rate, and the controls' steps in the time of one with the memory."""
+    trials = []
+    for rate in rates:
+        trial = settings.replace(rate_scale=rate, seeds=[0], budgets="tokens")
+        study = Ablation(trial, StudyText(trial, sources, {}), scratch / f"rate-{rate:g}")
+        trials.append(study.run()[0].assign(rate=rate))
+    table = pd.concat(trials)
+    losses = table.pivot(index="rate", columns="memory", values="loss")
+    print(losses)
+    seconds = table.groupby("memory").seconds.median()
+    speeds = {name: max(1.0, seconds["full"] / seconds[name]) for name in CONTROLS}
+    return losses.idxmin().to_dict(), speeds
 
 
 def main() -> None:
     parser = data_parser(__doc__)
-    parser.add_argument("--model", choices=["causal", "masked"], default="causal")
+    parser.add_argument("--model", choices=RATES, nargs="+", default=list(RATES))
     parser.add_argument("--steps", type=int, help="of the full memory (default: the profile's)")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rates", type=float, nargs="*", help=f"(default: {RATES})")
     parser.add_argument("--resume", type=Path, help="keep finished runs in this folder")
     args = parser.parse_args()
     folder = prepare(args.data, args.work / "data")
     profile = NGramSettings(**yaml.safe_load(PROFILE.read_text()))
-    settings = profile.replace(
-        bins={language: folder / f"{language}-train.bin" for language in LANGUAGES},
-        tokenizer_dir=folder / "tokenizer",
-        models=args.model,
-        budgets="time",
-        max_steps=args.steps or profile.max_steps,
-        seeds=args.seeds,
-    )
     valid = {language: open_tokens(folder / f"{language}-valid.bin") for language in LANGUAGES}
-    text = StudyText(settings, open_bins(settings.pretraining(settings.seed)), valid)
-    with tempfile.TemporaryDirectory() as scratch:
-        runs, _ = (study := Ablation(settings, text, args.resume or Path(scratch))).run()
+    for model in args.model:
+        settings = profile.replace(
+            bins={language: folder / f"{language}-train.bin" for language in LANGUAGES},
+            tokenizer_dir=folder / "tokenizer",
+            models=model,
+            budgets="time",
+            max_steps=args.steps or profile.max_steps,
+            seeds=args.seeds,
+        )
+        with tempfile.TemporaryDirectory() as temporary:
+            rates = RATES[model] if args.rates is None else args.rates
+            rows = measure(settings, valid, rates, (args.resume or Path(temporary)) / model)
+        report("ngram_ablation" + "_masked" * (model == "masked"), rows)
+
+
+def measure(
+    settings: NGramSettings, valid: dict[str, Tokens], rates: list[float], scratch: Path
+) -> list[Row]:
+    sources, speeds, tuned = open_bins(settings.pretraining(settings.seed)), None, ""
+    if rates:
+        best, speeds = tune(settings, sources, rates, scratch)
+        settings = settings.replace(rate_scale=best)
+        chosen = ", ".join(f"{NAMES[name]} {rate:g}" for name, rate in best.items())
+        tuned = f" Each arm has the best of {rates} times the recipe's rates: {chosen}."
+        scratch /= "-".join(f"{rate:g}" for rate in best.values())
+    text = StudyText(settings, sources, valid)
+    runs, _ = (study := Ablation(settings, text, scratch, speeds=speeds)).run()
     print(runs.to_string(index=False))
     print(conclude(runs, settings.max_steps / text.steps_per_pass, study.chunks, text.remarks))
     arms, rows = summarise(runs).set_index("memory"), []
     for gain in compare(runs, study.chunks).itertuples():
         full, control = arms.loc["full"], arms.loc[gain.control]
         method = (
-            f"The wiki profile's model and memory, {args.seeds} seeds, {text.held_out.size:,} "
+            f"The wiki profile's model and memory, {settings.seeds} seeds, {text.held_out.size:,} "
             f"tokens of the valid files: loss {full.loss:.3f} after {full.steps:,} steps "
             f"({runs.tokens.min():,} tokens, {full.seconds:.1f} s) against {control.loss:.3f} "
             f"after {control.steps:,} ({control.seconds:.1f} s); 95% interval of the gain "
-            f"{gain.low:.3f} to {gain.high:.3f}."
+            f"{gain.low:.3f} to {gain.high:.3f}.{tuned}"
         )
-        measure = f"Gain over {NAMES[gain.control]} at equal time, {args.model} model"
-        rows.append(Row(measure, "nats a token", gain.gain, "aim", WORTHWHILE, method, at_least=1))
-    report("ngram_ablation", rows)
+        name = f"Gain over {NAMES[gain.control]} at equal time, {gain.model} model"
+        rows.append(Row(name, "nats a token", gain.gain, "aim", WORTHWHILE, method, at_least=1))
+    return rows
 
 
 if __name__ == "__main__":

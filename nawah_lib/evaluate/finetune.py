@@ -27,6 +27,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 _POOL = 16  # Batches whose texts are sorted by length together
 _PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
+FEW_LAYERS = 2  # They fine-tune a model that began as a word table as well as eight do.
 _TAUGHT_ROWS = 5000  # With fewer, TF-IDF has nothing to teach.
 _TAUGHT_LABELS = 500  # With more, its weights take gigabytes.
 _SOFT = 0.5  # The part of a target that is TF-IDF's
@@ -47,12 +48,13 @@ def default_batch_size(rows: int, hidden_size: int) -> int:
     return max(16, min(64, rows // 64, 8192 // hidden_size))
 
 
-def default_epochs(rows: int, hidden_size: int) -> int:
-    """Return 5 passes, or up to 12 for a narrow model.
+def default_epochs(rows: int, hidden_size: int, layers: int = 12) -> int:
+    """Return 5 passes, or up to 12 for a narrow model, and up to 16 if it is shallow too.
 
     Few rows teach little more than the probe knows, and very many need few passes.
     """
-    return max(5, min(12, rows // 150, 320_000 // rows)) if hidden_size <= NARROW else 5
+    most, texts = (16, 500_000) if layers <= FEW_LAYERS else (12, 320_000)
+    return max(5, min(most, rows // 150, texts // rows)) if hidden_size <= NARROW else 5
 
 
 class Classifier(nn.Module):
@@ -180,7 +182,9 @@ def fine_tune(
     """
     started = time.perf_counter()
     size = batch_size or default_batch_size(len(rows), backbone.width)
-    epochs = epochs or (_MOST_EPOCHS if max_minutes else default_epochs(len(rows), backbone.width))
+    depth = getattr(model.body.config, "num_hidden_layers", 12)
+    usual = _MOST_EPOCHS if max_minutes else default_epochs(len(rows), backbone.width, depth)
+    epochs = epochs or usual
     steps_a_pass = len(plan_batches([len(row) for row in rows], size, seed))
 
     classes, teach = backbone.apply(model.to(backbone.device), rows[:1]).shape[-1], None

@@ -17,6 +17,7 @@ from sklearn.metrics import pairwise_distances_argmin
 from nawah_lib.evaluate.calibration import Calibration, calibrate
 from nawah_lib.evaluate.encoder import Backbone, Encoder
 from nawah_lib.evaluate.finetune import (
+    FEW_LAYERS,
     NARROW,
     Classifier,
     MeanClassifier,
@@ -47,8 +48,7 @@ Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
 _CHECKED_ROWS, _LIKENED_ROWS = 1000, 256
-_FEW_LAYERS = 2  # They fine-tune a model that began as a word table as well as eight do.
-_ALIKE = 0.8
+_ALIKE = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
 
 
 @dataclass(frozen=True)
@@ -87,32 +87,34 @@ class Methods:
         )
         self._rates: dict[tuple[str, bool], float] = {}
         self._reused = 0
-        asked, depth = self.settings.layers, getattr(self.backbone.config, "num_hidden_layers", 0)
-        if asked and asked != depth and not (asked < depth and self.backbone.can_drop_layers):
+        self._depth = getattr(self.backbone.config, "num_hidden_layers", 0)
+        asked = self.settings.layers
+        self._probed_layers = asked if asked and not 0 < self._depth <= asked else None
+        if self._probed_layers and not self.backbone.can_drop_layers:
             raise InputError(
-                f"{self.backbone.name}: a fine-tune cannot keep {asked} of its {depth} layers. "
-                "Only a stock BERT, RoBERTa or one of their kin can have fewer. Leave layers out."
+                f"{self.backbone.name}: this model cannot be cut to {asked} layers, as only a "
+                "stock BERT, RoBERTa or one of their kin can. Leave layers out."
             )
 
     @cached_property
     def layers(self) -> int | None:
         """How many layers the fine-tunes keep, trained or untrained; None for all."""
-        backbone, depth = self.backbone, getattr(self.backbone.config, "num_hidden_layers", 0)
-        if asked := self.settings.layers:
-            return asked if asked < depth else None
+        backbone, depth = self.backbone, self._depth
+        if self.settings.layers:
+            return self._probed_layers
         # Only the mean of one text's states is looked at, which must be all that the head reads.
         by_mean = self.head == "mean" and len(self.task.rows[0].columns) == 1
-        if not (by_mean and backbone.can_drop_layers and depth > _FEW_LAYERS):
+        if not (by_mean and backbone.can_drop_layers and depth > FEW_LAYERS):
             return None
         train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
         rows = [self.tokens[i] for i in train[:: 1 + len(train) // _LIKENED_ROWS]]
-        if backbone.width > NARROW or (alike := backbone.likeness(_FEW_LAYERS, rows)) < _ALIKE:
+        if backbone.width > NARROW or (alike := backbone.likeness(FEW_LAYERS, rows)) < _ALIKE:
             return None
         say(
-            f"Fine-tuning keeps {_FEW_LAYERS} of the {depth} layers, whose text vectors have a "
+            f"Fine-tuning keeps {FEW_LAYERS} of the {depth} layers, whose text vectors have a "
             f"cosine of {alike:.2f} to the whole model's. Set layers to {depth} to keep all."
         )
-        return _FEW_LAYERS
+        return FEW_LAYERS
 
     def runs(self) -> Iterator[Run]:
         """Yield every run as it ends, and show progress."""
@@ -188,8 +190,8 @@ class Methods:
             c = self._choose_c(fit_sparse, TFIDF_GRID, features, source, seed)
             linear = self._fit(fit_sparse, features, examples.train, c)
         else:
-            features = self._features(trained, seed)
-            linear, c = self._probe(source, trained, seed)
+            features = self._features(trained, seed, self._probed_layers)
+            linear, c = self._probe(source, trained, seed, self._probed_layers)
         model = partial(self._linear_logits, linear, features)
         answers = self._answers(source, model, self._calibrate(model, examples.dev))
         return Run(method, source, seed, answers, f"C={c:g}")
@@ -289,7 +291,7 @@ class Methods:
 
         return self._choose(grid, train, held)
 
-    def _features(self, trained: bool, seed: int, layers: int | None = None) -> Array:
+    def _features(self, trained: bool, seed: int, layers: int | None) -> Array:
         """Return the frozen encoder's vector of each unit. Only the last encoder's are held."""
         if self._encoder != (key := (trained, 0 if trained else seed, layers)):
             self._vectors = self.vectors(self.backbone.build(trained, seed, layers))
@@ -298,7 +300,7 @@ class Methods:
         return self._vectors
 
     def _probe(
-        self, source: str, trained: bool, seed: int, layers: int | None = None
+        self, source: str, trained: bool, seed: int, layers: int | None
     ) -> tuple[Linear, float]:
         features, train = self._features(trained, seed, layers), self.task.training(source).train
         if (source, seed) not in self._probes:
@@ -433,7 +435,7 @@ class RetrievalMethods(Methods):
             )
             vectors = pieces.fit_transform(self.texts)
         else:
-            vectors = self._features(method == "probe", seed)
+            vectors = self._features(method == "probe", seed, self._probed_layers)
         queries, answers = vectors[self.task.languages[source].test], {}
         for name, examples in self.task.targets(source):
             nearest = pairwise_distances_argmin(queries, vectors[examples.test], metric="cosine")

@@ -59,7 +59,7 @@ class DownstreamSettings(Settings):
     layers: int | None = Field(
         None,
         ge=1,
-        description="Layers that a fine-tune keeps; by default all, or 2 if the others add little",
+        description="The most layers to keep; unset, a fine-tune drops those that add little",
     )
     head: Literal["mean", "stock"] = Field(
         "mean", description="mean, or stock for the architecture's own classification head"

@@ -16,7 +16,7 @@ import numpy as np
 
 from nawah_lib.bins.overlap import Leaks, Part, TokenSource
 from nawah_lib.corpus.read import Patterns
-from nawah_lib.corpus.sample import sample_queries, sample_tasks
+from nawah_lib.corpus.sample import sample_journeys, sample_queries, sample_tasks
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
 from nawah_lib.evaluate.files import identify, task_files
 from nawah_lib.evaluate.kinds import PAIR
@@ -232,7 +232,8 @@ class _Test:
         rows = [task.rows[i] for i in tested.test]
         files = {file: portable(file) for file in {row.file for row in rows}}
         # Where the sample lies depends on how Nawah was installed.
-        files |= {file: Path(file).name for file in (*sample_queries(), *sample_tasks())}
+        sample = (*sample_journeys(), *sample_queries(), *sample_tasks())
+        files |= {file: Path(file).name for file in sample}
         return {
             **self.names,
             "method": run.method,

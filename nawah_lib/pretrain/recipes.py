@@ -199,7 +199,8 @@ DISTIL = replace(
     masked_weight=0.0,
     text_weight=1.0,
     texts_per_chunk=8,
-    text_passes=0.4,
+    text_passes=0.25,
     ballast=2,
+    table_steps=4.0,
 )
 RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

@@ -99,6 +99,7 @@ def plot_tokenizers(table: pd.DataFrame) -> "Figure":
             numbers = ["" if np.isnan(value) else form.format(value) for value in values]
             axes.bar_label(bars, numbers, padding=2, fontsize="small")
         axes.set(xlabel=title, xlim=(0, 1.25 * max(table[column].max(), 0.01)))
+        axes.xaxis.set_major_formatter("{x:.1%}" if "%" in form else "{x:g}")
         axes.locator_params(axis="x", nbins=4)
         axes.grid(False, axis="y")
     panels[0].set_yticks(range(len(labels)), [plain(language_name(label)) for label in labels])

@@ -46,10 +46,12 @@ def find_tokenizer(name: str | Path) -> Path:
         inner = path / "tokenizer"
         return inner if inner.is_dir() and not tokenizer_files(path) else path
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     wanted = [*_MODEL_FILES, *_CONFIG_FILES, *_CONVERTED, "config.json"]
     try:
-        return Path(snapshot_download(str(name), allow_patterns=wanted))
+        with disable_progress_bars():
+            return Path(snapshot_download(str(name), allow_patterns=wanted))
     except Exception as error:  # The Hub and its HTTP client each raise their own.
         raise InputError(
             f"{name}: no such file or folder, and the Hugging Face Hub did not give it "

@@ -32,6 +32,12 @@ def sample_queries() -> list[str]:
     return [str(_FOLDER / f"helpdesk-{language}.tsv") for language in _LANGUAGES]
 
 
+def sample_journeys() -> list[str]:
+    """Return the files of the journey task: requests whose words are tagged with their slots."""
+    splits = ("train", "test")
+    return [str(_FOLDER / f"journeys-{x}-{split}.conll") for x in _LANGUAGES for split in splits]
+
+
 def sample_gold() -> dict[str, str]:
     """Return language -> path of its segmented words, one `word<TAB>morph morph` a line."""
     return {language: str(_FOLDER / f"{language}-gold.tsv") for language in _LANGUAGES}

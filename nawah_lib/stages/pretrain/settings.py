@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nawah_lib.corpus.sample import sample_queries
+from nawah_lib.corpus.sample import sample_journeys
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
@@ -121,7 +121,7 @@ class PretrainSettings(StageSettings):
     )
     tasks: Locations | None = Field(
         None,
-        description="Labelled CSV, TSV or JSONL files; None for the sample's queries, [] for none",
+        description="Files of labelled text; None for the sample's journeys, [] for none",
     )
     task_options: dict[str, Any] = Field(
         {}, description="How tasks are read and scored, such as seeds, epochs or label_key"
@@ -265,7 +265,7 @@ class PretrainSettings(StageSettings):
     @property
     def task_files(self) -> list[str]:
         """The labelled files or patterns that the model is scored on."""
-        return sample_queries() if self.tasks is None else self.tasks
+        return sample_journeys() if self.tasks is None else self.tasks
 
     @property
     def scoring(self) -> DownstreamSettings:

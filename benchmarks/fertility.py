@@ -49,7 +49,7 @@ def rows(scores: pd.DataFrame) -> Iterator[Row]:
         ]:
             if (values := own[column]).isna().any():
                 continue
-            best, other = sorted(PEERS, key=lambda peer: sign * values[peer])  # noqa: B023
+            best, other = sorted(PEERS, key=lambda peer: sign * values[peer])
             scored = f"{own.gold_words.max():,} test words"
             if sign > 0:
                 scored = f"{own.words.max():,} words, with unknown tokens up to "

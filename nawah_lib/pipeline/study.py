@@ -15,7 +15,7 @@ from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
 from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.project import recorded_settings
-from nawah_lib.pipeline.report.page import _templates
+from nawah_lib.pipeline.report.page import templates
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import table_html
 from nawah_lib.runs.errors import InputError
@@ -311,7 +311,7 @@ def write_study(study: Study, **tables: pd.DataFrame) -> None:
     shown = {arm: run_status(own[0].folder.parent) for arm, own in study.results.items() if own}
     tables_shown = {"Summary": study.summary[_SUMMARY], "Runs": study.runs}
     html = {name: Markup(table_html(one.round(4), None)) for name, one in tables_shown.items()}
-    template = _templates().get_template("study.html")
+    template = templates().get_template("study.html")
     page = template.render(runs=shown, verdict=study.verdict, png=png, tables=html)
     with publishing(study.folder, "comparison") as out:
         for name, table in {"runs": study.runs, "summary": study.summary, **tables}.items():

@@ -74,9 +74,8 @@ class ChunkStream:
         seed: int = 1234,
         holdout_seed: int | None = None,
     ) -> None:
-        self.languages, self.length = list(sources), length
-        self.sources, self._sources = sources, list(sources.values())
-        available = [len(source) // length for source in self._sources]
+        self.sources, self.languages, self.length = sources, list(sources), length
+        available = [len(source) // length for source in sources.values()]
         counts = mix(available, language_weights(self.languages, share))
         self.counts = dict(zip(self.languages, counts, strict=True))
         self._starts = np.cumsum([0, *counts])
@@ -108,7 +107,7 @@ class ChunkStream:
         tokens = np.empty((len(chunks), self.length), np.int64)
         places = zip(self.language_of(chunks), self.start_of(chunks).tolist(), strict=True)
         for row, (language, start) in enumerate(places):
-            tokens[row] = self._sources[language].read(start, self.length)
+            tokens[row] = self.sources[self.languages[language]].read(start, self.length)
         return tokens
 
     def steps_per_pass(self, chunks_per_step: int) -> int:

@@ -125,7 +125,7 @@ def table_from_targets(
         chosen = rng.choice(lesson.trained, min(_TABLE_TEXTS, lesson.trained), replace=False)
         rows = _retyped(data, lesson.texts, chosen, rng)
         taught = text_loss(vectors(rows), lesson.targets[chosen], recipe)
-        return taught + recipe.crop_weight * crops(vectors, step)
+        return taught + recipe.crop_weight * crops(vectors, step) if recipe.crop_weight else taught
 
     return fit_table(data, lesson.targets.shape[1], steps, loss, seed)
 

@@ -63,7 +63,7 @@ def write_report(
     if output.is_dir():
         raise InputError(f"{output}: is a folder. Name a file, such as {output / 'report.html'}.")
     runs = {label: run_status(folder) for label, folder in _labelled(run_dirs).items()}
-    page = _templates().get_template("run.html" if single else "comparison.html")
+    page = templates().get_template("run.html" if single else "comparison.html")
     html = page.render(runs=runs, notebooks=notebooks)
     with publishing_file(output, durable=False) as partial:
         partial.write_text(html, encoding="utf-8", errors="replace")
@@ -81,7 +81,8 @@ def _labelled(run_dirs: Sequence[Path]) -> dict[str, Path]:
     raise InputError(f"{twice}: is named twice. Name different runs to compare them.")
 
 
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
+    """Return the pages' templates, with the filters and functions that they use."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,

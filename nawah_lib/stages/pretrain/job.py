@@ -80,6 +80,11 @@ class MaskedJob(PretrainJob):
             )
         self._refuse_what_cannot_count()
 
+    @property
+    def keeps_vectors(self) -> bool:
+        """Whether the start has text vectors, which a table of the new text alone would spoil."""
+        return not self.settings.teacher and getattr(self.network.config, VECTORS_KEY, False)
+
     def _refuse_what_cannot_count(self) -> None:
         asked = self.settings.recipe_options
         if name := next((name for name in asked if name in self.left_out), None):
@@ -100,8 +105,7 @@ class MaskedJob(PretrainJob):
                 )
         usual, length = self.settings.usual_recipe, self.settings.seq_len
         teacher = bool(self.settings.teacher)
-        keeps_vectors = getattr(self.network.config, VECTORS_KEY, False)
-        has_table = self.recipe.word_table or not (teacher or keeps_vectors)
+        has_table = self.recipe.word_table or not (teacher or self.keeps_vectors)
         for name, applies, why in [
             ("sampled_softmax_fraction", self.can_sample, _NO_SAMPLING),
             ("sampled_softmax_ids", self.can_sample and self.tuned, _NO_SAMPLING),
@@ -151,11 +155,6 @@ class TextJob(MaskedJob, WithTexts):
     """The same with a loss on the vectors of short texts."""
 
     lesson_seconds = 0.0  # That it took to make the lesson
-
-    @property
-    def keeps_vectors(self) -> bool:
-        """Whether the start has text vectors, which a table of the new text alone would spoil."""
-        return not self.settings.teacher and getattr(self.network.config, VECTORS_KEY, False)
 
     @property
     def lesson_width(self) -> int:

@@ -155,7 +155,8 @@ def _write_index(output: PlannedDataset, path: Path) -> None:
             for block in blocks(part.index.boundaries, part.inner.start, part.inner.stop):
                 yield np.add(block, end - part.sequences.start, out=block)
             end += len(part.sequences)
-            yield np.array([end])
+            if not part.continued:
+                yield np.array([end])
 
     with path.open("wb") as file:
         write_fields(

@@ -64,6 +64,7 @@ class SequenceRange:
     index: Index
     sequences: range
     inner: range  # places in `index.boundaries` of the boundaries between the part's documents
+    continued: bool = False  # Its last document goes on in the next part.
 
     @classmethod
     def whole(cls, index: Index) -> "SequenceRange":
@@ -75,7 +76,7 @@ class SequenceRange:
 
     @property
     def documents(self) -> int:
-        return len(self.inner) + 1
+        return len(self.inner) + (not self.continued)
 
 
 class _Items:

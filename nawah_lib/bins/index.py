@@ -80,7 +80,7 @@ class _Mended(Column):
 @dataclass(frozen=True)
 class Mending:
     """Where documents end in a dataset that records no ends: after each sequence that ends with
-    the id `eos`, or with None after every sequence. The last sequence always ends one."""
+    the id `eos`, or with None after every sequence. The last sequence ends one too."""
 
     eos: int | None = None
 
@@ -103,6 +103,7 @@ class Index:
     boundaries: Column  # documents + 1 sequence numbers
     modes: Column | None
     nbytes: int  # of the .bin
+    ends_inside: bool = False  # It was mended, and its last document goes on in the next shard.
 
     @property
     def sequences(self) -> int:
@@ -180,9 +181,10 @@ def read_index(prefix: str | Path, mend: Mending | None = None) -> Index:
             last = offsets[:] // dtype.itemsize + lengths[:] - 1
             ends = (np.memmap(data, dtype, "r")[last] == mend.eos) & (lengths[:] > 0)
             if not ends.any():
-                warn(f"{prefix}: no sequence ends with the id {mend.eos}, so it is one document.")
+                warn(f"{prefix}: no sequence ends with the id {mend.eos}. Is that its EOS?")
         values = np.r_[0, np.flatnonzero(ends[:-1]) + 1, sequences]
         bounds = _Mended(path, 0, bounds.dtype, len(values), values)
+        return Index(Path(prefix), dtype, lengths, offsets, bounds, modes, nbytes, not ends[-1])
     return Index(Path(prefix), dtype, lengths, offsets, bounds, modes, nbytes)
 
 

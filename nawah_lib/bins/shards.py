@@ -1,6 +1,7 @@
 """Split a Megatron dataset into shards and merge datasets, in place of what we wrote before."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nawah_lib.bins.copying import PlannedDataset, partial_path, write_partials
@@ -98,6 +99,7 @@ def merge_datasets(
                 "Merge datasets that all have modes, or all have none."
             )
     parts = [SequenceRange.whole(index) for index in indexes if index.documents]
+    parts[:-1] = [replace(part, continued=part.index.ends_inside) for part in parts[:-1]]
     merged = PlannedDataset(target.name, parts, _common_tokenizer(prefixes))
     _write([merged], indexes, target.parent, MERGED_SET.format(target.name), lambda: [target])
     return merged

@@ -76,8 +76,10 @@ def document_text(index: Index, number: int, tokenizer_name: str | None = None) 
             "Give the tokenizer that made it."
         )
     specials = special_tokens(path, tokenizer)
-    marks = {tokenizer.token_to_id(specials[role]) for role in ("bos", "eos") if role in specials}
-    return tokenizer.decode([one for one in ids if one not in marks], skip_special_tokens=False)
+    for role, place in (("eos", -1), ("bos", 0)):
+        if ids and role in specials and ids[place] == tokenizer.token_to_id(specials[role]):
+            del ids[place]
+    return tokenizer.decode(ids, skip_special_tokens=False)
 
 
 def _last_ids(index: Index) -> Counter[int]:

@@ -1,6 +1,7 @@
 """Command-line flags, derived from the fields of a settings class."""
 
 import argparse
+import os
 from collections.abc import Container, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -89,5 +90,5 @@ def by_label(pairs: Iterable[tuple[str, str]] | None) -> dict[str, list[str]]:
     """Return each label's paths, in the order given."""
     paths: dict[str, list[str]] = {}
     for label, path in pairs or ():
-        paths.setdefault(label, []).append(path)
+        paths.setdefault(label, []).append(os.path.expanduser(path))  # noqa: PTH111 (or an address)
     return paths

@@ -63,6 +63,7 @@ class Run:
     # Of a run that is to be saved
     classifier: Classifier | None = None
     calibration: Calibration | None = None
+    layers: int | None = None  # That the encoder was cut to
 
 
 @dataclass
@@ -127,10 +128,16 @@ class Methods:
         with Progress(self.task.name, len(plan) * len(sources), "runs") as progress:
             for method, seed in plan:
                 for source in sources:
-                    yield self._cached(method, source, seed)
+                    run = self._cached(method, source, seed)
+                    yield replace(run, layers=self._layers_of(method))
                     progress.advance(note=f"the last was {method} on {source}")
         if self._reused:
             say(f"{self.task.name}: {self._reused} runs of controls were found in {self.cache}.")
+
+    def _layers_of(self, method: str) -> int | None:
+        if method.startswith("finetune"):
+            return self.layers
+        return self._probed_layers if method.startswith("probe") else None
 
     def names(self) -> list[str]:
         """Name the methods that run."""
@@ -158,7 +165,7 @@ class Methods:
         elif method.endswith("_untrained") and self.backbone.architecture:
             options = self.settings.model_dump(exclude={"methods", "seeds", "tests", "retrieval"})
             key = [method, source, seed, self.seed, self.backbone.architecture, options]
-            key += [self.layers] if method.startswith("finetune") else []
+            key.append(self._layers_of(method))
         if not (key and self.cache):
             return self._run(method, source, seed)
         path = self.cache / "controls" / f"{fingerprint_value([self._made_from, key])}.json"
@@ -318,7 +325,6 @@ class Methods:
         if isinstance(classifier, MeanClassifier) and self._lost(classifier, source, trained, seed):
             train = partial(self._start, source, trained, seed)
             classifier, chosen = train(examples.train), "kept the probe, which did better"
-        chosen += f" layers={self.layers}" * bool(self.layers)
         model = partial(self.logits, classifier)
         calibration = self._calibrate(model, examples.dev)
         saving = self.saving and trained and seed == self.seed

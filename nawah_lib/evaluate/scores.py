@@ -58,6 +58,7 @@ COLUMNS = [
     *(f"over_baseline{end}" for end in _ENDS),
     *("kind", "metric"),
     *(f"{name}{end}" for name in ("micro_f1", "entity_f1") for end in _ENDS),
+    "layers",
 ]
 _STYLES = {
     "baseline": {"color": COLOURS[6], "marker": "s", "label": "No encoder"},

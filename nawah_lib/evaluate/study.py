@@ -5,7 +5,7 @@ Heavy modules are imported inside the functions, so that a stage's settings can 
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -249,10 +249,11 @@ class _Test:
             "text": [row.text.replace(PAIR, " | ") for row in rows],
         }
 
-    def facts(self, runs: Iterable["Run"]) -> dict[str, Any]:
+    def facts(self, runs: Sequence["Run"]) -> dict[str, Any]:
         """Return the columns of downstream.csv that the predictions do not give."""
         return {
             "chosen": "; ".join(dict.fromkeys(run.chosen for run in runs)),
+            "layers": runs[0].layers,
             "train_examples": len(self.task.training(self.source).train),
             "test_in_train": self.in_train.count,
             "test_in_bins": self.in_bins.count,

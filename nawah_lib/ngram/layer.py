@@ -15,6 +15,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError
 
 TABLE_LEARNING_RATE_SCALE = 5.0  # Times the model's learning rate, as in Engram
+_MOST_WAITING = 1024  # Micro-batches in a step
 
 
 @dataclass(frozen=True)
@@ -140,20 +141,22 @@ class NGramMemory(nn.Module):
         self.tables.update(None, TABLE_LEARNING_RATE_SCALE * learning_rate)
 
     @torch.no_grad()
-    def _require_applied(self) -> None:
+    def _require_applied(self, saving: bool = False) -> None:
         """Notice that an optimiser has moved the layer, and left the tables' gradients behind."""
         if not (isinstance(self.tables, HostStore) and self.trains_tables):
             return
         # By value, since fused optimisers do not count their changes in a tensor's version.
         sums = torch.stack([weight.sum().float() for weight in self.parameters()]).tolist()
-        if self.tables.unapplied and self._sums not in (None, sums):
+        # A layer that is frozen, or compiled, does not show the optimiser's steps.
+        waiting, moved = len(self.tables.unapplied), self._sums not in (None, sums)
+        if waiting and (moved or waiting > _MOST_WAITING or (saving and not self.tables.step)):
             for lookup in list(self.tables.unapplied):
                 lookup.take_gradients()  # So that a mended loop can go on
             raise InputError(NEVER_APPLIED)
         self._sums = sums
 
     def _save_to_state_dict(self, *given: Any) -> None:  # type: ignore[override]
-        self._require_applied()
+        self._require_applied(saving=True)
         super()._save_to_state_dict(*given)
 
     def gate(self, hidden: Tensor, embeddings: Tensor) -> Tensor:

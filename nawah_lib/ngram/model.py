@@ -157,8 +157,12 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
             f"There are {len(canonical)} canonical ids for a vocabulary of "
             f"{model.config.vocab_size}. Use canonical_token_ids(tokenizer, config.vocab_size)."
         )
-    bos = getattr(model.config, "bos_token_id", None)
-    memory = NGramMemory(config, model.config.hidden_size, canonical, bos)  # type: ignore[arg-type]
+    if (bos := getattr(model.config, "bos_token_id", None)) is None:
+        raise InputError(
+            "The model's config has no bos_token_id, which tells the memory where a text starts. "
+            "For a BERT, set model.config.bos_token_id = tokenizer.cls_token_id."
+        )
+    memory = NGramMemory(config, model.config.hidden_size, canonical, bos)
     base.add_module(_NAME, memory.to(model.device, model.dtype).train(model.training))
     model.config.update(config.as_attributes())
     install_hooks(model, layers[index], memory)

@@ -87,7 +87,7 @@ class TableCallback(TrainerCallback):
             elif loaded is not None:
                 raise InputError(f"A {type(loaded).__name__} cannot be trained. Use a HostStore.")
             self.memory.use_tables(store)
-        self.store, store.device, self.memory.trains_tables = store, args.device, True
+        self.store, store.device = store, args.device
         if state.global_step:
             folder = Path(self.resume_from or _checkpoint(args, state))
             if not (folder / OPTIMIZER_FILE).is_file():
@@ -101,7 +101,8 @@ class TableCallback(TrainerCallback):
             model.save_pretrained = partial(_save_with_tables, model, self.memory)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self.memory.update(given["optimizer"].param_groups[0]["lr"])
+        if self.memory.trains_tables:
+            self.memory.update(given["optimizer"].param_groups[0]["lr"])
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if args.should_save and not hasattr(given["model"], "save_pretrained"):
@@ -117,8 +118,8 @@ def _checkpoint(args: Any, state: Any) -> Path:
 
 
 def _save_with_tables(
-    model: Any, memory: Any, folder: str | Path, *given: Any, **more: Any
+    model: Any, memory: Any, save_directory: str | Path, *given: Any, **more: Any
 ) -> None:
-    type(model).save_pretrained(model, folder, *given, **more)
+    type(model).save_pretrained(model, save_directory, *given, **more)
     if isinstance(memory.tables, HostStore):
-        memory.tables.write(Path(folder))
+        memory.tables.write(Path(save_directory))

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from nawah_lib.evaluate.scores import TEST, plot_downstream
 from nawah_lib.pipeline.study import plot_study
 from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.publish import SET_ASIDE, publishing_file
@@ -53,7 +54,7 @@ def redraw(png: Path) -> Figure | None:
     match manifest and (manifest.stage, png.stem):
         case "04_pretrain", "loss" if manifest:
             return plot_loss(table("train"), table("eval"), manifest.metrics["tokens"] > 0)
-        case "06_lora_probe", "loss":
+        case "06_lora_probe" | "finetune", "loss":
             return probe.plot_loss(table("train"), table("eval"))
         case "07_tables", "alignment" if manifest:
             return tables.plot_alignment(tables.read_tables(manifest))
@@ -63,10 +64,13 @@ def redraw(png: Path) -> Figure | None:
 def save_figures_as(source: Path, formats: Sequence[str]) -> Iterator[Path]:
     """Write a PNG's figure, or all in a folder, beside it in each format, and yield the files."""
     for png in sorted(source.rglob("*.png")) if source.is_dir() else [source]:
-        hidden = any(part.startswith((".", SET_ASIDE)) for part in png.relative_to(source).parts)
+        if any(part.startswith((".", SET_ASIDE)) for part in png.relative_to(source).parts):
+            continue
         for kind in formats:
-            # A figure's layout moves a little each time that it is drawn.
-            if not hidden and (figure := redraw(png)):
-                with publishing_file(target := png.with_suffix(f".{kind}")) as partial:
-                    save_figure(figure, partial)
-                yield target
+            # Anew for each, since a figure's layout moves a little whenever it is drawn.
+            if not (figure := redraw(png)):
+                warn(f"{png} is passed over: the tables that it was drawn from are not beside it.")
+                break
+            with publishing_file(target := png.with_suffix(f".{kind}")) as partial:
+                save_figure(figure, partial)
+            yield target

@@ -103,7 +103,7 @@ def _predictions(result: Manifest) -> Path:
         return result.folder / "predictions.csv"
     if not (path := result.folder.with_name("scores") / "predictions.csv").exists():
         settings: Any = recorded_settings(result)
-        options = settings.scoring
+        options = settings.scoring_of(result.metrics)
         model, tasks = result.folder / "model", settings.task_files
         evaluate_encoder(model, tasks, options, seed=settings.seed, out=path.parent)
     return path
@@ -235,6 +235,13 @@ def _caveats(runs: Sequence[Run], arms: list[str], by_loss: bool) -> Iterator[st
             f"The softmax was sampled only in {' and '.join(sampled)}: that depends on a step's "
             "labels and on the vocabulary's size. To make all arms alike in it, set "
             "recipe_options to {'sampled_softmax_fraction': 0}."
+        )
+    scored = [one.table("downstream") for _, one in compared if "downstream.csv" in one.outputs]
+    tuned = [table[table.method == "finetune"].get("layers") for table in scored]
+    if len({tuple(one.fillna(0)) for one in tuned if one is not None}) > 1:
+        yield (
+            "The fine-tunes kept different numbers of layers, which is one more difference between "
+            "the runs. To make them alike in it, set layers in task_options."
         )
     others = [
         one.functions.keys() & {"mask", "loss"} or "texts" in one.metrics for one in first.values()

@@ -83,7 +83,7 @@ def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:
                 "standard_error": _standard_error(tokens, words),
                 "words": words.sum(),
                 "tokens": tokens.sum(),
-                "unknown_share": texts.unknown.sum() / max(1, tokens.sum()),
+                "unknown_share": np.sum(texts.get("unknown", 0)) / max(1, tokens.sum()),
             }
         )
     return pd.DataFrame(rows)

@@ -22,7 +22,8 @@ def without_ends(prefix, sequences):
 @pytest.mark.parametrize("seed", range(3))
 def test_shards_with_no_document_ends_are_named_and_mended_on_request(nawah, tmp_path, seed):
     whole = [[*one[:-1], [*one[-1], EOS]] for one in random_documents(seed)]
-    halves = [sum(part, []) for part in (whole[:5], whole[5:])]
+    whole[5].insert(0, [5])  # The cut falls inside this document.
+    halves = [[*sum(whole[:5], []), [5]], sum(whole[5:], [])[1:]]
     for number, sequences in enumerate(halves):
         without_ends(tmp_path / f"cut_00{number}", sequences)
     first = tmp_path / "cut_000"
@@ -40,7 +41,10 @@ def test_shards_with_no_document_ends_are_named_and_mended_on_request(nawah, tmp
         ours, theirs = (tmp_path / f"{name}{suffix}" for name in ("ended", "original"))
         assert ours.read_bytes() == theirs.read_bytes()
     nawah(*split, "--eos-id", EOS, "--split-by-documents")
-    assert read(tmp_path / "out/split_000") + read(tmp_path / "out/split_001") == whole[:5]
+    assert read(tmp_path / "out/split_000") + read(tmp_path / "out/split_001") == [
+        *whole[:5],
+        [[5]],
+    ]
     assert "no sequence ends with" in nawah(*merge, tmp_path / "one", "--eos-id", 778)
     assert "stay as they are" in nawah(
         "merge", tmp_path / "original", "--output-prefix", tmp_path / "same", "--mend"

@@ -35,7 +35,7 @@ CPU = torch.device("cpu")
 LIGHT = DownstreamSettings(seeds=1, epochs=1, batch_size=32)
 
 
-def save_encoder(folder, kind="bert", knowing=False):
+def save_encoder(folder, kind="bert", knowing=False, layers=1):
     """A tiny encoder. A knowing one has learnt that word n belongs to label n % 3."""
     vocabulary = {word: i for i, word in enumerate(["<unk>", "<pad>", *WORDS])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
@@ -43,7 +43,7 @@ def save_encoder(folder, kind="bert", knowing=False):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, unk_token="<unk>", pad_token="<pad>"
     ).save_pretrained(folder)
-    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    shape = {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 2}
     shape |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 32}
     if kind == "modernbert":
         shape |= dict.fromkeys(f"{role}_token_id" for role in ("bos", "eos", "cls", "sep"))

@@ -7,12 +7,14 @@ from scipy.sparse import hstack
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import LinearSVC
+from transformers import AutoConfig, AutoModel
 
 from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune
 from nawah_lib.evaluate.encoder import Backbone, word_embeddings
 from nawah_lib.evaluate.finetune import MeanClassifier, fine_tune, plan_batches
 from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.spelling import SpelledTable, with_noise
+from nawah_lib.runs.errors import InputError
 from tests.evaluate.test_evaluate import CPU, save_encoder
 
 LABELS = np.arange(60) % 3
@@ -144,3 +146,32 @@ def test_a_fine_tune_that_goes_wrong_gives_way_to_its_probe(backbone, tmp_path):
     table = evaluate_encoder(backbone.name, task, settings).set_index("method")
     assert table.accuracy["finetune"] == table.accuracy["probe"] == 1
     assert "kept the probe" in table.chosen["finetune"]
+
+
+def test_layers_are_dropped_where_they_add_little_or_on_request(tmp_path):
+    rows = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, LABELS, strict=True))
+    (task := tmp_path / "words.csv").write_text(f"text,label\n{rows}")
+
+    def chosen(model, **options):
+        methods = ["finetune", "finetune_untrained"]
+        settings = DownstreamSettings(methods=methods, seeds=1, epochs=1, joint=True, **options)
+        table = evaluate_encoder(model, task, settings, save_to=tmp_path / "saved")
+        saved = AutoConfig.from_pretrained(tmp_path / "saved/words").num_hidden_layers
+        (kept,) = set(table.layers)
+        return kept, saved - 1  # The last one takes the mean.
+
+    idle = save_encoder(tmp_path / "idle", knowing=True, layers=4)
+    assert [chosen(idle), chosen(idle, layers=3), chosen(idle, layers=9)] == [
+        (2, 2),
+        (3, 3),
+        (None, 4),
+    ]
+    model = AutoModel.from_pretrained(idle)
+    short = Backbone(str(idle), 16, CPU).build(True, 0, 2).model.encoder.layer
+    assert all(torch.equal(weights(short[n]), weights(model.encoder.layer[n])) for n in (0, -1))
+    for matrix in (p for p in model.encoder.layer[1].parameters() if p.ndim == 2):
+        torch.nn.init.normal_(matrix)
+    model.save_pretrained(idle)
+    assert chosen(idle) == (None, 4)
+    with pytest.raises(InputError, match="cannot be cut to 1 layers"):
+        chosen(save_encoder(tmp_path / "modern", "modernbert", layers=2), layers=1)

@@ -114,8 +114,13 @@ def test_gradients_that_are_never_applied_are_an_error(build, tmp_path, steps):
         trainer_of(build("bert"), tmp_path, max_steps=steps).train()
     frozen = build("bert")
     memory_of(frozen).trains_tables = False
-    trainer_of(frozen, tmp_path, max_steps=steps).train()
+    trainer_of(frozen, tmp_path, [TableCallback()], max_steps=steps).train()
     assert memory_of(frozen).tables.step == 0
+    assert (tmp_path / f"checkpoint-{steps}" / ngram.NGRAM_TABLES_FILE).is_file()
+    adapted = build("bert")
+    memory_of(adapted).requires_grad_(False)  # As under LoRA
+    with pytest.raises(InputError, match="TableCallback"):
+        trainer_of(adapted, tmp_path, max_steps=steps).train()
 
 
 def test_a_loop_that_forgets_the_update_is_stopped(build, tmp_path):

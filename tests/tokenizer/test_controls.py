@@ -127,6 +127,13 @@ def test_unknown_tokens_show_in_01_and_02_and_verify(hub, nawah, tmp_path, capsy
     assert "someone/else: no such file or folder, and the Hugging Face Hub" in printed
 
 
+def test_02_warns_of_text_that_a_tokenizer_drops(english, tmp_path, capsys):
+    build_tokenizer(TokenizerSettings(run_dir=tmp_path, tokenizer=english / "bpe"))
+    capsys.readouterr()
+    shares = build_bins(BinsSettings(run_dir=tmp_path)).table("bins").unknown_share
+    assert shares[0] > 0.8 and shares[1] < 0.01 and "unknown one" in capsys.readouterr().err
+
+
 def test_a_folder_with_only_a_list_of_word_pieces(nawah, tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "walk", "##ed"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))

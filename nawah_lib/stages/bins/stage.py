@@ -20,7 +20,7 @@ from nawah_lib.corpus.characters import MARKS, describe_characters
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.corpus.read import corpus_files
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
 from nawah_lib.runs.files import is_remote, project_root, relative_to
@@ -105,15 +105,28 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     return figure
 
 
+def _unknown_share(language: str, stats: BinStats, tokenizer: Path, out: Path) -> float:
+    """Return the share of a language's tokens that are unknown ones, and warn if it is high."""
+    share, marks = 0.0, 2 * len(stats.lengths)
+    if (unknown := unknown_id(load_tokenizer(tokenizer))) is not None:
+        tokens = Tokens([out / language])
+        frame = tokens.read(0, 1).tolist() + tokens.read(len(tokens) - 1, 1).tolist()
+        count = tokens.count(unknown) - frame.count(unknown) * len(stats.lengths)
+        share = count / max(1, stats.tokens - marks)
+    elif (measured := tokenizer.with_name("fertility.csv")).is_file():
+        # What such a tokenizer drops leaves no trace in the bins, but 01 has counted it.
+        rows = read_csv(measured, dtype={"language": str})
+        share = next(iter(rows[rows.language == language].get("unknown_share", ())), 0.0)
+    warn_of_unknown(language, share)
+    return share
+
+
 def _write_summary(
-    languages: Mapping[str, BinStats], unknown: int | None, excluding: bool, out: Path
+    languages: Mapping[str, BinStats], tokenizer: Path, excluding: bool, out: Path
 ) -> None:
     """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`."""
     table = pd.DataFrame([_row(*item) for item in languages.items()])
-    counts = [Tokens([out / language]).count(unknown) for language in languages]
-    table["unknown_share"] = counts / (table.tokens - 2 * table.documents).clip(lower=1)
-    for language, share in zip(languages, table.unknown_share, strict=True):
-        warn_of_unknown(language, share)
+    table["unknown_share"] = [_unknown_share(*one, tokenizer, out) for one in languages.items()]
     lengths = pd.DataFrame([row for item in languages.items() for row in _length_rows(*item)])
     reasons = [*REASONS, "duplicate", *["excluded"] * excluding]
     drops = [
@@ -229,8 +242,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
             write_provenance(
                 stage.out / language, Provenance(stats.tokens, fingerprint, token_type)
             )
-        unknown = unknown_id(load_tokenizer(tokenizer))
-        _write_summary(encoded.stats, unknown, bool(held_out), stage.out)
+        _write_summary(encoded.stats, tokenizer, bool(held_out), stage.out)
         totals = encoded.stats.values()
         tokens = sum(stats.tokens for stats in totals)
         return stage.finish(

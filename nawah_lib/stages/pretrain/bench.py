@@ -111,7 +111,5 @@ def report(settings: PretrainSettings, row: dict[str, Any]) -> None:
     say(f"  10B tokens would take {duration(3600 * row['hours_for_10b_tokens'])} at this shape")
     if settings.profile != "full":
         say(REFERENCE_HINT)
-    elif (row["recipe"], row["chunks_per_step"], row["seq_len"]) != ("reference", 128, 2048):
-        say("This is not the reference recipe, which is --profile full with nothing changed.")
     else:
-        say("That is the reference recipe and its shape, as --profile full gives them.")
+        say("With nothing else changed, --profile full is the reference recipe and its shape.")

@@ -276,6 +276,17 @@ class PretrainSettings(StageSettings):
             raise InputError(f"Parameter task_options: {error}") from None
         return options.replace(max_length=min(options.max_length, self.seq_len))
 
+    def scoring_of(self, metrics: Mapping[str, Any]) -> DownstreamSettings:
+        """Return `scoring` for a finished model. Our BERT takes the sample's task in short."""
+        kind = metrics.get("architecture", "BertForMaskedLM"), metrics.get("stock", True)
+        other = kind != ("BertForMaskedLM", True) or self.init_from or self.ngram_memory
+        if other or self.tasks is not None or self.scoring.retrieval:
+            return self.scoring
+        short = {"layers": 2, "epochs": 6, "learning_rates": [2e-3]}
+        return self.scoring.replace(
+            **{k: v for k, v in short.items() if k not in self.task_options}
+        )
+
     @property
     def is_scored(self) -> bool:
         """Whether there is any task to score the model on."""

@@ -246,7 +246,7 @@ def _score(
         table = evaluate.evaluate_encoder(
             model,
             tasks,
-            _scoring(settings, stock and metrics.get("architecture") == "BertForMaskedLM"),
+            settings.scoring_of(metrics),
             seed=settings.seed,
             device=settings.device,
             loader=(lambda _: load_model(model, build, settings.seed)) if build else None,
@@ -287,16 +287,6 @@ def _score(
         downstream=table,
         stock=stock,
         on_sample=settings.tasks is None or _trained_on_sample(settings),
-    )
-
-
-def _scoring(settings: PretrainSettings, is_bert: bool) -> evaluate.DownstreamSettings:
-    """Return the options of scoring. The sample's task has its own, to keep a first run short."""
-    if settings.tasks is not None or not is_bert or settings.init_from or settings.ngram_memory:
-        return settings.scoring
-    own = {"layers": 2, "epochs": 6, "learning_rates": [2e-3]}
-    return settings.scoring.replace(
-        **{k: v for k, v in own.items() if k not in settings.task_options}
     )
 
 

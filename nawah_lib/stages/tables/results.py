@@ -192,7 +192,8 @@ def describe_controls(controls: pd.DataFrame) -> list[str]:
             f"{language_name(r['text'])} boundary F1 is {r['boundary_f1']:.3f}" for r in listed
         ]
         cost = (
-            f"The control {name} takes {whole['fertility']:.3f} tokens per pre-token, of which "
+            f"The control {name} takes {whole['fertility']:.3f} tokens per pre-token, each "
+            "encoded alone, of which "
             f"{whole['unknown_share']:.2%} are unknown"
         )
         sentences.append("; ".join([cost, *scores]) + ".")

@@ -13,7 +13,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import relative_to
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 
-_MODEL = "a qwen35 or qwen3 GGUF file, or its Hub address: hf://owner/repository/file.gguf"
+_MODEL = "a GGUF file, or its Hub address: hf://owner/repository/file.gguf"
 _TARGETS = "tensors by name (blk.0.ffn_up.weight), kind (attn_q) or pattern (blk.6?.*), or all"
 _NOT_FLAGS = ("model", "train_data", "profile")
 _DEFAULTS: dict[str, Any] = {"run_dir": "outputs", "steps": 100}  # Not the notebook's short demo
@@ -53,7 +53,7 @@ def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--any-model",
         action="store_true",
-        help="admit qwen3, any number of blocks, and any target in a block of the mode's kind",
+        help="admit any architecture, and a matrix of any type in any block of the mode's kind",
     )
 
 

@@ -13,7 +13,13 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, open_model
+from nawah_lib.onebit.architecture import (
+    EMBEDDING,
+    HEAD,
+    architecture_of,
+    block_count,
+    open_model,
+)
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write_gguf
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.q1 import expand
@@ -28,7 +34,10 @@ _REMAKE = "Make the adapter for this model with `nawah adapter`."
 
 @dataclass(frozen=True)
 class Adapter:
-    """Pairs (A, B) by the name of the tensor that each one updates by (alpha / rank) * B @ A."""
+    """Pairs (A, B) by the name of the tensor that each one updates by (alpha / rank) * B @ A.
+
+    As in llama.cpp, an alpha of 0 stands for each pair's rank.
+    """
 
     architecture: str
     alpha: float
@@ -60,20 +69,24 @@ def _pair_shapes(name: str, model: GGUFFile, rank: int) -> tuple[tuple[int, int]
     return ((rows, rank), (columns, rank)) if name == EMBEDDING else ((rank, columns), (rows, rank))
 
 
+def _is_matrix(model: GGUFFile, name: str) -> bool:
+    return len(model.tensors[name].shape) == 2 and "conv1d" not in name
+
+
 def check_target(model: GGUFFile, name: str, *, only_q1: bool = True) -> None:
     """Refuse a tensor that cannot take a pair."""
     if name not in model.tensors:
-        known = [other for other, tensor in model.tensors.items() if tensor.kind == Type.Q1_0]
-        hint = nearest(name, known) if known else "The model has no Q1_0 tensor."
+        known = [other for other in model.tensors if _is_matrix(model, other)]
+        hint = nearest(name, known) if known else "The model has no matrix."
         if len(hint) > 200:
             hint = f"Name a tensor such as {known[-1]}, a kind such as ffn_up, or all."
         raise InputError(f"{model.path}: the target {name} is missing from the model. {hint}")
     tensor = model.tensors[name]
-    if len(tensor.shape) != 2 or "conv1d" in name or (only_q1 and tensor.kind != Type.Q1_0):
-        raise InputError(
-            f"{model.path}: the target {name} is {tensor.kind.name} {tensor.shape}, "
-            "not Q1_0. Choose a Q1_0 matrix."
-        )
+    about = f"{model.path}: the target {name} is {tensor.kind.name} {tensor.shape}, not Q1_0"
+    if not _is_matrix(model, name):
+        raise InputError(f"{about} nor any other matrix. Choose a matrix, such as ffn_up.")
+    if only_q1 and tensor.kind != Type.Q1_0:
+        raise InputError(f"{about}. Choose a Q1_0 matrix, or admit any type with --any-model.")
     if name == EMBEDDING and HEAD not in model.tensors:
         raise InputError(
             f"{model.path}: {EMBEDDING} is also the output layer here, and llama.cpp cannot apply "
@@ -82,10 +95,11 @@ def check_target(model: GGUFFile, name: str, *, only_q1: bool = True) -> None:
 
 
 def choose_targets(model: GGUFFile, patterns: Sequence[str]) -> list[str]:
-    """Return the Q1_0 tensors that the patterns name, in the order of their blocks.
+    """Return the matrices that the patterns name, in the order of their blocks.
 
     A pattern is a name (`blk.0.ffn_up.weight`), a kind (`ffn_up`), either with `*` and `?`, or
-    `all` for every Q1_0 matrix inside the blocks. Commas separate several.
+    `all` for every matrix inside the blocks. Commas separate several. In a 1-bit qwen3 or qwen35
+    file, a pattern that finds Q1_0 matrices takes only those.
     """
     usable = [name for name in model.tensors if _block_of(name) < block_count(model)]
     wanted = [part.strip() for pattern in patterns for part in pattern.split(",") if part.strip()]
@@ -96,10 +110,12 @@ def choose_targets(model: GGUFFile, patterns: Sequence[str]) -> list[str]:
         glob = "blk.*" if pattern == "all" else pattern
         forms = [f"{block}{glob}{end}" for block in ("", "blk.*.") for end in ("", ".weight")]
         found = [name for name in usable if any(fnmatchcase(name, form) for form in forms)]
-        packed = [name for name in found if model.tensors[name].kind == Type.Q1_0]
-        for name in packed or found or [pattern]:
-            check_target(model, name)
-        chosen.update(packed)
+        matrices = [name for name in found if _is_matrix(model, name)]
+        if model.architecture in ("qwen3", "qwen35"):
+            matrices = [n for n in matrices if model.tensors[n].kind == Type.Q1_0] or matrices
+        for name in matrices or found or [pattern]:
+            check_target(model, name, only_q1=False)
+        chosen.update(matrices)
     return sorted(chosen, key=lambda name: (_block_of(name), name))
 
 
@@ -150,8 +166,13 @@ def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
             f"but the model is {model.architecture!r}. {_REMAKE}"
         )
     alpha = header.get("adapter.lora.alpha")
-    if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
-        raise InputError(f"{path}: adapter.lora.alpha is {alpha}, not a positive number. {_REMAKE}")
+    if not isinstance(alpha, int | float) or not 0 <= alpha < math.inf:
+        raise InputError(f"{path}: adapter.lora.alpha is {alpha}, not 0 or more. {_REMAKE}")
+    if key := next((key for key in header if key.startswith("adapter.alora.")), None):
+        raise InputError(
+            f"{path}: with {key} it acts only after certain tokens, which Nawah does not apply. "
+            "Use a plain LoRA adapter."
+        )
     if not file.tensors:
         raise InputError(f"{path}: holds no pair. {_REMAKE}")
     for name in file.tensors:
@@ -218,8 +239,8 @@ def adapter_of(model: Any) -> Adapter:
     }
     if not pairs:
         raise InputError("The model has no adapter to save. Load it with one.")
-    name = "qwen3" if model.config.model_type == "qwen3" else "qwen35"
-    return Adapter(name, layers[next(iter(pairs))].alpha, pairs, model.base_fingerprint)
+    alpha = layers[next(iter(pairs))].alpha
+    return Adapter(architecture_of(model.config), alpha, pairs, model.base_fingerprint)
 
 
 def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""How a `qwen35` or `qwen3` file corresponds to transformers' model of that architecture."""
+"""How a GGUF file corresponds to transformers' model of its architecture."""
 
 import os
 from collections.abc import Mapping
@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from nawah_lib.onebit.container import GGUFFile, fetch, open_gguf
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+ROPE_FACTORS = "rope_freqs.weight"  # Llama 3 divides each frequency by its own factor.
 
 # A block's tensors: name in the file -> name in transformers
 RECURRENT = {
@@ -37,8 +38,50 @@ _EVERY_BLOCK = {
     "ffn_up.weight": "mlp.up_proj.weight",
     "ffn_down.weight": "mlp.down_proj.weight",
 }
-_SECOND_NORM = {"qwen35": "post_attention_norm.weight", "qwen3": "ffn_norm.weight"}
 _EXTRA_BLOCKS = "nextn_predict_layers"  # They guess further tokens, and come last.
+
+
+class _Family(NamedTuple):
+    model_class: str
+    biased: tuple[str, ...] = ()  # Matrices of a block that may have a bias
+    head_norms: bool = True
+    second_norm: str = "ffn_norm.weight"
+
+
+_QKV = ("attn_q", "attn_k", "attn_v")
+FAMILIES = {
+    "llama": _Family(
+        "LlamaForCausalLM", (*_QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down"), False
+    ),
+    "qwen2": _Family("Qwen2ForCausalLM", _QKV, False),
+    "qwen3": _Family("Qwen3ForCausalLM"),
+    "qwen35": _Family("Qwen3_5ForCausalLM", second_norm="post_attention_norm.weight"),
+}
+
+# Keys under the architecture's name. These are applied, or leave the logits as they are.
+_KNOWN = {
+    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size"),
+    *("attention.head_count", "attention.head_count_kv", "attention.layer_norm_rms_epsilon"),
+    *("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base"),
+    *("rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length"),
+    *("rope.scale_linear", "rope.scaling.finetuned", "tensor_data_layout", "pooling_type"),
+}
+_KNOWN_IN_HYBRIDS = {
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.time_step_rank"),
+    *("ssm.inner_size", "full_attention_interval", "attention.recurrent_layers"),
+    *("rope.dimension_sections", _EXTRA_BLOCKS),
+}
+# These are not applied, so they must have the value that changes nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("expert_count", "expert_used_count", "attention.sliding_window"), 0),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"), 1),
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "attention.causal": True,
+    _EXTRA_BLOCKS: 0,
+}
+_ROTATED = "prism.hadamard."  # Weights that are stored for rotated activations, as in Bonsai 2
+_DESCRIPTIVE = {"general", "tokenizer", "quantize", "split", "mradermacher", "nawah"}
 
 
 class Slot(NamedTuple):
@@ -49,14 +92,16 @@ class Slot(NamedTuple):
 
 
 def open_model(location: str | os.PathLike[str]) -> GGUFFile:
-    """Map a `qwen35` or `qwen3` file, given its path or its address on the Hub."""
+    """Map a model's file, given its path or its address on the Hub."""
     file = open_gguf(fetch(location))
     if file.metadata.get("general.type") == "adapter":
         raise InputError(f"{file.path}: an adapter, not a model. Name the model first.")
-    if file.architecture not in _SECOND_NORM:
+    if file.architecture not in FAMILIES:
         raise InputError(
-            f"{file.path}: its architecture is {file.architecture!r}. Use a qwen35 or qwen3 model."
+            f"{file.path}: its architecture is {file.architecture!r}. "
+            f"Use a model of one of these: {', '.join(FAMILIES)}."
         )
+    _refuse_unapplied_keys(file)
     for leaf, default in [("block_count", None), ("context_length", None), (_EXTRA_BLOCKS, 0)]:
         key = f"{file.architecture}.{leaf}"
         if not isinstance(value := file.metadata.get(key, default), int):
@@ -67,6 +112,27 @@ def open_model(location: str | os.PathLike[str]) -> GGUFFile:
             f"{len(file.tensors)} tensors. Convert the model again."
         )
     return file
+
+
+def _refuse_unapplied_keys(file: GGUFFile) -> None:
+    known = _KNOWN | (_KNOWN_IN_HYBRIDS if file.architecture == "qwen35" else set())
+    foreign = []
+    for key, value in file.metadata.items():
+        owner, _, leaf = key.partition(".")
+        own = owner == file.architecture
+        applied = leaf in known or (leaf in _NEUTRAL and value == _NEUTRAL[leaf])
+        if key.startswith(_ROTATED) or (own and not applied):
+            raise InputError(
+                f"{file.path}: its header has {key} = {str(value)[:60]}, which Nawah does not "
+                "apply, so it would compute another model. Use a file without that key."
+            )
+        if not own and owner not in _DESCRIPTIVE:
+            foreign.append(key)
+    if foreign:
+        warn(
+            f"{file.path}: keys that llama.cpp does not know are ignored here too: "
+            f"{', '.join(foreign[:5])}. If the model needs a fork of llama.cpp, it is wrong here."
+        )
 
 
 def block_count(file: GGUFFile) -> int:
@@ -103,30 +169,36 @@ def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
         f"{name}.attention.key_length": hidden // heads,
         f"{name}.rope.freq_base": 10_000.0,
         f"{name}.full_attention_interval": 4,
+        f"{name}.rope.scaling.factor": metadata.get(f"{name}.rope.scale_linear"),
         **metadata,
         "tokenizer.ggml.tokens": len(metadata["tokenizer.ggml.tokens"]),
     }
+    head = known[f"{name}.attention.key_length"]
+    whole_head = ["attention.value_length", *["rope.dimension_count"] * (name != "qwen35")]
+    for key in (f"{name}.{leaf}" for leaf in whole_head):
+        if known.get(key, head) != head:
+            raise ValueError(f"{key} is {known[key]}, but a head has {head} dimensions")
     if name == "qwen35":
         config = get_gguf_config(known, ())
     else:
         config = {
-            "model_type": "qwen3",
-            "architectures": ["Qwen3ForCausalLM"],
+            "model_type": name,
+            "architectures": [FAMILIES[name].model_class],
             "vocab_size": known["tokenizer.ggml.tokens"],
-            "max_position_embeddings": known["qwen3.context_length"],
-            "num_hidden_layers": known["qwen3.block_count"],
+            "max_position_embeddings": known[f"{name}.context_length"],
+            "num_hidden_layers": known[f"{name}.block_count"],
             "hidden_size": hidden,
-            "intermediate_size": known["qwen3.feed_forward_length"],
+            "intermediate_size": known[f"{name}.feed_forward_length"],
             "num_attention_heads": heads,
-            "num_key_value_heads": known["qwen3.attention.head_count_kv"],
-            "head_dim": known["qwen3.attention.key_length"],
-            "rms_norm_eps": known["qwen3.attention.layer_norm_rms_epsilon"],
-            "rope_parameters": {"rope_theta": known["qwen3.rope.freq_base"]},
+            "num_key_value_heads": known[f"{name}.attention.head_count_kv"],
+            "head_dim": head,
+            "rms_norm_eps": known[f"{name}.attention.layer_norm_rms_epsilon"],
+            "rope_parameters": {"rope_theta": known[f"{name}.rope.freq_base"]},
             "bos_token_id": known.get("tokenizer.ggml.bos_token_id"),
             "eos_token_id": known.get("tokenizer.ggml.eos_token_id"),
         }
     scaling = known.get(f"{name}.rope.scaling.type", "linear")
-    factor = known.get(f"{name}.rope.scaling.factor") or 1.0
+    factor = known[f"{name}.rope.scaling.factor"] or 1.0
     if scaling not in ("none", "linear", "yarn"):
         raise ValueError(f"rope scaling of type {scaling!r}")
     if scaling != "none" and factor != 1:
@@ -141,9 +213,11 @@ def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def slots(model: Any, architecture: str) -> dict[str, Slot]:
     """List the tensors that a file must hold for a skeleton, with an untied head."""
     names = {EMBEDDING: "model.embed_tokens.weight"}
+    family = FAMILIES[architecture]
+    attention = {a: b for a, b in ATTENTION.items() if family.head_norms or "norm" not in a}
     for index, block in enumerate(model.model.layers):
-        inside = _EVERY_BLOCK | (RECURRENT if hasattr(block, "linear_attn") else ATTENTION)
-        inside[_SECOND_NORM[architecture]] = "post_attention_layernorm.weight"
+        inside = _EVERY_BLOCK | (RECURRENT if hasattr(block, "linear_attn") else attention)
+        inside[family.second_norm] = "post_attention_layernorm.weight"
         names |= {f"blk.{index}.{a}": f"model.layers.{index}.{b}" for a, b in inside.items()}
     names |= {"output_norm.weight": "model.norm.weight", HEAD: "lm_head.weight"}
     shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
@@ -154,13 +228,34 @@ def slots(model: Any, architecture: str) -> dict[str, Slot]:
     }
 
 
+def optional_slots(model: Any, architecture: str) -> dict[str, Slot]:
+    """List the tensors that a file may hold beside those: biases, and the factors of rope."""
+    optional = {
+        name.replace(".weight", ".bias"): Slot(ours.replace(".weight", ".bias"), shape[:1])
+        for name, (ours, shape) in slots(model, architecture).items()
+        if name.split(".")[-2] in FAMILIES[architecture].biased
+    }
+    if architecture == "llama":
+        optional[ROPE_FACTORS] = Slot("model.rotary_emb.inv_freq", (model.config.head_dim // 2,))
+    return optional
+
+
+def architecture_of(config: Any) -> str:
+    """Return a file's name for the architecture of transformers' configuration."""
+    return "qwen35" if config.model_type.startswith("qwen3_5") else config.model_type
+
+
 def value_order(name: str, config: Any) -> torch.Tensor | None:
     """Return, for each of transformers' rows of a tensor, its row in the file; None if the same.
 
-    The file tiles the value heads over the key heads, and transformers groups them. For
-    `ssm_out` this is the order of the columns.
+    In llama's queries and keys, the file has the two dimensions that rope turns together side by
+    side, and transformers half a head apart. In recurrent blocks the file tiles the value heads
+    over the key heads, and transformers groups them. For `ssm_out` the order is the columns'.
     """
     leaf = name.split(".", 2)[-1]
+    if config.model_type == "llama" and leaf.startswith(("attn_q.", "attn_k.")):
+        heads = config.num_attention_heads if "attn_q" in leaf else config.num_key_value_heads
+        return torch.arange(heads * config.head_dim).view(heads, -1, 2).transpose(1, 2).flatten()
     if leaf not in RECURRENT or leaf == "ssm_norm.weight":
         return None
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
@@ -181,5 +276,7 @@ def convert_small(name: str, stored: torch.Tensor, config: Any) -> torch.Tensor:
         return torch.log(-stored)
     if name.endswith("ssm_conv1d.weight"):
         return stored[:, None]
-    offset = config.model_type != "qwen3" and name.endswith("norm.weight") and "ssm" not in name
+    offset = (
+        architecture_of(config) == "qwen35" and name.endswith("norm.weight") and "ssm" not in name
+    )
     return stored - 1 if offset else stored.clone()

@@ -36,6 +36,7 @@ _ADDRESSES = [
 ]
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
+_TYPES_OF_FORKS = {142: "PQ2_0", 143: "PTQ1_0"}  # From PrismML's fork of llama.cpp
 _AGAIN = "Download or copy it again."
 
 
@@ -246,8 +247,9 @@ def _read_header(
             raise struct.error
         *sizes, number, offset = cursor.numbers(f"{axes}QIQ")
         if number not in gguf.GGML_QUANT_SIZES or Type(number).name in _NOT_WEIGHTS:
+            named = f" ({_TYPES_OF_FORKS[number]})" if number in _TYPES_OF_FORKS else ""
             raise InputError(
-                f"{path}: tensor {name} has an unknown tensor type, {number}. "
+                f"{path}: tensor {name} has an unknown tensor type, {number}{named}. "
                 "Use a file of Q1_0, float, Q8_0 or K-quant tensors."
             )
         layout = Layout(Type(number), tuple(reversed(sizes)))

@@ -59,14 +59,17 @@ class PackedMatrix(nn.Module):
         self.alpha = 0.0
 
     def attach(self, a: torch.Tensor, b: torch.Tensor, alpha: float) -> None:
-        """Add (alpha / rank) * B @ A to the matrix, with trainable copies of A and B."""
+        """Add (alpha / rank) * B @ A to the matrix, with trainable copies of A and B.
+
+        An alpha of 0 stands for the rank, as in llama.cpp.
+        """
         device = self.packed.device
         self.lora_a, self.lora_b = (nn.Parameter(x.to(device, copy=True)) for x in (a, b))
         self.alpha = alpha
 
     def _up_project(self, reduced: torch.Tensor) -> torch.Tensor:
         assert self.lora_b is not None
-        return F.linear(reduced * (self.alpha / reduced.shape[-1]), self.lora_b)
+        return F.linear(reduced * (self.alpha / reduced.shape[-1] or 1.0), self.lora_b)
 
     def extra_repr(self) -> str:
         return f"{self.name}, {self.kind.name}, {self.shape}"
@@ -85,6 +88,7 @@ class PackedLinear(PackedMatrix):
 
     input_order: torch.Tensor | None
     output_order: torch.Tensor | None
+    bias: nn.Parameter | None  # In the order of the outputs
 
     def __init__(
         self,
@@ -96,6 +100,7 @@ class PackedLinear(PackedMatrix):
         super().__init__(name, tensor)
         self.register_buffer("input_order", input_order, persistent=False)
         self.register_buffer("output_order", output_order, persistent=False)
+        self.register_parameter("bias", None)
 
     def multiply(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         """Multiply by the base matrix or its transpose, outside autograd."""
@@ -114,7 +119,9 @@ class PackedLinear(PackedMatrix):
         out = _FrozenProduct.apply(inputs, self, False)
         if self.lora_a is not None:
             out = out + self._up_project(F.linear(inputs, self.lora_a))
-        return out if self.output_order is None else _reorder(out, self.output_order)
+        if self.output_order is not None:
+            out = _reorder(out, self.output_order)
+        return out if self.bias is None else out + self.bias
 
 
 def pack_linear(weights: NDArray[np.floating], name: str = "packed") -> PackedLinear:

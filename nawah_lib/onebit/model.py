@@ -9,7 +9,7 @@ from torch import nn
 
 from nawah_lib.onebit import architecture
 from nawah_lib.onebit.adapter import Adapter, read_adapter
-from nawah_lib.onebit.architecture import EMBEDDING, HEAD, open_model
+from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS, open_model
 from nawah_lib.onebit.container import GGUFFile, StoredTensor
 from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped
 from nawah_lib.onebit.q1 import all_finite, expand
@@ -22,7 +22,7 @@ def load_model(
     *,
     device: str | torch.device = "cpu",
 ) -> Any:
-    """Return a `Qwen3_5ForCausalLM` or `Qwen3ForCausalLM` whose matrices are the file's bytes.
+    """Return transformers' causal language model, whose matrices are the file's bytes.
 
     Only the adapter's pairs are trainable. On the CPU the bytes stay in the read-only map; another
     device gets a packed copy.
@@ -49,7 +49,10 @@ def build_model(
             "Convert the model again."
         ) from error
     config, slots = model.config, architecture.slots(model, file.architecture)
+    optional = architecture.optional_slots(model, file.architecture)
+    slots |= {name: slot for name, slot in optional.items() if name in file.tensors}
     _refuse_strangers(file, set(slots), config.num_hidden_layers)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
     for name, slot in slots.items():
         tied = name == HEAD and HEAD not in file.tensors
         tensor = _checked(file, EMBEDDING if tied else name, slot.shape)
@@ -60,13 +63,17 @@ def build_model(
             if adapter and name in adapter.pairs:
                 layer.attach(*adapter.pairs[name], adapter.alpha)
             model.set_submodule(owner, layer)
+        elif name == ROPE_FACTORS:
+            factors = expand(mapped(tensor), tensor.kind).flatten()
+            if (factors <= 0).any():
+                raise InputError(f"{file.path}: {name} must be positive. Convert the model again.")
+            module.inv_freq = module.original_inv_freq = module.inv_freq / factors
         else:
             stored = expand(mapped(tensor), tensor.kind).view(tensor.shape)
             value = architecture.convert_small(name, stored, config)
             if value.isnan().any():
                 raise InputError(f"{file.path}: {name} must be negative. Convert the model again.")
             setattr(module, leaf, nn.Parameter(value, requires_grad=False))
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
     model.generation_config.use_cache = True
     if adapter and adapter.base_fingerprint not in ("", file.fingerprint):
         warn(

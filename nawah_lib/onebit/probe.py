@@ -70,7 +70,7 @@ def check_request(model: GGUFFile, mode: str, target: str, context: int, any_mod
             f"{model.path}: its architecture is {model.architecture} with {blocks} blocks, and the "
             "probe is for qwen35 with 64. Pass --any-model to probe it all the same."
         )
-    check_target(model, target)
+    check_target(model, target, only_q1=not any_model)
     if mode_of(target) != mode or not (any_model or target == TARGETS[mode]):
         kind = "a recurrent" if mode == "SSM" else "an attention"
         raise InputError(

@@ -26,8 +26,10 @@ COMMANDS = {
     "verify": ("commands.shards", "check Megatron datasets"),
     "show": ("commands.shards", "print one document of a Megatron dataset as text"),
     "probe": ("commands.onebit", "show that gradients reach a LoRA pair through a 1-bit model"),
-    "adapter": ("commands.onebit", "make a LoRA adapter for a 1-bit GGUF model"),
-    "finetune": ("commands.onebit", "fine-tune a LoRA adapter through a 1-bit model"),
+    "adapter": ("commands.onebit", "make a LoRA adapter for a GGUF model"),
+    "finetune": ("commands.onebit", "fine-tune a LoRA adapter through a quantised GGUF model"),
+    "chat": ("commands.onebit", "talk to a GGUF model, with or without an adapter"),
+    "convert": ("commands.onebit", "write a safetensors model as a GGUF file"),
     "tables": ("commands.tables", "build the aligned tokenizers and their five tables"),
     "tokenizers": ("commands.tables", "score any tokenizers side by side, on any text"),
 }

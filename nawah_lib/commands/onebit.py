@@ -1,13 +1,15 @@
-"""`nawah probe`, `nawah adapter` and `nawah finetune`."""
+"""The commands for GGUF models: convert, adapter, probe, finetune and chat."""
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from nawah_lib.commands.options import add_flags, read_flags
+from nawah_lib.onebit import CONVERTED_TYPES
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import relative_to
@@ -89,7 +91,10 @@ def run_adapter(args: argparse.Namespace) -> int:
 def add_finetune_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument(
-        "train_data", metavar="DATA", nargs="+", help="text, or JSONL of prompts and answers"
+        "train_data",
+        metavar="DATA",
+        nargs="+",
+        help="text, or chats: messages, ShareGPT, Alpaca and their kin",
     )
     names = [name for name in FinetuneSettings.names() if name not in _NOT_FLAGS]
     add_flags(parser, FinetuneSettings, names, defaults=_DEFAULTS)
@@ -113,3 +118,75 @@ def run_finetune(args: argparse.Namespace) -> int:
         say(sentence)
     say(f"The adapter is {settings.folder / 'adapter.gguf'}")
     return 0
+
+
+def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a llama, qwen2 or qwen3 model: its folder, or its Hub name"
+    )
+    parser.add_argument("-o", "--output", required=True, help="the GGUF file to write")
+    parser.add_argument(
+        "--type",
+        type=str.upper,
+        choices=CONVERTED_TYPES,
+        default="Q8_0",
+        help="of the matrices (default: Q8_0); for a K-quant, run llama-quantize on an F16 file",
+    )
+    parser.add_argument("--force", action="store_true", help="replace a file of that name")
+
+
+def run_convert(args: argparse.Namespace) -> int:
+    from nawah_lib.onebit.convert import convert_model
+
+    file = convert_model(args.model, args.output, args.type, force=args.force)
+    shares = ", ".join(f"{share:.1%} {kind}" for kind, share in file.shares.items())
+    say(f"Wrote {args.output}: {file.path.stat().st_size / 2**20:,.0f} MiB; weights: {shares}.")
+    return 0
+
+
+def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--adapter", help="a LoRA GGUF file to apply")
+    parser.add_argument("--system", help="the system prompt (default: the template's own)")
+    parser.add_argument(
+        "--separate", action="store_true", help="answer each line alone, not as one conversation"
+    )
+    parser.add_argument(
+        "--new-tokens", type=int, default=512, help="the most tokens in a reply (default: 512)"
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, help="of sampling (default: 0, the likeliest)"
+    )
+    parser.add_argument("--seed", type=int, default=1234, help="of sampling (default: 1234)")
+    add_flags(parser, FinetuneSettings, ["chat_template", "precision", "device"])
+
+
+def run_chat(args: argparse.Namespace) -> int:
+    from nawah_lib.onebit.chat import Chat
+
+    names = ("system", "new_tokens", "temperature", "seed")
+    options = {name: getattr(args, name) for name in names}
+    flags = read_flags(args, FinetuneSettings)
+    options |= {k: flags[k] for k in ("chat_template", "precision", "device") if k in flags}
+    chat = Chat(args.model, args.adapter, **options)
+    for message in _messages():
+        if args.separate or message == "/new":
+            chat.restart()
+        if message == "/new":
+            continue
+        for piece in chat.stream(message):
+            print(piece, end="", flush=True)
+        print(flush=True)
+    return 0
+
+
+def _messages() -> Iterator[str]:
+    """Yield the lines of standard input that are not blank."""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  Gives `input` its editing keys and history.
+        print("Type /new for a new conversation, and Ctrl-D to end.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip():
+                yield line

@@ -285,17 +285,7 @@ def records(
             if "".join(morphs) != word:
                 raise record.error("the morphs do not spell the word. Cut it as it is written.")
 
-    Chat data, where `plain` makes each document of a text file a record with only `text_key`:
-
-        keys = {"prompt": [prompt_key], "text": [options.text_key]}
-        for record in records(path, options, keys=keys, plain=True, drops=drops):
-            with record.skippable():
-                if record.key("messages"):
-                    yield [(t.text("role"), t.text("content")) for t in record.children("messages")]
-                elif record.key(prompt_key):
-                    yield record.require("prompt", prompt_key), record.require("answer", answer_key)
-                else:
-                    yield record.require("text", options.text_key)
+    `plain` makes each document of a text file a record with only `text_key`.
     """
     location, options = os.fspath(path), options or with_encoding(encoding)
     keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops

@@ -231,15 +231,18 @@ def create_adapter(
 
 def adapter_of(model: Any) -> Adapter:
     """Return the pairs of a model from `load_model` as they are now."""
-    layers = packed_layers(model)
-    pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
-        name: (layer.lora_a, layer.lora_b)
-        for name, layer in layers.items()
+    halves = {
+        name: (layer.lora_a, layer.lora_b, layer.alpha)
+        for name, layer in packed_layers(model).items()
         if layer.lora_a is not None and layer.lora_b is not None
     }
-    if not pairs:
+    if not halves:
         raise InputError("The model has no adapter to save. Load it with one.")
-    alpha = layers[next(iter(pairs))].alpha
+    # A file has one alpha, so where a layer has another, its B makes up for that.
+    alpha = max(abs(own) for _, _, own in halves.values()) or 1.0
+    pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
+        name: (a, b if own == alpha else b * (own / alpha)) for name, (a, b, own) in halves.items()
+    }
     return Adapter(architecture_of(model.config), alpha, pairs, model.base_fingerprint)
 
 

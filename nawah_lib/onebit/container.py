@@ -7,7 +7,9 @@ file, so the header is parsed here.
 import mmap
 import os
 import re
+import shlex
 import struct
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -112,12 +114,22 @@ def _choose(address: str, files: list[str], part: str) -> str:
     fitting = [name for name in every if part.lower() in name.lower()]
     if len(fitting) > 1:
         fitting = [name for name in fitting if "q1_0" in name.lower()]
+    if not every and any(name.endswith(".safetensors") for name in files):
+        raise _unconverted(address)
     if len(fitting) != 1:
         raise InputError(
             f"{address}: name one GGUF file after the repository. "
             f"It has: {', '.join(every) or 'none'}."
         )
     return fitting[0]
+
+
+def _unconverted(model: str) -> InputError:
+    source = model.removeprefix("hf://")
+    command = shlex.join(["nawah", "convert", source, "-o", f"{Path(source).name}.gguf"])
+    return InputError(
+        f"{model}: a safetensors model, not a GGUF file. Run `{command}`, and name that file."
+    )
 
 
 class Layout(NamedTuple):
@@ -151,6 +163,14 @@ class GGUFFile:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The share of the weights that each type holds, largest first."""
+        counts: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            counts[tensor.kind.name] += prod(tensor.shape)
+        return {kind: count / counts.total() for kind, count in counts.most_common()}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -195,6 +215,10 @@ class _Cursor:
 def open_gguf(location: str | os.PathLike[str]) -> GGUFFile:
     """Map a GGUF file read-only, and check that all its tensors are there and of known types."""
     path = Path(location)
+    if path.suffix == ".safetensors" and path.is_file():
+        raise _unconverted(str(path.absolute().parent))
+    if any(path.glob("*.safetensors")):
+        raise _unconverted(str(path))
     try:
         with path.open("rb") as file:
             if (magic := file.read(4)) != b"GGUF":

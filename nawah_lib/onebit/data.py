@@ -1,10 +1,10 @@
-"""Turn users' text, and their prompts with answers, into training and held-out examples."""
+"""Turn users' text, and their chats, into training and held-out examples."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +13,40 @@ from numpy.typing import NDArray
 from nawah_lib.bins.overlap import Leaks, leaks_in_texts
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files, documents, no_documents, records
-from nawah_lib.onebit.vocabulary import Vocabulary
+from nawah_lib.onebit.conversations import CHAT_KEYS, PROMPT_KEYS, ChatReader
+from nawah_lib.onebit.vocabulary import Turn, Vocabulary
 from nawah_lib.runs.errors import InputError, warn
 
-_OTHER_ANSWER_KEYS = ("completion", "response")
-_RECORDS_TO_DECIDE = 20  # Whether a file holds text, or prompts with answers
+_RECORDS_TO_DECIDE = 20  # Whether a file holds text or chats
 _LONG_PROMPT = "with a prompt longer than seq_len"
 _NO_LEAKS = Leaks(np.zeros(0, bool))
 
 
 class Example(NamedTuple):
-    """Token ids, of which those from `scored` on count in the loss."""
+    """Token ids. Those from `scored` on count in the loss or, if that is a mask, those in it."""
 
     ids: NDArray[np.int32]
-    scored: int = 1
-    prompt: str | None = None  # None for plain text
+    scored: int | NDArray[np.bool_] = 1
+    prompt: str | None = None  # What its first answer answers; None for plain text
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        """Which ids count in the loss."""
+        if isinstance(self.scored, np.ndarray):
+            return self.scored
+        return np.arange(len(self.ids)) >= self.scored
+
+
+def marked(example: Example, vocabulary: Vocabulary, longest: int = 400) -> str:
+    """Return an example's text with its trained tokens in ⟦ ⟧, and long stretches shortened."""
+    pieces = []
+    tokens = zip(example.mask.tolist(), example.ids.tolist(), strict=True)
+    for trained, run in groupby(tokens, key=lambda token: token[0]):
+        text = vocabulary.decode([token for _, token in run], special=True)
+        if len(text) > longest:
+            text = f"{text[: longest // 2]} … {text[-longest // 2 :]}"
+        pieces.append(f"⟦{text}⟧" if trained else text)
+    return "".join(pieces)
 
 
 @dataclass(frozen=True)
@@ -51,29 +70,36 @@ def read_examples(
     chat_template: bool = True,
     seq_len: int = 128,
     max_tokens: int = 20_000_000,
+    parse_special: bool = False,
 ) -> list[Example]:
-    """Return whole documents, and prompts with their answers, which are cut at `seq_len`."""
+    """Return whole documents, and chats, which are cut at `seq_len`."""
     files, limit, options = corpus_files(patterns), seq_len + 1, options or ReadOptions()
     items: list[Example] = []
     drops: Counter[str] = Counter()
-    tokens = cut = 0
-    texts = (one for file in files for one in _texts(file, options, prompt_key, answer_key, drops))
-    for prompt, text in texts:
+    reader = ChatReader(prompt_key, answer_key, options.text_key)
+    tokens = cut = unanswered = 0
+    spelled: Counter[str] = Counter()  # Documents, by the first control token that they spell
+    for place, content in (one for file in files for one in _texts(file, options, reader, drops)):
         if tokens >= max_tokens:
             warn(f"Only the first {tokens:,} tokens of {files[0]} are used. Raise max_tokens.")
             break
-        if prompt is None:
-            ids, scored = [*vocabulary.encode(text), vocabulary.eos], 1
-        else:
-            ids = vocabulary.encode_prompt(prompt, chat_template)
-            if (scored := len(ids)) >= limit:
+        if isinstance(content, str):
+            if not parse_special and (found := vocabulary.any_control.search(content)):
+                spelled[found[0]] += 1
+            ids = vocabulary.encode(content, parse_special=parse_special)
+            ids += [] if parse_special and ids[-1:] == [vocabulary.eos] else [vocabulary.eos]
+            items.append(Example(np.array(ids, np.int32)))
+            tokens += len(ids)
+            continue
+        unanswered += content[-1].role != "assistant"
+        for ids, mask, prompt in _encoded(content, vocabulary, chat_template, place):
+            if (first := mask.index(True)) >= limit:
                 drops[_LONG_PROMPT] += 1
                 continue
-            ids += [*vocabulary.encode(text, bos=False), vocabulary.eos]
             cut += len(ids) > limit
-            ids = ids[:limit]
-        items.append(Example(np.array(ids, np.int32), scored, prompt))
-        tokens += len(ids)
+            scored = first if all(mask[first:limit]) else np.array(mask[:limit])
+            items.append(Example(np.array(ids[:limit], np.int32), scored, prompt))
+            tokens += len(items[-1].ids)
     if not items:
         if drops[_LONG_PROMPT]:
             raise InputError(f"{files[0]}: every prompt fills all of seq_len. Raise seq_len.")
@@ -85,29 +111,55 @@ def read_examples(
         warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
     if cut:
         warn(f"{cut:,} answers are cut short at seq_len {seq_len}. Raise it to keep them.")
+    if unanswered:
+        warn(f"{unanswered:,} chats end with turns that nothing answers, which are left out.")
+    if reader.unused:
+        fields = ", ".join(f"{name!r} in {n:,} records" for name, n in reader.unused.most_common(8))
+        warn(
+            f"{files[0]}: text that is not trained on: {fields}. If the model should see it, "
+            "put it into the prompt, or set prompt_key, answer_key or text_key."
+        )
+    if spelled:
+        warn(
+            f"{files[0]}: {spelled.total():,} documents spell control tokens, such as "
+            f"{spelled.most_common(1)[0][0]}, which are trained as plain text. Set parse_special "
+            "(--parse-special) to read them as tokens, or give messages, to train only the answers."
+        )
     return items
 
 
+def _encoded(
+    turns: list[Turn], vocabulary: Vocabulary, template: bool, place: str
+) -> list[tuple[list[int], list[bool], str]]:
+    """Return a chat's sequences, each with its mask and the turn before its first answer."""
+    try:
+        sequences = list(vocabulary.encode_chat(turns, template))
+    except InputError as error:
+        raise InputError(f"{place} does not fit {error}") from error
+    prompts = (a.content for a, b in pairwise(turns) if b.role == "assistant" and b.trained)
+    return [(*sequence, prompt) for sequence, prompt in zip(sequences, prompts, strict=False)]
+
+
 def _texts(
-    file: str, options: ReadOptions, prompt_key: str, answer_key: str, drops: Counter[str]
-) -> Iterator[tuple[str | None, str]]:
-    """Yield (prompt, answer) or (None, text): the first record that has either decides which."""
-    keys = {"prompt": [prompt_key], "text": [options.text_key]}
+    file: str, options: ReadOptions, reader: ChatReader, drops: Counter[str]
+) -> Iterator[tuple[str, str | list[Turn]]]:
+    """Yield documents or chats, after their places. The first record that is either decides."""
+    prompt_key, text_key = reader.prompt_key, options.text_key
+    keys = {"prompt": [prompt_key, *PROMPT_KEYS, *CHAT_KEYS], "text": [text_key]}
     start = list(islice(records(file, options, keys=keys, plain=True), _RECORDS_TO_DECIDE))
-    first = next((record for record in start if record.key(prompt_key, options.text_key)), None)
+    first = next((one for one in start if one.key(text_key) or reader.is_chat(one)), None)
     if start and not first:
         raise InputError(
-            f"{start[0].place}: no field {options.text_key!r} or {prompt_key!r}; found "
+            f"{start[0].place}: no field {text_key!r}, {prompt_key!r} or 'messages'; found "
             f"{list(start[0].fields)[:20]}. For text set text_key, and for prompts with answers "
             "set prompt_key and answer_key."
         )
-    if not (first and first.key(prompt_key)):
-        yield from ((None, text) for text in documents(file, options, drops))
+    if not (first and reader.is_chat(first)):
+        yield from ((file, text) for text in documents(file, options, drops))
         return
     for record in records(file, options, keys=keys, drops=drops):
         with record.skippable():
-            prompt = record.require("prompt", prompt_key)
-            yield prompt, record.require("answer", answer_key, *_OTHER_ANSWER_KEYS)
+            yield record.place, reader.turns(record)
 
 
 def split_examples(
@@ -165,7 +217,7 @@ def _leaked(held: list[Example], kept: list[Example], vocabulary: Vocabulary) ->
     def text(item: Example) -> str:
         if item.prompt is None:
             return vocabulary.decode(item.ids.tolist())
-        answer = vocabulary.decode(item.ids[item.scored :].tolist())
+        answer = vocabulary.decode(item.ids[item.mask].tolist())
         return f"{item.prompt.removeprefix(instruction)} {answer}"
 
     return leaks_in_texts(map(text, held), map(text, kept)).leaked
@@ -186,7 +238,7 @@ def _take(items: list[Example], tokens: int) -> tuple[list[Example], list[Exampl
 
 
 def _sequences(items: list[Example], length: int) -> list[Example]:
-    """Keep each pair alone. Join the texts, and cut them so that every next token counts once."""
+    """Keep each chat alone. Join the texts, and cut them so that every next token counts once."""
     texts = [item.ids for item in items if item.prompt is None]
     stream = np.concatenate(texts) if texts else np.empty(0, np.int32)
     windows = [Example(stream[at : at + length + 1]) for at in range(0, len(stream) - 1, length)]

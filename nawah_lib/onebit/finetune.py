@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.checkpoint import checkpoint
 
 from nawah_lib.onebit.data import Example, Examples
-from nawah_lib.onebit.layers import recompute_blocks, release_free_memory
+from nawah_lib.onebit.recompute import recompute_blocks, release_free_memory
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.training.blocked import IGNORE, block_rows, frozen_head_cross_entropy
 from nawah_lib.training.job import Batch, Job
@@ -47,14 +47,15 @@ class FinetuneJob(Job):
 
     def _batches(self, examples: Sequence[Example]) -> list[Batch]:
         """Pad on the right, where a causal model needs no mask. Every token weighs the same."""
-        total = sum(len(example.ids) - example.scored for example in examples)
+        total = sum(int(example.mask.sum()) for example in examples)
         batches = []
         for start in range(0, len(examples), self.micro_batch):
             part = examples[start : start + self.micro_batch]
             ids = np.zeros((len(part), max(len(example.ids) for example in part)), np.int64)
             labels = np.full_like(ids, IGNORE)
-            for row, (tokens, scored, _) in enumerate(part):
-                ids[row, : len(tokens)], labels[row, scored : len(tokens)] = tokens, tokens[scored:]
+            for row, example in enumerate(part):
+                ids[row, : len(example.ids)] = example.ids
+                labels[row, : len(example.ids)] = np.where(example.mask, example.ids, IGNORE)
             inputs, wanted = torch.tensor(ids[:, :-1]), torch.tensor(labels[:, 1:]).flatten()
             places = (wanted != IGNORE).nonzero()[:, 0]
             batches.append({"ids": inputs, "places": places, "labels": wanted[places], "of": total})
@@ -105,7 +106,7 @@ def generate(model: Any, vocabulary: Vocabulary, ids: Sequence[int], new_tokens:
         attention_mask=torch.ones_like(start),
         max_new_tokens=new_tokens,
         do_sample=False,
-        eos_token_id=vocabulary.eos,
+        eos_token_id=vocabulary.stops,
         pad_token_id=vocabulary.eos,
     )
     return vocabulary.decode(whole[0, len(ids) :].tolist())

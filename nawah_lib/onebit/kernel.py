@@ -267,7 +267,7 @@ def _halves() -> Any:
     return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
-def _share_threads() -> int:
+def share_threads() -> int:
     """Give numba as many threads as torch has, and return their number."""
     wanted = torch.get_num_threads()
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
@@ -285,7 +285,7 @@ def fused_multiply(values: torch.Tensor, packed: torch.Tensor, backward: bool) -
         raise ValueError(f"Expected rows of {inner} values, but got shape {tuple(values.shape)}.")
     out = torch.empty(len(values), outer, dtype=torch.float32)
     if len(values):
-        threads, groups = _share_threads(), -(-len(values) // LANES)
+        threads, groups = share_threads(), -(-len(values) // LANES)
         if backward:
             tile = min(GROUP_TILE, -(-groups * (columns // BLOCK) // threads))
         else:

@@ -1,12 +1,10 @@
 """Layers that keep a GGUF tensor as it is stored, with a LoRA pair beside, in little memory."""
 
-import ctypes
-import platform
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
@@ -14,11 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from nawah_lib.onebit.container import StoredTensor
-from nawah_lib.onebit.q1 import expand, quantise
+from nawah_lib.onebit.q1 import FLOAT_TYPES, expand, quantise
 
 # Weights that the torch path expands at once: 8 MiB of float32 on a CPU, 128 MiB on a GPU
 CPU_TILE, GPU_TILE = 2**21, 2**25
-_SLACK = 96 << 20  # Growth of resident memory after which free pages go back to the system
+_FEW_TOKENS = 2  # Up to so many, decoding a matrix for each beats writing its weights out once.
 
 
 def mapped(tensor: StoredTensor) -> torch.Tensor:
@@ -32,14 +30,34 @@ def tiled_multiply(
 ) -> torch.Tensor:
     """Return `values @ W.T`, or `values @ W` if `backward`, on any device and for any type."""
     height = max(1, (CPU_TILE if packed.is_cpu else GPU_TILE) // columns)
-    out = values.new_zeros(len(values), columns if backward else len(packed), dtype=torch.float32)
-    for top in range(0, len(packed), height):
-        tile = expand(packed[top : top + height], kind).to(values.dtype)
-        if backward:
-            out += values[:, top : top + height] @ tile
+    if backward:
+        out = values.new_zeros(len(values), columns, dtype=torch.float32)
+    else:
+        out = values.new_empty(len(values), len(packed))
+    tiles = _tiles(packed.split(height), kind, columns, values.dtype)
+    for top, tile in zip(range(0, len(packed), height), tiles, strict=True):
+        rows = slice(top, top + height)
+        if not backward:
+            torch.mm(values.detach(), tile.T, out=out[:, rows])
+        elif tile.dtype == out.dtype:
+            out.addmm_(values[:, rows], tile)
         else:
-            out[:, top : top + height] = values @ tile.T
+            out += values[:, rows] @ tile
     return out.to(values.dtype)
+
+
+def _tiles(
+    parts: Sequence[torch.Tensor], kind: Type, columns: int, dtype: torch.dtype
+) -> Iterator[torch.Tensor]:
+    """Yield each part's weights, which last only until the next are asked for."""
+    stored_so = FLOAT_TYPES.get(kind) == dtype
+    if not stored_so and dtype in (torch.float32, torch.bfloat16) and parts[0].is_cpu:
+        from nawah_lib.onebit.decoders import can_decode, decode_into
+
+        if can_decode(kind, columns):
+            tile = torch.empty(len(parts[0]), columns, dtype=dtype)
+            return (decode_into(tile, part, kind) for part in parts)
+    return (part.view(dtype) if stored_so else expand(part, kind).to(dtype) for part in parts)
 
 
 class PackedMatrix(nn.Module):
@@ -56,20 +74,20 @@ class PackedMatrix(nn.Module):
         self.register_buffer("packed", mapped(tensor), persistent=False)
         self.register_parameter("lora_a", None)
         self.register_parameter("lora_b", None)
-        self.alpha = 0.0
+        self.alpha, self.precision = 0.0, torch.float32
 
     def attach(self, a: torch.Tensor, b: torch.Tensor, alpha: float) -> None:
-        """Add (alpha / rank) * B @ A to the matrix, with trainable copies of A and B.
-
-        An alpha of 0 stands for the rank, as in llama.cpp.
-        """
+        """Add (alpha / rank) * B @ A to the matrix, with trainable copies of A and B."""
         device = self.packed.device
         self.lora_a, self.lora_b = (nn.Parameter(x.to(device, copy=True)) for x in (a, b))
         self.alpha = alpha
 
-    def _up_project(self, reduced: torch.Tensor) -> torch.Tensor:
+    def _updated(self, base: torch.Tensor, reduced: torch.Tensor) -> torch.Tensor:
+        """Add the pair's share to the base's outputs, given the inputs' product with A."""
         assert self.lora_b is not None
-        return F.linear(reduced * (self.alpha / reduced.shape[-1] or 1.0), self.lora_b)
+        rank = reduced.shape[-1]
+        scaled = reduced.reshape(-1, rank) * (self.alpha / rank)
+        return torch.addmm(base.view(-1, base.shape[-1]), scaled, self.lora_b.T).view_as(base)
 
     def extra_repr(self) -> str:
         return f"{self.name}, {self.kind.name}, {self.shape}"
@@ -80,7 +98,7 @@ class PackedEmbedding(PackedMatrix):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         out = expand(self.packed.index_select(0, ids.flatten()), self.kind).view(*ids.shape, -1)
-        return out if self.lora_a is None else out + self._up_project(F.embedding(ids, self.lora_a))
+        return out if self.lora_a is None else self._updated(out, F.embedding(ids, self.lora_a))
 
 
 class PackedLinear(PackedMatrix):
@@ -101,24 +119,38 @@ class PackedLinear(PackedMatrix):
         self.register_buffer("input_order", input_order, persistent=False)
         self.register_buffer("output_order", output_order, persistent=False)
         self.register_parameter("bias", None)
+        # While a block is checkpointed, this stands in for the forward product with the base.
+        self.product: Callable[[PackedLinear, torch.Tensor], torch.Tensor] | None = None
+
+    @property
+    def uses_sign_tables(self) -> bool:
+        """Whether the Q1_0 kernel multiplies, which is in float32 and cheap to repeat."""
+        return self.kind == Type.Q1_0 and self.packed.is_cpu
 
     def multiply(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         """Multiply by the base matrix or its transpose, outside autograd."""
-        flat = values.reshape(-1, values.shape[-1])
-        if self.kind == Type.Q1_0 and self.packed.is_cpu:
-            from nawah_lib.onebit.kernel import fused_multiply
-
-            out = fused_multiply(flat, self.packed, backward)
+        flat, packed, columns = values.reshape(-1, values.shape[-1]), self.packed, self.shape[1]
+        if packed.is_cpu:
+            from nawah_lib.onebit import decoders, kernel
+        few = packed.is_cpu and len(flat) <= _FEW_TOKENS and not backward
+        if few and decoders.can_decode(self.kind, columns):
+            out = decoders.multiply_few(flat, packed, self.kind)
+        elif self.uses_sign_tables:
+            out = kernel.fused_multiply(flat, packed, backward)
         else:
-            out = tiled_multiply(flat, self.packed, self.kind, self.shape[1], backward)
-        return out.view(*values.shape[:-1], out.shape[-1])
+            flat = flat if self.precision == torch.float32 else flat.to(self.precision)
+            out = tiled_multiply(flat, packed, self.kind, columns, backward)
+        return out.to(values.dtype).view(*values.shape[:-1], out.shape[-1])
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.input_order is not None:
             inputs = _reorder(inputs, self.input_order)
-        out = _FrozenProduct.apply(inputs, self, False)
+        if inputs.requires_grad or self.product:
+            out = _FrozenProduct.apply(inputs, self, False)
+        else:
+            out = self.multiply(inputs, False)
         if self.lora_a is not None:
-            out = out + self._up_project(F.linear(inputs, self.lora_a))
+            out = self._updated(out, F.linear(inputs, self.lora_a))
         if self.output_order is not None:
             out = _reorder(out, self.output_order)
         return out if self.bias is None else out + self.bias
@@ -139,6 +171,8 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layer: PackedLinear, backward: bool) -> Any:
         ctx.layer, ctx.is_backward = layer, backward
+        if layer.product and not backward:
+            return layer.product(layer, values)
         return layer.multiply(values, backward)
 
     @staticmethod
@@ -159,48 +193,3 @@ def lora_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
         for half in ("lora_a", "lora_b")
         if getattr(layer, half) is not None
     }
-
-
-def recompute_blocks(model: Any) -> None:
-    """Keep only each block's input for the backward pass, which stops at the first pair."""
-    # The reentrant form builds no graph on the way up. The other's thousands of small nodes land
-    # between freed activations, and keep the allocator from using that space again.
-    model.activation_checkpointing_enable({"use_reentrant": True})
-    model.disable_input_require_grads()
-    if model.model.embed_tokens.lora_a is not None:
-        return
-    for block in model.model.layers:
-        if lora_parameters(block):
-            block.register_forward_pre_hook(_start_the_graph)
-            return
-        block.gradient_checkpointing = False
-
-
-def _start_the_graph(block: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-    """A reentrant checkpoint gives no gradients at all unless its input wants one."""
-    if torch.is_grad_enabled():
-        inputs[0].requires_grad_()
-
-
-def release_free_memory(model: Any) -> None:
-    """Between blocks, hand back the holes that glibc's heap collects as tensors come and go.
-
-    Doing so every time would cost a page fault for each 4 KiB of every block's activations.
-    """
-    if platform.libc_ver()[0] != "glibc" or model.device.type != "cpu":
-        return
-    trim, process, settled = ctypes.CDLL(None).malloc_trim, psutil.Process(), 0
-
-    def look(*_: object) -> None:
-        nonlocal settled
-        resident = process.memory_info().rss
-        if not settled:  # One block after a release, its working memory is back in use.
-            settled = resident
-        elif resident > settled + _SLACK:
-            trim(0)
-            settled = 0
-
-    # A block's own hooks do not run when it is recomputed, but those of its first norm do.
-    for module in (*(block.input_layernorm for block in model.model.layers), model.lm_head):
-        module.register_forward_pre_hook(look)
-    trim(0)

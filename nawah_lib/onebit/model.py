@@ -14,6 +14,7 @@ from nawah_lib.onebit.container import GGUFFile, StoredTensor
 from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped
 from nawah_lib.onebit.q1 import all_finite, expand
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.training.devices import has_bf16
 
 
 def load_model(
@@ -21,20 +22,29 @@ def load_model(
     adapter: str | os.PathLike[str] | None = None,
     *,
     device: str | torch.device = "cpu",
+    precision: str = "fp32",
 ) -> Any:
     """Return transformers' causal language model, whose matrices are the file's bytes.
 
     Only the adapter's pairs are trainable. On the CPU the bytes stay in the read-only map; another
-    device gets a packed copy.
+    device gets a packed copy. `precision` is that of the products with those matrices: fp32, bf16,
+    or auto for bf16 where the hardware has it. All else is float32.
     """
     file = open_model(path)
-    return build_model(file, read_adapter(adapter, file) if adapter else None, device)
+    return build_model(file, read_adapter(adapter, file) if adapter else None, device, precision)
 
 
 def build_model(
-    file: GGUFFile, adapter: Adapter | None = None, device: str | torch.device = "cpu"
+    file: GGUFFile,
+    adapter: Adapter | None = None,
+    device: str | torch.device = "cpu",
+    precision: str = "fp32",
 ) -> Any:
     """Do `load_model`'s work for a file and an adapter that are already open."""
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    dtypes["auto"] = dtypes["bf16" if has_bf16(torch.device(device)) else "fp32"]
+    if precision not in dtypes:
+        raise InputError(f"The precision is {precision!r}. Choose auto, fp32 or bf16.")
     try:
         model = architecture.skeleton(file.metadata)
     except KeyError as error:
@@ -60,8 +70,10 @@ def build_model(
         module = model.get_submodule(owner)
         if isinstance(module, nn.Linear | nn.Embedding):
             layer = _packed_layer(name, tensor, config)
+            layer.precision = dtypes[precision]
             if adapter and name in adapter.pairs:
-                layer.attach(*adapter.pairs[name], adapter.alpha)
+                a, b = adapter.pairs[name]
+                layer.attach(a, b, adapter.alpha or b.shape[1])
             model.set_submodule(owner, layer)
         elif name == ROPE_FACTORS:
             factors = expand(mapped(tensor), tensor.kind).flatten()

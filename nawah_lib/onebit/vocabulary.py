@@ -2,87 +2,229 @@
 
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 from gguf import TokenType
 
 from nawah_lib.onebit.container import GGUFFile, fetch, open_gguf
 from nawah_lib.runs.errors import InputError, warn
 
-_BREAK = "\ufdd0"  # A code point that Unicode keeps out of all text
+_BREAK, _JOIN = "\ufdd0", "\ufdd1"  # Code points that Unicode keeps out of all text
+# What llama.cpp knows of a tokenizer.ggml.pre, and transformers does not
+_SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+_WHOLE_WORDS_AND_BOS = (
+    *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"),
+    *("jina-v5-nano", "tekken"),
+)
+_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>")
+
+
+class Turn(NamedTuple):
+    """A message of a chat. `trained` matters only in an assistant's."""
+
+    role: str
+    content: str
+    trained: bool = True
 
 
 class Vocabulary:
     """Gives llama.cpp's token ids. In users' text a control token's spelling is only text."""
 
     def __init__(self, file: GGUFFile) -> None:
-        from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
-
         self._path = file.path
         header = {key.removeprefix("tokenizer."): value for key, value in file.metadata.items()}
-        fields = mapping.GGUF_TOKENIZER_MAPPING["tokenizer"]
-        described = {name: header[key] for key, name in fields.items() if key in header}
         try:
-            self.backend, _ = mapping.convert_gguf_tokenizer(file.architecture, described)
+            self.backend = _backend(file, header)
             self._tokens: list[str] = header["ggml.tokens"]
-            self.eos: int = range(len(self._tokens))[header["ggml.eos_token_id"]]
-            adds_bos = header.get("ggml.add_bos_token", header["ggml.model"] == "llama")
-            self.start = [range(len(self._tokens))[header["ggml.bos_token_id"]]] if adds_bos else []
+            ids = range(len(self._tokens))
+            self.eos: int = ids[header["ggml.eos_token_id"]]
+            self._sentencepiece = header["ggml.model"] == "llama"
+            usual = self._sentencepiece or header.get("ggml.pre") in _WHOLE_WORDS_AND_BOS
+            bos = [ids[header["ggml.bos_token_id"]]] if "ggml.bos_token_id" in header else []
+            self.start = [bos[0]] if header.get("ggml.add_bos_token", usual) else []
         except Exception as error:  # tokenizers raises a bare Exception.
             raise InputError(
                 f"{file.path}: its tokenizer cannot be built ({error!r}). Convert the model again."
             ) from error
-        if (rule := header.get("ggml.pre")) not in (*mapping.GGUF_PRE_TOKENIZER_SPLITS, "gpt-2"):
-            warn(f"{file.path}: unknown tokenizer.ggml.pre {rule!r}; ids may not be llama.cpp's.")
-        self.backend.encode_special_tokens = True
         self.template: str | None = header.get("chat_template")
+        self._bos_spelling = self._tokens[bos[0]] if bos else ""
         kinds = enumerate(header.get("ggml.token_type", ()))
         self._control = {self._tokens[i]: i for i, kind in kinds if kind == TokenType.CONTROL}
         spellings = sorted(self._control, key=len, reverse=True)
-        self._any_control = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self.any_control = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        ends = [header.get(f"ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        ends += [self._control.get(spelling) for spelling in _END_OF_TURN]
+        self.stops: list[int] = sorted({end for end in ends if end is not None})
 
-    def encode(self, text: str, *, bos: bool = True) -> list[int]:
+    def encode(self, text: str, *, bos: bool = True, parse_special: bool = False) -> list[int]:
         """Return a text's ids, after BOS if `bos` and the file asks for one."""
+        ids = self._with_control(text) if parse_special else self._plain(text)
+        return self.start + ids if bos and ids[:1] != self.start else ids
+
+    def _plain(self, text: str, continues: bool = False) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f"The text {text[:40]!r} is not valid Unicode. Use UTF-8.") from None
-        ids = self.backend.encode(text, add_special_tokens=False).ids
-        return self.start + ids if bos else ids
+        joined = _JOIN + text if continues and self._sentencepiece else text
+        return self.backend.encode(joined, add_special_tokens=False).ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of some ids, without control tokens."""
-        return self.backend.decode(list(ids))
+    def _with_control(self, text: str, continues: bool = False) -> list[int]:
+        """`continues` says that plain text precedes, so that SentencePiece adds no space."""
+        ids = []
+        for index, piece in enumerate(self.any_control.split(text)):
+            plain = piece.replace(_BREAK, "")
+            ids += [self._control[piece]] if index % 2 else self._plain(plain, continues > index)
+        return ids
 
-    def encode_prompt(self, prompt: str, chat: bool = True) -> list[int]:
-        """Return all that precedes an answer: a chat's first turn, or the prompt as a line."""
-        if not (chat and self.template):
-            return self.encode(prompt if prompt[-1:].isspace() else prompt + "\n")
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """Return the text of some ids, with control tokens only if `special`."""
+        return self.backend.decode(list(ids), skip_special_tokens=not special)
+
+    def encode_prompt(self, prompt: str | Sequence[Turn], chat: bool = True) -> list[int]:
+        """Return all that precedes an answer: through the chat template, or each turn as a line."""
+        turns = [Turn("user", prompt)] if isinstance(prompt, str) else prompt
+        if chat and self.template:
+            return self.encode(self._render(turns, asking=True), parse_special=True)
+        return self.start + [token for turn in turns for token in self._line(turn)]
+
+    def encode_chat(
+        self, turns: Sequence[Turn], chat: bool = True
+    ) -> Iterator[tuple[list[int], list[bool]]]:
+        """Yield a chat's ids, and which of them are trained: the answers and what ends them.
+
+        Each answer follows just the ids that would prompt it. So where a template rewrites
+        earlier turns, as Qwen3's does, each answer gets a sequence of its own.
+        """
+        ids: list[int] = []
+        trained: list[bool] = []
+        written = ""
+        for index, turn in enumerate(turns):
+            if turn.role != "assistant" or not turn.trained:
+                continue
+            if chat and self.template:
+                prompt = self._render(turns[:index], asking=True)
+                if ids and not prompt.startswith(written):
+                    yield ids, trained
+                    ids, trained = [], []
+                rest = prompt.removeprefix(written)
+                ids += self._with_control(rest) if ids else self.encode(prompt, parse_special=True)
+                reply = self._reply(turns[: index + 1], prompt)
+                answer = self._with_control(reply, self._tokens[ids[-1]] not in self._control)
+                answer += [] if answer and answer[-1] in self.stops else [self.eos]
+                written = prompt + reply
+            else:
+                ids, answer = self.encode_prompt(turns[:index], False), self._line(turn)
+            trained += [False] * (len(ids) - len(trained)) + [True] * len(answer)
+            ids += answer
+        yield ids, trained
+
+    def _line(self, turn: Turn) -> list[int]:
+        if turn.role == "assistant":
+            return [*self._plain(turn.content), self.eos]
+        return self._plain(turn.content if turn.content[-1:].isspace() else turn.content + "\n")
+
+    def _reply(self, turns: Sequence[Turn], prompt: str) -> str:
+        """Return the last turn as the template writes it, up to the token that ends it."""
+        whole, content = self._render(turns, asking=False), self._guarded(turns[-1].content)
+        reply = whole[len(prompt) :]
+        if not whole.startswith(prompt) or content.strip() not in reply:
+            # The prompt opens the answer in a way of its own, such as with an empty thought.
+            reply = content + whole.rpartition(content.strip()[-20:])[2].lstrip()
+        for found in self.any_control.finditer(reply):
+            if self._control[found[0]] in self.stops:
+                return reply[: found.end()]
+        return content + self._tokens[self.eos] * (self._tokens[self.eos] in self._control)
+
+    def _guarded(self, text: str) -> str:
+        """Only the template's control tokens count, so those in a message are broken for now."""
+        return self.any_control.sub(lambda found: _BREAK.join(found[0]), text)
+
+    def _render(self, turns: Sequence[Turn], asking: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        # Only the template's control tokens count, so those in the prompt are broken for now.
-        guarded = self._any_control.sub(lambda found: _BREAK.join(found[0]), prompt)
+        messages = [{"role": turn.role, "content": self._guarded(turn.content)} for turn in turns]
         try:
             rendered: Any = render_jinja_template(
-                [[{"role": "user", "content": guarded}]],
+                [messages],
                 chat_template=self.template,
-                add_generation_prompt=True,
+                add_generation_prompt=asking,
                 enable_thinking=False,
-                bos_token="",
+                bos_token=self._bos_spelling,
                 eos_token=self._tokens[self.eos],
             )
         except Exception as error:  # A template may raise anything.
             raise InputError(
-                f"{self._path}: its chat template fails ({error}). Turn chat_template off."
+                f"{self._path}: its chat template fails ({error}). "
+                "Mend the turns, or turn chat_template off."
             ) from error
-        ids = list(self.start)
-        for piece in self._any_control.split(rendered[0][0]):
-            control = self._control.get(piece)
-            ids += (
-                self.encode(piece.replace(_BREAK, ""), bos=False) if control is None else [control]
-            )
-        return ids
+        for message in messages:
+            # Templates trim a message, and leave out the thoughts of earlier answers.
+            if message["content"].rpartition("</think>")[2].strip() not in rendered[0][0]:
+                raise InputError(
+                    f"{self._path}: its chat template leaves out a {message['role']} turn. "
+                    "Put that text into a user's turn, or turn chat_template off."
+                )
+        return rendered[0][0]
+
+
+@cache
+def _splitters() -> dict[str, Any]:
+    """Return the pre-tokenizer for each value of tokenizer.ggml.pre, the usual names first."""
+    from tokenizers import Regex
+    from tokenizers import pre_tokenizers as pre
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    words, to_bytes = (pre.ByteLevel(add_prefix_space=False, use_regex=x) for x in (True, False))
+    digits = pre.Sequence([pre.Digits(individual_digits=True), words])
+    patterns = {"llama-bpe": "", **GGUF_PRE_TOKENIZER_SPLITS}
+    return {
+        "gpt-2": words,
+        **dict.fromkeys(_SINGLE_DIGITS, digits),
+        **{
+            k: pre.Sequence([pre.Split(Regex(v), "isolated"), to_bytes])
+            for k, v in patterns.items()
+        },
+    }
+
+
+def split_rule(backend: Any) -> str | None:
+    """Return the tokenizer.ggml.pre under which llama.cpp splits text as a tokenizer does."""
+    text = "We'LL see 12345 camelCase a/\n/b  (x)\r\n\n\t عَرَبِيّ ٢٠٢٤ e\u0301 it's $9.99!\n  end  "
+    if backend.pre_tokenizer is None or not hasattr(backend.model, "ignore_merges"):
+        return None
+    pieces = backend.pre_tokenizer.pre_tokenize_str(text)
+    for rule, splitter in _splitters().items():
+        whole_words = rule in _WHOLE_WORDS_AND_BOS
+        if (splitter.pre_tokenize_str(text), whole_words) == (pieces, backend.model.ignore_merges):
+            return rule
+    return None
+
+
+def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
+    from tokenizers import normalizers
+    from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
+
+    fields = mapping.GGUF_TOKENIZER_MAPPING["tokenizer"]
+    described = {name: header[key] for key, name in fields.items() if key in header}
+    backend: Any = mapping.convert_gguf_tokenizer(file.architecture, described)[0]
+    backend.encode_special_tokens = True
+    rule = header.get("ggml.pre")
+    if header["ggml.model"] == "llama":
+        # llama.cpp puts a space before each stretch of text, also if that starts with one.
+        prefix = [normalizers.Prepend(" ")] * header.get("ggml.add_space_prefix", True)
+        joins = [normalizers.Replace(text, "") for text in (f" {_JOIN}", _JOIN)]
+        backend.normalizer = normalizers.Sequence([*prefix, *joins, normalizers.Replace(" ", "▁")])
+        backend.pre_tokenizer = None
+    elif splitter := _splitters().get(str(rule)):
+        backend.pre_tokenizer = splitter
+    else:
+        warn(f"{file.path}: unknown tokenizer.ggml.pre {rule!r}; ids may not be llama.cpp's.")
+    if rule in _WHOLE_WORDS_AND_BOS:
+        backend.model.ignore_merges = True
+    return backend
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Vocabulary:

@@ -15,16 +15,21 @@ def element_pointer(context: Any, builder: Any, signature: Any, args: Any, targe
     return builder.bitcast(builder.gep(data, [args[1]]), target.as_pointer())
 
 
+def prefetch(builder: Any, pointer: Any, locality: int) -> None:
+    """Emit a hint to load the byte at a pointer: into L1 at a locality of 3, and L2 at 2."""
+    flag = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(hint, [pointer, flag(0), flag(locality), flag(1)])  # To read, as data
+
+
 def _prefetcher(locality: int) -> Any:
     """Return an intrinsic that starts to load a flat index, which may lie outside its array."""
 
     def typed(_: Any, array: Any, index: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             pointer = element_pointer(context, builder, signature, args, ir.IntType(8))
-            flag = ir.IntType(32)
-            kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
-            hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-            builder.call(hint, [pointer, flag(0), flag(locality), flag(1)])  # To read, as data
+            prefetch(builder, pointer, locality)
 
         return types.void(array, types.intp), emit
 

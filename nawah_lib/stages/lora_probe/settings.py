@@ -44,7 +44,7 @@ class FinetuneSettings(StageSettings, ReadOptions):
         "", description="A LoRA GGUF to go on from, which sets targets, rank and alpha; or empty"
     )
     train_data: Locations = Field(
-        [], description="Files of text, or of prompts and answers; empty takes the embedded sample"
+        [], description="Files of text, or of chats; empty takes the embedded sample"
     )
     valid_data: Locations = Field(
         [], description="Held-out files; empty holds out a part of the training data"
@@ -53,6 +53,10 @@ class FinetuneSettings(StageSettings, ReadOptions):
     answer_key: str = Field("answer", min_length=1, description="The field that holds its answer")
     chat_template: bool = Field(
         True, description="Put prompts into the model's chat template, if it has one"
+    )
+    parse_special: bool = Field(
+        False,
+        description="In documents, read a spelling such as <|im_start|> as that control token",
     )
     max_tokens: int = Field(20_000_000, ge=2, description="Read no more of the data than this")
     holdout_tokens: int = Field(
@@ -80,6 +84,10 @@ class FinetuneSettings(StageSettings, ReadOptions):
     )
     new_tokens: int = Field(
         16, ge=0, le=2**16, description="Tokens to generate for each prompt; 0 for none"
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        "auto",
+        description="Of products with the frozen matrices; auto is bf16 where that is faster",
     )
     device: str = Field("auto", description="Where the model runs: auto, cpu, cuda or cuda:N")
 

@@ -16,7 +16,7 @@ from nawah_lib.onebit import standin
 from nawah_lib.onebit.adapter import Adapter, adapter_of, new_adapter, read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch
-from nawah_lib.onebit.data import Examples, read_examples, split_examples
+from nawah_lib.onebit.data import Examples, marked, read_examples, split_examples
 from nawah_lib.onebit.finetune import FinetuneJob, generate
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.probe import TARGETS, check_request, mode_of, run_probe, usual_targets
@@ -78,7 +78,7 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
 
 def load_examples(settings: FinetuneSettings, vocabulary: Vocabulary) -> Examples:
     """Return the training and held-out sequences that the settings describe."""
-    names = ("prompt_key", "answer_key", "chat_template", "seq_len", "max_tokens")
+    names = ("prompt_key", "answer_key", "chat_template", "parse_special", "seq_len", "max_tokens")
     values = {name: getattr(settings, name) for name in names}
     train_data, valid_data = settings.train_data or _sample(), settings.valid_data
     return split_examples(
@@ -132,7 +132,9 @@ def _opened(settings: FinetuneSettings) -> Iterator[Stage]:
 
 def _identity(stage: Stage, settings: FinetuneSettings) -> dict[str, Any]:
     """Return all that decides the adapter. Files count by their content, wherever they lie."""
-    ignored = settings.reporting | FILES
+    # Checkpoints of format 1 do not name these two, and must still be found.
+    unset = {"parse_special": False, "precision": "auto"}
+    ignored = settings.reporting | FILES | {k for k in unset if getattr(settings, k) == unset[k]}
     absent = {f"input {name}": None for name in ("model", "adapter", "valid_data")}
     return absent | {k: v for k, v in stage.identity().items() if k not in ignored}
 
@@ -234,19 +236,18 @@ class _Finetuning:
         """Return what to generate from: the user's prompts, or else held-out openings."""
         words, openings = self.vocabulary, self.examples.openings
         chat = any(example.prompt is not None for example in self.examples.train)
-        given = [(prompt, chat) for prompt in self.settings.prompts] or [
-            (
-                item.prompt or " ".join(words.decode(item.ids[:32].tolist()).split()[:4]),
-                bool(item.prompt),
-            )
-            for item in openings
-        ]
         template = self.settings.chat_template
-        return [
-            (text, words.encode_prompt(text, template) if asks else words.encode(text))
-            for text, asks in given
-            if text and self.settings.new_tokens
+        given = [
+            (text, words.encode_prompt(text, template) if chat else words.encode(text))
+            for text in self.settings.prompts
         ]
+        for item in () if given else openings:
+            if item.prompt:
+                given.append((item.prompt, item.ids[: item.mask.argmax()].tolist()))
+            else:
+                text = " ".join(words.decode(item.ids[:32].tolist()).split()[:4])
+                given.append((text, words.encode(text)))
+        return [(text, ids) for text, ids in given if text and self.settings.new_tokens]
 
     def _remarks(self) -> list[str]:
         """Warn of held-out text that the training data has too, and return what to say of it."""
@@ -271,7 +272,7 @@ class _Finetuning:
     def run(self, stage: Stage, metrics: dict[str, Any], headline: dict[str, Any]) -> Manifest:
         """Train, and finish the stage with the adapter, its tables and these further metrics."""
         settings, examples, out = self.settings, self.examples, stage.out
-        model = build_model(self.file, self._adapter, self.device)
+        model = build_model(self.file, self._adapter, self.device, settings.precision)
         del self._adapter  # The model has its own copy.
         job = LoraJob(model, examples, settings)
         parameters = sum(parameter.numel() for parameter in job.trainable.values())
@@ -279,6 +280,8 @@ class _Finetuning:
             f"Training {len(job.trainable) // 2:,} pairs ({parameters:,} parameters) on "
             f"{len(examples.train):,} sequences; {len(examples.held_out):,} more are held out."
         )
+        example = marked(examples.train[0], self.vocabulary)
+        say(f"One of them, with the trained tokens in ⟦ ⟧:\n{example}")
         texts_before, losses_before = self._generate(model, "before"), job.held_out_losses()
         checkpoints = _checkpoints(stage, settings)
         history = train(
@@ -314,6 +317,7 @@ class _Finetuning:
             "steps": len(history.steps),
             "training_seconds": history.seconds,
             "samples": samples,
+            "example": example,
             "peak_memory_gib": peak_memory_gib(),
         }
         result = stage.finish(metrics | {"headline": headline | {"Trained parameters": parameters}})
@@ -323,7 +327,7 @@ class _Finetuning:
 
     def _held_out(self, before: ArrayLike, after: ArrayLike) -> dict[str, Any]:
         """Return the metrics of the held-out sequences, given their losses."""
-        tokens = [len(example.ids) - example.scored for example in self.examples.held_out]
+        tokens = [int(example.mask.sum()) for example in self.examples.held_out]
         first, last = (mean_loss(one, tokens) if tokens else None for one in (before, after))
         change = difference(last, first) if first and last and len(tokens) > 1 else None
         return {

@@ -1,0 +1,127 @@
+"""Read a record of chat data as turns, in whichever of the usual layouts it has."""
+
+import re
+from collections import Counter
+
+from nawah_lib.corpus.read import Record
+from nawah_lib.onebit.vocabulary import Turn
+
+CHAT_KEYS = ("messages", "conversations", "conversation")
+PROMPT_KEYS = ("instruction", "input")
+_ANSWER_KEYS = ("completion", "response", "output")
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+}
+_NOT_TEXT = re.compile(r"(?i)(.*[_ ])?(id|idx|category|source|lang|language|split)|role|from|type")
+
+
+class ChatReader:
+    """Reads turns, and counts in `unused` the fields of text that no turn holds."""
+
+    def __init__(self, prompt_key: str, answer_key: str, text_key: str) -> None:
+        self.prompt_key, self.text_key = prompt_key, text_key
+        self.answer_keys = (answer_key, *_ANSWER_KEYS)
+        self.unused: Counter[str] = Counter()
+
+    def is_chat(self, record: Record) -> bool:
+        """Tell a chat from a document. A `text_key` that the user chose decides for documents."""
+        if record.key(self.prompt_key):
+            return True
+        if not record.key(self.text_key):
+            return bool(record.key(*CHAT_KEYS, *PROMPT_KEYS))
+        answered = record.key(*PROMPT_KEYS) and record.key(*self.answer_keys)
+        return self.text_key == "text" and bool(answered or _lists_turns(record, *CHAT_KEYS))
+
+    def turns(self, record: Record) -> list[Turn]:
+        """Return a record's turns, of which at least one is an answer to train on."""
+        answered = record.key(*self.answer_keys)
+        if record.key(*CHAT_KEYS) and not (answered and record.key(self.prompt_key)):
+            turns = _messages(record, *CHAT_KEYS)
+        elif _lists_turns(record, self.prompt_key):  # Before a completion, they are only context.
+            turns = _messages(record, self.prompt_key, trained=not answered)
+        else:
+            turns = [*_history(record), Turn("user", self._prompt(record))]
+            answered = answered or self.answer_keys[0]
+        if answered and _lists_turns(record, answered):
+            turns += _messages(record, answered)
+        elif answered and (not turns or turns[-1].role != "assistant"):
+            turns.append(Turn("assistant", record.require("answer", *self.answer_keys)))
+        system = record.text("system", "system_prompt")
+        if system.strip() and all(turn.role != "system" for turn in turns):
+            turns.insert(0, Turn("system", system))
+        if not any(turn.role == "assistant" and turn.trained for turn in turns[1:]):
+            raise record.error(
+                "no assistant's turn to train on follows a prompt. Mend or delete it."
+            )
+        if turns[0].role == "assistant":  # A greeting, which nothing prompts
+            turns[0] = turns[0]._replace(trained=False)
+        self.unused.update(_other_texts(record.fields, "\n".join(turn.content for turn in turns)))
+        return turns
+
+    def _prompt(self, record: Record) -> str:
+        keys = (self.prompt_key, *PROMPT_KEYS) if record.key(*PROMPT_KEYS) else (self.prompt_key,)
+        used = (record.key(*keys), record.key(*self.answer_keys))
+        more = [record.text(key) for key in ("input", "context") if record.key(key) not in used]
+        if more := [text for text in more if text.strip()]:
+            first = record.text(*keys)
+            return "\n\n".join([first] * bool(first.strip()) + more)
+        return record.require("prompt", *keys)
+
+
+def _messages(record: Record, *keys: str, trained: bool = True) -> list[Turn]:
+    turns = []
+    for number, message in enumerate(record.children(*keys), 1):
+        name = message.text("role", "from")
+        role = _ROLES.get(name.strip().lower())
+        if message.value("tool_calls", "function_call") or not role:
+            what = "calls a tool" if role else f"has the role {name!r}"
+            raise record.error(
+                f"turn {number} {what}, but only plain turns of system, user and assistant "
+                "are read. Write it as one of those, or delete the record."
+            )
+        content = _content(message, number)
+        if content.strip():
+            turns.append(Turn(role, content, trained and message.value("weight") != 0))
+        elif role != "system":
+            raise record.error(f"turn {number} has no content. Mend or delete it.")
+    return turns
+
+
+def _other_texts(value: object, used: str, name: str = "") -> set[str]:
+    """Name the fields, at any depth, whose text is not part of `used`."""
+    if isinstance(value, dict):
+        texts = {key: item for key, item in value.items() if not _NOT_TEXT.fullmatch(str(key))}
+        return {
+            found
+            for key, item in texts.items()
+            for found in _other_texts(item, used, f"{name}.{key}" if name else key)
+        }
+    if isinstance(value, list):
+        return {found for item in value for found in _other_texts(item, used, name)}
+    return {name} if isinstance(value, str) and value.strip() not in used else set()
+
+
+def _lists_turns(record: Record, *keys: str) -> bool:
+    value = record.value(*keys)
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _content(message: Record, number: int) -> str:
+    if not _lists_turns(message, "content"):
+        return message.text("content", "value", "text")
+    parts = message.children("content")
+    if any(part.text("type") not in ("", "text") for part in parts):
+        raise message.error(f"turn {number} has a part that is not text. Mend or delete it.")
+    return "".join(part.text("text") for part in parts)
+
+
+def _history(record: Record) -> list[Turn]:
+    """Return the earlier turns of an Alpaca record, which are pairs of a prompt and its answer."""
+    pairs = record.value("history") or []
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs
+    ):
+        raise record.error("'history' must be a list of [prompt, answer] pairs. Mend or delete it.")
+    return [turn for ask, say in pairs for turn in (Turn("user", ask), Turn("assistant", say))]

@@ -1,0 +1,199 @@
+"""Write a safetensors model as a GGUF file that llama.cpp and Nawah both load."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import LlamaFileType, TokenType
+from numpy.typing import NDArray
+
+from nawah_lib.onebit import CONVERTED_TYPES, architecture, q1
+from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS
+from nawah_lib.onebit.container import GGUFFile, Layout, write_gguf
+from nawah_lib.onebit.vocabulary import split_rule
+from nawah_lib.runs.errors import InputError
+
+_ELSEWHERE = "Convert it with llama.cpp's convert_hf_to_gguf.py."
+
+
+def convert_model(
+    model: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    kind: str = "Q8_0",
+    *,
+    force: bool = False,
+) -> GGUFFile:
+    """Convert a llama, qwen2 or qwen3 model with a byte-level tokenizer, by folder or Hub name.
+
+    Matrices get the type `kind`. In a quantised file the embedding, the head and matrices whose
+    rows do not fit that type's blocks get Q8_0, or F16 if they do not fit that either.
+    """
+    if kind.upper() not in CONVERTED_TYPES:
+        raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
+    target, wanted = Path(path), Type[kind.upper()]
+    if target.exists() and not force:
+        raise InputError(f"{path} exists. Choose another name, or set force (--force).")
+    config, tokenizer, stored = _open(os.fspath(model).removeprefix("hf://"))
+    header = _header(config, model) | _vocabulary(tokenizer, config, model)
+    header["general.file_type"] = int(LlamaFileType[f"MOSTLY_{wanted.name}"])
+    ours = architecture.skeleton(header)
+    slots = architecture.slots(ours, config.model_type)
+    optional = architecture.optional_slots(ours, config.model_type)
+    slots |= {name: slot for name, slot in optional.items() if slot.parameter in stored}
+    if config.tie_word_embeddings:
+        stored.pop(slots.pop(HEAD).parameter, None)
+    shapes = {n: tuple(file.get_slice(n).get_shape()) for n, file in stored.items()}
+    if odd := sorted(set(slots.values()) ^ {s for s in shapes.items() if "inv_freq" not in s[0]}):
+        raise InputError(
+            f"{model}: the tensor {odd[0][0]} is missing, unexpected or of another shape than "
+            f"config.json implies. {_ELSEWHERE}"
+        )
+    layouts = {n: Layout(_type_of(n, s.shape, wanted), s.shape) for n, s in slots.items()}
+    factors = _rope_factors(ours, config, model)
+    if factors is not None:
+        layouts[ROPE_FACTORS] = Layout(Type.F32, factors.shape)
+
+    def contents() -> Iterator[NDArray[Any]]:
+        for name, slot in slots.items():
+            weights = stored[slot.parameter].get_tensor(slot.parameter).float()
+            if (order := architecture.value_order(name, ours.config)) is not None:
+                weights = weights[order.argsort()]
+            own = layouts[name].kind
+            if not weights.to(q1.FLOAT_TYPES.get(own, torch.float32)).isfinite().all():
+                raise InputError(
+                    f"{model}: {slot.parameter} has a NaN, or a weight too large for {own.name}. "
+                    "Try the type BF16, or download the model again."
+                )
+            array = weights.numpy()
+            yield q1.quantise(array) if own == Type.Q1_0 else gguf.quantize(array, own)
+        if factors is not None:
+            yield factors
+
+    write_gguf(target, header, layouts, contents())
+    return architecture.open_model(target)
+
+
+def _open(model: str) -> tuple[Any, Any, dict[str, Any]]:
+    """Return the configuration, the tokenizer, and the open file that holds each tensor."""
+    import transformers
+    from safetensors import safe_open
+    from transformers.utils import cached_file
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        if config.model_type not in ("llama", "qwen2", "qwen3"):
+            raise InputError(
+                f"{model}: its model_type is {config.model_type!r}, and `nawah convert` takes "
+                f"llama, qwen2 and qwen3. {_ELSEWHERE}"
+            )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        index = cached_file(
+            model, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+        )
+        names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
+        paths = (cached_file(model, name) for name in set(names) or ["model.safetensors"])
+        files: list[Any] = [safe_open(str(path), "pt") for path in paths]
+    except InputError:
+        raise
+    except Exception as error:  # transformers, the Hub's client and safetensors raise many kinds.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{model}: cannot be read as a safetensors model ({cause}). Name a folder with "
+            "config.json, the weights and the tokenizer, or such a repository on the Hub."
+        ) from error
+    return config, tokenizer, {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+
+def _header(config: Any, model: object) -> dict[str, Any]:
+    plain = {"hidden_act": "silu", "quantization_config": None, "sliding_window": None}
+    for key, value in plain.items():
+        if getattr(config, key, value) != value:
+            raise InputError(f"{model}: its config.json sets {key}. {_ELSEWHERE}")
+    rope = config.rope_parameters
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    sizes = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "rope.dimension_count": head,
+        "rope.freq_base": float(rope["rope_theta"]),
+        "vocab_size": config.vocab_size,
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        sizes |= {
+            "rope.scaling.type": rope["rope_type"],
+            "rope.scaling.factor": 1.0 * rope["factor"],
+        }
+        if original := rope.get("original_max_position_embeddings"):
+            sizes["rope.scaling.original_context_length"] = original
+    return {
+        "general.architecture": config.model_type,
+        "general.name": Path(str(model)).name,
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{config.model_type}.{key}": value for key, value in sizes.items()},
+    }
+
+
+def _rope_factors(ours: Any, config: Any, model: object) -> NDArray[np.float32] | None:
+    """Return Llama 3's factors, or None once the header alone is seen to give the same rope."""
+    written, meant = (type(ours.model.rotary_emb)(one) for one in (ours.config, config))
+    kind = config.rope_parameters["rope_type"]
+    if (config.model_type, kind) == ("llama", "llama3"):
+        return (written.inv_freq / meant.inv_freq).numpy()
+    alike = torch.equal(written.inv_freq, meant.inv_freq) and kind in ("default", "linear", "yarn")
+    if not alike or written.attention_scaling != meant.attention_scaling:
+        raise InputError(f"{model}: its rope_parameters are {config.rope_parameters}. {_ELSEWHERE}")
+    return None
+
+
+def _vocabulary(tokenizer: Any, config: Any, model: object) -> dict[str, Any]:
+    backend = tokenizer.backend_tokenizer
+    if not (rule := split_rule(backend)) or tokenizer.eos_token_id is None:
+        raise InputError(
+            f"{model}: its tokenizer is not a byte-level BPE of a known kind with an end token. "
+            + _ELSEWHERE
+        )
+    if len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"{model}: its tokenizer has {len(tokenizer):,} tokens, and the model "
+            f"{config.vocab_size:,}. Resize the model's embeddings, and save it again."
+        )
+    tokens = [backend.id_to_token(index) for index in range(config.vocab_size)]
+    kinds = [TokenType.UNUSED if token is None else TokenType.NORMAL for token in tokens]
+    for index, added in backend.get_added_tokens_decoder().items():
+        control = added.special or (added.content[:2], added.content[-2:]) == ("<|", "|>")
+        kinds[index] = TokenType.CONTROL if control else TokenType.USER_DEFINED
+    template = tokenizer.chat_template
+    values = {
+        "ggml.model": "gpt2",
+        "ggml.pre": rule,
+        "ggml.tokens": [token or f"[PAD{index}]" for index, token in enumerate(tokens)],
+        "ggml.token_type": list(map(int, kinds)),
+        "ggml.merges": [" ".join(pair) for pair in json.loads(backend.to_str())["model"]["merges"]],
+        "ggml.bos_token_id": tokenizer.bos_token_id,
+        "ggml.eos_token_id": tokenizer.eos_token_id,
+        "ggml.padding_token_id": tokenizer.pad_token_id,
+        "ggml.add_bos_token": tokenizer("a").input_ids[0] == tokenizer.bos_token_id,
+        "chat_template": template.get("default") if isinstance(template, dict) else template,
+    }
+    return {f"tokenizer.{key}": value for key, value in values.items() if value is not None}
+
+
+def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+    if len(shape) == 1:
+        return Type.F32
+    own = [] if name in (EMBEDDING, HEAD) and wanted not in q1.FLOAT_TYPES else [wanted]
+    kinds = (*own, Type.Q8_0, Type.F16)
+    return next(kind for kind in kinds if not shape[1] % gguf.GGML_QUANT_SIZES[kind][0])

@@ -1,0 +1,107 @@
+"""Train a packed model in little memory: recompute each block, but not its costliest products."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from nawah_lib.onebit.layers import PackedLinear, lora_parameters
+
+KEPT_BYTES = 320 << 20  # Of products with frozen matrices, from a forward pass to its backward pass
+_SLACK = 96 << 20  # Growth of resident memory after which free pages go back to the system
+
+
+def recompute_blocks(model: Any) -> None:
+    """Keep each block's input, and `KEPT_BYTES` of products, for the backward pass.
+
+    That pass stops at the first block that has a pair.
+    """
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    model.disable_input_require_grads()
+    blocks = list(model.model.layers)
+    if model.model.embed_tokens.lora_a is None:
+        while blocks and not lora_parameters(blocks[0]):
+            blocks.pop(0).gradient_checkpointing = False
+        for block in blocks[:1]:
+            block.register_forward_pre_hook(_start_the_graph)
+    total = 0
+    for block in blocks:
+        costs = {}  # Bytes for a token of all products up to each one
+        for layer in block.modules():
+            costly = isinstance(layer, PackedLinear) and not layer.uses_sign_tables
+            if costly and layer is not block.mlp.down_proj:
+                costs[layer] = total = total + layer.shape[0] * layer.precision.itemsize
+        block._gradient_checkpointing_func = partial(_checkpointed, block.mlp.down_proj, costs)
+
+
+def _checkpointed(
+    last: PackedLinear,
+    costs: dict[PackedLinear, int],
+    forward: Callable[..., Any],
+    hidden: torch.Tensor,
+    *more: Any,
+) -> Any:
+    tokens = hidden.shape[:-1].numel()
+    keeping = [layer for layer, cost in costs.items() if cost * tokens <= KEPT_BYTES]
+    kept: dict[PackedLinear, torch.Tensor] = {}
+
+    def keep(layer: PackedLinear, values: torch.Tensor) -> torch.Tensor:
+        out = layer.multiply(values, False)
+        if layer is not last:
+            kept[layer] = out.detach().to(layer.precision)
+        return out
+
+    def recall(layer: PackedLinear, values: torch.Tensor) -> torch.Tensor:
+        if layer is last:  # It is only added to the block's output, so no gradient depends on it.
+            return values.new_zeros(*values.shape[:-1], layer.shape[0])
+        if layer not in kept:  # In a second backward pass
+            return layer.multiply(values, False)
+        return kept.pop(layer).to(values.dtype)
+
+    def run(*inputs: Any) -> Any:
+        for layer in (*keeping, last):
+            layer.product = recall if torch.is_grad_enabled() else keep
+        try:
+            return forward(*inputs)
+        finally:
+            for layer in (*keeping, last):
+                layer.product = None
+
+    # The reentrant form builds no graph on the way up. The other's thousands of small nodes land
+    # between freed activations, and keep the allocator from using that space again.
+    return checkpoint(run, hidden, *more, use_reentrant=True)
+
+
+def _start_the_graph(block: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    """A reentrant checkpoint gives no gradients at all unless its input wants one."""
+    if torch.is_grad_enabled():
+        inputs[0].requires_grad_()
+
+
+def release_free_memory(model: Any) -> None:
+    """Between blocks, hand back the holes that glibc's heap collects as tensors come and go.
+
+    Doing so every time would cost a page fault for each 4 KiB of every block's activations.
+    """
+    if platform.libc_ver()[0] != "glibc" or model.device.type != "cpu":
+        return
+    trim, process, settled = ctypes.CDLL(None).malloc_trim, psutil.Process(), 0
+
+    def look(*_: object) -> None:
+        nonlocal settled
+        resident = process.memory_info().rss
+        if not settled:  # One block after a release, its working memory is back in use.
+            settled = resident
+        elif resident > settled + _SLACK:
+            trim(0)
+            settled = 0
+
+    # A block's own hooks do not run when it is recomputed, but those of its first norm do.
+    for module in (*(block.input_layernorm for block in model.model.layers), model.lm_head):
+        module.register_forward_pre_hook(look)
+    trim(0)

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import nn
 
-from nawah_lib.onebit.layers import PackedLinear, packed_layers
-from nawah_lib.onebit.q1 import BLOCK
+from nawah_lib.onebit.layers import CPU_TILE, PackedLinear, PackedMatrix, packed_layers
+from nawah_lib.onebit.q1 import BLOCK, expand
 
 _CHUNK, _COLUMNS = 2**22, 2**12
+_OPENING = 32  # Weights by which a tile is recognised
 
 
 class ByteLedger:
@@ -107,15 +109,16 @@ def expanded_bytes(model: nn.Module, embedded: torch.Tensor) -> int:
     """Count the bytes of expanded weights that are alive now, inside `watching_memory`.
 
     These are all floats that a packed layer holds besides its pair, and all floats anywhere,
-    the autograd graph included, whose values are those of Q1_0 blocks. `embedded` is the
-    micro-batch's rows of the embedding, which have such values but are an activation.
+    the autograd graph included, whose values are those of Q1_0 blocks or start as a tile of another
+    matrix does. `embedded` is the micro-batch's rows of the embedding, which have such values but
+    are an activation.
     """
     layers = packed_layers(model).values()
     held = [
         value
         for layer in layers
         for name, value in (vars(layer) | layer._buffers | layer._parameters).items()
-        if name not in ("lora_a", "lora_b", "_buffers", "_parameters")
+        if name not in ("lora_a", "lora_b", "bias", "_buffers", "_parameters")
     ]
     found = list(_floats(_inside(held)))
     alive = gc.get_objects()
@@ -127,8 +130,10 @@ def expanded_bytes(model: nn.Module, embedded: torch.Tensor) -> int:
         for half in (layer.lora_a, layer.lora_b)
         if half is not None
     }
+    openings = {opening for layer in layers for opening in _openings(layer)}
     for tensor in _floats(alive + arrays):
-        if tensor.data_ptr() not in pairs and _looks_expanded(tensor):
+        alike = _looks_expanded(tensor) or not openings.isdisjoint(map(_rounded, _starts(tensor)))
+        if tensor.data_ptr() not in pairs and alike:
             signs = tensor.sign().flatten().to(embedded)
             if not torch.equal(signs, embedded.sign().flatten()):
                 found.append(tensor)
@@ -157,15 +162,32 @@ def _floats(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield value
 
 
+def _starts(tensor: torch.Tensor, count: int = _OPENING) -> list[torch.Tensor]:
+    """Return a tensor's first values in memory, so that no view hides them, and down a column."""
+    if tensor.numel() < count:
+        return []
+    runs = [tensor.detach().as_strided((count,), (1,))] if 0 not in tensor.stride() else []
+    if tensor.ndim == 2 and len(tensor) >= count:
+        runs.append(tensor.detach()[:count, 0])
+    return runs
+
+
+def _rounded(values: torch.Tensor) -> tuple[float, ...]:
+    return tuple(values.bfloat16().tolist())
+
+
+def _openings(layer: PackedMatrix) -> set[tuple[float, ...]]:
+    """Return how each tile of a matrix starts, once it is expanded in any precision."""
+    if layer.kind == Type.Q1_0:
+        return set()
+    rows = layer.packed[:: max(1, CPU_TILE // layer.shape[1])].contiguous()
+    starts = expand(rows, layer.kind)[:, :_OPENING]
+    return {_rounded(row) for row in (*starts, *starts.half()) if len(row.unique()) > 2}
+
+
 def _looks_expanded(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor starts with 128 values of +d and -d, for a d that float16 holds."""
-    if tensor.numel() < BLOCK:
-        return False
-    # The order in memory, so that views which transpose or split a matrix do not hide it
-    runs = [tensor.detach().as_strided((BLOCK,), (1,))] if 0 not in tensor.stride() else []
-    if tensor.ndim == 2 and len(tensor) >= BLOCK:
-        runs.append(tensor.detach()[:BLOCK, 0])
-    for run in runs:
+    for run in _starts(tensor, BLOCK):
         values = set(run.tolist())
         if len(values) == 2 and sum(values) == 0:
             with np.errstate(over="ignore"):

@@ -1,11 +1,12 @@
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.onebit import create_adapter, standin
-from tests.onebit.oracles import with_random_b
+from nawah_lib.onebit import convert_model, create_adapter, standin
+from tests.onebit.oracles import save_random_model, with_random_b
 
 # Three value heads to each of two key heads: that reordering is not its own inverse.
 HYBRID = standin.Shape("qwen35", 4, 256, 256, 4, 2, 64, 400, False, 2, 6, 64)
@@ -39,3 +40,18 @@ def adapters(tmp_path_factory, models):
         create_adapter(models[name], folder / "fresh", targets, rank=3, alpha=5, force=True)
         made[name] = with_random_b(folder / "fresh", folder / f"{name}.gguf")
     return made
+
+
+@pytest.fixture(scope="session")
+def originals(tmp_path_factory, merges):
+    """Return a function from an architecture to the folder of such a safetensors model."""
+    return cache(lambda name: save_random_model(tmp_path_factory.mktemp(name), name, merges))
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory, originals):
+    """Return a function from an architecture and a type to that model's GGUF file."""
+    folder = tmp_path_factory.mktemp("converted")
+    return cache(
+        lambda name, kind: convert_model(originals(name), folder / f"{name}-{kind}.gguf", kind).path
+    )

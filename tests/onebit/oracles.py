@@ -1,5 +1,6 @@
 """Independent ways to read, change and run GGUF files: NumPy, gguf's own classes and llama.cpp."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,9 +8,102 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Type
 
+from nawah_lib.onebit import load_model, load_tokenizer, lora_parameters
+
 TEXT = "One bit, then the rest: بِتٌّ واحد يكفي 2024!"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PEFT_NAMES = {
+    **{"attn_q": "q_proj", "attn_k": "k_proj", "attn_v": "v_proj", "attn_output": "o_proj"},
+    **{"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"},
+    **{"attn_qkv": "in_proj_qkv", "attn_gate": "in_proj_z", "ssm_out": "out_proj"},
+    **{"ssm_alpha": "in_proj_a", "ssm_beta": "in_proj_b", "output": "lm_head"},
+}
+_LLAMA3_ROPE = {
+    **{"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0},
+    **{"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+_CONFIGS = {
+    "llama": {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {"rope_parameters": _YARN | {"original_max_position_embeddings": 128}},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+}
+
+
+def save_random_model(folder, name, merges):
+    """Save transformers' own model and tokenizer, with weights that float16 holds."""
+    import transformers
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # No merge gives " rest", so only Llama 3's rule on whole words finds it.
+    tokens = dict.fromkeys([*sorted(to_bytes.alphabet()), *map("".join, merges), "Ġrest"])
+    ids = {token: index for index, token in enumerate(tokens)}
+    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=name == "llama"))
+    pattern = Regex(GGUF_PRE_TOKENIZER_SPLITS["llama3" if name == "llama" else "qwen2"])
+    split = pre_tokenizers.Split(pattern, "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>"])
+    if name == "llama":
+        bos = [("<s>", backend.token_to_id("<s>"))]
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=bos)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="<|endoftext|>",
+        chat_template="{{ bos_token }}" * (name == "llama") + CHATML,
+    ).save_pretrained(folder)
+    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 400}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **sizes, **_CONFIGS[name])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for key, parameter in model.named_parameters():
+        parameter.data = (0.1 * torch.randn_like(parameter) + ("norm" in key)).half().float()
+    model.save_pretrained(folder, max_shard_size="300KB" if name == "llama" else "1GB")
+    return folder
+
+
+def assert_gradients_match_peft(ours, dense, ids, reorder, rank=3, alpha=5):
+    """`reorder(name, tensor)` puts a half of a pair into transformers' order."""
+    import peft
+
+    halves = lora_parameters(ours)
+    targets = list({PEFT_NAMES[key.split(".")[-3]] for key in halves})
+    config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
+    theirs, twins = peft.get_peft_model(dense, config), {}
+    for key, parameter in halves.items():
+        *block, kind, _, half = key.split(".")
+        where = f"layers.{block[1]}." if block else ""
+        ending = f"{PEFT_NAMES[kind]}.lora_{half[-1].upper()}.default.weight"
+        (twins[key],) = [
+            p for n, p in theirs.named_parameters() if where in n and n.endswith(ending)
+        ]
+        twins[key].data = reorder(key, parameter.detach()).clone()
+    losses = [model(input_ids=ids, labels=ids).loss for model in (ours, theirs)]
+    sum(losses).backward()
+    assert losses[0].item() == pytest.approx(losses[1].item(), abs=2e-5)
+    for key, parameter in halves.items():
+        assert_relatively_close(reorder(key, parameter.grad), twins[key].grad)
+
+
+def assert_relatively_close(ours, theirs):
+    assert theirs.abs().max() > 0
+    assert (ours - theirs).abs().max() < 1e-3 * theirs.abs().max()
+
+
+def last_logits(path, adapter=None, text=TEXT):
+    ids = load_tokenizer(path).encode(text)
+    with torch.no_grad():
+        return ids, load_model(path, adapter)(torch.tensor([ids])).logits[0, -1].numpy()
 
 
 def expand_q1(rows):
@@ -74,6 +168,12 @@ def llama(program, *arguments):
         pytest.skip(f"needs llama.cpp's {program} on PATH")
     done = subprocess.run([path, *map(str, arguments)], capture_output=True, timeout=120)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+def llama_ids(model, text, *options):
+    arguments = ["-m", model, "-p", text, "--ids", "--no-escape", "--log-disable", *options]
+    return json.loads(llama("llama-tokenize", *arguments))
 
 
 def llama_logits(model, folder, adapter=None, text=TEXT):

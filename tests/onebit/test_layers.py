@@ -5,9 +5,18 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nawah_lib.onebit import kernel, layers, load_model, lora_parameters, q1
+from nawah_lib.onebit import (
+    create_adapter,
+    decoders,
+    kernel,
+    layers,
+    load_model,
+    lora_parameters,
+    q1,
+    recompute,
+)
 from nawah_lib.onebit.container import StoredTensor
-from tests.onebit.oracles import expand_q1
+from tests.onebit.oracles import expand_q1, with_random_b
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -91,6 +100,64 @@ def test_a_layer_of_any_type_gives_dense_gradients_and_saves_nothing(kind):
     assert saved == []
     torch.testing.assert_close(out, inputs @ dense.T, atol=1e-4, rtol=0)
     torch.testing.assert_close(inputs.grad, slope @ dense, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", decoders.DECODERS, ids=lambda kind: kind.name)
+def test_each_decoder_gives_ggufs_weights_from_any_bytes(kind, monkeypatch):
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    rows = np.random.default_rng(kind).integers(256, size=(300, 512 // weights * size), dtype="u1")
+    if weights == 1:  # Nearly every row of random floats would have one that is huge.
+        rows[:, size - 1 :: size] &= 0xBF
+    with np.errstate(all="ignore"):
+        dense = torch.tensor(expand_q1(rows) if kind == Type.Q1_0 else gguf.dequantize(rows, kind))
+    usable = dense.isfinite().all(1)
+    dense, packed = dense[usable], torch.from_numpy(rows)[usable]
+    assert len(dense) > 50
+    for dtype in (torch.float32, torch.bfloat16):
+        decoded = decoders.decode_into(torch.empty(300, 512, dtype=dtype), packed, kind)
+        assert torch.equal(decoded, dense.to(dtype))
+    monkeypatch.setattr(layers, "CPU_TILE", 37 * 512)
+    values, slope = torch.randn(2, 512), torch.randn(2, len(dense))
+    for product, left, right, tolerance in [
+        (decoders.multiply_few(values, packed, kind), values, dense.T, 1e-6),
+        (layers.tiled_multiply(values, packed, kind, 512, False), values, dense.T, 1e-6),
+        (layers.tiled_multiply(slope, packed, kind, 512, True), slope, dense, 1e-6),
+        (layers.tiled_multiply(values.bfloat16(), packed, kind, 512, False), values, dense.T, 0.02),
+        (layers.tiled_multiply(slope.bfloat16(), packed, kind, 512, True), slope, dense, 0.02),
+    ]:
+        error = (product - left.double() @ right.double()).abs()
+        assert (error <= tolerance * left.abs() @ right.abs()).all()
+    with pytest.raises(ValueError, match="not 256 long"):
+        decoders.multiply_few(values[:, :256], packed, kind)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_kept_products_spare_work_and_change_no_gradient(
+    precision, converted, tmp_path, monkeypatch
+):
+    path, ids = converted("llama", "Q4_0"), torch.arange(20).view(2, 10)
+    create_adapter(path, tmp_path / "fresh.gguf")
+    adapter = with_random_b(tmp_path / "fresh.gguf", tmp_path / "a.gguf")
+    multiply, passes = layers.PackedLinear.multiply, []
+    monkeypatch.setattr(
+        layers.PackedLinear, "multiply", lambda *call: passes.append(call[2]) or multiply(*call)
+    )
+
+    def run(budget):
+        model = load_model(path, adapter, precision=precision).train()
+        if budget is not None:
+            monkeypatch.setattr(recompute, "KEPT_BYTES", budget)
+            recompute.recompute_blocks(model)
+        passes.clear()
+        # Two forward passes wait for one backward pass, and each must get its own products.
+        sum(model(part, labels=part).loss for part in (ids, ids + 50)).backward()
+        return passes.count(False) // 2, [p.grad for p in lora_parameters(model).values()]
+
+    one_block = 20 * (96 + 2 * 32 + 96 + 2 * 256) * (4 if precision == "fp32" else 2)
+    (count, expected), *others = map(run, (None, 2 * one_block, one_block, 0))
+    assert [count, *(other[0] for other in others)] == [15, 15, 21, 27]
+    for _, gradients in others:
+        torch.testing.assert_close(gradients, expected, atol=1e-6, rtol=1e-4)
 
 
 class LargestFloats(TorchDispatchMode):

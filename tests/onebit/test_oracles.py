@@ -8,25 +8,34 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from nawah_lib.onebit import load_model, load_tokenizer, lora_parameters, q1, standin
+from nawah_lib.onebit import (
+    create_adapter,
+    load_model,
+    load_tokenizer,
+    lora_parameters,
+    q1,
+    standin,
+)
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.probe import run_probe
+from nawah_lib.onebit.vocabulary import Turn
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings
 from nawah_lib.stages.lora_probe.stage import run_finetune
-from tests.onebit.oracles import TEXT, expanded_copy, llama, llama_logits, read_tensors, rewrite
+from tests.onebit.oracles import (
+    TEXT,
+    assert_gradients_match_peft,
+    assert_relatively_close,
+    expanded_copy,
+    last_logits,
+    llama,
+    llama_ids,
+    llama_logits,
+    read_tensors,
+    rewrite,
+    with_random_b,
+)
 
 BOTH = pytest.mark.parametrize("name", ["qwen35", "qwen3"])
-
-
-def last_logits(path, adapter=None, text=TEXT):
-    ids = load_tokenizer(path).encode(text)
-    with torch.no_grad():
-        return ids, load_model(path, adapter)(torch.tensor([ids])).logits[0, -1].numpy()
-
-
-def assert_relatively_close(ours, theirs):
-    assert theirs.abs().max() > 0
-    assert (ours - theirs).abs().max() < 1e-3 * theirs.abs().max()
 
 
 def test_ids_logits_loss_and_gradients_match_the_golden_files(shared):
@@ -141,14 +150,6 @@ def test_a_file_that_mixes_tensor_types_gives_llama_cpps_logits(unpacked, tmp_pa
     np.testing.assert_allclose(last_logits(mixed)[1], llama_logits(dense, tmp_path)[1], atol=2e-4)
 
 
-PEFT_NAMES = {
-    **{"attn_q": "q_proj", "attn_k": "k_proj", "attn_v": "v_proj", "attn_output": "o_proj"},
-    **{"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"},
-    **{"attn_qkv": "in_proj_qkv", "attn_gate": "in_proj_z", "ssm_out": "out_proj"},
-    **{"ssm_alpha": "in_proj_a", "ssm_beta": "in_proj_b", "output": "lm_head"},
-}
-
-
 def in_transformers_order(name, tensor):
     """Reorder a half of a pair as transformers' own GGUF loader reorders the matrix."""
     from transformers.integrations.gguf.gguf_conversion_mapping import TiledToGroupedRows
@@ -164,7 +165,6 @@ def in_transformers_order(name, tensor):
 
 @BOTH
 def test_gradients_match_peft_on_the_expanded_model(name, models, adapters, tmp_path):
-    import peft
     import transformers
 
     looked_up = dict.fromkeys(["token_embd.weight.lora_a", "token_embd.weight.lora_b"])
@@ -173,21 +173,55 @@ def test_gradients_match_peft_on_the_expanded_model(name, models, adapters, tmp_
     dense = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, gguf_file="dense.gguf", dtype=torch.float32, head_dim=ours.config.head_dim
     )
-    halves = lora_parameters(ours)
-    targets = list({PEFT_NAMES[key.split(".")[-3]] for key in halves})
-    theirs = peft.get_peft_model(dense, peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets))
-    twins = {}
-    for key, parameter in halves.items():
-        *block, kind, _, half = key.split(".")
-        where = f"layers.{block[1]}." if block else ""
-        ending = f"{PEFT_NAMES[kind]}.lora_{half[-1].upper()}.default.weight"
-        (twins[key],) = [
-            p for n, p in theirs.named_parameters() if where in n and n.endswith(ending)
-        ]
-        twins[key].data = in_transformers_order(key, parameter.detach()).clone()
     ids = torch.randint(400, (2, 70), generator=torch.Generator().manual_seed(0))
-    losses = [model(input_ids=ids, labels=ids).loss for model in (ours, theirs)]
-    sum(losses).backward()
-    assert losses[0].item() == pytest.approx(losses[1].item(), abs=1e-5)
-    for key, parameter in halves.items():
-        assert_relatively_close(in_transformers_order(key, parameter.grad), twins[key].grad)
+    assert_gradients_match_peft(ours, dense, ids, in_transformers_order)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_a_converted_model_is_the_same_here_in_transformers_and_in_llama_cpp(
+    name, originals, converted, tmp_path
+):
+    import transformers
+
+    model, text = converted(name, "F16"), TEXT * 2
+    ids, logits = last_logits(model, text=text)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(originals(name))
+    assert ids == tokenizer(text).input_ids
+    original = transformers.AutoModelForCausalLM.from_pretrained(originals(name))
+    np.testing.assert_allclose(logits, original(torch.tensor([ids])).logits[0, -1].data, atol=1e-4)
+    create_adapter(model, tmp_path / "fresh.gguf", rank=3, alpha=5)
+    adapter = with_random_b(tmp_path / "fresh.gguf", tmp_path / "a.gguf")
+    unscaled = rewrite(adapter, tmp_path / "b.gguf", {"adapter.lora.alpha": 0.0})
+    dense, seen = expanded_copy(model, tmp_path / "dense.gguf"), []
+    for pairs in (None, adapter, unscaled):
+        their_ids, theirs = llama_logits(dense, tmp_path, pairs, text)
+        assert ids == their_ids
+        np.testing.assert_allclose(last_logits(model, pairs, text)[1], theirs, atol=2e-4)
+        assert all(np.abs(theirs - other).max() > 0.01 for other in seen)
+        seen.append(theirs)
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+def test_sentencepiece_ids_are_llama_cpps(prefix, converted, tmp_path):
+    pieces = ["▁", *"abehnrst[]/", "▁t", "he", "▁the", "▁▁", "re", "st", "▁re", "▁rest", "و", "▁و"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    tokens += [f"<unused{index}>" for index in range(400 - len(tokens))]
+    kinds = [2, 3, 3] + [6] * 256 + [1] * len(pieces)
+    header = {
+        **{"model": "llama", "pre": "default", "merges": None, "add_bos_token": None},
+        **{"tokens": tokens, "token_type": kinds + [5] * (400 - len(kinds))},
+        **{"scores": [-float(index) for index in range(400)], "add_space_prefix": prefix},
+        **{"bos_token_id": 1, "eos_token_id": 2},
+    }
+    template = (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[ {{ m.content }} /]"
+        "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    header = {f"tokenizer.ggml.{key}": value for key, value in header.items()}
+    header["tokenizer.chat_template"] = template
+    model = rewrite(converted("llama", "F16"), tmp_path / "spm.gguf", header)
+    words = load_tokenizer(model)
+    for text in (TEXT, "  the rest\n the  end "):
+        assert words.encode(text) == llama_ids(model, text)
+    ((ids, _),) = words.encode_chat([Turn("user", "the"), Turn("assistant", "rest")] * 2)
+    assert ids == llama_ids(model, "[ the /] rest</s>" * 2)

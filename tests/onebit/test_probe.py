@@ -1,12 +1,22 @@
 import re
 import struct
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import audit, create_adapter, kernel, load_model, load_tokenizer, probe, q1
+from nawah_lib.onebit import (
+    audit,
+    create_adapter,
+    decoders,
+    kernel,
+    load_model,
+    load_tokenizer,
+    probe,
+    q1,
+)
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.layers import packed_layers
 from tests.onebit.oracles import expand_q1, read_tensors, rewrite
@@ -199,6 +209,33 @@ def test_expansions_from_before_the_probe_are_not_blamed_on_it(models, adapters)
     assert report.lines[-1] == ("FINAL_STATUS", "PASS")
 
 
+def test_a_target_of_another_type_needs_any_model(models, nawah, tmp_path):
+    model, adapter = tmp_path / "dense.gguf", tmp_path / "a.gguf"
+    tensor(SSM, lambda d, _: expand_q1(d))(models["deep"], model)
+    assert nawah("adapter", model, adapter, SSM)[0] == 0
+    status, _, err = nawah("probe", model, adapter, "SSM", SSM)
+    assert status == 1 and "not Q1_0" in err and "--any-model" in err
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_the_checks_hold_for_other_types_and_can_fail(caching, converted, tmp_path, monkeypatch):
+    model, target, tiles = converted("llama", "Q4_0"), "blk.1.attn_k.weight", {}
+    create_adapter(model, tmp_path / "a.gguf", target)
+    if caching:
+        decode = decoders.decode_into
+        monkeypatch.setattr(
+            decoders,
+            "decode_into",
+            lambda out, rows, kind: tiles.setdefault(rows.data_ptr(), decode(out, rows, kind)),
+        )
+    lines = []
+    with pytest.raises(probe.ProbeFailure) if caching else nullcontext():
+        options = {"any_model": True, "show": lines.append}
+        probe.run_probe(model, tmp_path / "a.gguf", "ATTENTION", target, **options)
+    assert "TARGET_BASE_TYPE=Q4_0" in lines
+    assert f"PERSISTENT_EXPANDED_WEIGHT_BYTES={sum(t.nbytes for t in tiles.values())}" in lines
+
+
 def cut(size):
     return lambda source, target: target.write_bytes(source.read_bytes()[:size])
 
@@ -236,7 +273,14 @@ BAD_FILES = {
     "cut header": ("model", cut(700), "cut short"),
     "cut data": ("model", cut(-40), "cut short"),
     "newer GGUF": ("model", patched(b"GGUF\x03", b"GGUF\x09"), "version 9"),
-    "architecture": ("model", header({"general.architecture": "llama"}), "'llama'"),
+    "architecture": ("model", header({"general.architecture": "gemma3"}), "'gemma3'"),
+    "PQ2_0": ("model", type_entry(142), "142 (PQ2_0)"),
+    "PTQ1_0": ("model", type_entry(143), "143 (PTQ1_0)"),
+    "rotated": ("model", header({"prism.hadamard.block_size": 1024}), "prism.hadamard.block_size"),
+    "experts": ("model", header({"qwen35.expert_count": 8}), "expert_count = 8"),
+    "unknown key": ("model", header({"qwen35.logit_scale": 0.5}), "logit_scale = 0.5"),
+    "yarn": ("model", header({"qwen35.rope.scaling.attn_factor": 1.2}), "attn_factor"),
+    "value heads": ("model", header({"qwen35.attention.value_length": 32}), "value_length"),
     "unknown type": ("model", type_entry(99), "unknown tensor type, 99"),
     "lost key": ("model", header({"qwen35.ssm.state_size": None}), "ssm.state_size"),
     "text for a number": ("model", header({"qwen35.context_length": "long"}), "context_length"),
@@ -248,12 +292,12 @@ BAD_FILES = {
     "shape": ("model", tensor("blk.1.attn_norm.weight", lambda d, _: d[1:]), "(255,)"),
     "NaN norm": ("model", tensor("output_norm.weight", lambda d, _: d * np.nan), "NaN"),
     "NaN scale": ("model", tensor("token_embd.weight", nan_scale), "token_embd.weight holds a NaN"),
-    "dense target": ("model", tensor(SSM, lambda d, _: expand_q1(d)), "not Q1_0"),
     "cut adapter": ("adapter", cut(-40), "cut short"),
     "no adapter": ("adapter", header({"general.type": "model"}), "not a LoRA adapter"),
     "foreign adapter": ("adapter", header({"general.architecture": "qwen3"}), "architecture"),
     "newer adapter": ("adapter", header({"nawah.format_version": 2}), "Upgrade Nawah"),
     "no alpha": ("adapter", header({"adapter.lora.alpha": None}), "alpha"),
+    "activated": ("adapter", header({"adapter.alora.invocation_tokens": [1]}), "alora"),
     "half a pair": ("adapter", tensor(B, lambda *_: None), f"{B} is missing"),
     "no pair": ("adapter", lambda s, t: rewrite(s, t, None, {A: None, B: None}), "no pair for"),
     "wrong shape": ("adapter", tensor(A, lambda d, _: d.T.copy()), "wrong shape"),

@@ -1,0 +1,225 @@
+"""Chat data in its usual layouts, and talking to a model."""
+
+import io
+import json
+
+import pytest
+import torch
+
+from nawah_lib.onebit import Chat, load_tokenizer
+from nawah_lib.onebit.data import Examples, marked, read_examples
+from nawah_lib.onebit.finetune import FinetuneJob
+from nawah_lib.onebit.model import load_model
+from nawah_lib.runs.errors import InputError
+from tests.onebit.oracles import CHATML, rewrite
+
+SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
+
+
+def messages(*contents, **more):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": r, "content": c, **more} for r, c in zip(roles, contents, strict=False)]
+
+
+def exchange(prompt, answer, trained=True):
+    answer = f"⟦{answer}<|im_end|>⟧" if trained else f"{answer}<|im_end|>"
+    return f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n{answer}"
+
+
+def write(folder, rows):
+    (path := folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture
+def read(converted, tmp_path, capsys):
+    """Return a function from records to their marked examples, and the warnings."""
+
+    def run(*rows, template=CHATML, **options):
+        header = {"tokenizer.chat_template": template}
+        words = load_tokenizer(rewrite(converted("qwen2", "Q8_0"), tmp_path / "m.gguf", header))
+        capsys.readouterr()
+        found = read_examples([write(tmp_path, rows)], words, **options)
+        return [marked(example, words) for example in found], capsys.readouterr().err
+
+    return run
+
+
+TWO = exchange("One?", "واحد") + "\n" + exchange("Two?", "2")
+ONLY_LAST = exchange("One?", "واحد", False) + "\n" + exchange("Two?", "2")
+TURNS = messages("One?", "واحد", "Two?", "2")
+SHAREGPT = [
+    ("system", "Be brief."),
+    ("human", "One?"),
+    ("gpt", "واحد"),
+    ("human", "Two?"),
+    ("gpt", 2),
+]
+LAYOUTS = {
+    "messages": ({"messages": TURNS, "id": "a7"}, TWO),
+    "UltraChat": ({"prompt": "One?", "prompt_id": "f0e3", "messages": TURNS}, TWO),
+    "ShareGPT": ({"conversations": [{"from": a, "value": b} for a, b in SHAREGPT]}, SYSTEM + TWO),
+    "system beside": ({"system": "Be brief.", "messages": TURNS}, SYSTEM + TWO),
+    "history": ({"instruction": "Two?", "output": "2", "history": [["One?", "واحد"]]}, TWO),
+    "Alpaca": ({"instruction": "Add.", "input": "1+1", "output": "2"}, exchange("Add.\n\n1+1", 2)),
+    "no input": ({"instruction": "Two?", "input": "", "output": "2"}, exchange("Two?", 2)),
+    "only input": ({"input": "Two?", "output": "2"}, exchange("Two?", 2)),
+    "Dolly": (
+        {"instruction": "Add.", "context": "1+1", "response": "2", "category": "closed_qa"},
+        exchange("Add.\n\n1+1", 2),
+    ),
+    "system": ({"system": "Be brief.", "prompt": "?", "response": "2"}, SYSTEM + exchange("?", 2)),
+    "completion": ({"prompt": TURNS[:3], "completion": TURNS[3:]}, ONLY_LAST),
+    "weight": ({"messages": messages("One?", "واحد", weight=0) + TURNS[2:]}, ONLY_LAST),
+    "parts": (
+        {"messages": messages([{"type": "text", "text": "Two?"}], "2")},
+        exchange("Two?", 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_trains_only_the_assistant_and_drops_nothing(layout, read):
+    record, expected = LAYOUTS[layout]
+    assert read(record) == ([expected], "")
+
+
+def test_an_input_joins_the_prompt_under_chosen_keys_too(read):
+    found, _ = read(LAYOUTS["Alpaca"][0], prompt_key="instruction", answer_key="output")
+    assert found == [LAYOUTS["Alpaca"][1]]
+
+
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        ({"prompt": "?", "answer": "2", "hint": "Add."}, "'hint' in 1 records"),
+        ({"messages": messages("?", "2", reasoning="1+1")}, "'messages.reasoning' in 1"),
+        ({"messages": TURNS, "tools": [{"name": "add"}]}, "'tools.name'"),
+        ({"messages": TURNS[:3]}, "1 chats end with turns that nothing answers"),
+        ({"text": "<|im_start|>user\nHi<|im_end|>"}, "such as <|im_start|>"),
+    ],
+)
+def test_text_that_is_not_trained_as_meant_is_named(record, warning, read):
+    assert warning in read(record)[1]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": TURNS[:1]}, "no assistant's turn"),
+        ({"messages": [*TURNS, {"role": "tool", "content": "4"}]}, "turn 5 has the role 'tool'"),
+        ({"messages": messages("?", "2", tool_calls=[{}])}, "turn 1 calls a tool"),
+        ({"messages": messages("?", None)}, "turn 2 has no content"),
+        ({"messages": messages([{"type": "image"}], "2")}, "turn 1 has a part that is not text"),
+        ({"messages": "Hello"}, "'messages' must be a list"),
+        ({"prompt": "?", "answer": "2", "history": "Hi"}, "'history' must be"),
+    ],
+)
+def test_a_chat_that_cannot_be_trained_is_refused_at_its_line(record, cause, read):
+    with pytest.raises(InputError, match=f"data.jsonl, line 2: {cause}"):
+        read({"messages": TURNS}, record)
+
+
+def test_a_template_that_drops_a_turn_is_refused(read):
+    template = CHATML.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(InputError, match=r"line 1 .* leaves out a system turn"):
+        read(LAYOUTS["system"][0], template=template)
+
+
+def test_where_a_template_rewrites_history_each_answer_follows_its_own_prompt(read):
+    thinking = CHATML.replace("assistant\n{% endif", "assistant\n<think></think>{% endif")
+    opened = [
+        text.replace("⟦", "<think></think>⟦") for text in (exchange("One?", "واحد"), ONLY_LAST)
+    ]
+    assert read({"messages": TURNS}, template=thinking)[0] == opened
+
+
+def test_without_a_template_each_turn_is_a_line(read):
+    found, _ = read(LAYOUTS["ShareGPT"][0], template=None)
+    assert found == ["Be brief.\nOne?\n⟦واحد<|endoftext|>⟧Two?\n⟦2<|endoftext|>⟧"]
+
+
+def test_ids_are_those_of_transformers_template_and_the_loss_is_the_answers(
+    originals, converted, tmp_path
+):
+    import transformers
+
+    path = converted("llama", "F16")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(originals("llama"))
+    (example,) = read_examples([write(tmp_path, [{"messages": TURNS}])], load_tokenizer(path))
+    ids = tokenizer.apply_chat_template(TURNS, return_dict=False)[:-1]
+    assert example.ids.tolist() == ids and ids.count(tokenizer.bos_token_id) == 1
+    assert tokenizer.decode(example.ids[example.mask].tolist()) == "واحد<|im_end|>2<|im_end|>"
+    model, inputs = load_model(path), torch.tensor([ids])
+    expected = model(inputs, labels=inputs.where(torch.tensor(example.mask), -100)).loss
+    model.lm_head.attach(torch.ones(1, 96), torch.zeros(400, 1), 1.0)
+    job = FinetuneJob(model, Examples([example], [example], []), 1)
+    assert job.held_out_losses()[0] == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_control_tokens_count_only_in_documents_and_only_on_request(converted, tmp_path):
+    words, text = load_tokenizer(converted("qwen2", "Q8_0")), "a<|im_end|>b"
+    (end,) = words.encode("<|im_end|>", parse_special=True)
+    for record, parse, count in [
+        ({"text": text}, False, 0),
+        ({"text": text}, True, 1),
+        ({"messages": messages(text, text)}, True, 2),
+    ]:
+        (found,) = read_examples([write(tmp_path, [record])], words, parse_special=parse)
+        assert found.ids.tolist().count(end) == count
+
+
+@pytest.mark.parametrize("name", ["alpaca", "messages", "sharegpt", "system"])
+def test_the_shared_chats_are_read_whole(name, shared, read):
+    lines = (shared / f"inputs/chat/{name}.jsonl").read_text().splitlines()
+    found, warnings = read(*map(json.loads, lines))
+    assert (len(found), warnings) == (12, "")
+    assert "sea<|im_end|>" in found[0] and "⟦aes<|im_end|>⟧" in found[0].lower()
+
+
+def test_a_fine_tune_shows_an_example_and_chat_gives_what_it_learnt(
+    converted, nawah, tmp_path, monkeypatch
+):
+    model, data = converted("llama", "Q4_0"), write(tmp_path, [{"messages": TURNS}])
+    options = ["--steps", 40, "--learning-rate", 0.01, "--holdout-tokens", 0, "--new-tokens", 0]
+    printed = nawah("finetune", model, data, "--run-dir", tmp_path, "--save-steps", 40, *options)
+    assert TWO in printed
+    adapter = tmp_path / "finetune/adapter.gguf"
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffOne?\r\n\nTwo?\n/new\nOne?"))
+    assert nawah("chat", model, "--adapter", adapter) == "واحد\n2\nواحد\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("One?\nOne?\n"))
+    assert nawah("chat", model, "--adapter", adapter, "--separate") == "واحد\nواحد\n"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen35"])
+def test_the_cache_spares_work_and_changes_no_token(name, models, adapters):
+    chat, sizes = Chat(models[name], adapters[name], precision="fp32", device="cpu"), []
+    chat.model.register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape[1]))
+
+    def continued(ids):
+        sizes.clear()
+        new, passes = (
+            [token for _, token in zip(range(4), chat.tokens(ids), strict=False)],
+            sizes[:],
+        )
+        with torch.no_grad():
+            logits = chat.model(torch.tensor([ids + new[:-1]])).logits[0, -4:]
+        assert new == logits.argmax(1).tolist()
+        return ids + new, passes
+
+    first, passes = continued(list(range(10, 30)))
+    assert passes == [20, 1, 1, 1]
+    assert continued([*first, 5, 6])[1] == [3, 1, 1, 1]
+    assert continued([*first[:15], 7, 8])[1][0] == (2 if name == "qwen3" else 17)
+
+
+def test_sampling_follows_its_seed_and_limits_are_told(models, capsys):
+    def reply(seed, message="Hello"):
+        return Chat(models["qwen3"], temperature=5.0, seed=seed, new_tokens=12).reply(message)
+
+    assert reply(1) == reply(1) != reply(2)
+    assert "cut at 12 tokens" in capsys.readouterr().err
+    with pytest.raises(InputError, match="the model takes 4,096"):
+        reply(1, "7 " * 4000)
+    with pytest.raises(InputError, match="temperature -1"):
+        Chat(models["qwen3"], temperature=-1)

@@ -1,0 +1,79 @@
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from nawah_lib.onebit import create_adapter
+from tests.onebit.oracles import llama, read_tensors
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_block_matrices_have_the_bytes_of_llama_cpps_quantiser(kind, converted, tmp_path):
+    llama("llama-quantize", "--pure", converted("llama", "F16"), tmp_path / "theirs.gguf", kind)
+    theirs = read_tensors(tmp_path / "theirs.gguf")
+    ours = {k: v for k, v in read_tensors(converted("llama", kind)).items() if k.startswith("blk")}
+    assert sum(stored.name == kind for _, stored in ours.values()) == 14
+    for name, (data, _) in ours.items():
+        assert np.array_equal(data, theirs[name][0]), name
+
+
+@pytest.mark.parametrize(("name", "pairs"), [("llama", 14), ("qwen3", 2)])
+def test_one_bit_goes_where_it_fits_and_all_keeps_its_meaning(name, pairs, converted, tmp_path):
+    kinds = {k: v[1].name for k, v in read_tensors(converted(name, "Q1_0")).items()}
+    assert {k for k in kinds if kinds[k] == "Q1_0"} == {f"blk.{i}.ffn_down.weight" for i in (0, 1)}
+    assert kinds["token_embd.weight"] == kinds["blk.0.ffn_up.weight"] == "Q8_0"
+    assert len(create_adapter(converted(name, "Q1_0"), tmp_path / "a.gguf").pairs) == pairs
+
+
+def test_a_safetensors_model_is_answered_with_a_command_that_works(
+    originals, nawah, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(originals("qwen2"), tmp_path / "my model")
+    advice = [nawah("chat", model, status=1) for model in (folder, folder / "model.safetensors")]
+    (command,) = {text.split("`")[1] for text in advice}
+    assert "Q8_0" in nawah(*shlex.split(command)[1:])
+    nawah("adapter", "my model.gguf", "a.gguf", "all")
+    assert "exists" in nawah(*shlex.split(command)[1:], status=1)
+
+
+def setting(**values):
+    def change(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | values))
+
+    return change
+
+
+def weight(name, change):
+    def apply(folder):
+        tensors = load_file(folder / "model.safetensors")
+        tensors[name] = change(tensors["model.layers.0.mlp.up_proj.weight"]).clone()
+        save_file(tensors, folder / "model.safetensors")
+
+    return apply
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "attention_factor": 2.0}
+BAD_MODELS = {
+    "architecture": (setting(model_type="gpt2"), "model_type is 'gpt2'"),
+    "activation": (setting(hidden_act="gelu"), "hidden_act"),
+    "window": (setting(use_sliding_window=True, sliding_window=8), "sliding_window"),
+    "rope": (setting(rope_parameters=YARN), "rope_parameters"),
+    "shape": (setting(intermediate_size=128), "mlp.down_proj.weight"),
+    "stranger": (weight("score.weight", lambda w: w), "score.weight"),
+    "too large": (weight("model.layers.0.mlp.up_proj.weight", lambda w: w * 1e7), "BF16"),
+    "cut": (lambda folder: (folder / "model.safetensors").write_bytes(b"abc"), "cannot be read"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_MODELS)
+def test_what_would_convert_to_another_model_is_refused(case, originals, nawah, tmp_path):
+    spoil, cause = BAD_MODELS[case]
+    spoil(folder := shutil.copytree(originals("qwen2"), tmp_path / "model"))
+    printed = nawah("convert", folder, "-o", tmp_path / "out.gguf", "--type", "f16", status=1)
+    assert str(folder) in printed and cause in printed
+    assert list(tmp_path.iterdir()) == [folder]

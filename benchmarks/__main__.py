@@ -10,7 +10,7 @@ from benchmarks import table
 BENCHMARKS = (
     *("fertility", "encode", "encode_scaling", "split", "step", "learning", "recipe"),
     "encoder",
-    *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "tables"),
+    *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "chat", "tables"),
     *("overlap", "router", "pipeline"),
 )
 

@@ -1,5 +1,6 @@
 """How every benchmark reports: one row for each comparison with a peer in the same run."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
@@ -28,7 +29,7 @@ class Row:
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.theirs
+        return self.ours / self.theirs if self.theirs else math.nan
 
     @property
     def target(self) -> str:

@@ -1,24 +1,29 @@
-"""Time and memory of LoRA through packed models of the real shapes, with random weights.
+"""Time and memory of LoRA and of generation through packed models, beside dense ones.
 
-    python -m benchmarks.onebit --models FOLDER [--only step probe finetune]
+    python -m benchmarks.onebit --models FOLDER [--only step generation probe finetune]
 
-Every figure comes from a process of its own, so that its peak memory is its own. The two model
-files take 4 GB in FOLDER and are written once. The dense peer needs 10 GiB of memory.
+Every figure comes from a process of its own, so that its peak memory is its own. The model files
+take 6 GB in FOLDER and are written once. The dense peer needs 10 GiB of memory. `step` and
+`generation` need llama.cpp's programs on PATH, and `generation` downloads SmolLM2.
 """
 
 import argparse
 import contextlib
 import io
+import json
 import statistics
+import subprocess
 import tempfile
 import time
-from itertools import islice, product
+from itertools import islice, pairwise, product
 from pathlib import Path
 
 from benchmarks.harness import Row, apart, report
-from nawah_lib.runs.machine import peak_memory_gib
+from nawah_lib.runs.machine import cores, peak_memory_gib
 
 TOKENS, RANK, STEPS, LIMIT_GIB = 256, 8, 3, 6.0
+PROMPT, NEW_TOKENS = list(range(1000, 1016)), 64
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROBES = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
 
 
@@ -49,6 +54,21 @@ def model_file(folder, name):
     return path
 
 
+def quantised(source, kind):
+    """Return llama.cpp's quantisation of a file."""
+    if not (path := source.with_name(f"{source.stem}-{kind}.gguf")).exists():
+        command = ["llama-quantize", "--allow-requantize", source, path.with_suffix(".part"), kind]
+        subprocess.run(command, check=True, capture_output=True)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def smollm2(folder, kind):
+    if not (path := folder / "SmolLM2.gguf").exists():
+        apart(command, "convert", SMOLLM2, "-o", path, "--type", "F16")
+    return quantised(path, kind)
+
+
 def timed(step, count):
     """Return the seconds and the loss of each step."""
     results = []
@@ -77,7 +97,7 @@ def packed_steps(path):
 
     file = open_model(path)
     vocabulary = Vocabulary(file)
-    model = build_model(file, new_adapter(file, ["all"], RANK, 2 * RANK, 0)).train()
+    model = build_model(file, new_adapter(file, ["all"], RANK, 2 * RANK, 0), "cpu", "auto").train()
     job = FinetuneJob(model, Examples([Example(sequence())], [], []), 25, micro_batch=1)
     with Stepper(job) as stepper:
         steps = timed(stepper.run, 1 + STEPS)
@@ -85,13 +105,11 @@ def packed_steps(path):
     return steps, peak_memory_gib()
 
 
-def dense_steps(path):
-    """Give PEFT its best of each: memory with checkpointing, and then speed without."""
-    import peft
+def dense_model(path, precision):
+    """Return transformers' plain model of a qwen3 file, with no moment of more memory than that."""
     import torch
 
     from nawah_lib.onebit import architecture, layers, q1
-    from nawah_lib.training.devices import tune
 
     file = architecture.open_model(path)
     model = architecture.skeleton(file.metadata)
@@ -100,13 +118,44 @@ def dense_steps(path):
         if name not in file.tensors:
             model.lm_head.weight = model.model.embed_tokens.weight
             continue
-        stored, weight = file.tensors[name], torch.empty(slot.shape)
+        stored = file.tensors[name]
+        weight = torch.empty(slot.shape, dtype=getattr(torch, precision))
         rows = weight.view(len(stored.rows), -1).split(256)
         for into, part in zip(rows, layers.mapped(stored).split(256), strict=True):
             into.copy_(q1.expand(part, stored.kind))
         setattr(model.get_submodule(owner), leaf, torch.nn.Parameter(weight))
-    del file, stored, part  # The map is not the peer's to pay for.
+        file = architecture.open_model(path)  # The map's pages are not the peer's to pay for.
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model
+
+
+def emulated_bfloat16():
+    """Multiply bfloat16 through small float32 tiles: torch's own emulation takes many minutes."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is not torch.ops.aten.mm.default or args[0].dtype != torch.bfloat16:
+                return function(*args, **(kwargs or {}))
+            left, right = args
+            out = left.new_empty(len(left), right.shape[1])
+            for at in range(0, right.shape[1], 1024):
+                parts = zip(left.split(1024, 1), right[:, at : at + 1024].split(1024), strict=True)
+                out[:, at : at + 1024] = sum(a.float() @ b.float() for a, b in parts)
+            return out
+
+    return Mode()
+
+
+def dense_steps(path, precision):
+    """Give PEFT its best of each: memory with checkpointing, and then speed without."""
+    import peft
+    import torch
+
+    from nawah_lib.training.devices import has_bf16, tune
+
+    model, cpu = dense_model(path, precision), torch.device("cpu")
     config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     tuned = peft.get_peft_model(model, config).train()
     trainable = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
@@ -114,7 +163,9 @@ def dense_steps(path):
     ids = torch.from_numpy(sequence()).long()
 
     def step(_):
-        loss = torch.nn.functional.cross_entropy(tuned(input_ids=ids[None, :-1]).logits[0], ids[1:])
+        loss = torch.nn.functional.cross_entropy(
+            tuned(input_ids=ids[None, :-1]).logits[0].float(), ids[1:]
+        )
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
@@ -123,41 +174,120 @@ def dense_steps(path):
 
     model.activation_checkpointing_enable()
     model.disable_input_require_grads()
-    lean, memory = timed(step, 1), peak_memory_gib()
+    native = precision == "float32" or has_bf16(cpu)
+    with contextlib.nullcontext() if native else emulated_bfloat16():
+        lean, memory = timed(step, 1), peak_memory_gib()
     model.activation_checkpointing_disable()
-    tune(torch.device("cpu"))  # The allocator's settings that our own loop gets
-    return lean + timed(step, STEPS), memory
+    tune(cpu)  # The allocator's settings that our own loop gets
+    return lean + timed(step, STEPS * native), memory
 
 
 def compare_steps(folder):
-    path = model_file(folder, "1.7B")
-    (ours, our_gib), (theirs, their_gib) = apart(packed_steps, path), apart(dense_steps, path)
-    print(f"Seconds and loss of each step\n  packed: {ours}\n  dense: {theirs}")
-    assert abs(ours[0][1] - theirs[0][1]) < 1e-3, "the two must compute the same first loss"
-    peer = "transformers with PEFT, dense float32"
+    one_bit = model_file(folder, "1.7B")
+    paths = {"Q4_K_M": quantised(one_bit, "Q4_K_M"), "Q1_0": one_bit}
+    packed = {kind: apart(packed_steps, path) for kind, path in paths.items()}
+    dense = {kind: apart(dense_steps, paths["Q4_K_M"], kind) for kind in ("float32", "bfloat16")}
+    seconds = {}
+    for kind, (steps, _) in (packed | dense).items():
+        print(f"{kind}: seconds and loss of each step: {steps}")
+        if steps[1:]:
+            seconds[kind] = statistics.median(taken for taken, _ in steps[1:])
+    within = 0.02 if "bfloat16" in seconds else 1e-3
+    gap = packed["Q4_K_M"][0][0][1] - dense["float32"][0][0][1]
+    assert abs(gap) < within, "the two must compute the same first loss"
+    fastest = min(dense.keys() & seconds.keys(), key=seconds.get)
+    note = "" if "bfloat16" in seconds else " This processor has no bfloat16 instructions."
     work = f"Rank {RANK} on all 196 block matrices, {TOKENS} tokens a step, AdamW"
-    return [
-        Row(
-            "1.7B shape: time of a LoRA step",
-            "s",
-            statistics.median(seconds for seconds, _ in ours[1:]),
-            peer,
-            statistics.median(seconds for seconds, _ in theirs[1:]),
-            f"{work}; median of {STEPS} steps after a first. Ours recomputes activations; "
-            "the peer does not, which is faster.",
-            at_most=1.15,
-        ),
-        Row(
-            "1.7B shape: peak memory of LoRA training",
-            "GiB",
-            our_gib,
-            peer,
-            their_gib,
-            f"{work}; resident, ours with the mapped file and the tokenizer. The peer's is that "
-            "of its first step, with checkpointing, which is less.",
-            at_most=0.2,
-        ),
-    ]
+    timing = (
+        f"{work}; median of {STEPS} steps after a first. Ours recomputes activations; the peer "
+        f"does not, which is faster, and runs at its fastest precision.{note}"
+    )
+    weighing = (
+        f"{work}; resident, ours with the mapped file and the tokenizer. The peer's is that of its "
+        "first step, with checkpointing, which is less."
+    )
+    rows = []
+    for kind, (_, gib) in packed.items():
+        measure, peer = f"1.7B shape at {kind}: ", "transformers with PEFT, dense "
+        ours, theirs = seconds[kind], seconds[fastest]
+        rows.append(
+            Row(
+                f"{measure}time of a LoRA step",
+                "s",
+                ours,
+                peer + fastest,
+                theirs,
+                timing,
+                None,
+                1.15,
+            )
+        )
+        limits = {"bfloat16": 0.5} | ({"float32": 0.2} if kind == "Q1_0" else {})
+        measure += "peak memory of LoRA training"
+        rows += [
+            Row(measure, "GiB", gib, peer + name, dense[name][1], weighing, at_most=limit)
+            for name, limit in limits.items()
+        ]
+    return rows
+
+
+def rate(tokens):
+    """Return tokens a second, from the median gap between those of an iterator."""
+    times = [time.perf_counter() for _ in tokens]
+    return 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
+
+
+def packed_generation(path):
+    from nawah_lib.onebit import Chat
+
+    return rate(islice(Chat(path, device="cpu").tokens(PROMPT), NEW_TOKENS))
+
+
+def dense_generation(source, precision):
+    """Time the model alone in a plain loop, without the overhead of transformers' `generate`."""
+    import torch
+    import transformers
+
+    if source == SMOLLM2:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=precision)
+    else:
+        model = dense_model(source, precision).eval()
+
+    @torch.inference_mode()
+    def tokens():
+        ids, cache = torch.tensor([PROMPT]), transformers.DynamicCache(config=model.config)
+        for _ in range(NEW_TOKENS):
+            ids = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+            yield ids
+
+    return rate(tokens())
+
+
+def llama_generation(path):
+    command = ["llama-bench", "-m", path, "-p", 0, "-n", NEW_TOKENS, "-t", cores(), "-r", 2]
+    done = subprocess.run([*map(str, command), "-o", "json"], check=True, capture_output=True)
+    return json.loads(done.stdout)[0]["avg_ts"]
+
+
+def generation(folder):
+    one_bit, rows = model_file(folder, "1.7B"), []
+    method = (
+        f"{NEW_TOKENS} greedy tokens with a cache, after a prompt of {len(PROMPT)}; from the "
+        "median time of a token. transformers runs at the faster of float32 and bfloat16, in a "
+        "plain loop without `generate`. llama.cpp's is `llama-bench`'s, with 8-bit activations."
+    )
+    for name, path, source in [
+        ("SmolLM2-135M at Q8_0", smollm2(folder, "Q8_0"), SMOLLM2),
+        ("1.7B shape at Q1_0", one_bit, one_bit),
+    ]:
+        ours, measure = apart(packed_generation, path), f"{name}: generation"
+        dense = {kind: apart(dense_generation, source, kind) for kind in ("float32", "bfloat16")}
+        best = max(dense, key=dense.get)
+        rows += [
+            Row(measure, "tokens/s", ours, f"transformers, dense {best}", dense[best], method, 1),
+            Row(measure, "tokens/s", ours, "llama.cpp", llama_generation(path), method),
+        ]
+    return rows
 
 
 def command(*arguments):
@@ -211,13 +341,13 @@ def finetune(folder):
     return [Row(measure, "GiB", gib, "limit", LIMIT_GIB, method, at_most=1)]
 
 
-PARTS = {"step": compare_steps, "probe": probes, "finetune": finetune}
+PARTS = {"step": compare_steps, "generation": generation, "probe": probes, "finetune": finetune}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", type=Path, default=Path("outputs/benchmark-models"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--data", help="not used: the weights are random")
+    parser.add_argument("--data", help="not used")
     args = parser.parse_args()
     for part in args.only:
         report(f"onebit_{part}", PARTS[part](args.models))

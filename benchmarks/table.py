@@ -19,8 +19,9 @@ HEADLINES = (
     "Router: Standard Arabic",
     "Router: Saudi",
     "Step with the memory",
-    "1.7B shape: time",
-    "1.7B shape: peak memory",
+    "1.7B shape at Q4_K_M: time",
+    "1.7B shape at Q4_K_M: peak memory",
+    "SmolLM2-135M at Q8_0: generation",
     "27B shape: peak memory of the SSM",
     "110 tokenizers",
     "`make run`",
@@ -42,6 +43,8 @@ def results(names: Sequence[str]) -> list[Result]:
 
 
 def _number(text: str) -> str:
+    if not text:  # A ratio to zero
+        return ""
     value = float(text)
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 

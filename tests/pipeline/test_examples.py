@@ -7,11 +7,13 @@ import pytest
 
 from nawah_lib.pipeline.kernel import execute_notebook
 from nawah_lib.runs.csvfile import read_csv
+from tests.onebit.oracles import save_random_model
 from tests.pipeline.conftest import ROOT
 
 IN_A_KERNEL = ROOT / "notebooks/examples/whole_word_masking.ipynb"
 ROUTER = ROOT / "notebooks/examples/router.ipynb"
-OTHERS = sorted(set(ROOT.glob("notebooks/examples/*.ipynb")) - {IN_A_KERNEL, ROUTER})
+ONE_BIT = ROOT / "notebooks/examples/what_one_bit_costs.ipynb"
+OTHERS = sorted(set(ROOT.glob("notebooks/examples/*.ipynb")) - {IN_A_KERNEL, ROUTER, ONE_BIT})
 SMOKE = {"profile": "smoke", "max_steps": 2}
 
 
@@ -74,6 +76,18 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     assert f"below {values['config']['nawah_calibration']['threshold']:.4f}." in card
     assert "| Fine-tune |" in card and "| TF-IDF |" in card
     assert "a held-out part of training" in card or "the dev split" in card
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_one_bit_is_weighed_against_the_first_type(tmp_path):
+    model = save_random_model(tmp_path / "model", "qwen2", [("t", "h")])
+    small = {"types": ["F16", "Q1_0"], "steps": 2, "holdout_tokens": 100}
+    costs = read_csv(
+        run_cells(ONE_BIT, tmp_path, model=str(model), **small)["folder"] / "costs.csv"
+    )
+    assert list(costs.share_of_weights.round(1)) == [1.0, 0.2]
+    assert (costs.loss_after < costs.loss_before).all()
+    assert costs.gap_before[0] == 0 != costs.gap_before[1]
 
 
 @pytest.mark.usefixtures("no_drawing")

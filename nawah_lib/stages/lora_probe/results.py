@@ -76,7 +76,7 @@ def conclusion(result: Manifest) -> str:
     what = "The stand-in (random weights)" if metrics["stand_in"] else "The model"
     sentences = [
         f"{what} has {size['weights']:,} weights in {format_bytes(size['packed_bytes'])}, "
-        f"{size['float32_bytes'] / size['packed_bytes']:.0f} times less than in float32.",
+        f"{size['float32_bytes'] / size['packed_bytes']:.2g} times less than in float32.",
         f"Probes passed: {' and '.join(metrics['probe_loss'])}. The gradient crossed all "
         f"{norms.block.nunique()} blocks, with a norm from {norms.norm.min():.2g} to "
         f"{norms.norm.max():.2g}.",

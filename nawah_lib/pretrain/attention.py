@@ -1,14 +1,18 @@
 """Attention by the quickest kernel that the device has.
 
-On CPUs with AVX-512, `attention.c` is built with the system's C compiler, if there is one. It takes
-the place of torch's flash kernel, which is slower there, above all in bfloat16.
+On x86 CPUs `attention.c` is built with the system's C compiler, if there is one, and takes the place
+of torch's flash kernel, which is slower there. It also builds for NEON, where nobody has timed it,
+so there it needs NAWAH_ATTENTION=native. NAWAH_ATTENTION=torch turns it off anywhere.
 """
 
 import ctypes
 import functools
 import os
+import platform
+import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +21,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.training.devices import has_bf16
 
 HEAD_WIDTH = 64
-_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing -mfma -mavx512f -mavx512bw -mavx512dq"
+_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing -ffp-contract=fast"
+_VECTOR_FLAGS = {"AVX512": "-mfma -mavx512f -mavx512bw -mavx512dq", "AVX2": "-mfma -mavx2"}
 _KEPT_SCORES = 2**25  # Per layer; with dropout a CPU has no flash kernel, and keeps them all.
 
 
@@ -32,24 +39,58 @@ def _has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 
 
-@functools.cache
-def native_kernel(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """Build and load our kernel, which takes a second, or return None where it cannot run."""
-    if dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        flags = _FLAGS
-    # With AMX, torch's own kernel uses the matrix unit.
-    elif dtype == torch.bfloat16 and has_bf16(torch.device("cpu")) and not _has_amx():
-        flags = f"{_FLAGS} -mavx512bf16 -DBF16"
-    else:
+def _flags(dtype: torch.dtype) -> str | None:
+    """Return the compiler's flags for this processor, or None where torch's kernel is to run."""
+    if (choice := os.environ.get("NAWAH_ATTENTION", "")) not in ("", "native", "torch"):
+        raise InputError(f"NAWAH_ATTENTION is {choice!r}. Set it to native or torch, or unset it.")
+    vectors = torch.backends.cpu.get_cpu_capability()
+    if choice == "torch":
         return None
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        source, library = Path(__file__).with_suffix(".c"), Path(folder, "attention.so")
-        command = [*os.environ.get("CC", "cc").split(), *flags.split(), str(source)]
+    if dtype == torch.float32:
+        return _VECTOR_FLAGS.get(vectors, "" if choice else None)
+    # With AMX, torch's own kernel uses the matrix unit.
+    if dtype == torch.bfloat16 and has_bf16(torch.device("cpu")) and not _has_amx():
+        return f"{_VECTOR_FLAGS['AVX512']} -mavx512bf16 -DBF16"
+    return None
+
+
+def build_kernel(flags: str) -> ctypes.CDLL | None:
+    """Load the kernel from the user's cache, where it is compiled once; None if that fails."""
+    source = Path(__file__).with_suffix(".c")
+    command = [*os.environ.get("CC", "cc").split(), *f"{_FLAGS} {flags}".split()]
+    key = fingerprint_value([source.read_text("utf-8"), command, platform.platform()])
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nawah").expanduser()
+    cached = cache / f"attention-{key[:16]}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        built = f"{scratch}/attention.so"
         try:
-            subprocess.run([*command, "-o", str(library), "-lm"], check=True, capture_output=True)
-            return ctypes.CDLL(str(library))
+            subprocess.run([*command, source, "-o", built, "-lm"], check=True, capture_output=True)
+            library = ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
             return None
+        with suppress(OSError):  # A home may be read-only, and other processes may be here too.
+            cache.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copy(built, cache / f".{Path(scratch).name}")).replace(cached)
+        return library
+
+
+@functools.cache
+def native_kernel(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """Return our kernel, or None where it cannot run."""
+    return None if (flags := _flags(dtype)) is None else build_kernel(flags)
+
+
+def kernel_name(device: torch.device, dtype: torch.dtype, keys: int, width: int) -> str:
+    """Say which kernel `attend` takes without dropout, and why if it could be a faster one."""
+    if device.type != "cpu" or _flags(dtype) is None:
+        return "torch's"
+    if width != HEAD_WIDTH or keys % 64:
+        return "torch's, as Nawah's needs heads 64 wide and a multiple of 64 tokens"
+    if not native_kernel(dtype):
+        return "torch's, as Nawah's needs a C compiler with OpenMP"
+    return f"Nawah's, for {torch.backends.cpu.get_cpu_capability()}"
 
 
 def _call(name: str, tensors: list[Tensor], normaliser: Tensor) -> None:

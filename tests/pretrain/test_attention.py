@@ -21,7 +21,7 @@ def test_attention_equals_the_formula(
     if not native:
         monkeypatch.setattr(attention, "native_kernel", lambda dtype: None)
     elif attention.native_kernel(dtype) is None:
-        pytest.skip("needs AVX-512 for this type, and a C compiler")
+        pytest.skip("needs a processor with this type, and a C compiler")
     torch.manual_seed(0)
     query = (scale * torch.randn(batch, queries, heads, 64)).to(dtype).requires_grad_()
     both = (scale * torch.randn(batch, keys, 2, heads, 64)).to(dtype).requires_grad_()
@@ -43,6 +43,36 @@ def test_a_nan_is_not_hidden():
 def test_without_a_compiler_there_is_no_kernel_and_no_error(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert attention.native_kernel.__wrapped__(torch.float32) is None
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_every_vector_width_gives_the_same_and_is_compiled_once(lanes, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if attention.build_kernel(f"-O1 -DLANES={lanes}") is None:
+        pytest.skip("needs a C compiler with OpenMP")
+    monkeypatch.setattr(attention.subprocess, "run", None)
+    cached = attention.build_kernel(f"-O1 -DLANES={lanes}")
+    monkeypatch.setattr(attention, "native_kernel", lambda dtype: cached)
+    torch.manual_seed(0)
+    inputs = [(3 * torch.randn(2, size, 2, 64)).requires_grad_() for size in (70, 128, 128)]
+    outputs = [function(*inputs) for function in (attention.attend, plain)]
+    assert "Native" in outputs[0].grad_fn.name()
+    ours, theirs = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs)
+    for one, expected in zip(ours, theirs, strict=True):
+        assert (one.double() - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_the_kernel_is_named_with_the_reason_for_a_slower_one(monkeypatch):
+    def name(keys=128):
+        return attention.kernel_name(torch.device("cpu"), torch.float32, keys, 64)
+
+    monkeypatch.setenv("NAWAH_ATTENTION", "native")
+    monkeypatch.setattr(attention, "native_kernel", lambda dtype: object())
+    assert name().startswith("Nawah's") and "multiple of 64" in name(100)
+    monkeypatch.setattr(attention, "native_kernel", lambda dtype: None)
+    assert "C compiler" in name()
+    monkeypatch.setenv("NAWAH_ATTENTION", "torch")
+    assert name() == "torch's"
 
 
 def test_recomputed_dropout_has_the_gradient_of_its_own_forward_pass(monkeypatch):

@@ -3,6 +3,8 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -40,6 +42,32 @@ def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<i4")
 
 
+_MOST_OPEN = 64
+_kept: ContextVar[dict[Path, BinaryIO]] = ContextVar("kept")
+
+
+@contextmanager
+def keeping_open() -> Iterator[None]:
+    """Inside the block, a column's file stays open from one read to the next."""
+    token = _kept.set(kept := {})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        for file in kept.values():
+            file.close()
+
+
+def _opened(path: Path) -> AbstractContextManager[BinaryIO]:
+    if (kept := _kept.get(None)) is None:
+        return path.open("rb")
+    if path not in kept:
+        if len(kept) == _MOST_OPEN:
+            kept.popitem()[1].close()
+        kept[path] = path.open("rb")
+    return nullcontext(kept[path])
+
+
 @dataclass(frozen=True)
 class Column:
     """An array that stays in its file; slicing reads it, so `column[:]` is all of it."""
@@ -56,7 +84,7 @@ class Column:
         start, stop, step = span.indices(self.count)
         assert step == 1, "a column is read in consecutive runs"
         values = np.empty(max(stop - start, 0), self.dtype)
-        with self.path.open("rb") as file:
+        with _opened(self.path) as file:
             file.seek(self.position + start * self.dtype.itemsize)
             if file.readinto(values.data) != values.nbytes:
                 raise InputError(f"{self.path}: it got shorter while it was read. Run again.")

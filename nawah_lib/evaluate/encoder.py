@@ -227,8 +227,8 @@ class Backbone:
     def likeness(self, layers: int, rows: Tokens) -> float:
         """Return the mean cosine between texts' centred vectors with all layers, and with fewer."""
         whole, short = (self.apply(self.build(True, 0, n).vectors, rows) for n in (None, layers))
-        centred = (torch.from_numpy(one - one.mean(axis=0)) for one in (whole, short))
-        return torch.cosine_similarity(*centred).mean().item()
+        first, second = (torch.from_numpy(one - one.mean(axis=0)) for one in (whole, short))
+        return torch.cosine_similarity(first, second).mean().item()
 
     def build(self, trained: bool, seed: int, layers: int | None = None) -> Encoder:
         """Return a new encoder in float32; the seed draws an untrained one's weights.

@@ -37,6 +37,7 @@ class FinetuneJob(Job):
         super().__init__(model, [optimizer], steps, seed=seed)
         self.decoder, self.head, self.examples = model.model, model.lm_head, examples
         self.micro_batch, self.grad_accum = micro_batch, grad_accum
+        self.tf32 = self.head.precision != torch.float32
         recompute_blocks(model)
         release_free_memory(model)
 

@@ -1,8 +1,8 @@
 """Attention by the quickest kernel that the device has.
 
-On x86 CPUs `attention.c` is built with the system's C compiler, if there is one, and takes the place
-of torch's flash kernel, which is slower there. It also builds for NEON, where nobody has timed it,
-so there it needs NAWAH_ATTENTION=native. NAWAH_ATTENTION=torch turns it off anywhere.
+On x86 CPUs `attention.c` is built with the system's C compiler, if there is one, and replaces
+torch's flash kernel, which is slower there. It also builds for NEON, where nobody has timed it, so
+there it needs NAWAH_ATTENTION=native. NAWAH_ATTENTION=torch turns it off anywhere.
 """
 
 import ctypes

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from nawah_lib.bins.index import keeping_open
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.tokenizer.folder import SpecialIds, load_tokenizer, special_ids, vocabulary_size
 
@@ -106,8 +107,9 @@ class ChunkStream:
         """Return the tokens of some chunks, as [chunks, length]."""
         tokens = np.empty((len(chunks), self.length), np.int64)
         places = zip(self.language_of(chunks), self.start_of(chunks).tolist(), strict=True)
-        for row, (language, start) in enumerate(places):
-            tokens[row] = self.sources[self.languages[language]].read(start, self.length)
+        with keeping_open():
+            for row, (language, start) in enumerate(places):
+                tokens[row] = self.sources[self.languages[language]].read(start, self.length)
         return tokens
 
     def steps_per_pass(self, chunks_per_step: int) -> int:
@@ -122,8 +124,12 @@ class ChunkStream:
 
     def step(self, step: int, chunks_per_step: int) -> Ids:
         """Return a step's tokens. After one pass the steps start again from the first."""
+        return self.read(self.chunks_of(step, chunks_per_step))
+
+    def chunks_of(self, step: int, chunks_per_step: int) -> Ids:
+        """Return the numbers of a step's chunks."""
         first = step % self.steps_per_pass(chunks_per_step) * chunks_per_step
-        return self.read(self.training[first : first + chunks_per_step])
+        return self.training[first : first + chunks_per_step]
 
 
 @dataclass(frozen=True)

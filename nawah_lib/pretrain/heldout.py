@@ -11,11 +11,13 @@ from torch.nn.functional import cross_entropy
 
 from nawah_lib.pretrain.data import Data, Ids, Vocabulary
 from nawah_lib.pretrain.method import mask_tokens
+from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE
 
 MASK_RATE = 0.15
 _MASK_SEED = 1234  # Not the run's seed: the masks stay the same when that changes.
 _BATCH_TOKENS = 1536  # So that a batch's logits stay in a CPU's cache
+_GPU_LOGITS = 2**29  # If every token of a batch had them, as with a model's own forward pass
 
 Predictor = Callable[[Ids, Ids], Tensor]
 """Given corrupted ids and labels, returns the logits at the labelled positions."""
@@ -23,20 +25,29 @@ Predictor = Callable[[Ids, Ids], Tensor]
 
 @torch.no_grad()
 def masked_score(
-    predict: Predictor, tokens: Ids, vocabulary: Vocabulary, scored: NDArray[np.bool_] | None = None
+    predict: Predictor,
+    tokens: Ids,
+    vocabulary: Vocabulary,
+    scored: NDArray[np.bool_] | None = None,
+    device: torch.device | None = None,
+    together: bool = False,
 ) -> dict[str, Any]:
     """Return the loss and accuracy over all masked tokens of [chunks, length], and their number.
 
     `chunk_losses` and `chunk_tokens` have each chunk's mean loss and its number of masked tokens.
-    A chunk that `scored` leaves out has none, and the others keep their masks.
+    A chunk that `scored` leaves out has none, and the others keep their masks. With `together`,
+    every process must call this, and they share the batches.
     """
     rng = np.random.default_rng(_MASK_SEED)
     corrupted, labels = mask_tokens(tokens, MASK_RATE, vocabulary, rng)
     if scored is not None:
         labels[~scored] = IGNORE
-    picked, size = labels != IGNORE, max(1, _BATCH_TOKENS // tokens.shape[1])
+    on_gpu = device is not None and device.type == "cuda"
+    most = min(2**15, _GPU_LOGITS // vocabulary.size) if on_gpu else _BATCH_TOKENS
+    picked, size = labels != IGNORE, max(1, most // tokens.shape[1])
     losses, right = np.zeros(tokens.shape), 0
-    for start in range(0, len(tokens), size):
+    starts = range(0, len(tokens), size)
+    for start in starts[world.rank() :: world.size()] if together else starts:
         part = slice(start, start + size)
         if not picked[part].any():
             continue
@@ -44,24 +55,28 @@ def masked_score(
         truth = torch.from_numpy(labels[part][picked[part]]).to(logits.device)
         losses[part][picked[part]] = cross_entropy(logits, truth, reduction="none").cpu().numpy()
         right += int((logits.max(1).indices == truth).sum())
-    counts, count = picked.sum(1), int(picked.sum())
+    counts, count, sums = picked.sum(1), int(picked.sum()), losses.sum(1)
+    if together:
+        sums, right = (sum(parts) for parts in zip(*world.gather((sums, right)), strict=True))
     return {
-        "loss": float(losses.sum()) / max(1, count),
+        "loss": float(sums.sum()) / max(1, count),
         "accuracy": right / max(1, count),
         "masked_tokens": count,
-        "chunk_losses": (losses.sum(1) / counts.clip(1)).round(6).tolist(),
+        "chunk_losses": (sums / counts.clip(1)).round(6).tolist(),
         "chunk_tokens": counts.tolist(),
     }
 
 
-def held_out_scores(predict: Predictor, data: Data) -> list[dict[str, Any]]:
+def held_out_scores(
+    predict: Predictor, data: Data, device: torch.device | None = None, together: bool = False
+) -> list[dict[str, Any]]:
     """Score each language's held-out chunks but the leaked; a language with none gets no row."""
     stream, rows = data.stream, []
     for number, language in enumerate(stream.languages):
         chunks = stream.held_out[stream.language_of(stream.held_out) == number]
         if len(chunks):
             tokens, clean = data.checked(stream.read(chunks)), ~np.isin(chunks, list(data.leaked))
-            score = masked_score(predict, tokens, data.vocabulary, clean)
+            score = masked_score(predict, tokens, data.vocabulary, clean, device, together)
             if score["masked_tokens"]:
                 rows.append({"language": language, **score, "chunks": chunks.tolist()})
     return rows

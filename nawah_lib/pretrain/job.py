@@ -1,6 +1,6 @@
 """Masked-language-model training by any `Method`, as a job for the shared loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -29,12 +29,16 @@ from nawah_lib.pretrain.model import (
 )
 from nawah_lib.pretrain.recipes import Phase, Recipe
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import write_json
 from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.job import Batch, Job
 
 _OWN = "Method's model"
 _BATCH_KEYS = ("input_ids", "position_ids", "labels")
+_LONG_CHUNK = 1024  # From so many tokens, masking each chunk apart costs next to nothing more.
+_MASKS = "masks.json"  # In a checkpoint; without it, the masks are of version 1.
+_FUSING_DEVICES = ("cuda",)  # On a CPU the loss in blocks, which stay in the cache, is faster.
 _used: WeakSet[Any] = WeakSet()  # The models that a job has taken
 
 
@@ -58,6 +62,7 @@ class PretrainJob(Job):
         device: torch.device,
         bf16: bool = False,
         compiled: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         _check_model(network, data)
         self.network, self.data, self.method, self.device = network, data, method, device
@@ -71,6 +76,7 @@ class PretrainJob(Job):
         self.can_sample = sampling = recipe.sampled_softmax_ids + labels < data.vocabulary.size / 2
         self.left_out = _left_out(recipe, network, sampling and not self.tuned)
         self.recipe = recipe = replace(recipe, **self.left_out)
+        self.mask_version = recipe.mask_version or 1 + (data.stream.length >= _LONG_CHUNK)
         self._sampler = None
         if sampling and recipe.sampled_softmax_fraction:
             self._sampler = shortcut.VocabularySampler(data.frequencies, recipe.sampled_softmax_ids)
@@ -83,9 +89,15 @@ class PretrainJob(Job):
         _check_optimizers(model, optimizers)
         super().__init__(model, optimizers, steps, seed=seed)
         self._forward: Callable[..., Tensor] = shortcut.encode if self.tuned else method.loss
+        self._whole_loss: Callable[..., Tensor] | None = None
         if compiled:
             dynamic = False if device.type == "cuda" else None
             self._forward = torch.compile(self._forward, dynamic=dynamic)
+            plain = self.tuned and self._inherits("injector", "predictions") and not self._sampler
+            if plain and device.type in _FUSING_DEVICES:
+                self.graphed = cuda_graphs
+                mode = "reduce-overhead" if cuda_graphs else None
+                self._whole_loss = torch.compile(shortcut.summed_loss, dynamic=False, mode=mode)
 
     def build(self) -> nn.Module:
         """Return the module that holds all parameters to train. A subclass may add to it here."""
@@ -107,30 +119,77 @@ class PretrainJob(Job):
             freeze_sinusoids(self.network, self.recipe.sinusoids)
         super().update(step)
 
+    def _inherits(self, *methods: str) -> bool:
+        """Tell whether nothing has replaced these methods, so that a quicker way may skip them."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is _METHODS[name] for name in methods
+        )
+
+    @property
+    def ways(self) -> tuple[bool, ...]:
+        """Which quicker ways this job takes. Processes that train together must agree on them."""
+        return (
+            self.tuned,
+            self.mask_version > 1 and self._inherits("prepare"),
+            self._inherits("evaluate"),
+        )
+
+    def _masked(self, step: int, tokens: Ids, rows: Iterable[int]) -> tuple[Ids, Ids]:
+        """Mask some rows of a step, each from a generator of its own."""
+        rate, vocabulary = self.phase(step).mask_rate, self.data.vocabulary
+        parts = []
+        for chunk, row in zip(tokens[:, None], rows, strict=True):
+            rng = np.random.default_rng([self.seed, 1, step, row + 1])
+            masked = self.method.mask(chunk, rate, vocabulary, rng)
+            parts.append(_checked_mask(masked, chunk.shape, vocabulary.size))
+        corrupted, labels = map(np.concatenate, zip(*parts, strict=True))
+        return corrupted, labels
+
     def prepare(self, step: int) -> list[Batch]:
-        # The whole step is masked at once, so that neither the micro-batch nor the number of
-        # processes can change a mask.
         phase, rng = self.phase(step), np.random.default_rng([self.seed, 1, step])
         tokens, vocabulary = self.data.batch(step), self.data.vocabulary
-        masked = self.method.mask(tokens, phase.mask_rate, vocabulary, rng)
-        corrupted, labels = _checked_mask(masked, tokens.shape, vocabulary.size)
-        common: Batch = {
-            "pieces": phase.pieces,
-            "weight": 1 / max(1, int((labels != IGNORE).sum())),
-        }
+        if self.mask_version == 1:
+            masked = self.method.mask(tokens, phase.mask_rate, vocabulary, rng)
+            corrupted, labels = _checked_mask(masked, tokens.shape, vocabulary.size)
+        else:
+            corrupted, labels = self._masked(step, tokens, range(len(tokens)))
+        common: Batch = {"weight": 1 / max(1, int((labels != IGNORE).sum()))}
         if phase.sampled and self._sampler:
             candidates, shifts, labels = self._sampler.draw(labels, rng)
             common |= {
                 "candidates": torch.from_numpy(candidates),
                 "shifts": torch.from_numpy(shifts),
             }
-        shape = (-1, self.micro_batch * phase.pieces, tokens.shape[1] // phase.pieces)
+        return [batch | common for batch in self._micro_batches(phase, corrupted, labels)]
+
+    def prepare_share(self, step: int) -> dict[int, Batch]:
+        phase, size = self.phase(step), self.data.chunks_per_step
+        whole = self.mask_version == 1 or (phase.sampled and self._sampler)
+        if whole or world.size() == 1 or not self._inherits("prepare"):
+            return super().prepare_share(step)
+        places = world.share(size // self.micro_batch)
+        rows = np.arange(size).reshape(-1, self.micro_batch)[places].ravel()
+        tokens = self.data.stream.read(self.data.stream.chunks_of(step, size)[rows])
+        batches = self._micro_batches(phase, *self._masked(step, self.data.checked(tokens), rows))
+        return dict(zip(places, batches, strict=True))
+
+    def complete(self, share: dict[int, Batch]) -> None:
+        if "weight" not in share[min(share)]:  # It is one over the labels of all processes.
+            own = sum(int((batch["labels"] != IGNORE).sum()) for batch in share.values())
+            count = torch.full((), own, dtype=torch.float64, device=self.device)
+            torch.distributed.all_reduce(count)
+            for batch in share.values():
+                batch["weight"] = count.clamp(min=1).reciprocal().float()
+
+    def _micro_batches(self, phase: Phase, corrupted: Ids, labels: Ids) -> list[Batch]:
+        common, length = {"pieces": phase.pieces}, corrupted.shape[1]
+        shape = (-1, self.micro_batch * phase.pieces, length // phase.pieces)
         parts = zip(corrupted.reshape(shape), labels.reshape(shape), strict=True)
         if self.tuned:
             static_rate = phase.mask_rate if self.device.type == "cuda" or self.compiled else None
             return [self.make_batch(*part, static_rate) | common for part in parts]
         # The pieces of a chunk keep their positions in it.
-        positions = first_position(self.network) + np.arange(tokens.shape[1])
+        positions = first_position(self.network) + np.arange(length)
         positions = np.tile(positions, self.micro_batch).reshape(shape[1:])
         return [
             as_batch(ids, own, positions) | common | {"count": int((own != IGNORE).sum())}
@@ -158,6 +217,9 @@ class PretrainJob(Job):
         return mean.float() * batch["count"]
 
     def _tuned_sum(self, batch: Batch) -> Tensor:
+        if self._whole_loss and self.network.training:
+            arrays = (batch[name] for name in ("ids", "positions", "rows", "labels"))
+            return self._whole_loss(self.network, *arrays, batch.get("pieces", 1))
         output = self.network.cls.predictions.decoder
         weight, bias = output.weight, output.bias
         if "candidates" in batch:
@@ -190,7 +252,21 @@ class PretrainJob(Job):
         return self.network.cls.predictions.decoder(self.predictions(moved))
 
     def evaluate(self) -> list[dict[str, Any]]:
-        return held_out_scores(self.logits, self.data)
+        return held_out_scores(self.logits, self.data, self.device)
+
+    def evaluate_together(self) -> list[dict[str, Any]]:
+        if world.size() == 1 or not self._inherits("evaluate", "injector"):
+            return super().evaluate_together()
+        data = replace(self.data, leaked=world.broadcast(self.data.leaked))
+        return held_out_scores(self.logits, data, self.device, together=True)
+
+    def save_extra(self, folder: Path) -> None:
+        if self.mask_version > 1:
+            write_json(folder / _MASKS, {"mask_version": self.mask_version})
+
+    def load_extra(self, folder: Path) -> None:
+        if not (self.recipe.mask_version or (folder / _MASKS).exists()):
+            self.mask_version = 1  # A run goes on with the masks that it began with.
 
     def out_of_memory_advice(self) -> str:
         each = self.data.chunks_per_step // world.size()
@@ -209,6 +285,9 @@ class PretrainJob(Job):
         # transformers refuses weights that are shared without its knowing, so those are copied.
         weights = {n: t if n in known else t.clone() for n, t in self.network.state_dict().items()}
         self.network.save_pretrained(folder, state_dict=weights)
+
+
+_METHODS = dict(vars(PretrainJob))
 
 
 def _left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any]:

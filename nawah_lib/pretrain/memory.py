@@ -75,9 +75,11 @@ class WithMemory(PretrainJob):
         self.tables.update(step, self.recipe.learning_rate * self.rate(step))
 
     def save_extra(self, folder: Path) -> None:
+        super().save_extra(folder)
         self.tables.store.write(folder)
 
     def load_extra(self, folder: Path) -> None:
+        super().load_extra(folder)
         self.tables.store.load(folder)
 
     def export(self, folder: Path) -> None:

@@ -18,7 +18,7 @@ Weight = Annotated[float, Field(ge=0)]
 _FINAL_MASK_RATE = 0.15
 _SHORT_LENGTH = 128
 _OF_MASKS = (
-    *("mask_rate", "final_mask_rate", "unigram_bias"),
+    *("mask_rate", "final_mask_rate", "mask_version", "unigram_bias"),
     *("sampled_softmax_fraction", "sampled_softmax_ids", "short_sequence_fraction"),
 )
 _OF_TEXTS = (
@@ -92,6 +92,8 @@ class Recipe(metaclass=_TakesReleasedNames):
     table_steps: Rate = 1.0  # Of the word table, for each step of the model
     crop_temperature: Rate = 0.2  # Of the table's loss on crops
     crop_weight: Weight = 0.12  # Of that loss, beside a teacher's
+    # 1 masks a step from one generator, 2 each chunk from its own. None: 2 for chunks from 1,024
+    mask_version: Annotated[int, Field(ge=1, le=2)] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RELEASED_NAMES:

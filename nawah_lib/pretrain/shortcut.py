@@ -102,6 +102,16 @@ def head_inputs(model: Any, hidden: Tensor, rows: Tensor) -> Tensor:
     return model.cls.predictions.transform(hidden.flatten(0, 1).index_select(0, rows))
 
 
+def summed_loss(
+    model: Any, ids: Tensor, positions: Tensor, rows: Tensor, labels: Tensor, pieces: int = 1
+) -> Tensor:
+    """Return a micro-batch's summed loss by plain operations, which compile into one graph."""
+    states = head_inputs(model, encode(model, ids, positions, pieces), rows)
+    output = model.cls.predictions.decoder
+    logits = linear(states, output.weight, output.bias)
+    return cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="sum")
+
+
 def agrees_with_forward(model: Any) -> bool:
     """Tell whether the short cut gives the loss and gradients of the model's own `forward`.
 

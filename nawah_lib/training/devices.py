@@ -1,19 +1,35 @@
 """Choose the device and the precision, and set them up for training."""
 
 import ctypes
+import os
 import platform
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 from nawah_lib.runs.errors import InputError
 
+_DEVICE_FILES = Path("/dev")
+_REMEDY = (
+    "Update the driver (CUDA 13 needs 580), install another build of torch as docs/running.md "
+    "describes, or set device to cpu."
+)
+
 
 def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     """Turn `auto`, `cpu`, `cuda` or `cuda:N` into this process's device."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        _refuse_idle_gpu()
+        if name == "auto":
+            return torch.device("cpu")
     kind, _, number = name.partition(":")
     if kind not in ("auto", "cuda") or not (number or "0").isdigit():
         raise InputError(f"Parameter device is {name!r}. Use auto, cpu, cuda or cuda:N.")
@@ -23,7 +39,28 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
             f"Parameter device is {name!r} and this process needs GPU {index}, but torch sees "
             f"{present} CUDA devices. Set device to cpu, or use no more processes than GPUs."
         )
+    try:
+        _try_a_kernel(index)
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"GPU {index} cannot run torch's kernels ({cause}). {_REMEDY}") from None
     return torch.device("cuda", index)
+
+
+@cache
+def _try_a_kernel(index: int) -> None:
+    torch.ones(1, device=f"cuda:{index}").item()
+
+
+def _refuse_idle_gpu() -> None:
+    """Taking the CPU beside a GPU that torch cannot use would turn hours into months."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        return
+    cause = "this build of torch has no CUDA"
+    if version := torch.version.cuda:
+        cause = f"its driver does not start CUDA {version}, which this torch is built for"
+    raise InputError(f"This machine has an NVIDIA GPU, but {cause}. {_REMEDY}")
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -37,7 +74,6 @@ def tune(device: torch.device) -> None:
     """Set what makes a training step quick on this device. It holds for the whole process."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
     elif platform.libc_ver()[0] == "glibc":
         # By default glibc hands each freed tensor back to the kernel, and the next step pays a
         # page fault for every 4 KiB of it.
@@ -45,6 +81,26 @@ def tune(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 1 << 30)
+
+
+@contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Inside the block, let a GPU multiply float32 as TF32, or forbid it."""
+    before = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def why_not_compile() -> str:
+    """Name what Triton lacks to build its launchers here; the empty string if nothing."""
+    if not any(map(shutil.which, os.environ.get("CC", "gcc clang").split())):
+        return "a C compiler, such as gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers, as in the package python3-dev"
+    return "" if find_spec("triton") else "the package triton"
 
 
 @contextmanager

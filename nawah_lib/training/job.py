@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nawah_lib.training import world
+
 Batch = dict[str, Any]
 """A micro-batch. The loop moves its tensors to the device, and leaves all else as it is."""
 
@@ -21,6 +23,10 @@ class Job(ABC):
 
     leaves_parameters_unused = False
     """Whether a loss may give some trainable parameters no gradient."""
+    tf32 = True
+    """Whether a GPU may round the factors of float32 products to TF32."""
+    graphed = False
+    """Whether the loss is replayed from CUDA graphs, which reuse the memory of their results."""
 
     def __init__(
         self,
@@ -46,6 +52,15 @@ class Job(ABC):
         On CUDA this runs in another thread, one step ahead.
         """
 
+    def prepare_share(self, step: int) -> dict[int, Batch]:
+        """Return this process's micro-batches, by their places in the step."""
+        batches = self.prepare(step)
+        assert len(batches) % world.size() == 0, "the micro-batches must divide among the processes"
+        return {place: batches[place] for place in world.share(len(batches))}
+
+    def complete(self, share: dict[int, Batch]) -> None:  # noqa: B027
+        """Add to a share what takes all processes to know. All call it, just before the step."""
+
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
         """Return this micro-batch's part of the step's loss. The parts add up to the loss."""
@@ -68,6 +83,10 @@ class Job(ABC):
     def evaluate(self) -> list[dict[str, Any]]:
         """Return rows of held-out scores. Only the first process runs it, in evaluation mode."""
         return []
+
+    def evaluate_together(self) -> list[dict[str, Any]]:
+        """Return `evaluate`'s rows in the first process. All call it, to share the work."""
+        return self.evaluate() if world.rank() == 0 else []
 
     def out_of_memory_advice(self) -> str:
         """Say which setting would make a step fit."""

@@ -5,9 +5,10 @@ import signal
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,7 +28,14 @@ from nawah_lib.training.checkpoints import (
     load_checkpoint,
     save_checkpoint,
 )
-from nawah_lib.training.devices import is_out_of_memory, seeded, set_seed, tune, wait_for
+from nawah_lib.training.devices import (
+    allowing_tf32,
+    is_out_of_memory,
+    seeded,
+    set_seed,
+    tune,
+    wait_for,
+)
 from nawah_lib.training.job import Batch, Job
 
 _GPU_READ_STEPS = 25  # Reading a loss waits for the GPU, so losses are read in batches.
@@ -55,7 +63,7 @@ class _Loss(nn.Module):
 class Stepper:
     """Runs a job's steps. Nothing in a step waits for a GPU."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, read_ahead: bool | None = None) -> None:
         tune(job.device)
         self.job = job
         self._cuda = job.device.type == "cuda"
@@ -65,12 +73,17 @@ class Stepper:
                 self._loss, find_unused_parameters=job.leaves_parameters_unused
             )
         # On a CPU, a thread that reads ahead would only take a core from the step.
-        self._reader = ThreadPoolExecutor(1) if self._cuda else None
-        self._ahead: dict[int, Future[Sequence[Batch]]] = {}
+        self.reads_ahead = self._cuda if read_ahead is None else read_ahead
+        self._reader = ThreadPoolExecutor(1) if self.reads_ahead else None
+        self._ahead: dict[int, Future[dict[int, Batch]]] = {}
+        if job.graphed:  # Or the first gradients would be the graphs' own, which a replay rewrites.
+            for parameter in job.trainable.values():
+                parameter.grad = torch.zeros_like(parameter)
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         self._stack.enter_context(seeded(self.job.seed))
+        self._stack.enter_context(allowing_tf32(self.job.tf32))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
@@ -81,17 +94,23 @@ class Stepper:
             advice = self.job.out_of_memory_advice()
             raise InputError(f"Out of memory on {self.job.device}. {advice}") from error
 
-    def _pinned(self, step: int) -> Sequence[Batch]:
+    def _read_ahead(self, step: int) -> dict[int, Batch]:
+        if not self._cuda:
+            return self.job.prepare_share(step)
         with torch.cuda.device(self.job.device):
-            return [_map_tensors(batch, Tensor.pin_memory) for batch in self.job.prepare(step)]
+            share = self.job.prepare_share(step)
+            return {place: _map_tensors(one, Tensor.pin_memory) for place, one in share.items()}
 
-    def _batches(self, step: int) -> Sequence[Batch]:
+    def _share(self, step: int) -> dict[int, Batch]:
         if self._reader is None:
-            return self.job.prepare(step)
-        ready = self._ahead.get(step) or self._reader.submit(self._pinned, step)
-        if step + 1 < self.job.steps:
-            self._ahead = {step + 1: self._reader.submit(self._pinned, step + 1)}
-        return ready.result()
+            share = self.job.prepare_share(step)
+        else:
+            ready = self._ahead.pop(step, None) or self._reader.submit(self._read_ahead, step)
+            if step + 1 < self.job.steps:
+                self._ahead = {step + 1: self._reader.submit(self._read_ahead, step + 1)}
+            share = ready.result()
+        self.job.complete(share)
+        return share
 
     def run(self, step: int, after_batch: Callable[[], None] | None = None) -> Tensor:
         """Take one step, and return this process's part of its loss, still on the device."""
@@ -99,31 +118,32 @@ class Stepper:
         for optimizer in job.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * job.rate(step)
-        batches = self._batches(step)
-        assert len(batches) % world.size() == 0, "the micro-batches must divide among the processes"
-        mine = range(world.rank(), len(batches), world.size())
+        share = self._share(step)
         total = torch.zeros((), device=job.device)
-        for place in mine:
+        for place, batch in share.items():
             # Dropout depends on the place in the stream alone, so resuming needs no saved state.
             set_seed(int(np.random.SeedSequence([job.seed, step, place]).generate_state(1)[0]))
-            total += self._backward(batches[place], last=place == mine[-1])
+            total += self._backward(batch, last=place == max(share))
             if after_batch:
                 after_batch()
         job.update(step)
-        job.model.zero_grad()
+        job.model.zero_grad(set_to_none=not job.graphed)
         return total
 
-    def rehearse(self) -> int:
+    def rehearse(self, step: int = 0) -> int:
         """Run one micro-batch to no effect, and return how many this process has in a step."""
-        batches = self.job.prepare(0)
-        self._backward(batches[0], last=False)
-        self.job.model.zero_grad()
+        share = self.job.prepare_share(step)
+        self.job.complete(share)
+        self._backward(share[min(share)], last=False)
+        self.job.model.zero_grad(set_to_none=not self.job.graphed)
         wait_for(self.job.device)
-        return len(batches) // world.size()
+        return len(share)
 
     def _backward(self, batch: Batch, last: bool) -> Tensor:
         moved = _map_tensors(batch, lambda tensor: tensor.to(self.job.device, non_blocking=True))
         module = self._loss
+        if self.job.graphed:
+            torch.compiler.cudagraph_mark_step_begin()
         quiet = isinstance(module, DistributedDataParallel) and not last
         with DistributedDataParallel.no_sync(module) if quiet else nullcontext():  # type: ignore[arg-type]
             loss = module(lambda: moved)
@@ -186,7 +206,7 @@ def train(
         history.code.append(code)
     read_steps = _GPU_READ_STEPS if job.device.type == "cuda" else 1
     with Stepper(job) as stepper, ExitStack() as stack:
-        if first and eval_steps and not found:
+        if eval_steps and not found:
             _evaluate(job, history)
         if first and on_record:
             on_record(history)
@@ -206,11 +226,11 @@ def train(
             stopping = _record(job, history, losses, clock, bool(asked))
             if (saving := saving or stopping) or done == job.steps:
                 _require_finite_weights(job, done)
+            if first and label:
+                progress.advance(len(losses), f"loss {history.steps[-1][1]:.3f}")
+            if testing:
+                _evaluate(job, history)
             if first:
-                if label:
-                    progress.advance(len(losses), f"loss {history.steps[-1][1]:.3f}")
-                if testing:
-                    _evaluate(job, history)
                 if checkpoints and saving:
                     save_checkpoint(checkpoints, job, history, identity)
                 if on_record and (saving or testing):
@@ -257,7 +277,9 @@ def _diverged(symptom: str) -> DivergedError:
 def _evaluate(job: Job, history: History) -> None:
     job.model.eval()
     with torch.no_grad():
-        history.evaluations += [{"step": len(history.steps), **row} for row in job.evaluate()]
+        history.evaluations += [
+            {"step": len(history.steps), **row} for row in job.evaluate_together()
+        ]
     job.model.train()
 
 
@@ -279,15 +301,15 @@ def steps_within(
     job.model.train()
     with Stepper(job) as stepper:
 
-        def timed(steps: list[int], count: int) -> float:
+        def timed(steps: Iterator[int], count: int) -> float:
             started = time.perf_counter()
-            for number in range(count):
-                stepper.run(steps[number % len(steps)])
+            for _ in range(count):
+                stepper.run(next(steps))
             wait_for(job.device)
             return world.broadcast((time.perf_counter() - started) / count)
 
-        for steps in kinds.values():
-            share = len(steps) / job.steps
+        for alike in kinds.values():
+            share, steps = len(alike) / job.steps, cycle(alike)  # In order, to be read ahead
             timed(steps, 1)  # It builds kernels for new shapes.
             each = timed(steps, 1)
             if (count := int(trial * share / each)) > 1:

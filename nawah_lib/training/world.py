@@ -1,22 +1,27 @@
 """The processes that train one model together."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, handling
+from nawah_lib.runs.files import atomic_path
 
-# The others wait while the first process builds upstream stages, evaluates or saves.
+# The others wait while the first process builds upstream stages, scores tasks or saves.
 _PATIENCE = timedelta(days=1)
+_GRACE = 5.0  # Seconds in which the first process may end in good order after another has failed
 _STORE, _READY = "NAWAH_STORE", "NAWAH_READY"
 
 
@@ -51,6 +56,11 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def share(count: int) -> range:
+    """Return which of `count` pieces of work are this process's."""
+    return range(rank(), count, size())
+
+
 @contextmanager
 def _group(store: str | None, number: int, count: int) -> Iterator[None]:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
@@ -58,7 +68,8 @@ def _group(store: str | None, number: int, count: int) -> Iterator[None]:
     try:
         yield
     finally:
-        dist.destroy_process_group()
+        if dist.is_initialized():  # Not after an abort
+            dist.destroy_process_group()
 
 
 @contextmanager
@@ -72,6 +83,70 @@ def joined() -> Iterator[None]:
         Path(ready).touch()
     with _group(os.environ.get(_STORE), int(os.environ["RANK"]), count):
         yield
+
+
+def fail(message: str) -> NoReturn:
+    """End a process that `launched` started, and leave the first one a message to show."""
+    with atomic_path(Path(os.environ[_READY]).with_suffix(".error"), durable=False) as partial:
+        partial.write_text(message, encoding="utf-8")
+    os._exit(1)  # Leaving the group in good order would wait for the others.
+
+
+def _failure(others: Sequence[subprocess.Popen], folder: Path) -> InputError | None:
+    for number in range(1, len(others) + 1):
+        if (path := folder / f"{number}.error").exists():
+            return InputError(f"Process {number} failed: {path.read_text(encoding='utf-8')}")
+    for number, process in enumerate(others, 1):
+        if status := process.poll():
+            how = f"was ended by {signal.Signals(-status).name}" if status < 0 else "failed"
+            hint = " The system may have run out of memory." * (status == -signal.SIGKILL)
+            return InputError(
+                f"Process {number} {how}, with status {status}.{hint} "
+                "Run it again to go on from the last checkpoint."
+            )
+    return None
+
+
+@contextmanager
+def _watching(others: Sequence[subprocess.Popen], folder: Path) -> Iterator[None]:
+    """Raise another process's failure in this one. NCCL would wait for it until its timeout."""
+    over, found = threading.Event(), []
+    in_main = threading.current_thread() is threading.main_thread()
+
+    def interrupt(*_: object) -> None:
+        raise found[0]
+
+    def watch() -> None:
+        while not (failure := _failure(others, folder)):
+            if over.wait(0.2):
+                return
+        found.append(failure)
+        if over.wait(1.0):  # This process may be about to raise the same error by itself.
+            return
+        for process in others:
+            process.kill()
+        if in_main:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+        if torch.cuda.is_initialized():  # It frees a thread that waits for a collective.
+            threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True).start()
+        if not over.wait(_GRACE):
+            print(f"Error: {failure}", file=sys.stderr, flush=True)
+            time.sleep(0.5)  # A notebook's kernel sends its output from another thread.
+            os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    with handling(signal.SIGUSR2, interrupt):
+        watcher.start()
+        try:
+            yield
+        except RuntimeError as error:  # gloo says only that a connection closed.
+            time.sleep(0.3)
+            if failure := found[0] if found else _failure(others, folder):
+                raise failure from error
+            raise
+        finally:
+            over.set()
+            watcher.join()
 
 
 def _await_start(process: subprocess.Popen, ready: Path) -> None:
@@ -115,7 +190,8 @@ def launched(count: int, module: str, arguments: Sequence[str] = ()) -> Iterator
             torch.set_num_threads(each)
             with _group(store, 0, count):
                 try:
-                    yield
+                    with _watching(others, Path(folder)):
+                        yield
                 except BaseException:
                     for process in others:  # Before they see the link break, and complain of it.
                         process.kill()

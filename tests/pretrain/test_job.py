@@ -172,10 +172,11 @@ def test_held_out_loss_is_stock_berts(tiny):
 def test_a_compiled_cuda_step_never_waits_and_learns(tiny):
     job = job_for(tiny, device="cuda", compile=True, hidden_size=128)
     with Stepper(job) as stepper:
-        stepper.run(0)
+        for step in range(3):  # The graphs are warmed up, and then recorded.
+            stepper.run(step)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            stepper.run(1)
+            stepper.run(3)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     losses = [row[1] for row in train(job).steps]

@@ -40,7 +40,7 @@ from nawah_lib.training.loop import DivergedError, Stepper, train
 
 _SPREAD = 8  # Where text is plentiful, every eighth chunk is scored, so more documents take part
 _LONGEST_DOCUMENT = 2**20
-_TIMED_STEPS = 30
+_TIMED_STEPS, _STEPS_IN_A_ROW = 30, 8
 _SCORES = ("loss", "chunk_losses", "chunk_tokens")
 _FEW_NUMBERS = 2**20  # Tables this small can wait for the garbage collector.
 _RUN_COLUMNS = ["model", "memory", "seed", "loss", "seconds", "budget", "steps", "tokens"]
@@ -172,7 +172,8 @@ def step_seconds(jobs: dict[str, Job], steps: list[int]) -> dict[str, list[float
     """Time `steps` of each job, in turns, so that a busy machine slows all of them alike.
 
     The jobs first take the last and the first of these steps untimed, which compiles what they
-    need. They are left partly trained.
+    need. They are left partly trained. Where steps are read ahead, as on a GPU, that works only in
+    their order, so each time is the mean of a few steps in a row, after one that is not timed.
     """
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     with ExitStack() as stack:
@@ -180,10 +181,17 @@ def step_seconds(jobs: dict[str, Job], steps: list[int]) -> dict[str, list[float
         for step in [steps[-1], steps[0], *steps]:
             for name, stepper in steppers.items():
                 stepper.job.model.train()
+                timed, last = range(step, step + 1), stepper.job.steps
+                if stepper.reads_ahead and last > 1:
+                    first = max(0, min(step, last - 1 - _STEPS_IN_A_ROW))
+                    stepper.run(first)
+                    wait_for(stepper.job.device)
+                    timed = range(first + 1, min(last, first + 1 + _STEPS_IN_A_ROW))
                 started = time.perf_counter()
-                stepper.run(step)
+                for one in timed:
+                    stepper.run(one)
                 wait_for(stepper.job.device)
-                seconds[name].append(time.perf_counter() - started)
+                seconds[name].append((time.perf_counter() - started) / len(timed))
     return {name: times[2:] for name, times in seconds.items()}
 
 
@@ -304,7 +312,7 @@ class Ablation:
             if isinstance(job, CausalJob):
                 result |= job.score(chunks)
             else:
-                result |= masked_score(job.logits, chunks, data.vocabulary)
+                result |= masked_score(job.logits, chunks, data.vocabulary, device=job.device)
             say(f"Held-out loss at step {steps:,}: {result['loss']:.3f} ({label})")
         if memory == "full" and seed == self.settings.seed_list[0]:
             result["gates"] = [{"model": model} | row for row in self._gates(job.model)]

@@ -1,7 +1,5 @@
 """Turn 04_pretrain's settings into a job, and say what that job will do."""
 
-import os
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,10 +16,10 @@ from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.table import table_width
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
-from nawah_lib.training.devices import choose_device, has_bf16, seeded
+from nawah_lib.training.devices import choose_device, has_bf16, seeded, why_not_compile
 
 VECTORS_KEY = "nawah_text_vectors"  # In config.json: whether the last run trained them
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
@@ -77,7 +75,9 @@ class MaskedJob(PretrainJob):
                 device=device,
                 bf16=bf16 if settings.precision == "auto" else settings.precision == "bf16",
                 compiled=_compiles(settings, steps, device.type),
+                cuda_graphs=settings.cuda_graphs,
             )
+        self.tf32 = settings.precision != "fp32"
         self._refuse_what_cannot_count()
 
     @property
@@ -241,8 +241,11 @@ def _compiles(settings: PretrainSettings, steps: int, device_type: str) -> bool:
     long = tokens >= _COMPILE_FROM_TOKENS or settings.bench > 0
     if settings.max_minutes:
         long = settings.max_minutes >= _COMPILE_FROM_MINUTES
-    compiler = shutil.which(os.environ.get("CC", "cc")) is not None
-    return device_type == "cuda" and long and compiler
+    if device_type != "cuda" or not long:
+        return False
+    if (lacking := why_not_compile()) and world.rank() == 0:
+        warn(f"Training is not compiled, and so is slower: torch.compile needs {lacking}.")
+    return not lacking
 
 
 def describe_method(job: PretrainJob) -> None:

@@ -9,9 +9,10 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -22,6 +23,7 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from nawah_lib.pretrain.attention import kernel_name
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import patches_of
@@ -41,13 +43,14 @@ from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import CHECKPOINTS, PLAN, History
 from nawah_lib.training.devices import seeded
-from nawah_lib.training.loop import steps_within, train
+from nawah_lib.training.loop import Stepper, steps_within, train
 
 PLAN_VERSION = 1
 RECORDS = "records"  # The name under which train.csv and eval.csv are published while they grow
 EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
+_LONG_RUN_TOKENS = 2 * 10**7
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,8 @@ def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[Ma
         steps = _planned_steps(order, data, teacher)
     if settings.keep_step:
         _check_schedule(settings, steps)
+    if steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
+        _forecast(order, data, steps)
     job = make_job(settings, data, steps, method=order.method)
     if first:
         _introduce(job)
@@ -164,6 +169,25 @@ def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[Ma
     return job, history
 
 
+def _forecast(order: Order, data: Data, steps: int) -> None:
+    """Say how long a run will take, from a micro-batch of its last step in a job of its own."""
+    settings, recipe = order.settings, order.settings.chosen_recipe
+    if settings.max_minutes or not recipe.masked_weight:
+        return
+    job = make_job(settings, data, steps, replace(recipe, text_weight=0.0), order.method)
+    job.model.train()
+    with Stepper(job) as stepper:
+        for _ in range(3 if job.compiled else 2):  # The first ones build kernels and graphs.
+            started = time.perf_counter()
+            batches = stepper.rehearse(steps - 1)
+    each = time.perf_counter() - started
+    if world.rank() == 0:
+        say(
+            f"A micro-batch takes {duration(each)} on {job.device}, so expect about "
+            f"{duration(each * batches * steps)} for all {steps:,} steps."
+        )
+
+
 def _check_schedule(settings: PretrainSettings, steps: int) -> None:
     taken, planned = settings.trainer_state()
     if taken >= steps:
@@ -183,7 +207,7 @@ def _require_one_model(job: MaskedJob) -> None:
     """Refuse a change that was made in the first process and could not be sent to the others."""
     job.model.eval()
     ids = job.data.batch(0)[:1, :16]
-    first, *others = world.gather((job.tuned, job.logits(ids, ids)[:, :64].cpu().numpy()))
+    first, *others = world.gather((job.ways, job.logits(ids, ids)[:, :64].cpu().numpy()))
     if not all(one[0] == first[0] and np.allclose(one[1], first[1], atol=1e-4) for one in others):
         raise InputError(
             "The processes built different models, so something that was patched here did not "
@@ -241,6 +265,10 @@ def _introduce(job: MaskedJob) -> None:
         f"{'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
         + (f" in {world.size()} processes." if world.size() > 1 else ".")
     )
+    if job.tuned and not job.recipe.dropout and not job.compiled:
+        width = job.network.config.hidden_size // job.network.config.num_attention_heads
+        dtype = torch.bfloat16 if job.bf16 else torch.float32
+        say(f"Attention kernel: {kernel_name(job.device, dtype, stream.length, width)}.")
     held = set(stream.language_of(stream.held_out).tolist())
     for number, (language, count) in enumerate(stream.counts.items()):
         if held and count and number not in held:
@@ -310,7 +338,9 @@ def _work() -> None:
         try:
             follow()
         except InputError as error:
-            warn(f"Process {world.rank()} stopped: {error}")
+            world.fail(str(error))
+        except Exception:  # A user's function may raise anything.
+            world.fail(traceback.format_exc().strip())
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class PretrainSettings(StageSettings):
     stage: ClassVar[str] = "04_pretrain"
     operational: ClassVar[frozenset[str]] = frozenset(
         {"bench", "micro_batch", "grad_accum", "save_steps", "eval_steps"}
-        | {"device", "nproc", "compile", "ngram_mapped", "cache_dir"}
+        | {"device", "nproc", "compile", "cuda_graphs", "ngram_mapped", "cache_dir"}
     )
 
     bench: Count = Field(
@@ -140,6 +140,7 @@ class PretrainSettings(StageSettings):
     compile: Literal["auto"] | bool = Field(
         "auto", description="True, False, or auto to use torch.compile where it pays"
     )
+    cuda_graphs: bool = Field(True, description="Replay a compiled step on a GPU from CUDA graphs")
     ngram_memory: bool = Field(False, description="Train with the hashed n-gram memory of 05_ngram")
     ngram_orders: Annotated[list[Positive], BeforeValidator(as_list)] = Field(
         [2, 3], min_length=1, description="With the memory, the lengths of its n-grams"

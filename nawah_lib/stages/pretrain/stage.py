@@ -156,6 +156,7 @@ def _train_model(
         "learning_rate": job.optimizers[0].param_groups[0]["peak_lr"],
         "recipe": asdict(job.recipe),
         "left_out": job.left_out,
+        "mask_version": job.mask_version,
         "sampled_softmax": job.can_sample if job.recipe.sampled_softmax_fraction else None,
         "parameters": job.network.num_parameters(),
         "steps": job.steps,

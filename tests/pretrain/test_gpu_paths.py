@@ -1,0 +1,207 @@
+"""What GPUs and several processes need, as far as a CPU can show it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from nawah_lib import Method, mask_tokens, masked_loss, run_pretraining
+from nawah_lib.pretrain import heldout
+from nawah_lib.pretrain import job as pretrain_job
+from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.ngram import ablation
+from nawah_lib.stages.pretrain import job as stage_job
+from nawah_lib.stages.pretrain import launch
+from nawah_lib.training import devices, world
+from nawah_lib.training.loop import Stepper, train
+from tests.pretrain.test_job import EXACT, job_for, needs_gpu
+from tests.pretrain.test_resume import interrupt, outcome, unbroken
+from tests.training.test_loop import Toy
+
+BY_CHUNK = replace(EXACT, mask_version=2)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rank_reads_and_masks_only_its_share_of_the_same_step(ranks, tiny, monkeypatch):
+    job, masked, opened = job_for(tiny, BY_CHUNK, micro_batch=2), [], []
+    whole, open_file, read = job.prepare(3), Path.open, job.data.stream.read
+    job.method = Method(mask=lambda ids, *rest: masked.append(len(ids)) or mask_tokens(ids, *rest))
+    monkeypatch.setattr(job.data.stream, "read", lambda ids: masked.append(len(ids)) or read(ids))
+    monkeypatch.setattr(Path, "open", lambda path, *a: opened.append(path) or open_file(path, *a))
+    monkeypatch.setattr(world, "size", lambda: ranks)
+    for rank in range(ranks):
+        monkeypatch.setattr(world, "rank", lambda rank=rank: rank)
+        masked.clear(), opened.clear()
+        share = job.prepare_share(3)
+        assert list(share) == list(range(rank, 4, ranks))
+        assert sum(masked) == 2 * 8 // ranks and len(opened) == len(set(opened)) > 0
+        for place, batch in share.items():
+            assert all(torch.equal(batch[key], whole[place][key]) for key in ("ids", "labels"))
+
+
+def test_short_chunks_keep_the_masks_of_version_1(tiny):
+    job = job_for(tiny)
+    rng = np.random.default_rng([tiny.seed, 1, 3])
+    expected, _ = mask_tokens(job.data.batch(3), 0.3, job.data.vocabulary, rng)
+    assert np.array_equal(job.prepare(3)[0]["ids"], expected)
+    assert job_for(tiny, seq_len=1024, holdout_chunks=0).mask_version == 2
+
+
+def test_a_checkpoint_goes_on_with_its_own_masks(tiny, monkeypatch):
+    expected = unbroken(tiny)
+    interrupt(tiny, monkeypatch)
+    monkeypatch.setattr(pretrain_job, "_LONG_CHUNK", 32)
+    assert run_pretraining(tiny).metrics["mask_version"] == 1
+    torch.testing.assert_close(outcome(tiny), expected, rtol=0, atol=0)
+    fresh = tiny.replace(run_dir=f"{tiny.run_dir}-fresh")
+    interrupt(fresh, monkeypatch)
+    assert run_pretraining(fresh).metrics["mask_version"] == 2
+    assert outcome(fresh)[1] != expected[1]
+
+
+def test_processes_that_share_masking_and_evaluation_match_one(tiny):
+    options = {"mask_version": 2}
+    settings = tiny.replace(recipe="reference", micro_batch=2, recipe_options=options)
+    settings = settings.replace(holdout_chunks=200)  # Several batches for each language
+    run_pretraining(settings.replace(nproc=2))
+    torch.testing.assert_close(outcome(settings), unbroken(settings), rtol=1e-4, atol=1e-5)
+
+
+def test_a_gpu_scores_in_large_batches_with_the_same_result(tiny):
+    job, sizes, scores = job_for(tiny), [], []
+    tokens = job.data.stream.read(job.data.stream.training[:200])
+    for kind in ("cpu", "cuda"):
+        predict = lambda ids, labels: sizes.append(len(ids)) or job.logits(ids, labels)  # noqa: E731
+        score = heldout.masked_score(predict, tokens, job.data.vocabulary, None, torch.device(kind))
+        scores.append(score["loss"])
+    assert sizes == [48, 48, 48, 48, 8, 200]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-5)
+
+
+def test_a_worker_that_raises_ends_the_run_with_its_error(tiny):
+    def loss(model, batch):
+        if world.rank():
+            raise ZeroDivisionError("only in the second process")
+        time.sleep(600)  # As if it waited for NCCL, which does not notice
+        return masked_loss(model, batch)
+
+    with pytest.raises(InputError, match=r"(?s)Process 1 failed.*only in the second process"):
+        run_pretraining(tiny.replace(nproc=2), Method(loss=loss))
+
+
+def test_a_worker_that_is_killed_ends_the_run(tiny):
+    def loss(model, batch):
+        if world.rank():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return masked_loss(model, batch)
+
+    with pytest.raises(InputError, match="Process 1 was ended by SIGKILL"):
+        run_pretraining(tiny.replace(nproc=2), Method(loss=loss))
+
+
+DEAF_LEADER = """
+import signal, subprocess, sys, time
+from pathlib import Path
+from nawah_lib.training import world
+world._GRACE = 0.1
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+with world._watching([subprocess.Popen([sys.executable, "-c", "exit(3)"])], Path()):
+    time.sleep(600)
+"""
+
+
+def test_a_leader_that_cannot_be_interrupted_ends_all_the_same():
+    done = subprocess.run([sys.executable, "-c", DEAF_LEADER], capture_output=True, timeout=120)
+    assert done.returncode == 1 and b"Process 1 failed, with status 3" in done.stderr
+
+
+def test_without_pythons_headers_auto_warns_and_runs_eagerly(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr(devices, "find_spec", lambda name: True)
+    monkeypatch.setattr(devices.sysconfig, "get_path", lambda name: tmp_path)
+    assert not stage_job._compiles(tiny, 10**7, "cuda")
+    assert "python3-dev" in capsys.readouterr().err
+    (tmp_path / "Python.h").touch()
+    assert stage_job._compiles(tiny, 10**7, "cuda")
+
+
+@pytest.mark.parametrize(("build", "cause"), [("13.0", "its driver"), (None, "has no CUDA")])
+def test_a_gpu_that_torch_cannot_use_stops_the_run(build, cause, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert devices.choose_device("auto").type == "cpu"
+    (tmp_path / "nvidia0").touch()
+    with pytest.raises(InputError, match=f"{cause}.*set device to cpu"):
+        run_pretraining(tiny.replace(device="auto"))
+    assert devices.choose_device("cpu").type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.choose_device("auto").type == "cpu"
+
+
+def test_a_long_run_says_its_duration_first_and_is_otherwise_the_same(tiny, monkeypatch, capsys):
+    expected = unbroken(tiny)
+    assert "expect about" not in capsys.readouterr().out
+    monkeypatch.setattr(launch, "_LONG_RUN_TOKENS", 1)
+    run_pretraining(tiny)
+    printed = capsys.readouterr().out
+    assert printed.index("for all 9 steps") < printed.index("Held-out loss at step 0")
+    torch.testing.assert_close(outcome(tiny), expected, rtol=0, atol=0)
+
+
+def test_the_ablation_times_only_steps_that_were_read_ahead(monkeypatch):
+    """On a clock that moves only when a step has to wait for its batches, no time passes."""
+    waits = []
+
+    class Counting(Stepper):
+        def run(self, step):
+            waits.append(step not in self._ahead)
+            return super().run(step)
+
+    monkeypatch.setattr(ablation, "Stepper", partial(Counting, read_ahead=True))
+    monkeypatch.setattr(ablation.time, "perf_counter", lambda: sum(waits))
+    assert ablation.step_seconds({"toy": Toy()}, [0, 4, 9]) == {"toy": [0, 0, 0]}
+    assert any(waits)
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", False), ("auto", True)])
+def test_fp32_turns_tf32_off_and_the_setting_is_given_back(precision, allowed, tiny):
+    with devices.allowing_tf32(not allowed):
+        with Stepper(job_for(tiny, precision=precision)):
+            assert torch.backends.cuda.matmul.allow_tf32 is allowed
+        assert torch.backends.cuda.matmul.allow_tf32 is not allowed
+
+
+def test_the_whole_loss_is_one_graph_of_fixed_shapes_and_trains_alike(tiny, monkeypatch):
+    settings, graphs, compile_ = tiny.replace(micro_batch=4, precision="fp32"), [], torch.compile
+
+    def counting(function, mode=None, **options):
+        backend = lambda graph, _: graphs.append(mode) or graph  # noqa: E731
+        return compile_(function, backend=backend, fullgraph=True, **options)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", counting)
+    monkeypatch.setattr(pretrain_job, "_FUSING_DEVICES", ("cpu",))
+    losses = []
+    for compiled in (False, True):
+        with Stepper(job := job_for(settings, compile=compiled)) as stepper:
+            job.model.train()
+            losses.append([stepper.run(step).item() for step in range(4)])
+    assert graphs == ["reduce-overhead"] and job.graphed
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+@needs_gpu
+def test_cuda_graphs_accumulate_the_gradients_of_eager_steps(tiny):
+    settings = tiny.replace(device="cuda", hidden_size=128, micro_batch=2, precision="fp32")
+    eager, graphed = (train(job_for(settings, compile=on)).steps for on in (False, True))
+    assert [row[1] for row in graphed[:20]] == pytest.approx([r[1] for r in eager[:20]], rel=1e-2)

@@ -1,6 +1,6 @@
-"""The peer of all training benchmarks: the reference recipe in transformers' `Trainer`, in fp32.
+"""The peer of all training benchmarks: the reference recipe in transformers' `Trainer`.
 
-It uses nothing from `nawah_lib`.
+It computes in float32 on a CPU, and in bfloat16 on a GPU. It uses nothing from `nawah_lib`.
 """
 
 import tempfile
@@ -37,6 +37,8 @@ class _Steps(TrainerCallback):
         self.ends.append(time.perf_counter())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
         control.should_training_stop = state.global_step >= self.stop_after
 
@@ -78,6 +80,8 @@ def train_baseline(
     rate: float = REFERENCE_RATE,
     stop_after: int | None = None,
     compiled: bool = False,
+    on_gpu: bool = False,
+    micro_batch: int = 0,
 ) -> tuple[BertForMaskedLM, np.ndarray]:
     """Train with a schedule of `steps`; return the model and the seconds that each step took."""
     torch.manual_seed(1234)
@@ -96,7 +100,8 @@ def train_baseline(
         arguments = TrainingArguments(
             folder,
             max_steps=steps,
-            per_device_train_batch_size=batch,
+            per_device_train_batch_size=micro_batch or batch,
+            gradient_accumulation_steps=batch // (micro_batch or batch),
             optim="adamw_torch_fused",
             learning_rate=rate,
             warmup_steps=steps // 20,
@@ -105,7 +110,9 @@ def train_baseline(
             weight_decay=0.1,
             max_grad_norm=1.0,
             torch_compile=compiled,
-            use_cpu=True,
+            use_cpu=not on_gpu,
+            bf16=on_gpu,
+            dataloader_num_workers=4 * on_gpu,
             seed=1234,
             logging_steps=50,
             save_strategy="no",

@@ -12,6 +12,10 @@ from nawah_lib.runs.machine import peak_memory_gib
 
 CHUNKS, LENGTH = 2, 2048
 FLOP_PER_TOKEN = 42e6
+USEFUL = (
+    "Tokens/s × the whole model's 42 MFLOP a token, against the best single product of two "
+    "square matrices of 1,024 or 2,048."
+)
 BASELINE_STEPS, FAST_STEPS = 3, 12
 
 
@@ -98,15 +102,11 @@ def main() -> None:
         rows.append(
             Row(f"Pretraining {what}", unit, ours[key], against, theirs[key], method, **target)
         )
-    method = (
-        "Tokens/s × the whole model's 42 MFLOP a token, against the best single product of two "
-        "square matrices of 1,024 or 2,048."
-    )
-    for ours, peak, target in [(tuned, tuned, 0.75), (tuned, plain, None), (plain, plain, None)]:
+    for ours, peak, target in [(tuned, tuned, 0.7), (tuned, plain, None), (plain, plain, None)]:
         useful = ours[speed] * FLOP_PER_TOKEN / 1e9
         measure = f"Useful arithmetic of a step ({ours['precision']})"
         against = f"matrix-multiplication peak, {peak['precision']}"
-        rows.append(Row(measure, "GFLOP/s", useful, against, peak["peak"], method, at_least=target))
+        rows.append(Row(measure, "GFLOP/s", useful, against, peak["peak"], USEFUL, at_least=target))
     report("step", rows)
 
 

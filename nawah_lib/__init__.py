@@ -3,6 +3,7 @@
 These are the names that a notebook starts with. Each is imported when it is first used.
 """
 
+import os
 import warnings
 
 from nawah_lib import _released
@@ -37,5 +38,11 @@ _MODULES = {
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)
 
 _released.install()
+# By default an OpenMP thread spins for milliseconds while it waits, on the core that the thread
+# which it waits for could use. The runtimes read these as torch loads them.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # As a power of two, in cycles
 # transformers imports tqdm, which in a notebook asks for widgets that our progress does not need.
 warnings.filterwarnings("ignore", "IProgress not found")

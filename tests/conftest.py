@@ -12,10 +12,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores, and thread p
         os.environ.setdefault(name, "1")
 
 
+def pytest_configure(config):
+    """Equal bytes hold only on a CPU, so `device: auto` must not find a GPU in other tests."""
+    if "cuda" not in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep the tests that share costly fixtures in one worker, and start with the slowest."""
     for item in items:
+        reasons = " ".join(mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+        if "CUDA" in reasons or "GPU" in reasons:
+            item.add_marker(pytest.mark.cuda)
         group = "smoke" if "smoke" in item.fixturenames else item.module.__name__
         item.add_marker(pytest.mark.xdist_group("smoke" if group.endswith("_release") else group))
     items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "pretrain"))

@@ -127,6 +127,16 @@ class PackedLinear(PackedMatrix):
         """Whether the Q1_0 kernel multiplies, which is in float32 and cheap to repeat."""
         return self.kind == Type.Q1_0 and self.packed.is_cpu
 
+    @property
+    def kernel(self) -> str:
+        """The way in which this layer multiplies many tokens."""
+        if self.uses_sign_tables:
+            return "sign tables"
+        from nawah_lib.onebit.decoders import can_decode
+
+        fast = self.packed.is_cpu and can_decode(self.kind, self.shape[1])
+        return f"tiles {'decoded in registers' if fast else 'expanded by torch'}"
+
     def multiply(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         """Multiply by the base matrix or its transpose, outside autograd."""
         flat, packed, columns = values.reshape(-1, values.shape[-1]), self.packed, self.shape[1]

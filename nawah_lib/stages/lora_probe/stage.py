@@ -18,6 +18,7 @@ from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile, Layout, fetch
 from nawah_lib.onebit.data import Examples, marked, read_examples, split_examples
 from nawah_lib.onebit.finetune import FinetuneJob, generate
+from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.probe import TARGETS, check_request, mode_of, run_probe, usual_targets
 from nawah_lib.onebit.vocabulary import Vocabulary
@@ -280,6 +281,8 @@ class _Finetuning:
             f"Training {len(job.trainable) // 2:,} pairs ({parameters:,} parameters) on "
             f"{len(examples.train):,} sequences; {len(examples.held_out):,} more are held out."
         )
+        ways = {(x.kind.name, x.kernel) for x in model.modules() if isinstance(x, PackedLinear)}
+        say(f"Kernels: {'; '.join(f'{kind} by {way}' for kind, way in sorted(ways))}.")
         example = marked(examples.train[0], self.vocabulary)
         say(f"One of them, with the trained tokens in ⟦ ⟧:\n{example}")
         texts_before, losses_before = self._generate(model, "before"), job.held_out_losses()

@@ -1,0 +1,140 @@
+"""A plain processor and a busy one: the kernels, a float32 step, and training beside other work.
+
+AVX-512 is turned off for every side, so the rows are those of a machine with AVX2 alone.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from statistics import median
+
+from benchmarks import step
+from benchmarks.harness import Row, apart, report
+from nawah_lib.runs.machine import cores
+
+ONLY_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2",
+}
+ROUNDS = 9
+
+
+def in_turns(*functions):
+    """Return each function's median milliseconds, after a first call."""
+    import torch
+
+    from nawah_lib.training.devices import tune
+
+    tune(torch.device("cpu"))
+    times = [[] for _ in functions]
+    for _ in range(1 + ROUNDS):
+        for function, own in zip(functions, times, strict=True):
+            started = time.perf_counter()
+            function()
+            own.append(1000 * (time.perf_counter() - started))
+    return [median(own[1:]) for own in times]
+
+
+def attention_times(batch, length):
+    import torch
+
+    from nawah_lib.pretrain import attention
+
+    assert attention.native_kernel(torch.float32), "the kernel needs a C compiler"
+    inputs = [one.requires_grad_() for one in torch.randn(3, batch, length, 2, 64)]
+
+    def both_ways(attend):
+        torch.autograd.grad(attend(*inputs, 0.0), inputs, inputs[0].detach())
+
+    return in_turns(
+        *(partial(both_ways, f) for f in (attention.attend, attention._torch_attention))
+    )
+
+
+def one_bit_times():
+    import torch
+
+    from nawah_lib.onebit import pack_linear, q1
+
+    layer = pack_linear(torch.randn(6144, 2048).numpy())
+    dense, values = q1.expand(layer.packed), torch.randn(256, 2048)
+    return in_turns(
+        lambda: layer.multiply(layer.multiply(values, False), True),
+        lambda: values @ dense.T @ dense,
+    )
+
+
+def kernel_rows():
+    method, rows = f"Forward and backward in float32; median of {ROUNDS}, in turns.", []
+    for batch, length in ((2, 2048), (32, 128)):
+        ours, theirs = apart(attention_times, batch, length)
+        name = f"AVX2: attention over {batch} × {length:,} tokens"
+        rows.append(Row(name, "ms", ours, "torch's flash kernel", theirs, method, at_most=1))
+    ours, theirs = apart(one_bit_times)
+    name = "AVX2: 256 tokens through a Q1_0 matrix of 6,144 × 2,048"
+    return [*rows, Row(name, "ms", ours, "torch on dense weights", theirs, method, at_most=1)]
+
+
+def step_rows():
+    ours, theirs = apart(step.fast, "fp32"), apart(step.baseline, False)
+    speed, peer = ours["tokens_per_second"], "reference recipe in Trainer, fp32"
+    method = (
+        f"Steps of {step.CHUNKS} × {step.LENGTH:,} generated ids, without start-up. The peer has "
+        "the reference's dropout, and `fast` has none."
+    )
+    name = "AVX2: float32 pretraining at length 2,048"
+    rows = [Row(name, "tokens/s", speed, peer, theirs["tokens_per_second"], method, at_least=5)]
+    name, peer = "AVX2: useful arithmetic of that step", "matrix-multiplication peak, fp32"
+    useful = speed * step.FLOP_PER_TOKEN / 1e9
+    return [*rows, Row(name, "GFLOP/s", useful, peer, ours["peak"], step.USEFUL, at_least=0.7)]
+
+
+def training_speed(threads):
+    import torch
+
+    from nawah_lib.stages.pretrain.bench import bench_data, make_job
+    from nawah_lib.stages.pretrain.settings import PretrainSettings
+    from nawah_lib.training.loop import train
+
+    torch.set_num_threads(threads)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = PretrainSettings(run_dir=folder, bench=1, precision="fp32", device="cpu")
+        seconds = [r[3] for r in train(make_job(settings, bench_data(settings)[0], 14)).steps]
+    return 12 * settings.chunks_per_step * settings.seq_len / (seconds[-1] - seconds[1])
+
+
+def busy_rows():
+    alone = apart(training_speed, 1)
+    idle = apart(training_speed, cores())
+    loops = [
+        subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(cores() - 1)
+    ]
+    try:
+        busy = apart(training_speed, cores())
+    finally:
+        for loop in loops:
+            loop.kill()
+    method = "12 steps of `fast` at 32 × 128 tokens. Endless loops keep all cores but one busy."
+    peer = "one thread alone"
+    return [
+        Row("Training beside a busy process", "tokens/s", busy, peer, alone, method, at_least=0.85),
+        Row("Training on idle cores", "tokens/s", idle, peer, alone, method),
+    ]
+
+
+PARTS = {"kernels": kernel_rows, "step": step_rows, "busy": busy_rows}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--data", help="not used: the ids are generated")
+    os.environ |= ONLY_AVX2
+    for part in parser.parse_args().only:
+        report(f"laptop_{part}", PARTS[part]())

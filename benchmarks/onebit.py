@@ -4,7 +4,8 @@
 
 Every figure comes from a process of its own, so that its peak memory is its own. The model files
 take 6 GB in FOLDER and are written once. The dense peer needs 10 GiB of memory. `step` and
-`generation` need llama.cpp's programs on PATH, and `generation` downloads SmolLM2.
+`generation` need llama.cpp's programs on PATH, and `generation` downloads SmolLM2. Build
+`llama-bench` for your processor: conda-forge's uses no AVX, and is several times slower.
 """
 
 import argparse
@@ -266,7 +267,8 @@ def dense_generation(source, precision):
 def llama_generation(path):
     command = ["llama-bench", "-m", path, "-p", 0, "-n", NEW_TOKENS, "-t", cores(), "-r", 2]
     done = subprocess.run([*map(str, command), "-o", "json"], check=True, capture_output=True)
-    return json.loads(done.stdout)[0]["avg_ts"]
+    (result,) = json.loads(done.stdout)
+    return f"llama.cpp at {result['build_commit']}", result["avg_ts"]
 
 
 def generation(folder):
@@ -285,7 +287,7 @@ def generation(folder):
         best = max(dense, key=dense.get)
         rows += [
             Row(measure, "tokens/s", ours, f"transformers, dense {best}", dense[best], method, 1),
-            Row(measure, "tokens/s", ours, "llama.cpp", llama_generation(path), method),
+            Row(measure, "tokens/s", ours, *llama_generation(path), method),
         ]
     return rows
 

@@ -34,8 +34,8 @@ def tiled_multiply(
         out = values.new_zeros(len(values), columns, dtype=torch.float32)
     else:
         out = values.new_empty(len(values), len(packed))
-    tiles = _tiles(packed.split(height), kind, columns, values.dtype)
-    for top, tile in zip(range(0, len(packed), height), tiles, strict=True):
+    parts = tiles(packed.split(height), kind, columns, values.dtype)
+    for top, tile in zip(range(0, len(packed), height), parts, strict=True):
         rows = slice(top, top + height)
         if not backward:
             torch.mm(values.detach(), tile.T, out=out[:, rows])
@@ -46,7 +46,7 @@ def tiled_multiply(
     return out.to(values.dtype)
 
 
-def _tiles(
+def tiles(
     parts: Sequence[torch.Tensor], kind: Type, columns: int, dtype: torch.dtype
 ) -> Iterator[torch.Tensor]:
     """Yield each part's weights, which last only until the next are asked for."""
@@ -55,7 +55,11 @@ def _tiles(
         from nawah_lib.onebit.decoders import can_decode, decode_into
 
         if can_decode(kind, columns):
-            tile = torch.empty(len(parts[0]), columns, dtype=dtype)
+            # glibc seldom finds room for one of torch's aligned blocks where the last one lay.
+            size = len(parts[0]) * columns * dtype.itemsize
+            spare = np.empty(size + 64, np.uint8)
+            tile = torch.from_numpy(spare[-spare.ctypes.data % 64 :][:size])
+            tile = tile.view(dtype).view(-1, columns)
             return (decode_into(tile, part, kind) for part in parts)
     return (part.view(dtype) if stored_so else expand(part, kind).to(dtype) for part in parts)
 

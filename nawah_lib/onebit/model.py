@@ -5,13 +5,14 @@ import os
 from typing import Any
 
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import nn
 
 from nawah_lib.onebit import architecture
 from nawah_lib.onebit.adapter import Adapter, read_adapter
 from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS, open_model
 from nawah_lib.onebit.container import GGUFFile, StoredTensor
-from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped
+from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped, tiles
 from nawah_lib.onebit.q1 import all_finite, expand
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.training.devices import has_bf16
@@ -92,6 +93,7 @@ def build_model(
             f"The adapter was made for another base model than {file.path}, with the same shapes "
             "but other weights. What it learnt may not carry over: check that the model is right."
         )
+    model.precision = precision
     model.base_fingerprint = file.fingerprint  # A saved adapter records it.
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
@@ -116,8 +118,13 @@ def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
             f"{file.path}: tensor {name} has the shape {tensor.shape}, "
             f"but the header implies {shape}. {again}"
         )
-    tiles = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
-    if not all(all_finite(tile, tensor.kind) for tile in tiles):
+    parts = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
+    if tensor.kind == Type.Q1_0:
+        finite = all(all_finite(part, tensor.kind) for part in parts)
+    else:  # A sum needs no memory, and no real weights are large enough to overflow it.
+        weights = tiles(parts, tensor.kind, shape[-1], torch.float32)
+        finite = all(tile.sum().isfinite() for tile in weights)
+    if not finite:
         raise InputError(f"{file.path}: tensor {name} holds a NaN or an infinity. {again}")
     return tensor
 

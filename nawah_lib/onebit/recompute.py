@@ -12,14 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 from nawah_lib.onebit.layers import PackedLinear, lora_parameters
 
-KEPT_BYTES = 320 << 20  # Of products with frozen matrices, from a forward pass to its backward pass
+KEPT_BYTES = 256 << 20  # Of products with frozen matrices, from a forward pass to its backward pass
 _SLACK = 96 << 20  # Growth of resident memory after which free pages go back to the system
 
 
 def recompute_blocks(model: Any) -> None:
     """Keep each block's input, and `KEPT_BYTES` of products, for the backward pass.
 
-    That pass stops at the first block that has a pair.
+    That pass stops at the first block that has a pair. With the precision `auto`, a CPU keeps
+    float32 products as float16 if they would not all fit otherwise.
     """
     model.activation_checkpointing_enable({"use_reentrant": True})
     model.disable_input_require_grads()
@@ -29,37 +30,48 @@ def recompute_blocks(model: Any) -> None:
             blocks.pop(0).gradient_checkpointing = False
         for block in blocks[:1]:
             block.register_forward_pre_hook(_start_the_graph)
-    total = 0
+    total, costs = 0, []  # For each layer, a token's numbers in all products up to its own
     for block in blocks:
-        costs = {}  # Bytes for a token of all products up to each one
+        costs.append(own := dict[PackedLinear, int]())
         for layer in block.modules():
             costly = isinstance(layer, PackedLinear) and not layer.uses_sign_tables
             if costly and layer is not block.mlp.down_proj:
-                costs[layer] = total = total + layer.shape[0] * layer.precision.itemsize
-        block._gradient_checkpointing_func = partial(_checkpointed, block.mlp.down_proj, costs)
+                own[layer] = total = total + layer.shape[0]
+    exact = model.lm_head.precision
+    may_round = model.precision == "auto" and model.device.type == "cpu" and exact.itemsize == 4
+
+    def kept_as(tokens: int) -> torch.dtype:
+        return torch.float16 if may_round and 4 * total * tokens > KEPT_BYTES else exact
+
+    for block, own in zip(blocks, costs, strict=True):
+        last = block.mlp.down_proj
+        block._gradient_checkpointing_func = partial(_checkpointed, last, own, kept_as)
 
 
 def _checkpointed(
     last: PackedLinear,
     costs: dict[PackedLinear, int],
+    kept_as: Callable[[int], torch.dtype],
     forward: Callable[..., Any],
     hidden: torch.Tensor,
     *more: Any,
 ) -> Any:
     tokens = hidden.shape[:-1].numel()
-    keeping = [layer for layer, cost in costs.items() if cost * tokens <= KEPT_BYTES]
+    dtype = kept_as(tokens)
+    keeping = [one for one, cost in costs.items() if cost * tokens * dtype.itemsize <= KEPT_BYTES]
     kept: dict[PackedLinear, torch.Tensor] = {}
 
     def keep(layer: PackedLinear, values: torch.Tensor) -> torch.Tensor:
         out = layer.multiply(values, False)
-        if layer is not last:
-            kept[layer] = out.detach().to(layer.precision)
+        fits = dtype != torch.float16 or max(map(abs, out.aminmax())) < torch.finfo(dtype).max
+        if layer is not last and fits:
+            kept[layer] = out.detach().to(dtype)
         return out
 
     def recall(layer: PackedLinear, values: torch.Tensor) -> torch.Tensor:
         if layer is last:  # It is only added to the block's output, so no gradient depends on it.
             return values.new_zeros(*values.shape[:-1], layer.shape[0])
-        if layer not in kept:  # In a second backward pass
+        if layer not in kept:  # Too large for float16, or wanted by a second backward pass
             return layer.multiply(values, False)
         return kept.pop(layer).to(values.dtype)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 IGNORE = -100
 
@@ -78,10 +79,15 @@ def frozen_head_cross_entropy(
     for start in range(0, len(hidden), rows):
         block = slice(start, start + rows)
         states = hidden[block].detach().requires_grad_(learning)
-        loss = torch.nn.functional.cross_entropy(
-            head(states).float(), labels[block], ignore_index=IGNORE, reduction="sum"
-        )
-        if learning:
-            (gradient[block],) = torch.autograd.grad(loss, states)
-        total += loss.detach()
+        logits = head(states).float()
+        # The logits turn into their own gradient, unless the head still needs them, as tanh does.
+        values, edge = logits.detach(), get_gradient_edge(logits) if learning else None
+        values = values.clone() if hasattr(logits.grad_fn, "_saved_result") else values
+        counted, targets = (labels[block] != IGNORE)[:, None], labels[block].clamp(min=0)[:, None]
+        own = torch.log_softmax(values, 1, out=values).gather(1, targets)
+        total -= own.where(counted, 0).sum()
+        if edge:
+            values.exp_().scatter_(1, targets, own.exp() - 1)
+            gradient[block] = torch.autograd.grad([edge], states, [values])[0] * counted
+        del logits, values  # Before the next are made
     return _Precomputed.apply(total, [gradient], hidden) if learning else total

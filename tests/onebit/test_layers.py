@@ -131,13 +131,14 @@ def test_each_decoder_gives_ggufs_weights_from_any_bytes(kind, monkeypatch):
         decoders.multiply_few(values[:, :256], packed, kind)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_kept_products_spare_work_and_change_no_gradient(
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "auto"])
+def test_kept_products_spare_work_and_change_gradients_by_rounding_at_most(
     precision, converted, tmp_path, monkeypatch
 ):
     path, ids = converted("llama", "Q4_0"), torch.arange(20).view(2, 10)
     create_adapter(path, tmp_path / "fresh.gguf")
     adapter = with_random_b(tmp_path / "fresh.gguf", tmp_path / "a.gguf")
+    monkeypatch.setattr("nawah_lib.onebit.model.has_bf16", lambda device: False)
     multiply, passes = layers.PackedLinear.multiply, []
     monkeypatch.setattr(
         layers.PackedLinear, "multiply", lambda *call: passes.append(call[2]) or multiply(*call)
@@ -157,7 +158,8 @@ def test_kept_products_spare_work_and_change_no_gradient(
     (count, expected), *others = map(run, (None, 2 * one_block, one_block, 0))
     assert [count, *(other[0] for other in others)] == [15, 15, 21, 27]
     for _, gradients in others:
-        torch.testing.assert_close(gradients, expected, atol=1e-6, rtol=1e-4)
+        for ours, exact in zip(gradients, expected, strict=True):
+            assert (ours - exact).norm() < (2e-3 if precision == "auto" else 1e-5) * exact.norm()
 
 
 class LargestFloats(TorchDispatchMode):

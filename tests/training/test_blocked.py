@@ -26,6 +26,13 @@ def test_loss_and_gradients_equal_torchs(case, rows, with_bias):
     )
 
 
+def test_a_head_that_needs_its_own_output_keeps_it():
+    hidden, labels = torch.randn(5, 7, requires_grad=True), torch.tensor([0, 6, IGNORE, 2, 2])
+    ours = frozen_head_cross_entropy(hidden, torch.tanh, labels, 2)
+    theirs = torch.nn.functional.cross_entropy(hidden.tanh(), labels, reduction="sum")
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x, hidden)) for x in (ours, theirs)))
+
+
 def test_a_frozen_head_passes_the_same_gradient(case):
     (hidden, weight, bias), labels = case
     ours = frozen_head_cross_entropy(hidden, lambda x: linear(x, weight, bias), labels, 8)

@@ -10,7 +10,6 @@ import argparse
 import json
 import socket
 import subprocess
-import tempfile
 import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
@@ -22,8 +21,9 @@ from benchmarks.harness import Row, report
 from benchmarks.onebit import command, smollm2
 from nawah_lib.onebit import Chat
 from nawah_lib.runs.machine import cores
+from nawah_lib.runs.manifest import read_manifest
 
-INTENTS, CHATS_EACH, NEW_TOKENS = 10, 40, 24
+INTENTS, CHATS_EACH, QUERIES_EACH, NEW_TOKENS = 10, 40, 20, 24
 SYSTEM = "Give the intent as JSON."
 TRAINING = {"steps": 150, "micro-batch": 8, "learning-rate": 1e-3}
 
@@ -40,7 +40,10 @@ def read_task(data, split):
     sizes = train.label.value_counts().sort_index()
     labels = sorted(sizes[sizes >= CHATS_EACH].sample(INTENTS, random_state=0).index)
     train = train[train.label.isin(labels)].groupby("label").sample(CHATS_EACH, random_state=0)
-    return labels, train, test[test.label.isin(labels) & ~test.text.isin(train.text)]
+    test = test[test.label.isin(labels) & ~test.text.isin(train.text)].sample(
+        frac=1, random_state=0
+    )
+    return labels, train, test.groupby("label").head(QUERIES_EACH)
 
 
 def finetune(model, train, folder):
@@ -50,9 +53,9 @@ def finetune(model, train, folder):
             messages = [{"role": role, "content": content} for role, content in turns.items()]
             print(json.dumps({"messages": messages}), file=file)
     flags = [part for name, value in TRAINING.items() for part in (f"--{name}", value)]
-    start = time.perf_counter()
     command("finetune", model, data, "--run-dir", folder, "--holdout-tokens", 0, *flags)
-    return folder / "finetune/adapter.gguf", time.perf_counter() - start
+    result = read_manifest(folder / "finetune")
+    return result.folder / "adapter.gguf", result.metrics["training_seconds"]
 
 
 def our_replies(model, adapter, system, queries):
@@ -84,7 +87,7 @@ def llama_replies(model, adapter, system, queries):
 def post(port, system, query):
     messages = [{"role": "system", "content": system}, {"role": "user", "content": query}]
     request = {"messages": messages, "temperature": 0, "max_tokens": NEW_TOKENS}
-    with closing(HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(request))
         return json.load(connection.getresponse())
 
@@ -111,17 +114,17 @@ def measure(data, models, split):
     told = (
         f"{SYSTEM} Reply only with {answer('LABEL')}, where LABEL is one of: {', '.join(labels)}."
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        adapter, seconds = finetune(model, train, Path(scratch))
-        after, before = (
-            [score(ask(model, pairs, system, test.text)) for ask in (our_replies, llama_replies)]
-            for pairs, system in ((adapter, SYSTEM), (None, told))
-        )
+    (folder := models / "intents").mkdir(exist_ok=True)
+    adapter, seconds = finetune(model, train, folder)
+    after, before = (
+        [score(ask(model, pairs, system, test.text)) for ask in (our_replies, llama_replies)]
+        for pairs, system in ((adapter, SYSTEM), (None, told))
+    )
     method = (
         f"{INTENTS} intents of BANKING77 drawn by a seed, {len(train)} chats, one run of "
         f"{TRAINING['steps']} steps of {TRAINING['micro-batch']} at rate "
-        f"{TRAINING['learning-rate']:g} ({seconds / 60:.0f} min); greedy replies to their "
-        f"{len(test)} {split} queries. Before training, the prompt gives the form and the labels."
+        f"{TRAINING['learning-rate']:g} ({seconds / 60:.0f} min); greedy replies to "
+        f"{len(test)} of their {split} queries. Before training, the prompt gives the form and the labels."
     )
     name = "SmolLM2-135M at Q4_K_M: exact match of an intent as JSON in `nawah chat`, "
     baseline = score(tfidf_replies(train, test.text))

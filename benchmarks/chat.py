@@ -124,7 +124,8 @@ def measure(data, models, split):
         f"{INTENTS} intents of BANKING77 drawn by a seed, {len(train)} chats, one run of "
         f"{TRAINING['steps']} steps of {TRAINING['micro-batch']} at rate "
         f"{TRAINING['learning-rate']:g} ({seconds / 60:.0f} min); greedy replies to "
-        f"{len(test)} of their {split} queries. Before training, the prompt gives the form and the labels."
+        f"{len(test)} of their {split} queries. Before training, the prompt gives the form "
+        "and the labels."
     )
     name = "SmolLM2-135M at Q4_K_M: exact match of an intent as JSON in `nawah chat`, "
     baseline = score(tfidf_replies(train, test.text))

@@ -13,7 +13,7 @@ from nawah_lib.corpus.sample import sample_journeys
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
-from nawah_lib.runs.errors import InputError, Reason
+from nawah_lib.runs.errors import InputError, Reason, warn
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import FolderOrName, Location, Locations, StageSettings, as_list
@@ -300,10 +300,17 @@ class PretrainSettings(StageSettings):
         return launched if launched > 1 else self.nproc
 
     def start_model(self) -> Any:
-        """Load the model that `init_from` names."""
-        from nawah_lib.stages.pretrain.start import start_model
+        """Load the model that `init_from` names, refusing one that would not load as itself."""
+        from nawah_lib.evaluate.masked import load_masked_model
 
-        return start_model(self.init_from)
+        model, has_head = load_masked_model(name := self.init_from)
+        if hasattr(model.config, "ngram_orders"):
+            raise InputError(
+                f"{name}: its n-gram memory would be lost. Start from a model with none."
+            )
+        if not has_head:
+            warn(f"{name} has no masked-token head, so that part starts untrained.")
+        return model.train()
 
     def micro_batch_size(self, processes: int, token_limit: int = 4096) -> int:
         """Return the chunks in a micro-batch: as set, or else the most within `token_limit`."""

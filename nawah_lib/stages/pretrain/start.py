@@ -1,4 +1,4 @@
-"""Go on from a trained model: its weights, its tokenizer, and the bins as that would write them."""
+"""Go on from a trained model: its tokenizer, and the bins as that would write them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,6 @@ from nawah_lib.bins.index import bin_path, token_type
 from nawah_lib.bins.tokens import Provenance, Tokens, write_provenance
 from nawah_lib.evaluate.encoder import auto_tokenizer, loading
 from nawah_lib.evaluate.lineage import check_own_tokenizer
-from nawah_lib.evaluate.masked import load_masked_model
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_folder
@@ -30,16 +29,6 @@ from nawah_lib.tokenizer.folder import (
 
 _BLOCK = 2**21  # Tokens that are written again at a time
 _PADDING = 128  # Vocabularies are often rounded up to a multiple of this.
-
-
-def start_model(name: str) -> Any:
-    """Load a masked model in float32, refusing one that would not load as itself."""
-    model, has_head = load_masked_model(name)
-    if hasattr(model.config, "ngram_orders"):
-        raise InputError(f"{name}: its n-gram memory would be lost. Start from a model with none.")
-    if not has_head:
-        warn(f"{name} has no masked-token head, so that part starts untrained.")
-    return model.train()
 
 
 def start_tokenizer(name: str) -> Any:

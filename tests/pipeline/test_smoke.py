@@ -56,7 +56,7 @@ def test_the_report_shows_every_notebook(smoke, opened, width):
 
 def test_every_figure_is_drawn_again_from_its_tables_as_svg_and_pdf(smoke, nawah, tmp_path):
     run = shutil.copytree(smoke / "outputs/smoke", tmp_path / "run")
-    assert len(saved := sorted(run.rglob("*.png"))) == 14
+    assert len(saved := sorted(run.rglob("*.png"))) == 13
     assert [png.name for png in saved if png_bytes(redraw(png)) != png.read_bytes()] == []
     nawah("figures", run / "01_tokenizer")
     first = [(run / f"01_tokenizer/fertility.{kind}").read_bytes() for kind in ("svg", "pdf")]

@@ -19,7 +19,7 @@ from nawah_lib.stages.ngram.settings import CONTROLS, NGramSettings
 from nawah_lib.stages.pretrain.data import open_bins
 
 PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
-RATES = {"causal": [], "masked": [0.5, 1.0, 2.0]}  # The causal recipe was tuned at this size.
+RATES = {"causal": [], "masked": [0.25, 0.5, 1.0, 2.0]}  # The causal recipe is tuned at this size.
 
 
 def tune(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,13 +44,13 @@ def token_type(vocab_size: int) -> np.dtype:
 
 
 _MOST_OPEN = 64
-_kept: ContextVar[dict[Path, BinaryIO]] = ContextVar("kept")
+_kept: ContextVar[dict[Path, BufferedReader]] = ContextVar("kept")
 
 
 @contextmanager
 def keeping_open() -> Iterator[None]:
     """Inside the block, a column's file stays open from one read to the next."""
-    token = _kept.set(kept := {})
+    token = _kept.set(kept := dict[Path, BufferedReader]())
     try:
         yield
     finally:
@@ -58,7 +59,7 @@ def keeping_open() -> Iterator[None]:
             file.close()
 
 
-def _opened(path: Path) -> AbstractContextManager[BinaryIO]:
+def _opened(path: Path) -> AbstractContextManager[BufferedReader]:
     if (kept := _kept.get(None)) is None:
         return path.open("rb")
     if path not in kept:

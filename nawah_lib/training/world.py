@@ -110,7 +110,7 @@ def _failure(others: Sequence[subprocess.Popen], folder: Path) -> InputError | N
 @contextmanager
 def _watching(others: Sequence[subprocess.Popen], folder: Path) -> Iterator[None]:
     """Raise another process's failure in this one. NCCL would wait for it until its timeout."""
-    over, found = threading.Event(), []
+    over, found = threading.Event(), list[InputError]()
     in_main = threading.current_thread() is threading.main_thread()
 
     def interrupt(*_: object) -> None:

@@ -23,7 +23,7 @@ from benchmarks.harness import Row, apart, report
 from nawah_lib.runs.machine import cores, peak_memory_gib
 
 TOKENS, RANK, STEPS, LIMIT_GIB = 256, 8, 3, 6.0
-PROMPT, NEW_TOKENS = list(range(1000, 1016)), 16
+PROMPT, NEW_TOKENS = list(range(1000, 1016)), 64
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROBES = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
 

@@ -12,6 +12,13 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.machine import cores, processor
 
 RESULTS = Path(__file__).parent / "results"
+ONLY_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2",
+}
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,9 @@ from functools import partial
 from statistics import median
 
 from benchmarks import step
-from benchmarks.harness import Row, apart, report
+from benchmarks.harness import ONLY_AVX2, Row, apart, report
 from nawah_lib.runs.machine import cores
 
-ONLY_AVX2 = {
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2",
-}
 ROUNDS = 9
 
 

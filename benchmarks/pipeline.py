@@ -1,6 +1,7 @@
 """Time what a new user waits for: the quick profile, the same command again, and the help."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from statistics import median
 
 import psutil
 
-from benchmarks.harness import Row, report
+from benchmarks.harness import ONLY_AVX2, Row, report
 from nawah_lib.runs.machine import GIB
 
 NAWAH = str(Path(sys.executable).with_name("nawah"))
@@ -49,17 +50,21 @@ def main() -> None:
     args = parser.parse_args()
     if args.run_dir and args.run_dir.exists():
         parser.error(f"{args.run_dir} exists, so a run there would not start from nothing")
+    os.environ.update(ONLY_AVX2)
     with tempfile.TemporaryDirectory() as scratch:
-        run = [NAWAH, "run", "--run-dir", str(args.run_dir or scratch)]
+        os.environ["NUMBA_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = f"{scratch}/compiled"
+        run = [NAWAH, "run", "--run-dir", str(args.run_dir or Path(scratch, "run"))]
         seconds, memory = watch(run)
         again = seconds_of(run, 3)
     help_seconds = seconds_of([NAWAH, "--help"], 9)
-    first = "All seven notebooks and the report, into an empty folder, once."
+    first = "All seven notebooks and the report, once, from an empty folder and empty caches."
     summed = "Resident memory summed over all its processes, five times a second."
     report(
         "pipeline",
         [
-            Row("`make run`, after the install", "s", seconds, LIMIT, 600, first, at_most=1),
+            Row(
+                "`make run` on AVX2, after the install", "s", seconds, LIMIT, 300, first, at_most=1
+            ),
             Row("`make run`, peak memory", "GiB", memory, LIMIT, 4, summed, at_most=1),
             Row("`nawah run`, nothing changed", "s", again, LIMIT, 10, "Median of 3.", at_most=1),
             Row("`nawah --help`", "s", help_seconds, LIMIT, 0.3, "Median of 9.", at_most=1),

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from nawah_lib.pipeline.executed import read_executed
 from nawah_lib.pipeline.plan import Step, build_upstream, check_plan, make_plan
 from nawah_lib.pipeline.project import notebook_path, recorded_settings, settings_class
+from nawah_lib.pipeline.report.page import write_study
 from nawah_lib.pipeline.runner import Request, run_notebooks
-from nawah_lib.pipeline.study import Run, Study, compare_runs, write_study
+from nawah_lib.pipeline.study import Run, Study, compare_runs
 from nawah_lib.runs.code import current_code, fingerprint_function, fingerprint_notebook
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
@@ -73,8 +74,10 @@ def sweep(settings: PretrainSettings, arms: Arms, seeds: int = 3) -> Study:
     return run_sweep(make_plan([settings]), arms, seeds, _train_here)
 
 
-def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> Study:
-    """Sweep the last step of a plan, having built those before it."""
+def run_sweep(
+    steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer, command: str = ""
+) -> Study:
+    """Sweep the last step of a plan, having built those before it. `command` is for the report."""
     base = steps[-1].settings
     assert isinstance(base, PretrainSettings)
     base = base.replace(tasks=base.tasks or [])  # Scoring is slow, so the sample's is left out.
@@ -104,7 +107,7 @@ def run_sweep(steps: Sequence[Step], arms: Arms, seeds: int, train: Trainer) -> 
                 runs.append(Run(arm.name, seed, run_dir, result))
         runs.sort(key=lambda run: list(homes).index(run.arm))
         study = compare_runs(runs, folder, by_loss=_by_loss(checked), varied=_varied(checked))
-        write_study(study)
+        write_study(study, command)
     return study
 
 

@@ -5,12 +5,15 @@ Masked loss is per token, so it cannot compare tokenizers. Downstream scores can
 
 import argparse
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import find_stage, profile_settings, shown
+from nawah_lib.pipeline.report.commands import parameter_options, run_options
+from nawah_lib.pipeline.report.page import write_study
 from nawah_lib.pipeline.runner import Request, plan_request, run_notebooks, split_name
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
@@ -89,8 +92,12 @@ def run_sweep(args: argparse.Namespace) -> int:
 
     from nawah_lib import experiments
 
+    own = last.settings
+    words = ["nawah", "sweep", "04", "--vary", name, values, "--seeds", str(args.seeds)]
+    words += run_options(own.profile, Path(own.run_dir))
+    words += parameter_options(own.stage, own.parameters(), without=[split_name(name)[1]])
     study = experiments.run_sweep(
-        [*upstream, last], arms, args.seeds, experiments.train_in_notebook
+        [*upstream, last], arms, args.seeds, experiments.train_in_notebook, shlex.join(words)
     )
     _announce(study, "summary.csv")
     return 0 if len(study.summary) else 1
@@ -155,7 +162,7 @@ def _as_alphas(value: object) -> list[float]:
 def compare_alphas(request: Request, alphas: list[float], seeds: int = 1) -> Path:
     """Run `request` at alpha 0 and at each of `alphas`; return the folder of the comparison."""
     from nawah_lib.experiments import for_seed, seed_numbers, train_in_notebook
-    from nawah_lib.pipeline.study import Run, compare_runs, write_study
+    from nawah_lib.pipeline.study import Run, compare_runs
 
     steps = sorted({0, *map(hundredths, alphas)})
     if len(steps) < 2:
@@ -185,7 +192,13 @@ def compare_alphas(request: Request, alphas: list[float], seeds: int = 1) -> Pat
                 result = train_in_notebook(for_seed(settings, seed, home))
             runs.append(Run(arm, seed, home, result))
     study = compare_runs(runs, folder, by_loss=False, varied=("α", values))
-    write_study(study, comparison=_by_test(study.summary) if len(study.summary) else study.summary)
+    words = ["nawah", "compare", "--alpha", *(f"{step / 100:g}" for step in steps[1:])]
+    words += ["--seeds", str(seeds), *run_options(request.profile, folder.parent)]
+    for step in plan_request(next(iter(requests.values()))):
+        given = step.settings.parameters()
+        words += parameter_options(step.stage, given, f"{step.stage[:2]}.", without=["alpha"])
+    table = _by_test(study.summary) if len(study.summary) else study.summary
+    write_study(study, shlex.join(words), comparison=table)
     _announce(study, "comparison.csv")
     return folder
 

@@ -178,7 +178,10 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-notebooks",
         action="store_true",
-        help="show the figures without the notebooks, whose examples quote the corpus",
+        help="leave out the notebooks, whose examples quote the corpus",
+    )
+    parser.add_argument(
+        "--about", metavar="TEXT", default="", help="open with this, such as where the data is from"
     )
 
 
@@ -189,7 +192,8 @@ def run_report(args: argparse.Namespace) -> int:
         if not any((run / name).is_dir() for name in (*STAGES, "executed")):
             problem = "holds no stage's results" if run.is_dir() else "no such folder"
             raise InputError(f"{run}: {problem}. Name a run's folder, such as outputs/quick.")
-    say(f"Report: {shown(write_report(runs, args.output, notebooks=not args.no_notebooks))}")
+    path = write_report(runs, args.output, notebooks=not args.no_notebooks, about=args.about)
+    say(f"Report: {shown(path)}")
     return 0
 
 

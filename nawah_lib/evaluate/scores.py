@@ -9,6 +9,7 @@ import numpy as np
 
 from nawah_lib.bins.overlap import Leaks
 from nawah_lib.evaluate.kinds import KINDS
+from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain
 from nawah_lib.verdicts import Scores, against_untrained, difference, interval
 
@@ -48,6 +49,7 @@ _RENAMED = {
 TEST = ["task", "train_language", "test_language"]
 PREDICTION_COLUMNS = [*TEST, "method", "seed", "row", "label", "prediction", "leaked"]
 PREDICTION_COLUMNS += ["confidence", "kind", "file", "line"]
+_MOST_LINES = 6  # Of a summary
 _ENDS = ("", "_low", "_high")
 COLUMNS = [
     *TEST,
@@ -232,17 +234,13 @@ def _compared(row: Any, name: str, other: str) -> str:
     return f"{verb} {other} ({gap:+.1f} points; {low:+.1f} to {high:+.1f})"
 
 
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-
-
 def _scores(rows: "pd.DataFrame") -> str:
     row = rows.loc[method := _subject(rows)]
     scores, metric = rows[metric_of(row)], metric_of(row)
     unit = "right" if metric == "accuracy" else f"in {METRICS[metric]}"
     others = [name for name in ("probe", *BASELINES) if name in rows.index and name != method]
     parts = [f"{method_name(name, row, True)} {scores[name]:.1%}" for name in others]
-    return _listed([f"{method_name(method, row, True)} gets {scores[method]:.1%} {unit}", *parts])
+    return listed([f"{method_name(method, row, True)} gets {scores[method]:.1%} {unit}", *parts])
 
 
 def _verdict(rows: "pd.DataFrame") -> list[str]:
@@ -256,7 +254,7 @@ def _verdict(rows: "pd.DataFrame") -> list[str]:
     judged = rows.verdict_accuracy
     best = [method_name(name, row, True) for name in judged.index[judged == judged.max()]]
     tied = len(best) == len(rows)
-    highest = "All score the same." if tied else f"The best score is that of {_listed(best)}."
+    highest = "All score the same." if tied else f"The best score is that of {listed(best)}."
     if row.seeds == 1 and method in _TRAINED:
         which = "those two models" if described else "this run"
         return [*described, highest, f"One seed describes {which} only; a verdict needs several."]
@@ -282,6 +280,35 @@ def conclusion(table: "pd.DataFrame") -> str:
     if "over_baseline" in table and 1 < seeds_of(table) < 5:
         lines.append(f"With {seeds_of(table)} seeds the intervals are wide; more narrow them.")
     return "\n".join([*lines, search_note(table)] if lines else [])
+
+
+def standing(table: "pd.DataFrame") -> list[str]:
+    """Say briefly how this model stands against the best baseline, in the tests of no transfer."""
+    lines, signs = [], []
+    for name, rows in ((name, rows) for name, transfer, rows in panels(table) if not transfer):
+        row = rows.loc[method := _subject(rows)]
+        scores, judged = rows[metric_of(row)], rows.get("verdict_accuracy")
+        best = _best_baseline(scores if judged is None or judged.isna().any() else judged)
+        if method not in _TRAINED or not best:
+            continue
+        line = (
+            f"On {name}, {method_name(method, row, True)} has {scores[method]:.1%} "
+            f"{METRICS[metric_of(row)]}, and the best baseline, {method_name(best, row, True)}, "
+            f"has {scores[best]:.1%}."
+        )
+        if row.seeds > 1 and not math.isnan(row.get("over_baseline", math.nan)):
+            line += f" The model {_compared(row, 'over_baseline', 'that baseline')}."
+            signs.append(int(row.over_baseline_low > 0) - int(row.over_baseline_high < 0))
+        else:
+            line += " That gives no verdict."
+        lines.append(line)
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [
+        f"Of {len(lines)} tests, the model beats the best baseline in {signs.count(1)} and is "
+        f"beaten by it in {signs.count(-1)}. No difference is shown in the other "
+        f"{len(lines) - signs.count(1) - signs.count(-1)}."
+    ]
 
 
 def plot_downstream(table: "pd.DataFrame") -> "Figure":

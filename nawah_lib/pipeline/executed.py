@@ -4,16 +4,24 @@ They lie in `run_dir/executed/`, so that a failed attempt leaves a finished stag
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from nawah_lib.pipeline.project import STAGES, notebook_path
+from nawah_lib.runs.code import current_code
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import LOCK_NAME, NewerFormatError, folder_lock, lock_holder, write_json
-from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.files import (
+    LOCK_NAME,
+    NewerFormatError,
+    atomic_path,
+    folder_lock,
+    lock_holder,
+    write_json,
+)
+from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
 from nawah_lib.runs.publish import published, publishing, set_aside
 
@@ -83,6 +91,24 @@ def _read_stamped(path: Path) -> Notebook | None:
             "Upgrade Nawah."
         )
     return notebook
+
+
+def remembered(folder: Path, name: str, source: Any, render: Callable[[], str]) -> str:
+    """Return a part of a stage's report, which is rendered again only if `source` or code changed.
+
+    Importing nbconvert and pandas would be most of a run that has nothing to do.
+    """
+    key = fingerprint_value([source, current_code()])
+    kept = folder.parent / ".rendered" / f"{folder.name}.{name}"
+    with suppress(OSError, ValueError):
+        found, _, text = kept.read_text(encoding="utf-8").partition("\n")
+        if found == key + fingerprint_value(text):
+            return text
+    text = render()
+    # The run may be someone else's, and read-only.
+    with suppress(OSError, ValueError), atomic_path(kept, durable=False) as partial:
+        partial.write_text(f"{key}{fingerprint_value(text)}\n{text}", encoding="utf-8")
+    return text
 
 
 def is_current(folder: Path) -> bool:

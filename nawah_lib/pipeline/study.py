@@ -7,22 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from markupsafe import Markup
 
 from nawah_lib.bins.overlap import Leaks
 from nawah_lib.evaluate import evaluate_encoder
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
-from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.project import recorded_settings
-from nawah_lib.pipeline.report.page import templates
-from nawah_lib.runs.csvfile import read_csv, write_csv
-from nawah_lib.runs.display import table_html
+from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.figures import language_name, new_figure, plain, png_bytes, series_style
+from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.manifest import Manifest
-from nawah_lib.runs.publish import publishing
 from nawah_lib.stages.pretrain.results import seconds
 from nawah_lib.verdicts import (
     Estimate,
@@ -37,7 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LOSS = "held-out loss"
-_SUMMARY = [
+SUMMARY = [
     *("arm", "metric", "mean", "mean_low", "mean_high"),
     *("difference", "difference_low", "difference_high", "against", "seeds", "in_verdict"),
 ]
@@ -165,7 +160,7 @@ def _summarise(finished: Sequence[Run], metrics: Sequence[_Metric], arms: list[s
                 row |= {**gap.columns("difference"), "against": arms[0]}
             rows.append({**row, "seeds": len(models), "in_verdict": metric.in_verdict})
             rows[-1] |= metric.columns
-    return pd.DataFrame(rows, columns=list(dict.fromkeys([*_SUMMARY, *(rows[-1] if rows else ())])))
+    return pd.DataFrame(rows, columns=list(dict.fromkeys([*SUMMARY, *(rows[-1] if rows else ())])))
 
 
 def _finding(row: Any) -> str:
@@ -290,6 +285,7 @@ def compare_runs(
     folder: Path,
     *,
     by_loss: bool = True,
+    by_tasks: bool = True,
     varied: tuple[str, Mapping[str, float]] | None = None,
 ) -> Study:
     """Set each arm against the first that finished all its seeds.
@@ -302,7 +298,7 @@ def compare_runs(
     failed = {run.arm for run in runs if not run.result}
     arms = [arm for arm in dict.fromkeys(run.arm for run in runs) if arm not in failed]
     metrics = [*_held_out_metrics(results)] if by_loss and results else []
-    if results and all("downstream.csv" in result.outputs for result in results):
+    if by_tasks and results and all("downstream.csv" in result.outputs for result in results):
         metrics += _task_metrics(results)
     summary = _summarise(finished, metrics, arms)
     if varied:
@@ -310,22 +306,6 @@ def compare_runs(
     verdict = "\n".join([*_conclude(summary), *_caveats(runs, arms, by_loss)])
     by_arm = {run.arm: [r.result for r in runs if r.result and r.arm == run.arm] for run in runs}
     return Study(summary, verdict, _runs_table(runs, metrics), by_arm, folder)
-
-
-def write_study(study: Study, **tables: pd.DataFrame) -> None:
-    """Write runs.csv, summary.csv, comparison.png and .html, and a CSV for each of `tables`."""
-    png = png_bytes(study.plot()) if study.summary.in_verdict.any() else b""
-    shown = {arm: run_status(own[0].folder.parent) for arm, own in study.results.items() if own}
-    tables_shown = {"Summary": study.summary[_SUMMARY], "Runs": study.runs}
-    html = {name: Markup(table_html(one.round(4), None)) for name, one in tables_shown.items()}
-    template = templates().get_template("study.html")
-    page = template.render(runs=shown, verdict=study.verdict, png=png, tables=html)
-    with publishing(study.folder, "comparison") as out:
-        for name, table in {"runs": study.runs, "summary": study.summary, **tables}.items():
-            write_csv(out / f"{name}.csv", table)
-        if png:
-            (out / "comparison.png").write_bytes(png)
-        (out / "comparison.html").write_text(page, encoding="utf-8", errors="replace")
 
 
 def plot_study(summary: pd.DataFrame) -> "Figure":

@@ -7,6 +7,7 @@ import linecache
 import numbers
 import os
 import re
+import subprocess
 import sys
 import sysconfig
 import warnings
@@ -16,11 +17,12 @@ from copy import deepcopy
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cached_property, lru_cache, partial, partialmethod
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec, resolve_name
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from urllib.parse import urlsplit
 
 import xxhash
 
@@ -167,10 +169,58 @@ def fingerprint_function(function: Callable[..., Any]) -> str:
     return fingerprint_value(_Description().of_callable(function))
 
 
+def function_sources(functions: Iterable[Callable[..., Any]]) -> list[list[str]]:
+    """Return [name, text] of each of the user's files and cells that these functions draw on.
+
+    A notebook's cell has no name. What has no source any more is left out.
+    """
+    description = _Description()
+    for function in functions:
+        description.of_callable(function)
+    return [
+        [portable(Path(name).absolute()) if Path(name).is_file() else "", "".join(lines)]
+        for name in description.files
+        if (lines := linecache.getlines(name))
+    ]
+
+
+def library_origin() -> dict[str, str]:
+    """Return the `commit` and the public `url` that Nawah was installed from, as far as known.
+
+    The commit ends in `-dirty` if the library's own files differ from it.
+    """
+    if commit := checkout_git("rev-parse", "HEAD"):
+        commit += "-dirty" * bool(checkout_git("status", "--porcelain", _LIBRARY.name))
+        url = checkout_git("remote", "get-url", "origin")
+    else:
+        record = {}
+        with suppress(metadata.PackageNotFoundError):
+            record = json.loads(metadata.distribution("nawah").read_text("direct_url.json") or "{}")
+        commit, url = record.get("vcs_info", {}).get("commit_id", ""), record.get("url", "")
+    address = urlsplit(url)
+    public = f"https://{address.netloc.rpartition('@')[2]}{address.path}"  # Without a password
+    return {"commit": commit, "url": public * (address.scheme == "https")} if commit else {}
+
+
+def checkout_git(*arguments: str) -> str:
+    """Return what git says in the checkout that Nawah runs from; "" if it runs from none."""
+    return git(_LIBRARY.parent, *arguments) if (_LIBRARY.parent / ".git").exists() else ""
+
+
+def git(folder: Path, *arguments: str) -> str:
+    """Return what git prints in a folder; "" if it fails or is not installed."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+        return done.stdout.decode(errors="replace").strip()
+    return ""
+
+
 class _Description:
     """Turns values into JSON that holds no address, line number or order of a set."""
 
     def __init__(self) -> None:
+        self.files: dict[str, None] = {}  # The user's, in the order in which they were met
         self._seen: dict[int, tuple[int, Any]] = {}  # The value is held, so its id stays its own.
         self._inside: set[int] = set()
 
@@ -253,6 +303,7 @@ class _Description:
             if wrapped := vars(function).get("__wrapped__"):  # It bears the wrapped one's name.
                 return [code.co_qualname, self.of(wrapped)]
             return [_name(function), self.of(values)]
+        self.files[code.co_filename] = None
         attributes: set[str] = set()
         for inner in _codes(code):
             attributes.update(inner.co_names)

@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 Direction = Literal["ltr", "rtl"]
 
 _SPECIAL_TOKEN = re.compile(r"(</?[A-Za-z|][\w|]*>|\[[A-Z]+\])")  # Such as <s> or [MASK]
+# What `Progress` writes, and an evaluation in the course of training
+_PROGRESS = re.compile(
+    r".+: [\d,]+(/[\d,]+)?( [\w-]+)?( so far.*|(, | in )[\d.,]+ (s|min|h|days)( left.*)?)"
+    r"|Held-out \w+ at step [\d,]+: .*"
+)
+_NAMED_BY_NUMBER = ("id", "canonical", "seed")  # Columns whose numbers count nothing
 _DIRECTIONS: dict[str, Direction] = {"L": "ltr", "R": "rtl", "AL": "rtl"}  # By Unicode's class
 _MARKS = {"ltr": "&lrm;", "rtl": "&rlm;"}
 _VISIBLE = str.maketrans({"\n": "↵", "\r": "␍", "\t": "⇥"})
@@ -55,6 +61,8 @@ class Progress:
         if self.total and self._first < self.done < self.total:
             left = elapsed * (self.total - self.done) / (self.done - self._first)
             parts.append(f"{duration(left)} left")
+        else:
+            parts[0] += " so far"
         say(", ".join([*parts, note] if note else parts))
 
     def _count(self) -> str:
@@ -67,6 +75,17 @@ class Progress:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and self._spoke:
             say(f"{self._count()} in {duration(time.perf_counter() - self._started)}")
+
+
+def is_progress(line: str) -> bool:
+    """Tell a line that only said how far some work had come, which a report leaves out."""
+    return bool(_PROGRESS.fullmatch(line))
+
+
+def listed(parts: Iterable[str]) -> str:
+    """Join as a sentence does: `a, b and c`."""
+    *first, last = [*parts] or [""]
+    return " and ".join(filter(None, [", ".join(first), last]))
 
 
 def _letter_directions(text: str) -> list[Direction]:
@@ -118,8 +137,11 @@ def table_html(table: "pd.DataFrame", max_rows: int | None = 60) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, list | tuple) and all(isinstance(one, str) for one in value):
             return tokens_html(value)
-        is_number = isinstance(value, int | float)
-        return value if is_number else text_html(str(value).translate(_VISIBLE))
+        if type(value) is int:
+            return f"{value:,}"
+        return (
+            value if isinstance(value, bool | float) else text_html(str(value).translate(_VISIBLE))
+        )
 
     is_numbered = table.index.name is None and table.index.dtype.kind == "i"
     shown = table.rename(index=label, columns=label).rename_axis(index=label, columns=label)
@@ -127,6 +149,8 @@ def table_html(table: "pd.DataFrame", max_rows: int | None = 60) -> str:
         if kind.kind == "O":
             cells = shown.iloc[:, place].astype(object).map(cell, na_action="ignore")
             shown.isetitem(place, cells.astype(object).fillna(""))
+        elif kind.kind in "iu" and table.columns[place] not in _NAMED_BY_NUMBER:
+            shown.isetitem(place, shown.iloc[:, place].map("{:,}".format, na_action="ignore"))
     return shown.to_html(escape=False, index=not is_numbered, na_rep="", max_rows=max_rows)
 
 

@@ -45,6 +45,17 @@ def new_figure(
     return figure, axes
 
 
+def new_panels(count: int, extra: float = 0.0, **options: Any) -> "tuple[Figure, list[Any]]":
+    """Return a figure and `count` axes, at most three abreast, with `extra` inches of height."""
+    columns = min(count, 3 if count != 4 else 2)
+    rows = -(-count // columns)
+    size = (6.4 if columns == 1 else 9.4, 0.4 + 3 * rows + extra)
+    figure, grid = new_figure(rows, columns, size, squeeze=False, **options)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return figure, list(grid.flat[:count])
+
+
 def plain(text: str) -> str:
     """Keep Matplotlib from reading a user's dollar signs as mathematics."""
     return text.replace("$", r"\$")

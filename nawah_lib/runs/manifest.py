@@ -4,7 +4,6 @@ import difflib
 import json
 import os
 import platform
-import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from nawah_lib.runs.code import Code, other_code
+from nawah_lib.runs.code import Code, git, other_code
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import (
@@ -47,6 +46,7 @@ PACKAGES = (
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
 )
 _SINCE_FORMAT_2 = ("functions", "code", "made", "editable")
+_IF_ANY = ("replaced", "sources", "origin")  # Written only where they hold something
 _INPUT_SHAPE = {"patterns": [""], "files": 0, "fingerprint": ""}
 # The settings that name inputs whose place has no part in the result
 _MOVABLE = (
@@ -82,6 +82,8 @@ class Manifest:
     editable: list[str] = field(default_factory=list)  # Outputs that people may edit, as READMEs
     # Parameters, as the notebook had them, for which one of its cells passed other values
     replaced: dict[str, Any] = field(default_factory=dict)
+    sources: list[list[str]] = field(default_factory=list)  # [file, text] behind `functions`
+    origin: dict[str, str] = field(default_factory=dict)  # The library's `commit` and `url`
 
     def is_editable(self, output: str) -> bool:
         """Tell whether an output is the user's to change, as a model card is."""
@@ -115,8 +117,7 @@ class Manifest:
     def write(self, folder: Path | None = None) -> None:
         """Mark the stage as finished, or the `folder` in which its files wait to be published."""
         values = {one.name: getattr(self, one.name) for one in fields(Manifest)[1:]}
-        if not self.replaced:
-            del values["replaced"]
+        values = {name: value for name, value in values.items() if value or name not in _IF_ANY}
         record = {"format_version": FORMAT_VERSION, **values}
         write_json((folder or self.folder) / MANIFEST_NAME, record)
 
@@ -130,7 +131,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     record = read_versioned_json(path, FORMAT_VERSION, _REBUILD)
     later = _SINCE_FORMAT_2 if int(record.pop("format_version")) < 2 else ()
     names = [one.name for one in fields(Manifest)[1:]]
-    if absent := [name for name in names if name not in (*record, *later, "replaced")]:
+    if absent := [name for name in names if name not in (*record, *later, *_IF_ANY)]:
         raise _damaged(folder, f"it has no key {absent[0]!r}")
     known = {name: record[name] for name in names if name in record}
     known["made"] = (
@@ -164,6 +165,8 @@ def _inner_fault(manifest: Manifest) -> str:
         return "made is not a time"
     if not all("library" in code for code in manifest.code):
         return "code has no key 'library'"
+    if any(len(source) != 2 for source in manifest.sources):
+        return "sources holds other than pairs of a name and a text"
     metrics, copy = {}, manifest.folder / "metrics.json"
     if copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name):
         metrics = json.loads(copy.read_bytes())
@@ -261,6 +264,28 @@ def readers(folder: Path) -> list[Manifest]:
                 names.add(other.parent.name)
                 found.append(manifest)
     return found
+
+
+def places(manifest: Manifest, name: str) -> list[str]:
+    """Return where one of a stage's inputs is now: paths, globs or addresses."""
+    with relative_to(project_root()):
+        patterns = manifest.inputs[name]["patterns"]
+        return [resolve(_restored(pattern, manifest.folder.parent)) for pattern in patterns]
+
+
+def makers(manifest: Manifest, name: str) -> list[Manifest]:
+    """Return the finished stages, of any run, that wrote one of a stage's inputs."""
+    found = {}
+    for folder in (Path(one).parent for one in places(manifest, name) if not is_remote(one)):
+        with suppress(InputError):  # The manifest.json of some other program
+            if folder not in found and (maker := read_manifest(folder)):
+                found[folder] = maker
+    return [maker for maker in found.values() if maker.folder != manifest.folder]
+
+
+def is_sample(described: Mapping[str, Any]) -> bool:
+    """Tell whether a recorded input is part of the embedded sample."""
+    return any(pattern.startswith(_IN_LIBRARY) for pattern in described["patterns"])
 
 
 def memo_folder(run_dir: Path) -> Path:
@@ -375,10 +400,5 @@ def package_versions() -> dict[str, str]:
 
 def git_commit() -> str | None:
     """Return the project's commit, with `-dirty` if files differ from it, or None without git."""
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    with suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(
-            command, cwd=project_root(), capture_output=True, text=True, timeout=10, check=True
-        )
-        return done.stdout.strip()
-    return None
+    options = "--always", "--dirty", "--abbrev=40", "--exclude=*"
+    return git(project_root(), "describe", *options) or None

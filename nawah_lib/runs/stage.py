@@ -16,6 +16,8 @@ from nawah_lib.runs.code import (
     changed_functions,
     current_code,
     fingerprint_function,
+    function_sources,
+    library_origin,
     other_code,
 )
 from nawah_lib.runs.display import say
@@ -46,11 +48,9 @@ class Stage:
         self.settings = settings
         self.folder = settings.folder
         self.inputs = manifests.describe_inputs(inputs, self.folder.parent)
-        self.functions = {
-            name: fingerprint_function(function)
-            for name, function in (functions or {}).items()
-            if function is not None
-        }
+        own = {name: one for name, one in (functions or {}).items() if one is not None}
+        self.functions = {name: fingerprint_function(one) for name, one in own.items()}
+        self._sources = function_sources(own.values())
         self.code = [current_code()]  # All the code that has had a hand in this attempt
         self._recorded = read_manifest(self.folder)
         self.previous = self._recorded and manifests.relocated(self._recorded, settings)
@@ -189,6 +189,8 @@ class Stage:
             made=datetime.now(UTC).isoformat(timespec="seconds"),
             editable=list(editable),
             replaced=self.settings.replaced_parameters(),
+            sources=self._sources,
+            origin=library_origin(),
         ).write(self.out)
         earlier = dict(self.previous.outputs) if self.previous else {}
         if self.previous and (old := self.folder / MANIFEST_NAME).is_file():

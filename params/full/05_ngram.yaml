@@ -4,6 +4,7 @@ profile: full
 heads_per_order: 4
 table_rows: 16777216
 embedding_dim: 16
+hidden_size: 128
 num_layers: 8
 seq_len: 2048
 chunks_per_step: 32

@@ -12,7 +12,7 @@ from pydantic import Field
 from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import init_project, profile_settings, recorded_settings
-from nawah_lib.pipeline.report.page import command
+from nawah_lib.pipeline.report.commands import command
 from nawah_lib.pipeline.runner import Request, plan_request, run_in_process, warn_of_surprises
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest

@@ -2,14 +2,18 @@
 
 import base64
 import shlex
+from itertools import count, product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from nbformat import v4
 
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.report import comparison
+from nawah_lib.runs import display
 from nawah_lib.runs.display import table_html, tokens_html
 from nawah_lib.runs.figures import new_figure, png_bytes
 from nawah_lib.runs.manifest import read_manifest
@@ -90,13 +94,12 @@ def test_arabic_is_drawn_in_its_order(nawah, opened):
         assert colour == "rgba(230, 159, 0, 0.55)"
 
 
-def test_headline_figures_come_first_and_code_is_folded(opened, report):
+def test_the_findings_come_first_and_code_is_folded(opened, report):
     with opened(report) as page:
         sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
-        assert sections == [
-            *("headline", "01_tokenizer", "02_bins", "04_pretrain", "06_lora_probe", "reproduce")
-        ]
-        assert page.locator("#headline dd").last.inner_text() == str(len(MARKUP))
+        stages = ["01_tokenizer", "02_bins", "04_pretrain", "06_lora_probe"]
+        assert sections == [*stages, "reproduce", *(f"{stage}-notebook" for stage in stages)]
+        assert page.locator(".finding dd").last.inner_text() == str(len(MARKUP))
         code = page.get_by_text("hidden_code")
         assert not code.is_visible()
         page.locator(".code summary").last.click()
@@ -108,17 +111,19 @@ def test_headline_figures_come_first_and_code_is_folded(opened, report):
 
 
 def test_the_reports_commands_reproduce_the_run(nawah):
-    from bs4 import BeautifulSoup
-
     Path("my text.txt").write_text("a b c")
     options = ("--corpus", "ar=my text.txt", "-p", "text", 'it\'s "no" \\ ب', "-p", "seed", 3)
     nawah("run", "--profile", "small", "--run-dir", "first", *options)
     page = BeautifulSoup(Path("first/report.html").read_text(), "html.parser")
     for line in page.select_one(".commands").text.splitlines():
-        nawah(*shlex.split(line)[1:], "--run-dir", "second")
+        if line.startswith("nawah run"):
+            nawah(*shlex.split(line)[1:], "--run-dir", "second")
     for folder in Path("first").glob("0*"):
         first, second = read_manifest(folder), read_manifest(Path("second", folder.name))
-        assert (first.settings, first.outputs) == (second.settings, second.outputs)
+        assert (first.settings | {"profile": "quick"}, first.outputs) == (
+            second.settings,
+            second.outputs,
+        )
 
 
 def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, report):
@@ -133,9 +138,9 @@ def test_a_notebook_is_rendered_again_only_when_it_or_what_was_kept_has_changed(
     nawah("run", "06")
     first = report_of(nawah, [html_output("first")]).read_text()
     with monkeypatch.context() as patch:
-        patch.setattr("nawah_lib.pipeline.report.page.render_notebook", None)
+        patch.setattr("nawah_lib.pipeline.report.cells.render_notebook", None)
         nawah("report", "outputs/quick")
-    (kept,) = Path("outputs/quick/.rendered").iterdir()
+    (kept,) = Path("outputs/quick/.rendered").glob("*.finished")
     kept.write_text(kept.read_text()[:-50])
     nawah("report", "outputs/quick")
     assert Path("outputs/quick/report.html").read_text() == first
@@ -166,17 +171,53 @@ def test_two_runs_are_compared(opened, nawah, monkeypatch):
     nawah("run", "04", "--run-dir", "b/run", "-p", "max_steps", 4)
     assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
     curves = {"a/run": [9, 8.5], "b/run": [9, 8.75, 8.5, 8.25]}
-    assert drawn == {"eval.csv, Arabic": curves, "eval.csv, English": curves}
+    assert drawn == {"Held-out loss, Arabic": curves, "Held-out loss, English": curves}
     with opened("a/run/comparison.html", PHONE) as page:
-        rows = page.locator("#settings tr").all_inner_texts()
-        assert [row.split() for row in rows] == [
-            ["a/run", "b/run"],
-            ["04_pretrain"],
-            ["max_steps", "2", "4"],
+        assert page.locator("#settings li").all_inner_texts() == [
+            "max_steps is 2 in a/run and 4 in b/run.",
+            "Only a/run ran it.",
         ]
-        last = page.locator("#metrics table").first.locator("tr").last
+        assert "Nothing is shown" in page.inner_text("#verdict")
+        last = page.locator("#metrics tr", has_text="letters").last
         assert last.inner_text().split() == ["letters", "5", comparison.ABSENT]
         assert page.locator("#curves img").count() == 2
+
+
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_a_figure_is_legible_and_enlarges(nawah, opened, width):
+    nawah("run", "06")
+    png = base64.b64encode(png_bytes(new_figure(size=(7, 3))[0])).decode()  # 840 pixels wide
+    shown = v4.new_output("display_data", {"image/png": png}, metadata={"image/png": {"alt": "It"}})
+    with opened(report_of(nawah, [shown]), width) as page:
+        image = page.locator("img")
+        assert page.inner_text("figcaption") == "It"
+        assert (before := image.bounding_box()["width"]) >= 500
+        image.click(position={"x": 9, "y": 9})
+        assert image.bounding_box()["width"] == max(840, width) > before
+        image.click(position={"x": 9, "y": 9})
+        assert image.bounding_box()["width"] == before
+
+
+def test_progress_is_left_out_and_results_are_not(nawah, capsys, monkeypatch):
+    nawah("run", "06")
+    monkeypatch.setattr(display, "time", SimpleNamespace(perf_counter=count(0, 100).__next__))
+    for total, unit, note in product([None, 1, 4000], ["", "micro-batches"], ["", "loss 1.5"]):
+        with display.Progress("Counting (it: ends)", total, unit) as progress:
+            progress.advance(2000, note)
+    progress = capsys.readouterr().out
+    assert len(progress.splitlines()) == 24
+    results = "correct: 3/4\n50 merges: 51 tokens\nArabic: 26,574 tokens in 156 documents"
+    text = f"{progress}Held-out loss at step 1,000: Arabic 6.907\n{results}"
+    page = report_of(nawah, [v4.new_output("stream", name="stdout", text=text)]).read_text()
+    shown = BeautifulSoup(page, "html.parser").select(".output_text pre div")
+    assert [line.text for line in shown] == results.splitlines()
+
+
+def test_stages_that_were_not_asked_for_are_not_named(nawah):
+    nawah("run", "01", "02")
+    nawah("report", "outputs/quick", "--about", MARKUP)
+    text = BeautifulSoup(Path("outputs/quick/report.html").read_text(), "html.parser").main.text
+    assert MARKUP in text and "04_pretrain" not in text and "finished" not in text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every real notebook, run once on the smoke profile by `nawah run`."""
 
+import re
 import shlex
 import shutil
 
@@ -8,7 +9,9 @@ import pytest
 from nawah_lib.pipeline.executed import read_executed, run_status
 from nawah_lib.pipeline.figures import redraw
 from nawah_lib.pipeline.project import STAGES
+from nawah_lib.pipeline.report.findings import RANDOM_WEIGHTS, SAMPLE
 from nawah_lib.runs.figures import png_bytes
+from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import DESKTOP, PHONE
 
 PROMISED = {
@@ -49,7 +52,18 @@ def test_a_second_run_starts_no_kernel_and_imports_nothing_heavy(smoke, shell):
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
 def test_the_report_shows_every_notebook(smoke, opened, width):
     with opened(smoke / "outputs/smoke/report.html", width) as page:
-        assert page.locator("#headline article:has(dd):has(img)").count() == len(STAGES)
+        summary = page.locator("#summary").inner_text()
+        parameters = read_manifest(smoke / "outputs/smoke/04_pretrain").metrics["parameters"]
+        for words in (f"a BERT of {parameters:,} parameters", "toy sample", "the best baseline"):
+            assert words in summary
+        told = page.locator(".finding:has(.question):has(.answer p):has(figcaption)")
+        assert told.count() == told.filter(has_text=SAMPLE).count() == len(STAGES)
+        assert told.filter(has_text=RANDOM_WEIGHTS).get_attribute("id") == "06_lora_probe"
+        assert (
+            page.locator("figure:has(figcaption:not(:empty))").count()
+            == page.locator("img").count()
+        )
+        assert not re.search(r" left\b(?! out)(,|$)|loss at step \d", page.inner_text("main"), re.M)
         assert page.locator("section.notebook:has(.code):has(img)").count() == len(STAGES)
         assert page.locator("td > :dir(rtl)").count() > 0
 

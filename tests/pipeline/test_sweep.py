@@ -46,7 +46,7 @@ def upstream(tmp_path_factory):
 def tiny(upstream, tmp_path, monkeypatch):
     # Drawing would take most of these tests' time.
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-    monkeypatch.setattr("nawah_lib.pipeline.report.comparison._curves", lambda _: [])
+    monkeypatch.setattr("nawah_lib.pipeline.report.comparison._curves", lambda *_: [])
     shutil.copytree(upstream, tmp_path / "run")
     return PretrainSettings(run_dir=tmp_path / "run", profile="smoke", device="cpu", **TINY)
 

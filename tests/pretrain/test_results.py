@@ -118,7 +118,8 @@ def test_a_second_learning_rate_joins_the_first_on_one_plot(tiny):
     assert [text.get_text() for text in plot_runs(runs).legends[0].texts] == labels
     assert runs[runs.run == labels[1]].loss.tolist() == first.loss.tolist()
     report = write_report([tiny.folder.parent, Path(f"{tiny.run_dir}-other-text")]).read_text()
-    assert re.search(r"learning_rate</.*?0\.001.*?0\.002", re.sub(r"\s", "", report))
+    assert re.search(r"learning_rate is 0\.001 in .* and 0\.002 in", report)
+    assert "Held-out losses are not compared: the runs held out different text" in report
 
 
 def test_seeds_can_share_their_held_out_text(tiny):

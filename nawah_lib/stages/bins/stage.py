@@ -72,11 +72,12 @@ def _length_rows(language: str, stats: BinStats) -> list[dict[str, Any]]:
 
 def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     """Show how long each language's documents are, and how common its special characters."""
-    figure, (left, right) = new_figure(1, 2)
+    height = max(3.4, 0.8 + 0.16 * len(SHARES) * len(table))  # A bar is as high as its label.
+    figure, (left, right) = new_figure(1, 2, (9.4, height))
     # The labels never change, and finding a layout would take longer than drawing.
     figure.set_layout_engine("none")
-    left.set_position((0.08, 0.15, 0.36, 0.81))
-    right.set_position((0.62, 0.15, 0.35, 0.81))
+    left.set_position((0.08, 0.5 / height, 0.36, 1 - 0.65 / height))
+    right.set_position((0.62, 0.5 / height, 0.35, 1 - 0.65 / height))
     for n, row in enumerate(table.to_dict("records")):
         style, name = series_style(n), plain(language_name(row["language"]))
         classes = lengths[lengths.language == row["language"]]
@@ -88,7 +89,7 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
         labels = [
             f"{np.format_float_positional(100 * s, 2, fractional=False, trim='-')}%" for s in shares
         ]
-        right.bar_label(bars, [f"{label} {name}" for label in labels], padding=3, fontsize=7)
+        right.bar_label(bars, [f"{label} {name}" for label in labels], padding=3, fontsize=9)
     left.set(xlabel="Document length (tokens)", ylabel="Share of documents", ylim=(0, None))
     if lengths.to_tokens.max() > 20 * lengths.from_tokens.min():
         left.set_xscale("log")
@@ -148,8 +149,9 @@ def _write_summary(
 def conclusion(table: pd.DataFrame) -> str:
     """Say in words what `bins.csv` shows, a line for each language."""
     return "\n".join(
-        f"{row['language']}: {row['tokens']:,} tokens ({row['tokens'] / table.tokens.sum():.0%} of "
-        f"all) in {row['documents']:,} documents of median length {row['median_length']:,.0f}, "
+        f"{language_name(row['language'])}: {row['tokens']:,} tokens "
+        f"({row['tokens'] / table.tokens.sum():.0%} of all) "
+        f"in {row['documents']:,} documents of median length {row['median_length']:,.0f}, "
         f"with {row['dropped']:,} records left out. {row['wrong_script']:.1%} of its letters are "
         f"not {row['script']}, and {sum(row[mark] for mark in MARKS):.2%} of its characters are "
         "vowel marks, tatweel, presentation forms or direction marks."

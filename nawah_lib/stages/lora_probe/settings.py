@@ -126,6 +126,8 @@ class ProbeSettings(FinetuneSettings):
     """The probe's parameters, and those of the fine-tune that follows it."""
 
     stage: ClassVar[str] = "06_lora_probe"
+    # Enough to see the stand-in's loss fall
+    steps: int = Field(10, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
     reporting: ClassVar[frozenset[str]] = FinetuneSettings.reporting | {
         *("mode", "target", "text", "context")
     }

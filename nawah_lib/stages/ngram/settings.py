@@ -81,7 +81,7 @@ class NGramSettings(StageSettings):
     )
     embedding_dim: Width = Field(32, description="Numbers in a row")
     max_steps: Positive = Field(
-        60, le=10**8, description="Steps of each run; at equal time the controls take more"
+        40, le=10**8, description="Steps of each run; at equal time the controls take more"
     )
     seeds: Annotated[int, Field(ge=1, le=1000)] | Annotated[list[Seed], Field(min_length=1)] = (
         Field(3, description="How many seeds each arm is trained with, or a list of them")
@@ -96,7 +96,7 @@ class NGramSettings(StageSettings):
         {}, description='Further arms, each a name and its changes: {"bigrams": {"orders": [2]}}'
     )
     hidden_size: int = Field(
-        128, ge=16, le=2**14, multiple_of=16, description="Width of both models"
+        64, ge=16, le=2**14, multiple_of=16, description="Width of both models"
     )
     num_layers: Positive = Field(2, le=1024, description="Depth of both models")
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")

@@ -11,7 +11,7 @@ from nawah_lib import evaluate, verdicts
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
+from nawah_lib.runs.figures import language_name, new_figure, new_panels, plain, series_style
 from nawah_lib.runs.files import read_versioned_json, write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest, read_manifest
@@ -150,20 +150,26 @@ def model_builder(
     return partial(method.model, settings, Vocabulary.load(folder))
 
 
+def held_out_text(manifest: Manifest) -> list[Any]:
+    """Return all that decides a run's held-out tokens. Losses compare only where it is equal."""
+    values = manifest.settings
+    inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name not in _NO_TEXT]
+    inputs += [values.get("init_from")] * manifest.metrics.get("encoded_again", False)
+    seed = values["seed"] if values.get("holdout_seed") is None else values["holdout_seed"]
+    return [*inputs, *map(values.get, ("seq_len", "share", "holdout_chunks")), seed]
+
+
 def _curve(manifest: Manifest) -> dict[str, Any]:
     """Return a run's held-out losses, with how it was made and which text they are on."""
     settings = PretrainSettings(**manifest.settings, run_dir=manifest.folder.parent)
     values = settings.model_identity(settings.identity())
-    inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name not in _NO_TEXT]
-    inputs += [settings.init_from] * manifest.metrics.get("encoded_again", False)
-    seed = settings.seed if settings.holdout_seed is None else settings.holdout_seed
     rate = manifest.as_used().get("learning_rate") or settings.chosen_recipe.learning_rate
     recipe = asdict(settings.chosen_recipe)
     values |= {name: recipe[name] for name in values.pop("recipe_options", {})}
     values |= {name: f"of your own ({code[:4]})" for name, code in manifest.functions.items()}
     return {
         "made with": {**values, "learning_rate": f"{rate:g}"},
-        "text": [*inputs, settings.seq_len, settings.share, settings.holdout_chunks, seed],
+        "text": held_out_text(manifest),
         # An untrained head's loss is no curve to compare with.
         "eval": manifest.table("eval").to_dict("records") if manifest.metrics["tokens"] else [],
     }
@@ -200,7 +206,9 @@ def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool =
 
     texts = "similarity" in held_out or not masked
     shown = ["loss", *["accuracy"] * masked, *["similarity"] * texts]
-    figure, row = new_figure(1, len(shown), size=(3 + 3.5 * len(shown), 3.6), sharex=True)
+    many = (languages := held_out.language.nunique()) > 3  # Their legend would hide the curves.
+    size = (3 + 3.5 * len(shown), 3.6 + many * (0.4 + 0.06 * languages))
+    figure, row = new_figure(1, len(shown), size, sharex=True)
     panels = dict(zip(shown, row, strict=True))
     window = max(1, len(training) // 50)
     smooth = training.loss.rolling(window, min_periods=1, center=True).mean()
@@ -219,24 +227,26 @@ def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool =
         panels["accuracy"].yaxis.set_major_formatter(PercentFormatter(1.0))
     else:
         panels["loss"].set_ylabel("Loss on text vectors")
-        if len(held_out):
-            panels["similarity"].legend()
-    panels["loss"].legend()
+    if many:
+        lines = {line.get_label(): line for axes in row for line in axes.lines}
+        figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4)
+    else:
+        for name in ["loss", *["similarity"] * bool(not masked and len(held_out))]:
+            panels[name].legend()
     return figure
 
 
 def plot_runs(runs: "pd.DataFrame") -> "Figure":
     """Show several runs' held-out loss in each language, from `PretrainResult.runs`."""
     languages, labels = list(runs.language.unique()), list(runs.run.unique())
-    size = (1 + 4.2 * max(1.5, len(languages)), 3.4 + 0.25 * len(labels))
-    figure, grid = new_figure(1, len(languages), size=size, squeeze=False)
-    for axes, language in zip(grid[0], languages, strict=True):
+    figure, panels = new_panels(len(languages), 0.25 * len(labels))
+    for axes, language in zip(panels, languages, strict=True):
         for label, rows in runs[runs.language == language].groupby("run", sort=False):
             style = series_style(labels.index(label))
             axes.plot(rows.step, rows.loss, label=plain(str(label)), **style)
         axes.set(title=plain(language_name(language)), xlabel="Step", ylabel="Held-out loss (nats)")
         axes.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center")
     return figure
 
 

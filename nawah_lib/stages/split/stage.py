@@ -14,7 +14,7 @@ from nawah_lib.bins.verify import megatron_reader, read_back
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain, save_figure
+from nawah_lib.runs.figures import COLOURS, language_name, new_panels, plain, save_figure
 from nawah_lib.runs.fingerprint import remember
 from nawah_lib.runs.manifest import Manifest, memo_folder, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
@@ -150,21 +150,22 @@ def plot_shards(table: pd.DataFrame) -> "Figure":
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     datasets = list(table.groupby("dataset", sort=False))
-    figure, axes = new_figure(columns=max(len(datasets), 1), sharey=True, squeeze=False)
+    figure, axes = new_panels(max(len(datasets), 1), sharey=True)
     for place, (name, rows) in enumerate(datasets):
-        panel = axes[0, place]
+        panel = axes[place]
         panel.bar(range(len(rows)), rows.tokens, color=COLOURS[place % len(COLOURS)])
         panel.axhline(rows.tokens.mean(), color="black", linestyle="--", linewidth=1, label="Mean")
         panel.set(title=plain(language_name(str(name))), xlabel="Shard")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         panel.grid(False, axis="x")
-    axes[0, 0].set(ylabel="Tokens")
-    axes[0, 0].yaxis.set_major_formatter(EngFormatter(sep=""))
+    for panel in axes:
+        panel.set(ylabel="Tokens" if panel.get_subplotspec().is_first_col() else "")
+    axes[0].yaxis.set_major_formatter(EngFormatter(sep=""))
     if datasets:
-        handles, labels = axes[0, 0].get_legend_handles_labels()
+        handles, labels = axes[0].get_legend_handles_labels()
         figure.legend(handles, labels, loc="outside right upper", frameon=False)
     else:
-        axes[0, 0].set(title="The dataset is empty: no shards")
+        axes[0].set(title="The dataset is empty: no shards")
     return figure
 
 

@@ -49,11 +49,16 @@ def _unknown(row: Any) -> str:
 
 def plot_fertility(table: pd.DataFrame) -> "Figure":
     """Show what each tokenizer pays for a word of each language."""
-    names, languages = table.tokenizer.unique(), table.language.unique()
-    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.5 * len(table)), 30.0), 3.4))
+    if len(languages := table.language.unique()) > 3:  # Every pair would be too many bars.
+        alone = {f"{language_name(code)}-only": code for code in languages}
+        made_for = table.tokenizer.map(alone)
+        table = table.assign(tokenizer=table.tokenizer.mask(made_for.notna(), "That language only"))
+        table = table[made_for.isna() | (made_for == table.language)]
+    names = table.tokenizer.unique()
+    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.45 * len(table)), 30.0), 3.4))
     width = 0.8 / len(names)
     for place, name in enumerate(names):
-        rows = table[table.tokenizer == name]
+        rows = table[table.tokenizer == name].set_index("language").reindex(languages)
         bars = axes.bar(
             np.arange(len(languages)) + (place - (len(names) - 1) / 2) * width,
             rows.tokens_per_word,

@@ -1,7 +1,7 @@
 """Held-out loss with the n-gram memory and with its two controls, at equal training time.
 
 With `--rates`, each arm first gets the best of those multiples of the learning rate, judged on the
-last documents of the training files. Those runs also say how many steps fit each arm's time.
+last documents of the training files.
 """
 
 import tempfile
@@ -15,7 +15,7 @@ from benchmarks.learning_data import LANGUAGES, data_parser, prepare
 from nawah_lib.bins.tokens import Tokens, open_tokens
 from nawah_lib.stages.ngram.ablation import Ablation, StudyText
 from nawah_lib.stages.ngram.results import NAMES, WORTHWHILE, compare, conclude, summarise
-from nawah_lib.stages.ngram.settings import CONTROLS, NGramSettings
+from nawah_lib.stages.ngram.settings import NGramSettings
 from nawah_lib.stages.pretrain.data import open_bins
 
 PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
@@ -24,8 +24,8 @@ RATES = {"causal": [], "masked": [0.25, 0.5, 1.0, 2.0]}  # The causal recipe is 
 
 def tune(
     settings: NGramSettings, sources: dict[str, Tokens], rates: list[float], scratch: Path
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Return each arm's best rate, and the controls' steps in the time of one with the memory."""
+) -> dict[str, float]:
+    """Return each arm's best rate."""
     trials = []
     for rate in rates:
         trial = settings.replace(rate_scale=rate, seeds=[0], budgets="tokens")
@@ -34,9 +34,7 @@ def tune(
     table = pd.concat(trials)
     losses = table.pivot(index="rate", columns="memory", values="loss")
     print(losses)
-    seconds = table.groupby("memory").seconds.median()
-    speeds = {name: max(1.0, seconds["full"] / seconds[name]) for name in CONTROLS}
-    return losses.idxmin().to_dict(), speeds
+    return losses.idxmin().to_dict()
 
 
 def main() -> None:
@@ -68,15 +66,15 @@ def main() -> None:
 def measure(
     settings: NGramSettings, valid: dict[str, Tokens], rates: list[float], scratch: Path
 ) -> list[Row]:
-    sources, speeds, tuned = open_bins(settings.pretraining(settings.seed)), None, ""
+    sources, tuned = open_bins(settings.pretraining(settings.seed)), ""
     if rates:
-        best, speeds = tune(settings, sources, rates, scratch)
+        best = tune(settings, sources, rates, scratch)
         settings = settings.replace(rate_scale=best)
         chosen = ", ".join(f"{NAMES[name]} {rate:g}" for name, rate in best.items())
         tuned = f" Each arm has the best of {rates} times the recipe's rates: {chosen}."
         scratch /= "-".join(f"{rate:g}" for rate in best.values())
     text = StudyText(settings, sources, valid)
-    runs, _ = (study := Ablation(settings, text, scratch, speeds=speeds)).run()
+    runs, _ = (study := Ablation(settings, text, scratch)).run()
     print(runs.to_string(index=False))
     print(conclude(runs, settings.max_steps / text.steps_per_pass, study.chunks, text.remarks))
     arms, rows = summarise(runs).set_index("memory"), []

@@ -205,13 +205,8 @@ class Ablation:
         scratch: Path,
         saved_model: str = "",
         arms: Mapping[str, Arm] | None = None,
-        speeds: Mapping[str, float] | None = None,
     ) -> None:
-        """The first seed's `saved_model` with the full memory is saved to `scratch / "model"`.
-
-        `speeds` are each control's steps in the time of one with the memory, if they are known.
-        """
-        self.speeds = speeds
+        """The first seed's `saved_model` with the full memory is saved to `scratch / "model"`."""
         self.settings, self.text, self.scratch = settings, text, scratch
         self.saved_model, self.tokenizer = saved_model, text.base.tokenizer
         self.arms = settings.own_arms() if arms is None else arms
@@ -258,7 +253,7 @@ class Ablation:
         for budget in settings.budgets:
             for memory in (*MEMORIES, *(self.arms if budget == "tokens" else ())):
                 timed = budget == "time" and memory in CONTROLS
-                more = (self.speeds or self._speeds(model))[memory] if timed else 1
+                more = self._speeds(model)[memory] if timed else 1
                 yield model, memory, budget, round(settings.max_steps * more)
 
     def _speeds(self, model: str) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Run the benchmarks, and write all their results as one table in docs/benchmarks.md."""
+"""Run the benchmarks, and write all their results in docs/benchmarks.md."""
 
 import argparse
 import subprocess

@@ -82,11 +82,14 @@ def train_baseline(
     compiled: bool = False,
     on_gpu: bool = False,
     micro_batch: int = 0,
+    dropout: float = 0.1,
 ) -> tuple[BertForMaskedLM, np.ndarray]:
     """Train with a schedule of `steps`; return the model and the seconds that each step took."""
     torch.manual_seed(1234)
     config = BertConfig(
         vocab_size=VOCABULARY,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
         hidden_size=128,
         num_hidden_layers=8,
         num_attention_heads=2,

@@ -151,55 +151,35 @@ def main() -> None:
         time_datatrove(folder, work / "tiny")
         trove = time_datatrove(folder, work / "all") - time_datatrove(folder, work / "tiny")
     ours, measure = size / (whole - fixed), "JSONL to finished bins"
-    method = (
-        f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}, "
-        f"less its {fixed:.2f} s on one document a file"
+    method = f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}."
+    less = f"{method} Its {fixed:.2f} s on one document a file are taken off."
+    fully = f"{method} Loading and checking the tokenizer, the figure and the manifest count."
+    calls = f"tokenizers' calls alone, once, on texts in memory, with {busy:.1f} cores busy"
+    peers = {
+        "tokenizers encode_batch_fast": (baseline, 15, f"The peer is {calls}; the ids are equal."),
+        "bare gigatoken encode_files": (
+            bare,
+            0.7,
+            "The peer, already loaded, leaves ids in memory and writes nothing.",
+        ),
+    }
+    rows = []
+    for peer, (took, target, how) in peers.items():
+        against = peer, size / took
+        rows += [
+            Row(measure, "MB/s", ours, *against, f"{less} {how}", at_least=target),
+            Row(f"{measure}, start-up included", "MB/s", size / whole, *against, f"{fully} {how}"),
+        ]
+    how = f"{less} The peer runs one task a core, once, less its start-up likewise."
+    rows.append(
+        Row(measure, "MB/s", ours, "datatrove MegatronDocumentTokenizer", size / trove, how)
     )
-    calls = (
-        f"tokenizers' calls alone, once, on texts in memory, {busy:.1f} cores busy; ids compared"
-    )
-    peer = "tokenizers encode_batch_fast"
-    report(
-        "encode",
-        [
-            Row(measure, "MB/s", ours, peer, size / baseline, f"{method}; {calls}", at_least=15),
-            Row(
-                f"{measure}, start-up included",
-                "MB/s",
-                size / whole,
-                peer,
-                size / baseline,
-                "As above, with loading and checking the tokenizer, the figure and the manifest",
-            ),
-            Row(
-                measure,
-                "MB/s",
-                ours,
-                "datatrove MegatronDocumentTokenizer",
-                size / trove,
-                "As above; datatrove with one task a core, once, less its start-up likewise",
-            ),
-            Row(
-                measure,
-                "MB/s",
-                ours,
-                "bare gigatoken encode_files",
-                size / bare,
-                "As above; gigatoken, already loaded, leaves ids in memory and writes nothing",
-            ),
-            *(
-                Row(
-                    f"{name} to finished bins",
-                    "MB/s",
-                    size / took,
-                    "ours on plain JSONL",
-                    ours,
-                    "The same documents, counted in MB of plain JSONL",
-                )
-                for name, took in slower.items()
-            ),
-        ],
-    )
+    how = f"{less} The same documents, counted in MB of plain JSONL."
+    rows += [
+        Row(f"{name} to finished bins", "MB/s", size / took, "ours on plain JSONL", ours, how)
+        for name, took in slower.items()
+    ]
+    report("encode", rows)
 
 
 if __name__ == "__main__":

@@ -79,11 +79,13 @@ def step_rows():
     ours, theirs = apart(step.fast, "fp32"), apart(step.baseline, False)
     speed, peer = ours["tokens_per_second"], "reference recipe in Trainer, fp32"
     method = (
-        f"Steps of {step.CHUNKS} × {step.LENGTH:,} generated ids, without start-up. The peer has "
-        "the reference's dropout, and `fast` has none."
+        f"Steps of {step.CHUNKS} × {step.LENGTH:,} generated ids, without start-up. "
+        "`fast` has no dropout."
     )
     name = "AVX2: float32 pretraining at length 2,048"
     rows = [Row(name, "tokens/s", speed, peer, theirs["tokens_per_second"], method, at_least=5)]
+    speedy = apart(step.baseline, False, 0.0)["tokens_per_second"]
+    rows.append(Row(name, "tokens/s", speed, "the same without dropout", speedy, method))
     name, peer = "AVX2: useful arithmetic of that step", "matrix-multiplication peak, fp32"
     useful = speed * step.FLOP_PER_TOKEN / 1e9
     return [*rows, Row(name, "GFLOP/s", useful, peer, ours["peak"], step.USEFUL, at_least=0.7)]

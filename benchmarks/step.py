@@ -19,14 +19,19 @@ USEFUL = (
 BASELINE_STEPS, FAST_STEPS = 3, 12
 
 
-def baseline(compiled: bool) -> dict[str, float]:
+def baseline(compiled: bool, dropout: float = 0.1) -> dict[str, float]:
     from benchmarks.baseline import VOCABULARY, train_baseline
 
     chunks = np.random.default_rng(0).integers(5, VOCABULARY, (64, LENGTH))
     # The compiler needs a second step to learn that the number of masks varies.
     untimed = 2 if compiled else 1
     _, seconds = train_baseline(
-        chunks, 1000, CHUNKS, stop_after=untimed + BASELINE_STEPS, compiled=compiled
+        chunks,
+        1000,
+        CHUNKS,
+        stop_after=untimed + BASELINE_STEPS,
+        compiled=compiled,
+        dropout=dropout,
     )
     speed = CHUNKS * LENGTH / np.median(seconds[untimed:])
     return {"tokens_per_second": speed, "peak_memory_gib": peak_memory_gib()}

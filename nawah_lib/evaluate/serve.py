@@ -124,6 +124,8 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
     runtime = require("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
+    # A thread that spins while it waits starves the others on a busy machine.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
         config = json.loads((folder / "config.json").read_bytes())
         int8 = config[EXPORT_KEY]["int8"]

@@ -1,29 +1,50 @@
 #!/usr/bin/env bash
 # Make the published run, and copy what quotes no corpus text to the folder given, or to this one.
-# Run it in a project's root, with the files that README.md lists under data/.
+#
+#   publish.sh [--public] [FOLDER] [OPTION of nawah run]...
+#
+# Run it in a project's root. It reads data/, which --public first fetches. Stopped, it goes on.
 set -euo pipefail
-out=${1:-$(dirname "$0")}
+here=$(dirname "$0")
+about="The text is a selection of Arabic and English Wikipedia. The task, sib200, is SIB-200: \
+sentences in seven topics, labelled by the people whom Adelani et al. (2023) credit."
+if [ "${1:-}" = --public ]; then
+  shift
+  [ -e data ] || python "$here/fetch.py" data
+fi
+out=${1:-$here}
 run=outputs/wiki
+teacher=${TEACHER:-sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2}
 common=(
-  --profile wiki -p recipe fast
+  --profile wiki
   --corpus 'ar=data/corpus/ar-train-*' --corpus 'en=data/corpus/en-train-*'
   -p valid_corpora '{ar: data/corpus/ar-valid.jsonl.gz, en: data/corpus/en-valid.jsonl.gz}'
-  -p tasks 'data/tasks/sib200-*.tsv'
+  -p exclude '["data/tasks/*-dev.tsv", "data/tasks/*-test.tsv", "data/intents/*-dev.tsv",
+    "data/intents/*-test.tsv", "data/intents/dialects/*.tsv"]'
 )
+tasks=(-p tasks 'data/tasks/sib200-*.tsv')
+gold='{}'  # The public route has no list of morphemes.
+if [ -d data/morphology ]; then
+  gold='{ar: data/morphology/ar-test.tsv, en: data/morphology/en-test.tsv}'
+fi
 
-nawah run "${common[@]}" -p gold '{ar: data/morphology/ar-test.tsv, en: data/morphology/en-test.tsv}'
+nawah run "${common[@]}" "${tasks[@]}" -p teacher "$teacher" -p 04.max_steps 412 -p gold "$gold" \
+  "${@:2}"
 
-# That run is the comparison's α = 0, and its segmentation serves α = 1.
-mkdir -p $run/compare/{m000,m100}
-cp -a $run/{01_tokenizer,02_bins,04_pretrain} $run/compare/m000
-cp -a $run/cache $run/compare/m100
-nawah compare --alpha 1 "${common[@]}"
+nawah evaluate $run/04_pretrain/model --tasks 'data/intents/*.tsv' --joint --methods tfidf finetune \
+  --tests palestinian=data/intents/dialects/banking77-palestinian-test.tsv \
+  saudi=data/intents/dialects/banking77-saudi-test.tsv --out $run/router --save $run/router/saved
 
-nawah report $run --no-notebooks -o "$out/report.html"
-nawah report $run/compare/{m000,m100} --no-notebooks -o "$out/compare/comparison.html"
-for path in $run/0*/*.{png,csv} $run/compare/comparison.{png,csv}; do
+# A teacher would hide what a tokenizer or a mask does, so these two train on masked tokens.
+nawah compare --alpha 1 "${common[@]}" "${tasks[@]}" -p recipe fast "${@:2}"
+nawah sweep 01 02 04 --vary recipe_options.mask_rate '[0.3, 0.15]' "${common[@]}" \
+  -p recipe fast -p max_steps 600 "${@:2}"
+
+nawah report $run --no-notebooks --about "$about" -o "$out/report.html"
+for path in $run/{0*,compare,sweep}/*.{png,csv} $run/{compare,sweep}/comparison.html \
+  $run/router/downstream.{png,csv}; do
   case $path in
-    */examples.csv | */merged_tokens.csv) ;;
+    *\** | */examples.csv | */merged_tokens.csv | */predictions.csv | */errors.csv) ;;
     *) install -D -m 644 "$path" "$out/${path#"$run"/}" ;;
   esac
 done

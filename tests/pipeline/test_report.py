@@ -68,7 +68,7 @@ def test_text_stays_text_and_nothing_runs_or_loads(opened, report, width):
         assert page.locator("script, #injected, [onclick], [href^=javascript]").count() == 0
         assert "a.png" not in report.read_text()
         notebook = page.locator("section.notebook").last
-        assert notebook.inner_text().count(MARKUP) == 4
+        assert notebook.inner_text().count(MARKUP) == 5
         assert notebook.locator("thead th", has_text=MARKUP).count() == 1
         assert notebook.locator("img").get_attribute("alt") == MARKUP
         assert MARKUP in page.locator("#reproduce").text_content()
@@ -100,7 +100,7 @@ def test_the_findings_come_first_and_code_is_folded(opened, report):
         stages = ["01_tokenizer", "02_bins", "04_pretrain", "06_lora_probe"]
         assert sections == [*stages, "reproduce", *(f"{stage}-notebook" for stage in stages)]
         assert page.locator(".finding dd").last.inner_text() == str(len(MARKUP))
-        code = page.get_by_text("hidden_code")
+        code = page.locator(".code").get_by_text("hidden_code")
         assert not code.is_visible()
         page.locator(".code summary").last.click()
         assert code.is_visible()

@@ -67,7 +67,7 @@ def project(shell, tmp_path_factory):
     (root / "data").mkdir()
     shutil.copy(sample_corpora()["en"][0], root / "data/my text.jsonl")
     corpus = "--corpus 'en=data/my text.jsonl'"
-    shell(f"nawah run 04 --profile smoke {corpus} --run-dir 'runs/a b' -p tasks '[]'", root)
+    shell(f"nawah pretrain --profile smoke {corpus} --run-dir 'runs/a b' -p tasks '[]'", root)
 
     (root / "notebooks/mine.py").write_text(MODULE)
     book = nbformat.read(path := root / "notebooks/04_pretrain.ipynb", 4)
@@ -85,6 +85,7 @@ def project(shell, tmp_path_factory):
     return root
 
 
+@pytest.mark.release
 def test_a_comparison_of_an_edited_notebook_and_mixed_profiles(shell, project, tmp_path):
     make_again(shell, project / "comparison.html", project, tmp_path)
     assert len(made := outputs(project)) >= 12 and outputs(tmp_path) == made

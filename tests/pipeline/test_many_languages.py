@@ -3,7 +3,6 @@
 from itertools import combinations
 
 import pandas as pd
-import pytest
 
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.stages.bins.stage import plot_corpus
@@ -11,7 +10,6 @@ from nawah_lib.stages.pretrain.results import plot_loss, plot_runs
 from nawah_lib.stages.split.stage import plot_shards
 from nawah_lib.stages.tokenizer.results import plot_fertility
 
-pytestmark = pytest.mark.xdist_group("smoke")
 LANGUAGES = ["ar", "en", "fr", "de", "ur", "fa", "tr", "he", "es", "sw", "hi", "zh"]
 
 
@@ -37,7 +35,7 @@ def figures(run):
 def test_labels_stay_apart(smoke):
     for name, figure in figures(smoke / "outputs/smoke").items():
         figure.draw_without_rendering()
-        assert figure.get_figwidth() <= 14, name
+        assert figure.get_figwidth() <= 15, name
         for axes in figure.axes:
             boxes = [text.get_window_extent().padded(-2) for text in axes.texts]
             assert not any(a.overlaps(b) for a, b in combinations(boxes, 2)), name

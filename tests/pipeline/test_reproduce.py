@@ -18,8 +18,6 @@ from nawah_lib.runs import code
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import PHONE
 
-pytestmark = pytest.mark.xdist_group("reproduce")
-
 MODULE = """def harder(rate):
     return min(0.9, 2 * rate)  # END of 'it' \\n $HOME `ls`
 """

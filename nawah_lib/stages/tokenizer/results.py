@@ -55,7 +55,7 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
         table = table.assign(tokenizer=table.tokenizer.mask(made_for.notna(), "That language only"))
         table = table[made_for.isna() | (made_for == table.language)]
     names = table.tokenizer.unique()
-    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.45 * len(table)), 30.0), 3.4))
+    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.5 * len(table)), 30.0), 3.4))
     width = 0.8 / len(names)
     for place, name in enumerate(names):
         rows = table[table.tokenizer == name].set_index("language").reindex(languages)

@@ -23,22 +23,27 @@ common=(
     "data/intents/*-test.tsv", "data/intents/dialects/*.tsv"]'
 )
 tasks=(-p tasks 'data/tasks/sib200-*.tsv')
+controls=(-p 01.controls '[FacebookAI/xlm-roberta-base, google-bert/bert-base-multilingual-cased]')
 gold='{}'  # The public route has no list of morphemes.
 if [ -d data/morphology ]; then
   gold='{ar: data/morphology/ar-test.tsv, en: data/morphology/en-test.tsv}'
 fi
 
-nawah run "${common[@]}" "${tasks[@]}" -p teacher "$teacher" -p 04.max_steps 412 -p gold "$gold" \
-  "${@:2}"
+nawah run "${common[@]}" "${tasks[@]}" "${controls[@]}" -p teacher "$teacher" -p 04.max_steps 412 \
+  -p 05.models '[causal]' -p 05.budgets '[time]' -p gold "$gold" "${@:2}"
 
-nawah evaluate $run/04_pretrain/model --tasks 'data/intents/*.tsv' --joint --methods tfidf finetune \
-  --tests palestinian=data/intents/dialects/banking77-palestinian-test.tsv \
-  saudi=data/intents/dialects/banking77-saudi-test.tsv --out $run/router --save $run/router/saved
+[ -d $run/router/saved ] ||
+  nawah evaluate $run/04_pretrain/model --tasks 'data/intents/*.tsv' --joint \
+    --tests palestinian=data/intents/dialects/banking77-palestinian-test.tsv \
+    saudi=data/intents/dialects/banking77-saudi-test.tsv \
+    --methods tfidf finetune --seeds 1 --out $run/router --save $run/router/saved
 
 # A teacher would hide what a tokenizer or a mask does, so these two train on masked tokens.
-nawah compare --alpha 1 "${common[@]}" "${tasks[@]}" -p recipe fast "${@:2}"
-nawah sweep 01 02 04 --vary recipe_options.mask_rate '[0.3, 0.15]' "${common[@]}" \
-  -p recipe fast -p max_steps 600 "${@:2}"
+small=(-p recipe fast -p num_layers 2)
+nawah compare --alpha 1 "${common[@]}" "${tasks[@]}" "${small[@]}" -p max_steps 1000 \
+  -p task_options '{methods: [tfidf, finetune]}' "${@:2}"
+nawah sweep 01 02 04 --vary recipe_options.mask_rate '[0.3, 0.15]' "${common[@]}" "${small[@]}" \
+  "${controls[@]}" -p max_steps 400 -p tasks '[]' "${@:2}"
 
 nawah report $run --no-notebooks --about "$about" -o "$out/report.html"
 for path in $run/{0*,compare,sweep}/*.{png,csv} $run/{compare,sweep}/comparison.html \

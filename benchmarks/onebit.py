@@ -1,6 +1,6 @@
 """Time and memory of LoRA and of generation through packed models, beside dense ones.
 
-    python -m benchmarks.onebit --models FOLDER [--only step generation probe finetune]
+    python -m benchmarks.onebit --models FOLDER [--only PART...]
 
 Every figure comes from a process of its own, so that its peak memory is its own. The model files
 take 6 GB in FOLDER and are written once. The dense peer needs 10 GiB of memory. `step` and
@@ -268,28 +268,31 @@ def llama_generation(path):
     command = ["llama-bench", "-m", path, "-p", 0, "-n", NEW_TOKENS, "-t", cores(), "-r", 2]
     done = subprocess.run([*map(str, command), "-o", "json"], check=True, capture_output=True)
     (result,) = json.loads(done.stdout)
-    return f"llama.cpp at {result['build_commit']}", result["avg_ts"]
+    return result["avg_ts"]
 
 
-def generation(folder):
-    one_bit, rows = model_file(folder, "1.7B"), []
+def generation_rows(name, path, source):
     method = (
         f"{NEW_TOKENS} greedy tokens with a cache, after a prompt of {len(PROMPT)}; from the "
         "median time of a token. transformers runs at the faster of float32 and bfloat16, in a "
         "plain loop without `generate`. llama.cpp's is `llama-bench`'s, with 8-bit activations."
     )
-    for name, path, source in [
-        ("SmolLM2-135M at Q8_0", smollm2(folder, "Q8_0"), SMOLLM2),
-        ("1.7B shape at Q1_0", one_bit, one_bit),
-    ]:
-        ours, measure = apart(packed_generation, path), f"{name}: generation"
-        dense = {kind: apart(dense_generation, source, kind) for kind in ("float32", "bfloat16")}
-        best = max(dense, key=dense.get)
-        rows += [
-            Row(measure, "tokens/s", ours, f"transformers, dense {best}", dense[best], method, 1),
-            Row(measure, "tokens/s", ours, *llama_generation(path), method),
-        ]
-    return rows
+    ours, measure = apart(packed_generation, path), f"{name}: generation"
+    dense = {kind: apart(dense_generation, source, kind) for kind in ("float32", "bfloat16")}
+    best = max(dense, key=dense.get)
+    return [
+        Row(measure, "tokens/s", ours, f"transformers, dense {best}", dense[best], method, 1),
+        Row(measure, "tokens/s", ours, "llama.cpp", llama_generation(path), method),
+    ]
+
+
+def generation(folder):
+    return generation_rows("SmolLM2-135M at Q8_0", smollm2(folder, "Q8_0"), SMOLLM2)
+
+
+def one_bit_generation(folder):
+    path = model_file(folder, "1.7B")
+    return generation_rows("1.7B shape at Q1_0", path, path)
 
 
 def command(*arguments):
@@ -343,7 +346,13 @@ def finetune(folder):
     return [Row(measure, "GiB", gib, "limit", LIMIT_GIB, method, at_most=1)]
 
 
-PARTS = {"step": compare_steps, "generation": generation, "probe": probes, "finetune": finetune}
+PARTS = {
+    "step": compare_steps,
+    "generation": generation,
+    "generation_q1": one_bit_generation,
+    "probe": probes,
+    "finetune": finetune,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

@@ -7,11 +7,13 @@ the layouts. Nothing here checks bounds.
 """
 
 import platform
+import threading
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
@@ -158,6 +160,7 @@ DECODERS: dict[Type, Callable[[_Block], Iterator[Any]]] = {
 }
 
 
+@cache
 def _block_size(kind: Type) -> tuple[int, int]:
     """Return a block's weights and bytes. Floats count in blocks of one run."""
     weights, size = GGML_QUANT_SIZES[kind]
@@ -255,6 +258,7 @@ def _converts_halves() -> bool:
     return "+f16c" in (binding.get_host_cpu_features().flatten() if features is None else features)
 
 
+@cache
 def can_decode(kind: Type, columns: int) -> bool:
     """Tell whether the functions below take rows of this type and length, on this processor."""
     return kind in DECODERS and not columns % RUN and _converts_halves()
@@ -276,11 +280,20 @@ def decode_into(out: torch.Tensor, packed: torch.Tensor, kind: Type) -> torch.Te
     return out
 
 
+@lru_cache(maxsize=1)
+def _share_threads_once(_thread: int, _wanted: int) -> None:
+    """Telling numba takes as long as a small product, so it is told only of a change."""
+    share_threads()
+
+
 def multiply_few(values: torch.Tensor, packed: torch.Tensor, kind: Type) -> torch.Tensor:
     """Return `values @ W.T` in float32. Each token decodes W anew, so this suits only a few."""
-    _check(packed, kind, values.shape[1])
-    share_threads()
-    out = torch.empty(len(values), len(packed), dtype=torch.float32)
-    inputs = values.detach().float().contiguous().numpy()
-    _loops(kind)[1](packed.contiguous().numpy(), inputs, out.numpy())
-    return out
+    *lead, columns = values.shape
+    _check(packed, kind, columns)
+    _share_threads_once(threading.get_ident(), torch.get_num_threads())
+    # A small matrix takes no longer than a few calls of torch, so NumPy does the rest.
+    inputs = np.ascontiguousarray(values.float().numpy(force=True)).reshape(-1, columns)
+    rows = np.ascontiguousarray(packed.numpy())
+    out = np.empty((len(inputs), len(rows)), np.float32)
+    _loops(kind)[1](rows, inputs, out)
+    return torch.from_numpy(out.reshape(*lead, len(rows)))

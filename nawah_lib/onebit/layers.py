@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ from nawah_lib.onebit.q1 import FLOAT_TYPES, expand, quantise
 # Weights that the torch path expands at once: 8 MiB of float32 on a CPU, 128 MiB on a GPU
 CPU_TILE, GPU_TILE = 2**21, 2**25
 _FEW_TOKENS = 2  # Up to so many, decoding a matrix for each beats writing its weights out once.
+
+
+@cache
+def _decoders() -> Any:
+    """Import them at first use, since numba takes a second to load and a GPU needs none of it."""
+    from nawah_lib.onebit import decoders
+
+    return decoders
 
 
 def mapped(tensor: StoredTensor) -> torch.Tensor:
@@ -52,15 +61,13 @@ def tiles(
     """Yield each part's weights, which last only until the next are asked for."""
     stored_so = FLOAT_TYPES.get(kind) == dtype
     if not stored_so and dtype in (torch.float32, torch.bfloat16) and parts[0].is_cpu:
-        from nawah_lib.onebit.decoders import can_decode, decode_into
-
-        if can_decode(kind, columns):
+        if _decoders().can_decode(kind, columns):
             # glibc seldom finds room for one of torch's aligned blocks where the last one lay.
             size = len(parts[0]) * columns * dtype.itemsize
             spare = np.empty(size + 64, np.uint8)
             tile = torch.from_numpy(spare[-spare.ctypes.data % 64 :][:size])
             tile = tile.view(dtype).view(-1, columns)
-            return (decode_into(tile, part, kind) for part in parts)
+            return (_decoders().decode_into(tile, part, kind) for part in parts)
     return (part.view(dtype) if stored_so else expand(part, kind).to(dtype) for part in parts)
 
 
@@ -136,37 +143,37 @@ class PackedLinear(PackedMatrix):
         """The way in which this layer multiplies many tokens."""
         if self.uses_sign_tables:
             return "sign tables"
-        from nawah_lib.onebit.decoders import can_decode
-
-        fast = self.packed.is_cpu and can_decode(self.kind, self.shape[1])
+        fast = self.packed.is_cpu and _decoders().can_decode(self.kind, self.shape[1])
         return f"tiles {'decoded in registers' if fast else 'expanded by torch'}"
 
     def multiply(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         """Multiply by the base matrix or its transpose, outside autograd."""
-        flat, packed, columns = values.reshape(-1, values.shape[-1]), self.packed, self.shape[1]
-        if packed.is_cpu:
-            from nawah_lib.onebit import decoders, kernel
-        few = packed.is_cpu and len(flat) <= _FEW_TOKENS and not backward
-        if few and decoders.can_decode(self.kind, columns):
-            out = decoders.multiply_few(flat, packed, self.kind)
-        elif self.uses_sign_tables:
-            out = kernel.fused_multiply(flat, packed, backward)
+        packed, columns = self.packed, self.shape[1]
+        few = packed.is_cpu and values.numel() <= _FEW_TOKENS * columns and not backward
+        if few and _decoders().can_decode(self.kind, columns):
+            out = _decoders().multiply_few(values, packed, self.kind)
+            return out if out.dtype == values.dtype else out.to(values.dtype)
+        flat = values.reshape(-1, values.shape[-1])
+        if self.uses_sign_tables:
+            from nawah_lib.onebit.kernel import fused_multiply
+
+            out = fused_multiply(flat, packed, backward)
         else:
             flat = flat if self.precision == torch.float32 else flat.to(self.precision)
             out = tiled_multiply(flat, packed, self.kind, columns, backward)
         return out.to(values.dtype).view(*values.shape[:-1], out.shape[-1])
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self.input_order is not None:
-            inputs = _reorder(inputs, self.input_order)
+        if (order := self.input_order) is not None:
+            inputs = _reorder(inputs, order)
         if inputs.requires_grad or self.product:
             out = _FrozenProduct.apply(inputs, self, False)
         else:
             out = self.multiply(inputs, False)
         if self.lora_a is not None:
             out = self._updated(out, F.linear(inputs, self.lora_a))
-        if self.output_order is not None:
-            out = _reorder(out, self.output_order)
+        if (order := self.output_order) is not None:
+            out = _reorder(out, order)
         return out if self.bias is None else out + self.bias
 
 

@@ -25,7 +25,10 @@ QUESTIONS = {
 HEADLINES = (
     ("Encoder, teacher: SIB-200 probe, Arabic", "TF-IDF"),
     ("Encoder, teacher: SIB-200 probe, Arabic", "the teacher"),
+    ("Encoder, teacher: SIB-200 probe, English", "TF-IDF"),
+    ("Encoder, teacher: SIB-200 probe, English", "the teacher"),
     ("Encoder, embed: SIB-200 probe, Arabic", "TF-IDF"),
+    ("Encoder, embed: SIB-200 probe, English", "TF-IDF"),
     ("Router: Standard Arabic", "TF-IDF"),
     ("Router: English", "TF-IDF"),
     ("Router: Saudi", "TF-IDF"),
@@ -36,6 +39,7 @@ HEADLINES = (
     ("JSONL to finished bins, start-up", "bare gigatoken"),
     ("1.7B shape at Q4_K_M: time", "transformers"),
     ("1.7B shape at Q4_K_M: peak memory", "transformers with PEFT, dense bfloat16"),
+    ("SmolLM2-135M at Q8_0: generation", "transformers"),
     ("SmolLM2-135M at Q8_0: generation", "llama.cpp"),
     ("`make run` on AVX2", "the limit"),
 )

@@ -60,14 +60,14 @@ def tiles(
 ) -> Iterator[torch.Tensor]:
     """Yield each part's weights, which last only until the next are asked for."""
     stored_so = FLOAT_TYPES.get(kind) == dtype
-    if not stored_so and dtype in (torch.float32, torch.bfloat16) and parts[0].is_cpu:
-        if _decoders().can_decode(kind, columns):
-            # glibc seldom finds room for one of torch's aligned blocks where the last one lay.
-            size = len(parts[0]) * columns * dtype.itemsize
-            spare = np.empty(size + 64, np.uint8)
-            tile = torch.from_numpy(spare[-spare.ctypes.data % 64 :][:size])
-            tile = tile.view(dtype).view(-1, columns)
-            return (_decoders().decode_into(tile, part, kind) for part in parts)
+    wanted = not stored_so and dtype in (torch.float32, torch.bfloat16) and parts[0].is_cpu
+    if wanted and _decoders().can_decode(kind, columns):
+        # glibc seldom finds room for one of torch's aligned blocks where the last one lay.
+        size = len(parts[0]) * columns * dtype.itemsize
+        spare = np.empty(size + 64, np.uint8)
+        tile = torch.from_numpy(spare[-spare.ctypes.data % 64 :][:size])
+        tile = tile.view(dtype).view(-1, columns)
+        return (_decoders().decode_into(tile, part, kind) for part in parts)
     return (part.view(dtype) if stored_so else expand(part, kind).to(dtype) for part in parts)
 
 

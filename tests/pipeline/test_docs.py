@@ -11,7 +11,7 @@ import pytest
 from benchmarks import table
 from benchmarks.__main__ import BENCHMARKS
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.pipeline.project import STAGES, settings_class
+from nawah_lib.pipeline.project import STAGES, profile_settings, settings_class
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.settings import StageSettings
 from tests.pipeline.conftest import ROOT
@@ -29,9 +29,19 @@ def checkout(nawah, tmp_path):
 
 
 def test_the_make_targets_install_and_then_run_their_command(shell):
-    for line, wanted in zip(MAKE.splitlines(), ["nawah run", "pytest", "jupyter lab"], strict=True):
+    lines = [*MAKE.splitlines(), "make test"]
+    for line, wanted in zip(lines, ["nawah run", "jupyter lab", "pytest"], strict=True):
         *install, command = shell(line.replace("make", "make -nBs", 1), ROOT).stdout.splitlines()
         assert wanted in command and "constraints.txt" in "".join(install)
+
+
+def test_the_experiment_of_ten_lines(checkout, monkeypatch, capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
+    assert len(code.splitlines()) == 10
+    monkeypatch.chdir(checkout)
+    small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[])'
+    exec(code.replace("PretrainSettings()", small), {"profile_settings": profile_settings})
+    assert re.search(r"^pairs: .* baseline in held-out loss", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_the_command_for_ones_own_corpus(shell, checkout):

@@ -1,5 +1,6 @@
 import os
 import resource
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from nawah_lib import cli
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores, and thread pools would spin.
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+# A shell starts its background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):

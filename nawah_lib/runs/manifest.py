@@ -133,6 +133,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     names = [one.name for one in fields(Manifest)[1:]]
     if absent := [name for name in names if name not in (*record, *later, *_IF_ANY)]:
         raise _damaged(folder, f"it has no key {absent[0]!r}")
+    if (unknown := set(record) - set(names)) and not later:  # It may be a misspelt one of _IF_ANY.
+        raise _damaged(folder, f"it has an unknown key {min(unknown)!r}")
     known = {name: record[name] for name in names if name in record}
     known["made"] = (
         known.get("made") or datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
@@ -167,6 +169,8 @@ def _inner_fault(manifest: Manifest) -> str:
         return "code has no key 'library'"
     if any(len(source) != 2 for source in manifest.sources):
         return "sources holds other than pairs of a name and a text"
+    if manifest.origin and set(manifest.origin) != {"commit", "url"}:
+        return "origin holds other than a commit and a url"
     metrics, copy = {}, manifest.folder / "metrics.json"
     if copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name):
         metrics = json.loads(copy.read_bytes())

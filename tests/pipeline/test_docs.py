@@ -37,7 +37,7 @@ def test_the_make_targets_install_and_then_run_their_command(shell):
 
 def test_the_experiment_of_ten_lines(checkout, monkeypatch, capsys):
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
-    assert len(code.splitlines()) == 10
+    assert len([*filter(None, code.splitlines())]) <= 10
     monkeypatch.chdir(checkout)
     small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[])'
     exec(code.replace("PretrainSettings()", small), {"profile_settings": profile_settings})

@@ -93,6 +93,9 @@ def untimed(path):
 def test_a_git_url_gives_a_working_project(shell, install):
     root, programs = install(f"git+{ROOT.as_uri()}")
     assert sorted(path.stem for path in root.glob("notebooks/*.ipynb")) == list(STAGES)
-    assert len(list(root.glob("notebooks/examples/*.ipynb"))) == 4
+    ours, theirs = (
+        {p.name for p in top.glob("notebooks/examples/*.ipynb")} for top in (ROOT, root)
+    )
+    assert "router.ipynb" in theirs and theirs == ours
     shell("nawah run 02 --profile smoke", root, programs)
     assert (root / "outputs/smoke/02_bins/ar.bin").stat().st_size > 1000

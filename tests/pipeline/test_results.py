@@ -40,8 +40,10 @@ def test_an_edited_library_marks_every_result_until_it_is_forced(
     built()
     monkeypatch.setattr(code, "_library_source", lambda: "edited")
     monkeypatch.setattr(code, "_IMPORTED", "edited")
-    for said in (nawah("status"), nawah("run"), nawah("run"), (RUN / "report.html").read_text()):
+    for said in (nawah("status"), nawah("run"), nawah("run")):
         assert said.count("made by other code") == 4 and "up to date" not in said
+    stages = "01_tokenizer, 02_bins, 04_pretrain, 06_lora_probe"
+    assert f"{stages} were made by other code" in (RUN / "report.html").read_text()
     assert built() == [] and set(states().values()) == {"done"}
     nawah("run", "--force")
     assert built() == ["01", "02", "04", "06"]

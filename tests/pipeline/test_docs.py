@@ -29,8 +29,7 @@ def checkout(nawah, tmp_path):
 
 
 def test_the_make_targets_install_and_then_run_their_command(shell):
-    lines = [*MAKE.splitlines(), "make test"]
-    for line, wanted in zip(lines, ["nawah run", "jupyter lab", "pytest"], strict=True):
+    for line, wanted in zip(MAKE.splitlines(), ["nawah run", "pytest", "jupyter lab"], strict=True):
         *install, command = shell(line.replace("make", "make -nBs", 1), ROOT).stdout.splitlines()
         assert wanted in command and "constraints.txt" in "".join(install)
 

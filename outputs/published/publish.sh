@@ -30,7 +30,8 @@ if [ -d data/morphology ]; then
 fi
 
 nawah run "${common[@]}" "${tasks[@]}" "${controls[@]}" -p teacher "$teacher" -p 04.max_steps 412 \
-  -p 05.models '[causal]' -p 05.budgets '[time]' -p gold "$gold" "${@:2}"
+  -p task_options '{seeds: 5}' -p 05.models '[causal]' -p 05.budgets '[time]' -p gold "$gold" \
+  "${@:2}"
 
 [ -d $run/router/saved ] ||
   nawah evaluate $run/04_pretrain/model --tasks 'data/intents/*.tsv' --joint \

@@ -23,13 +23,13 @@ common=(
     "data/intents/*-test.tsv", "data/intents/dialects/*.tsv"]'
 )
 tasks=(-p tasks 'data/tasks/sib200-*.tsv')
-controls=(-p 01.controls '[FacebookAI/xlm-roberta-base, google-bert/bert-base-multilingual-cased]')
-gold='{}'  # The public route has no list of morphemes.
+gold='{}' lists=()  # The public route has no list of morphemes.
 if [ -d data/morphology ]; then
   gold='{ar: data/morphology/ar-test.tsv, en: data/morphology/en-test.tsv}'
+  lists=(--gold ar=data/morphology/ar-test.tsv en=data/morphology/en-test.tsv)
 fi
 
-nawah run "${common[@]}" "${tasks[@]}" "${controls[@]}" -p teacher "$teacher" -p 04.max_steps 412 \
+nawah run "${common[@]}" "${tasks[@]}" -p teacher "$teacher" -p 04.max_steps 412 \
   -p task_options '{seeds: 5}' -p 05.models '[causal]' -p 05.budgets '[time]' -p gold "$gold" \
   "${@:2}"
 
@@ -43,14 +43,18 @@ nawah run "${common[@]}" "${tasks[@]}" "${controls[@]}" -p teacher "$teacher" -p
 small=(-p recipe fast -p num_layers 2)
 nawah compare --alpha 1 "${common[@]}" "${tasks[@]}" "${small[@]}" -p max_steps 1000 \
   -p task_options '{methods: [tfidf, finetune]}' "${@:2}"
+nawah tokenizers $run/compare/m{000,100}/01_tokenizer/tokenizer FacebookAI/xlm-roberta-base \
+  google-bert/bert-base-multilingual-cased "${lists[@]}" -o $run/tokenizers \
+  --text ar=data/corpus/ar-valid.jsonl.gz en=data/corpus/en-valid.jsonl.gz
 nawah sweep 01 02 04 --vary recipe_options.mask_rate '[0.3, 0.15]' "${common[@]}" "${small[@]}" \
-  "${controls[@]}" -p max_steps 400 -p tasks '[]' "${@:2}"
+  -p max_steps 400 -p tasks '[]' "${@:2}"
 
 nawah report $run --no-notebooks --about "$about" -o "$out/report.html"
-for path in $run/{0*,compare,sweep}/*.{png,csv} $run/{compare,sweep}/comparison.html \
+for path in $run/{0*,compare,sweep,tokenizers}/*.{png,csv} $run/{compare,sweep}/comparison.html \
   $run/router/downstream.{png,csv}; do
   case $path in
-    *\** | */examples.csv | */merged_tokens.csv | */predictions.csv | */errors.csv) ;;
+    *\** | */examples.csv | */merged_tokens.csv | */predictions.csv | */errors.csv | \
+      */chunks.csv | */heldout.csv | */fills.csv) ;;
     *) install -D -m 644 "$path" "$out/${path#"$run"/}" ;;
   esac
 done

@@ -23,7 +23,10 @@ def figures(run):
     first = twelve(words.table("fertility")[:1])
     names = ["multilingual", "Arabic-only", "English-only", *(f"{x}-only" for x in LANGUAGES[2:])]
     held_out = twelve(model.table("eval"))
+    both = words.table("fertility")[:2].assign(tokens_per_word=1.5)
+    public = [both.assign(tokenizer=f"{n}/{'long-' * 8}", unknown_share=0.003) for n in range(4)]
     return {
+        "controls": plot_fertility(pd.concat([both, *public])),
         "fertility": plot_fertility(pd.concat([first.assign(tokenizer=name) for name in names])),
         "corpus": plot_corpus(twelve(bins.table("bins")), twelve(bins.table("lengths"))),
         "shards": plot_shards(twelve(shards.table("shards"), "dataset")),

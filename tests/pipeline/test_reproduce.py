@@ -14,6 +14,7 @@ from nawah_lib import Method, run_pretraining
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.pipeline.project import recorded_settings
 from nawah_lib.pipeline.report import commands, write_report
+from nawah_lib.pipeline.report.page import as_source
 from nawah_lib.runs import code
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import PHONE
@@ -173,3 +174,9 @@ def test_the_install_names_the_commit_and_nothing_private(project, monkeypatch, 
     manifest = read_manifest(project / "runs/mine/01_tokenizer")
     note, install, *_ = commands.script([replace(manifest, origin=code.library_origin())])
     assert install.startswith(f"pip install {line} torch==") and "this commit lacks" in note
+
+
+def test_a_file_from_the_hubs_cache_is_listed_by_its_address():
+    cached = "/home/me/.cache/huggingface/hub/models--owner--my-bert/snapshots/abc/tokenizer.json"
+    assert as_source(cached) == "hf://owner/my-bert@abc/tokenizer.json"
+    assert as_source("data/models--a/*.txt") == "data/models--a/*.txt"

@@ -111,6 +111,7 @@ def _render(template: str, **values: Any) -> str:
         "duration": duration,
         "caveats": lambda manifest: [*findings.caveats(manifest)],
         "portable": portable,
+        "source": as_source,
         "fingerprints": lambda inputs: [(name, one["fingerprint"]) for name, one in inputs.items()],
         "text": lambda text: Markup(text_html(text)),
     }
@@ -119,6 +120,13 @@ def _render(template: str, **values: Any) -> str:
     environment.globals |= modules
     environment.globals |= {one.__name__: one for one in (flat_settings, is_sample, makers)}
     return environment.get_template(template).render(values)
+
+
+def as_source(pattern: str) -> str:
+    """Give a file in the Hub's cache its address, which others can use and names no home folder."""
+    if cached := re.fullmatch(r".*/models--([^/]+)/snapshots/(.+)", pattern):
+        return f"hf://{cached[1].replace('--', '/')}@{cached[2]}"
+    return pattern
 
 
 def as_figure(value: Any, name: str = "") -> str:

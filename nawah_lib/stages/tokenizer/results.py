@@ -55,7 +55,12 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
         table = table.assign(tokenizer=table.tokenizer.mask(made_for.notna(), "That language only"))
         table = table[made_for.isna() | (made_for == table.language)]
     names = table.tokenizer.unique()
-    figure, axes = new_figure(size=(min(max(6.0, 2.5 + 0.5 * len(table)), 30.0), 3.4))
+    legend = {}
+    for name, own in table.groupby("tokenizer"):
+        lost = _unknown(own.max(numeric_only=True))
+        legend[name] = f"{plain(name)}\n(up to {lost})" if lost else plain(name)
+    margin = 1 + 0.09 * max(16, *map(len, names))  # Inches, for the axis and the legend
+    figure, axes = new_figure(size=(min(max(6.0, margin + 0.5 * len(table)), 30.0), 3.4))
     width = 0.8 / len(names)
     for place, name in enumerate(names):
         rows = table[table.tokenizer == name].set_index("language").reindex(languages)
@@ -64,15 +69,14 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
             rows.tokens_per_word,
             width,
             yerr=rows.standard_error.fillna(0),
-            label=plain(name),
+            label=legend[name],
             hatch=HATCHES[place % len(HATCHES)],
             edgecolor="white",
         )
-        labels = [f"{row.tokens_per_word:.2f}\n{_unknown(row)}" for _, row in rows.iterrows()]
-        axes.bar_label(bars, [text.strip().replace(" ", "\n") for text in labels], padding=2)
+        axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.set_xticks(range(len(languages)), [plain(language_name(code)) for code in languages])
     axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word\n(± standard error)")
-    axes.margins(y=0.25 if any(_unknown(row) for _, row in table.iterrows()) else 0.1)
+    axes.margins(y=0.1)
     axes.grid(False, axis="x")
     figure.legend(title="Tokenizer", loc="outside right upper", frameon=False)
     return figure

@@ -30,7 +30,7 @@ HEADLINES = (
     ("Encoder, embed: SIB-200 probe, Arabic", "TF-IDF"),
     ("Encoder, embed: SIB-200 probe, English", "TF-IDF"),
     ("Router: Standard Arabic", "TF-IDF"),
-    ("Router: English", "TF-IDF"),
+    ("Router: English", "model2vec"),
     ("Router: Saudi", "TF-IDF"),
     ("Time to the loss of 2,400", "reference recipe in Trainer, tuned"),
     ("AVX2: float32 pretraining", "reference recipe in Trainer, fp32"),

@@ -12,6 +12,7 @@ from tests.pipeline.test_architecture import LAYERS
 PAGE = (ROOT / "docs/api.md").read_text("utf-8")
 
 
+@pytest.mark.release
 def test_each_example_runs_by_itself_and_prints_something(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -34,6 +34,7 @@ def test_the_make_targets_install_and_then_run_their_command(shell):
         assert wanted in command and "constraints.txt" in "".join(install)
 
 
+@pytest.mark.release
 def test_the_experiment_of_ten_lines(checkout, monkeypatch, capsys):
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
     assert len([*filter(None, code.splitlines())]) <= 10
@@ -43,6 +44,7 @@ def test_the_experiment_of_ten_lines(checkout, monkeypatch, capsys):
     assert re.search(r"^pairs: .* baseline in held-out loss", capsys.readouterr().out, re.MULTILINE)
 
 
+@pytest.mark.release
 def test_the_command_for_ones_own_corpus(shell, checkout):
     for path in checkout.glob("params/smoke/*.yaml"):  # So that it takes seconds
         (checkout / "params/wiki" / path.name).write_text(path.read_text().replace("smoke", "wiki"))
@@ -56,6 +58,7 @@ def test_the_command_for_ones_own_corpus(shell, checkout):
     assert (checkout / "outputs/wiki/04_pretrain/model/model.safetensors").is_file()
 
 
+@pytest.mark.release
 def test_the_bench_command(shell, checkout):
     pytest.importorskip("papermill_launcher", reason="`make setup` installs the launcher")
     printed = shell(f"bash -ec {shlex.quote(BENCH)}", checkout).stdout

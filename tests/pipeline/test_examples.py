@@ -79,6 +79,7 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
 
 
 @pytest.mark.usefixtures("no_drawing")
+@pytest.mark.release
 def test_one_bit_is_weighed_against_the_first_type(tmp_path):
     model = save_random_model(tmp_path / "model", "qwen2", [("t", "h")])
     small = {"types": ["F16", "Q1_0"], "steps": 2, "holdout_tokens": 100}

@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds corpus/, tasks/, parallel/")
     parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/encoder"))
     parser.add_argument("--ways", nargs="+", choices=MINUTES, default=list(MINUTES))
+    parser.add_argument("--minutes", type=float, help="in place of the time that the target allows")
     parser.add_argument("--steps", type=int, help="in place of as many as fit in the time")
     args = parser.parse_args()
     data, work = args.data.resolve(), args.work.resolve()
@@ -118,7 +119,8 @@ def main() -> None:
     teacher = None
     for way in args.ways:
         # A little of the time goes to timing the steps, to evaluation and to saving.
-        length = {"max_steps": args.steps} if args.steps else {"max_minutes": 0.9 * MINUTES[way]}
+        minutes = args.minutes or 0.9 * MINUTES[way]
+        length = {"max_steps": args.steps} if args.steps else {"max_minutes": minutes}
         own = {"run_dir": work / way, "teacher": TEACHER if way == "teacher" else ""}
         result, seconds = train(settings := wiki(nawah.PretrainSettings, **shared, **length, **own))
         bins = nawah.load_data(settings).stream.sources

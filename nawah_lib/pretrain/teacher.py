@@ -30,8 +30,10 @@ class Teacher:
             raise InputError(
                 "A teacher needs sentence-transformers: pip install 'nawah[teacher]'."
             ) from None
+        # On texts of a few words, a CPU's fused attention takes longer than plain products.
+        attention = {"attn_implementation": "eager"} if device.type == "cpu" else {}
         try:
-            self.model: Any = SentenceTransformer(name, device=str(device))
+            self.model: Any = SentenceTransformer(name, device=str(device), model_kwargs=attention)
         except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
             raise InputError(
                 f"Parameter teacher: {name} cannot be loaded ({str(error).splitlines()[0]}). "
@@ -39,6 +41,8 @@ class Teacher:
             ) from error
         self.device, self.fingerprint = device, _fingerprint(self.model)
         self.folder = cache / f"teacher-{CACHE_VERSION}-{self.fingerprint}"
+        if has_bf16(device):  # Autocast alone would round the weights again for every batch.
+            self.model.bfloat16()
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float16]:
         """Compute the texts' unit vectors."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from nawah_lib.evaluate.kinds import SEVERAL
 from nawah_lib.evaluate.scores import METHODS, TEST, conclusion, title
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import table_html
+from nawah_lib.runs.display import PAGE_START, table_html
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,6 +52,7 @@ def write_report(folder: Path, table: "pd.DataFrame", predictions: "pd.DataFrame
     figure = folder / "downstream.png"
     source = Path(__file__).with_name("report.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
+        page_start=PAGE_START,
         verdict=conclusion(table).splitlines(),
         figure=base64.b64encode(figure.read_bytes()).decode() if figure.is_file() else "",
         tests=tests,

@@ -46,9 +46,8 @@ def masked_score(
     most = min(2**15, _GPU_LOGITS // vocabulary.size) if on_gpu else _BATCH_TOKENS
     picked, size = labels != IGNORE, max(1, most // tokens.shape[1])
     losses, right = np.zeros(tokens.shape), 0
-    starts = range(0, len(tokens), size)
-    for start in starts[world.rank() :: world.size()] if together else starts:
-        part = slice(start, start + size)
+    for batch in (world.share if together else range)(-(-len(tokens) // size)):
+        part = slice(batch * size, (batch + 1) * size)
         if not picked[part].any():
             continue
         logits = predict(corrupted[part], labels[part])

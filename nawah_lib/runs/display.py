@@ -12,6 +12,16 @@ if TYPE_CHECKING:
 
 Direction = Literal["ltr", "rtl"]
 
+# Of every report, which may then run no script and fetch nothing, whatever text it quotes
+PAGE_START = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">"""
+
 _SPECIAL_TOKEN = re.compile(r"(</?[A-Za-z|][\w|]*>|\[[A-Z]+\])")  # Such as <s> or [MASK]
 # What `Progress` writes, and an evaluation in the course of training
 _PROGRESS = re.compile(

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from nawah_lib.pipeline.executed import run_status
 from nawah_lib.pipeline.report import cells, commands, comparison, findings
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import duration, table_html, text_html
+from nawah_lib.runs.display import PAGE_START, duration, table_html, text_html
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import png_bytes
 from nawah_lib.runs.files import portable
@@ -119,7 +119,7 @@ def _render(template: str, **values: Any) -> str:
     environment.filters |= filters
     environment.globals |= modules
     environment.globals |= {one.__name__: one for one in (flat_settings, is_sample, makers)}
-    return environment.get_template(template).render(values)
+    return environment.get_template(template).render(values, page_start=PAGE_START)
 
 
 def as_source(pattern: str) -> str:

@@ -31,11 +31,10 @@ TEXTS = {  # Label -> its title, and its file
     "en": ("English", "corpus/en-valid*"),
     "saudi": ("Saudi queries", "intents/dialects/banking77-saudi-test.tsv"),
 }
-ALIGNED = {"alpha": 1.0, "morfessor_types": 20_000}
 OURS = {
     "plain": "The wiki profile's 32,000 entries.",
-    "aligned": "The same with alpha {alpha:g}, and Morfessor on {morfessor_types:,} words of each "
-    "script, taught by the Arabic training words.".format(**ALIGNED),
+    "aligned": "The same with alpha 1 and the supervised segmenter, which learns from the gold "
+    "lists' training words; the peers had no such lists.",
 }
 
 
@@ -77,8 +76,9 @@ def main() -> None:
             "corpora": {language: data / f"corpus/{language}-train-*" for language in LANGUAGES},
         }
         plain = TokenizerSettings(**values)
-        taught = {"annotations": data / "morphology/ar-train.tsv", "controls": [*PEERS.values()]}
-        aligned = plain.replace(run_dir=run_dir / "aligned", **ALIGNED, **taught)
+        lists = [data / f"morphology/{language}-train.tsv" for language in LANGUAGES]
+        taught = {"alpha": 1.0, "segmentation": "supervised", "annotations": lists}
+        aligned = plain.replace(run_dir=run_dir / "aligned", controls=[*PEERS.values()], **taught)
         names = [*(str(build_tokenizer(one).folder) for one in (plain, aligned)), *PEERS.values()]
         tokenizers = dict(zip([*OURS, *PEERS], load_tokenizers(names).values(), strict=True))
     texts = {label: list(documents(data / file)) for label, (_, file) in TEXTS.items()}

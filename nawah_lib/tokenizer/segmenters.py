@@ -1,6 +1,6 @@
-"""Learn morphs with Morfessor, and cut words into them.
+"""Learn where words part into morphs, with Morfessor or from annotated words alone, and cut them.
 
-Morfessor sees characters, in lower case and without Arabic or Hebrew vowel marks. Cuts go back onto
+Both see characters, in lower case and without Arabic or Hebrew vowel marks. Cuts go back onto
 the word as it is written, and never part a letter from its marks.
 """
 
@@ -8,28 +8,32 @@ import math
 import random
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
-from itertools import pairwise, repeat
+from itertools import accumulate, pairwise, repeat
 
 import morfessor
 from joblib.externals.loky import ProcessPoolExecutor
 
 from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.errors import InputError
 
 EPOCHS = 3
 LONGEST_WORD = 64  # Morfessor's time grows with the square of it, and longer runs are not words.
+_CONTEXT = 5  # Characters on each side of a place that tell whether it is a boundary
 _PARALLEL_FROM = 10_000  # Fewer words are learnt sooner than processes start.
 # Hebrew points; Arabic tatweel, vowel marks and dagger alef.
 _OPTIONAL = dict.fromkeys([*range(0x5B0, 0x5BE), 0x640, *range(0x64B, 0x653), 0x670])
 
 Costs = dict[str, dict[str, float]]
-"""Script -> morph -> its negative log-probability."""
+"""Script -> a morph's negative log-probability, or a context's log-odds against a boundary."""
+Cutter = Callable[[str, Mapping[str, float]], list[int]]
+"""Finds the boundaries of a folded word, given the costs of its script."""
 
 
 def fold(word: str) -> str:
-    """Return the form that Morfessor sees, or the empty string for what is not a word."""
+    """Return the form that a segmenter sees, or the empty string for what is not a word."""
     if len(word) > LONGEST_WORD:
         return ""
     bare = word.translate(_OPTIONAL)
@@ -44,6 +48,16 @@ def _script(letter: str) -> str:
     return unicodedata.name(letter, "OTHER").split()[0]
 
 
+def _by_script(annotations: Mapping[str, Sequence[str]]) -> dict[str, dict[str, list[list[str]]]]:
+    """Return script -> folded word -> each way in which it is cut."""
+    taught: defaultdict[str, dict[str, list[list[str]]]] = defaultdict(dict)
+    for word, morphs in sorted(annotations.items()):
+        parts = [part for morph in morphs if (part := fold(morph))]
+        if (form := fold(word)) and "".join(parts) == form:
+            taught[_script(form[0])].setdefault(form, []).append(parts)
+    return dict(taught)
+
+
 def learn_morphs(
     counts: Iterable[tuple[str, int]],
     annotations: Mapping[str, Sequence[str]],
@@ -56,21 +70,16 @@ def learn_morphs(
     for word, count in counts:
         if form := fold(word):
             found[_script(form[0])][form] += count
-    taught: defaultdict[str, dict[str, list[list[str]]]] = defaultdict(dict)
-    for word, morphs in sorted(annotations.items()):
-        parts = [part for morph in morphs if (part := fold(morph))]
-        if (form := fold(word)) and "".join(parts) == form:
-            taught[_script(form[0])].setdefault(form, []).append(parts)
 
-    models, total = {}, 0
+    models, total, taught = {}, 0, _by_script(annotations)
     for script in sorted(found, key=lambda script: (-len(found[script]), script)):
         frequent = sorted(sorted(found[script]), key=found[script].__getitem__, reverse=True)
         model = models[script] = morfessor.BaselineModel()
         # Each type counts once: with their real counts, frequent words would never be cut.
         model.load_data((1, form) for form in frequent[:types])
-        if taught[script]:
+        if script in taught:
             model.set_annotations(taught[script])
-        total += len({*frequent[:types], *taught[script]})
+        total += len({*frequent[:types], *taught.get(script, ())})
 
     say(f"Morfessor is learning from {total:,} words, in {EPOCHS} passes.")
     jobs = min(workers, len(models)) if total >= _PARALLEL_FROM else 1
@@ -105,20 +114,6 @@ def morph_costs(model: morfessor.BaselineModel) -> dict[str, float]:
     return {morph: whole - math.log(count) for morph, count in model.get_constructions()}
 
 
-def cut_words(words: Iterable[str], costs: Costs) -> dict[str, tuple[str, ...]]:
-    """Return the likeliest morphs of each word in a script that was learnt; leave out the rest."""
-    lexicon = {}
-    for word in words:
-        if not (form := fold(word)) or (known := costs.get(_script(form[0]))) is None:
-            continue
-        cuts = _likeliest_cuts(form, known)
-        if len(form) < len(word) or not word.isalpha():
-            kept = [at for at, letter in enumerate(word) if ord(letter) not in _OPTIONAL]
-            cuts = [kept[cut] for cut in cuts if word[kept[cut]].isalpha()]
-        lexicon[word] = tuple(word[start:end] for start, end in pairwise([0, *cuts, len(word)]))
-    return lexicon
-
-
 def _likeliest_cuts(form: str, costs: Mapping[str, float]) -> list[int]:
     """Morfessor's unsmoothed Viterbi search, from the costs alone so that they can be cached."""
     best, came_from = [0.0], [0]
@@ -135,3 +130,64 @@ def _likeliest_cuts(form: str, costs: Mapping[str, float]) -> list[int]:
     while end := came_from[end]:
         cuts.append(end)
     return cuts[::-1]
+
+
+def _contexts(form: str, place: int) -> list[str]:
+    """Name what stands before and after a place in a word. The first name holds everywhere."""
+    before, after = f"<{form[:place]}", f"{form[place:]}>"
+    sizes = range(1, _CONTEXT + 1)
+    names = ["", *(f"{before[-n:]}|" for n in sizes), *(f"|{after[:n]}" for n in sizes)]
+    names += [f"{before[-left:]}|{after[:right]}" for left in (1, 2) for right in (1, 2)]
+    return list(dict.fromkeys([*names, f"{before[-2:]}|{min(len(after), 7)}"]))
+
+
+def learn_boundaries(annotations: Mapping[str, Sequence[str]]) -> Costs:
+    """Fit, for each script, a logistic regression that tells a boundary by the letters around it.
+
+    The contexts are those of Ruokolainen et al. (2013), without their chain between places.
+    """
+    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.linear_model import LogisticRegression
+
+    costs = {}
+    for script, words in _by_script(annotations).items():
+        places, is_cut = [], []
+        for form, ways in words.items():
+            cuts = {cut for parts in ways for cut in accumulate(map(len, parts))}
+            places += [_contexts(form, place) for place in range(1, len(form))]
+            is_cut += [place in cuts for place in range(1, len(form))]
+        if len(set(is_cut)) == 2:
+            names = CountVectorizer(analyzer=list)
+            model = LogisticRegression(C=3, fit_intercept=False, solver="liblinear")
+            weights = model.fit(names.fit_transform(places), is_cut).coef_[0].round(4)
+            costs[script] = dict(
+                zip(names.get_feature_names_out(), (-weights).tolist(), strict=True)
+            )
+    if not costs:
+        raise InputError(
+            "Parameter annotations: its words show nothing about boundaries. Give some words of "
+            "several morphs, as in 'walked<TAB>walk ed'."
+        )
+    return costs
+
+
+def likely_boundaries(form: str, costs: Mapping[str, float]) -> list[int]:
+    """The `Cutter` for what `learn_boundaries` returns."""
+    places = range(1, len(form))
+    return [at for at in places if sum(costs.get(name, 0) for name in _contexts(form, at)) < 0]
+
+
+def cut_words(
+    words: Iterable[str], costs: Costs, cutter: Cutter = _likeliest_cuts
+) -> dict[str, tuple[str, ...]]:
+    """Return the likeliest morphs of each word in a script that was learnt; leave out the rest."""
+    lexicon = {}
+    for word in words:
+        if not (form := fold(word)) or (known := costs.get(_script(form[0]))) is None:
+            continue
+        cuts = cutter(form, known)
+        if len(form) < len(word) or not word.isalpha():
+            kept = [at for at, letter in enumerate(word) if ord(letter) not in _OPTIONAL]
+            cuts = [kept[cut] for cut in cuts if word[kept[cut]].isalpha()]
+        lexicon[word] = tuple(word[start:end] for start, end in pairwise([0, *cuts, len(word)]))
+    return lexicon

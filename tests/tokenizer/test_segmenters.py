@@ -115,6 +115,27 @@ def test_annotations_stand_and_teach(tmp_path):
     assert lexicon["walker"][0] == "wal"
 
 
+def test_the_supervised_segmenter_cuts_new_stems_as_the_annotations_do(tmp_path):
+    stems = map("".join, product("بدرس", "تجعف", "حقط"))
+    taught = product(stems, ["", "ها", "هم", "كم", "نا"])
+    (path := tmp_path / "a.tsv").write_text("".join(f"{a}{b}\t{a} {b}\n" for a, b in taught))
+    for _ in ("learnt", "cached"):
+        lexicon = segment(tmp_path, also=["قَلَمُهَا"], segmentation="supervised", annotations=path)
+        for end in ("", "ها", "هم", "كم", "نا"):
+            assert lexicon[f"منزل{end}"] == tuple(filter(None, ("منزل", end)))
+        assert lexicon["قَلَمُهَا"] == ("قَلَمُ", "هَا")
+        assert "walking" not in lexicon  # No word of its script is annotated.
+    assert "walking" in segment(tmp_path, annotations=path)  # Morfessor's cache is another.
+
+
+def test_the_supervised_segmenter_needs_words_that_are_cut(tmp_path):
+    with pytest.raises(InputError, match="learns from annotations alone"):
+        SegmentOptions(segmentation="Supervised")
+    (tmp_path / "a.tsv").write_text("walk\twalk\njump\tjump\n")
+    with pytest.raises(InputError, match="nothing about boundaries"):
+        segment(tmp_path, segmentation="supervised", annotations=tmp_path / "a.tsv")
+
+
 def test_the_cache_serves_only_what_it_was_made_from(tmp_path, monkeypatch):
     first = segment(tmp_path, also=["shoutings"])
     assert first["shoutings"] == ("shout", "ing", "s")

@@ -20,7 +20,6 @@ from nawah_lib.stages.tables import results
 from nawah_lib.stages.tables.settings import TablesSettings
 from nawah_lib.stages.tables.training import GridTraining, worker_pool
 from nawah_lib.stages.tokenizer.segmenter import Segmenter
-from nawah_lib.stages.tokenizer.settings import MORFESSOR
 from nawah_lib.tokenizer.controls import files_of, load_tokenizers, score_on_words
 from nawah_lib.tokenizer.dictionary import Words, read_dictionary
 from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, find_folders
@@ -99,8 +98,8 @@ def _build(settings: TablesSettings, stage: Stage) -> Manifest:
         boundaries = find_boundaries(words, lexicon)
         if not boundaries.known.any():
             warnings.append("No word of the dictionary is segmented, so alpha changes nothing.")
-        # A lexicon can be judged only by the words that it lists, and Morfessor by the others.
-        judged = gold if settings.segmentation == MORFESSOR else _listed_in(lexicon, listed)
+        # A lexicon can be judged only by the words that it lists, and a model by the others.
+        judged = gold if settings.learns_segmentation else _listed_in(lexicon, listed)
         covered = boundaries.coverage(words)
         metrics["segmenter"] = _report_segmenter(lexicon, judged, covered, stage.out)
         return boundaries

@@ -1,4 +1,4 @@
-"""The segmentation that 01 and 07 steer by: lexicon files, or Morfessor, cached in the run."""
+"""The segmentation that 01 and 07 steer by: lexicon files, or a model, cached in the run."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,10 +15,16 @@ from nawah_lib.runs.files import (
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import cores
 from nawah_lib.runs.publish import publishing
-from nawah_lib.stages.tokenizer.settings import MORFESSOR, SegmentOptions
+from nawah_lib.stages.tokenizer.settings import SUPERVISED, SegmentOptions
 from nawah_lib.tokenizer.dictionary import Words
 from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
-from nawah_lib.tokenizer.segmenters import Costs, cut_words, learn_morphs
+from nawah_lib.tokenizer.segmenters import (
+    Costs,
+    cut_words,
+    learn_boundaries,
+    learn_morphs,
+    likely_boundaries,
+)
 
 FORMAT_VERSION = 1
 _CHUNK = 50_000
@@ -38,7 +44,7 @@ class Segmenter:
 
         The plain words `also` are cut too, but nothing is learnt from them.
         """
-        if self._options.segmentation != MORFESSOR:
+        if not self._options.learns_segmentation:
             return self.annotations
         types = self._options.morfessor_types
         made_from = [
@@ -47,23 +53,31 @@ class Segmenter:
             types,
             self._seed,
         ]
-        folder = self._cache / f"morfessor-{fingerprint_value(made_from)}"
+        folder = self._cache / f"{self._options.segmentation}-{fingerprint_value(made_from)}"
         if cached := _read_cache(folder):
             say(f"Using the segmentation in {portable(folder)}.")
         costs, lexicon = cached or self._learn(dictionary, folder)
-        return {**cut_words(also, costs), **lexicon, **self.annotations}
+        return {**self._cut(also, costs), **lexicon, **self.annotations}
+
+    def _cut(self, words: Iterable[str], costs: Costs) -> Lexicon:
+        if self._options.segmentation == SUPERVISED:
+            return cut_words(words, costs, likely_boundaries)
+        return cut_words(words, costs)
 
     def _learn(self, dictionary: Mapping[str, int], folder: Path) -> tuple[Costs, Lexicon]:
         words = plain_words(Words.pack(dictionary))
         counts = zip(words, dictionary.values(), strict=True)
         types = self._options.morfessor_types
-        costs = learn_morphs(counts, self.annotations, types, self._seed, self._workers)
+        if self._options.segmentation == SUPERVISED:
+            costs = learn_boundaries(self.annotations)
+        else:
+            costs = learn_morphs(counts, self.annotations, types, self._seed, self._workers)
         words = sorted(set(words))
         lexicon: dict[str, tuple[str, ...]] = {}
         with Progress("Cutting words into morphs", len(words), "words") as progress:
             for start in range(0, len(words), _CHUNK):
                 chunk = words[start : start + _CHUNK]
-                lexicon |= cut_words(chunk, costs)
+                lexicon |= self._cut(chunk, costs)
                 progress.advance(len(chunk))
         lexicon |= self.annotations
         with publishing(folder, "segmentation") as partial:

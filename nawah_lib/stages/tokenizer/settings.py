@@ -24,7 +24,7 @@ from nawah_lib.tokenizer.lexicon import read_lexicon
 
 MIN_VOCAB_SIZE = 5 + 256  # the special tokens and the bytes
 MAX_VOCAB_SIZE = 2_000_000
-MORFESSOR = "morfessor"
+MORFESSOR, SUPERVISED = "morfessor", "supervised"
 CONTROLS_HELP = "Other tokenizers to score beside ours, by their folders or Hub names"
 
 Alpha = Annotated[float, AfterValidator(lambda alpha: hundredths(alpha) / 100)]
@@ -39,8 +39,8 @@ def _files(value: Any) -> Any:
 
 def _segmentation(value: Any) -> str | list[str]:
     names = [str(name) for name in as_list(_files(value))]
-    if [name.lower() for name in names] in ([], [MORFESSOR]):
-        return MORFESSOR
+    if (lower := [name.lower() for name in names] or [MORFESSOR]) in ([MORFESSOR], [SUPERVISED]):
+        return lower[0]
     return [resolve(name) for name in names]
 
 
@@ -68,10 +68,11 @@ class SegmentOptions(Settings):
         BeforeValidator(_segmentation),
         PlainSerializer(_stored, when_used="json"),
     ] = Field(
-        MORFESSOR, description="morfessor, or lexicon files: a word, a tab and its morphs on a line"
+        MORFESSOR,
+        description="morfessor, supervised, or lexicon files: a word, a tab and its morphs a line",
     )
     annotations: Annotated[Locations, BeforeValidator(_files)] = Field(
-        [], description="Lexicon files that make Morfessor semi-supervised"
+        [], description="Lexicon files that teach Morfessor, or the supervised segmenter"
     )
     morfessor_types: int = Field(
         50_000,
@@ -82,9 +83,19 @@ class SegmentOptions(Settings):
         Field("auto", description=ReadOptions.model_fields["encoding"].description)
     )
 
+    @property
+    def learns_segmentation(self) -> bool:
+        """Whether a model cuts the words, so that they need not be listed."""
+        return isinstance(self.segmentation, str)
+
     @model_validator(mode="after")
-    def _annotations_need_morfessor(self) -> Self:
-        if self.annotations and self.segmentation != MORFESSOR:
+    def _check_annotations(self) -> Self:
+        if self.segmentation == SUPERVISED and not self.annotations:
+            raise ValueError(
+                "segmentation is supervised, which learns from annotations alone. "
+                "Name lexicon files in annotations, or set segmentation to morfessor."
+            )
+        if self.annotations and not self.learns_segmentation:
             raise ValueError(
                 "annotations teach Morfessor, but segmentation names a lexicon. "
                 "Set segmentation to morfessor, or list the annotations among its files."

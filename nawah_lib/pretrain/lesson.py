@@ -6,6 +6,7 @@ alone, by telling which two crops lie near each other.
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import normalize, pad
 from torch.nn.utils.rnn import pad_sequence
 
@@ -213,7 +215,9 @@ def lesson_seconds(
 
 def text_vectors(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
     """Return the mean of each text's last states, of unit length, as SentenceTransformer does."""
-    states = model.base_model(input_ids=input_ids, attention_mask=attention_mask)[0].float()
+    # On texts of a few words, a CPU's fused attention takes longer than plain products.
+    with sdpa_kernel(SDPBackend.MATH) if input_ids.is_cpu else nullcontext():
+        states = model.base_model(input_ids=input_ids, attention_mask=attention_mask)[0].float()
     return normalize((states * attention_mask[..., None]).sum(1))
 
 

@@ -136,6 +136,8 @@ def distance(first, second):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_kind_of_change_reaches_the_weights(settings, change, monkeypatch):
+    # Where it can, Muon iterates in bfloat16, which would magnify the rounding.
+    monkeypatch.setattr("nawah_lib.training.optimizers.has_bf16", lambda device: False)
     baseline = trained(settings)
     # The same mathematics through the model's own forward shows what mere rounding does.
     rounding = distance(baseline, trained(settings, Method(loss=lambda m, b: m(**b).loss)))

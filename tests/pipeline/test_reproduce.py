@@ -12,11 +12,12 @@ from bs4 import BeautifulSoup
 
 from nawah_lib import Method, run_pretraining
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.pipeline.project import recorded_settings
+from nawah_lib.pipeline.project import notebook_path, recorded_settings
 from nawah_lib.pipeline.report import commands, write_report
 from nawah_lib.pipeline.report.page import as_source
 from nawah_lib.runs import code
 from nawah_lib.runs.manifest import read_manifest
+from tests.pipeline import conftest
 from tests.pipeline.conftest import PHONE
 
 MODULE = """def harder(rate):
@@ -140,25 +141,32 @@ def test_runs_on_the_same_text_get_a_verdict_and_a_scripts_method_is_shown(proje
     assert warning.startswith("# Made in a live notebook") and last.startswith("nawah run 04")
 
 
-@pytest.mark.release
 @pytest.mark.parametrize("study", ["sweep", "compare"])
-def test_a_studys_commands_give_its_table(shell, study, tmp_path):
-    (first := tmp_path / "first").mkdir()
-    shell("nawah init .", first)
-    (first / "data").mkdir()
+def test_a_studys_commands_give_its_table(nawah, executions, study, tmp_path, monkeypatch):
+    """No notebook is edited here, so each stage runs in this process, which saves minutes."""
     records = Path(sample_corpora()["en"][0]).read_bytes().splitlines()
     rows = [json.loads(line)["text"][:60] for line in records]
-    lines = [json.dumps({"text": text, "label": len(text.split()) % 2}) for text in rows]
-    (first / "data/task.jsonl").write_text("\n".join(lines))
+    task = [json.dumps({"text": text, "label": len(text.split()) % 2}) for text in rows]
+    monkeypatch.delenv("NAWAH_ROOT", raising=False)
+    monkeypatch.setattr(conftest, "standin_notebook", lambda s: nbformat.read(notebook_path(s), 4))
+
+    def run(root, script):
+        (root / "data").mkdir(parents=True)
+        (root / "data/task.jsonl").write_text("\n".join(task))
+        monkeypatch.chdir(root)
+        for words in (shlex.split(line, comments=True) for line in script.splitlines()):
+            if words and words[0] != "pip":
+                assert words[0] == "nawah"
+                nawah(*words[1:])
+        return root / "outputs/smoke" / study
+
     tasks = "-p tasks data/task.jsonl -p task_options '{methods: [probe], seeds: 1}'"
     options = {"sweep": "04 --vary num_layers '[1, 2]' --seeds 1", "compare": tasks}[study]
-    shell(f"nawah {study} {options} --profile smoke -p max_steps 2", first)
-    folder = Path("outputs/smoke", study)
-    make_again(shell, first / folder / "comparison.html", first, again := tmp_path / "again")
-    assert outputs(again) == outputs(first)
-    assert (again / folder / "summary.csv").read_text() == (
-        first / folder / "summary.csv"
-    ).read_text()
+    script = f"nawah init .\nnawah {study} {options} --profile smoke -p max_steps 2"
+    first = run(tmp_path / "first", script)
+    again = run(tmp_path / "again", page_of(first / "comparison.html").select_one(".commands").text)
+    assert len(made := outputs(tmp_path / "first")) >= 8 and outputs(tmp_path / "again") == made
+    assert (again / "summary.csv").read_text() == (first / "summary.csv").read_text()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ TARGETS = {  # Trained in, tested in -> accuracy; None for retrieval
 }
 HELD_OUT = ("**/*-dev.tsv", "tasks/*-test.tsv", "intents/**/*-test.tsv", "parallel/*.tsv")
 TIMED_TEXTS = 4096
+SEEDS = 3  # Of a fine-tune
 
 
 def wiki(kind: Any, **changes: Any) -> Any:
@@ -64,7 +65,8 @@ def train(settings: nawah.PretrainSettings) -> tuple[Any, float]:
 
 def scores(model: Any, data: Path, methods: list[str], **more: Any) -> pd.DataFrame:
     tatoeba = data / "parallel/tatoeba-test.tsv"
-    settings = DownstreamSettings(methods=methods, seeds=1, retrieval=tatoeba)
+    seeds = SEEDS if "finetune" in methods else 1
+    settings = DownstreamSettings(methods=methods, seeds=seeds, retrieval=tatoeba)
     return evaluate_encoder(model, data / "tasks/sib200-*.tsv", settings, **more)
 
 
@@ -92,6 +94,9 @@ def rows(way: str, result: Any, seconds: float, ours: Any, teacher: Any) -> Iter
         yield Row(measure, "%", mine, "the target", target, method, at_least=1)
         yield Row(measure, "%", mine, "TF-IDF", accuracy(ours, "tfidf", test), method)
         yield Row(measure, "%", mine, "the teacher", accuracy(teacher, "probe", test), method)
+        if test and (ours.method == "finetune").any():
+            tuned, note = accuracy(ours, "finetune", test), f"The mean of {SEEDS} fine-tunes."
+            yield Row(measure.replace("probe", "fine-tune"), "%", tuned, "our probe", mine, note)
     method = "Labels that were cached count at the speed of a fresh sample of them."
     limit = f"{MINUTES[way]} minutes of two cores", 2 * MINUTES[way]
     yield Row(f"{title}: processor time", "min", seconds / 60, *limit, method, at_most=1)
@@ -124,7 +129,8 @@ def main() -> None:
         own = {"run_dir": work / way, "teacher": TEACHER if way == "teacher" else ""}
         result, seconds = train(settings := wiki(nawah.PretrainSettings, **shared, **length, **own))
         bins = nawah.load_data(settings).stream.sources
-        ours = scores(result.folder / "model", data, ["tfidf", "probe"], bins=bins)
+        methods = ["tfidf", "probe", *["finetune"] * (way == "teacher")]
+        ours = scores(result.folder / "model", data, methods, bins=bins)
         teacher = scores(TEACHER, data, ["probe"]) if teacher is None else teacher
         report(f"encoder_{way}", list(rows(way, result, seconds, ours, teacher)))
 

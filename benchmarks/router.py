@@ -216,14 +216,15 @@ def main() -> None:
         kept = pd.DataFrame({"run": n, **json.loads(p.read_bytes())} for n, p in jobs if p.exists())
         found = dict(list(kept.groupby("run"))) if len(kept) else {}
         options = ", ".join(f"{k} {v}" for k, v in args.options.items()) or "the defaults"
-        sizes = [size for size in reversed(SIZES) if f"{size}-router" in found]
-        rows = [row for size in sizes for row in router_rows(size, found, options)]
-        rows += export_rows(found["export"].iloc[0]) if "export" in found else []
-        rows += [stranger_row(found["strangers"].iloc[0])] if "strangers" in found else []
-        if args.limit:
-            print(*rows, sep="\n")
-        elif rows:
-            report("router", rows)
+        for size, name in {"all": "router", "few": "router_few"}.items():
+            rows = list(router_rows(size, found, options)) if f"{size}-router" in found else []
+            if rows and size == "all":
+                rows += export_rows(found["export"].iloc[0]) if "export" in found else []
+                rows += [stranger_row(found["strangers"].iloc[0])] if "strangers" in found else []
+            if args.limit:
+                print(*rows, sep="\n")
+            elif rows:
+                report(name, rows)
 
     for wanted in args.runs:
         for (name, path), run in jobs.items():

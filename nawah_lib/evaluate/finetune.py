@@ -25,7 +25,7 @@ from nawah_lib.training.schedules import warmup_hold_decay
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _POOL = 16  # Batches whose texts are sorted by length together
-_PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
+PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
 FEW_LAYERS = 2  # They fine-tune a model that began as a word table nearly as well as eight do.
 _TAUGHT_ROWS = 5000  # With fewer, TF-IDF has nothing to teach.
@@ -41,6 +41,11 @@ _LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
 def default_learning_rate(hidden_size: int) -> float:
     """Return a peak learning rate for a width: 5e-4 at 128, 1e-4 at 384 and 3e-5 at 768."""
     return float(f"{5e-4 * (128 / max(128, hidden_size)) ** 1.5:.0e}")
+
+
+def gentle_piece_boost(rows: int) -> float:
+    """Return the boost for a word table that has text vectors, which few rows would overwrite."""
+    return min(PIECE_BOOST, max(2.0, rows / 750))
 
 
 def default_batch_size(rows: int, hidden_size: int) -> int:
@@ -106,13 +111,14 @@ class _FineTune(Job):
         loss: Loss,
         steps: int,
         learning_rate: float,
+        piece_boost: float,
         seed: int,
     ) -> None:
         others = [p for p in model.parameters() if p.requires_grad and p is not words.table]
         optimizers = [
             torch.optim.Adam(others, learning_rate, (0.9, 0.99), fused=True),
             # Its steps are large for a rare piece, and shrink for a common one.
-            torch.optim.Adagrad([words.pieces], learning_rate * _PIECE_BOOST),
+            torch.optim.Adagrad([words.pieces], learning_rate * piece_boost),
         ]
         super().__init__(model, optimizers, steps, seed=seed)
         self.words, self.make, self.criterion = words, make, loss
@@ -170,6 +176,7 @@ def fine_tune(
     noise: float = 1.0,
     loss: Loss | None = None,
     learning_rate: float,
+    piece_boost: float = PIECE_BOOST,
     batch_size: int | None,
     epochs: int | None,
     max_minutes: float | None = None,
@@ -210,7 +217,8 @@ def fine_tune(
     def new_job(steps: int) -> _FineTune:
         seen = np.unique(np.concatenate([*rows, *one_pass(0)[0]]))
         words = SpelledTable(word_embeddings(model.body), backbone.tokenizer, seen)
-        return _FineTune(model, words, make, loss or cross_entropy, steps, learning_rate, seed)
+        criterion = loss or cross_entropy
+        return _FineTune(model, words, make, criterion, steps, learning_rate, piece_boost, seed)
 
     steps = epochs * steps_a_pass
     if max_minutes:

@@ -26,6 +26,7 @@ from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 FINGERPRINT_KEY = "nawah_tokenizer_fingerprint"  # In a model's config.json
 MASKED_HEAD_KEY = "nawah_masked_head"  # There too: whether the last run trained it
+VECTORS_KEY = "nawah_text_vectors"  # Likewise
 _PHRASE = 5  # So few words inside a longer document are a common phrase, and no leak.
 _ENDINGS = string.punctuation + "،؛؟»”… "
 

@@ -19,12 +19,15 @@ from nawah_lib.evaluate.encoder import Backbone, Encoder
 from nawah_lib.evaluate.finetune import (
     FEW_LAYERS,
     NARROW,
+    PIECE_BOOST,
     Classifier,
     MeanClassifier,
     default_learning_rate,
     fine_tune,
+    gentle_piece_boost,
 )
 from nawah_lib.evaluate.kinds import PAIR, Array
+from nawah_lib.evaluate.lineage import VECTORS_KEY
 from nawah_lib.evaluate.linear import (
     PROBE_GRID,
     TFIDF_GRID,
@@ -375,6 +378,7 @@ class Methods:
         model = self._start(source, trained, seed, chosen)
         rows, labels = self.examples(chosen)
         texts = [self.texts[i] for i in chosen]
+        has_vectors = trained and getattr(self.backbone.config, VECTORS_KEY, False)
         fine_tune(
             model,
             self.backbone,
@@ -384,6 +388,7 @@ class Methods:
             noise=self.settings.noise,
             loss=self.kind.loss,
             learning_rate=learning_rate,
+            piece_boost=gentle_piece_boost(len(rows)) if has_vectors else PIECE_BOOST,
             batch_size=self.settings.batch_size,
             epochs=self.settings.epochs,
             max_minutes=self.settings.max_minutes,

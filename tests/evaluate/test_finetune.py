@@ -148,6 +148,30 @@ def test_a_fine_tune_that_goes_wrong_gives_way_to_its_probe(backbone, tmp_path):
     assert "kept the probe" in table.chosen["finetune"]
 
 
+def test_few_rows_move_a_table_with_text_vectors_gently_and_its_control_fully(
+    tmp_path, monkeypatch
+):
+    rows = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, LABELS, strict=True))
+    (task := tmp_path / "words.csv").write_text(f"text,label\n{rows}")
+    save_encoder(folder := tmp_path / "encoder", knowing=True)
+    moved, train = [], finetune.train
+
+    def watched(job, **options):
+        train(job, **options)
+        moved.append(job.words.pieces.abs().max().item())
+
+    monkeypatch.setattr(finetune, "train", watched)
+    methods = ["finetune", "finetune_untrained"]
+    settings = DownstreamSettings(methods=methods, seeds=1, epochs=1, batch_size=64)
+    for has_vectors in (False, True):
+        config = AutoConfig.from_pretrained(folder)
+        config.nawah_text_vectors = has_vectors
+        config.save_pretrained(folder)
+        evaluate_encoder(folder, task, settings)
+    # Adagrad's first step is as long as its rate.
+    assert np.array(moved) / moved[0] == pytest.approx([1, 1, 0.1, 1], rel=0.01)
+
+
 def test_layers_are_dropped_where_they_add_little_or_on_request(tmp_path):
     rows = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, LABELS, strict=True))
     (task := tmp_path / "words.csv").write_text(f"text,label\n{rows}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nawah_lib.evaluate.lineage import VECTORS_KEY
 from nawah_lib.ngram.layer import MemoryConfig
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import PretrainJob
@@ -21,7 +22,6 @@ from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded, why_not_compile
 
-VECTORS_KEY = "nawah_text_vectors"  # In config.json: whether the last run trained them
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 # A shorter run ends before it has won back the compile time.
 _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10

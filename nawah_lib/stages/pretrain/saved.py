@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM
 
 from nawah_lib.evaluate.encoder import quietly
-from nawah_lib.evaluate.lineage import FINGERPRINT_KEY, MASKED_HEAD_KEY
+from nawah_lib.evaluate.lineage import FINGERPRINT_KEY, MASKED_HEAD_KEY, VECTORS_KEY
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import language_name
-from nawah_lib.stages.pretrain.job import VECTORS_KEY, MaskedJob, MemoryJob, TextJob
+from nawah_lib.stages.pretrain.job import MaskedJob, MemoryJob, TextJob
 from nawah_lib.stages.pretrain.start import start_tokenizer
 from nawah_lib.tokenizer.folder import (
     save_auto_tokenizer,

@@ -32,6 +32,8 @@ HEADLINES = (
     ("Router: Standard Arabic", "TF-IDF"),
     ("Router: English", "model2vec"),
     ("Router: Saudi", "TF-IDF"),
+    ("Fertility, Arabic, aligned", "XLM-R"),
+    ("Boundary F1, Arabic, aligned", "mBERT"),
     ("Time to the loss of 2,400", "reference recipe in Trainer, tuned"),
     ("AVX2: float32 pretraining", "reference recipe in Trainer, fp32"),
     ("AVX2: float32 pretraining", "the same without dropout"),

@@ -59,7 +59,7 @@ class Segmenter:
         costs, lexicon = cached or self._learn(dictionary, folder)
         return {**self._cut(also, costs), **lexicon, **self.annotations}
 
-    def _cut(self, words: Iterable[str], costs: Costs) -> Lexicon:
+    def _cut(self, words: Iterable[str], costs: Costs) -> dict[str, tuple[str, ...]]:
         if self._options.segmentation == SUPERVISED:
             return cut_words(words, costs, likely_boundaries)
         return cut_words(words, costs)

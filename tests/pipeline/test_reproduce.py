@@ -141,6 +141,7 @@ def test_runs_on_the_same_text_get_a_verdict_and_a_scripts_method_is_shown(proje
     assert warning.startswith("# Made in a live notebook") and last.startswith("nawah run 04")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("study", ["sweep", "compare"])
 def test_a_studys_commands_give_its_table(nawah, executions, study, tmp_path, monkeypatch):
     """No notebook is edited here, so each stage runs in this process, which saves minutes."""

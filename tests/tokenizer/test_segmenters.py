@@ -125,6 +125,8 @@ def test_the_supervised_segmenter_cuts_new_stems_as_the_annotations_do(tmp_path)
             assert lexicon[f"منزل{end}"] == tuple(filter(None, ("منزل", end)))
         assert lexicon["قَلَمُهَا"] == ("قَلَمُ", "هَا")
         assert "walking" not in lexicon  # No word of its script is annotated.
+    segment(tmp_path, seed=1, morfessor_types=9, segmentation="supervised", annotations=path)
+    assert len(list(tmp_path.glob("supervised-*"))) == 1
     assert "walking" in segment(tmp_path, annotations=path)  # Morfessor's cache is another.
 
 

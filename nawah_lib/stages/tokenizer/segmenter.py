@@ -46,13 +46,9 @@ class Segmenter:
         """
         if not self._options.learns_segmentation:
             return self.annotations
-        types = self._options.morfessor_types
-        made_from = [
-            sorted(dictionary.items()),
-            sorted(self.annotations.items()),
-            types,
-            self._seed,
-        ]
+        made_from: list[object] = [sorted(dictionary.items()), sorted(self.annotations.items())]
+        if self._options.segmentation != SUPERVISED:
+            made_from += [self._options.morfessor_types, self._seed]
         folder = self._cache / f"{self._options.segmentation}-{fingerprint_value(made_from)}"
         if cached := _read_cache(folder):
             say(f"Using the segmentation in {portable(folder)}.")
@@ -66,11 +62,11 @@ class Segmenter:
 
     def _learn(self, dictionary: Mapping[str, int], folder: Path) -> tuple[Costs, Lexicon]:
         words = plain_words(Words.pack(dictionary))
-        counts = zip(words, dictionary.values(), strict=True)
-        types = self._options.morfessor_types
         if self._options.segmentation == SUPERVISED:
             costs = learn_boundaries(self.annotations)
         else:
+            counts = zip(words, dictionary.values(), strict=True)
+            types = self._options.morfessor_types
             costs = learn_morphs(counts, self.annotations, types, self._seed, self._workers)
         words = sorted(set(words))
         lexicon: dict[str, tuple[str, ...]] = {}

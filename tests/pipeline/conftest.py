@@ -83,7 +83,8 @@ def executions(monkeypatch):
         executed.append(settings.stage[:2])
         stages.entry_function(settings.stage)(settings)
         kind = "bench" if getattr(settings, "bench", 0) else "finished"
-        write_executed(settings.folder, kind, standin_notebook(settings.stage))
+        notebook = nbformat.read(stages.notebook_path(settings.stage), as_version=4)
+        write_executed(settings.folder, kind, notebook)
 
     monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
     return executed

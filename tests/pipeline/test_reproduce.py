@@ -12,12 +12,11 @@ from bs4 import BeautifulSoup
 
 from nawah_lib import Method, run_pretraining
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.pipeline.project import notebook_path, recorded_settings
+from nawah_lib.pipeline.project import recorded_settings
 from nawah_lib.pipeline.report import commands, write_report
 from nawah_lib.pipeline.report.page import as_source
 from nawah_lib.runs import code
 from nawah_lib.runs.manifest import read_manifest
-from tests.pipeline import conftest
 from tests.pipeline.conftest import PHONE
 
 MODULE = """def harder(rate):
@@ -149,7 +148,6 @@ def test_a_studys_commands_give_its_table(nawah, executions, study, tmp_path, mo
     rows = [json.loads(line)["text"][:60] for line in records]
     task = [json.dumps({"text": text, "label": len(text.split()) % 2}) for text in rows]
     monkeypatch.delenv("NAWAH_ROOT", raising=False)
-    monkeypatch.setattr(conftest, "standin_notebook", lambda s: nbformat.read(notebook_path(s), 4))
 
     def run(root, script):
         (root / "data").mkdir(parents=True)

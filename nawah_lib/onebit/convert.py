@@ -37,6 +37,10 @@ def convert_model(
     if kind.upper() not in CONVERTED_TYPES:
         raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
     target, wanted = Path(path), Type[kind.upper()]
+    if target.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {target / 'model.gguf'}.")
+    if target.is_file() and target.suffix != ".gguf":
+        raise InputError(f"{path} exists and is not a .gguf file. Choose another name.")
     if target.exists() and not force:
         raise InputError(f"{path} exists. Choose another name, or set force (--force).")
     config, tokenizer, stored = _open(os.fspath(model).removeprefix("hf://"))

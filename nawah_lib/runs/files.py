@@ -179,7 +179,7 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
 def replace(source: Path, target: Path) -> None:
     """Rename a file or folder over another. `target` is old, absent or new, and never a mix."""
     old = target.with_name(f".{target.name}.old")
-    if target.is_dir():
+    if target.is_dir() and source.is_dir():
         remove(old)
         target.rename(old)
     source.replace(target)

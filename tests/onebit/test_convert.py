@@ -77,3 +77,11 @@ def test_what_would_convert_to_another_model_is_refused(case, originals, nawah, 
     printed = nawah("convert", folder, "-o", tmp_path / "out.gguf", "--type", "f16", status=1)
     assert str(folder) in printed and cause in printed
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("target", [".", "model.safetensors"])
+def test_force_never_replaces_the_source_or_a_folder(target, originals, nawah, tmp_path):
+    folder = shutil.copytree(originals("qwen2"), tmp_path / "model")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert str(folder) in nawah("convert", folder, "-o", folder / target, "--force", status=1)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from nawah_lib.runs.privacy import redact
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -39,7 +41,7 @@ _PLAIN, _HIGHLIGHTED = "rgba(128, 128, 128, 0.18)", "rgba(230, 159, 0, 0.55)"
 
 def say(text: str) -> None:
     """Tell the user what is going on."""
-    print(text, flush=True)
+    print(redact(text), flush=True)
 
 
 def duration(seconds: float) -> str:

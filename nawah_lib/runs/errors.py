@@ -8,12 +8,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, Self
 
+from nawah_lib.runs.privacy import redact
+
 ReasonKind = Literal["setting", "input", "function", "output", "missing"]
 GOES_ON = "Stopped. The same command goes on from what is saved."
 
 
 class InputError(ValueError):
     """A mistake that the user can mend. The message names the place, the cause and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
 
     def _render_traceback_(self) -> list[str]:
         # IPython and papermill show this in place of a traceback.
@@ -69,7 +74,7 @@ class Reason(str):
 
 def warn(text: str) -> None:
     """Show a warning as one line, in a notebook and in a terminal alike."""
-    print(f"Warning: {text}", file=sys.stderr, flush=True)
+    print(f"Warning: {redact(text)}", file=sys.stderr, flush=True)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.privacy import redact
 from nawah_lib.runs.remote import expand_remote
 
 if TYPE_CHECKING:
@@ -190,7 +191,7 @@ def write_json(path: Path, value: Any) -> None:
     """Write JSON atomically. NumPy's numbers and arrays are written as plain ones."""
     text = json.dumps(value, indent=2, ensure_ascii=False, default=_plain)
     with atomic_path(path) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
+        partial.write_text(redact(text) + "\n", encoding="utf-8")
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ import xxhash
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path, is_remote
+from nawah_lib.runs.privacy import redact
 from nawah_lib.runs.remote import retrying
 
 BLOCK = 1 << 20
@@ -98,4 +99,4 @@ def _fingerprint_remote(address: str) -> str:
     except FileNotFoundError:
         raise InputError(f"{address}: no such file. Check the address.") from None
     marks = ("size", "blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "mtime")
-    return fingerprint_value([address, *(str(info.get(mark)) for mark in marks)])
+    return fingerprint_value([redact(address), *(str(info.get(mark)) for mark in marks)])

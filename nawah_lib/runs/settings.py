@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 from nawah_lib.runs.errors import InputError, Reason, nearest, warn
 from nawah_lib.runs.files import portable, resolve
 from nawah_lib.runs.parameters import declared_parameters, parse_value
+from nawah_lib.runs.privacy import redact
 
 _USERS = "user_parameters"
 _NEAR = 0.85  # How alike two names are before one looks like a slip for the other
@@ -353,5 +354,5 @@ def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Rea
     return [
         Reason("setting", name, f"{name} was {old.get(name)!r} and is now {value!r}")
         for name, value in new.items()
-        if ordered(old.get(name)) != ordered(value)
+        if redact(repr(ordered(old.get(name)))) != redact(repr(ordered(value)))
     ]

@@ -19,10 +19,10 @@ from nawah_lib.bins.tokens import (
 )
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.file_sets import finish_publishing, publish, published
 from nawah_lib.runs.files import explain_disk_errors, folder_lock, remove
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import GIB
-from nawah_lib.runs.publish import finish_publishing, publish, published
 
 
 def require_modes(index: Index) -> None:

@@ -29,10 +29,10 @@ from nawah_lib.bins.index import (
     read_index,
 )
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.file_sets import RECORDS, published
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.publish import RECORDS, published
 
 FORMAT = "nawah-bins"
 FORMAT_VERSION = 1

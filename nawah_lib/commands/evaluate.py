@@ -16,8 +16,8 @@ from nawah_lib.evaluate.study import check_tasks, evaluate_encoder
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.file_sets import publishing_file
 from nawah_lib.runs.files import relative_to, resolve, write_json
-from nawah_lib.runs.publish import publishing_file
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 

@@ -14,7 +14,7 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.publish import publishing
+from nawah_lib.runs.file_sets import publishing
 from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
 from nawah_lib.tokenizer.grid import TABLES, sizes_in
 

@@ -20,8 +20,8 @@ from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.serve import EXPORT_KEY, FORMAT_VERSION, Text, load_predictor, require
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.file_sets import publishing
 from nawah_lib.runs.files import remove, write_json
-from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.folder import PREFIX_SPACE
 
 CHECKED_TEXTS = 256

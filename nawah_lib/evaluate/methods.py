@@ -42,9 +42,9 @@ from nawah_lib.evaluate.tasks import Indices, Task
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.file_sets import set_aside
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
-from nawah_lib.runs.publish import set_aside
 from nawah_lib.verdicts import untrained_runs
 
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units

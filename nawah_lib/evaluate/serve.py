@@ -21,7 +21,7 @@ from nawah_lib.evaluate.rows import HEADER_KEYS, composed, text_columns
 from nawah_lib.runs.csvfile import guard
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.publish import publishing_file
+from nawah_lib.runs.file_sets import publishing_file
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -36,8 +36,8 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.file_sets import RECORDS, published, publishing
 from nawah_lib.runs.files import explain_disk_errors, portable
-from nawah_lib.runs.publish import RECORDS, published, publishing
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -21,9 +21,9 @@ from torch import Tensor
 from nawah_lib.ngram.addressing import integer_tensor
 from nawah_lib.ngram.layout import ID_LIMIT, OTHER_LAYOUT, NGramLayout
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.file_sets import finish_publishing, publishing
 from nawah_lib.runs.files import atomic_path, explain_disk_errors
 from nawah_lib.runs.fingerprint import fingerprint_file
-from nawah_lib.runs.publish import finish_publishing, publishing
 
 BLOCK_ROWS = 2**20
 FORMAT_VERSION = 1

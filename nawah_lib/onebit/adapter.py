@@ -24,7 +24,7 @@ from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.q1 import expand
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.publish import publishing_file
+from nawah_lib.runs.file_sets import publishing_file
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "nawah.format_version"

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from nawah_lib.pipeline.project import STAGES, notebook_path
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.file_sets import published, publishing, set_aside
 from nawah_lib.runs.files import (
     LOCK_NAME,
     NewerFormatError,
@@ -23,7 +24,6 @@ from nawah_lib.runs.files import (
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
-from nawah_lib.runs.publish import published, publishing, set_aside
 
 FORMAT_VERSION = 1
 

@@ -11,8 +11,8 @@ from nawah_lib.pipeline.study import plot_study
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.file_sets import SET_ASIDE, publishing_file
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.publish import SET_ASIDE, publishing_file
 from nawah_lib.stages.bins.stage import plot_corpus
 from nawah_lib.stages.lora_probe import results as probe
 from nawah_lib.stages.ngram import results as ngram

@@ -14,11 +14,11 @@ import yaml
 
 from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.file_sets import published, publishing_file
 from nawah_lib.runs.files import project_root, relative_to
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.parameters import MAX_CHARACTERS, LimitError, cell_values, load_yaml
-from nawah_lib.runs.publish import published, publishing_file
 from nawah_lib.runs.settings import StageSettings
 
 

@@ -20,6 +20,7 @@ import pydantic
 from nawah_lib.runs.code import Code, git, other_code
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason, nearest
+from nawah_lib.runs.file_sets import finish_publishing
 from nawah_lib.runs.files import (
     expand,
     is_remote,
@@ -31,7 +32,6 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.remote import hub_revisions
 from nawah_lib.runs.settings import StageSettings, flat_settings
 

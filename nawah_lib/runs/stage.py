@@ -22,11 +22,11 @@ from nawah_lib.runs.code import (
 )
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import ProtectedError, Reason, one_line_if_stopped, warn
+from nawah_lib.runs.file_sets import RECORDS, publish
 from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remove, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, RESULT, Inputs, Manifest, read_manifest
-from nawah_lib.runs.publish import RECORDS, publish
 from nawah_lib.runs.remote import pinning
 from nawah_lib.runs.settings import StageSettings
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nawah_lib.runs.code import Code, other_code
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.file_sets import RECORDS, publishing_file
 from nawah_lib.runs.files import (
     NewerFormatError,
     atomic_folder,
@@ -26,7 +27,6 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.publish import RECORDS, publishing_file
 from nawah_lib.runs.settings import describe_changes
 from nawah_lib.training.job import Job
 

@@ -129,7 +129,7 @@ def full_at_the_end(command):
     def write(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    last_write = "runs.publish.write_json"
+    last_write = "runs.file_sets.write_json"
     if command.startswith(("run", "tables", "finetune", "sweep", "compare")):
         last_write = "runs.manifest.write_json"
     elif "--bench" in command:

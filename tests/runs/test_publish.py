@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from nawah_lib.runs.file_sets import discard, finish_publishing, publishing, publishing_file
 from nawah_lib.runs.fingerprint import fingerprint_file
-from nawah_lib.runs.publish import discard, finish_publishing, publishing, publishing_file
 
 NAMES = ["a", "b.json", "model/weights", "model/README.md", "model/deep/c", "a/inner", "model"]
 

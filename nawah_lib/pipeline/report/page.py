@@ -16,9 +16,9 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import PAGE_START, duration, table_html, text_html
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import png_bytes
+from nawah_lib.runs.file_sets import publishing, publishing_file
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.manifest import is_sample, makers
-from nawah_lib.runs.publish import publishing, publishing_file
 from nawah_lib.runs.settings import flat_settings
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import torch
 from nawah_lib.pretrain.method import Method
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import Progress, duration, say
+from nawah_lib.runs.file_sets import set_aside
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import GIB, peak_memory_gib
-from nawah_lib.runs.publish import set_aside
 from nawah_lib.stages.pretrain.data import bench_data
 from nawah_lib.stages.pretrain.job import MaskedJob, describe_method, make_job
 from nawah_lib.stages.pretrain.settings import REFERENCE_HINT, PretrainSettings

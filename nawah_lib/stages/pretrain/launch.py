@@ -34,8 +34,8 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, Stopped, warn
 from nawah_lib.runs.figures import language_name
+from nawah_lib.runs.file_sets import publishing, publishing_file
 from nawah_lib.runs.files import NewerFormatError, read_versioned_json, write_json
-from nawah_lib.runs.publish import publishing, publishing_file
 from nawah_lib.stages.pretrain import bench
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.job import MaskedJob, TextJob, describe_method, make_job

@@ -12,8 +12,8 @@ from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
+from nawah_lib.runs.file_sets import discard, published
 from nawah_lib.runs.manifest import Manifest, read_manifest
-from nawah_lib.runs.publish import discard, published
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.pretrain import results
 from nawah_lib.stages.pretrain.data import (

@@ -6,6 +6,7 @@ from pathlib import Path
 from nawah_lib.runs.code import current_code, other_code
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.file_sets import publishing
 from nawah_lib.runs.files import (
     NewerFormatError,
     portable,
@@ -14,7 +15,6 @@ from nawah_lib.runs.files import (
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import cores
-from nawah_lib.runs.publish import publishing
 from nawah_lib.stages.tokenizer.settings import SUPERVISED, SegmentOptions
 from nawah_lib.tokenizer.dictionary import Words
 from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon

@@ -1,4 +1,4 @@
-"""Texts from Parquet and Arrow. Of Parquet, only the needed row groups and column are read."""
+"""Texts and records from Parquet and Arrow. For texts, only the needed column is read."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,18 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nawah_lib.corpus.options import (
-    MIB,
-    Fault,
-    ReadOptions,
-    field_names,
-    find_path,
-    missing_field,
-    too_large,
-    value_at,
-)
-from nawah_lib.corpus.streams import CutFileError, Source, refuse_bomb
-from nawah_lib.corpus.text import decode, is_binary
+from nawah_lib.corpus.fields import field_names, find_path, missing_field, value_at
+from nawah_lib.corpus.options import MIB, Fault, ReadOptions, UnreadableError, too_large, truncated
+from nawah_lib.corpus.streams import Source, refuse_bomb
+from nawah_lib.corpus.text import decode, encoding_of, refuse_binary
 from nawah_lib.runs.errors import InputError
 
 BATCH_ROWS = 4096
@@ -30,15 +22,15 @@ def _damage(kind: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise CutFileError(
-            f"the {kind} file is cut short or damaged ({str(error).partition(chr(10))[0]}). "
-            "Copy or download it again."
+        found = str(error).partition("\n")[0]
+        raise truncated(
+            f"the {kind} file is truncated or damaged ({found}). Copy or download it again."
         ) from None
 
 
 @contextmanager
 def _parquet(source: Source, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-    """Open a table; damage found on opening or while reading raises CutFileError.
+    """Open a table; damage found on opening or while reading raises UnreadableError.
 
     The parts of a divided file come with its `footer`, so that each fetches only its own rows.
     """
@@ -51,8 +43,12 @@ def _parquet(source: Source, footer: pq.FileMetaData | None = None) -> Iterator[
         yield table
 
 
-def _arrow_batches(source: Source) -> Iterator[pa.RecordBatch]:
-    """Yield the rows of an Arrow stream, as `save_to_disk` writes, or of an Arrow file."""
+def _batches(source: Source, kind: str) -> Iterator[pa.RecordBatch]:
+    """Yield all the columns of Parquet, of an Arrow file, or of the stream of `save_to_disk`."""
+    if kind == "parquet":
+        with _parquet(source) as table:
+            yield from table.iter_batches(1024, use_threads=False)
+        return
     indexed = source.head.startswith(b"ARROW1")
     with source.seekable() if indexed else source.stream() as file, _damage("Arrow"):
         if indexed:
@@ -102,51 +98,41 @@ def row_groups(source: Source, options: ReadOptions) -> tuple[pq.FileMetaData | 
         with _parquet(source) as table:
             path = _text_path(table.schema_arrow, source.name, options.text_key)
             return table.metadata, _group_sizes(table, path)
-    except CutFileError:
+    except UnreadableError:
         return None, []
 
 
 def parquet_texts(
-    source: Source,
-    options: ReadOptions,
-    start: int,
-    stop: int | None,
-    footer: pq.FileMetaData | None,
+    source: Source, options: ReadOptions, groups: slice, footer: pq.FileMetaData | None
 ) -> Iterator[bytes | Fault]:
-    """Yield the texts of the row groups `start:stop`. Faults count rows from the file's first."""
-    row, limit = 0, options.max_document_bytes
-    try:
-        with _parquet(source, footer) as table:
-            path = _text_path(table.schema_arrow, source.name, options.text_key)
-            sizes = _group_sizes(table, path)
-            counts = [table.metadata.row_group(group).num_rows for group in range(len(sizes))]
-            row = sum(counts[:start])
-            for group in range(len(sizes))[start:stop]:
-                mean = sizes[group] // max(counts[group], 1)
-                # Rows come in pages, so only this average can tell of a giant without loading it.
-                if mean > limit + 4096 and (options.on_error == "fail" or counts[group] == 1):
-                    row += counts[group]
-                    unit = "row" if counts[group] == 1 else f"rows {row - counts[group] + 1} to"
-                    yield too_large(row, limit, unit)
-                    continue
-                rows = min(max(MIB // max(mean, 1), 1), BATCH_ROWS)
-                for batch in table.iter_batches(rows, [group], [".".join(path)], use_threads=False):
-                    yield from _batch_texts(batch, path, row + 1, options)
-                    row += len(batch)
-    except CutFileError as error:
-        yield Fault("cut_file", row + 1, str(error), "row")
+    """Yield the texts of some row groups. Faults count rows from the file's first."""
+    limit = options.max_document_bytes
+    with _parquet(source, footer) as table:
+        path = _text_path(table.schema_arrow, source.name, options.text_key)
+        sizes = _group_sizes(table, path)
+        counts = [table.metadata.row_group(group).num_rows for group in range(len(sizes))]
+        row = sum(counts[: groups.start])
+        for group in range(len(sizes))[groups]:
+            mean = sizes[group] // max(counts[group], 1)
+            # Rows come in pages, so only this average can tell of a giant without loading it.
+            if mean > limit + 4096 and (options.on_error == "fail" or counts[group] == 1):
+                row += counts[group]
+                unit = "row" if counts[group] == 1 else f"rows {row - counts[group] + 1} to"
+                yield too_large(row, limit, unit)
+                continue
+            rows = min(max(MIB // max(mean, 1), 1), BATCH_ROWS)
+            for batch in table.iter_batches(rows, [group], [".".join(path)], use_threads=False):
+                yield from _batch_texts(batch, path, row + 1, options)
+                row += len(batch)
 
 
 def arrow_texts(source: Source, options: ReadOptions) -> Iterator[bytes | Fault]:
     """Yield the texts of an Arrow stream or file."""
-    row = 0
-    try:
-        for batch in _arrow_batches(source):
-            path = _text_path(batch.schema, source.name, options.text_key)
-            yield from _batch_texts(batch, path, row + 1, options)
-            row += len(batch)
-    except CutFileError as error:
-        yield Fault("cut_file", row + 1, str(error), "row")
+    row = 1
+    for batch in _batches(source, "arrow"):
+        path = _text_path(batch.schema, source.name, options.text_key)
+        yield from _batch_texts(batch, path, row, options)
+        row += len(batch)
 
 
 def _batch_texts(
@@ -155,43 +141,33 @@ def _batch_texts(
     column = batch.column(batch.schema.names.index(path[0]))
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
-    raw = "binary" in str(column.type)
+    is_bytes = "binary" in str(column.type)
     if _is_list(column.type):
         lists = column.cast(pa.large_list(pa.large_binary())).to_pylist()
         joined = [b"\n".join(part for part in parts or [] if part is not None) for parts in lists]
         column = pa.array(joined, pa.large_binary())
     column = column.cast(pa.large_binary())
-    try:
+    if not is_bytes:
         column.view(pa.large_string()).validate(full=True)
-        valid = True
-    except pa.ArrowInvalid:
-        valid = False
     for row, data in enumerate(column.to_pylist(), first):
         if len(data or b"") > options.max_document_bytes:
             yield too_large(row, options.max_document_bytes, "row")
-        elif raw and data and is_binary(data):
-            yield Fault("broken", row, "binary data, not text. Check text_key.", "row", fatal=True)
-        elif valid or not data:
-            yield data or b""
-        elif isinstance(text := decode(data, row, options.encoding), Fault):
-            yield replace(text, unit="row")
         else:
-            yield text.encode()
+            yield _cell_text(data, row, options).encode() if is_bytes and data else data or b""
 
 
-def _parquet_batches(source: Source) -> Iterator[pa.RecordBatch]:
-    with _parquet(source) as table:
-        yield from table.iter_batches(1024, use_threads=False)
-
-
-def row_records(source: Source, kind: str) -> Iterator[tuple[int, dict[str, Any]] | Fault]:
-    """Yield each row, with all its columns, and its number from 1."""
-    row = 0
+def _cell_text(data: bytes, row: int, options: ReadOptions) -> str:
     try:
-        for batch in _arrow_batches(source) if kind == "arrow" else _parquet_batches(source):
-            with _damage(kind.title()):
-                rows = batch.to_pylist()
-            yield from enumerate(rows, row + 1)
-            row += len(batch)
-    except CutFileError as error:
-        yield Fault("cut_file", row + 1, str(error), "row")
+        refuse_binary(data, row)
+        return decode(data, row, encoding_of(b"", options))
+    except UnreadableError as error:
+        raise UnreadableError(replace(error.fault, line=row, unit="row")) from None
+
+
+def row_records(source: Source, kind: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row, with all its columns, and its number from 1."""
+    row = 1
+    for batch in _batches(source, kind):
+        with _damage(kind.title()):
+            yield from enumerate(batch.to_pylist(), row)
+        row += len(batch)

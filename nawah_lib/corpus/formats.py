@@ -1,445 +1,200 @@
-"""Records from JSON Lines, JSON arrays, CSV, TSV and xlsx."""
+"""Which files of a folder are read, and the format that each is declared to have."""
 
-import csv
-import json
+import os
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import dropwhile
+from pathlib import Path, PurePosixPath
 
-from nawah_lib.corpus.options import (
-    Fault,
-    Keys,
-    ReadOptions,
-    Verbatim,
-    field_names,
-    find_key,
-    find_path,
-    missing_field,
-    too_large,
-    value_at,
+from nawah_lib.corpus.fields import Keys
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.prose import WIKI_OPENING
+from nawah_lib.corpus.streams import Source, open_source
+from nawah_lib.corpus.tables import HEADER_LINES, has_header, is_numbered
+from nawah_lib.corpus.text import encoding_of, first_text
+from nawah_lib.runs.display import say
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.files import expand, is_remote
+
+Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+ARCHIVES = ("zip", "tar")
+COLUMNAR = ("parquet", "arrow")
+COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)$"
+FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jl"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "arrow"),
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    **dict.fromkeys([".tar", ".tgz", ".tbz2", ".txz", ".tzst"], "tar"),
+    **{f".{name}": name for name in ("zip", "json", "csv", "xlsx", "wet")},
+}
+_FIRST_LINES = {
+    r"WARC/\d\.\d+ *[\r\n]": "wet",
+    WIKI_OPENING.pattern: "wikiextractor",
+    r'\{"id": ?"\d+", ?"(revid|url|title)"': "jsonl",  # WikiExtractor's --json
+}
+# What comes with downloaded or saved data. `Dataset.map` leaves the caches, and Excel the ~$ file.
+_COMPANION = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
+    r"|thumbs\.db|desktop\.ini|(md5|sha\d*)sums(\.txt)?|.*\.(crc|md5|sha\d+)|~\$.*"
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",
+    re.IGNORECASE,
 )
-from nawah_lib.corpus.streams import CutFileError, Source
-from nawah_lib.corpus.text import blocks, chunks, decode, lines
-from nawah_lib.runs.errors import InputError
+# `file_format` declares the files of a folder that have no known extension, but not these.
+_NEVER_DATA = re.compile(r"\.(sh|bat|py|ipynb|html?|log|ya?ml|toml|pdf|png|jpe?g)")
 
-_BLANK = re.compile(r"[\s\ufeff\u200b-\u200f\x00\x1a]*")  # What an editor shows as a blank line
-_STRING_BODY = re.compile(rb'(?:[^"\\\n]++|\\.)*+')
-_MARK = re.compile(rb'["\[\]{}]')
-_VALUE = re.compile(rb"[^\s,]")
-
-Numbered = tuple[int, Any]
-"""The line on which a record begins, and its value."""
+Opener = Callable[[], AbstractContextManager[Source]]
 
 
-def parse(data: bytes, line: int, encoding: str) -> Numbered | Fault | None:
-    """Parse one record that begins on `line`; a blank one gives None."""
-    text = decode(data, line, encoding)
-    if isinstance(text, Fault):
-        return text
-    try:
-        return line, json.loads(text, strict=False)  # A raw tab in a string has one meaning.
-    except json.JSONDecodeError as error:
-        if _BLANK.fullmatch(text):
-            return None
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        line += error.lineno - 1
-    except (RecursionError, ValueError):
-        cause = "nested too deeply, or a number too long"
-    return Fault("broken", line, f"not valid JSON ({cause}). Mend or delete it.")
+def extension(name: str) -> str:
+    """Return the extension of a path or address in lower case, less that of its compression."""
+    name = (name.split("?")[0] if is_remote(name) else name).lower()
+    return PurePosixPath(re.sub(COMPRESSED, "", name)).suffix
 
 
-def as_text(value: Any, key: str, line: int) -> str | Fault:
-    """Return a string as it is, nothing as "", and a list of paragraphs with one on each line."""
-    if isinstance(value, list) and all(isinstance(part, str | None) for part in value):
-        return "\n".join(part for part in value if part is not None)
-    if isinstance(value, str | None):
-        return value or ""
-    found = json.dumps(value, default=str, ensure_ascii=False)[:40]
-    cause = f"{key!r} must be text, but found {found}. Check that it is the right field."
-    return Fault("broken", line, cause.encode(errors="backslashreplace").decode())
+def is_companion(name: str, opener: Opener | None = None) -> bool:
+    """Tell the READMEs, checksums and indexes that come with data from the data."""
+    if Path(name).name != "state.json":
+        return bool(_COMPANION.fullmatch(Path(name).name))
+    with opener() if opener else open_source(name) as source:
+        return b'"_data_files"' in source.head  # As `save_to_disk` writes it
 
 
-def as_utf8(text: str, line: int) -> bytes | Fault:
-    """Encode a text. JSON can spell half of a surrogate pair, which no tokenizer accepts."""
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        return Fault(
-            "bad_encoding",
-            line,
-            f"the text holds a lone surrogate, \\u{ord(text[error.start]):04x}: half of a "
-            "character. Mend or delete it.",
-        )
+def is_read(name: str, options: ReadOptions, opener: Opener) -> bool:
+    """Whether a file that lies in a folder or an archive has a declared format."""
+    if is_companion(name, opener) or _NEVER_DATA.fullmatch(extension(name)):
+        return False
+    if extension(name) in FORMATS or options.file_format != "auto":
+        return True
+    with opener() as source:
+        return bool(_by_first_line(source, options))
 
 
-def text_of(record: Numbered, key: str) -> bytes | Fault:
-    """Return a record's text: its field `key`, or itself if it is a string."""
-    line, value = record
-    if isinstance(value, dict):
-        if not (path := find_path(value, key)):
-            return missing_field(line, {"text": [key]}, field_names(value))
-        value = value_at(value, path)
-    elif not isinstance(value, str):
-        found = f"{key!r} must be text, but the record is {json.dumps(value)[:40]}."
-        return Fault("broken", line, f"{found} Make it an object or a string.")
-    text = as_text(value, key, line)
-    return text if isinstance(text, Fault) else as_utf8(text, line)
+def _by_first_line(source: Source, options: ReadOptions) -> str:
+    head = source.head.decode(encoding_of(source.head, options), "replace").lstrip("\ufeff \r\n")
+    return next((kind for line, kind in _FIRST_LINES.items() if re.match(line, head)), "")
 
 
-def _parse_block(first: int, block: bytes, encoding: str) -> Iterator[Numbered | Fault]:
-    for line, data in enumerate(block.split(b"\n"), first):
-        if data and (record := parse(data, line, encoding)):
-            yield record
+def matches(patterns: Patterns) -> Iterator[list[str]]:
+    """Yield the files of each path, folder, glob or address. One that has none is refused."""
+    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+        if not (found := expand(pattern)):
+            cause = "the folder holds no file" if Path(pattern).is_dir() else "no such file"
+            raise InputError(f"{os.fspath(pattern)}: {cause}. Check the path.")
+        yield found
 
 
-def line_records(source: Source, options: ReadOptions) -> Iterator[Numbered | Fault]:
-    """Yield the records of a JSON Lines file."""
-    for block in blocks(chunks(source, options), options.max_document_bytes):
-        if isinstance(block, Fault):
-            yield block
-        else:
-            yield from _parse_block(block[0], block[2], options.encoding)
+def _chosen(found: list[str], options: ReadOptions) -> list[str]:
+    if len(found) == 1:
+        return found
+    declared = [one for one in found if is_read(one, options, partial(open_source, one, False))]
+    # If none is, they are as good as named, and reading them says what to declare.
+    return declared or [one for one in found if not is_companion(one)] or found
 
 
-def line_texts(
-    source: Source, options: ReadOptions, start: int = 0, stop: int | None = None
-) -> Iterator[bytes | Fault]:
-    """Yield the texts of a JSON Lines file, or of the lines that begin in a range of it."""
-    for block in blocks(chunks(source, options, start, stop), options.max_document_bytes):
-        if isinstance(block, Fault):
-            yield block
-        elif texts := _clean_texts(block[2], block[1], options.text_key):
-            yield from texts
-        else:
-            for record in _parse_block(block[0], block[2], options.encoding):
-                yield record if isinstance(record, Fault) else text_of(record, options.text_key)
+def corpus_files(patterns: Patterns, options: ReadOptions | None = None) -> list[str]:
+    """List the files of paths, folders, globs and addresses: in their order, and sorted in each.
 
-
-def _clean_texts(block: bytes, lines: int, key: str) -> list[bytes] | None:
-    """Return the texts if each line plainly holds one, and None if any needs a closer look.
-
-    Arrow's parser lets other threads run, and goes from UTF-8 to UTF-8 with no `str` between.
+    Of a folder or a glob, only those of a declared format count. `skipped_files` has the others.
     """
-    if len(block) < 1 << 14 or not block.startswith(b"{"):
-        return None
-    import pyarrow as pa
-    import pyarrow.json
-
-    try:
-        column = pyarrow.json.read_json(
-            pa.BufferReader(block),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-            pyarrow.json.ParseOptions(
-                explicit_schema=pa.schema([(key, pa.string())]), unexpected_field_behavior="ignore"
-            ),
-        )[0]
-        column.validate(full=True)
-    except pa.ArrowInvalid:
-        return None
-    if len(column) != lines or column.null_count:
-        return None
-    return [text for chunk in column.chunks for text in chunk.view(pa.binary()).to_pylist()]
+    options = options or ReadOptions()
+    return [file for found in matches(patterns) for file in _chosen(found, options)]
 
 
-class _Splitter:
-    """Find where the values of an array, or of a run of objects, begin and end.
-
-    Only brackets and strings are followed here. The JSON parser judges each value.
-    """
-
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
-        self.buffer = bytearray()  # From the start of the open value, if that is being kept
-        self.line = 1  # The line on which the buffer starts
-        self.at = 0
-        self.depth = 0
-        self.in_string = self.in_array = self.closed = self.lost = False
-        self.opening = b""  # The first value's first byte
-
-    def _drop(self, count: int) -> None:
-        self.line += self.buffer.count(b"\n", 0, count)
-        del self.buffer[:count]
-        self.at -= count
-
-    def _begin(self) -> Iterator[Fault]:
-        """Take the next byte that lies between values."""
-        mark = bytes(self.buffer[:1])
-        self.at = 1
-        if mark == b"[" and not (self.in_array or self.opening or self.closed):
-            self.in_array = True
-        elif mark == b"]" and self.in_array:
-            self.in_array, self.closed = False, True
-        elif mark in b'{"' and mark == (self.opening or mark) and not self.closed:
-            self.opening, self.lost = mark, False
-            self.in_string, self.depth = mark == b'"', int(mark == b"{")
-        elif not self.lost:
-            self.lost = True
-            found = self.buffer[:20].decode(errors="replace").split("\n")[0]
-            cause = f"not valid JSON: a record was expected, but found {found!r}."
-            yield Fault("broken", self.line, f"{cause} Mend or delete it.")
-
-    def _advance(self) -> bool:
-        """Pass the next string or bracket of the open value; False if it has not come yet."""
-        if self.in_string:
-            body = _STRING_BODY.match(self.buffer, self.at)
-            self.at = body.end() if body else self.at
-            if self.buffer[self.at : self.at + 2] in (b"", b"\\"):
-                return False
-            # No string spans lines. The value is broken, and the next line gets a fresh start.
-            self.depth = self.depth if self.buffer[self.at] == ord('"') else 0
-            self.in_string, self.at = False, self.at + 1
-            return True
-        mark = _MARK.search(self.buffer, self.at)
-        self.at = mark.end() if mark else len(self.buffer)
-        if mark:
-            self.in_string = mark[0] == b'"'
-            self.depth += (mark[0] in b"[{") - (mark[0] in b"]}")
-        return bool(mark)
-
-    def feed(self, chunk: bytes) -> Iterator[Numbered | Fault]:
-        """Yield the values that end in `chunk`."""
-        self.buffer += chunk
-        while True:
-            if not (self.depth or self.in_string):
-                value = _VALUE.search(self.buffer, self.at)
-                self._drop(value.start() if value else len(self.buffer))
-                self.at = 0
-                if not value:
-                    return
-                yield from self._begin()
-                continue
-            advanced = self._advance()
-            if self.at > self.options.max_document_bytes and not self.lost:
-                self.lost = True
-                yield too_large(self.line, self.options.max_document_bytes)
-            if self.lost:
-                self._drop(self.at)
-            elif not (self.depth or self.in_string):
-                record = parse(bytes(self.buffer[: self.at]), self.line, self.options.encoding)
-                self.lost = isinstance(record, Fault)
-                yield from filter(None, [record])
-            if not advanced:
-                return
+def skipped_files(patterns: Patterns, options: ReadOptions | None = None) -> list[str]:
+    """Print and return the files of folders and globs that `corpus_files` leaves out."""
+    return list_corpus(patterns, options or ReadOptions())[1]
 
 
-def array_records(source: Source, options: ReadOptions) -> Iterator[Numbered | Fault]:
-    """Yield the objects or strings of a JSON array, or objects that follow one another."""
-    splitter = _Splitter(options)
-    try:
-        for chunk in chunks(source, options):
-            yield from splitter.feed(chunk)
-        if splitter.in_array or splitter.depth or splitter.in_string:
-            raise CutFileError("the JSON is cut short: it never closes. Copy or save it again.")
-    except CutFileError as error:
-        yield Fault("cut_file", splitter.line, str(error))
-
-
-HEADER_LINES = 50  # Titles and notes may fill this many lines above the header.
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is text.
-
-Line = tuple[int, str] | Fault
-
-
-class _Lines:
-    """A file's lines, which can be put back when a quote turns out not to open a cell."""
-
-    def __init__(self, source: Iterator[Line]) -> None:
-        self.source = source
-        self.ahead: deque[Line] = deque()
-        self.in_cell = False  # Inside a quoted cell that is too large to keep
-
-    def __iter__(self) -> Iterator[Line]:
-        return self
-
-    def __next__(self) -> Line:
-        return self.ahead.popleft() if self.ahead else next(self.source)
-
-
-def _cells(text: str, separator: str) -> list[str]:
-    return next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-
-
-def _header(
-    rest: _Lines, location: str, options: ReadOptions, keys: Keys, tabs: bool
-) -> tuple[list[str], str] | Fault | None:
-    """Return the columns' names and the separator: those of the first line that names a key."""
-    widest: tuple[int, list[str]] = (0, [])
-    fence = 0
-    for line in islice(rest, HEADER_LINES):
-        if isinstance(line, Fault):
-            if widest[1] and line.reason != "bad_encoding" and not line.fatal:
-                break
-            if line.reason == "cut_file":
-                return line
-            raise InputError(line.describe(location, options))
-        fence = line[0] if line[1].startswith("```") else fence
-        splits = [(_cells(line[1], mark), mark) for mark in _SEPARATORS]
-        for cells, mark in sorted(splits, key=lambda split: -len(split[0])):
-            if any(find_key(cells, key) is not None for usual in keys.values() for key in usual):
-                if fence and len(cells) == 1:  # The closing one would pass for a row.
-                    cause = "the table lies in a Markdown fence. Delete both lines of backticks."
-                    raise InputError(Fault("broken", fence, cause).describe(location))
-                alone = "\t" if tabs else _NO_SEPARATOR
-                return [cell.strip() for cell in cells], mark if len(cells) > 1 else alone
-            if line[1].strip() and len(widest[1]) < min(len(cells), 2):
-                widest = line[0], cells
-    if widest[1]:
-        raise InputError(missing_field(widest[0], keys, widest[1]).describe(location))
-    return None
-
-
-def _quoted_row(
-    first: tuple[int, str], rest: _Lines, separator: str, columns: int, limit: int
-) -> list[str] | Fault:
-    """Read a row that holds a quote, and so may go on over several lines."""
-    taken: list[Line] = []
-    size = 0
-
-    def feed() -> Iterator[str]:
-        nonlocal size
-        yield first[1] + "\n"
-        for line in rest:
-            taken.append(line)
-            if isinstance(line, tuple):
-                size += len(line[1].encode()) + 1
-                if size > limit:
-                    return
-                yield line[1] + "\n"
-            elif line.reason != "bad_encoding":
-                return
-
-    row: list[str] | Fault
-    try:
-        row = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True))
-    except csv.Error as error:
-        cause = f"a quote is not closed where its cell ends ({error}). Double the quotes in a cell."
-        row = Fault("broken", first[0], cause)
-    fault = next((line for line in taken if isinstance(line, Fault)), None)
-    texts = [line[1] for line in (first, *taken) if isinstance(line, tuple)]
-    # Many TSV files quote nothing, and their texts start with a quotation mark now and then.
-    if separator == "\t" and first[1].count("\t") == columns - 1:
-        rows_too = taken and columns > 1 and all(t.count("\t") == columns - 1 for t in texts)
-        unclosed = isinstance(row, Fault) and (size <= limit or columns > 1) and not fault
-        if rows_too or unclosed or (isinstance(row, list) and len(row) < columns):
-            rest.ahead.extendleft(reversed(taken))
-            return first[1].split("\t")
-    if size > limit or (fault and fault.reason == "too_large"):
-        rest.in_cell = sum(text.count('"') for text in texts) % 2 == 1
-        return too_large(first[0], limit)
-    if isinstance(row, Fault) and not fault:
-        rest.ahead.extendleft(reversed(taken))
-    return fault or row
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """Number the columns that repeat a name, as pandas does: `note`, `note.1`."""
-    found: dict[str, None] = {}
-    for name in names:
-        numbered = (f"{name}.{number}" for number in count(1))
-        free = next(one for one in numbered if one not in found and one not in names)
-        found[free if name in found else name] = None
-    return list(found)
-
-
-def sheet_records(source: Source, options: ReadOptions, keys: Keys) -> Iterator[Numbered]:
-    """Yield the rows of the one sheet of a workbook whose header names one of `keys`."""
-    try:
-        from python_calamine import CalamineError, CalamineWorkbook
-    except ImportError:
-        raise InputError(f"{source.name}: xlsx needs `pip install python-calamine`.") from None
-    try:
-        with source.seekable() as file:
-            book = CalamineWorkbook.from_filelike(file)
-        cells = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
-    except CalamineError as error:
-        raise InputError(
-            f"{source.name}: cannot be read as xlsx ({error}). Save it again."
-        ) from None
-    headers: dict[str, int] = {}
-    sheets: dict[str, list[list[str]]] = {}
-    for name, own in cells.items():
-        # A sheet holds every number as a float.
-        sheets[name] = rows = [
-            [str(c).removesuffix(".0") if type(c) is float else str(c) for c in r] for r in own
-        ]
-        for number, row in enumerate(rows[:HEADER_LINES], 1):
-            if any(find_key(row, key) is not None for usual in keys.values() for key in usual):
-                headers.setdefault(name, number)
-    if not headers:
-        first = next((row for rows in sheets.values() for row in rows if any(row)), [])
-        raise InputError(missing_field(0, keys, first).describe(source.name))
-    if len(headers) > 1:
-        raise InputError(f"{source.name}: the sheets {list(headers)} all fit. Save each as a file.")
-    ((name, start),) = headers.items()
-    names = [cell.strip() for cell in sheets[name][start - 1]]
-    if verbatim := isinstance(options, Verbatim):
-        names = _distinct(names)
-    for number, row in enumerate(sheets[name][start:], start + 1):
-        if verbatim or any(row):
-            yield number, dict(zip(names, row, strict=True))
-
-
-def table_records(
-    source: Source, options: ReadOptions, keys: Keys, tabs: bool, columns: Sequence[str] = ()
-) -> Iterator[tuple[int, dict[str, str]] | Fault]:
-    """Yield each row as a map from its header's names, with the line on which it begins.
-
-    `columns` stand in for the header of a TSV file that has none.
-    """
-    csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
-    rest = _Lines(lines(source, options, quoted=True))
-    header = (list(columns), "\t") if columns else _header(rest, source.name, options, keys, tabs)
-    if not isinstance(header, tuple):
-        yield from filter(None, [header])
-        return
-    names, separator = header
-    named = max(place for place, name in enumerate(names, 1) if name)
-    overlong, verbatim = 0, isinstance(options, Verbatim)
-    if verbatim:
-        names = _distinct(names)
-    for line in rest:
-        if isinstance(line, Fault):
-            if not rest.in_cell or line.reason == "cut_file" or line.fatal:
-                yield line
-            overlong = line.line
-            continue
-        if not line[1] and not verbatim:
-            continue
-        # A TSV file may quote nothing, and then a plain row shows that no cell was open.
-        plain = separator == "\t" and '"' not in line[1] and 0 < line[1].count("\t") == named - 1
-        if line[0] == overlong or (rest.in_cell and not plain):
-            rest.in_cell ^= line[1].count('"') % 2 == 1
-            continue
-        rest.in_cell = False
-        if columns:
-            line = line[0], line[1].strip(" \t")  # Spreadsheets pad rows with tabs.
-        row: list[str] | Fault = line[1].split(separator)
-        if '"' in line[1]:
-            row = _quoted_row(line, rest, separator, len(names), options.max_document_bytes)
-            if columns and isinstance(row, list) and not "".join(row).strip():
-                row = line[1].split(separator)  # A word may be nothing but quotation marks.
-        if isinstance(row, Fault):
-            yield row
-        elif verbatim and named <= len(row) and not "".join(row[len(names) :]).strip():
-            yield line[0], dict(zip(names, row, strict=False))
-        elif [cell.strip() for cell in row] == names or not any(cell.strip() for cell in row):
-            continue  # Files joined end to end repeat their header.
-        elif len(row) < named or any(cell.strip() for cell in row[len(names) :]):
-            cause = (
-                f"{len(row)} cells, but the header has {len(names)}. "
-                "Mend the row: a cell that holds the separator or a line break needs quotes."
+def list_corpus(patterns: Patterns, options: ReadOptions) -> tuple[list[str], list[str]]:
+    """Return the files that are read and those that are skipped, and print the latter."""
+    listed = [(found, _chosen(found, options)) for found in matches(patterns)]
+    files = [file for _, chosen in listed for file in chosen]
+    skipped = sorted({file for found, _ in listed for file in found}.difference(files))
+    report_skipped(skipped, [file for file in skipped if not is_companion(file)])
+    for index in (file for file in skipped if Path(file).name == "dataset_dict.json"):
+        folder = index.removesuffix("dataset_dict.json")
+        inside = [Path(file.removeprefix(folder)) for file in files if file.startswith(folder)]
+        if len(splits := sorted({path.parts[0] for path in inside})) > 1:
+            warn(
+                f"{folder}: all its splits are read: {', '.join(splits)}. To keep the others for "
+                f"testing, name one, such as {folder}{'train' if 'train' in splits else splits[0]}."
             )
-            if columns:
-                cause = (
-                    f"expected {' and '.join(columns)} with one tab between, but found "
-                    f"{line[1][:60]!r}. Mend or delete it."
-                )
-            yield Fault("broken", line[0], cause)
-        else:
-            record: dict[str, str] = {}
-            for name, cell in zip(names, row, strict=False):
-                record.setdefault(name, cell.strip(" "))
-            yield line[0], record
+    return files, skipped
+
+
+def report_skipped(skipped: Sequence[str], undeclared: Sequence[str]) -> None:
+    """List skipped files, as a warning if some are `undeclared`, and so may be data."""
+    shown = [*dict.fromkeys([*undeclared, *skipped])][:20]
+    more = f" and {len(skipped) - len(shown):,} more" if len(skipped) > len(shown) else ""
+    text = f"Skipped {', '.join(shown)}{more}."
+    if undeclared:
+        warn(f"{text} To read a file of another extension, name it and set file_format.")
+    elif skipped:
+        say(text)
+
+
+def format_of(source: Source, options: ReadOptions, keys: Keys | None = None) -> str:
+    """Return a value of `file_format`, or xlsx, zip or tar. `keys` are the columns to expect."""
+    suffix, keys = extension(source.member or source.location), keys or {"text": [options.text_key]}
+    kind, auto = FORMATS.get(suffix, ""), options.file_format == "auto"
+    if source.head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{source.name}: it is a Git LFS pointer, not data. Run `git lfs pull`.")
+    if not auto and kind not in ARCHIVES:
+        kind = options.file_format
+    elif kind in ("", "text"):
+        kind = _by_first_line(source, options) or kind
+    named = options.names_column or is_numbered(keys)
+    if not kind and not named:
+        raise _undeclared(source)
+    if kind in (*ARCHIVES, *COLUMNAR, "xlsx", "wet"):
+        return kind if source.head else "text"  # An empty file is empty, whatever it is called.
+    head = first_text(source, options)
+    if kind in ("json", "jsonl"):
+        return _json_form(head.lstrip(), kind)
+    if kind in ("", "text") and auto and suffix != ".md" and options.text_unit == "line":
+        kind = _table_form(source, head, keys, named) or kind
+        if is_numbered(keys) and kind in ("", "text"):
+            kind = "tsv" if options.text_key.isdecimal() else "text"
+    if not kind:
+        raise _undeclared(source)
+    return kind
+
+
+def _undeclared(source: Source) -> InputError:
+    return InputError(
+        f"{source.name}: its extension names no format that is read. If it holds text, set "
+        "file_format to text, jsonl, json, csv, tsv, parquet or arrow. Extract the text of a PDF, "
+        "a web page or an Office file first."
+    )
+
+
+def _json_form(head: str, kind: str) -> str:
+    """Tell a record on each line from any other JSON. Both extensions are in use for both."""
+    if re.match(r'\[\s*[{"\]]|\{[ \t]*[\r\n]+\s*"', head):
+        return "json"
+    by_line = re.match(r"\{[^\r\n]*\}[ \t]*[\r\n]|\{[^\r\n]*$", head)
+    return "jsonl" if by_line else kind
+
+
+def _table_form(source: Source, head: str, keys: Keys, named: bool) -> str:
+    """Return tsv or csv if a text file is a table, and refuse one that only may be."""
+    rows = [line for line in re.split("[\r\n]", head) if line.strip()]
+    rows = rows[:-1] if len(source.head) > 60_000 else rows  # The last may be incomplete.
+    body = list(dropwhile(lambda line: "\t" not in line, rows))  # Below any title
+    tabbed = len({line.count("\t") for line in body}) == 1 and 2 * len(body) > len(rows)
+    tabbed = tabbed and any("\t" in line.strip() for line in body)
+    if not (tabbed or has_header(rows[:HEADER_LINES], keys, named)):
+        return ""
+    if named:
+        return "tsv" if body else "csv"
+    raise InputError(
+        f"{source.name}: it may be a table or lines of text, since "
+        f"{'every line has the same number of tabs' if tabbed else 'it starts with a header'}. "
+        "For a table, set text_key to the text's column (its number, if there is no header), or "
+        f"file_format to {'tsv' if body else 'csv'}. For lines of text, set file_format to text."
+    )

@@ -1,14 +1,10 @@
 """Which files make a corpus, how they are read, and what can be wrong with a record."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import islice
-from operator import getitem
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import Locations, Settings
@@ -57,19 +53,34 @@ Corpora = Annotated[
 """Language -> its paths, folders, globs or addresses."""
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        if name not in ("auto", ""):
+            "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise ValueError(
+            f"{name!r} is not an encoding. Use auto, or a name such as windows-1256."
+        ) from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
+"""The name of one of Python's codecs, or auto."""
+
+
 class ReadOptions(Settings):
     """How files become documents."""
 
     text_key: str = Field(
         "text", min_length=1, description="The field or column that holds the text"
     )
-    encoding: str = Field(
+    encoding: Encoding = Field(
         "auto", description="The files' encoding, such as cp1256; auto reads UTF-8 and UTF-16"
     )
     file_format: FileFormat = Field(
         "auto",
         description="jsonl, json, parquet, arrow, csv, tsv, wet, wikiextractor or text; "
-        "auto goes by the file",
+        "auto goes by the extension",
     )
     text_unit: Literal["line", "block", "file"] = Field(
         "line", description="What one document is in plain text: line, block or file"
@@ -79,22 +90,24 @@ class ReadOptions(Settings):
     )
     max_document_mb: float = Field(32.0, gt=0, le=512, description="A larger document is refused")
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        try:
-            if name not in ("auto", ""):
-                "a".encode(name)
-        except (LookupError, UnicodeError):
-            raise ValueError(
-                f"{name!r} is not an encoding. Use auto, or a name such as windows-1256."
-            ) from None
-        return name
-
     @property
     def max_document_bytes(self) -> int:
         """The size of the largest document that is read."""
         return max(1, int(self.max_document_mb * MIB))
+
+    @property
+    def buffer_bytes(self) -> int:
+        """How far a reader looks for the end of a table's row, or of a JSON array's record.
+
+        To skip such a record is to find its end, so `skip` looks further than a document may go.
+        """
+        limit = self.max_document_bytes
+        return limit if self.on_error == "fail" else max(4 * limit, 32 * MIB)
+
+    @property
+    def names_column(self) -> bool:
+        """Whether the user chose `text_key`, which declares a table."""
+        return self.text_key != "text"
 
     def offers(self, parameter: str) -> bool:
         """Whether the user can set `parameter`, so that an error may advise it."""
@@ -103,6 +116,10 @@ class ReadOptions(Settings):
 
 class GivenOptions(ReadOptions):
     """The options of a caller whose users can set only those that it passes."""
+
+    @property
+    def names_column(self) -> bool:
+        return self.offers("text_key")
 
     def offers(self, parameter: str) -> bool:
         return parameter in self.model_fields_set
@@ -128,7 +145,7 @@ class Fault:
     line: int = 0
     cause: str = ""
     unit: str = "line"
-    parameter: str = ""  # One that mends it
+    parameter: str = ""  # One that fixes it
     advice: str = ""  # How to set that
     fatal: bool = False  # Skipping it would lose much, or let garbage in.
     member: str = ""  # The file inside an archive
@@ -156,54 +173,19 @@ class Fault:
 EMPTY = Fault("empty")
 
 
+class UnreadableError(Exception):
+    """The rest of a file cannot be read. All that came before the fault has been yielded."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def truncated(cause: str, line: int = 0, unit: str = "line") -> UnreadableError:
+    """Return the error of a file that ends early or is damaged."""
+    return UnreadableError(Fault("cut_file", line, cause, unit))
+
+
 def too_large(line: int, limit: int, unit: str = "line") -> Fault:
     """Return the fault of a record of more than `limit` bytes."""
-    cause = f"the document is larger than the limit of {limit / MIB:.3g} MiB. Divide it."
+    cause = f"the document is larger than the limit of {limit / MIB:.3g} MiB. Split it."
     return Fault("too_large", line, cause, unit, "max_document_mb", "Or raise max_document_mb.")
-
-
-Keys = Mapping[str, Sequence[str]]
-"""What a field holds, such as "text" -> the names that it may have. `text_key` names the text."""
-
-
-def missing_field(line: int, keys: Keys, found: Iterable[str]) -> Fault:
-    """Return the fault of a record, or a header, whose fields are `found` and lack all `keys`."""
-    names = [name[:40] for name in islice(found, 20)]
-    wanted = " or ".join(repr(usual[0]) for usual in keys.values())
-    advice = ", or ".join(f"{role}_key to the field that holds the {role}" for role in keys)
-    return Fault("missing_text", line, f"no field {wanted}; found {names}. Set {advice}.")
-
-
-def find_key(names: Collection[str], key: str) -> str | None:
-    """Return the one of `names` that is `key`, or else is it but for case and outer spaces."""
-    if key in names:
-        return key
-    wanted = key.strip().casefold()
-    return next((name for name in names if name.strip().casefold() == wanted), None)
-
-
-def find_path(fields: Any, key: str) -> list[str] | None:
-    """Return the names that lead to `key`, where `a.b` is a field `a.b`, or else `b` inside `a`."""
-    if not isinstance(fields, Mapping):
-        return None
-    if (name := find_key(fields, key)) is not None:
-        return [name]
-    for dot in re.finditer(r"\.", key):
-        outer = find_key(fields, key[: dot.start()])
-        if outer is not None and (inner := find_path(fields[outer], key[dot.end() :])):
-            return [outer, *inner]
-    return None
-
-
-def value_at(fields: Any, path: Sequence[str]) -> Any:
-    """Return the value that `find_path` found."""
-    return reduce(getitem, path, fields)
-
-
-def field_names(fields: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
-    """Yield the keys that a user could choose, with nested ones as `a.b`."""
-    for name, value in fields.items():
-        if isinstance(value, Mapping) and value and depth:
-            yield from (f"{name}.{inner}" for inner in field_names(value, depth - 1))
-        else:
-            yield name

@@ -5,60 +5,42 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from nawah_lib.corpus import formats
-from nawah_lib.corpus.options import (
-    Fault,
-    Keys,
-    ReadOptions,
-    Verbatim,
-    field_names,
-    find_path,
-    missing_field,
-    value_at,
-    with_encoding,
+from nawah_lib.corpus import json_records, tables
+from nawah_lib.corpus.fields import Keys, field_names, find_path, missing_field, value_at
+from nawah_lib.corpus.formats import (
+    ARCHIVES,
+    FORMATS,
+    Patterns,
+    corpus_files,
+    extension,
+    list_corpus,
+    skipped_files,
 )
+from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, Verbatim, with_encoding
 from nawah_lib.corpus.spans import Span, read_span, source_records, source_texts, span_texts, survey
-from nawah_lib.corpus.streams import Source, is_data
-from nawah_lib.corpus.text import decode, lines
+from nawah_lib.corpus.streams import Source
+from nawah_lib.corpus.text import chunks, decode, encoding_of, lines
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.files import expand, is_remote
+from nawah_lib.runs.files import is_remote
 
-Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+__all__ = [
+    "Patterns",
+    "Record",
+    "check_corpora",
+    "choose_field",
+    "corpus_files",
+    "documents",
+    "first_documents",
+    "no_documents",
+    "records",
+    "skipped_files",
+]
 
 CHECKED_FILES = 64  # Of each language, spread over its files
 CHECKED_RECORDS = 1000  # A file whose first so many records all lack the text has a wrong key.
-
-
-def corpus_files(patterns: Patterns) -> list[str]:
-    """List the files of paths, folders, globs and addresses: in their order, and sorted in each.
-
-    READMEs, licences and checksums count only when they are all that a pattern names.
-    """
-    files = []
-    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
-        if not (found := expand(pattern)):
-            cause = "the folder holds no file" if Path(pattern).is_dir() else "no such file"
-            raise InputError(f"{os.fspath(pattern)}: {cause}. Check the corpus's path.")
-        data = [file for file in found if is_data(Path(file).name, file)] or found
-        for index in (file for file in found if Path(file).name == "dataset_dict.json"):
-            _warn_of_splits(index.removesuffix("dataset_dict.json"), tuple(data))
-        files += data
-    return files
-
-
-@cache  # A run lists its files several times.
-def _warn_of_splits(folder: str, files: tuple[str, ...]) -> None:
-    inside = (Path(file.removeprefix(folder)) for file in files if file.startswith(folder))
-    if len(splits := sorted({path.parts[0] for path in inside if path.suffix == ".arrow"})) > 1:
-        warn(
-            f"{folder}: all its splits are read: {', '.join(splits)}. To keep the others for "
-            f"testing, name one, such as {folder}{'train' if 'train' in splits else splits[0]}."
-        )
 
 
 def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
@@ -106,10 +88,10 @@ def documents(
 
     Raises InputError at a broken record unless `on_error` is skip, and if there is no document.
     """
-    files, found = corpus_files(patterns), False
-    drops = Counter() if drops is None else drops
+    options, drops = options or ReadOptions(), Counter() if drops is None else drops
+    files, found = list_corpus(patterns, options)[0], False
     for location in files:
-        for document in _file_documents(location, options or ReadOptions(), drops):
+        for document in _file_documents(location, options, drops):
             found = True
             yield document.decode()
     if not found:
@@ -133,7 +115,7 @@ def check_corpora(corpora: Mapping[str, Patterns], options: ReadOptions) -> dict
 
     A missing or empty corpus, a wrong text key and a wrong encoding raise InputError.
     """
-    files = {language: corpus_files(patterns) for language, patterns in corpora.items()}
+    files = {language: corpus_files(patterns, options) for language, patterns in corpora.items()}
     for listed in files.values():
         first_documents(listed, options)
     return files
@@ -163,9 +145,6 @@ class Record:
     line: int
     fields: dict[str, Any]
     _reading: _Reading = field(repr=False)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.line, self.fields))
 
     @property
     def file(self) -> str:
@@ -199,14 +178,15 @@ class Record:
             value = value[0]
         if not isinstance(value, str | list | dict | bytes | None):
             return str(value) if value == value else ""
-        text = (
-            decode(value, self.line, reading.options.encoding)
-            if isinstance(value, bytes)
-            else formats.as_text(value, self.key(*keys) or "", self.line)
-        )
+        if isinstance(value, bytes):  # Parquet may hold text so.
+            try:
+                value = decode(value, self.line, encoding_of(b"", reading.options))
+            except UnreadableError as error:
+                raise self._error(replace(error.fault, line=self.line)) from None
+        text = json_records.as_text(value, self.key(*keys) or "", self.line)
         if isinstance(text, Fault):
             raise self._error(text)
-        if text.isascii() or not isinstance(fault := formats.as_utf8(text, self.line), Fault):
+        if text.isascii() or not isinstance(fault := json_records.as_utf8(text, self.line), Fault):
             return text
         if reading.options.offers("on_error"):
             raise self._error(fault)
@@ -221,14 +201,14 @@ class Record:
             raise self._error(missing_field(self.line, {role: keys}, field_names(self.fields)))
         if not (text := self.text(*keys)).strip():
             found = repr(self.value(*keys))[:40]
-            raise self.error(f"the {role} is {found}, and must be some text. Mend or delete it.")
+            raise self.error(f"the {role} is {found}, and must be some text. Fix or delete it.")
         return text
 
     def children(self, *keys: str) -> list["Record"]:
         """Return the objects of a list, such as a conversation's turns, as records of this line."""
         value = self.value(*keys)
         if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-            raise self.error(f"{self.key(*keys)!r} must be a list of objects. Mend or delete it.")
+            raise self.error(f"{self.key(*keys)!r} must be a list of objects. Fix or delete it.")
         return [replace(self, fields=item) for item in value]
 
     def error(self, cause: str) -> RecordError:
@@ -268,7 +248,8 @@ def records(
 
     Errors advise only what the caller's users can set: pass `options` if they have them all, else
     `encoding` if they have that. Broken records raise InputError or, if `on_error` is skip, are
-    counted in `drops`. A table's header is its first line that names one of `keys`.
+    counted in `drops`. A table's header is its first line that names one of `keys`. A key that is
+    a number says that there is none, and the columns are then called "1", "2" and so on.
 
     A task, whose columns have several usual names:
 
@@ -283,27 +264,28 @@ def records(
         for record in records(path, encoding=encoding, columns=("word", "morphs")):
             word, morphs = record.text("word"), record.text("morphs").split()
             if "".join(morphs) != word:
-                raise record.error("the morphs do not spell the word. Cut it as it is written.")
+                raise record.error("the morphs do not spell the word. Segment it as it is written.")
 
-    `plain` makes each document of a text file a record with only `text_key`.
+    `plain` makes each document of a text file a record with only `text_key`. Without it, a text
+    file is a table.
     """
     location, options = os.fspath(path), options or with_encoding(encoding)
     keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops
 
     def read(source: Source, span: Span) -> Iterator[Record | Fault]:
-        items: Iterator[formats.Numbered | Fault]
+        items: Iterator[json_records.Numbered | Fault]
         unit = "row" if span.kind in ("parquet", "arrow", "xlsx") else "line"
         if columns:
-            items = formats.table_records(source, options, keys, True, columns)
+            items = tables.table_records(source, options, keys, True, columns)
         elif plain and span.kind == "text" and isinstance(options, Verbatim):
-            items = lines(source, options)
+            items = lines(chunks(source, options), options.max_document_bytes)
         elif span.kind in ("wet", "wikiextractor") or (plain and span.kind == "text"):
             texts, unit = enumerate(source_texts(source, span, options), 1), "document"
             items = (
                 t if isinstance(t, Fault) else (n, {options.text_key: t.decode()}) for n, t in texts
             )
         else:
-            items = source_records(source, span, options, keys)
+            items = source_records(source, span.kind, options, keys)
         reading = _Reading(source.name, options, drops, unit)
         for item in items:
             if isinstance(item, Fault):
@@ -315,7 +297,13 @@ def records(
             else:
                 yield Fault("broken", item[0], "a record must be an object with named fields.")
 
-    for record in read_span(survey(location, options), options, read):
+    # Where only a table will do, a text file is not ambiguous.
+    declared = options
+    if options.file_format == "auto" and not plain:
+        suffix = FORMATS.get(extension(location), "")
+        if suffix not in ARCHIVES and (columns or suffix == "text"):
+            declared = options.model_copy(update={"file_format": "tsv"})
+    for record in read_span(survey(location, declared, keys), options, read, keys):
         if isinstance(record, Record):
             yield record
         elif record.stops(options.on_error):

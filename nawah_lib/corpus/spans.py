@@ -1,45 +1,23 @@
-"""Tell what kind of file a corpus's file is, divide it, and read the texts of any part of it."""
+"""Divide a file into spans, and read the texts or records of any span with its format's reader."""
 
-import codecs
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeVar
 
-from nawah_lib.corpus import formats, prose, text
-from nawah_lib.corpus.options import EMPTY, Fault, Keys, ReadOptions
-from nawah_lib.corpus.streams import CutFileError, Source, open_source
+from nawah_lib.corpus import formats, json_records, prose, tables, text
+from nawah_lib.corpus.fields import Keys
+from nawah_lib.corpus.options import EMPTY, Fault, ReadOptions, UnreadableError
+from nawah_lib.corpus.streams import Source, open_source
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import is_remote
 from nawah_lib.runs.remote import pinned
 
-MAX_NESTING = 3  # Of archives in archives
-_SUFFIXES = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".jl"], "jsonl"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "arrow"),
-    **dict.fromkeys([".tsv", ".tab"], "tsv"),
-    **dict.fromkeys([".txt", ".text", ".md"], "text"),
-    **dict.fromkeys([".tar", ".tgz", ".tbz2", ".txz", ".tzst"], "tar"),
-    ".zip": "zip",
-    ".json": "json",
-    ".csv": "csv",
-    ".xlsx": "xlsx",
-}
-_ARCHIVES = ("zip", "tar")
-_COLUMNAR = ("parquet", "arrow")
-_PACKED = r"\.(gz|gzip|zst|zstd|bz2|xz)$"
-_NOT_TEXT = {
-    rb"PK\x03\x04": "an Office file or a zip archive. Save it as CSV or text, or name it .zip",
-    rb"(?s).{257}ustar *\0": "a tar archive. Name it .tar, or .tar.gz if it is compressed",
-    rb"ARROW1\0|\xff{4}..\0\0": "an Arrow file. Name it .arrow",
-    rb"%PDF-": "a PDF. Extract its text first",
-    rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
-    rb"\x80[\x02-\x05]|SQLite format 3\0": "a pickle or a database. Save its text as JSON Lines",
-}
 _SPACE_STARTS = frozenset(b" \t\n\r\v\f\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3")
 
 Item = TypeVar("Item")
@@ -50,7 +28,7 @@ class Span:
     """A file, or a part of one that can be read without the rest."""
 
     location: str
-    kind: str  # A value of `file_format`, or zip or tar
+    kind: str  # A value of `file_format`, or xlsx, zip or tar
     size: int  # Bytes as stored; 0 where a server does not say
     divisible: bool
     start: int = 0  # A byte, or a Parquet row group
@@ -59,24 +37,24 @@ class Span:
 
     @property
     def text_size(self) -> int:
-        """A guess at the bytes of its text."""
+        """An estimate of the bytes of its text."""
         return self.size * _expansion(self.location)
 
     def placed(self, fault: Fault) -> Fault:
         """Count a fault's line from the file's start. This reads all before the span."""
-        if not self.start or fault.unit != "line":
+        if not self.start or self.kind == "parquet":
             return fault
         return replace(fault, line=fault.line + text.lines_before(self.location, self.start))
 
 
 def _expansion(location: str) -> int:
-    if re.search(rf"{_PACKED}|\.(zip|tgz|tbz2|txz|tzst)$", location.lower()):
+    if re.search(rf"{formats.COMPRESSED}|\.(zip|tgz|tbz2|txz|tzst)$", location.lower()):
         return 3
-    return 2 if _SUFFIXES.get(_suffix(location)) == "parquet" else 1
+    return 2 if formats.FORMATS.get(formats.extension(location)) == "parquet" else 1
 
 
 def estimate_text_size(files: Sequence[str]) -> int:
-    """Guess the bytes of text in some files. One remote file stands for all the remote ones."""
+    """Estimate the bytes of text in some files. One remote file stands for all the remote ones."""
     remote = [file for file in files if is_remote(file)]
     total = sum(
         Path(file).stat().st_size * _expansion(file) for file in files if not is_remote(file)
@@ -91,79 +69,32 @@ def _size(source: Source) -> int:
     return source.file.seek(0, io.SEEK_END) if source.file.seekable() else 0
 
 
-def survey(location: str, options: ReadOptions) -> Span:
-    """Look at a file's first bytes, and return the span of all of it.
-
-    A file that holds no text, or whose encoding needs naming, raises InputError.
-    """
+def survey(location: str, options: ReadOptions, keys: Keys | None = None) -> Span:
+    """Return the span of a whole file. One of no declared format raises InputError."""
     location = pinned(location)  # The span carries it to other machines.
     with open_source(location, read_ahead=False) as source:
-        kind = _kind(source, options)
+        try:
+            kind = formats.format_of(source, options, keys)
+        except UnreadableError as error:
+            raise error.fault.refusal(location, options) from None
         by_line = kind == "jsonl" or (kind == "text" and options.text_unit == "line")
-        by_line = by_line and not text.wide_encoding(source.head, options.encoding)
+        # A later span sees no byte-order mark, and finds its first line by the byte LF.
+        codec = text.encoding_of(source.head, options)
+        by_line = (
+            by_line and codec == text.encoding_of(b"", options) and "\n".encode(codec) == b"\n"
+        )
         divisible = source.random_access and (by_line or kind == "parquet")
         return Span(location, kind, _size(source), divisible)
 
 
-def _suffix(location: str) -> str:
-    name = (location.split("?")[0] if is_remote(location) else location).lower()
-    return PurePosixPath(re.sub(_PACKED, "", name)).suffix
-
-
-def _kind(source: Source, options: ReadOptions) -> str:
-    named = _SUFFIXES.get(_suffix(source.member or source.location))
-    kind = named if options.file_format == "auto" or named in _ARCHIVES else options.file_format
-    if source.head.startswith(b"version https://git-lfs"):
-        raise InputError(
-            f"{source.name}: it is a Git LFS pointer, not its data. Run `git lfs pull`."
-        )
-    if source.head.startswith(b"PAR1\x15"):
-        return "parquet"
-    if kind in (*_ARCHIVES, *_COLUMNAR, "xlsx"):
-        return kind if source.head else "text"  # An empty file is empty, whatever it is called.
-    head = _text_head(source, options, named).removeprefix(codecs.BOM_UTF8).lstrip()
-    if kind in (None, "text") and options.file_format == "auto":
-        if re.match(rb"WARC/\d\.\d+ *[\r\n]", head):
-            return "wet"
-        if re.match(prose.WIKI_OPENING.pattern.encode(), head):
-            return "wikiextractor"
-    if kind is None:
-        kind = "json" if re.match(rb'(\[\s*)?\{\s*"', head) else "text"
-    if kind not in ("json", "jsonl"):
-        return kind
-    # People give either name to either form.
-    if re.match(rb'\[\s*[{"\]]|\{[ \t]*[\r\n]+\s*"', head):
-        return "json"
-    one_per_line = re.match(rb"[^\r\n]*\}[ \t]*[\r\n]", head) or not re.search(rb"[\r\n]", head)
-    return "jsonl" if kind == "jsonl" or (one_per_line and not head.startswith(b"[")) else "json"
-
-
-def _text_head(source: Source, options: ReadOptions, named: str | None) -> bytes:
-    """Return a file's first bytes, not as UTF-16 or UTF-32. Refuse what is not to be read."""
-    head, binary = source.head, False
-    what = next((what for magic, what in _NOT_TEXT.items() if re.match(magic, head)), None)
-    if wide := text.wide_encoding(head, options.encoding):
-        binary = wide.endswith("e") and text.is_wide_binary(head, wide)  # With no byte-order mark
-        head = head.decode(wide, "ignore").encode()
-    if named in (None, "text"):  # The other formats have parsers to judge them.
-        binary |= text.is_binary(head.rstrip(b"\0") or head, 0.25 if named else 0.02)
-    if what or binary:
-        what = what or "binary data, not text. Name only the files that hold the text"
-        raise InputError(f"{source.name}: it is {what}.")
-    for line in text.decode_block(1, b"".join(text.unix_lines([head])), options.encoding):
-        if isinstance(line, Fault) and line.fatal:
-            raise line.refusal(source.name, options)
-    return head
-
-
 def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:
-    """Cut a file into spans of about `size` bytes, if its kind allows."""
+    """Split a file into spans of about `size` bytes, if its format allows."""
     if not whole.divisible or whole.size <= size:
         return [whole]
     if whole.kind != "parquet":
         count = -(-whole.size // size)
-        cuts = [whole.size * part // count for part in range(count + 1)]
-        return [replace(whole, size=b - a, start=a, stop=b) for a, b in pairwise(cuts)]
+        bounds = [whole.size * part // count for part in range(count + 1)]
+        return [replace(whole, size=b - a, start=a, stop=b) for a, b in pairwise(bounds)]
     from nawah_lib.corpus import columnar
 
     with open_source(whole.location, read_ahead=False) as source:
@@ -178,49 +109,52 @@ def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:
     return spans or [whole]
 
 
+Reader = Callable[[Source, Span], Iterator[Item | Fault]]
+
+
 def read_span(
-    span: Span, options: ReadOptions, read: Callable[[Source, Span], Iterator[Item | Fault]]
+    span: Span, options: ReadOptions, read: Reader[Item], keys: Keys | None = None
 ) -> Iterator[Item | Fault]:
     """Yield what `read` finds in a span or, if it is an archive, in each of its members."""
     in_order = span.kind != "parquet" and span.stop is None
     with open_source(span.location, read_ahead=in_order) as source:
-        for item in _read_source(source, span, options, read, 0):
-            if isinstance(item, Fault) and item.fatal:
-                raise span.placed(item).refusal(span.location, options)
-            yield item
-
-
-def _read_source(
-    source: Source,
-    span: Span,
-    options: ReadOptions,
-    read: Callable[[Source, Span], Iterator[Item | Fault]],
-    depth: int,
-) -> Iterator[Item | Fault]:
-    if span.kind not in _ARCHIVES:
-        return read(source, span)
-    if depth == MAX_NESTING:
-        raise InputError(f"{source.name}: archives may lie {MAX_NESTING} deep at most. Unpack it.")
-
-    def members() -> Iterator[Item | Fault]:
-        item: Item | Fault | None = None
         try:
-            for member in source.members(span.kind):
-                whole = Span(member.name, _kind(member, options), 0, False)
-                for item in _read_source(member, whole, options, read, depth + 1):
-                    if isinstance(item, Fault) and not item.member:
-                        item = replace(item, member=member.member)
-                    yield item
-        except CutFileError as error:
-            if not (isinstance(item, Fault) and item.reason == "cut_file"):  # Said already
-                yield Fault("cut_file", 0, str(error), member=source.member)
+            if span.kind in formats.ARCHIVES:
+                yield from _read_members(source, span.kind, options, read, keys)
+            else:
+                yield from read(source, span)
+        except UnreadableError as error:
+            if error.fault.fatal:
+                raise span.placed(error.fault).refusal(span.location, options) from None
+            yield error.fault
 
-    return members()
+
+def _read_members(
+    archive: Source, kind: str, options: ReadOptions, read: Reader[Item], keys: Keys | None
+) -> Iterator[Item | Fault]:
+    skipped, undeclared = [], []
+    for member in archive.members(kind):
+        opener = partial(nullcontext, member)
+        try:
+            if not formats.is_read(member.member, options, opener):
+                skipped.append(member.name)
+                undeclared += [] if formats.is_companion(member.member, opener) else [member.name]
+                continue
+            whole = Span(member.name, formats.format_of(member, options, keys), 0, False)
+            if whole.kind in formats.ARCHIVES:
+                raise InputError(f"{member.name}: it is an archive in an archive. Unpack it.")
+            for item in read(member, whole):
+                yield replace(item, member=member.member) if isinstance(item, Fault) else item
+        except UnreadableError as error:
+            if (fault := replace(error.fault, member=member.member)).fatal:
+                raise UnreadableError(fault) from None
+            yield fault
+    formats.report_skipped(skipped, undeclared)
 
 
 def span_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
     """Yield a span's documents as valid UTF-8, and a fault for each record that gives none."""
-    return read_span(span, options, lambda source, part: source_texts(source, part, options))
+    return read_span(span, options, partial(source_texts, options=options))
 
 
 def source_texts(source: Source, span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
@@ -233,38 +167,36 @@ def source_texts(source: Source, span: Span, options: ReadOptions) -> Iterator[b
 
 
 def _texts(source: Source, span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
-    if span.kind == "jsonl":
-        return formats.line_texts(source, options, span.start, span.stop)
-    if span.kind == "text":
-        return prose.plain_texts(source, options, span.start, span.stop)
-    if span.kind == "wikiextractor":
-        return prose.wiki_texts(source, options)
+    by_line = {
+        "jsonl": json_records.line_texts,
+        "text": prose.plain_texts,
+        "wikiextractor": prose.wiki_texts,
+    }
+    if span.kind in by_line:
+        return by_line[span.kind](text.chunks(source, options, span.start, span.stop), options)
     if span.kind == "wet":
         return prose.wet_texts(source, options)
-    if span.kind in _COLUMNAR:
+    if span.kind in formats.COLUMNAR:
         from nawah_lib.corpus import columnar
 
         if span.kind == "arrow":
             return columnar.arrow_texts(source, options)
-        return columnar.parquet_texts(source, options, span.start, span.stop, span.footer)
-    return (
-        record if isinstance(record, Fault) else formats.text_of(record, options.text_key)
-        for record in source_records(source, span, options, {"text": [options.text_key]})
-    )
+        return columnar.parquet_texts(source, options, slice(span.start, span.stop), span.footer)
+    found = source_records(source, span.kind, options, {"text": [options.text_key]})
+    return (json_records.text_of(record, options.text_key) for record in found)
 
 
 def source_records(
-    source: Source, span: Span, options: ReadOptions, keys: Keys
-) -> Iterator[formats.Numbered | Fault]:
+    source: Source, kind: str, options: ReadOptions, keys: Keys
+) -> Iterator[json_records.Numbered | Fault]:
     """Yield the records of an open file with all their fields, each with its line or row."""
-    if span.kind == "jsonl":
-        return formats.line_records(source, options)
-    if span.kind == "json":
-        return formats.array_records(source, options)
-    if span.kind == "xlsx":
-        return formats.sheet_records(source, options, keys)
-    if span.kind in _COLUMNAR:
+    if kind in ("jsonl", "json"):
+        read = json_records.line_records if kind == "jsonl" else json_records.array_records
+        return read(text.chunks(source, options), options)
+    if kind == "xlsx":
+        return tables.sheet_records(source, options, keys)
+    if kind in formats.COLUMNAR:
         from nawah_lib.corpus import columnar
 
-        return columnar.row_records(source, span.kind)
-    return formats.table_records(source, options, keys, tabs=span.kind != "csv")
+        return columnar.row_records(source, kind)
+    return tables.table_records(source, options, keys, tabs=kind != "csv")

@@ -1,4 +1,4 @@
-"""Bytes as UTF-8 lines, whatever their encoding, and telling text from binary data.
+"""Bytes as numbered lines of text, in the encoding that is declared.
 
 A line ends at LF, CRLF or CR, and at nothing else: U+2028 and form feeds are text.
 """
@@ -6,75 +6,117 @@ A line ends at LF, CRLF or CR, and at nothing else: U+2028 and form feeds are te
 import codecs
 import io
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
-from nawah_lib.corpus.options import MIB, Fault, ReadOptions, too_large, with_encoding
-from nawah_lib.corpus.streams import HEAD, CutFileError, Source, open_source
+from nawah_lib.corpus.options import (
+    MIB,
+    Fault,
+    ReadOptions,
+    UnreadableError,
+    too_large,
+    with_encoding,
+)
+from nawah_lib.corpus.streams import Source, open_source
 
 MAX_BLANK_LINES = 1 << 21  # In a row. A spreadsheet may export a million.
-_CONTROLS = bytes([*range(9), *range(14, 26)])  # A twelfth of random bytes, and no part of text
-_PADDING = "\0\x1a"  # What DOS, and a crash, leave at the end of a file
-_BOMS = {
+_CONTROLS = bytes([*range(9), *range(14, 27)])  # A twelfth of random bytes, and no part of text
+_PADDING = b"\0\x1a"  # What DOS, and a crash, leave at the end of a file
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",  # It starts like UTF-16's, so it comes first.
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
-
-def wide_encoding(head: bytes, encoding: str) -> str | None:
-    """Return the UTF-16 or UTF-32 codec of a file that starts with `head`, if it has one."""
-    if marked := next((name for bom, name in _BOMS.items() if head.startswith(bom)), None):
-        return marked
-    # Unmarked UTF-16 Arabic is valid UTF-8, so no error would tell: every other byte is 0 or 6.
-    low = np.frombuffer(head[: min(len(head), 4096) // 4 * 4], np.uint8).reshape(-1, 4) < 9
-    shape = "".join("0" if 2 * count > len(low) else "x" for count in low.sum(axis=0))
-    guess = {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}
-    if shape in guess:
-        return guess[shape]
-    if _is_wide(encoding) and "\ufffd" in head.decode(errors="replace")[:-1]:
-        name = codecs.lookup(encoding).name
-        return name if name.endswith("e") else f"{name}-le"
-    return None
+Line = tuple[int, str]
+"""A line's number from 1, and its text without the line end."""
 
 
-def _is_wide(encoding: str) -> bool:
-    return encoding not in ("auto", "") and b"\0" in "a".encode(encoding)
+def encoding_of(head: bytes, options: ReadOptions) -> str:
+    """Name the codec of a file: that of its byte-order mark, or the one given, or UTF-8."""
+    given = "utf-8" if options.encoding in ("auto", "") else codecs.lookup(options.encoding).name
+    # Without a mark Python's own utf-16 refuses to choose an end, and Windows writes this one.
+    given = {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(given, given)
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), given)
 
 
-def narrow(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    """Drop the byte-order mark, and turn UTF-16 and UTF-32 into UTF-8."""
-    head = next(chunks, b"")
-    codec = wide_encoding(head, encoding)
-    if codec is None:
-        yield head.removeprefix(codecs.BOM_UTF8)
-        yield from chunks
-        return
-    # Half a surrogate pair passes, to be refused with the number of its line.
-    decoder = codecs.getincrementaldecoder(codec)("surrogatepass")
+def not_text(line: int, found: str, fatal: bool = True) -> Fault:
+    """Return the one fault of bytes that do not decode, or that hold control bytes."""
+    cause = (
+        f"{found}. If the file is text, it may be in windows-1256, or in UTF-16 with no byte-order "
+        "mark. Save it as UTF-8."
+    )
+    advice = "Or set encoding to the one that it has, such as windows-1256 or utf-16."
+    return Fault(
+        "bad_encoding" if fatal else "broken", line, cause, "line", "encoding", advice, fatal
+    )
+
+
+def _undecodable(error: UnicodeDecodeError, line: int, codec: str) -> UnreadableError:
+    """`line` is that of the first byte which the codec was given."""
+    line += error.object[: error.start].count(b"\n")
+    found = f"the byte {error.object[error.start]:#04x} is not {codec.upper()}"
+    return UnreadableError(not_text(line, found))
+
+
+def decode(data: bytes, line: int, codec: str = "utf-8") -> str:
+    """Decode bytes that start on `line`. No `on_error` skips a failure: all Arabic might go."""
     try:
-        for chunk in chain([head], chunks):
-            yield decoder.decode(chunk).encode(errors="surrogatepass")
-        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
-    except UnicodeError:
-        raise CutFileError(
-            f"the {codec.upper()} text is cut short or damaged. Copy or save it again."
-        ) from None
+        return data.decode(codec)
+    except UnicodeDecodeError as error:
+        raise _undecodable(error, line, codec) from None
 
 
-def unix_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def decoded(parts: Iterable[bytes], codec: str) -> Iterator[str]:
+    """Do as `decode` for a stream, whose characters may straddle its parts."""
+    line = 1
+    try:
+        for text in codecs.iterdecode(parts, codec):
+            line += text.count("\n")
+            yield text
+    except UnicodeDecodeError as error:
+        raise _undecodable(error, line, codec) from None
+
+
+def _count_controls(data: bytes) -> int:
+    return len(data) - len(data.translate(None, _CONTROLS))
+
+
+def refuse_binary(data: bytes, line: int) -> None:
+    """Raise UnreadableError if control bytes are more than a stray few."""
+    data = data.rstrip(_PADDING) or data
+    if _count_controls(data) > 4 + len(data) / 50:
+        raise UnreadableError(not_text(line, "it holds control bytes, as binary data does"))
+
+
+def first_text(source: Source, options: ReadOptions) -> str:
+    """Return the start of a text file, to look at. What is plainly not such text is refused."""
+    codec = encoding_of(source.head, options)
+    head = source.head.decode(codec, "replace").removeprefix("\ufeff")
+    top = b"".join(head.encode().splitlines()[:1]).rstrip(_PADDING)
+    if _count_controls(top) or (head and not head.strip("\0")):
+        raise UnreadableError(not_text(1, "it holds control bytes, as binary data does"))
+    # Older encodings give every byte a meaning, so they would garble UTF-8 with no error.
+    as_utf8 = source.head.decode(errors="replace").removesuffix("\ufffd")
+    if codec != "utf-8" and not as_utf8.isascii() and "\ufffd" not in as_utf8:
+        cause = (
+            f"it is valid UTF-8, but encoding is {options.encoding}. Set encoding to auto or, if "
+            "the files differ, save them all as UTF-8."
+        )
+        raise UnreadableError(Fault("bad_encoding", 0, cause, fatal=True))
+    return head
+
+
+def unix_lines(parts: Iterable[bytes]) -> Iterator[bytes]:
     """Turn every line end into LF."""
     after_return = False
-    for chunk in filter(None, chunks):
-        text = chunk.removeprefix(b"\n") if after_return else chunk
-        after_return = chunk.endswith(b"\r")
+    for part in filter(None, parts):
+        text = part.removeprefix(b"\n") if after_return else part
+        after_return = part.endswith(b"\r")
         yield text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
@@ -98,156 +140,88 @@ def whole_lines(file: io.BufferedReader, start: int, stop: int) -> Iterator[byte
 def chunks(
     source: Source, options: ReadOptions, start: int = 0, stop: int | None = None
 ) -> Iterator[bytes]:
-    """Yield a file with LF line ends, in chunks that are no larger than a document may be.
+    """Yield a file, or a range of its lines, as UTF-8 with LF, in chunks no larger than a document.
 
-    A range of bytes is for an uncompressed file that is not UTF-16 or UTF-32.
+    UTF-8 passes through unchecked: its readers decode it, and the fastest never makes a `str`.
     """
     size = min(2 * MIB, options.max_document_bytes)
-    stored = source.content() if stop is None else whole_lines(source.file, start, stop)
-    for chunk in unix_lines(stored if start else narrow(stored, options.encoding)):
-        for at in range(0, len(chunk), size):
-            yield chunk[at : at + size]
+    parts = source.content() if stop is None else whole_lines(source.file, start, stop)
+    if (codec := encoding_of(source.head if stop is None else b"", options)) != "utf-8":
+        parts = map(str.encode, decoded(parts, codec))
+    for part in unix_lines(parts):
+        for at in range(0, len(part), size):
+            yield part[at : at + size]
 
 
-def blocks(
-    source: Iterator[bytes], limit: int, quoted: bool = False
-) -> Iterator[tuple[int, int, bytes] | Fault]:
+def blocks(parts: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes] | Fault]:
     """Yield runs of whole lines, as (first line's number, lines, bytes with no final LF).
 
-    A line longer than `limit` gives a fault as soon as it is, and the rest is never kept.
-    A blank line then stands in for it or, if it is `quoted` and opens or closes a cell, one quote.
+    A line longer than `limit` gives a fault as soon as it is, and then counts as blank.
     """
     number, begun, overlong, blank = 1, bytearray(), False, 0
     try:
-        for chunk in source:
-            first, last = chunk.find(b"\n"), chunk.rfind(b"\n")
-            if not overlong and len(begun) + (len(chunk) if first < 0 else first) > limit:
-                overlong = True
+        for part in parts:
+            first, last = part.find(b"\n"), part.rfind(b"\n")
+            if not overlong and len(begun) + (len(part) if first < 0 else first) > limit:
+                begun, overlong = bytearray(), True
                 yield too_large(number, limit)
-            if overlong:
-                quotes = begun.count(b'"') + chunk.count(b'"', 0, None if first < 0 else first)
-                begun = bytearray(b'"' * (quoted and quotes % 2))
             if first < 0:
-                begun += b"" if overlong else chunk
+                begun += b"" if overlong else part
                 continue
-            block = b"".join([begun, memoryview(chunk)[first if overlong else 0 : last]])
-            count = int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
-            begun, overlong = bytearray(chunk[last + 1 :]), False
+            block = b"".join([begun, memoryview(part)[first if overlong else 0 : last]])
+            count = int(np.count_nonzero(np.frombuffer(part, np.uint8) == ord("\n")))
+            begun, overlong = bytearray(part[last + 1 :]), False
             if (blank := blank + count if block.isspace() else 0) > MAX_BLANK_LINES:
                 cause = f"over {MAX_BLANK_LINES:,} blank lines in a row, the limit. Delete them."
-                yield Fault("broken", number + count - blank, cause, fatal=True)
-                return
+                raise UnreadableError(Fault("broken", number + count - blank, cause, fatal=True))
             yield number, count, block
             number += count
-    except CutFileError as error:
-        yield Fault("cut_file", number, str(error))
-        return
+    except UnreadableError as error:
+        raise UnreadableError(replace(error.fault, line=error.fault.line or number)) from None
+    try:
+        begun.decode()
+    except UnicodeDecodeError as error:
+        if error.reason == "unexpected end of data":
+            fault = not_text(number, "it ends inside a character, so it may be truncated")
+            raise UnreadableError(replace(fault, reason="cut_file", fatal=False)) from None
     if begun:
         yield number, 1, bytes(begun)
 
 
-def is_binary(data: bytes, share: float = 0.02) -> bool:
-    """Whether control bytes are more than `share` of some data, and more than a stray few."""
-    return len(data) - len(data.translate(None, _CONTROLS)) > 4 + share * len(data)
-
-
-def is_wide_binary(head: bytes, codec: str) -> bool:
-    """Whether data gives non-characters as UTF-16 or UTF-32, in which all bytes mean something."""
-    sample = head[:8192].decode(codec, "replace")
-    odd = [c for c in sample if c == "\ufffd" or unicodedata.category(c) in ("Cc", "Cn", "Co")]
-    return sum(not c.isspace() for c in odd) > 4 + len(sample) / 50
-
-
-def looks_like_windows_1256(data: bytes) -> bool:
-    """Whether the bytes that are not UTF-8 make Arabic words, and outweigh those that are."""
-    sample = data[:HEAD]
-    valid = sample.decode(errors="ignore")
-    in_words = sum(map(len, re.findall(rb"[\xc1-\xdf\xe1\xe3-\xe6\xec\xed]{3,}", sample)))
-    return in_words > len(valid.encode()) - len(valid)
-
-
-def _binary(line: int, fatal: bool = False) -> Fault:
-    return Fault("broken", line, "binary data, not text. Leave it out.", fatal=fatal)
-
-
-def decode(data: bytes, line: int, encoding: str) -> str | Fault:
-    """Decode a line. Valid UTF-8 is UTF-8, so one setting serves a mix of old and new files."""
-    try:
-        return data.decode().removeprefix("\ufeff")  # Files joined by `cat` keep their marks.
-    except UnicodeDecodeError as error:
-        bad = error.object[error.start]
-    # Most older encodings give every byte a meaning, so they would accept anything.
-    if b"\0" in data.rstrip(b"\0") or is_binary(data):
-        return _binary(line)
-    if encoding not in ("auto", "") and not _is_wide(encoding):
-        with suppress(UnicodeError):
-            return data.decode(encoding)
-    if arabic := looks_like_windows_1256(data):
-        cause = "the text is not UTF-8, and looks like Arabic in Windows-1256."
-        advice = "Set encoding to windows-1256 to read it as it is."
-    else:
-        cause = f"the byte {bad:#04x} is not UTF-8."
-        advice = (
-            "Or set encoding to the one that it has, such as windows-1256 (Arabic) or "
-            "windows-1252 (Western European)."
-        )
-    fault = Fault("bad_encoding", line, f"{cause} Save the file as UTF-8.", "line", "encoding")
-    # Skipping would drop all of such a file's Arabic, so it is refused whatever `on_error` is.
-    return replace(fault, advice=advice, fatal=arabic)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def decode_block(first: int, block: bytes, encoding: str) -> Iterator[tuple[int, str] | Fault]:
-    """Yield the lines of a block, numbered from `first`, and a fault for each unreadable one."""
-    parts = block.split(b"\n")
-    controls = b"\x1a" in block or bool(np.frombuffer(block, np.uint8).min(initial=9) < 9)
+def block_lines(first: int, block: bytes) -> Iterator[Line | Fault]:
+    """Yield the lines of a block, numbered from `first`, and a fault for one with control bytes."""
+    parts, controls = block.split(b"\n"), _count_controls(block)
     if controls:
+        parts = [part.rstrip(_PADDING) for part in parts]
         # Some pieces of binary data would pass for lines, so it is judged as a whole.
-        odd = {n: data for n, data in enumerate(parts, first) if not _is_utf8(data)}
-        if len(odd) > 1 and is_binary(b"".join(odd.values()).rstrip(b"\0")):
-            yield _binary(min(odd), fatal=True)
-            return
+        if len(odd := [n for n, part in enumerate(parts) if _count_controls(part)]) > 1:
+            refuse_binary(b"".join(parts[odd[0] : odd[-1] + 1]), first + odd[0])
     parts.reverse()
     for number in range(first, first + len(parts)):
-        data = parts.pop()
-        text = decode(data, number, encoding) if data else ""
-        if controls and isinstance(text, str):
-            text = _binary(number) if is_binary(data.rstrip(b"\0"), 0.25) else text.rstrip(_PADDING)
-        del data  # A line may have 500 MB, and this frame outlives the reader's work on it.
-        yield text if isinstance(text, Fault) else (number, text)
+        if controls and _count_controls(parts[-1]):
+            decode(parts.pop(), number)
+            yield not_text(number, "the line holds a control byte", fatal=False)
+        else:
+            # Popping frees a long line's bytes. Files joined by `cat` keep their marks.
+            yield number, decode(parts.pop(), number).removeprefix("\ufeff")
 
 
-def lines(
-    source: Source,
-    options: ReadOptions,
-    start: int = 0,
-    stop: int | None = None,
-    quoted: bool = False,
-) -> Iterator[tuple[int, str] | Fault]:
-    """Yield a file's numbered lines without their ends, and a fault for each unreadable one."""
-    for block in blocks(chunks(source, options, start, stop), options.max_document_bytes, quoted):
+def lines(parts: Iterator[bytes], limit: int) -> Iterator[Line | Fault]:
+    """Yield the numbered lines of `chunks`, and a fault for each unreadable one."""
+    for block in blocks(parts, limit):
         if isinstance(block, Fault):
             yield block
         else:
-            yield from decode_block(block[0], block[2], options.encoding)
+            yield from block_lines(block[0], block[2])
 
 
 def lines_before(location: str, start: int) -> int:
     """Count the lines that begin before the byte `start`."""
     with open_source(location) as source:
-        return sum(chunk.count(b"\n") for chunk in unix_lines(whole_lines(source.file, 0, start)))
+        return sum(part.count(b"\n") for part in unix_lines(whole_lines(source.file, 0, start)))
 
 
-def text_lines(
-    path: str | os.PathLike[str], encoding: str | None = None
-) -> Iterator[tuple[int, str]]:
+def text_lines(path: str | os.PathLike[str], encoding: str | None = None) -> Iterator[Line]:
     """Yield (number from 1, line without its end) for every line of a file, blank ones too.
 
     The file may be compressed or remote. What cannot be decoded raises InputError, which advises
@@ -255,7 +229,11 @@ def text_lines(
     """
     options = with_encoding(encoding)
     with open_source(os.fspath(path)) as source:
-        for line in lines(source, options):
-            if isinstance(line, Fault):
-                raise line.refusal(source.name, options)
-            yield line
+        try:
+            first_text(source, options)
+            for line in lines(chunks(source, options), options.max_document_bytes):
+                if isinstance(line, Fault):
+                    raise UnreadableError(line)
+                yield line
+        except UnreadableError as error:
+            raise error.fault.refusal(source.name, options) from None

@@ -1,6 +1,5 @@
 """Find task files, and tell from their paths what they hold."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,10 +7,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 from unicodedata import normalize
 
-from nawah_lib.corpus.read import Patterns
-from nawah_lib.corpus.streams import is_data
-from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import expand
+from nawah_lib.corpus.formats import Patterns, is_companion, matches, report_skipped
 
 SPLITS = {
     **dict.fromkeys(("train", "training", "trainset", "تدريب"), "train"),
@@ -36,20 +32,21 @@ _TABLES = f"csv|tsv|tab|jsonl|ndjson|parquet|arrow|xlsx|{CONLL}"
 _ENDINGS = re.compile(rf"(\.({_TABLES}|txt|json|gz|bz2|xz|zst|zip))+$", re.IGNORECASE)
 _SHARD = re.compile(rf"({'|'.join(SPLITS)})[-_.]?\d+(-of-\d+(-[0-9a-f]+)?)?$", re.IGNORECASE)
 _SAVED_SHARD = re.compile(r"^data-\d+-of-\d+$")  # As `save_to_disk` names them
-_DATA = re.compile(rf".*\.({_TABLES})(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
+# A data set's folder also holds notes and lists of labels, so tables outrank the other files.
+_RANKS = [rf".*\.({endings})(\.(gz|bz2|xz|zst))?" for endings in (_TABLES, "json|txt|zip")]
 
 
 def task_files(patterns: Patterns) -> list[str]:
-    """List the files that paths, folders and globs name, each once."""
-    files = []
-    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
-        if not (found := expand(pattern)):
-            cause = "the folder is empty" if Path(pattern).is_dir() else "no such file"
-            raise InputError(f"{os.fspath(pattern)}: {cause}. Check the task's path.")
-        # A data set's folder also holds notes and lists of labels.
-        found = [file for file in found if is_data(Path(file).name, file)] or found
-        files += [file for file in found if _DATA.fullmatch(file)] or found
-    return list(dict.fromkeys(files))
+    """List the files that paths, folders and globs name, each once. Print those skipped."""
+    files: dict[str, None] = {}
+    listed = list(matches(patterns))
+    for found in listed:
+        data = [file for file in found if not is_companion(file)] or found
+        ranked = ([file for file in data if re.fullmatch(rank, file.lower())] for rank in _RANKS)
+        files |= dict.fromkeys(next(filter(None, ranked), data))
+    skipped = [file for found in listed for file in found if file not in files]
+    report_skipped(skipped, [file for file in skipped if not is_companion(file)])
+    return list(files)
 
 
 class Identity(NamedTuple):

@@ -4,18 +4,21 @@ import json
 import re
 from ast import literal_eval
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Entities, Kind
-from nawah_lib.evaluate.rows import Row, composed, label_form
+from nawah_lib.evaluate.options import TaskOptions
+from nawah_lib.evaluate.rows import Row, label_form, loose_form
 from nawah_lib.runs.errors import InputError, warn
 
 _SEPARATORS = "|;,#،؛"
 _SPAN_TAG = re.compile(r"O|[BIESLU]([-_].+)?", re.IGNORECASE)
 
 
-def read_labels(rows: Sequence[Row], separator: str) -> tuple[Kind, list[str], dict[str, Answer]]:
+def read_labels(
+    rows: Sequence[Row], options: TaskOptions
+) -> tuple[Kind, list[str], dict[str, Answer]]:
     """Return a task's kind, its labels in order, and the numbers of those in each cell."""
     first = rows[0]
     if other := next((row for row in rows if len(row.columns) != len(first.columns)), None):
@@ -26,24 +29,24 @@ def read_labels(rows: Sequence[Row], separator: str) -> tuple[Kind, list[str], d
         )
     cells = Counter(row.label for row in rows)
     if first.columns:
-        parts = _label_lists(cells, separator, first.file)
+        parts = _label_lists(cells, options.label_separator, first.file)
         several = any(len(own) != 1 for own in parts.values())
         kind = "multilabel" if several else "pair" if len(first.columns) == 2 else "single"
     else:
         parts = {cell: cell.split(" ") for cell in cells}
-        tags = {tag for own in parts.values() for tag in own}
-        spans = sum(bool(_SPAN_TAG.fullmatch(tag)) for tag in tags) > len(tags) / 2
-        kind = "entities" if spans and any(tag[:2] in ("B-", "I-") for tag in tags) else "tagging"
+        kind = "entities" if _marks_entities(parts, cells) else "tagging"
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    form_of = loose_form if options.label_match == "loose" else label_form
     for cell, count in cells.items():
         for label in parts[cell]:
-            spellings[label_form(label)][label] += count
-    # Numbers sort as numbers, so that a saved classifier's class 10 is the label 10.
-    forms = sorted(spellings, key=lambda form: (len(form) if form.isdecimal() else 20, form))
+            spellings[form_of(label)][label] += count
+    if options.label_match == "auto":
+        _refuse_alike(spellings, rows, parts)
+    forms = sorted(spellings, key=_order)
     number = {label: i for i, form in enumerate(forms) for label in spellings[form]}
-    names = [composed(spellings[form].most_common(1)[0][0]) for form in forms]
+    names = [label_form(spellings[form].most_common(1)[0][0]) for form in forms]
     # A space divides tags, so one inside a tag is written otherwise.
-    names = [(" " if first.columns else "_").join(name.split()) or "_" for name in names]
+    names = [(name if first.columns else name.replace(" ", "_")) or "_" for name in names]
     answers = {cell: tuple(number[label] for label in own) for cell, own in parts.items()}
     if kind == "multilabel":
         answers = {cell: tuple(sorted(set(own))) for cell, own in answers.items()}
@@ -51,6 +54,37 @@ def read_labels(rows: Sequence[Row], separator: str) -> tuple[Kind, list[str], d
     if kind == "entities":
         Entities().parts("O")  # So that a missing seqeval is reported before any training
     return KINDS[kind], names, answers
+
+
+def _order(label: str) -> tuple[int, str, str]:
+    """Sort numbers as numbers, so that a saved classifier's class 10 is the label 10."""
+    form = loose_form(label)
+    return len(form) if form.isdecimal() else 20, form, label
+
+
+def _marks_entities(parts: Mapping[str, list[str]], cells: Counter[str]) -> bool:
+    """Whether tags mark spans: by prefixes such as B-, or by an O on most words, as IO tags do."""
+    tags: Counter[str] = Counter()
+    for cell, count in cells.items():
+        tags.update(parts[cell] * count)
+    prefixed = sum(bool(_SPAN_TAG.fullmatch(tag)) for tag in tags) > len(tags) / 2
+    prefixed = prefixed and any(tag[:2] in ("B-", "I-") for tag in tags)
+    # Some sets of parts of speech have an O too, but a rare one. A bare B and I segment words.
+    return prefixed or (4 * tags["O"] > tags.total() and not {"B", "I"} <= tags.keys())
+
+
+def _refuse_alike(
+    spellings: Mapping[str, Counter[str]], rows: Sequence[Row], parts: Mapping[str, list[str]]
+) -> None:
+    seen: dict[str, str] = {}
+    for form, written in spellings.items():
+        if (other := seen.setdefault(loose_form(form), form)) != form:
+            row = next(row for row in rows if written.keys() & parts[row.label])
+            raise InputError(
+                f"{row.file}, line {row.line}: the labels {form[:40]!r} and {other[:40]!r} may be "
+                "one or two. Set label_match to exact to keep such labels apart, or to loose to "
+                "merge them."
+            )
 
 
 def _label_lists(cells: Collection[str], separator: str, path: str) -> dict[str, list[str]]:
@@ -96,7 +130,7 @@ def _find_separator(cells: Iterable[str], path: str) -> str:
 
     Real labels also stand alone, or come now first and now later.
     """
-    forms = [label_form(cell) for cell in cells]
+    forms, doubtful = [loose_form(cell) for cell in cells], None
     for mark in _SEPARATORS:
         lists = [_split(form, mark) for form in forms]
         joined = [own for own in lists if len(own) > 1]
@@ -105,10 +139,12 @@ def _find_separator(cells: Iterable[str], path: str) -> str:
         if len((firsts | later) & alone | firsts & later) > 1:
             return mark
         if sum(map(len, joined)) > len((firsts | later) - alone):  # Some part recurs.
-            warn(
-                f"{path}: {mark.join(joined[0])[:60]!r} is read as one label. If it is several, "
-                f"set label_separator to {mark!r}; if not, to none."
-            )
+            doubtful = doubtful or (mark, mark.join(joined[0]))
+    if doubtful:
+        raise InputError(
+            f"{path}: {doubtful[1][:60]!r} may be one label or several. Set label_separator to "
+            f"{doubtful[0]!r} if it is several, and to none if it is one."
+        )
     return ""
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nawah_lib.bins.overlap import Leaks
-from nawah_lib.corpus.options import field_names
+from nawah_lib.corpus.fields import field_names
 from nawah_lib.evaluate.files import LANGUAGE_NAMES, language_code, names_a_language
 from nawah_lib.evaluate.kinds import KINDS, Answer
+from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import Row, composed, prose_columns, read_table
 from nawah_lib.evaluate.tasks import Examples, Task, group_numbers
 from nawah_lib.runs.errors import InputError, warn
@@ -36,9 +37,10 @@ class Parallel(Task):
         """Nothing is trained on or split."""
 
 
-def load_parallel(path: str, name: str, encoding: str) -> Parallel:
+def load_parallel(path: str, name: str, encoding: str, file_format: str = "auto") -> Parallel:
     """Read a file with a column for each language."""
-    found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], encoding)
+    options = TaskOptions(encoding=encoding, file_format=file_format)
+    found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], options)
     fields = {key: key.rpartition(".")[2].strip() for key in field_names(found[0].fields)}
     # `id` is Indonesian's code too, and `no` Norwegian's.
     coded = [k for k, v in fields.items() if names_a_language(v) and v.lower() not in ("id", "no")]

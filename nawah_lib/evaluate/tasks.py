@@ -13,7 +13,8 @@ from nawah_lib.bins.overlap import Leaks, copy_keys, leaks_in_texts
 from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, identify_all, language_code, names_a_language
 from nawah_lib.evaluate.kinds import PAIR, Answer, Kind
 from nawah_lib.evaluate.labels import read_labels
-from nawah_lib.evaluate.rows import Row, label_form, read_rows
+from nawah_lib.evaluate.options import TaskOptions
+from nawah_lib.evaluate.rows import Row, loose_form, read_rows
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 
@@ -54,7 +55,7 @@ class Task:
     rows: list[Row]
     answers: list[Answer]  # Of each row
     languages: dict[str, Examples]
-    # Each (source, target) where the test was cut from rows that may translate the source's
+    # Each (source, target) where the test was split from rows that may translate the source's
     unpaired: frozenset[tuple[str, str]] = frozenset()
     joint: bool = False
 
@@ -142,14 +143,30 @@ def load_tasks(
     pair_key: str = "",
     label_key: str = "",
     label_separator: str = "auto",
+    label_match: str = "auto",
+    gaps: str = "auto",
     encoding: str = "auto",
+    file_format: str = "auto",
     test_share: float = 0.2,
     seed: int = 0,
 ) -> list[Task]:
-    """Read and check the files, and those of further `tests`. A column outranks a file's name."""
+    """Read and check the files, and those of further `tests`. A column outranks a file's name.
+
+    `TaskOptions` describes the arguments from `text_key` to `file_format`.
+    """
+    options = TaskOptions(
+        text_key=text_key,
+        pair_key=pair_key,
+        label_key=label_key,
+        label_separator=label_separator,
+        label_match=label_match,
+        gaps=gaps,
+        encoding=encoding,
+        file_format=file_format,
+    )
     rows: dict[PurePosixPath, list[Row]] = defaultdict(list)
     for path, named in zip(files, identify_all(files), strict=True):
-        for row in read_rows(path, text_key, label_key, encoding, pair_key, named.split == "test"):
+        for row in read_rows(path, options, named.split == "test"):
             language = row.language or named.language or UNKNOWN_LANGUAGE
             split = row.split or named.split or "train"
             rows[named.task].append(row._replace(language=language, split=split))
@@ -165,7 +182,7 @@ def load_tasks(
             _add_test(rows[host], [r._replace(language=_test_name(names[r.language])) for r in own])
     further = [(_test_name(name), paths) for name, paths in (tests or {}).items()]
     for name, paths in further:
-        read = [r for p in paths for r in read_rows(p, text_key, label_key, encoding, pair_key)]
+        read = [r for p in paths for r in read_rows(p, options)]
         # A file that has a split column may hold training rows too.
         own = [r._replace(split="test", language=name) for r in read if r.split in ("", "test")]
         if not own or not (host := _test_host(paths[0], own, {key: rows[key] for key in trained})):
@@ -175,7 +192,7 @@ def load_tasks(
             )
         _add_test(rows[host], own)
     tasks = [
-        _task(short_name(key, list(rows)), _unhidden(own), label_separator, test_share, seed)
+        _task(short_name(key, list(rows)), _unhidden(own), options, test_share, seed)
         for key, own in rows.items()
     ]
     for task in tasks:
@@ -204,8 +221,8 @@ def _host(test: PurePosixPath, tasks: Sequence[PurePosixPath]) -> PurePosixPath 
 def _test_host(
     path: str, test: Sequence[Row], tasks: Mapping[PurePosixPath, Sequence[Row]]
 ) -> PurePosixPath | None:
-    labels = {label_form(row.label) for row in test if row.is_whole}
-    fitting = [k for k, own in tasks.items() if labels & {label_form(row.label) for row in own}]
+    labels = {loose_form(row.label) for row in test if row.is_whole}
+    fitting = [k for k, own in tasks.items() if labels & {loose_form(row.label) for row in own}]
     fitting = fitting or list(tasks)
     return fitting[0] if len(fitting) == 1 else _host(identify_all([path])[0].task, fitting)
 
@@ -221,8 +238,8 @@ def _add_test(rows: list[Row], test: Sequence[Row]) -> None:
 
 def _unhidden(rows: list[Row]) -> list[Row]:
     """Leave out a test whose labels are all -1, which is how the Hub's data sets hide them."""
-    gaps = {"", "-1"} - {label_form(r.label) for r in rows if r.split == "train" and r.label}
-    shown = {r.language for r in rows if r.split == "test" and label_form(r.label) not in gaps}
+    gaps = {"", "-1"} - {loose_form(r.label) for r in rows if r.split == "train" and r.label}
+    shown = {r.language for r in rows if r.split == "test" and loose_form(r.label) not in gaps}
     hidden = {r.language: r.file for r in rows if r.split == "test" and r.language not in shown}
     for path in dict.fromkeys(hidden.values()):
         warn(f"{path}: every test label is -1 or empty, so those rows are left out.")
@@ -237,10 +254,10 @@ def short_name(task: PurePosixPath, tasks: Sequence[PurePosixPath]) -> str:
     return str(task)
 
 
-def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: int) -> Task:
+def _task(name: str, rows: list[Row], options: TaskOptions, test_share: float, seed: int) -> Task:
     rows = sorted(rows, key=lambda row: row.language)
     whole = np.array([row.is_whole for row in rows])
-    kind, names, answers = read_labels([row for row in rows if row.is_whole], separator)
+    kind, names, answers = read_labels([row for row in rows if row.is_whole], options)
     # Translations have the same labels, but not the same tags.
     number = {answer: i for i, answer in enumerate(sorted(set(answers.values())))}
     of_cell = {cell: number[answer] for cell, answer in answers.items()}
@@ -255,7 +272,7 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
     splits = np.array([row.split for row in rows])
     own = {one: np.flatnonzero(whole & (spoken == one)) for one in given}
     own = {language: chosen for language, chosen in own.items() if len(chosen)}
-    uncut = [language for language in own if (splits[own[language]] == "train").all()]
+    unsplit = [language for language in own if (splits[own[language]] == "train").all()]
 
     links, unpaired = [], set()
     for first, second in combinations(own, 2):
@@ -269,14 +286,14 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
             sure = int(np.count_nonzero(np.diff(order))) >= len(set(order)) > 0
         links += pairs
         if not sure:
-            unpaired |= {(a, b) for a, b in [(first, second), (second, first)] if b in uncut}
+            unpaired |= {(a, b) for a, b in [(first, second), (second, first)] if b in unsplit}
     copies = zip(copy_keys(row.text for row in rows), rows, strict=True)
     groups = group_numbers([key if row.text else object() for key, row in copies], links)
 
     # A group is decided once, in the first language that has it, so translations stay together.
     decided = np.zeros(groups.max() + 1, bool)
     is_held = decided.copy()
-    for language in uncut:
+    for language in unsplit:
         new = own[language][~decided[groups[own[language]]]]
         is_held[groups[new]] = _hold_out(groups[new], strata[new], test_share, seed)
         decided[groups[new]] = True
@@ -287,7 +304,7 @@ def _task(name: str, rows: list[Row], separator: str, test_share: float, seed: i
         among_kept = np.cumsum(whole)[chosen] - 1
         train, dev, test = (among_kept[splits[chosen] == s] for s in ("train", "dev", "test"))
         note = ""
-        if language in uncut:
+        if language in unsplit:
             train, test = train[~is_held[groups[chosen]]], train[is_held[groups[chosen]]]
             note = f"{len(test):,} of its {len(chosen):,} examples are held out"
         elif not len(test):

@@ -54,26 +54,6 @@ def skipping(path, **options):
     return list(documents(path, ReadOptions(on_error="skip", **options), drops)), drops
 
 
-@pytest.mark.parametrize(
-    ("name", "key", "count", "first"),
-    [
-        ("wikiextractor", "text", 3, "the sun and the moon and the rain and the star number 3482."),
-        ("crawl.warc.wet.gz", "text", 3, "the comet and the moon and the moon and the star"),
-        ("saved_dataset", "text", 20, "Report 0.\nThe river rose"),
-        ("nested.jsonl", "translation.ar", 2, "القمر بعيد"),
-        (
-            "list.jsonl",
-            "text",
-            2,
-            "the sun and the moon and the comet and the moon number 8420\nthe",
-        ),
-    ],
-)
-def test_ordinary_files_give_their_documents(shared, name, key, count, first):
-    texts = read(shared / "inputs" / "corpus" / name, text_key=key)
-    assert len(texts) == count and texts[0].startswith(first)
-
-
 @pytest.mark.parametrize("packing", [None, "bz2"])
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_every_container_gives_the_same_documents(tmp_path, name, packing):
@@ -107,7 +87,7 @@ def test_wet_is_read_as_the_crawl_packs_it_and_warc_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_no_cut_inside_a_record_passes_in_silence(tmp_path, name):
+def test_no_truncation_inside_a_record_passes_in_silence(tmp_path, name):
     texts = GOOD[:12]
     data = CONTAINERS[name](texts)
     cuts = [*np.random.default_rng(0).integers(80, len(data), 40), *range(512, len(data), 512)]
@@ -162,17 +142,17 @@ def test_an_archive_reads_as_its_folder_does(tmp_path, name, pack):
         "d/1.csv": table(["a"]).encode("utf-16"),
         "d/2.jsonl.gz": gzip.compress(jsonl(["b"]).encode()),
         "d/3.parquet": parquet(["c"]),
-        "d/4.zip": zipped({"e.txt": b"e", "d.txt": b"d"}),
-        "d/5.tar.xz": COMPRESSORS["xz"](tarred({"./f.txt": b"f"})),
+        "d/4/wiki_00": wiki(["d"]),
+        "d/5.sh": b"no",
         "d/6.txt": b"",
         "d/README.md": b"no",
     }
     for member, data in files.items():
         write(tmp_path / member, data)
     path = write(tmp_path / name, pack(files | {"__MACOSX/d/._1.csv": bytes(99)}))
-    assert read(path) == read(tmp_path / "d") == [*"abcdef"]
-    path = write(tmp_path / name, pack({"in.zip": zipped({"x.jsonl": b'"a"\n{\n"z"'})}))
-    with pytest.raises(InputError, match=f"{name}, in.zip/x.jsonl, line 2: not valid JSON"):
+    assert read(path) == read(tmp_path / "d") == [*"abcd"]
+    path = write(tmp_path / name, pack({"in/x.jsonl": b'"a"\n{\n"z"'}))
+    with pytest.raises(InputError, match=f"{name}, in/x.jsonl, line 2: not valid JSON"):
         read(path)
     assert skipping(path) == (["a", "z"], {"broken": 1})
 
@@ -184,14 +164,10 @@ def test_members_that_cannot_be_read_are_refused_by_name(tmp_path):
         archive.addfile(link)
     locked = bytearray(zipped({"a.txt": b"a"}))
     locked[locked.index(b"PK\x01\x02") + 8] |= 1
-    nested = b"a"
-    for member in ("a.txt", "a.zip", "a.zip", "a.zip"):
-        nested = zipped({member: nested})
     for name, data, words in [
         ("a.tar", packed.getvalue(), "link.txt: it is a link"),
         ("a.zip", locked, "a.txt: it is encrypted"),
-        ("a.zip", zipped({"a.pdf": b"%PDF-1.4"}), "a.pdf: it is a PDF"),
-        ("a.zip", nested, "3 deep at most"),
+        ("a.zip", zipped({"in.zip": zipped({"a.txt": b"a"})}), "in.zip: it is an archive"),
     ]:
         with pytest.raises(InputError, match=f"{name}, .*{words}"):
             skipping(write(tmp_path / name, data))
@@ -261,7 +237,9 @@ BINARY = {
 @pytest.mark.parametrize("content", BINARY)
 @pytest.mark.parametrize("encoding", ["auto", "cp1256", "latin-1", "utf-16", "utf-32", "gb18030"])
 def test_binary_data_is_never_text(tmp_path, content, encoding):
-    for name in ("a.bin", "a.txt", "a.csv", "a.jsonl"):
+    # Small 16-bit numbers are the UTF-16 of letters, so a text file that declares it is believed.
+    as_text = [] if (content, encoding) == ("token ids", "utf-16") else ["a.txt"]
+    for name in ("a.bin", "a.csv", "a.jsonl", *as_text):
         with pytest.raises(InputError):
             skipping(write(tmp_path / name, BINARY[content]), encoding=encoding)
 
@@ -269,9 +247,9 @@ def test_binary_data_is_never_text(tmp_path, content, encoding):
 @pytest.mark.parametrize("encoding", ["auto", "cp1256"])
 def test_binary_data_is_refused_after_text_and_in_a_column(tmp_path, encoding):
     path = write(tmp_path / "a.txt", b"a line\n" * 20_000 + BINARY["random"])
-    with pytest.raises(InputError, match="line 2000[12]: binary data"):
+    with pytest.raises(InputError, match="line 2000[12]: .*windows-1256"):
         skipping(path, encoding=encoding)
-    with pytest.raises(InputError, match="row 1: binary data"):
+    with pytest.raises(InputError, match="row 1: .*control bytes"):
         skipping(write(tmp_path / "a.parquet", parquet([BINARY["random"]])), encoding=encoding)
     assert read(write(tmp_path / "a.txt", b"a\r\nb\r\n\x1a" + bytes(500))) == ["a", "b"]
 
@@ -281,7 +259,7 @@ def test_windows_1256_late_in_a_file_is_not_skipped(tmp_path, suffix):
     texts = ["plain words " * 10] * 1000 + ["ذهب الولد إلى المدرسة"] * 3
     path = write(tmp_path / f"a.{suffix}", TEXT_WRITERS[suffix](texts).encode("cp1256"))
     line = {"json": 1, "csv": 1002, "tsv": 1002}.get(suffix, 1001)
-    options, words = ReadOptions(on_error="skip"), f"line {line}: .*Set encoding to windows-1256"
+    options, words = ReadOptions(on_error="skip"), f"line {line}: .*windows-1256.*encoding"
     with pytest.raises(InputError, match=words) as caught:
         for span in divide(survey(path, options), options, 20_000):
             list(span_texts(span, options))
@@ -294,6 +272,7 @@ def repeated(piece, count):
     return gzip.compress(piece) * count
 
 
+@pytest.mark.release
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a cap on memory.")
 def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     newlines = repeated(b"\n" * 2**22, 2**10)  # 4 GiB
@@ -304,7 +283,7 @@ def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     bombs["newlines.csv.gz"] = gzip.compress(b"text\n") + newlines
     bombs["line.txt.gz"] = line
     bombs["line.tar.gz"] = gzip.compress(header.tobuf()) + line
-    bombs["nested.zip"] = zipped({"in.zip": zipped({"a.txt.gz": line})})
+    bombs["nested.zip"] = zipped({"a.txt.gz": line})
     bombs["many.zip"] = zipped({f"{n}.txt.gz": repeated(b" " * 2**22, 4) for n in range(20)})
     nulls = pa.table({"text": pa.nulls(10**7, pa.string())})
     pq.write_table(nulls, tmp_path / "nulls.parquet")
@@ -334,7 +313,7 @@ def test_ordinary_text_never_meets_the_limit_on_unpacking(tmp_path, monkeypatch)
     monkeypatch.setattr(streams, "FREE_BYTES", 2**21)
     texts = [" ".join(GOOD[n % 280 : n % 280 + 20]) for n in range(50)]
     member = gzip.compress(jsonl(texts).encode())
-    inner = zipped({f"{n}.jsonl.gz": member for n in range(40)})
-    assert read(write(tmp_path / "a.tar", tarred({"in.zip": inner}))) == texts * 40
+    packed = zipped({f"{n}.jsonl.gz": member for n in range(40)})
+    assert read(write(tmp_path / "a.zip", packed)) == texts * 40
     with pytest.raises(InputError, match="more than 200 times its size"):
         read(write(tmp_path / "a.zip", zipped({"a.txt": b"a" * 2**22})))

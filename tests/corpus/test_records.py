@@ -53,7 +53,7 @@ def test_a_table_with_no_header_keeps_words_made_of_quotation_marks(tmp_path):
     ]
     [record] = records(write(tmp_path / "b.csv", '"a""b"\t"a ""b"\n'), columns=LEXICON)
     assert record.fields == {"word": 'a"b', "morphs": 'a "b'}
-    with pytest.raises(InputError, match="line 2: expected word and morphs with one tab"):
+    with pytest.raises(InputError, match="c.tsv, line 2: .*word and morphs"):
         list(records(write(tmp_path / "c.tsv", "a\ta\nb b\n"), columns=LEXICON))
 
 
@@ -62,7 +62,7 @@ def test_an_error_advises_only_parameters_that_the_caller_has(tmp_path, word):
     path = write(tmp_path / "a.tsv", f"{word}\t{word}\n".encode("cp1256"))
 
     def message(stream):
-        with pytest.raises(InputError, match="line 1: .*Save the file as UTF-8") as caught:
+        with pytest.raises(InputError, match="line 1: .*as UTF-8") as caught:
             list(stream)
         return str(caught.value).removeprefix(path)
 

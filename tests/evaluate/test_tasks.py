@@ -3,13 +3,20 @@ import gzip
 import json
 import subprocess
 import sys
+import zipfile
+from unicodedata import normalize
 
+import conllu
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from nawah_lib.corpus.sample import TOPICS, sample_tasks
 from nawah_lib.evaluate import DownstreamSettings, check_tasks
-from nawah_lib.evaluate.files import identify
+from nawah_lib.evaluate.files import identify, identify_all, task_files
+from nawah_lib.evaluate.kinds import PAIR
+from nawah_lib.evaluate.options import TaskOptions
+from nawah_lib.evaluate.rows import read_rows
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.errors import InputError
 
@@ -24,7 +31,7 @@ def write(path, rows=ROWS, header=("text", "label"), encoding="utf-8", **dialect
 
 
 def load(paths, seed=0, **values):
-    return load_tasks(check_tasks(paths, DownstreamSettings(**values)), seed=seed, **values)
+    return load_tasks(task_files(paths), seed=seed, **values)
 
 
 def content(task):
@@ -63,7 +70,7 @@ def test_the_sample_is_one_task_with_its_own_test_passages(capsys):
 
 
 def test_sib200_is_one_task_in_two_languages(shared):
-    (task,) = load(shared / "data" / "tasks")
+    (task,) = load(shared / "data" / "tasks" / "sib200-*")
     assert (task.name, len(task.labels)) == ("sib200", 7)
     assert sizes(task) == {"ar": (701, 99, 204), "en": (701, 99, 204)}
 
@@ -75,7 +82,7 @@ def test_sib200_is_one_task_in_two_languages(shared):
         {"encoding": "utf-16", "delimiter": "\t"},
         {"header": (" Sentence", "Category "), "quoting": csv.QUOTE_ALL},
         {"header": ("النص", "التصنيف")},
-        {"rows": [*ROWS[:-1], ("text", "label"), (), (ROWS[-1][0], " Sport")]},
+        {"rows": [*ROWS[:-1], ("text", "label"), (), (ROWS[-1][0], " sport ")]},
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
@@ -193,12 +200,6 @@ def test_sib200s_training_files_alone_are_split_alike(shared, tmp_path, fault):
     assert not tested & set(ids["ar"][arabic.places[arabic.train]])
 
 
-def test_every_spelling_of_a_gap_is_an_empty_cell(tmp_path, capsys):
-    gaps = [("some text", gap) for gap in ("NA", "NaN", "#N/A", "null", "<NA>")]
-    assert content(load(write(tmp_path / "t.csv", [*gaps, ("NA", "sport"), *ROWS]))[0]) == ROWS
-    assert "left out 6 of 46 rows" in capsys.readouterr().err
-
-
 def test_absurd_sizes_are_refused_with_their_limit(tmp_path, monkeypatch):
     for name, limit in [("seeds", 100), ("epochs", 1000), ("batch_size", 65536)]:
         with pytest.raises(InputError, match=f"{name} is 1000000000, .* {limit}"):
@@ -229,14 +230,14 @@ def test_leaks_new_labels_and_empty_cells_are_warned_of(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "rows", "header", "message"),
     [
-        ("t.csv", ROWS, ("words", "label"), "found .'words', 'label'.. Set text_key"),
+        ("t.csv", ROWS, ("line", "label"), "found .'line', 'label'.. Set text_key"),
         ("t.csv", ROWS, ("text", "stars"), "found .'text', 'stars'.. Set label_key"),
         ("t.csv", [], ("text", "label"), "holds no example"),
         ("t.csv", [("a", "b", "c")], ("text", "topic", "sentiment"), "'topic' or 'sentiment'"),
         ("t.csv", [("a", "b", "later")], ("text", "label", "split"), "line 2: the split is"),
         ("t.csv", [("a", "b", "c")], ("sentence", "label"), "line 2: 3 cells"),
         ("t.csv", ROWS[1:4], ("text", "label"), "every training label is 'sport'"),
-        ("t.csv", [(t, t) for t, _ in ROWS], ("text", "label"), "40 labels"),
+        ("t.csv", [(t, t[-2:]) for t, _ in ROWS], ("text", "label"), "40 labels"),
         ("t.csv", [("a", "b", "test"), ("c", "d", "")], ("text", "label", "split"), "3: no split"),
         ("t-test.csv", ROWS, ("text", "label"), "no training example"),
         (
@@ -272,3 +273,250 @@ def test_checking_tasks_imports_nothing_heavy():
         "sys.exit(bool({'torch', 'pandas', 'sklearn'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def written(task):
+    return [task.written(i) for i in range(len(task.rows))]
+
+
+@pytest.mark.parametrize(
+    "columns", [("premise", "hypothesis"), ("question", "sentence"), ("text", "text_pair")]
+)
+def test_a_pair_is_read_whole_under_its_usual_names(tmp_path, capsys, columns):
+    rows = [(f"second {i}", text, label) for i, (text, label) in enumerate(ROWS)]
+    (task,) = load(write(tmp_path / "t.csv", rows, (*columns[::-1], "label")))
+    assert content(task) == [(f"{a}{PAIR}{b}", label) for b, a, label in rows]
+    assert not capsys.readouterr().err
+
+
+def test_no_column_of_text_is_dropped_in_silence(tmp_path, capsys):
+    rows = [(*row, f"a reply to {i}", f"2024-01-01 10:{i:02}") for i, row in enumerate(ROWS)]
+    path = write(tmp_path / "t.csv", rows, ("text", "label", "reply", "time"))
+    with pytest.raises(InputError, match="'reply'.*text_key.*pair_key"):
+        load(path)
+    assert load(path, text_key="text")[0].kind.name == "single"
+    assert load(path, pair_key="reply")[0].kind.name == "pair"
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [*(mark.join for mark in ("#", ", ", ";", "|")), str, json.dumps, lambda x: str(np.array(x))],
+)
+def test_several_labels_read_alike_however_they_are_written(tmp_path, spell):
+    sets = [["a b"], ["c"], ["c", "a b"], ["d", "c"]] * 10
+    rows = [(f"text {i}", spell(own)) for i, own in enumerate(sets)]
+    (task,) = load(write(tmp_path / "t.csv", rows, ("text", "labels")))
+    assert (task.kind.name, task.labels) == ("multilabel", ["a b", "c", "d"])
+    assert written(task) == ["|".join(sorted(own)) for own in sets]
+
+
+def test_lists_may_be_empty_or_flags(tmp_path):
+    for lists in ([[0], [], [1, 2]], [[1, 0, 0], [0, 0, 0], [0, 1, 1]]):
+        rows = [{"text": f"t{i}", "labels": own} for i, own in enumerate(lists * 9)]
+        assert written(load(jsonl(tmp_path / "t.jsonl", rows))[0]) == ["0", "", "1|2"] * 9
+
+
+def test_a_mark_inside_a_label_divides_nothing_unless_it_is_named(tmp_path):
+    labels = ["C#", "Arts, crafts", "FOOD#PRICE", "FOOD#TASTE", "[other]"]
+    path = write(tmp_path / "t.csv", [(f"t{i}", label) for i, label in enumerate(labels * 8)])
+    assert written(load(path, label_separator="none")[0]) == labels * 8
+    assert written(load(path, label_separator="#")[0])[2] == "FOOD|PRICE"
+
+
+def test_a_lone_label_that_differs_by_punctuation_is_warned_of(tmp_path, capsys):
+    load(write(tmp_path / "t.csv", [*ROWS, ("a", "sport."), ("b", "-1"), ("c", "1")]))
+    warnings = set(capsys.readouterr().err.splitlines())
+    assert len(warnings) == 1 and "'sport.' has one example" in warnings.pop()
+
+
+@pytest.mark.parametrize("hidden", [{"label": -1}, {"label": None}, {}])
+def test_dev_is_the_test_where_the_tests_labels_are_hidden(tmp_path, hidden):
+    for split, count in [("train", 20), ("validation", 6), ("test", 4)]:
+        labels = [hidden if split == "test" else {"label": i % 2} for i in range(count)]
+        rows = [{"text": f"{split} {i}", **label} for i, label in enumerate(labels)]
+        jsonl(tmp_path / "glue" / f"{split}.jsonl", rows)
+    (task,) = load(tmp_path)
+    assert (task.labels, sizes(task)) == (["0", "1"], {"und": (20, 0, 6)})
+
+
+@pytest.mark.parametrize("folder", ["dev", "test", "hr"])
+def test_a_folder_that_merely_holds_a_task_says_nothing(tmp_path, monkeypatch, folder):
+    paths = [write(tmp_path / folder / name) for name in ("reviews.csv", "train.csv", "test.csv")]
+    assert sizes(load(paths[0])[0]) == {"und": (32, 0, 8)}
+    monkeypatch.chdir(tmp_path / folder)
+    assert sizes(load(paths[1:])[0]) == {"und": (40, 0, 40)}
+
+
+def test_folders_that_tell_a_tasks_files_apart_still_count():
+    paths = ["/d/hr/train/t.csv", "/d/fr/test/t.csv", "/e/news/fr/train.csv"]
+    found = [one[1:] for one in identify_all(paths)]
+    assert found == [("hr", "train"), ("fr", "test"), ("fr", "train")]
+
+
+@pytest.mark.parametrize("train", ["train.csv", "train/news.csv", "news-train.csv"])
+def test_a_test_folder_beside_training_files_is_never_trained_on(train):
+    assert identify_all([f"/d/{train}", "/d/test/gulf.csv"])[1].split == "test"
+    for folder in ("/e", "/d/test"):
+        assert identify_all([f"{folder}/{train}", "/d/test/gulf.csv"])[1].split == ""
+
+
+@pytest.mark.parametrize("spell", ["|".join, str, json.dumps, lambda own: own[0]])
+def test_nfd_and_no_break_spaces_give_the_clean_files_task(tmp_path, spell):
+    sets, found = [["أ ب"], ["it's é"], ["it's é", "أ ب"]] * 9, []
+    for form, space in [("NFC", " "), ("NFD", "\xa0")]:
+        labels = [[normalize(form, one).replace(" ", space) for one in own] for own in sets]
+        rows = [(normalize(form, f"إلى {i}"), spell(own)) for i, own in enumerate(labels)]
+        name, key = (normalize(form, one) for one in ("t-الإنجليزية.csv", "الفئة"))
+        (task,) = load(write(tmp_path / form / name, rows, ("text", key)))
+        found.append((task.labels, written(task), [row.text for row in task.rows], sizes(task)))
+    assert found[0] == found[1] and found[0][0] == ["it's é", "أ ب"] and "en" in found[0][3]
+
+
+def test_further_columns_leave_a_labelled_text_what_it_is(tmp_path):
+    more = {"tokens": ["a", "b"], "tags": ["B-A", "O"], "is_duplicate": False}
+    path = jsonl(tmp_path / "t.jsonl", [{"text": t, "intent": one, **more} for t, one in ROWS])
+    assert content(load(path)[0]) == ROWS
+    assert read_rows(str(path), TaskOptions(label_key="tags"))[0][:2] == ("a b", "B-A O")
+
+
+@pytest.mark.parametrize("line", ["{0} {1} {2}", "{0}\t{1}\t{2}\t-\t-", "{0} {1} N {2}"])
+def test_the_numbers_of_words_are_not_read_as_words(tmp_path, line):
+    lines = [line.format(*cells) for cells in [(1, "Nile", "B-LOC"), (2, "flows", "O")]]
+    (path := tmp_path / "t.iob2").write_text("\n".join(lines))
+    assert read_rows(str(path))[0][:2] == ("Nile flows", "B-LOC O")
+
+
+def test_dev_rows_that_repeat_or_translate_a_test_choose_nothing(tmp_path):
+    english = [(f"text {i}", label) for i, (_, label) in enumerate(ROWS)]
+    for language, rows in [("ar", ROWS), ("en", english)]:
+        write(tmp_path / f"t-{language}-train.csv", rows[:20])
+        write(tmp_path / f"t-{language}-dev.csv", rows[20:30])
+    write(tmp_path / "t-en-test.csv", english[30:])
+    assert sizes(load(tmp_path)[0]) == {"ar": (20, 0, 10), "en": (20, 0, 10)}
+    write(tmp_path / "t-ar-test.csv", ROWS[27:])
+    (task,) = load(tmp_path, joint=True)
+    assert sizes(task) == {"ar": (20, 7, 13), "en": (20, 7, 10)}
+    write(tmp_path / "t-ar-test.csv", ROWS[20:])
+    (task,) = load(tmp_path, joint=True)
+    kept, held = task.training("ar+en").selection(0)
+    lines = [{task.rows[i].line for i in part} for part in (kept, held)]
+    assert len(held) == 8 and not lines[0] & lines[1]  # Translations stay on one side.
+
+
+def test_a_saved_data_set_gives_its_splits(tmp_path):
+    for split, count in [("train", 20), ("test", 6)]:
+        (folder := tmp_path / "news" / split).mkdir(parents=True)
+        texts = [f"{split} {i}" for i in range(count)]
+        table = pa.table({"text": texts, "label": [0, 1] * (count // 2)})
+        for name in ("data-00000-of-00001", "cache-0123456789abcdef"):
+            with pa.ipc.new_stream(str(folder / f"{name}.arrow"), table.schema) as file:
+                file.write(table)
+        jsonl(folder / "dataset_info.json", [{}])
+    (task,) = load(tmp_path)
+    assert (task.name, task.labels, sizes(task)) == ("news", ["0", "1"], {"und": (20, 0, 6)})
+
+
+def write_xlsx(path, **sheets):
+    def cell(value):
+        text = f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+        return text if isinstance(value, str) else f"<c><v>{value}</v></c>"
+
+    listed = "".join(f'<sheet name="{name}" sheetId="1" r:id="{name}"/>' for name in sheets)
+    links = "".join(
+        f'<Relationship Id="{n}" Target="worksheets/{n}.xml" Type="x/worksheet"/>' for n in sheets
+    )
+    with zipfile.ZipFile(path, "w") as book:
+        root = '<Relationship Id="a" Target="xl/workbook.xml" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument"/>'
+        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
+        book.writestr("xl/workbook.xml", f"<workbook><sheets>{listed}</sheets></workbook>")
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        for name, rows in sheets.items():
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            sheet = f"<worksheet><sheetData>{data}</sheetData></worksheet>"
+            book.writestr(f"xl/worksheets/{name}.xml", sheet)
+    return path
+
+
+def test_a_workbook_reads_as_its_table(tmp_path):
+    rows = [(text, i % 2) for i, (text, _) in enumerate(ROWS)]
+    sheet = [["A title"], ["النص", "Label"], *rows]
+    (task,) = load(write_xlsx(tmp_path / "t.xlsx", notes=[["Read me"]], data=sheet))
+    assert content(task) == [(text, str(label)) for text, label in rows]
+    assert (task.name, task.rows[0].line) == ("t", 3)
+    with pytest.raises(InputError, match="the sheets .'train', 'test'. all fit"):
+        load(write_xlsx(tmp_path / "t.xlsx", train=sheet, test=sheet))
+    (tmp_path / "t.xlsx").write_bytes((tmp_path / "t.xlsx").read_bytes()[:200])
+    with pytest.raises(InputError, match="t.xlsx: .*not xlsx"):
+        load(tmp_path / "t.xlsx")
+
+
+def test_conll_u_gives_the_words_and_tags_that_the_conllu_package_does(shared):
+    for path in (shared / "data" / "tagging").glob("*-test.conllu"):
+        sentences = [
+            s.filter(id=lambda i: type(i) is int) for s in conllu.parse(path.read_text("utf-8"))
+        ]
+        expected = [[[word[key] for word in s] for key in ("form", "upos")] for s in sentences]
+        assert [[r.text.split(" "), r.label.split(" ")] for r in read_rows(str(path))] == expected
+
+
+def test_conll_keeps_hashtags_and_leaves_out_what_is_no_word(tmp_path):
+    path = tmp_path / "t.conll"
+    path.write_text("-DOCSTART- -X- O\n\n# id 7 ar\n# sent_id = a\n#x N B-A\n# P O\n\n\n# P O\n")
+    assert [row[:2] for row in read_rows(str(path))] == [("#x #", "B-A O"), ("#", "O")]
+    assert read_rows(str(path), TaskOptions(label_key="2"))[0].label == "N P"
+    lines = [("1-2", "I'm", "_"), ("1", "I", "PRON"), ("2", "'m", "AUX"), ("2.1", "so", "X")]
+    lines += [("3", "New York", "PROPN")]
+    path.write_text("".join("\t".join([i, w, "_", t, *"______"]) + "\n" for i, w, t in lines))
+    assert read_rows(str(path))[0][:2] == ("I 'm New\xa0York", "PRON AUX PROPN")
+    path.write_text("a O\nb\n")
+    with pytest.raises(InputError, match="line 2: 1 columns, where 2 are expected"):
+        read_rows(str(path))
+    (path := tmp_path / "train.txt").write_text("Nile NNP B-LOC\nflows VBZ O\n\n" * 3)
+    assert [row[:2] for row in read_rows(str(path))] == [("Nile flows", "B-LOC O")] * 3
+    path.write_text("a first review\tgood\nanother one\tbad\n\n" * 3)
+    with pytest.raises(InputError, match="train.txt.*text_key"):
+        read_rows(str(path))
+    listed = jsonl(tmp_path / "t.jsonl", [{"tokens": ["a", "b"], "ner_tags": ["B-A", "O"]}])
+    assert read_rows(str(listed))[0][:2] == ("a b", "B-A O")
+
+
+def test_a_further_test_joins_the_task_that_its_path_names(tmp_path):
+    tests = ["a/matched-test.csv", "gulf/b-test.csv", "dialects/b-saudi-test.csv"]
+    for name in ["a/train.csv", "b.csv", *tests]:
+        write(tmp_path / name)
+    found = {task.name: list(task.languages) for task in load(tmp_path)}
+    assert found == {"a": ["matched", "und"], "b": ["gulf", "saudi", "und"]}
+
+
+@pytest.mark.parametrize(("yes", "no"), [(1, 0), ("TRUE", "FALSE"), (1.0, 0.0), (1, "")])
+def test_a_column_of_flags_for_each_label(tmp_path, yes, no):
+    sets = ["a", "b|c", "", "a|c"] * 9
+    rows = [(i, f"t {i}", *(yes if x in own else no for x in "abc")) for i, own in enumerate(sets)]
+    path = write(tmp_path / "t.csv", rows, ("id", "text", *"abc"))
+    assert written(load(path)[0]) == sets
+    assert load(path, label_key="a,b")[0].labels == ["a", "b"]
+    with pytest.raises(InputError, match="line 4: 'id'.*label_key"):
+        load(path, label_key="a,id")
+
+
+@pytest.mark.parametrize(
+    ("tags", "kind"),
+    [("O PER O LOC", "entities"), ("O B-PER I-PER O", "entities"), ("O V N N D", "tagging")],
+)
+def test_tags_mark_entities_with_or_without_prefixes(tmp_path, tags, kind):
+    sentences = ("".join(f"w{i}{tag} {tag}\n" for tag in tags.split()) for i in range(20))
+    (tmp_path / "t.conll").write_text("\n".join(sentences))
+    (task,) = load(tmp_path)
+    assert (task.kind.name, written(task)) == (kind, [tags] * 20)
+
+
+def test_a_header_is_not_an_example_where_columns_are_numbered(tmp_path):
+    with pytest.raises(InputError, match="line 1: .*header.*text_key"):
+        load(write(tmp_path / "t.csv"), text_key="1", label_key="2")

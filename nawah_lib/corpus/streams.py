@@ -22,6 +22,7 @@ from nawah_lib.corpus.download import RemoteFile
 from nawah_lib.corpus.options import MIB, UnreadableError, truncated
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import explain_disk_errors, is_remote
+from nawah_lib.runs.remote import pinned
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -238,7 +239,9 @@ def open_source(location: str, read_ahead: bool = True) -> Iterator[Source]:
     if not is_remote(location) and Path(location).is_fifo():
         raise InputError(f"{location}: a pipe can be read only once. Save its text to a file.")
     try:
-        raw = RemoteFile(location, read_ahead) if is_remote(location) else io.FileIO(location)
+        raw = (
+            RemoteFile(pinned(location), read_ahead) if is_remote(location) else io.FileIO(location)
+        )
     except OSError as error:
         cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
         raise InputError(f"{location}: {cause}. Check the path.") from None

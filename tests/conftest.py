@@ -1,8 +1,11 @@
+import itertools
 import os
 import resource
+import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,6 +59,36 @@ def full_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limited
+
+
+class Killed(BaseException):
+    """Stands for SIGKILL."""
+
+
+@pytest.fixture
+def killed_at_rename():
+    """Inside `with killed_at_rename(n) as kill`, the n-th rename and all that follows it fail."""
+
+    @contextmanager
+    def killing(number):
+        kill, renames = SimpleNamespace(happened=False), itertools.count()
+
+        def dying(name, real):
+            def call(*arguments, **options):
+                if kill.happened or (name in ("rename", "replace") and next(renames) == number):
+                    kill.happened = True
+                    raise Killed
+                return real(*arguments, **options)
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+            for name in ("rename", "replace", "rmdir"):
+                patch.setattr(os, name, dying(name, getattr(os, name)))
+            patch.setattr(shutil, "rmtree", dying("rmtree", shutil.rmtree))
+            yield kill
+
+    return killing
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from nawah_lib.runs.privacy import redact
+from nawah_lib.runs.addresses import redact
 
 if TYPE_CHECKING:
     import pandas as pd

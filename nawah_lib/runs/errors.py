@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, Self
 
-from nawah_lib.runs.privacy import redact
+from nawah_lib.runs.addresses import redact
 
 ReasonKind = Literal["setting", "input", "function", "output", "missing"]
-GOES_ON = "Stopped. The same command goes on from what is saved."
+RESUMES = "Stopped. The same command resumes from what is saved."
+GOES_ON = RESUMES
 
 
 class InputError(ValueError):
-    """A mistake that the user can mend. The message names the place, the cause and the remedy."""
+    """A mistake that the user can fix. The message names the place, the cause and the remedy."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(redact(message))
@@ -54,7 +55,7 @@ def one_line_if_stopped(work: str) -> Iterator[None]:
     except Stopped:
         raise
     except KeyboardInterrupt:
-        raise Stopped(f"Stopped {work}. Run it again to go on from what is saved.") from None
+        raise Stopped(f"Stopped {work}. Run it again to resume from what is saved.") from None
 
 
 class Reason(str):

@@ -6,20 +6,25 @@ import json
 import os
 import re
 import shutil
+import sysconfig
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nawah_lib.runs.addresses import is_remote, withhold
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.privacy import redact
 from nawah_lib.runs.remote import expand_remote
 
 if TYPE_CHECKING:
     import filelock
 
+LIBRARY = Path(__file__).resolve().parents[1]
+RECORDS = ".nawah"  # The folder of our locks and records
 LOCK_NAME = ".lock"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
@@ -36,7 +41,7 @@ def project_root() -> Path:
     if named := os.environ.get("NAWAH_ROOT"):
         return Path(named).resolve()
     here = Path.cwd()
-    for folder in (here, *here.parents, Path(__file__).resolve().parents[2]):
+    for folder in (here, *here.parents, LIBRARY.parent):
         if (folder / "notebooks").is_dir() and (folder / "params").is_dir():
             return folder
     return here
@@ -52,16 +57,23 @@ def relative_to(folder: Path) -> Iterator[None]:
         _base.reset(token)
 
 
-def is_remote(location: str) -> bool:
-    """Tell an fsspec address from a local path."""
-    return "://" in location
+@cache
+def is_users_file(name: str) -> bool:
+    """Tell a user's file or cell from one of Python, an installed package or Nawah."""
+    path = Path(name).resolve()
+    return not (
+        name.startswith("<frozen ")
+        or {"site-packages", "dist-packages"} & set(path.parts)
+        or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+        or path.is_relative_to(LIBRARY)
+    )
 
 
 def resolve(location: str | os.PathLike[str]) -> str:
-    """Make a path or glob absolute. An address, and the empty string, stay as they are."""
+    """Make a path or glob absolute. An address loses its secrets, and "" stays as it is."""
     text = os.fspath(location)
     if not text or is_remote(text):
-        return text
+        return withhold(text)
     return os.path.normpath((_base.get() or project_root()) / Path(text).expanduser())
 
 
@@ -156,42 +168,39 @@ def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
     `durable` also waits for the disk, so that the file outlives a power cut.
     """
-    partial = path.with_name(f".{path.name}.partial")
+    # A name of its own, so that two writers never share it
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with explain_disk_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        remove(partial)
         try:
             yield partial
             if durable:
                 sync(partial)
-            replace(partial, path)
+            partial.replace(path)
         finally:
             remove(partial)
 
 
 @contextmanager
 def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yield an empty folder to fill, which replaces `path` only if the block ends well."""
+    """Yield an empty folder to fill, which becomes `path` only if the block ends well.
+
+    What was at `path` is deleted, so this is for caches and scratch. Results are published.
+    """
     with atomic_path(path, durable=durable) as partial:
         partial.mkdir()
         yield partial
-
-
-def replace(source: Path, target: Path) -> None:
-    """Rename a file or folder over another. `target` is old, absent or new, and never a mix."""
-    old = target.with_name(f".{target.name}.old")
-    if target.is_dir() and source.is_dir():
+        old = partial.with_suffix(".old")
+        with suppress(FileNotFoundError):
+            path.rename(old)
         remove(old)
-        target.rename(old)
-    source.replace(target)
-    remove(old)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
     """Write JSON atomically. NumPy's numbers and arrays are written as plain ones."""
     text = json.dumps(value, indent=2, ensure_ascii=False, default=_plain)
-    with atomic_path(path) as partial:
-        partial.write_text(redact(text) + "\n", encoding="utf-8")
+    with atomic_path(path, durable=durable) as partial:
+        partial.write_text(text + "\n", encoding="utf-8")
 
 
 def _plain(value: Any) -> Any:
@@ -220,15 +229,21 @@ class NewerFormatError(InputError):
     """A sound file from a later release, which must not be treated as damaged."""
 
 
+def beside(path: Path, purpose: str) -> Path:
+    """Return the place of a lock or record that belongs to `path`, and outlives its renaming."""
+    return path.parent / (RECORDS * (path.parent.name != RECORDS)) / f"{path.name}.{purpose}"
+
+
 @contextmanager
 def folder_lock(folder: Path, wait: float = 0.5) -> Iterator[None]:
-    """Create `folder` and keep other runs out of it, waiting `wait` seconds for one to leave.
+    """Keep other runs from writing `folder`, waiting `wait` seconds for one to leave.
 
     The lock ends with the process, but for one from another machine on a disk without `flock`.
     """
+    path = beside(folder.resolve(), "lock")
     with explain_disk_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock, holder = _try_lock(folder / LOCK_NAME, wait)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock, holder = _try_lock(path, wait)
     if holder:
         raise InputError(f"{folder}: {holder}. Wait for it to end, or choose another folder.")
     try:
@@ -239,9 +254,10 @@ def folder_lock(folder: Path, wait: float = 0.5) -> Iterator[None]:
 
 def lock_holder(folder: Path) -> str:
     """Say who holds a folder's lock now; the empty string means nobody."""
+    path = beside(folder.resolve(), "lock")
     with suppress(OSError):  # Such as another user's folder, which may only be read
-        if any(folder.glob(f"{LOCK_NAME}*")):
-            lock, holder = _try_lock(folder / LOCK_NAME, 0)
+        if path.exists() or path.with_suffix(".lock-owner").exists():
+            lock, holder = _try_lock(path, 0)
             lock.release()
             return holder
     return ""
@@ -255,7 +271,7 @@ def _try_lock(path: Path, wait: float) -> tuple["filelock.BaseFileLock", str]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        return lock, "another run is writing this folder"
+        return lock, "another run is writing there"
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise

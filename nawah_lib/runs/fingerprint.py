@@ -9,12 +9,13 @@ from typing import Any
 
 import xxhash
 
+from nawah_lib.runs.addresses import authorise, is_remote, redact
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path, is_remote
-from nawah_lib.runs.privacy import redact
+from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.remote import retrying
 
 BLOCK = 1 << 20
+_MARKS = ("size", "blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "mtime")
 REMEMBER_FROM = 64 << 20  # Smaller files are hashed afresh every time.
 
 
@@ -56,7 +57,7 @@ def _note(stat: os.stat_result, memo: Path) -> Path:
 
 
 def _write_note(note: Path, digest: str) -> None:
-    with suppress(InputError, OSError), atomic_path(note) as partial:  # Only a short cut.
+    with suppress(InputError, OSError), atomic_path(note) as partial:  # Only a cache.
         partial.write_text(digest)
 
 
@@ -88,15 +89,41 @@ def _next_data(descriptor: int, start: int, size: int) -> int:
 
 
 def _fingerprint_remote(address: str) -> str:
+    """Trust a server's checksum or date. With neither, only the content shows a change."""
+    import fsspec
+
+    marks = _marks(address)
+    checksums, dates = marks[1:-2], marks[-2:]
+    # A query may choose among files that have one date.
+    if set(checksums + dates * (redact(address) == address)) != {"None"}:
+        return fingerprint_value([redact(address), *marks])
+
+    def content() -> str:
+        digest = xxhash.xxh3_128()
+        system, path = fsspec.core.url_to_fs(authorise(address))
+        # A block size of 0 streams a web page in one request.
+        with system.open(path, **({"block_size": 0} if address.startswith("http") else {})) as file:
+            while block := file.read(BLOCK):
+                digest.update(block)
+        return digest.hexdigest()
+
+    return retrying(address, content)
+
+
+def format_2_fingerprint(location: str) -> str:
+    """Return what manifests up to format 2 recorded of a remote file."""
+    return fingerprint_value([authorise(location), *_marks(location)])
+
+
+def _marks(address: str) -> list[str]:
     import fsspec
 
     def describe() -> dict[str, Any]:
-        system, path = fsspec.core.url_to_fs(address)
+        system, path = fsspec.core.url_to_fs(authorise(address))
         return system.info(path)
 
     try:
         info = retrying(address, describe)
     except FileNotFoundError:
         raise InputError(f"{address}: no such file. Check the address.") from None
-    marks = ("size", "blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "mtime")
-    return fingerprint_value([redact(address), *(str(info.get(mark)) for mark in marks)])
+    return [str(info.get(mark)) for mark in _MARKS]

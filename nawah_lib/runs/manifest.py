@@ -1,17 +1,14 @@
 """The record that marks a stage as finished, and says what it was made from."""
 
-import difflib
 import json
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
-from fnmatch import fnmatchcase
 from functools import cache
 from importlib import metadata
-from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +17,8 @@ import pydantic
 from nawah_lib.runs.code import Code, git, other_code
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason, nearest
-from nawah_lib.runs.file_sets import finish_publishing
 from nawah_lib.runs.files import (
+    LIBRARY,
     expand,
     is_remote,
     portable,
@@ -31,40 +28,34 @@ from nawah_lib.runs.files import (
     resolve,
     write_json,
 )
-from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value, format_2_fingerprint
+from nawah_lib.runs.identity import differences, make_identity
+from nawah_lib.runs.privacy import public, recall, remember
+from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.remote import hub_revisions
-from nawah_lib.runs.settings import StageSettings, flat_settings
+from nawah_lib.runs.settings import Inputs, Pattern, StageSettings, flat_settings
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 2
+__all__ = ["Inputs", "Pattern"]
+
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
-RESULT = "result"  # The name under which a stage publishes its files
 PACKAGES = (
     *("nawah", "torch", "transformers", "tokenizers", "gigatoken", "numpy", "pandas", "numba"),
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
-)
-_SINCE_FORMAT_2 = ("functions", "code", "made", "editable")
-_IF_ANY = ("replaced", "sources", "origin")  # Written only where they hold something
-_INPUT_SHAPE = {"patterns": [""], "files": 0, "fingerprint": ""}
-# The settings that name inputs whose place has no part in the result
-_MOVABLE = (
-    *("corpora", "valid_corpora", "exclude", "train_data", "valid_data", "bins", "valid_bins"),
-    *("tokenizer", "tokenizer_dir", "segmentation", "annotations"),
 )
 _REBUILD = "Delete it to build the stage again."
 _IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
 _IN_LIBRARY = "$NAWAH/"  # Stands for nawah_lib, which holds the embedded sample.
 
-Pattern = str | os.PathLike[str]
-Inputs = Mapping[str, Pattern | Sequence[Pattern]]
-"""What a stage reads: a name for people -> paths, folders, globs or addresses."""
-
 
 @dataclass(frozen=True)
 class Manifest:
-    """A finished stage."""
+    """A finished stage. Its paths are full ones where the run's local file still has them."""
+
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
 
     folder: Path
     stage: str
@@ -76,14 +67,23 @@ class Manifest:
     needs: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
-    functions: dict[str, str] = field(default_factory=dict)  # Those that the user passed
+    # Those that the user passed: a digest for each part, or in format 2 one for the whole
+    functions: dict[str, dict[str, str] | str] = field(default_factory=dict)
     code: list[Code] = field(default_factory=list)  # More than one if it was resumed under other
     made: str = ""  # When, in ISO 8601
     editable: list[str] = field(default_factory=list)  # Outputs that people may edit, as READMEs
     # Parameters, as the notebook had them, for which one of its cells passed other values
     replaced: dict[str, Any] = field(default_factory=dict)
-    sources: list[list[str]] = field(default_factory=list)  # [file, text] behind `functions`
+    sources: list[list[str]] = field(default_factory=list)  # [name, source] behind `functions`
     origin: dict[str, str] = field(default_factory=dict)  # The library's `commit` and `url`
+    resolved: dict[str, Any] = field(default_factory=dict)  # The values behind names, as a recipe's
+    dry_step: dict[str, Any] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+    def identity(self, settings: StageSettings) -> dict[str, Any]:
+        """Return all that decided this result, to compare with what `settings` would give."""
+        recorded, resolved = settings.identity_of(self.settings), settings.stored_resolved(self)
+        return make_identity(recorded, self.inputs, self.functions, resolved, self.dry_step)
 
     def is_editable(self, output: str) -> bool:
         """Tell whether an output is the user's to change, as a model card is."""
@@ -115,148 +115,76 @@ class Manifest:
         return read_csv(path, dtype={"language": str})
 
     def write(self, folder: Path | None = None) -> None:
-        """Mark the stage as finished, or the `folder` in which its files wait to be published."""
+        """Write the manifest, by default into its own folder."""
         values = {one.name: getattr(self, one.name) for one in fields(Manifest)[1:]}
-        values = {name: value for name, value in values.items() if value or name not in _IF_ANY}
-        record = {"format_version": FORMAT_VERSION, **values}
-        write_json((folder or self.folder) / MANIFEST_NAME, record)
+        _write(folder or self.folder, self.folder, {"format_version": self.format_version} | values)
+
+
+def _write(folder: Path, final: Path, record: Mapping[str, Any]) -> None:
+    remember(final.parent, final.name, {key: record[key] for key in ("settings", "inputs")})
+    write_json(folder / MANIFEST_NAME, public(record))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Return a manifest as it is stored."""
+    return read_versioned_json(folder / MANIFEST_NAME, FORMAT_VERSION, _REBUILD)
+
+
+def record_places(folder: Path, settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    """Note in a manifest that its inputs, with the same content, are now at other places."""
+    record = read_record(folder)
+    _write(folder, folder, record | {"settings": record["settings"] | settings, "inputs": inputs})
 
 
 def read_manifest(folder: Path) -> Manifest | None:
     """Return the manifest of a stage's folder, or None if the stage never finished."""
-    finish_publishing(folder, RESULT)
+    finish_publishing(folder)
     path = folder / MANIFEST_NAME
     if not path.is_file():
         return None
-    record = read_versioned_json(path, FORMAT_VERSION, _REBUILD)
-    later = _SINCE_FORMAT_2 if int(record.pop("format_version")) < 2 else ()
-    names = [one.name for one in fields(Manifest)[1:]]
-    if absent := [name for name in names if name not in (*record, *later, *_IF_ANY)]:
-        raise _damaged(folder, f"it has no key {absent[0]!r}")
-    if (unknown := set(record) - set(names)) and not later:  # It may be a misspelt one of _IF_ANY.
-        raise _damaged(folder, f"it has an unknown key {min(unknown)!r}")
-    known = {name: record[name] for name in names if name in record}
-    known["made"] = (
-        known.get("made") or datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
-    )
+    record = read_record(folder)
+    for key, full in (recall(folder.parent, folder.name) or {}).items():
+        if public(full) == record.get(key):
+            record[key] = full
+    if record["format_version"] == 1:
+        record["made"] = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()
+    if record["format_version"] == 2:
+        record["sources"] = []  # They are whole cells, which must not be shown.
     try:
-        _checker().validate_json(json.dumps({"folder": "", **known}), strict=True)
+        manifest = _checker().validate_python({"folder": folder, **record})
+        datetime.fromisoformat(manifest.made)
+        for one in manifest.inputs.values():
+            _checker(_Input).validate_python(one)
+        _checker(_Origin).validate_python(manifest.origin or {"commit": "", "url": ""})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        raise _damaged(folder, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-    manifest = Manifest(folder=folder, **known)
-    if fault := _inner_fault(manifest):
-        raise _damaged(folder, fault)
+        fault = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        raise InputError(f"{path}: damaged ({fault}). {_REBUILD}") from None
+    except ValueError:
+        raise InputError(f"{path}: damaged (made is not a time). {_REBUILD}") from None
+    copy = folder / "metrics.json"
+    is_intact = copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name)
+    if is_intact and json.loads(copy.read_bytes()).keys() != manifest.metrics.keys():
+        raise InputError(f"{path}: damaged (its metrics are not {copy.name}'s). {_REBUILD}")
     return manifest
 
 
+@dataclass
+class _Input:
+    patterns: list[str]
+    files: int
+    fingerprint: str
+
+
+@dataclass
+class _Origin:
+    commit: str
+    url: str
+
+
 @cache
-def _checker() -> pydantic.TypeAdapter[Manifest]:
-    return pydantic.TypeAdapter(Manifest)
-
-
-def _damaged(folder: Path, fault: str) -> InputError:
-    return InputError(f"{folder / MANIFEST_NAME}: damaged ({fault}). {_REBUILD}")
-
-
-def _inner_fault(manifest: Manifest) -> str:
-    """Say what is wrong inside the maps whose keys differ between stages; "" if nothing is."""
-    try:
-        datetime.fromisoformat(manifest.made)
-    except ValueError:
-        return "made is not a time"
-    if not all("library" in code for code in manifest.code):
-        return "code has no key 'library'"
-    if any(len(source) != 2 for source in manifest.sources):
-        return "sources holds other than pairs of a name and a text"
-    if manifest.origin and set(manifest.origin) != {"commit", "url"}:
-        return "origin holds other than a commit and a url"
-    metrics, copy = {}, manifest.folder / "metrics.json"
-    if copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name):
-        metrics = json.loads(copy.read_bytes())
-    return (
-        _unlike(dict.fromkeys(manifest.inputs, _INPUT_SHAPE), manifest.inputs, "inputs")
-        or _unlike(metrics, manifest.metrics, "metrics")
-        or _unlike({}, manifest.settings.get("user_parameters", {}), "settings.user_parameters")
-    )
-
-
-def _unlike(model: Any, value: Any, place: str) -> str:
-    """Say where a value lacks a key of `model`, or has another type; "" if it does not."""
-    if type(model) is not type(value):
-        return f"{place} is {value!r:.40}, which has the wrong type"
-    parts = []
-    if isinstance(model, dict):
-        if absent := [key for key in model if key not in value]:
-            return f"{place} has no key {absent[0]!r}"
-        parts = [(model[key], value[key], f"{place}.{key}") for key in model]
-    elif isinstance(model, list) and model:
-        parts = [
-            (model[min(n, len(model) - 1)], one, f"{place}.{n}") for n, one in enumerate(value)
-        ]
-    return next(filter(None, starmap(_unlike, parts)), "")
-
-
-def changed_settings(manifest: Manifest, settings: StageSettings) -> list[Reason]:
-    """Return a phrase for each setting that would give another result than the recorded one."""
-    # A name that is not recorded had its default, so a damaged one must not pass for absent.
-    absent = [name for name in settings.recorded() if name not in manifest.settings]
-    for name in manifest.settings.keys() - {*settings.names(), "user_parameters"}:
-        if meant := difflib.get_close_matches(name, absent, n=1):
-            raise _damaged(manifest.folder, f"settings has {name!r} and no {meant[0]!r}")
-    return settings.differences(manifest.settings)
-
-
-def relocated(manifest: Manifest, settings: StageSettings) -> Manifest:
-    """Return the manifest with its inputs' new places, if `settings` name the same files there.
-
-    Otherwise return it as it is.
-    """
-    run_dir, now = manifest.folder.parent, settings.recorded()
-    moves: dict[str, str] = {}
-    values = {}
-    with relative_to(project_root()):
-        for name in _MOVABLE:
-            if pairs := _paired(manifest.settings.get(name), now.get(name)):
-                values[name] = now[name]
-                moves |= {resolve(a): resolve(b) for a, b in pairs}
-        inputs, followed = dict(manifest.inputs), set()
-        for name, old in manifest.inputs.items():
-            found = [_follow(resolve(_restored(one, run_dir)), moves) for one in old["patterns"]]
-            if moved := {move for move, _ in found if move}:
-                with suppress(InputError):
-                    inputs |= describe_inputs({name: [pattern for _, pattern in found]}, run_dir)
-                    followed |= moved
-    # The ending of a file's name says how it is read.
-    alike = all(Path(b).is_dir() or Path(a).suffixes == Path(b).suffixes for a, b in moves.items())
-    if not (moves and alike and followed == set(moves)) or changed_inputs(manifest.inputs, inputs):
-        return manifest
-    return replace(manifest, settings=manifest.settings | values, inputs=inputs)
-
-
-def _follow(pattern: str, moves: Mapping[str, str]) -> tuple[str, str]:
-    """Return the old path that covers a recorded pattern, or "", and the pattern's new place.
-
-    Bins are named by a prefix, a folder or a glob, and recorded file by file.
-    """
-    for old in sorted(filter(None, moves), key=len, reverse=True):
-        if pattern.startswith(old) or fnmatchcase(pattern, old):
-            new = moves[old]
-            ending = len(os.path.commonprefix([old[::-1], new[::-1]]))
-            return old, new[: len(new) - ending] + pattern[len(old) - ending :]
-    return "", pattern
-
-
-def _paired(old: Any, new: Any) -> list[tuple[str, str]] | None:
-    """Pair the paths that differ between two values; None if more than paths differ."""
-    if isinstance(old, str) and isinstance(new, str):
-        return [(old, new)] if old != new else []
-    if isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new):
-        old, new = list(old.values()), list(new.values())
-    if not (isinstance(old, list) and isinstance(new, list) and len(old) == len(new)):
-        return None
-    parts = list(map(_paired, old, new))
-    return None if None in parts else [pair for part in parts for pair in part or ()]
+def _checker(kind: type = Manifest) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)
 
 
 def readers(folder: Path) -> list[Manifest]:
@@ -297,8 +225,13 @@ def memo_folder(run_dir: Path) -> Path:
     return run_dir / ".fingerprints"
 
 
-def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
-    """Fingerprint each input by the content and order of its files."""
+def describe_inputs(
+    inputs: Inputs, run_dir: Path, earlier: Manifest | None = None
+) -> dict[str, dict[str, Any]]:
+    """Fingerprint each input by the content and order of its files.
+
+    Remote files that look as they did to an `earlier` result of format 1 or 2 keep its fingerprint.
+    """
     described = {}
     for name, given in inputs.items():
         listed = [given] if isinstance(given, str | os.PathLike) else given
@@ -308,7 +241,15 @@ def describe_inputs(inputs: Inputs, run_dir: Path) -> dict[str, dict[str, Any]]:
             if not (found := expand(pattern)):
                 raise InputError(f"{pattern}: no such file, for {name}. Check the path.")
             files += _without_users_files(pattern, found)
-        prints = [fingerprint_file(file, memo_folder(run_dir)) for file in files]
+        memo, prints = memo_folder(run_dir), None
+        if earlier and earlier.format_version < 3 and any(map(is_remote, files)):
+            then = [
+                format_2_fingerprint(one) if is_remote(one) else fingerprint_file(one, memo)
+                for one in files
+            ]
+            if fingerprint_value(then) == earlier.inputs.get(name, {}).get("fingerprint"):
+                prints = then
+        prints = prints or [fingerprint_file(file, memo) for file in files]
         described[name] = {
             "patterns": [_stored(pattern, run_dir) for pattern in patterns],
             "files": len(files),
@@ -332,7 +273,7 @@ def _without_users_files(pattern: str, files: list[str]) -> list[str]:
 
 
 def _marks(run_dir: Path) -> dict[str, Path]:
-    return {_IN_RUN: run_dir, _IN_LIBRARY: Path(__file__).parents[1]}
+    return {_IN_RUN: run_dir, _IN_LIBRARY: LIBRARY}
 
 
 def _stored(pattern: str, run_dir: Path) -> str:
@@ -347,15 +288,6 @@ def _restored(pattern: str, run_dir: Path) -> str:
         if pattern.startswith(mark):
             return f"{folder}/{pattern.removeprefix(mark)}"
     return pattern
-
-
-def changed_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reason]:
-    """Return a phrase for each input whose content differs between two descriptions."""
-    return [
-        Reason("input", name, f"its input {name} changed")
-        for name in dict.fromkeys([*old, *new])
-        if old.get(name, {}).get("fingerprint") != new.get(name, {}).get("fingerprint")
-    ]
 
 
 def damaged_outputs(manifest: Manifest) -> list[Reason]:
@@ -379,18 +311,25 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
     Without `settings` the recorded ones stand, so only inputs and outputs count. An input from
     outside the run that is gone or out of reach does not count: nothing could be rebuilt from it.
     """
-    run_dir = manifest.folder.parent
-    manifest = relocated(manifest, settings) if settings else manifest
-    reasons = changed_settings(manifest, settings) if settings else []
-    for name, old in manifest.inputs.items():
-        patterns = [_restored(pattern, run_dir) for pattern in old["patterns"]]
+    run_dir, inputs = manifest.folder.parent, dict(manifest.inputs)
+    old: dict[str, Any] = make_identity({}, inputs)
+    values, resolved, located = {}, {}, frozenset[str]()
+    if settings:
+        # Only the stage, when it is given them, can tell whether functions are the same.
+        old = replace(manifest, functions={}).identity(settings)
+        values, resolved = settings.identity(), settings.resolved()
+        if any(old.get(name) != values.get(name) for name in settings.located):
+            with suppress(InputError):  # The stage will say what is wrong.
+                inputs = describe_inputs(settings.inputs(), run_dir, manifest)
+                located = settings.located
+    for name, recorded in {} if located else manifest.inputs.items():
         try:
-            with relative_to(project_root()):
-                reasons += changed_inputs({name: old}, describe_inputs({name: patterns}, run_dir))
+            inputs |= describe_inputs({name: places(manifest, name)}, run_dir, manifest)
         except InputError:
-            if any(pattern.startswith(_IN_RUN) for pattern in old["patterns"]):
-                reasons.append(Reason("input", name, f"its input {name} is missing"))
-    return reasons + damaged_outputs(manifest)
+            if any(pattern.startswith(_IN_RUN) for pattern in recorded["patterns"]):
+                del inputs[name]
+    new = make_identity(values, inputs, {}, resolved)
+    return differences(old, new, located) + damaged_outputs(manifest)
 
 
 def package_versions() -> dict[str, str]:

@@ -1,23 +1,81 @@
-"""Rule 5: how addresses and paths are shown, so that what people share holds nothing private."""
+"""Rule 5: what people share holds nothing private.
 
+Shared files show paths and addresses through `public`. Full paths stay in one git-ignored file in
+the run's folder.
+"""
+
+import json
+import os
 import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-_ADDRESS = re.compile(
-    r"(?P<scheme>\b[a-z][a-z0-9+.-]{0,30}://)"
-    r"(?:[^/\s]*@)?"  # A user and a password
-    r"""(?P<place>[^\s?#'"<>]*)"""
-    r"""(?P<query>\?(?:[^\s'"<>\\]*[^\s'"<>\\.,:;)])?)?""",
-    re.IGNORECASE,
+from nawah_lib.runs.addresses import redact, withhold
+from nawah_lib.runs.files import RECORDS, folder_lock, portable, project_root, write_json
+
+__all__ = ["ELSEWHERE", "public", "recall", "redact", "remember"]
+
+ELSEWHERE = "…/"  # Stands for a folder outside the project
+_LOCAL = Path(RECORDS, "local.json")
+# The folders of an absolute path in a sentence. Between quotes, their names may hold spaces.
+_FOLDERS = re.compile(
+    r"""(?<=['"`])/(?:[^/\n'"`<>]+/)+|(?<![^\s(\[=,'"`])/(?:[^/\s'"`<>]+/)+|(?<=file://)/\S*/"""
 )
 
 
-def redact(text: str) -> str:
-    """Remove the credentials and the query from each address in a text."""
+def public(value: Any) -> Any:
+    """Return a path, an address, a sentence, or a list or map of them, as others may see it.
 
-    def shown(found: re.Match[str]) -> str:
-        # Outside the web, a question mark without a value is a wildcard.
-        query = found["query"] or ""
-        is_glob = "=" not in query and not found["scheme"].lower().startswith("http")
-        return found["scheme"] + found["place"] + query * is_glob
+    Addresses lose their credentials and query, paths in the project become relative to it, and any
+    other path keeps only its last name.
+    """
+    root, home = project_root(), Path.home()
 
-    return _ADDRESS.sub(shown, text) if "://" in text else text
+    def shown(text: str) -> str:
+        if text.startswith("/") and text.count("/") > 1 and not re.search(r"\n|:|\s/", text):
+            inside = portable(text)
+            return ELSEWHERE + Path(text).name if inside == text else inside
+        text = redact(text)
+        # These two are known whole, so a space in their names does not end them.
+        for folder, short in ((root, ""), (home, "/~/")):
+            if folder.name:
+                text = re.sub(rf"(?<![\w/.]){re.escape(str(folder))}/", short, text)
+        return _FOLDERS.sub(ELSEWHERE, text)
+
+    return _map_texts(shown, value)
+
+
+def _map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return change(text) if "/" in (text := os.fspath(value)) else text
+    if isinstance(value, list | tuple):
+        return [_map_texts(change, item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    mapped: dict[Any, Any] = {}
+    for key, item in value.items():
+        key = _map_texts(change, key)
+        while key in mapped:  # Two files of one name, from different folders
+            key += "'"
+        mapped[key] = _map_texts(change, item)
+    return mapped
+
+
+def remember(run_dir: Path, key: str, value: Any) -> None:
+    """Keep a value, with its full paths and without credentials, in the run's git-ignored file."""
+    with folder_lock(run_dir / _LOCAL.name, wait=60):
+        (run_dir / RECORDS / ".gitignore").write_text("*\n")
+        write_json(run_dir / _LOCAL, _local(run_dir) | {key: _map_texts(withhold, value)})
+
+
+def recall(run_dir: Path, key: str) -> Any:
+    """Return what `remember` kept, or None, as in a run that someone else has shared."""
+    return _local(run_dir).get(key)
+
+
+def _local(run_dir: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run_dir / _LOCAL).read_bytes()))
+    return {}

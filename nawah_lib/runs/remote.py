@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from nawah_lib.runs.addresses import WITHHELD, authorise, withhold
 from nawah_lib.runs.errors import InputError, warn
 
 Result = TypeVar("Result")
@@ -19,6 +20,9 @@ def retrying(address: str, action: Callable[[], Result]) -> Result:
     Any other failure that lasts raises InputError.
     """
     import tenacity
+
+    if WITHHELD in authorise(address):
+        raise InputError(f"{address}: its query is not stored. Give the whole address again.")
 
     def announce(state: tenacity.RetryCallState) -> None:
         if state.outcome and (error := state.outcome.exception()):
@@ -40,6 +44,11 @@ def retrying(address: str, action: Callable[[], Result]) -> Result:
             raise InputError(
                 f"{address}: HF_HUB_OFFLINE is set, and files on the Hub are streamed, not cached. "
                 "Unset it, or download the files and name them instead."
+            ) from error
+        if _status(error) in (401, 403):
+            raise InputError(
+                f"{address}: the server refuses it ({_describe(error)}). Passwords and tokens are "
+                "not stored, so give the address with them, or log in."
             ) from error
         raise InputError(
             f"{address}: cannot be read ({_describe(error)}). Check the address and the network, "
@@ -91,7 +100,7 @@ def expand_remote(address: str) -> list[str]:
 def _list(address: str) -> list[str]:
     import fsspec
 
-    system, path = fsspec.core.url_to_fs(address)
+    system, path = fsspec.core.url_to_fs(authorise(address))
     is_web = address.startswith(("http://", "https://"))
     # In a web address, "?" starts a query, and every page can pass for a folder.
     if "*" in path or (not is_web and glob.has_magic(path)):
@@ -102,7 +111,7 @@ def _list(address: str) -> list[str]:
     else:
         system.info(path)
         return [address]
-    return sorted(system.unstrip_protocol(name) for name in names)
+    return sorted(withhold(system.unstrip_protocol(name)) for name in names)
 
 
 def hub_revisions(addresses: Iterable[str]) -> dict[str, str | None]:
@@ -127,11 +136,11 @@ def pinning(revisions: Iterable[Mapping[str, str | None]]) -> Iterator[None]:
 
 
 def pinned(location: str) -> str:
-    """Return a Hub file's address at the commit that the stage records, or else `location`."""
+    """Return the address to request: with its secrets, and at the Hub commit that is recorded."""
     for root, commit in _pins.items():
         if location.startswith(start := f"hf://{root}/"):
             return f"hf://{root.partition('@')[0]}@{commit}/{location.removeprefix(start)}"
-    return location
+    return authorise(location)
 
 
 def _hub_revision(address: str) -> dict[str, str | None]:

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +13,18 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_a
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from nawah_lib.runs.errors import InputError, Reason, nearest, warn
+from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import portable, resolve
+from nawah_lib.runs.identity import describe_changes, differences
 from nawah_lib.runs.parameters import declared_parameters, parse_value
-from nawah_lib.runs.privacy import redact
 
 _USERS = "user_parameters"
+_SECRET = re.compile(r"api_?key|secret|password|(hf|api|auth|access)_token", re.IGNORECASE)
 _NEAR = 0.85  # How alike two names are before one looks like a slip for the other
+
+Pattern = str | os.PathLike[str]
+Inputs = Mapping[str, Pattern | Sequence[Pattern]]
+"""What a stage reads: a name for people -> paths, folders, globs or addresses."""
 
 
 def as_list(value: Any) -> Any:
@@ -154,6 +159,8 @@ class StageSettings(Settings):
     """The notebook's name, which is also the name of its folder in `run_dir`."""
     operational: ClassVar[frozenset[str]] = frozenset()
     """Parameters that cannot change the result, so that changing them rebuilds nothing."""
+    located: ClassVar[frozenset[str]] = frozenset()
+    """Parameters that only say where something in `inputs` lies, whose content counts instead."""
 
     run_dir: Location = Field(
         "outputs/quick", min_length=1, description="Where every stage of this run writes"
@@ -207,6 +214,18 @@ class StageSettings(Settings):
         """Name the upstream stages whose outputs these settings read."""
         return ()
 
+    def inputs(self) -> Inputs:
+        """Return the files that the stage reads."""
+        return {}
+
+    def resolved(self) -> dict[str, Any]:
+        """Return the values behind the settings' names, such as those of a recipe."""
+        return {}
+
+    def stored_resolved(self, manifest: Any) -> dict[str, Any]:
+        """Return what `resolved` gave for a result. Earlier releases may have it elsewhere."""
+        return manifest.resolved
+
     def check(self) -> None:
         """Raise `InputError` for what would fail a long run. Upstream stages may not exist yet."""
 
@@ -221,30 +240,35 @@ class StageSettings(Settings):
         return reason.kind != "output"
 
     def recorded(self) -> dict[str, Any]:
-        """Return the values as JSON; passing them to the class gives these settings back."""
-        return self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "force"})
+        """Return the values as JSON; passing them to the class gives these settings back.
+
+        A parameter of the user's that is named like a credential is left out.
+        """
+        values = self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "force"})
+        users = {k: v for k, v in values.pop(_USERS, {}).items() if not _is_secret(k, v)}
+        return values | ({_USERS: users} if users else {})
 
     def parameters(self) -> dict[str, Any]:
-        """Return the recorded values as a notebook takes them, with the user's among the rest."""
-        return flat_settings(self.recorded())
+        """Return the values as a notebook takes them, with the user's among the rest."""
+        return self.user_parameters | flat_settings(self.recorded())
 
     def differences(self, recorded: Mapping[str, Any]) -> list[Reason]:
-        """Describe each way in which these settings would give another result than `recorded`."""
-        # A parameter newer than the record had its default then.
+        """Describe each setting that differs from `recorded`, and can change the result."""
+        return differences(self.identity_of(recorded), self.identity())
+
+    def identity_of(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what `identity` gave for recorded settings. A newer parameter had its default."""
         defaults = (
             type(self).model_construct().model_dump(mode="json", by_alias=True, warnings=False)
         )
-        now = self.identity()
-        return describe_changes({**defaults, **flat_settings(recorded)}, now) + [
-            Reason("setting", name, f"{name} was {value!r} and is now gone")
-            for name, value in recorded.get(_USERS, {}).items()
-            if name not in now
-        ]
+        ignored = set(self.names()) - self.identity().keys()
+        values = defaults | flat_settings(recorded)
+        return {k: v for k, v in values.items() if k not in ignored and not _is_secret(k, v)}
 
     def identity(self) -> dict[str, Any]:
         """Return the recorded values that can change the result."""
         ignored = self.operational | {"profile"}
-        return {name: value for name, value in self.parameters().items() if name not in ignored}
+        return {k: v for k, v in flat_settings(self.recorded()).items() if k not in ignored}
 
     @classmethod
     def from_notebook(cls, namespace: MutableMapping[str, Any]) -> Self:
@@ -255,12 +279,19 @@ class StageSettings(Settings):
         """
         global _last_read
         settings = cls._read(namespace)
-        before = _last_read.settings.user_parameters if _last_read else {}
-        for name in settings.user_parameters.keys() - before.keys():
-            if close := difflib.get_close_matches(name, cls.names(), 1, _NEAR):
-                warn(f"{name} is taken as a parameter of your own. Did you mean {close[0]!r}?")
+        cls.refuse_misspelt(settings.user_parameters)
         _last_read = _Reading(settings, namespace, len(namespace.get("In", [])))
         return settings
+
+    @classmethod
+    def refuse_misspelt(cls, names: Iterable[str]) -> None:
+        """Refuse a name that the user added to the parameters cell if it looks like one of ours."""
+        for name in names:
+            if close := difflib.get_close_matches(name.lower(), cls.names(), 1, _NEAR):
+                raise InputError(
+                    f"Unknown parameter {name!r}. Did you mean {close[0]!r}? If it is a parameter "
+                    "of your own, give it a name that differs more."
+                )
 
     @classmethod
     def _read(cls, namespace: MutableMapping[str, Any]) -> Self:
@@ -322,6 +353,10 @@ class _Reading:
 _last_read: _Reading | None = None
 
 
+def _is_secret(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET.search(name))
+
+
 def _copied(value: Any) -> Any:
     return deepcopy(value) if isinstance(value, list | dict) else value
 
@@ -342,17 +377,3 @@ def flat_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Return recorded settings with the user's own parameters among the rest."""
     ours = {name: value for name, value in recorded.items() if name != _USERS}
     return ours | recorded.get(_USERS, {})
-
-
-def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Reason]:
-    """Return a phrase for each key of `new` that had another value in `old`."""
-
-    def ordered(value: Any) -> Any:
-        # The order of a map matters: it numbers the languages.
-        return list(value.items()) if isinstance(value, dict) else value
-
-    return [
-        Reason("setting", name, f"{name} was {old.get(name)!r} and is now {value!r}")
-        for name, value in new.items()
-        if redact(repr(ordered(old.get(name)))) != redact(repr(ordered(value)))
-    ]

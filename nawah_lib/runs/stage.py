@@ -1,81 +1,115 @@
-"""Build a stage's folder so that it holds the old result or the new one, and says which."""
+"""Build a stage's folder by rules 1 and 2: reuse only what is the same, and publish whole."""
 
 import json
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from nawah_lib.runs import manifest as manifests
-from nawah_lib.runs.code import (
-    Code,
-    changed_functions,
-    current_code,
-    fingerprint_function,
-    function_sources,
-    library_origin,
-    other_code,
-)
+from nawah_lib.runs.code import Code, current_code, library_origin, other_code, refuse_redefined
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import ProtectedError, Reason, one_line_if_stopped, warn
-from nawah_lib.runs.file_sets import RECORDS, publish
-from nawah_lib.runs.files import expand, explain_disk_errors, folder_lock, remove, write_json
-from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.files import (
+    RECORDS,
+    expand,
+    explain_disk_errors,
+    folder_lock,
+    remove,
+    resolve,
+    write_json,
+)
+from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value, remember
+from nawah_lib.runs.identity import Identity, differences, make_identity
 from nawah_lib.runs.machine import require_supported_system
-from nawah_lib.runs.manifest import MANIFEST_NAME, RESULT, Inputs, Manifest, read_manifest
+from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest
+from nawah_lib.runs.privacy import public
+from nawah_lib.runs.publish import WORK, publish, refuse_inputs
 from nawah_lib.runs.remote import pinning
-from nawah_lib.runs.settings import StageSettings
+from nawah_lib.runs.settings import Inputs, StageSettings, as_list
 
 Functions = Mapping[str, Callable[..., Any] | None]
 """The functions that the user passed, by name. None, like no entry, stands for the default."""
+
+DryStep = Callable[[], Mapping[str, Any]]
+"""Takes one step on a small fixed batch, and returns digests and numbers that describe it."""
+
+_IDENTITY = "identity.json"  # In the scratch folder of a protected stage
 
 
 class Stage:
     """One attempt to build a stage. Nothing that was there changes before `finish`.
 
-    `out` starts empty, and `finish` moves its files into the stage's folder. `scratch` is for
-    pieces of unfinished work: it outlives a crash, and is kept for the same `identity`.
+    `out` starts empty, and `finish` makes it the stage's folder. `scratch` is for pieces of
+    unfinished work: it outlives a crash, and is kept for the same `identity`.
     """
 
     def __init__(
-        self, settings: StageSettings, inputs: Inputs, functions: Functions | None = None
+        self,
+        settings: StageSettings,
+        inputs: Inputs,
+        protect: str = "",
+        functions: Functions | None = None,
+        dry_step: DryStep | None = None,
     ) -> None:
         self._started = time.perf_counter()
-        self.settings = settings
-        self.folder = settings.folder
-        self.inputs = manifests.describe_inputs(inputs, self.folder.parent)
-        own = {name: one for name, one in (functions or {}).items() if one is not None}
-        self.functions = {name: fingerprint_function(one) for name, one in own.items()}
-        self._sources = function_sources(own.values())
+        self.settings, self.folder, self._protect = settings, settings.folder, protect
+        self._memo = manifests.memo_folder(self.folder.parent)
+        self.previous = read_manifest(self.folder)
+        self.inputs = manifests.describe_inputs(inputs, self.folder.parent, self.previous)
+        self.functions: dict[str, Any] = {}  # Name -> a digest for each part
+        self._sources: list[list[str]] = []
+        self._read_functions({name: one for name, one in (functions or {}).items() if one})
+        self.dry_step = dict(dry_step()) if dry_step else {}
         self.code = [current_code()]  # All the code that has had a hand in this attempt
-        self._recorded = read_manifest(self.folder)
-        self.previous = self._recorded and manifests.relocated(self._recorded, settings)
         self.reasons: list[Reason] = []  # Why `previous` will not do
         if self.previous:
-            self.reasons = [
-                *manifests.changed_settings(self.previous, settings),
-                *changed_functions(self.previous.functions, self.functions),
-                *manifests.changed_inputs(self.previous.inputs, self.inputs),
-                *manifests.damaged_outputs(self.previous),
-            ]
+            self.reasons = differences(
+                self.previous.identity(settings), self._identity(), settings.located
+            )
+            self.reasons += self._edited_since_format_2(self.previous)
+            self.reasons += manifests.damaged_outputs(self.previous)
         self.finished = bool(self.previous and not self.reasons and not settings.force)
-        self._memo = manifests.memo_folder(self.folder.parent)
-        self._work = self.folder / ".work"
-        self.out = self._work / "out"
-        self.scratch = self._work / fingerprint_value(self.identity())
+        self._reused = False
+        self.out = self.folder / WORK / "out"
+        self.scratch = self.folder / WORK / fingerprint_value(self._identity())
+
+    def _read_functions(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+        refuse_redefined(functions)
+        for name, function in functions.items():
+            from nawah_lib.runs.functions import FunctionPrint  # joblib takes a moment to import.
+
+            found = FunctionPrint(function)
+            self.functions[name] = found.parts
+            self._sources += [source for source in found.sources if source not in self._sources]
+
+    def _edited_since_format_2(self, previous: Manifest) -> list[Reason]:
+        """That format has other digests, but it also has the cells that held the functions."""
+        if previous.format_version != 2 or self.reasons:
+            return []
+        cells = manifests.read_record(self.folder).get("sources", [])
+        held = "".join("".join(text for _, text in cells).split())
+        return [
+            Reason("function", name, f"its function {name} changed")
+            for name, source in self._sources
+            if cells and "".join(source.split()) not in held
+        ]
+
+    def _identity(self) -> dict[str, Any]:
+        values, resolved = self.settings.identity(), self.settings.resolved()
+        return make_identity(values, self.inputs, self.functions, resolved, self.dry_step)
 
     def identity(self) -> dict[str, Any]:
-        """Return all that decides the result: the settings, inputs and the user's functions.
+        """Return all that decides the result, in the form in which it may be stored."""
+        return public(self._identity())
 
-        A default function has no key, so a key that only an older identity has is a change too.
-        """
-        inputs = {f"input {name}": value["fingerprint"] for name, value in self.inputs.items()}
-        functions = {f"function {name}": self.functions[name] for name in sorted(self.functions)}
-        return {**self.settings.identity(), **inputs, **functions}
+    def differences(self, recorded: Identity) -> list[Reason]:
+        """Say how this attempt differs from an earlier one's `identity`."""
+        old = self.settings.identity_of(recorded)
+        return differences(old, self._identity(), self.settings.located)
 
     @property
     def manifest(self) -> Manifest:
@@ -83,11 +117,13 @@ class Stage:
         assert self.finished and self.previous, "the stage is not finished"
         return self.previous
 
-    def continues(self, code: Code | Iterable[Code] | None) -> None:
-        """Record that this result goes on from work that this code did: one record or several."""
+    def resumes(self, code: Code | Iterable[Code] | None) -> None:
+        """Record that this result builds on work that this code did: one record or several."""
         for record in [code] if isinstance(code, dict) else code or ():
             if record and record not in self.code:
                 self.code.append(record)
+
+    continues = resumes
 
     def reuse(self, *names: str) -> None:
         """Copy the previous result's outputs of these names, or in these subfolders, to `out`.
@@ -95,7 +131,8 @@ class Stage:
         The user's own files, and a model card that they edited, are not among them.
         """
         assert self.previous, "there is no previous result"
-        self.continues(self.previous.code)
+        self.resumes(self.previous.code)
+        self._reused = True
         for name, digest in self.previous.outputs.items():
             file = self.folder / name
             wanted = any(Path(name).is_relative_to(one) for one in names)
@@ -103,75 +140,73 @@ class Stage:
                 (self.out / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, self.out / name)
 
-    def _follow_inputs(self) -> None:
-        """Record the new places of inputs that were only moved."""
-        assert self._recorded
-        now = replace(self.manifest, inputs=self.inputs)
-        if (now.settings, now.inputs) != (self._recorded.settings, self._recorded.inputs):
-            now.write()
-            self.previous = now
+    def _keep(self) -> None:
+        """Use the previous result, and record the new places of inputs that were only moved."""
+        recorded, settings = self.settings.recorded(), self.manifest.settings
+        moved = {name: recorded[name] for name in self.settings.located}
+        if any(settings.get(name, value) != value for name, value in moved.items()):
+            manifests.record_places(self.folder, moved, self.inputs)
+            self.previous = read_manifest(self.folder)
+        say(f"{self.settings.stage} {self.manifest.reuse_note()}")
 
-    def _warn_of_stale_readers(self) -> None:
-        if (
-            self.settings.needs()
-            and self.reasons
-            and all(one.kind == "input" for one in self.reasons)
-        ):
-            return  # The stage before this one has said it.
-        stale: list[str] = []
-        for reader in manifests.readers(self.folder):
-            reasons = manifests.stale_reasons(reader) if self.folder.name in reader.needs else []
-            if set(stale) & set(reader.needs) or any(one.kind == "input" for one in reasons):
-                stale.append(reader.folder.name)
-        if stale:
-            why = f" ({'; '.join(self.reasons[:4])})" if self.reasons else ""
-            warn(
-                f"{self.settings.stage} has changed, so what was made from it is stale: "
-                f"{', '.join(stale)}. Their files are untouched. To keep them, undo the "
-                f"change{why}, run {self.settings.stage} again, and try it in another run_dir."
+    def _refuse(self, what: str, reasons: Sequence[Reason]) -> None:
+        if self._protect and not self.settings.force and any(map(self.settings.is_costly, reasons)):
+            raise ProtectedError(
+                f"{self.folder} holds {what} made otherwise: {'; '.join(reasons[:4])}. "
+                "Choose another run_dir, or set force (--force) to replace it."
             )
 
     def _begin(self) -> None:
+        """Refuse to replace what is costly, and find the unfinished work that can be resumed."""
+        self._refuse(self._protect, self.reasons)
+        work = self.folder / WORK
+        for record in work.glob(f"*/{_IDENTITY}"):
+            if not (changes := self.differences(json.loads(record.read_bytes()))):
+                self.scratch = record.parent
+            elif _holds_work(record.parent):
+                self._refuse("an unfinished run", changes)
+        if self.reasons:
+            say(f"Building {self.settings.stage} again: {'; '.join(self.reasons[:4])}.")
         authors = self.scratch.with_suffix(".code")  # The code that wrote what is in `scratch`
         earlier: list[Code] = []
         with suppress(OSError, ValueError):
-            earlier = json.loads(authors.read_bytes()) if any(self.scratch.iterdir()) else []
+            earlier = json.loads(authors.read_bytes()) if _holds_work(self.scratch) else []
         if self.settings.force and other_code(earlier):
             remove(self.scratch)
         else:
-            self.continues(earlier)
-        self._work.mkdir(exist_ok=True)
-        for entry in set(self._work.iterdir()) - {self.scratch, authors}:
+            self.resumes(earlier)
+        work.mkdir(parents=True, exist_ok=True)
+        for entry in set(work.iterdir()) - {self.scratch, authors}:
             remove(entry)
         self.out.mkdir()
         self.scratch.mkdir(exist_ok=True)
-        write_json(authors, self.code)
+        write_json(authors, self.code, durable=False)
+        if self._protect:
+            write_json(self.scratch / _IDENTITY, self.identity())
 
     def finish(
         self,
         metrics: Mapping[str, Any],
         *,
         durable: bool = True,
-        also: Sequence[str] = (),
-        leave: Collection[str] = (),
+        carry: Sequence[Path] = (),
         editable: Sequence[str] = (),
+        known: Mapping[str, str] | None = None,
+        keep_old: bool = False,
     ) -> Manifest:
-        """Publish `out` with `metrics.json` and the manifest, in place of the previous result.
+        """Publish `out`, with `metrics.json` and the manifest, in place of the stage's folder.
 
-        `durable` waits for the disk first. Without it a power cut may cost the outputs, which
-        their fingerprints then show. `also` names outputs that this attempt wrote straight into
-        the stage's folder, and `leave` outputs of the previous result that stay as the user's.
-        Edits to the outputs named in `editable`, as to any README.md, outdate nothing.
+        `durable`, `carry` and `known` are as for `publish`. Edits to the outputs named in
+        `editable`, as to any README.md, outdate nothing. `keep_old` sets the old folder aside.
         """
-        for records in list(self.out.rglob(RECORDS)):  # Of sets that were published into `out`
-            remove(records)
-        write_json(self.out / "metrics.json", metrics)
-        files = {Path(file).relative_to(self.out): file for file in expand(self.out)}
-        for name in also:
-            files |= {Path(one).relative_to(self.folder): one for one in expand(self.folder / name)}
+        for name, digest in (known or {}).items():
+            remember(self.out / name, digest, self._memo)
+        write_json(self.out / "metrics.json", public(metrics), durable=False)
+        remove(self.out / RECORDS)  # Of files that were published into `out`
+        names = sorted(Path(file).relative_to(self.out).as_posix() for file in expand(self.out))
         outputs = {
-            name.as_posix(): fingerprint_file(files[name], self._memo)
-            for name in sorted(files, key=str)
+            name: (known or {}).get(name) or fingerprint_file(self.out / name, self._memo)
+            for name in names
         }
         Manifest(
             folder=self.folder,
@@ -191,27 +226,46 @@ class Stage:
             replaced=self.settings.replaced_parameters(),
             sources=self._sources,
             origin=library_origin(),
+            resolved=self.settings.resolved(),
+            dry_step=self.dry_step,
         ).write(self.out)
-        earlier = dict(self.previous.outputs) if self.previous else {}
-        if self.previous and (old := self.folder / MANIFEST_NAME).is_file():
-            earlier[MANIFEST_NAME] = fingerprint_file(old)
-        publish(
-            self.out,
-            self.folder,
-            RESULT,
-            earlier=earlier,
-            leave=leave,
-            last=[MANIFEST_NAME],
-            known=outputs,
-            durable=durable,
-            memo=self._memo,
-        )
-        remove(self._work)
+        options: dict[str, Any] = {"carry": carry, "durable": durable, "memo": self._memo}
+        earlier = None if keep_old else self._earlier()
+        publish(self.out, self.folder, "result", earlier, known=outputs, **options)
         self.previous, self.finished = read_manifest(self.folder), True
         if mark := self.manifest.mark():
             say(f"{self.settings.stage} was partly {mark}; force makes it again from the start.")
         self._warn_of_stale_readers()
         return self.manifest
+
+    def _earlier(self) -> dict[str, str] | None:
+        """Return the old folder's files that may be deleted; None if it holds a trained model."""
+        if not self.previous:
+            return {}
+        if self._protect and not self._reused:
+            return None
+        manifest = fingerprint_file(self.folder / MANIFEST_NAME)
+        return self.previous.outputs | {MANIFEST_NAME: manifest}
+
+    def _warn_of_stale_readers(self) -> None:
+        if self.settings.needs() and {reason.kind for reason in self.reasons} == {"input"}:
+            return  # The stage before this one has said it.
+        stale: list[str] = []
+        for reader in manifests.readers(self.folder):
+            reasons = manifests.stale_reasons(reader) if self.folder.name in reader.needs else []
+            if set(stale) & set(reader.needs) or any(one.kind == "input" for one in reasons):
+                stale.append(reader.folder.name)
+        if stale:
+            why = f" ({'; '.join(self.reasons[:4])})" if self.reasons else ""
+            warn(
+                f"{self.settings.stage} has changed, so what was made from it is stale: "
+                f"{', '.join(stale)}. Their files are untouched. To keep them, undo the "
+                f"change{why}, run {self.settings.stage} again, and try it in another run_dir."
+            )
+
+
+def _holds_work(scratch: Path) -> bool:
+    return any(entry.name != _IDENTITY for entry in scratch.iterdir())
 
 
 @contextmanager
@@ -221,12 +275,15 @@ def open_stage(
     *,
     protect: str = "",
     functions: Functions | None = None,
+    dry_step: DryStep | None = None,
+    carry: Sequence[Path] = (),
 ) -> Iterator[Stage]:
     """Lock a stage's folder, and find out whether it has to be built.
 
     Use it as `with open_stage(...) as stage: return stage.manifest if stage.finished else ...`.
-    `protect` describes a costly output, such as "a trained model", which other settings, inputs or
-    `functions` may replace only with `force`. Pass only the functions that are not the defaults.
+    `protect` describes a costly output, such as "a trained model", which is replaced only with
+    `force`, and then set aside. Pass only the `functions` that are not the defaults. An input
+    may lie in the stage's folder only under a path in `carry`, which `finish` must be given too.
     """
     require_supported_system()
     settings.require_current()
@@ -235,23 +292,13 @@ def open_stage(
         folder_lock(settings.folder),
         explain_disk_errors(settings.folder),
     ):
-        stage = Stage(settings, inputs, functions)
-        why = "; ".join(stage.reasons[:4])
+        stage = Stage(settings, inputs, protect, functions, dry_step)
         if stage.finished:
-            stage._follow_inputs()
-            say(f"{settings.stage} {stage.manifest.reuse_note()}")
+            stage._keep()
         else:
-            if protect and not settings.force and any(map(settings.is_costly, stage.reasons)):
-                raise ProtectedError(
-                    f"{settings.folder} holds {protect} made otherwise: {why}. "
-                    "Choose another run_dir, or set force (--force) to replace it."
-                )
-            if why:
-                say(f"Building {settings.stage} again: {why}.")
+            read = [resolve(one) for given in inputs.values() for one in as_list(given)]
+            kept = [one for one in read if any(map(Path(one).is_relative_to, carry))]
+            refuse_inputs(settings.folder, set(read) - set(kept))
             stage._begin()
-        try:
-            with pinning(one.get("revisions", {}) for one in stage.inputs.values()):
-                yield stage
-        finally:
-            if stage.scratch.is_dir() and not any(stage.scratch.iterdir()):  # Nothing to go on from
-                stage.scratch.with_suffix(".code").unlink(missing_ok=True)
+        with pinning(one.get("revisions", {}) for one in stage.inputs.values()):
+            yield stage

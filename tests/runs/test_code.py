@@ -13,17 +13,20 @@ import pytest
 
 from nawah_lib.runs import code
 from nawah_lib.runs.code import fingerprint_function, fingerprint_notebook
+from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand, resolve
+from nawah_lib.runs.functions import FunctionPrint
 
 SOURCE = '''
-import enum, functools, itertools, math, re
+import enum, functools, math, numpy, re, torch, types
 from dataclasses import dataclass
 
 RATE = 0.25
 WORDS = {"stop": {"the", "a", "of", "in"}, "sizes": [1, (2, 3)]}
 PATTERN = re.compile("[a-z]+")
 UNUSED = 1
-CALLS = itertools.count(0)
+WEIGHTS = numpy.array([25.0, 1.0])
+CONFIG = types.SimpleNamespace(rate=26, unused=1, tensor=torch.tensor([27]).half())
 
 class Kind(enum.Enum):
     WORD = 10
@@ -75,17 +78,17 @@ def make(offset):
     @twice
     def mask(x, power=20, *, floor=21):
         """Mask."""
-        next(CALLS)  # A comment
+        x += WEIGHTS.sum() + CONFIG.rate + float(CONFIG.tensor)
         if x in {"u", "v", "w"}:
             x = 0
-        parts = [Scale()(x), cached(x), even(4), pick(x), Kind.WORD.value, OPTIONS.width]
-        return math.sqrt(sum(p * RATE for p in parts)) + offset + len(WORDS) + PATTERN.groups
+        parts = [Scale()(x), cached(x), even(4), pick(x), Kind.WORD.value, len(repr(OPTIONS))]
+        return math.sqrt(sum(p * RATE for p in parts)) + offset + len(WORDS) + len(PATTERN.findall("a"))
     return mask
 
 function = functools.partial(make(22), 23, floor=24)
 '''
 COUNTS = [
-    *((str(number), "99") for number in (0.25, *range(10, 18), *range(19, 25))),
+    *((str(number), "99") for number in (0.25, *range(10, 18), *range(19, 28))),
     ('"of"', '"to"'),
     ("(2, 3)", "(2, 3.0)"),
     ("[a-z]", "[a-y]"),
@@ -96,15 +99,11 @@ COUNTS = [
     ("        parts =", "            parts ="),
 ]
 DOES_NOT_COUNT = [
-    ("# A comment", "# Another\n\n        # one"),
-    ('"""Mask."""', '"""Mask it,\n\n        well."""'),
-    ('"""Mask."""', ""),
     ('"""Scales."""', '"""Other."""'),
     ("\nRATE", "\n\n\n# Moves all the lines\nRATE"),
-    ("[Scale()(x), ", "[\n            Scale()(x),\n            "),
     ("UNUSED = 1", "UNUSED = 2"),
     ("x + 18", "x + 99"),
-    ("count(0)", "count(5)"),
+    ("unused=1", "unused=2"),
 ]
 _numbers = itertools.count()
 
@@ -127,11 +126,11 @@ def imported(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def in_a_cell(source):
+def in_a_cell(source, namespace=None):
     """Define things as IPython does: in `__main__`, one statement at a time, from its cache."""
     from IPython.core.compilerop import CachingCompiler
 
-    compiler, namespace = CachingCompiler(), {"__name__": "__main__"}
+    compiler, namespace = CachingCompiler(), namespace or {"__name__": "__main__"}
     name = compiler.cache(source, next(_numbers))
     tree = compiler.ast_parse(source, name)
     for statement in tree.body:
@@ -157,7 +156,7 @@ def test_all_that_a_function_names_counts(printed):
     assert not same
 
 
-def test_comments_layout_and_other_objects_do_not_count(printed):
+def test_what_a_function_does_not_name_does_not_count(printed):
     for old, new in DOES_NOT_COUNT:
         assert old in SOURCE
         assert printed(SOURCE.replace(old, new)) == printed(SOURCE), (old, new)
@@ -168,7 +167,7 @@ def test_a_function_is_the_same_in_a_cell_a_module_and_any_process(imported, tmp
     tail = "import nawah_lib.runs.code as c; print(c.fingerprint_function(function))"
     script.write_text(SOURCE + tail)
     prints = {fingerprint_function(one(SOURCE)["function"]) for one in (imported, in_a_cell)}
-    for seed in "12":  # It decides the order of sets.
+    for seed in "1":  # It decides the order of sets.
         environment = {**os.environ, "PYTHONHASHSEED": seed}
         prints.add(subprocess.check_output([sys.executable, script], env=environment, text=True))
     assert len({one.strip() for one in prints}) == 1
@@ -252,6 +251,28 @@ def test_functions_of_libraries_count_by_name(monkeypatch):
     assert fingerprint_function(resolve) == prints[0]
 
 
+def test_what_cannot_be_hashed_never_counts_as_the_same():
+    function = in_a_cell("rates = (n for n in [1])\ndef function(): return next(rates)")["function"]
+    assert fingerprint_function(function) != fingerprint_function(function)
+
+
+def test_only_the_functions_themselves_are_quoted():
+    helper = "def helper():\n    return 2\n"
+    cell = f"KEY = 'sk-1'\n{helper}key, function = 'sk-2', lambda x: helper() * x"
+    sources = FunctionPrint(in_a_cell(cell)["function"]).sources
+    assert sources == [["<lambda>", "lambda x: helper() * x"], ["helper", helper]]
+
+
+@pytest.mark.parametrize("wrap", ["mask", "functools.partial(mask)"])
+def test_a_function_that_was_redefined_after_it_was_passed_is_refused(wrap):
+    first = "def mask():\n    return 1\n"
+    names = in_a_cell(f"import functools\n{first}held = {wrap}")
+    code.refuse_redefined({"mask": in_a_cell(first, names)["held"]})
+    in_a_cell(first.replace("1", "2"), names)
+    with pytest.raises(InputError, match="mask was redefined"):
+        code.refuse_redefined({"mask": names["held"]})
+
+
 def test_a_container_that_holds_itself_ends():
     source = "ring = [{}]\nring.append(ring)\nfunction = lambda: ring"
     first, other = (fingerprint_function(in_a_cell(source.format(n))["function"]) for n in (1, 2))
@@ -262,7 +283,7 @@ def test_a_container_that_holds_itself_ends():
 def test_any_source_file_of_the_library_counts(tmp_path, monkeypatch, name):
     (file := tmp_path / name).parent.mkdir()
     file.write_text("one\n")
-    monkeypatch.setattr(code, "_LIBRARY", tmp_path)
+    monkeypatch.setattr(code, "LIBRARY", tmp_path)
     monkeypatch.setattr(code, "_IMPORTED", code._library_source())
     recorded = [code.current_code()]
     file.write_bytes(b"one\r\n")

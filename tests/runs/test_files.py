@@ -88,7 +88,7 @@ def test_without_flock_a_killed_jobs_marker_is_dropped_or_named(tmp_path, monkey
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    marker = tmp_path / ".lock-owner"
+    marker, tmp_path = tmp_path / ".nawah/run.lock-owner", tmp_path / "run"
     with folder_lock(tmp_path):
         assert f"process {os.getpid()} on {socket.gethostname()}" in lock_holder(tmp_path)
         ours = marker.read_text()

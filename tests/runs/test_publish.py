@@ -1,16 +1,16 @@
-"""Publishing deletes or overwrites only what it wrote and what is unchanged since."""
+"""A result is replaced whole, and nothing that cannot be rebuilt is deleted."""
 
 import itertools
+import json
 import os
-import random
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nawah_lib.runs.file_sets import discard, finish_publishing, publishing, publishing_file
-from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.errors import InputError, ProtectedError
+from nawah_lib.runs.publish import finish_publishing, is_intact, publishing, publishing_file, retire
 
-NAMES = ["a", "b.json", "model/weights", "model/README.md", "model/deep/c", "a/inner", "model"]
+OLD, NEW = {"a": "1", "model/w": "2"}, {"b": "3", "model/w": "4"}
 
 
 def write(folder, files):
@@ -19,9 +19,14 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
-def put(folder, files, name="set", **options):
-    with publishing(folder, name, durable=False, **options) as out:
+def put(folder, files, **options):
+    with publishing(folder, "scores", durable=False, **options) as out:
         write(out, files)
+
+
+def put_file(path, text, **options):
+    with publishing_file(path, durable=False, **options) as partial:
+        partial.write_text(text)
 
 
 def content(folder):
@@ -29,100 +34,93 @@ def content(folder):
     return {path.relative_to(folder).as_posix(): path.read_text() for path in files}
 
 
-def test_a_new_set_replaces_the_old_one_around_the_users_files(tmp_path, capsys):
-    put(tmp_path, {"a": "1", "gone/b": "2", "model/w": "3", "model/README.md": "4", "c": "5"})
-    put(tmp_path, {"other": "6"}, name="another set")
-    users = {"model/model.onnx": "u", "model/.git/HEAD": "v", "a_001": "w"}
-    write(tmp_path, users | {"model/README.md": "edited", "c": "damaged", "new": "foreign"})
-    new = {"a": "7", "model/w": "8", "model/README.md": "9", "new": "10"}
-    put(tmp_path, new)
-    aside = {"model/README.md": "edited", "c": "damaged", "new": "foreign"}
-    aside = {f"set-aside/{name}": text for name, text in aside.items()}
-    assert content(tmp_path) == {**new, **users, **aside, "other": "6"}
-    assert not (tmp_path / "gone").exists()
-    warnings = capsys.readouterr().err.splitlines()
-    assert len(warnings) == 3 and all(any(name in one for one in warnings) for name in aside)
+@pytest.mark.parametrize("users", [{}, {"a": "edited"}, {"model/.git/HEAD": "mine"}])
+def test_the_old_folder_is_set_aside_whole_unless_it_is_as_written(tmp_path, users):
+    put(tmp_path / "out", OLD)
+    write(tmp_path / "out", users)
+    put(tmp_path / "out", NEW)
+    assert content(tmp_path / "out") == NEW and is_intact(tmp_path / "out", "scores")
+    assert content(tmp_path / "set-aside/out") == (OLD | users if users else {})
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_whatever_the_user_does_nothing_of_theirs_is_lost(tmp_path, seed):
-    rng, numbers, users = random.Random(seed), itertools.count(), set()
-    for _ in range(6):
-        for name in rng.sample(NAMES, 2):
-            path = tmp_path / name
-            if not path.is_dir() and not any(parent.is_file() for parent in path.parents):
-                users.discard(path.read_text() if path.exists() else None)
-                write(tmp_path, {name: (text := f"user {next(numbers)}")})
-                users.add(text)
-        names = rng.sample(NAMES, 3)
-        files = [name for name in names if not any(n.startswith(f"{name}/") for n in names)]
-        new = {name: f"ours {next(numbers)}" for name in files}
-        put(tmp_path, new, last=files[: rng.randrange(2)])
-        assert new.items() <= content(tmp_path).items()
-        assert sorted(content(tmp_path).values()) == sorted([*users, *new.values()])
+def test_a_costly_result_needs_force_and_is_then_set_aside(tmp_path):
+    put(tmp_path / "out", OLD, protect="a classifier")
+    with pytest.raises(ProtectedError, match="--force"):
+        put(tmp_path / "out", NEW, protect="a classifier")
+    put(tmp_path / "out", NEW, protect="a classifier", force=True)
+    assert (content(tmp_path / "set-aside/out"), content(tmp_path / "out")) == (OLD, NEW)
 
 
-@pytest.mark.parametrize("last", [[], ["index"]])
-def test_a_kill_at_any_moment_leaves_the_old_set_or_the_new(tmp_path, monkeypatch, last):
-    old = {"index": "old", "a": "old", "gone": "old", "model/w": "old", "model/README.md": "old"}
-    new = {"index": "new", "a": "new", "b": "new", "model/w": "new", "model/README.md": "new"}
-    edited, outcomes = {"model/README.md": "edited"}, []
-
-    for moment in itertools.count():
-        folder, calls = tmp_path / str(moment), itertools.count()
-        put(folder, old)
-        write(folder, edited)
-
-        def dying(call, moment=moment, calls=calls):
-            def step(*arguments, **options):
-                if next(calls) >= moment:  # A dead process does not clean up either.
-                    raise SystemExit
-                return call(*arguments, **options)
-
-            return step
-
-        with monkeypatch.context() as patch:
-            for name in ("rename", "replace", "unlink", "rmdir"):
-                patch.setattr(os, name, dying(getattr(os, name)))
-            try:
-                put(folder, new, last=last)
-                break
-            except SystemExit:
-                pass
-        whole = [old | edited, new | {"set-aside/model/README.md": "edited"}]
-        if last and (folder / "index").exists():
-            assert content(folder) in whole
-        finish_publishing(folder, "set")
-        outcomes.append(whole.index(content(folder)))
-        put(folder, {"a": "third"})
-        assert sorted(content(folder).values()) == ["edited", "third"]
-    assert outcomes == sorted(outcomes) and outcomes.count(1) > 8 and 0 in outcomes
+def test_force_applies_to_no_input_and_to_no_folder_of_the_users(tmp_path, monkeypatch):
+    put(tmp_path / "ours", OLD)
+    write(tmp_path / "theirs", OLD)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    before = content(tmp_path)
+    for name in ("ours", "theirs", "theirs/a", "here"):
+        with pytest.raises(InputError, match=name):
+            put(tmp_path / name, NEW, force=True, inputs=[tmp_path / "ours/model"])
+    for name in ("theirs", "theirs/a"):
+        with pytest.raises(InputError, match=name):
+            put_file(tmp_path / name, "new", inputs=[tmp_path / "theirs/a"])
+    assert content(tmp_path) == before
 
 
-def test_a_failure_publishes_nothing(tmp_path):
-    put(tmp_path, {"a": "old"})
-    with pytest.raises(ZeroDivisionError), publishing_file(tmp_path / "a") as partial:
-        partial.write_text("half")
+def test_a_failure_leaves_the_old_result(tmp_path):
+    put(tmp_path / "out", OLD)
+    with pytest.raises(ZeroDivisionError), publishing(tmp_path / "out", "scores") as out:
+        write(out, NEW)
         raise ZeroDivisionError
-    assert content(tmp_path) == {"a": "old"}
+    assert content(tmp_path) == {f"out/{name}": text for name, text in OLD.items()}
 
 
-def test_nothing_is_deleted_through_a_link_or_outside_the_folder(tmp_path):
-    folder = tmp_path / "run"
-    put(folder, {"model/w": "old", "model/gone": "old"})
-    (folder / "model").rename(tmp_path / "best")
-    (folder / "model").symlink_to(tmp_path / "best")
-    digest = fingerprint_file(tmp_path / "best/w")
-    outside = {"../best/w": digest, str(tmp_path / "best/w"): digest, "model/w": digest}
-    discard(folder, outside)
-    put(folder, {"model/w": "new"}, earlier=outside)
-    assert content(tmp_path / "best") == {"w": "old", "gone": "old"}
-    assert (folder / "model/w").read_text() == "new"
-    assert Path(folder, "set-aside/model").is_symlink()
+@pytest.mark.parametrize("protect", ["", "a model"])
+def test_after_a_kill_at_any_rename_one_result_is_whole(tmp_path, killed_at_rename, protect):
+    for number in itertools.count():
+        put(folder := tmp_path / str(number) / "out", OLD)
+        with killed_at_rename(number) as kill:
+            put(folder, NEW, protect=protect, force=True)
+        finish_publishing(folder)
+        assert content(folder) in (OLD, NEW) and is_intact(folder, "scores")
+        assert not protect or OLD in (content(folder), content(folder.parent / "set-aside/out"))
+        if not kill.happened:
+            break
+    assert number > 3 and content(folder) == NEW
 
 
-def test_files_that_are_left_belong_to_the_user(tmp_path):
-    put(tmp_path, {"first.csv": "1"})
-    put(tmp_path, {"second.csv": "2"}, leave=["first.csv"])
-    put(tmp_path, {"third.csv": "3"})
-    assert content(tmp_path) == {"first.csv": "1", "third.csv": "3"}
+def test_writers_at_once_leave_one_whole_result(tmp_path):
+    def both(number):
+        put(tmp_path / "out", dict.fromkeys("abc", str(number)))
+        put_file(tmp_path / "out.csv", str(number))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(both, range(8)))
+    assert len(set(content(tmp_path / "out").values())) == 1
+    assert sorted(content(tmp_path)) == ["out.csv", "out/a", "out/b", "out/c"]
+
+
+def test_a_file_replaces_only_our_own_unchanged_one(tmp_path):
+    write(tmp_path, {"out.csv": "foreign"})
+    for text in "12":
+        put_file(tmp_path / "out.csv", text)
+    write(tmp_path, {"out.csv": "edited"})
+    put_file(tmp_path / "out.csv", "3")
+    retire(tmp_path / "out.csv")
+    assert content(tmp_path) == {"set-aside/out.csv": "foreign", "set-aside/out-2.csv": "edited"}
+
+
+def test_nothing_is_deleted_through_a_link(tmp_path):
+    put(tmp_path / "out", OLD)
+    (tmp_path / "out/model").rename(tmp_path / "elsewhere")
+    os.symlink(tmp_path / "elsewhere", tmp_path / "out/model")  # noqa: PTH211
+    put(tmp_path / "out", NEW)
+    assert content(tmp_path / "elsewhere") == {"w": "2"}
+    assert (tmp_path / "set-aside/out/model").is_symlink()
+
+
+def test_a_result_that_the_second_release_left_half_moved_is_completed(tmp_path):
+    journal = json.dumps({"format_version": 1, "files": dict.fromkeys(NEW, "")})
+    waiting = {"model/w": "4", ".journal.json": journal}
+    write(tmp_path, {"b": "3"} | {f".nawah/scores.incoming/{k}": v for k, v in waiting.items()})
+    finish_publishing(tmp_path)
+    assert content(tmp_path) == NEW

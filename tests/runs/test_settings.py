@@ -121,9 +121,16 @@ def test_settings_without_the_users_parameters_are_recorded_as_ever():
     assert "user_parameters" not in {*Toy().recorded(), *Toy.names(), *Toy().identity()}
 
 
-def test_a_near_miss_in_the_users_own_cell_is_pointed_out(capsys):
-    Toy.from_notebook(run_cells(f"{OWN}\nmax_step = 9"))
-    assert "Did you mean 'max_steps'?" in capsys.readouterr().err
+@pytest.mark.parametrize("line", ["max_step = 9", "Max_Steps: int = 9"])
+def test_a_misspelt_parameter_in_the_cell_is_refused(line):
+    with pytest.raises(InputError, match="'max_steps'"):
+        Toy.from_notebook(run_cells(f"{OWN}\n{line}"))
+
+
+def test_a_credential_in_the_parameters_cell_is_usable_and_not_recorded():
+    toy = Toy.from_notebook(run_cells(f"{OWN}\nOPENAI_API_KEY = 'sk-1'"))
+    assert toy.OPENAI_API_KEY == toy.parameters()["OPENAI_API_KEY"] == "sk-1"
+    assert "sk-1" not in str([toy.recorded(), toy.identity()])
 
 
 def test_text_from_papermill_is_parsed_for_the_settings_and_for_the_notebook():

@@ -8,8 +8,10 @@ from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs import code
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import describe_inputs, read_manifest, stale_reasons
-from nawah_lib.runs.settings import StageSettings
+from nawah_lib.runs.settings import Location, StageSettings
 from nawah_lib.runs.stage import open_stage
+
+FORMAT_1 = ("stage", "settings", "inputs", "outputs", "metrics", "seconds", "needs", "versions")
 
 
 class Copy(StageSettings):
@@ -52,13 +54,40 @@ def test_a_stage_is_rebuilt_just_when_something_changed(source):
     assert build(source) and build(source, force=True)
 
 
-def test_a_rebuild_removes_its_old_outputs_and_nothing_else(source):
-    folder = source.parent / "copy"
+def test_the_old_folder_is_deleted_only_if_it_is_as_written_and_cheap(source):
+    folder, aside = source.parent / "copy", source.parent / "set-aside"
     build(source)
-    (folder / "notes.txt").write_text("mine")
     build(source, name="b")
-    visible = {path.name for path in folder.glob("[!.]*")}
-    assert visible == {"b", "notes.txt", "metrics.json", "manifest.json"}
+    assert not aside.exists()
+    (folder / "notes.txt").write_text("mine")
+    build(source, name="c")
+    assert {path.name for path in folder.glob("[!.]*")} == {"c", "metrics.json", "manifest.json"}
+    assert (aside / "copy/notes.txt").read_text() == "mine" and read_manifest(aside / "copy")
+    build(source, protect="a model", force=True)
+    assert (aside / "copy-2/c/text").read_text() == "one"
+
+
+def test_what_was_published_separately_is_carried_into_the_new_folder(source):
+    folder = source.parent / "copy"
+    with open_stage(Copy(run_dir=source.parent), {}, protect="a model") as stage:
+        (folder / "checkpoints").mkdir()
+        for path in ("checkpoints/last", "train.csv"):
+            (folder / path).write_text("live")
+        (stage.out / "train.csv").write_text("final")
+        stage.finish({}, carry=[folder / name for name in ("checkpoints", "train.csv", "none")])
+    assert (folder / "checkpoints/last").read_text() == "live"
+    assert (folder / "train.csv").read_text() == "final"
+    assert not (source.parent / "set-aside").exists()
+
+
+def test_force_does_not_replace_an_input(source):
+    build(source)
+    inside = {"text": source.parent / "copy/a/text"}
+    with (
+        pytest.raises(InputError, match="a/text"),
+        open_stage(Copy(run_dir=source.parent, force=True), inside),
+    ):
+        pass
 
 
 def test_a_failed_rebuild_leaves_the_old_result_and_its_own_pieces(source):
@@ -135,9 +164,8 @@ def test_a_damaged_key_or_a_wrong_type_anywhere_is_named(source):
         except InputError as error:
             assert f"{path}: damaged" in str(error) and "Delete it" in str(error)
         else:  # Names of inputs and outputs are free, and a setting is compared with today's.
-            assert (
-                reasons or list(record["inputs"]) == ["textx"] or record["settings"]["profile"] == 7
-            )
+            changed = {key for key in record if record[key] != sound[key]} - {"versions"}
+            assert reasons or changed <= {"settings", "inputs", "metrics", "code"}, changed
 
 
 @pytest.fixture
@@ -154,7 +182,7 @@ def changes(source):
     yield {"name": "b"}, "name was 'a' and is now 'b'"
     yield {}, "name was 'b' and is now 'a'"
     yield {"function": lambda: 1}, "function mask was the default and is now your own"
-    yield {"function": lambda: 2}, "function mask, or a value that it names, changed"
+    yield {"function": lambda: 2}, "function mask changed in the code of <lambda>"
     yield {}, "function mask was your own and is now the default"
     source.write_text("two")
     yield {}, "its input text changed"
@@ -197,7 +225,7 @@ def test_a_result_of_format_1_is_kept(source, capsys, edit_library, protect):
     folder = source.parent / "copy"
     shutil.rmtree(folder / ".nawah")
     record = json.loads((folder / "manifest.json").read_text())
-    record = {k: v for k, v in record.items() if k not in ("functions", "code", "made", "editable")}
+    record = {k: v for k, v in record.items() if k in FORMAT_1}
     (folder / "manifest.json").write_text(json.dumps(record | {"format_version": 1}))
     os.utime(folder / "manifest.json", (0, 1_700_000_000 - 40_000))
     edit_library()
@@ -253,22 +281,48 @@ def test_edited_cards_and_added_files_outdate_nothing_and_are_not_lost(tmp_path)
         assert [path.name for path in (stage.out / "model").iterdir()] == ["weights"]
     write_model(settings.replace(force=True), "second")
     assert describe_inputs({"model": model}, tmp_path) != read
-    for name in ("set-aside/model/README.md", "set-aside/model/notes", "model/model.onnx"):
-        assert (settings.folder / name).read_text() == "mine"
+    for name in ("README.md", "notes", "model.onnx"):
+        assert (tmp_path / "set-aside/copy/model" / name).read_text() == "mine"
 
 
-def test_a_stage_killed_while_it_publishes_is_whole_for_the_next_reader(tmp_path, monkeypatch):
-    settings, rename = Copy(run_dir=tmp_path), os.replace
-    write_model(settings, "first")
+def test_an_unfinished_protected_run_of_other_settings_needs_force(source):
+    settings = Copy(run_dir=source.parent)
+    with open_stage(settings, {"text": source}, protect="a model") as stage:
+        (stage.scratch / "piece").touch()
+    with pytest.raises(InputError, match="unfinished.*name was 'a'"):
+        build(source, "a model", name="b")
+    assert (stage.scratch / "piece").exists()
+    assert build(source, "a model", name="b", force=True)
 
-    def dying(source, target):
-        if target == settings.folder / "model/notes":
-            raise SystemExit
-        rename(source, target)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(os, "replace", dying)
-        write_model(settings.replace(name="b"), "second")
-    assert not (settings.folder / "manifest.json").exists()
-    assert stale_reasons(read_manifest(settings.folder), settings.replace(name="b")) == []
-    assert (settings.folder / "model/weights").read_text() == "second"
+@pytest.mark.parametrize(("loss", "is_same"), [(2.00001, True), (2.01, False)])
+def test_a_dry_step_counts_within_a_tolerance(tmp_path, loss, is_same):
+    settings = Copy(run_dir=tmp_path)
+    with open_stage(settings, {}, dry_step=lambda: {"masks": "m", "loss": 2.0}) as stage:
+        stage.finish({})
+    with open_stage(settings, {}, dry_step=lambda: {"masks": "m", "loss": loss}) as stage:
+        assert stage.finished == is_same
+
+
+class Located(Copy):
+    located = frozenset({"text"})
+    text: Location = ""
+
+    def inputs(self):
+        return {"text": self.text}
+
+
+def test_an_input_counts_by_its_content_and_extension_wherever_it_lies(source, tmp_path):
+    def is_reused(path):
+        settings = Located(run_dir=source.parent, text=path)
+        before = read_manifest(settings.folder)
+        with open_stage(settings, settings.inputs()) as stage:
+            assert not before or stage.reasons == stale_reasons(before, settings)
+            return stage.finished or not stage.finish({})
+
+    assert not is_reused(source)
+    assert is_reused(moved := source.rename(tmp_path / "moved.txt"))
+    assert read_manifest(tmp_path / "run/copy").settings["text"] == str(moved)
+    assert not is_reused(moved.rename(tmp_path / "moved.csv"))
+    (tmp_path / "other.csv").write_text("two")
+    assert not is_reused(tmp_path / "other.csv")

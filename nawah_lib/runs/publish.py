@@ -1,0 +1,333 @@
+"""Rule 1: a result is built aside under a lock, and renamed into place whole.
+
+The old result is deleted only if it is as we wrote it and cheap to rebuild; otherwise it moves to
+`set-aside/`. Locks, unfinished results and the records of single files lie in the `.nawah/` beside
+the result. A folder's record lies in its own `.nawah/`, so that it travels with it.
+"""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from nawah_lib.runs.display import say
+from nawah_lib.runs.errors import InputError, ProtectedError, warn
+from nawah_lib.runs.files import (
+    RECORDS,
+    NewerFormatError,
+    beside,
+    explain_disk_errors,
+    folder_lock,
+    lock_holder,
+    read_versioned_json,
+    remove,
+    sync,
+    write_json,
+)
+from nawah_lib.runs.fingerprint import fingerprint_file
+
+FORMAT_VERSION = 1
+SET_ASIDE = "set-aside"
+WORK = ".work"  # In a stage's folder: unfinished work
+_BOOKKEEPING = {RECORDS, WORK, ".lock", ".DS_Store"}
+_FOREVER = -1
+
+Digests = Mapping[str, str]
+"""Paths inside a folder -> the fingerprints of the files as we wrote them."""
+
+Paths = Iterable[str | os.PathLike[str]]
+
+
+@contextmanager
+def publishing(
+    folder: Path,
+    name: str,
+    *,
+    protect: str = "",
+    force: bool = False,
+    inputs: Paths = (),
+    ours: bool = False,
+    durable: bool = True,
+) -> Iterator[Path]:
+    """Yield an empty folder to fill, which replaces `folder` only if the block ends well.
+
+    `name` is the kind of result. The other options are those of `check_target` and `publish`.
+    """
+    folder, inputs = Path(folder).resolve(), list(inputs)
+    check_target(folder, name, protect=protect, force=force, inputs=inputs, ours=ours)
+    with _building(folder) as partial:
+        # Another process may have published while this one waited.
+        check_target(folder, name, protect=protect, force=force, inputs=inputs, ours=ours)
+        yield partial
+        earlier = None if protect and any(_contents(folder)) else written(folder, name)
+        publish(partial, folder, name, earlier, durable=durable)
+
+
+def check_target(
+    folder: Path,
+    name: str,
+    *,
+    protect: str = "",
+    force: bool = False,
+    inputs: Paths = (),
+    ours: bool = False,
+) -> None:
+    """Refuse a folder that a result of this kind may not replace.
+
+    `protect` describes a costly result, such as "a trained classifier", which takes `force`.
+    `ours` says that the caller has recognised a result of the first release, which has no record.
+    """
+    finish_publishing(folder)
+    refuse_inputs(folder, inputs)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and the result is a folder. Choose another name.")
+    if Path.cwd().is_relative_to(folder.resolve()) or folder.resolve().is_mount():
+        raise InputError(
+            f"{folder} cannot be replaced as a whole, since it holds the current folder or is a "
+            "mount point. Name a new folder inside it."
+        )
+    if not any(_contents(folder)):
+        return
+    if not (ours or written(folder, name)):
+        raise InputError(
+            f"{folder} holds files that are not Nawah's {name} result, and a result replaces its "
+            "whole folder. Name a new or empty folder."
+        )
+    if protect and not force:
+        raise ProtectedError(
+            f"{folder} holds {protect}. Choose another folder, or set force (--force) to move it "
+            f"to {SET_ASIDE}/."
+        )
+
+
+def refuse_inputs(target: Path, inputs: Paths) -> None:
+    """Refuse to write a file or folder that is, or holds, something that is being read."""
+    for given in map(Path, filter(os.fspath, inputs) if target.exists() else ()):
+        is_inside = given.resolve().is_relative_to(target.resolve())
+        if is_inside or (os.path.lexists(given) and given.exists() and given.samefile(target)):
+            raise InputError(
+                f"{target}: writing there would replace the input {given}, which force does not "
+                "allow either. Choose another place for the output, or copy the input elsewhere."
+            )
+
+
+def publish(
+    source: Path,
+    folder: Path,
+    name: str,
+    earlier: Digests | None,
+    *,
+    known: Digests | None = None,
+    carry: Sequence[Path] = (),
+    durable: bool = True,
+    memo: Path | None = None,
+) -> None:
+    """Swap `source`, which is on the same disk, for `folder`. The caller holds the folder's lock.
+
+    After a kill the old folder is whole, or else `finish_publishing` completes the swap.
+
+    `earlier`: the old result's files, or None to set it aside whatever it holds.
+    `known`: fingerprints of new files, which need not be computed again.
+    `carry`: paths in the old folder that move to the top of the new one, unless it has that name.
+    `durable`: wait for the disk first, so that the result outlives a power cut.
+    `memo`: as for `fingerprint_file`.
+    """
+    files = {
+        inside: (known or {}).get(inside) or fingerprint_file(source / inside)
+        for inside in _contents(source)
+    }
+    record(source, name, files)
+    if durable:
+        sync(source)
+    carried = [path.relative_to(folder).as_posix() for path in carry]
+    folder = folder.resolve()
+    new = beside(folder, "new")
+    with folder_lock(beside(folder, "swap"), _FOREVER):
+        write_json(beside(folder, "plan"), {"earlier": earlier, "carry": carried})
+        source.rename(new)  # From here on, the new result stands.
+        _swap(folder, memo)
+
+
+def finish_publishing(folder: Path) -> None:
+    """Complete a swap that was interrupted. Readers call this before they open a result."""
+    if not (folder := Path(folder).resolve()).name:
+        return
+    with explain_disk_errors(folder):
+        if beside(folder, "new").is_dir():
+            with folder_lock(beside(folder, "swap"), _FOREVER):
+                if beside(folder, "new").is_dir():  # Or else whoever held the lock has done it.
+                    _swap(folder)
+        for journal in folder.glob(f"{RECORDS}/*.incoming/.journal.json"):
+            _finish_format_2(folder, journal)
+
+
+def _swap(folder: Path, memo: Path | None = None) -> None:
+    """Each step can be repeated, so whoever comes next can take over at any of them."""
+    new, plan = beside(folder, "new"), json.loads(beside(folder, "plan").read_bytes())
+    for inside in plan["carry"]:
+        if (folder / inside).exists() and not (target := new / Path(inside).name).exists():
+            (folder / inside).rename(target)
+    old = beside(folder, "old")
+    remove(old)
+    if folder.exists():
+        remove(folder / WORK)
+        if plan["earlier"] is None:
+            set_aside(folder, "is being replaced")
+        elif other := _first_difference(folder, plan["earlier"], plan["carry"], memo):
+            set_aside(folder, f"holds {other}, which is not as Nawah wrote it")
+        else:
+            folder.rename(old)
+    new.rename(folder)
+    remove(old)
+    beside(folder, "plan").unlink()
+
+
+def _finish_format_2(folder: Path, journal: Path) -> None:
+    """The second release moved a result in file by file, and may have been killed on the way."""
+    waiting = journal.parent
+    for inside in list(_contents(waiting)):
+        if inside != journal.name:
+            if os.path.lexists(folder / inside):
+                set_aside(folder / inside, "is being replaced")
+            (folder / inside).parent.mkdir(parents=True, exist_ok=True)
+            (waiting / inside).rename(folder / inside)
+    journal.replace(waiting.with_suffix(".written"))
+    remove(waiting)
+
+
+@contextmanager
+def publishing_file(path: Path, *, inputs: Paths = (), durable: bool = True) -> Iterator[Path]:
+    """Yield a name to write to, which replaces the file `path` only if the block ends well."""
+    path = Path(path).absolute()
+    refuse_inputs(path, inputs)
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder or a device, and the result is a file. Name a file.")
+    with _building(path) as partial:
+        yield partial / path.name
+        if durable:
+            sync(partial)
+        publish_file(partial / path.name, path)
+
+
+def publish_file(source: Path, path: Path, digest: str | None = None) -> None:
+    """Rename a finished file to `path`. What is there is set aside, unless it is as we wrote it."""
+    files = {path.name: digest or fingerprint_file(source)}
+    if os.path.lexists(path) and not _is_unchanged(path, files, written(path.parent, path.name)):
+        set_aside(path, "is not as Nawah wrote it")
+    source.replace(path)
+    record(path.parent, path.name, files)
+
+
+def retire(path: Path, digest: str | None = None) -> None:
+    """Delete a published file or folder if it is as we wrote it, and otherwise set it aside.
+
+    `digest` is what we wrote to a file, if the caller has a record of its own.
+    """
+    if not os.path.lexists(path):
+        return
+    if digest is not None:
+        is_ours = bool(digest) and _digest(path) == digest
+    elif path.is_dir() and not path.is_symlink():
+        records = (written(path, one.stem) for one in path.glob(f"{RECORDS}/*.written"))
+        is_ours = not _first_difference(path, max(records, key=len, default={}))
+    else:
+        is_ours = _is_unchanged(path, written(path.parent, path.name))
+    if is_ours:  # Under another name first, so that a kill leaves no half of it to be found
+        (old := beside(path, "old")).parent.mkdir(exist_ok=True)
+        remove(old)
+        remove(path.rename(old))
+    else:
+        set_aside(path, "is not as Nawah wrote it")
+    _record(path.parent, path.name).unlink(missing_ok=True)
+
+
+def set_aside(path: Path, why: str) -> Path:
+    """Move a file or folder into the `set-aside/` beside it, overwriting nothing, and say so."""
+    folder = path.parent / SET_ASIDE
+    folder.mkdir(exist_ok=True)
+    names = (path.stem + (f"-{n}" if n > 1 else "") + path.suffix for n in count(1))
+    target = next(folder / name for name in names if not os.path.lexists(folder / name))
+    path.rename(target)
+    warn(f"{path} {why}, so it was moved to {target}.")
+    return target
+
+
+def record(folder: Path, name: str, files: Digests) -> None:
+    """Note that we wrote these files in `folder`, as the result `name`."""
+    content = {"format_version": FORMAT_VERSION, "files": files}
+    write_json(_record(folder, name), content, durable=False)
+
+
+def is_intact(folder: Path, name: str) -> bool:
+    """Tell whether `folder` holds every file of the result `name`, unchanged."""
+    finish_publishing(folder)
+    files = written(folder, name)
+    return bool(files) and all(_digest(folder / one) == digest for one, digest in files.items())
+
+
+def written(folder: Path, name: str) -> dict[str, str]:
+    """Return the files that were last published in `folder` as `name`, as they were then."""
+    try:
+        return dict(read_versioned_json(_record(folder, name), FORMAT_VERSION, "")["files"])
+    except NewerFormatError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}  # Without a record nothing is known to be ours, so nothing is deleted.
+
+
+@contextmanager
+def _building(target: Path) -> Iterator[Path]:
+    """Wait for the target's lock, and yield an empty folder on its disk."""
+    if holder := lock_holder(target):
+        say(f"{target}: {holder}. Waiting for it.")
+    partial = beside(target, "partial")
+    with folder_lock(target, _FOREVER), explain_disk_errors(target):
+        remove(partial)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+        finally:
+            remove(partial)
+
+
+def _record(folder: Path, name: str) -> Path:
+    return folder / RECORDS / f"{name}.written"
+
+
+def _contents(folder: Path) -> Iterator[str]:
+    """Yield the files and links under a folder, without our bookkeeping."""
+    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
+        if entry.name in _BOOKKEEPING:
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            yield from (f"{entry.name}/{inside}" for inside in _contents(entry))
+        else:
+            yield entry.name
+
+
+def _first_difference(
+    folder: Path, files: Digests, superseded: Collection[str] = (), memo: Path | None = None
+) -> str:
+    """Name something in a folder that deleting it would lose; "" if there is nothing."""
+    for inside in _contents(folder):
+        if inside in files:
+            if _digest(folder / inside, memo) != files[inside]:
+                return inside
+        elif inside not in superseded:
+            return inside
+    return ""
+
+
+def _is_unchanged(path: Path, *records: Digests) -> bool:
+    digests = [files[path.name] for files in records if path.name in files]
+    return bool(digests) and _digest(path) in digests
+
+
+def _digest(path: Path, memo: Path | None = None) -> str | None:
+    """A link is the user's doing, and what it leads to may belong to another run."""
+    with suppress(InputError):
+        if path.is_file() and not path.is_symlink():
+            return fingerprint_file(path, memo)
+    return None

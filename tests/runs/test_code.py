@@ -82,7 +82,8 @@ def make(offset):
         if x in {"u", "v", "w"}:
             x = 0
         parts = [Scale()(x), cached(x), even(4), pick(x), Kind.WORD.value, len(repr(OPTIONS))]
-        return math.sqrt(sum(p * RATE for p in parts)) + offset + len(WORDS) + len(PATTERN.findall("a"))
+        parts += [len(WORDS), len(PATTERN.findall("a"))]
+        return math.sqrt(sum(p * RATE for p in parts)) + offset
     return mask
 
 function = functools.partial(make(22), 23, floor=24)

@@ -6,7 +6,6 @@ These are the names that a notebook starts with. Each is imported when it is fir
 import os
 import warnings
 
-from nawah_lib import _released
 from nawah_lib.runs import lazy_names
 
 _MODULES = {
@@ -37,7 +36,6 @@ _MODULES = {
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)
 
-_released.install()
 # By default an OpenMP thread spins for milliseconds while it waits, on the core that the thread
 # which it waits for could use. The runtimes read these as torch loads them.
 if "OMP_WAIT_POLICY" not in os.environ:

@@ -56,7 +56,10 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
         )
         if name == chosen:
             module = importlib.import_module(f"nawah_lib.{module_name}")
@@ -72,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = _parser(arguments[0] if arguments else None).parse_args(arguments)
 
-    from nawah_lib.runs.errors import GOES_ON, InputError, Stopped
+    from nawah_lib.runs.addresses import redact
+    from nawah_lib.runs.errors import RESUMES, InputError, Stopped
     from nawah_lib.runs.machine import require_supported_system
 
     try:
@@ -83,8 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (InputError, OSError) as error:
-        print(f"nawah: error: {error}", file=sys.stderr)
+        print(f"nawah: error: {redact(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
-        print(f"nawah: {stop if isinstance(stop, Stopped) else GOES_ON}", file=sys.stderr)
+        print(f"nawah: {stop if isinstance(stop, Stopped) else RESUMES}", file=sys.stderr)
         return 130

@@ -17,3 +17,13 @@ def lazy_names(
         return getattr(import_module(f"{package}.{homes[name]}"), name)
 
     return sorted(homes), find, lambda: sorted(homes)
+
+
+_MODULES = {
+    "csvfile": ["read_csv", "write_csv"],
+    "figures": ["COLOURS", "language_name", "new_figure", "save_figure"],
+    "files": ["resolve"],
+    "manifest": ["Manifest", "read_manifest"],
+    "publish": ["publishing", "publishing_file"],
+}
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

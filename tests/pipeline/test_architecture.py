@@ -14,13 +14,21 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from nawah_lib._released import MOVED
-
 ROOT = Path(__file__).resolve().parents[2]
 LAYERS = (
-    *("runs", "corpus", "tokenizer", "bins", "verdicts", "training", "ngram", "pretrain"),
-    *("onebit", "evaluate", "stages", "pipeline", "experiments", "commands", "cli"),
-    *("_released", "__init__", "__main__"),
+    *(
+        "runs",
+        "corpus",
+        "tokenizer",
+        "bins",
+        "verdicts",
+        "comparison",
+        "training",
+        "ngram",
+        "pretrain",
+    ),
+    *("ablation", "onebit", "evaluate", "stages", "pipeline", "experiments", "commands", "cli"),
+    *("__init__", "__main__"),
 )
 TORCH_FREE = LAYERS[:4]
 HEAVY = {"torch", "transformers", "pandas", "numba", "matplotlib", "papermill", "sklearn"}
@@ -75,12 +83,9 @@ def test_no_files_import_each_other_in_a_cycle(imports):
     TopologicalSorter({path: found - {path} for path, found in graph.items()}).prepare()
 
 
-def test_the_project_itself_uses_no_released_path_that_has_moved():
-    gone = [n for n in MOVED if not list(ROOT.glob(f"nawah_lib/{n.replace('.', '/')}.py"))]
-    pattern = re.compile(rf"nawah_lib\.({'|'.join(map(re.escape, gone))})\b")
-    globs = ("nawah_lib/**/*.py", "benchmarks/*.py", "notebooks/**/*.ipynb", "docs/*.md")
-    files = [path for one in globs for path in ROOT.glob(one)]
-    assert not [path for path in files if pattern.search(path.read_text(encoding="utf-8"))]
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/**/*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_imports_from_two_levels_only(path):
+    assert not re.findall(r"(?:from|import) (nawah_lib\.\w+\.[\w.]+)", path.read_text("utf-8"))
 
 
 def test_the_first_four_packages_never_import_torch(imports):

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from nawah_lib.corpus.fields import Keys
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.prose import WIKI_OPENING
-from nawah_lib.corpus.streams import Source, open_source
+from nawah_lib.corpus.streams import HEAD, Source, open_source
 from nawah_lib.corpus.tables import HEADER_LINES, has_header, is_numbered
 from nawah_lib.corpus.text import encoding_of, first_text
 from nawah_lib.runs.display import say
@@ -184,7 +184,7 @@ def _json_form(head: str, kind: str) -> str:
 def _table_form(source: Source, head: str, keys: Keys, named: bool) -> str:
     """Return tsv or csv if a text file is a table, and refuse one that only may be."""
     rows = [line for line in re.split("[\r\n]", head) if line.strip()]
-    rows = rows[:-1] if len(source.head) > 60_000 else rows  # The last may be incomplete.
+    rows = rows[:-1] if len(source.head) == HEAD else rows  # The last may be incomplete.
     body = list(dropwhile(lambda line: "\t" not in line, rows))  # Below any title
     tabbed = len({line.count("\t") for line in body}) == 1 and 2 * len(body) > len(rows)
     tabbed = tabbed and any("\t" in line.strip() for line in body)

@@ -89,7 +89,7 @@ def _header(top: Sequence[Row], keys: Keys, location: str) -> tuple[int, list[st
     for place, (number, cells) in enumerate(top):
         if _names_key(cells, keys):
             above = [row for _, row in top[:place]]
-            if len(cells) == 1 and any(row[0].startswith("```") for row in above):
+            if any(row[0].startswith("```") for row in above):
                 cause = "the table lies in a Markdown fence. Delete both lines of backticks."
                 raise InputError(f"{location}: {cause}")
             # Below rows of data, a usual name such as "review" is a cell like any other.
@@ -204,8 +204,9 @@ def _rows(rest: _Lines, separator: str, width: int, options: ReadOptions) -> Ite
             row = _quoted_row(line, rest, separator, width, options.buffer_bytes)
         else:
             row = line[0], line[1].split(separator)
-        large = isinstance(row, tuple) and len("".join(row[1]).encode()) > limit
-        yield too_large(row[0], limit) if large else row  # type: ignore[index]
+        if isinstance(row, tuple) and 4 * sum(map(len, row[1])) > limit:
+            row = too_large(row[0], limit) if len("".join(row[1]).encode()) > limit else row
+        yield row
 
 
 def table_records(

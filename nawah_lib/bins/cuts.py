@@ -1,4 +1,4 @@
-"""Choose where a dataset is cut into shards. Only bisection touches the index."""
+"""Choose where a dataset is split into shards. Only bisection touches the index."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -8,15 +8,16 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from nawah_lib.bins.index import MAX_SHARDS, Index
+from nawah_lib.bins.index import Index
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.settings import Settings
 
+MAX_SHARDS = 100_000
 NUM_SPLITS_HELP = "A shard takes at most ceil(items / num_splits) items; None to go by size alone"
 
 
 class SplitOptions(Settings):
-    """Where a dataset is cut, and what its shards are called."""
+    """Where a dataset is split, and what its shards are called."""
 
     output_prefix: str = Field(
         "", description="What the shards' names start with; empty for the language, or else split"
@@ -45,9 +46,7 @@ class SplitOptions(Settings):
 
     @field_validator("num_splits", mode="before")
     @classmethod
-    def _is_no_flag(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError(f"{value} is no number. Give one, or None to split by size alone.")
+    def _read_none(cls, value: Any) -> Any:
         return None if value in ("None", "null", "") else value
 
     @model_validator(mode="after")
@@ -64,7 +63,7 @@ class SequenceRange:
     index: Index
     sequences: range
     inner: range  # places in `index.boundaries` of the boundaries between the part's documents
-    continued: bool = False  # Its last document goes on in the next part.
+    continued: bool = False  # Its last document continues in the next part.
 
     @classmethod
     def whole(cls, index: Index) -> "SequenceRange":

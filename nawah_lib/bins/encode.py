@@ -12,16 +12,9 @@ from threading import Lock
 
 from nawah_lib.bins.encoder import EncoderSpec, choose_encoder
 from nawah_lib.bins.executors import Executor, local_executor, ray_executor
+from nawah_lib.bins.joining import BinStats, join_pieces
 from nawah_lib.bins.overlap import Overlap
-from nawah_lib.bins.pieces import (
-    FORMAT_VERSION,
-    BinStats,
-    Partition,
-    Piece,
-    PieceOptions,
-    join_pieces,
-    plan_partitions,
-)
+from nawah_lib.bins.pieces import FORMAT_VERSION, Partition, Piece, PieceOptions, plan_partitions
 from nawah_lib.corpus.options import MIB, ReadOptions
 from nawah_lib.corpus.read import first_documents, no_documents
 from nawah_lib.corpus.spans import estimate_text_size
@@ -29,6 +22,7 @@ from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import require_disk
+from nawah_lib.runs.privacy import redact
 
 SAMPLE_BYTES = 48 << 10  # Of each language, to compare the two encoders on
 SAMPLE_DOCUMENTS = 8  # From each file that is looked at
@@ -67,7 +61,7 @@ class PieceQueue:
         # Work past `max_tokens` is wasted, so with a limit only a few partitions run ahead.
         self._ahead = executor.workers + 1 if max_tokens else 64 * executor.workers
         self._running: deque[tuple[int, Partition, Future[int]]] = deque()
-        self._wanted = True
+        self._closed = False
         self._submit()
 
     def _submit(self) -> None:
@@ -94,9 +88,9 @@ class PieceQueue:
             if parts > known:
                 tokens += len(piece.tokens)
                 self._report(len(piece.tokens), share, reused)
-            return piece.last or tokens >= self._budget or not self._goes_on()
+            return piece.last or tokens >= self._budget or self._stopped()
 
-        if not self._goes_on():
+        if self._stopped():
             return 0
         while saved := Piece.load(self._path(number, parts)):
             if enough(saved, True):
@@ -107,8 +101,8 @@ class PieceQueue:
                 break
         return parts
 
-    def _goes_on(self) -> bool:
-        return self._wanted and not self._executor.stop.is_set()
+    def _stopped(self) -> bool:
+        return self._closed or self._executor.stop.is_set()
 
     def __iter__(self) -> Iterator[tuple[Partition, Piece]]:
         while self._running:
@@ -127,7 +121,7 @@ class PieceQueue:
 
     def close(self) -> None:
         """Give up the partitions that are no longer needed."""
-        self._wanted = False
+        self._closed = True
 
 
 class _Meter:
@@ -181,7 +175,7 @@ def encode_corpora(
     say(why)
     options = PieceOptions(encoder, reading, piece_bytes, deduplicate, exclude)
     # A file's name can decide how it is read, and is not part of its fingerprint.
-    names = [[Path(file).name for file in listed] for listed in files.values()]
+    names = [[Path(redact(file)).name for file in listed] for listed in files.values()]
     decisive = [names, reading.model_dump(), encoder.engine, piece_bytes, deduplicate]
     scratch /= f"v{FORMAT_VERSION}-{fingerprint_value(decisive)}"
     sizes = [estimate_text_size(listed) for listed in files.values()]
@@ -202,7 +196,7 @@ def encode_corpora(
             for language, queue in zip(files, queues, strict=True):
                 with closing(queue):
                     stats[language] = join_pieces(queue, out / language, options, max_tokens)
-                _report_losses(language, files[language], stats[language], max_tokens)
+                _report_drops(language, files[language], stats[language], max_tokens)
         finally:
             executor.stop.set()
     if meter.reused:
@@ -218,7 +212,7 @@ def _check_disk(sizes: Sequence[int], max_tokens: int, spec: EncoderSpec, scratc
     require_disk(scratch, needed, "encoding, which holds its pieces and the bins at once,")
 
 
-def _report_losses(language: str, files: Sequence[str], stats: BinStats, max_tokens: int) -> None:
+def _report_drops(language: str, files: Sequence[str], stats: BinStats, max_tokens: int) -> None:
     if not stats.tokens and stats.drops["excluded"]:
         raise InputError(
             f"{language}: every document holds text from exclude, so none is left. "

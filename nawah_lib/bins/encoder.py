@@ -19,15 +19,15 @@ from nawah_lib.corpus.characters import count_characters
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
 
-# Where two implementations of one tokenizer are likeliest to part.
+# Where two implementations of one tokenizer are likeliest to differ.
 PROBES = (
     "It's HTTPServer's 1234567th  try,\tI'LL say.\r\n\r\n  \n/path//x   ",
     "وَالْكِتَابُ الـــجديد ﻻ ﷲ ١٢٣٤٥؟ \u200fنعم\u200e، لا\u00a0شيء",
     "\u200d",
     " e\u0301 ǅ ß İ 中文 हिन्दी 👩\u200d🔬 a\u2028b\u0085c\x00\x1c\ufeff",
 )
-# A character's cuts here tell apart small, capital and other letters, marks, digits, spaces, the
-# rest, and what continues a contraction.
+# A character's pre-tokens here tell apart small, capital and other letters, marks, digits, spaces,
+# the rest, and what continues a contraction.
 _CONTEXTS = "a{0} 1{0}!!{0}  {0}Aa'{0}a"
 RESTART_AFTER = 256 << 20  # Bytes of text. gigatoken remembers every word that it has seen.
 _SLOW_BATCH = 1 << 20  # tokenizers holds about 100 bytes for each token of a batch.
@@ -46,6 +46,10 @@ class EncoderSpec:
     bos: int
     eos: int
     dtype: np.dtype
+
+    def encode(self, texts: Iterable[str]) -> tuple[NDArray, NDArray[np.int32]]:
+        """Do as the function `encode`, for strings."""
+        return encode(self, [text.encode() for text in texts])
 
 
 class _Tokenizers:
@@ -73,7 +77,7 @@ class _Tokenizers:
 class _Gigatoken:
     """One thread's fast encoder; two threads would take turns on one.
 
-    It leaves to tokenizers each text that holds something on which the two may part.
+    It leaves to tokenizers each text that holds something on which the two may differ.
     """
 
     def __init__(self, spec: EncoderSpec) -> None:
@@ -114,11 +118,11 @@ class _Gigatoken:
         ends = np.asarray(rows.offsets)
         ids, counts = np.asarray(rows.content.data), np.diff(ends)
         disputed = self._classes.disputed(code_points) if self._classes else []
-        doubtful = _holding(normal, disputed + self._unnormalized)
-        doubtful |= _holding(texts, self._unnormalized)
-        if not doubtful:
+        fallback = _holding(normal, disputed + self._unnormalized)
+        fallback |= _holding(texts, self._unnormalized)
+        if not fallback:
             return ids[ends[0] : ends[-1]], counts
-        places = sorted(doubtful)
+        places = sorted(fallback)
         right, counts[places] = self._exact([texts[place] for place in places])
         parts, start = [], ends[0]
         for place, row in zip(places, np.split(right, np.cumsum(counts[places])), strict=False):
@@ -131,7 +135,7 @@ class _ClassCheck:
     """Finds the characters that the two libraries put in different classes of a split pattern.
 
     Each has Unicode's tables built in, of whichever version was current, and says nothing of
-    them. A real vocabulary hides most wrong cuts, so both get one that shows every cut.
+    them. A real vocabulary hides most wrong splits, so both get one that shows every split.
     """
 
     def __init__(self, pre_tokenizer: str) -> None:
@@ -148,7 +152,7 @@ class _ClassCheck:
         self._lock = threading.Lock()
 
     def disputed(self, code_points: Iterable[int]) -> list[bytes]:
-        """Return the UTF-8 of those that are cut otherwise. Each is tried once, when first met."""
+        """Return the UTF-8 of those that are split differently. Each is tried only once."""
         points = [point for point in code_points if point > 0x7F]
         with self._lock:
             if new := [point for point in points if point not in self._agreed]:
@@ -246,12 +250,13 @@ def choose_encoder(
     wanted = tokenizer.encode_batch_fast(
         [text.decode() for text in texts], add_special_tokens=False
     )
-    for text, found, right in zip(texts, np.split(ids, np.cumsum(lengths)), wanted, strict=False):
-        if found.tolist() != right.ids:
-            return exact, (
-                "Encoding with tokenizers, which is slower: gigatoken gave other ids for "
-                f"{text.decode()[:40]!r}."
-            )
+    rows = zip(np.split(ids, np.cumsum(lengths)), wanted, strict=False)
+    if wrong := sum(found.tolist() != right.ids for found, right in rows):
+        # The sentence goes into the metrics, so it quotes none of the texts.
+        return exact, (
+            "Encoding with tokenizers, which is slower: gigatoken gave other ids for "
+            f"{wrong:,} of {len(texts):,} sampled texts."
+        )
     return spec, (
         f"Encoding with gigatoken, which matched tokenizers on a sample of {len(ids):,} tokens."
     )

@@ -26,7 +26,7 @@ _PRIVATE_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX
 
 @dataclass(frozen=True)
 class Executor:
-    """Runs `encode_partition`. `workers` threads may each have one call going."""
+    """Runs `encode_partition`. `workers` threads may each have one call running."""
 
     run: Callable[[Partition, int, int], Iterator[Piece]]
     workers: int
@@ -127,7 +127,7 @@ def _connect(stack: ExitStack, address: str, workers: int) -> None:
         )
         return
     try:
-        _knock(address)
+        _probe(address)
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(
@@ -136,8 +136,8 @@ def _connect(stack: ExitStack, address: str, workers: int) -> None:
         ) from None
 
 
-def _knock(address: str) -> None:
-    """Raise OSError if nothing listens at HOST:PORT; Ray would go on trying for minutes."""
+def _probe(address: str) -> None:
+    """Raise OSError if nothing listens at HOST:PORT; Ray would keep trying for minutes."""
     import ray
 
     host, _, port = address.rpartition(":")
@@ -155,7 +155,7 @@ def _knock(address: str) -> None:
 def _on_ray(
     function: Any, options: Any, stop: Event, partition: Partition, skip: int, budget: int
 ) -> Iterator[Piece]:
-    """Yield a partition's pieces from the cluster, going on after the last if its worker dies."""
+    """Yield a partition's pieces from the cluster, resuming after the last if its worker dies."""
     from ray.exceptions import RayError, RayTaskError
 
     for retries in reversed(range(RAY_RETRIES + 1)):
@@ -175,7 +175,7 @@ def _on_ray(
                     "has this release of Nawah and enough memory, then run the same command "
                     "again; finished work is kept."
                 ) from error
-            warn(f"{partition[0].location}: a Ray worker was lost. Its task goes on elsewhere.")
+            warn(f"{partition[0].location}: a Ray worker was lost. Its task resumes elsewhere.")
 
 
 def _fetch(stream: Any, stop: Event) -> Iterator[Piece]:

@@ -1,11 +1,11 @@
 """Read, check and write the .idx of a Megatron dataset, in blocks, so memory stays flat."""
 
-import os
+import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -23,9 +23,8 @@ TOKEN_TYPES = {
     code: np.dtype(name)
     for code, name in enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], start=1)
 }
-MAX_SHARDS = 100_000
-BLOCK = 1 << 16  # entries at a time: a block of int64 stays in the processor's cache
-_REMEDY = "Copy the dataset again, or rebuild it."
+FIELDS = {"lengths": "<i4", "offsets": "<i8", "boundaries": "<i8", "modes": "i1"}
+BLOCK = 1 << 16  # Entries at a time: a block of int64 stays in the processor's cache
 
 
 def bin_path(prefix: str | Path) -> Path:
@@ -36,6 +35,17 @@ def bin_path(prefix: str | Path) -> Path:
 def idx_path(prefix: str | Path) -> Path:
     """Return `PREFIX.idx`; a dot in the prefix is kept."""
     return Path(f"{prefix}.idx")
+
+
+def shard_prefix(stem: Path, number: int) -> Path:
+    """Return the prefix of a split's shard, such as `out/split_002` for the stem `out/split`."""
+    return Path(f"{stem}_{number:03d}")
+
+
+def shard_stem(prefix: Path) -> Path | None:
+    """Undo `shard_prefix`. A dataset that is not named like a shard gives None."""
+    shard = re.fullmatch(r"(.+)_([0-9]{3}|[1-9][0-9]{3,})", prefix.name)
+    return prefix.parent / shard[1] if shard else None
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -97,7 +107,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class _Mended(Column):
+class _InMemory(Column):
     """Stands for a column that the file lacks."""
 
     values: NDArray
@@ -107,7 +117,7 @@ class _Mended(Column):
 
 
 @dataclass(frozen=True)
-class Mending:
+class DocumentEnds:
     """Where documents end in a dataset that records no ends: after each sequence that ends with
     the id `eos`, or with None after every sequence. The last sequence ends one too."""
 
@@ -132,7 +142,7 @@ class Index:
     boundaries: Column  # documents + 1 sequence numbers
     modes: Column | None
     nbytes: int  # of the .bin
-    ends_inside: bool = False  # It was mended, and its last document goes on in the next shard.
+    ends_inside: bool = False  # Its last document continues in the next shard, by `DocumentEnds`.
 
     @property
     def sequences(self) -> int:
@@ -154,19 +164,30 @@ class Index:
         """Return the tokens of `sequence`, counted from 0, from the .bin."""
         if not 0 <= sequence < self.sequences:
             raise IndexError(f"sequence {sequence:,} is not among {self.sequences:,}")
-        length = self.lengths.at(sequence)
-        return Column(bin_path(self.prefix), self.offset(sequence), self.dtype, length)[:]
+        return self.data(sequence, sequence + 1)[:]
 
     def document(self, number: int) -> NDArray:
         """Return the tokens of a document, counted from 0, which may have many sequences."""
         if not 0 <= number < self.documents:
             raise IndexError(f"document {number:,} is not among {self.documents:,}")
-        start, end = map(self.offset, self.boundaries[number : number + 2].tolist())
-        count = (end - start) // self.dtype.itemsize
-        return Column(bin_path(self.prefix), start, self.dtype, count)[:]
+        return self.data(*self.boundaries[number : number + 2].tolist())[:]
+
+    def data(self, first: int, stop: int) -> Column:
+        """Return the tokens of the sequences from `first` up to `stop`, unread."""
+        start = self.offset(first)
+        count = (self.offset(stop) - start) // self.dtype.itemsize
+        return Column(bin_path(self.prefix), start, self.dtype, count)
+
+    def require_modes(self) -> None:
+        """Refuse a dataset that was called multimodal and is not."""
+        if self.sequences and not self.modes:
+            raise InputError(
+                f"{idx_path(self.prefix)}: modes: multimodal was asked for, but the file has no "
+                "modes. Leave multimodal off, or check that the file is not truncated."
+            )
 
 
-def read_index(prefix: str | Path, mend: Mending | None = None) -> Index:
+def read_index(prefix: str | Path, mend: DocumentEnds | None = None) -> Index:
     """Open `PREFIX.idx` and check every field of it, and the size of `PREFIX.bin`.
 
     Raises InputError with the field at fault. No count in the header is trusted before it
@@ -178,80 +199,55 @@ def read_index(prefix: str | Path, mend: Mending | None = None) -> Index:
             raise InputError(
                 f"{file}: no such file. A dataset is PREFIX.bin with PREFIX.idx; give its PREFIX."
             )
-    dtype, sequences, boundaries, multimodal = _read_header(path)
-    position = HEADER.size
-    columns = []
-    for name, count in [("<i4", sequences), ("<i8", sequences), ("<i8", boundaries)]:
-        columns.append(Column(path, position, np.dtype(name), count))
-        position += count * columns[-1].dtype.itemsize
-    modes = Column(path, position, np.dtype("i1"), sequences) if multimodal else None
-    lengths, offsets, bounds = columns
+    dtype, (lengths, offsets, boundaries, modes) = _read_header(path)
     nbytes = _check_sequences(lengths, offsets, dtype.itemsize)
-    unended = sequences and len(bounds) == 1 and bounds.at(0) == 0
-    if unended and not mend:
+    if (size := data.stat().st_size) != nbytes:
+        cause = f"its size is {size:,} bytes, but the lengths in {path.name} make {nbytes:,} bytes"
+        raise _damaged(data, cause)
+    index = Index(Path(prefix), dtype, lengths, offsets, boundaries, modes or None, nbytes)
+    if lengths and len(boundaries) == 1 and boundaries.at(0) == 0:
+        if mend:
+            return _with_ends(index, mend.eos)
         raise InputError(
-            f"{path}: document boundaries: none of its {sequences:,} sequences ends a document, "
+            f"{path}: document boundaries: none of its {len(lengths):,} sequences ends a document, "
             "as when a loop calls megatron-core's add_item and never end_document. The tokens are "
             "whole. `nawah merge` or `nawah split` with --mend writes a copy that has the ends."
         )
-    if not unended:
-        _check_boundaries(bounds, sequences)
-    if (size := data.stat().st_size) != nbytes:
-        raise InputError(
-            f"{data}: its size is {size:,} bytes, but the lengths in {path.name} add up to "
-            f"{nbytes // dtype.itemsize:,} {dtype.name} tokens, {nbytes:,} bytes. It is cut, or "
-            f"the two files do not belong together. {_REMEDY}"
-        )
-    if mend and not unended:
+    _check_boundaries(boundaries, len(lengths))
+    if mend:
         warn(f"{prefix}: it has its document ends, which stay as they are.")
-    elif mend:
-        ends = np.ones(sequences, bool)
-        if mend.eos is not None and nbytes:
-            last = offsets[:] // dtype.itemsize + lengths[:] - 1
-            ends = (np.memmap(data, dtype, "r")[last] == mend.eos) & (lengths[:] > 0)
-            if not ends.any():
-                warn(f"{prefix}: no sequence ends with the id {mend.eos}. Is that its EOS?")
-        values = np.r_[0, np.flatnonzero(ends[:-1]) + 1, sequences]
-        bounds = _Mended(path, 0, bounds.dtype, len(values), values)
-        return Index(Path(prefix), dtype, lengths, offsets, bounds, modes, nbytes, not ends[-1])
-    return Index(Path(prefix), dtype, lengths, offsets, bounds, modes, nbytes)
+    return index
 
 
-def _read_header(path: Path) -> tuple[np.dtype, int, int, bool]:
-    """Return the token type, the two counts, and whether the file's size says it has modes."""
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path}: {cause}. Copy the dataset again, or rebuild it.")
+
+
+def _read_header(path: Path) -> tuple[np.dtype, list[Column]]:
+    """Return the token type and the `FIELDS`. Only the file's size says whether it has modes."""
     with path.open("rb") as file:
-        header, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
+        header, size = file.read(HEADER.size), path.stat().st_size
     if not MAGIC.startswith(header[: len(MAGIC)]):
-        raise InputError(
-            f"{path}: magic: the header starts with {header[: len(MAGIC)]!r}, not {MAGIC!r}. "
-            "Give the prefix of a Megatron dataset."
-        )
+        raise _damaged(path, f"magic: a Megatron index starts with {MAGIC!r}, and this does not")
     if size < HEADER.size:
-        raise InputError(f"{path}: header: cut at {size} of {HEADER.size} bytes. {_REMEDY}")
+        raise _damaged(path, f"header: it is truncated at {size} of {HEADER.size} bytes")
     _, version, code, sequences, boundaries = HEADER.unpack(header)
     if version != VERSION:
-        raise InputError(
-            f"{path}: version: {version}, and only {VERSION} can be read. "
-            "Write the dataset with megatron-core's builder."
-        )
+        raise _damaged(path, f"version: it is {version}, and only {VERSION} can be read")
     if code not in TOKEN_TYPES:
-        raise InputError(f"{path}: token type: the code {code} is not one of 1 to 8. {_REMEDY}")
-    end = HEADER.size
-    fields = {"lengths": 4 * sequences, "offsets": 8 * sequences, "boundaries": 8 * boundaries}
-    counts = f"the header counts {sequences:,} sequences and {boundaries:,} boundaries"
-    for field, nbytes in fields.items():
-        end += nbytes
-        if size < end:
-            raise InputError(
-                f"{path}: {field}: {counts}, so this field ends at byte {end:,}, but the file's "
-                f"size is {size:,}. It is cut, or a count is wrong. {_REMEDY}"
+        raise _damaged(path, f"token type: the code {code} is not one of 1 to 8")
+    columns, end = [], HEADER.size
+    for name, kind in FIELDS.items():
+        count = {"boundaries": boundaries, "modes": sequences * (size > end)}.get(name, sequences)
+        columns.append(Column(path, end, np.dtype(kind), count))
+        end += count * np.dtype(kind).itemsize
+        if size < end or (name == "modes" and size > end):
+            raise _damaged(
+                path,
+                f"{name}: the header counts {sequences:,} sequences and {boundaries:,} boundaries, "
+                f"so this field ends at byte {end:,}, but the file's size is {size:,}",
             )
-    if size - end not in (0, sequences):
-        raise InputError(
-            f"{path}: modes: {counts}, which leaves {size - end:,} bytes of the file's size over: "
-            f"neither none nor one mode a sequence. It is cut, or a count is wrong. {_REMEDY}"
-        )
-    return TOKEN_TYPES[code], sequences, boundaries, size > end
+    return TOKEN_TYPES[code], columns
 
 
 def _starts(lengths: NDArray, itemsize: int, first: int) -> NDArray[np.int64]:
@@ -268,61 +264,69 @@ def _check_sequences(lengths: Column, offsets: Column, itemsize: int) -> int:
     for first in range(0, len(lengths), BLOCK):
         sizes, found = lengths[first : first + BLOCK], offsets[first : first + BLOCK]
         if sizes.min() < 0:
-            at = int(np.argmax(sizes < 0))
-            raise InputError(
-                f"{lengths.path}: lengths: sequence {first + at:,} has the negative length "
-                f"{sizes[at]:,}. {_REMEDY}"
-            )
+            at = first + int(sizes.argmin())
+            raise _damaged(lengths.path, f"lengths: sequence {at:,} has a negative length")
         starts = _starts(sizes, itemsize, end)
         if (wrong := found != starts[:-1]).any():
             at = int(wrong.argmax())
             wrapped = (int(starts[at]) - int(found[at])) % (1 << 32) == 0
-            raise InputError(
-                f"{lengths.path}: offsets: sequence {first + at:,} starts at byte {found[at]:,}, "
-                f"but the lengths before it end at {starts[at]:,}"
-                f"{': the offset wrapped at 32 bits' if wrapped else ''}. {_REMEDY}"
+            raise _damaged(
+                lengths.path,
+                f"offsets: sequence {first + at:,} starts at byte {found[at]:,}, but the lengths "
+                f"before it end at {starts[at]:,}{': the offset wrapped at 32 bits' * wrapped}",
             )
         end = int(starts[-1])
     return end
 
 
 def _check_boundaries(boundaries: Column, sequences: int) -> None:
-    def refuse(cause: str) -> InputError:
-        return InputError(
-            f"{boundaries.path}: document boundaries: {cause}; they must rise from 0 to the "
-            f"number of sequences, {sequences:,}. {_REMEDY}"
-        )
-
-    if not len(boundaries):
-        raise refuse("there are none")
-    first, last = boundaries.at(0), boundaries.at(len(boundaries) - 1)
-    if (first, last) != (0, sequences):
-        raise refuse(f"they run from {first:,} to {last:,}")
+    rule = f"document boundaries: they must rise from 0 to the number of sequences, {sequences:,}"
+    if not boundaries or (boundaries.at(0), boundaries.at(len(boundaries) - 1)) != (0, sequences):
+        raise _damaged(boundaries.path, f"{rule}, and do not")
     for start in range(0, len(boundaries), BLOCK):
         block = boundaries[start : start + BLOCK + 1]
         if (falls := block[1:] < block[:-1]).any():
-            at = int(falls.argmax()) + 1
-            raise refuse(f"boundary {start + at:,} falls from {block[at - 1]:,} to {block[at]:,}")
+            at = start + int(falls.argmax()) + 1
+            raise _damaged(boundaries.path, f"{rule}, but boundary {at:,} falls")
+
+
+def _with_ends(index: Index, eos: int | None) -> Index:
+    ends = np.ones(index.sequences, bool)
+    if eos is not None and index.nbytes:
+        lengths = index.lengths[:]
+        last = index.offsets[:] // index.dtype.itemsize + lengths - 1
+        ends = (np.memmap(bin_path(index.prefix), index.dtype, "r")[last] == eos) & (lengths > 0)
+        if not ends.any():
+            warn(f"{index.prefix}: no sequence ends with the id {eos}. Is that its EOS?")
+    values = np.r_[0, np.flatnonzero(ends[:-1]) + 1, index.sequences]
+    boundaries = _InMemory(idx_path(index.prefix), 0, values.dtype, len(values), values)
+    return replace(index, boundaries=boundaries, ends_inside=not ends[-1])
 
 
 def write_fields(
     file: BinaryIO,
     dtype: DTypeLike,
-    *,
-    lengths: Iterable[NDArray],
-    offsets: Iterable[NDArray],
+    lengths: Callable[[], Iterable[NDArray]],
     boundaries: Iterable[NDArray],
-    modes: Iterable[NDArray] = (),
+    modes: Iterable[NDArray],
 ) -> None:
-    """Write a whole .idx to the start of `file`; each field comes as a stream of blocks."""
+    """Write a whole .idx from streams of blocks. `lengths` is called again for the offsets."""
+
+    def offsets() -> Iterator[NDArray]:
+        end = 0
+        for block in lengths():
+            starts = _starts(block, np.dtype(dtype).itemsize, end)
+            end = int(starts[-1])
+            yield starts[:-1]
+
     code = next(code for code, known in TOKEN_TYPES.items() if known == np.dtype(dtype))
-    file.write(bytes(HEADER.size))  # no magic until the end, so a cut file never looks whole
+    file.seek(HEADER.size)  # The header comes last, with the counts.
+    fields = [lengths(), offsets(), boundaries, modes]
     counts = [
-        sum(file.write(np.ascontiguousarray(block, name).data) for block in field)
-        // np.dtype(name).itemsize
-        for field, name in [(lengths, "<i4"), (offsets, "<i8"), (boundaries, "<i8"), (modes, "i1")]
+        sum(file.write(np.ascontiguousarray(block, kind).data) for block in field) // kind.itemsize
+        for field, kind in zip(fields, map(np.dtype, FIELDS.values()), strict=True)
     ]
-    assert counts[1] == counts[0] and counts[3] in (0, counts[0]), "one entry a sequence"
+    assert counts[3] in (0, counts[0]), "one mode a sequence"
     file.seek(0)
     file.write(HEADER.pack(MAGIC, VERSION, code, counts[0], counts[2]))
 
@@ -338,23 +342,14 @@ def write_index(
 
     Without `boundaries`, each sequence is one document. `lengths` is read a block at a time.
     """
-
-    def offsets() -> Iterator[NDArray]:
-        end = 0
-        for block in blocks(lengths):
-            assert block.min() >= 0 and block.max() < 1 << 31, "a length is an int32"
-            starts = _starts(block, np.dtype(dtype).itemsize, end)
-            end = int(starts[-1])
-            yield starts[:-1]
-
+    assert all(0 <= one.min() <= one.max() < 1 << 31 for one in blocks(lengths)), "int32 lengths"
     count = len(lengths) + 1
     one_each = (np.arange(at, min(at + BLOCK, count)) for at in range(0, count, BLOCK))
     with atomic_path(idx_path(prefix)) as temporary, temporary.open("wb") as file:
         write_fields(
             file,
             dtype,
-            lengths=blocks(lengths),
-            offsets=offsets(),
-            boundaries=one_each if boundaries is None else blocks(boundaries),
-            modes=() if modes is None else blocks(modes),
+            lambda: blocks(lengths),
+            one_each if boundaries is None else blocks(boundaries),
+            () if modes is None else blocks(modes),
         )

@@ -1,15 +1,15 @@
-"""Read datasets through a tokenizer, to check or show them, and shards through megatron-core."""
+"""Check datasets in full, and read their documents through a tokenizer."""
 
-import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from nawah_lib.bins.cuts import SequenceRange
-from nawah_lib.bins.index import BLOCK, Column, Index, bin_path
-from nawah_lib.bins.tokens import Tokens, check_tokenizer, read_provenance
+from nawah_lib.bins.index import BLOCK, Index, bin_path, read_index
+from nawah_lib.bins.names import Names, find_datasets
+from nawah_lib.bins.records import Records, check_tokenizer, read_provenance
+from nawah_lib.bins.tokens import Tokens
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.tokenizer.folder import (
     find_tokenizer,
@@ -21,11 +21,32 @@ from nawah_lib.tokenizer.folder import (
     warn_of_unknown,
 )
 
-_SAMPLED_SEQUENCES = 256
-_COMPARED_TOKENS = 1 << 22  # at a time
+
+def verify_datasets(
+    names: Names, tokenizer: str | None = None, multimodal: bool = False
+) -> Iterator[str | InputError]:
+    """Read all of each dataset, and yield a line that describes it, or else its fault."""
+    check_ids = _IdCheck(find_tokenizer(tokenizer)) if tokenizer else None
+    records = Records(remember=False)  # A failing disk changes bytes and leaves their date.
+    for prefix in find_datasets(names):
+        try:
+            index = read_index(prefix)
+            notes = [index.dtype.name, *["multimodal"] * bool(index.modes)]
+            notes.append("digest as recorded" if records.check(prefix) else "no digest recorded")
+            if multimodal:
+                index.require_modes()
+            if check_ids:
+                check_ids(index)
+                notes.append(f"ids below {check_ids.vocab_size:,}")
+            yield (
+                f"{prefix}: ok, {index.sequences:,} sequences, {index.documents:,} documents, "
+                f"{index.tokens:,} tokens, {', '.join(notes)}"
+            )
+        except InputError as error:
+            yield error
 
 
-class IdCheck:
+class _IdCheck:
     """Checks that datasets hold the ids of one tokenizer."""
 
     def __init__(self, path: Path) -> None:
@@ -55,12 +76,42 @@ class IdCheck:
             warn(
                 f"{index.prefix}: {endings.total():,} of {documents:,} documents do not end with "
                 f"this tokenizer's EOS, id {self.eos}; {count:,} end with id {other}. They have "
-                "another tokenizer's EOS or none, or were cut by a split by sequences."
+                "another tokenizer's EOS or none, or were divided by a split by sequences."
             )
 
 
-def document_text(index: Index, number: int, tokenizer_name: str | None = None) -> str:
-    """Decode a document, less BOS and EOS. The default tokenizer is that of the dataset's run."""
+def _last_ids(index: Index) -> Counter[int]:
+    """Count the last ids of the documents that have tokens."""
+    endings: Counter[int] = Counter()
+    for first in range(0, index.documents if index.nbytes else 0, BLOCK):
+        bounds = index.boundaries[first : first + BLOCK + 1]
+        offsets = np.append(index.offsets[bounds[0] : bounds[-1]], index.offset(bounds[-1]))
+        ends = np.unique(offsets[bounds - bounds[0]])[1:] // index.dtype.itemsize
+        ids = np.memmap(bin_path(index.prefix), index.dtype, "r")[ends - 1]
+        endings.update(ids.astype(np.int64).tolist())
+    return endings
+
+
+def show_document(
+    names: Names, number: int, tokenizer: str | None = None, ids: bool = False
+) -> str:
+    """Return a document's text, less BOS and EOS, or its ids. `number` counts through all shards.
+
+    The default tokenizer is that of the dataset's run.
+    """
+    total = 0
+    for index in map(read_index, find_datasets(names)):
+        if 0 <= (inside := number - total) < index.documents:
+            if ids:
+                return " ".join(map(str, index.document(inside).tolist()))
+            return _decode(index, inside, tokenizer)
+        total += index.documents
+    raise InputError(
+        f"{names}: it has {total:,} documents, and none is number {number:,}. Count from 0."
+    )
+
+
+def _decode(index: Index, number: int, tokenizer_name: str | None) -> str:
     path = index.prefix.resolve().parent.parent / "01_tokenizer" / "tokenizer"
     if tokenizer_name:
         path = find_tokenizer(tokenizer_name)
@@ -80,57 +131,3 @@ def document_text(index: Index, number: int, tokenizer_name: str | None = None) 
         if ids and role in specials and ids[place] == tokenizer.token_to_id(specials[role]):
             del ids[place]
     return tokenizer.decode(ids, skip_special_tokens=False)
-
-
-def _last_ids(index: Index) -> Counter[int]:
-    """Count the last ids of the documents that have tokens."""
-    endings: Counter[int] = Counter()
-    for first in range(0, index.documents if index.nbytes else 0, BLOCK):
-        bounds = index.boundaries[first : first + BLOCK + 1]
-        offsets = np.append(index.offsets[bounds[0] : bounds[-1]], index.offset(bounds[-1]))
-        ends = np.unique(offsets[bounds - bounds[0]])[1:] // index.dtype.itemsize
-        ids = np.memmap(bin_path(index.prefix), index.dtype, "r")[ends - 1]
-        endings.update(ids.astype(np.int64).tolist())
-    return endings
-
-
-def megatron_reader() -> Any:
-    """Import megatron-core's `IndexedDataset`, which takes seconds since it brings torch."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about Apex and Transformer Engine, which readers need not
-        from megatron.core.datasets.indexed_dataset import IndexedDataset
-    return IndexedDataset
-
-
-def read_back(prefix: Path, part: SequenceRange) -> None:
-    """Read a shard through megatron-core, and refuse it unless it equals `part` of its source."""
-
-    def require(same: bool, field: str) -> None:
-        if not same:
-            raise InputError(
-                f"{prefix}: {field}: megatron-core reads something else than {source.prefix} "
-                "holds. Check the disk and that nothing is writing the input, then run again."
-            )
-
-    source, dtype = part.index, part.index.dtype
-    shard = megatron_reader()(str(prefix), multimodal=bool(source.modes), mmap=False)
-    first, count = part.sequences.start, len(part.sequences)
-    lengths = source.lengths[first : first + count]
-    require(np.array_equal(shard.sequence_lengths, lengths), "lengths")
-    inner = source.boundaries[part.inner.start : part.inner.stop] - first
-    require(np.array_equal(shard.document_indices, np.r_[0, inner, count]), "document boundaries")
-    if source.modes:
-        modes = source.modes[first : first + count]
-        require(np.array_equal(shard.index.sequence_modes, modes), "modes")
-    start, size = part.bytes.start, len(part.bytes) // dtype.itemsize
-    tokens = Column(bin_path(source.prefix), start, dtype, size)
-    for at in range(0, size, _COMPARED_TOKENS):
-        expected = tokens[at : at + _COMPARED_TOKENS]
-        found = shard.bin_reader.read(dtype.type, len(expected), at * dtype.itemsize)
-        require(found.tobytes() == expected.tobytes(), "tokens")
-    # All tokens are right. These show that the reader also finds each sequence among them.
-    for place in np.unique(np.linspace(0, count - 1, _SAMPLED_SEQUENCES).astype(int)).tolist():
-        at = (source.offset(first + place) - start) // dtype.itemsize
-        expected = tokens[at : at + min(int(lengths[place]), BLOCK)]
-        found = shard.get(place, length=len(expected))
-        require((found[0] if source.modes else found).tobytes() == expected.tobytes(), "offsets")

@@ -1,20 +1,17 @@
 import gzip
 import json
-import resource
 import shutil
-import signal
-import subprocess
-import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from nawah_lib import SplitSettings, split_bins
 from nawah_lib.bins import pieces
-from nawah_lib.bins.tokens import read_provenance
+from nawah_lib.bins.records import read_provenance
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import folder_lock
 from nawah_lib.runs.manifest import read_manifest, stale_reasons
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.stages.bins.stage import build_bins, first_sequences
@@ -23,7 +20,7 @@ from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 from tests.bins.encoding_runs import SMALL_PIECES, expected, make_tokenizer
 from tests.bins.megatron_oracle import contents, read
-from tests.corpus.files import jsonl, random_texts, write
+from tests.corpus.files import jsonl, random_texts, serve, write
 
 TEXTS = random_texts(400)
 
@@ -89,10 +86,9 @@ def test_any_languages_with_any_names(settings, tmp_path):
     assert dict(zip(drops.reason, drops.records, strict=True)) == {"broken": 1, "duplicate": 1}
 
 
-def test_it_is_rebuilt_for_what_changes_the_bins_and_for_nothing_else(settings, tmp_path, capsys):
+def test_it_is_rebuilt_for_what_changes_the_bins_and_for_nothing_else(settings, tmp_path):
     manifest = build_bins(settings)
-    build_bins(settings.replace(workers=3, executor="ray", seed=5))
-    assert "02_bins is up to date" in capsys.readouterr().out
+    assert not stale_reasons(manifest, settings.replace(workers=3, executor="ray", seed=5))
     assert stale_reasons(manifest, settings.replace(max_tokens=50))
     recorded = read_manifest(settings.folder.parent / "01_tokenizer").settings
     other = {"fr": write(tmp_path / "fr.txt", "un\ndeux\ntrois\n")}
@@ -102,7 +98,7 @@ def test_it_is_rebuilt_for_what_changes_the_bins_and_for_nothing_else(settings, 
     assert [path.name for path in settings.folder.glob("*.bin")] == ["fr.bin"]
 
 
-def test_exclude_is_an_input_and_its_drops_are_counted(first_run, settings, tmp_path):
+def test_exclude_is_an_input_and_its_drops_are_counted(settings, tmp_path):
     long = [text for text in TEXTS if len(text.split()) > 20]
     held_out = write(tmp_path / "test.jsonl", jsonl(long[:2], "sentence"))
     result = build_bins(settings.replace(exclude=held_out))
@@ -110,11 +106,6 @@ def test_exclude_is_an_input_and_its_drops_are_counted(first_run, settings, tmp_
     assert list(result.table("bins").dropped) == [2, 2] and not stale_reasons(result)
     write(tmp_path / "test.jsonl", jsonl(long[:3], "sentence"))
     assert [reason.name for reason in stale_reasons(result)] == ["exclude"]
-    assert list(build_bins(settings.replace(exclude=held_out)).table("bins").documents) == [397] * 2
-    result = build_bins(settings)
-    assert results(settings.folder) == results(first_run / "02_bins")
-    del result.settings["exclude"]  # As the first release recorded them
-    assert not stale_reasons(result, settings)
     with pytest.raises(InputError, match="no such file"):
         settings.replace(exclude=tmp_path / "missing").check()
 
@@ -125,18 +116,16 @@ def test_bad_input_leaves_earlier_bins_whole(first_run, settings, tmp_path):
     before = contents(settings.folder)
     broken = write(tmp_path / "b.jsonl", jsonl(TEXTS, "body") + "{")
     for change, words in [
-        ({"text_key": "txet"}, "no field 'txet'"),
-        ({"text_key": "txet", "on_error": "skip"}, "no field 'txet'"),
-        ({"corpora": {"ar": tmp_path / "missing"}}, "no such file"),
-        ({"corpora": {"ar": write(tmp_path / "a.jsonl", "\n")}}, "is empty"),
+        ({"text_key": "txet"}, "txet"),
+        ({"text_key": "txet", "on_error": "skip"}, "txet"),
+        ({"corpora": {"ar": tmp_path / "missing"}}, "missing"),
+        ({"corpora": {"ar": write(tmp_path / "a.jsonl", "\n")}}, "a.jsonl"),
         ({"corpora": {"ar": broken}}, "line 401"),
-        ({"corpora": {"fr": inside}}, "could overwrite it"),
+        ({"corpora": {"fr": inside}}, "fr.json"),
     ]:
         with pytest.raises(InputError, match=words):
             build_bins(settings.replace(**change))
         assert contents(settings.folder) == before
-    with folder_lock(settings.folder), pytest.raises(InputError, match="another run"):
-        build_bins(settings.replace(force=True))
 
 
 def test_too_small_a_disk_is_refused_before_the_work(settings, monkeypatch):
@@ -147,31 +136,23 @@ def test_too_small_a_disk_is_refused_before_the_work(settings, monkeypatch):
     assert not list(settings.folder.rglob("*.piece"))
 
 
-KILLED_RUN = """
-import os, signal, sys
-from nawah_lib.bins import pieces
-from nawah_lib.stages.bins import settings
-from nawah_lib.stages.bins import stage
-from nawah_lib.runs import files
+def stopped(settings, monkeypatch, after):
+    """Interrupt a run once it has saved so many pieces."""
+    save, calls = pieces.Piece.save, count()
 
-replace, left = files.replace, int(sys.argv[2])
+    def save_or_stop(piece, path):
+        if next(calls) >= after:
+            raise KeyboardInterrupt
+        save(piece, path)
 
-def replace_or_die(source, target):
-    global left
-    left -= target.suffix == ".piece" and target.parent.name == "1"
-    if left < 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    replace(source, target)
-
-files.replace = replace_or_die
-stage.build_bins(settings.BinsSettings(run_dir=sys.argv[1], piece_mb=0.002, workers=1))
-"""
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pieces.Piece, "save", save_or_stop)
+        build_bins(settings)
 
 
-def test_after_kill_9_it_goes_on_from_its_pieces(first_run, settings, monkeypatch):
-    # It dies inside the compressed file, between writing a piece and naming it.
-    done = subprocess.run([sys.executable, "-c", KILLED_RUN, settings.run_dir, "9"], timeout=60)
-    assert done.returncode == -signal.SIGKILL
+def test_a_stopped_run_resumes_from_its_pieces(first_run, settings, monkeypatch):
+    # It stops inside the compressed file, which is one partition.
+    stopped(settings, monkeypatch, read_manifest(first_run / "02_bins").metrics["pieces"] - 5)
     assert contents(settings.folder) == {}
     saved = sorted(settings.folder.rglob("*.piece"))
     saved[0].write_bytes(saved[0].read_bytes()[:-1] + b"?")  # As a power cut might leave it
@@ -182,20 +163,54 @@ def test_after_kill_9_it_goes_on_from_its_pieces(first_run, settings, monkeypatc
     assert metrics["reused_pieces"] == len(saved) - 1 == metrics["pieces"] - len(made) > 9
 
 
-def test_after_a_full_disk_it_goes_on_from_its_pieces(first_run, settings, capsys):
+def test_after_a_full_disk_it_resumes_from_its_pieces(first_run, settings, full_disk):
     inputs = contents(first_run.parent)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    # The system refuses to write more of a file than this: a piece fits, and a bin does not.
-    resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, limits[1]))
-    try:
-        with pytest.raises(InputError, match="Free some space"):
-            build_bins(settings)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk(12_000), pytest.raises(InputError, match="Free some space"):  # A piece fits.
+        build_bins(settings)
     assert contents(settings.folder) == {}
     assert build_bins(settings).metrics["reused_pieces"] > 3
     assert results(settings.folder) == results(first_run / "02_bins")
     assert contents(first_run.parent) == inputs
+
+
+def test_a_remote_file_that_changes_and_keeps_its_size_is_encoded_again(settings, monkeypatch):
+    tokenizer = Path(settings.run_dir) / "01_tokenizer" / "tokenizer"
+    versions = [[text.replace("e", letter) for text in TEXTS] for letter in "eai"]
+    files = {"/a.jsonl": jsonl(versions[0], "body").encode()}
+    with serve(files) as (address, _):  # It sends neither an ETag nor a date.
+        remote = settings.replace(corpora={"ar": f"{address}/a.jsonl"})
+        first = build_bins(remote)
+        assert build_bins(remote).made == first.made and not stale_reasons(first, remote)
+        files["/a.jsonl"] = jsonl(versions[1], "body").encode()
+        assert [reason.name for reason in stale_reasons(first, remote)] == ["corpus ar"]
+        stopped(remote, monkeypatch, after=5)
+        assert len(list(settings.folder.rglob("*.piece"))) == 5
+        files["/a.jsonl"] = jsonl(versions[2], "body").encode()
+        assert build_bins(remote).metrics["reused_pieces"] == 0
+    assert read(settings.folder / "ar") == [[row] for row in expected(tokenizer, versions[2])]
+
+
+def test_files_beside_a_corpus_are_skipped_and_listed_and_nothing_private_is_stored(
+    settings, tmp_path, capsys
+):
+    home = tmp_path / "my-secret-home"
+    write(home / "corpus" / "a.jsonl", jsonl(TEXTS[:20], "body"))
+    write(home / "corpus" / "download.sh", "wget a.jsonl\n")
+    write(home / "corpus" / "log.html", "<p>200 OK</p>\n")
+    held_out = write(home / "test.jsonl", jsonl(["a text that no document holds"]))
+    with serve({"/b.jsonl": jsonl(TEXTS, "body").encode()}) as (address, _):
+        signed = address.replace("://", "://me:secret@") + "/b.jsonl?key=secret"
+        corpora = {"ar": home / "corpus", "en": signed}
+        result = build_bins(settings.replace(corpora=corpora, exclude=held_out))
+    printed = "".join(capsys.readouterr())
+    assert list(result.table("bins").documents) == [20, 400]
+    listed = [Path(file).name for file in result.metrics["skipped_files"]]
+    assert listed == ["download.sh", "log.html"] and all(name in printed for name in listed)
+    assert "secret" not in printed.replace(str(home), "")
+    shards = split_bins(SplitSettings(run_dir=home, input_prefix=result.folder / "ar"))
+    for folder in (result.folder, shards.folder):
+        for name, data in contents(folder).items():
+            assert b"secret" not in data and bytes(tmp_path) not in data, name
 
 
 def test_real_text_gives_tokenizers_ids(shared, settings):

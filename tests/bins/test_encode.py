@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from nawah_lib.bins import encoder, pieces
 from nawah_lib.bins.encode import encode_corpora
 from nawah_lib.bins.index import read_index
-from nawah_lib.bins.pieces import DigestSet
+from nawah_lib.bins.joining import DigestSet
 from nawah_lib.corpus import text
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.runs.errors import InputError
@@ -226,8 +226,9 @@ def test_tokenizers_takes_over_where_gigatoken_cannot_or_differs(tmp_path, token
             "__call__",
             lambda self, texts: right(self, [one.replace(b"river", b"rivet") for one in texts]),
         )
-        encode(tmp_path / "out", tokenizer, corpus)
-    assert "gigatoken gave other ids" in capsys.readouterr().out
+        encoded, _ = encode(tmp_path / "out", tokenizer, corpus)
+    assert encoded.encoder.engine == "tokenizers" and "gigatoken" in encoded.why
+    assert not any(one[:20] in encoded.why for one in TEXTS)  # It goes into shared metrics.
     assert sequences(tmp_path / "out") == expected(tokenizer, TEXTS)
 
 

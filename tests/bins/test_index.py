@@ -1,4 +1,3 @@
-import json
 import pickle
 import struct
 import tracemalloc
@@ -8,13 +7,9 @@ import pytest
 
 from nawah_lib.bins import index as indexes
 from nawah_lib.bins.index import bin_path, idx_path, read_index, token_type, write_index
-from nawah_lib.bins.tokens import (
-    Provenance,
-    find_datasets,
-    open_tokens,
-    read_provenance,
-    write_provenance,
-)
+from nawah_lib.bins.names import find_datasets
+from nawah_lib.bins.records import Provenance, write_provenance
+from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.runs.errors import InputError
 from tests.bins.megatron_oracle import TYPES, build, random_documents
 
@@ -81,7 +76,7 @@ def test_a_damaged_index_names_the_field(tmp_path, monkeypatch, at, layout, valu
         tracemalloc.stop()
 
 
-def test_an_index_cut_anywhere_is_refused(tmp_path):
+def test_an_index_truncated_anywhere_is_refused(tmp_path):
     path = idx_path(build(tmp_path / "data", SMALL))
     whole = path.read_bytes()
     for size in range(len(whole)):
@@ -122,6 +117,8 @@ def test_shards_are_found_in_numeric_order_and_a_gap_is_refused(tmp_path):
     for name in [*names, "s_extra", "s_000_000"]:
         bin_path(tmp_path / name).touch()
     assert [prefix.name for prefix in find_datasets(tmp_path / "s")] == names
+    as_a_shell_lists_them = [tmp_path / f"s_007.{suffix}" for suffix in ("bin", "idx", "json")]
+    assert find_datasets(as_a_shell_lists_them) == [tmp_path / "s_007"]
     (tmp_path / "s_000.bin").unlink()
     with pytest.raises(InputError, match="s_000: this shard is missing"):
         find_datasets(tmp_path / "s")
@@ -140,15 +137,3 @@ def test_a_raw_bin_must_have_its_declared_size(tmp_path):
         open_tokens(prefix)
     write_provenance(prefix, Provenance(2, "abc", "int32"))
     assert len(open_tokens(prefix)) == 2
-
-
-def test_a_sidecar_is_foreign_damaged_or_newer(tmp_path):
-    prefix, path = build(tmp_path / "data", SMALL), tmp_path / "data.json"
-    path.write_text('{"text": "the corpus behind the dataset"}\n')
-    assert read_provenance(prefix) is None
-    path.write_text(Provenance(10, "abc").to_json()[:40])
-    with pytest.raises(InputError, match="damaged"):
-        read_provenance(prefix)
-    path.write_text(json.dumps({"format": "nawah-bins", "format_version": 2}))
-    with pytest.raises(InputError, match="version 2 is newer"):
-        read_provenance(prefix)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
 
@@ -19,7 +20,7 @@ from nawah_lib.runs.errors import InputError
 from tests.bins.encoding_runs import encode, make_tokenizer
 from tests.corpus.files import jsonl, random_texts, write
 
-ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the extra named ray")
 
 
 def busy_workers():
@@ -91,6 +92,8 @@ def two_nodes(folder):
 
 
 def own_cluster(folder):
+    import ray
+
     tokenizer = make_tokenizer(folder / "tokenizer")
     corpus = write(folder / "a.jsonl", jsonl(random_texts(300) * 2))
     held_out = write(folder / "test.jsonl", jsonl(random_texts(300)[:20:4]))
@@ -108,6 +111,7 @@ def own_cluster(folder):
             encode(folder / "ray", tokenizer, corpus, executor="ray", ray_address=address)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("scenario", [two_nodes, own_cluster])
 def test_ray_gives_the_local_bytes(tmp_path, scenario):
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 from nawah_lib.bins import index as indexes
-from nawah_lib.bins.cuts import SplitOptions, plan_shards
+from nawah_lib.bins.cuts import plan_shards
 from nawah_lib.bins.index import bin_path, idx_path, read_index, write_index
-from nawah_lib.bins.shards import merge_datasets, split_dataset
-from nawah_lib.bins.tokens import Provenance, open_tokens, read_provenance, write_provenance
-from nawah_lib.cli import main
+from nawah_lib.bins.records import Provenance, read_provenance, write_provenance
+from nawah_lib.bins.shards import merge_datasets
+from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.bpe import assemble
 from nawah_lib.tokenizer.folder import save_tokenizer, tokenizer_fingerprint
+from tests.bins.datasets import split
 from tests.bins.megatron_oracle import (
     TYPES,
     IndexedDataset,
@@ -24,14 +25,6 @@ from tests.bins.megatron_oracle import (
 )
 
 GIB = 2**30
-
-
-def nawah(*arguments):
-    return main([str(argument) for argument in arguments])
-
-
-def split(prefix, folder, **options):
-    return [folder / one.name for one in split_dataset(prefix, folder, SplitOptions(**options))]
 
 
 def plain_split(documents, num_splits, max_tokens, by_documents):
@@ -121,7 +114,7 @@ def test_balance_gives_exactly_n_even_shards_within_the_size(tmp_path, seed):
         assert 0 < len(part.bytes) <= limit or np.count_nonzero(lengths[part.sequences]) == 1
 
 
-def test_the_command_says_when_shards_are_not_as_asked(tmp_path, capsys):
+def test_the_command_says_when_shards_are_not_as_asked(nawah, tmp_path):
     source = build(tmp_path / "data", [[[1, 2]]] * 9, multimodal=True)
     command = ["split", "--input-prefix", source, "--output-dir", tmp_path / "out", "--num-splits"]
     for flags, count, said in [
@@ -130,8 +123,7 @@ def test_the_command_says_when_shards_are_not_as_asked(tmp_path, capsys):
         ([4, "--balance"], 4, "modes are carried"),
         ([1, "--max-split-size-gb", 3 / GIB], 9, "a shard to itself"),
     ]:
-        assert nawah(*command, *flags) == 0
-        assert said in capsys.readouterr().err
+        assert said in nawah(*command, *flags)
         names = [f"split_{n:03d}.{end}" for n in range(count) for end in ("bin", "idx")]
         assert list(contents(tmp_path / "out")) == names
         assert read(tmp_path / "out" / "split_000", multimodal=True)[0] == [[1, 2]]
@@ -149,10 +141,10 @@ def test_the_command_says_when_shards_are_not_as_asked(tmp_path, capsys):
         (["--input-prefix", "nowhere"], "nowhere.idx: no such file"),
     ],
 )
-def test_a_wrong_request_writes_nothing(tmp_path, capsys, flags, said):
+def test_a_wrong_request_writes_nothing(nawah, tmp_path, flags, said):
     source = build(tmp_path / "data", [[[1], [2]]])
-    assert nawah("split", "--input-prefix", source, "--output-dir", tmp_path / "out", *flags) == 1
-    assert said in capsys.readouterr().err
+    command = ["split", "--input-prefix", source, "--output-dir", tmp_path / "out"]
+    assert said in nawah(*command, *flags, status=1)
     assert not (tmp_path / "out").exists()
 
 
@@ -209,19 +201,20 @@ def test_copying_works_without_the_kernels_help(tmp_path, monkeypatch):
     assert sum(map(read, shards), []) == documents
 
 
-def test_the_tokenizers_fingerprint_is_carried_and_compared(tmp_path, capsys):
+def test_the_tokenizers_fingerprint_is_carried_and_compared(nawah, tmp_path):
     source = build(tmp_path / "data", [[[1, 2]], [[3]], [[4]]])
     write_provenance(source, Provenance(4, "abc"))
     shards = split(source, tmp_path / "out", num_splits=2)
     assert [read_provenance(one) for one in shards] == [Provenance(3, "abc"), Provenance(1, "abc")]
     as_a_shell_lists_them = sorted((tmp_path / "out").glob("split_*"))
-    assert nawah("merge", "--output-prefix", tmp_path / "all", *as_a_shell_lists_them) == 0
+    nawah("merge", "--output-prefix", tmp_path / "all", *as_a_shell_lists_them)
     assert same_bytes(tmp_path / "all", source)
     assert read_provenance(tmp_path / "all") == Provenance(4, "abc")
 
     other = build(tmp_path / "other", [[[9]]])
-    assert nawah("merge", "--output-prefix", tmp_path / "all", other, source, other) == 0
-    assert "does not record its tokenizer" in capsys.readouterr().err
+    assert f"Warning: {other}" in nawah(
+        "merge", "--output-prefix", tmp_path / "all", other, source, other
+    )
     assert read(tmp_path / "all") == [[[9]], *read(source), [[9]]]
     assert read_provenance(tmp_path / "all") is None
     write_provenance(other, Provenance(1, "xyz"))
@@ -240,25 +233,20 @@ def test_merge_refuses_mixed_types_and_modes_and_passes_over_empty_datasets(tmp_
     assert same_bytes(tmp_path / "all", modal)
 
 
-def test_verify_checks_every_dataset_and_its_ids(tmp_path, capsys):
+def test_verify_checks_every_dataset_and_its_ids(nawah, tmp_path):
     folder = tmp_path / "tokenizer"
     save_tokenizer(assemble([]), folder)  # 261 ids, and EOS is 2
     good = build(tmp_path / "good", [[], [[1, 9], [260, 2]], [[1, 2], []]])
     write_provenance(good, Provenance(6, tokenizer_fingerprint(folder)))
-    assert nawah("verify", good, "--tokenizer", folder) == 0
-    said = capsys.readouterr()
-    assert "ok, 4 sequences, 3 documents, 6 tokens" in said.out and not said.err
-
-    assert nawah("verify", build(tmp_path / "eos", [[[9, 7]]] * 3), "--tokenizer", folder) == 0
-    assert "3 of 3 documents do not end with this tokenizer's EOS" in capsys.readouterr().err
+    said = nawah("verify", good, "--tokenizer", folder)
+    assert "ok, 4 sequences, 3 documents, 6 tokens" in said and "Warning" not in said
+    said = nawah("verify", build(tmp_path / "eos", [[[9, 7]]] * 3), "--tokenizer", folder)
+    assert "3 of 3 documents" in said and "EOS" in said
 
     for token, dtype in [(261, "uint16"), (-1, "int16"), (1.5, "float32"), (np.nan, "float64")]:
-        bad = build(tmp_path / "bad", [[[1, token, 2]]], dtype)
-        assert nawah("verify", bad) == 0
-        assert nawah("verify", bad, good, "--tokenizer", folder) == 1
-        said = capsys.readouterr()
-        assert f"bad.bin: token 1 has the id {token}" in said.err and "good: ok" in said.out
+        nawah("verify", bad := build(tmp_path / "bad", [[[1, token, 2]]], dtype))
+        said = nawah("verify", bad, good, "--tokenizer", folder, status=1)
+        assert f"bad.bin: token 1 has the id {token}" in said and "good: ok" in said
 
     write_provenance(good, Provenance(6, "another"))
-    assert nawah("verify", good, "--tokenizer", folder) == 1
-    assert "made by another tokenizer" in capsys.readouterr().err
+    assert "another tokenizer" in nawah("verify", good, "--tokenizer", folder, status=1)

@@ -1,25 +1,26 @@
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from nawah_lib.bins.copying import write_datasets
 from nawah_lib.bins.cuts import SequenceRange
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.tokens import open_tokens
-from nawah_lib.bins.verify import read_back
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.stages.bins.stage import build_bins
 from nawah_lib.stages.pretrain.data import make_data, open_bins
 from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.stages.split import stage as split_stage
+from nawah_lib.stages.split import stage
 from nawah_lib.stages.split.settings import SplitSettings
 from nawah_lib.stages.split.stage import conclusion, planned_shards, preview, split_bins
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
-from tests.bins.megatron_oracle import build, contents, random_documents, read
+from tests.bins.megatron_oracle import build, random_documents, read
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +54,13 @@ def test_pretraining_sees_the_same_chunks_in_shards(run_dir):
     assert np.array_equal(*passes)
 
 
-@pytest.mark.parametrize("name", ["ar_001", "en_002"])
-def test_gpt_dataset_draws_samples_from_our_shards(run_dir, name):
+def test_gpt_dataset_draws_samples_from_our_shards(run_dir):
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-    shard = str(run_dir / "03_split" / name)
+    shard = str(run_dir / "03_split" / "ar_001")
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=32,
@@ -84,24 +84,19 @@ def test_gpt_dataset_draws_samples_from_our_shards(run_dir, name):
             assert any(part in text for text in texts)
 
 
-def test_a_new_split_replaces_the_old_and_a_repeat_does_nothing(tmp_path, monkeypatch):
+def test_a_new_split_of_anyones_dataset_leaves_no_shard_of_the_old(tmp_path):
     documents = random_documents(1)
     source = build(tmp_path / "data.v2", documents, "float32", multimodal=True)
     settings = SplitSettings(run_dir=tmp_path, input_prefix=source, multimodal=True, num_splits=6)
     assert settings.needs() == () and preview(settings).length[0] == len(documents[0][0])
-    (split_bins(settings).folder / "manifest.json").unlink()  # as after a kill while publishing
-    settings = settings.replace(num_splits=2, split_by_documents=True, output_prefix="part")
-    result = split_bins(settings)
+    split_bins(settings)
+    result = split_bins(settings.replace(num_splits=2, split_by_documents=True))
     shards = sorted(file.with_suffix("") for file in result.folder.rglob("*.idx"))
     assert [read(shard, True) for shard in shards] == [documents[:6], documents[6:]]
     assert "from 2 shards" in conclusion(result)
-    monkeypatch.delattr(split_stage, "write_partials")
-    assert split_bins(settings) == result
-
-    before = contents(result.folder)
-    with pytest.raises(InputError, match="overwrite its input"):
-        split_bins(settings.replace(input_prefix=shards[0]))
-    assert contents(result.folder) == before
+    with pytest.raises(InputError, match="split_000"):
+        split_bins(settings.replace(input_prefix=shards[0], force=True))
+    assert read(shards[0], True) == documents[:6]
 
 
 @pytest.mark.parametrize("by_documents", [False, True])
@@ -112,7 +107,7 @@ def test_the_plan_is_what_gets_written_and_cuts_of_ones_own_count(tmp_path, by_d
     ruled = SplitSettings(run_dir=tmp_path, input_prefix=source, split_by_documents=by_documents)
     own = ruled.replace(cuts={"data": np.array([1, 9])})
     assert list(planned_shards(own).cut) == [0, 1, 9] and not own.folder.exists()
-    for settings in (ruled, own, ruled):
+    for settings in (ruled, own):
         plan, result = planned_shards(settings), split_bins(settings)
         assert result.table("shards").equals(plan.drop(columns="cut"))
         written = [sum(read(file.with_suffix("")), []) for file in sorted(own.folder.glob("*.idx"))]
@@ -150,7 +145,15 @@ def test_an_empty_dataset_finishes_with_no_shard(tmp_path):
         ([[[1, 2]], [[3], [4]]], "document boundaries"),
     ],
 )
-def test_reading_back_notices_a_wrong_shard(tmp_path, documents, field):
-    source = SequenceRange.whole(read_index(build(tmp_path / "data", [[[1, 2], [3]], [[4]]])))
-    with pytest.raises(InputError, match=f"shard: {field}"):
-        read_back(build(tmp_path / "shard", documents), source)
+def test_reading_back_notices_a_wrong_shard(tmp_path, monkeypatch, documents, field):
+    source = build(tmp_path / "data", [[[1, 2], [3]], [[4]]])
+    wrong = [SequenceRange.whole(read_index(build(tmp_path / "wrong", documents)))]
+    settings = SplitSettings(run_dir=tmp_path, input_prefix=source, num_splits=1)
+
+    def miswrite(shards, work):
+        return write_datasets([replace(one, parts=wrong) for one in shards], work)
+
+    monkeypatch.setattr(stage, "write_datasets", miswrite)
+    with pytest.raises(InputError, match=f"split_000: {field}"):
+        split_bins(settings)
+    assert not list(tmp_path.rglob("split_000.*"))

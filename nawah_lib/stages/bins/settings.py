@@ -1,13 +1,18 @@
 """The parameters of 02_bins."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from nawah_lib.corpus.options import MIB, Corpora, ReadOptions
+from nawah_lib.corpus.read import corpus_files
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.settings import Locations, StageSettings
+from nawah_lib.runs.files import project_root, relative_to
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.settings import Inputs, Locations, StageSettings
 
 TOKENIZER_STAGE = "01_tokenizer"
 
@@ -20,6 +25,7 @@ class BinsSettings(StageSettings):
     operational: ClassVar[frozenset[str]] = frozenset(
         {"workers", "executor", "ray_address", "seed"}
     )
+    located: ClassVar[frozenset[str]] = frozenset({"corpora", "exclude"})
 
     corpora: Corpora = Field(
         {}, description="Language to paths, folders, globs or addresses; empty takes 01's"
@@ -102,6 +108,27 @@ class BinsSettings(StageSettings):
             "ray_address": self.ray_address if self.executor == "ray" else None,
         }
 
+    def reading(self) -> tuple[Corpora, ReadOptions]:
+        """Return what is read and how: these settings' values, and 01's where they have none."""
+        if not (upstream := read_manifest(Path(self.run_dir) / TOKENIZER_STAGE)):
+            raise InputError(
+                f"{self.run_dir}: it has no tokenizer yet. Run {TOKENIZER_STAGE} first."
+            )
+        inherited = {n: v for n, v in upstream.settings.items() if n in ReadOptions.names()}
+        with relative_to(project_root()):
+            theirs = BinsSettings(corpora=upstream.settings.get("corpora")).corpora
+        options = ReadOptions(**inherited | self.own_read_options())
+        return self.corpora or theirs or sample_corpora(), options
+
+    def inputs(self) -> Inputs:
+        tokenizer = tokenizer_folder(self)
+        return {
+            "tokenizer": tokenizer,
+            **{f"corpus {language}": one for language, one in self.reading()[0].items()},
+            "list of corpora": tokenizer.parent / "corpora.json",  # What unset values default to
+            **({"exclude": self.exclude} if self.exclude else {}),
+        }
+
     def needs(self) -> tuple[str, ...]:
         return (TOKENIZER_STAGE,)
 
@@ -111,8 +138,10 @@ class BinsSettings(StageSettings):
                 "executor is ray, but Ray is not installed. "
                 "Install the extra named ray (pip install ray), or set executor to local."
             )
-        if self.corpora or self.exclude:
-            from nawah_lib.corpus.read import corpus_files
+        for patterns in [*self.corpora.values(), self.exclude]:
+            corpus_files(patterns)
 
-            for patterns in [*self.corpora.values(), self.exclude]:
-                corpus_files(patterns)
+
+def tokenizer_folder(settings: BinsSettings) -> Path:
+    """Return the folder of the tokenizer that this run encodes with."""
+    return Path(settings.run_dir) / TOKENIZER_STAGE / "tokenizer"

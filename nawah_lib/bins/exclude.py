@@ -18,9 +18,8 @@ def index_excluded(files: Sequence[str], encoding: str = "auto") -> Overlap:
     texts: dict[str, None] = {}
     size = 0
     for file in files:
-        # Naming a column by its number makes a table's first row data: it may have no header.
-        rows, text = records(file, encoding=encoding, keys={"text": ["1"]}, plain=True), ""
-        for text in filter(str.strip, (one for row in rows for one in _strings(row.fields))):
+        text = ""
+        for text in filter(str.strip, _file_texts(file, encoding)):
             texts[text] = None
             if (size := size + len(text)) > MAX_CHARACTERS:
                 raise InputError(
@@ -30,6 +29,17 @@ def index_excluded(files: Sequence[str], encoding: str = "auto") -> Overlap:
         if not text:
             raise InputError(f"{file}: it holds no text to exclude. Check the file.")
     return Overlap(texts, inside=MIN_WORDS_INSIDE)
+
+
+def _file_texts(file: str, encoding: str) -> Iterator[str]:
+    try:
+        # Naming a column by its number makes a table's first row data: it may have no header.
+        for record in records(file, encoding=encoding, keys={"text": ["1"]}, plain=True):
+            yield from _strings(record.fields)
+    except InputError as error:
+        raise InputError(
+            f"{error} (It is in exclude, whose encoding is exclude_encoding.)"
+        ) from None
 
 
 def _strings(value: Any) -> Iterator[str]:

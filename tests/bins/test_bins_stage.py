@@ -49,7 +49,7 @@ def first_run(tmp_path_factory):
 @pytest.fixture
 def settings(first_run, tmp_path):
     """The same settings, for a copy of that run which has only its tokenizer."""
-    shutil.copytree(first_run / "01_tokenizer", tmp_path / "run" / "01_tokenizer")
+    shutil.copytree(first_run, tmp_path / "run", ignore=shutil.ignore_patterns("02_bins"))
     return BinsSettings(run_dir=tmp_path / "run", piece_mb=SMALL_PIECES, workers=1)
 
 
@@ -108,6 +108,20 @@ def test_exclude_is_an_input_and_its_drops_are_counted(settings, tmp_path):
     assert [reason.name for reason in stale_reasons(result)] == ["exclude"]
     with pytest.raises(InputError, match="no such file"):
         settings.replace(exclude=tmp_path / "missing").check()
+
+
+def test_a_folder_of_held_out_text_has_its_own_encoding_and_any_extensions(settings, tmp_path):
+    texts = ["أين ذهبت بطاقتي الجديدة", "تغادر العبارة الجزيرة عند الفجر", "هذا النص يبقى"]
+    corpus = write(tmp_path / "a.txt", "\n".join(texts).encode("cp1256"))
+    write(tmp_path / "test" / "a.txt", texts[0])
+    write(tmp_path / "test" / "flores.devtest", texts[1])
+    settings = settings.replace(
+        corpora={"ar": corpus}, encoding="windows-1256", text_key="text", exclude=tmp_path / "test"
+    )
+    with pytest.raises(InputError, match="exclude_encoding"):
+        build_bins(settings)
+    result = build_bins(settings.replace(exclude_encoding="auto"))
+    assert list(result.table("bins").documents) == [1]
 
 
 def test_bad_input_leaves_earlier_bins_whole(first_run, settings, tmp_path):

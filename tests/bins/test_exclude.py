@@ -48,12 +48,6 @@ def test_every_column_of_text_counts_and_a_label_rules_out_no_article(tmp_path, 
     assert index.matches([*holding, *clean]).tolist() == [True] * 4 + [False] * 3
 
 
-@pytest.mark.parametrize("saved_as", ["utf-8", "cp1256"])
-def test_the_corpus_encoding_serves_only_files_that_need_it(tmp_path, saved_as):
-    file = write(tmp_path / "a.csv", FILES["a.csv"].encode(saved_as))
-    assert index_excluded([str(file)], "cp1256").matches(ARABIC).all()
-
-
 @pytest.mark.parametrize("max_tokens", [0, 3000])
 def test_the_bins_are_those_of_a_corpus_without_the_documents(tmp_path, tokenizer, max_tokens):
     rng = np.random.default_rng(0)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from nawah_lib.corpus.formats import matches
 from nawah_lib.corpus.options import MIB, Corpora, ReadOptions
-from nawah_lib.corpus.read import corpus_files
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import project_root, relative_to
@@ -57,6 +57,9 @@ class BinsSettings(StageSettings):
     exclude: Locations = Field(
         [], description="Files of held-out text; a document that holds any of it is left out"
     )
+    exclude_encoding: str = Field(
+        "", description="For the files in exclude, where auto is UTF-8; empty takes the corpus's"
+    )
     encoder: Literal["auto", "tokenizers"] = Field(
         "auto", description="auto uses gigatoken where it matches tokenizers; or tokenizers"
     )
@@ -91,6 +94,7 @@ class BinsSettings(StageSettings):
                 "Give at least 2, or 0 for the whole corpus."
             )
         ReadOptions(**self.own_read_options())
+        ReadOptions(encoding=self.exclude_encoding or "auto")
         return self
 
     def own_read_options(self) -> dict[str, Any]:
@@ -139,7 +143,7 @@ class BinsSettings(StageSettings):
                 "Install the extra named ray (pip install ray), or set executor to local."
             )
         for patterns in [*self.corpora.values(), self.exclude]:
-            corpus_files(patterns)
+            list(matches(patterns))  # It refuses a pattern that names no file.
 
 
 def tokenizer_folder(settings: BinsSettings) -> Path:

@@ -7,7 +7,8 @@ from typing import Any
 from nawah_lib.bins.encode import Encoded, encode_corpora
 from nawah_lib.bins.exclude import index_excluded
 from nawah_lib.bins.records import Provenance, write_provenance
-from nawah_lib.corpus.read import corpus_files, skipped_files
+from nawah_lib.corpus.formats import list_corpus
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.runs.manifest import Manifest, damaged_outputs, read_manifest
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.bins.results import conclusion, first_sequences, plot_corpus, write_summary
@@ -27,17 +28,18 @@ def build_bins(settings: BinsSettings) -> Manifest:
         if stage.finished:
             return stage.manifest
         (corpora, options), tokenizer = settings.reading(), tokenizer_folder(settings)
-        files = {language: corpus_files(one, options) for language, one in corpora.items()}
-        skipped = [file for one in corpora.values() for file in skipped_files(one, options)]
-        skipped += skipped_files(settings.exclude)
-        started, held_out = time.perf_counter(), corpus_files(settings.exclude)
+        listed = {language: list_corpus(one, options) for language, one in corpora.items()}
+        # Held-out text must not be skipped for its extension, as a .conll in a corpus would be.
+        held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"))
+        skipped += [file for _, unread in listed.values() for file in unread]
+        started, encoding = time.perf_counter(), settings.exclude_encoding or options.encoding
         encoded = encode_corpora(
-            files,
+            {language: files for language, (files, _) in listed.items()},
             options,
             tokenizer,
             stage.out,
             stage.scratch,
-            exclude=index_excluded(held_out, options.encoding) if held_out else None,
+            exclude=index_excluded(held_out, encoding) if held_out else None,
             **settings.encode_options(),
         )
         seconds, fingerprint = time.perf_counter() - started, _fingerprint(tokenizer)

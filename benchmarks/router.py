@@ -16,9 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness import Row, report
-from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder
-from nawah_lib.evaluate.export import export_model
-from nawah_lib.evaluate.serve import load_predictor
+from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, export_model, load_predictor
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 
@@ -198,7 +196,7 @@ def main() -> None:
     for size in SIZES:
         task, model = shared / size, str(args.model)
         for seed in range(args.seeds):
-            more = {"seed": seed, "save_to": None if seed else own / size}
+            more = {"seed": seed, "save_to": None if seed else own / size, "force": True}
             run = partial(evaluate, model, task, "finetune", args.options, **more)
             jobs[f"{size}-router", own / f"{size}-{seed}.json"] = run
         peers = {

@@ -8,7 +8,7 @@ from nawah_lib.evaluate.serve import predict_file, read_texts
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.runs.display import say
 
-_READING = ["text_key", "pair_key", "encoding"]
+_READING = ["text_key", "pair_key", "encoding", "file_format"]
 
 
 def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +44,7 @@ def run_export(args: argparse.Namespace) -> int:
     from nawah_lib.evaluate.export import describe_export, export_model
 
     texts = read_texts(args.texts, **read_flags(args, DownstreamSettings)) if args.texts else []
-    record = export_model(args.model, args.out, int8=args.int8, texts=texts)
+    inputs = [args.texts] if args.texts else []
+    record = export_model(args.model, args.out, int8=args.int8, texts=texts, inputs=inputs)
     say(f"Wrote {args.out / 'model.onnx'} and its tokenizer. {describe_export(record)}")
     return 0

@@ -1,17 +1,17 @@
-"""Is the model any good? Scores of an encoder on labelled tasks, beside simple baselines."""
+"""Score an encoder on labelled tasks beside baselines, and ship the classifier that it becomes."""
 
-from nawah_lib.evaluate.card import write_model_card
-from nawah_lib.evaluate.scores import conclusion, headline, plot_downstream, score_predictions
-from nawah_lib.evaluate.settings import DownstreamSettings
-from nawah_lib.evaluate.study import check_tasks, evaluate_encoder
+from nawah_lib.runs import lazy_names
 
-__all__ = [
-    "DownstreamSettings",
-    "check_tasks",
-    "conclusion",
-    "evaluate_encoder",
-    "headline",
-    "plot_downstream",
-    "score_predictions",
-    "write_model_card",
-]
+_MODULES = {
+    "settings": ["DownstreamSettings"],
+    "files": ["task_files"],
+    "tasks": ["load_tasks"],
+    "study": ["check_tasks", "evaluate_encoder"],
+    "scores": ["conclusion", "headline", "plot_downstream", "score_predictions", "score_table"],
+    "masked": ["held_out_loss"],
+    "card": ["write_model_card"],
+    "calibration": ["Calibration", "calibrate"],
+    "serve": ["Predictor", "load_predictor", "predict_file"],
+    "export": ["describe_export", "export_model"],
+}
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 CALIBRATION_KEY = "nawah_calibration"  # In a classifier's config.json
 FORMAT_VERSION = 1
-KEPT = 0.95  # Of texts like dev's, the part that is not rejected
+ACCEPTED = 0.95  # The share of in-domain text that is not rejected
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Calibration:
     def energy(self, logits: NDArray[Any]) -> NDArray[np.float64]:
         """Return each text's energy score, which is low if it is like no label's examples.
 
-        Confidence is also low for a text between two labels, so it finds fewer strangers. This is
-        the log-sum-exp of the centred logits or, with several labels, the sum of their softplus.
+        Confidence is also low for a text between two labels, so it finds less out-of-domain text.
+        This is the centred logits' log-sum-exp or, with several labels, the sum of their softplus.
         """
         each = self.log_probabilities(logits)
         return -each[..., 0].sum(axis=1) if self.multi_label else -each.mean(axis=1)
@@ -54,18 +54,18 @@ def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev spli
     truth, count, multi_label = np.asarray(truth, np.int64), len(truth), np.ndim(truth) == 2
     if not count:
         return Calibration(multi_label=multi_label)
-    # As in Platt's scaling: a few examples that are all right are no ground for certainty.
-    doubt = 1 / (truth.size + 2)
+    # Label smoothing, as in Platt's scaling: a few right answers are no ground for certainty.
+    smoothing = 1 / (truth.size + 2)
 
     def loss(log_temperature: float) -> float:
         trial = Calibration(np.exp(log_temperature), multi_label=multi_label)
         each = trial.log_probabilities(logits)
         right = np.take_along_axis(each, truth[..., None], axis=-1)
-        return -(1 - doubt) * right.mean() - doubt * each.mean()
+        return -(1 - smoothing) * right.mean() - smoothing * each.mean()
 
     temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
     energy = Calibration(temperature, multi_label=multi_label).energy(logits)
-    # The conformal rank: a new text falls below it with a probability of 1 - KEPT at most.
-    rank = int((1 - KEPT) * (count + 1))
+    # The conformal rank: a new text falls below it with a probability of 1 - ACCEPTED at most.
+    rank = int((1 - ACCEPTED) * (count + 1))
     threshold = float(np.sort(energy)[rank - 1]) if rank else 0.0
     return Calibration(temperature, threshold, multi_label, count, on)

@@ -1,97 +1,85 @@
-"""Load any Hugging Face encoder, and run it over texts in batches of like length."""
+"""Any Hugging Face encoder, pretrained or untrained, run over texts in batches of like length."""
 
 import copy
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer
-from transformers.utils import logging
+from transformers import AutoModel
 
-from nawah_lib.evaluate.lineage import FINGERPRINT_KEY
 from nawah_lib.pretrain.model import layers_of
+from nawah_lib.runs.code import fingerprint_function, refuse_redefined
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.privacy import public
+from nawah_lib.training.models import (
+    load_auto_tokenizer,
+    load_pretrained,
+    loading,
+    longest_input,
+    mean_pool,
+    pad_rows,
+    quietly,
+)
 
 Tokens = Sequence[Sequence[int]]
-MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `Encoder.vectors`.
-_LIKE_LAYERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
+MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `text_vectors`.
+_UNIFORM_LAYERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
-@contextmanager
-def quietly(seed: int = 0) -> Iterator[None]:
-    """Build, load or save models with seeded new weights, and without transformers' chatter."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+def load_encoder(name: str, auto: Any = AutoModel, seed: int = 0) -> tuple[Any, bool]:
+    """Return what `load_pretrained` does, with the n-gram memory that the model may have."""
+    model, has_head = load_pretrained(name, auto, seed)
+    if hasattr(model.config, "ngram_orders"):
+        from nawah_lib.ngram.model import attach_saved_memory
+
+        with loading(name, seed):
+            attach_saved_memory(model, name, in_memory=True)
+    return model, has_head
 
 
-@contextmanager
-def loading(name: str, seed: int = 0) -> Iterator[None]:
-    """Load `quietly`, and explain any failure."""
-    try:
-        with quietly(seed):
-            yield
-    except InputError:
-        raise
-    except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
-        path = Path(name)
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if path.exists() and not (path / "config.json").is_file():
-            cause = "it holds no config.json"
-        elif not path.exists():
-            cause = f"no such folder, and the Hub did not give it: {cause}"
+def open_tokenizer(name: str) -> Any:
+    """Load a model's tokenizer for users' texts, in which "[MASK]" and "<mask>" are text."""
+    return load_auto_tokenizer(name, split_special_tokens=True, padding_side="right")
+
+
+def check_encoder(name: str, model: Any, tokenizer: Any) -> None:
+    """Refuse a model that cannot read its tokenizer's padded batches."""
+    if model.config.is_encoder_decoder or tokenizer.pad_token_id is None:
         raise InputError(
-            f"{name}: cannot be loaded ({cause}). Name a folder that save_pretrained "
-            "wrote, such as a run's 04_pretrain/model, or a model on the Hugging Face Hub."
-        ) from error
-
-
-def auto_tokenizer(name: str, **options: Any) -> Any:
-    """Load a model's tokenizer. transformers would make an empty one where it has none."""
-    with loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{name}: has no tokenizer. Save the model's tokenizer beside it.")
-    return tokenizer
-
-
-def require_weights(name: str, missing: Sequence[str], advice: str = "") -> None:
-    """Refuse a model that lacks weights of its encoder, which transformers would draw anew."""
-    if missing:
+            f"{name}: a {model.config.model_type} model with a decoder or no padding token "
+            "cannot be scored. Name an encoder, such as a BERT or a RoBERTa."
+        )
+    if len(tokenizer) > (rows := len(word_embeddings(model))):
         raise InputError(
-            f"{name}: {len(missing)} of the encoder's weights are missing, such as "
-            f"{min(missing)}. Check that config.json belongs to these weights. {advice}".strip()
+            f"{name}: the tokenizer has {len(tokenizer):,} tokens but the model {rows:,}. Save "
+            "the model's own tokenizer beside it."
         )
 
 
-def longest_input(model: Any, tokenizer: Any, wanted: int) -> int:
-    """Return how many of `wanted` tokens a model can read."""
-    positions = getattr(model.config, "max_position_embeddings", wanted)
-    # RoBERTa and its kin number their positions from after the padding id.
-    embeddings: Any = getattr(getattr(model, "base_model", model), "embeddings", None)
-    if hasattr(embeddings, "position_embeddings") and hasattr(embeddings, "padding_idx"):
-        positions -= embeddings.padding_idx + 1
-    return min(wanted, positions, tokenizer.model_max_length)
+def word_embeddings(model: Any) -> Tensor:
+    """Return the matrix of a model's input embeddings, also where a module wraps it."""
+    return max(model.get_input_embeddings().parameters(), key=Tensor.numel)
+
+
+def text_vectors(states: Tensor, mask: Tensor) -> Tensor:
+    """Return what a classifier's head reads: each text's normalised mean state.
+
+    The trace of the first token is what a residual connection adds when a stock layer takes
+    the mean. Having it here too makes the saved classifier the very one scored.
+    """
+    pooled = MEAN_WEIGHT * mean_pool(states, mask) + states[:, 0]
+    return nn.functional.layer_norm(pooled, (int(pooled.shape[-1]),))
 
 
 class _Reached(Exception):
@@ -127,21 +115,11 @@ class Encoder(nn.Module):
 
     def mean(self, **inputs: Tensor) -> Tensor:
         """Return the mean of each text's last hidden states."""
-        return _mean(self(**inputs), inputs["attention_mask"])
+        return mean_pool(self(**inputs), inputs["attention_mask"])
 
     def vectors(self, **inputs: Tensor) -> Tensor:
-        """Return the mean of each text's last hidden states, normalised: (texts, hidden).
-
-        The trace of the first token is what a residual connection adds when a stock layer takes
-        the mean. Having it here too makes the saved classifier the very one scored.
-        """
-        hidden = self(**inputs)
-        mean = _mean(hidden, inputs["attention_mask"])
-        return nn.functional.layer_norm(MEAN_WEIGHT * mean + hidden[:, 0], mean.shape[-1:])
-
-
-def _mean(hidden: Tensor, mask: Tensor) -> Tensor:
-    return (hidden * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        """Return each text's `text_vectors`: (texts, hidden)."""
+        return text_vectors(self(**inputs), inputs["attention_mask"])
 
 
 class Backbone:
@@ -159,47 +137,29 @@ class Backbone:
         untrained: Callable[[], nn.Module] | None = None,
     ) -> None:
         self.name, self.device, self._loader, self._untrained = name, device, loader, untrained
-        # In a task's text, "[MASK]" and "<mask>" are text.
-        self.tokenizer: Any = auto_tokenizer(name, split_special_tokens=True)
-        self._remarks: set[str] = set()
+        # Of a relative path too, such as ../../private/model, only the end is shown.
+        self.public_name: str = public(str(Path(name).resolve()) if Path(name).exists() else name)
+        given = {"loader": loader, "untrained": untrained}
+        self._functions: dict[str, Any] = {role: one for role, one in given.items() if one}
+        refuse_redefined(self._functions)
+        self._identities: dict[bool, dict[str, Any]] = {}
+        self.tokenizer = open_tokenizer(name)
         encoder = self.build(trained=True, seed=0)
+        check_encoder(name, encoder.model, self.tokenizer)
         self.config = encoder.model.config
-        if self.config.is_encoder_decoder or self.tokenizer.pad_token_id is None:
-            raise InputError(
-                f"{name}: a {self.config.model_type} model with a decoder or no padding token "
-                "cannot be scored. Name an encoder, such as a BERT or a RoBERTa."
-            )
-        if len(self.tokenizer) > (rows := len(word_embeddings(encoder.model))):
-            raise InputError(
-                f"{name}: the tokenizer has {len(self.tokenizer):,} tokens but the model "
-                f"{rows:,}. Save the model's own tokenizer beside it."
-            )
         self.max_length = longest_input(encoder.model, self.tokenizer, max_length)
         segments = self.tokenizer("a", "b").get("token_type_ids", ())
         self._segmented = any(segments) and self.tokenizer.sep_token_id is not None
-        self.width = self.apply(encoder.vectors, [self.sample]).shape[1]
-        if loader or untrained:
-            self._check_builders(encoder)
-
-    @cached_property
-    def architecture(self) -> str:
-        """Fingerprint all that an untrained model is made from; "" if that is the user's code."""
-        if self._loader or self._untrained or not self.tokenizer.is_fast:
-            return ""
-        # Each call of the tokenizer leaves its truncation and padding behind.
-        tokenizer = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        tokenizer |= {"truncation": self.tokenizer.truncation_side, "padding": self._segmented}
-        config = {**json.loads(self.config.to_json_string(use_diff=False)), "_name_or_path": ""}
-        running = [self.max_length, self.tokenizer.pad_token_id, self.device.type]
-        return fingerprint_value([config, tokenizer, running])
-
-    @property
-    def sample(self) -> list[int]:
-        """A few ids to try a model on."""
         last = len(self.tokenizer) - 1
-        return np.linspace(last // 2, last, min(8, self.max_length), dtype=int).tolist()
+        # A few ids to try a model on
+        self.sample = np.linspace(last // 2, last, min(8, self.max_length), dtype=int).tolist()
+        self.width = self.apply(encoder.vectors, [self.sample]).shape[1]
+        is_stock = not (self._functions or hasattr(self.config, "ngram_orders"))
+        self.can_drop_layers = is_stock and self.config.model_type in _UNIFORM_LAYERS
+        if self._functions:
+            self._check_functions(encoder)
 
-    def _check_builders(self, trained: Encoder) -> None:
+    def _check_functions(self, trained: Encoder) -> None:
         words = word_embeddings(trained.model)
         if words is word_embeddings(self.build(trained=True, seed=0).model):
             raise InputError(
@@ -218,13 +178,38 @@ class Backbone:
                 self._untrained = None  # It loads weights, or sets a seed of its own.
                 self.build(trained=False, seed=0)
 
-    @property
-    def can_drop_layers(self) -> bool:
-        """Whether the model's layers are all alike, so that it runs and is saved with fewer."""
-        own = self._loader or self._untrained or hasattr(self.config, "ngram_orders")
-        return self.config.model_type in _LIKE_LAYERS and not own
+    def identity(self, trained: bool) -> dict[str, Any]:
+        """Return all that decides what the pretrained encoder, or an untrained one, computes."""
+        if trained not in self._identities:
+            encoder, weights = self.build(trained, seed=0).cpu(), xxhash.xxh3_128()
+            for tensor in encoder.state_dict().values():
+                weights.update(tensor.contiguous().flatten().view(torch.uint8).numpy())
+            config = json.loads(self.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
+            self._identities[trained] = {
+                "input model": fingerprint_value([config, weights.hexdigest()]),
+                "input tokenizer": fingerprint_value([self._tokenizer_layout(), self._segmented]),
+                "dry step": self._dry_step(encoder),
+                **{f"function {k}": fingerprint_function(v) for k, v in self._functions.items()},
+            }
+        return self._identities[trained]
 
-    def likeness(self, layers: int, rows: Tokens) -> float:
+    def _tokenizer_layout(self) -> Any:
+        if not self.tokenizer.is_fast:
+            return sorted(self.tokenizer.get_vocab().items())
+        # Each call of the tokenizer leaves its truncation and padding behind.
+        layout = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        return layout | {"truncation": self.tokenizer.truncation_side, "padding": None}
+
+    def _dry_step(self, encoder: Encoder) -> dict[str, float]:
+        """Take a loss and its gradient on a fixed batch, which a hook or a patch would change."""
+        vectors = encoder.vectors(**self.pad([self.sample, self.sample[:2]]))
+        loss = nn.functional.cross_entropy(vectors, torch.tensor([0, self.width - 1]))
+        if loss.requires_grad:
+            loss.backward()
+        gradients = [one.grad for one in encoder.parameters() if one.grad is not None]
+        return {"loss": loss.item(), "update_norm": nn.utils.get_total_norm(gradients).item()}
+
+    def similarity(self, layers: int, rows: Tokens) -> float:
         """Return the mean cosine between texts' centred vectors with all layers, and with fewer."""
         whole, short = (self.apply(self.build(True, 0, n).vectors, rows) for n in (None, layers))
         first, second = (torch.from_numpy(one - one.mean(axis=0)) for one in (whole, short))
@@ -236,54 +221,22 @@ class Backbone:
         With `layers`, it has only its first ones and its last, whose norm shapes the output.
         """
         model: Any
-        if self._untrained and not trained:
-            with quietly(seed):
+        with quietly(seed):
+            if self._untrained and not trained:
                 model = self._untrained()
-        # A memory's tables are no weights to draw again, so its control is the model without it.
-        elif self._loader and (trained or not hasattr(self.config, "ngram_orders")):
-            with quietly(seed):
+            # A memory's tables cannot be drawn again, so its control is the model without it.
+            elif self._loader and (trained or not hasattr(self.config, "ngram_orders")):
                 model = self._loader(self.name)
                 if not trained:
                     self._initialise(model)
-        else:
-            with loading(self.name, seed):
-                if trained:
-                    model = self._from_pretrained()
-                else:
-                    model = AutoModel.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+            elif trained:
+                model, _ = load_encoder(self.name, seed=seed)
+            else:
+                model = AutoModel.from_config(copy.deepcopy(self.config), dtype=torch.float32)
         if layers:
             del layers_of(model)[layers - 1 : -1]
             model.config.num_hidden_layers = layers
         return Encoder(model).to(self.device, torch.float32).eval()
-
-    def _from_pretrained(self) -> Any:
-        model, report = AutoModel.from_pretrained(
-            self.name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
-        advice = "If its class is your own, give evaluate_encoder a `loader` that builds it."
-        missing = [key for key in report["missing_keys"] if "pooler" not in key]
-        require_weights(self.name, missing, advice)
-        parts = tuple(f"{part}." for part, _ in model.named_children())
-        prefix = f"{model.base_model_prefix}."
-        lost = [name for name in model.config.architectures or () if not is_stock_class(name)]
-        lost += sorted(
-            key
-            for key in report["unexpected_keys"]
-            if key.startswith((prefix, *parts)) and "ngram_memory." not in key
-        )
-        if lost:
-            remark = f"{self.name}: transformers' {type(model).__name__} knows no {lost[0]}"
-            # Published checkpoints often carry such leftovers, and ours never do.
-            if hasattr(model.config, FINGERPRINT_KEY):
-                raise InputError(f"{remark}, so another model would be scored. {advice}")
-            if remark not in self._remarks:
-                warn(f"{remark}, and is scored without it. {advice}")
-                self._remarks.add(remark)
-        if hasattr(model.config, "ngram_orders"):  # Stock loading would silently leave it out.
-            from nawah_lib.ngram.model import attach_saved_memory
-
-            attach_saved_memory(model, self.name, in_memory=True)
-        return model
 
     @torch.no_grad()
     def _initialise(self, model: Any) -> None:
@@ -297,12 +250,12 @@ class Backbone:
         model.apply(model._init_weights)
         if left := [name for name, values in model.named_parameters() if values.isnan().any()]:
             raise InputError(
-                f"{self.name}: nothing says how {left[0]} starts, so there is no untrained "
+                f"{self.name}: nothing says how {left[0]} is initialised, so there is no untrained "
                 "model to compare with. Give `untrained`, a function that builds one."
             )
 
     def tokenize(self, texts: Sequence[str | tuple[str, ...]], title: str = "") -> list[list[int]]:
-        """Return the ids of each text or pair, cut to `max_length` as the tokenizer cuts them."""
+        """Return the ids of each text or pair, truncated to `max_length`."""
         rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)["input_ids"]
         unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
         if title and unknown > 0.1 * (total := sum(map(len, rows))):
@@ -311,10 +264,7 @@ class Backbone:
 
     def pad(self, rows: Tokens) -> dict[str, Tensor]:
         """Return one batch, on the CPU."""
-        lengths = torch.tensor([len(row) for row in rows])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        ids = torch.full(mask.shape, self.tokenizer.pad_token_id)
-        ids[mask] = torch.tensor([token for row in rows for token in row])
+        ids, mask = pad_rows(rows, self.tokenizer.pad_token_id)
         batch = {"input_ids": ids, "attention_mask": mask.long()}
         if self._segmented:  # A pair's second text starts after the first separator.
             ends = (ids == self.tokenizer.sep_token_id).long()
@@ -345,11 +295,4 @@ class Backbone:
         return np.concatenate([results[i] for i in range(len(rows))])
 
 
-def is_stock_class(name: str) -> bool:
-    """Tell whether transformers has a model class of this name."""
-    return name in transformers.__all__  # type: ignore[attr-defined]
-
-
-def word_embeddings(model: Any) -> Tensor:
-    """Return the matrix of a model's input embeddings, also where a module wraps it."""
-    return max(model.get_input_embeddings().parameters(), key=Tensor.numel)
+auto_tokenizer = load_auto_tokenizer  # Until 04 imports it from training.models

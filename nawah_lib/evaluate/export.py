@@ -20,8 +20,8 @@ from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.serve import EXPORT_KEY, FORMAT_VERSION, Text, load_predictor, require
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.file_sets import publishing
 from nawah_lib.runs.files import remove, write_json
+from nawah_lib.runs.publish import check_target, publishing
 from nawah_lib.tokenizer.folder import PREFIX_SPACE
 
 CHECKED_TEXTS = 256
@@ -36,18 +36,18 @@ def export_model(
     *,
     int8: bool = False,
     texts: Sequence[Text] = (),
+    inputs: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write model.onnx, the tokenizer and config.json, and return the size and the agreement.
 
     A classifier gives `logits`, and an encoder `vectors`: the mean of its last hidden states.
     Nothing is written unless the result agrees with the original on `texts`, which are the
-    embedded sample's by default.
+    embedded sample's by default. `out` must hold neither the model nor a file in `inputs`.
     """
     require("onnx")
     require("onnxruntime")
     name, out = os.fspath(model), Path(out)
-    if (config := out / "config.json").exists() and EXPORT_KEY.encode() not in config.read_bytes():
-        raise InputError(f"{out}: holds a model that is no export. Name another folder.")
+    check_target(out, "export", inputs=[name, *inputs])
     saved = SavedModel(name)
     if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
         raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
@@ -58,7 +58,7 @@ def export_model(
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
     batches = [texts[start : start + 8] for start in range(0, len(texts), 8)] + [texts[-1:]]
     expected = np.concatenate([saved.run(batch) for batch in batches])
-    with publishing(out, "export", last=["model.onnx"]) as partial:
+    with publishing(out, "export", inputs=[name, *inputs]) as partial:
         _write_tokenizer(saved, partial)
         _write_graph(saved, partial / "model.onnx", int8)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
@@ -74,7 +74,7 @@ def export_model(
                 f"{name}: the export's outputs differ from the original's by "
                 f"{agreement['mean_difference']:.3g} on average (the limit is {_LIMITS[int8]}) and "
                 f"by {noise:.0%} of their variance ({_NOISE:.0%}), so nothing was written. "
-                f"{'Export it without int8.' if int8 else 'Keep to torch.'}"
+                f"{'Export it without int8.' if int8 else 'Run it with torch.'}"
             )
         size = (partial / "model.onnx").stat().st_size
         record |= {"bytes": size, "agreement": {"texts": len(texts), **agreement}}

@@ -14,8 +14,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from nawah_lib.evaluate.encoder import Backbone, Encoder, Tokens, word_embeddings
-from nawah_lib.evaluate.linear import TFIDF_GRID, Linear, fit_sparse, fit_tfidf
-from nawah_lib.evaluate.spelling import SpelledTable, with_noise
+from nawah_lib.evaluate.linear import TFIDF_C, Linear, fit_sparse, fit_tfidf
+from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.evaluate.tasks import Indices
 from nawah_lib.runs.errors import warn
 from nawah_lib.training.devices import has_bf16
@@ -28,8 +28,8 @@ _POOL = 16  # Batches whose texts are sorted by length together
 PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
 FEW_LAYERS = 2  # They fine-tune a model that began as a word table nearly as well as eight do.
-_TAUGHT_ROWS = 5000  # With fewer, TF-IDF has nothing to teach.
-_TAUGHT_LABELS = 500  # With more, its weights take gigabytes.
+_DISTILLED_ROWS = 5000  # With fewer, distilling TF-IDF gains nothing.
+_DISTILLED_LABELS = 500  # With more, its weights take gigabytes.
 _SOFT = 0.5  # The part of a target that is TF-IDF's
 _TEMPERATURE = 0.2  # An SVM's margins are about 1, and make flat probabilities as they are.
 _WARMUP = 20  # Steps, at least
@@ -43,9 +43,9 @@ def default_learning_rate(hidden_size: int) -> float:
     return float(f"{5e-4 * (128 / max(128, hidden_size)) ** 1.5:.0e}")
 
 
-def gentle_piece_boost(rows: int) -> float:
-    """Return the boost for a word table that has text vectors, which few rows would overwrite."""
-    return min(PIECE_BOOST, max(2.0, rows / 750))
+def piece_boost(rows: int, has_vectors: bool) -> float:
+    """Return the pieces' boost: less for a table with text vectors, which few rows overwrite."""
+    return min(PIECE_BOOST, max(2.0, rows / 750)) if has_vectors else PIECE_BOOST
 
 
 def default_batch_size(rows: int, hidden_size: int) -> int:
@@ -87,9 +87,19 @@ class MeanClassifier(Classifier):
         self.bias = nn.Parameter(torch.tensor(probe.bias, dtype=torch.float32))
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        vectors = self.encoder.vectors(**inputs)
-        with torch.autocast(vectors.device.type, enabled=False):
-            return nn.functional.linear(vectors, self.weight, self.bias)
+        return self.head(self.encoder.vectors(**inputs))
+
+    def head(self, features: Tensor) -> Tensor:
+        """Return logits, in float32 whatever the encoder's precision."""
+        with torch.autocast(features.device.type, enabled=False):
+            return nn.functional.linear(features, self.weight, self.bias)
+
+
+class Tagger(MeanClassifier):
+    """An encoder, and a linear head on each token's state that starts as the probe."""
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self.head(self.encoder(**inputs))
 
 
 def plan_batches(lengths: Sequence[int], size: int, seed: int | Sequence[int]) -> list[Indices]:
@@ -147,18 +157,18 @@ class _FineTune(Job):
         return "Fine-tune with a smaller batch_size or max_length."
 
 
-def soft_targets(
+def distillation_targets(
     texts: Sequence[str], labels: Indices, classes: int
 ) -> Callable[[Sequence[str]], Tensor]:
-    """Fit TF-IDF, and return what gives the targets of these texts once they have noise.
+    """Fit TF-IDF, and return what gives the targets of these texts once they are augmented.
 
     Its letter pieces read a misspelt word well, and it tells how much of a label is left.
     """
     transform = fit_tfidf(texts)
-    teacher = fit_sparse(transform(texts), labels, classes, TFIDF_GRID[0])
+    teacher = fit_sparse(transform(texts), labels, classes, TFIDF_C)
 
-    def targets(noised: Sequence[str]) -> Tensor:
-        scores = torch.from_numpy(teacher(transform(noised))).float()
+    def targets(augmented: Sequence[str]) -> Tensor:
+        scores = torch.from_numpy(teacher(transform(augmented))).float()
         mixed = _SOFT * (scores / _TEMPERATURE).softmax(dim=1)
         mixed[np.arange(len(labels)), labels] += 1 - _SOFT
         return mixed
@@ -194,17 +204,17 @@ def fine_tune(
     epochs = epochs or usual
     steps_a_pass = len(plan_batches([len(row) for row in rows], size, seed))
 
-    classes, teach = backbone.apply(model.to(backbone.device), rows[:1]).shape[-1], None
-    suits = len(rows) >= _TAUGHT_ROWS and classes <= _TAUGHT_LABELS and backbone.width <= NARROW
-    if texts and noise and suits and not loss:
-        teach = soft_targets(texts, labels, classes)
+    classes, distil = backbone.apply(model.to(backbone.device), rows[:1]).shape[-1], None
+    suits = len(rows) >= _DISTILLED_ROWS and classes <= _DISTILLED_LABELS
+    if texts and noise and suits and backbone.width <= NARROW and not loss:
+        distil = distillation_targets(texts, labels, classes)
 
     @lru_cache(1)
     def one_pass(number: int) -> tuple[Tokens, Any, list[Indices]]:
         own, targets = rows, labels
         if texts and noise:
-            noised = with_noise(texts, None if loss else labels, noise, Random(f"{seed} {number}"))
-            own, targets = backbone.tokenize(noised), teach(noised) if teach else labels
+            augmented = augment(texts, None if loss else labels, noise, Random(f"{seed} {number}"))
+            own, targets = backbone.tokenize(augmented), distil(augmented) if distil else labels
         return own, targets, plan_batches([len(row) for row in own], size, [seed, number])
 
     def make(step: int) -> Batch:

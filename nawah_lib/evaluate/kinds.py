@@ -4,6 +4,7 @@ A model gives logits for each unit: a text, a pair of texts, or in tagging a wor
 answer is written as one cell: a label, labels joined by `|`, or tags joined by spaces.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -45,7 +46,7 @@ class Kind:
         """Write the answers of one example's units as a cell."""
         return self.separator.join(labels[decided])
 
-    def merit(self, logits: Array, targets: Array) -> tuple[float, float]:
+    def validation_score(self, logits: Array, targets: Array) -> tuple[float, float]:
         """Return how good some dev logits are, and a figure that decides between equals."""
         right = logits[np.arange(len(targets)), targets]
         likelihood = right - np.logaddexp.reduce(logits, axis=1)
@@ -103,7 +104,7 @@ class MultiLabel(Kind):
     def write(self, decided: Array, labels: Array) -> str:
         return SEVERAL.join(labels[decided[0] > 0])
 
-    def merit(self, logits: Array, targets: Array) -> tuple[float, float]:
+    def validation_score(self, logits: Array, targets: Array) -> tuple[float, float]:
         chosen = logits > 0
         f1 = _f1((chosen * targets).sum(axis=0), (chosen + targets).sum(axis=0))
         return float(f1.mean()), -float(np.logaddexp(0, (1 - 2 * targets) * logits).mean())
@@ -162,7 +163,7 @@ class Tagging(Kind):
 
 
 class Entities(Tagging):
-    """Tags that mark spans, such as `B-LOC`. An entity needs its type and both ends right."""
+    """Tags that mark spans, such as `B-LOC` or `LOC`. An entity needs its type and ends right."""
 
     name, metric = "entities", "entity_f1"
 
@@ -171,8 +172,7 @@ class Entities(Tagging):
             from seqeval.metrics.sequence_labeling import get_entities
         except ImportError:
             raise InputError("Scoring entities needs seqeval. Run `pip install seqeval`.") from None
-        # seqeval knows BILOU's last and lone words by their names in IOBES.
-        return get_entities([tag[0].translate(_IOBES) + tag[1:] for tag in cell.split(" ")])
+        return get_entities([_as_iobes(tag) for tag in cell.split(" ")])
 
 
 class Retrieval(Kind):
@@ -184,8 +184,14 @@ class Retrieval(Kind):
         return {"accuracy": accuracy(truth, runs)}
 
 
-_IOBES = str.maketrans("LUbieslou", "ESBIESEOS")
 KINDS = {kind.name: kind() for kind in (Kind, Pair, MultiLabel, Tagging, Entities, Retrieval)}
+
+
+def _as_iobes(tag: str) -> str:
+    """Write a tag of the IO, BIO or BILOU scheme as seqeval knows it."""
+    if not re.fullmatch(r"O|[BIESLU]([-_].+)?", tag, re.IGNORECASE):
+        return f"I-{tag}"
+    return tag[0].upper().translate(str.maketrans("LU", "ES")) + tag[1:]
 
 
 def _f1(hits: Any, seen: Any) -> Any:

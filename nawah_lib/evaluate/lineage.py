@@ -1,8 +1,7 @@
-"""What a model of ours was made from: its tokenizer, and its bins, which may hold test texts."""
+"""Find the bins that a model was pretrained on, and the test texts that they hold."""
 
-import json
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,66 +17,31 @@ from nawah_lib.bins.overlap import (
     leaks_in_tokens,
     short_documents,
 )
-from nawah_lib.bins.tokens import Tokens, open_tokens
+from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import resolve
-from nawah_lib.runs.manifest import Manifest, damaged_outputs, read_manifest, stale_reasons
+from nawah_lib.runs.manifest import stale_reasons
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
+from nawah_lib.training.models import pretraining_manifest
 
-FINGERPRINT_KEY = "nawah_tokenizer_fingerprint"  # In a model's config.json
-MASKED_HEAD_KEY = "nawah_masked_head"  # There too: whether the last run trained it
-VECTORS_KEY = "nawah_text_vectors"  # Likewise
+Bins = Mapping[str, TokenSource | Part] | Sequence[TokenSource | Part]
 _PHRASE = 5  # So few words inside a longer document are a common phrase, and no leak.
 _ENDINGS = string.punctuation + "،؛؟»”… "
 
 
-def _manifest_of(model: Path) -> Manifest | None:
-    """Return the manifest of the pretraining run that wrote these very weights here."""
-    model = model.resolve()
-    with suppress(InputError):  # Someone else's manifest.json
-        manifest, weights = read_manifest(model.parent), f"{model.name}/model.safetensors"
-        if manifest and manifest.stage == "04_pretrain" and weights in manifest.outputs:
-            return None if weights in {why.name for why in damaged_outputs(manifest)} else manifest
-    return None
-
-
-def check_own_tokenizer(model: Path) -> None:
-    """Refuse a model of ours that holds another tokenizer than it was trained with."""
-    try:
-        recorded = json.loads((model / "config.json").read_bytes()).get(FINGERPRINT_KEY)
-    except (OSError, ValueError, AttributeError):
-        return  # It is on the Hub, or loading it will say what is wrong.
-    if not recorded:
-        manifest = _manifest_of(model)
-        own = f"{model.resolve().name}/tokenizer.json"
-        if not manifest or own not in {why.name for why in damaged_outputs(manifest)}:
-            return
-        # The file differs, but may only have been saved again. The run's own copy can tell.
-        if "tokenizer" not in {why.name for why in stale_reasons(manifest)}:
-            default = manifest.folder.parent / "01_tokenizer" / "tokenizer"
-            with suppress(InputError):
-                recorded = tokenizer_fingerprint(
-                    resolve(manifest.settings.get("tokenizer_dir") or default)
-                )
-    if recorded != tokenizer_fingerprint(model):
-        raise InputError(
-            f"{model}: its tokenizer is not the one that the model was trained with, so the ids "
-            "would mean other tokens. Copy back the files of that run's 01_tokenizer/tokenizer."
-        )
-
-
-def check_needs_no_loader(model: Path) -> None:
-    """Refuse a model whose run found that its folder alone gives another model."""
-    if (manifest := _manifest_of(model)) and not manifest.metrics.get("stock", True):
-        raise InputError(
-            f"{model}: it was trained with code of its own, such as hooks, which the folder does "
-            "not hold. Score it in 04_pretrain, or give evaluate_encoder a `loader` that builds it."
-        )
+def open_bins(names: Sequence[str], model: Path) -> list[Tokens]:
+    """Open bins that the model's own tokenizer made; in any others no text would be found."""
+    if not model.is_dir():
+        raise InputError(f"{model}: --bins needs the model in a folder. Download it first.")
+    tokens, fingerprint = open_tokens(names), tokenizer_fingerprint(model)
+    for prefix in tokens.prefixes:
+        check_tokenizer(prefix, fingerprint, model)
+    return [tokens]
 
 
 def find_bins(model: Path) -> list[Tokens]:
     """Open the bins that a model in a run's folder was trained on, if they are as they were."""
-    if not (manifest := _manifest_of(model)) or manifest.metrics.get("encoded_again"):
+    if not (manifest := pretraining_manifest(model)) or manifest.metrics.get("encoded_again"):
         return []
     named = manifest.settings.get("bins") or {
         language: [manifest.folder.parent / "02_bins" / language]
@@ -117,3 +81,9 @@ def leaks_in_bins(
     short = (text for rows in short_documents(bins, marks, limit) for text in decode(rows))
     copies = leaks_in_texts(decode(encode(texts)), short)  # Both as the tokenizer normalises them
     return Leaks(found.leaked.reshape(2, -1).any(axis=0) | copies.leaked, found.looked_at)
+
+
+# Until 04 imports these from training.models
+from nawah_lib.training.models import FINGERPRINT_KEY, MASKED_HEAD_KEY, VECTORS_KEY  # noqa: E402, F401
+
+check_own_tokenizer = str

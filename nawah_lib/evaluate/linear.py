@@ -18,7 +18,7 @@ from nawah_lib.evaluate.tasks import Indices
 
 # Values of scikit-learn's C, the inverse of the penalty on the weights.
 PROBE_GRID = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
-TFIDF_GRID = (0.5,)  # A search gains less than a dev split's noise.
+TFIDF_C = 0.5  # A search gains less than a dev split's noise.
 _NEVER = -30.0  # The logit of a label that training did not have
 _MAX_FEATURES = 500_000
 
@@ -72,7 +72,7 @@ def fit_tfidf(texts: Sequence[str]) -> Callable[[Sequence[str]], Any]:
     """Learn TF-IDF of words, their pairs and their 2 to 5 letter pieces; return what applies it.
 
     The pieces let the baseline see through Arabic's clitics. Vowel marks are dropped, because
-    they would cut a word apart.
+    they would split a word.
     """
     common = {"strip_accents": "unicode", "max_features": _MAX_FEATURES}
     words = TfidfVectorizer(
@@ -80,10 +80,10 @@ def fit_tfidf(texts: Sequence[str]) -> Callable[[Sequence[str]], Any]:
     ).fit(texts)
     pieces = CountVectorizer(analyzer="char_wb", ngram_range=(2, 5), **common)
 
-    def count(some: Sequence[str], cut: Callable[[Any], Any]) -> Any:
-        # Cutting words is the slow part, so each distinct one is cut once.
+    def count(some: Sequence[str], segment: Callable[[Any], Any]) -> Any:
+        # Segmenting is the slow part, so each distinct word is segmented once.
         distinct = CountVectorizer(analyzer=lambda text: text.split() or [""])
-        return distinct.fit_transform(some) @ cut(distinct.get_feature_names_out())
+        return distinct.fit_transform(some) @ segment(distinct.get_feature_names_out())
 
     weights = TfidfTransformer(sublinear_tf=True).fit(count(texts, pieces.fit_transform))
     return lambda new: hstack(

@@ -1,9 +1,8 @@
-"""Load any masked language model, and measure its loss on held-out text."""
+"""Measure any masked language model's loss on held-out text."""
 
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,8 @@ from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
 from nawah_lib.bins.overlap import TOKEN_LIMIT, TokenSource
-from nawah_lib.evaluate.encoder import auto_tokenizer, loading, longest_input, require_weights
-from nawah_lib.evaluate.lineage import (
-    MASKED_HEAD_KEY,
-    check_needs_no_loader,
-    check_own_tokenizer,
-    leaks_in_bins,
-)
+from nawah_lib.evaluate.encoder import check_encoder, load_encoder, open_tokenizer
+from nawah_lib.evaluate.lineage import leaks_in_bins
 from nawah_lib.pretrain.data import Ids, Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.display import Progress
@@ -27,19 +21,8 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.tokenizer.folder import SpecialIds, warn_of_unknown
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.devices import choose_device
+from nawah_lib.training.models import MASKED_HEAD_KEY, longest_input
 from nawah_lib.verdicts import interval, mean_loss
-
-
-def load_masked_model(name: str) -> tuple[Any, bool]:
-    """Return a masked model in float32, and whether its files held its head."""
-    check_needs_no_loader(Path(name))
-    with loading(name, torch.initial_seed()):
-        model, report = AutoModelForMaskedLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
-    missing = report["missing_keys"]
-    require_weights(name, [key for key in missing if key.startswith(f"{model.base_model_prefix}.")])
-    return model, not missing
 
 
 def held_out_loss(
@@ -55,16 +38,15 @@ def held_out_loss(
     A document is read in windows of `max_length` tokens, each between the model's own marks. The
     interval counts documents. `bins` are searched for them.
     """
-    check_own_tokenizer(Path(name := os.fspath(model_dir)))
-    model, has_head = load_masked_model(name)
-    if not (has_head and getattr(model.config, MASKED_HEAD_KEY, True)):
-        raise InputError(f"{name}: it has no trained masked-token head. Score it on tasks instead.")
-    if hasattr(model.config, "ngram_orders"):  # Stock loading would silently leave it out.
-        from nawah_lib.ngram.model import attach_saved_memory
-
-        attach_saved_memory(model, name, in_memory=True)
-    tokenizer = auto_tokenizer(name, split_special_tokens=True, padding_side="right")
-    vocabulary = _vocabulary(name, tokenizer, model)
+    tokenizer = open_tokenizer(name := os.fspath(model_dir))
+    model, has_head = load_encoder(name, AutoModelForMaskedLM)
+    check_encoder(name, model, tokenizer)
+    trained = has_head and getattr(model.config, MASKED_HEAD_KEY, True)
+    if not trained or tokenizer.mask_token_id is None:
+        raise InputError(
+            f"{name}: it has no trained masked-token head, or no mask token. Score it on tasks."
+        )
+    vocabulary = _vocabulary(tokenizer)
     length, rows = longest_input(model, tokenizer, max_length), []
     model.to(choose_device(device)).eval()
     for label, documents in texts.items():
@@ -96,13 +78,8 @@ def held_out_loss(
     return pd.DataFrame(rows)
 
 
-def _vocabulary(name: str, tokenizer: Any, model: Any) -> Vocabulary:
+def _vocabulary(tokenizer: Any) -> Vocabulary:
     pad, mask = tokenizer.pad_token_id, tokenizer.mask_token_id
-    if pad is None or mask is None or len(tokenizer) > model.config.vocab_size:
-        raise InputError(
-            f"{name}: its tokenizer lacks a pad or mask token, or has more ids than the model. "
-            "Save the model's own tokenizer beside it."
-        )
     frame = tokenizer("")["input_ids"] or [pad]
     unknown = pad if tokenizer.unk_token_id is None else tokenizer.unk_token_id
     return Vocabulary(len(tokenizer), SpecialIds(unknown, frame[0], frame[-1], pad, mask))
@@ -119,3 +96,6 @@ def _logits(model: Any, pad: int, progress: Progress, corrupted: Ids, labels: Id
         logits = model(input_ids=ids, attention_mask=(ids != pad).long()).logits
     progress.advance(len(ids))
     return logits[picked] if logits.ndim == 3 else logits  # Some models never call that layer.
+
+
+from nawah_lib.training.models import load_masked_model  # noqa: E402, F401 (until 04 has moved)

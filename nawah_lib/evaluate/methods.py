@@ -1,72 +1,56 @@
 """Train each method on one task, and collect what it predicts for every test."""
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import pairwise_distances_argmin
 
+from nawah_lib.evaluate import finetune
+from nawah_lib.evaluate.cache import Cache, Identity
 from nawah_lib.evaluate.calibration import Calibration, calibrate
 from nawah_lib.evaluate.encoder import Backbone, Encoder
-from nawah_lib.evaluate.finetune import (
-    FEW_LAYERS,
-    NARROW,
-    PIECE_BOOST,
-    Classifier,
-    MeanClassifier,
-    default_learning_rate,
-    fine_tune,
-    gentle_piece_boost,
-)
+from nawah_lib.evaluate.finetune import FEW_LAYERS, Classifier, MeanClassifier
 from nawah_lib.evaluate.kinds import PAIR, Array
-from nawah_lib.evaluate.lineage import VECTORS_KEY
-from nawah_lib.evaluate.linear import (
-    PROBE_GRID,
-    TFIDF_GRID,
-    Linear,
-    fit_probe,
-    fit_sparse,
-    fit_tfidf,
-)
-from nawah_lib.evaluate.saved import stock_classifier
+from nawah_lib.evaluate.linear import PROBE_GRID, TFIDF_C, Linear, fit_probe, fit_sparse, fit_tfidf
+from nawah_lib.evaluate.options import TaskOptions
+from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, stock_classifier
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Indices, Task
 from nawah_lib.runs.code import current_code
-from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.file_sets import set_aside
-from nawah_lib.runs.files import write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.training.models import VECTORS_KEY
 from nawah_lib.verdicts import untrained_runs
 
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
+Result = tuple[Answers, str]  # And the settings that the run chose
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
-_CHECKED_ROWS, _LIKENED_ROWS = 1000, 256
-_ALIKE = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
+_CHECKED_ROWS, _SIMILARITY_ROWS = 1000, 256
+_SIMILAR = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
+_PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "transformers", "tokenizers")
+# These settings only pick the runs, or act through the examples.
+_NOT_OF_A_RUN = {"methods", "seeds", "tests", "retrieval", "search_tokens", *TaskOptions.names()}
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """One method, trained on one source with one seed."""
 
     method: str
     source: str
     seed: int
-    answers: Answers
-    chosen: str = ""
-    # Of a run that is to be saved
-    classifier: Classifier | None = None
-    calibration: Calibration | None = None
-    layers: int | None = None  # That the encoder was cut to
+
+    @property
+    def trained(self) -> bool:
+        """Whether its encoder has the pretrained weights."""
+        return not self.method.endswith("_untrained")
 
 
 @dataclass
@@ -78,69 +62,28 @@ class Methods:
     settings: DownstreamSettings
     seed: int  # The first
     saving: bool = False
-    cache: Path | None = None
+    cache: Cache | None = None
 
     def __post_init__(self) -> None:
         self.kind, self.classes = self.task.kind, len(self.task.labels)
-        self.head: str = self.settings.head
         self.texts = [row.text for row in self.task.rows]
+        self.columns = len(self.task.rows[0].columns)  # 1, or 2 for pairs; 0 for tagged words
         self.targets = self.kind.targets(self.task.answers, self.classes)
         self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
-        self._encoder: tuple[bool, int, int | None] | None = (
-            None  # Whose features and probes are held
-        )
-        self._rates: dict[tuple[str, bool], float] = {}
-        self._reused = 0
+        self._encoded: tuple[bool, int, int | None] | None = None  # Whose features are held
+        self._rates: dict[tuple[str, str], float] = {}
         self._depth = getattr(self.backbone.config, "num_hidden_layers", 0)
         asked = self.settings.layers
         self._probed_layers = asked if asked and not 0 < self._depth <= asked else None
         if self._probed_layers and not self.backbone.can_drop_layers:
             raise InputError(
-                f"{self.backbone.name}: this model cannot be cut to {asked} layers, as only a "
-                "stock BERT, RoBERTa or one of their kin can. Leave layers out."
+                f"{self.backbone.name}: this model cannot be truncated to {asked} layers, as only "
+                "a stock BERT, RoBERTa or one of their kin can. Leave layers out."
             )
+        tuning = any(name.startswith("finetune") for name in self.names())
+        self.head = self.choose_head() if tuning else ""
 
-    @cached_property
-    def layers(self) -> int | None:
-        """How many layers the fine-tunes keep, trained or untrained; None for all."""
-        backbone, depth = self.backbone, self._depth
-        if self.settings.layers:
-            return self._probed_layers
-        # Only the mean of one text's states is looked at, which must be all that the head reads.
-        by_mean = self.head == "mean" and len(self.task.rows[0].columns) == 1
-        if not (by_mean and backbone.can_drop_layers and depth > FEW_LAYERS):
-            return None
-        train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
-        rows = [self.tokens[i] for i in train[:: 1 + len(train) // _LIKENED_ROWS]]
-        if backbone.width > NARROW or (alike := backbone.likeness(FEW_LAYERS, rows)) < _ALIKE:
-            return None
-        say(
-            f"Fine-tuning keeps {FEW_LAYERS} of the {depth} layers, whose text vectors have a "
-            f"cosine of {alike:.2f} to the whole model's. Set layers to {depth} to keep all."
-        )
-        return FEW_LAYERS
-
-    def runs(self) -> Iterator[Run]:
-        """Yield every run as it ends, and show progress."""
-        names, sources = self.names(), self.task.sources()
-        plan = [(name, self.seed) for name in names if not name.startswith(("probe", "finetune"))]
-        seeds = self.settings.seeds
-        for suffix, count in (("", seeds), ("_untrained", untrained_runs(seeds))):
-            own = [name for name in (f"probe{suffix}", f"finetune{suffix}") if name in names]
-            plan += [(name, self.seed + i) for i in range(count) for name in own]
-        with Progress(self.task.name, len(plan) * len(sources), "runs") as progress:
-            for method, seed in plan:
-                for source in sources:
-                    run = self._cached(method, source, seed)
-                    yield replace(run, layers=self._layers_of(method))
-                    progress.advance(note=f"the last was {method} on {source}")
-        if self._reused:
-            say(f"{self.task.name}: {self._reused} runs of controls were found in {self.cache}.")
-
-    def _layers_of(self, method: str) -> int | None:
-        if method.startswith("finetune"):
-            return self.layers
-        return self._probed_layers if method.startswith("probe") else None
+    # Which runs there are
 
     def names(self) -> list[str]:
         """Name the methods that run."""
@@ -148,63 +91,91 @@ class Methods:
         apart = self.task.joint and len(self.task.taught()) > 1 and "tfidf" in names
         return [*names, "tfidf_apart"] if apart else names
 
+    def runs(self) -> list[Run]:
+        """List the runs, with those that share an encoder together."""
+        names, seeds = self.names(), self.settings.seeds
+        plan = [(name, self.seed) for name in names if not name.startswith(("probe", "finetune"))]
+        for suffix, count in (("", seeds), ("_untrained", untrained_runs(seeds))):
+            own = [name for name in (f"probe{suffix}", f"finetune{suffix}") if name in names]
+            plan += [(name, self.seed + i) for i in range(count) for name in own]
+        return [Run(name, source, seed) for name, seed in plan for source in self.task.sources()]
+
+    def layers(self, run: Run) -> int | None:
+        """Return how many layers a run's encoder keeps; None for all."""
+        if run.method.startswith("finetune") and not self.settings.layers:
+            return self._useful_layers
+        return self._probed_layers if run.method.startswith(("probe", "finetune")) else None
+
     @cached_property
-    def _made_from(self) -> str:
-        """Fingerprint the data and the code, which all controls depend on."""
+    def _useful_layers(self) -> int | None:
+        backbone, depth = self.backbone, self._depth
+        # Only the mean of one text's states is looked at, which must be all that the head reads.
+        by_mean = self.head == "mean" and self.columns == 1
+        small = backbone.can_drop_layers and backbone.width <= finetune.NARROW
+        if not (by_mean and small and depth > FEW_LAYERS):
+            return None
+        train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
+        rows = [self.tokens[i] for i in train[:: 1 + len(train) // _SIMILARITY_ROWS]]
+        if (cosine := backbone.similarity(FEW_LAYERS, rows)) < _SIMILAR:
+            return None
+        say(
+            f"Fine-tuning keeps {FEW_LAYERS} of the {depth} layers, whose text vectors have a "
+            f"cosine of {cosine:.2f} to the whole model's. Set layers to {depth} to keep all."
+        )
+        return FEW_LAYERS
+
+    # What a run depends on
+
+    def identity(self, run: Run) -> Identity:
+        """Return all that a run's result depends on."""
+        identity = {**run._asdict(), **self._examples_and_code}
+        if run.method.startswith(("probe", "finetune")):
+            identity |= self.settings.model_dump(exclude=_NOT_OF_A_RUN)
+            identity |= {"first seed": self.seed, "head": self.head, "layers": self.layers(run)}
+            identity |= self.backbone.identity(run.trained)
+        return identity
+
+    @cached_property
+    def _examples_and_code(self) -> Identity:
         splits = {
             name: [part.tolist() for part in (e.train, e.dev, e.test, e.groups)]
             for name, e in self.task.languages.items()
         }
-        packages = ("numpy", "scipy", "scikit-learn", "torch", "transformers", "tokenizers")
-        code = [current_code()["library"], *map(version, packages)]
         data = [self.kind.name, self.texts, self.task.labels, self.task.answers, splits]
-        return fingerprint_value([code, data])
+        versions = {package: version(package) for package in _PACKAGES}
+        return {
+            "input examples": fingerprint_value(data),
+            "input library": current_code()["library"],
+            **versions,
+        }
 
-    def _cached(self, method: str, source: str, seed: int) -> Run:
-        """Return a run. One that no pretrained weight enters is made only once."""
-        key: list[Any] = []
-        if method.startswith("tfidf"):
-            key = [method, source, seed]
-        elif method.endswith("_untrained") and self.backbone.architecture:
-            options = self.settings.model_dump(exclude={"methods", "seeds", "tests", "retrieval"})
-            key = [method, source, seed, self.seed, self.backbone.architecture, options]
-            key.append(self._layers_of(method))
-        if not (key and self.cache):
-            return self._run(method, source, seed)
-        path = self.cache / "controls" / f"{fingerprint_value([self._made_from, key])}.json"
-        with suppress(OSError, ValueError, KeyError, TypeError):  # It is then made again.
-            found = json.loads(path.read_bytes())
-            if found["fingerprint"] == fingerprint_value(found["run"]):
-                self._reused += 1
-                return Run(method, source, seed, *found["run"])
-        run = self._run(method, source, seed)
-        kept = [run.answers, run.chosen]
-        with suppress(InputError, OSError):  # Only a short cut is lost.
-            if path.exists():
-                set_aside(path.parent, path.name, "was changed after Nawah wrote it")
-            record = {"format_version": 1, "run": kept, "fingerprint": fingerprint_value(kept)}
-            write_json(path, record)
-        return run
+    def _cached(self, run: Run, what: str, compute: Callable[[Run], Any]) -> Any:
+        if not self.cache:
+            return compute(run)
+        return self.cache.get({**self.identity(run), "holds": what}, partial(compute, run))
 
-    def _run(self, method: str, source: str, seed: int) -> Run:
-        if method == "majority":
-            return Run(method, source, seed, self._majority(source))
-        if method == "tfidf_apart":
-            return self._tfidf_apart(source, seed)
-        examples, trained = self.task.training(source), not method.endswith("_untrained")
-        if method.startswith("finetune"):
-            return self._tuned_run(method, source, seed, trained)
-        if method == "tfidf":
+    def result(self, run: Run) -> Result:
+        """Return a run's answers, from the cache if it has them."""
+        return self._cached(run, "answers", self._compute)
+
+    def _compute(self, run: Run) -> Result:
+        if run.method == "majority":
+            return self._majority(run.source), ""
+        if run.method == "tfidf_apart":
+            return self._tfidf_apart(run)
+        if run.method.startswith("finetune"):
+            return self.fine_tuned(run)[0]
+        examples = self.task.training(run.source)
+        if run.method == "tfidf":
             train = [self.texts[i] for i in examples.train]
-            features = self.kind.sparse(fit_tfidf, train)(self.texts)
-            c = self._choose_c(fit_sparse, TFIDF_GRID, features, source, seed)
+            features, c = self.kind.sparse(fit_tfidf, train)(self.texts), TFIDF_C
             linear = self._fit(fit_sparse, features, examples.train, c)
         else:
-            features = self._features(trained, seed, self._probed_layers)
-            linear, c = self._probe(source, trained, seed, self._probed_layers)
-        model = partial(self._linear_logits, linear, features)
-        answers = self._answers(source, model, self._calibrate(model, examples.dev))
-        return Run(method, source, seed, answers, f"C={c:g}")
+            features, (linear, c) = self._features(run), self._probe(run)
+        model = self._on_features(linear, features)
+        return self._answers(run.source, model, self._calibrate(model, examples.dev)), f"C={c:g}"
+
+    # From logits to answers
 
     def _units(self, chosen: Indices) -> Indices:
         """Return the numbers of some examples' units."""
@@ -217,6 +188,9 @@ class Methods:
     def _written(self, decided: Array, chosen: Indices) -> list[str]:
         labels = np.array(self.task.labels, object)
         return [self.kind.write(own, labels) for own in self._by_example(decided, chosen)]
+
+    def _validate(self, model: Model, held: Indices) -> tuple[float, float]:
+        return self.kind.validation_score(model(held), self.targets[self._units(held)])
 
     def _calibrate(self, model: Model, dev: Indices, on: str = "the dev split") -> Calibration:
         logits = model(dev) if len(dev) else np.zeros((0, self.classes))
@@ -232,6 +206,8 @@ class Methods:
                 "confidence": [round(float(own.min()), 6) for own in confidences],
             }
         return answers
+
+    # Baselines
 
     def _majority(self, source: str) -> Answers:
         def units(chosen: Indices) -> list[str]:
@@ -249,161 +225,161 @@ class Methods:
             answers[name] = {"prediction": self._written(decided, examples.test)}
         return answers
 
-    def _tfidf_apart(self, source: str, seed: int) -> Run:
+    def _tfidf_apart(self, run: Run) -> Result:
         """Give each test to its language's model, or else to that which saw most of its words."""
-        runs = {name: self._run("tfidf", name, seed) for name in self.task.taught()}
+        models = {
+            name: self._compute(Run("tfidf", name, run.seed))[0] for name in self.task.taught()
+        }
         words = {
             name: {word for i in self.task.languages[name].train for word in self.texts[i].split()}
-            for name in runs
+            for name in models
         }
         answers = {}
-        for target, examples in self.task.targets(source):
+        for target, examples in self.task.targets(run.source):
             tested = [word for i in examples.test for word in self.texts[i].split()]
             fit = {
                 name: (name == target, sum(word in words[name] for word in tested))
-                for name, run in runs.items()
-                if target in run.answers
+                for name in models
+                if target in models[name]
             }
-            answers[target] = runs[max(fit, key=fit.__getitem__)].answers[target]
-        chosen = "; ".join(dict.fromkeys(run.chosen for run in runs.values()))
-        return Run("tfidf_apart", source, seed, answers, chosen)
+            answers[target] = models[max(fit, key=fit.__getitem__)][target]
+        return answers, f"C={TFIDF_C:g}"
+
+    # Probes
 
     def _fit(self, fit: Callable[..., Linear], features: Any, chosen: Indices, c: float) -> Linear:
         units = self._units(chosen)
         return fit(features[units], self.targets[units], self.classes, c)
 
-    def _linear_logits(self, linear: Linear, features: Any, chosen: Indices) -> Array:
-        return linear(features[self._units(chosen)])
+    def _on_features(self, linear: Linear, features: Any) -> Model:
+        return lambda chosen: linear(features[self._units(chosen)])
 
-    def _choose(
-        self, grid: Sequence[float], train: Callable[[float], Model], held: Indices
-    ) -> float:
-        """Return the value whose model does best on the `held` examples."""
-        if len(grid) == 1 or not len(held):
-            return grid[len(grid) // 2]
-        truth = self.targets[self._units(held)]
-        return max(grid, key=lambda value: self.kind.merit(train(value)(held), truth))
-
-    def _choose_c(
-        self,
-        fit: Callable[..., Linear],
-        grid: Sequence[float],
-        features: Any,
-        source: str,
-        seed: int,
-    ) -> float:
-        kept, held = self.task.training(source).selection(seed)
-        kept = np.random.default_rng(seed).permutation(kept)
-        kept = np.sort(kept[: 1 + np.diff(self.starts)[kept].cumsum().searchsorted(_SEARCH_ROWS)])
-
-        def train(c: float) -> Model:
-            return partial(self._linear_logits, self._fit(fit, features, kept, c), features)
-
-        return self._choose(grid, train, held)
-
-    def _features(self, trained: bool, seed: int, layers: int | None) -> Array:
+    def _features(self, run: Run) -> Array:
         """Return the frozen encoder's vector of each unit. Only the last encoder's are held."""
-        if self._encoder != (key := (trained, 0 if trained else seed, layers)):
-            self._vectors = self.vectors(self.backbone.build(trained, seed, layers))
+        layers = self.layers(run)
+        if self._encoded != (key := (run.trained, 0 if run.trained else run.seed, layers)):
+            self._vectors = self.vectors(self.backbone.build(run.trained, run.seed, layers))
             self._probes: dict[tuple[str, int], tuple[Linear, float]] = {}
-            self._encoder = key
+            self._encoded = key
         return self._vectors
 
-    def _probe(
-        self, source: str, trained: bool, seed: int, layers: int | None
-    ) -> tuple[Linear, float]:
-        features, train = self._features(trained, seed, layers), self.task.training(source).train
-        if (source, seed) not in self._probes:
-            c = self._choose_c(fit_probe, PROBE_GRID, features, source, seed)
-            self._probes[source, seed] = self._fit(fit_probe, features, train, c), c
-        return self._probes[source, seed]
+    def _probe(self, run: Run) -> tuple[Linear, float]:
+        """Return the probe of a run's encoder, and the C that did best on held-out examples."""
+        features, examples = self._features(run), self.task.training(run.source)
+        if (run.source, run.seed) not in self._probes:
+            kept, held = examples.selection(run.seed)
+            kept = np.random.default_rng(run.seed).permutation(kept)
+            enough = 1 + np.diff(self.starts)[kept].cumsum().searchsorted(_SEARCH_ROWS)
 
-    def _tuned_run(self, method: str, source: str, seed: int, trained: bool) -> Run:
-        examples = self.task.training(source)
-        if (source, trained) not in self._rates:
-            self._rates[source, trained] = self._choose_learning_rate(source, trained)
-        rate = self._rates[source, trained]
-        train = partial(self._fine_tune, source, trained, seed, learning_rate=rate)
+            def score(c: float) -> tuple[float, float]:
+                linear = self._fit(fit_probe, features, np.sort(kept[:enough]), c)
+                return self._validate(self._on_features(linear, features), held)
+
+            c = max(PROBE_GRID, key=score) if len(held) else PROBE_GRID[len(PROBE_GRID) // 2]
+            probe = self._fit(fit_probe, features, examples.train, c)
+            self._probes[run.source, run.seed] = probe, c
+        return self._probes[run.source, run.seed]
+
+    # Fine-tunes
+
+    def fine_tuned(self, run: Run, saved: bool = False) -> tuple[Result, Classifier, Calibration]:
+        """Fine-tune a classifier. One that is `saved` is calibrated even with no dev split."""
+        examples, rate = self.task.training(run.source), self._learning_rate(run)
+        train = partial(self._fine_tune, run, learning_rate=rate)
         classifier, chosen = train(examples.train), f"lr={rate:g} head={self.head}"
-        if isinstance(classifier, MeanClassifier) and self._lost(classifier, source, trained, seed):
-            train = partial(self._start, source, trained, seed)
+        if isinstance(classifier, MeanClassifier) and self._is_below_probe(classifier, run):
+            train = partial(self._initial, run)
             classifier, chosen = train(examples.train), "kept the probe, which did better"
         model = partial(self.logits, classifier)
         calibration = self._calibrate(model, examples.dev)
-        saving = self.saving and trained and seed == self.seed
-        if saving and not len(examples.dev):
-            # A twin spares the saved model the loss of a fifth of its examples.
-            kept, held = examples.selection(seed)
-            twin = partial(self.logits, train(kept))
+        if saved and not len(examples.dev):
+            # A second model spares the saved one the loss of a fifth of its examples.
+            kept, held = examples.selection(run.seed)
             on = "a held-out part of training, with a model trained on the rest"
-            calibration = self._calibrate(twin, held, on)
-        answers = self._answers(source, model, calibration)
-        run = Run(method, source, seed, answers, chosen)
-        return replace(run, classifier=classifier, calibration=calibration) if saving else run
+            calibration = self._calibrate(partial(self.logits, train(kept)), held, on)
+        return (self._answers(run.source, model, calibration), chosen), classifier, calibration
 
-    def _lost(self, classifier: Classifier, source: str, trained: bool, seed: int) -> bool:
+    def _is_below_probe(self, classifier: Classifier, run: Run) -> bool:
         """Tell whether a fine-tune is worse than its probe on dev or, with no dev, on training."""
-        examples = self.task.training(source)
-        some = np.random.default_rng(seed).permutation(examples.train)[:_CHECKED_ROWS]
+        examples = self.task.training(run.source)
+        some = np.random.default_rng(run.seed).permutation(examples.train)[:_CHECKED_ROWS]
         held = examples.dev if len(examples.dev) else some
-        own, truth = (trained, seed, self.layers), self.targets[self._units(held)]
-        before = self._linear_logits(self._probe(source, *own)[0], self._features(*own), held)
-        after = self.logits(classifier, held)
-        return self.kind.merit(after, truth)[0] < self.kind.merit(before, truth)[0]
+        probe = self._on_features(self._probe(run)[0], self._features(run))
+        before, after = (
+            self._validate(one, held) for one in (probe, partial(self.logits, classifier))
+        )
+        return after[0] < before[0]
 
-    def _choose_learning_rate(self, source: str, trained: bool) -> float:
-        kept, held = self.task.training(source).selection(self.seed)
+    def _learning_rate(self, run: Run) -> float:
+        """Return the rate that does best on held-out examples with the first seed."""
+        rates = self.settings.learning_rates or [
+            finetune.default_learning_rate(self.backbone.width)
+        ]
+        kept, held = self.task.training(run.source).selection(self.seed)
+        if len(rates) == 1 or not len(held):
+            return rates[0]
 
-        def train(rate: float) -> Model:
-            return partial(self.logits, self._fine_tune(source, trained, self.seed, kept, rate))
+        def search(first: Run) -> float:
+            def score(rate: float) -> tuple[float, float]:
+                return self._validate(
+                    partial(self.logits, self._fine_tune(first, kept, rate)), held
+                )
 
-        rates = self.settings.learning_rates or [default_learning_rate(self.backbone.width)]
-        return self._choose(rates, train, held) if len(held) else rates[0]
+            return max(rates, key=score)
 
-    def _start(self, source: str, trained: bool, seed: int, chosen: Indices) -> Classifier:
-        own = trained, seed, self.layers
+        if (key := (run.method, run.source)) not in self._rates:
+            self._rates[key] = self._cached(run._replace(seed=self.seed), "learning rate", search)
+        return self._rates[key]
+
+    def _initial(self, run: Run, chosen: Indices) -> Classifier:
+        """Return the classifier that fine-tuning on the `chosen` examples starts from."""
 
         def probe() -> Linear:
-            whole, c = self._probe(source, *own)
-            if len(chosen) == len(self.task.training(source).train):
+            whole, c = self._probe(run)
+            if len(chosen) == len(self.task.training(run.source).train):
                 return whole
-            return self._fit(fit_probe, self._features(*own), chosen, c)
+            return self._fit(fit_probe, self._features(run), chosen, c)
 
-        model = self.classifier(self.backbone.build(*own), probe, seed)
-        return model.to(self.backbone.device).eval()
+        encoder = self.backbone.build(run.trained, run.seed, self.layers(run))
+        return self.classifier(encoder, probe, run.seed).to(self.backbone.device).eval()
 
-    def _fine_tune(
-        self, source: str, trained: bool, seed: int, chosen: Indices, learning_rate: float
-    ) -> Classifier:
-        model = self._start(source, trained, seed, chosen)
-        rows, labels = self.examples(chosen)
-        texts = [self.texts[i] for i in chosen]
-        has_vectors = trained and getattr(self.backbone.config, VECTORS_KEY, False)
-        fine_tune(
+    def _fine_tune(self, run: Run, chosen: Indices, learning_rate: float) -> Classifier:
+        model, (rows, labels) = self._initial(run, chosen), self.examples(chosen)
+        has_vectors = run.trained and getattr(self.backbone.config, VECTORS_KEY, False)
+        finetune.fine_tune(
             model,
             self.backbone,
             rows,
             labels,
-            texts=texts if len(self.task.rows[0].columns) == 1 else None,
-            noise=self.settings.noise,
+            texts=[self.texts[i] for i in chosen] if self.columns == 1 else None,
             loss=self.kind.loss,
             learning_rate=learning_rate,
-            piece_boost=gentle_piece_boost(len(rows)) if has_vectors else PIECE_BOOST,
-            batch_size=self.settings.batch_size,
-            epochs=self.settings.epochs,
-            max_minutes=self.settings.max_minutes,
-            seed=seed,
+            piece_boost=finetune.piece_boost(len(rows), has_vectors),
+            seed=run.seed,
+            **self.settings.model_dump(include={"noise", "batch_size", "epochs", "max_minutes"}),
         )
         return model
 
-    # The rest is how a text meets the encoder. Tagging has its own.
+    # How a text meets the encoder. Tagging has its own.
+
+    def choose_head(self) -> str:
+        """Return the head to fine-tune, having checked that it can be built and saved."""
+        head, kind = self.settings.head, self.backbone.config.model_type
+        if self.saving or head == "stock":
+            check_stock(self.backbone)
+        if self.saving and head == "mean" and kind not in MEAN_LAYOUTS:
+            say(
+                f"A stock {kind} classifier cannot take the mean of its tokens, so its own head is "
+                "fine-tuned. Give the head `stock` to a model compared with it."
+            )
+            return "stock"
+        return head
 
     @cached_property
     def tokens(self) -> Any:
         """Each example's ids."""
-        pairs = len(self.task.rows[0].columns) == 2
-        texts = [tuple(text.split(PAIR)) for text in self.texts] if pairs else self.texts
-        return self.backbone.tokenize(texts, self.task.name)
+        pairs = [tuple(text.split(PAIR)) for text in self.texts] if self.columns == 2 else None
+        return self.backbone.tokenize(pairs or self.texts, self.task.name)
 
     def vectors(self, encoder: Encoder) -> Array:
         """Return the vector of each of the task's units."""
@@ -423,10 +399,6 @@ class Methods:
         """Return the logits of some examples' units."""
         return self.backbone.apply(classifier, [self.tokens[i] for i in chosen])
 
-    def stock(self, classifier: Classifier) -> Classifier:
-        """Return a classifier in the form in which it is saved."""
-        return classifier
-
 
 class RetrievalMethods(Methods):
     """Nothing is trained: a sentence's answer is its nearest in the other language, by cosine."""
@@ -439,17 +411,17 @@ class RetrievalMethods(Methods):
     def vectors(self, encoder: Encoder) -> Array:
         return self.backbone.apply(encoder.mean, self.tokens, f"{self.task.name}, encoding")
 
-    def _run(self, method: str, source: str, seed: int) -> Run:
-        if method == "tfidf":
+    def _compute(self, run: Run) -> Result:
+        if run.method == "tfidf":
             pieces = TfidfVectorizer(
                 analyzer="char_wb", ngram_range=(1, 4), sublinear_tf=True, strip_accents="unicode"
             )
             vectors = pieces.fit_transform(self.texts)
         else:
-            vectors = self._features(method == "probe", seed, self._probed_layers)
-        queries, answers = vectors[self.task.languages[source].test], {}
-        for name, examples in self.task.targets(source):
+            vectors = self._features(run)
+        queries, answers = vectors[self.task.languages[run.source].test], {}
+        for name, examples in self.task.targets(run.source):
             nearest = pairwise_distances_argmin(queries, vectors[examples.test], metric="cosine")
             found = examples.test[nearest]
             answers[name] = {"prediction": self._written(self.targets[found], found)}
-        return Run(method, source, seed, answers)
+        return answers, ""

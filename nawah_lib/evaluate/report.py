@@ -1,17 +1,44 @@
-"""Where a classifier goes wrong: scores by class, confusions and its surest errors."""
+"""An evaluation's files: its scores, its page, and where the classifier goes wrong."""
 
 import base64
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from nawah_lib.evaluate.kinds import SEVERAL
-from nawah_lib.evaluate.scores import METHODS, TEST, conclusion, title
+from nawah_lib.evaluate.scores import (
+    METHODS,
+    PREDICTION_COLUMNS,
+    TEST,
+    conclusion,
+    plot_downstream,
+    score_table,
+    title,
+)
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import PAGE_START, table_html
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.files import explain_disk_errors
+from nawah_lib.runs.publish import (
+    check_target,
+    finish_publishing,
+    publishing,
+    publishing_file,
+    set_aside,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_RESULT = "downstream"  # The kind of result that an evaluation's folder is
+_SCORES = ("downstream.csv", "predictions.csv", "loss.csv")  # Which are costly to make again
 _RUN = [*TEST, "method", "seed"]
 _PREFERRED = ("finetune", "probe", "tfidf")
 _COLUMNS = {
@@ -21,15 +48,50 @@ _COLUMNS = {
 }
 
 
-def write_report(folder: Path, table: "pd.DataFrame", predictions: "pd.DataFrame") -> None:
-    """Write classes.csv, confusions.csv, errors.csv and report.html.
+@contextmanager
+def publishing_scores(out: Path, kept: Sequence[str | os.PathLike[str] | None]) -> Iterator[Path]:
+    """Yield a folder to write an evaluation's files in, which then appear in `out`.
 
-    `predictions` has the columns of predictions.csv, and `text`. Each test is shown for one run:
-    the fine-tune's first seed, which is the classifier that is saved, or else the next method.
+    `out` is replaced whole if it is new or an earlier evaluation. A folder of other things, or one
+    that holds any of `kept`, gets the files one by one. Earlier scores that differ are set aside.
+    """
+    inputs = [path for path in kept if path]
+    with explain_disk_errors(out), TemporaryDirectory() as temporary:
+        finish_publishing(out)
+        out.mkdir(parents=True, exist_ok=True)  # So that a wrong path fails before the work
+        yield (made := Path(temporary))
+        same, different, _ = filecmp.cmpfiles(out, made, _SCORES, shallow=False)
+        try:
+            check_target(out, _RESULT, inputs=inputs)
+        except InputError:
+            for name in different:
+                set_aside(out / name, "holds other scores")
+            for file in made.iterdir():
+                with publishing_file(out / file.name, inputs=inputs) as copy:
+                    shutil.copyfile(file, copy)
+        else:
+            repeated = same and same == [name for name in _SCORES if (out / name).exists()]
+            with publishing(
+                out, _RESULT, protect="" if repeated else "other scores", force=True
+            ) as new:
+                for file in made.iterdir():
+                    shutil.copyfile(file, new / file.name)
+
+
+def write_scores(
+    folder: Path, table: "pd.DataFrame", predictions: "pd.DataFrame", with_examples: bool = False
+) -> None:
+    """Write the scores, the predictions, the figure, the error analysis and report.html.
+
+    `predictions` has the columns of predictions.csv, and `text`. Each test's errors are those of
+    one run: the fine-tune's first seed, which is the saved classifier, or else the next method.
     """
     import jinja2
     import pandas as pd
 
+    write_csv(folder / "downstream.csv", table)
+    write_csv(folder / "predictions.csv", predictions[PREDICTION_COLUMNS])
+    save_figure(plot_downstream(table), figure := folder / "downstream.png")
     tests = []
     for test, rows in predictions[predictions.kind != "retrieval"].groupby(TEST, sort=False):
         method = next(one for one in (*_PREFERRED, *rows.method) if (rows.method == one).any())
@@ -49,21 +111,23 @@ def write_report(folder: Path, table: "pd.DataFrame", predictions: "pd.DataFrame
     for name, columns in _COLUMNS.items():
         parts = [test[name].assign(**test["run"]) for test in tests]
         write_csv(folder / f"{name}.csv", pd.concat(parts) if parts else [], _RUN + columns)
-    figure = folder / "downstream.png"
     source = Path(__file__).with_name("report.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         page_start=PAGE_START,
         verdict=conclusion(table).splitlines(),
-        figure=base64.b64encode(figure.read_bytes()).decode() if figure.is_file() else "",
+        figure=base64.b64encode(figure.read_bytes()).decode(),
         tests=tests,
         methods=METHODS,
-        table=_table,
+        scores=table_html(score_table(table), max_rows=None),
+        table=partial(_table, with_examples),
+        with_examples=with_examples,
     )
     (folder / "report.html").write_text(page, "utf-8")
 
 
-def _table(name: str, rows: "pd.DataFrame") -> str:
-    shown = [column for column in _COLUMNS[name] if column not in ("row", "file")]
+def _table(with_examples: bool, name: str, rows: "pd.DataFrame") -> str:
+    hidden = ("row", "file") if with_examples else ("row", "file", "text")
+    shown = [column for column in _COLUMNS[name] if column not in hidden]
     return table_html(rows[shown].round(3), max_rows=None)
 
 

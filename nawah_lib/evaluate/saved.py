@@ -14,15 +14,29 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from nawah_lib.evaluate.calibration import CALIBRATION_KEY, FORMAT_VERSION, Calibration
-from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, Encoder, quietly
-from nawah_lib.evaluate.finetune import Classifier, MeanClassifier
-from nawah_lib.evaluate.lineage import check_needs_no_loader, check_own_tokenizer
+from nawah_lib.evaluate.encoder import (
+    MEAN_WEIGHT,
+    Backbone,
+    Encoder,
+    check_encoder,
+    load_encoder,
+    open_tokenizer,
+    text_vectors,
+)
+from nawah_lib.evaluate.finetune import Classifier, MeanClassifier, Tagger
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
+from nawah_lib.runs.privacy import public
 from nawah_lib.tokenizer.folder import save_auto_tokenizer
+from nawah_lib.training.models import LINEAGE_KEY, loading, longest_input, mean_pool, quietly
 
 # Model type -> the paths of its layers, of its head's hidden layer, and of its head's output.
 _ROBERTA = ("roberta.encoder.layer", "classifier.dense", "classifier.out_proj")
@@ -31,12 +45,20 @@ MEAN_LAYOUTS = {
     "distilbert": ("distilbert.transformer.layer", "pre_classifier", "classifier"),
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
 }
+_CLASSIFIERS = {
+    "SequenceClassification": AutoModelForSequenceClassification,
+    "TokenClassification": AutoModelForTokenClassification,
+}
 
 
 def stock_classifier(
-    encoder: Encoder, labels: Sequence[str], seed: int, extra_layers: int = 0
+    encoder: Encoder,
+    labels: Sequence[str],
+    seed: int,
+    extra_layers: int = 0,
+    auto: Any = AutoModelForSequenceClassification,
 ) -> Any:
-    """Return the architecture's own model for sequence classification around `encoder`."""
+    """Return the architecture's own classifier around `encoder`, with a new head."""
     config = copy.deepcopy(encoder.model.config)
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: number for number, label in enumerate(labels)}
@@ -45,14 +67,29 @@ def stock_classifier(
         config.num_hidden_layers += extra_layers
     try:
         with quietly(seed):
-            model = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
+            model = auto.from_config(config, dtype=torch.float32)
     except ValueError:
         raise InputError(
-            f"transformers has no sequence classifier for {config.model_type} models. "
-            "Use the head `mean`, and do not save the classifier."
+            f"transformers has no such classifier for {config.model_type} models. Score it with "
+            "the head `mean`, and without saving."
         ) from None
     model.base_model.load_state_dict(encoder.base.state_dict(), strict=False)
     return model.eval()
+
+
+def stock_tagger(tagger: Tagger, backbone: Backbone, labels: Sequence[str]) -> Any:
+    """Return the architecture's own token classifier, if it can give the tagger's logits."""
+    model = stock_classifier(tagger.encoder, labels, 0, auto=AutoModelForTokenClassification)
+    if isinstance(getattr(model, "classifier", None), nn.Linear):
+        model.classifier.load_state_dict({"weight": tagger.weight, "bias": tagger.bias})
+        stock = Classifier(model).to(backbone.device)
+        ours, theirs = (backbone.apply(one, [backbone.sample]) for one in (tagger, stock))
+        if np.allclose(theirs, ours, rtol=1e-3, atol=1e-3):
+            return model
+    raise InputError(
+        f"{backbone.name}: transformers' {type(model).__name__} is not one linear layer on this "
+        "encoder. Score the tagger without saving."
+    )
 
 
 def check_stock(backbone: Backbone) -> None:
@@ -100,15 +137,20 @@ def save_classifier(
     labels: Sequence[str],
     folder: Path,
     calibration: Calibration | None = None,
+    pair: bool = False,
 ) -> None:
     """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did.
 
     The temperature goes into the head's weights, so that any program gets calibrated scores.
     """
-    if isinstance(classifier, MeanClassifier):
+    if isinstance(classifier, Tagger):
+        model = stock_tagger(classifier, backbone, labels)
+    elif isinstance(classifier, MeanClassifier):
         model = _with_mean_layer(classifier, labels)
     else:
         model = copy.deepcopy(classifier.body)
+    lineage = [*getattr(model.config, LINEAGE_KEY, ()), f"Fine-tuned from {backbone.public_name}."]
+    model.config.update({"nawah_pair": pair, LINEAGE_KEY: public(lineage)})
     vars(model.config).pop(CALIBRATION_KEY, None)  # The backbone may have been a classifier.
     if calibration and calibration.multi_label:
         model.config.problem_type = "multi_label_classification"
@@ -124,9 +166,9 @@ def save_classifier(
 
 
 def save_tokenizer(tokenizer: Any, max_length: int, folder: Path) -> None:
-    """Write a tokenizer that cuts texts to `max_length`, and reads special tokens as text."""
+    """Write a tokenizer that truncates texts to `max_length`, and reads special tokens as text."""
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.model_max_length, tokenizer.padding_side = max_length, "right"
+    tokenizer.model_max_length = max_length
     with quietly():
         save_auto_tokenizer(tokenizer, folder)
     path = folder / "tokenizer_config.json"
@@ -138,27 +180,19 @@ class SavedModel(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        check_needs_no_loader(Path(name))
-        check_own_tokenizer(Path(name))
-        backbone = Backbone(name, 2**20, torch.device("cpu"))
-        self.tokenizer, self.max_length = backbone.tokenizer, backbone.max_length
-        kind = (backbone.config.architectures or [""])[0]
-        self.tags = kind.endswith("ForTokenClassification")
-        self.output = "logits" if kind.endswith("Classification") else "vectors"
-        self.head: nn.Module | None = None
-        if self.output == "vectors":
-            self.model: Any = backbone.build(trained=True, seed=0).model
-        else:
-            auto = (
-                AutoModelForTokenClassification if self.tags else AutoModelForSequenceClassification
-            )
-            with quietly():
-                self.model, report = auto.from_pretrained(
-                    name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-                )
-            if missing := sorted(report["missing_keys"]):
-                raise InputError(f"{name}: its weights lack {missing[0]}. Save the model again.")
+        self.tokenizer = open_tokenizer(name)
+        with loading(name):
+            kind = AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or [""]
+        auto = _CLASSIFIERS.get(kind[0].rpartition("For")[2], AutoModel)
+        self.tags = auto is AutoModelForTokenClassification
+        self.output = "vectors" if auto is AutoModel else "logits"
+        self.model, has_head = load_encoder(name, auto)
+        if not has_head:
+            raise InputError(f"{name}: its weights lack the head. Save the model again.")
+        check_encoder(name, self.model, self.tokenizer)
         self.config = self.model.config
+        self.max_length = longest_input(self.model, self.tokenizer, 2**20)
+        self.head: nn.Module | None = None  # See `drop_mean_layer`.
         self.eval()
 
     def forward(
@@ -167,16 +201,14 @@ class SavedModel(nn.Module):
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         model = self.model.base_model if self.head else self.model
         states = model(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
-        if self.output == "logits" and not self.head:
-            return states
-        mask = attention_mask[..., None].float()
-        mean = (states * mask).sum(dim=1) / mask.sum(dim=1)
-        return self.head(MEAN_WEIGHT * mean + states[:, 0]) if self.head else mean
+        if self.head:
+            return self.head(text_vectors(states, attention_mask))
+        return states if self.output == "logits" else mean_pool(states, attention_mask)
 
     def encode(self, texts: Sequence[Any]) -> dict[str, Tensor]:
         """Return one padded batch of texts, or of pairs, in the order of `forward`'s arguments."""
-        cutting = {"truncation": True, "max_length": self.max_length, "padding_side": "right"}
-        batch = self.tokenizer(list(texts), padding=True, return_tensors="pt", **cutting)
+        truncation = {"truncation": True, "max_length": self.max_length}
+        batch = self.tokenizer(list(texts), padding=True, return_tensors="pt", **truncation)
         names = ("input_ids", "attention_mask", "token_type_ids")
         return {name: batch[name] for name in names if name in batch}
 
@@ -195,4 +227,4 @@ class SavedModel(nn.Module):
         mix = [m for m in layers[-1].modules() if isinstance(m, nn.Linear)][3]
         if torch.equal(mix.weight, MEAN_WEIGHT * torch.eye(mix.in_features)):
             del layers[-1]
-            self.head = nn.Sequential(nn.LayerNorm(mix.in_features), dense, output)
+            self.head = nn.Sequential(dense, output)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,6 +51,7 @@ TEST = ["task", "train_language", "test_language"]
 PREDICTION_COLUMNS = [*TEST, "method", "seed", "row", "label", "prediction", "leaked"]
 PREDICTION_COLUMNS += ["confidence", "kind", "file", "line"]
 _MOST_LINES = 6  # Of a summary
+_VERBS = {1: "beats", 0: "is not shown to differ from", -1: "is beaten by"}
 _ENDS = ("", "_low", "_high")
 COLUMNS = [
     *TEST,
@@ -145,71 +147,87 @@ def title(task: str, source: str, target: str) -> str:
     return task if languages == "und" else f"{task}, {languages}"
 
 
-def metric_of(row: Any) -> str:
-    """Name the column that a row of scores is judged by."""
-    return row.get("metric", "accuracy")
+def by_test(table: "pd.DataFrame") -> Iterator[tuple[str, "pd.DataFrame"]]:
+    """Yield each test's title, and its rows indexed by method.
+
+    The columns that the first release or `score_predictions` does not give get their defaults.
+    """
+    defaults = {"kind": "single", "metric": "accuracy", "test_leaked": table.test_in_train}
+    defaults |= {"test_in_bins": 0, "unpaired": False, "verdict_accuracy": math.nan}
+    table = table.assign(**{name: one for name, one in defaults.items() if name not in table})
+    for test, rows in table.groupby(TEST, sort=False):
+        yield title(*map(str, test)), rows.set_index("method")
 
 
-def seeds_of(table: "pd.DataFrame") -> int:
-    """Return the number of seeds that were asked for. Untrained models may have more."""
-    return max(table.seeds[~table.method.isin(_UNTRAINED)], default=table.seeds.max())
+def _own_tests(table: "pd.DataFrame") -> Iterator[tuple[str, "pd.DataFrame"]]:
+    """Yield the tests that are no transfer to another language."""
+    for name, rows in by_test(table):
+        row = rows.iloc[0]
+        if row.kind == "retrieval" or row.test_language in row.train_language.split("+"):
+            yield name, rows
 
 
-def method_name(method: str, row: Any, in_sentence: bool = False) -> str:
-    """Name a method, given a row of scores of its test."""
+def method_name(method: str, kind: str, in_sentence: bool = False) -> str:
+    """Name a method, for a kind of task."""
     usual = METHODS[method], {**_TRAINED, **_UNTRAINED, **BASELINES}[method]
-    return _RENAMED.get((row.get("kind"), method), usual)[in_sentence]
+    return _RENAMED.get((kind, method), usual)[in_sentence]
 
 
-def with_interval(row: Any, name: str = "accuracy") -> str:
-    """Write a score and its interval in percent: `61.3 (55.0 to 67.4)`."""
-    value, low, high = (100 * row[f"{name}{end}"] for end in _ENDS)
-    return f"{value:.1f} ({low:.1f} to {high:.1f})"
+def score_table(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Return scores for reading: in percent with their intervals, as `61.3 (55.0 to 67.4)`."""
+    import pandas as pd
+
+    lines = [
+        {
+            "Test": name,
+            "Texts": int(row.test_examples),
+            "Method": method_name(str(method), row.kind),
+        }
+        | {
+            label: "{:.1f} ({:.1f} to {:.1f})".format(*(100 * row[f"{metric}{e}"] for e in _ENDS))
+            for metric, label in METRICS.items()
+            if pd.notna(row.get(metric))
+        }
+        for name, rows in by_test(table)
+        for method, row in rows.iterrows()
+    ]
+    return pd.DataFrame(lines).fillna("")
 
 
-def panels(table: "pd.DataFrame") -> Iterator[tuple[str, bool, "pd.DataFrame"]]:
-    """Yield each test's title, whether it is a transfer, and its rows indexed by method."""
-    for _, rows in table.groupby(TEST, sort=False):
-        task, source, target = rows[TEST].iloc[0]
-        transfer = target not in source.split("+") and rows.iloc[0].get("kind") != "retrieval"
-        yield title(str(task), source, target), transfer, rows.set_index("method")
+def _subject_and_baseline(rows: "pd.DataFrame") -> tuple[str, str]:
+    """Name the method that stands for the model, and the best baseline if it has one.
 
-
-def _subject(rows: "pd.DataFrame") -> str:
-    """Name the method that stands for the model. It is fixed beforehand, not picked by the test."""
-    return next(name for name in (*_TRAINED, *BASELINES, *_UNTRAINED) if name in rows.index)
-
-
-def _best_baseline(scores: "pd.Series") -> str:
-    return max((name for name in BASELINES if name in scores), key=scores.__getitem__, default="")
+    The first is fixed beforehand, and not picked by the test.
+    """
+    subject = next(name for name in (*_TRAINED, *BASELINES, *_UNTRAINED) if name in rows.index)
+    scores = rows.verdict_accuracy.fillna(rows[rows.metric.iloc[0]])
+    others = [name for name in BASELINES if name in rows.index and name != subject]
+    return subject, max(others, key=scores.__getitem__, default="")
 
 
 def headline(table: "pd.DataFrame") -> dict[str, float]:
     """Return the fine-tune's score (else the probe's) and the best baseline's, but no transfer."""
     figures = {}
-    for name, rows in ((name, rows) for name, transfer, rows in panels(table) if not transfer):
-        scores = rows[metric := metric_of(row := rows.iloc[0])]
-        for method in filter(None, (_subject(rows), _best_baseline(scores))):
-            figures[f"{method_name(method, row)} {METRICS[metric]}: {name}"] = float(scores[method])
-        if leaked := row.get("test_leaked", 0):
-            figures[f"Share of test texts leaked: {name}"] = float(leaked / row.test_examples)
+    for name, rows in _own_tests(table):
+        row = rows.iloc[0]
+        for method in filter(None, _subject_and_baseline(rows)):
+            label = f"{method_name(method, row.kind)} {METRICS[row.metric]}: {name}"
+            figures[label] = float(rows[row.metric][method])
+        if row.test_leaked:
+            figures[f"Share of test texts leaked: {name}"] = float(
+                row.test_leaked / row.test_examples
+            )
     return figures
 
 
 def leak_notes(row: Any, verdict: bool = True) -> list[str]:
-    """Return sentences on how much of a test leaks, given any of its rows in the table."""
-
-    def leaks(column: str, looked_at: float = 1.0) -> Leaks:
-        return Leaks(np.arange(row["test_examples"]) < row[column], looked_at)
-
-    in_train, in_bins = row["test_in_train"] > 0, row.get("test_in_bins", 0) > 0
-    if "test_leaked" not in row:
-        return [leaks("test_in_train").describe("test texts", "the training split")] * int(in_train)
+    """Return sentences on how much of a test leaks, given any of the rows that `by_test` gives."""
+    counts = {"the training split": row.test_in_train, "the pretraining text": row.test_in_bins}
     notes = []
-    if in_train or in_bins:
-        where = ["the training split"] * int(in_train) + ["the pretraining text"] * int(in_bins)
-        notes.append(leaks("test_leaked").describe("test texts", " or ".join(where), verdict))
-    if row["unpaired"]:
+    if where := " or ".join(name for name, count in counts.items() if count > 0):
+        leaks = Leaks(np.arange(row.test_examples) < row.test_leaked)
+        notes.append(leaks.describe("test texts", where, verdict))
+    if row.unpaired > 0:  # NaN in a table of `score_predictions`
         notes.append("Transfer may leak: the rows of the two languages could not be paired.")
     return notes
 
@@ -228,44 +246,36 @@ def search_note(table: "pd.DataFrame") -> str:
     )
 
 
-def _compared(row: Any, name: str, other: str) -> str:
-    gap, low, high = (100 * row[f"{name}{end}"] for end in _ENDS)
-    verb = "beats" if low > 0 else "is beaten by" if high < 0 else "is not shown to differ from"
-    return f"{verb} {other} ({gap:+.1f} points; {low:+.1f} to {high:+.1f})"
+def _sign(row: Any, name: str) -> int | None:
+    """Return the sign of a difference whose interval leaves out 0, or 0; None for no verdict."""
+    if row.seeds == 1 or math.isnan(row.verdict_accuracy) or math.isnan(row[name]):
+        return None
+    return int(row[f"{name}_low"] > 0) - int(row[f"{name}_high"] < 0)
 
 
-def _scores(rows: "pd.DataFrame") -> str:
-    row = rows.loc[method := _subject(rows)]
-    scores, metric = rows[metric_of(row)], metric_of(row)
-    unit = "right" if metric == "accuracy" else f"in {METRICS[metric]}"
-    others = [name for name in ("probe", *BASELINES) if name in rows.index and name != method]
-    parts = [f"{method_name(name, row, True)} {scores[name]:.1%}" for name in others]
-    return listed([f"{method_name(method, row, True)} gets {scores[method]:.1%} {unit}", *parts])
-
-
-def _verdict(rows: "pd.DataFrame") -> list[str]:
-    row, described = rows.loc[method := _subject(rows)], []
-    if (control := f"{method}_untrained") in rows.index:
-        described = [f"Untrained, the same architecture gets {rows[metric_of(row)][control]:.1%}."]
-    if "over_baseline" not in row:  # Such a table's intervals are too narrow to judge by.
-        return [*described, "Score the model again for a verdict."]
-    if math.isnan(row.verdict_accuracy) or len(rows) == 1:
-        return []
-    judged = rows.verdict_accuracy
-    best = [method_name(name, row, True) for name in judged.index[judged == judged.max()]]
-    tied = len(best) == len(rows)
-    highest = "All score the same." if tied else f"The best score is that of {listed(best)}."
-    if row.seeds == 1 and method in _TRAINED:
-        which = "those two models" if described else "this run"
-        return [*described, highest, f"One seed describes {which} only; a verdict needs several."]
-    lines = []
-    if not math.isnan(row.gain):
-        lines.append(f"This model {_compared(row, 'gain', 'untrained ones')}.")
-    if not math.isnan(row.over_baseline):
-        baseline = method_name(_best_baseline(judged), row, True)
-        other = f"the best baseline, {baseline}" if "tfidf" in judged else baseline
-        lines.append(f"{'It' if lines else 'This model'} {_compared(row, 'over_baseline', other)}.")
-    return [*lines, highest]
+def _verdict(name: str, rows: "pd.DataFrame") -> str:
+    """Give the model's score, and say whether it beats the best baseline and untrained models."""
+    subject, baseline = _subject_and_baseline(rows)
+    row = rows.loc[subject]
+    scores, called = rows[row.metric], partial(method_name, kind=row.kind, in_sentence=True)
+    words = f"On {name}, {called(subject)} has {scores[subject]:.1%} {METRICS[row.metric]}"
+    if baseline:
+        best = "the best baseline, {}," if subject in _TRAINED else "{}"
+        words += f", and {best.format(called(baseline))} has {scores[baseline]:.1%}"
+    findings = []
+    for column, other in (("over_baseline", "that baseline"), ("gain", "untrained ones")):
+        if (sign := _sign(row, column)) is not None:
+            gap, low, high = (100 * row[f"{column}{end}"] for end in _ENDS)
+            findings.append(
+                f"{_VERBS[sign]} {other} ({gap:+.1f} points; {low:+.1f} to {high:+.1f})"
+            )
+    if findings:
+        return f"{words}. This model {listed(findings)}."
+    return (
+        f"{words}. One seed gives no verdict."
+        if subject in _TRAINED and row.seeds == 1
+        else f"{words}."
+    )
 
 
 def conclusion(table: "pd.DataFrame") -> str:
@@ -273,66 +283,56 @@ def conclusion(table: "pd.DataFrame") -> str:
 
     Nothing here shows that a way of pretraining helps: that takes a sweep over pretraining seeds.
     """
-    lines = [
-        " ".join([f"{name}: {_scores(rows)}.", *leak_notes(rows.iloc[0]), *_verdict(rows)])
-        for name, _, rows in panels(table)
-    ]
-    if "over_baseline" in table and 1 < seeds_of(table) < 5:
-        lines.append(f"With {seeds_of(table)} seeds the intervals are wide; more narrow them.")
+    lines, judged = [], "over_baseline" in table  # The first release's intervals were too narrow.
+    for name, rows in by_test(table):
+        row, scores = rows.iloc[0], rows.verdict_accuracy
+        lines.append(" ".join([_verdict(name, rows), *leak_notes(row, judged)]))
+        best = [method_name(one, row.kind, True) for one in scores.index[scores == scores.max()]]
+        if 0 < len(best) < len(rows):
+            lines[-1] += f" The best score is that of {listed(best)}."
+    if not judged:
+        lines.append("Score the model again for a verdict.")
+    elif 1 < (seeds := table.seeds.max()) < 5:
+        lines.append(f"With {seeds} seeds the intervals are wide; more narrow them.")
     return "\n".join([*lines, search_note(table)] if lines else [])
 
 
 def standing(table: "pd.DataFrame") -> list[str]:
-    """Say briefly how this model stands against the best baseline, in the tests of no transfer."""
+    """Return the verdicts of the tests of no transfer that have a baseline, or count them."""
     lines, signs = [], []
-    for name, rows in ((name, rows) for name, transfer, rows in panels(table) if not transfer):
-        row = rows.loc[method := _subject(rows)]
-        scores, judged = rows[metric_of(row)], rows.get("verdict_accuracy")
-        best = _best_baseline(scores if judged is None or judged.isna().any() else judged)
-        if method not in _TRAINED or not best:
-            continue
-        line = (
-            f"On {name}, {method_name(method, row, True)} has {scores[method]:.1%} "
-            f"{METRICS[metric_of(row)]}, and the best baseline, {method_name(best, row, True)}, "
-            f"has {scores[best]:.1%}."
-        )
-        if row.seeds > 1 and not math.isnan(row.get("over_baseline", math.nan)):
-            line += f" The model {_compared(row, 'over_baseline', 'that baseline')}."
-            signs.append(int(row.over_baseline_low > 0) - int(row.over_baseline_high < 0))
-        else:
-            line += " That gives no verdict."
-        lines.append(line)
+    for name, rows in _own_tests(table):
+        subject, baseline = _subject_and_baseline(rows)
+        if subject in _TRAINED and baseline:
+            lines.append(_verdict(name, rows))
+            signs.append(_sign(rows.loc[subject], "over_baseline") or 0)
     if len(lines) <= _MOST_LINES:
         return lines
     return [
         f"Of {len(lines)} tests, the model beats the best baseline in {signs.count(1)} and is "
-        f"beaten by it in {signs.count(-1)}. No difference is shown in the other "
-        f"{len(lines) - signs.count(1) - signs.count(-1)}."
+        f"beaten by it in {signs.count(-1)}. No difference is shown in the other {signs.count(0)}."
     ]
 
 
 def plot_downstream(table: "pd.DataFrame") -> "Figure":
     """Show each method's test score with its interval, a panel for each test."""
-    tests = list(panels(table))
+    tests = list(by_test(table))
     columns = min(len(tests), 3 if table.test_language.nunique() > 2 and len(tests) != 4 else 2)
     lines = -(-len(tests) // columns)
     # Kinds of task differ in their methods and metrics, so then each panel names its own.
-    alike = "kind" not in table or table.kind.nunique() == 1
-    alike = alike and len({tuple(rows.index) for *_, rows in tests}) == 1
+    alike = len({(rows.kind.iloc[0], *rows.index) for _, rows in tests}) == 1
     size = (2 + (3.6 if alike else 4.6) * columns, 0.7 + (2.4 if alike else 2.7) * lines)
     figure, grid = new_figure(lines, columns, size, sharey=alike, squeeze=False)
-    for number, (axes, (name, _, rows)) in enumerate(zip(grid.flat, tests, strict=False)):
+    for number, (axes, (name, rows)) in enumerate(zip(grid.flat, tests, strict=False)):
         first = rows.iloc[0]
-        metric = metric_of(first)
+        metric, leaked = first.metric, first.test_leaked
         for place, (method, row) in enumerate(rows.iterrows()):
             group = "trained" if method in _TRAINED else "baseline"
             style = _STYLES["untrained" if method in _UNTRAINED else group]
             value, low, high = (100 * row[f"{metric}{end}"] for end in _ENDS)
             axes.hlines(place, low, high, style["color"])
             axes.plot(value, place, linestyle="", clip_on=False, **style)
-        axes.set_yticks(range(len(rows)), [method_name(method, first) for method in rows.index])
+        axes.set_yticks(range(len(rows)), [method_name(one, first.kind) for one in rows.index])
         axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
-        leaked = first.get("test_leaked", first.test_in_train)
         texts = f"{first.test_examples:,} texts" + (f", {leaked:,} leaked" if leaked else "")
         axes.set_title(plain(f"{name}\n{texts}"), fontsize="medium")
         if not alike or number >= len(tests) - columns:

@@ -4,24 +4,24 @@ import csv
 import importlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.corpus.options import Verbatim
-from nawah_lib.corpus.read import Record, records
+from nawah_lib.corpus.read import Record
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.kinds import SEVERAL
-from nawah_lib.evaluate.rows import HEADER_KEYS, composed, text_columns
+from nawah_lib.evaluate.rows import composed, text_columns, unlabelled_rows
 from nawah_lib.runs.csvfile import guard
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.file_sets import publishing_file
+from nawah_lib.runs.publish import finish_publishing, publishing_file
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,6 +105,7 @@ def _tidy(text: str) -> str:
 def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:
     """Open a saved model, or a folder that `export_model` wrote; that one on so many `threads`."""
     name, folder = os.fspath(model), Path(model)
+    finish_publishing(folder)
     if (folder / "model.onnx").is_file() and not (folder / "model.safetensors").exists():
         predictor = _load_exported(folder, threads)
     else:
@@ -146,23 +147,19 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
     return Predictor(str(folder), config, run, 1 if int8 else 16)
 
 
-def _rows(path: str, text_key: str, encoding: str) -> Iterator[Record]:
-    keys = {"text": [text_key] if text_key else HEADER_KEYS}
-    stream = records(path, Verbatim(encoding=encoding), keys=keys, plain=True)
-    if (first := next(stream, None)) is None:
-        raise InputError(f"{path}: holds no row. Give it texts, below a header if it is a table.")
-    return chain([first], stream)
-
-
 def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
     return [(r.text(keys[0]), r.text(keys[1])) if keys[1:] else r.text(keys[0]) for r in rows]
 
 
 def read_texts(
-    path: str, text_key: str = "", pair_key: str = "", encoding: str = "auto"
+    path: str,
+    text_key: str = "",
+    pair_key: str = "",
+    encoding: str = "auto",
+    file_format: str = "auto",
 ) -> list[Text]:
     """Return the texts, or pairs, in a file's first 100,000 rows."""
-    rows = list(islice(_rows(path, text_key, encoding), 100_000))
+    rows = list(islice(unlabelled_rows(path, text_key, encoding, file_format), 100_000))
     return _texts(rows, text_columns(path, rows, text_key, pair_key))
 
 
@@ -173,28 +170,22 @@ def predict_file(
     text_key: str = "",
     pair_key: str = "",
     encoding: str = "auto",
+    file_format: str = "auto",
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected."""
     path, out = os.fspath(path), Path(out)
     misnamed = out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
     if misnamed or out.is_symlink() or (out.exists() and not out.is_file()):
         raise InputError(f"{out}: the result is a plain CSV file. Name one, such as labelled.csv.")
-    if out.exists() and Path(path).exists() and out.samefile(path):
-        raise InputError(f"{out}: is the file to be labelled. Name another for the result.")
+    rows = partial(unlabelled_rows, path, text_key, encoding, file_format)
     # A first pass finds all the columns, and any broken row before the costly work.
     columns: dict[str, None] = {}
     some, total = [], 0
-    for total, record in enumerate(_rows(path, text_key, encoding), 1):
+    for total, record in enumerate(rows(), 1):
         if total <= 100 or record.fields.keys() - columns:
             some.append(record)
             columns |= dict.fromkeys(record.fields)
     chosen = text_columns(path, some, text_key, pair_key)
-    # Where the real header has no usual name, a cell such as "review" passes for one.
-    if some[0].line > 2 and {".csv", ".tsv", ".xlsx"} & set(Path(path.lower()).suffixes):
-        warn(
-            f"{some[0].place}: all above the header {list(columns)} is left out. If that is no "
-            "header, set text_key, or give the file one."
-        )
     predictor = load_predictor(classifier)
     predictor.labels()  # Refuses an encoder or a tagger
     if calibration.CALIBRATION_KEY not in predictor.config:
@@ -203,10 +194,10 @@ def predict_file(
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
-    header, stream, rejected = _header(path, list(columns)), _rows(path, text_key, encoding), 0
+    header, stream, rejected = _header(path, list(columns)), rows(), 0
     with (
-        publishing_file(out) as partial,
-        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        publishing_file(out, inputs=[path, *Path(classifier).glob("model.*")]) as new,
+        new.open("w", encoding="utf-8", errors="replace", newline="") as file,
         Progress("Labelling", total, "rows") as progress,
     ):
         writer = csv.writer(file)

@@ -4,14 +4,15 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from nawah_lib.runs.settings import Locations, Settings, as_list
+from nawah_lib.evaluate.options import TaskOptions
+from nawah_lib.runs.settings import Locations, as_list
 
 MethodName = Literal[
     "majority", "tfidf", "probe_untrained", "probe", "finetune_untrained", "finetune"
 ]
 
 
-class DownstreamSettings(Settings):
+class DownstreamSettings(TaskOptions):
     """Time grows with `seeds`, `epochs` and `max_length`, about in proportion to each."""
 
     methods: Annotated[list[MethodName], BeforeValidator(as_list)] = Field(
@@ -64,13 +65,6 @@ class DownstreamSettings(Settings):
     head: Literal["mean", "stock"] = Field(
         "mean", description="mean, or stock for the architecture's own classification head"
     )
-    text_key: str = Field("", description="The text's column, if it has no usual name")
-    pair_key: str = Field("", description="The column of a pair's second text, likewise")
-    label_key: str = Field("", description="The label's column, if it has no usual name")
-    label_separator: str = Field(
-        "auto", min_length=1, description="What divides a text's several labels: a mark, or none"
-    )
-    encoding: str = Field("auto", description="Of task files that are not UTF-8 or UTF-16")
     test_share: float = Field(
         0.2, gt=0, lt=1, description="The part held out of a task that has no test split"
     )

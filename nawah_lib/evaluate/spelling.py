@@ -18,10 +18,10 @@ _OMIT = 0.1  # That a word is left out
 _SPLICE = 0.5  # That a text ends as another with its label does
 
 
-def with_noise(
+def augment(
     texts: Sequence[str], labels: Sequence[int] | None, noise: float, random: Random
 ) -> list[str]:
-    """Return the texts with typos and gaps and, given their `labels`, spliced with their like."""
+    """Return the texts with typos and gaps and, given their `labels`, spliced within a class."""
     words, alike = [text.split() for text in texts], defaultdict(list)
     for label, own in zip(() if labels is None else labels, words, strict=False):
         alike[label].append(own)
@@ -35,8 +35,8 @@ def with_noise(
     results = []
     for i, (text, own) in enumerate(zip(texts, words, strict=True)):
         if labels is not None and random.random() < noise * _SPLICE:
-            other, cut = random.choice(alike[labels[i]]), random.random()
-            own = own[: round(cut * len(own))] + other[round(cut * len(other)) :]
+            other, share = random.choice(alike[labels[i]]), random.random()
+            own = own[: round(share * len(own))] + other[round(share * len(other)) :]
         kept = [word for word in own if random.random() >= noise * _OMIT]
         typed = [misspelt(word, text) if random.random() < noise * _TYPO else word for word in kept]
         results.append(" ".join(typed).strip() or text)

@@ -1,43 +1,31 @@
 """Tagging: a word is read at its first token, and a long sentence in several windows."""
 
-import copy
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from transformers import AutoModelForTokenClassification
+from torch import Tensor
 
-from nawah_lib.evaluate.encoder import Encoder, quietly
-from nawah_lib.evaluate.finetune import Classifier, MeanClassifier
+from nawah_lib.evaluate.encoder import Encoder
+from nawah_lib.evaluate.finetune import Classifier, Tagger
 from nawah_lib.evaluate.kinds import Array
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.methods import Methods
+from nawah_lib.evaluate.saved import stock_tagger
 from nawah_lib.evaluate.tasks import Indices
 from nawah_lib.runs.errors import InputError
-
-
-class Tagger(MeanClassifier):
-    """An encoder, and a linear head on each token's state that starts as the probe."""
-
-    def forward(self, **inputs: Tensor) -> Tensor:
-        states = self.encoder(**inputs)
-        with torch.autocast(states.device.type, enabled=False):
-            return nn.functional.linear(states, self.weight, self.bias)
 
 
 class TaggingMethods(Methods):
     """The methods, where each word is a unit."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.head = "linear"
+    def choose_head(self) -> str:
         if self.saving:  # So that a refusal comes before the training
             head = Linear(np.eye(self.classes, self.backbone.width), np.zeros(self.classes))
-            self.stock(Tagger(self.backbone.build(True, 0), head).to(self.backbone.device))
+            tagger = Tagger(self.backbone.build(True, 0), head).to(self.backbone.device)
+            stock_tagger(tagger, self.backbone, self.task.labels)
+        return "linear"
 
     @cached_property
     def tokens(self) -> list[list[tuple[list[int], Indices]]]:
@@ -59,7 +47,7 @@ class TaggingMethods(Methods):
         heads = np.searchsorted(ends, starts, side="right").clip(max=len(inner) - 1)
         room, windows, start = self.backbone.max_length - len(before) - len(after), [], 0
         while start <= heads[-1]:
-            # A window ends before the word that would not fit. Only a giant loses its last tokens.
+            # A window ends before the word that would not fit. A longer word is truncated.
             bounds = np.append(heads[heads > start], len(inner))
             end = bounds[max(0, int(np.searchsorted(bounds, start + room, side="right")) - 1)]
             if len(inside := heads[(heads >= start) & (heads < end)]):
@@ -89,20 +77,3 @@ class TaggingMethods(Methods):
 
     def logits(self, classifier: Classifier, chosen: Indices) -> Array:
         return self._at_words(classifier, chosen)
-
-    def stock(self, classifier: Any) -> Classifier:
-        config = copy.deepcopy(classifier.body.config)
-        config.id2label = dict(enumerate(self.task.labels))
-        config.label2id = {label: number for number, label in config.id2label.items()}
-        with suppress(ValueError, AttributeError), quietly():
-            model = AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
-            model.base_model.load_state_dict(classifier.encoder.base.state_dict(), strict=False)
-            model.classifier.load_state_dict({"weight": classifier.weight, "bias": classifier.bias})
-            stock = Classifier(model).to(self.backbone.device).eval()
-            logits = [self.backbone.apply(m, [self.backbone.sample]) for m in (stock, classifier)]
-            if np.allclose(logits[0], logits[1], rtol=1e-3, atol=1e-3):
-                return stock
-        raise InputError(
-            f"{self.backbone.name}: transformers has no token classifier for {config.model_type} "
-            "models that is one linear layer on this encoder. Score the tagger without saving."
-        )

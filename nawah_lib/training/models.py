@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers.utils import logging
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import resolve
 from nawah_lib.runs.manifest import Manifest, damaged_outputs, read_manifest, stale_reasons
+from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 # In the config.json of a model that we trained
@@ -25,6 +27,7 @@ LINEAGE_KEY = "nawah_lineage"  # A sentence for each run that made it, the earli
 
 _SAVED_FOLDER = "a folder that save_pretrained wrote, such as a run's 04_pretrain/model"
 _USE_A_LOADER = "If its class is your own, give evaluate_encoder a `loader` that builds it."
+_warn_once = cache(warn)  # Each fine-tune loads its model again.
 
 
 @contextmanager
@@ -48,6 +51,7 @@ def loading(name: str, seed: int = 0, kind: str = _SAVED_FOLDER) -> Iterator[Non
     """Load the model `name` `quietly`, and explain any failure. `kind` says what to name."""
     path = Path(name)
     try:
+        finish_publishing(path)
         with quietly(seed):
             yield
     except InputError:
@@ -141,7 +145,7 @@ def load_pretrained(name: str, auto: Any = AutoModel, seed: int = 0) -> tuple[An
         # Published checkpoints often carry such leftovers, and ours never do.
         if hasattr(model.config, FINGERPRINT_KEY):
             raise InputError(f"{remark}, so another model would be loaded. {_USE_A_LOADER}")
-        warn(f"{remark}, and is loaded without it. {_USE_A_LOADER}")
+        _warn_once(f"{remark}, and is loaded without it. {_USE_A_LOADER}")
     return model, not missing
 
 

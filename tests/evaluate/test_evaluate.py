@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 
@@ -9,11 +8,9 @@ import torch
 import transformers
 import yaml
 from safetensors.torch import load_model, save_model
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nawah_lib.cli import main
 from nawah_lib.evaluate import (
-    DownstreamSettings,
     conclusion,
     evaluate_encoder,
     headline,
@@ -27,58 +24,17 @@ from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, save_classifier
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
-
-LABELS = ["=cmd", "health", "sport"]
-STEMS = {"ar": "ك", "en": "w"}
-WORDS = [f"{stem}{number}" for stem in STEMS.values() for number in range(60)]
-CPU = torch.device("cpu")
-LIGHT = DownstreamSettings(seeds=1, epochs=1, batch_size=32)
-
-
-def save_encoder(folder, kind="bert", knowing=False, layers=1):
-    """A tiny encoder. A knowing one has learnt that word n belongs to label n % 3."""
-    vocabulary = {word: i for i, word in enumerate(["<unk>", "<pad>", *WORDS])}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, unk_token="<unk>", pad_token="<pad>"
-    ).save_pretrained(folder)
-    shape = {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 2}
-    shape |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 32}
-    if kind == "modernbert":
-        shape |= dict.fromkeys(f"{role}_token_id" for role in ("bos", "eos", "cls", "sep"))
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(vocabulary), pad_token_id=1, max_position_embeddings=16, **shape
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForMaskedLM.from_config(config)
-    if knowing:
-        model.get_input_embeddings().weight.data[2:, :3] += torch.eye(3).repeat(40, 1)
-    model.save_pretrained(folder)
-    return folder
-
-
-def write_task(folder, language, split, count, shift=0):
-    """Each text has words of its label; a test also has those that training never saw."""
-    random = np.random.default_rng([count, ord(language[0])])
-    path = folder / f"toy-{language}-{split}.csv"
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["text", "label"])
-        for label in np.resize([0, 1, 2, 2], count):
-            numbers = 3 * random.integers(20 if split == "test" else 10, size=random.integers(3, 8))
-            text = " ".join(f"{STEMS[language]}{n + label}" for n in numbers)
-            writer.writerow([text, LABELS[(label + shift) % 3]])
-    return path
-
-
-def write_english(folder, shift=0):
-    return [write_task(folder, "en", "train", 64), write_task(folder, "en", "test", 40, shift)]
-
-
-@pytest.fixture(scope="module")
-def knowing(tmp_path_factory):
-    return save_encoder(tmp_path_factory.mktemp("model"), knowing=True)
+from tests.evaluate.toys import (
+    CPU,
+    LABELS,
+    LIGHT,
+    STEMS,
+    WORDS,
+    save_encoder,
+    stock_accuracy,
+    write_english,
+    write_task,
+)
 
 
 @pytest.fixture(scope="module")
@@ -89,14 +45,6 @@ def scored(knowing, tmp_path_factory):
     arguments = ["--tasks", folder / "toy-*", "--out", folder / "out", "--save", folder / "saved"]
     assert main(["evaluate", *map(str, [knowing, *arguments]), "--epochs", "1"]) == 0
     return folder, read_csv(folder / "out" / "downstream.csv")
-
-
-def stock_accuracy(folder, test_file):
-    rows = pd.read_csv(test_file)
-    answers = transformers.pipeline("text-classification", model=str(folder), device="cpu")(
-        list(rows.text), truncation=True
-    )
-    return np.mean([answer["label"] for answer in answers] == rows.label)
 
 
 def test_every_method_is_scored_within_and_across_languages(scored):
@@ -112,7 +60,7 @@ def test_every_method_is_scored_within_and_across_languages(scored):
             ours, untrained = rows.loc[*pair, method], rows.loc[*pair, f"{method}_untrained"]
             assert ours.accuracy > 0.95 > 0.6 > untrained.accuracy
             assert ours.gain == pytest.approx(ours.accuracy - untrained.accuracy, abs=1e-5)
-    assert "toy, Arabic → English: the fine-tune gets 100.0% right" in conclusion(table)
+    assert "toy, Arabic → English, the fine-tune has 100.0% accuracy" in conclusion(table)
     assert conclusion(table).endswith("was not searched for test texts.")
     assert headline(table) == {
         f"{method} accuracy: toy, {language}": rows.accuracy[code, code, name]
@@ -144,11 +92,11 @@ def test_a_model_that_knows_the_task_beats_untrained_ones_and_an_untrained_one_d
     settings = LIGHT.replace(seeds=5, epochs=0)
     table = evaluate_encoder(knowing, files, settings)
     assert list(table.seeds) == [1, 1, 15, 5]
-    assert "This model beats untrained" in conclusion(table)
+    assert "beats untrained" in conclusion(table)
     assert "The best score is that of the probe." in conclusion(table)
     words = conclusion(evaluate_encoder(save_encoder(tmp_path / "model"), files, settings))
-    assert "This model is not shown to differ from untrained ones" in words
-    assert "It is beaten by the best baseline, TF-IDF" in words
+    assert "is not shown to differ from untrained ones" in words
+    assert "the best baseline, TF-IDF" in words and "is beaten by that baseline" in words
 
 
 @pytest.mark.parametrize("kind", ["modernbert", "roformer"])
@@ -229,7 +177,7 @@ def test_a_users_own_model_and_its_controls_run_through_their_own_forward(tmp_pa
     table = evaluate_encoder(folder, files, LIGHT, **own)
     # A stock BERT with random weights gets about 65% here.
     assert table.accuracy[table.method.str.match("probe|finetune")].min() > 0.95
-    with pytest.raises(InputError, match="cannot become a stock classifier|no sequence classifier"):
+    with pytest.raises(InputError, match="cannot become a stock classifier|no such classifier"):
         evaluate_encoder(folder, files, LIGHT, save_to=tmp_path, **own)
     if kind != "hooked":
         with pytest.raises(InputError, match="`loader`|cannot be loaded"):
@@ -256,7 +204,7 @@ def test_each_control_has_weights_of_its_own_whatever_the_functions_do(knowing, 
     model = load()
     with pytest.raises(InputError, match="the same model twice"):
         Backbone(str(knowing), 8, CPU, lambda _: model)
-    with pytest.raises(InputError, match="nothing says how scale starts"):
+    with pytest.raises(InputError, match="nothing says how scale is"):
         Backbone(str(knowing), 8, CPU, lambda _: Bag(BagConfig()))
 
 
@@ -270,30 +218,6 @@ def test_scoring_leaves_the_global_seeds_as_they_were(knowing, tmp_path):
     evaluate_encoder(knowing, write_english(tmp_path), LIGHT, loader=loader)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert (np.random.get_state()[1] == before[1]).all()  # noqa: NPY002
-
-
-def test_scoring_again_loses_none_of_the_users_files(knowing, tmp_path, full_disk):
-    out, saved = tmp_path / "out", tmp_path / "toy-en"
-    arguments = [knowing, "--tasks", *write_english(tmp_path), "--out", out, "--save", tmp_path]
-    command = ["evaluate", *map(str, arguments), "--seeds", "1", "--epochs", "1"]
-    assert main(command) == 0
-    mine = [out / "downstream.csv", out / "downstream.json", out / "notes.txt"]
-    mine += [saved / "README.md", saved / "model.onnx"]
-    for path in mine:
-        path.write_text(f"my {path.name}")
-    assert main([*command, "--seed", "7"]) == 0
-    texts = {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert {f"my {path.name}".encode() for path in mine} <= texts
-    assert (out / "notes.txt").is_file() and (saved / "model.onnx").is_file()
-    assert set(read_csv(out / "predictions.csv").seed) == {7}
-    assert not list(tmp_path.glob("*/set-aside/predictions.csv"))
-    config = json.loads((saved / "tokenizer_config.json").read_bytes())
-    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"  # Transformers 4 has it too.
-
-    weights = (saved / "model.safetensors").read_bytes()
-    with full_disk(len(weights) // 2), pytest.raises(InputError, match="Free some space"):
-        evaluate_encoder(knowing, tmp_path / "toy-en-*", LIGHT, save_to=tmp_path)
-    assert (saved / "model.safetensors").read_bytes() == weights
 
 
 def test_a_cached_model_of_the_hub_is_found_offline(knowing, tmp_path, monkeypatch):
@@ -310,9 +234,13 @@ def test_a_cached_model_of_the_hub_is_found_offline(knowing, tmp_path, monkeypat
 @pytest.mark.parametrize(("kind", "head"), [("bert", "mean"), ("electra", "stock")])
 def test_a_saved_classifier_gives_the_reported_score(tmp_path, kind, head):
     files, model = write_english(tmp_path), save_encoder(tmp_path / "model", kind)
-    settings = LIGHT.replace(max_length=4, epochs=8, learning_rates=0.01)
+    settings = LIGHT.replace(
+        max_length=4, epochs=8, learning_rates=0.01, methods=["probe", "finetune"]
+    )
     table = evaluate_encoder(model, files, settings, save_to=tmp_path).set_index("method")
     reported = table.accuracy["finetune"]
+    config = json.loads((tmp_path / "toy-en/tokenizer_config.json").read_bytes())
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"  # Transformers 4 has it too.
     assert table.chosen["finetune"] == f"lr=0.01 head={head}"
     assert max(0.6, table.accuracy["probe"]) < reported < 1
     assert stock_accuracy(tmp_path / "toy-en", files[1]) == pytest.approx(reported)
@@ -335,11 +263,13 @@ def test_the_stock_model_has_the_mean_classifiers_logits(tmp_path, kind):
 
 def test_test_labels_choose_nothing_and_runs_repeat(tmp_path):
     model = save_encoder(tmp_path / "model")
-    settings = LIGHT.replace(learning_rates=[1e-9, 0.01], epochs=3)
+    settings = LIGHT.replace(learning_rates=[1e-9, 0.01], epochs=3, methods=["probe", "finetune"])
     tables, weights = [], []
     for shift in (0, 1):
         tables.append(
-            evaluate_encoder(model, write_english(tmp_path, shift), settings, save_to=tmp_path)
+            evaluate_encoder(
+                model, write_english(tmp_path, shift), settings, save_to=tmp_path, force=True
+            )
         )
         weights.append((tmp_path / "toy-en" / "model.safetensors").read_bytes())
     assert weights[0] == weights[1]
@@ -382,14 +312,6 @@ def test_a_damaged_model_is_refused(knowing, tmp_path, damage, message):
         evaluate_encoder(model, write_english(tmp_path))
 
 
-def test_saving_never_replaces_a_strangers_folder(knowing, tmp_path):
-    (tmp_path / "toy-en").mkdir()
-    (tmp_path / "toy-en" / "README.md").write_text("mine")
-    with pytest.raises(InputError, match="taken by something else"):
-        evaluate_encoder(knowing, write_english(tmp_path), save_to=tmp_path)
-    assert (tmp_path / "toy-en" / "README.md").read_text() == "mine"
-
-
 def test_the_model_card_holds_the_given_figures_as_text(scored, tmp_path):
     held_out = pd.DataFrame(
         {"step": [0, 9], "language": "ar", "loss": [9.5, 6.25], "accuracy": 0.125}
@@ -403,7 +325,7 @@ def test_the_model_card_holds_the_given_figures_as_text(scored, tmp_path):
     assert "| Parameters | 5,993,600 |\n| Corpus | \\<b\\>\\|\\*.gz |" in card
     assert "| Arabic | 6.250 | 12.5% |" in card
     assert "9.500" not in card
-    assert "| toy, English → Arabic | 40 | 50.0 (" in card
+    assert "| toy, English → Arabic | 40 | Majority class | 50.0 (" in card
     assert "model-written" not in card
     sample = write_model_card(tmp_path, languages=["ar"], facts={}, on_sample=True)
     assert "model-written and model-labelled" in sample.read_text("utf-8")

@@ -13,9 +13,9 @@ from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune
 from nawah_lib.evaluate.encoder import Backbone, word_embeddings
 from nawah_lib.evaluate.finetune import MeanClassifier, fine_tune, plan_batches
 from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
-from nawah_lib.evaluate.spelling import SpelledTable, with_noise
+from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.runs.errors import InputError
-from tests.evaluate.test_evaluate import CPU, save_encoder
+from tests.evaluate.toys import CPU, save_encoder
 
 LABELS = np.arange(60) % 3
 # Word n belongs to label n % 3.
@@ -78,15 +78,15 @@ def test_noise_keeps_to_a_texts_label_and_never_empties_it():
     alphabets = ["abc", "دهو"]
     texts = [" ".join([alphabets[i % 2]] * (1 + i % 7)) for i in range(400)] + ["a", "د"]
     labels = np.arange(len(texts)) % 2
-    noised = with_noise(texts, labels, 2.0, Random(0))
+    noised = augment(texts, labels, 2.0, Random(0))
     assert all(
         text.strip() and set(text) <= set(alphabets[label] + " ")
         for text, label in zip(noised, labels, strict=True)
     )
     assert np.mean(np.array(noised) != texts) > 0.8
-    assert with_noise(texts, labels, 0.0, Random(0)) == texts
+    assert augment(texts, labels, 0.0, Random(0)) == texts
     # Without labels, nothing is spliced.
-    apart = with_noise(texts, None, 1.0, Random(0))
+    apart = augment(texts, None, 1.0, Random(0))
     assert all(set(new) <= set(old) for new, old in zip(apart, texts, strict=True))
 
 
@@ -115,14 +115,14 @@ def test_a_fine_tune_learns_repeats_itself_and_heeds_each_option(backbone):
     assert torch.equal(word_embeddings(tuned(backbone, frozen=True).body), untouched)
 
 
-def test_tfidf_teaches_a_task_with_enough_rows(backbone, monkeypatch):
+def test_tfidf_is_distilled_on_a_task_with_enough_rows(backbone, monkeypatch):
     # Each text is replaced by one with the next label, so TF-IDF's half of the target goes there.
-    targets = finetune.soft_targets(TEXTS, LABELS, 4)(TEXTS[1:] + TEXTS[:1])
+    targets = finetune.distillation_targets(TEXTS, LABELS, 4)(TEXTS[1:] + TEXTS[:1])
     expected = (np.eye(4)[LABELS] + np.eye(4)[(LABELS + 1) % 3]) / 2
     np.testing.assert_allclose(targets, expected, atol=0.01)
-    untaught = weights(tuned(backbone))
-    monkeypatch.setattr(finetune, "_TAUGHT_ROWS", len(TEXTS))
-    assert not torch.equal(untaught, weights(tuned(backbone)))
+    plain = weights(tuned(backbone))
+    monkeypatch.setattr(finetune, "_DISTILLED_ROWS", len(TEXTS))
+    assert not torch.equal(plain, weights(tuned(backbone)))
 
 
 def test_max_minutes_sets_the_steps_and_its_trial_leaves_no_trace(backbone, monkeypatch):
@@ -179,7 +179,7 @@ def test_layers_are_dropped_where_they_add_little_or_on_request(tmp_path):
     def chosen(model, **options):
         methods = ["finetune", "finetune_untrained"]
         settings = DownstreamSettings(methods=methods, seeds=1, epochs=1, joint=True, **options)
-        table = evaluate_encoder(model, task, settings, save_to=tmp_path / "saved")
+        table = evaluate_encoder(model, task, settings, save_to=tmp_path / "saved", force=True)
         saved = AutoConfig.from_pretrained(tmp_path / "saved/words").num_hidden_layers
         (kept,) = set(table.layers)
         return kept, saved - 1  # The last one takes the mean.
@@ -197,5 +197,5 @@ def test_layers_are_dropped_where_they_add_little_or_on_request(tmp_path):
         torch.nn.init.normal_(matrix)
     model.save_pretrained(idle)
     assert chosen(idle) == (None, 4)
-    with pytest.raises(InputError, match="cannot be cut to 1 layers"):
+    with pytest.raises(InputError, match="to 1 layers"):
         chosen(save_encoder(tmp_path / "modern", "modernbert", layers=2), layers=1)

@@ -1,13 +1,7 @@
-"""Pairs, several labels, tagging and retrieval; joint training, further tests and the cache."""
+"""Pairs, several labels, tagging and retrieval; joint training and further tests."""
 
-import json
-import zipfile
-from unicodedata import normalize
-
-import conllu
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -17,45 +11,25 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from nawah_lib.cli import main
 from nawah_lib.evaluate import (
+    DownstreamSettings,
     check_tasks,
     conclusion,
     evaluate_encoder,
     headline,
-    methods,
     plot_downstream,
     score_predictions,
-    study,
     write_model_card,
 )
 from nawah_lib.evaluate.encoder import Backbone
-from nawah_lib.evaluate.files import identify_all
-from nawah_lib.evaluate.kinds import KINDS, PAIR
-from nawah_lib.evaluate.rows import read_rows
+from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.tagging import TaggingMethods
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from tests.evaluate.test_evaluate import CPU, LIGHT, save_encoder, write_english, write_task
-from tests.evaluate.test_tasks import ROWS, content, load, sizes, write
+from tests.evaluate.toys import CPU, LIGHT, save_encoder, write, write_english, write_task
 
+pytestmark = pytest.mark.usefixtures("no_png")
 TUNED = LIGHT.replace(methods=["majority", "tfidf", "finetune"])
-
-
-@pytest.fixture(scope="module")
-def knowing(tmp_path_factory):
-    return save_encoder(tmp_path_factory.mktemp("model"), knowing=True)
-
-
-@pytest.fixture(autouse=True)
-def no_png(monkeypatch):
-    """Rendering is slow, and test_evaluate.py covers it."""
-    monkeypatch.setattr(study, "save_figure", lambda *_: None)
-
-
-def jsonl(path, records):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 def answered(out, method="finetune"):
@@ -63,235 +37,12 @@ def answered(out, method="finetune"):
     return answers[answers.method == method].fillna({"label": "", "prediction": ""})
 
 
-def written(task):
-    return [task.written(i) for i in range(len(task.rows))]
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "labels"),
-    [
-        ("question-sentence.jsonl", "pair", ["0", "1"]),
-        ("pairs.jsonl", "pair", ["0", "1"]),
-        ("multi.csv", "multilabel", ["food", "sky", "sport"]),
-        ("multi-list.csv", "multilabel", ["food", "sky", "sport"]),
-        ("gaps-na.csv", "single", ["0", "1"]),
-        ("hidden", "single", ["0", "1"]),
-        ("ner.conll", "entities", ["B-LOC", "O"]),
-    ],
-)
-def test_ordinary_files_are_the_tasks_that_they_look_like(shared, name, kind, labels):
-    (task,) = load_tasks(check_tasks(shared / "inputs" / "tasks" / name))
-    assert (task.kind.name, task.labels) == (kind, labels)
-
-
-@pytest.mark.parametrize(
-    "columns", [("premise", "hypothesis"), ("question", "sentence"), ("text", "text_pair")]
-)
-def test_a_pair_is_read_whole_under_its_usual_names(tmp_path, capsys, columns):
-    rows = [(f"second {i}", text, label) for i, (text, label) in enumerate(ROWS)]
-    (task,) = load(write(tmp_path / "t.csv", rows, (*columns[::-1], "label")))
-    assert content(task) == [(f"{a}{PAIR}{b}", label) for b, a, label in rows]
-    assert not capsys.readouterr().err
-
-
-def test_no_column_of_text_is_dropped_in_silence(tmp_path, capsys):
-    rows = [(*row, f"a reply to {i}", f"2024-01-01 10:{i:02}") for i, row in enumerate(ROWS)]
-    path = write(tmp_path / "t.csv", rows, ("text", "label", "reply", "time"))
-    assert load(path)[0].kind.name == "single"
-    assert "only 'text' is read, though ['reply'] hold text" in capsys.readouterr().err
-    assert load(path, pair_key="reply")[0].kind.name == "pair"
-    assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "spell",
-    [*(mark.join for mark in ("#", ", ", ";", "|")), str, json.dumps, lambda x: str(np.array(x))],
-)
-def test_several_labels_read_alike_however_they_are_written(tmp_path, spell):
-    sets = [["a b"], ["c"], ["c", "a b"], ["d", "c"]] * 10
-    rows = [(f"text {i}", spell(own)) for i, own in enumerate(sets)]
-    (task,) = load(write(tmp_path / "t.csv", rows, ("text", "labels")))
-    assert (task.kind.name, task.labels) == ("multilabel", ["a b", "c", "d"])
-    assert written(task) == ["|".join(sorted(own)) for own in sets]
-
-
-def test_lists_may_be_empty_or_flags(tmp_path):
-    for lists in ([[0], [], [1, 2]], [[1, 0, 0], [0, 0, 0], [0, 1, 1]]):
-        rows = [{"text": f"t{i}", "labels": own} for i, own in enumerate(lists * 9)]
-        assert written(load(jsonl(tmp_path / "t.jsonl", rows))[0]) == ["0", "", "1|2"] * 9
-
-
-def test_a_mark_inside_a_label_divides_nothing_unless_it_is_named(tmp_path, capsys):
-    labels = ["C#", "Arts, crafts", "FOOD#PRICE", "FOOD#TASTE", "[other]"]
-    path = write(tmp_path / "t.csv", [(f"t{i}", label) for i, label in enumerate(labels * 8)])
-    assert written(load(path)[0]) == labels * 8
-    assert "'food#price' is read as one label" in capsys.readouterr().err
-    assert written(load(path, label_separator="#")[0])[2] == "FOOD|PRICE"
-
-
-def test_a_lone_label_that_differs_by_punctuation_is_warned_of(tmp_path, capsys):
-    load(write(tmp_path / "t.csv", [*ROWS, ("a", "sport."), ("b", "-1"), ("c", "1")]))
-    warnings = set(capsys.readouterr().err.splitlines())
-    assert len(warnings) == 1 and "'sport.' has one example" in warnings.pop()
-
-
-@pytest.mark.parametrize("hidden", [{"label": -1}, {"label": None}, {}])
-def test_dev_is_the_test_where_the_tests_labels_are_hidden(tmp_path, hidden):
-    for split, count in [("train", 20), ("validation", 6), ("test", 4)]:
-        labels = [hidden if split == "test" else {"label": i % 2} for i in range(count)]
-        rows = [{"text": f"{split} {i}", **label} for i, label in enumerate(labels)]
-        jsonl(tmp_path / "glue" / f"{split}.jsonl", rows)
-    (task,) = load(tmp_path)
-    assert (task.labels, sizes(task)) == (["0", "1"], {"und": (20, 0, 6)})
-
-
-@pytest.mark.parametrize("folder", ["dev", "test", "hr"])
-def test_a_folder_that_merely_holds_a_task_says_nothing(tmp_path, monkeypatch, folder):
-    paths = [write(tmp_path / folder / name) for name in ("reviews.csv", "train.csv", "test.csv")]
-    assert sizes(load(paths[0])[0]) == {"und": (32, 0, 8)}
-    monkeypatch.chdir(tmp_path / folder)
-    assert sizes(load(paths[1:])[0]) == {"und": (40, 0, 40)}
-
-
-def test_folders_that_tell_a_tasks_files_apart_still_count():
-    paths = ["/d/hr/train/t.csv", "/d/fr/test/t.csv", "/e/news/fr/train.csv"]
-    found = [one[1:] for one in identify_all(paths)]
-    assert found == [("hr", "train"), ("fr", "test"), ("fr", "train")]
-
-
-@pytest.mark.parametrize("train", ["train.csv", "train/news.csv", "news-train.csv"])
-def test_a_test_folder_beside_training_files_is_never_trained_on(train):
-    assert identify_all([f"/d/{train}", "/d/test/gulf.csv"])[1].split == "test"
-    for folder in ("/e", "/d/test"):
-        assert identify_all([f"{folder}/{train}", "/d/test/gulf.csv"])[1].split == ""
-
-
-@pytest.mark.parametrize("spell", ["|".join, str, json.dumps, lambda own: own[0]])
-def test_nfd_and_no_break_spaces_give_the_clean_files_task(tmp_path, spell):
-    sets, found = [["أ ب"], ["it's é"], ["it's é", "أ ب"]] * 9, []
-    for form, space in [("NFC", " "), ("NFD", "\xa0")]:
-        labels = [[normalize(form, one).replace(" ", space) for one in own] for own in sets]
-        rows = [(normalize(form, f"إلى {i}"), spell(own)) for i, own in enumerate(labels)]
-        name, key = (normalize(form, one) for one in ("t-الإنجليزية.csv", "الفئة"))
-        (task,) = load(write(tmp_path / form / name, rows, ("text", key)))
-        found.append((task.labels, written(task), [row.text for row in task.rows], sizes(task)))
-    assert found[0] == found[1] and found[0][0] == ["it's é", "أ ب"] and "en" in found[0][3]
-
-
-def test_further_columns_leave_a_labelled_text_what_it_is(tmp_path):
-    more = {"tokens": ["a", "b"], "tags": ["B-A", "O"], "is_duplicate": False}
-    path = jsonl(tmp_path / "t.jsonl", [{"text": t, "intent": one, **more} for t, one in ROWS])
-    assert content(load(path)[0]) == ROWS
-    assert read_rows(str(path), label_key="tags")[0][:2] == ("a b", "B-A O")
-
-
-@pytest.mark.parametrize("line", ["{0} {1} {2}", "{0}\t{1}\t{2}\t-\t-", "{0} {1} N {2}"])
-def test_the_numbers_of_words_are_not_read_as_words(tmp_path, line):
-    lines = [line.format(*cells) for cells in [(1, "Nile", "B-LOC"), (2, "flows", "O")]]
-    (path := tmp_path / "t.iob2").write_text("\n".join(lines))
-    assert read_rows(str(path))[0][:2] == ("Nile flows", "B-LOC O")
-
-
-def test_dev_rows_that_repeat_or_translate_a_test_choose_nothing(tmp_path):
-    english = [(f"text {i}", label) for i, (_, label) in enumerate(ROWS)]
-    for language, rows in [("ar", ROWS), ("en", english)]:
-        write(tmp_path / f"t-{language}-train.csv", rows[:20])
-        write(tmp_path / f"t-{language}-dev.csv", rows[20:30])
-    write(tmp_path / "t-en-test.csv", english[30:])
-    assert sizes(load(tmp_path)[0]) == {"ar": (20, 0, 10), "en": (20, 0, 10)}
-    write(tmp_path / "t-ar-test.csv", ROWS[27:])
-    (task,) = load(tmp_path, joint=True)
-    assert sizes(task) == {"ar": (20, 7, 13), "en": (20, 7, 10)}
-    write(tmp_path / "t-ar-test.csv", ROWS[20:])
-    (task,) = load(tmp_path, joint=True)
-    kept, held = task.training("ar+en").selection(0)
-    lines = [{task.rows[i].line for i in part} for part in (kept, held)]
-    assert len(held) == 8 and not lines[0] & lines[1]  # Translations stay on one side.
-
-
 def test_the_command_scores_the_help_desk_jointly_by_default(knowing, tmp_path):
-    command = ["evaluate", str(knowing), "--out", str(tmp_path), "--methods", "majority"]
+    command = ["evaluate", str(knowing), "--out", str(tmp_path / "out"), "--methods", "majority"]
     for flags, sources in [([], {"ar+en"}), (["--no-joint"], {"ar", "en"})]:
         assert main([*command, *flags]) == 0
-        table = read_csv(tmp_path / "downstream.csv")
+        table = read_csv(tmp_path / "out/downstream.csv")
         assert (set(table.task), set(table.train_language)) == ({"helpdesk"}, sources)
-
-
-def test_a_saved_data_set_gives_its_splits(tmp_path):
-    for split, count in [("train", 20), ("test", 6)]:
-        (folder := tmp_path / "news" / split).mkdir(parents=True)
-        texts = [f"{split} {i}" for i in range(count)]
-        table = pa.table({"text": texts, "label": [0, 1] * (count // 2)})
-        for name in ("data-00000-of-00001", "cache-0123456789abcdef"):
-            with pa.ipc.new_stream(str(folder / f"{name}.arrow"), table.schema) as file:
-                file.write(table)
-        jsonl(folder / "dataset_info.json", [{}])
-    (task,) = load(tmp_path)
-    assert (task.name, task.labels, sizes(task)) == ("news", ["0", "1"], {"und": (20, 0, 6)})
-
-
-def write_xlsx(path, **sheets):
-    def cell(value):
-        text = f'<c t="inlineStr"><is><t>{value}</t></is></c>'
-        return text if isinstance(value, str) else f"<c><v>{value}</v></c>"
-
-    listed = "".join(f'<sheet name="{name}" sheetId="1" r:id="{name}"/>' for name in sheets)
-    links = "".join(
-        f'<Relationship Id="{n}" Target="worksheets/{n}.xml" Type="x/worksheet"/>' for n in sheets
-    )
-    with zipfile.ZipFile(path, "w") as book:
-        root = '<Relationship Id="a" Target="xl/workbook.xml" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument"/>'
-        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
-        book.writestr("xl/workbook.xml", f"<workbook><sheets>{listed}</sheets></workbook>")
-        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
-        for name, rows in sheets.items():
-            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-            sheet = f"<worksheet><sheetData>{data}</sheetData></worksheet>"
-            book.writestr(f"xl/worksheets/{name}.xml", sheet)
-    return path
-
-
-def test_a_workbook_reads_as_its_table(tmp_path):
-    rows = [(text, i % 2) for i, (text, _) in enumerate(ROWS)]
-    sheet = [["A title"], ["النص", "Label"], *rows]
-    (task,) = load(write_xlsx(tmp_path / "t.xlsx", notes=[["Read me"]], data=sheet))
-    assert content(task) == [(text, str(label)) for text, label in rows]
-    assert (task.name, task.rows[0].line) == ("t", 3)
-    with pytest.raises(InputError, match="the sheets .'train', 'test'. all fit"):
-        load(write_xlsx(tmp_path / "t.xlsx", train=sheet, test=sheet))
-    (tmp_path / "t.xlsx").write_bytes((tmp_path / "t.xlsx").read_bytes()[:200])
-    with pytest.raises(InputError, match="cannot be read as xlsx"):
-        load(tmp_path / "t.xlsx")
-
-
-def test_conll_u_gives_the_words_and_tags_that_the_conllu_package_does(shared):
-    for path in (shared / "data" / "tagging").glob("*-test.conllu"):
-        sentences = [
-            s.filter(id=lambda i: type(i) is int) for s in conllu.parse(path.read_text("utf-8"))
-        ]
-        expected = [[[word[key] for word in s] for key in ("form", "upos")] for s in sentences]
-        assert [[r.text.split(" "), r.label.split(" ")] for r in read_rows(str(path))] == expected
-
-
-def test_conll_keeps_hashtags_and_leaves_out_what_is_no_word(tmp_path):
-    path = tmp_path / "t.conll"
-    path.write_text("-DOCSTART- -X- O\n\n# id 7 ar\n# sent_id = a\n#x N B-A\n# P O\n\n\n# P O\n")
-    assert [row[:2] for row in read_rows(str(path))] == [("#x #", "B-A O"), ("#", "O")]
-    assert read_rows(str(path), label_key="2")[0].label == "N P"
-    lines = [("1-2", "I'm", "_"), ("1", "I", "PRON"), ("2", "'m", "AUX"), ("2.1", "so", "X")]
-    lines += [("3", "New York", "PROPN")]
-    path.write_text("".join("\t".join([i, w, "_", t, *"______"]) + "\n" for i, w, t in lines))
-    assert read_rows(str(path))[0][:2] == ("I 'm New\xa0York", "PRON AUX PROPN")
-    path.write_text("a O\nb\n")
-    with pytest.raises(InputError, match="line 2: 1 columns, where 2 are expected"):
-        read_rows(str(path))
-    (path := tmp_path / "train.txt").write_text("Nile NNP B-LOC\nflows VBZ O\n\n" * 3)
-    assert [row[:2] for row in read_rows(str(path))] == [("Nile flows", "B-LOC O")] * 3
-    path.write_text("a first review\tgood\nanother one\tbad\n\n" * 3)
-    with pytest.raises(InputError, match="Set text_key"):
-        read_rows(str(path))
-    listed = jsonl(tmp_path / "t.jsonl", [{"tokens": ["a", "b"], "ner_tags": ["B-A", "O"]}])
-    assert read_rows(str(listed))[0][:2] == ("a b", "B-A O")
 
 
 def test_f1_of_sets_and_of_entities_equals_the_references_also_without_each_row():
@@ -353,7 +104,7 @@ def test_several_labels_are_learnt_judged_by_macro_f1_and_saved(knowing, tmp_pat
     table = evaluate_encoder(knowing, path, TUNED, out=tmp_path, save_to=tmp_path)
     assert table.macro_f1[0] < 0.7 < 0.9 < table.macro_f1[1:].min()
     assert list(headline(table)) == ["Fine-tune macro-F1: t", "TF-IDF macro-F1: t"]
-    assert "in macro-F1" in conclusion(table)
+    assert "% macro-F1" in conclusion(table)
     assert score_predictions(read_csv(tmp_path / "predictions.csv")).macro_f1.equals(table.macro_f1)
     ours = answered(tmp_path)
     stock = transformers.pipeline("text-classification", str(tmp_path / "t-und"), device="cpu")
@@ -390,7 +141,7 @@ def tagged(tmp_path_factory):
 
 @pytest.mark.parametrize("length", [4, 16])
 def test_a_long_sentence_loses_no_word_and_each_keeps_its_space(tagged, length):
-    (task,), backbone = load(tagged[1]), Backbone(str(tagged[0]), length, CPU)
+    (task,), backbone = load_tasks([str(tagged[1])]), Backbone(str(tagged[0]), length, CPU)
     windows = TaggingMethods(task, backbone, LIGHT, 0).tokens[0]
     words = task.rows[0].text.split()
     spaced = [words[0], *(f" {word}" for word in words[1:])]
@@ -405,7 +156,7 @@ def test_a_long_sentence_loses_no_word_and_each_keeps_its_space(tagged, length):
 def test_a_tagger_is_judged_by_entities_and_saved_as_a_stock_one(tagged, tmp_path):
     table = evaluate_encoder(*tagged, TUNED, out=tmp_path, save_to=tmp_path)
     assert table.entity_f1.min() > 0.9 and set(table.metric) == {"entity_f1"}
-    assert "each word's commonest tag 100.0%" in conclusion(table)
+    assert table.entity_f1[0] == 1 and "% entity F1" in conclusion(table)
     stock = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "ner-und")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "ner-und")
     encoded = tokenizer("nile delta sami", return_tensors="pt")
@@ -447,7 +198,9 @@ def test_retrieval_is_top_1_by_the_cosine_of_mean_states(knowing, tmp_path):
         assert list(rows.prediction.astype(int)) == [*nearest, nearest[0]]
         assert list(rows.label.astype(int)) == [*range(1, 13), 1]  # The copy's answer is the same.
     with pytest.raises(InputError, match="a column for each of two languages"):
-        check_tasks([], LIGHT.replace(retrieval=write(path, ROWS, ("ar", "label"))))
+        check_tasks(
+            [], LIGHT.replace(retrieval=write(path, [("w1", "a"), ("w2", "b")], ("ar", "label")))
+        )
 
 
 def test_one_classifier_serves_all_languages_and_further_tests(knowing, tmp_path):
@@ -470,20 +223,12 @@ def test_one_classifier_serves_all_languages_and_further_tests(knowing, tmp_path
     assert "toy, Arabic + English → English" in list(headline(table))[2]
     assert (out / "toy" / "model.safetensors").is_file() and (out / "report.html").is_file()
     mine = answered(out).query("test_language == 'mine'")
-    assert list(zip(mine.file, mine.line, strict=True)) == [(str(other), n) for n in (2, 3, 4)]
+    assert list(zip(mine.file, mine.line, strict=True)) == [("…/other.csv", n) for n in (2, 3, 4)]
     assert mine.confidence.between(1 / 3, 1).all()
     with pytest.raises(InputError, match="has a test named 'en' already"):
         check_tasks(data, LIGHT.replace(tests={"en": other}))
     with pytest.raises(InputError, match="none of its labels is trained on"):
         check_tasks(data, LIGHT.replace(tests={"odd": write(other, [("w1", "odd")])}))
-
-
-def test_a_further_test_joins_the_task_that_its_path_names(tmp_path):
-    tests = ["a/matched-test.csv", "gulf/b-test.csv", "dialects/b-saudi-test.csv"]
-    for name in ["a/train.csv", "b.csv", *tests]:
-        write(tmp_path / name)
-    found = {task.name: list(task.languages) for task in load(tmp_path)}
-    assert found == {"a": ["matched", "und"], "b": ["gulf", "saudi", "und"]}
 
 
 @pytest.mark.parametrize("names", [["majority"], ["probe"], ["probe_untrained", "tfidf"]])
@@ -498,29 +243,29 @@ def test_any_methods_are_scored_described_and_drawn(knowing, tmp_path, names):
     assert f"{100 * table.accuracy[0]:.1f} (" in card.read_text("utf-8")
 
 
-def test_controls_are_made_again_only_when_something_that_they_depend_on_changes(
-    knowing, tmp_path, monkeypatch
-):
-    made, run = [], methods.Methods._run
-    monkeypatch.setattr(methods.Methods, "_run", lambda *a: made.append(a[1]) or run(*a))
-    monkeypatch.setattr(methods, "PROBE_GRID", (1.0,))
-    files, settings = write_english(tmp_path), LIGHT.replace(methods=["tfidf", "probe_untrained"])
+def test_bare_tags_are_entities_of_the_io_scheme():
+    truth, answers = ["PER PER O LOC", "LOC ORG O"], ["PER O O LOC", "LOC ORG O"]
+    as_bio = [[["B-PER", "I-PER", "O", "B-LOC"], ["B-LOC", "B-ORG", "O"]]]
+    as_bio += [[["B-PER", "O", "O", "B-LOC"], ["B-LOC", "B-ORG", "O"]]]
+    ours = KINDS["entities"].scores(np.array(truth), np.array([answers]))
+    assert ours["entity_f1"].mean == pytest.approx(seqeval.f1_score(*as_bio)) == 0.75
 
-    def score(model=knowing, settings=settings, **options):
-        made.clear()
-        table = evaluate_encoder(model, files, settings, cache=tmp_path / "cache", **options)
-        return table, list(made)
 
-    first, both = score()
-    again, none = score(save_encoder(tmp_path / "other weights"))
-    assert again.equals(first) and (both, none) == (["tfidf", "probe_untrained"], [])
-    assert score(settings=settings.replace(max_length=4))[1] == ["probe_untrained"]
-    assert score(save_encoder(tmp_path / "electra", "electra"))[1] == ["probe_untrained"]
-    assert score(loader=transformers.AutoModel.from_pretrained)[1] == ["probe_untrained"]
-    for path in (tmp_path / "cache").rglob("*.json"):
-        path.write_text(path.read_text().replace("sport", "health"))
-    assert score()[1] == both
-    write_english(tmp_path, shift=1)
-    assert score()[1] == both
-    monkeypatch.setattr(methods, "current_code", lambda: {"library": "changed"})
-    assert score()[1] == both
+def test_a_file_of_io_tags_is_judged_by_entity_f1(shared, knowing):
+    settings = LIGHT.replace(methods=["majority"])
+    table = evaluate_encoder(knowing, shared / "inputs/tasks/io-tags.conll", settings)
+    assert list(table.metric) == ["entity_f1"] and table.entity_f1[0] > 0
+
+
+def test_one_epoch_on_few_rows_is_no_worse_than_the_probe(shared, tmp_path):
+    task, model = shared / "inputs/tasks/gaps.csv", save_encoder(tmp_path / "model")
+    tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    trainer = trainers.WordLevelTrainer(vocab_size=40, special_tokens=["<unk>", "<pad>"])
+    tokenizer.train_from_iterator(task.read_text("utf-8").splitlines(), trainer)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>"
+    ).save_pretrained(model)
+    settings = DownstreamSettings(methods=["probe", "finetune"], epochs=1)
+    probe, tuned = evaluate_encoder(model, task, settings).accuracy
+    assert tuned >= probe > 0.6

@@ -5,7 +5,7 @@ from bs4 import BeautifulSoup
 from scipy.special import expit, softmax
 from sklearn.metrics import precision_recall_fscore_support
 
-from nawah_lib.evaluate import card, report
+from nawah_lib.evaluate import report, score_predictions, write_model_card
 from nawah_lib.evaluate.calibration import Calibration, calibrate
 from nawah_lib.runs.csvfile import read_csv
 
@@ -44,28 +44,25 @@ def test_a_few_right_answers_give_neither_certainty_nor_a_threshold():
     assert calibrate(np.zeros((0, 2)), np.zeros(0)).temperature == 1
 
 
-def test_a_classifiers_lineage_goes_on_from_its_encoders(tmp_path):
-    told = ["Distilled from a/b.", "Continued from c."]
-    path = card.write_model_card(
-        tmp_path, languages=["ar"], facts={}, lineage=told, masked_head=False
-    )
+def test_a_distilled_models_card_has_its_lineage_and_no_masks(tmp_path):
+    told = ["Distilled from a/b.", "Resumed from /home/alice/c."]
+    path = write_model_card(tmp_path, languages=["ar"], facts={}, lineage=told, masked_head=False)
     text = path.read_text("utf-8")
     assert "fill-mask" not in text
     assert "head was not trained" in text and "SentenceTransformer(" in text
-    _, lines = card._lineage(["Fine-tuned."], str(tmp_path))
-    assert lines == "- Fine-tuned.\n  - Distilled from a/b.\n  - Continued from c."
+    assert "- Distilled from a/b.\n- Resumed from …/c.\n" in text
 
 
 @pytest.fixture
-def written(tmp_path, monkeypatch):
+def written(tmp_path, no_png):
     def write(labels, answers, kind="single", **more):
         run = {"task": "<i>t", "train_language": "ar", "test_language": "ar", "kind": kind}
         run |= {"row": range(len(labels)), "label": labels, "text": "t", "confidence": 0.5, **more}
         run |= {"file": "t.csv", "line": range(2, len(labels) + 2)}
         runs = [("tfidf", 1, labels), ("finetune", 1, answers), ("finetune", 2, labels)]
         rows = [pd.DataFrame({**run, "method": m, "seed": s, "prediction": p}) for m, s, p in runs]
-        monkeypatch.setattr(report, "conclusion", lambda _: "<b>Verdict")
-        report.write_report(tmp_path, None, pd.concat(rows, ignore_index=True))
+        rows = pd.concat(rows, ignore_index=True).assign(leaked=False)
+        report.write_scores(tmp_path, score_predictions(rows), rows, with_examples=True)
         return [read_csv(tmp_path / f"{name}.csv") for name in ("classes", "confusions", "errors")]
 
     return write
@@ -91,7 +88,7 @@ def test_the_report_agrees_with_scikit_learn_and_keeps_text_as_text(written, tmp
     assert confusions["count"].sum() == len(wrong)
     page = BeautifulSoup((tmp_path / "report.html").read_text("utf-8"), "html.parser")
     assert not page.find_all(["script", "b", "i"])
-    assert "<b>Verdict" in page.text
+    assert "On <i>t, Arabic" in page.text
     assert page.find(dir="rtl").text == texts[wrong[0]]
 
 

@@ -93,23 +93,23 @@ def test_the_gain_is_paired_and_allows_for_the_number_of_tests():
 def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_wins():
     runs = {"probe": right(150, 151, 152), "probe_untrained": right(99, 100, 101)}
     words = conclusion(scored(ZEROS, tfidf=right(190), **runs))
-    assert "This model beats untrained ones (+25.5 points" in words
-    assert "It is beaten by the best baseline, TF-IDF (-19.5 points" in words
+    assert "beats untrained ones (+25.5 points" in words
+    assert "TF-IDF, has 95.0%" in words and "is beaten by that baseline (-19.5 points" in words
     assert "pretraining helps" not in words and "The best score is that of TF-IDF." in words
     words = conclusion(scored(ZEROS, majority=right(150), **runs))
-    assert "is not shown to differ from the best baseline, the majority class" in words
+    assert "the majority class, has" in words and "is not shown to differ from that" in words
     figures = headline(scored(ZEROS, majority=right(150), **runs))
     assert figures["Majority class accuracy: toy, English"] == 0.75 and len(figures) == 2
     alone = conclusion(scored(ZEROS, probe=right(190), probe_untrained=right(50)))
-    assert "those two models only" in alone and "beats" not in alone
+    assert "One seed gives no verdict" in alone and "beats" not in alone
 
 
 @pytest.mark.parametrize(
     ("leaked", "gain", "words"),
     [
-        (20, 0.15, "(10.0%) are also in the training split. This model beats untrained"),
-        (30, 0.0, "uses the other 170. This model is not shown to differ from untrained"),
-        (200, np.nan, "there is no verdict.\n"),
+        (20, 0.15, ["(10.0%) are also in the training split", "beats untrained"]),
+        (30, 0.0, ["uses the other 170", "is not shown to differ from untrained"]),
+        (200, np.nan, ["there is no verdict.\n"]),
     ],
 )
 def test_above_a_tenth_leaked_the_verdict_uses_the_clean_rows(leaked, gain, words):
@@ -117,9 +117,10 @@ def test_above_a_tenth_leaked_the_verdict_uses_the_clean_rows(leaked, gain, word
     table = scored(ZEROS, np.arange(200) < leaked, **runs)
     assert table.accuracy[2] == 0.15
     assert table.gain[2] == pytest.approx(gain, nan_ok=True)
-    assert words in conclusion(table)
+    assert all(phrase in conclusion(table) for phrase in words)
 
 
+@pytest.mark.release
 def test_a_model_that_is_itself_a_draw_of_untrained_ones_rarely_gets_a_verdict():
     rows, seeds = 3000, 3
     random, truth, claims = np.random.default_rng(0), np.zeros(rows, int), 0
@@ -136,9 +137,10 @@ def test_a_model_that_is_itself_a_draw_of_untrained_ones_rarely_gets_a_verdict()
 def test_a_released_table_is_described_and_drawn_but_not_judged():
     table = scored(ZEROS, np.arange(200) < 2, probe=right(150, 150), probe_untrained=right(99, 99))
     words = conclusion(table[RELEASED])
-    assert "the probe gets 75.0% right" in words and "architecture gets 49.5%" in words
+    assert "the probe has 75.0% accuracy" in words and "again for a verdict" in words
     assert "2 of 200 test texts" in words and "not searched" in words and "beats" not in words
     figures = {"Probe accuracy: toy, English": 0.75, "TF-IDF accuracy: toy, English": 0}
+    figures["Share of test texts leaked: toy, English"] = 0.01
     assert headline(table[RELEASED]) == figures
     assert plot_downstream(table[RELEASED]).axes[0].get_title().endswith("200 texts, 2 leaked")
 

@@ -1,9 +1,11 @@
+import copy
 import csv
 import json
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +24,10 @@ from nawah_lib.evaluate.export import Int8Embedding, export_model
 from nawah_lib.evaluate.finetune import MeanClassifier
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.saved import _with_mean_layer, save_classifier
-from nawah_lib.evaluate.serve import load_predictor
+from nawah_lib.evaluate.serve import load_predictor, predict_file
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from tests.evaluate.test_kinds import write_xlsx
+from tests.evaluate.toys import write_xlsx
 
 LABELS = ["007", "=cmd", "NA"]
 WORDS = [f"{stem}{number}" for stem in "كw" for number in range(30)]
@@ -223,7 +225,7 @@ def test_a_bad_export_is_refused_and_leaves_the_old_one(router, exported, monkey
     with pytest.raises(InputError, match="nothing was written. Export it without int8"):
         export_model(router[0], exported, int8=True, texts=TEXTS)
     assert (exported / "model.onnx").read_bytes() == before
-    with pytest.raises(InputError, match="holds a model that is no export"):
+    with pytest.raises(InputError, match="the input"):
         export_model(router[0], router[0])
 
 
@@ -249,9 +251,9 @@ def test_the_manuals_server_answers_as_predict_does(exported):
 @pytest.mark.parametrize(
     ("content", "out", "message"),
     [
-        ("", "out.csv", "holds no row"),
-        ("id,text\n", "out.csv", "holds no row"),
-        ("w1\nw2\n", "out.csv", "no field 'text'"),
+        ("", "out.csv", "in.csv"),
+        ("id,text\n", "out.csv", "in.csv"),
+        ("w1\nw2\n", "out.csv", "text_key"),
         ("text\nw1\n", "out.xlsx", "plain CSV"),
     ],
 )
@@ -260,14 +262,6 @@ def test_predict_refuses_clearly(exported, tmp_path, capsys, content, out, messa
     assert nawah("predict", exported, tmp_path / "in.csv", "-o", tmp_path / out) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / out).exists()
-
-
-def test_rows_above_a_seeming_header_are_not_lost_in_silence(predict, capsys):
-    content = "query,kind\nw1,order\nw2,review\nw3,order\n"
-    predict("in.csv", content)
-    assert "line 4: all above the header ['w2', 'review']" in capsys.readouterr().err
-    assert len(predict("in.csv", content, "--text-key", "query")) == 4
-    assert "left out" not in capsys.readouterr().err
 
 
 def test_every_row_and_cell_of_a_table_comes_back(predict, monkeypatch):
@@ -327,3 +321,39 @@ def test_a_damaged_or_later_export_is_refused(exported, tmp_path):
     (config.parent / "model.onnx").write_bytes(b"cut")
     with pytest.raises(InputError, match="no whole export"):
         load_predictor(config.parent)
+
+
+def test_a_table_named_txt_is_refused_until_its_column_is_named(
+    predict, exported, tmp_path, capsys
+):
+    content = "Tweet\tClass\n" + "".join(f"{text}\tgold\n" for text in TEXTS[:4])
+    (table := tmp_path / "table.txt").write_text(content, "utf-8")
+    assert nawah("predict", exported, table, "-o", tmp_path / "out.csv") == 1
+    assert "text_key" in capsys.readouterr().err
+    rows = predict("table.txt", content, "--text-key", "Tweet")
+    assert [row[:2] for row in rows] == [["Tweet", "Class"], *([t, "gold"] for t in TEXTS[:4])]
+    assert [row[2:] for row in rows] == [r[1:] for r in predict("in.txt", "\n".join(TEXTS[:4]))]
+    assert predict("in.dat", content, "--text-key", "Tweet", "--file-format", "tsv") == rows
+
+
+def test_two_calls_on_one_output_leave_one_whole_result(router, exported, tmp_path, monkeypatch):
+    for count in (30, 40):
+        (tmp_path / f"{count}.txt").write_text("\n".join(TEXTS[:count]), "utf-8")
+    out, saved = tmp_path / "out.csv", export.SavedModel(str(router[0]))
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(predict_file, exported, tmp_path / f"{n}.txt", out) for n in (30, 40)]
+    assert [call.result()[0] for call in calls] == [30, 40] and len(read_csv(out)) in (30, 40)
+    # transformers cannot load two models at once in one process.
+    monkeypatch.setattr(export, "SavedModel", lambda _: copy.deepcopy(saved))
+    with ThreadPoolExecutor(2) as pool:
+        both = [
+            pool.submit(export_model, router[0], tmp_path / "onnx", texts=TEXTS[:n]) for n in (2, 3)
+        ]
+    assert load_predictor(tmp_path / "onnx").config["nawah_export"] in [c.result() for c in both]
+    np.testing.assert_allclose(run_alone(tmp_path / "onnx", TEXTS), router[1] / 2, atol=1e-3)
+
+
+def test_an_export_holds_no_folder_of_this_machine(exported):
+    files = [path for path in exported.rglob("*") if path.is_file()]
+    for folder in (exported.parent, Path(torch.__file__).parent):
+        assert len(files) > 2 and not [f for f in files if str(folder).encode() in f.read_bytes()]

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.commands.runs import add_request_arguments, read_request
-from nawah_lib.pipeline.project import shown
-from nawah_lib.pipeline.runner import Request, run_in_process
+from nawah_lib.pipeline.project import notebook_path, shown
+from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.display import say
+from nawah_lib.stages.pretrain.notebook import refuse_own_method
 from nawah_lib.stages.pretrain.results import conclusion
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
@@ -27,27 +28,22 @@ def add_pretrain_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_pretrain(args: argparse.Namespace) -> int:
-    """Train or bench. Under torchrun the first process leads, and the others follow it."""
+    """Train or bench by the default method. Under torchrun, rank 0 gives the others their work."""
     request = read_request(args, [PretrainSettings.stage])
     request = replace(
         request, parameters={**request.parameters, **read_flags(args, PretrainSettings)}
     )
+    refuse_own_method(notebook_path(PretrainSettings.stage))
+
+    def main() -> None:
+        manifest = run_in_process(request)
+        if not manifest.settings["bench"]:
+            say(f"{conclusion(manifest)}\nModel: {shown(manifest.folder / 'model')}")
+
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        _lead(request)
-        return 0
-    from nawah_lib.stages.pretrain.launch import dismiss, follow
-    from nawah_lib.training import world
+        main()
+    else:
+        from nawah_lib.training.processes import under_torchrun
 
-    with world.joined():
-        if world.rank():
-            follow()
-        else:
-            _lead(request)
-            dismiss()
+        under_torchrun(main)
     return 0
-
-
-def _lead(request: Request) -> None:
-    manifest = run_in_process(request)
-    if not manifest.settings["bench"]:
-        say(f"{conclusion(manifest)}\nModel: {shown(manifest.folder / 'model')}")

@@ -1,1 +1,17 @@
 """Masked-language-model pretraining: data, recipes, the method, and the job that joins them."""
+
+from nawah_lib.runs import lazy_names
+
+_MODULES = {
+    "data": ["ChunkStream", "Data", "Vocabulary"],
+    "recipes": ["Recipe", "DISTIL", "EMBED", "FAST", "REFERENCE"],
+    "model": ["build_model", "first_position"],
+    "method": ["train_step"],
+    "job": ["PretrainJob"],
+    "heldout": ["masked_score"],
+    "texts": ["retype", "short_texts"],
+    "teacher": ["Teacher"],
+    "table": ["embed", "fit_table", "start_from_table"],
+    "lesson": ["make_lesson", "table_from_crops", "text_vectors"],
+}
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

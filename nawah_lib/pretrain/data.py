@@ -1,4 +1,4 @@
-"""What a model trains on: each language's tokens, cut into chunks, mixed and put in one order."""
+"""What a model trains on: each language's tokens, split into chunks, mixed and put in one order."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +31,19 @@ class TokenSource(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, start: int, count: int) -> NDArray: ...
+
+
+@dataclass(frozen=True)
+class ArrayTokens:
+    """Token ids that are held in memory."""
+
+    ids: NDArray[np.integer]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def read(self, start: int, count: int) -> NDArray:
+        return self.ids[start : start + count]
 
 
 def language_weights(languages: Sequence[str], share: Share) -> list[Fraction]:

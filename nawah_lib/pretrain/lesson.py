@@ -1,4 +1,4 @@
-"""The signal at the level of texts: the vector that each text should have, and training on it.
+"""Distillation targets: the vector that each short text should have.
 
 With a teacher, the vectors are the teacher's. Without one, a word table learns them from the bins
 alone, by telling which two crops lie near each other.
@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,18 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import normalize, pad
-from torch.nn.utils.rnn import pad_sequence
 
 from nawah_lib.pretrain.data import Data, Ids
-from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.method import TextLoss
 from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.pretrain.table import Embed, Rows, TableLoss, embed, fit_table, start_from_table
+from nawah_lib.pretrain.table import Embed, Rows, TableLoss, embed, fit_table
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.pretrain.texts import retype, short_texts
-from nawah_lib.runs.errors import InputError
-from nawah_lib.training import world
-from nawah_lib.training.job import Batch
+from nawah_lib.training.models import pad_rows
 
 MOST_TEXTS, MOST_TABLE_STEPS = 2**21, 2**13  # One process holds the texts and trains the table.
 _HELD_OUT_TEXTS = 256  # Of each language
@@ -37,12 +32,11 @@ _CROP, _FARTHEST = 32, 200  # Tokens
 _CROPPED_TOKENS = 2**26  # Of each language
 _SAMPLE = 2**16  # Texts from which a projection is fitted
 _WHITENING = 0.25  # 0 keeps the variances of the teacher's components, and 0.5 evens them.
-_LENGTH_GROUPS = 4
 _TIMED_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TextTargets:
     """Texts and their unit vectors. The last ones are held out, `held_out` of each language."""
 
     texts: Sequence[str]
@@ -62,7 +56,8 @@ def _encode(data: Data, texts: Sequence[str]) -> list[list[int]]:
     return [[specials.bos, *one.ids[:longest], specials.eos] for one in encoded]
 
 
-def _retyped(data: Data, texts: Sequence[str], chosen: Ids, rng: np.random.Generator) -> Rows:
+def augmented(data: Data, texts: Sequence[str], chosen: Ids, rng: np.random.Generator) -> Rows:
+    """Return the ids of the chosen texts, each typed in a way that `rng` draws."""
     return _encode(data, [retype(texts[number], rng) for number in chosen.tolist()])
 
 
@@ -114,9 +109,9 @@ def table_from_crops(
 
 
 def table_from_targets(
-    data: Data, lesson: Lesson, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
+    data: Data, given: TextTargets, steps: int, recipe: Recipe, text_loss: TextLoss, seed: int
 ) -> Tensor:
-    """Return a word table that gives a lesson's texts their targets.
+    """Return a word table that gives some texts their targets.
 
     A teacher has time for a small part of the text. Crops of all of it teach the rare words.
     """
@@ -124,12 +119,16 @@ def table_from_targets(
 
     def loss(vectors: Embed, step: int) -> Tensor:
         rng = np.random.default_rng([seed, 5, step])
-        chosen = rng.choice(lesson.trained, min(_TABLE_TEXTS, lesson.trained), replace=False)
-        rows = _retyped(data, lesson.texts, chosen, rng)
-        taught = text_loss(vectors(rows), lesson.targets[chosen], recipe)
-        return taught + recipe.crop_weight * crops(vectors, step) if recipe.crop_weight else taught
+        chosen = rng.choice(given.trained, min(_TABLE_TEXTS, given.trained), replace=False)
+        rows = augmented(data, given.texts, chosen, rng)
+        distilled = text_loss(vectors(rows), given.targets[chosen], recipe)
+        return (
+            distilled + recipe.crop_weight * crops(vectors, step)
+            if recipe.crop_weight
+            else distilled
+        )
 
-    return fit_table(data, lesson.targets.shape[1], steps, loss, seed)
+    return fit_table(data, given.targets.shape[1], steps, loss, seed)
 
 
 def _sizes(data: Data, recipe: Recipe, steps: int) -> tuple[int, int]:
@@ -149,7 +148,7 @@ def make_lesson(
     seed: int,
     teacher: Teacher | None = None,
     kept: Callable[[Sequence[str]], Tensor] | None = None,
-) -> Lesson:
+) -> TextTargets:
     """Return the texts and the table for a run of `steps`, with vectors of `width` dimensions.
 
     `kept` gives the vectors of a model that is to keep them; they are then the targets.
@@ -162,30 +161,30 @@ def make_lesson(
         held_out[language] = len(unseen := [text for text in own if text not in seen])
         texts += unseen
     if kept:
-        return Lesson(texts, kept(texts), held_out)
+        return TextTargets(texts, kept(texts), held_out)
     if teacher is None:
         table = table_from_crops(data, width, table_steps, recipe, text_loss, seed)
         blocks = (texts[start : start + _SAMPLE] for start in range(0, len(texts), _SAMPLE))
         targets = torch.cat([embed(table, _encode(data, block)) for block in blocks])
-        return Lesson(texts, targets, held_out, table)
-    lesson = Lesson(texts, project(teacher.vectors(texts), width), held_out)
+        return TextTargets(texts, targets, held_out, table)
+    made = TextTargets(texts, project(teacher.vectors(texts), width), held_out)
     if not recipe.word_table:
-        return lesson
-    table = table_from_targets(data, lesson, table_steps, recipe, text_loss, seed)
-    return replace(lesson, table=table)
+        return made
+    table = table_from_targets(data, made, table_steps, recipe, text_loss, seed)
+    return replace(made, table=table)
 
 
-def trial_lesson(data: Data, width: int) -> Lesson:
-    """Return a lesson that teaches nothing, and costs a step what a real one does."""
-    texts, rng = short_texts(data, _TABLE_TEXTS), np.random.default_rng(0)
+def random_targets(data: Data, width: int, count: int = _TABLE_TEXTS) -> TextTargets:
+    """Return targets that teach nothing, and cost a step what real ones do."""
+    texts, rng = short_texts(data, count), np.random.default_rng(0)
     targets, table = (
         normalize(torch.from_numpy(rng.standard_normal((rows, width), np.float32)))
         for rows in (len(texts), data.vocabulary.size)
     )
-    return Lesson(texts, targets, {}, table)
+    return TextTargets(texts, targets, {}, table)
 
 
-def lesson_seconds(
+def seconds_for_targets(
     data: Data,
     recipe: Recipe,
     text_loss: TextLoss,
@@ -195,7 +194,7 @@ def lesson_seconds(
     kept: Callable[[Sequence[str]], Tensor] | None = None,
 ) -> Callable[[int], float]:
     """Time the parts of `make_lesson`. Return its seconds by a run's steps, with nothing cached."""
-    lesson, clock = trial_lesson(data, width), []
+    trial, clock = random_targets(data, width), []
 
     def timed(*given: Any) -> Tensor:
         clock.append(time.perf_counter())
@@ -203,12 +202,12 @@ def lesson_seconds(
 
     started = time.perf_counter()
     if label := teacher.encode if teacher else kept:
-        label(lesson.texts)
-    a_text = (time.perf_counter() - started) / len(lesson.texts)
+        label(trial.texts)
+    a_text = (time.perf_counter() - started) / len(trial.texts)
     if not label:
         table_from_crops(data, width, _TIMED_STEPS, recipe, timed, 0)
     elif teacher and recipe.word_table:
-        table_from_targets(data, lesson, _TIMED_STEPS, recipe, timed, 0)
+        table_from_targets(data, trial, _TIMED_STEPS, recipe, timed, 0)
     a_step = np.diff(clock[:: len(clock) // _TIMED_STEPS]).mean() if clock else 0.0
     return lambda steps: float(np.dot(_sizes(data, recipe, steps), [a_text, a_step]))
 
@@ -221,88 +220,13 @@ def text_vectors(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tenso
     return normalize((states * attention_mask[..., None]).sum(1))
 
 
-@lru_cache(2)
-def _order(seed: int, epoch: int, count: int) -> Ids:
-    return np.random.default_rng([seed, 4, epoch]).permutation(count)
-
-
-class WithTexts(PretrainJob):
-    """Also trains the mean of a short text's states towards its target. Call `teach` first."""
-
-    def teach(self, lesson: Lesson, turn: bool = True) -> None:
-        """Start the model from the lesson's table, or `turn` the targets to suit the model."""
-        self.lesson, self.leaves_parameters_unused = lesson, True
-        if lesson.trained < self._groups:
-            raise InputError(f"The bins give only {lesson.trained} short texts. Give more text.")
-        size = self.network.config.hidden_size
-        self.targets = pad(lesson.targets, (size - lesson.targets.shape[1], 0))
-        if self.recipe.word_table:
-            assert lesson.table is not None
-            start_from_table(self.network, lesson.table.to(self.device), self.recipe.sinusoids)
-        elif self.network.name_or_path and turn:
-            # Only the angles between targets mean anything, so trained weights need not unlearn
-            # their own axes. This is the orthogonal Procrustes rotation.
-            count = min(lesson.trained, 8 * size)
-            own = self.vectors(lesson.texts[:count])
-            left, _, right = torch.linalg.svd(self.targets[:count].T @ (own - own.mean(0)))
-            self.targets = self.targets @ (left @ right)
-
-    @property
-    def _groups(self) -> int:
-        return max(_LENGTH_GROUPS * world.size(), self.data.chunks_per_step // self.micro_batch)
-
-    def _padded(self, rows: Rows) -> Batch:
-        tensors = [torch.tensor(row) for row in rows]
-        ids = pad_sequence(tensors, True, self.data.vocabulary.specials.pad)
-        lengths = torch.tensor([len(row) for row in rows])
-        return {"input_ids": ids, "attention_mask": torch.arange(ids.shape[1]) < lengths[:, None]}
-
-    @torch.no_grad()
-    def vectors(self, texts: Sequence[str]) -> Tensor:
-        """Return the texts' unit vectors, by the model as it stands."""
-        self.network.eval()
-        rows, parts = _encode(self.data, texts), []
-        order = np.argsort([len(row) for row in rows], kind="stable")
-        for chosen in np.array_split(order, -(-len(rows) // 64)):
-            batch = self._padded([rows[i] for i in chosen])
-            parts.append(text_vectors(self.network, *(t.to(self.device) for t in batch.values())))
-        return torch.cat(parts).cpu()[np.argsort(order)]
-
-    def prepare(self, step: int) -> list[Batch]:
-        lesson, rng = self.lesson, np.random.default_rng([self.seed, 2, step])
-        count = min(lesson.trained, self.recipe.texts_per_chunk * self.data.chunks_per_step)
-        epoch, place = divmod(step, lesson.trained // count)
-        chosen = _order(self.seed, epoch, lesson.trained)[place * count :][:count]
-        rows = _retyped(self.data, lesson.texts, chosen, rng)
-        order = np.argsort([len(row) for row in rows], kind="stable")
-        targets = self.targets[chosen[order]]
-        batches = super().prepare(step) if self.recipe.masked_weight else []
-        # Texts of like length need little padding. The few long ones get a group of their own.
-        groups = self._groups
-        ends = np.ceil((count - groups) * np.linspace(0, 1, groups + 1) ** 0.6) + np.arange(
-            groups + 1
-        )
-        for start, stop in zip(ends[:-1].astype(int), ends[1:].astype(int), strict=True):
-            # All of the step's targets go with each part, so the parts add up to the same loss.
-            extra = {"targets": targets.roll(-int(start), 0), "weight": (stop - start) / count}
-            batches.append(self._padded([rows[i] for i in order[start:stop]]) | extra)
-        return batches
-
-    def loss(self, batch: Batch) -> Tensor:
-        if "targets" not in batch:
-            return self.recipe.masked_weight * super().loss(batch)
-        with self.autocast():
-            vectors = text_vectors(self.network, batch["input_ids"], batch["attention_mask"])
-        mean = self.method.text_loss(vectors, batch["targets"], self.recipe)
-        return self.recipe.text_weight * batch["weight"] * mean
-
-    def evaluate(self) -> list[dict[str, Any]]:
-        """Add `similarity`: the mean cosine between held-out texts' vectors and their targets."""
-        start, similarity = self.lesson.trained, {}
-        for language, count in self.lesson.held_out.items():
-            if count:
-                vectors = self.vectors(self.lesson.texts[start : start + count])
-                cosines = (vectors * self.targets[start : start + count]).sum(1)
-                similarity[language] = round(cosines.mean().item(), 6)
-            start += count
-        return [row | {"similarity": similarity.get(row["language"])} for row in super().evaluate()]
+@torch.no_grad()
+def embed_texts(model: Any, data: Data, texts: Sequence[str]) -> Tensor:
+    """Return the texts' unit vectors by a model, which is left in evaluation mode."""
+    model.eval()
+    rows, parts = _encode(data, texts), []
+    order = np.argsort([len(row) for row in rows], kind="stable")
+    for chosen in np.array_split(order, -(-len(rows) // 64)):
+        batch = pad_rows([rows[i] for i in chosen], data.vocabulary.specials.pad)
+        parts.append(text_vectors(model, *(tensor.to(model.device) for tensor in batch)))
+    return torch.cat(parts).cpu()[np.argsort(order)]

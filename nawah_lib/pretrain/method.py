@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 from nawah_lib.pretrain.data import Ids, Vocabulary
 from nawah_lib.pretrain.model import build_model, layers_of, position_table
 from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.start import start_model
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE
-from nawah_lib.training.job import Batch
+from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.optimizers import Muon, adamw
 
 TextLoss = Callable[[Tensor, Tensor, Recipe], Tensor]
@@ -25,7 +26,7 @@ TextLoss = Callable[[Tensor, Tensor, Recipe], Tensor]
 def bert(settings: Any, vocabulary: Vocabulary) -> Any:
     """Return a new `BertForMaskedLM` of the settings' shape, or the `init_from` model."""
     if settings.init_from:
-        return settings.start_model()
+        return start_model(settings.init_from)
     shape = settings.hidden_size, settings.num_layers, settings.seq_len
     return build_model(vocabulary, *shape, settings.chosen_recipe.dropout)
 
@@ -92,6 +93,16 @@ def recipe_optimizers(model: Any, recipe: Recipe) -> list[Optimizer]:
     if not (recipe.muon_learning_rate and matrices):
         return [optimizer]
     return [optimizer, Muon(matrices, recipe.muon_learning_rate, decay)]
+
+
+def train_step(job: Job, step: int) -> dict[str, Any]:
+    """Take one optimiser step. Resuming, processes, precision and logging are the job's."""
+    job.set_learning_rates(job.rate(step))
+    loss = sum(job.backward(job.loss(batch)) for batch in job.batches(step))
+    norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), 1.0)
+    for optimizer in job.optimizers:
+        optimizer.step()
+    return {"loss": loss, "grad_norm": norm}
 
 
 @dataclass(frozen=True)

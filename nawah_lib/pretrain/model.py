@@ -1,4 +1,4 @@
-"""The stock BERT, and the fast recipe's head start for any model that can take it."""
+"""The stock BERT, and the fast recipe's initialisation for any model that can take it."""
 
 import math
 from itertools import product
@@ -125,7 +125,7 @@ def look_at_neighbours(model: Any, sinusoids: int = 16) -> None:
     """Start the first heads attending to near neighbours, which BERT otherwise takes long to find.
 
     Position embeddings get sinusoids in their first dimensions. Keys read these as they are, and
-    queries read them turned on by the head's offset, so the score peaks at that offset.
+    queries read them rotated by the head's offset, so the score peaks at that offset.
     """
     embeddings, width = model.base_model.embeddings, sinusoid_width(model, sinusoids)
     table, count = embeddings.position_embeddings.weight, model.config.num_attention_heads
@@ -139,8 +139,8 @@ def look_at_neighbours(model: Any, sinusoids: int = 16) -> None:
     embeddings.word_embeddings.weight[:, :width] = 0
     heads = product(_queries_and_keys(model), range(count))
     for offset, ((query, key), head) in zip(_OFFSETS, heads, strict=False):
-        turn = frequencies * offset
-        blocks = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1)
+        angle = frequencies * offset
+        blocks = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1)
         first = head * (len(query) // count)
         part = slice(first, first + width), slice(width)
         query[part] += _GAIN * torch.block_diag(*blocks.view(-1, 2, 2))

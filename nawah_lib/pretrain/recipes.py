@@ -25,21 +25,6 @@ _OF_TEXTS = (
     *("texts_per_chunk", "text_passes", "temperature", "cosine_weight"),
     *("word_table", "ballast", "table_steps", "crop_temperature", "crop_weight"),
 )
-_RELEASED_NAMES = {
-    "rate": "learning_rate",
-    "word_boost": "embedding_rate_scale",
-    "muon_rate": "muon_learning_rate",
-    "warmup_share": "warmup_fraction",
-    "decay_share": "decay_fraction",
-    "held_share": "frozen_sinusoids_fraction",
-    "sampled_share": "sampled_softmax_fraction",
-    "sampled_ids": "sampled_softmax_ids",
-    "short_share": "short_sequence_fraction",
-}
-
-
-def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {_RELEASED_NAMES.get(name, name): value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -47,19 +32,12 @@ class Phase:
     """What differs between the steps of a run, the learning rate aside."""
 
     mask_rate: float
-    pieces: int  # Into how many short sequences a chunk is cut
+    pieces: int  # Into how many short sequences a chunk is split
     sampled: bool  # Whether the softmax runs over a sample of the vocabulary
 
 
-class _TakesReleasedNames(type):
-    def __call__(cls, *values: Any, **named: Any) -> Any:
-        # `dataclasses.replace` passes every field, and then the caller's name must win.
-        released = {name: named.pop(name) for name in _RELEASED_NAMES if name in named}
-        return super().__call__(*values, **(named | _renamed(released)))
-
-
 @dataclass(frozen=True)
-class Recipe(metaclass=_TakesReleasedNames):
+class Recipe:
     """How to train. The defaults are the reference's; a fraction is of the run's steps."""
 
     learning_rate: Rate = 6e-4  # AdamW's peak
@@ -78,7 +56,7 @@ class Recipe(metaclass=_TakesReleasedNames):
     frozen_sinusoids_fraction: Fraction = 0.0  # For how long those sinusoids stand still
     sampled_softmax_fraction: Fraction = 0.0
     sampled_softmax_ids: Annotated[int, Field(ge=1)] = 2048
-    short_sequence_fraction: Fraction = 0.0  # For how long chunks are cut into short sequences
+    short_sequence_fraction: Fraction = 0.0  # For how long chunks are split into short sequences
     # For the last 11% of the steps. None: 0.15, or `mask_rate` if that is lower
     final_mask_rate: Annotated[float, Field(gt=0, le=1)] | None = None
     masked_weight: Weight = 1.0  # Of the loss at masked tokens
@@ -88,17 +66,12 @@ class Recipe(metaclass=_TakesReleasedNames):
     temperature: Rate = 0.1  # Of the contrastive loss
     cosine_weight: Weight = 1.0  # Of a plain pull towards the target, beside that loss
     word_table: bool = False  # Start the model as a copy of the word table
-    ballast: Annotated[int, Field(ge=2)] = 2  # Dimensions that even out its rows; up to a quarter
+    ballast: Annotated[int, Field(ge=2)] = 2  # Dimensions of norm padding; up to a quarter
     table_steps: Rate = 1.0  # Of the word table, for each step of the model
     crop_temperature: Rate = 0.2  # Of the table's loss on crops
     crop_weight: Weight = 0.12  # Of that loss, beside a teacher's
     # 1 masks a step from one generator, 2 each chunk from its own. None: 2 for chunks from 1,024
     mask_version: Annotated[int, Field(ge=1, le=2)] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _RELEASED_NAMES:
-            raise AttributeError(f"A recipe has no field {name!r}.")
-        return getattr(self, _RELEASED_NAMES[name])
 
     def rate_at(self, step: int, steps: int) -> float:
         """Return the fraction of the peak learning rates that a step uses."""
@@ -111,7 +84,7 @@ class Recipe(metaclass=_TakesReleasedNames):
 
     @staticmethod
     def pieces(length: int) -> int:
-        """Return into how many short sequences a chunk can be cut, by halving it."""
+        """Return into how many short sequences a chunk can be split, by halving it."""
         pieces = 1
         while length % (2 * pieces) == 0 and length // (2 * pieces) >= _SHORT_LENGTH:
             pieces *= 2
@@ -156,10 +129,8 @@ def _options_class() -> type[Settings]:
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return values for a recipe's fields, checked, under today's names and in one order."""
-    if len(renamed := _renamed(options)) < len(options):
-        raise InputError(f"{sorted(options)} names a field twice. Give each once.")
-    return _options_class()(**renamed).model_dump(include=set(renamed))
+    """Return values for a recipe's fields, checked and in one order."""
+    return _options_class()(**options).model_dump(include=set(options))
 
 
 REFERENCE = Recipe()

@@ -95,24 +95,24 @@ def table_width(model: Any, recipe: Recipe) -> int:
 def start_from_table(model: Any, table: Tensor, sinusoids: int) -> None:
     """Make the mean of a BERT's last states point along the table's vector, in its last dimensions.
 
-    LayerNorm would give a short row the weight of a long one. So ballast, in the dimensions between
-    the sinusoids and the table, brings every row to mean 0 and to one norm. The layers start as
-    the identity, and the last norm hides all but the table's dimensions.
+    LayerNorm would give a short row the weight of a long one. So norm padding, in the dimensions
+    between the sinusoids and the table, brings every row to mean 0 and to one norm. The layers
+    start as the identity, and the last norm hides all but the table's dimensions.
     """
     embeddings, layers = model.base_model.embeddings, layers_of(model)
     words, positions = embeddings.word_embeddings.weight, embeddings.position_embeddings.weight
     start, first = sinusoid_width(model, sinusoids), model.config.hidden_size - table.shape[1]
     norm, count = _ROW_SCALE * model.config.hidden_size**0.5, first - start
-    # The least norm that a row can have with its ballast. The longest few rows are shortened.
+    # The least norm that a row can have with its padding. The longest few rows are shortened.
     least = (table.square().sum(1) + table.sum(1).square() / count).sqrt()
     shrink = norm / least.clamp(min=least.quantile(0.99))
     rows, spare = table * shrink[:, None], (norm**2 - (least * shrink) ** 2).clamp(min=0).sqrt()
-    # Each token's ballast points its own way, so the layers can tell light words apart.
+    # Each token's padding points its own way, so the layers can tell light words apart.
     ways = words[: len(rows), start:first]
     ways = normalize(ways - ways.mean(1, keepdim=True))
-    ballast = spare[:, None] * ways * ways[:, :1].sign() - rows.sum(1, keepdim=True) / count
+    padding = spare[:, None] * ways * ways[:, :1].sign() - rows.sum(1, keepdim=True) / count
     words.zero_()
-    words[: len(rows), start:] = torch.hstack([ballast, rows])
+    words[: len(rows), start:] = torch.hstack([padding, rows])
     positions[:, start:] = 0
     positions[:, :start] -= positions[:, :start].mean(1, keepdim=True)
     embeddings.token_type_embeddings.weight.zero_()

@@ -14,6 +14,7 @@ from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.training.devices import has_bf16
+from nawah_lib.training.models import loading
 
 CACHE_VERSION = 1
 _BLOCK = 4096  # Texts in a file of the cache, and so the most that a stop loses
@@ -32,13 +33,8 @@ class Teacher:
             ) from None
         # On texts of a few words, a CPU's fused attention takes longer than plain products.
         attention = {"attn_implementation": "eager"} if device.type == "cpu" else {}
-        try:
+        with loading(name, kind="a sentence encoder's folder as teacher"):
             self.model: Any = SentenceTransformer(name, device=str(device), model_kwargs=attention)
-        except Exception as error:  # The Hub, safetensors and tokenizers each raise their own.
-            raise InputError(
-                f"Parameter teacher: {name} cannot be loaded ({str(error).splitlines()[0]}). "
-                "Name a sentence encoder on the Hugging Face Hub, or its folder."
-            ) from error
         self.device, self.fingerprint = device, _fingerprint(self.model)
         self.folder = cache / f"teacher-{CACHE_VERSION}-{self.fingerprint}"
         if has_bf16(device):  # Autocast alone would round the weights again for every batch.

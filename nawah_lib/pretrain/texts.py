@@ -1,4 +1,4 @@
-"""Short texts cut from the training chunks, and the ways in which people might type them."""
+"""Short texts from the training chunks, and their augmentation by other ways to type them."""
 
 import re
 from collections import Counter
@@ -30,7 +30,7 @@ def _decoded(data: Data, chunks: Ids) -> Iterator[tuple[int, str]]:
         yield from zip(block.tolist(), (re.sub(specials, "\n", one) for one in texts), strict=True)
 
 
-def _cut(text: str, rng: np.random.Generator, whole: bool) -> str:
+def _excerpt(text: str, rng: np.random.Generator, whole: bool) -> str:
     """Return a sentence of a chunk's text, or a few words of one."""
     sentences = [one.split() for one in _SENTENCE_END.split(text)]
     sentences[0], sentences[-1] = sentences[0][1:], sentences[-1][:-1]  # The ends split words.
@@ -54,10 +54,10 @@ def short_texts(data: Data, count: int, chunks: Ids | None = None) -> list[str]:
     texts = list(_decoded(data, order[: min(wanted, 1 + _DECODED_TOKENS // stream.length)]))
 
     def drawn() -> Iterator[str]:
-        for turn in range(stream.length):  # By then a chunk has few phrases left to give.
+        for draw in range(stream.length):  # By then a chunk has few phrases left to give.
             for chunk, text in texts:
-                rng = np.random.default_rng([chunk, turn])
-                yield _cut(text, rng, rng.random() < _SENTENCE_SHARE / (1 - _WORD_SHARE))
+                rng = np.random.default_rng([chunk, draw])
+                yield _excerpt(text, rng, rng.random() < _SENTENCE_SHARE / (1 - _WORD_SHARE))
 
     found = dict.fromkeys(filter(None, islice(drawn(), wanted)))
     words = Counter(word for _, text in texts for word in _WORD.findall(text))

@@ -4,9 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nawah_lib.runs.code import Code, other_code
-from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.file_sets import RECORDS, publishing_file
+from nawah_lib.runs.errors import InputError, ProtectedError
 from nawah_lib.runs.files import (
     NewerFormatError,
     atomic_folder,
@@ -27,13 +24,14 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.settings import describe_changes
+from nawah_lib.runs.identity import differences
+from nawah_lib.runs.privacy import public
+from nawah_lib.runs.publish import set_aside
 from nawah_lib.training.job import Job
 
 FORMAT_VERSION = 2
 KEEP = 2
 CHECKPOINTS, REPLACEMENT = "checkpoints", "replacement"  # Folders of a stage
-PLAN = "plan.json"  # Beside the checkpoints: how many steps were found to fit a budget of time
 _RECORD, _STATE = "checkpoint.json", "state.safetensors"
 
 
@@ -73,7 +71,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """Return an optimiser's state as JSON, and put the tensors in it into `tensors`."""
+    """Return an optimiser's or a job's state as JSON, and put its tensors into `tensors`."""
     if isinstance(value, Tensor | np.ndarray):
         tensors[name] = torch.as_tensor(value)
         return {"tensor" if isinstance(value, Tensor) else "array": name}
@@ -87,41 +85,44 @@ def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     raise InputError(
-        f"The optimiser's state holds a {type(value).__name__} at {name}, which a checkpoint "
-        "cannot store. Keep to tensors, numbers and strings, and lists and dicts of them."
+        f"There is a {type(value).__name__} at {name}, which a checkpoint cannot store. "
+        "Keep to tensors, numbers and strings, and lists and dicts of them."
     )
 
 
-def _unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device | None = None) -> Any:
     match packed:
         case {"tensor": name}:
-            return tensors[name].clone()
+            return tensors[name].to(device, copy=True)
         case {"array": name}:
             return tensors[name].numpy().copy()
         case {"dict": items}:
-            return {key: _unpack(value, tensors) for key, value in items}
+            return {key: _unpack(value, tensors, device) for key, value in items}
         case {"list": items}:
-            return [_unpack(item, tensors) for item in items]
+            return [_unpack(item, tensors, device) for item in items]
         case {"tuple": items}:
-            return tuple(_unpack(item, tensors) for item in items)
+            return tuple(_unpack(item, tensors, device) for item in items)
     return packed
 
 
-def _pack_optimizers(job: Job, tensors: dict[str, Tensor]) -> list[Any]:
-    states = [optimizer.state_dict() for optimizer in job.optimizers]
-    return [_pack(state, f"optimizer/{number}", tensors) for number, state in enumerate(states)]
+def _pack_state(job: Job, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    states = enumerate(optimizer.state_dict() for optimizer in job.optimizers)
+    return {
+        "optimizers": [_pack(state, f"optimizer/{number}", tensors) for number, state in states],
+        "state": _pack(job.state, "job.state", tensors),
+    }
 
 
 def check_storable(job: Job) -> None:
-    """Refuse optimiser state that a checkpoint could not hold, before much is trained."""
-    _pack_optimizers(job, {})
+    """Refuse state that a checkpoint could not hold, before much is trained."""
+    _pack_state(job, {})
 
 
 def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[str, Any]) -> None:
     """Save the state after the last step in `history`, and then drop all but the newest two."""
     tensors: dict[str, Tensor] = {f"model/{name}": p for name, p in job.trainable.items()}
     tensors |= {f"buffer/{name}": buffer for name, buffer in job.buffers().items()}
-    optimizers = _pack_optimizers(job, tensors)
+    state = _pack_state(job, tensors)
     tensors["history"] = torch.tensor(history.steps, dtype=torch.float64)
     step = len(history.steps)
     with atomic_folder(folder / f"step-{step:08d}") as out:
@@ -138,16 +139,16 @@ def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[
         files = sorted(path for path in out.rglob("*") if path.is_file())
         content = {
             "step": step,
-            "identity": dict(identity),
+            "identity": public(dict(identity)),
             "code": history.code,
             "evaluations": history.evaluations,
-            "optimizers": optimizers,
+            **state,
             "files": {path.relative_to(out).as_posix(): fingerprint_file(path) for path in files},
         }
         seal = fingerprint_value(content)
         write_json(out / _RECORD, {"format_version": FORMAT_VERSION, **content, "seal": seal})
     for old in list_checkpoints(folder)[KEEP:]:
-        _discard(old)
+        _retire(old)
 
 
 def _read_record(checkpoint: Path) -> dict[str, Any]:
@@ -163,7 +164,7 @@ def _damage(checkpoint: Path) -> str:
             return f"{_RECORD} was altered"
         for name, expected in record["files"].items():
             if fingerprint_file(checkpoint / name) != expected:
-                return f"{name} is cut or altered"
+                return f"{name} is truncated or altered"
     except NewerFormatError:
         raise
     except (InputError, OSError):
@@ -171,30 +172,23 @@ def _damage(checkpoint: Path) -> str:
     return ""
 
 
-def _set_aside(checkpoint: Path, why: str) -> None:
-    names = (f"{why}-{checkpoint.name}" + (f"-{n}" if n > 1 else "") for n in count(1))
-    checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
-
-
-def _discard(checkpoint: Path) -> None:
-    """Delete a checkpoint, unless it was changed. What others put in its folder stays."""
-    if _damage(checkpoint):
-        return _set_aside(checkpoint, "damaged")
-    ours = {*_read_record(checkpoint)["files"], _RECORD}
-    if any(p.relative_to(checkpoint).as_posix() not in ours for p in checkpoint.rglob("*")):
-        return _set_aside(checkpoint, "kept")
-    # Under a hidden name first, so that a kill does not leave half of it to be found.
-    return remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
+def _retire(checkpoint: Path) -> None:
+    """Delete a checkpoint that newer ones supersede, if it is just as it was written."""
+    files = {path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*")}
+    if _damage(checkpoint) or files - {*_read_record(checkpoint)["files"], _RECORD}:
+        set_aside(checkpoint, "was changed after it was written")
+    else:  # Under a hidden name first, so that a kill does not leave half of it to be found.
+        remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
 
 
 def _differences(
     checkpoint: Path, identity: Mapping[str, Any], force: bool, code: Code | None
 ) -> list[str]:
-    """Say why a run cannot go on from a sound checkpoint. Other code counts only with `force`."""
+    """Say why a run cannot resume from a sound checkpoint. Other code counts only with `force`."""
     record = _read_record(checkpoint)
-    # What the run no longer has differs too; but callers may ask before they know the steps.
-    dropped = dict.fromkeys(record["identity"].keys() - {"steps"})
-    changes = [*map(str, describe_changes(record["identity"], {**dropped, **identity}))]
+    # A caller may ask before it knows the number of steps.
+    stored = {k: v for k, v in record["identity"].items() if k != "steps" or k in identity}
+    changes = [*map(str, differences(stored, identity))]
     if force and code and other_code(record.get("code", [])):
         changes.append("it was made by other code")
     return changes
@@ -205,8 +199,8 @@ def find_checkpoint(
 ) -> Path | None:
     """Return the newest sound checkpoint of this very run, or None if the run starts afresh.
 
-    Checkpoints of another run are refused with the difference, or with `force` deleted. Damaged
-    ones newer than the answer are renamed to `damaged-step-...`.
+    Checkpoints of another run are refused with the difference, or with `force` set aside. So are
+    damaged ones where there is no other; those newer than the answer are always set aside.
     """
     damaged, refusal = {}, ""
     for checkpoint in list_checkpoints(folder):
@@ -218,16 +212,15 @@ def find_checkpoint(
             break
         else:
             for path, fault in damaged.items():
-                warn(f"{path} is damaged ({fault}); going on from {checkpoint.name}.")
-                _set_aside(path, "damaged")
+                set_aside(path, f"is damaged ({fault})")
             return checkpoint
     if refusal and not force:
-        raise InputError(
+        raise ProtectedError(
             f"{refusal} Restore the run's settings and files, choose another run_dir, "
             "or set force (--force) to start again."
         )
     for checkpoint in list_checkpoints(folder):
-        _discard(checkpoint)
+        set_aside(checkpoint, "belongs to the run that force replaces")
     return None
 
 
@@ -236,36 +229,24 @@ def working_folder(
 ) -> Path:
     """Return where a stage's run keeps `checkpoints/`: in `folder`, or in its `replacement/`.
 
-    A forced run works aside, so that what it replaces stays until `promote` is called.
+    A forced run works aside, so that what it replaces stays whole until the stage is published.
     """
 
-    def goes_on(place: Path) -> bool:
+    def resumes(place: Path) -> bool:
         sound = (path for path in list_checkpoints(place / CHECKPOINTS) if not _damage(path))
         return bool((last := next(sound, None)) and not _differences(last, identity, force, code))
 
     aside = folder / REPLACEMENT
     if force:
-        taken = finished or (list_checkpoints(folder / CHECKPOINTS) and not goes_on(folder))
+        taken = finished or (list_checkpoints(folder / CHECKPOINTS) and not resumes(folder))
         return aside if taken else folder
-    return aside if goes_on(aside) and not goes_on(folder) else folder
+    return aside if resumes(aside) and not resumes(folder) else folder
 
 
 def promote(folder: Path) -> None:
     """Put the checkpoints in a stage's `replacement/` in the place of its own."""
-    source, target = folder / REPLACEMENT / CHECKPOINTS, folder / CHECKPOINTS
-    for old in list_checkpoints(target):
-        _discard(old)
-    target.mkdir(exist_ok=True)
-    for checkpoint in list_checkpoints(source):
-        checkpoint.rename(target / checkpoint.name)
-    if (source / PLAN).is_file():
-        with publishing_file(target / PLAN) as partial:
-            (source / PLAN).rename(partial)
-    for place in (source, source.parent):
-        remove(place / RECORDS)
-    for emptied in sorted([source.parent, *source.parent.rglob("*")], reverse=True):
-        with suppress(OSError):  # It holds something of the user's.
-            emptied.rmdir()
+    remove(folder / CHECKPOINTS)
+    (folder / REPLACEMENT / CHECKPOINTS).rename(folder / CHECKPOINTS)
 
 
 def load_checkpoint(checkpoint: Path, job: Job) -> History:
@@ -292,6 +273,7 @@ def load_checkpoint(checkpoint: Path, job: Job) -> History:
                 _, _, index, key = name.split("/")
                 state[int(index)][key] = tensor.clone()
         optimizer.load_state_dict({**optimizer.state_dict(), "state": dict(state)})
+    job.state = _unpack(record.get("state", {"dict": []}), tensors, job.device)
     job.load_extra(checkpoint)
     steps = [
         (int(step), loss, rate, time) for step, loss, rate, time in tensors["history"].tolist()

@@ -1,24 +1,30 @@
-"""What the loop needs to know about a model and its data."""
+"""What the loop needs to know about a model and its data, and the parts that a step is made of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from nawah_lib.training import world
+from nawah_lib.training.devices import set_seed
 
 Batch = dict[str, Any]
-"""A micro-batch. The loop moves its tensors to the device, and leaves all else as it is."""
+"""A micro-batch. The job moves its tensors to the device, and leaves all else as it is."""
+Share = dict[int, Batch]
+"""One process's micro-batches, by their places in the step."""
 
 
 class Job(ABC):
     """A thing to train. Steps count from 0, and all that a step does follows from its number.
 
-    A checkpoint holds the model's trainable parameters, `buffers` and the optimisers' state.
-    Anything else that training changes goes through `save_extra` and `load_extra`.
+    A checkpoint holds the model's trainable parameters, `buffers`, the optimisers' state and
+    `state`. Anything else that training changes goes through `save_extra` and `load_extra`.
     """
 
     leaves_parameters_unused = False
@@ -27,6 +33,11 @@ class Job(ABC):
     """Whether a GPU may round the factors of float32 products to TF32."""
     graphed = False
     """Whether the loss is replayed from CUDA graphs, which reuse the memory of their results."""
+
+    # A `Stepper` sets these three while it runs the job.
+    prefetch: Callable[[int], Share] | None = None
+    parallel: DistributedDataParallel | None = None
+    after_batch: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -41,24 +52,28 @@ class Job(ABC):
         self.seed, self.clip = seed, clip
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.device = next(iter(self.trainable.values())).device
+        self.state: dict[str, Any] = {}
+        """What a step must remember: tensors, numbers and strings, and lists and dicts of them."""
+        self.multiplier = 1.0  # Of the peak learning rates, as last set
+        self.accumulating = False  # Whether `batches` has more to yield in this step
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group.setdefault("peak_lr", group["lr"])
 
     @abstractmethod
     def prepare(self, step: int) -> Sequence[Batch]:
-        """Return all of a step's micro-batches, on the CPU; the loop deals them to the processes.
+        """Return all of a step's micro-batches, on the CPU; they are dealt to the processes.
 
         On CUDA this runs in another thread, one step ahead.
         """
 
-    def prepare_share(self, step: int) -> dict[int, Batch]:
-        """Return this process's micro-batches, by their places in the step."""
+    def prepare_share(self, step: int) -> Share:
+        """Return this process's micro-batches."""
         batches = self.prepare(step)
         assert len(batches) % world.size() == 0, "the micro-batches must divide among the processes"
         return {place: batches[place] for place in world.share(len(batches))}
 
-    def complete(self, share: dict[int, Batch]) -> None:  # noqa: B027
+    def complete(self, share: Share) -> None:  # noqa: B027
         """Add to a share what takes all processes to know. All call it, just before the step."""
 
     @abstractmethod
@@ -69,8 +84,54 @@ class Job(ABC):
         """Return the fraction of each peak learning rate that a step uses."""
         return 1.0
 
+    def step(self, step: int) -> dict[str, Any]:
+        """Take one step. Return its numbers, of which `loss` is this process's part of the loss."""
+        self.set_learning_rates(self.rate(step))
+        loss = sum(self.backward(self.loss(batch)) for batch in self.batches(step))
+        self.update(step)
+        return {"loss": loss}
+
+    def set_learning_rates(self, multiplier: float) -> None:
+        """Give each group of parameters this multiple of its peak learning rate."""
+        self.multiplier = multiplier
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * multiplier
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        """Clear the gradients, and yield this process's micro-batches of a step, on the device."""
+        self.model.zero_grad(set_to_none=not self.graphed)
+        share = (self.prefetch or self.prepare_share)(step)
+        self.complete(share)
+        for place, batch in share.items():
+            # Dropout depends on the place in the stream alone, so resuming needs no saved state.
+            set_seed(int(np.random.SeedSequence([self.seed, step, place]).generate_state(1)[0]))
+            self.accumulating = place != max(share)
+            yield self.to_device(batch)
+            if self.after_batch:
+                self.after_batch()
+
+    def to_device(self, batch: Batch) -> Batch:
+        """Return a micro-batch with its tensors on the device, without waiting for them."""
+        if self.graphed:
+            torch.compiler.cudagraph_mark_step_begin()
+        return map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
+
+    def backward(self, loss: Tensor) -> Tensor:
+        """Add a loss's gradients to the step's, and return it detached.
+
+        At a step's last micro-batch, the gradients are summed over the processes.
+        """
+        if self.parallel is None:
+            loss.backward()
+        else:
+            with self.parallel.no_sync() if self.accumulating else nullcontext():
+                # DistributedDataParallel takes the mean over the processes, and we want the sum.
+                (self.parallel(loss) * world.size()).backward()
+        return loss.detach().float()
+
     def update(self, step: int) -> None:
-        """Clip the gradients, which are complete and equal in all processes, and apply them."""
+        """End the default `step`: clip the gradients, which all processes share, and apply them."""
         if self.clip is not None:
             nn.utils.clip_grad_norm_(self.trainable.values(), self.clip, foreach=True)
         for optimizer in self.optimizers:
@@ -81,11 +142,11 @@ class Job(ABC):
         return {}
 
     def evaluate(self) -> list[dict[str, Any]]:
-        """Return rows of held-out scores. Only the first process runs it, in evaluation mode."""
+        """Return rows of held-out scores. Only rank 0 runs it, in evaluation mode."""
         return []
 
     def evaluate_together(self) -> list[dict[str, Any]]:
-        """Return `evaluate`'s rows in the first process. All call it, to share the work."""
+        """Return `evaluate`'s rows in rank 0. All processes call it, to share the work."""
         return self.evaluate() if world.rank() == 0 else []
 
     def out_of_memory_advice(self) -> str:
@@ -93,7 +154,14 @@ class Job(ABC):
         return "Use a smaller micro-batch or shorter sequences."
 
     def save_extra(self, folder: Path) -> None:  # noqa: B027
-        """Write further state into a checkpoint's folder. Only the first process runs it."""
+        """Write further state into a checkpoint's folder. Only rank 0 runs it."""
 
     def load_extra(self, folder: Path) -> None:  # noqa: B027
         """Read what `save_extra` wrote."""
+
+
+def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    """Return a micro-batch with `change` applied to each of its tensors."""
+    return {
+        key: change(value) if isinstance(value, Tensor) else value for key, value in batch.items()
+    }

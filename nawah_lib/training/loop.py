@@ -7,12 +7,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -32,11 +31,10 @@ from nawah_lib.training.devices import (
     allowing_tf32,
     is_out_of_memory,
     seeded,
-    set_seed,
     tune,
     wait_for,
 )
-from nawah_lib.training.job import Batch, Job
+from nawah_lib.training.job import Job, Share, map_tensors
 
 _GPU_READ_STEPS = 25  # Reading a loss waits for the GPU, so losses are read in batches.
 _LONGEST_TRIAL = 20.0  # Seconds
@@ -47,115 +45,80 @@ class DivergedError(InputError):
     """The loss or the weights are no longer finite."""
 
 
-class _Loss(nn.Module):
-    """Shows DistributedDataParallel the trainable parameters, and the loss as a forward pass."""
+class _Parameters(nn.Module):
+    """Shows DistributedDataParallel the trainable parameters, and a loss as their forward pass."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.trainable = nn.ParameterList(job.trainable.values())
-        self.job = job
 
-    def forward(self, batch: Callable[[], Batch]) -> Tensor:
-        # Behind a function, the batch's host-side values are not moved to the device.
-        return self.job.loss(batch())
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
 
 
 class Stepper:
-    """Runs a job's steps. Nothing in a step waits for a GPU."""
+    """A context in which a job's steps run at full speed, and none waits for a GPU."""
 
     def __init__(self, job: Job, read_ahead: bool | None = None) -> None:
-        tune(job.device)
         self.job = job
         self._cuda = job.device.type == "cuda"
-        self._loss: nn.Module = _Loss(job)
-        if world.size() > 1:
-            self._loss = DistributedDataParallel(
-                self._loss, find_unused_parameters=job.leaves_parameters_unused
-            )
         # On a CPU, a thread that reads ahead would only take a core from the step.
         self.reads_ahead = self._cuda if read_ahead is None else read_ahead
-        self._reader = ThreadPoolExecutor(1) if self.reads_ahead else None
-        self._ahead: dict[int, Future[dict[int, Batch]]] = {}
-        if job.graphed:  # Or the first gradients would be the graphs' own, which a replay rewrites.
-            for parameter in job.trainable.values():
-                parameter.grad = torch.zeros_like(parameter)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[Share]] = {}
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(seeded(self.job.seed))
-        self._stack.enter_context(allowing_tf32(self.job.tf32))
+        job = self.job
+        tune(job.device)
+        if world.size() > 1:
+            unused = job.leaves_parameters_unused
+            job.parallel = DistributedDataParallel(_Parameters(job), find_unused_parameters=unused)
+        if job.graphed:  # Or the first gradients would be the graphs' own, which a replay rewrites.
+            for parameter in job.trainable.values():
+                parameter.grad = torch.zeros_like(parameter)
+        job.prefetch = self._prefetch if self.reads_ahead else None
+        self._stack.enter_context(seeded(job.seed))
+        self._stack.enter_context(allowing_tf32(job.tf32))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        job = self.job
         self._stack.close()
-        if self._reader:
-            self._reader.shutdown(cancel_futures=True)
+        self._reader.shutdown(cancel_futures=True)
+        job.prefetch = job.parallel = job.after_batch = None
+        job.model.zero_grad()
         if error and is_out_of_memory(error):
-            advice = self.job.out_of_memory_advice()
-            raise InputError(f"Out of memory on {self.job.device}. {advice}") from error
+            advice = job.out_of_memory_advice()
+            raise InputError(f"Out of memory on {job.device}. {advice}") from error
 
-    def _read_ahead(self, step: int) -> dict[int, Batch]:
+    def _read(self, step: int) -> Share:
         if not self._cuda:
             return self.job.prepare_share(step)
         with torch.cuda.device(self.job.device):
             share = self.job.prepare_share(step)
-            return {place: _map_tensors(one, Tensor.pin_memory) for place, one in share.items()}
+            return {place: map_tensors(one, Tensor.pin_memory) for place, one in share.items()}
 
-    def _share(self, step: int) -> dict[int, Batch]:
-        if self._reader is None:
-            share = self.job.prepare_share(step)
-        else:
-            ready = self._ahead.pop(step, None) or self._reader.submit(self._read_ahead, step)
-            if step + 1 < self.job.steps:
-                self._ahead = {step + 1: self._reader.submit(self._read_ahead, step + 1)}
-            share = ready.result()
-        self.job.complete(share)
-        return share
+    def _prefetch(self, step: int) -> Share:
+        ready = self._ahead.pop(step, None) or self._reader.submit(self._read, step)
+        if step + 1 < self.job.steps:
+            self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
+        return ready.result()
 
     def run(self, step: int, after_batch: Callable[[], None] | None = None) -> Tensor:
         """Take one step, and return this process's part of its loss, still on the device."""
-        job = self.job
-        for optimizer in job.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * job.rate(step)
-        share = self._share(step)
-        total = torch.zeros((), device=job.device)
-        for place, batch in share.items():
-            # Dropout depends on the place in the stream alone, so resuming needs no saved state.
-            set_seed(int(np.random.SeedSequence([job.seed, step, place]).generate_state(1)[0]))
-            total += self._backward(batch, last=place == max(share))
-            if after_batch:
-                after_batch()
-        job.update(step)
-        job.model.zero_grad(set_to_none=not job.graphed)
-        return total
+        self.job.after_batch = after_batch
+        return self.job.step(step)["loss"]
 
-    def rehearse(self, step: int = 0) -> int:
+    def dry_run(self, step: int = 0) -> int:
         """Run one micro-batch to no effect, and return how many this process has in a step."""
-        share = self.job.prepare_share(step)
-        self.job.complete(share)
-        self._backward(share[min(share)], last=False)
-        self.job.model.zero_grad(set_to_none=not self.job.graphed)
-        wait_for(self.job.device)
+        job, share = self.job, self.job.prepare_share(step)
+        job.complete(share)
+        job.backward(job.loss(job.to_device(share[min(share)])))
+        wait_for(job.device)
         return len(share)
 
-    def _backward(self, batch: Batch, last: bool) -> Tensor:
-        moved = _map_tensors(batch, lambda tensor: tensor.to(self.job.device, non_blocking=True))
-        module = self._loss
-        if self.job.graphed:
-            torch.compiler.cudagraph_mark_step_begin()
-        quiet = isinstance(module, DistributedDataParallel) and not last
-        with DistributedDataParallel.no_sync(module) if quiet else nullcontext():  # type: ignore[arg-type]
-            loss = module(lambda: moved)
-            # DistributedDataParallel takes the mean over the processes, and we want the sum.
-            (loss * world.size()).backward()
-        return loss.detach()
-
-
-def _map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
-    return {
-        key: change(value) if isinstance(value, Tensor) else value for key, value in batch.items()
-    }
+    rehearse = dry_run
 
 
 @contextmanager
@@ -166,7 +129,7 @@ def _deferred_stop() -> Iterator[list[float]]:
     def note(*_: object) -> None:
         asked.append(time.monotonic())
         if asked[-1] - asked[0] > _SAME_SIGNAL:
-            raise Stopped("Stopped at once. Run it again to go on from the last checkpoint.")
+            raise Stopped("Stopped at once. Run it again to resume from the last checkpoint.")
 
     with handling(signal.SIGINT, note), handling(signal.SIGTERM, note):
         yield asked
@@ -185,11 +148,11 @@ def train(
     code: Code | None = None,
     first_step: int = 0,
 ) -> History:
-    """Train a job to its last step, going on from the newest checkpoint in `checkpoints`.
+    """Train a job to its last step, resuming from the newest checkpoint in `checkpoints`.
 
     `identity` is all that decides the result; checkpoints with another are refused, or with
-    `force` deleted. With `eval_steps`, the job is evaluated at step 0, at that interval and at
-    the end. `on_record` runs in the first process after resuming and after each evaluation or
+    `force` set aside. With `eval_steps`, the job is evaluated at step 0, at that interval and at
+    the end. `on_record` runs in rank 0 after resuming and after each evaluation or
     save. A `label` of None shows no progress. `code` is recorded in the history. With no
     checkpoint, `first_step` steps count as taken.
 
@@ -201,7 +164,7 @@ def train(
     history = load_checkpoint(found, job) if found else History.after(first_step)
     start = len(history.steps)
     if start and first:
-        say(f"Going on from step {start:,} of {job.steps:,}.")
+        say(f"Resuming from step {start:,} of {job.steps:,}.")
     if code and start < job.steps and code not in history.code:
         history.code.append(code)
     read_steps = _GPU_READ_STEPS if job.device.type == "cuda" else 1
@@ -214,16 +177,17 @@ def train(
         progress = stack.enter_context(Progress(label or "", job.steps, "steps", start))
         asked = stack.enter_context(_deferred_stop()) if checkpoints else []
         job.model.train()
-        losses, clock = [], time.perf_counter()
+        losses, rates, clock = [], [], time.perf_counter()
         for done in range(start + 1, job.steps + 1):
             losses.append(stepper.run(done - 1))
+            rates.append(float(job.optimizers[0].param_groups[0]["lr"]))
             if checkpoints and done == start + 1:
                 check_storable(job)
             saving = checkpoints is not None and (done % save_steps == 0 or done == job.steps)
             testing = bool(eval_steps and (done % eval_steps == 0 or done == job.steps))
             if not (saving or testing or done == job.steps or len(losses) == read_steps):
                 continue
-            stopping = _record(job, history, losses, clock, bool(asked))
+            stopping = _record(history, losses, rates, clock, bool(asked))
             if (saving := saving or stopping) or done == job.steps:
                 _require_finite_weights(job, done)
             if first and label:
@@ -236,28 +200,29 @@ def train(
                 if on_record and (saving or testing):
                     on_record(history)
             if stopping or (asked and done == job.steps and world.size() == 1):
-                world.broadcast()  # torchrun would end the first process if another ended sooner.
+                world.broadcast()  # torchrun would end rank 0 if another ended sooner.
                 raise Stopped(
-                    f"Stopped at step {done:,} of {job.steps:,}, and saved. Run it again to go on."
+                    f"Stopped at step {done:,} of {job.steps:,}, and saved. Run it again to resume."
                 )
-            losses, clock = [], time.perf_counter()
+            losses, rates, clock = [], [], time.perf_counter()
     job.model.eval()
     return history
 
 
-def _record(job: Job, history: History, losses: list[Tensor], clock: float, stop: bool) -> bool:
+def _record(
+    history: History, losses: list[Tensor], rates: list[float], clock: float, stop: bool
+) -> bool:
     """Add the steps since `clock` to the history, and return whether any process is to `stop`."""
     stacked = torch.stack([*losses, losses[0].new_full((), stop)])
     if world.size() > 1:
         torch.distributed.all_reduce(stacked)
     *values, stops = stacked.tolist()
     each = (time.perf_counter() - clock) / len(values)
-    peak = job.optimizers[0].param_groups[0]["peak_lr"]
-    for loss in values:
+    for loss, rate in zip(values, rates, strict=True):
         step = len(history.steps)
         if not math.isfinite(loss):
             raise _diverged(f"The loss is {loss} at step {step + 1}")
-        history.steps.append((step + 1, loss, peak * job.rate(step), history.seconds + each))
+        history.steps.append((step + 1, loss, rate, history.seconds + each))
     return stops > 0
 
 

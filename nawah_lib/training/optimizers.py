@@ -25,13 +25,13 @@ def adamw(
     return torch.optim.AdamW([g for g in groups if g["params"]], learning_rate, betas, fused=True)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, bf16: bool = True) -> Tensor:
     """Push the singular values of each wide matrix in [n, rows, columns] towards 1.
 
     These are the five Newton-Schulz steps of Keller Jordan's Muon.
     """
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if has_bf16(x.device) else x
+    x = x.bfloat16() if bf16 and has_bf16(x.device) else x
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(
@@ -46,6 +46,8 @@ class Muon(torch.optim.Optimizer):
     A small model has dozens of tiny matrices, and one call each would cost more than the
     arithmetic. It also iterates in float32 where the hardware lacks bfloat16.
     """
+
+    bf16 = True  # False iterates in float32 on any hardware.
 
     def __init__(
         self,
@@ -73,7 +75,8 @@ class Muon(torch.optim.Optimizer):
                 buffers = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
                 torch._foreach_lerp_(buffers, gradients, 1 - group["momentum"])
                 ahead = torch.stack(torch._foreach_lerp(gradients, buffers, group["momentum"]))
-                updates = orthogonalise(ahead.mT).mT if rows > columns else orthogonalise(ahead)
+                updates = orthogonalise(ahead.mT if rows > columns else ahead, self.bf16)
+                updates = updates.mT if rows > columns else updates
                 torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
                 size = group["lr"] * max(1.0, rows / columns) ** 0.5
                 torch._foreach_add_(matrices, updates.to(ahead.dtype).unbind(), alpha=-size)

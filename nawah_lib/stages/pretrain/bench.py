@@ -2,19 +2,19 @@
 
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.logs import describe_method
 from nawah_lib.pretrain.method import Method
-from nawah_lib.runs.csvfile import read_csv, write_csv
+from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, duration, say
-from nawah_lib.runs.file_sets import set_aside
-from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import GIB, peak_memory_gib
+from nawah_lib.runs.publish import publishing_file
 from nawah_lib.stages.pretrain.data import bench_data
-from nawah_lib.stages.pretrain.job import MaskedJob, describe_method, make_job
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.settings import REFERENCE_HINT, PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import wait_for
@@ -23,15 +23,15 @@ from nawah_lib.training.loop import Stepper
 FULL_RUN_TOKENS = 10**10
 
 
-def _time_steps(job: MaskedJob, steps: int, speak: bool) -> float:
+def _time_steps(job: PretrainJob, steps: int, speak: bool) -> float:
     job.model.train()
     if speak:
-        say(f"Trying one micro-batch of {job.micro_batch} × {job.settings.seq_len:,} tokens.")
+        say(f"Trying one micro-batch of {job.micro_batch} × {job.data.stream.length:,} tokens.")
     with Stepper(job) as stepper:
         if job.compiled:
-            stepper.rehearse()
+            stepper.dry_run()
         started = time.perf_counter()
-        batches = stepper.rehearse()  # Untimed as well: it builds the kernels for these shapes.
+        batches = stepper.dry_run()  # Untimed as well: it builds the kernels for these shapes.
         each = time.perf_counter() - started
         if speak:
             say(
@@ -56,7 +56,6 @@ def measure(settings: PretrainSettings, method: Method | None = None) -> dict[st
     recipe = replace(settings.chosen_recipe, warmup_steps=0).with_options(whole)
     if recipe.text_weight and speak:
         say("A bench times the masked chunks of a step, and leaves out its short texts.")
-    recipe = replace(recipe, text_weight=0.0)
     # With a schedule this long, the timed steps all come before the masks thin out.
     job = make_job(settings, data, 2 * settings.bench + 2, recipe, method)
     if speak:
@@ -79,27 +78,15 @@ def measure(settings: PretrainSettings, method: Method | None = None) -> dict[st
         "device": torch.cuda.get_device_name() if on_gpu else "cpu",
         "precision": "bf16" if job.bf16 else "fp32",
         "compiled": job.compiled,
-        "forward": "tuned" if job.tuned else "own",
+        "forward": "tuned" if job.fused else "own",
         "ids": "generated" if why else "bins",
     }
 
 
-def _is_unchanged(path: Path) -> bool:
-    """A bench writes no other file, so this one carries its own checksum."""
-    try:
-        (cells,) = read_csv(path, dtype=str).to_dict("records")
-        return cells.pop("checksum") == fingerprint_value(cells)
-    except (ValueError, KeyError, OSError):
-        return False
-
-
 def report(settings: PretrainSettings, row: dict[str, Any]) -> None:
     """Write `bench.csv`, and print its figures."""
-    path = settings.folder / "bench.csv"
-    if path.exists() and not _is_unchanged(path):
-        set_aside(settings.folder, path.name, "is not as a bench left it")
-    cells = {name: str(value) for name, value in row.items()}
-    write_csv(path, [{**cells, "checksum": fingerprint_value(cells)}])
+    with publishing_file(settings.folder / "bench.csv") as partial:
+        write_csv(partial, [row])
     each = " a process" if row["processes"] > 1 else ""
     say(
         f"{row['steps']:,} steps of {row['chunks_per_step']} × {row['seq_len']:,} tokens, "

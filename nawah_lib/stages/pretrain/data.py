@@ -9,17 +9,16 @@ from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.overlap import TOKEN_LIMIT, Leaks, Part, leaks_in_tokens
 from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
 from nawah_lib.pretrain.data import (
+    ArrayTokens,
     ChunkStream,
     Data,
-    Ids,
     TooFewChunksError,
     Vocabulary,
     beyond_vocabulary,
 )
-from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.stages.pretrain.settings import PretrainSettings
+from nawah_lib.runs.manifest import memo_folder, read_manifest
+from nawah_lib.stages.pretrain.settings import MAX_STEP_TOKENS, PretrainSettings
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 BENCH_VOCABULARY = 32_000
@@ -29,19 +28,13 @@ _SCANNED_TOKENS = 2**28  # A larger bin is sampled before training; each step ch
 
 def tokenizer_folder(settings: PretrainSettings) -> Path:
     """Return the folder of the tokenizer that the settings mean."""
-    return Path(settings.tokenizer_dir or Path(settings.run_dir, "01_tokenizer", "tokenizer"))
+    return settings.tokenizer_folder
 
 
 def open_bins(settings: PretrainSettings) -> dict[str, Tokens]:
     """Open each language's tokens: those named in `bins`, or else 02_bins's."""
-    named: dict[str, list[str]] = settings.bins
-    if not named:
-        table = Path(settings.run_dir, "02_bins", "bins.csv")
-        if not table.is_file():
-            raise InputError(f"{table.parent}: no bins there. Run 02_bins first, or set bins.")
-        languages = read_csv(table, dtype=str).language
-        named = {language: [str(table.parent / language)] for language in languages}
-    sources = {language: open_tokens(names) for language, names in named.items()}
+    memo = memo_folder(Path(settings.run_dir))
+    sources = {name: open_tokens(one) for name, one in settings.named_bins().items()}
     for language, declared in settings.bin_tokens.items():
         if language not in sources:
             raise InputError(
@@ -63,7 +56,7 @@ def input_files(sources: dict[str, Tokens], tokenizer_dir: Path) -> dict[str, li
 
 def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
     """Order the chunks, once the bins are known to match the tokenizer."""
-    folder = tokenizer_folder(settings)
+    folder = settings.tokenizer_folder
     vocabulary = Vocabulary.load(folder)
     fingerprint = tokenizer_fingerprint(folder)
     for tokens in sources.values():
@@ -71,7 +64,7 @@ def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
             check_tokenizer(prefix, fingerprint, folder)
         _check_ids(tokens, vocabulary)
     if settings.init_from:
-        from nawah_lib.stages.pretrain.start import as_start_reads
+        from nawah_lib.pretrain.start import as_start_reads
 
         sources, folder = as_start_reads(settings.init_from, sources, folder, settings.cache)
         vocabulary = Vocabulary.load(folder)
@@ -120,32 +113,6 @@ def find_leaks(settings: PretrainSettings, data: Data) -> Leaks:
     return leaks_in_tokens(chunks, parts if len(starts) else [], limit, marks=(ids.bos, ids.eos))
 
 
-def masking_examples(settings: PretrainSettings) -> list[dict[str, str]]:
-    """Return the start of a chunk of each language, as it is and as the model sees it."""
-    from nawah_lib.pretrain.method import mask_tokens
-
-    data, rng, rows = load_data(settings), np.random.default_rng(settings.seed), []
-    for language in data.stream.languages:
-        if (chunk := data.example(language)) is not None:
-            masked, _ = mask_tokens(chunk, settings.chosen_recipe.mask_rate, data.vocabulary, rng)
-            texts = data.tokenizer.decode_batch([chunk.tolist(), masked.tolist()], False)
-            rows.append({"language": language, "text": texts[0], "the model sees": texts[1]})
-    return rows
-
-
-class _GeneratedTokens:
-    """Uniform ordinary ids, which cost a step just what real ones do."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def read(self, start: int, count: int) -> Ids:
-        return np.random.default_rng(start).integers(5, BENCH_VOCABULARY, count)
-
-
 def bench_data(settings: PretrainSettings) -> tuple[Data, str]:
     """Return data with the full-size vocabulary, and why it is generated if it is."""
 
@@ -166,6 +133,9 @@ def bench_data(settings: PretrainSettings) -> tuple[Data, str]:
                 return replace(data, vocabulary=widened(data.vocabulary)), ""
         except TooFewChunksError:
             pass
-    tokens = _GeneratedTokens(min(settings.bench, 64) * settings.chunks_per_step * settings.seq_len)
-    stream = ChunkStream({"generated": tokens}, settings.seq_len)
+    # Uniform ordinary ids cost a step just what real ones do.
+    step = settings.chunks_per_step * settings.seq_len
+    count = step * min(settings.bench, 64, max(1, MAX_STEP_TOKENS // step))
+    ids = np.random.default_rng(0).integers(5, BENCH_VOCABULARY, count, np.uint16)
+    stream = ChunkStream({"generated": ArrayTokens(ids)}, settings.seq_len)
     return Data(stream, widened(Vocabulary(0)), None, settings.chunks_per_step), why

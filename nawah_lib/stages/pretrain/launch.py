@@ -1,18 +1,12 @@
-"""Train one model in a stage's folder, as one process or several, and keep its records.
+"""Train one model in a stage's folder, or time it, as one process or several."""
 
-`nproc`'s further processes run this module, with `python -m`.
-"""
-
-import os
 import pickle
-import signal
 import sys
-import threading
 import time
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -20,98 +14,83 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
-from nawah_lib.pretrain.attention import kernel_name
+from nawah_lib.pretrain import lesson
 from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.logs import LiveLogs, describe_method, describe_run
 from nawah_lib.pretrain.method import Method
-from nawah_lib.pretrain.model import patches_of
-from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.model import Patch, patches_of
+from nawah_lib.pretrain.table import table_width
 from nawah_lib.pretrain.teacher import Teacher
-from nawah_lib.runs.code import Code, is_users_file
-from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.code import Code
 from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError, Stopped, warn
-from nawah_lib.runs.figures import language_name
-from nawah_lib.runs.file_sets import publishing, publishing_file
-from nawah_lib.runs.files import NewerFormatError, read_versioned_json, write_json
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.files import is_users_file, read_versioned_json, write_json
+from nawah_lib.runs.identity import differences
 from nawah_lib.stages.pretrain import bench
 from nawah_lib.stages.pretrain.data import load_data
-from nawah_lib.stages.pretrain.job import MaskedJob, TextJob, describe_method, make_job
+from nawah_lib.stages.pretrain.job import keeps_vectors, make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.training import world
-from nawah_lib.training.checkpoints import CHECKPOINTS, PLAN, History
+from nawah_lib.training import processes, world
+from nawah_lib.training.checkpoints import CHECKPOINTS, History
 from nawah_lib.training.devices import seeded
 from nawah_lib.training.loop import Stepper, steps_within, train
 
-PLAN_VERSION = 1
-RECORDS = "records"  # The name under which train.csv and eval.csv are published while they grow
-EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
+PLAN, PLAN_VERSION = "plan.json", 1  # Beside the checkpoints: the steps that fit in max_minutes
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
 _LONG_RUN_TOKENS = 2 * 10**7
 
 
 @dataclass(frozen=True)
-class Order:
-    """What the first process has all of them do."""
+class Task:
+    """What rank 0 has all processes do."""
 
     settings: PretrainSettings
     method: Method
-    folder: Path  # Holds the checkpoints and the records
+    folder: Path  # Holds the checkpoints and the logs
     identity: Mapping[str, Any] = field(default_factory=dict)
     code: Code = field(default_factory=dict)
 
 
-def lead_bench(order: Order) -> dict[str, Any]:
-    """Run a bench as the first process, and report it."""
-    with _team(order):
-        row = bench.measure(order.settings, order.method)
-    bench.report(order.settings, row)
+def run_bench(task: Task) -> dict[str, Any]:
+    """Run a bench as rank 0, and report it."""
+    with _workers(task):
+        row = bench.measure(task.settings, task.method)
+    bench.report(task.settings, row)
     return row
 
 
-def lead_training(
-    order: Order, data: Data, teacher: Teacher | None = None
-) -> tuple[MaskedJob, History]:
-    """Train as the first process, going on from any checkpoint with the order's identity."""
-    with _team(order):
-        return _train(order, data, teacher)
+def run_training(
+    task: Task, data: Data, teacher: Teacher | None = None
+) -> tuple[PretrainJob, History, float]:
+    """Train as rank 0, resuming from any checkpoint with the task's identity.
+
+    Returns the job, its history, and the seconds that the targets of its short texts took.
+    """
+    with _workers(task):
+        return _train(task, data, teacher)
 
 
-def follow() -> None:
-    """As any process but the first, do what the first one says, until it is dismissed."""
-    while message := world.broadcast():
-        order, patches = pickle.loads(message)
-        for kind, name, function in patches:
-            setattr(kind, name, function)
-        if order.settings.bench:
-            bench.measure(order.settings, order.method)
-        else:
-            _train(order, load_data(order.settings))
+def _workers(task: Task) -> AbstractContextManager[None]:
+    settings = task.settings
+    return processes.workers(settings.nproc, _pickled(task) if settings.processes > 1 else b"")
 
 
-def dismiss() -> None:
-    """As the first process, tell the others that there is no more work."""
-    world.broadcast(None)
+def _serve(task: Task, patches: list[Patch]) -> None:
+    """Do a task as any process but rank 0."""
+    for kind, name, function in patches:
+        setattr(kind, name, function)
+    if task.settings.bench:
+        bench.measure(task.settings, task.method)
+    else:
+        _train(task, load_data(task.settings))
 
 
-@contextmanager
-def _team(order: Order) -> Iterator[None]:
-    """Have the other processes do the same work: torchrun's, or `nproc` started for it."""
-    message = _pickled(order) if order.settings.processes > 1 else b""
-    own = world.size() == 1
-    with world.launched(order.settings.nproc, __name__):
-        world.broadcast(message)
-        yield
-        if own:
-            dismiss()
-
-
-def _pickled(order: Order) -> bytes:
+def _pickled(task: Task) -> bytes:
     """Pack the user's functions as they are in this process, which no file need still say."""
-    settings, method = order.settings, order.method
+    settings, method = task.settings, task.method
     with seeded(0):
         patches = patches_of(method.model(settings, load_data(settings).vocabulary))
     # `functools.wraps` gives a patch the name of what it replaces, and a name would find that.
@@ -123,7 +102,7 @@ def _pickled(order: Order) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return cloudpickle.dumps((order, patches))
+            return cloudpickle.dumps(partial(_serve, task, patches))
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"The method cannot be sent to the other processes ({error}). Make such objects "
@@ -138,48 +117,72 @@ def _nameless(function: FunctionType) -> FunctionType:
     return copy
 
 
-def _train(order: Order, data: Data, teacher: Teacher | None = None) -> tuple[MaskedJob, History]:
-    settings, first = order.settings, world.rank() == 0
+def _train(
+    task: Task, data: Data, teacher: Teacher | None = None
+) -> tuple[PretrainJob, History, float]:
+    settings = task.settings
     steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
     if settings.max_minutes:
-        steps = _planned_steps(order, data, teacher)
+        steps = _planned_steps(task, data, teacher)
+    elif steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
+        _forecast(task, data, steps)
     if settings.keep_step:
         _check_schedule(settings, steps)
-    if steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
-        _forecast(order, data, steps)
-    job = make_job(settings, data, steps, method=order.method)
-    if first:
-        _introduce(job)
+    job = make_job(settings, data, steps, method=task.method)
+    if world.rank() == 0:
+        describe_run(job, settings.recipe_name)
         describe_method(job)
-    if isinstance(job, TextJob):
-        job.take_lesson(teacher)
+    started = time.perf_counter()
+    if job.recipe.text_weight:
+        _add_texts(settings, job, teacher)
+    seconds = time.perf_counter() - started
     if world.size() > 1:
         _require_one_model(job)
     history = train(
         job,
-        checkpoints=order.folder / CHECKPOINTS,
-        identity={**order.identity, "steps": steps},
+        checkpoints=task.folder / CHECKPOINTS,
+        identity={**task.identity, "steps": steps},
         force=settings.force,
         save_steps=settings.save_steps,
         eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
-        on_record=_Records(order.folder, job.recipe).write,
-        code=order.code,
+        on_record=LiveLogs(task.folder, job.recipe).write,
+        code=task.code,
         first_step=settings.first_step,
     )
-    return job, history
+    return job, history, seconds
 
 
-def _forecast(order: Order, data: Data, steps: int) -> None:
+def _target_options(
+    settings: PretrainSettings, job: PretrainJob, teacher: Teacher | None
+) -> dict[str, Any]:
+    """Return how many dimensions the targets may fill, and where they come from."""
+    network, recipe = job.network, job.recipe
+    width = table_width(network, recipe) if recipe.word_table else network.config.hidden_size
+    kept = partial(lesson.embed_texts, network, job.data) if keeps_vectors(settings, job) else None
+    return {"width": width, "teacher": teacher, "kept": kept}
+
+
+def _add_texts(settings: PretrainSettings, job: PretrainJob, teacher: Teacher | None) -> None:
+    """Have rank 0 make the targets, and all processes train on them."""
+    options, targets = _target_options(settings, job, teacher), None
+    if world.rank() == 0:
+        if options["kept"]:
+            say("The start has text vectors, so they are the targets, and no word table is made.")
+        given = job.data, job.recipe, job.method.text_loss, job.steps
+        targets = lesson.make_lesson(*given, seed=job.seed, **options)
+    job.add_texts(world.broadcast(targets), align=not options["kept"])
+
+
+def _forecast(task: Task, data: Data, steps: int) -> None:
     """Say how long a run will take, from a micro-batch of its last step in a job of its own."""
-    settings, recipe = order.settings, order.settings.chosen_recipe
-    if settings.max_minutes or not recipe.masked_weight:
+    if not task.settings.chosen_recipe.masked_weight:
         return
-    job = make_job(settings, data, steps, replace(recipe, text_weight=0.0), order.method)
+    job = make_job(task.settings, data, steps, method=task.method)
     job.model.train()
     with Stepper(job) as stepper:
         for _ in range(3 if job.compiled else 2):  # The first ones build kernels and graphs.
             started = time.perf_counter()
-            batches = stepper.rehearse(steps - 1)
+            batches = stepper.dry_run(steps - 1)
     each = time.perf_counter() - started
     if world.rank() == 0:
         say(
@@ -203,11 +206,11 @@ def _check_schedule(settings: PretrainSettings, steps: int) -> None:
 
 
 @torch.no_grad()
-def _require_one_model(job: MaskedJob) -> None:
-    """Refuse a change that was made in the first process and could not be sent to the others."""
+def _require_one_model(job: PretrainJob) -> None:
+    """Refuse a change that was made in rank 0 and could not be sent to the other processes."""
     job.model.eval()
     ids = job.data.batch(0)[:1, :16]
-    first, *others = world.gather((job.ways, job.logits(ids, ids)[:, :64].cpu().numpy()))
+    first, *others = world.gather((job.fused, job.logits(ids, ids)[:, :64].cpu().numpy()))
     if not all(one[0] == first[0] and np.allclose(one[1], first[1], atol=1e-4) for one in others):
         raise InputError(
             "The processes built different models, so something that was patched here did not "
@@ -215,133 +218,25 @@ def _require_one_model(job: MaskedJob) -> None:
         )
 
 
-def _planned_steps(order: Order, data: Data, teacher: Teacher | None) -> int:
+def _planned_steps(task: Task, data: Data, teacher: Teacher | None) -> int:
     """Fit the schedule into `max_minutes` once; a resumed run reads the answer."""
-    path, seconds = order.folder / CHECKPOINTS / PLAN, 60 * order.settings.max_minutes
-    first = world.rank() == 0
-    if steps := world.broadcast(_stored_steps(path, order.identity) if first else 0):
+    path, seconds = task.folder / CHECKPOINTS / PLAN, 60 * task.settings.max_minutes
+    first, steps = world.rank() == 0, 0
+    with suppress(InputError, FileNotFoundError, KeyError):  # Without a sound plan, measure.
+        plan = read_versioned_json(path, PLAN_VERSION, "")
+        steps = 0 if differences(plan["identity"], task.identity) else plan["steps"]
+    if steps := world.broadcast(steps):
         return steps
-    job = make_job(order.settings, data, _TRIAL_STEPS, method=order.method)
-    extra = []
-    if isinstance(job, TextJob):
-        job.take_trial_lesson()
-        extra = [job.time_lesson(teacher)] if first else []
+    job = make_job(task.settings, data, _TRIAL_STEPS, method=task.method)
+    extra: list[Callable[[int], float]] = []
+    if job.recipe.text_weight:
+        options = _target_options(task.settings, job, teacher)
+        job.add_texts(lesson.random_targets(data, options["width"]))
+        if first:
+            extra = [lesson.seconds_for_targets(data, job.recipe, job.method.text_loss, **options)]
     steps = world.broadcast(steps_within(job, seconds, job.phase, *extra))
     if first:
         say(f"{steps:,} steps fit in {duration(seconds)} of training.")
-        plan = {"format_version": PLAN_VERSION, "steps": steps, "identity": order.identity}
-        with publishing_file(path) as partial:
-            write_json(partial, plan)
+        plan = {"format_version": PLAN_VERSION, "steps": steps, "identity": task.identity}
+        write_json(path, plan)
     return steps
-
-
-def _stored_steps(path: Path, identity: Mapping[str, Any]) -> int:
-    try:
-        plan = read_versioned_json(path, PLAN_VERSION, "")
-    except NewerFormatError:
-        raise
-    except (InputError, FileNotFoundError):
-        return 0
-    return plan["steps"] if plan["identity"] == identity else 0
-
-
-def _introduce(job: MaskedJob) -> None:
-    settings, stream = job.settings, job.data.stream
-    total = sum(stream.counts.values())
-    shares = ", ".join(f"{language_name(x)} {n / total:.1%}" for x, n in stream.counts.items())
-    passes = job.steps / stream.steps_per_pass(settings.chunks_per_step)
-    each = [f"{settings.chunks_per_step} chunks ({passes:,.2f} passes)"] * bool(
-        job.recipe.masked_weight
-    )
-    if job.recipe.text_weight:
-        each.append(f"{job.recipe.texts_per_chunk * settings.chunks_per_step} short texts")
-    say(
-        f"{total:,} chunks of {stream.length:,} tokens ({shares}); "
-        f"{len(stream.held_out):,} held out."
-    )
-    say(
-        f"Training {job.network.num_parameters():,} parameters for {job.steps:,} steps of "
-        f"{' and '.join(each)}, recipe {settings.way}, "
-        f"{'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
-        + (f" in {world.size()} processes." if world.size() > 1 else ".")
-    )
-    if job.tuned and not job.recipe.dropout and not job.compiled:
-        width = job.network.config.hidden_size // job.network.config.num_attention_heads
-        dtype = torch.bfloat16 if job.bf16 else torch.float32
-        say(f"Attention kernel: {kernel_name(job.device, dtype, stream.length, width)}.")
-    held = set(stream.language_of(stream.held_out).tolist())
-    for number, (language, count) in enumerate(stream.counts.items()):
-        if held and count and number not in held:
-            warn(f"No {language} chunk is held out, so it is not scored. Raise holdout_chunks.")
-
-
-def write_records(folder: Path, history: History) -> None:
-    """Write `train.csv` and `eval.csv`."""
-    write_csv(folder / "train.csv", history.rows(), History.COLUMNS)
-    texts = ["similarity"] * any("similarity" in row for row in history.evaluations)
-    write_csv(folder / "eval.csv", history.evaluations, [*EVAL_COLUMNS, *texts])
-
-
-class _Records:
-    """Writes from the history alone, so a resumed run's files have no gap and no repeat."""
-
-    def __init__(self, folder: Path, recipe: Recipe) -> None:
-        self._folder = folder
-        weights = {"loss": recipe.masked_weight, "similarity": recipe.text_weight}
-        self._scores = [name for name, weight in weights.items() if weight]
-        self._log = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
-        self._steps = self._evaluations = 0  # How many rows the log has
-
-    def write(self, history: History) -> None:
-        """Bring the files up to date, and print any new held-out scores."""
-        with publishing(self._folder, RECORDS, durable=False) as partial:
-            write_records(partial, history)
-        fresh, scalars = history.evaluations[self._evaluations :], []
-        for step, loss, rate, _ in history.steps[max(self._steps, history.first_step) :]:
-            scalars += [(step, "train/loss", loss), (step, "train/lr", rate)]
-        for row in fresh:
-            for score in ("loss", "accuracy"):
-                scalars.append((row["step"], f"{score}/{row['language']}", row[score]))
-        self._append(scalars)
-        self._steps, self._evaluations = len(history.steps), len(history.evaluations)
-        if latest := [row for row in fresh if row["step"] == self._steps]:
-            for score in self._scores:
-                scored = [row for row in latest if row[score] is not None]
-                values = ", ".join(f"{language_name(r['language'])} {r[score]:.3f}" for r in scored)
-                say(f"Held-out {score} at step {self._steps:,}: {values}")
-
-    def _append(self, scalars: list[tuple[int, str, float]]) -> None:
-        """Log in this thread: SummaryWriter's own would print a traceback when the disk is full."""
-        # Earlier event files stay, and a session's start has TensorBoard show this one instead.
-        opening = [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]
-        events: list[Any] = [] if self._log.exists() else opening
-        for step, tag, value in scalars:
-            summary = {"value": [{"tag": tag, "simple_value": value}]}
-            events.append({"step": step, "summary": summary})
-        self._log.parent.mkdir(exist_ok=True)
-        with self._log.open("ab") as file:
-            for event in events:
-                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
-
-
-def _work() -> None:
-    """Train beside the first process, which handles signals and reports what both run into."""
-
-    def end_with_the_leader() -> None:
-        os.read(0, 1)  # Returns when the first process closes the pipe, or dies.
-        os._exit(0)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=end_with_the_leader, daemon=True).start()
-    with world.joined(), suppress(Stopped):
-        try:
-            follow()
-        except InputError as error:
-            world.fail(str(error))
-        except Exception:  # A user's function may raise anything.
-            world.fail(traceback.format_exc().strip())
-
-
-if __name__ == "__main__":
-    _work()

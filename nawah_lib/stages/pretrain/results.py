@@ -11,10 +11,11 @@ from nawah_lib import evaluate, verdicts
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.figures import language_name, new_figure, new_panels, plain, series_style
+from nawah_lib.runs.figures import language_name, new_panels, plain, series_style
 from nawah_lib.runs.files import read_versioned_json, write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.privacy import public
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class PretrainResult(Manifest):
 
     def model(self) -> Any:
         """Load the trained model as it was trained, on the CPU and in evaluation mode."""
-        from nawah_lib.stages.pretrain.saved import load_model
+        from nawah_lib.pretrain.saved import load_model
 
         folder = self._model_folder()
         return load_model(
@@ -154,7 +155,7 @@ def held_out_text(manifest: Manifest) -> list[Any]:
     """Return all that decides a run's held-out tokens. Losses compare only where it is equal."""
     values = manifest.settings
     inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name not in _NO_TEXT]
-    inputs += [values.get("init_from")] * manifest.metrics.get("encoded_again", False)
+    inputs += [public(values.get("init_from"))] * manifest.metrics.get("encoded_again", False)
     seed = values["seed"] if values.get("holdout_seed") is None else values["holdout_seed"]
     return [*inputs, *map(values.get, ("seq_len", "share", "holdout_chunks")), seed]
 
@@ -166,9 +167,10 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
     rate = manifest.as_used().get("learning_rate") or settings.chosen_recipe.learning_rate
     recipe = asdict(settings.chosen_recipe)
     values |= {name: recipe[name] for name in values.pop("recipe_options", {})}
-    values |= {name: f"of your own ({code[:4]})" for name, code in manifest.functions.items()}
+    for name, parts in manifest.functions.items():
+        values[name] = f"of your own ({fingerprint_value(parts)[:4]})"
     return {
-        "made with": {**values, "learning_rate": f"{rate:g}"},
+        "made with": {**public(values), "learning_rate": f"{rate:g}"},
         "text": held_out_text(manifest),
         # An untrained head's loss is no curve to compare with.
         "eval": manifest.table("eval").to_dict("records") if manifest.metrics["tokens"] else [],
@@ -178,7 +180,7 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
 def _earlier_curves(folder: Path) -> list[dict[str, Any]]:
     if not (path := folder / EARLIER).is_file():
         return []
-    return read_versioned_json(path, EARLIER_VERSION, "Delete it.")["runs"]
+    return public(read_versioned_json(path, EARLIER_VERSION, "Delete it.")["runs"])
 
 
 def _other_curves(folder: Path) -> Iterator[dict[str, Any]]:
@@ -202,38 +204,16 @@ def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool =
 
     `masked` says whether masked tokens were trained on; if not, their scores mean nothing.
     """
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
+    from nawah_lib.comparison import plot_curves
 
     texts = "similarity" in held_out or not masked
-    shown = ["loss", *["accuracy"] * masked, *["similarity"] * texts]
-    many = (languages := held_out.language.nunique()) > 3  # Their legend would hide the curves.
-    size = (3 + 3.5 * len(shown), 3.6 + many * (0.4 + 0.06 * languages))
-    figure, row = new_figure(1, len(shown), size, sharex=True)
-    panels = dict(zip(shown, row, strict=True))
-    window = max(1, len(training) // 50)
-    smooth = training.loss.rolling(window, min_periods=1, center=True).mean()
+    panels = {
+        name: _AXES[name] for name in ["loss", *["accuracy"] * masked, *["similarity"] * texts]
+    }
+    if not masked:
+        panels["loss"], held_out = "Loss on text vectors", held_out.drop(columns="loss")
     label = "Training" + ", both losses" * (masked and texts)
-    label += f" (mean of {window} steps)" if window > 1 else ""
-    panels["loss"].plot(training.step, smooth, color="0.55", linewidth=1, label=label)
-    for number, (language, rows) in enumerate(held_out.groupby("language", sort=False)):
-        label = f"{plain(language_name(str(language)))}, held out"
-        for name in shown[not masked :]:
-            panels[name].plot(rows.step, rows[name], label=label, **series_style(number))
-    for name, axes in panels.items():
-        axes.set(xlabel="Step", ylabel=_AXES[name])
-    panels["loss"].xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    if masked:
-        panels["accuracy"].set_ylim(bottom=0)
-        panels["accuracy"].yaxis.set_major_formatter(PercentFormatter(1.0))
-    else:
-        panels["loss"].set_ylabel("Loss on text vectors")
-    if many:
-        lines = {line.get_label(): line for axes in row for line in axes.lines}
-        figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4)
-    else:
-        for name in ["loss", *["similarity"] * bool(not masked and len(held_out))]:
-            panels[name].legend()
-    return figure
+    return plot_curves(training, held_out, panels, label=label)
 
 
 def plot_runs(runs: "pd.DataFrame") -> "Figure":

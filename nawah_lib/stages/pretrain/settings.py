@@ -3,20 +3,28 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nawah_lib.corpus.sample import sample_journeys
+from nawah_lib.corpus.sample import sample_journeys, sample_tasks
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
-from nawah_lib.runs.errors import InputError, Reason, warn
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError, Reason
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
-from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.settings import FolderOrName, Location, Locations, StageSettings, as_list
+from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.settings import (
+    FolderOrName,
+    Inputs,
+    Location,
+    Locations,
+    StageSettings,
+    as_list,
+)
 
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -48,6 +56,7 @@ class PretrainSettings(StageSettings):
         {"bench", "micro_batch", "grad_accum", "save_steps", "eval_steps"}
         | {"device", "nproc", "compile", "cuda_graphs", "ngram_mapped", "cache_dir"}
     )
+    located: ClassVar[frozenset[str]] = frozenset({"bins", "tokenizer_dir"})
 
     bench: Count = Field(
         0, le=10**6, description="Time this many steps of the full-size model, and train nothing"
@@ -59,7 +68,7 @@ class PretrainSettings(StageSettings):
         "", description="A sentence encoder to distil, by its name on the Hub or its folder"
     )
     init_from: FolderOrName = Field(
-        "", description="A masked model to go on from, by its name on the Hub or its folder"
+        "", description="A masked model to start from, by its name on the Hub or its folder"
     )
     keep_step: bool = Field(
         False,
@@ -197,7 +206,7 @@ class PretrainSettings(StageSettings):
         return self
 
     @model_validator(mode="after")
-    def _check_ways(self) -> Self:
+    def _check_combinations(self) -> Self:
         masks, texts = self.chosen_recipe.masked_weight, self.chosen_recipe.text_weight
         for wrong, cause in [
             (self.teacher and self.recipe == "reference", "teacher does not go with `reference`"),
@@ -223,7 +232,7 @@ class PretrainSettings(StageSettings):
         return DISTIL if self.teacher else RECIPES[self.recipe]
 
     @property
-    def way(self) -> str:
+    def recipe_name(self) -> str:
         """That recipe's name."""
         return "distillation" if self.teacher else self.recipe
 
@@ -237,6 +246,20 @@ class PretrainSettings(StageSettings):
         """The teacher and the start, where they are folders and so inputs of the run."""
         named = {"teacher": Path(self.teacher), "init_from": Path(self.init_from)}
         return {name: [path] for name, path in named.items() if path.is_absolute()}
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """The folder of the tokenizer that made the bins."""
+        return Path(self.tokenizer_dir or Path(self.run_dir, "01_tokenizer", "tokenizer"))
+
+    def named_bins(self) -> dict[str, list[str]]:
+        """Return where each language's tokens are: as `bins` says, or else in 02_bins."""
+        if self.bins:
+            return self.bins
+        table = Path(self.run_dir, "02_bins", "bins.csv")
+        if not table.is_file():
+            raise InputError(f"{table.parent}: no bins there. Run 02_bins first, or set bins.")
+        return {name: [str(table.parent / name)] for name in read_csv(table, dtype=str).language}
 
     def trainer_state(self) -> tuple[int, int]:
         """Return the steps that the Trainer's run in `init_from` had taken, and had planned."""
@@ -299,19 +322,6 @@ class PretrainSettings(StageSettings):
         launched = int(os.environ.get("WORLD_SIZE", 1))
         return launched if launched > 1 else self.nproc
 
-    def start_model(self) -> Any:
-        """Load the model that `init_from` names, refusing one that would not load as itself."""
-        from nawah_lib.evaluate.masked import load_masked_model
-
-        model, has_head = load_masked_model(name := self.init_from)
-        if hasattr(model.config, "ngram_orders"):
-            raise InputError(
-                f"{name}: its n-gram memory would be lost. Start from a model with none."
-            )
-        if not has_head:
-            warn(f"{name} has no masked-token head, so that part starts untrained.")
-        return model.train()
-
     def micro_batch_size(self, processes: int, token_limit: int = 4096) -> int:
         """Return the chunks in a micro-batch: as set, or else the most within `token_limit`."""
         chunks, size, count = self.chunks_per_step, self.micro_batch, self.grad_accum
@@ -342,6 +352,32 @@ class PretrainSettings(StageSettings):
         if self.bench or (self.bins and self.tokenizer_dir):
             return ()
         return ("01_tokenizer",) if self.bins else ("01_tokenizer", "02_bins")
+
+    def inputs(self) -> Inputs:
+        from nawah_lib.bins.index import bin_path
+        from nawah_lib.bins.tokens import open_tokens
+        from nawah_lib.evaluate import check_tasks
+
+        # A result of the first release is kept as it is, and there None meant the sample's topics.
+        made = self.tasks is None and not self.force and read_manifest(self.folder)
+        is_first = made and made.format_version == 1 and not self.differences(made.settings)
+        tasks = check_tasks(sample_tasks() if is_first else self.task_files, self.scoring)
+        bins = {
+            f"{language} bins": list(map(bin_path, open_tokens(names).prefixes))
+            for language, names in self.named_bins().items()
+        }
+        return {**bins, "tokenizer": [self.tokenizer_folder], "tasks": tasks, **self.model_folders}
+
+    def resolved(self) -> dict[str, Any]:
+        return {f"recipe.{name}": value for name, value in asdict(self.chosen_recipe).items()}
+
+    def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
+        """The second release stored only the recipe that trained, which the model may change."""
+        changed = [*manifest.metrics.get("left_out", ())]
+        if manifest.settings.get("init_from"):
+            changed += ["learning_rate", "muon_learning_rate"]
+        used = manifest.metrics.get("recipe", {})
+        return manifest.resolved or {f"recipe.{k}": v for k, v in used.items() if k not in changed}
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens

@@ -1,113 +1,132 @@
 """04_pretrain: train the model, then find out whether it is any good."""
 
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib import evaluate
 from nawah_lib.bins.tokens import natural_order
-from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError, ProtectedError, warn
 from nawah_lib.runs.figures import language_name, save_figure
-from nawah_lib.runs.file_sets import discard, published
+from nawah_lib.runs.identity import differences
 from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.publish import record, written
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.pretrain import results
-from nawah_lib.stages.pretrain.data import (
-    find_leaks,
-    input_files,
-    make_data,
-    open_bins,
-    tokenizer_folder,
-)
+from nawah_lib.stages.pretrain.data import find_leaks, load_data
 from nawah_lib.stages.pretrain.results import PretrainResult
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 if TYPE_CHECKING:
     from nawah_lib.pretrain.method import Method
-    from nawah_lib.training.checkpoints import History
 
 _OF_TRAINING = ("model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER)
-_HELD_OUT_COLUMNS = ("step", "language", "chunk", "loss", "masked_tokens")
+_PUBLISHED_APART = ("checkpoints", "tensorboard", "train.csv", "eval.csv")  # While it trains
+_BENCH = "bench.csv"
 
 
 def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) -> PretrainResult:
-    """Train, evaluate and save the model, or go on from where an earlier call was stopped.
+    """Train, evaluate and save the model, or resume an earlier call that was stopped.
 
     With `bench`, only time some steps. What is returned then is not saved, and its `metrics`
     are the row of `bench.csv`.
     """
-    if method is not None and not hasattr(method, "own"):
+    from nawah_lib.pretrain.method import Method
+
+    if not isinstance(method := Method() if method is None else method, Method):
         raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
     if settings.bench:
         return PretrainResult(_bench(settings, method), settings, method)
-    tasks = evaluate.check_tasks(_task_files(settings), settings.scoring)
-    sources = open_bins(settings)
-    data = make_data(settings, sources)
-    inputs: dict[str, Any] = {**input_files(sources, tokenizer_folder(settings)), "tasks": tasks}
-    inputs |= settings.model_folders
-    functions = method.own if method else {}
-    with open_stage(settings, inputs, protect="a trained model", functions=functions) as stage:
+    inputs, data = settings.inputs(), load_data(settings)
+    with open_stage(
+        settings,
+        inputs,
+        protect="a trained model",
+        functions=method.own,
+        dry_step=lambda: dry_step(settings, method, data),
+        carry=[settings.folder / "checkpoints"],  # A Trainer's checkpoint there may be the start.
+    ) as stage:
         if not stage.finished:
             settings.check()
             work = stage.folder
-            if (metrics := _keep_model(stage, data)) is None:
+            if (metrics := _keep_model(stage, settings, data)) is None:
                 metrics, work = _train_model(stage, settings, method, data)
-            _score(stage, settings, method, tasks, data, metrics)
-            stage.finish(metrics)
-            if work != stage.folder:
-                _take_over(stage.folder, work)
+            _score(stage, settings, method, inputs["tasks"], data, metrics)
+            _finish(stage, settings, metrics, work)
         return PretrainResult(stage.manifest, settings, method)
 
 
-def _task_files(settings: PretrainSettings) -> list[str]:
-    """Return the tasks. In a run of format 1, which is kept as it is, None meant the topics."""
-    made = settings.tasks is None and not settings.force and read_manifest(settings.folder)
-    kept = made and not made.code and not settings.differences(made.settings)
-    return sample_tasks() if kept else settings.task_files
-
-
-def _bench(settings: PretrainSettings, method: "Method | None") -> Manifest:
+def dry_step(
+    settings: PretrainSettings, method: "Method | None" = None, data: Data | None = None
+) -> dict[str, Any]:
+    """Return the numbers that identify a run's code, whatever its seed, device and processes."""
     from nawah_lib.pretrain.method import Method
-    from nawah_lib.stages.pretrain.launch import Order, lead_bench
+    from nawah_lib.stages.pretrain.job import take_dry_step
 
+    return take_dry_step(settings, data or load_data(settings), method or Method())
+
+
+def _bench(settings: PretrainSettings, method: "Method") -> Manifest:
+    from nawah_lib.runs.code import refuse_redefined
+    from nawah_lib.stages.pretrain.launch import Task, run_bench
+
+    settings.require_current()
+    refuse_redefined(method.own)
     settings.check()
-    row = lead_bench(Order(settings, method or Method(), settings.folder))
+    row = run_bench(Task(settings, method, settings.folder))
     return Manifest(
         settings.folder, settings.stage, settings.recorded(), {}, {}, row, row["seconds"]
     )
 
 
-def _keep_model(stage: Stage, data: Data) -> dict[str, Any] | None:
+def _finish(stage: Stage, settings: PretrainSettings, metrics: dict[str, Any], work: Path) -> None:
+    """Publish the result, with what was published beside it while it trained in `work`."""
+    folder, start = stage.folder, Path(settings.init_from)
+    carry = [*(work / name for name in _PUBLISHED_APART), folder / _BENCH]
+    if work == folder:
+        carry.append(folder / "replacement")  # A forced run that is unfinished can still resume.
+    elif start.is_relative_to(folder / "checkpoints"):  # An input stays where it is.
+        shutil.copytree(start, work / start.relative_to(folder), dirs_exist_ok=True)
+    bench = written(folder, _BENCH)
+    stage.finish(metrics, carry=carry)
+    if bench:
+        record(folder, _BENCH, bench)
+
+
+def _keep_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[str, Any] | None:
     """If only the tasks changed, take over the finished model, and return its metrics."""
-    previous, settings = stage.previous, stage.settings
-    if not previous or settings.force or list(previous.metrics["chunks"]) != data.stream.languages:
+    if not (previous := stage.previous) or settings.force:
         return None
-    for reason in stage.reasons:
-        trained = reason.kind == "output" and Path(reason.name).parts[0] in _OF_TRAINING
-        if trained or settings.is_costly(reason):
-            return None
+    # Among the stage's reasons, other tasks would hide another dry step.
+    then, now = map(settings.model_identity, (previous.identity(settings), stage.identity()))
+    if reasons := differences(then, now):
+        raise ProtectedError(
+            f"{stage.folder} holds a trained model made otherwise: {reasons[0]}. "
+            "Choose another run_dir, or set force (--force) to replace it."
+        )
+    damaged = {Path(why.name).parts[0] for why in stage.reasons if why.kind == "output"}
+    if damaged & {*_OF_TRAINING} or list(previous.metrics["chunks"]) != data.stream.languages:
+        return None
     stage.reuse(*_OF_TRAINING)
     return dict(previous.metrics)
 
 
 def _train_model(
-    stage: Stage,
-    settings: PretrainSettings,
-    method: "Method | None",
-    data: Data,
+    stage: Stage, settings: PretrainSettings, method: "Method", data: Data
 ) -> tuple[dict[str, Any], Path]:
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
-    from nawah_lib.pretrain.method import Method
+    from nawah_lib.pretrain import saved
+    from nawah_lib.pretrain.logs import write_tables
     from nawah_lib.pretrain.model import patches_of
     from nawah_lib.pretrain.teacher import Teacher
-    from nawah_lib.stages.pretrain import launch, saved
-    from nawah_lib.stages.pretrain.job import TextJob
+    from nawah_lib.stages.pretrain import launch
     from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, working_folder
     from nawah_lib.training.devices import choose_device
+    from nawah_lib.training.models import LINEAGE_KEY
 
     stream, code, force = data.stream, stage.code[0], settings.force
     identity = {"languages": stream.languages, **settings.model_identity(stage.identity())}
@@ -129,21 +148,19 @@ def _train_model(
     if settings.init_from:
         leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
     data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
-    order = launch.Order(settings, method or Method(), work, identity, code)
-    job, history = launch.lead_training(order, data, teacher)
-    stage.continues(history.code)
+    task = launch.Task(settings, method, work, identity, code)
+    job, history, target_seconds = launch.run_training(task, data, teacher)
+    stage.resumes(history.code)
 
-    saved.save_model(job, stage.out / "model")
-    stock = job.tuned or (
-        not patches_of(job.network) and saved.loads_as_stock(job, stage.out / "model")
-    )
+    model = stage.out / "model"
+    saved.save_model(job, model, settings.init_from, settings.teacher, settings.first_step)
+    stock = job.fused or (not patches_of(job.network) and saved.loads_as_stock(job, model))
     if not stock:
         warn(
             "Stock transformers would load another model than this one from its folder. "
             "result.model() gives it as it was trained."
         )
-    launch.write_records(stage.out, history)
-    write_csv(stage.out / "heldout.csv", _by_chunk(history), _HELD_OUT_COLUMNS)
+    write_tables(stage.out, history)
     write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
     if stage.previous:
         results.remember_earlier(stage.previous, stage.out)
@@ -152,7 +169,7 @@ def _train_model(
     metrics = {
         "architecture": type(job.network).__name__,
         "stock": stock,
-        "forward": "tuned" if job.tuned else "own",
+        "forward": "tuned" if job.fused else "own",
         "learning_rate": job.optimizers[0].param_groups[0]["peak_lr"],
         "recipe": asdict(job.recipe),
         "left_out": job.left_out,
@@ -162,7 +179,7 @@ def _train_model(
         "steps": job.steps,
         "tokens": masked_steps * settings.chunks_per_step * settings.seq_len,
         "passes": masked_steps / stream.steps_per_pass(settings.chunks_per_step),
-        "lineage": getattr(job.network.config, saved.LINEAGE_KEY),
+        "lineage": getattr(job.network.config, LINEAGE_KEY),
         "training_seconds": history.seconds,
         "precision": "bf16" if job.bf16 else "fp32",
         "device": job.device.type,
@@ -176,9 +193,9 @@ def _train_model(
             if row["step"] == job.steps
         },
     }
-    if isinstance(job, TextJob):
-        metrics |= {"texts": job.lesson.trained, "lesson_seconds": job.lesson_seconds}
-    if data.tokenizer_dir != tokenizer_folder(settings):
+    if job.texts:
+        metrics |= {"texts": job.texts.given.trained, "lesson_seconds": target_seconds}
+    if data.tokenizer_dir != settings.tokenizer_folder:
         metrics["encoded_again"] = True
     return metrics, work
 
@@ -186,41 +203,17 @@ def _train_model(
 def _mention_trainer_checkpoints(folder: Path) -> None:
     if found := natural_order(folder.glob("checkpoint-[0-9]*")):
         warn(
-            f"{found[-1]} is a checkpoint of transformers' Trainer, and this run does not go on "
+            f"{found[-1]} is a checkpoint of transformers' Trainer, and this run does not resume "
             "from it. For its weights, set init_from to that folder; for its place in the stream "
             "and the schedule as well, set keep_step."
         )
 
 
-def _by_chunk(history: "History") -> list[dict[str, Any]]:
-    """Return each held-out chunk's loss before and after training, which intervals need."""
-    return [
-        dict(zip(_HELD_OUT_COLUMNS, (row["step"], row["language"], *scores), strict=True))
-        for row in history.evaluations
-        if row["step"] in (history.first_step, len(history.steps))
-        if "chunks" in row  # Not in format 1
-        for scores in zip(row["chunks"], row["chunk_losses"], row["chunk_tokens"], strict=True)
-        if scores[2]
-    ]
-
-
-def _take_over(folder: Path, work: Path) -> None:
-    """Move a forced run's checkpoints and log into the stage's folder, now that it is whole."""
-    from nawah_lib.stages.pretrain.launch import RECORDS
-    from nawah_lib.training.checkpoints import promote
-
-    discard(work, published(work, RECORDS))
-    (folder / "tensorboard").mkdir(exist_ok=True)
-    for events in work.glob("tensorboard/events.out.tfevents.*"):
-        events.rename(folder / "tensorboard" / events.name)
-    promote(folder)
-
-
 def _score(
     stage: Stage,
     settings: PretrainSettings,
-    method: "Method | None",
-    tasks: list[str],
+    method: "Method",
+    tasks: Any,
     data: Data,
     metrics: dict[str, Any],
 ) -> None:
@@ -241,7 +234,7 @@ def _score(
         metrics["headline"]["Share of held-out text in training"] = round(share, 3)
     model, table, stock = stage.out / "model", None, metrics.get("stock", True)
     if tasks:
-        from nawah_lib.stages.pretrain.saved import load_model
+        from nawah_lib.pretrain.saved import load_model
 
         build = None if stock else results.model_builder(settings, method, model)
         table = evaluate.evaluate_encoder(
@@ -260,7 +253,7 @@ def _score(
         metrics["headline"] |= evaluate.headline(table)
     facts = {
         "Parameters": metrics["parameters"],
-        "Recipe": settings.way,
+        "Recipe": settings.recipe_name,
         **amounts,
         **({"Passes over the text": metrics["passes"]} if masked else {}),
         "Steps": metrics["steps"],

@@ -1,6 +1,7 @@
-"""Go on from a trained model: its tokenizer, and the bins as that would write them."""
+"""Start from a trained model: its weights, its tokenizer, and the bins as that would write them."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,10 @@ from transformers import AutoConfig
 
 from nawah_lib.bins.index import bin_path, token_type
 from nawah_lib.bins.tokens import Provenance, Tokens, write_provenance
-from nawah_lib.evaluate.encoder import auto_tokenizer, loading
-from nawah_lib.evaluate.lineage import check_own_tokenizer
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_folder
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.stages.pretrain.settings import TRAINER_STATE
 from nawah_lib.tokenizer.folder import (
     load_tokenizer,
     save_auto_tokenizer,
@@ -26,17 +24,28 @@ from nawah_lib.tokenizer.folder import (
     vocabulary_size,
     warn_of_unknown,
 )
+from nawah_lib.training.models import load_auto_tokenizer, load_masked_model, loading
 
 _BLOCK = 2**21  # Tokens that are written again at a time
 _PADDING = 128  # Vocabularies are often rounded up to a multiple of this.
+_warn_once = lru_cache(1)(warn)  # A run builds its model several times.
+
+
+def start_model(name: str) -> Any:
+    """Load a masked model to train further, refusing one that would not load as itself."""
+    model, has_head = load_masked_model(name)
+    if hasattr(model.config, "ngram_orders"):
+        raise InputError(f"{name}: its n-gram memory would be lost. Start from a model with none.")
+    if not has_head:
+        _warn_once(f"{name} has no masked-token head, so that part starts untrained.")
+    return model.train()
 
 
 def start_tokenizer(name: str) -> Any:
-    """Load the tokenizer that a model was trained with. A Trainer's checkpoint may have None."""
-    if Path(name, TRAINER_STATE).is_file() and not tokenizer_files(name):
+    """Load the tokenizer that a model was trained with. A Trainer's checkpoint may have none."""
+    if Path(name, "trainer_state.json").is_file() and not tokenizer_files(name):
         return None
-    check_own_tokenizer(Path(name))
-    return auto_tokenizer(name)
+    return load_auto_tokenizer(name)
 
 
 def as_start_reads(

@@ -10,14 +10,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM
 
-from nawah_lib.evaluate.encoder import quietly
-from nawah_lib.evaluate.lineage import FINGERPRINT_KEY, MASKED_HEAD_KEY, VECTORS_KEY
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
 from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.start import start_tokenizer
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import language_name
-from nawah_lib.stages.pretrain.job import MaskedJob, MemoryJob, TextJob
-from nawah_lib.stages.pretrain.start import start_tokenizer
+from nawah_lib.runs.privacy import public
 from nawah_lib.tokenizer.folder import (
     save_auto_tokenizer,
     save_tokenizer,
@@ -26,8 +24,14 @@ from nawah_lib.tokenizer.folder import (
 )
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.devices import seeded
+from nawah_lib.training.models import (
+    FINGERPRINT_KEY,
+    LINEAGE_KEY,
+    MASKED_HEAD_KEY,
+    VECTORS_KEY,
+    quietly,
+)
 
-LINEAGE_KEY = "nawah_lineage"  # In a model's config.json, which a later run inherits
 FILL_COLUMNS = ("language", "text", "hidden", "guesses", "first_guess_probability")
 # (before, the word to hide, after). Other languages get a piece of their own held-out text.
 _SENTENCES = {
@@ -42,42 +46,44 @@ _SENTENCES = {
 }
 
 
-def lineage(job: MaskedJob) -> list[str]:
+def _lineage(job: PretrainJob, start: str, teacher: str, first_step: int) -> list[str]:
     """Return a sentence for each run that made this model, the earliest first."""
-    settings, recipe = job.settings, job.recipe
-    earlier = list(getattr(job.network.config, LINEAGE_KEY, []))
-    # A folder's whole path would say more about this machine than about the model.
-    start, teacher = (
-        "/".join(Path(name).parts[-3:]).lstrip("/")
-        for name in (settings.init_from, settings.teacher)
-    )
     languages = " and ".join(map(language_name, job.data.stream.languages))
-    source = f"the teacher {teacher}" if teacher else "a word table learnt from the same text"
-    if isinstance(job, TextJob) and job.keeps_vectors:
-        source = "that model"
-    goals = ["masked tokens"] * bool(recipe.masked_weight)
-    goals += [f"the text vectors of {source}"] * bool(recipe.text_weight)
-    steps = job.steps - (first := settings.first_step)
-    start += f" at its step {first:,}" * bool(first)
+    source = "a word table learnt from the same text"
+    if teacher or has_text_vectors(job.network):
+        source = f"the teacher {public(teacher)}" if teacher else "that model"
+    goals = ["masked tokens"] * bool(job.recipe.masked_weight)
+    goals += [f"the text vectors of {source}"] * bool(job.recipe.text_weight)
+    origin = f"Continued from {public(start)}" if start else "Trained from scratch"
+    origin += f" at its step {first_step:,}" * bool(first_step)
     return [
-        *earlier,
-        f"{f'Went on from {start}' if start else 'Trained from scratch'}, for {steps:,} steps "
-        f"on {languages} text, to predict {' and '.join(goals)}.",
+        *getattr(job.network.config, LINEAGE_KEY, []),
+        f"{origin}, for {job.steps - first_step:,} steps on {languages} text, "
+        f"to predict {' and '.join(goals)}.",
     ]
 
 
-def save_model(job: MaskedJob, folder: Path) -> None:
-    """Write the model and the tokenizer into `folder`."""
-    data, source = job.data, str(job.data.tokenizer_dir)
-    made: dict[str, Any] = {
-        FINGERPRINT_KEY: tokenizer_fingerprint(source),
-        LINEAGE_KEY: lineage(job),
-    }
-    made |= {VECTORS_KEY: job.recipe.text_weight > 0, MASKED_HEAD_KEY: job.recipe.masked_weight > 0}
-    job.network.config.update(made)
+def has_text_vectors(model: Any) -> bool:
+    """Tell whether the run that made a loaded model trained its text vectors."""
+    return getattr(model.config, VECTORS_KEY, False)
+
+
+def save_model(
+    job: PretrainJob, folder: Path, start: str = "", teacher: str = "", first_step: int = 0
+) -> None:
+    """Write the model and its tokenizer. `start` and `teacher` name the models that it came of."""
+    data, source, network = job.data, str(job.data.tokenizer_dir), job.network
+    network.config.update(
+        {
+            FINGERPRINT_KEY: tokenizer_fingerprint(source),
+            LINEAGE_KEY: _lineage(job, start, teacher, first_step),
+            VECTORS_KEY: job.recipe.text_weight > 0,
+            MASKED_HEAD_KEY: job.recipe.masked_weight > 0,
+        }
+    )
     with quietly():
         job.export(folder)
-    if job.settings.init_from and (tokenizer := start_tokenizer(job.settings.init_from)):
+    if start and (tokenizer := start_tokenizer(start)):
         tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)
         save_auto_tokenizer(tokenizer, folder)
         return
@@ -115,7 +121,7 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int =
 def loads_as_stock(job: PretrainJob, folder: Path) -> bool:
     """Tell whether transformers' own class, given the saved weights, predicts as the job does."""
     # On the job's own device, since a GPU's products round far more than the tolerance.
-    ids, device = job.data.batch(0)[:1], "cpu" if isinstance(job, MemoryJob) else job.device
+    ids, device = job.data.batch(0)[:1], "cpu" if job.memory else job.device
     try:
         stock = load_model(folder).to(device)(torch.from_numpy(ids).to(device)).logits[0].cpu()
     except (AttributeError, RuntimeError, ValueError):  # Another class, or other shapes

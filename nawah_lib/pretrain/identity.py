@@ -1,0 +1,99 @@
+"""The dry step of a method, which identifies the code that pretrains a model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nawah_lib.ngram.layer import MemoryConfig
+from nawah_lib.pretrain.checks import check_method, check_model, checked_mask, used_models
+from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, Ids
+from nawah_lib.pretrain.job import PretrainJob, mask_version
+from nawah_lib.pretrain.lesson import random_targets
+from nawah_lib.pretrain.memory import Memory
+from nawah_lib.pretrain.method import Method
+from nawah_lib.pretrain.model import layers_of, patches_of
+from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.training.dry_step import digest, dry_step, isolated, with_fixed_weights
+
+# Changing any of these would change every stored dry step.
+_TEXT_TOKENS = 2**16  # Of the bins, for a mask that reads words
+_REPEATS, _MOST_TOKENS = 128, 2**19  # Of every id, for a mask with a number for each
+_CHUNKS, _LENGTH, _TEXTS = 2, 128, 32  # Of the step
+_TRAINED_LAYERS, _TABLE_ROWS = 2, 251
+_STEPS = 100  # Of its schedule, of which it is the first
+
+
+def method_dry_step(
+    build: Callable[[], Any],
+    data: Data,
+    recipe: Recipe,
+    method: Method,
+    memory: MemoryConfig | None = None,
+) -> dict[str, Any]:
+    """Return what identifies the masks, and one step of `build()`'s model on two short chunks.
+
+    It depends on the bins and on the step's shape, but not on the run's seed. Only the first
+    layers are updated, since a large model's optimiser would cost more than its forward pass.
+    """
+    check_method(method, recipe)
+    with isolated():
+        masks = list(_masks(data, recipe, method))
+    length = min(data.stream.length, _LENGTH)
+    first = tuple(np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))
+    stream = ChunkStream({"text": ArrayTokens(_text(data).ravel())}, length, seed=0)
+    small = Data(stream, data.vocabulary, data.tokenizer_dir, len(first[0]))
+    # A model that copies a word table has layers that add nothing, and so show nothing.
+    recipe = replace(recipe, warmup_steps=0, mask_version=1, word_table=False)
+    recipe = replace(recipe, texts_per_chunk=_TEXTS // _CHUNKS)
+    # As a loss of one's own, it runs the model's own forward pass, whatever is patched there.
+    method = replace(method, mask=lambda *_: first, loss=partial(method.loss))
+    memory = memory and replace(memory, table_rows=_TABLE_ROWS)
+    patches: list[str] = []
+
+    def checked() -> Any:
+        check_model(model := build(), data)
+        return model
+
+    def job() -> PretrainJob:
+        used_models.discard(model := with_fixed_weights(checked))
+        patches.extend(f"{kind.__name__}.{name}" for kind, name, _ in patches_of(model))
+        made = PretrainJob(
+            *(model, small, recipe, method, _STEPS),
+            seed=0,
+            micro_batch=small.chunks_per_step,
+            device=torch.device("cpu"),
+            memory=memory and Memory(memory),
+        )
+        if recipe.text_weight:
+            made.add_texts(random_targets(small, model.config.hidden_size, _TEXTS), align=False)
+        layers_of(model)[_TRAINED_LAYERS:].requires_grad_(False)
+        return made
+
+    numbers = dry_step(job)
+    masked = digest(array for pair in masks for array in pair)
+    return {"patches": ", ".join(sorted(patches)), **numbers, "masks": masked}
+
+
+def _text(data: Data) -> Ids:
+    """Return chunks from all over the bins, whatever the order of the stream."""
+    total = sum(data.stream.counts.values())
+    count = min(total, max(_CHUNKS, _TEXT_TOKENS // data.stream.length))
+    return data.checked(data.stream.read(np.arange(count) * total // count))
+
+
+def _masks(data: Data, recipe: Recipe, method: Method) -> Iterator[tuple[Ids, Ids]]:
+    """Mask some text and then every id many times, in the shapes and at the rates of training."""
+    size, length, rng = data.vocabulary.size, data.stream.length, np.random.default_rng(0)
+    rows = data.chunks_per_step if mask_version(recipe, length) == 1 else 1
+    rates = [recipe.phase_at(step, _STEPS, length).mask_rate for step in (0, _STEPS - 1)]
+    repeats = min(_REPEATS, max(1, _MOST_TOKENS // size))
+    ids = np.append(_text(data), rng.permutation(np.arange(size).repeat(repeats)))
+    calls = np.resize(ids, (-(-len(ids) // (rows * length)), rows, length))
+    for call, tokens in enumerate(calls):
+        masked = method.mask(tokens, rates[call % 2], data.vocabulary, rng)
+        corrupted, labels = checked_mask(masked, tokens.shape, size)
+        yield corrupted.copy(), labels.copy()  # A mask may reuse its arrays.

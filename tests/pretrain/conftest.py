@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from nawah_lib import run_pretraining
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.pretrain import PretrainJob
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
@@ -35,13 +37,13 @@ def tiny(raw_bins, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def stranger(tmp_path_factory):
+def foreign_model(tmp_path_factory):
     """The folder of a small DistilBERT with random weights and a WordPiece tokenizer."""
     from transformers import BertTokenizer, DistilBertConfig, DistilBertForMaskedLM
 
     from nawah_lib.training.devices import seeded
 
-    folder = tmp_path_factory.mktemp("stranger")
+    folder = tmp_path_factory.mktemp("foreign_model")
     texts = [
         text for paths in sample_corpora().values() for text in documents(paths, ReadOptions())
     ]
@@ -52,3 +54,16 @@ def stranger(tmp_path_factory):
         model = DistilBertForMaskedLM(DistilBertConfig(vocab_size=len(tokenizer), **shape))
     model.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Fail a run at its sixth step, after a checkpoint at its third."""
+
+    def run(settings, method=None):
+        step = PretrainJob.step
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(PretrainJob, "step", lambda job, n: 1 / 0 if n == 5 else step(job, n))
+            run_pretraining(settings, method)
+
+    return run

@@ -2,27 +2,19 @@
 
 import json
 import shutil
-from collections import deque
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer, Trainer, TrainingArguments
 
-from nawah_lib import InputError, Method, load_data, mask_tokens, run_pretraining
+from nawah_lib import InputError, load_data, mask_tokens, run_pretraining
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora, sample_tasks
-from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.pretrain.data import Data, Vocabulary
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.tokenizer.folder import special_ids
-
-SEEN = deque()  # A list would count as a part of the function.
-
-
-def noting(tokens, *given):
-    SEEN.append(tokens.tolist())
-    return mask_tokens(tokens, *given)
 
 
 @pytest.fixture
@@ -39,21 +31,29 @@ def checkpoint(tiny):
     return tiny.folder / "checkpoints/checkpoint-4"
 
 
-def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(tiny, checkpoint, capsys):
-    tiny, method = tiny.replace(recipe="reference"), Method(mask=noting)
-    SEEN.clear()
-    whole = run_pretraining(tiny, method).table("train")
+def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(
+    tiny, checkpoint, capsys, monkeypatch
+):
+    tiny, seen, batch = tiny.replace(recipe="reference"), [], Data.batch
+
+    def noting(data, step):
+        if data.chunks_per_step == tiny.chunks_per_step:  # Not in the dry step
+            seen.append(batch(data, step).tolist())
+        return batch(data, step)
+
+    monkeypatch.setattr(Data, "batch", noting)
+    whole = run_pretraining(tiny).table("train")
     assert f"{checkpoint} is a checkpoint of transformers' Trainer" in capsys.readouterr().err
-    stream = list(SEEN)[-9:]
+    stream = seen[-9:]
 
     start = tiny.replace(init_from=checkpoint, force=True)
     weights = run_pretraining(start.replace(learning_rate=1e-12, max_steps=1)).model().state_dict()
     for name, tensor in AutoModelForMaskedLM.from_pretrained(checkpoint).state_dict().items():
         torch.testing.assert_close(weights[name], tensor)
 
-    SEEN.clear()
-    result = run_pretraining(start.replace(keep_step=True), method)
-    assert "Going on from step 4 of 9" in capsys.readouterr().out and list(SEEN) == stream[4:]
+    seen.clear()
+    result = run_pretraining(start.replace(keep_step=True))
+    assert "Resuming from step 4 of 9" in capsys.readouterr().out and seen == stream[4:]
     taken = result.table("train")[["step", "lr"]]
     assert taken.equals(whole[["step", "lr"]][4:].reset_index(drop=True))
     assert (
@@ -64,18 +64,18 @@ def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(tiny, ch
 
     shutil.rmtree(tiny.folder / "checkpoints/step-00000009")
     (tiny.folder / "manifest.json").unlink()
-    again = run_pretraining(start.replace(keep_step=True, force=False), method)
+    again = run_pretraining(start.replace(keep_step=True, force=False))
     assert "from step 6" in capsys.readouterr().out
     assert again.table("train").loss.tolist() == result.table("train").loss.tolist()
 
 
-def test_a_place_that_cannot_be_kept_is_refused(tiny, checkpoint, stranger, capsys):
+def test_a_place_that_cannot_be_kept_is_refused(tiny, checkpoint, foreign_model, capsys):
     start = tiny.replace(init_from=checkpoint, keep_step=True)
     for changes, words in [
         ({"max_steps": 4}, "is at step 4 of 9"),
         ({"max_minutes": 1}, "needs max_steps"),
         ({"init_from": ""}, "needs a Trainer's checkpoint"),
-        ({"init_from": stranger}, "no step can be read"),
+        ({"init_from": foreign_model}, "no step can be read"),
     ]:
         with pytest.raises(InputError, match=words):
             run_pretraining(start.replace(**changes))
@@ -87,37 +87,39 @@ def test_a_place_that_cannot_be_kept_is_refused(tiny, checkpoint, stranger, caps
         load_data(start)
 
 
-def test_any_masked_models_held_out_loss_is_its_own_loss(stranger, nawah, tmp_path):
+def test_any_masked_models_held_out_loss_is_its_own_loss(foreign_model, nawah, tmp_path):
     texts = list(documents(sample_corpora()["en"]))[:6]
     (tmp_path / "text.txt").write_text("\n".join(texts), encoding="utf-8")
-    command = ["evaluate", stranger, "--text", f"news={tmp_path}/text.txt", "--out", tmp_path]
+    command = ["evaluate", foreign_model, "--text", f"news={tmp_path}/text.txt", "--out", tmp_path]
     printed = nawah(*command, "--max-length", 48)
     (row,) = read_csv(tmp_path / "loss.csv").itertuples()
     assert f"news: held-out loss {row.loss:.3f}" in printed and row.loss_low < row.loss
     assert not (tmp_path / "downstream.csv").exists()
 
-    tokenizer = AutoTokenizer.from_pretrained(stranger)
+    tokenizer = AutoTokenizer.from_pretrained(foreign_model)
     inner = tokenizer(texts, add_special_tokens=False).input_ids
     cls, sep, pad = tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id
     windows = [[cls, *ids[at : at + 46], sep] for ids in inner for at in range(0, len(ids), 46)]
     ids = np.array([one + [pad] * (48 - len(one)) for one in windows])
-    vocabulary = Vocabulary(len(tokenizer), special_ids(stranger))
+    vocabulary = Vocabulary(len(tokenizer), special_ids(foreign_model))
     masked = mask_tokens(ids, 0.15, vocabulary, np.random.default_rng(1234))
     corrupted, labels = map(torch.from_numpy, masked)
-    model = AutoModelForMaskedLM.from_pretrained(stranger)
+    model = AutoModelForMaskedLM.from_pretrained(foreign_model)
     loss = model(corrupted, torch.from_numpy(ids != pad), labels=labels).loss.item()
     assert (row.loss, row.masked_tokens) == (pytest.approx(loss, abs=1e-5), (labels != -100).sum())
     assert "only its first" in nawah(*command, "--text-words", 10)
     assert "--epochs is for tasks" in nawah(*command, "--epochs", 2, status=1)
 
 
-def test_held_out_loss_notices_trained_text_and_an_untrained_head(tiny, stranger, nawah, tmp_path):
+def test_held_out_loss_notices_trained_text_and_an_untrained_head(
+    tiny, foreign_model, nawah, tmp_path
+):
     seen, fresh = sample_tasks()[2:]
     texts = ["--text", f"seen={seen}", f"fresh={fresh}", "--out", tmp_path, "--text-words", 500]
     printed = nawah("evaluate", run_pretraining(tiny).folder / "model", *texts)
     assert read_csv(tmp_path / "loss.csv").leaked_share.tolist() == [1, 0]
     assert "also in the pretraining text" in printed
-    taught = run_pretraining(tiny.replace(teacher=stranger, max_steps=1, force=True))
+    taught = run_pretraining(tiny.replace(teacher=foreign_model, max_steps=1, force=True))
     assert "no trained masked" in nawah("evaluate", taught.folder / "model", *texts, status=1)
 
 

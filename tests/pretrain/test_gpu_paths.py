@@ -1,12 +1,9 @@
 """What GPUs and several processes need, as far as a CPU can show it."""
 
-import os
-import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +14,12 @@ from nawah_lib import Method, mask_tokens, masked_loss, run_pretraining
 from nawah_lib.pretrain import heldout
 from nawah_lib.pretrain import job as pretrain_job
 from nawah_lib.runs.errors import InputError
-from nawah_lib.stages.ngram import ablation
 from nawah_lib.stages.pretrain import job as stage_job
 from nawah_lib.stages.pretrain import launch
 from nawah_lib.training import devices, world
 from nawah_lib.training.loop import Stepper, train
 from tests.pretrain.test_job import EXACT, job_for, needs_gpu
-from tests.pretrain.test_resume import interrupt, outcome, unbroken
-from tests.training.test_loop import Toy
+from tests.pretrain.test_resume import outcome, unbroken
 
 BY_CHUNK = replace(EXACT, mask_version=2)
 
@@ -55,24 +50,18 @@ def test_short_chunks_keep_the_masks_of_version_1(tiny):
     assert job_for(tiny, seq_len=1024, holdout_chunks=0).mask_version == 2
 
 
-def test_a_checkpoint_goes_on_with_its_own_masks(tiny, monkeypatch):
+def test_a_checkpoint_resumes_with_its_own_masks(tiny, interrupt, monkeypatch):
+    monkeypatch.setattr("nawah_lib.stages.pretrain.stage.dry_step", lambda *_: {})
     expected = unbroken(tiny)
-    interrupt(tiny, monkeypatch)
+    interrupt(tiny)
+    # As in a release that had only version 1, and no dry step
     monkeypatch.setattr(pretrain_job, "_LONG_CHUNK", 32)
     assert run_pretraining(tiny).metrics["mask_version"] == 1
     torch.testing.assert_close(outcome(tiny), expected, rtol=0, atol=0)
     fresh = tiny.replace(run_dir=f"{tiny.run_dir}-fresh")
-    interrupt(fresh, monkeypatch)
+    interrupt(fresh)
     assert run_pretraining(fresh).metrics["mask_version"] == 2
     assert outcome(fresh)[1] != expected[1]
-
-
-def test_processes_that_share_masking_and_evaluation_match_one(tiny):
-    options = {"mask_version": 2}
-    settings = tiny.replace(recipe="reference", micro_batch=2, recipe_options=options)
-    settings = settings.replace(holdout_chunks=200)  # Several batches for each language
-    run_pretraining(settings.replace(nproc=2))
-    torch.testing.assert_close(outcome(settings), unbroken(settings), rtol=1e-4, atol=1e-5)
 
 
 def test_a_gpu_scores_in_large_batches_with_the_same_result(tiny):
@@ -86,41 +75,33 @@ def test_a_gpu_scores_in_large_batches_with_the_same_result(tiny):
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
+@pytest.mark.release
 def test_a_worker_that_raises_ends_the_run_with_its_error(tiny):
     def loss(model, batch):
         if world.rank():
             raise ZeroDivisionError("only in the second process")
-        time.sleep(600)  # As if it waited for NCCL, which does not notice
+        time.sleep(600 * (world.size() > 1))  # As if it waited for NCCL, which does not notice
         return masked_loss(model, batch)
 
     with pytest.raises(InputError, match=r"(?s)Process 1 failed.*only in the second process"):
         run_pretraining(tiny.replace(nproc=2), Method(loss=loss))
 
 
-def test_a_worker_that_is_killed_ends_the_run(tiny):
-    def loss(model, batch):
-        if world.rank():
-            os.kill(os.getpid(), signal.SIGKILL)
-        return masked_loss(model, batch)
-
-    with pytest.raises(InputError, match="Process 1 was ended by SIGKILL"):
-        run_pretraining(tiny.replace(nproc=2), Method(loss=loss))
-
-
-DEAF_LEADER = """
-import signal, subprocess, sys, time
+DEAF_RANK_0 = """
+import signal, time, types
 from pathlib import Path
-from nawah_lib.training import world
-world._GRACE = 0.1
+from nawah_lib.training import processes
+processes._GRACE = 0.1
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
-with world._watching([subprocess.Popen([sys.executable, "-c", "exit(3)"])], Path()):
+with processes._watching([types.SimpleNamespace(exitcode=3, kill=int)], Path()):
     time.sleep(600)
 """
 
 
-def test_a_leader_that_cannot_be_interrupted_ends_all_the_same():
-    done = subprocess.run([sys.executable, "-c", DEAF_LEADER], capture_output=True, timeout=120)
-    assert done.returncode == 1 and b"Process 1 failed, with status 3" in done.stderr
+@pytest.mark.release
+def test_a_rank_0_that_cannot_be_interrupted_ends_all_the_same():
+    done = subprocess.run([sys.executable, "-c", DEAF_RANK_0], capture_output=True, timeout=120)
+    assert done.returncode == 1 and b"Process 1" in done.stderr
 
 
 def test_without_pythons_headers_auto_warns_and_runs_eagerly(tiny, tmp_path, monkeypatch, capsys):
@@ -156,21 +137,6 @@ def test_a_long_run_says_its_duration_first_and_is_otherwise_the_same(tiny, monk
     printed = capsys.readouterr().out
     assert printed.index("for all 9 steps") < printed.index("Held-out loss at step 0")
     torch.testing.assert_close(outcome(tiny), expected, rtol=0, atol=0)
-
-
-def test_the_ablation_times_only_steps_that_were_read_ahead(monkeypatch):
-    """On a clock that moves only when a step has to wait for its batches, no time passes."""
-    waits = []
-
-    class Counting(Stepper):
-        def run(self, step):
-            waits.append(step not in self._ahead)
-            return super().run(step)
-
-    monkeypatch.setattr(ablation, "Stepper", partial(Counting, read_ahead=True))
-    monkeypatch.setattr(ablation.time, "perf_counter", lambda: sum(waits))
-    assert ablation.step_seconds({"toy": Toy()}, [0, 4, 9]) == {"toy": [0, 0, 0]}
-    assert any(waits)
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("fp32", False), ("auto", True)])

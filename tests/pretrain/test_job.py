@@ -5,13 +5,13 @@ import pytest
 import torch
 from transformers import BertForMaskedLM
 
-from nawah_lib.pretrain import attention
+from nawah_lib.pretrain import attention, train_step
 from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.pretrain.fused import VocabularySampler, gather_labels
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
-from nawah_lib.pretrain.shortcut import VocabularySampler, gather_labels
 from nawah_lib.stages.pretrain.data import make_data, open_bins
-from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.training.loop import Stepper, train
 
 EXACT = replace(FAST, sampled_softmax_fraction=0, short_sequence_fraction=0)
@@ -21,7 +21,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 def job_for(settings, recipe=EXACT, **changes):
     settings = settings.replace(**changes)
-    return MaskedJob(settings, make_data(settings, open_bins(settings)), 100, recipe)
+    return make_job(settings, make_data(settings, open_bins(settings)), 100, recipe)
 
 
 def gradients(model):
@@ -41,8 +41,8 @@ def our_step(job):
 
 def stock_step(job):
     """The whole step in one call of transformers' own forward pass."""
-    stock = BertForMaskedLM(job.bert.config).eval()
-    stock.load_state_dict(job.bert.state_dict())
+    stock = BertForMaskedLM(job.network.config).eval()
+    stock.load_state_dict(job.network.state_dict())
     batches = job.prepare(0)
     labels = []
     for batch in batches:
@@ -51,7 +51,7 @@ def stock_step(job):
         blank = torch.full_like(batch["ids"], -100)
         labels.append(blank.scatter(1, batch["positions"], at_positions.view(len(blank), -1)))
     ids = torch.cat([batch["ids"] for batch in batches])
-    places = torch.arange(ids.numel()).view_as(ids) % job.settings.seq_len
+    places = torch.arange(ids.numel()).view_as(ids) % job.data.stream.length
     loss = stock(ids, labels=torch.cat(labels), position_ids=places).loss
     loss.backward()
     return loss.item(), gradients(stock)
@@ -95,12 +95,12 @@ def test_the_reference_optimiser_is_transformers_own(tiny):
 
     job = job_for(tiny, REFERENCE)
     groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
-    decayed = set(get_parameter_names(job.bert, [torch.nn.LayerNorm], ["bias"]))
+    decayed = set(get_parameter_names(job.network, [torch.nn.LayerNorm], ["bias"]))
     decay = {id(p): group["weight_decay"] for group in groups for p in group["params"]}
-    for name, parameter in job.bert.named_parameters():
+    for name, parameter in job.network.named_parameters():
         assert decay[id(parameter)] == (0.1 if name in decayed else 0), name
     assert {(g["lr"], g["betas"], g["fused"]) for g in groups} == {(6e-4, (0.9, 0.95), True)}
-    assert job.clip == 1 and not job.bf16
+    assert not job.bf16
 
 
 def test_the_reference_model_has_5993600_parameters():
@@ -122,8 +122,26 @@ def test_masks_depend_on_the_place_in_the_stream_alone(tiny):
     assert ids(3).equal(ids(3, micro_batch=2)) and not ids(3).equal(ids(3, seed=1))
 
 
+def test_the_public_step_is_the_one_that_trains(tiny):
+    """By hand and with no loop, it gives what `train` gives, and what plain torch does."""
+    ours, looped, plain = (job_for(tiny, REFERENCE, precision="fp32") for _ in range(3))
+    for job in (ours, looped, plain):
+        job.steps, job.recipe = 3, replace(job.recipe, warmup_steps=0)
+    losses = [train_step(ours, step)["loss"].item() for step in range(3)]
+    assert losses == [row["loss"] for row in train(looped, label=None).rows()]
+    for step, factor in enumerate([1, 0.75, 0.25]):  # Half a cosine
+        for batch in plain.batches(step):
+            plain.loss(batch).backward()
+        assert torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 1.0) > 1
+        for group in plain.optimizers[0].param_groups:
+            group["lr"] = 6e-4 * factor
+        plain.optimizers[0].step()
+    torch.testing.assert_close(ours.model.state_dict(), looped.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict())
+
+
 def test_new_heads_look_at_their_neighbours(tiny):
-    model = job_for(tiny, hidden_size=128).bert.eval()
+    model = job_for(tiny, hidden_size=128).network.eval()
     model.set_attn_implementation("eager")
     ids = torch.randint(5, 600, (1, 512), generator=torch.Generator().manual_seed(0))
     first = model(ids, output_attentions=True).attentions[0][0]
@@ -131,8 +149,8 @@ def test_new_heads_look_at_their_neighbours(tiny):
 
 
 def test_the_sinusoids_are_held_for_half_of_the_run_and_then_set_free(tiny):
-    job = MaskedJob(tiny, make_data(tiny, open_bins(tiny)), 6)
-    embeddings, width = job.bert.bert.embeddings, tiny.hidden_size // 4
+    job = make_job(tiny, make_data(tiny, open_bins(tiny)), 6)
+    embeddings, width = job.network.bert.embeddings, tiny.hidden_size // 4
     words, places = embeddings.word_embeddings.weight, embeddings.position_embeddings.weight
     start = places.detach().clone()
     with Stepper(job) as stepper:
@@ -163,7 +181,7 @@ def test_held_out_loss_is_stock_berts(tiny):
     rows = job.evaluate()
     assert [row["language"] for row in rows] == ["ar", "en"] and rows == job.evaluate()
     for row, (ids, labels) in zip(rows, seen, strict=False):
-        stock = job.bert(torch.from_numpy(ids), labels=torch.from_numpy(labels))
+        stock = job.network(torch.from_numpy(ids), labels=torch.from_numpy(labels))
         assert row["loss"] == pytest.approx(stock.loss.item(), rel=1e-5)
         assert row["masked_tokens"] == len(gather_labels(ids, labels)["labels"])
 

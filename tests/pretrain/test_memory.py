@@ -7,7 +7,7 @@ from nawah_lib.ngram import load_memory_model
 from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.pretrain.data import Data
 from nawah_lib.stages.pretrain.data import make_data, open_bins
-from nawah_lib.stages.pretrain.job import MemoryJob
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.stage import run_pretraining
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.loop import train
@@ -20,7 +20,7 @@ def settings(tiny):
 
 
 def new_job(settings):
-    return MemoryJob(settings, make_data(settings, open_bins(settings)), settings.max_steps)
+    return make_job(settings, make_data(settings, open_bins(settings)), settings.max_steps)
 
 
 def saved(settings):
@@ -30,8 +30,8 @@ def saved(settings):
 
 def test_no_masked_token_changes_a_training_prediction(settings, monkeypatch):
     job = new_job(settings)
-    torch.from_numpy(job.tables.store.tables).normal_()
-    torch.nn.init.normal_(job.memory.convolution)
+    torch.from_numpy(job.memory.tables.store.tables).normal_()
+    torch.nn.init.normal_(job.memory.layer.convolution)
     tokens = job.data.stream.step(0, settings.chunks_per_step)
 
     def predict(text):
@@ -44,7 +44,7 @@ def test_no_masked_token_changes_a_training_prediction(settings, monkeypatch):
     other_batch, other = predict(np.where(masked, 5 + (tokens + 7) % 500, tokens))
     assert masked.sum() > 20 and not torch.equal(other_batch["labels"], batch["labels"])
     assert torch.equal(other, predictions)
-    job.tables.store.tables[:] = 0
+    job.memory.tables.store.tables[:] = 0
     assert not torch.allclose(predict(tokens)[1], predictions, atol=1e-3)
 
 
@@ -57,22 +57,20 @@ def test_the_saved_model_predicts_as_the_trained_one(settings, tmp_path):
     logits = load_memory_model(tmp_path / "model")(torch.from_numpy(ids)).logits
     with torch.no_grad():
         torch.testing.assert_close(logits[labels != IGNORE], job.logits(ids, labels))
-    assert np.count_nonzero(job.tables.store.tables.any(1)) > 1000
+    assert np.count_nonzero(job.memory.tables.store.tables.any(1)) > 1000
 
 
-def test_resuming_from_the_three_files_is_exact_also_in_mapped_files(settings, monkeypatch):
+def test_resuming_from_the_three_files_is_exact_also_in_mapped_files(settings, interrupt):
     whole = settings.replace(run_dir=f"{settings.run_dir}-whole")
     run_pretraining(whole)
-    prepare = MemoryJob.prepare
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(MemoryJob, "prepare", lambda job, s: 1 / 0 if s == 5 else prepare(job, s))
-        run_pretraining(settings)
+    interrupt(settings)
     checkpoint = settings.folder / "checkpoints/step-00000003"
     assert {path.name for path in checkpoint.iterdir()} >= set(TABLE_FILES)
     run_pretraining(settings.replace(ngram_mapped=True))
     torch.testing.assert_close(saved(settings), saved(whole), rtol=0, atol=0)
 
 
+@pytest.mark.release
 def test_two_processes_equal_one(settings):
     one = settings.replace(recipe="reference", micro_batch=2)
     two = one.replace(run_dir=f"{one.run_dir}-two", nproc=2)

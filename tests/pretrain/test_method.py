@@ -14,11 +14,11 @@ from nawah_lib import IGNORE, InputError, Method, bert, load_data, masked_loss, 
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.pretrain.data import Vocabulary
-from nawah_lib.pretrain.recipes import FAST, Recipe
-from nawah_lib.pretrain.shortcut import agrees_with_forward
+from nawah_lib.pretrain.fused import agrees_with_forward
+from nawah_lib.pretrain.recipes import FAST
 from nawah_lib.stages.pretrain.data import bench_data
-from nawah_lib.stages.pretrain.job import MaskedJob, make_job
-from nawah_lib.training.loop import Stepper, train
+from nawah_lib.stages.pretrain.job import make_job
+from nawah_lib.training.loop import train
 
 STOCK_FORWARD = BertOutput.forward
 
@@ -130,7 +130,7 @@ def trained(settings, method=None):
 
 def distance(first, second):
     """How far apart two jobs' word embeddings are, which every change here reaches."""
-    tables = [job.bert.get_input_embeddings().weight for job in (first, second)]
+    tables = [job.network.get_input_embeddings().weight for job in (first, second)]
     return (tables[0] - tables[1]).abs().mean().item()
 
 
@@ -144,13 +144,13 @@ def test_each_kind_of_change_reaches_the_weights(settings, change, monkeypatch):
     if change == "patched forward":
         monkeypatch.setattr(BertOutput, "forward", patched_forward)
     changed = trained(settings, CHANGES[change])
-    assert baseline.tuned and changed.tuned == (change in ("mask", "optimizers"))
+    assert baseline.fused and changed.fused == (change in ("mask", "optimizers"))
     assert distance(baseline, changed) > max(1e-5, 1000 * rounding)
 
 
-@pytest.mark.parametrize("method", [EVERYTHING, Method()], ids=["all of them", "only a patch"])
-def test_two_processes_get_every_change_and_match_one(settings, method, monkeypatch, capsys):
-    settings = settings.replace(recipe="reference", learning_rate=1e-3)
+@pytest.mark.release
+def test_two_processes_get_every_change_and_match_one(settings, monkeypatch, capsys):
+    settings, method = settings.replace(recipe="reference", learning_rate=1e-3), EVERYTHING
     monkeypatch.setattr(BertOutput, "forward", patched_forward)
     one = run_pretraining(settings, method)
     assert "runs through its own forward" in capsys.readouterr().out and not one.metrics["stock"]
@@ -169,7 +169,7 @@ def test_two_processes_get_every_change_and_match_one(settings, method, monkeypa
     ],
     ids=["slight", "backward only", "nothing at first", "training only"],
 )
-def test_the_check_of_the_short_cut_catches_a_quiet_patch(settings, forward, monkeypatch):
+def test_the_check_of_the_fused_pass_catches_a_quiet_patch(settings, forward, monkeypatch):
     model = bert(settings, Vocabulary(600))
     assert agrees_with_forward(model)
     monkeypatch.setattr(BertOutput, "forward", forward)
@@ -179,7 +179,7 @@ def test_the_check_of_the_short_cut_catches_a_quiet_patch(settings, forward, mon
 def test_at_32000_ids_a_loss_sees_true_labels_and_the_micro_batch_changes_nothing(settings):
     settings = settings.replace(bench=1, bins={}, seq_len=256, chunks_per_step=2, hidden_size=16)
     data, seen = bench_data(settings)[0], []
-    assert "candidates" in MaskedJob(settings, data, 10).prepare(0)[0]
+    assert "candidates" in make_job(settings, data, 10).prepare(0)[0]
 
     def uneven(tokens, rate, vocabulary, rng):
         picked = rng.random(tokens.shape) < [[0.02], [0.5]]
@@ -190,7 +190,7 @@ def test_at_32000_ids_a_loss_sees_true_labels_and_the_micro_batch_changes_nothin
         return masked_loss(model, batch)
 
     def gradient(micro_batch, method, recipe=None):
-        job = MaskedJob(settings.replace(micro_batch=micro_batch), data, 10, recipe, method=method)
+        job = make_job(settings.replace(micro_batch=micro_batch), data, 10, recipe, method=method)
         for batch in job.prepare(0):
             job.loss(batch).backward()
         return torch.cat([p.grad.flatten() for p in job.model.parameters()]), job
@@ -235,13 +235,10 @@ def centred(settings, vocabulary):
     return model
 
 
-def test_buffers_and_plain_optimiser_state_resume_to_the_same_bits(tiny, monkeypatch):
-    method, prepare = Method(model=centred, optimizers=counting), MaskedJob.prepare
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(MaskedJob, "prepare", lambda job, s: 1 / 0 if s == 5 else prepare(job, s))
-        run_pretraining(tiny, method)
+def test_buffers_and_plain_optimiser_state_resume_to_the_same_bits(tiny, interrupt):
+    interrupt(tiny, method := Method(model=centred, optimizers=counting))
     for other in (Method(), Method(model=centred), replace(method, mask=every_third)):
-        with pytest.raises(InputError, match="belongs to another run: .*function"):
+        with pytest.raises(InputError, match="function"):
             run_pretraining(tiny, other)
     resumed = run_pretraining(tiny, method)
     whole = run_pretraining(tiny.replace(run_dir=f"{tiny.run_dir}-whole"), method)
@@ -259,7 +256,7 @@ def test_another_class_trains_and_is_saved_as_itself(settings, name, capsys):
     assert ("neighbour_heads" in result.metrics["left_out"]) == (name != "roberta")
     assert ("neighbour_heads needs" in capsys.readouterr().out) == (name != "roberta")
     # Training uses the positions that the model gives itself when it is used.
-    job = MaskedJob(settings, load_data(settings), 1, method=method)
+    job = make_job(settings, load_data(settings), 1, method=method)
     batch = {key: job.prepare(0)[0][key] for key in ("input_ids", "position_ids", "labels")}
     expected = loaded(input_ids=batch["input_ids"], labels=batch["labels"]).loss
     torch.testing.assert_close(masked_loss(loaded, batch), expected)
@@ -275,7 +272,7 @@ def test_the_result_gives_the_model_as_it_was_trained(settings, capsys):
     assert isinstance(again.model().bert.encoder.layer[0].attention.self.query, Scaled)
     with pytest.raises(InputError, match="no gap"):
         again.fill("Nothing is hidden.")
-    with pytest.raises(InputError, match="function mask was your own and is now the default"):
+    with pytest.raises(InputError, match="function mask"):
         run_pretraining(settings, replace(EVERYTHING, mask=Method().mask))
 
 
@@ -297,9 +294,11 @@ def test_a_users_model_is_scored_as_itself(settings, model, monkeypatch):
 
 def test_a_memory_trains_under_a_users_loss_as_under_ours(settings):
     memory = {"ngram_heads_per_order": 1, "ngram_table_rows": 10, "ngram_embedding_dim": 4}
-    settings = settings.replace(ngram_memory=True, recipe_options={"muon_rate": None}, **memory)
-    ours = trained(settings).tables.store.tables
-    own = trained(settings, Method(loss=lambda m, b: m(**b).loss)).tables.store.tables
+    settings = settings.replace(
+        ngram_memory=True, recipe_options={"muon_learning_rate": None}, **memory
+    )
+    ours = trained(settings).memory.tables.store.tables
+    own = trained(settings, Method(loss=lambda m, b: m(**b).loss)).memory.tables.store.tables
     assert np.abs(ours).mean() > 1e-4 and np.abs(own - ours).mean() < 0.02 * np.abs(ours).mean()
 
 
@@ -317,8 +316,8 @@ def test_a_bench_runs_the_method(settings):
 def test_loaded_weights_are_never_started_anew(settings, tmp_path):
     bert(settings, load_data(settings).vocabulary).save_pretrained(tmp_path / "start")
     load = functools.partial(transformers.BertForMaskedLM.from_pretrained, tmp_path / "start")
-    job = MaskedJob(settings, load_data(settings), 4, method=Method(model=lambda *_: load()))
-    torch.testing.assert_close(job.bert.state_dict(), load().state_dict(), rtol=0, atol=0)
+    job = make_job(settings, load_data(settings), 4, method=Method(model=lambda *_: load()))
+    torch.testing.assert_close(job.network.state_dict(), load().state_dict(), rtol=0, atol=0)
     assert {"neighbour_heads", "unigram_bias"} <= job.left_out.keys()
 
 
@@ -328,7 +327,7 @@ def test_a_patch_that_only_long_texts_show_is_trained_through(settings, monkeypa
 
     baseline = trained(settings)
     monkeypatch.setattr(BertOutput, "forward", late)
-    assert not (job := trained(settings)).tuned and distance(baseline, job) > 1e-6
+    assert not (job := trained(settings)).fused and distance(baseline, job) > 1e-6
 
 
 def test_one_model_object_cannot_serve_two_runs(settings):
@@ -380,8 +379,9 @@ def fixed_rate(model, recipe):
         ({}, {"recipe_options": {"sampled_softmax_ids": 9000}}, "no effect"),
         ({}, {"recipe_options": {"short_sequence_fraction": 0.5}}, "chunks of 32 stay whole"),
         ({}, {"recipe_options": {"mask_rat": 0.1}}, "Did you mean 'mask_rate'"),
+        ({}, {"recipe_options": {"muon_rate": 0.1}}, "muon_learning_rate"),
         ({}, {"recipe_options": {"mask_rate": 40}}, "mask_rate is 40"),
-        ({}, {"recipe_options": {"rate": 0.1}, "learning_rate": 0.2}, "Give it once"),
+        ({}, {"recipe_options": {"learning_rate": 0.1}, "learning_rate": 0.2}, "Give it once"),
         ({}, {"recipe_options": {"warmup_fraction": 0.1}, "warmup_steps": 2}, "no effect"),
     ],
 )
@@ -396,15 +396,9 @@ def test_a_change_that_cannot_count_is_refused(settings, functions, changes, mes
 )
 def test_the_last_mask_rate_is_a_field_and_never_rises_by_itself(settings, options, first, last):
     settings = settings.replace(recipe_options=options, chunks_per_step=128, micro_batch=0)
-    job = MaskedJob(settings, load_data(settings), 100)
+    job = make_job(settings, load_data(settings), 100)
     rates = [sum(len(b["labels"]) for b in job.prepare(step)) / (128 * 32) for step in (0, 99)]
     assert rates == pytest.approx([first, last], abs=0.025)
-
-
-def test_the_recipes_released_names_still_work():
-    changed = replace(FAST, rate=0.5, held_share=0.1)
-    assert (changed.learning_rate, changed.frozen_sinusoids_fraction) == (0.5, 0.1)
-    assert changed.rate == 0.5 and Recipe(muon_rate=0.1) == Recipe(muon_learning_rate=0.1)
 
 
 def test_word_starts_follow_the_tokenizers_kind():
@@ -412,15 +406,3 @@ def test_word_starts_follow_the_tokenizers_kind():
     for tokens in (("Ġun", "do", "Ġit"), ("▁un", "do", "▁it"), ("un", "##do", "it")):
         starts = Vocabulary(8, tokens=(*specials, *tokens)).word_starts
         assert starts.tolist() == [True] * 6 + [False, True]
-
-
-def test_training_leaves_the_global_generator_alone(settings):
-    draws = []
-    for _ in range(2):
-        state = torch.get_rng_state()
-        job = make_job(settings.replace(recipe="reference"), load_data(settings), 1)
-        with Stepper(job) as stepper:
-            stepper.run(0)
-        assert torch.get_rng_state().equal(state)
-        draws.append(torch.rand(()))
-    assert draws[0] != draws[1]

@@ -17,14 +17,14 @@ method = Method(mask=every_nth)
 """
 PAUSE = """
 import os, time
-from nawah_lib.stages.pretrain.job import MaskedJob
-def pausing(job, step, prepare=MaskedJob.prepare):
+from nawah_lib.pretrain import PretrainJob
+def pausing(job, step, prepare=PretrainJob.prepare):
     if step == 74 and not os.path.exists({pressed!r}):
         print("Press Stop", flush=True)
         while not os.path.exists({pressed!r}):
             time.sleep(0.05)
     return prepare(job, step)
-MaskedJob.prepare = pausing
+PretrainJob.prepare = pausing
 """
 
 
@@ -59,7 +59,8 @@ def run_cell(tmp_path):
         manager.shutdown_kernel(now=True)
 
 
-def test_stop_go_on_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
+@pytest.mark.release
+def test_stop_resume_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
     notebook = nbformat.read(notebook_path("04_pretrain"), 4)
     parameters, *cells = (cell.source for cell in notebook.cells if cell.cell_type == "code")
     training, curves = (
@@ -80,10 +81,14 @@ def test_stop_go_on_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
     set_parameters()
     for cell in cells[: cells.index(training)]:
         succeed(OWN_MASK if cell.startswith("method = ") else cell)
+    # Defined again in a cell of its own, the mask is not the one that `method` holds.
+    succeed(OWN_MASK.replace("== 0", "== 1").partition("method =")[0])
+    assert "redefined" in run_cell(training)[2][0]
+    succeed(OWN_MASK)
     succeed(PAUSE.format(pressed=str(tmp_path / "pressed")))
     (line,) = run_cell(training)[2]
     assert line.startswith("Stopped at step 75 of 200, and saved")
-    assert "Going on from step 75" in succeed(training)[0]
+    assert "Resuming from step 75" in succeed(training)[0]
     assert succeed(curves)[1] == 1 and not succeed(cells[-1])[0]
 
     set_parameters(run_dir=str(tmp_path / "whole"))

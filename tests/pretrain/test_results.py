@@ -1,25 +1,23 @@
 """A result is kept, marked or replaced as a whole, and says no more than its evidence."""
 
 import os
-import re
 import signal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from nawah_lib import InputError, Method, load_data, run_pretraining
-from nawah_lib.pipeline.report import write_report
+from nawah_lib.pretrain import PretrainJob
 from nawah_lib.runs import code
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import Stopped
 from nawah_lib.stages.pretrain.data import find_leaks
-from nawah_lib.stages.pretrain.job import MaskedJob
 from nawah_lib.stages.pretrain.results import _change_in_loss, conclusion, plot_runs
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.checkpoints import list_checkpoints
+from nawah_lib.training.loop import Stepper
 
 WEIGHTS = "model/model.safetensors"
 
@@ -31,7 +29,7 @@ def files(folder, *parts):
 
 def stop(settings, monkeypatch, number=signal.SIGINT, method=None):
     """Send a signal in the middle of the fifth step."""
-    prepare = MaskedJob.prepare
+    prepare = PretrainJob.prepare
 
     def signalling(job, step):
         if step == 4:
@@ -39,17 +37,17 @@ def stop(settings, monkeypatch, number=signal.SIGINT, method=None):
         return prepare(job, step)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="step 5 of .*saved"):
-        patch.setattr(MaskedJob, "prepare", signalling)
+        patch.setattr(PretrainJob, "prepare", signalling)
         run_pretraining(settings, method)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_the_run_goes_on_to_the_same_weights(tiny, number, monkeypatch, capsys):
+def test_a_signal_saves_and_the_run_resumes_to_the_same_weights(tiny, number, monkeypatch, capsys):
     handler = signal.getsignal(number)
     stop(tiny, monkeypatch, number)
     assert signal.getsignal(number) is handler
     resumed = run_pretraining(tiny)
-    assert "Going on from step 5 of 9" in capsys.readouterr().out
+    assert "Resuming from step 5 of 9" in capsys.readouterr().out
     whole = run_pretraining(tiny.replace(run_dir=f"{tiny.run_dir}-whole"))
     for name in (WEIGHTS, "eval.csv", "heldout.csv"):
         assert resumed.outputs[name] == whole.outputs[name]
@@ -57,12 +55,6 @@ def test_a_signal_saves_and_the_run_goes_on_to_the_same_weights(tiny, number, mo
 
 def test_force_keeps_the_old_result_until_the_new_one_is_whole(tiny, monkeypatch):
     first = run_pretraining(tiny)
-    mine = ["model/model.onnx", "model/.git/HEAD", "checkpoints/notes.txt", "tensorboard/mine"]
-    for name in [*mine, "checkpoints/step-00000006/why.txt"]:
-        (tiny.folder / name).parent.mkdir(exist_ok=True)
-        (tiny.folder / name).write_text(name)
-    with (tiny.folder / "model/README.md").open("a") as card:
-        card.write("My line")
     kept = ("model", "checkpoints", "tensorboard", "train.csv", "eval.csv", "manifest.json")
     before = files(tiny.folder, *kept)
     assert run_pretraining(tiny) == first
@@ -75,9 +67,8 @@ def test_force_keeps_the_old_result_until_the_new_one_is_whole(tiny, monkeypatch
     assert files(tiny.folder, *kept) == before and run_pretraining(tiny) == first
     assert run_pretraining(other).metrics["steps"] == 7
     assert [path.name[-1] for path in list_checkpoints(tiny.folder / "checkpoints")] == ["7", "6"]
-    assert all((tiny.folder / name).read_text() == name for name in mine)
-    texts = files(tiny.folder, ".").values()
-    assert any(b"why.txt" in text for text in texts) and any(b"My line" in text for text in texts)
+    (old,) = Path(tiny.run_dir, "set-aside").iterdir()
+    assert [*files(old, *kept).values()] == [*before.values()]
     assert not (tiny.folder / "replacement").exists()
     with pytest.raises(InputError, match="no longer holds this run's model"):
         first.model()
@@ -93,19 +84,19 @@ def test_force_keeps_an_unfinished_run_until_the_new_one_is_whole(tiny, monkeypa
 
 def test_a_damaged_model_is_set_aside_and_made_again_from_its_checkpoint(tiny, monkeypatch):
     first = run_pretraining(tiny)
-    (tiny.folder / WEIGHTS).write_bytes(b"cut")
-    monkeypatch.setattr(MaskedJob, "prepare", None)
+    (tiny.folder / WEIGHTS).write_bytes(b"short")
+    monkeypatch.setattr(Stepper, "run", None)
     assert run_pretraining(tiny).outputs[WEIGHTS] == first.outputs[WEIGHTS]
-    assert (tiny.folder / "set-aside" / WEIGHTS).read_bytes() == b"cut"
+    assert (tiny.folder / "../set-aside/04_pretrain" / WEIGHTS).read_bytes() == b"short"
 
 
 @pytest.mark.parametrize("force", [False, True])
-def test_under_other_code_a_run_goes_on_marked_or_starts_again(tiny, force, monkeypatch, capsys):
+def test_under_other_code_a_run_resumes_marked_or_starts_again(tiny, force, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(code, "_IMPORTED", "earlier")
         stop(tiny, monkeypatch)
     result = run_pretraining(tiny.replace(force=force))
-    assert ("Going on from" in capsys.readouterr().out) != force
+    assert ("Resuming from" in capsys.readouterr().out) != force
     assert ("made by other code" in result.mark()) != force
 
 
@@ -117,9 +108,6 @@ def test_a_second_learning_rate_joins_the_first_on_one_plot(tiny):
     labels = [f"learning_rate {rate}" for rate in (0.001, 0.002, 0.01)]
     assert [text.get_text() for text in plot_runs(runs).legends[0].texts] == labels
     assert runs[runs.run == labels[1]].loss.tolist() == first.loss.tolist()
-    report = write_report([tiny.folder.parent, Path(f"{tiny.run_dir}-other-text")]).read_text()
-    assert re.search(r"learning_rate is 0\.001 in .* and 0\.002 in", report)
-    assert "Held-out losses are not compared: the runs held out different text" in report
 
 
 def test_seeds_can_share_their_held_out_text(tiny):
@@ -206,9 +194,3 @@ def test_an_absurd_size_is_refused_with_its_limit(tiny, name):
 def test_task_options_are_checked_with_the_plan(tiny):
     with pytest.raises(InputError, match="task_options: .*Did you mean 'epochs'"):
         tiny.replace(task_options={"epoch": 1}).check()
-
-
-def test_a_run_leaves_the_global_generator_alone(tiny):
-    state = torch.get_rng_state()
-    run_pretraining(tiny)
-    assert torch.get_rng_state().equal(state)

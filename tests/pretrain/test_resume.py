@@ -12,17 +12,19 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nawah_lib.bins.tokens import Tokens
+from nawah_lib.pretrain import PretrainJob
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain.data import make_data, open_bins
-from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.stage import run_pretraining
 from nawah_lib.training.checkpoints import History, save_checkpoint
 from nawah_lib.training.loop import train
 
 KILLED_IN_A_SAVE = """
 import json, os, signal, sys
-from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.pretrain import PretrainJob
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.pretrain.stage import run_pretraining
 
@@ -30,7 +32,7 @@ def die(self, folder):
     if "00006" in folder.name:
         os.kill(os.getpid(), signal.SIGKILL)
 
-MaskedJob.save_extra = die
+PretrainJob.save_extra = die
 run_pretraining(PretrainSettings(**json.loads(sys.argv[1])))
 """
 
@@ -48,13 +50,7 @@ def unbroken(settings):
     return outcome(settings)
 
 
-def interrupt(settings, monkeypatch):
-    prepare = MaskedJob.prepare
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(MaskedJob, "prepare", lambda job, s: 1 / 0 if s == 5 else prepare(job, s))
-        run_pretraining(settings)
-
-
+@pytest.mark.release
 def test_killed_in_a_save_the_same_call_ends_with_the_same_bits(tiny):
     command = [sys.executable, "-c", KILLED_IN_A_SAVE, json.dumps(tiny.model_dump())]
     assert subprocess.run(command).returncode == -signal.SIGKILL
@@ -67,27 +63,27 @@ def test_killed_in_a_save_the_same_call_ends_with_the_same_bits(tiny):
     ]
 
 
-def test_dropout_resumes_exactly(tiny, monkeypatch):
+def test_dropout_resumes_exactly(tiny, interrupt):
     settings = tiny.replace(recipe="reference")
-    interrupt(settings, monkeypatch)
+    interrupt(settings)
     run_pretraining(settings)
     torch.testing.assert_close(outcome(settings), unbroken(settings), rtol=0, atol=0)
 
 
 def test_other_data_or_settings_do_not_resume_but_another_micro_batch_does(
-    tiny, tmp_path, monkeypatch, capsys
+    tiny, tmp_path, interrupt, capsys
 ):
-    interrupt(tiny, monkeypatch)
+    interrupt(tiny)
     with pytest.raises(InputError, match="seq_len was 32 and is now 16"):
         run_pretraining(tiny.replace(seq_len=16))
     edited = np.fromfile(tiny.bins["ar"][0], "<u2")
     edited[100] ^= 1
     edited.tofile(tmp_path / "edited.bin")
-    with pytest.raises(InputError, match="input ar bins was"):
+    with pytest.raises(InputError, match="input ar bins"):
         run_pretraining(tiny.replace(bins={**tiny.bins, "ar": tmp_path / "edited.bin"}))
     moved = shutil.copy(tiny.bins["ar"][0], tmp_path)
     run_pretraining(tiny.replace(micro_batch=2, bins={**tiny.bins, "ar": moved}))
-    assert "Going on from step 3" in capsys.readouterr().out
+    assert "Resuming from step 3" in capsys.readouterr().out
     # TensorBoard's own reader shows each step once, from the two runs' event files.
     board = EventAccumulator(str(tiny.folder / "tensorboard")).Reload()
     logged, log = board.Scalars("train/loss"), read_csv(tiny.folder / "train.csv")
@@ -114,25 +110,27 @@ def test_step_38000_of_ten_billion_tokens_reads_nothing_that_came_before(
     settings = tiny.replace(bins=bins, recipe="reference", **shape)
     data = make_data(settings, open_bins(settings))
     history = History([(step, 1.0, 1.0, 1.0) for step in range(1, 38_001)])
-    save_checkpoint(tmp_path / "checkpoints", MaskedJob(settings, data, 38_130), history, {})
+    save_checkpoint(tmp_path / "checkpoints", make_job(settings, data, 38_130), history, {})
     starts, read = [], Tokens.read
     monkeypatch.setattr(Tokens, "read", lambda self, a, n: starts.append(a) or read(self, a, n))
-    monkeypatch.setattr(MaskedJob, "loss", lambda *_: 1 / 0)
+    monkeypatch.setattr(PretrainJob, "loss", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train(MaskedJob(settings, data, 38_130), checkpoints=tmp_path / "checkpoints")
+        train(make_job(settings, data, 38_130), checkpoints=tmp_path / "checkpoints")
     each = 5 * 10**9 // 2048
     order = np.random.default_rng(1234).permutation(2 * each)
     assert starts == (order[38_000 * 128 : 38_001 * 128] % each * 2048).tolist()
 
 
-def test_two_processes_go_on_from_one_and_match_it(tiny, monkeypatch):
-    # With the same micro-batch, even the dropout is the same.
-    settings = tiny.replace(recipe="reference", micro_batch=2)
-    interrupt(settings, monkeypatch)
+def test_two_processes_resume_from_one_and_match_it(tiny, interrupt):
+    # With the same micro-batch, even the dropout is the same. They share masking and scoring.
+    options = {"recipe_options": {"mask_version": 2}, "holdout_chunks": 200}
+    settings = tiny.replace(recipe="reference", micro_batch=2, **options)
+    interrupt(settings)
     run_pretraining(settings.replace(nproc=2))
     torch.testing.assert_close(outcome(settings), unbroken(settings), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.release
 def test_torchrun_on_two_nodes_matches_one_process(tiny, monkeypatch):
     settings = tiny.replace(precision="fp32")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -1,11 +1,10 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers import pipeline
 
 from nawah_lib.bins.tokens import Provenance, write_provenance
 from nawah_lib.corpus.sample import sample_tasks
@@ -18,7 +17,7 @@ from nawah_lib.stages.pretrain.stage import run_pretraining
 
 
 def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    files = (path for path in folder.rglob("*") if path.is_file() and ".nawah" not in path.parts)
     return {path: path.read_bytes() for path in files}
 
 
@@ -30,17 +29,9 @@ def test_a_run_learns_both_languages_and_stock_transformers_loads_it(tiny):
     assert list(scores) == ["ar", "en"] and (scores.loc[60] < scores.loc[0] - 0.3).all()
     assert "Arabic held-out loss fell" in conclusion(result)
     assert any((result.folder / "tensorboard").iterdir())
-    script = (
-        "import sys; from transformers import pipeline\n"
-        "fill = pipeline('fill-mask', model=sys.argv[1])\n"
-        "best = fill('The city is one<mask> the oldest in the world.')[0]\n"
-        "assert not any('nawah' in name for name in sys.modules if 'editable' not in name)\n"
-        "print(type(fill.model).__name__, best['score'])"
-    )
-    output = subprocess.check_output(
-        [sys.executable, "-c", script, result.folder / "model"], text=True
-    )
-    name, score = output.split()
+    fill = pipeline("fill-mask", model=str(result.folder / "model"))
+    name = type(fill.model).__name__
+    score = fill("The city is one<mask> the oldest in the world.")[0]["score"]
     ours = read_csv(result.folder / "fills.csv").set_index("hidden").first_guess_probability["of"]
     assert name == "BertForMaskedLM" and float(score) == pytest.approx(ours, abs=1e-4)
 
@@ -49,7 +40,7 @@ def test_a_finished_model_is_kept_rescored_or_replaced_only_by_force(tiny, monke
     first = run_pretraining(tiny)
     before = snapshot(tiny.folder)
     with monkeypatch.context() as patch:
-        patch.setattr(run, "lead_training", None)
+        patch.setattr(run, "run_training", None)
         assert run_pretraining(tiny.replace(micro_batch=2)) == first
         with pytest.raises(InputError, match="max_steps was 9 and is now 6.*force"):
             run_pretraining(tiny.replace(max_steps=6))
@@ -57,6 +48,8 @@ def test_a_finished_model_is_kept_rescored_or_replaced_only_by_force(tiny, monke
         options = {"seeds": 1, "epochs": 0}
         scored = run_pretraining(tiny.replace(tasks=sample_tasks()[2:], task_options=options))
     assert scored.outputs["model/model.safetensors"] == first.outputs["model/model.safetensors"]
+    assert list((tiny.folder / "checkpoints").glob("step-*"))
+    assert not Path(tiny.run_dir, "set-aside").exists()
     assert "probe" in set(read_csv(tiny.folder / "downstream.csv").method)
     assert run_pretraining(tiny.replace(max_steps=6, force=True)).metrics["steps"] == 6
     assert not (tiny.folder / "downstream.csv").exists()
@@ -77,7 +70,7 @@ def test_a_bench_times_the_whole_model_and_touches_nothing_else(tiny, capsys):
 def test_a_bench_needs_no_bins_and_says_so(tiny, capsys):
     run_pretraining(tiny.replace(bench=1, bins={}, tokenizer_dir=""))
     assert "generated ids" in capsys.readouterr().out
-    assert [path.name for path in Path(tiny.run_dir).rglob("*")] == ["04_pretrain", "bench.csv"]
+    assert list(snapshot(Path(tiny.run_dir))) == [tiny.folder / "bench.csv"]
 
 
 def odd_size(path):

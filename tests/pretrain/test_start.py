@@ -1,4 +1,4 @@
-"""`init_from`: going on from a model of ours, or from someone else's."""
+"""`init_from`: starting from a model of ours, or from someone else's."""
 
 import shutil
 
@@ -13,22 +13,22 @@ from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.lineage import find_bins
-from nawah_lib.pretrain.lesson import Lesson
+from nawah_lib.pretrain.lesson import TextTargets, embed_texts
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.texts import short_texts
 from nawah_lib.stages.pretrain.job import make_job
 
 
-def going_on(tiny, start, name, **changes):
+def starting_from(tiny, start, name, **changes):
     folder = f"{tiny.run_dir}-{name}"
     return tiny.replace(run_dir=folder, init_from=start, hidden_size=128, num_layers=8, **changes)
 
 
-def test_no_initialiser_touches_trained_weights_and_the_card_tells_every_run(tiny, stranger):
+def test_no_initialiser_touches_trained_weights_and_the_card_tells_every_run(tiny, foreign_model):
     first = run_pretraining(tiny.replace(recipe="embed"))
     trained = load_file(first.folder / "model/model.safetensors")
     for recipe in ("fast", "reference", "embed"):
-        settings = going_on(tiny, first.folder / "model", "second", recipe=recipe)
+        settings = starting_from(tiny, first.folder / "model", "second", recipe=recipe)
         loaded = make_job(settings, load_data(settings), 9).network.state_dict()
         assert all(torch.equal(loaded[name], trained[name]) for name in trained)
 
@@ -36,16 +36,22 @@ def test_no_initialiser_touches_trained_weights_and_the_card_tells_every_run(tin
     assert second.table("eval").loss[:2].tolist() == first.table("eval").loss[-2:].tolist()
     assert second.table("eval").similarity[:2].min() > 0.9999  # Its targets are its own vectors.
     assert len(second.runs())
-    third = run_pretraining(going_on(tiny, second.folder / "model", "third", teacher=stranger))
+    third = run_pretraining(
+        starting_from(tiny, second.folder / "model", "third", teacher=foreign_model)
+    )
     card = (third.folder / "model/README.md").read_text()
-    places = [card.index(words) for words in ("from scratch", "from run/04", "from run-second/04")]
-    assert places == sorted(places) and "teacher" in card and tiny.run_dir not in card
+    first_run, second_run, third_run = third.metrics["lineage"]
+    assert "from scratch" in first_run and "that model" in second_run and "teacher" in third_run
+    assert card.index(first_run) < card.index(second_run) < card.index(third_run)
 
 
-def test_a_strangers_model_reads_the_text_with_its_own_tokenizer(tiny, stranger, monkeypatch):
-    monkeypatch.setattr("nawah_lib.stages.pretrain.start._BLOCK", 1000)
-    settings = going_on(tiny, stranger, "domain")
-    tokenizer, tokens = AutoTokenizer.from_pretrained(stranger), load_data(settings).stream.sources
+def test_a_foreign_model_reads_the_text_with_its_own_tokenizer(tiny, foreign_model, monkeypatch):
+    monkeypatch.setattr("nawah_lib.pretrain.start._BLOCK", 1000)
+    settings = starting_from(tiny, foreign_model, "domain")
+    tokenizer, tokens = (
+        AutoTokenizer.from_pretrained(foreign_model),
+        load_data(settings).stream.sources,
+    )
     for language, paths in sample_corpora().items():
         wanted = tokenizer(list(documents(paths, ReadOptions())))["input_ids"]
         assert np.array_equal(tokens[language].read(0, len(tokens[language])), np.hstack(wanted))
@@ -59,19 +65,19 @@ def test_a_strangers_model_reads_the_text_with_its_own_tokenizer(tiny, stranger,
     assert find_bins(result.folder / "model") == []  # Their ids would mean other tokens.
 
 
-def test_targets_are_turned_to_the_starts_own_axes(tiny, stranger):
-    settings = going_on(tiny, stranger, "turned", recipe="embed")
+def test_targets_are_aligned_to_the_starts_own_axes(tiny, foreign_model):
+    settings = starting_from(tiny, foreign_model, "turned", recipe="embed")
     job = make_job(settings, data := load_data(settings), 9)
     texts = short_texts(data, 300)
-    own = job.vectors(texts)
+    own = embed_texts(job.network, data, texts)
     own -= own.mean(0)
     rotation = torch.linalg.qr(torch.randn(48, 48, generator=torch.Generator().manual_seed(0)))[0]
-    job.teach(Lesson(texts, own @ rotation, {}))
-    assert torch.allclose(job.targets, own, atol=1e-3)
+    job.add_texts(TextTargets(texts, own @ rotation, {}))
+    assert torch.allclose(job.texts.targets, own, atol=1e-3)
 
 
-def test_a_start_that_could_not_count_is_refused(tiny, stranger, tmp_path):
-    settings = going_on(tiny, stranger, "refused")
+def test_a_start_that_could_not_count_is_refused(tiny, foreign_model, tmp_path):
+    settings = starting_from(tiny, foreign_model, "refused")
     with pytest.raises(InputError, match="hidden_size is set, but .* has 48"):
         run_pretraining(settings.replace(hidden_size=64))
     with pytest.raises(InputError, match="builds a new model"):
@@ -81,7 +87,7 @@ def test_a_start_that_could_not_count_is_refused(tiny, stranger, tmp_path):
     with pytest.raises(InputError, match="room for 512 .* Lower seq_len"):
         run_pretraining(settings.replace(seq_len=600))
 
-    cut = shutil.copytree(stranger, tmp_path / "cut")
+    cut = shutil.copytree(foreign_model, tmp_path / "cut")
     kept = {n: t for n, t in load_file(cut / "model.safetensors").items() if "ffn" not in n}
     save_file(kept, cut / "model.safetensors", {"format": "pt"})
     with pytest.raises(InputError, match="weights are missing"):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from nawah_lib.pretrain.data import ChunkStream, Vocabulary
+from nawah_lib.pretrain.fused import gather_labels
 from nawah_lib.pretrain.method import mask_tokens
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
-from nawah_lib.pretrain.shortcut import gather_labels
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import SpecialIds
 

@@ -1,10 +1,13 @@
 import json
+import pickle
+import signal
+from functools import partial
 
 import pytest
 import torch
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.training import checkpoints, world
+from nawah_lib.training import checkpoints, processes, world
 from nawah_lib.training import loop as budget
 from nawah_lib.training.job import Job
 from nawah_lib.training.loop import train
@@ -57,7 +60,7 @@ def test_a_resumed_run_equals_an_unbroken_one(stopped):
 
 
 @pytest.mark.parametrize("name", ["state.safetensors", "checkpoint.json"])
-@pytest.mark.parametrize("harm", ["cut", "flip", "delete"])
+@pytest.mark.parametrize("harm", ["truncate", "flip", "delete"])
 def test_a_damaged_checkpoint_falls_back_with_a_warning(stopped, name, harm, capsys):
     path = stopped / "step-00000006" / name
     data = bytearray(path.read_bytes())
@@ -82,7 +85,7 @@ def test_another_run_is_refused_by_name_unless_forced(stopped):
         run(Toy(), stopped, identity={"rate": 2})
     job = Toy()
     run(job, stopped, identity={"rate": 2}, force=True)
-    assert job.prepared[0] == 0
+    assert job.prepared[0] == 0 and (stopped / "set-aside/step-00000006").is_dir()
 
 
 def test_a_later_format_is_refused_and_left_alone(stopped):
@@ -99,9 +102,43 @@ def test_a_loss_that_is_not_finite_stops_and_keeps_the_good_checkpoint(tmp_path)
     assert run(Toy(), tmp_path) == run(Toy(), None)
 
 
-def test_a_process_that_dies_at_its_start_ends_the_run():
-    with pytest.raises(InputError, match="Process 1 ended"), world.launched(2, "no_such_module"):
-        pass
+class Averaging(Toy):
+    """Keeps a moving average of its weights, and a count."""
+
+    def step(self, step):
+        numbers, weight = super().step(step), self.model[1].weight.detach()
+        self.state["mean"] = 0.9 * self.state.get("mean", 0) + 0.1 * weight
+        self.state["steps"] = [*self.state.get("steps", []), step]
+        return numbers
+
+
+def test_a_jobs_state_is_saved_with_its_checkpoints(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(Averaging(fail_at=8), tmp_path)
+    resumed, whole = Averaging(), Averaging()
+    assert run(resumed, tmp_path) == run(whole, None) and resumed.prepared[0] == 6
+    assert resumed.state["mean"].equal(whole.state["mean"])
+    assert resumed.state["steps"] == list(range(10))
+
+
+def test_state_that_cannot_be_saved_is_refused_at_the_first_step(tmp_path):
+    (job := Toy()).state["teacher"] = torch.nn.Linear(1, 1)
+    with pytest.raises(InputError, match="job.state/teacher"):
+        run(job, tmp_path)
+    assert job.prepared == [0]
+
+
+def test_an_old_checkpoint_that_holds_a_users_file_is_set_aside(stopped):
+    (stopped / "step-00000003/why.txt").write_text("mine")
+    run(Toy(), stopped, identity={"rate": 1})
+    assert (stopped / "set-aside/step-00000003/why.txt").read_text() == "mine"
+
+
+@pytest.mark.release
+def test_a_worker_that_is_killed_ends_the_run():
+    task = pickle.dumps(partial(signal.raise_signal, signal.SIGKILL))
+    with pytest.raises(InputError, match="Process 1 .* SIGKILL"), processes.workers(2, task):
+        world.gather(None)
 
 
 def test_out_of_memory_gives_the_jobs_advice():

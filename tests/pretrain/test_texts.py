@@ -9,20 +9,21 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 
 from nawah_lib import InputError, Method, contrastive_loss, load_data, run_pretraining, sweep
+from nawah_lib.pretrain import PretrainJob, lesson
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.lesson import (
-    lesson_seconds,
     project,
+    random_targets,
+    seconds_for_targets,
     table_from_crops,
     text_vectors,
-    trial_lesson,
 )
 from nawah_lib.pretrain.model import build_model, look_at_neighbours
 from nawah_lib.pretrain.recipes import EMBED
 from nawah_lib.pretrain.table import embed, start_from_table
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.pretrain.texts import retype, short_texts
-from nawah_lib.stages.pretrain.job import TextJob, make_job
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.results import conclusion
 
 CPU = torch.device("cpu")
@@ -42,7 +43,7 @@ def test_short_texts_come_from_training_chunks_alone_and_seeds_share_them(tiny):
     assert len(set(texts) & set(other)) > 0.9 * len(texts)
 
 
-def test_retyping_keeps_the_letters():
+def test_augmentation_keeps_the_letters():
     rng = np.random.default_rng(0)
     forms = {retype("the Nile", rng) for _ in range(300)}
     assert {"the Nile", " The Nile.", "the nile"} <= forms
@@ -87,28 +88,28 @@ def test_the_projection_keeps_the_angles_of_vectors_that_fit():
 
 
 def test_the_teacher_gives_sentence_transformers_vectors_and_computes_each_once(
-    stranger, tmp_path, monkeypatch
+    foreign_model, tmp_path, monkeypatch
 ):
     texts = ["water", "The river flows north.", "يجري النهر", "a", "", "Sunlight looks white"]
-    wanted = SentenceTransformer(stranger).encode(texts, normalize_embeddings=True)
-    teacher, asked, encode = Teacher(stranger, tmp_path, CPU), [], Teacher.encode
+    wanted = SentenceTransformer(foreign_model).encode(texts, normalize_embeddings=True)
+    teacher, asked, encode = Teacher(foreign_model, tmp_path, CPU), [], Teacher.encode
     monkeypatch.setattr(Teacher, "encode", lambda *given: asked.append(given[1]) or encode(*given))
     teacher.vectors(texts[:2])
-    assert np.allclose(Teacher(stranger, tmp_path, CPU).vectors(texts), wanted, atol=0.02)
+    assert np.allclose(Teacher(foreign_model, tmp_path, CPU).vectors(texts), wanted, atol=0.02)
     assert asked == [texts[:2], texts[2:]]
 
     for path in teacher.folder.iterdir():
         path.write_bytes(path.read_bytes()[:-1] + b"\x55")
     assert np.allclose(teacher.vectors(texts), wanted, atol=0.02) and asked[-1] == texts
 
-    other = SentenceTransformer(stranger)
+    other = SentenceTransformer(foreign_model)
     next(other.parameters()).data[7] += 1
     other.save(str(tmp_path / "other"))
     assert Teacher(str(tmp_path / "other"), tmp_path, CPU).folder != teacher.folder
 
 
-def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, stranger):
-    result = run_pretraining(tiny.replace(teacher=stranger, max_steps=12, eval_steps=12))
+def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, foreign_model):
+    result = run_pretraining(tiny.replace(teacher=foreign_model, max_steps=12, eval_steps=12))
     assert all(scores["similarity"] > 0.3 for scores in result.metrics["held_out"].values())
     texts = ["The river flows north.", "نهر"]
     theirs = SentenceTransformer(str(result.folder / "model")).encode(
@@ -116,7 +117,7 @@ def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, stranger):
     )
     assert np.allclose(result.embed(texts), theirs, atol=1e-5)
     card = (result.folder / "model/README.md").read_text()
-    assert "not trained" in card and "stranger0" in card and "fill-mask" not in card
+    assert "not trained" in card and "foreign_model0" in card and "fill-mask" not in card
     assert not any("loss" in name for name in result.metrics["headline"])
     assert "held-out loss" not in conclusion(result)
     with pytest.raises(InputError, match="masked head was not trained"):
@@ -124,16 +125,16 @@ def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, stranger):
 
 
 @pytest.mark.parametrize("taught", [False, True])
-def test_a_stopped_run_goes_on_to_the_same_weights(tiny, stranger, monkeypatch, taught):
-    settings = tiny.replace(recipe="embed", teacher=stranger * taught)
-    whole, prepare = run_pretraining(settings.replace(run_dir=f"{tiny.run_dir}2")), TextJob.prepare
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(TextJob, "prepare", lambda job, s: 1 / 0 if s == 5 else prepare(job, s))
-        run_pretraining(settings)
-    steps = []
-    monkeypatch.setattr(TextJob, "prepare", lambda job, s: steps.append(s) or prepare(job, s))
+def test_a_stopped_run_resumes_to_the_same_weights(
+    tiny, foreign_model, interrupt, monkeypatch, taught
+):
+    settings = tiny.replace(recipe="embed", teacher=foreign_model * taught)
+    whole = run_pretraining(settings.replace(run_dir=f"{tiny.run_dir}2"))
+    interrupt(settings)
+    steps, step = [], PretrainJob.step
+    monkeypatch.setattr(PretrainJob, "step", lambda job, n: steps.append(n) or step(job, n))
     resumed, wanted = weights(run_pretraining(settings)), weights(whole)
-    assert steps == [*range(3, 9)] and all(torch.equal(resumed[n], wanted[n]) for n in wanted)
+    assert steps[1:] == [*range(3, 9)] and all(torch.equal(resumed[n], wanted[n]) for n in wanted)
     assert (whole.metrics["tokens"] == 0) == taught
 
 
@@ -141,7 +142,7 @@ def test_the_micro_batch_does_not_change_the_gradient(tiny):
     def gradient(micro_batch):
         settings = tiny.replace(recipe="embed", micro_batch=micro_batch, precision="fp32")
         job = make_job(settings, data := load_data(settings), 9)
-        job.teach(trial_lesson(data, job.lesson_width))
+        job.add_texts(random_targets(data, 16))
         sum(job.loss(batch) for batch in job.prepare(2)).backward()
         return job.network.get_input_embeddings().weight.grad
 
@@ -168,19 +169,23 @@ def test_embed_goes_with_the_memory_and_with_a_bench(tiny):
     assert run_pretraining(settings.replace(bench=1)).metrics["tokens_per_second"] > 0
 
 
-def test_max_minutes_plans_with_the_teachers_time(tiny, stranger, monkeypatch):
-    monkeypatch.setattr(TextJob, "time_lesson", lambda *_: lambda steps: 1000.0)
-    assert run_pretraining(tiny.replace(teacher=stranger, max_minutes=0.1)).metrics["steps"] == 1
+def test_max_minutes_plans_with_the_teachers_time(tiny, foreign_model, monkeypatch):
+    monkeypatch.setattr(lesson, "seconds_for_targets", lambda *_, **__: lambda steps: 1000.0)
+    assert (
+        run_pretraining(tiny.replace(teacher=foreign_model, max_minutes=0.1)).metrics["steps"] == 1
+    )
 
 
-def test_the_lessons_time_grows_with_the_steps_up_to_its_limits(tiny, stranger, tmp_path):
-    for teacher in (None, Teacher(stranger, tmp_path, CPU)):
-        seconds = lesson_seconds(load_data(tiny), EMBED, contrastive_loss, width=8, teacher=teacher)
+def test_the_targets_time_grows_with_the_steps_up_to_its_limits(tiny, foreign_model, tmp_path):
+    for teacher in (None, Teacher(foreign_model, tmp_path, CPU)):
+        seconds = seconds_for_targets(
+            load_data(tiny), EMBED, contrastive_loss, width=8, teacher=teacher
+        )
         assert 0 < seconds(10) < seconds(100) < seconds(10**7) == seconds(10**8)
 
 
-def test_with_nothing_held_out_a_run_still_ends(tiny, stranger):
-    result = run_pretraining(tiny.replace(teacher=stranger, holdout_chunks=0, max_steps=1))
+def test_with_nothing_held_out_a_run_still_ends(tiny, foreign_model):
+    result = run_pretraining(tiny.replace(teacher=foreign_model, holdout_chunks=0, max_steps=1))
     assert "short texts" in conclusion(result) and result.table("eval").empty
 
 
@@ -192,8 +197,10 @@ def test_a_sweep_takes_a_text_loss_and_says_what_it_judges_by(tiny):
     assert "Name tasks" in sweep(tiny.replace(recipe="embed", max_steps=1), arms, seeds=1).verdict
 
 
-def test_a_changed_teacher_is_another_model(tiny, stranger, tmp_path):
-    settings = tiny.replace(teacher=shutil.copytree(stranger, tmp_path / "teacher"), max_steps=1)
+def test_a_changed_teacher_is_another_model(tiny, foreign_model, tmp_path):
+    settings = tiny.replace(
+        teacher=shutil.copytree(foreign_model, tmp_path / "teacher"), max_steps=1
+    )
     run_pretraining(settings)
     other = SentenceTransformer(settings.teacher)
     next(other.parameters()).data[7] += 1
@@ -202,13 +209,13 @@ def test_a_changed_teacher_is_another_model(tiny, stranger, tmp_path):
         run_pretraining(settings)
 
 
-def test_what_could_not_count_is_refused(tiny, stranger):
+def test_what_could_not_count_is_refused(tiny, foreign_model):
     for changes, words in [
-        ({"teacher": stranger, "recipe": "reference"}, "does not go with"),
-        ({"teacher": stranger, "recipe_options": {"mask_rate": 0.2}}, "masked_weight is 0"),
-        ({"teacher": stranger, "recipe_options": {"text_weight": 0}}, "both 0"),
+        ({"teacher": foreign_model, "recipe": "reference"}, "does not go with"),
+        ({"teacher": foreign_model, "recipe_options": {"mask_rate": 0.2}}, "masked_weight is 0"),
+        ({"teacher": foreign_model, "recipe_options": {"text_weight": 0}}, "both 0"),
         ({"recipe_options": {"temperature": 0.3}}, "text_weight is 0"),
-        ({"teacher": stranger, "ngram_memory": True}, "learns nothing"),
+        ({"teacher": foreign_model, "ngram_memory": True}, "learns nothing"),
         ({"teacher": "./nowhere"}, "no such file"),
     ]:
         with pytest.raises(InputError, match=words):
@@ -216,6 +223,6 @@ def test_what_could_not_count_is_refused(tiny, stranger):
     with pytest.raises(InputError, match="text_loss would have no effect"):
         run_pretraining(tiny, Method(text_loss=lambda vectors, targets, recipe: 0))
     with pytest.raises(InputError, match="mask would have no effect"):
-        run_pretraining(tiny.replace(teacher=stranger), Method(mask=lambda a, b, c, d: 0))
+        run_pretraining(tiny.replace(teacher=foreign_model), Method(mask=lambda a, b, c, d: 0))
     with pytest.raises(InputError, match="Name tasks"):
-        sweep(tiny, {"masked": {}, "taught": {"teacher": stranger}})
+        sweep(tiny, {"masked": {}, "taught": {"teacher": foreign_model}})

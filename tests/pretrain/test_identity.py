@@ -15,7 +15,19 @@ import pytest
 import torch
 from transformers.models.bert.modeling_bert import BertOutput
 
-from nawah_lib import IGNORE, InputError, Method, PretrainSettings, bert, run_pretraining
+from nawah_lib import (
+    IGNORE,
+    BinsSettings,
+    InputError,
+    Method,
+    PretrainSettings,
+    SplitSettings,
+    bert,
+    build_bins,
+    load_data,
+    run_pretraining,
+    split_bins,
+)
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pipeline.project import notebook_path
 from nawah_lib.pretrain.recipes import FAST, RECIPES
@@ -189,8 +201,17 @@ def test_nawah_pretrain_refuses_a_notebook_that_passes_a_method(cell, nawah, tmp
     assert not list(tmp_path.rglob("manifest.json"))
 
 
-def test_a_shard_with_10_kb_zeroed_is_not_trained_on(tiny, nawah, tmp_path):
-    raise NotImplementedError
+def test_a_shard_with_10_kb_zeroed_is_not_trained_on(tiny):
+    shutil.copytree(Path(tiny.tokenizer_dir).parent, Path(tiny.run_dir, "01_tokenizer"))
+    build_bins(BinsSettings(run_dir=tiny.run_dir))
+    shards = sorted(split_bins(SplitSettings(run_dir=tiny.run_dir)).folder.glob("ar*.bin"))
+    settings = tiny.replace(bins={"ar": shards}, max_steps=1)
+    assert load_data(settings).stream.counts["ar"]
+    with shards[1].open("r+b") as file:
+        file.write(bytes(10_000))
+    with pytest.raises(InputError, match=shards[1].stem):
+        run_pretraining(settings)
+    assert not settings.folder.exists()
 
 
 def test_no_shared_file_names_the_folder_of_a_teacher_or_a_start(tiny, foreign_model, tmp_path):

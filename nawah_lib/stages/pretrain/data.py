@@ -34,7 +34,7 @@ def tokenizer_folder(settings: PretrainSettings) -> Path:
 def open_bins(settings: PretrainSettings) -> dict[str, Tokens]:
     """Open each language's tokens: those named in `bins`, or else 02_bins's."""
     memo = memo_folder(Path(settings.run_dir))
-    sources = {name: open_tokens(one) for name, one in settings.named_bins().items()}
+    sources = {name: open_tokens(one, memo=memo) for name, one in settings.named_bins().items()}
     for language, declared in settings.bin_tokens.items():
         if language not in sources:
             raise InputError(

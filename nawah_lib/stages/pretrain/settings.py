@@ -363,7 +363,7 @@ class PretrainSettings(StageSettings):
         is_first = made and made.format_version == 1 and not self.differences(made.settings)
         tasks = check_tasks(sample_tasks() if is_first else self.task_files, self.scoring)
         bins = {
-            f"{language} bins": list(map(bin_path, open_tokens(names).prefixes))
+            f"{language} bins": list(map(bin_path, open_tokens(names, check=False).prefixes))
             for language, names in self.named_bins().items()
         }
         return {**bins, "tokenizer": [self.tokenizer_folder], "tasks": tasks, **self.model_folders}
@@ -385,7 +385,7 @@ class PretrainSettings(StageSettings):
         from nawah_lib.tokenizer.folder import special_ids
 
         for names in self.bins.values():
-            open_tokens(names)
+            open_tokens(names, check=False)
         if self.tokenizer_dir:
             special_ids(self.tokenizer_dir)
         for name, (folder,) in self.model_folders.items():

@@ -20,6 +20,7 @@ from nawah_lib.pipeline.project import notebook_defaults, read_params
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.files import project_root
 from nawah_lib.runs.parameters import load_yaml
+from nawah_lib.runs.privacy import redact
 
 _stock = cli.papermill.callback
 _stock_read = cli.read_yaml_file
@@ -72,9 +73,8 @@ def _launch(**options: Any) -> None:
     try:
         _stock(**options)
     except PapermillExecutionError as error:
-        if len(error.traceback) == 1:  # A user's mistake comes with a message and no traceback.
-            sys.exit(error.traceback[0])
-        raise
+        # A user's mistake comes with a message and no traceback.
+        sys.exit(redact(error.traceback[0] if len(error.traceback) == 1 else str(error)))
     except InputError as error:
         sys.exit(f"Error: {error}")
     except Stopped as stop:

@@ -1,5 +1,14 @@
 """Which stage needs which, running notebooks, and reports."""
 
-from nawah_lib.pipeline.plan import prepare
+from nawah_lib.runs import lazy_names
 
-__all__ = ["prepare"]
+__all__, __getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "plan": ["prepare"],
+        "project": ["profile_settings"],
+        "runner": ["Request", "run_notebooks"],
+        "executed": ["run_status"],
+        "report": ["write_report"],
+    },
+)

@@ -1,18 +1,18 @@
 """Draw any saved figure again from the CSV files beside it, in another format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from nawah_lib.comparison import plot_comparison
 from nawah_lib.evaluate.scores import TEST, plot_downstream
-from nawah_lib.pipeline.study import plot_study
 from nawah_lib.runs.csvfile import read_csv
-from nawah_lib.runs.errors import warn
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.file_sets import SET_ASIDE, publishing_file
 from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.publish import SET_ASIDE, publishing_file
 from nawah_lib.stages.bins.stage import plot_corpus
 from nawah_lib.stages.lora_probe import results as probe
 from nawah_lib.stages.ngram import results as ngram
@@ -35,7 +35,7 @@ _PLOTS: dict[str, tuple] = {
     "memory": (probe.plot_memory, "memory"),
     "languages": (tables.plot_languages, "boundaries"),
     "tokenizers": (plot_tokenizers, "tokenizers"),
-    "comparison": (plot_study, "summary"),
+    "comparison": (plot_comparison, "summary"),
 }
 _TEXT = dict.fromkeys([*TEST, *KEYS, "language", "dataset", "token", "arm", "memory"], str)
 
@@ -46,6 +46,8 @@ def redraw(png: Path) -> Figure | None:
     def table(name: str) -> pd.DataFrame:
         return read_csv(png.with_name(f"{name}.csv"), dtype=_TEXT)
 
+    if png.stem == "ablation" and png.with_name("chunks.csv").is_file():
+        return ngram.plot_ablation(table("chunks"))  # Its intervals then count the text too.
     if png.stem in _PLOTS:
         plot, *names = _PLOTS[png.stem]
         whole = all(png.with_name(f"{name}.csv").is_file() for name in names)
@@ -61,8 +63,9 @@ def redraw(png: Path) -> Figure | None:
     return None
 
 
-def save_figures_as(source: Path, formats: Sequence[str]) -> Iterator[Path]:
-    """Write a PNG's figure, or all in a folder, beside it in each format, and yield the files."""
+def save_figures_as(source: Path, formats: Sequence[str]) -> list[Path]:
+    """Write a PNG's figure, or all in a folder, beside it in each format, and return the files."""
+    saved = []
     for png in sorted(source.rglob("*.png")) if source.is_dir() else [source]:
         if any(part.startswith((".", SET_ASIDE)) for part in png.relative_to(source).parts):
             continue
@@ -73,4 +76,9 @@ def save_figures_as(source: Path, formats: Sequence[str]) -> Iterator[Path]:
                 break
             with publishing_file(target := png.with_suffix(f".{kind}")) as partial:
                 save_figure(figure, partial)
-            yield target
+            saved.append(target)
+    if not saved:
+        raise InputError(
+            f"{source}: no figure of Nawah's is there with its CSV files. Name a run's folder."
+        )
+    return saved

@@ -7,9 +7,10 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import papermill
 import zmq
@@ -17,20 +18,21 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
+from papermill.iorw import papermill_io
 
-from nawah_lib.pipeline.executed import draft_path, executed_path, write_executed
+from nawah_lib.pipeline.executed import draft_path, executed_path, redacted, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
 from nawah_lib.runs.code import headless
-from nawah_lib.runs.errors import GOES_ON, InputError, ProtectedError, Stopped
+from nawah_lib.runs.errors import RESUMES, InputError, ProtectedError, Stopped, handling
 from nawah_lib.runs.files import portable, project_root
+from nawah_lib.runs.privacy import redact
 from nawah_lib.runs.settings import StageSettings
 
 DEAD_KERNEL = (
     "its kernel died, most often for lack of memory. "
     "Close other programs or ask for a smaller job, and run the same command again."
 )
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CELL_START_S = 1.0  # A kernel ignores an interrupt until it has begun the cell that it was sent.
 _REPEAT_S = 1.0  # `timeout` and some terminals send one signal twice.
 
@@ -107,10 +109,37 @@ class _Stop:
                 os.killpg(group, number)
 
 
+class _RedactedStream:
+    """Shows what a cell prints, without credentials."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self.flush = stream, stream.flush
+
+    def write(self, text: str) -> int:
+        return self._stream.write(redact(text))
+
+
+@contextmanager
+def _redacted_saves() -> Iterator[None]:
+    """papermill saves the notebook after each cell, with its parameters and tracebacks."""
+    write = papermill_io.write
+
+    def write_redacted(text: str, *arguments: Any) -> Any:
+        return write(
+            json.dumps(redacted(json.loads(text)), indent=1, ensure_ascii=False), *arguments
+        )
+
+    papermill_io.write = write_redacted
+    try:
+        yield
+    finally:
+        papermill_io.write = write
+
+
 def execute_notebook(
     *paths: str, kernel_class: type[AsyncKernelManager] = EncryptedKernel, **options: Any
 ) -> Any:
-    """Call papermill's `execute_notebook` so that it can be stopped.
+    """Call papermill's `execute_notebook` so that it can be stopped, and keeps no credentials.
 
     Ctrl-C or SIGTERM interrupts the kernel, waits for as long as it takes to save, ends it, and
     raises `Stopped`.
@@ -127,10 +156,15 @@ def execute_notebook(
             if stop.cell_sent_at is not None:
                 await super()._async_interrupt_kernel()
 
-    is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
-    handlers = {number: signal.signal(number, stop.on_signal) for number in _SIGNALS if is_main}
+    for name in ("stdout_file", "stderr_file"):
+        options[name] = options.get(name) and _RedactedStream(options[name])
     try:
-        with headless(Path(source.replace("{{", "{").replace("}}", "}"))):
+        with (
+            handling(signal.SIGINT, stop.on_signal),
+            handling(signal.SIGTERM, stop.on_signal),
+            headless(Path(source.replace("{{", "{").replace("}}", "}"))),
+            _redacted_saves(),
+        ):
             notebook = papermill.execute_notebook(
                 *paths,
                 kernel_manager_class=Kernel,
@@ -144,19 +178,12 @@ def execute_notebook(
             raise Stopped(error.evalue) from None  # type: ignore[attr-defined]
         if stop.asked_at is None and cell_error != KeyboardInterrupt.__name__:
             raise
-        raise Stopped(GOES_ON) from None
+        raise Stopped(RESUMES) from None
     finally:
         stop.after_cell()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
     if stop.asked_at is not None:
-        raise Stopped(GOES_ON)
+        raise Stopped(RESUMES)
     return notebook
-
-
-def users_mistake(error: PapermillExecutionError) -> str | None:
-    """Return the message if a notebook stopped at an `InputError`, which shows no traceback."""
-    return error.evalue if list(error.traceback) == [f"Error: {error.evalue}"] else None
 
 
 def execute(settings: StageSettings) -> None:
@@ -190,9 +217,9 @@ def execute(settings: StageSettings) -> None:
         cause, failure = DEAD_KERNEL, NotebookError
     except PapermillExecutionError as error:
         failure = _Refusal if error.ename == ProtectedError.__name__ else NotebookError
-        cause = users_mistake(error) or (
-            f"{error.ename}: {error.evalue} (the traceback is in {portable(unfinished)})"
-        )
+        cause = error.evalue
+        if list(error.traceback) != [f"Error: {cause}"]:  # An `InputError` shows no traceback.
+            cause = f"{error.ename}: {cause} (the traceback is in {portable(unfinished)})"
     else:
         write_executed(settings.folder, "bench" if is_bench(settings) else "finished", notebook)
         draft.unlink()

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.pipeline.executed import is_current
+from nawah_lib.pipeline.memory import Memory
 from nawah_lib.pipeline.project import (
     STAGES,
     entry_function,
+    imports_own_code,
     notebook_path,
     profile_folder,
     profile_settings,
@@ -17,7 +18,7 @@ from nawah_lib.pipeline.project import (
 from nawah_lib.runs.code import fingerprint_notebook, headless
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, Reason, warn
-from nawah_lib.runs.files import portable
+from nawah_lib.runs.files import portable, project_root, relative_to
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import (
     Manifest,
@@ -27,9 +28,9 @@ from nawah_lib.runs.manifest import (
     stale_reasons,
 )
 from nawah_lib.runs.settings import StageSettings
+from nawah_lib.stages.corpus import CORPUS_PARAMETERS
 
 MISSING = Reason("missing", "", "it has not been built")
-CORPUS_PARAMETERS = ("corpora", *ReadOptions.names())
 _SHOWN_VERSIONS = ("python", "nawah", "torch", "transformers", "tokenizers", "numpy")
 
 
@@ -87,13 +88,16 @@ def before_cells(settings: StageSettings) -> StageSettings:
 def reuse_note(settings: StageSettings) -> str:
     """Return what to say of a stage in place of executing its notebook; "" if it must be executed.
 
-    Only the notebook can tell whether a function that it passes is still the same.
+    Only the notebook can tell whether a function that it passes, or a file of the user's that may
+    patch a model, is still the same.
     """
     if settings.force or why_out_of_date(settings) or not is_current(settings.folder):
         return ""
     manifest = read_manifest(settings.folder)
     # What still differs is the place of an input, or a value that a cell replaces.
     if not manifest or manifest.functions or settings.differences(manifest.settings):
+        return ""
+    if manifest.dry_step and imports_own_code(settings.stage):
         return ""
     return manifest.reuse_note(notebook_path(settings.stage))
 
@@ -112,7 +116,7 @@ def make_plan(
     """Return the wanted stages and all that they need, each after those that it reads.
 
     An upstream stage that exists keeps its recorded settings, but for `upstream_changes` (stage ->
-    values). A missing one takes those of the profile of the stage that needs it.
+    values). A missing one takes the profile of the stage that needs it, and what the run remembers.
     """
     given = {settings.stage: settings for settings in wanted}
     steps: dict[str, Step] = {}
@@ -134,12 +138,13 @@ def make_plan(
 def _upstream_settings(stage: str, reader: StageSettings) -> StageSettings:
     if manifest := read_manifest(reader.folder.parent / stage):
         return recorded_settings(manifest)
-    settings = profile_settings(stage, reader.profile)
-    values: dict[str, Any] = {"run_dir": reader.run_dir, "seed": reader.seed}
+    settings = profile_settings(stage, reader.profile).replace(run_dir=reader.run_dir)
+    values = {"seed": reader.seed, **Memory.read(reader.folder.parent).values(settings)}
     if getattr(reader, "corpora", None) and "corpora" in settings.names():
         # Whoever brings a corpus wants a tokenizer for it, and not one for the profile's.
         values |= {n: value for n in CORPUS_PARAMETERS if (value := getattr(reader, n, None))}
-    return settings.replace(**values)
+    with relative_to(project_root()):
+        return settings.replace(**values)
 
 
 def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
@@ -162,7 +167,7 @@ def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
             raise ProtectedError(
                 f"{step.settings.folder} holds {protects} that this would replace: "
                 f"{'; '.join(why[:3])}. Nothing was changed. "
-                "Choose another run_dir (--run-dir), or set force (--force) to go on."
+                "Choose another run_dir (--run-dir), or set force (--force) to replace it."
             )
 
 
@@ -206,7 +211,7 @@ def _warn_of_readers(settings: StageSettings) -> None:
         warn(
             f"This run has results that were made from {settings.stage}: {', '.join(names)}. "
             f"Running it now makes them stale, since {'; '.join(changes[:4])}. "
-            "To keep them, choose another run_dir before you go on."
+            "To keep them, choose another run_dir first."
         )
 
 

@@ -2,10 +2,12 @@
 
 import difflib
 import json
+import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,13 +15,16 @@ from typing import Any
 import yaml
 
 from nawah_lib.corpus.text import text_lines
-from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.file_sets import published, publishing_file
-from nawah_lib.runs.files import project_root, relative_to
+from nawah_lib.runs.errors import InputError, nearest, warn
+from nawah_lib.runs.files import is_users_file, project_root, relative_to
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.parameters import MAX_CHARACTERS, LimitError, cell_values, load_yaml
+from nawah_lib.runs.publish import publishing_file, written
 from nawah_lib.runs.settings import StageSettings
+
+HIDDEN = "…"  # Stands for a value that is not shown
+_IMPORT = re.compile(r"^[ \t]*(?:import (\w+)|from (\w+)[\w.]* import |%run )", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -106,11 +111,15 @@ def notebook_path(stage: str) -> Path:
     return _find("notebooks", f"{stage}.ipynb")
 
 
+def profiles() -> set[str]:
+    """Return the names of the project's profiles and the packaged ones."""
+    roots = (project_root(), template_root())
+    return {path.name for root in roots for path in root.glob("params/[!.]*") if path.is_dir()}
+
+
 def profile_folder(profile: str) -> Path:
     """Return the folder of a profile's YAML files, refusing a profile that does not exist."""
-    roots = (project_root(), template_root())
-    known = {path.name for root in roots for path in root.glob("params/[!.]*") if path.is_dir()}
-    if profile not in known:
+    if profile not in (known := profiles()):
         raise InputError(f"There is no profile {profile!r} in params/. {nearest(profile, known)}")
     return _find("params", profile)
 
@@ -140,6 +149,40 @@ def user_defaults(stage: str) -> dict[str, Any]:
     names = settings_class(stage).names()
     values = notebook_defaults(notebook_path(stage))
     return {name: value for name, value in values.items() if name not in names}
+
+
+def parameter_names(stage: str) -> list[str]:
+    """Return the names that a stage's notebook takes, the user's own among them."""
+    return [*settings_class(stage).names(), *user_defaults(stage)]
+
+
+def text_parameters(stage: str) -> set[str]:
+    """Return the names of those whose values stay as typed, and are not read as YAML."""
+    ours = {
+        name for name, field in settings_class(stage).fields().items() if field.annotation is str
+    }
+    return ours | {name for name, value in user_defaults(stage).items() if isinstance(value, str)}
+
+
+def without_own_text(stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Hide each parameter of the user's own that holds text, since it may be a key."""
+    ours = settings_class(stage).names()
+    return {
+        name: value if name in ours or '"' not in json.dumps(value) else HIDDEN
+        for name, value in values.items()
+    }
+
+
+def imports_own_code(stage: str) -> bool:
+    """Tell whether a stage's notebook imports or runs a file of the user's."""
+    cells = json.loads(notebook_path(stage).read_text(encoding="utf-8-sig"))["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    names = {"".join(found) for found in _IMPORT.findall(code)} - {"nawah_lib"}
+    # What cannot be found from here lies on a path that the notebook adds.
+    specs = [find_spec(name) if name else None for name in names]
+    return any(
+        not spec or (spec.has_location and is_users_file(str(spec.origin))) for spec in specs
+    )
 
 
 def read_params(path: Path, texts: Collection[str] = ()) -> dict[str, Any]:
@@ -182,9 +225,9 @@ def profile_settings(stage: str, profile: str) -> StageSettings:
     kind, notebook, users = settings_class(stage), notebook_path(stage), user_defaults(stage)
     params = params_path(stage, profile)
     own = {name: value for name, value in notebook_defaults(notebook).items() if name not in users}
-    texts = {name for name, field in kind.fields().items() if field.annotation is str}
-    texts |= {name for name, value in users.items() if isinstance(value, str)}
-    given = read_params(params, texts) if params else {}
+    given = read_params(params, text_parameters(stage)) if params else {}
+    with _blaming(notebook):
+        kind.refuse_misspelt(users)
     for source, values in ((notebook, own), (params, given)):
         with _blaming(source):
             profile_folder(str(values.get("profile", profile)))
@@ -217,24 +260,24 @@ def _blaming(source: Path | None) -> Iterator[None]:
         raise InputError(f"{source}: {error}") from None
 
 
-def init_project(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the packaged notebooks and params into `folder`, over our own unchanged copies only.
+def init_project(folder: Path) -> list[Path]:
+    """Copy the packaged notebooks and params into `folder`, and return the files written.
 
-    Returns the files that were written, and those left alone that differ from the packaged ones.
+    Only our own unchanged copies are replaced.
     """
     root = template_root()
     patterns = ("notebooks/*.ipynb", "notebooks/examples/*.ipynb", "params/*/*.yaml")
-    written, kept = [], []
+    copied = []
     for source in sorted(path for pattern in patterns for path in root.glob(pattern)):
         target = folder / source.relative_to(root)
         found = fingerprint_file(target) if target.is_file() else None
         if found == fingerprint_file(source):
             continue
-        is_ours = found and found == published(target.parent, target.name).get(target.name)
+        is_ours = found and found == written(target.parent, target.name).get(target.name)
         if target.is_symlink() or (target.exists() and not is_ours):
-            kept.append(target)
+            warn(f"{target} differs from the packaged file, and was kept. Delete it for a new one.")
             continue
         with publishing_file(target, durable=False) as partial:
             shutil.copyfile(source, partial)
-        written.append(target)
-    return written, kept
+        copied.append(target)
+    return copied

@@ -13,17 +13,22 @@ from nawah_lib.runs.files import expand
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Location, StageSettings
 from nawah_lib.runs.stage import open_stage
+from nawah_lib.stages.corpus import CorpusSettings
 
 
-class Words(StageSettings, ReadOptions):
+class Words(CorpusSettings, ReadOptions):
     stage = "01_tokenizer"
     operational = frozenset({"workers"})
+    located = frozenset({"corpora"})
     corpora: Corpora = {}
     vocab_size: int = 100
     workers: int = 1
 
+    def inputs(self):
+        return {"corpus": _paths(self.corpora)}
 
-class Counts(StageSettings, ReadOptions):
+
+class Counts(CorpusSettings, ReadOptions):
     stage = "02_bins"
     corpora: Corpora = {}
 
@@ -48,7 +53,8 @@ class Model(StageSettings):
 class Probe(StageSettings):
     stage = "06_lora_probe"
     model: Location = ""
-    text: str = "hello"
+    label: str = "hello"
+    text: str = ""
     fault: str = ""
 
 
@@ -72,7 +78,8 @@ def _build(settings, inputs, make, protect="", **functions):
         outputs = make()
         for name, text in outputs.items():
             (stage.out / name).write_text(text)
-        return stage.finish({"headline": {"letters": sum(map(len, outputs.values()))}})
+        metrics = {"parameters": 1, "steps": 1, "training_seconds": 1.0}
+        return stage.finish(metrics | {"headline": {"letters": sum(map(len, outputs.values()))}})
 
 
 def _words(paths):
@@ -85,6 +92,7 @@ def _paths(corpora):
 
 
 def list_words(settings, order=None):
+    settings = settings.with_run_corpus()
     paths = _paths(settings.corpora)
     return _build(
         settings,
@@ -97,6 +105,7 @@ def list_words(settings, order=None):
 
 
 def count_words(settings):
+    settings = settings.with_run_corpus()
     first = read_manifest(settings.folder.parent / "01_tokenizer")
     known = first.folder / "words.txt"
     paths = _paths(settings.corpora or Words(**first.settings).corpora)
@@ -127,4 +136,4 @@ def probe(settings):
         raise KeyError("a bug")
     if settings.fault == "death":
         os._exit(9)
-    return _build(settings, {"model": settings.model}, lambda: {"text.txt": settings.text})
+    return _build(settings, {"model": settings.model}, lambda: {"text.txt": settings.label})

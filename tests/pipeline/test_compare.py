@@ -3,21 +3,17 @@
 import re
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from nawah_lib import experiments
 from nawah_lib.cli import main
-from nawah_lib.commands import experiments as compare
-from nawah_lib.pipeline import study
+from nawah_lib.experiments import requests, sweeps
 from nawah_lib.pipeline.plan import prepare
-from nawah_lib.pipeline.runner import plan_request
 from nawah_lib.pipeline.study import Run, compare_runs
+from nawah_lib.runs.code import current_code
 from nawah_lib.runs.csvfile import read_csv, write_csv
-from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.stages.pretrain.settings import PretrainSettings
@@ -41,7 +37,8 @@ def finish(settings, right, leaked=0, first_row=0):
         outputs[name] = fingerprint_file(settings.folder / name)
     metrics = {"parameters": 1, "steps": 1, "training_seconds": 1.0}
     result = Manifest(settings.folder, settings.stage, settings.recorded(), {}, outputs, metrics, 1)
-    result.write()
+    result = replace(result, code=[current_code()], made="2026-01-01T00:00:00+00:00")
+    result.write(settings.folder)
     return result
 
 
@@ -56,7 +53,7 @@ def runs_of(folder, arms, **options):
 
 
 def verdict_of(folder, arms, **options):
-    return compare_runs(runs_of(folder, arms, **options), folder, by_loss=False).verdict
+    return compare_runs(runs_of(folder, arms, **options), folder).verdict
 
 
 def test_pretraining_seeds_that_disagree_outweigh_fine_tunes_that_agree(tmp_path):
@@ -70,7 +67,7 @@ def test_pretraining_seeds_that_disagree_outweigh_fine_tunes_that_agree(tmp_path
 
 def test_more_arms_widen_each_interval(tmp_path):
     runs = runs_of(tmp_path, {"plain": [[100]], "a": [[105]], "b": [[105]], "c": [[105]]})
-    two, four = (compare_runs(some, tmp_path, by_loss=False).summary for some in (runs[:2], runs))
+    two, four = (compare_runs(some, tmp_path).summary for some in (runs[:2], runs))
     margins = [
         one[one.in_verdict].eval("difference_high - difference").max() for one in (two, four)
     ]
@@ -84,39 +81,31 @@ def test_rows_that_leak_are_left_out_above_a_tenth(tmp_path):
     assert not re.search("better|no difference", verdict_of(tmp_path, arms, leaked=ROWS))
 
 
-def test_runs_that_were_tested_on_other_rows_are_not_compared(tmp_path):
-    runs = runs_of(tmp_path, {"a": [[9]]}) + runs_of(tmp_path, {"b": [[9]]}, first_row=1)
-    with pytest.raises(InputError, match="different rows"):
-        compare_runs(runs, tmp_path, by_loss=False)
-
-
-def test_a_result_without_predictions_is_scored_again_once(tmp_path, monkeypatch):
-    new, old = runs_of(tmp_path, {"new": [[100]], "old": [[150]]})
-    old = replace(old, result=replace(old.result, outputs={"downstream.csv": ""}))
-
-    def score(model, *_, out, **__):
-        out.mkdir()
-        model.with_name("predictions.csv").rename(out / "predictions.csv")
-
-    monkeypatch.setattr(study, "evaluate_encoder", score)
-    for _ in range(2):
-        assert "+25.0" in compare_runs([new, old], tmp_path, by_loss=False).verdict
+def test_runs_of_other_rows_or_other_code_are_not_compared(tmp_path):
+    [first], [second] = runs_of(tmp_path, {"a": [[9]]}), runs_of(tmp_path, {"b": [[190]]})
+    assert len(compare_runs([first, second], tmp_path).summary)
+    older = replace(second, result=replace(second.result, code=[{"library": "older"}]))
+    [shifted] = runs_of(tmp_path, {"c": [[190]]}, first_row=1)
+    for other, why in ((older, "versions of the library"), (shifted, "different rows")):
+        study = compare_runs([first, other], tmp_path)
+        assert study.summary.empty and why in study.verdict
 
 
 @pytest.fixture
 def plans(monkeypatch):
-    """Stand in for the notebooks, and list the settings of each request's stages."""
+    """Stand in for the notebooks, and list the settings of each plan's stages."""
     found = []
 
-    def run_notebooks(request):
-        steps = plan_request(request)
+    def execute_plan(steps, _named):
         found.append({step.stage: step.settings for step in steps})
-        right = {"m000": 100, "m050": 102, "m100": 40}[re.findall(r"m\d{3}", request.run_dir)[-1]]
-        finish(steps[-1].settings, [right])
-        return Path(request.run_dir)
+        alpha = re.findall(r"m\d{3}", steps[-1].settings.run_dir)[-1]
+        finish(steps[-1].settings, [{"m000": 100, "m050": 102, "m100": 40}[alpha]])
 
-    for module in (compare, experiments):
-        monkeypatch.setattr(module, "run_notebooks", run_notebooks)
+    for module in (requests, sweeps):
+        monkeypatch.setattr(module, "execute_plan", execute_plan)
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"PNG")
+    )
     return found
 
 
@@ -144,6 +133,13 @@ def test_each_alpha_has_its_own_run_and_nothing_else_differs(tmp_path, plans, na
     assert "these models only" in said and "worse" not in said
     assert (tmp_path / "compare/comparison.png").is_file()
 
+    nawah("compare", "--alpha", "1", *options)
+    kept = sorted(tmp_path.glob("compare/*_vs_*/comparison.csv"))
+    assert [read_csv(path).alpha.nunique() for path in kept] == [3, 2]
+    for path in tmp_path.glob("compare/m*/04_pretrain/manifest.json"):
+        path.write_text(path.read_text().replace(current_code()["library"], "older"))
+    assert "--force" in nawah("compare", "--alpha", "0.2", *options, status=1)
+
 
 def test_more_seeds_share_their_alphas_bins_and_allow_a_claim(tmp_path, plans, nawah):
     prepare(PretrainSettings(run_dir=tmp_path / "compare/m000", profile="smoke"))
@@ -169,6 +165,6 @@ def test_more_seeds_share_their_alphas_bins_and_allow_a_claim(tmp_path, plans, n
 def test_a_comparison_that_must_fail_trains_nothing(
     tmp_path, monkeypatch, capsys, options, message
 ):
-    monkeypatch.setattr(compare, "run_notebooks", None)
+    monkeypatch.setattr(requests, "execute_plan", None)
     assert main(["compare", "--profile", "smoke", "--run-dir", str(tmp_path), *options]) == 1
     assert message in capsys.readouterr().err

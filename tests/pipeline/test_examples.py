@@ -10,6 +10,8 @@ from nawah_lib.runs.csvfile import read_csv
 from tests.onebit.oracles import save_random_model
 from tests.pipeline.conftest import ROOT
 
+pytestmark = pytest.mark.release
+
 IN_A_KERNEL = ROOT / "notebooks/examples/whole_word_masking.ipynb"
 ROUTER = ROOT / "notebooks/examples/router.ipynb"
 ONE_BIT = ROOT / "notebooks/examples/what_one_bit_costs.ipynb"
@@ -29,7 +31,7 @@ def folder(tmp_path_factory):
 
 def check(run_dir, seeds):
     """The arm's own function must have reached its weights."""
-    runs = read_csv(run_dir / "sweep/runs.csv")
+    runs = read_csv(max(run_dir.glob("sweep/*/runs.csv"), key=lambda path: path.stat().st_mtime))
     assert runs.state.tolist() == ["done"] * 2 * seeds
     assert runs["held-out loss"].nunique() == 2 * seeds
 
@@ -79,7 +81,6 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
 
 
 @pytest.mark.usefixtures("no_drawing")
-@pytest.mark.release
 def test_one_bit_is_weighed_against_the_first_type(tmp_path):
     model = save_random_model(tmp_path / "model", "qwen2", [("t", "h")])
     small = {"types": ["F16", "Q1_0"], "steps": 2, "holdout_tokens": 100}

@@ -14,6 +14,7 @@ import pytest
 
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import ROOT, edit_parameters
+from tests.pipeline.standins import Words, list_words
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -24,38 +25,34 @@ def test_the_kernel_is_this_interpreter_whatever_specs_exist(nawah, tmp_path, mo
     spec.write_text(json.dumps({"argv": ["false"], "display_name": "Other", "language": "python"}))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     text = 'نص "quoted" \\n {braces}\nsecond line'
-    printed = nawah("run", "06", "-p", "text", text, "--run-dir", "a {run}")
+    printed = nawah("run", "06", "-p", "label", text, "--run-dir", "a {run}")
     assert f"kernel: {sys.executable}" in printed
     assert Path("a {run}/06_lora_probe/text.txt").read_text() == text
-    assert [path.name for path in Path("a {run}/executed").iterdir()] == ["06_lora_probe.ipynb"]
+    assert [path.name for path in Path("a {run}/executed").glob("0*")] == ["06_lora_probe.ipynb"]
 
 
 def test_a_failed_notebook_gives_one_message_and_a_report_of_what_finished(nawah):
-    printed = nawah("run", "01", "06", "-p", "fault", "mistake", status=1)
+    list_words(Words())
+    printed = nawah("run", "06", "-p", "fault", "mistake", status=1)
     assert printed.count("too short") == 1
     assert printed.splitlines()[-2:] == [
         "Report of what finished: outputs/quick/report.html",
         "nawah: error: 06_lora_probe failed: text: too short. Give a longer one.",
     ]
     report = Path("outputs/quick/report.html").read_text()
-    assert 'id="01_tokenizer"' in report and "too short" in report
+    assert 'id="01_tokenizer"' in report and "failed" in report and "too short" not in report
+    nawah("report", "outputs/quick", "--with-examples")
+    assert "too short" in Path("outputs/quick/report.html").read_text()
     assert "its last attempt failed: text: too short" in nawah("status")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("bug", "KeyError: 'a bug' (the traceback is in outputs/"), ("death", "its kernel died")],
 )
 def test_a_crash_is_one_message_too(nawah, fault, message):
     assert message in nawah("run", "06", "-p", "fault", fault, status=1).splitlines()[-1]
-
-
-def test_a_users_parameters_reach_the_kernel_and_the_manifest(nawah):
-    edit_parameters("06_lora_probe", add="weight: float = 0.5\nbetas = (0.9, 0.95)")
-    add_cell("print('seen:', weight, settings.weight, settings.betas)")
-    assert "seen: 0.001 0.001 (0.9, 0.95)" in nawah("run", "06", "-p", "weight", "1e-3")
-    recorded = read_manifest(Path("outputs/quick/06_lora_probe")).settings
-    assert recorded["user_parameters"] == {"weight": 0.001, "betas": [0.9, 0.95]}
 
 
 def add_cell(source):
@@ -89,20 +86,21 @@ except KeyboardInterrupt:
     raise Stopped("Stopped at step 75, which is saved.") from None
 """
 NAWAH, PAPERMILL = ["run", "06"], ["notebooks/06_lora_probe.ipynb"]
-SAVED, GOES_ON = (
+SAVED, RESUMES = (
     "Stopped at step 75, which is saved.",
-    "The same command goes on from what is saved.",
+    "The same command resumes from what is saved.",
 )
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("arguments", "seconds", "signals", "line"),
     [
         # Longer than the five seconds that Jupyter gives a kernel to shut down
         (NAWAH, 6, {"begun": signal.SIGTERM}, SAVED),
         (PAPERMILL, 0, {"begun": signal.SIGINT}, SAVED),
-        (NAWAH, 600, {"begun": signal.SIGINT, "saving": signal.SIGINT}, GOES_ON),
-        (NAWAH, 600, {"": signal.SIGINT}, GOES_ON),
+        (NAWAH, 600, {"begun": signal.SIGINT, "saving": signal.SIGINT}, RESUMES),
+        (NAWAH, 600, {"": signal.SIGINT}, RESUMES),
     ],
     ids=["SIGTERM", "Ctrl-C under papermill", "Ctrl-C twice", "Ctrl-C as the kernel starts"],
 )
@@ -138,3 +136,17 @@ def test_a_stopped_notebook_may_save_and_leaves_one_line_and_no_kernel(
     errors = [one for one in errors if arguments is NAWAH or "otebook" not in one]
     assert process.returncode == 130 and len(errors) == 1 and errors[0].endswith(line), errors
     assert not started[0].is_running() and not Path("went on").exists()
+
+
+def test_a_users_parameters_reach_the_kernel_and_no_credentials_are_kept(nawah):
+    edit_parameters("06_lora_probe", add="weight: float = 0.5\nbetas = (0.9, 0.95)")
+    add_cell("print('seen:', weight, settings.weight, settings.betas, len(label), label)")
+    add_cell("raise OSError(label)")
+    address = "https://me:hunter2@example.org/a?token=hunter2"
+    printed = nawah("run", "06", "-p", "weight", "1e-3", "-p", "label", address, status=1)
+    assert f"seen: 0.001 0.001 (0.9, 0.95) {len(address)}" in printed and "hunter2" not in printed
+    recorded = read_manifest(Path("outputs/quick/06_lora_probe")).settings
+    assert recorded["user_parameters"] == {"weight": 0.001, "betas": [0.9, 0.95]}
+    files = [path for path in Path("outputs").rglob("*") if path.is_file()]
+    assert sum(path.suffix == ".ipynb" for path in files) == 2  # The draft, and the kept one
+    assert [path.name for path in files if b"hunter2" in path.read_bytes()] == ["text.txt"]

@@ -17,6 +17,8 @@ from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.arabic import ORDERS, TOKEN_ORDER, TOKENS, drawn_order
 from tests.pipeline.conftest import PROGRAMS, ROOT, edit_parameters
 
+pytestmark = pytest.mark.release
+
 PATIENCE_S = 300
 PRICES = "from $5 to $6"
 ARABIC_CELL = f"""
@@ -181,4 +183,4 @@ with open_stage(settings, {}):
     signal.raise_signal(signal.SIGINT)
     time.sleep(60)
 """
-    assert run_cell(stopped) == ["Stopped 01_tokenizer. Run it again to go on from what is saved."]
+    assert run_cell(stopped) == ["Stopped 01_tokenizer. Run it again to resume from what is saved."]

@@ -12,8 +12,8 @@ from pydantic import Field
 from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import init_project, profile_settings, recorded_settings
-from nawah_lib.pipeline.report.commands import command
-from nawah_lib.pipeline.runner import Request, plan_request, run_in_process, warn_of_surprises
+from nawah_lib.pipeline.request import plan_request
+from nawah_lib.pipeline.runner import Request, run_in_process
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Locations, Settings
@@ -41,7 +41,6 @@ def real(tmp_path, monkeypatch):
         add_request_arguments(parser)
         request = read_request(parser.parse_args(shlex.split(options)), notebooks.split())
         steps = plan_request(request)
-        warn_of_surprises(request)
         return {step.stage[:2]: step.settings for step in steps}
 
     return plan
@@ -52,17 +51,15 @@ def write_params(text, name=f"{PROBE}.yaml"):
 
 
 def test_a_users_parameter_is_set_like_any_other_and_counts(project, executions, nawah, built):
-    edit_parameters(PROBE, add="weight: float = 0.5  # Mine\nlabel = 'a'\ntied = True")
+    edit_parameters(PROBE, add="weight: float = 0.5  # Mine\ntag = 'a'\ntied = True")
     folder = Path("outputs/quick", PROBE)
-    write_params("weight: 1e-4\nlabel: 1.10")
+    write_params("weight: 1e-4\ntag: 1.10")
     nawah("run", "06", "-p", "tied", "false")
     settings = recorded_settings(read_manifest(folder))
-    assert (settings.weight, settings.label, settings.tied) == (1e-4, "1.10", False)
+    assert (settings.weight, settings.tag, settings.tied) == (1e-4, "1.10", False)
     nawah("run", "06", "-p", "tied", "false")
     assert built() == ["06"]
-    assert "label was '1.10' and is now 'no'" in nawah("run", "06", "-p", "label", "no")
-    nawah(*shlex.split(command(read_manifest(folder)))[1:], "--run-dir", "again")
-    assert read_manifest(Path("again", PROBE)).settings == read_manifest(folder).settings
+    assert "tag was '1.10' and is now 'no'" in nawah("run", "06", "-p", "tag", "no")
     assert "Did you mean 'weight'?" in nawah("run", "06", "-p", "wieght", 1, status=1)
     assert f"belongs to {PROBE}" in nawah("run", "01", "-p", "weight", 1, status=1)
 
@@ -81,6 +78,7 @@ def test_a_users_parameter_is_not_taken_in_silence_where_no_notebook_runs(projec
         ("seed = -1", "text: a", f"{PROBE}.ipynb: Parameter seed is -1"),
         ("seed = 1", "seed: -1", f"{PROBE}.yaml: Parameter seed is -1"),
         ("weight = 1", "wieght: 2", f"{PROBE}.yaml: Unknown parameter 'wieght'. Did you mean"),
+        ("labell = 'a'", "", f"{PROBE}.ipynb: Unknown parameter 'labell'. Did you mean 'label'"),
         ("folder = 1", "text: a", f"{PROBE}.ipynb: Parameter folder"),
         ("profile = 'qiuck'", "", f"{PROBE}.ipynb: There is no profile 'qiuck'"),
         ("", "profile: qiuck", f"{PROBE}.yaml: There is no profile 'qiuck'"),
@@ -171,25 +169,11 @@ def test_a_value_past_the_limits_is_refused_quickly(project, nawah, value, limit
     assert time.process_time() - started < 5
 
 
-def test_a_name_with_two_meanings_warns_and_may_name_its_notebook(real, capsys):
-    planned = real("01 06", "-p alpha 0.5 -p seed 1 -p text_key text")
-    assert (planned["01"].alpha, planned["06"].alpha) == (0.5, 0.5)
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "-p 01.alpha or -p 06.alpha" in warning
-    planned = real("01 06", "-p 01.alpha 0.5")
-    assert (planned["01"].alpha, planned["06"].alpha) == (0.5, None)
-    planned = real("01 06", "-p 06_lora_probe.alpha 16 -p alpha 0.5")
-    assert (planned["01"].alpha, planned["06"].alpha) == (0.5, 16)
-    assert real("06", "-p alpha 4")["06"].alpha == 4
-    assert not capsys.readouterr().err
-    real("02 04 06", "-p max_tokens 9000 -p learning_rate 1e-3 -p seq_len 64 -p device cpu")
-    warned = [line.split()[2] for line in capsys.readouterr().err.splitlines()]
-    assert warned == ["learning_rate", "max_tokens", "seq_len"]
-
-
 @pytest.mark.parametrize(
     ("notebooks", "options", "message"),
     [
+        ("", "-p alpha 0.5", "01.alpha or 06.alpha"),
+        ("04 06", "-p learning_rate 1e-3", "04.learning_rate or 06.learning_rate"),
         ("06", "-p 01.alpha 0.5", "belongs to 01_tokenizer, and not to 06_lora_probe"),
         ("01", "-p 01.alpah 0.5", "Did you mean 'alpha'"),
         ("01", "-p 09.alpha 0.5", "Unknown parameter '09.alpha'"),
@@ -231,3 +215,12 @@ def test_flags_follow_from_the_fields():
         **{"max_steps": 0, "rate": 1e-4, "shuffle": False, "text": "[no]", "head": "stock"},
         **{"sizes": [4, 5, 6], "tasks": [], "words": {"a": 1}},
     }
+
+
+def test_a_name_with_two_meanings_reaches_the_notebook_that_is_named(real):
+    planned = real("01 06", "-p 01.alpha 0.5 -p seed 1")
+    assert (planned["01"].alpha, planned["06"].alpha) == (0.5, None)
+    assert planned["01"].seed == planned["06"].seed == 1
+    planned = real("01 06", "-p 06_lora_probe.alpha 16 -p alpha 0.5")
+    assert (planned["01"].alpha, planned["06"].alpha) == (0.5, 16)
+    assert real("06", "-p alpha 4")["06"].alpha == 4

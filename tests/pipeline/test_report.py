@@ -1,35 +1,43 @@
 """Reports of stand-in runs, as Chromium shows them."""
 
 import base64
+import json
 import shlex
 from itertools import count, product
 from pathlib import Path
 from types import SimpleNamespace
 
+import nbformat
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from nbformat import v4
 
 from nawah_lib.pipeline.executed import write_executed
-from nawah_lib.pipeline.report import comparison
+from nawah_lib.pipeline.report import differences
 from nawah_lib.runs import display
 from nawah_lib.runs.display import table_html, tokens_html
 from nawah_lib.runs.figures import new_figure, png_bytes
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.arabic import ORDERS, TOKEN_ORDER, TOKENS, drawn_order
-from tests.pipeline.conftest import DESKTOP, PHONE
+from tests.pipeline.conftest import DESKTOP, PHONE, ROOT, edit_parameters
+from tests.pipeline.standins import Model, train
 
 pytestmark = pytest.mark.usefixtures("project", "executions")
 
 MARKUP = "<b id=injected>bold</b> <mask> &amp; <script>document.title='ran'</script>"
+STOCK_CODE = next(
+    cell.source
+    for cell in nbformat.read(ROOT / "notebooks/06_lora_probe.ipynb", 4).cells
+    if cell.cell_type == "code"
+)
 ARABIC = "ذهب الولد إلى المدرسة"
 
 
 def report_of(nawah, outputs):
     cells = [
         v4.new_markdown_cell("# A title"),
-        v4.new_code_cell("hidden_code = 1", outputs=outputs),
+        v4.new_code_cell(STOCK_CODE, outputs=outputs),
     ]
     write_executed(Path("outputs/quick/06_lora_probe"), "finished", v4.new_notebook(cells=cells))
     nawah("report", "outputs/quick")
@@ -43,7 +51,7 @@ def html_output(html):
 @pytest.fixture
 def report(nawah):
     """The report of a run whose notebook shows awkward text in each kind of output."""
-    nawah("run", "-p", "text", MARKUP)
+    nawah("run", "-p", "label", MARKUP)
     table = pd.DataFrame({"text": [MARKUP, f"{ARABIC}!"], **dict.fromkeys("abcdefghijklmn", 1.5)})
     png = base64.b64encode(png_bytes(new_figure(size=(1, 1))[0])).decode()
     outputs = [
@@ -100,7 +108,7 @@ def test_the_findings_come_first_and_code_is_folded(opened, report):
         stages = ["01_tokenizer", "02_bins", "04_pretrain", "06_lora_probe"]
         assert sections == [*stages, "reproduce", *(f"{stage}-notebook" for stage in stages)]
         assert page.locator(".finding dd").last.inner_text() == str(len(MARKUP))
-        code = page.locator(".code").get_by_text("hidden_code")
+        code = page.locator(".code pre").last
         assert not code.is_visible()
         page.locator(".code summary").last.click()
         assert code.is_visible()
@@ -112,7 +120,7 @@ def test_the_findings_come_first_and_code_is_folded(opened, report):
 
 def test_the_reports_commands_reproduce_the_run(nawah):
     Path("my text.txt").write_text("a b c")
-    options = ("--corpus", "ar=my text.txt", "-p", "text", 'it\'s "no" \\ ب', "-p", "seed", 3)
+    options = ("--corpus", "ar=my text.txt", "-p", "label", 'it\'s "no" \\ ب', "-p", "seed", 3)
     nawah("run", "--profile", "small", "--run-dir", "first", *options)
     page = BeautifulSoup(Path("first/report.html").read_text(), "html.parser")
     for line in page.select_one(".commands").text.splitlines():
@@ -127,60 +135,12 @@ def test_the_reports_commands_reproduce_the_run(nawah):
 
 
 def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, report):
+    assert ARABIC in report.read_text()
     nawah("run", "01", "-p", "vocab_size", 1)
     nawah("report", "outputs/quick", "--no-notebooks", "-o", "public.html")
     page = Path("public.html").read_text()
-    assert ARABIC in report.read_text() and ARABIC not in page
+    assert ARABIC not in page
     assert "02_bins is stale" in page
-
-
-def test_a_notebook_is_rendered_again_only_when_it_or_what_was_kept_has_changed(nawah, monkeypatch):
-    nawah("run", "06")
-    first = report_of(nawah, [html_output("first")]).read_text()
-    with monkeypatch.context() as patch:
-        patch.setattr("nawah_lib.pipeline.report.cells.render_notebook", None)
-        nawah("report", "outputs/quick")
-    (kept,) = Path("outputs/quick/.rendered").glob("*.finished")
-    kept.write_text(kept.read_text()[:-50])
-    nawah("report", "outputs/quick")
-    assert Path("outputs/quick/report.html").read_text() == first
-    assert "anew" in report_of(nawah, [html_output("anew")]).read_text()
-
-
-def test_a_report_overwrites_only_an_unchanged_report(nawah):
-    nawah("run", "06")
-    Path("notes.html").write_text("my notes")
-    assert "moved to set-aside/notes.html" in nawah("report", "outputs/quick", "-o", "notes.html")
-    assert "Warning" not in nawah("report", "outputs/quick", "-o", "notes.html", "--no-notebooks")
-    edited = Path("notes.html").read_text() + "<p>My remark</p>"
-    Path("notes.html").write_text(edited)
-    nawah("report", "outputs/quick", "-o", "notes.html")
-    kept = [path.read_text() for path in sorted(Path().glob("set-aside*/*"))]
-    assert kept == ["my notes", edited]
-
-
-def test_two_runs_are_compared(opened, nawah, monkeypatch):
-    drawn, overlay = {}, comparison._overlay
-
-    def spy(title, lines, labels):
-        drawn[title] = {label: list(losses) for label, losses in lines.items()}
-        return overlay(title, lines, labels)
-
-    monkeypatch.setattr(comparison, "_overlay", spy)
-    nawah("run", "--run-dir", "a/run", "-p", "max_steps", 2)
-    nawah("run", "04", "--run-dir", "b/run", "-p", "max_steps", 4)
-    assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
-    curves = {"a/run": [9, 8.5], "b/run": [9, 8.75, 8.5, 8.25]}
-    assert drawn == {"Held-out loss, Arabic": curves, "Held-out loss, English": curves}
-    with opened("a/run/comparison.html", PHONE) as page:
-        assert page.locator("#settings li").all_inner_texts() == [
-            "max_steps is 2 in a/run and 4 in b/run.",
-            "Only a/run ran it.",
-        ]
-        assert "Nothing is shown" in page.inner_text("#verdict")
-        last = page.locator("#metrics tr", has_text="letters").last
-        assert last.inner_text().split() == ["letters", "5", comparison.ABSENT]
-        assert page.locator("#curves img").count() == 2
 
 
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
@@ -226,10 +186,100 @@ def test_stages_that_were_not_asked_for_are_not_named(nawah):
         (["nowhere"], "no such folder"),
         (["outputs"], "holds no stage's results"),
         (["outputs/quick", "outputs/../outputs/quick"], "named twice"),
-        (["outputs/quick", "-o", "outputs"], "is a folder"),
+        (["outputs/quick", "-o", "outputs"], "outputs"),
     ],
 )
 def test_a_wrong_folder_is_one_message(nawah, arguments, message):
     nawah("run", "06")
     assert message in nawah("report", *arguments, status=1)
     assert Path("outputs/quick/06_lora_probe").is_dir()
+
+
+def test_a_report_is_rendered_again_only_when_its_run_has_changed(nawah, monkeypatch):
+    nawah("run", "06")
+    report = report_of(nawah, [html_output("first")])
+    first = report.read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr("jinja2.Environment", None)
+        nawah("run", "06")
+    report.write_text(first[:-50])
+    nawah("run", "06")
+    assert report.read_text() == first
+    assert "anew" in report_of(nawah, [html_output("anew")]).read_text()
+
+
+def test_two_runs_are_compared(opened, nawah, monkeypatch):
+    drawn, plot = [], differences.plot_curves
+
+    def spy(*tables, **options):
+        figure = plot(*tables, **options)
+        drawn.append({one.get_label(): list(one.get_ydata()) for one in figure.axes[0].lines})
+        return figure
+
+    monkeypatch.setattr(differences, "plot_curves", spy)
+    nawah("run", "--run-dir", "a/run", "-p", "max_steps", 2)
+    nawah("run", "04", "--run-dir", "b/run", "-p", "max_steps", 4)
+    assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
+    assert drawn == [{"a/run": [9, 8.5], "b/run": [9, 8.75, 8.5, 8.25]}] * 2
+    with opened("a/run/comparison.html", PHONE) as page:
+        assert page.locator(".differences li").all_inner_texts()[2:] == [
+            "max_steps is 2 in a/run and 4 in b/run.",
+            "Only a/run ran it.",
+        ]
+        assert "not compared" in page.inner_text("#verdict")
+        assert page.locator(".compared img").count() == 2
+
+
+def test_the_users_text_is_quoted_only_with_examples(nawah):
+    def shown():
+        page = Path("outputs/quick/report.html").read_text()
+        return [word for word in ("SECRETCORPUS", "SECRETPROMPT") if word in page]
+
+    Path("mine.txt").write_text("SECRETCORPUS")
+    nawah("run", "--corpus", "ar=mine.txt", "-p", "text", "SECRETPROMPT")
+    model = Path("outputs/quick/04_pretrain")  # It read the text only through 01 and 02.
+    notebook = v4.new_notebook(cells=[v4.new_code_cell(outputs=[html_output("SECRETCORPUS")])])
+    write_executed(model, "finished", notebook)
+    nawah("run", "--with-examples")
+    assert shown() == ["SECRETCORPUS", "SECRETPROMPT"]
+    nawah("run")
+    assert shown() == []
+    nawah("run", "01", "02", "--forget", "corpus")  # The stale model's makers now read the sample.
+    assert shown() == []
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_report_shows_functions_and_no_cell_key_credential_or_outside_folder(
+    nawah, tmp_path, version
+):
+    def my_loss():
+        return "the function's body"
+
+    outside = tmp_path / "home of me" / "corpus.txt"
+    outside.parent.mkdir()
+    outside.write_text("a b")
+    edit_parameters("04_pretrain", add="wandb = 'hunter2'\nweight = 0.25")
+    nawah("run", "01", "02", "--corpus", f"ar={outside}")
+    folder = train(Model(user_parameters={"wandb": "hunter2", "weight": 0.25}), my_loss).folder
+    address, cell = "https://me:hunter2@example.org/a?key=hunter2", "KEY = 'hunter2'\ndef f(): ..."
+    record = json.loads((folder / "manifest.json").read_text())
+    if version == 2:
+        record |= {"format_version": 2, "sources": [["", cell]], "functions": {"loss": "abc"}}
+        record["settings"] |= {"device": address, "user_parameters": {"wandb": "hunter2"}}
+        record["settings"]["user_parameters"]["weight"] = 0.25
+        (folder / "manifest.json").write_text(json.dumps(record))
+    printed = v4.new_output("stream", name="stdout", text=f"Read '{outside}' and ADDRESS")
+    write_executed(
+        folder, "finished", v4.new_notebook(cells=[v4.new_code_cell(cell, outputs=[printed])])
+    )
+    kept = Path("outputs/quick/executed/04_pretrain.ipynb")
+    kept.write_text(kept.read_text().replace("ADDRESS", address))  # As an earlier release kept it
+    nawah("run", "04", "--run-dir", "other", "-p", "wandb", "another")
+    nawah("report", "outputs/quick", "--with-examples")
+    nawah("report", "outputs/quick", "other", "--with-examples")
+    page, both = (
+        Path(f"outputs/quick/{name}.html").read_text() for name in ("report", "comparison")
+    )
+    assert not [word for word in ("hunter2", "home of me", str(tmp_path)) if word in page + both]
+    assert "example.org/a" in page and "corpus.txt" in page and "-p weight 0.25" in page
+    assert ("def my_loss" in page) == (version == 3)

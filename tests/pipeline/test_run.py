@@ -48,10 +48,10 @@ def test_a_changed_setting_or_corpus_rebuilds_just_its_dependants(nawah, built, 
     options = ("--corpus", f"ar={corpus}")
     nawah("run", *options)
     built()
-    nawah("run", *options, "-p", "text", "other")
+    nawah("run", *options, "-p", "label", "other")
     assert built() == ["06"]
     corpus.write_text("a b c d")
-    nawah("run", *options, "-p", "text", "other", "--force")
+    nawah("run", *options, "-p", "label", "other", "--force")
     assert built() == ["01", "02", "04"]
 
 
@@ -76,7 +76,7 @@ def test_going_back_to_the_models_own_tokenizer_needs_no_force(nawah, built):
     nawah("run", "01", "02", "-p", "vocab_size", 1)
     assert states(nawah("status"))["04"] == "stale"
     built()
-    nawah("run")
+    nawah("run", "--forget", "vocab_size")
     assert built() == ["01", "02"]
 
 
@@ -89,7 +89,7 @@ def test_an_edited_notebook_is_executed_again_and_its_defaults_count(nawah, exec
     assert (executions[4:], built()) == (["06"], [])
     path.write_text(path.read_text().replace("'hello'", "'goodbye'"))
     nawah("run")
-    assert recorded("06_lora_probe")["text"] == "goodbye"
+    assert recorded("06_lora_probe")["label"] == "goodbye"
 
 
 def test_a_bench_is_never_cached_and_leaves_the_model_alone(nawah, executions, built):
@@ -134,8 +134,8 @@ def test_paths_on_the_command_line_resolve_against_the_current_folder(nawah, pro
 
 @pytest.mark.parametrize("text", ["no", "010", "a #b", "a: b", "[1]", "2026-01-01", "*", "'", "ب"])
 def test_a_text_parameter_stays_as_typed(nawah, text):
-    nawah("run", "06", "-p", "text", text)
-    assert recorded("06_lora_probe")["text"] == text
+    nawah("run", "06", "-p", "label", text)
+    assert recorded("06_lora_probe")["label"] == text
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,7 @@ def test_a_text_parameter_stays_as_typed(nawah, text):
         (["-p", "device", "cuda"], 1, "04_pretrain: There is no device cuda"),
         (["--profile", "smal"], 1, "Did you mean 'small'?"),
         (["--run-dir", "params/small/01_tokenizer.yaml/run"], 1, "is a file"),
+        (["--forget", "max_step"], 1, "Did you mean 'max_steps'?"),
         (["06", "--corpus", "ar=x"], 1, "--corpus has no effect"),
         (["--corpus", "x.jsonl"], 2, "LANG=PATH"),
         (["04_pretrian"], 2, "Did you mean '04_pretrain'?"),
@@ -199,7 +200,9 @@ def test_status_tells_done_from_stale_and_missing_and_says_why(nawah, corpus):
     nawah("run", "04", "--corpus", f"ar={corpus}", "--run-dir", "run")
     printed = nawah("status", "run")
     assert states(printed) == {"01": "done", "02": "done", "04": "done", "06": "missing"}
-    assert "params/quick would rebuild it: corpora was" in printed
+    assert "remembers -p corpora" in printed and "would rebuild" not in printed
+    Path("params/quick/01_tokenizer.yaml").write_text("vocab_size: 2")
+    assert "params/quick would rebuild it: vocab_size" in nawah("status", "run")
     corpus.write_text("other")
     printed = nawah("status", "--run-dir", "run")
     assert states(printed) == {"01": "stale", "02": "stale", "04": "stale", "06": "missing"}

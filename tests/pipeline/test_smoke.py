@@ -46,7 +46,7 @@ def test_a_second_run_starts_no_kernel_and_imports_nothing_heavy(smoke, shell):
     )
     *lines, modules = shell(f"python -c {shlex.quote(code)}", smoke).stdout.splitlines()
     assert sum(line.endswith("is up to date.") for line in lines) == len(STAGES)
-    assert not {"torch", "transformers", "papermill", "pandas"} & set(modules.split())
+    assert not {"torch", "transformers", "papermill", "pandas", "jinja2"} & set(modules.split())
 
 
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
@@ -65,9 +65,11 @@ def test_the_report_shows_every_notebook(smoke, opened, width):
         )
         assert not re.search(r" left\b(?! out)(,|$)|loss at step \d", page.inner_text("main"), re.M)
         assert page.locator("section.notebook:has(.code):has(img)").count() == len(STAGES)
+        assert str(smoke.parent) not in page.content()
         assert page.locator("td > :dir(rtl)").count() > 0
 
 
+@pytest.mark.release
 def test_every_figure_is_drawn_again_from_its_tables_as_svg_and_pdf(smoke, nawah, tmp_path):
     run = shutil.copytree(smoke / "outputs/smoke", tmp_path / "run")
     assert len(saved := sorted(run.rglob("*.png"))) == 13

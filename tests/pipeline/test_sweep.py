@@ -14,7 +14,6 @@ from nawah_lib import (
     Method,
     PretrainSettings,
     bert,
-    experiments,
     mask_tokens,
     prepare,
     run_pretraining,
@@ -24,9 +23,10 @@ from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.kernel import NotebookError
 from nawah_lib.pretrain.recipes import RECIPES
+from nawah_lib.runs import code
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.stages.pretrain import launch
+from nawah_lib.stages.pretrain import stage
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.training.loop import DivergedError
 
@@ -46,26 +46,22 @@ def upstream(tmp_path_factory):
 def tiny(upstream, tmp_path, monkeypatch):
     # Drawing would take most of these tests' time.
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-    monkeypatch.setattr("nawah_lib.pipeline.report.comparison._curves", lambda *_: [])
+    monkeypatch.setattr("nawah_lib.pipeline.report.differences.curves", lambda *_: [])
     shutil.copytree(upstream, tmp_path / "run")
     return PretrainSettings(run_dir=tmp_path / "run", profile="smoke", device="cpu", **TINY)
 
 
 @pytest.fixture
-def trained(monkeypatch):
-    """Return the seeds of the runs that have trained since the last call."""
-    seeds, train = [], launch.lead_training
-
-    def counting(order, *others):
-        seeds.append(order.settings.seed)
-        return train(order, *others)
+def trained(tmp_path):
+    """Return the seeds of the runs whose weights were written since the last call."""
+    seen = set()
 
     def since():
-        found = list(seeds)
-        seeds.clear()
-        return found
+        files = tmp_path.glob("run/sweep/runs/*/seed-*/04_pretrain/train.csv")
+        new = {(path, path.read_bytes()) for path in files} - seen  # It holds timings.
+        seen.update(new)
+        return sorted(int(path.parts[-3].removeprefix("seed-")) for path, _ in new)
 
-    monkeypatch.setattr(launch, "lead_training", counting)
     return since
 
 
@@ -88,12 +84,19 @@ def test_identical_arms_give_no_difference_on_one_text_that_is_built_first(tmp_p
     expected = np.average(last.loss, weights=last.masked_tokens)
     assert study.runs["held-out loss"][0] == pytest.approx(expected)
     assert len(list(tmp_path.rglob("01_tokenizer"))) == 1 and not list(tmp_path.rglob("downs*"))
-    assert read_csv(tmp_path / "sweep/runs.csv").arm.tolist() == study.runs.arm.tolist()
-    assert "\n'=baseline," in (tmp_path / "sweep/summary.csv").read_text("utf-8")
-    page = (tmp_path / "sweep/comparison.html").read_text("utf-8")
+    assert read_csv(study.folder / "runs.csv").arm.tolist() == study.runs.arm.tolist()
+    assert "\n'=baseline," in (study.folder / "summary.csv").read_text("utf-8")
+    page = (study.folder / "comparison.html").read_text("utf-8")
     assert "no difference" in page and "<script" not in page
+    assert not [
+        one
+        for one in study.folder.glob("*.*")
+        if one.is_file()
+        if bytes(tmp_path) in one.read_bytes()
+    ]
 
 
+@pytest.mark.release
 def test_a_true_effect_is_found_and_a_diverging_baseline_is_survived(tiny, trained):
     rates = {"wild": 1e9, "still": 1e-7, "usual": 2e-2}
     settings = tiny.replace(recipe="reference", max_steps=12, eval_steps=12, warmup_steps=0)
@@ -106,50 +109,14 @@ def test_a_true_effect_is_found_and_a_diverging_baseline_is_survived(tiny, train
     assert study.summary.difference[1] == pytest.approx(means["usual"] - means["still"])
     [line] = study.plot().axes[0].lines
     assert line.get_xydata() == pytest.approx(np.array([[1e-7, means.still], [2e-2, means.usual]]))
-    assert len(trained()) == 9
+    assert len(trained()) == 6
     assert sweep(settings, arms, seeds=3).verdict == study.verdict and not trained()
     one = sweep(settings, arms, seeds=1).verdict
     assert "this one model has a lower" in one and "these models only" in one
     assert not re.search("better|worse", one)
 
 
-def test_only_what_is_new_or_changed_trains_and_nothing_is_lost(tiny, trained):
-    def arms(scale):
-        return {"baseline": {}, "mine": {"method": Method(mask=partial(scaled, scale=scale))}}
-
-    first = sweep(tiny, arms(2), seeds=1)
-    assert trained() == [1234] * 2 and "favours arms" in first.verdict
-    (first.folder / "notes.txt").write_text("mine")
-    (first.folder / "summary.csv").write_text("edited")
-    sweep(tiny, arms(2), seeds=2)
-    assert trained() == [1235] * 2
-    changed = sweep(tiny, arms(0.5), seeds=1)
-    assert trained() == [1234] and changed.summary.difference[1] != first.summary.difference[1]
-    assert sweep(tiny, arms(2), seeds=1).summary.equals(first.summary) and not trained()
-    assert (first.folder / "notes.txt").read_text() == "mine"
-    assert "edited" in [path.read_text() for path in first.folder.glob("set-aside/**/summary*")]
-
-    old = read_manifest(first.results["mine"][0].folder)
-    replace(old, code=[{"library": "older"}]).write()
-    marked = sweep(tiny, arms(2), seeds=1)
-    assert "1 of 2 runs, in mine, were made by other code" in marked.verdict and not trained()
-    assert "other code" not in sweep(tiny.replace(force=True), arms(2), seeds=1).verdict
-    assert trained() == [1234] * 2
-
-
-def test_a_stopped_sweep_goes_on(tiny, trained, monkeypatch):
-    def stopping(settings, method):
-        if settings.seed > 1234:
-            raise KeyboardInterrupt
-        return run_pretraining(settings, method)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(experiments, "run_pretraining", stopping)
-        sweep(tiny, TWINS, seeds=2)
-    assert trained() == [1234] * 2
-    assert len(sweep(tiny, TWINS, seeds=2).runs) == 4 and trained() == [1235] * 2
-
-
+@pytest.mark.release
 def test_parts_of_the_recipe_that_one_arm_cannot_take_count_as_a_difference(tiny):
     def with_dropout(settings, vocabulary):
         return bert(settings.replace(recipe_options={"dropout": 0.2}), vocabulary)
@@ -162,6 +129,7 @@ def test_parts_of_the_recipe_that_one_arm_cannot_take_count_as_a_difference(tiny
     assert "could not take" not in sweep(alike, arms, seeds=1).verdict
 
 
+@pytest.mark.release
 def test_a_mask_rate_that_turns_the_sampled_softmax_off_counts_as_a_difference(tiny, monkeypatch):
     room = load_data(tiny).vocabulary.size // 2 - 40  # A step has 19 labels, or 64.
     monkeypatch.setitem(RECIPES, "fast", replace(RECIPES["fast"], sampled_softmax_ids=room))
@@ -182,6 +150,7 @@ def test_leaked_chunks_are_named_and_a_text_that_all_leaks_is_refused(tiny, trai
     assert f"{16 - study.summary.rows[0]} of 16 held-out chunks" in study.verdict
 
 
+@pytest.mark.release
 def test_named_tasks_score_the_finished_models_on_the_same_rows(tiny, trained, tmp_path):
     texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
     write_csv(tmp_path / "mine.csv", [{"text": text, "label": text[0]} for text in texts])
@@ -260,11 +229,11 @@ def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command
     printed = command("04", *vary, "-p", "recipe_options", "{mask_rate: 0.4}")
     assert "weight_decay=0.1 again: no difference from weight_decay=0.1" in printed
     assert "diverged in 1 of 1" in printed
-    summary = read_csv(own.folder.with_name("sweep") / "summary.csv")
+    summary = read_csv(next(own.folder.parent.glob("sweep/weight_decay*/summary.csv")))
     assert {"arm", "metric", "mean", "difference", "difference_low", "difference_high"} < {*summary}
     result = read_manifest(next(own.folder.parent.glob("sweep/runs/*again*/*/04_pretrain")))
     assert result.settings["recipe_options"] == {"weight_decay": 0.1, "mask_rate": 0.4}
-    assert own == read_manifest(own.folder)
+    assert own == read_manifest(own.folder) and "remembers" not in printed
     assert "would replace" in command("01", "04", *vary, "-p", "vocab_size", 500, status=1)
 
 
@@ -288,3 +257,56 @@ def test_an_arm_whose_own_parameter_could_reach_no_function_is_refused(tiny, tra
     with pytest.raises(InputError, match="'hotter': temperature would have no effect"):
         sweep(tiny.replace(user_parameters={"temperature": 2.0}), arms)
     assert not trained()
+
+
+def test_only_what_is_new_or_changed_trains_and_each_sweep_keeps_its_summary(tiny, trained):
+    def arms(scale):
+        return {"baseline": {}, "mine": {"method": Method(mask=partial(scaled, scale=scale))}}
+
+    first = sweep(tiny, arms(2), seeds=1)
+    assert trained() == [1234] * 2 and "favours arms" in first.verdict
+    assert first.folder.name.startswith("baseline_vs_mine")
+    more = sweep(tiny, arms(2), seeds=2)
+    assert trained() == [1235] * 2
+    changed = sweep(tiny, arms(0.5), seeds=1)
+    assert trained() == [1234] and changed.summary.difference[1] != first.summary.difference[1]
+    for study in (first, more, changed):
+        saved = read_csv(study.folder / "summary.csv")
+        assert saved["mean"].tolist() == pytest.approx(study.summary["mean"].tolist())
+    again = sweep(tiny, arms(2), seeds=1)
+    assert again.folder == first.folder and again.summary.equals(first.summary) and not trained()
+
+
+@pytest.mark.parametrize("edit", ["recipe", "class", "library"])
+def test_identical_arms_never_mix_runs_from_before_and_after_an_edit(
+    tiny, trained, monkeypatch, edit
+):
+    from transformers.models.bert.modeling_bert import BertOutput
+
+    before = sweep(tiny, TWINS, seeds=1)
+    trained()
+    if edit == "recipe":
+        monkeypatch.setitem(RECIPES, "fast", replace(RECIPES["fast"], mask_rate=0.6))
+    elif edit == "class":
+        monkeypatch.setattr(BertOutput, "forward", lambda self, states, _: self.dense(states))
+    else:
+        monkeypatch.setattr(code, "_library_source", lambda: "edited")
+        monkeypatch.setattr(code, "_IMPORTED", "edited")
+        kept = sweep(tiny, TWINS, seeds=1)  # All its runs are of one version.
+        assert not trained() and "other code" in kept.verdict
+    after = sweep(tiny, {"baseline": {}, "new twin": {}}, seeds=1)
+    assert trained() == [1234] * 2 and set(after.summary.difference.dropna()) == {0}
+    assert read_manifest(before.results["baseline"][0].folder) == before.results["baseline"][0]
+
+
+def test_a_stopped_sweep_resumes(tiny, trained, monkeypatch):
+    def stopping(settings, method):
+        if "twin" in settings.run_dir:
+            raise KeyboardInterrupt
+        return run_pretraining(settings, method)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stage, "run_pretraining", stopping)
+        sweep(tiny, TWINS, seeds=1)
+    assert trained() == [1234]
+    assert len(sweep(tiny, TWINS, seeds=1).runs) == 2 and trained() == [1234]

@@ -1,17 +1,21 @@
 """An executed notebook, and a figure, as HTML that needs no script and no network."""
 
 import base64
+import json
 import re
 from functools import cache
 from importlib import metadata
 from itertools import filterfalse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from nawah_lib.pipeline.executed import Kind, Notebook, read_executed, remembered
+from nawah_lib.pipeline.executed import Notebook
+from nawah_lib.pipeline.project import template_root
 from nawah_lib.runs.display import direction, is_progress, text_html
+from nawah_lib.runs.files import project_root
+from nawah_lib.runs.privacy import public
 
 if TYPE_CHECKING:
     from nbconvert import HTMLExporter
@@ -61,13 +65,6 @@ def code_style() -> Markup:
     return Markup("\n".join(HtmlFormatter().get_token_style_defs(".code")))
 
 
-def notebook_html(folder: Path, kind: Kind) -> Markup:
-    """Return a stage's executed notebook as HTML, or nothing if it has none."""
-    if not (notebook := read_executed(folder, kind)):
-        return Markup()
-    return Markup(remembered(folder, kind, notebook, lambda: render_notebook(notebook)))
-
-
 @cache
 def _exporter() -> "HTMLExporter":
     from nbconvert import HTMLExporter
@@ -104,31 +101,52 @@ def _exporter() -> "HTMLExporter":
     )
 
 
-def render_notebook(notebook: Notebook) -> Markup:
-    """Return a notebook as HTML that needs no script and no network, with its code folded away."""
+def _shared_cells(notebook: Notebook, stage: str) -> list[dict[str, Any]]:
+    """Return the cells, with no code but Nawah's own: any other may hold a key."""
+    packaged, stock = template_root() / "notebooks" / f"{stage}.ipynb", set()
+    if template_root() != project_root():  # In a checkout, the packaged notebook is the user's.
+        stock = {"".join(one["source"]) for one in json.loads(packaged.read_bytes())["cells"]}
+    return [
+        cell | {"source": ""}
+        if cell["cell_type"] != "markdown" and "".join(cell["source"]) not in stock
+        else cell
+        for cell in notebook["cells"]
+        if LAB_ONLY not in cell["metadata"].get("tags", [])
+    ]
+
+
+def notebook_html(notebook: Notebook, stage: str) -> Markup:
+    """Return a stage's executed notebook as HTML, with its code folded away."""
     from bs4 import BeautifulSoup
     from nbformat.v4 import to_notebook
 
     def parsed(html: str) -> BeautifulSoup:
         return BeautifulSoup(html, "html.parser")
 
-    cells = [one for one in notebook["cells"] if LAB_ONLY not in one["metadata"].get("tags", [])]
+    cells = _shared_cells(notebook, stage)
     soup = parsed(_exporter().from_notebook_node(to_notebook(notebook | {"cells": cells}))[0])
+    for text in soup.find_all(string=lambda text: text and public(text) != text):
+        text.replace_with(public(str(text)))
+    for link in soup.select("a[href]"):
+        link["href"] = public(link["href"])
     for tag in soup.find_all(id=True):
         del tag["id"]  # The notebooks of one page would repeat them.
     for image in soup.select("img:not([src])"):
         image.decompose()
     for image in soup.select(".output img"):
-        address, caption = str(image["src"]), str(image.get("alt", ""))
+        address, caption = str(image["src"]), public(str(image.get("alt", "")))
         image.replace_with(parsed(figure_html(caption, address)))
     for code in soup.select("div.input"):
-        code.name, code["class"] = "details", "code"
-        code.insert(0, parsed("<summary>Code</summary>"))
-    for text in soup.select(".output_text pre"):
+        if code.get_text().strip():
+            code.name, code["class"] = "details", "code"
+            code.insert(0, parsed("<summary>Code</summary>"))
+        else:
+            code.decompose()
+    for output in soup.select(".output_text pre"):
         # Each line takes its own direction, since one output may hold both scripts.
-        lines = filterfalse(is_progress, text.get_text().rstrip().split("\n"))
+        lines = filterfalse(is_progress, output.get_text().rstrip().split("\n"))
         html = "".join(text_html(line or " ") for line in lines)
-        text.replace_with(parsed(html and f"<pre>{html}</pre>"))
+        output.replace_with(parsed(html and f"<pre>{html}</pre>"))
     for cell in soup.find_all(["td", "th"]):
         if not cell.find(True) and direction(cell.get_text()) == "rtl":
             cell.append(parsed(text_html(cell.contents[0].extract().get_text())))

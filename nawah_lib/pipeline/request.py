@@ -23,7 +23,7 @@ from nawah_lib.runs.errors import InputError, ProtectedError, nearest, warn
 from nawah_lib.runs.files import is_remote, project_root, relative_to, resolve
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.parameters import parse_value
-from nawah_lib.runs.settings import StageSettings
+from nawah_lib.runs.settings import StageSettings, flat_settings
 from nawah_lib.stages.corpus import CORPUS_PARAMETERS, CorpusSettings
 from nawah_lib.stages.tokenizer.settings import SegmentOptions
 
@@ -206,8 +206,8 @@ def remembering(request: Request, steps: Sequence[Step]) -> Iterator[None]:
     before, memory = Memory.read(run_dir), Memory.read(run_dir)
     memory.profile = request.profile or memory.profile
     for step in steps:
-        settings, values = step.settings, step.settings.parameters()
-        names = {*given.get(step.stage, ())} - settings.operational - {"force", "run_dir"}
+        settings, values = step.settings, flat_settings(step.settings.recorded())
+        names = (given.get(step.stage, {}).keys() & values.keys()) - settings.operational
         if step.stage not in request.stages and MISSING in step.reasons:
             names |= {"seed"} & {name for own in given.values() for name in own}
         old = memory.parameters.get(step.stage, {})

@@ -16,13 +16,13 @@ from nawah_lib.corpus.read import documents
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.controls import load_tokenizers, score_tokenizers
+from nawah_lib.tokenizer.gold import GoldWords
 from nawah_lib.tokenizer.lexicon import read_lexicon
-from nawah_lib.tokenizer.metrics import GoldWords
 
 LIMIT = 1.56
 LANGUAGES = ("ar", "en")
 PROFILE = Path(__file__).parents[1] / "params" / "wiki" / "01_tokenizer.yaml"
-PEERS = {
+BASELINES = {
     "XLM-R, 250,000 entries": "FacebookAI/xlm-roberta-base",
     "mBERT, 120,000 entries": "google-bert/bert-base-multilingual-cased",
 }
@@ -34,12 +34,12 @@ TEXTS = {  # Label -> its title, and its file
 OURS = {
     "plain": "The wiki profile's 32,000 entries.",
     "aligned": "The same with alpha 1 and the supervised segmenter, which learns from the gold "
-    "lists' training words; the peers had no such lists.",
+    "lists' training words; the baselines had no such lists.",
 }
 
 
 def rows(scores: pd.DataFrame) -> Iterator[Row]:
-    """Yield each of ours beside the better peer; the method names the other."""
+    """Yield each of ours beside the better baseline; the method names the other."""
     for label, own in scores.set_index("tokenizer").groupby("text", sort=False):
         title = TEXTS[str(label)][0]
         for column, name, unit, sign in [
@@ -48,11 +48,11 @@ def rows(scores: pd.DataFrame) -> Iterator[Row]:
         ]:
             if (values := own[column]).isna().any():
                 continue
-            best, other = sorted(PEERS, key=lambda peer: sign * values[peer])
+            best, other = sorted(BASELINES, key=lambda one: sign * values[one])
             scored = f"{own.gold_words.max():,} test words"
             if sign > 0:
                 scored = f"{own.words.max():,} words, with unknown tokens up to "
-                scored += f"{own.unknown_share.max():.2%} for the peers and "
+                scored += f"{own.unknown_share.max():.2%} for the baselines and "
                 scored += f"{own.unknown_share[list(OURS)].max():.2%} for ours"
             for ours, made in OURS.items():
                 method = f"{made} On {scored}. {other}: {values[other]:.3f}."
@@ -78,9 +78,14 @@ def main() -> None:
         plain = TokenizerSettings(**values)
         lists = [data / f"morphology/{language}-train.tsv" for language in LANGUAGES]
         taught = {"alpha": 1.0, "segmentation": "supervised", "annotations": lists}
-        aligned = plain.replace(run_dir=run_dir / "aligned", controls=[*PEERS.values()], **taught)
-        names = [*(str(build_tokenizer(one).folder) for one in (plain, aligned)), *PEERS.values()]
-        tokenizers = dict(zip([*OURS, *PEERS], load_tokenizers(names).values(), strict=True))
+        aligned = plain.replace(
+            run_dir=run_dir / "aligned", controls=[*BASELINES.values()], **taught
+        )
+        names = [
+            *(str(build_tokenizer(one).folder) for one in (plain, aligned)),
+            *BASELINES.values(),
+        ]
+        tokenizers = dict(zip([*OURS, *BASELINES], load_tokenizers(names).values(), strict=True))
     texts = {label: list(documents(data / file)) for label, (_, file) in TEXTS.items()}
     gold = {x: GoldWords.pack(read_lexicon([data / f"morphology/{x}-test.tsv"])) for x in LANGUAGES}
     report("fertility", list(rows(score_tokenizers(tokenizers, texts, gold))))

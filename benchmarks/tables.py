@@ -20,19 +20,20 @@ from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import remove
 from nawah_lib.runs.machine import peak_memory_gib
-from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
+from nawah_lib.stages.tables.settings import TablesSettings
 from nawah_lib.tokenizer.bpe import PreTokenCounter, pre_tokenizer
 from nawah_lib.tokenizer.dictionary import read_dictionary, write_dictionary
+from nawah_lib.tokenizer.grid import GRID_SIZES
 
 LANGUAGES = ("en", "ar")
 PARTS = ("segmenting", "grid", "annotated")
 SCORED_SIZE = 32_768
 
 
-def time_bpe_trainer(texts: list[str], cutter: Any) -> tuple[float, list[str]]:
+def time_bpe_trainer(texts: list[str], splitter: Any) -> tuple[float, list[str]]:
     """Return the seconds of one run to the largest size, and its merges."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = cutter
+    tokenizer.pre_tokenizer = splitter
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=GRID_SIZES[-1], initial_alphabet=alphabet, show_progress=False
@@ -44,7 +45,7 @@ def time_bpe_trainer(texts: list[str], cutter: Any) -> tuple[float, list[str]]:
 
 
 def segment(settings: TablesSettings) -> None:
-    from nawah_lib.stages.tokenizer.segmenter import Segmenter
+    from nawah_lib.tokenizer.segmenters import Segmenter
 
     segmenter = Segmenter(settings, Path(settings.run_dir) / "cache", settings.seed)
     segmenter.segment(read_dictionary(settings.dictionary))
@@ -107,12 +108,12 @@ def grid_rows(settings: TablesSettings, texts: list[str]) -> list[Row]:
     name = "110 tokenizers and five tables"
     method = (
         "A new process, from dict.txt and the cached segmentation to all files, on all cores."
-        f" The peer has the texts in memory and the faster of two patterns (ours {same:.1f} s, "
+        f" The baseline has the texts in memory and the faster of two patterns (ours {same:.1f} s, "
         f"GPT-2's {gpt2:.1f} s). One run each."
     )
-    peer = f"one BpeTrainer run to {GRID_SIZES[-1]:,}"
+    baseline = f"one BpeTrainer run to {GRID_SIZES[-1]:,}"
     return [
-        Row(name, "s", seconds, peer, min(same, gpt2), method, at_most=10),
+        Row(name, "s", seconds, baseline, min(same, gpt2), method, at_most=10),
         Row(f"{name}, peak memory", "GiB", memory, "the limit", 4, "The same run.", at_most=1),
     ]
 

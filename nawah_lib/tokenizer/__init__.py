@@ -1,1 +1,21 @@
-"""The pre-token dictionary, plain and aligned BPE, segmenters and fertility."""
+"""The pre-token dictionary, plain and aligned BPE, segmenters, fertility and the grid."""
+
+from nawah_lib.runs import lazy_names
+
+_MODULES = {
+    "bpe": [
+        *("SPLIT_PATTERN", "PreTokenCounter", "arabic_normalizer"),
+        *("assemble", "plain_merges", "pre_tokens"),
+    ],
+    "aligned": ["aligned_merges", "pair_scores"],
+    "controls": ["load_tokenizers", "plot_tokenizers", "score_tokenizers"],
+    "dictionary": ["read_dictionary", "spell", "unspell", "write_dictionary"],
+    "fertility": ["cut_table", "fertility_table", "split_tokens", "token_texts"],
+    "folder": [
+        *("find_tokenizer", "load_tokenizer", "save_tokenizer"),
+        *("special_ids", "tokenizer_fingerprint", "vocabulary_size"),
+    ],
+    "sampling": ["equal_words"],
+    "segmenters": ["Segmenter"],
+}
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -4,13 +4,10 @@ The method is Jonas Knobloch's (github.com/jonasknobloch/mbpe).
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.dictionary import ALPHABET, Merge, Words
+from nawah_lib.tokenizer.dictionary import ALPHABET, BpeModel, Merge, Numbers, Words
 from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries
 
 
@@ -23,6 +20,18 @@ def hundredths(alpha: float) -> int:
     return round(100 * alpha)
 
 
+def train(
+    words: Words, boundaries: Boundaries, alpha: float, size: int, inverted: bool = False
+) -> tuple[Numbers, Numbers]:
+    """Return what `merging.learn_pairs` does for `size` tokens. Threads may run it at once."""
+    if size < len(ALPHABET):
+        raise InputError(f"A size of {size} cannot hold the 256 bytes. Choose a larger one.")
+    alphas = boundaries.known * hundredths(alpha)
+    from nawah_lib.tokenizer.merging import learn_pairs  # numba is slow to import.
+
+    return learn_pairs(words, boundaries.morph_starts, alphas, inverted, size - len(ALPHABET))
+
+
 def aligned_merges(
     dictionary: Mapping[str, int], lexicon: Lexicon, alpha: float, size: int, inverted: bool = False
 ) -> list[Merge]:
@@ -33,16 +42,8 @@ def aligned_merges(
     a smaller size are a prefix. At `alpha` 0 they are those of tokenizers' `BpeTrainer`.
     """
     words = Words.pack(dictionary)
-    return train(words, find_boundaries(words, lexicon), alpha, size, inverted)
-
-
-def train(
-    words: Words, boundaries: Boundaries, alpha: float, size: int, inverted: bool = False
-) -> list[Merge]:
-    """Like `aligned_merges`, for many trainings on one dictionary. Threads may run it at once."""
-    if size < len(ALPHABET):
-        raise InputError(f"A size of {size} cannot hold the 256 bytes. Choose a larger one.")
-    return _learn(words, boundaries, alpha, size - len(ALPHABET), inverted)[0]
+    merged, _ = train(words, find_boundaries(words, lexicon), alpha, size, inverted)
+    return BpeModel.from_pairs(merged).spelt_merges()
 
 
 def pair_scores(
@@ -58,31 +59,11 @@ def pair_scores(
     """
     from nawah_lib.tokenizer.merging import ONE, TOKENS, TOTAL
 
-    words = Words.pack(dictionary)
-    merges, pairs = _learn(words, find_boundaries(words, lexicon), alpha, after, inverted)
-    tokens, scores = vocabulary(merges), {}
-    pairs = pairs[pairs[:, TOTAL] > 0]
-    for pair in pairs[np.lexsort([pairs[:, TOKENS], -pairs[:, TOTAL]])].tolist():
+    words, size = Words.pack(dictionary), len(ALPHABET) + after
+    merged, pairs = train(words, find_boundaries(words, lexicon), alpha, size, inverted)
+    tokens, pairs = BpeModel.from_pairs(merged).tokens, pairs[pairs[:, TOTAL] > 0]
+    scores = {}
+    for pair in sorted(pairs.tolist(), key=lambda pair: (-pair[TOTAL], pair[TOKENS])):
         left, right = divmod(pair[TOKENS], 1 << 32)
         scores[tokens[left], tokens[right]] = pair[TOTAL] / ONE
     return Counter(scores)
-
-
-def _learn(
-    words: Words, boundaries: Boundaries, alpha: float, merges: int, inverted: bool
-) -> tuple[list[Merge], NDArray[np.int64]]:
-    alphas = boundaries.known * hundredths(alpha)
-    from nawah_lib.tokenizer.merging import learn_pairs  # numba is slow to import.
-
-    learnt, pairs = learn_pairs(
-        words.symbols, words.starts, words.counts, boundaries.cuts, alphas, inverted, merges
-    )
-    tokens = list(ALPHABET)
-    for left, right in learnt:
-        tokens.append(tokens[left] + tokens[right])
-    return [(tokens[left], tokens[right]) for left, right in learnt], pairs
-
-
-def vocabulary(merges: Iterable[Merge]) -> list[str]:
-    """Return the tokens in the order of their ids: the bytes, then what each merge makes."""
-    return [*ALPHABET, *map("".join, merges)]

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from tokenizers.processors import TemplateProcessing
 
-from nawah_lib.tokenizer.aligned import aligned_merges, vocabulary
+from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import ALPHABET, Merge
-from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, special_token
+from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, frame_documents, special_token
 from nawah_lib.tokenizer.sampling import passages
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -29,23 +28,23 @@ O200K_PATTERN = "|".join(
     ]
 )
 SPLIT_PATTERN = O200K_PATTERN
-"""The pattern that is used where none is given."""
+"""The default pattern, to read or to build on. To use another, pass it or set `split_pattern`."""
 # Tatweel, vowel marks, the dagger alef, and direction marks.
 _ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
 # No pre-token of o200k reaches across the start of such a space.
 _BEFORE_WORD = re.compile(r" (?=\S)")
-_MAX_PENDING = 1 << 20  # distinct pieces held before they are cut into pre-tokens
+_MAX_PENDING = 1 << 20  # distinct pieces held before they are split into pre-tokens
 _SMALL_BYTES, _SHORT_BYTES = 4 << 20, 1 << 10
 
 
 def pre_tokenizer(pattern: str = "") -> pre_tokenizers.PreTokenizer:
-    """Return what cuts a text into pre-tokens, spelt in GPT-2's byte-level alphabet.
+    """Return what splits a text into pre-tokens, spelt in GPT-2's byte-level alphabet.
 
     Each match of the regular expression is a pre-token, and so is the text between two matches.
     """
     return pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(pattern or SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.Split(Regex(pattern or O200K_PATTERN), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -67,9 +66,9 @@ class PreTokenCounter:
     """Counts what `pre_tokenizer` gives. With o200k it runs once for each distinct word."""
 
     def __init__(self, normalizer: normalizers.Normalizer | None = None, pattern: str = "") -> None:
-        self._normalizer, self._cutter = normalizer, pre_tokenizer(pattern)
+        self._normalizer, self._splitter = normalizer, pre_tokenizer(pattern)
         # Another pattern may reach across spaces.
-        self._by_word = (pattern or SPLIT_PATTERN) == O200K_PATTERN
+        self._by_word = pattern in ("", O200K_PATTERN)
         self._counts: Counter[str] = Counter()
         self._openings: Counter[str] = Counter()
         self._after_space: Counter[str] = Counter()
@@ -87,10 +86,10 @@ class PreTokenCounter:
 
     def counts(self) -> Counter[str]:
         """Return pre-token -> count for all texts so far."""
-        cut, counts = self._cutter.pre_tokenize_str, self._counts
+        split, counts = self._splitter.pre_tokenize_str, self._counts
         for lead, pending in (("", self._openings), (" ", self._after_space)):
             for piece, count in pending.items():
-                for word, _ in cut(lead + piece):
+                for word, _ in split(lead + piece):
                     counts[word] = counts.get(word, 0) + count
             pending.clear()
         return counts
@@ -116,20 +115,11 @@ def plain_merges(counts: Mapping[str, int], size: int) -> list[Merge]:
     return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
 
 
-def frame_documents(tokenizer: Tokenizer, bos: str, eos: str) -> None:
-    """Make the tokenizer put BOS and EOS around a text, as the bins have them."""
-    tokenizer.post_processor = TemplateProcessing(
-        single=[bos, "$A", eos],
-        pair=[bos, "$A", eos, bos, "$B", eos],
-        special_tokens=[(token, tokenizer.token_to_id(token)) for token in (bos, eos)],
-    )
-
-
 def assemble(
     merges: Sequence[Merge], normalizer: normalizers.Normalizer | None = None, pattern: str = ""
 ) -> Tokenizer:
     """Return the tokenizer whose ids are the special tokens, the 256 bytes, then the merges."""
-    tokens = [*SPECIAL_TOKENS.values(), *vocabulary(merges)]
+    tokens = [*SPECIAL_TOKENS.values(), *ALPHABET, *map("".join, merges)]
     vocab = {token: place for place, token in enumerate(dict.fromkeys(tokens))}
     tokenizer = Tokenizer(models.BPE(vocab, list(merges)))
     tokenizer.normalizer = normalizer

@@ -1,23 +1,28 @@
-"""Set tokenizers of any kind side by side: what a word costs, what is lost, and where it is cut."""
+"""Compare tokenizers of any kind: what a word costs, what is lost, and where it is split."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from tokenizers import Tokenizer
 
-from nawah_lib.runs.figures import COLOURS, HATCHES, language_name, new_figure, plain
-from nawah_lib.runs.files import portable
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.figures import COLOURS, HATCHES, language_name, new_figure, plain, save_figure
+from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.privacy import public
+from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.dictionary import Words
 from nawah_lib.tokenizer.fertility import fertility_table, text_lengths
-from nawah_lib.tokenizer.folder import (
-    find_tokenizer,
-    load_tokenizer,
-    tokenizer_files,
-    warn_of_unknown,
-)
-from nawah_lib.tokenizer.metrics import GoldWords
+from nawah_lib.tokenizer.folder import find_tokenizer, load_tokenizer
+from nawah_lib.tokenizer.gold import GoldWords, boundary_scores
+from nawah_lib.tokenizer.lexicon import is_sample, read_lexicon
+from nawah_lib.tokenizer.sampling import MAX_VALID_WORDS, read_samples
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,20 +30,22 @@ if TYPE_CHECKING:
 KEYS = ["tokenizer", "text"]
 DICTIONARY = "the dictionary"
 _PANELS = {  # Column -> its axis, and the form of its numbers
-    "fertility": ("Tokens a word (fewer are better)", "{:.2f}"),
+    "fertility": ("Tokens a word (± standard error)", "{:.2f}"),
     "unknown_share": ("Share of tokens that are unknown", "{:.2%}"),
     "boundary_f1": ("Boundary F1 (higher is better)", "{:.3f}"),
 }
+Files = Mapping[str, Sequence[str]]
+"""A label -> its files."""
 
 
-def load_tokenizers(names: Iterable[str]) -> dict[str, Tokenizer]:
-    """Load folders and names on the Hub, each under what it was called."""
-    return {portable(name): load_tokenizer(find_tokenizer(name)) for name in names}
-
-
-def files_of(names: Iterable[str]) -> list[str]:
-    """Return the files of these tokenizers, which a stage records as its inputs."""
-    return [str(file) for name in names for file in tokenizer_files(find_tokenizer(name))]
+def load_tokenizers(names: Iterable[str], taken: Container[str] = ()) -> dict[str, Tokenizer]:
+    """Load folders and names on the Hub, each under a name that is fit to share and not `taken`."""
+    tokenizers: dict[str, Tokenizer] = {}
+    for name in dict.fromkeys(names):
+        labels = (public(name) + (f" ({n})" if n > 1 else "") for n in count(1))
+        label = next(one for one in labels if one not in tokenizers and one not in taken)
+        tokenizers[label] = load_tokenizer(find_tokenizer(name))
+    return tokenizers
 
 
 def score_tokenizers(
@@ -50,12 +57,11 @@ def score_tokenizers(
     gold = gold or {}
     rows = {(name, label): dict[str, float]() for name in tokenizers for label in (*texts, *gold)}
     for row in fertility_table(tokenizers, texts).to_dict("records"):
-        warn_of_unknown(f"{row['tokenizer']} on {row['language']}", row["unknown_share"])
         kept = {name: row[name] for name in ("unknown_share", "standard_error", "words")}
         rows[row["tokenizer"], row["language"]] |= {"fertility": row["tokens_per_word"], **kept}
     for (name, label), scores in rows.items():
         if words := gold.get(label):
-            scores |= words.match(words.edges(tokenizers[name])).scores()
+            scores |= boundary_scores(words.match(words.edges(tokenizers[name])))
             scores["gold_words"] = len(words.lexicon)
     table = pd.DataFrame([dict(zip(KEYS, key, strict=True)) | row for key, row in rows.items()])
     first = [*KEYS, "fertility", "unknown_share", *["boundary_f1"] * bool(gold)]
@@ -83,27 +89,63 @@ def score_on_words(
     return pd.concat([pd.DataFrame(rows), *parts], ignore_index=True)
 
 
+def compare_tokenizers(
+    names: Sequence[str], texts: Files, gold: Files, options: ReadOptions, out: Path | None = None
+) -> tuple[pd.DataFrame, Path]:
+    """Publish `tokenizers.csv` and `tokenizers.png`; return the table and their folder.
+
+    By default each comparison has a folder of its own, named after its tokenizers and labels.
+    """
+    if not (texts or gold):
+        raise InputError("There is nothing to score on. Give --text LABEL=PATH, --gold or both.")
+    parts = [*(Path(name).name for name in names), "on", *dict.fromkeys([*texts, *gold])]
+    title = re.sub(r"\W+", "-", " ".join(parts)).strip("-")[:60]
+    digest = fingerprint_value([names, texts, gold, options.model_dump()])[:6]
+    out = (out or Path("outputs/tokenizers", f"{title}-{digest}")).expanduser()
+    files = [file for own in (*texts.values(), *gold.values()) for file in own]
+    with publishing(out, "tokenizers", inputs=[*names, *files]) as partial:
+        scored = {}
+        for label, paths in gold.items():
+            if any(map(is_sample, paths)):
+                warn(f"{label}: the sample's gold words are model-labelled.")
+            scored[label] = GoldWords.pack(read_lexicon(paths, options.encoding))
+        samples = read_samples(texts, options, MAX_VALID_WORDS)
+        table = score_tokenizers(load_tokenizers(names), samples, scored)
+        write_csv(partial / "tokenizers.csv", table)
+        save_figure(plot_tokenizers(table), partial / "tokenizers.png")
+    return table, out
+
+
 def plot_tokenizers(table: pd.DataFrame) -> "Figure":
     """Show each measure of `score_tokenizers` in a panel: a bar for each tokenizer and text."""
-    shown = [column for column in _PANELS if column in table and table[column].notna().any()]
+    shown = [column for column in _PANELS if column in table and table[column].any()] or [
+        "fertility"
+    ]
     names, labels = list(table.tokenizer.unique()), list(table.text.unique())
-    size = (max(7, 1 + 3.4 * len(shown)), 1 + 0.25 * len(names) + 0.27 * len(table))
+    size = (max(7, 1 + 3.4 * len(shown)), 1 + len(names) * (0.25 + 0.27 * len(labels)))
     figure, (panels,) = new_figure(1, len(shown), size, sharey=True, squeeze=False)
+    height = 0.8 / len(names)
     for axes, column in zip(panels, shown, strict=True):
         title, form = _PANELS[column]
         for place, name in enumerate(names):
-            values = table[table.tokenizer == name][column]
-            places = np.arange(len(labels)) + (place + 0.5) * 0.8 / len(names) - 0.4
-            look = {"color": COLOURS[place % len(COLOURS)], "hatch": HATCHES[place % len(HATCHES)]}
-            bars = axes.barh(places, values.fillna(0), 0.8 / len(names), edgecolor="white", **look)
-            numbers = ["" if np.isnan(value) else form.format(value) for value in values]
+            rows = table[table.tokenizer == name].set_index("text").reindex(labels)
+            bars = axes.barh(
+                np.arange(len(labels)) + (place + 0.5) * height - 0.4,
+                rows[column].fillna(0),
+                height,
+                xerr=rows.fillna(0).get("standard_error") if column == "fertility" else None,
+                color=COLOURS[place % len(COLOURS)],
+                hatch=HATCHES[place % len(HATCHES)],
+                edgecolor="white",
+            )
+            numbers = ["" if np.isnan(value) else form.format(value) for value in rows[column]]
             axes.bar_label(bars, numbers, padding=2, fontsize="small")
-        axes.set(xlabel=title, xlim=(0, 1.25 * max(table[column].max(), 0.01)))
+        axes.set(xlabel=title, xlim=(0, 1.25 * max(0.01, table[column].max())))
         axes.xaxis.set_major_formatter("{x:.1%}" if "%" in form else "{x:g}")
         axes.locator_params(axis="x", nbins=4)
         axes.grid(False, axis="y")
     panels[0].set_yticks(range(len(labels)), [plain(language_name(label)) for label in labels])
     panels[0].invert_yaxis()
-    bars = panels[0].containers
+    bars = [one for one in panels[0].containers if hasattr(one, "patches")]
     figure.legend(bars, list(map(plain, names)), loc="outside upper left", frameon=False)
     return figure

@@ -1,10 +1,11 @@
-"""Pre-token types: `dict.txt` with their counts, and as flat arrays that compiled code can walk.
+"""Pre-tokens and tokens in the byte-level alphabet: as `dict.txt`, and as flat arrays.
 
 `dict.txt` has a line for each type, `<pre-token> <count>`, most frequent first.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
 
 Merge = tuple[str, str]
+Numbers = NDArray[np.int64]
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = _PRINTABLE + sorted(set(range(256)) - set(_PRINTABLE))
@@ -49,8 +51,8 @@ class Words:
     """Word `w` is `symbols[starts[w]:starts[w + 1]]`, and occurs `counts[w]` times."""
 
     symbols: NDArray[np.uint8]
-    starts: NDArray[np.int64]
-    counts: NDArray[np.int64]
+    starts: Numbers
+    counts: Numbers
 
     @classmethod
     def pack(cls, dictionary: Mapping[str, int]) -> Self:
@@ -78,10 +80,28 @@ class Words:
     def texts(self) -> list[str]:
         """Return each word as plain text. A byte that is not UTF-8 becomes a lone surrogate."""
         data, starts = _BYTE_OF_ID[self.symbols].tobytes(), self.starts.tolist()
-        return [
-            data[start:end].decode(errors="surrogateescape")
-            for start, end in zip(starts, starts[1:], strict=False)
-        ]
+        return [data[start:end].decode(errors="surrogateescape") for start, end in pairwise(starts)]
+
+
+@dataclass(frozen=True)
+class BpeModel:
+    """The tokens by id, and the merges in order, as rows of a left, a right and a new id."""
+
+    tokens: list[str]
+    merges: Numbers
+    source: str = ""  # The file that it was read from, for errors
+
+    @classmethod
+    def from_pairs(cls, pairs: Numbers) -> Self:
+        """Start from the 256 bytes, and give the next id to what each pair of ids makes."""
+        tokens = list(ALPHABET)
+        for left, right in zip(*pairs.T.tolist(), strict=True):
+            tokens.append(tokens[left] + tokens[right])
+        return cls(tokens, np.column_stack([pairs, np.arange(len(ALPHABET), len(tokens))]))
+
+    def spelt_merges(self) -> list[Merge]:
+        """Return each merge's two tokens."""
+        return list(zip(*np.array(self.tokens, object)[self.merges.T[:2]], strict=True))
 
 
 def write_dictionary(path: str | Path, counts: Mapping[str, int]) -> None:

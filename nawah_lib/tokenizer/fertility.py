@@ -1,19 +1,18 @@
-"""What a word costs in tokens, and how example words are cut."""
+"""What a word costs in tokens, and how example words are split."""
 
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from tokenizers import Tokenizer, models
 
-from nawah_lib.tokenizer.folder import load_tokenizer, unknown_id, vocabulary_size
+from nawah_lib.tokenizer.folder import load_tokenizer, unknown_id, vocabulary_size, warn_of_unknown
 
 if TYPE_CHECKING:
     from pandas.io.formats.style import Styler
@@ -51,7 +50,7 @@ def text_lengths(
 
 
 def _marking_unknown(tokenizer: Tokenizer) -> Tokenizer:
-    """Give an unknown token to a BPE that has none, which would drop what it lacks in silence."""
+    """Give an unknown token to a BPE that has none, which would silently drop what it lacks."""
     if not isinstance(tokenizer.model, models.BPE) or tokenizer.model.unk_token:
         return tokenizer
     spec = json.loads(tokenizer.to_str())
@@ -70,78 +69,73 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[Any]]:
 
 
 def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:
-    """Sum the rows of `text_lengths` into those of `fertility_table`."""
+    """Sum the rows of `text_lengths` into those of `fertility_table`; warn of many unknowns."""
     rows = []
     for (name, language), texts in lengths.groupby(["tokenizer", "language"], sort=False):
-        tokens, words = texts.tokens.to_numpy(), texts.words.to_numpy()
+        tokens, words = texts.tokens.sum(), texts.words.sum()
+        # The error of a ratio of sums. Documents are the units, since their words go together.
+        residuals = texts.tokens - texts.words * (tokens / words)
+        warn_of_unknown(f"{name} on {language}", unknown := texts.unknown.sum() / max(1, tokens))
         rows.append(
             {
                 "tokenizer": name,
                 "language": language,
-                "tokens_per_word": tokens.sum() / words.sum(),
-                "bytes_per_token": texts.bytes.sum() / tokens.sum() if tokens.any() else np.nan,
-                "standard_error": _standard_error(tokens, words),
-                "words": words.sum(),
-                "tokens": tokens.sum(),
-                "unknown_share": np.sum(texts.get("unknown", 0)) / max(1, tokens.sum()),
+                "tokens_per_word": tokens / words,
+                "bytes_per_token": texts.bytes.sum() / tokens if tokens else np.nan,
+                "standard_error": residuals.std() / texts.words.mean() / len(texts) ** 0.5,
+                "words": words,
+                "tokens": tokens,
+                "unknown_share": unknown,
             }
         )
     return pd.DataFrame(rows)
 
 
-def _standard_error(tokens: NDArray, words: NDArray) -> float:
-    """Return that of the ratio of the sums. Documents are the units: their words go together."""
-    if len(words) < 2:
-        return float("nan")
-    residuals = tokens - words * (tokens.sum() / words.sum())
-    return float(residuals.std(ddof=1) / words.mean() / len(words) ** 0.5)
-
-
 def token_texts(tokenizer: Tokenizer, text: str) -> list[str]:
-    """Cut a text, and decode each token. One that holds part of a character shows U+FFFD for it."""
+    """Encode a text, and decode each token. Part of a character shows as U+FFFD."""
     ids = tokenizer.encode(text, add_special_tokens=False).ids
     return tokenizer.decode_batch([[one] for one in ids], skip_special_tokens=False)
 
 
-def join_tokens(pieces: Iterable[str]) -> str:
-    """Write tokens apart, for a cell of a CSV file."""
-    return _SEPARATOR.join(piece.strip() or _SPACE for piece in pieces)
+def _joined_tokens(tokenizer: Tokenizer, text: str) -> str:
+    return _SEPARATOR.join(piece.strip() or _SPACE for piece in token_texts(tokenizer, text))
+
+
+def with_tokens(examples: pd.DataFrame, tokenizers: Mapping[str, Tokenizer]) -> pd.DataFrame:
+    """Add a column for each tokenizer: the tokens of each `word`, encoded after a space."""
+    table = examples.copy()
+    for name, tokenizer in tokenizers.items():
+        table[name] = [_joined_tokens(tokenizer, f" {word}") for word in examples.word]
+    return table
 
 
 def split_tokens(table: pd.DataFrame) -> pd.DataFrame:
-    """Turn the cuts of an `examples.csv` into lists, which `show_table` shows as tokens."""
-    cuts = table.columns.difference(["language", "word", "vocab_size"])
+    """Turn the tokens of an `examples.csv` into lists, which `show_table` shows in boxes."""
+    names = table.columns.difference(["language", "word", "vocab_size"])
     return table.assign(
-        **{name: table[name].astype(str).str.split(_SEPARATOR, regex=False) for name in cuts}
+        **{name: table[name].astype(str).str.split(_SEPARATOR, regex=False) for name in names}
     )
 
 
 def cut_table(folder: Path, texts: Sequence[str]) -> "Styler":
-    """Show how the tokenizer in `folder` cuts each text, and whether decoding gives it back."""
+    """Show how the tokenizer in `folder` splits each text, and whether decoding gives it back."""
     tokenizer, rows = load_tokenizer(folder), []
     for text in texts:
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         same = tokenizer.decode(ids, skip_special_tokens=False) == text
-        rows.append((text, join_tokens(token_texts(tokenizer, text)), len(ids), same))
+        rows.append((text, _joined_tokens(tokenizer, text), len(ids), same))
     table = pd.DataFrame(rows, columns=["text", "cut", "tokens", "decodes back"])
     # A styled table shows long cells whole.
     return table.style.set_uuid("cuts").format(escape="html").hide()
 
 
-def example_table(
-    tokenizers: Mapping[str, Tokenizer], texts: Mapping[str, Sequence[str]], count: int = 4
-) -> pd.DataFrame:
-    """Cut `count` longer words of each language, from common to rare, with each tokenizer."""
+def example_words(texts: Mapping[str, Sequence[str]], count: int = 4) -> pd.DataFrame:
+    """Choose `count` longer words of each language, from common to rare."""
     rows = []
     for language, documents in texts.items():
         words = Counter(word for text in documents for word in text.split())
         ranked = [word for word, _ in words.most_common() if 6 <= len(word) <= 16]
         ranked = [w for w in ranked if all(unicodedata.category(c)[0] in "LM" for c in w)]
         ranks = [round(len(ranked) ** power) for power in np.linspace(0, 1, count) if ranked]
-        for word in dict.fromkeys(ranked[rank - 1] for rank in ranks):
-            cuts = {
-                name: join_tokens(token_texts(tokenizer, f" {word}"))
-                for name, tokenizer in tokenizers.items()
-            }
-            rows.append({"language": language, "word": word, **cuts})
-    return pd.DataFrame(rows, columns=["language", "word", *tokenizers])
+        rows += [(language, ranked[rank - 1]) for rank in dict.fromkeys(ranks)]
+    return pd.DataFrame(rows, columns=["language", "word"])

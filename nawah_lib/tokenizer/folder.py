@@ -2,17 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers.processors import TemplateProcessing
+from webencodings import decode
 
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.privacy import public
 
 # Role -> token. In a tokenizer trained here they take the ids 0 to 4, in this order.
 SPECIAL_TOKENS = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": "<mask>"}
+_NEEDED = ("bos", "eos", "pad", "mask")  # A byte-level tokenizer needs no unknown token.
 # What other tokenizers call them, for one that comes with no configuration.
 _USUAL_NAMES = {
     "unk": ["[UNK]"],
@@ -69,7 +73,7 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     file = path if path.is_file() else path / "tokenizer.json"
     vocab, merges = path / "vocab.json", path / "merges.txt"
     is_gpt2 = vocab.is_file() and merges.is_file()
-    if not (file.is_file() or is_gpt2 or _converted_files(path)):
+    if not (file.is_file() or is_gpt2 or _present(path, _CONVERTED)):
         cause = "it holds no tokenizer.json" if path.is_dir() else "no such file or folder"
         raise InputError(
             f"{path}: {cause}. Give a tokenizer's folder, such as RUN_DIR/01_tokenizer/tokenizer "
@@ -101,25 +105,27 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 def tokenizer_files(path: str | Path) -> list[Path]:
     """Return the files that make up the tokenizer at `path`, and no model's weights beside them."""
     path = Path(path)
-    own = [path] if path.is_file() else [path / name for name in _MODEL_FILES]
-    own = [file for file in own if file.is_file()] or _converted_files(path)
-    return [*own, *(file for file in _config_files(path) if file.is_file())]
+    own = [path] if path.is_file() else _present(path, _MODEL_FILES) or _present(path, _CONVERTED)
+    return [*own, *_config_files(path)]
 
 
-def _converted_files(path: Path) -> list[Path]:
-    return [file for pattern in _CONVERTED for file in sorted(path.glob(pattern))]
+def files_of(names: Iterable[str]) -> list[str]:
+    """Return the files of these folders and names on the Hub, which a stage records as inputs."""
+    return [str(file) for name in names for file in tokenizer_files(find_tokenizer(name))]
+
+
+def _present(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
 
 
 def _config_files(path: Path) -> list[Path]:
-    folder = path.parent if path.is_file() else path
-    return [folder / name for name in _CONFIG_FILES]
+    return _present(path.parent if path.is_file() else path, _CONFIG_FILES)
 
 
 def _text(path: Path) -> str:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data))
+    return decode(path.read_bytes(), "utf-8", errors="strict")[0]
 
 
 def _gpt2_tokenizer(vocab: Path, merges: Path) -> Tokenizer:
@@ -168,12 +174,11 @@ def special_tokens(path: str | Path, tokenizer: Tokenizer) -> dict[str, str]:
     """
     configured: dict[str, tuple[Path, Any]] = {}
     for file in _config_files(Path(path)):
-        if file.is_file():
-            try:
-                entries = json.loads(_text(file)).items()
-            except (ValueError, AttributeError) as error:
-                raise InputError(f"{file}: not a JSON object ({error}). Save it again.") from None
-            configured |= {key: (file, value) for key, value in entries if value}
+        try:
+            entries = json.loads(_text(file)).items()
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{file}: not a JSON object ({error}). Save it again.") from None
+        configured |= {key: (file, value) for key, value in entries if value}
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     found = {}
     for role, ours in SPECIAL_TOKENS.items():
@@ -195,12 +200,11 @@ def special_ids(path: str | Path) -> SpecialIds:
     """Return the ids of the five special tokens; a tokenizer that lacks one is refused."""
     tokenizer = load_tokenizer(path)
     tokens = special_tokens(path, tokenizer)
-    if missing := [role for role in SPECIAL_TOKENS if role not in tokens and role != "unk"]:
+    if missing := [role for role in _NEEDED if role not in tokens]:
         raise InputError(
             f"{path}: the tokenizer has no {' or '.join(missing)} token. Give it to 01_tokenizer "
             "as `tokenizer`, which adds what is missing, and use that stage's copy."
         )
-    # A byte-level tokenizer needs no unknown token, so one that has none is no fault.
     vocab = tokenizer.get_vocab()
     return SpecialIds(*(vocab[tokens.get(role, tokens["pad"])] for role in SPECIAL_TOKENS))
 
@@ -228,6 +232,29 @@ def special_token(role: str) -> AddedToken:
     return AddedToken(SPECIAL_TOKENS[role], lstrip=role == "mask", normalized=False, special=True)
 
 
+def frame_documents(tokenizer: Tokenizer, bos: str, eos: str) -> None:
+    """Make the tokenizer put BOS and EOS around a text, as the bins have them."""
+    tokenizer.post_processor = TemplateProcessing(
+        single=[bos, "$A", eos],
+        pair=[bos, "$A", eos, bos, "$B", eos],
+        special_tokens=[(token, tokenizer.token_to_id(token)) for token in (bos, eos)],
+    )
+
+
+def adopt(path: Path) -> tuple[Tokenizer, dict[str, str]]:
+    """Load a user's tokenizer, and add the special tokens that later stages need after its ids."""
+    tokenizer = load_tokenizer(path)
+    specials = special_tokens(path, tokenizer)
+    if missing := [role for role in _NEEDED if role not in specials]:
+        tokenizer.add_special_tokens([special_token(role) for role in missing])
+        specials |= {role: SPECIAL_TOKENS[role] for role in missing}
+        added = ", ".join(specials[role] for role in missing)
+        warn(f"{path} lacks special tokens, so this run's copy gains {added}. No other id changes.")
+    if tokenizer.encode("").ids != [tokenizer.token_to_id(specials[r]) for r in ("bos", "eos")]:
+        frame_documents(tokenizer, specials["bos"], specials["eos"])
+    return tokenizer, specials
+
+
 def save_tokenizer(
     tokenizer: Tokenizer, folder: Path, specials: Mapping[str, str] = SPECIAL_TOKENS, **options: Any
 ) -> None:
@@ -238,16 +265,10 @@ def save_tokenizer(
     text. transformers honours `add_prefix_space` only in classes that impose their own split
     pattern, which would change our ids.
     """
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,  # it would drop the space in "a ." when decoding
-        "model_input_names": ["input_ids", "attention_mask"],
-        **{f"{role}_token": token for role, token in specials.items()},
-        **options,
-    }
+    config = {f"{role}_token": token for role, token in specials.items()} | options
     spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
     if not (isinstance(tokenizer.decoder, decoders.ByteLevel) and tokenizer.pre_tokenizer):
-        _write(folder, spec, config)
+        write_files(folder, spec, config)
         return
     adds_space = tokenizer.pre_tokenizer.pre_tokenize_str("a")[0][0] != "a"
     space = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
@@ -258,7 +279,7 @@ def save_tokenizer(
         (folder / PREFIX_SPACE, {} if adds_space else twin, True),
     ]:
         trimmed = {"post_processor": _trimming(spec["post_processor"], spaced)}
-        _write(path, spec | change | trimmed, config | {"add_prefix_space": spaced})
+        write_files(path, spec | change | trimmed, config | {"add_prefix_space": spaced})
 
 
 def _trimming(processor: dict[str, Any] | None, adds_space: bool) -> dict[str, Any]:
@@ -271,13 +292,22 @@ def _trimming(processor: dict[str, Any] | None, adds_space: bool) -> dict[str, A
     return {"type": "Sequence", "processors": [{"type": "ByteLevel", **trim}, *others]}
 
 
-def _write(folder: Path, spec: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+def write_files(folder: Path, spec: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """Write `spec` as tokenizer.json, and a configuration with which transformers obeys it."""
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,  # It would drop the space in "a ." when decoding.
+        "model_input_names": ["input_ids", "attention_mask"],
+        **options,
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
-    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps(config, indent=2) + "\n", encoding="utf-8"
-    )
+    (folder / "tokenizer.json").write_bytes(compact_json(spec))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def compact_json(value: Any) -> bytes:
+    """Return JSON in UTF-8 with no spaces, as a vocabulary is stored."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def save_auto_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -285,6 +315,10 @@ def save_auto_tokenizer(tokenizer: Any, folder: Path) -> None:
     # transformers 5 would write this name for a tokenizer of no particular class, and 4 lacks it.
     if type(tokenizer).__name__ != "TokenizersBackend":
         tokenizer.save_pretrained(folder)
+        # It passes on the places that the first configuration named.
+        config = json.loads((file := Path(folder, "tokenizer_config.json")).read_bytes())
+        places = {key: public(config[key]) for key in config if key.endswith(("_file", "_path"))}
+        file.write_text(json.dumps(config | places, indent=2) + "\n")
         return
     specials = {k.removesuffix("_token"): v for k, v in tokenizer.special_tokens_map.items()}
     kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side")

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.corpus.read import records
+from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import atomic_path, expand
+from nawah_lib.runs.files import expand
 from nawah_lib.tokenizer.dictionary import Words
 
 Lexicon = Mapping[str, Sequence[str]]
@@ -31,28 +32,33 @@ def read_lexicon(
         if not (paths := expand(pattern)):
             raise InputError(f"{pattern}: no such file of segmented words. Check the path.")
         for path in paths:
-            for word, morphs in _read_file(path, encoding).items():
+            for word, morphs in _read_file(path, "auto" if is_sample(path) else encoding).items():
                 lexicon.setdefault(word, morphs)
     return lexicon
+
+
+def is_sample(path: str) -> bool:
+    """Tell whether a file is one of the sample's gold lists, which are model-labelled UTF-8."""
+    return str(Path(path).resolve()) in sample_gold().values()
 
 
 def _read_file(path: str, encoding: str) -> dict[str, tuple[str, ...]]:
     lexicon: dict[str, tuple[str, ...]] = {}
     for record in records(path, encoding=encoding, columns=("word", "morphs")):
-        word, cut = (cell.translate(_INVISIBLE).strip() for cell in record.fields.values())
-        morphs = tuple(cut.split())
+        word, given = (cell.translate(_INVISIBLE).strip() for cell in record.fields.values())
+        morphs = tuple(given.split())
         if not word or "".join(morphs) != word:
             raise record.error(
-                f"the morphs {cut[:60]!r} do not spell the word {word[:60]!r}. "
-                "Cut the word as it is written, or remove the line."
+                f"the morphs {given[:60]!r} do not spell the word {word[:60]!r}. "
+                "Segment the word as it is written, or remove the line."
             )
-        # Some systems save letters decomposed. The mere order of vowel marks stays as it is typed.
+        # Some systems save letters decomposed. The order of vowel marks stays as typed.
         if len(normalize("NFC", word)) < len(word):
             morphs = tuple(normalize("NFC", morph) for morph in morphs)
             word = "".join(morphs)
         if lexicon.setdefault(word, morphs) != morphs:
             raise record.error(
-                f"{word[:60]!r} was cut as {' '.join(lexicon[word])[:60]!r} on an earlier line. "
+                f"{word[:60]!r} was {' '.join(lexicon[word])[:60]!r} on an earlier line. "
                 "Keep one of the two."
             )
     if not lexicon:
@@ -61,8 +67,8 @@ def _read_file(path: str, encoding: str) -> dict[str, tuple[str, ...]]:
 
 
 def write_lexicon(path: Path, lexicon: Lexicon) -> None:
-    """Write a lexicon atomically."""
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+    """Write a line for each word."""
+    with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{word}\t{' '.join(morphs)}\n" for word, morphs in lexicon.items())
 
 
@@ -74,7 +80,7 @@ def plain_words(words: Words) -> list[str]:
 class Boundaries(NamedTuple):
     """A lexicon laid over packed words."""
 
-    cuts: NDArray[np.bool_]  # (bytes,) a morph other than the word's first starts here
+    morph_starts: NDArray[np.bool_]  # (bytes,) a morph other than the word's first starts here
     known: NDArray[np.bool_]  # (words,) the lexicon has this word
 
     def coverage(self, words: Words) -> dict[str, float]:
@@ -93,18 +99,12 @@ def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:
         for morph in morphs[:0:-1] if morphs else ():
             place -= len(morph.encode())
             places.append(place)
-    cuts = np.zeros(len(words.symbols), np.bool_)
-    cuts[places] = True
-    return Boundaries(cuts, np.array([morphs is not None for morphs in found], np.bool_))
+    starts = np.zeros(len(words.symbols), np.bool_)
+    starts[places] = True
+    return Boundaries(starts, np.array([morphs is not None for morphs in found], np.bool_))
 
 
 def _decomposed(word: str, lexicon: Lexicon) -> list[str] | None:
     """Return the morphs of a word from a corpus whose letters are decomposed."""
     morphs = [normalize("NFD", morph) for morph in lexicon.get(normalize("NFC", word), ())]
     return morphs if morphs and "".join(morphs) == word else None
-
-
-def coverage(dictionary: Mapping[str, int], lexicon: Lexicon) -> dict[str, float]:
-    """Return `Boundaries.coverage` for a dictionary."""
-    words = Words.pack(dictionary)
-    return find_boundaries(words, lexicon).coverage(words)

@@ -11,6 +11,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from nawah_lib.runs.compiled import prefetch_to_l1
+from nawah_lib.tokenizer.dictionary import Words
 
 ONE = 1 << 20  # A weight of 1, in fixed point
 
@@ -127,7 +128,7 @@ def _weigh(
 
 @compiled
 def _start(
-    symbols: NDArray[np.uint8], cuts: NDArray[np.bool_], inverted: bool,
+    symbols: NDArray[np.uint8], morph_starts: NDArray[np.bool_], inverted: bool,
     nodes: Nodes, words: Rows, pairs: Rows, heap: Rows, fresh: Nodes,
 ) -> int:  # fmt: skip
     """Link the bytes and weigh their pairs. Put the nodes that start a pair into `fresh`."""
@@ -137,7 +138,7 @@ def _start(
         for at in range(start, start + n + 1):
             nodes[at, PAIR] = nodes[at, NEXT] = -1
             nodes[at, PREVIOUS] = at - 1 if at > start else -1
-            nodes[at, MARKS] = 4 * word + cuts[at]
+            nodes[at, MARKS] = 4 * word + morph_starts[at]
         for at in range(start, start + n):
             nodes[at, PAIR], nodes[at, NEXT] = 256 * symbols[at] + symbols[at + 1], at + 1
             words[word, K] += _clashes(nodes, at, inverted)
@@ -234,19 +235,13 @@ def _run(
 
 
 def learn_pairs(
-    symbols: NDArray[np.uint8],
-    starts: Rows,
-    counts: Rows,
-    cuts: NDArray[np.bool_],
-    alphas: Rows,
-    inverted: bool,
-    merges: int,
-) -> tuple[list[tuple[int, int]], Rows]:
-    """Return the ids of up to `merges` pairs, and the table of all pairs as they leave it.
+    packed: Words, morph_starts: NDArray[np.bool_], alphas: Rows, inverted: bool, merges: int
+) -> tuple[Rows, Rows]:
+    """Return the ids of up to `merges` pairs, (pairs, 2), and the table of all pairs after them.
 
-    The n-th pair makes the token 256 + n. Word `w` is `symbols[starts[w]:starts[w + 1]]` and has
-    `alphas[w]` hundredths. `cuts` is true at each byte that starts a morph but a word's first.
+    The n-th pair makes the token 256 + n. Word `w` has `alphas[w]` hundredths.
     """
+    symbols, starts, counts = packed.symbols, packed.starts, packed.counts
     length, size = len(symbols), 256 * 256
     merges = min(merges, length)
     # Joining two tokens makes two pairs at most. Pages that are never reached cost no memory.
@@ -259,8 +254,8 @@ def learn_pairs(
     places, fresh = np.empty(3 * length, np.int32), np.empty(length, np.int32)
     beside = np.zeros((2, 256 + merges), np.int64)  # Each token's pair with the newest one
 
-    found = _start(symbols, cuts, inverted, nodes, words, pairs, heap, fresh)
+    found = _start(symbols, morph_starts, inverted, nodes, words, pairs, heap, fresh)
     _enqueue(nodes, fresh[:found], 0, size, pairs, heap, first, places)
     learnt = np.empty(merges, np.int64)
     done = _run(learnt, size, inverted, nodes, words, pairs, heap, first, places, fresh, beside)
-    return [divmod(tokens, 1 << 32) for tokens in learnt[:done].tolist()], pairs
+    return np.column_stack(np.divmod(learnt[:done], 1 << 32)), pairs

@@ -21,9 +21,9 @@ _AFTER_LETTER = re.compile(r'(?<=[^\W_])[,.;:"\u060c\u3001\u3002\uff0c]')
 
 
 def passages(text: str, inside_words: bool = False) -> Iterator[str]:
-    """Cut a long text between words, so that its parts have the same words and pre-tokens.
+    """Split a long text between words, so that its parts have the same words and pre-tokens.
 
-    With `inside_words` no part is over 2^19 characters long, even where that cuts a pre-token.
+    With `inside_words` no part is over 2^19 characters long, even where that splits a pre-token.
     """
     start = 0
     while start < len(text):
@@ -39,13 +39,12 @@ def passages(text: str, inside_words: bool = False) -> Iterator[str]:
 
 def count_words(text: str) -> int:
     """Return the number of whitespace-separated words."""
-    if len(text) <= _PASSAGE:
-        return len(text.split())
-    return sum(len(passage.split()) for passage in passages(text))
+    parts = passages(text) if len(text) > _PASSAGE else [text]
+    return sum(len(part.split()) for part in parts)
 
 
-def cut_after(text: str, words: int) -> tuple[str, str]:
-    """Cut a text after so many whitespace-separated words, where a pre-token ends."""
+def _split_after(text: str, words: int) -> tuple[str, str]:
+    """Split a text after so many whitespace-separated words, where a pre-token ends."""
     at = 0
     for passage in passages(text):
         parts = passage.split(None, words)
@@ -89,9 +88,10 @@ def hold_out(documents: Iterator[str], words: int, seed: int) -> tuple[list[str]
             kept[text] = ""
             room -= sizes[text]
     if order and not held:
-        kept[order[0]], end = cut_after(order[0], sizes[order[0]] - room)
+        kept[order[0]], end = _split_after(order[0], sizes[order[0]] - room)
         held.append(end)
-    return held, without(chain(start, documents), kept)
+    rest = (kept.get(text, text) for text in chain(start, documents))
+    return held, (text for text in rest if text and not text.isspace())
 
 
 def measurable(held_out: Iterable[str], words: int) -> list[str]:
@@ -112,22 +112,15 @@ def read_samples(
             raise InputError(f"{label}: its files hold no words. Check the path and text_key.")
         if next(stream, None) is not None:
             warn(f"{label}: only its first {sum(map(count_words, texts)):,} words are scored.")
-        if drops:
-            warn(f"Left out of {label}: {', '.join(f'{n:,} {why}' for why, n in drops.items())}.")
+        warn_of_drops(label, drops)
     return samples
 
 
-def without(documents: Iterable[str], kept: Mapping[str, str]) -> Iterator[str]:
-    """Yield the documents that have words, each key of `kept` cut down to its value."""
-    for text in documents:
-        if (text := kept.get(text, text)) and not text.isspace():
-            yield text
-
-
-def peek(documents: Iterator[str]) -> Iterable[str]:
-    """Return the same documents, as something that is false when there are none."""
-    first = next(documents, None)
-    return () if first is None else chain([first], documents)
+def warn_of_drops(label: str, drops: Mapping[str, int]) -> None:
+    """Say how many documents were left out of a corpus, and why."""
+    if drops:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in drops.items())
+        warn(f"Left out of the corpus {label!r}: {reasons}.")
 
 
 class _Queue:
@@ -149,7 +142,7 @@ class _Queue:
         while words:
             text, size = self._waiting.popleft()
             if size > words:
-                text, rest = cut_after(text, words)
+                text, rest = _split_after(text, words)
                 self._waiting.appendleft((rest, size - words))
             texts.append(text)
             words -= min(size, words)

@@ -1,193 +1,142 @@
-"""Learn where words part into morphs, with Morfessor or from annotated words alone, and cut them.
+"""The segmentation that 01 and 07 steer by: lexicon files, or a model that is cached in the run."""
 
-Both see characters, in lower case and without Arabic or Hebrew vowel marks. Cuts go back onto
-the word as it is written, and never part a letter from its marks.
-"""
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-import math
-import random
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cache
-from itertools import accumulate, pairwise, repeat
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-import morfessor
-from joblib.externals.loky import ProcessPoolExecutor
-
+from nawah_lib.corpus.options import Encoding, ReadOptions
+from nawah_lib.runs.code import current_code, other_code
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import portable, resolve, write_json
+from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.machine import cores
+from nawah_lib.runs.publish import is_intact, publishing
+from nawah_lib.runs.settings import Locations, Settings, as_list
+from nawah_lib.tokenizer.dictionary import Words
+from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
 
-EPOCHS = 3
-LONGEST_WORD = 64  # Morfessor's time grows with the square of it, and longer runs are not words.
-_CONTEXT = 5  # Characters on each side of a place that tell whether it is a boundary
-_PARALLEL_FROM = 10_000  # Fewer words are learnt sooner than processes start.
-# Hebrew points; Arabic tatweel, vowel marks and dagger alef.
-_OPTIONAL = dict.fromkeys([*range(0x5B0, 0x5BE), 0x640, *range(0x64B, 0x653), 0x670])
-
-Costs = dict[str, dict[str, float]]
-"""Script -> a morph's negative log-probability, or a context's log-odds against a boundary."""
-Cutter = Callable[[str, Mapping[str, float]], list[int]]
-"""Finds the boundaries of a folded word, given the costs of its script."""
+MORFESSOR, SUPERVISED = "morfessor", "supervised"
+_RESULT = "segmentation"
+_CHUNK = 50_000
 
 
-def fold(word: str) -> str:
-    """Return the form that a segmenter sees, or the empty string for what is not a word."""
-    if len(word) > LONGEST_WORD:
-        return ""
-    bare = word.translate(_OPTIONAL)
-    if not bare.isalpha() and not all(unicodedata.category(c)[0] in "LM" for c in bare):
-        return ""
-    # A few capitals become two characters, which would shift the cuts.
-    return lower if len(lower := bare.lower()) == len(bare) else bare
+def _files(value: Any) -> Any:
+    """Let language -> files stand for all the files, since a word shows its language itself."""
+    if isinstance(value, Mapping):
+        return [file for files in value.values() for file in as_list(files)]
+    return value
 
 
-@cache
-def _script(letter: str) -> str:
-    return unicodedata.name(letter, "OTHER").split()[0]
+def _segmentation(value: Any) -> str | list[str]:
+    names = [str(name) for name in as_list(_files(value))]
+    if (lower := [name.lower() for name in names] or [MORFESSOR]) in ([MORFESSOR], [SUPERVISED]):
+        return lower[0]
+    return [resolve(name) for name in names]
 
 
-def _by_script(annotations: Mapping[str, Sequence[str]]) -> dict[str, dict[str, list[list[str]]]]:
-    """Return script -> folded word -> each way in which it is cut."""
-    taught: defaultdict[str, dict[str, list[list[str]]]] = defaultdict(dict)
-    for word, morphs in sorted(annotations.items()):
-        parts = [part for morph in morphs if (part := fold(morph))]
-        if (form := fold(word)) and "".join(parts) == form:
-            taught[_script(form[0])].setdefault(form, []).append(parts)
-    return dict(taught)
+def _stored(value: str | list[str]) -> str | list[str]:
+    return value if isinstance(value, str) else [portable(name) for name in value]
 
 
-def learn_morphs(
-    counts: Iterable[tuple[str, int]],
-    annotations: Mapping[str, Sequence[str]],
-    types: int,
-    seed: int,
-    workers: int,
-) -> Costs:
-    """Train on the `types` most frequent words of each script. `workers` changes only the time."""
-    found: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for word, count in counts:
-        if form := fold(word):
-            found[_script(form[0])][form] += count
+class SegmentOptions(Settings):
+    """Which segmenter to use."""
 
-    models, total, taught = {}, 0, _by_script(annotations)
-    for script in sorted(found, key=lambda script: (-len(found[script]), script)):
-        frequent = sorted(sorted(found[script]), key=found[script].__getitem__, reverse=True)
-        model = models[script] = morfessor.BaselineModel()
-        # Each type counts once: with their real counts, frequent words would never be cut.
-        model.load_data((1, form) for form in frequent[:types])
-        if script in taught:
-            model.set_annotations(taught[script])
-        total += len({*frequent[:types], *taught.get(script, ())})
+    segmentation: Annotated[
+        str | list[str], BeforeValidator(_segmentation), PlainSerializer(_stored, when_used="json")
+    ] = Field(
+        MORFESSOR,
+        description="morfessor, supervised, or lexicon files: a word, a tab and its morphs a line",
+    )
+    annotations: Annotated[Locations, BeforeValidator(_files)] = Field(
+        [], description="Lexicon files that teach Morfessor, or the supervised segmenter"
+    )
+    morfessor_types: int = Field(
+        50_000,
+        ge=1,
+        description="How many of each script's most frequent words Morfessor learns from",
+    )
+    encoding: Encoding = Field("auto", description=ReadOptions.fields()["encoding"].description)
 
-    say(f"Morfessor is learning from {total:,} words, in {EPOCHS} passes.")
-    jobs = min(workers, len(models)) if total >= _PARALLEL_FROM else 1
-    # Unlike multiprocessing's, loky's processes do not run the user's script again.
-    with (
-        ProcessPoolExecutor(jobs) if jobs > 1 else nullcontext() as pool,
-        Progress("Morfessor", EPOCHS, "passes") as progress,
-    ):
-        for epoch in range(EPOCHS):
-            trained = (pool.map if pool else map)(_one_pass, models.values(), repeat(seed + epoch))
-            models = dict(zip(models, trained, strict=True))
-            progress.advance()
-    return {script: morph_costs(model) for script, model in models.items()}
+    @property
+    def learns_segmentation(self) -> bool:
+        """Whether a model segments the words, so that they need not be listed."""
+        return isinstance(self.segmentation, str)
 
-
-def _one_pass(model: morfessor.BaselineModel, seed: int) -> morfessor.BaselineModel:
-    # Morfessor shuffles with the global generator, and draws dots unless a global says not to.
-    state, dots = random.getstate(), morfessor.utils.show_progress_bar
-    random.seed(seed)
-    morfessor.utils.show_progress_bar = False
-    try:
-        model.train_batch(max_epochs=1)
-    finally:
-        random.setstate(state)
-        morfessor.utils.show_progress_bar = dots
-    return model
-
-
-def morph_costs(model: morfessor.BaselineModel) -> dict[str, float]:
-    """Return all that `cut_words` needs of a model that counted each word once."""
-    whole = math.log(model.tokens + len(model.get_compounds()))
-    return {morph: whole - math.log(count) for morph, count in model.get_constructions()}
-
-
-def _likeliest_cuts(form: str, costs: Mapping[str, float]) -> list[int]:
-    """Morfessor's unsmoothed Viterbi search, from the costs alone so that they can be cached."""
-    best, came_from = [0.0], [0]
-    for end in range(1, len(form) + 1):
-        # A letter that is no morph stands alone, but only if nothing else will do.
-        least, origin = best[-1] + 1e4, end - 1
-        for start in range(end):
-            cost = costs.get(form[start:end])
-            if cost is not None and best[start] + cost < least:
-                least, origin = best[start] + cost, start
-        best.append(least)
-        came_from.append(origin)
-    cuts, end = [], len(form)
-    while end := came_from[end]:
-        cuts.append(end)
-    return cuts[::-1]
-
-
-def _contexts(form: str, place: int) -> list[str]:
-    """Name what stands before and after a place in a word. The first name holds everywhere."""
-    before, after = f"<{form[:place]}", f"{form[place:]}>"
-    sizes = range(1, _CONTEXT + 1)
-    names = ["", *(f"{before[-n:]}|" for n in sizes), *(f"|{after[:n]}" for n in sizes)]
-    names += [f"{before[-left:]}|{after[:right]}" for left in (1, 2) for right in (1, 2)]
-    return list(dict.fromkeys([*names, f"{before[-2:]}|{min(len(after), 7)}"]))
-
-
-def learn_boundaries(annotations: Mapping[str, Sequence[str]]) -> Costs:
-    """Fit, for each script, a logistic regression that tells a boundary by the letters around it.
-
-    The contexts are those of Ruokolainen et al. (2013), without their chain between places.
-    """
-    from sklearn.feature_extraction.text import CountVectorizer
-    from sklearn.linear_model import LogisticRegression
-
-    costs = {}
-    for script, words in _by_script(annotations).items():
-        places, is_cut = [], []
-        for form, ways in words.items():
-            cuts = {cut for parts in ways for cut in accumulate(map(len, parts))}
-            places += [_contexts(form, place) for place in range(1, len(form))]
-            is_cut += [place in cuts for place in range(1, len(form))]
-        if len(set(is_cut)) == 2:
-            names = CountVectorizer(analyzer=list)
-            model = LogisticRegression(C=3, fit_intercept=False, solver="liblinear")
-            weights = model.fit(names.fit_transform(places), is_cut).coef_[0].round(4)
-            costs[script] = dict(
-                zip(names.get_feature_names_out(), (-weights).tolist(), strict=True)
+    @model_validator(mode="after")
+    def _check_annotations(self) -> Self:
+        if self.segmentation == SUPERVISED and not self.annotations:
+            raise ValueError(
+                "segmentation is supervised, which learns from annotations alone. "
+                "Name lexicon files in annotations, or set segmentation to morfessor."
             )
-    if not costs:
-        raise InputError(
-            "Parameter annotations: its words show nothing about boundaries. Give some words of "
-            "several morphs, as in 'walked<TAB>walk ed'."
-        )
-    return costs
+        if self.annotations and not self.learns_segmentation:
+            raise ValueError(
+                "annotations teach Morfessor, but segmentation names a lexicon. "
+                "Set segmentation to morfessor, or list the annotations among its files."
+            )
+        return self
+
+    def segmentation_files(self) -> list[str]:
+        """Return the files whose words steer the training: the lexicons, or the annotations."""
+        return self.annotations if isinstance(self.segmentation, str) else self.segmentation
 
 
-def likely_boundaries(form: str, costs: Mapping[str, float]) -> list[int]:
-    """The `Cutter` for what `learn_boundaries` returns."""
-    places = range(1, len(form))
-    return [at for at in places if sum(costs.get(name, 0) for name in _contexts(form, at)) < 0]
+class Segmenter:
+    """Reads and checks the user's files at once, and does the long work only in `segment`."""
+
+    def __init__(self, options: SegmentOptions, cache: Path, seed: int, workers: int = 0) -> None:
+        self._options, self._cache, self._seed, self._workers = options, cache, seed, workers
+        self._supervised = options.segmentation == SUPERVISED
+        self.annotations = read_lexicon(options.segmentation_files(), options.encoding)
+        """The words that the user segmented, which steer as they are."""
+
+    def segment(self, dictionary: Mapping[str, int], also: Iterable[str] = ()) -> Lexicon:
+        """Return morphs for the dictionary's words, as far as this segmenter has them.
+
+        The plain words `also` are segmented too, but nothing is learnt from them.
+        """
+        if not self._options.learns_segmentation:
+            return self.annotations
+        from nawah_lib.tokenizer import morphs  # Settings are read without Morfessor and joblib.
+
+        search = morphs.classified_boundaries if self._supervised else morphs.viterbi_boundaries
+        types, workers = self._options.morfessor_types, self._workers or cores()
+        identity: list[object] = [sorted(dictionary.items()), sorted(self.annotations.items())]
+        identity += [] if self._supervised else [types, self._seed]
+        folder = self._cache / f"{self._options.segmentation}-{fingerprint_value(identity)}"
+        if cached := _read_cache(folder):
+            say(f"Using the segmentation in {portable(folder)}.")
+            costs, lexicon = cached
+        else:
+            words = plain_words(Words.pack(dictionary))
+            if self._supervised:
+                costs = morphs.learn_boundaries(self.annotations)
+            else:
+                counts = zip(words, dictionary.values(), strict=True)
+                costs = morphs.learn_morphs(counts, self.annotations, types, self._seed, workers)
+            words, lexicon = sorted(set(words)), {}
+            with Progress("Segmenting", len(words), "words") as progress:
+                for start in range(0, len(words), _CHUNK):
+                    chunk = words[start : start + _CHUNK]
+                    lexicon |= morphs.segment_words(chunk, costs, search)
+                    progress.advance(len(chunk))
+            record = {"format_version": 1, "library": current_code()["library"], "costs": costs}
+            with publishing(folder, _RESULT) as partial:
+                write_lexicon(partial / "lexicon.tsv", lexicon | self.annotations)
+                write_json(partial / "model.json", record)
+        return {**morphs.segment_words(also, costs, search), **lexicon, **self.annotations}
 
 
-def cut_words(
-    words: Iterable[str], costs: Costs, cutter: Cutter = _likeliest_cuts
-) -> dict[str, tuple[str, ...]]:
-    """Return the likeliest morphs of each word in a script that was learnt; leave out the rest."""
-    lexicon = {}
-    for word in words:
-        if not (form := fold(word)) or (known := costs.get(_script(form[0]))) is None:
-            continue
-        cuts = cutter(form, known)
-        if len(form) < len(word) or not word.isalpha():
-            kept = [at for at, letter in enumerate(word) if ord(letter) not in _OPTIONAL]
-            cuts = [kept[cut] for cut in cuts if word[kept[cut]].isalpha()]
-        lexicon[word] = tuple(word[start:end] for start, end in pairwise([0, *cuts, len(word)]))
-    return lexicon
+def _read_cache(folder: Path) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]] | None:
+    """Return the costs and the lexicon, unless they are missing, edited or made by other code."""
+    if not is_intact(folder, _RESULT):
+        return None
+    record = json.loads((folder / "model.json").read_bytes())
+    if other_code([record]):
+        return None
+    # The file is as we wrote it, and may have millions of lines, so none is checked.
+    with (folder / "lexicon.tsv").open(encoding="utf-8") as file:
+        return record["costs"], {word: tuple(morphs) for word, *morphs in map(str.split, file)}

@@ -2,6 +2,7 @@ import json
 from itertools import islice
 
 import pytest
+from matplotlib.figure import Figure
 
 from nawah_lib.corpus.sample import sample_corpora, sample_gold
 from nawah_lib.stages.tables import results
@@ -14,7 +15,7 @@ from nawah_lib.tokenizer.lexicon import plain_words, read_lexicon, write_lexicon
 
 @pytest.fixture(scope="session")
 def small_grid(tmp_path_factory):
-    """Settings for a small grid. Its lexicon cuts off two letters, and has ten gold words."""
+    """Settings for a small grid. Its lexicon splits off two letters, and has ten gold words."""
     folder = tmp_path_factory.mktemp("tables")
     counter = PreTokenCounter()
     for (path,) in sample_corpora().values():
@@ -45,5 +46,7 @@ def built_grid(small_grid):
 @pytest.fixture
 def settings(small_grid, built_grid, tmp_path, monkeypatch):
     """The same settings in a new run, which draws no figures: they take most of the time."""
-    monkeypatch.setattr(results, "save_figures", lambda *_: None)
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    for name in ("plot_alignment", "plot_languages"):
+        monkeypatch.setattr(results, name, lambda _: Figure())
     return small_grid.replace(run_dir=tmp_path / "run")

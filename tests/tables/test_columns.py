@@ -15,9 +15,9 @@ from tokenizers import models
 
 from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.tokenizer.dictionary import ALPHABET, Words, read_dictionary, spell
-from nawah_lib.tokenizer.grid import write_folder
+from nawah_lib.tokenizer.encoder import encode
+from nawah_lib.tokenizer.grid import read_folder
 from nawah_lib.tokenizer.lexicon import read_lexicon
-from nawah_lib.tokenizer.metrics import Encoder
 
 SIZES = (400, 900)
 ALIGNED, INVERTED = ["m000", "m050", "m100"], ["mi000", "mi050", "mi100"]
@@ -27,8 +27,8 @@ class Slow:
     def __init__(self, folder, dictionary):
         self.model = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
         self.vocab = set(json.loads((folder / "vocab.json").read_bytes())) - {"<|endoftext|>"}
-        self.cut = {word: self.tokens(word) for word in dictionary}
-        self.counts = Counter(t for w, n in dictionary.items() for t in self.cut[w] * n)
+        self.split = {word: self.tokens(word) for word in dictionary}
+        self.counts = Counter(t for w, n in dictionary.items() for t in self.split[w] * n)
         self.total = self.counts.total()
 
     def tokens(self, word):
@@ -98,8 +98,8 @@ def test_table_a(built_grid, slow, dictionary, gold):
         return label(size, name) | {
             "tokens": one.total,
             "fertility": one.total / sum(dictionary.values()),
-            "fertility_types": statistics.fmean(map(len, one.cut.values())),
-            "single_token_share": share(dictionary, lambda word: len(one.cut[word]) == 1),
+            "fertility_types": statistics.fmean(map(len, one.split.values())),
+            "single_token_share": share(dictionary, lambda word: len(one.split[word]) == 1),
             "bytes_per_token": sum(len(t) * n for t, n in one.counts.items()) / one.total,
             "used_tokens": len(one.counts),
             "median_frequency": float(statistics.median(one.counts.values())),
@@ -145,10 +145,10 @@ def test_table_c(built_grid, slow, dictionary, table, pairs):
         return label(size, name) | {
             "reference": reference,
             "vocab_jaccard": len(one.vocab & other.vocab) / len(one.vocab | other.vocab),
-            "changed_types": statistics.fmean(one.cut[w] != other.cut[w] for w in dictionary),
-            "changed_mass": share(dictionary, lambda w: one.cut[w] != other.cut[w]),
-            "shorter_mass": share(dictionary, lambda w: len(one.cut[w]) < len(other.cut[w])),
-            "longer_mass": share(dictionary, lambda w: len(one.cut[w]) > len(other.cut[w])),
+            "changed_types": statistics.fmean(one.split[w] != other.split[w] for w in dictionary),
+            "changed_mass": share(dictionary, lambda w: one.split[w] != other.split[w]),
+            "shorter_mass": share(dictionary, lambda w: len(one.split[w]) < len(other.split[w])),
+            "longer_mass": share(dictionary, lambda w: len(one.split[w]) > len(other.split[w])),
             "token_ratio": one.total / other.total,
             "js_divergence": mixed - (entropy(p.values()) + entropy(q.values())) / 2,
         }
@@ -180,11 +180,12 @@ def test_the_encoder_agrees_on_merge_lists_that_no_trainer_would_make(tmp_path, 
     tokens = ["".join(letters) for n in (2, 3, 4) for letters in product("ab", repeat=n)]
     merges = rng.choices([(t[:at], t[at:]) for t in tokens for at in range(1, len(t))], k=40)
     tokens = rng.sample(ALPHABET + tokens, 256 + len(tokens))
-    write_folder(tmp_path / "t", tokens, merges)
+    (tmp_path / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
+    (tmp_path / "merges.txt").write_text("\n".join(map(" ".join, merges)))
     lengths = [*range(1, 60), 100_000 if seed == 0 else 300]
     dictionary = {"".join(rng.choices("aab", k=length)): 1 for length in lengths}
-    expected = Slow(tmp_path / "t", dictionary)
-    frequencies, _, edges = Encoder(tmp_path / "t", len(tokens)).encode(Words.pack(dictionary))
+    expected = Slow(tmp_path, dictionary)
+    ((frequencies, _, edges),) = encode(read_folder(tmp_path, len(tokens)), Words.pack(dictionary))
     assert frequencies.tolist() == [expected.counts[token] for token in tokens]
-    sizes = [len(token) for cut in expected.cut.values() for token in cut]
+    sizes = [len(token) for split in expected.split.values() for token in split]
     assert np.flatnonzero(edges).tolist() == [0, *accumulate(sizes[:-1])]

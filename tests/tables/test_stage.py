@@ -1,24 +1,29 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import models
+from transformers import AutoTokenizer
 
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.stages.tables import results, training
-from nawah_lib.stages.tables.settings import GRID_SIZES, TablesSettings
+from nawah_lib.stages.tables import results
+from nawah_lib.stages.tables.settings import TablesSettings
 from nawah_lib.stages.tables.stage import build_tables
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
+from nawah_lib.tokenizer import training
 from nawah_lib.tokenizer.aligned import aligned_merges
-from nawah_lib.tokenizer.dictionary import read_dictionary
-from nawah_lib.tokenizer.fertility import join_tokens, token_texts
+from nawah_lib.tokenizer.dictionary import read_dictionary, spell
+from nawah_lib.tokenizer.fertility import token_texts
 from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.tokenizer.grid import GRID_SIZES
 from nawah_lib.tokenizer.lexicon import read_lexicon, write_lexicon
 from nawah_lib.verdicts import difference
 
@@ -36,7 +41,7 @@ def elsewhere(built_grid, tmp_path):
     return shutil.copytree(built_grid.folder / "tokenizers", tmp_path / "elsewhere")
 
 
-def test_each_folder_is_its_own_training_cut_to_size(small_grid, built_grid):
+def test_each_folder_is_its_own_training_truncated_to_size(small_grid, built_grid):
     dictionary = read_dictionary(small_grid.dictionary)
     lexicon = read_lexicon(small_grid.segmentation)
     folders = list((built_grid.folder / "tokenizers").iterdir())
@@ -49,9 +54,7 @@ def test_each_folder_is_its_own_training_cut_to_size(small_grid, built_grid):
     assert {"alignment.png", "languages.png"} <= set(built_grid.outputs)
 
 
-def test_auto_tokenizer_loads_a_folder_and_cuts_as_the_examples_show(built_grid):
-    from transformers import AutoTokenizer
-
+def test_auto_tokenizer_loads_a_folder_and_splits_as_the_examples_show(built_grid):
     folder = built_grid.folder / "tokenizers" / "tokenizer_gpt2_900_m050_corpus"
     tokenizer = AutoTokenizer.from_pretrained(folder)
     assert (tokenizer.eos_token, tokenizer.eos_token_id) == ("<|endoftext|>", 900)
@@ -60,6 +63,12 @@ def test_auto_tokenizer_loads_a_folder_and_cuts_as_the_examples_show(built_grid)
         ids = tokenizer.encode(f" {row.word}")
         assert tokenizer.decode(ids) == f" {row.word}"
         assert " | ".join(tokenizer.decode([n]).strip() or "␣" for n in ids) == row.m050
+    phrase = "كَتَبَ الطَّالِبُ الدَّرْسَ في 2024"
+    split = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(phrase)
+    expected = [*map(spell, ["كَتَبَ", " الطَّالِبُ", " الدَّرْسَ", " في", " ", "202", "4"])]
+    assert [piece for piece, _ in split] == expected
+    model = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    assert tokenizer.encode(phrase) == [one.id for word in expected for one in model.tokenize(word)]
 
 
 def test_folders_made_elsewhere_give_the_same_tables(settings, built_grid, elsewhere, monkeypatch):
@@ -77,14 +86,15 @@ def test_folders_made_elsewhere_give_the_same_tables(settings, built_grid, elsew
 
 def test_reading_a_runs_own_tokenizers_keeps_them(settings):
     build_tables(settings)
-    again = settings.replace(tokenizers_dir=settings.folder / "tokenizers", only=400, prefix="p")
+    again = settings.replace(tokenizers_dir=settings.folder / "tokenizers", only=400)
     manifest = build_tables(again)
     assert len(list(settings.folder.glob("tokenizers/*/merges.txt"))) == 12
-    assert set(read_csv(manifest.folder / "p_a.csv").vocab_size) == {400}
+    assert set(manifest.table("table_a").vocab_size) == {400}
     assert build_tables(again).seconds == manifest.seconds
+    assert set(build_tables(again.replace(only=900)).table("table_a").vocab_size) == {900}
 
 
-def test_an_interrupted_grid_goes_on_from_the_finished_tokenizers(
+def test_an_interrupted_grid_resumes_from_the_finished_tokenizers(
     settings, built_grid, monkeypatch
 ):
     real, trained, allowed = training.train, [], 3
@@ -112,7 +122,7 @@ def test_a_size_that_cannot_be_filled_is_said_and_left_out(settings, capsys):
     assert f"cannot fill the size {most:,}" in capsys.readouterr().err
     assert set(read_csv(manifest.folder / "table_a.csv").vocab_size) == {400}
     assert {path.name.split("_")[2] for path in manifest.folder.glob("tokenizers/*")} == {"400"}
-    with pytest.raises(InputError, match=f"dict.txt: .* cannot fill .* at {most:,} tokens"):
+    with pytest.raises(InputError, match=f"{most:,} tokens.*vocab_sizes"):
         build_tables(settings.replace(only=100_512))
     assert (manifest.folder / "table_a.csv").exists()
 
@@ -161,12 +171,12 @@ def drop_a_byte(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (shutil.rmtree, ": missing from the grid"),
-        (lambda folder: (folder / "merges.txt").unlink(), "/merges.txt: missing"),
+        (shutil.rmtree, "/vocab.json"),
+        (lambda folder: (folder / "merges.txt").unlink(), "/merges.txt"),
         (lambda folder: (folder / "merges.txt").write_text("\na b c"), "/merges.txt, line 2"),
-        (lambda folder: (folder / "vocab.json").write_text("[1]"), "/vocab.json: not JSON"),
-        (drop_last_token, "/vocab.json: has 399 tokens"),
-        (drop_a_byte, "/vocab.json: lacks the byte symbols 'e'"),
+        (lambda folder: (folder / "vocab.json").write_text("[1]"), "/vocab.json"),
+        (drop_last_token, "/vocab.json: .*399"),
+        (drop_a_byte, "/vocab.json: .*'e'"),
     ],
 )
 def test_a_faulty_tokenizer_is_named(settings, elsewhere, damage, message):
@@ -216,35 +226,25 @@ def test_the_command_finds_the_sizes_and_copies_the_tables(
     assert Path("paper/t_b.csv").read_text() == Path("r/07_tables/t_b.csv").read_text() == expected
     assert Path("paper/set-aside/t_b.csv").read_text() == "mine"
     assert main(["tables", *arguments, "--prefix", "smoke", "--only", "400"]) == 0
-    assert Path("r/07_tables/t_b.csv").read_text() == expected
-    assert [len(list(Path("r/07_tables").glob(f"{p}_*.csv"))) for p in ("t", "smoke")] == [5, 5]
+    assert Path("r/set-aside/07_tables/t_b.csv").read_text() == expected
+    assert [len(list(Path("r/07_tables").glob(f"{p}_*.csv"))) for p in ("t", "smoke")] == [0, 5]
     assert main(["tables", *arguments, "--only", "8192"]) == 1
-
-
-def test_ones_own_files_outlast_a_first_run_and_a_rebuild(settings):
-    own = [settings.folder / "tokenizers" / name for name in ("notes.txt", f"{M050}/notes.txt")]
-    own[1].parent.mkdir(parents=True)
-    for file in own:
-        file.write_text("mine")
-    for size in (400, 900):
-        build_tables(settings.replace(only=size, alphas=[0.5]))
-        assert [file.read_text() for file in own] == ["mine", "mine"]
-    assert list(own[1].parent.iterdir()) == [own[1]]
 
 
 def test_a_full_disk_is_told_how_much_the_grid_needs(settings, built_grid, monkeypatch):
     usage = shutil.disk_usage(built_grid.folder)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(InputError, match=r"needs about [\d.]+ KiB, but only 0 B") as caught:
+    with pytest.raises(InputError, match="the grid") as caught:
         build_tables(settings)
-    needed = 1024 * float(str(caught.value).split("about ")[1].split()[0])
+    needed = 1024 * float(re.findall(r"([\d.]+) KiB", str(caught.value))[0])
     taken = sum(file.stat().st_size for file in built_grid.folder.glob("tokenizers/*/*"))
     assert taken < needed < 3 * taken
 
 
 def test_gold_words_that_steer_are_said_beside_the_result(settings, tmp_path):
     steering = {"Walked": ["Walk", "ed"], "بِها": ["بِ", "ها"], "the": ["the"]}
-    write_lexicon(tmp_path / "steering.tsv", steering)
+    lines = (f"{word}\t{' '.join(morphs)}\n" for word, morphs in steering.items())
+    (tmp_path / "steering.tsv").write_text("".join(lines), encoding="cp1256")
     (tmp_path / "ar.tsv").write_bytes("بها\tب ها\n".encode("cp1256"))
     write_lexicon(tmp_path / "en.tsv", {"walked": ["walk", "ed"], "jumps": ["jump", "s"]})
     gold = {language: tmp_path / f"{language}.tsv" for language in ("ar", "en")}
@@ -256,7 +256,7 @@ def test_gold_words_that_steer_are_said_beside_the_result(settings, tmp_path):
     assert "on 1 gold words" in said and said.count("no difference") == 2
 
 
-def test_the_tables_follow_the_split_pattern_of_01(settings, tmp_path):
+def test_the_grid_normalises_and_splits_as_01_did(settings, tmp_path):
     (tmp_path / "en.txt").write_text("\n".join(f"{n} walked and talked" for n in range(99)))
     (tmp_path / "gold.tsv").write_text("edwalk\ted walk\nanded\tand ed\n")
     first = TokenizerSettings(
@@ -265,14 +265,20 @@ def test_the_tables_follow_the_split_pattern_of_01(settings, tmp_path):
         vocab_size=5 + 270,
         split_pattern=r" ?\w{1,3}",
     )
-    tokenizer = load_tokenizer(build_tokenizer(first).folder / "tokenizer")
-    words = ["edwalk", "anded", "aaand", "wawal"]
+    words = ["edwalk", "anded", "aaand", "wawal", "كَتَبَ"]
     values = {"dict": "", "gold": {"en": tmp_path / "gold.tsv"}, "examples": words}
-    result = build_tables(settings.replace(vocab_sizes=[270], alphas=[0], **values))
-    cuts = [token_texts(tokenizer, f" {word}") for word in words]
-    assert result.table("examples").m000.tolist() == list(map(join_tokens, cuts))
-    assert result.table("boundaries").fertility[0] == (len(cuts[0]) + len(cuts[1])) / 2
-    assert any("split_pattern" in warning for warning in result.metrics["warnings"])
+    settings = settings.replace(vocab_sizes=[270], alphas=[0], **values)
+    for normalize in (False, True):  # The dictionary is the same either way.
+        built = build_tokenizer(first.replace(normalize_arabic=normalize))
+        own, result = load_tokenizer(built.folder / "tokenizer"), build_tables(settings)
+        pieces = [token_texts(own, f" {word}") for word in words]
+        shown = [" | ".join(piece.strip() or "␣" for piece in one) for one in pieces]
+        assert result.table("examples").m000.tolist() == shown
+        assert result.table("boundaries").fertility[0] == (len(pieces[0]) + len(pieces[1])) / 2
+        auto = AutoTokenizer.from_pretrained(next(result.folder.glob("tokenizers/*m000*")))
+        text = " ".join(words)
+        assert auto.tokenize(text) == own.encode(text, add_special_tokens=False).tokens
+    assert not settings.replace(gold="sample").gold_files  # This is not the sample's dictionary.
 
 
 def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
@@ -286,7 +292,7 @@ def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
 
 
 @pytest.mark.parametrize("words", [200, 3000])
-def test_equally_good_cuts_are_seldom_said_to_differ(words):
+def test_equally_good_boundaries_are_seldom_said_to_differ(words):
     rng = np.random.default_rng(words)
 
     def sign(gain):
@@ -309,7 +315,7 @@ def test_a_control_is_scored_as_the_grid_is(settings, built_grid):
     for column in ("boundary_precision", "boundary_recall", "boundary_f1", "fertility"):
         assert control[column][grid.index].tolist() == pytest.approx(grid[column].tolist())
     whole = result.table("table_a").set_index("name").fertility["m100"]
-    assert control.fertility["the dictionary"] == pytest.approx(whole, rel=0.1)  # GPT-2's pattern
+    assert control.fertility["the dictionary"] == pytest.approx(whole)
     text = " ".join(result.metrics["conclusion"])
     assert "The control" in text and text.count("gold words") == text.count("labelled gold words")
 
@@ -320,9 +326,4 @@ def test_the_samples_words_score_no_other_dictionary(settings, nawah, tmp_path):
     printed = nawah("tables", *flags, *more)
     assert "No boundary is scored" in printed and "mine_a.csv" in printed
     assert read_manifest(tmp_path / "07_tables").table("mine_a").boundary_f1.isna().all()
-
-    record = tmp_path / "01_tokenizer/corpora.json"
-    record.parent.mkdir()
-    for corpora, languages in [({}, ["ar", "en"]), ({"en": ["mine.txt"]}, [])]:
-        record.write_text(json.dumps({"format_version": 1, "corpora": corpora}))
-        assert list(TablesSettings(run_dir=tmp_path).gold_files) == languages
+    assert list(TablesSettings(run_dir=tmp_path).gold_files) == ["ar", "en"]

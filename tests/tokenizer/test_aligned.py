@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from nawah_lib.pipeline.project import notebook_path
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.aligned import aligned_merges, pair_scores, vocabulary
+from nawah_lib.tokenizer.aligned import aligned_merges, pair_scores
 from nawah_lib.tokenizer.dictionary import ALPHABET, Words, read_dictionary, spell
 from nawah_lib.tokenizer.lexicon import read_lexicon
 
@@ -59,6 +59,10 @@ def random_words(rng, types, longest=9):
             cuts = [at for at in range(1, len(word)) if rng.random() < 0.3]
             lexicon[word] = [word[a:b] for a, b in pairwise([0, *cuts, len(word)])]
     return texts, lexicon
+
+
+def vocabulary(merges):
+    return [*ALPHABET, *map("".join, merges)]
 
 
 def spelt(texts):
@@ -152,8 +156,8 @@ def test_a_pre_token_of_100_000_bytes_trains(steered):
 
 def test_the_alphabet_is_that_of_tokenizers():
     text = "".join(map(chr, [*range(0x800), 0xFFFD, 0x1F600]))
-    cutter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    assert spell(text) == cutter.pre_tokenize_str(text)[0][0]
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    assert spell(text) == splitter.pre_tokenize_str(text)[0][0]
     assert sorted(pre_tokenizers.ByteLevel.alphabet()) == ALPHABET
     assert Words.pack({spell(text): 1}).texts() == [text]
 

@@ -14,6 +14,7 @@ from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.tokenizer import bpe
 from nawah_lib.tokenizer.folder import (
+    frame_documents,
     load_tokenizer,
     offsets_with_spaces,
     save_auto_tokenizer,
@@ -49,7 +50,7 @@ def saved(released, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def classifier(released, tmp_path_factory):
-    """The tokenizer as a classifier saves it: through transformers, after it has cut texts."""
+    """The tokenizer as a classifier saves it: through transformers, after truncating texts."""
     folder, auto = tmp_path_factory.mktemp("classifier"), AutoTokenizer.from_pretrained(released)
     auto("a b c", truncation=True, max_length=3)
     auto.model_max_length = 99
@@ -75,11 +76,12 @@ def test_split_words_keep_their_spaces_and_offsets_begin_at_the_word(saved, clas
         assert len(auto("a " * 200, truncation=True).input_ids) == 99
 
 
+@pytest.mark.release
 def test_with_robertas_vocabulary_our_folder_does_as_roberta_does(roberta, tmp_path):
     in_transformers.check_roberta(roberta)
     theirs = load_tokenizer(roberta)
     ours = load_tokenizer(roberta)
-    bpe.frame_documents(ours, "<s>", "</s>")
+    frame_documents(ours, "<s>", "</s>")
     save_tokenizer(ours, tmp_path, special_tokens(roberta, theirs))
     for subfolder in ("", "prefix_space"):
         oracle = AutoTokenizer.from_pretrained(roberta, add_prefix_space=bool(subfolder))
@@ -119,6 +121,16 @@ def test_saving_anew_keeps_the_ids_the_fingerprint_and_the_fast_encoder(
         assert [one.ids for one in after] == [one.ids for one in before]
     assert tokenizer_fingerprint(saved / "prefix_space") != tokenizer_fingerprint(saved)
     assert choose_encoder(saved, [text.encode() for text in TEXTS])[0].engine == "gigatoken"
+
+
+def test_a_saved_tokenizer_names_no_folder_of_the_users(tmp_path):
+    (source := tmp_path / "private").mkdir()
+    (source / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nwalk\n")
+    config = {"tokenizer_class": "BertTokenizer", "full_tokenizer_file": f"{source}/full.json"}
+    (source / "tokenizer_config.json").write_text(json.dumps(config))
+    save_auto_tokenizer(AutoTokenizer.from_pretrained(source), tmp_path / "out")
+    assert not [file for file in (tmp_path / "out").iterdir() if "private" in file.read_text()]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("Walk").input_ids == [2, 5, 3]
 
 
 def test_the_spaces_can_be_given_back_to_the_offsets(released, saved):

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
+from nawah_lib import TokenizerSettings
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
@@ -25,7 +26,7 @@ def pre_tokens(text):
 
 
 @pytest.mark.parametrize("normalizer", [None, bpe.arabic_normalizer()])
-def test_counting_by_distinct_words_equals_cutting_every_text(monkeypatch, normalizer):
+def test_counting_by_distinct_words_equals_splitting_every_text(monkeypatch, normalizer):
     monkeypatch.setattr(bpe, "_MAX_PENDING", 50)
     texts, counter = awkward_texts(0), bpe.PreTokenCounter(normalizer)
     for text in texts:
@@ -54,12 +55,18 @@ def test_training_from_counts_equals_training_on_the_text(monkeypatch, small_byt
 
 
 @pytest.mark.parametrize("pattern", [r"\S+ \S+|\s", r"\p{L}", "a*"])
-def test_another_pattern_is_counted_as_it_cuts_whole_texts(pattern):
+def test_another_pattern_is_counted_as_it_splits_whole_texts(pattern):
     texts, counter = awkward_texts(1, 60), bpe.PreTokenCounter(pattern=pattern)
     counter.add(texts)
-    cutter = pre_tokenizers.Split(Regex(pattern), "isolated")
-    pieces = [piece for text in texts for piece, _ in cutter.pre_tokenize_str(text)]
+    splitter = pre_tokenizers.Split(Regex(pattern), "isolated")
+    pieces = [piece for text in texts for piece, _ in splitter.pre_tokenize_str(text)]
     assert counter.counts() == Counter(map(spell, pieces))
+
+
+def test_assigning_to_the_default_pattern_changes_nothing(monkeypatch):
+    monkeypatch.setattr(bpe, "SPLIT_PATTERN", r"\S+ \S+")
+    assert bpe.pre_tokens("of the") == ["of", "Ġthe"]
+    assert TokenizerSettings().split_pattern == ""
 
 
 def test_a_token_is_shown_as_its_text_and_its_stray_bytes():

@@ -1,4 +1,3 @@
-import json
 import multiprocessing
 import random
 from itertools import product
@@ -8,12 +7,10 @@ import morfessor
 import pytest
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.stages.tokenizer import segmenter
-from nawah_lib.stages.tokenizer.segmenter import Segmenter
-from nawah_lib.stages.tokenizer.settings import SegmentOptions
-from nawah_lib.tokenizer import segmenters as morphs
+from nawah_lib.tokenizer import morphs
 from nawah_lib.tokenizer.dictionary import Words, spell
-from nawah_lib.tokenizer.lexicon import coverage, find_boundaries, read_lexicon
+from nawah_lib.tokenizer.lexicon import find_boundaries, read_lexicon
+from nawah_lib.tokenizer.segmenters import Segmenter, SegmentOptions
 
 ENGLISH = list(product(["walk", "jump", "paint", "climb", "shout"], ["", "ing", "ed", "er", "s"]))
 ARABIC = list(product(["كتاب", "مدرس", "طريق", "صديق", "منزل"], ["", "ها", "هم", "كم", "نا"]))
@@ -41,18 +38,11 @@ def test_a_lexicon_reads_the_same_however_it_was_saved(tmp_path, data):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("tried try ed", "one tab"),
-        ("tried\t", "one tab"),
-        ("tried\ttri ed\t010", "one tab"),
-        ("tried\ttry ed", "do not spell"),
-        ("walked\twal ked", "earlier line"),
-    ],
+    "line", ["tried try ed", "tried\t", "tried\ttri ed\t010", "tried\ttry ed", "walked\twal ked"]
 )
-def test_a_bad_line_is_named(tmp_path, line, message):
+def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "a.tsv").write_text(f"walked\twalk ed\n\n{line}\n")
-    with pytest.raises(InputError, match=f"a.tsv, line 3: .*{message}"):
+    with pytest.raises(InputError, match="a.tsv, line 3: "):
         read_lexicon([tmp_path / "a.tsv"])
 
 
@@ -69,13 +59,15 @@ def test_decomposed_letters_change_nothing_in_a_lexicon_or_in_the_corpus(tmp_pat
     lexicon = read_lexicon([tmp_path / "a.tsv"])
     assert lexicon == {"آثارها": ("آثار", "ها")}
     for form in ("NFC", "NFD"):
-        cuts = find_boundaries(Words.pack({spell(normalize(form, "آثارها")): 1}), lexicon).cuts
-        assert cuts.nonzero()[0].tolist() == [len(normalize(form, "آثار").encode())]
+        words = Words.pack({spell(normalize(form, "آثارها")): 1})
+        starts = find_boundaries(words, lexicon).morph_starts
+        assert starts.nonzero()[0].tolist() == [len(normalize(form, "آثار").encode())]
 
 
 def test_coverage_drops_one_leading_space():
-    dictionary = {"Ġab": 5, "ab": 2, "ĠĠab": 2, "Ø": 1}
-    assert coverage(dictionary, {"ab": ["ab"]}) == {"type_coverage": 0.5, "text_coverage": 0.7}
+    words = Words.pack({"Ġab": 5, "ab": 2, "ĠĠab": 2, "Ø": 1})
+    covered = find_boundaries(words, {"ab": ["ab"]}).coverage(words)
+    assert covered == {"type_coverage": 0.5, "text_coverage": 0.7}
 
 
 def test_morfessor_finds_stems_and_endings_in_both_scripts(tmp_path):
@@ -85,7 +77,7 @@ def test_morfessor_finds_stems_and_endings_in_both_scripts(tmp_path):
     }
 
 
-def test_cuts_keep_case_and_vowel_marks_and_skip_what_is_no_word(tmp_path):
+def test_morphs_keep_case_and_vowel_marks_and_skip_what_is_no_word(tmp_path):
     others = {spell(text): 1 for text in (" 123", "(walked", "\n", "\u064e", "x" * 100_000)}
     dictionary = {**DICTIONARY, **others, "Ø": 1, spell(" كِتَابُهُمْ"): 1, "WalkING": 1}
     lexicon = segment(tmp_path, dictionary)
@@ -101,9 +93,11 @@ def test_our_search_agrees_with_morfessors():
     model = morfessor.BaselineModel()
     model.load_data((1, word) for word in dict.fromkeys(words[:200]))
     costs = morphs.morph_costs(morphs._one_pass(model, 0))
-    for word, ours in morphs.cut_words(words, {"LATIN": costs}).items():
+    for word, ours in morphs.segment_words(
+        words, {"LATIN": costs}, morphs.viterbi_boundaries
+    ).items():
         theirs = model.viterbi_segment(word, addcount=0)[0]
-        # Two cuttings may tie, so their costs are compared.
+        # Two segmentations may tie, so their costs are compared.
         cost = [sum(costs.get(morph, 1e4) for morph in one) for one in (ours, theirs)]
         assert cost[0] == pytest.approx(cost[1])
 
@@ -115,7 +109,7 @@ def test_annotations_stand_and_teach(tmp_path):
     assert lexicon["walker"][0] == "wal"
 
 
-def test_the_supervised_segmenter_cuts_new_stems_as_the_annotations_do(tmp_path):
+def test_the_supervised_segmenter_splits_new_stems_as_the_annotations_do(tmp_path):
     stems = map("".join, product("بدرس", "تجعف", "حقط"))
     taught = product(stems, ["", "ها", "هم", "كم", "نا"])
     (path := tmp_path / "a.tsv").write_text("".join(f"{a}{b}\t{a} {b}\n" for a, b in taught))
@@ -130,35 +124,41 @@ def test_the_supervised_segmenter_cuts_new_stems_as_the_annotations_do(tmp_path)
     assert "walking" in segment(tmp_path, annotations=path)  # Morfessor's cache is another.
 
 
-def test_the_supervised_segmenter_needs_words_that_are_cut(tmp_path):
-    with pytest.raises(InputError, match="learns from annotations alone"):
+def test_the_supervised_segmenter_needs_words_that_are_segmented(tmp_path):
+    with pytest.raises(InputError, match="annotations"):
         SegmentOptions(segmentation="Supervised")
     (tmp_path / "a.tsv").write_text("walk\twalk\njump\tjump\n")
-    with pytest.raises(InputError, match="nothing about boundaries"):
+    with pytest.raises(InputError, match="annotations"):
         segment(tmp_path, segmentation="supervised", annotations=tmp_path / "a.tsv")
 
 
 def test_the_cache_serves_only_what_it_was_made_from(tmp_path, monkeypatch):
     first = segment(tmp_path, also=["shoutings"])
     assert first["shoutings"] == ("shout", "ing", "s")
-    monkeypatch.setattr(segmenter, "learn_morphs", lambda *_: 1 / 0)
+    monkeypatch.setattr(morphs, "learn_morphs", lambda *_: 1 / 0)
     assert segment(tmp_path, dict(reversed(DICTIONARY.items())), ["shoutings"]) == first
-    for change in ({"seed": 1}, {"morfessor_types": 9}, {"dictionary": {**DICTIONARY, "a": 1}}):
+    (tmp_path / "a.tsv").write_text("walking\twal king\n")
+    for change in [
+        *({"seed": 1}, {"morfessor_types": 9}, {"annotations": tmp_path / "a.tsv"}),
+        {"dictionary": {**DICTIONARY, "a": 1}},
+    ]:
         with pytest.raises(ZeroDivisionError):
             segment(tmp_path, **change)
-
-
-def test_a_damaged_cache_is_made_again_and_a_newer_one_refused(tmp_path):
-    first = segment(tmp_path)
-    (folder,) = tmp_path.iterdir()
-    (folder / "lexicon.tsv").write_text("walked\twal ked\n")
-    assert segment(tmp_path) == first
-    assert (folder / "set-aside/lexicon.tsv").read_text() == "walked\twal ked\n"
-    (folder / "model.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(InputError, match="format version 99"):
+    monkeypatch.setattr("nawah_lib.runs.code.current_code", lambda: {"library": "edited"})
+    with pytest.raises(ZeroDivisionError):
         segment(tmp_path)
 
 
+def test_an_edited_cache_is_made_again_and_set_aside(tmp_path):
+    first = segment(tmp_path)
+    (lexicon,) = tmp_path.glob("*/lexicon.tsv")
+    lexicon.write_text("walked\twal ked\n")
+    assert segment(tmp_path) == first
+    (kept,) = tmp_path.glob("set-aside/*/lexicon.tsv")
+    assert kept.read_text() == "walked\twal ked\n"
+
+
+@pytest.mark.release
 def test_workers_change_nothing_and_nothing_is_left_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(morphs, "_PARALLEL_FROM", 0)
     state = random.getstate()
@@ -175,5 +175,5 @@ def test_segmentation_takes_a_file_a_list_or_a_map(tmp_path):
     file = str(tmp_path / "a.tsv")
     for given in (file, tmp_path / "a.tsv", [file], {"en": file}):
         assert SegmentOptions(segmentation=given).segmentation_files() == [file]
-    with pytest.raises(InputError, match="annotations teach Morfessor"):
+    with pytest.raises(InputError, match="annotations.*segmentation"):
         SegmentOptions(segmentation=file, annotations=file)

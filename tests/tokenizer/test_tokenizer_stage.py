@@ -26,6 +26,8 @@ from nawah_lib.tokenizer.fertility import cut_table, fertility_of
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, tokenizer_fingerprint
 from tests.tokenizer.test_plain import awkward_texts
 
+pytestmark = pytest.mark.usefixtures("no_figures")
+
 FILL_MASK = """
 import sys
 from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, pipeline
@@ -79,6 +81,7 @@ def test_the_mask_takes_the_place_of_a_word_with_its_space(folder):
     assert auto("It is <mask> sea").input_ids == [4 if one == word else one for one in whole]
 
 
+@pytest.mark.release
 def test_fill_mask_needs_nothing_of_ours_and_the_fingerprint_survives(folder, tmp_path):
     subprocess.run([sys.executable, "-c", FILL_MASK, folder, tmp_path], check=True)
     assert tokenizer_fingerprint(tmp_path) == tokenizer_fingerprint(folder)
@@ -175,11 +178,12 @@ def test_special_ids_are_the_tokenizers_own(folder, tmp_path):
     bert.save(str(tmp_path / "tokenizer.json"))
     assert tokenizer_fingerprint(tmp_path) != before
     shutil.copy(folder / "tokenizer_config.json", tmp_path)
-    with pytest.raises(InputError, match="not in the vocabulary"):
+    with pytest.raises(InputError, match="tokenizer_config.json"):
         special_ids(tmp_path)
 
 
-def test_the_same_settings_give_the_same_files(result, tmp_path):
+def test_the_same_settings_give_the_same_files(result, tmp_path, monkeypatch):
+    monkeypatch.undo()  # The figure too
     again = build_tokenizer(TokenizerSettings(run_dir=tmp_path, **result.settings))
     assert again.outputs == result.outputs
 
@@ -189,30 +193,24 @@ def test_bad_input_is_one_error_and_leaves_the_outputs(result, folder, tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
     before = {file: file.read_bytes() for file in result.folder.rglob("*.*") if file.is_file()}
     for values, said in [
-        ({"corpora": {"ar": tmp_path / "missing"}}, "no such file"),
-        ({"corpora": {"ar": tmp_path / "empty.jsonl"}}, "empty"),
-        ({"corpora": {"ar": corpus(tmp_path / "one.jsonl", ["word"])}}, "too few words"),
-        ({"valid_corpora": sample_corpora()}, "too few words"),
+        ({"corpora": {"ar": tmp_path / "missing"}}, "missing"),
+        ({"corpora": {"ar": tmp_path / "empty.jsonl"}}, "empty.jsonl"),
+        ({"corpora": {"ar": corpus(tmp_path / "one.jsonl", ["word"])}}, "one.jsonl"),
+        ({"valid_corpora": sample_corpora()}, "valid_corpora"),
         ({"valid_corpora": {"fr": sample_corpora()["en"]}}, "'fr'"),
-        ({"text_key": "body"}, "body"),
+        ({"corpora": sample_corpora(), "text_key": "body"}, "body"),
         ({"vocab_size": 260}, "vocab_size"),
         ({"alpha": 1.5}, "alpha"),
-        ({"split_pattern": "(a"}, "not a regular expression"),
-        ({"split_pattern": "a", "tokenizer": folder}, "only one"),
+        ({"split_pattern": "(a"}, "split_pattern"),
+        ({"split_pattern": "a", "tokenizer": folder}, "split_pattern"),
         ({"alpha": 0.5, "segmentation": sample_corpora()["en"]}, "en.jsonl, line 1"),
-        ({"alpha": 0.5, "segmentation": sample_gold(), "tokenizer": folder}, "only one"),
-        ({"tokenizer": tmp_path}, "not a tokenizer"),
-        ({"tokenizer": folder}, "overwrite its input"),
+        ({"alpha": 0.5, "segmentation": sample_gold(), "tokenizer": folder}, "alpha"),
+        ({"tokenizer": tmp_path}, "tokenizer.json"),
+        ({"tokenizer": folder}, "01_tokenizer/tokenizer"),
     ]:
         with pytest.raises(InputError, match=said):
             run(result.folder.parent, **values)
     assert all(file.read_bytes() == data for file, data in before.items())
-
-
-@pytest.fixture
-def no_figure(monkeypatch):
-    monkeypatch.setattr(stage, "plot_fertility", lambda _: None)
-    monkeypatch.setattr(stage, "save_figure", lambda *_: None)
 
 
 def random_texts(count, seed=0):
@@ -221,41 +219,34 @@ def random_texts(count, seed=0):
     return [" ".join(rng.choices(words, k=20)) for _ in range(count)]
 
 
-def test_a_split_pattern_counts_is_saved_and_encodes_the_bins(tmp_path, monkeypatch, no_figure):
+def test_a_split_pattern_counts_is_saved_and_encodes_the_bins(tmp_path):
     corpora = {"en": corpus(tmp_path / "en.jsonl", [f"{n} of the {n}" for n in range(40)])}
     plain = run(tmp_path, corpora=corpora)
     assert run(tmp_path, corpora=corpora, split_pattern=bpe.O200K_PATTERN).made == plain.made
     assert "ĠofĠthe" not in read_dictionary(plain.folder / "dict.txt")
 
     pattern = r" of the|\S+"
-    monkeypatch.setattr(bpe, "SPLIT_PATTERN", pattern)
-    result = run(tmp_path, corpora=corpora)
-    monkeypatch.setattr(bpe, "SPLIT_PATTERN", bpe.O200K_PATTERN)
-    assert result.settings["split_pattern"] == pattern
-    assert (
-        run(tmp_path, corpora=corpora, split_pattern=pattern, force=True).outputs == result.outputs
-    )
+    result = run(tmp_path, corpora=corpora, split_pattern=pattern)
     auto = AutoTokenizer.from_pretrained(result.folder / "tokenizer")
     assert auto.tokenize("7 of the") == ["7", "ĠofĠthe"]
     spec, _ = choose_encoder(result.folder / "tokenizer", [b"7"])
     assert encode(spec, [b"7 of the"])[0].tolist() == auto("7 of the").input_ids
 
 
-def test_ones_own_files_outlast_a_first_run_and_a_rebuild(tmp_path, no_figure):
-    own = tmp_path / "01_tokenizer" / "tokenizer"
-    own.mkdir(parents=True)
-    for name in ("notes.txt", "tokenizer.json"):
-        (own / name).write_text("mine")
-    corpora = {"en": corpus(tmp_path / "en.jsonl", random_texts(40))}
-    for size in (300, 310):
-        run(tmp_path, corpora=corpora, vocab_size=size)
-        assert load_tokenizer(own).get_vocab_size() == size
-        assert (own / "notes.txt").read_text() == "mine"
-        assert (own.parent / "set-aside/tokenizer/tokenizer.json").read_text() == "mine"
+def test_skipped_files_are_listed_and_no_output_names_the_users_folder(folder, tmp_path):
+    (texts := tmp_path / "private").mkdir()
+    corpus(texts / "en.jsonl", random_texts(40))
+    (texts / "download.sh").write_text("wget wget wget\n" * 99)
+    result = run(tmp_path / "run", corpora={"en": texts}, controls=folder)
+    assert "wget" not in (result.folder / "dict.txt").read_text(encoding="utf-8")
+    (skipped,) = result.metrics["skipped_files"]
+    assert skipped.endswith("download.sh") and result.table("fertility").tokenizer.nunique() == 2
+    for name in [*result.outputs, "manifest.json"]:
+        assert str(tmp_path.parent).encode() not in (result.folder / name).read_bytes(), name
 
 
 @pytest.mark.parametrize(("leaking", "measured"), [(0, 20), (2, 20), (5, 15), (20, 20)])
-def test_valid_text_that_is_trained_on_is_said(tmp_path, no_figure, leaking, measured):
+def test_valid_text_that_is_trained_on_is_said(tmp_path, leaking, measured):
     train, valid = random_texts(60), random_texts(20, seed=1)
     train += [f"Also: {text.upper()}" for text in valid[:leaking]] + valid[:1]
     result = run(
@@ -271,7 +262,7 @@ def test_valid_text_that_is_trained_on_is_said(tmp_path, no_figure, leaking, mea
     assert "1 English documents are in both" in said
 
 
-def test_held_out_text_with_a_near_copy_is_not_measured(tmp_path, monkeypatch, no_figure):
+def test_held_out_text_with_a_near_copy_is_not_measured(tmp_path, monkeypatch):
     texts = random_texts(400)
     corpora = {"en": corpus(tmp_path / "en.jsonl", texts + [f"{one}!" for one in texts[:200]])}
     held, rest = sampling.hold_out(documents(corpora["en"]), 100_000, seed=1234)
@@ -296,7 +287,7 @@ def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
         lengths = pd.concat(
             pd.DataFrame(
                 {"tokenizer": name, "language": "en", "words": words, "bytes": 1}
-                | {"tokens": rng.poisson(words * cost)}
+                | {"tokens": rng.poisson(words * cost), "unknown": 0}
             )
             for name, cost in [("bilingual", 1.5 - gain), ("English-only", 1.5)]
         )

@@ -1,19 +1,24 @@
 """The tables for a reader: figures, example words, and the numbers of the conclusion."""
 
+import json
+import shutil
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from tokenizers import Tokenizer
 
-from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
+from nawah_lib.runs.display import say
+from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
 from nawah_lib.runs.manifest import Manifest
-from nawah_lib.tokenizer.dictionary import Words, spell
-from nawah_lib.tokenizer.fertility import join_tokens
-from nawah_lib.tokenizer.grid import PLAIN, TABLES, Folders, Variant
-from nawah_lib.tokenizer.metrics import Encoder, GoldWords, Numbers, split_words
+from nawah_lib.runs.publish import publishing_file
+from nawah_lib.tokenizer.dictionary import Numbers
+from nawah_lib.tokenizer.encoder import encode
+from nawah_lib.tokenizer.fertility import with_tokens
+from nawah_lib.tokenizer.gold import GoldWords
+from nawah_lib.tokenizer.grid import END_OF_TEXT, PLAIN, TABLES, Grid, Variant, tokenizer_spec
 from nawah_lib.verdicts import Scores, difference
 
 if TYPE_CHECKING:
@@ -38,31 +43,24 @@ def read_tables(result: Manifest) -> dict[str, pd.DataFrame]:
     return tables | {"boundaries": result.table("boundaries")}
 
 
-def cut_examples(examples: Sequence[str], folders: Folders, pattern: str = "") -> pd.DataFrame:
-    """Cut each word, after a space, with the aligned tokenizers nearest to alpha 0, 0.5 and 1."""
-    size = _shown_size(list(folders))
-    known = [variant.hundredths for variant in folders[size]]
-    texts = list(dict.fromkeys(examples or _EXAMPLES))
-    words = Words.pack({spell(f" {text}"): 1 for text in texts})
-    table = pd.DataFrame({"word": texts, "vocab_size": size})
+def copy_tables(result: Manifest, folder: Path) -> None:
+    """Copy a finished run's five tables into a folder of the user's."""
+    for name in (f"{result.settings['prefix']}_{table}.csv" for table in TABLES):
+        with publishing_file(folder / name, inputs=[result.folder / name]) as partial:
+            shutil.copyfile(result.folder / name, partial)
+    say(f"Copied the five tables to {folder}.")
+
+
+def example_table(examples: Sequence[str], grid: Grid, template: Tokenizer) -> pd.DataFrame:
+    """Show words as the tokens of the aligned tokenizers nearest to alpha 0, 0.5 and 1."""
+    size, tokenizers = _shown_size(grid.sizes), {}
     for wanted in (0, 50, 100):
-        variant = Variant(False, known[np.abs(np.array(known) - wanted).argmin()])
-        encoder = Encoder(folders[size][variant], size)
-        if encoder.lacking(words):  # Only an example: no reason to refuse a tokenizer
-            continue
-        edges = encoder.encode(split_words(words, pattern))[2]
-        table[variant.name] = [
-            _pieces(f" {text}".encode(), np.flatnonzero(edges[start:end]).tolist())
-            for text, (start, end) in zip(texts, pairwise(words.starts), strict=True)
-        ]
-    return table
-
-
-def _pieces(data: bytes, starts: list[int]) -> str:
-    """Show tokens as text. One that holds part of a character shows U+FFFD for it."""
-    return join_tokens(
-        data[a:b].decode(errors="replace") for a, b in pairwise([*starts, len(data)])
-    )
+        variant = min(grid.variants, key=lambda one: (one.inverted, abs(one.hundredths - wanted)))
+        spec = tokenizer_spec(grid.load(size, variant), template)
+        spec["model"]["unk_token"] = END_OF_TEXT  # One made elsewhere may lack an example's bytes.
+        tokenizers[variant.name] = Tokenizer.from_str(json.dumps(spec))
+    words = list(dict.fromkeys(examples or _EXAMPLES))
+    return with_tokens(pd.DataFrame({"word": words, "vocab_size": size}), tokenizers)
 
 
 def _is_inverted(table: pd.DataFrame) -> pd.Series:
@@ -92,13 +90,6 @@ def plot_languages(boundaries: pd.DataFrame) -> "Figure | None":
     return _plot(panels, labels) if panels else None
 
 
-def save_figures(tables: Tables, folder: Path) -> None:
-    """Write `alignment.png` and, if there are gold words, `languages.png`."""
-    save_figure(plot_alignment(tables), folder / "alignment.png")
-    if figure := plot_languages(tables["boundaries"]):
-        save_figure(figure, folder / "languages.png")
-
-
 def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
     """Draw F1, fertility and shared vocabulary against alpha: a row of axes for each table."""
     figure, axes = new_figure(len(panels), 3, (12, 0.7 + 3.1 * len(panels)), squeeze=False)
@@ -121,37 +112,31 @@ def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
     return figure
 
 
-def _ends(table: pd.DataFrame) -> tuple[pd.Series, pd.Series, pd.Series]:
-    """Return the rows at alpha 0, at the greatest alpha, and at that inverted."""
-    rows = table[table.vocab_size == _shown_size(table.vocab_size.tolist())]
-    return rows.iloc[0], rows[~_is_inverted(rows)].iloc[-1], rows.iloc[-1]
-
-
-def _scored(tables: Tables) -> dict[str, pd.DataFrame]:
-    by_language = tables["boundaries"].groupby("language", sort=False)
-    return {
-        language_name(str(c)): rows for c, rows in by_language if rows.boundary_f1.notna().all()
-    }
+def _ends(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """Return the aligned rows at alpha 0 and at the greatest alpha, for the size that is shown."""
+    rows = table[
+        (table.vocab_size == _shown_size(table.vocab_size.tolist())) & ~_is_inverted(table)
+    ]
+    return rows.iloc[0], rows.iloc[-1]
 
 
 def headline(tables: Tables) -> dict[str, float]:
     """Return what the greatest alpha changes, at the size nearest to 32,768."""
-    start, end, _ = _ends(_overall(tables))
-    where = f"α 0 to {end.alignment:g}, size {end.vocab_size:,}"
+    start, end = _ends(_overall(tables))
     numbers = {}
-    for language, rows in list(_scored(tables).items())[:3]:
-        first, last, _ = _ends(rows)
-        numbers[f"{language} boundary F1 change ({where})"] = last.boundary_f1 - first.boundary_f1
-    numbers[f"Fertility ratio ({where})"] = end.fertility / start.fertility
-    numbers[f"Vocabulary kept ({where})"] = end.vocab_kept
-    return {label: round(float(value), 4) for label, value in numbers.items()}
+    for code, rows in tables["boundaries"].groupby("language", sort=False):
+        if rows.boundary_f1.notna().all() and len(numbers) < 3:
+            first, last = (row.boundary_f1 for row in _ends(rows))
+            numbers[f"{language_name(str(code))} boundary F1 change"] = last - first
+    numbers["Fertility ratio"] = end.fertility / start.fertility
+    numbers["Vocabulary kept"] = end.vocab_kept
+    where = f"α 0 to {end.alignment:g}, size {end.vocab_size:,}"
+    return {f"{label} ({where})": round(float(value), 4) for label, value in numbers.items()}
 
 
-def conclusion(
-    tables: Tables, folders: Folders, gold: Mapping[str, GoldWords], kind: str = "gold words"
-) -> list[str]:
+def conclusion(tables: Tables, grid: Grid, gold: Mapping[str, GoldWords], kind: str) -> list[str]:
     """Return sentences that state the result. Their intervals count the choice of gold words."""
-    start, end, _ = _ends(_overall(tables))
+    start, end = _ends(_overall(tables))
     sentences = [
         f"At size {end.vocab_size:,}, from α = 0 to α = {end.alignment:g}, tokens per pre-token of "
         f"the dictionary go from {start.fertility:.3f} to "
@@ -159,13 +144,11 @@ def conclusion(
     ]
     size, greatest = int(end.vocab_size), round(100 * end.alignment)
     variants = [PLAIN, Variant(False, greatest), Variant(True, greatest)]
-    encoders = [Encoder(folders[size][variant], size) for variant in variants]
-    scored = {language: words for language, words in gold.items() if words.cuts.any()}
+    models = [grid.load(size, variant) for variant in variants]
+    scored = {language: words for language, words in gold.items() if words.morph_starts.any()}
     for language, words in scored.items():
-        base, *steered = (
-            boundary_f1(words.match_each(encoder.encode(words.pre_tokens)[2]))
-            for encoder in encoders
-        )
+        edges = (encode(model, words.pre_tokens)[0].edges for model in models)
+        base, *steered = (boundary_f1(words.match(one)) for one in edges)
         sentence = (
             f"{language_name(language)} boundary F1, on {len(words.lexicon):,} {kind}, is "
             f"{base.mean:.3f} at α = 0."
@@ -193,16 +176,15 @@ def describe_controls(controls: pd.DataFrame) -> list[str]:
         ]
         cost = (
             f"The control {name} takes {whole['fertility']:.3f} tokens per pre-token, each "
-            "encoded alone, of which "
-            f"{whole['unknown_share']:.2%} are unknown"
+            f"encoded alone, of which {whole['unknown_share']:.2%} are unknown"
         )
         sentences.append("; ".join([cost, *scores]) + ".")
     return sentences
 
 
 def boundary_f1(matches: Numbers) -> Scores:
-    """Return F1 from `GoldWords.match_each`, with each word as a test row."""
+    """Return F1 from `GoldWords.match`, with each word as a test row."""
     right, found, gold = matches
-    hits, cuts = 2 * right, found + gold
-    left_out = (hits.sum() - hits) / np.maximum(cuts.sum() - cuts, 1)
-    return Scores(np.array([hits.sum() / cuts.sum()]), left_out, proportion=True, general=False)
+    hits, total = 2 * right, found + gold
+    left_out = (hits.sum() - hits) / np.maximum(total.sum() - total, 1)
+    return Scores(np.array([hits.sum() / total.sum()]), left_out, proportion=True, general=False)

@@ -9,21 +9,22 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import expand, read_versioned_json
-from nawah_lib.runs.settings import FoldersOrNames, Location, Locations, StageSettings, as_list
-from nawah_lib.stages.tokenizer.settings import CONTROLS_HELP, Alpha, SegmentOptions
+from nawah_lib.runs.files import expand
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.settings import (
+    FoldersOrNames,
+    Inputs,
+    Location,
+    Locations,
+    StageSettings,
+    as_list,
+)
+from nawah_lib.stages.tokenizer.settings import CONTROLS_HELP, Alpha, TokenizerSettings
 from nawah_lib.tokenizer.aligned import hundredths
-from nawah_lib.tokenizer.folder import find_tokenizer, load_tokenizer
-from nawah_lib.tokenizer.grid import Variant, find_folders
+from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer
+from nawah_lib.tokenizer.grid import GRID_SIZES, Variant, find_grid, sizes_and_corpora
 from nawah_lib.tokenizer.lexicon import read_lexicon
-
-GRID_SIZES = [8_192, 16_384, 32_768, 50_256, 100_512]
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"{value} is not a number.")
-    return value
+from nawah_lib.tokenizer.segmenters import SegmentOptions
 
 
 def _file_name_part(text: str) -> str:
@@ -32,8 +33,7 @@ def _file_name_part(text: str) -> str:
     return text
 
 
-Size = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=256)]
-Weight = Annotated[Alpha, BeforeValidator(_not_a_flag)]
+Size = Annotated[int, Field(ge=256)]
 FileNamePart = Annotated[str, AfterValidator(_file_name_part)]
 Gold = dict[str, Locations]
 
@@ -43,6 +43,7 @@ class TablesSettings(SegmentOptions, StageSettings):
 
     stage = "07_tables"
     operational = frozenset({"workers"})
+    located = frozenset({"dict", "gold", "annotations"})
 
     dictionary: Location = Field(
         "", alias="dict", description="A dict.txt; empty for that of 01_tokenizer"
@@ -54,7 +55,7 @@ class TablesSettings(SegmentOptions, StageSettings):
     vocab_sizes: Annotated[list[Size], BeforeValidator(as_list), Field(min_length=1)] = Field(
         [1_024, 2_048, 4_096, 8_192], description="The sizes to train, the 256 bytes included"
     )
-    alphas: Annotated[list[Weight], BeforeValidator(as_list), Field(min_length=1)] = Field(
+    alphas: Annotated[list[Alpha], BeforeValidator(as_list), Field(min_length=1)] = Field(
         [tenths / 10 for tenths in range(11)], description="From 0 to 1, in hundredths"
     )
     only: Annotated[int, BeforeValidator(lambda size: size or 0)] = Field(
@@ -70,7 +71,7 @@ class TablesSettings(SegmentOptions, StageSettings):
     )
     controls: FoldersOrNames = Field([], description=CONTROLS_HELP)
     examples: Annotated[list[str], BeforeValidator(as_list)] = Field(
-        [], description="Words to show cut; empty for a few Arabic and English ones"
+        [], description="Words to show as tokens; empty for a few Arabic and English ones"
     )
 
     @field_validator("gold", mode="before")
@@ -115,24 +116,43 @@ class TablesSettings(SegmentOptions, StageSettings):
     @property
     def dictionary_path(self) -> str:
         """The dictionary that was named, or else that of 01_tokenizer."""
-        return self.dictionary or str(Path(self.run_dir) / "01_tokenizer" / "dict.txt")
+        return self.dictionary or str(Path(self.run_dir) / TokenizerSettings.stage / "dict.txt")
+
+    def _counted_with(self) -> Mapping[str, Any]:
+        """Return the settings of the 01_tokenizer that wrote the dictionary, if one did."""
+        path = Path(self.dictionary_path)
+        # Someone else's folder may have a manifest.json too.
+        is_ours = path.name == "dict.txt" and path.with_name("corpora.json").is_file()
+        return made.settings if is_ours and (made := read_manifest(path.parent)) else {}
+
+    def resolved(self) -> dict[str, Any]:
+        made = self._counted_with()
+        return {
+            "dict.split_pattern": made.get("split_pattern", ""),
+            "dict.normalize_arabic": made.get("normalize_arabic", False),
+        }
 
     @property
     def gold_files(self) -> Gold:
         """Language -> its files of gold words. The sample's serve its own dictionary alone."""
-        if self.gold == "sample":
-            own = sample_gold() if self._counts_the_sample() else {}
-            return {language: [path] for language, path in own.items()}
-        return {language: files for language, files in self.gold.items() if files}
-
-    def _counts_the_sample(self) -> bool:
-        path = Path(self.dictionary_path)
-        if path.name != "dict.txt" or not (record := path.with_name("corpora.json")).is_file():
-            return not self.dictionary
-        return read_versioned_json(record, 1, "Run 01_tokenizer again.").get("corpora") == {}
+        if self.gold != "sample":
+            return {language: files for language, files in self.gold.items() if files}
+        if self._counted_with().get("corpora", self.dictionary):
+            return {}
+        return {language: [path] for language, path in sample_gold().items()}
 
     def needs(self) -> tuple[str, ...]:
-        return () if self.dictionary else ("01_tokenizer",)
+        return () if self.dictionary else (TokenizerSettings.stage,)
+
+    def inputs(self) -> Inputs:
+        inputs = {
+            "dict": self.dictionary_path,
+            "segmentation": self.segmentation_files(),
+            "tokenizers_dir": self.tokenizers_dir and f"{self.tokenizers_dir}/tokenizer_gpt2_*",
+            "controls": files_of(self.controls),
+            **{f"gold {language}": files for language, files in self.gold_files.items()},
+        }
+        return {name: given for name, given in inputs.items() if given}
 
     def check(self) -> None:
         if self.dictionary and expand(self.dictionary) != [self.dictionary]:
@@ -142,4 +162,13 @@ class TablesSettings(SegmentOptions, StageSettings):
         for name in self.controls:
             load_tokenizer(find_tokenizer(name))
         if self.tokenizers_dir:
-            find_folders(Path(self.tokenizers_dir), self.sizes, self.variants, self.corpus_name)
+            find_grid(Path(self.tokenizers_dir), self.sizes, self.variants, self.corpus_name)
+
+
+def with_default_sizes(given: dict[str, Any], profile: str) -> dict[str, Any]:
+    """Add the sizes that a command line implies. The default profile's suit only the sample."""
+    if given.get("only"):
+        return {"vocab_sizes": [given["only"]], **given}
+    if not profile and (root := given.get("tokenizers_dir")):
+        return {"vocab_sizes": sizes_and_corpora(Path(root).expanduser())[0], **given}
+    return {"vocab_sizes": GRID_SIZES, **given} if not profile and given.get("dict") else given

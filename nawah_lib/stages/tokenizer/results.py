@@ -1,17 +1,40 @@
 """Fertility for a reader: differences with their intervals, the figure, and the conclusion."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from tokenizers import Tokenizer
 
-from nawah_lib.runs.figures import HATCHES, language_name, new_figure, plain
-from nawah_lib.tokenizer.folder import MANY_UNKNOWN
+from nawah_lib.bins.overlap import Leaks
+from nawah_lib.runs.figures import language_name
+from nawah_lib.tokenizer.controls import plot_tokenizers
+from nawah_lib.tokenizer.fertility import fertility_of, text_lengths
+from nawah_lib.tokenizer.folder import MANY_UNKNOWN, vocabulary_size
 from nawah_lib.verdicts import Estimate, difference, mean_loss
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+def monolingual(language: str) -> str:
+    """Name the baseline that is learnt from one language alone."""
+    return f"{language_name(language)}-only"
+
+
+def fertility_rows(
+    tokenizers: Mapping[str, Tokenizer],
+    texts: Mapping[str, Sequence[str]],
+    leaks: Mapping[str, Leaks],
+) -> pd.DataFrame:
+    """Return `fertility.csv`, in which the first tokenizer is compared with the others."""
+    table = fertility_of(lengths := text_lengths(tokenizers, texts))
+    table["vocab_size"] = table.tokenizer.map(
+        {k: vocabulary_size(v) for k, v in tokenizers.items()}
+    )
+    table["leaked_share"] = table.language.map({k: v.share for k, v in leaks.items()})
+    return table.merge(differences(lengths), how="left")
 
 
 def differences(lengths: pd.DataFrame) -> pd.DataFrame:
@@ -24,7 +47,7 @@ def differences(lengths: pd.DataFrame) -> pd.DataFrame:
         for key, texts in lengths.groupby(["tokenizer", "language"], sort=False)
     }
     own = lengths.tokenizer.iloc[0]
-    pairs = [(one, code) for code in lengths.language.unique() for one in _peers(lengths, code)]
+    pairs = [(one, code) for code in lengths.language.unique() for one in _baselines(lengths, code)]
     rows = []
     for name, language in pairs:
         gap = difference(scores[own, language], scores[name, language], comparisons=len(pairs))
@@ -33,11 +56,9 @@ def differences(lengths: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns)
 
 
-def _peers(table: pd.DataFrame, language: str) -> list[str]:
+def _baselines(table: pd.DataFrame, language: str) -> list[str]:
     """Name the tokenizers that the first is compared with on this language."""
-    foreign = {
-        f"{language_name(code)}-only" for code in table.language.unique() if code != language
-    }
+    foreign = {monolingual(code) for code in table.language.unique() if code != language}
     return [name for name in table.tokenizer.unique()[1:] if name not in foreign]
 
 
@@ -50,36 +71,29 @@ def _unknown(row: Any) -> str:
 def plot_fertility(table: pd.DataFrame) -> "Figure":
     """Show what each tokenizer pays for a word of each language."""
     if len(languages := table.language.unique()) > 3:  # Every pair would be too many bars.
-        alone = {f"{language_name(code)}-only": code for code in languages}
-        made_for = table.tokenizer.map(alone)
+        made_for = table.tokenizer.map({monolingual(code): code for code in languages})
         table = table.assign(tokenizer=table.tokenizer.mask(made_for.notna(), "That language only"))
         table = table[made_for.isna() | (made_for == table.language)]
-    names = table.tokenizer.unique()
-    legend = {}
-    for name, own in table.groupby("tokenizer"):
-        lost = _unknown(own.max(numeric_only=True))
-        legend[name] = f"{plain(name)}\n(up to {lost})" if lost else plain(name)
-    margin = 1 + 0.09 * max(16, *map(len, names))  # Inches, for the axis and the legend
-    figure, axes = new_figure(size=(min(max(6.0, margin + 0.5 * len(table)), 30.0), 3.4))
-    width = 0.8 / len(names)
-    for place, name in enumerate(names):
-        rows = table[table.tokenizer == name].set_index("language").reindex(languages)
-        bars = axes.bar(
-            np.arange(len(languages)) + (place - (len(names) - 1) / 2) * width,
-            rows.tokens_per_word,
-            width,
-            yerr=rows.standard_error.fillna(0),
-            label=legend[name],
-            hatch=HATCHES[place % len(HATCHES)],
-            edgecolor="white",
-        )
-        axes.bar_label(bars, fmt="%.2f", padding=2)
-    axes.set_xticks(range(len(languages)), [plain(language_name(code)) for code in languages])
-    axes.set(xlabel="Language of the text", ylabel="Tokens per held-out word\n(± standard error)")
-    axes.margins(y=0.1)
-    axes.grid(False, axis="x")
-    figure.legend(title="Tokenizer", loc="outside right upper", frameon=False)
-    return figure
+    names = {"language": "text", "tokens_per_word": "fertility"}
+    return plot_tokenizers(table.rename(columns=names))
+
+
+def summary(table: pd.DataFrame) -> dict[str, Any]:
+    """Return the metrics of the first tokenizer of `fertility.csv`, which is the run's own."""
+    own = table[table.tokenizer == table.tokenizer[0]].set_index("language")
+    size, headline = int(table.vocab_size[0]), {}
+    for column, title, digits in [
+        ("tokens_per_word", "Tokens per word", 3),
+        ("unknown_share", "Share of unknown tokens", 4),
+    ]:
+        values = own[column][own[column] > 0].round(digits).to_dict()
+        headline |= {f"{title}, {language_name(str(code))}": one for code, one in values.items()}
+    return {
+        "headline": {"Vocabulary size": size, **headline},
+        "figure": "fertility.png",
+        "vocab_size": size,
+        "fertility": own.tokens_per_word.to_dict(),
+    }
 
 
 def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
@@ -93,7 +107,7 @@ def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
             f"tokens a word, on {ours.words:,.0f} held-out words."
         )
         line += f" Its tokens are {lost}." if (lost := _unknown(ours)) else ""
-        for other in _peers(table, language):
+        for other in _baselines(table, language):
             line += f" Against the {other} one: {_gap(ours, rows.loc[other, language])}."
         lines.append(line)
     if "text_coverage" in metrics:

@@ -157,11 +157,9 @@ def _publish(
         for file in dict.fromkeys([*old, *(folder / file for file in digests)]):
             retire(file, ours.get(file.name, ""))
         record(folder, name, digests)
-        # A dataset opens only with its index, so the sidecars and tokens go before those.
-        for file in sorted(
-            digests, key=lambda file: (file.endswith(".idx"), file.endswith(".bin"))
-        ):
-            (work / file).replace(folder / file)
+        # An index comes last: a reader refuses a recorded dataset that has none.
+        for moved in sorted(digests, key=lambda one: (one.endswith(".idx"), one.endswith(".bin"))):
+            (work / moved).replace(folder / moved)
         remove(aside)
 
 

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from nawah_lib import NGramSettings, run_ablation, run_pretraining
 from nawah_lib.bins.copying import write_datasets
 from nawah_lib.bins.cuts import SequenceRange
 from nawah_lib.bins.index import read_index
@@ -52,6 +54,20 @@ def test_pretraining_sees_the_same_chunks_in_shards(run_dir):
         stream = make_data(settings, sources).stream
         passes.append(stream.read(np.concatenate([stream.training, stream.held_out])))
     assert np.array_equal(*passes)
+
+
+def test_nothing_trains_or_scores_on_a_shard_with_zeroed_bytes(nawah, run_dir, tmp_path):
+    shutil.copytree(run_dir, copy := tmp_path / "run")
+    with (copy / "03_split" / "ar_001.bin").open("r+b") as file:
+        file.seek(100)
+        file.write(bytes(1000))  # Ids that are valid, in a file of the right size
+    bins = {"ar": copy / "03_split" / "ar"}
+    for run, settings in [(run_pretraining, PretrainSettings), (run_ablation, NGramSettings)]:
+        with pytest.raises(InputError, match="ar_001.bin: "):
+            run(settings(run_dir=copy, bins=bins, max_steps=2))
+    model, out = copy / "01_tokenizer" / "tokenizer", tmp_path / "scores"
+    said = nawah("evaluate", model, "--bins", bins["ar"], "--out", out, status=1)
+    assert "ar_001.bin: " in said and not out.exists()
 
 
 def test_gpt_dataset_draws_samples_from_our_shards(run_dir):

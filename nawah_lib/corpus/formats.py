@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 
@@ -47,8 +46,6 @@ _COMPANION = re.compile(
 # `file_format` declares the files of a folder that have no known extension, but not these.
 _NEVER_DATA = re.compile(r"\.(sh|bat|py|ipynb|html?|log|ya?ml|toml|pdf|png|jpe?g)")
 
-Opener = Callable[[], AbstractContextManager[Source]]
-
 
 def extension(name: str) -> str:
     """Return the extension of a path or address in lower case, less that of its compression."""
@@ -56,21 +53,21 @@ def extension(name: str) -> str:
     return PurePosixPath(re.sub(COMPRESSED, "", name)).suffix
 
 
-def is_companion(name: str, opener: Opener | None = None) -> bool:
+def is_companion(name: str, member: Source | None = None) -> bool:
     """Tell the READMEs, checksums and indexes that come with data from the data."""
     if Path(name).name != "state.json":
         return bool(_COMPANION.fullmatch(Path(name).name))
-    with opener() if opener else open_source(name) as source:
+    with nullcontext(member) if member else open_source(name) as source:
         return b'"_data_files"' in source.head  # As `save_to_disk` writes it
 
 
-def is_read(name: str, options: ReadOptions, opener: Opener) -> bool:
+def is_read(name: str, options: ReadOptions, member: Source | None = None) -> bool:
     """Whether a file that lies in a folder or an archive has a declared format."""
-    if is_companion(name, opener) or _NEVER_DATA.fullmatch(extension(name)):
+    if is_companion(name, member) or _NEVER_DATA.fullmatch(extension(name)):
         return False
     if extension(name) in FORMATS or options.file_format != "auto":
         return True
-    with opener() as source:
+    with nullcontext(member) if member else open_source(name, read_ahead=False) as source:
         return bool(_by_first_line(source, options))
 
 
@@ -91,7 +88,7 @@ def matches(patterns: Patterns) -> Iterator[list[str]]:
 def _chosen(found: list[str], options: ReadOptions) -> list[str]:
     if len(found) == 1:
         return found
-    declared = [one for one in found if is_read(one, options, partial(open_source, one, False))]
+    declared = [one for one in found if is_read(one, options)]
     # If none is, they are as good as named, and reading them says what to declare.
     return declared or [one for one in found if not is_companion(one)] or found
 

@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -134,11 +133,10 @@ def _read_members(
 ) -> Iterator[Item | Fault]:
     skipped, undeclared = [], []
     for member in archive.members(kind):
-        opener = partial(nullcontext, member)
         try:
-            if not formats.is_read(member.member, options, opener):
+            if not formats.is_read(member.member, options, member):
                 skipped.append(member.name)
-                undeclared += [] if formats.is_companion(member.member, opener) else [member.name]
+                undeclared += [] if formats.is_companion(member.member, member) else [member.name]
                 continue
             whole = Span(member.name, formats.format_of(member, options, keys), 0, False)
             if whole.kind in formats.ARCHIVES:

@@ -55,34 +55,27 @@ def refuse_bomb(location: str, packed: int, unpacked: int) -> None:
         )
 
 
-class _Allowance:
-    """How much more a stored file may unpack to, with all its members."""
+class _StoredFile(io.BufferedReader):
+    """A file as it is stored. Each byte read from it lets more be unpacked, up to a reserve."""
 
-    def __init__(self, location: str) -> None:
-        self._location, self._left = location, FREE_BYTES
+    def __init__(self, raw: Any, location: str) -> None:
+        super().__init__(raw, HEAD)
+        self.location, self._owed = location, 0
 
-    def earn(self, packed: bytes) -> bytes:
-        self._left = min(self._left + MAX_EXPANSION * len(packed), FREE_BYTES)
+    def _earn(self, packed: bytes) -> bytes:
+        self._owed = max(self._owed - MAX_EXPANSION * len(packed), 0)
         return packed
 
     def spend(self, unpacked: bytes) -> bytes:
-        self._left -= len(unpacked)
-        refuse_bomb(self._location, 0, FREE_BYTES - self._left)
+        self._owed += len(unpacked)
+        refuse_bomb(self.location, 0, self._owed)
         return unpacked
 
-
-class _StoredFile(io.BufferedReader):
-    """A file whose every byte read adds to an allowance."""
-
-    def __init__(self, raw: Any, allowance: _Allowance) -> None:
-        super().__init__(raw, HEAD)
-        self._allowance = allowance
-
     def read(self, size: int | None = -1) -> bytes:
-        return self._allowance.earn(super().read(size))
+        return self._earn(super().read(size))
 
     def read1(self, size: int = -1) -> bytes:
-        return self._allowance.earn(super().read1(size))
+        return self._earn(super().read1(size))
 
 
 class _Joined(io.RawIOBase):
@@ -136,12 +129,9 @@ def _gather(parts: Iterator[bytes]) -> Iterator[bytes]:
 class Source:
     """An open file, or a member of an archive. Its content can be read once."""
 
-    def __init__(
-        self, location: str, file: io.BufferedReader, allowance: _Allowance, member: str = ""
-    ) -> None:
-        self.location, self.file, self.member = location, file, member
-        self.name = f"{location}, {member}" if member else location  # For messages
-        self._allowance = allowance
+    def __init__(self, stored: _StoredFile, file: io.BufferedReader, member: str = "") -> None:
+        self._stored, self.file, self.member, self.location = stored, file, member, stored.location
+        self.name = f"{self.location}, {member}" if member else self.location  # For messages
 
     @cached_property
     def _decompressor(self) -> Callable[[BinaryIO], Any] | None:
@@ -157,7 +147,7 @@ class Source:
     def _chunks(self) -> tuple[bytes, Iterator[bytes]]:
         parts: Iterator[bytes] = iter(partial(self.file.read1, MIB), b"")
         if self._decompressor:
-            parts = map(self._allowance.spend, _unpack(partial(self._decompressor, self.file)))
+            parts = map(self._stored.spend, _unpack(partial(self._decompressor, self.file)))
         rest = _gather(parts)
         return next(rest), rest
 
@@ -176,7 +166,7 @@ class Source:
         return io.BufferedReader(_Joined(self.content()), HEAD)
 
     @contextmanager
-    def seekable(self) -> Iterator[io.BufferedReader]:
+    def seekable(self) -> Iterator[Any]:
         """Yield the content as a file that can seek, for a format whose index is at its end."""
         if self.random_access:
             yield self.file
@@ -185,7 +175,7 @@ class Source:
             with explain_disk_errors(Path(tempfile.gettempdir())):
                 copy.writelines(self.content())
                 copy.flush()
-            yield _StoredFile(io.FileIO(copy.fileno(), closefd=False), self._allowance)
+            yield _StoredFile(io.FileIO(copy.fileno(), closefd=False), self.location)
 
     def members(self, kind: str) -> Iterator["Source"]:
         """Yield a zip archive's files by name, or a tar archive's as stored, but no hidden one."""
@@ -193,7 +183,7 @@ class Source:
             path = PurePosixPath(name.replace("\\", "/"))
             if not any(re.match(r"\.(?!\.$)|__MACOSX$", part) for part in path.parts):
                 file: io.BufferedReader = io.BufferedReader(_Joined(parts), HEAD)
-                yield Source(self.location, file, self._allowance, str(path))
+                yield Source(self._stored, file, str(path))
 
     def _refuse(self, member: str, what: str) -> Iterator[bytes]:
         """Stand for a member that cannot be read, which matters only if it is data."""
@@ -202,6 +192,7 @@ class Source:
 
     def _zip_members(self) -> Iterator[tuple[str, Iterator[bytes]]]:
         with self.seekable() as file, _archive_errors(), zipfile.ZipFile(file) as archive:
+            self._stored = file  # Where it is a temporary copy, the members are read from that.
             for info in sorted(archive.infolist(), key=lambda info: info.filename):
                 refuse_bomb(self.name, info.compress_size, info.file_size)
                 if stat.S_ISLNK(info.external_attr >> 16):
@@ -211,7 +202,7 @@ class Source:
                     yield info.filename, self._refuse(info.filename, what)
                 elif not info.is_dir():
                     parts = _unpack(partial(archive.open, info))
-                    yield info.filename, map(self._allowance.spend, parts)
+                    yield info.filename, map(file.spend, parts)
 
     def _tar_members(self) -> Iterator[tuple[str, Iterator[bytes]]]:
         with (
@@ -245,6 +236,5 @@ def open_source(location: str, read_ahead: bool = True) -> Iterator[Source]:
     except OSError as error:
         cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
         raise InputError(f"{location}: {cause}. Check the path.") from None
-    allowance = _Allowance(location)
-    with _StoredFile(raw, allowance) as file:
-        yield Source(location, file, allowance)
+    with _StoredFile(raw, location) as file:
+        yield Source(file, file)

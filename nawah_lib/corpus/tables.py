@@ -4,7 +4,7 @@ import csv
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count, dropwhile, islice
 
 from nawah_lib.corpus.fields import Keys, find_key, missing_field
 from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, Verbatim, too_large
@@ -31,7 +31,6 @@ def _names_key(cells: Sequence[str], keys: Keys) -> bool:
 
 
 def _cells(text: str, separator: str) -> list[str]:
-    csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
     return next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
 
 
@@ -158,7 +157,7 @@ class _Lines:
 
 
 def _quoted_row(first: Line, rest: _Lines, separator: str, width: int, limit: int) -> Row | Fault:
-    """Read a row that holds a quote, and so may go on over several lines."""
+    """Read a row that holds a quote, and so may span several lines."""
     taken: list[Line | Fault] = []
     size = 0
 
@@ -209,6 +208,10 @@ def _rows(rest: _Lines, separator: str, width: int, options: ReadOptions) -> Ite
         yield row
 
 
+def _is_blank(line: Line | Fault) -> bool:
+    return isinstance(line, tuple) and not line[1].strip(f'{_SEPARATORS} "')
+
+
 def table_records(
     source: Source, options: ReadOptions, keys: Keys, tabs: bool, columns: Sequence[str] = ()
 ) -> Iterator[Named | Fault]:
@@ -216,12 +219,13 @@ def table_records(
 
     `columns` stand in for the header of a TSV file that has none.
     """
+    csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
     rest = _Lines(lines(chunks(source, options), options.buffer_bytes))
     if columns:
         remedy = f"are expected: {' and '.join(columns)}, with one tab between. Fix or delete it."
         yield from _named(_rows(rest, "\t", len(columns), options), columns, options, remedy)
         return
-    start = list(islice(rest, HEADER_LINES))
+    start = list(islice(dropwhile(_is_blank, rest), HEADER_LINES))
     texts = [line for line in start if isinstance(line, tuple) and line[1].strip()]
     separator = _separator([text for _, text in texts], keys, tabs, source.name)
     top = [(number, _cells(text + "\n", separator)) for number, text in texts]

@@ -52,8 +52,8 @@ _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false
 _SENTENCE_ID = re.compile(r"sent(ence)?[ _-]*(#|id|idx|no|num|number)?", re.IGNORECASE)
 # Layouts that are not read, and how a file of each starts
 _OTHER_LAYOUTS = {
-    "fastText's format, with __label__ on each line": r"\A\s*(.*\s)?__label__\S",
-    "Rasa's training data": r'(?m)^nlu:\s*$|^## intent:|\A\s*\{\s*"rasa_nlu_data"',
+    "fastText's format, with __label__ on each line": r"\A(.*\s)?__label__\S",
+    "Rasa's training data": r'(?m)^nlu:\s*$|^## intent:|\A\{\s*"rasa_nlu_data"',
 }
 
 
@@ -115,7 +115,9 @@ def _refuse_other_layouts(path: str, options: ReadOptions) -> None:
     if FORMATS.get(extension(path), "text") not in ("text", "json"):
         return
     with open_source(path, read_ahead=False) as source:
-        head = source.head.decode(encoding_of(source.head, options), "replace").lstrip("\ufeff")
+        head = source.head.decode(encoding_of(source.head, options), "replace").lstrip(
+            "\ufeff \r\n"
+        )
     for layout, pattern in _OTHER_LAYOUTS.items():
         if re.search(pattern, head):
             raise InputError(

@@ -74,6 +74,7 @@ def test_every_format_in_every_compression(tmp_path, suffix, packing):
         ("a.csv", table(LONG_TEXTS, "Text ", ";")),
         ("a.csv", table(LONG_TEXTS, separator="\t")),
         ("a.csv", "Text corpus, first export\n\n" + table(LONG_TEXTS, separator=";") + ";\n;\n"),
+        ("a.csv", ",\n\n" * 60 + table(LONG_TEXTS)),
         ("a.csv", "sep=|\n" + table(LONG_TEXTS, separator="|")),
     ],
     ids=lambda value: value if len(value) < 12 else "",

@@ -36,11 +36,11 @@ class TaskOptions(Settings):
         description="Words that mean an empty cell, such as NA,null; empty if no word does",
     )
     encoding: Encoding = Field("auto", description="Of task files that are not UTF-8 or UTF-16")
-    file_format: Literal["auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "conll"] = (
-        Field(
-            "auto",
-            description="Of task files whose extension misleads: csv, tsv, jsonl, conll, ...",
-        )
+    file_format: Literal[
+        "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "conll", "text"
+    ] = Field(
+        "auto",
+        description="Of files whose extension is missing or misleads",
     )
 
     @property

@@ -13,7 +13,8 @@ from nawah_lib.corpus.read import check_corpora, documents
 from nawah_lib.corpus.spans import divide, span_texts, survey
 from nawah_lib.runs import remote
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.manifest import changed_inputs, describe_inputs
+from nawah_lib.runs.identity import differences, make_identity
+from nawah_lib.runs.manifest import describe_inputs
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from tests.corpus.files import jsonl, parquet, random_texts, serve
@@ -150,7 +151,7 @@ def test_inputs_record_the_hubs_commit_which_alone_outdates_nothing(hub, tmp_pat
         described.append(describe_inputs(inputs, tmp_path))
         assert described[-1]["ar"]["revisions"] == {"datasets/a/b": commit}
     del described[0]["ar"]["revisions"]  # As the first release wrote it
-    assert changed_inputs(*described) == []
+    assert differences(*(make_identity({}, one) for one in described)) == []
 
 
 @pytest.mark.parametrize("address", ["hf://datasets/a/b/*.txt", "hf://datasets/a/b@main/1.txt"])

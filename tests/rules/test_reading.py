@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from contextlib import contextmanager
 from itertools import count
 
 import numpy as np
@@ -38,6 +39,20 @@ def table(rows=ROWS, header=("text", "label"), separator=","):
 
 def jsonl(rows=ROWS):
     return "".join(json.dumps({"text": t, "label": y}, ensure_ascii=False) + "\n" for t, y in rows)
+
+
+@contextmanager
+def spying():
+    """Give `predict` a classifier that only notes the texts which reach it."""
+    seen, config = [], {"architectures": ["BertForSequenceClassification"]}
+
+    def run(texts):
+        seen.extend(texts)
+        return np.zeros((len(texts), 2), np.float32)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serve, "load_predictor", lambda _: serve.Predictor("spy", config, run))
+        yield seen
 
 
 class Entries:
@@ -79,15 +94,7 @@ class Entries:
         return [(row.text, task.written(i)) for i, row in enumerate(task.rows)]
 
     def predict(self, path, **options):
-        seen = []
-
-        def run(texts):
-            seen.extend(texts)
-            return np.zeros((len(texts), 2), np.float32)
-
-        config = {"architectures": ["BertForSequenceClassification"]}
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(serve, "load_predictor", lambda _: serve.Predictor("spy", config, run))
+        with spying() as seen:
             serve.predict_file("spy", path, next(self.folders).with_suffix(".csv"), **options)
         return sorted(seen)
 
@@ -189,6 +196,24 @@ def test_lines_that_all_hold_a_tab_are_text_once_that_is_declared(entries, tmp_p
     with pytest.raises(InputError, match="a.txt.*file_format"):
         entries.read(entry, path)
     assert entries.read(entry, path, file_format="text") == ["a\tb", "c\td"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "texts"),
+    [(["--text-key", "2"], ["b", "d"]), (["--file-format", "text"], ["a\tb", "c\td"])],
+)
+def test_the_command_has_the_options_that_a_refusal_names(nawah, tmp_path, flags, texts):
+    command = [
+        "predict",
+        "spy",
+        write(tmp_path / "a.txt", "a\tb\nc\td\n"),
+        "-o",
+        tmp_path / "a.csv",
+    ]
+    with spying() as seen:
+        assert "file_format" in nawah(*command, status=1)
+        nawah(*command, *flags)
+    assert sorted(seen) == texts
 
 
 @pytest.mark.parametrize("entry", FOLDER_ENTRIES)

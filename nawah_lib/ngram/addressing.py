@@ -69,6 +69,14 @@ def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:
     return tensor
 
 
+def canonical_map(canonical: Any) -> Tensor:
+    """Return a checked canonical map as int64 [vocab_size] on the CPU."""
+    ids = integer_tensor("Canonical ids", canonical, ID_LIMIT).cpu()
+    if ids.ndim != 1:
+        raise InputError(f"The canonical map must have shape [vocab_size], not {list(ids.shape)}.")
+    return ids
+
+
 def document_distance(tokens: Any, bos_token_id: int, row_starts: Any = None) -> Tensor:
     """Return int64 [N]: each token's offset from the start of its document, `tokens` read flat.
 

@@ -1,58 +1,24 @@
-"""The gated memory layer, and the configuration that describes it."""
+"""The gated memory layer."""
 
-from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nawah_lib.ngram.addressing import document_distance, integer_tensor, ngram_row_indices
-from nawah_lib.ngram.files import FORMAT_VERSION, RowSource, canonical_map
-from nawah_lib.ngram.layout import NGramLayout, whole_number
+from nawah_lib.ngram.addressing import (
+    canonical_map,
+    document_distance,
+    integer_tensor,
+    ngram_row_indices,
+)
+from nawah_lib.ngram.files import RowSource
+from nawah_lib.ngram.layout import MemoryConfig, whole_number
 from nawah_lib.ngram.store import NEVER_APPLIED, HostStore
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import NewerFormatError
 
 TABLE_LEARNING_RATE_SCALE = 5.0  # Times the model's learning rate, as in Engram
 _MOST_WAITING = 1024  # Micro-batches in a step
-
-
-@dataclass(frozen=True)
-class MemoryConfig:
-    """A model's memory. In a transformers configuration, each name has the prefix `ngram_`."""
-
-    orders: tuple[int, ...] = (2, 3)
-    heads_per_order: int = 4
-    table_rows: int = 65_536
-    embedding_dim: int = 16
-    layer: int = 1  # The memory joins the residual stream before this layer, counted from 0
-    kernel_size: int = 4
-    read_right: bool = False  # Also read the n-grams that start at a token; masked models only
-    one_row: bool = False  # The control that has the layer but remembers nothing
-
-    def layout(self, bos_token_id: int) -> NGramLayout:
-        """Return the layout of the tables."""
-        layout = NGramLayout.build(
-            self.orders, self.heads_per_order, self.table_rows, self.embedding_dim, bos_token_id
-        )
-        return layout.with_one_row() if self.one_row else layout
-
-    def as_attributes(self) -> dict[str, Any]:
-        """Return what a transformers configuration holds of this one."""
-        values = asdict(self) | {"orders": list(self.orders), "format_version": FORMAT_VERSION}
-        return {f"ngram_{name}": value for name, value in values.items()}
-
-    @classmethod
-    def from_attributes(cls, config: Any) -> "MemoryConfig":
-        """Read it back from a transformers configuration."""
-        if (version := getattr(config, "ngram_format_version", 1)) > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"The model's n-gram memory has format version {version}, but this Nawah reads "
-                f"up to {FORMAT_VERSION}. Upgrade Nawah."
-            )
-        values = {f.name: getattr(config, f"ngram_{f.name}", f.default) for f in fields(cls)}
-        return cls(**values | {"orders": tuple(values["orders"])})  # type: ignore[arg-type]
 
 
 class NGramMemory(nn.Module):
@@ -151,7 +117,7 @@ class NGramMemory(nn.Module):
         waiting, moved = len(self.tables.unapplied), self._sums not in (None, sums)
         if waiting and (moved or waiting > _MOST_WAITING or (saving and not self.tables.step)):
             for lookup in list(self.tables.unapplied):
-                lookup.take_gradients()  # So that a mended loop can go on
+                lookup.take_gradients()  # So that the loop can run again once it is fixed
             raise InputError(NEVER_APPLIED)
         self._sums = sums
 

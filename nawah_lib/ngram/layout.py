@@ -1,15 +1,17 @@
-"""Which tables there are: their sizes, their places in the stack and their multipliers."""
+"""The shape of a memory: its configuration, and its tables' sizes, offsets and multipliers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import accumulate, islice
 from math import isqrt
 from numbers import Integral
 from typing import Any
 
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import NewerFormatError
 from nawah_lib.runs.machine import GIB, available_memory_gib, format_bytes
 
+FORMAT_VERSION = 1  # Of table files, and of a memory in a model's configuration
 ID_LIMIT = 2**16  # With 31-bit multipliers, a hash stays below 2**47 on every device
 MAX_ORDER = 64
 MAX_HEADS = 256
@@ -17,6 +19,7 @@ MAX_TABLE_ROWS = 2**40
 PRIME_STRIDE = 4099  # The least by which a table is larger than the one before
 HASH_SEED = 0x6B696D6F
 MIX_SHIFT = 29
+SHAPE_FIELDS = ("orders", "heads_per_order", "table_rows", "embedding_dim")
 OTHER_LAYOUT = "Use the orders, heads_per_order, table_rows and BOS id that it was trained with."
 
 
@@ -71,13 +74,7 @@ class NGramLayout:
     @classmethod
     def from_config(cls, config: Any) -> "NGramLayout":
         """Build the layout from any object that has these five attributes."""
-        names = (
-            "ngram_orders",
-            "ngram_heads_per_order",
-            "ngram_table_rows",
-            "ngram_embedding_dim",
-            "bos_token_id",
-        )
+        names = [*(f"ngram_{name}" for name in SHAPE_FIELDS), "bos_token_id"]
         if missing := [name for name in names if getattr(config, name, None) is None]:
             raise InputError(f"The configuration has no {', '.join(missing)}: set them.")
         return cls.build(*(getattr(config, name) for name in names))
@@ -104,10 +101,6 @@ class NGramLayout:
             sizes.append(size)
             multipliers.append(tuple(islice(stream, max(orders))))
         return cls(orders, heads, tuple(sizes), tuple(multipliers), embedding_dim, bos)
-
-    def with_one_row(self) -> "NGramLayout":
-        """The control in which every n-gram of a table shares one row, so none is remembered."""
-        return replace(self, table_rows=(1,) * self.table_count)
 
     @property
     def table_count(self) -> int:
@@ -149,6 +142,43 @@ class NGramLayout:
                     f"{source} has another layout: its {name} are {_brief(found)}, "
                     f"not {_brief(wanted)}. {OTHER_LAYOUT}"
                 )
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    """A model's memory. In a transformers configuration, each name has the prefix `ngram_`."""
+
+    orders: tuple[int, ...] = (2, 3)
+    heads_per_order: int = 4
+    table_rows: int = 65_536
+    embedding_dim: int = 16
+    layer: int = 1  # The memory joins the residual stream before this layer, counted from 0
+    kernel_size: int = 4
+    read_right: bool = False  # Also read the n-grams that start at a token; masked models only
+    one_row: bool = False  # The control: all n-grams of a table share one row
+
+    def layout(self, bos_token_id: int) -> NGramLayout:
+        """Return the layout of the tables."""
+        layout = NGramLayout.build(
+            self.orders, self.heads_per_order, self.table_rows, self.embedding_dim, bos_token_id
+        )
+        return replace(layout, table_rows=(1,) * layout.table_count) if self.one_row else layout
+
+    def as_attributes(self) -> dict[str, Any]:
+        """Return what a transformers configuration holds of this one."""
+        values = asdict(self) | {"orders": list(self.orders), "format_version": FORMAT_VERSION}
+        return {f"ngram_{name}": value for name, value in values.items()}
+
+    @classmethod
+    def from_attributes(cls, config: Any) -> "MemoryConfig":
+        """Read it back from a transformers configuration."""
+        if (version := getattr(config, "ngram_format_version", 1)) > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"The model's n-gram memory has format version {version}, but this Nawah reads "
+                f"up to {FORMAT_VERSION}. Upgrade Nawah."
+            )
+        values = {f.name: getattr(config, f"ngram_{f.name}", f.default) for f in fields(cls)}
+        return cls(**values | {"orders": tuple(values["orders"])})  # type: ignore[arg-type]
 
 
 def _brief(values: Any) -> str:

@@ -3,9 +3,8 @@
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +13,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nawah_lib.ngram.addressing import integer_tensor
+from nawah_lib.ngram.addressing import canonical_map, integer_tensor
 from nawah_lib.ngram.files import (
-    BLOCK_ROWS,
-    EMA_FILE,
-    OPTIMIZER_FILE,
-    STORE_SET,
-    TABLE_FILES,
+    NGRAM_OPTIMIZER_FILE,
+    NGRAM_TABLES_EMA_FILE,
+    NGRAM_TABLES_FILE,
     TABLES_CHECKSUM,
-    TABLES_FILE,
-    Blocks,
-    TensorFile,
-    canonical_map,
-    check_table_file,
-    copy_rows,
+    TableReader,
     finish_save,
+    in_blocks,
     load_table_file,
     save_table_file,
-    saving_together,
-    write_tensors,
 )
-from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, take_rows, update_rows
+from nawah_lib.ngram.kernels import Indices, distinct_rows, sum_rows, take_rows, update_rows
 from nawah_lib.ngram.layout import NGramLayout, check_room
+from nawah_lib.ngram.tensorfile import TensorFile, write_tensors
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import explain_disk_errors
+from nawah_lib.runs.publish import publishing
+from nawah_lib.training import world
 
 _FETCHER = ThreadPoolExecutor(1, thread_name_prefix="ngram-fetch")  # Starts on first use
 NEVER_APPLIED = (
@@ -186,6 +180,7 @@ class HostStore:
         self.step = 0
         self.loads = 0  # A load changes every row, whatever `last_step` says
         self.unapplied: dict[Lookup, None] = {}  # The lookups that hold gradients, in order
+        self._saves: list[dict[str, str]] = []  # The stamps of the sets that it descends from
 
     def gather(self, rows: Any) -> Lookup:
         """Fetch each distinct one of `rows` [batch, ..., tables] once, for training."""
@@ -210,7 +205,7 @@ class HostStore:
         if len(taken) > 1:
             each, values = zip(*taken, strict=True)
             rows, gradients = _summed(np.concatenate(each), torch.cat(values))
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if world.size() > 1:
             rows, gradients = _average_over_processes(rows, gradients)
         state = (self.tables, self.second_moment, self.ema_lag, self.last_step)
         constants = (float(lr), self.beta, self.eps, self.ema_decay)
@@ -223,16 +218,20 @@ class HostStore:
 
     def read_ema(self, rows: Any) -> Tensor:
         """Like `read`, from the moving average of the tables."""
-        return torch.from_numpy(self._ema(self._checked(rows).numpy()))
+        rows = self._checked(rows).numpy()
+        shrink = np.float32(self.ema_decay ** (self.step - self.last_step[rows]))
+        return torch.from_numpy(self.tables[rows] + np.expand_dims(shrink, -1) * self.ema_lag[rows])
 
-    def ema_blocks(self) -> Iterator[Tensor]:
-        """Yield the whole moving average, in blocks of rows."""
-        for start in range(0, len(self.tables), BLOCK_ROWS):
-            yield torch.from_numpy(self._ema(slice(start, start + BLOCK_ROWS)))
+    def save(self, folder: str | Path, *, force: bool = False) -> None:
+        """Publish the three files as `folder`. If this is killed, `load` finds a complete set.
 
-    def save(self, folder: str | Path) -> None:
-        """Publish the three files. If this is killed, `load` finds the last complete set."""
-        with saving_together(Path(folder), STORE_SET) as partial:
+        An earlier save of this store, or what it loaded, is replaced. Other tables take `force`.
+        """
+        folder, protect = Path(folder), "other trained tables"
+        finish_save(folder)
+        with suppress(InputError), TensorFile(folder / NGRAM_TABLES_FILE) as file:
+            protect *= _stamp_of(file) not in self._saves
+        with publishing(folder, "ngram-tables", protect=protect, force=force) as partial:
             self.write(partial)
 
     def write(self, folder: Path) -> None:
@@ -240,23 +239,53 @@ class HostStore:
         if self.unapplied and not self.step:
             raise InputError(NEVER_APPLIED)
         stamp = {"step": str(self.step), TABLES_CHECKSUM: f"{zlib.crc32(self.tables.data):08x}"}
-        tables = torch.from_numpy(self.tables)
-        ema = Blocks(tuple(tables.shape), tables.dtype, self.ema_blocks())
-        for name, content in ((TABLES_FILE, tables), (EMA_FILE, ema)):
+        ema = in_blocks(self.read_ema, self.layout)
+        for name, content in ((NGRAM_TABLES_FILE, self.tables), (NGRAM_TABLES_EMA_FILE, ema)):
             save_table_file(
                 folder / name, content, self.layout, self.canonical, metadata=stamp, checksum=True
             )
         # The lag is stored as it stands: rebuilt from the EMA file, it would be rounded.
         arrays = {name: torch.from_numpy(getattr(self, name)) for name in _ARRAYS}
         constants = {name: repr(getattr(self, name)) for name in _HYPERPARAMETERS}
-        write_tensors(folder / OPTIMIZER_FILE, arrays, stamp | constants, checksum=True)
+        write_tensors(folder / NGRAM_OPTIMIZER_FILE, arrays, stamp | constants, checksum=True)
+        self._saves.append(stamp)
 
     def load(self, folder: str | Path) -> None:
-        """Go on exactly from the three files in `folder`."""
-        self.unapplied.clear()
+        """Resume exactly from the three files in `folder`, which are checked first."""
+        finish_save(folder := Path(folder))
+        options: dict[str, Any] = {"layout": self.layout, "expected_canonical": self.canonical}
+        tables = TableReader(folder / NGRAM_TABLES_FILE, **options)
+        ema = TableReader(folder / NGRAM_TABLES_EMA_FILE, **options, verify=False)  # Not read
+        with TensorFile(folder / NGRAM_OPTIMIZER_FILE) as optimizer:
+            stamp, *others = map(_stamp_of, (tables.file, ema.file, optimizer))
+            if others != [stamp, stamp] or not stamp["step"].isdecimal():
+                raise InputError(
+                    f"{folder}: the three n-gram files are not from one save of a host store. "
+                    "Restore a whole set, or begin anew from the tables alone with start_from."
+                )
+            self._check_optimizer(optimizer, int(stamp["step"]))
+            self.unapplied.clear()
+            self.loads += 1
+            tables.file.copy_to("tables", torch.from_numpy(self.tables))
+            for name in _ARRAYS:
+                optimizer.copy_to(name, torch.from_numpy(getattr(self, name)))
+        self.step, self._saves = int(stamp["step"]), [stamp]
         self.loads += 1
-        _load_set(self, Path(folder))
-        self.loads += 1
+
+    def _check_optimizer(self, file: TensorFile, step: int) -> None:
+        for name in _HYPERPARAMETERS:
+            if (saved := file.metadata.get(name)) != repr(getattr(self, name)):
+                raise InputError(
+                    f"{file.path} was trained with {name} {saved}, not {getattr(self, name)}. "
+                    "Resume with the same value."
+                )
+        for name in _ARRAYS:
+            if file.describe(name)[0] != getattr(self, name).shape:
+                raise InputError(f"{file.path}: {name} has another layout. Restore the file.")
+        file.verify()
+        first, last = file.read("last_step").aminmax()
+        if first < 0 or last > step:  # The update looks up each row's gap without checking it.
+            raise InputError(f"{file.path} is damaged: last_step is wrong. Use an earlier save.")
 
     def start_from(self, path: str | Path) -> None:
         """Take the tables of one table file, with a new optimiser and EMA."""
@@ -265,15 +294,15 @@ class HostStore:
         load_table_file(path, self.layout, out=tables, expected_canonical=self.canonical)
         for array in (self.second_moment, self.ema_lag, self.last_step):
             array.fill(0)
-        self.step = 0
+        self.step, self._saves = 0, []
         self.loads += 1
 
     def _checked(self, rows: Any) -> Tensor:
         return integer_tensor("Table rows", rows, len(self.tables)).cpu()
 
-    def _ema(self, rows: Indices | slice) -> Floats:
-        shrink = np.float32(self.ema_decay ** (self.step - self.last_step[rows]))
-        return self.tables[rows] + np.expand_dims(shrink, -1) * self.ema_lag[rows]
+
+def _stamp_of(file: TensorFile) -> dict[str, str]:
+    return {name: file.metadata.get(name, "") for name in ("step", TABLES_CHECKSUM)}
 
 
 def _zeros(shape: tuple[int, ...], dtype: type, mapped_dir: str | Path | None) -> Any:
@@ -293,19 +322,19 @@ def _zeros(shape: tuple[int, ...], dtype: type, mapped_dir: str | Path | None) -
 
 def _average_over_processes(rows: Indices, gradients: Tensor) -> tuple[Indices, Tensor]:
     """Give every process the same rows and mean gradients, summed in the order of the ranks."""
-    world, device = dist.get_world_size(), gradients.device
+    size, device = world.size(), gradients.device
 
     def from_all(part: Tensor, counts: list[int]) -> Tensor:
         padded = part.new_zeros((max(counts), *part.shape[1:]))
         padded[: len(part)] = part
-        parts = [torch.empty_like(padded) for _ in range(world)]
+        parts = [torch.empty_like(padded) for _ in range(size)]
         dist.all_gather(parts, padded)
         return torch.cat([p[:count] for p, count in zip(parts, counts, strict=True)]).cpu()
 
-    counts = from_all(torch.tensor([len(rows)], device=device), [1] * world).tolist()
+    counts = from_all(torch.tensor([len(rows)], device=device), [1] * size).tolist()
     all_rows = from_all(torch.from_numpy(rows).to(device), counts)
     distinct, sums = _summed(all_rows.numpy(), from_all(gradients.float(), counts))
-    return distinct, sums.div_(world)
+    return distinct, sums.div_(size)
 
 
 def _summed(rows: Indices, gradients: Tensor) -> tuple[Indices, Tensor]:
@@ -313,41 +342,3 @@ def _summed(rows: Indices, gradients: Tensor) -> tuple[Indices, Tensor]:
     distinct, places = distinct_rows(rows)
     sums = sum_rows(gradients.float().cpu().numpy(), places, len(distinct))
     return distinct, torch.from_numpy(sums).to(gradients.device)
-
-
-def _load_set(store: HostStore, folder: Path) -> None:
-    """Fill `store` from the three files, after checking their headers and what it will read."""
-    finish_save(folder)
-    with ExitStack() as stack:
-        tables, ema, optimizer = files = [
-            stack.enter_context(TensorFile(folder / name)) for name in TABLE_FILES
-        ]
-        for file in (tables, ema):
-            check_table_file(file, store.layout, store.canonical)
-        stamps = {
-            (file.metadata.get("step", ""), file.metadata.get(TABLES_CHECKSUM)) for file in files
-        }
-        step, _ = stamps.pop()
-        if stamps or not step.isdecimal():
-            raise InputError(
-                f"{folder}: the three n-gram files are not from one save of a host store. Restore "
-                "a whole set, or begin anew from the tables alone with start_from."
-            )
-        for name in _HYPERPARAMETERS:
-            if (saved := optimizer.metadata.get(name)) != repr(getattr(store, name)):
-                raise InputError(
-                    f"{optimizer.path} was trained with {name} {saved}, not "
-                    f"{getattr(store, name)}. Resume with the same value."
-                )
-        for name in _ARRAYS:
-            if optimizer.describe(name)[0] != getattr(store, name).shape:
-                raise InputError(f"{optimizer.path}: {name} has another layout. Restore the file.")
-        tables.verify()
-        optimizer.verify()
-        copy_rows(tables, "tables", torch.from_numpy(store.tables))
-        for name in _ARRAYS:
-            copy_rows(optimizer, name, torch.from_numpy(getattr(store, name)))
-    store.step = int(step)
-    if store.last_step.min() < 0 or store.last_step.max() > store.step:
-        store.last_step.fill(0)  # The update looks up each row's gap without checking it
-        raise InputError(f"{optimizer.path} is damaged: last_step is wrong. Use an earlier save.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from nawah_lib.ngram.files import OPTIMIZER_FILE, TableReader
+from nawah_lib.ngram.files import NGRAM_OPTIMIZER_FILE, TableReader
 from nawah_lib.ngram.layer import TABLE_LEARNING_RATE_SCALE, NGramMemory
 from nawah_lib.ngram.layout import check_room
 from nawah_lib.ngram.store import HostStore, Lookup
@@ -42,8 +42,8 @@ class TableTrainer:
         """
         mine = batches[world.rank() :: world.size()]
         rows = self.memory.address(torch.cat([batch["ids"] for batch in mine]))
-        if rehearsed := self._lookups.get(step):
-            rehearsed.take_gradients()
+        if earlier := self._lookups.get(step):  # Left by a dry run
+            earlier.take_gradients()
         self._lookups[step] = self.store.gather(rows)
         start = 0
         for batch in mine:
@@ -90,9 +90,9 @@ class TableCallback(TrainerCallback):
         self.store, store.device = store, args.device
         if state.global_step:
             folder = Path(self.resume_from or _checkpoint(args, state))
-            if not (folder / OPTIMIZER_FILE).is_file():
+            if not (folder / NGRAM_OPTIMIZER_FILE).is_file():
                 raise InputError(
-                    f"{folder} has no n-gram tables to go on from. Name the checkpoint that the "
+                    f"{folder} has no n-gram tables to resume from. Name the checkpoint that the "
                     "Trainer resumes, as in TableCallback(resume_from=PATH)."
                 )
             store.load(folder)

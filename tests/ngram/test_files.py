@@ -10,10 +10,10 @@ from nawah_lib.ngram import (
     NGramLayout,
     TableReader,
     copy_rows_from_file,
-    files,
     load_table_file,
     read_table_metadata,
     save_table_file,
+    tensorfile,
 )
 from nawah_lib.runs.errors import InputError
 
@@ -38,7 +38,7 @@ def test_the_golden_file_loads_and_saves_to_the_same_tensors(shared, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_safetensors_reads_what_we_write_in_blocks_and_back(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(files, "BLOCK_ROWS", 1000)
+    monkeypatch.setattr(tensorfile, "LOAD_CHUNK_ROWS", 1000)
     path, tables = tmp_path / "t", TABLES.to(dtype)
     save_table_file(path, tables.T.contiguous().T, LAYOUT, CANONICAL)
     with safe_open(path, "pt") as file:
@@ -85,11 +85,11 @@ def test_another_layout_or_tokenizer_is_refused(path, reader):
 
 
 @pytest.mark.parametrize("reader", READERS)
-def test_a_cut_missing_or_newer_file_is_refused(path, reader):
+def test_a_truncated_missing_or_newer_file_is_refused(path, reader):
     whole = path.read_bytes()
     for size in (0, 5, 100, len(whole) - 1):
         path.write_bytes(whole[:size])
-        with pytest.raises(InputError, match="cut short"):
+        with pytest.raises(InputError, match=path.name):
             reader(path, LAYOUT)
     path.write_bytes(whole.replace(b'"format_version":"1"', b'"format_version":"2"'))
     with pytest.raises(InputError, match="Upgrade"):
@@ -98,13 +98,13 @@ def test_a_cut_missing_or_newer_file_is_refused(path, reader):
         reader(path.with_name("none"), LAYOUT)
 
 
-def test_a_reader_outlives_a_new_save_but_reports_a_cut(path):
+def test_a_reader_outlives_a_new_save_but_reports_truncation(path):
     reader = TableReader(path, LAYOUT)
     save_table_file(path, TABLES + 1, LAYOUT, CANONICAL)
     assert torch.equal(reader.read([9]), TABLES[[9]])
     reader = TableReader(path, LAYOUT)
     os.truncate(path, 1000)
-    with pytest.raises(InputError, match="cut short"):
+    with pytest.raises(InputError, match=path.name):
         reader.read([12000])
 
 

@@ -121,8 +121,7 @@ def test_a_model_saves_and_loads_with_one_call(build, tokenizer, tmp_path):
 
     model, ids, folder = build("bert", read_right=True, orders=(3, 2)), some_ids(), tmp_path / "a"
     memory_of(model).tables.ema_lag[:] = 1
-    for _ in range(2):
-        save_memory_model(model, tokenizer, folder)
+    save_memory_model(model, tokenizer, folder)
     loaded = load_memory_model(folder)
     save_memory_model(loaded, tokenizer, tmp_path / "b")
     for same in (loaded, copy.deepcopy(loaded), load_memory_model(tmp_path / "b", in_memory=True)):
@@ -138,8 +137,6 @@ def test_a_model_saves_and_loads_with_one_call(build, tokenizer, tmp_path):
 def test_a_foreign_folder_tokenizer_or_version_is_refused(build, tokenizer, tmp_path):
     model, folder = build("bert"), tmp_path / "model"
     save_memory_model(model, tokenizer, folder)
-    with pytest.raises(InputError, match="EMA and optimiser"):
-        save_memory_model(load_memory_model(folder), tokenizer, folder)
     with pytest.raises(InputError, match="below"):
         model(torch.tensor([[60000]]))
     record = json.loads((folder / "tokenizer.json").read_text())
@@ -160,26 +157,28 @@ def test_damaged_tables_are_refused_unless_the_check_is_skipped(
 ):
     save_memory_model(build("bert"), tokenizer, tmp_path)
     flip_a_bit(tmp_path / f"ngram_tables{'_ema' * ('ema' in options)}.safetensors")
-    with pytest.raises(InputError, match="safetensors is damaged: its checksum differs"):
+    with pytest.raises(InputError, match="ngram_tables.*damaged"):
         load_memory_model(tmp_path, **options)
     assert load_memory_model(tmp_path, verify=False, **options)(some_ids()).logits.isfinite().all()
 
 
-def test_saving_again_keeps_the_users_files_and_a_full_disk_keeps_the_old_model(
+def test_a_saved_model_is_replaced_only_with_force_and_is_never_lost(
     build, tokenizer, tmp_path, full_disk
 ):
-    def files():
-        return {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*") if path.is_file()}
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
-    save_memory_model(build("bert"), tokenizer, tmp_path)
-    (tmp_path / "notes.txt").write_text("mine")
-    (tmp_path / "config.json").write_text(edited := (tmp_path / "config.json").read_text() + " ")
-    before, other = files(), build("bert", kernel_size=2)
+    folder, other = tmp_path / "model", build("bert", kernel_size=2)
+    save_memory_model(build("bert"), tokenizer, folder)
+    before = files(folder)
+    with pytest.raises(InputError, match="force"):
+        save_memory_model(other, tokenizer, folder)
+    with pytest.raises(InputError, match=tmp_path.name):  # It holds more than a model.
+        save_memory_model(other, tokenizer, tmp_path, force=True)
     for size in (4000, 200_000):  # In the weights, and in the tables
         with full_disk(size), pytest.raises(InputError, match="Free some space"):
-            save_memory_model(other, tokenizer, tmp_path)
-        assert files() == before
-    save_memory_model(other, tokenizer, tmp_path)
-    assert memory_of(load_memory_model(tmp_path)).config.kernel_size == 2
-    assert files()["notes.txt"] == b"mine"
-    assert [path.read_text() for path in (tmp_path / "set-aside").iterdir()] == [edited]
+            save_memory_model(other, tokenizer, folder, force=True)
+    assert files(folder) == before
+    save_memory_model(other, tokenizer, folder, force=True)
+    assert memory_of(load_memory_model(folder)).config.kernel_size == 2
+    assert files(tmp_path / "set-aside/model") == before

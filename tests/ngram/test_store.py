@@ -1,4 +1,3 @@
-import os
 import shutil
 from pathlib import Path
 
@@ -8,10 +7,11 @@ import torch
 
 from nawah_lib.ngram import HostStore, NGramLayout, load_table_file
 from nawah_lib.ngram import store as lookup
-from nawah_lib.ngram.files import EMA_FILE, OPTIMIZER_FILE, TABLE_FILES, TABLES_FILE
+from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.runs.errors import InputError
 from tests.ngram.conftest import flip_a_bit
 
+TABLES_FILE, EMA_FILE, OPTIMIZER_FILE = TABLE_FILES
 LAYOUT = NGramLayout.build([2], 2, 1, 3, 1)
 CANONICAL = torch.arange(9)
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
@@ -127,33 +127,32 @@ def test_resuming_in_a_mapped_store_gives_the_same_bytes(tmp_path):
         assert str(tmp_path / "mapped") in maps.read_text()
 
 
-def test_a_save_killed_at_any_point_leaves_a_complete_set(tmp_path, monkeypatch):
-    old, new, folder, snapshots = trained(2), trained(4), tmp_path / "set", []
-    old.save(folder)
-    (folder / "notes.txt").write_text("mine")
-
-    def after_a_snapshot(call):
-        # What the disk holds before each step is what a kill there would leave.
-        def step(*arguments, **options):
-            snapshots.append(shutil.copytree(folder, tmp_path / str(len(snapshots))))
-            return call(*arguments, **options)
-
-        return step
-
-    with monkeypatch.context() as patch:
-        for name in ("replace", "rename", "fsync", "rmdir"):
-            patch.setattr(os, name, after_a_snapshot(getattr(os, name)))
-        new.save(folder)
+def test_a_killed_save_leaves_the_old_tables_or_the_new(tmp_path, killed_at_rename):
     steps = []
-    for snapshot in snapshots:
-        store = new_store()
-        store.load(snapshot)
-        steps.append(store.step)
-        assert np.array_equal(store.ema_lag, {2: old, 4: new}[store.step].ema_lag)
-        new.save(snapshot)
-        assert contents(snapshot) == contents(folder)
-        assert len(list(snapshot.glob("[!.]*"))) == 4
-    assert steps == sorted(steps) and steps.count(2) > 3 and steps.count(4) > 3
+    for rename in range(100):
+        store, folder = trained(2), tmp_path / str(rename) / "tables"
+        store.save(folder)
+        with killed_at_rename(rename) as kill:
+            trained(4, store).save(folder)
+        (loaded := new_store()).load(folder)
+        assert np.array_equal(loaded.ema_lag, trained(loaded.step).ema_lag)
+        steps.append(loaded.step)
+        if not kill.happened:
+            break
+    assert steps == sorted(steps) and steps.count(2) > 1 and steps.count(4) > 1
+
+
+def test_a_store_replaces_its_own_saves_and_other_tables_only_with_force(tmp_path):
+    store, folder = trained(2), tmp_path / "tables"
+    store.save(folder)
+    trained(3, store).save(tmp_path / "elsewhere")
+    trained(4, store).save(folder)
+    assert not (tmp_path / "set-aside").exists()
+    before = contents(folder)
+    with pytest.raises(InputError, match="force"):
+        new_store().save(folder)
+    new_store().save(folder, force=True)
+    assert contents(tmp_path / "set-aside/tables") == before != contents(folder)
 
 
 def test_mixed_damaged_or_foreign_sets_are_refused(tmp_path):
@@ -188,7 +187,7 @@ def test_a_flipped_bit_in_any_tensor_is_refused_and_leaves_the_store_as_it_was(t
     assert store.step == 1 and np.array_equal(store.tables, trained(1).tables)
 
 
-def test_a_set_without_checksums_of_its_own_loads_is_checked_and_can_be_replaced(tmp_path):
+def test_a_set_without_checksums_of_its_own_loads_and_is_checked(tmp_path):
     trained(3).write(tmp_path / ".ngram-incoming")  # As a kill left the first release's save
     for path in (tmp_path / ".ngram-incoming").iterdir():
         path.write_bytes(path.read_bytes().replace(b'"data_crc32"', b'"irrelevant"'))
@@ -198,9 +197,6 @@ def test_a_set_without_checksums_of_its_own_loads_is_checked_and_can_be_replaced
     flip_a_bit(tmp_path / TABLES_FILE)
     with pytest.raises(InputError, match="checksum"):
         load_table_file(tmp_path / TABLES_FILE, LAYOUT)
-    changed = (tmp_path / TABLES_FILE).read_bytes()
-    store.save(tmp_path)
-    assert [path.read_bytes() for path in (tmp_path / "set-aside").iterdir()] == [changed]
 
 
 def test_rows_and_sizes_out_of_range_are_refused():

@@ -12,25 +12,28 @@ import yaml
 
 from benchmarks.harness import RESULTS, Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
+from nawah_lib import NGramSettings, load_data
+from nawah_lib.ablation.design import NAMES
+from nawah_lib.ablation.study import Ablation
+from nawah_lib.ablation.text import StudyText
+from nawah_lib.ablation.verdict import conclude, gains, summarise
 from nawah_lib.bins.tokens import Tokens, open_tokens
-from nawah_lib.stages.ngram.ablation import Ablation, StudyText
-from nawah_lib.stages.ngram.results import NAMES, WORTHWHILE, compare, conclude, summarise
-from nawah_lib.stages.ngram.settings import NGramSettings
-from nawah_lib.stages.pretrain.data import open_bins
+from nawah_lib.pretrain.data import Data
 
 PROFILE = RESULTS.parents[1] / "params/wiki/05_ngram.yaml"
+WORTHWHILE = 0.05  # Nats a token
 RATES = {"causal": [], "masked": [0.25, 0.5, 1.0, 2.0]}  # The causal recipe is tuned at this size.
 
 
 def tune(
-    settings: NGramSettings, sources: dict[str, Tokens], rates: list[float], scratch: Path
+    settings: NGramSettings, data: Data, rates: list[float], scratch: Path
 ) -> dict[str, float]:
     """Return each arm's best rate."""
-    trials = []
+    trials, text = [], StudyText(data, settings.holdout_chunks)
     for rate in rates:
         trial = settings.replace(rate_scale=rate, seeds=[0], budgets="tokens")
-        study = Ablation(trial, StudyText(trial, sources, {}), scratch / f"rate-{rate:g}")
-        trials.append(study.run()[0].assign(rate=rate))
+        study = Ablation(trial.design(), text, scratch / f"rate-{rate:g}")
+        trials.append(study.run()["ablation"].assign(rate=rate))
     table = pd.concat(trials)
     losses = table.pivot(index="rate", columns="memory", values="loss")
     print(losses)
@@ -66,19 +69,20 @@ def main() -> None:
 def measure(
     settings: NGramSettings, valid: dict[str, Tokens], rates: list[float], scratch: Path
 ) -> list[Row]:
-    sources, tuned = open_bins(settings.pretraining(settings.seed)), ""
+    data, tuned = load_data(settings.pretraining(settings.seed)), ""
     if rates:
-        best = tune(settings, sources, rates, scratch)
+        best = tune(settings, data, rates, scratch)
         settings = settings.replace(rate_scale=best)
         chosen = ", ".join(f"{NAMES[name]} {rate:g}" for name, rate in best.items())
         tuned = f" Each arm has the best of {rates} times the recipe's rates: {chosen}."
         scratch /= "-".join(f"{rate:g}" for rate in best.values())
-    text = StudyText(settings, sources, valid)
-    runs, _ = (study := Ablation(settings, text, scratch)).run()
+    text = StudyText(data, settings.holdout_chunks, valid)
+    tables = Ablation(settings.design(), text, scratch).run()
+    runs, chunks = tables["ablation"], tables["chunks"]
     print(runs.to_string(index=False))
-    print(conclude(runs, settings.max_steps / text.steps_per_pass, study.chunks, text.remarks))
+    print(conclude(runs, chunks, settings.max_steps / text.steps_per_pass, text.remarks))
     arms, rows = summarise(runs).set_index("memory"), []
-    for gain in compare(runs, study.chunks).itertuples():
+    for gain in gains(runs, chunks).itertuples():
         full, control = arms.loc["full"], arms.loc[gain.control]
         method = (
             f"The wiki profile's model and memory, {settings.seeds} seeds, {text.held_out.size:,} "

@@ -8,18 +8,18 @@ import torch
 
 from benchmarks.harness import Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
+from nawah_lib.ablation.timing import step_seconds
 from nawah_lib.ngram import NGramLayout, ngram_row_indices
-from nawah_lib.pretrain.memory import canonical_ids
-from nawah_lib.stages.ngram.ablation import step_seconds
+from nawah_lib.pretrain.memory import Memory, canonical_ids
 from nawah_lib.stages.pretrain.data import make_data, open_bins
-from nawah_lib.stages.pretrain.job import MaskedJob, MemoryJob, memory_config
+from nawah_lib.stages.pretrain.job import make_job, memory_config
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 
 TOKENS, REPEATS, STEPS = 1_000_000, 5, 24
 
 
 def plain_loop(ids: torch.Tensor, layout: NGramLayout) -> torch.Tensor:
-    """The peer: one table at a time, with the shifted ids made only once."""
+    """The baseline: one table at a time, with the shifted ids made only once."""
     reach = layout.max_order - 1
     padded = torch.nn.functional.pad(ids, (reach, 0), value=layout.pad_token_id)
     shifted = [padded[reach - back : len(padded) - back] for back in range(reach + 1)]
@@ -63,9 +63,9 @@ def main() -> None:
     while large.layout(1).total_rows < 10 * small_rows:
         large = replace(large, table_rows=large.table_rows + 4096)
     jobs = {
-        "none": MaskedJob(settings, data, 10 * STEPS),
-        "memory": MemoryJob(settings, data, 10 * STEPS),
-        "large": MemoryJob(settings, data, 10 * STEPS, config=large),
+        "none": make_job(settings, data, 10 * STEPS),
+        "memory": make_job(settings, data, 10 * STEPS, memory=Memory(memory_config(settings))),
+        "large": make_job(settings, data, 10 * STEPS, memory=Memory(large)),
     }
     seconds = step_seconds(jobs, list(range(STEPS)))
     none, memory, tenfold = (1000 * np.median(seconds[name]) for name in jobs)

@@ -1,6 +1,8 @@
 import shutil
 import signal
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -10,23 +12,29 @@ import pytest
 import torch
 from scipy.stats import ttest_rel
 
+from nawah_lib import (
+    BinsSettings,
+    NGramSettings,
+    TokenizerSettings,
+    build_bins,
+    build_tokenizer,
+    load_data,
+    ngram,
+    run_ablation,
+)
+from nawah_lib.ablation import design, study, timing
+from nawah_lib.ablation.design import MEMORIES
+from nawah_lib.ablation.jobs import dry_steps, make_job
+from nawah_lib.ablation.text import StudyText
+from nawah_lib.ablation.verdict import conclude, gains
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.ngram import NGramLayout, load_memory_model, memory_of, ngram_row_indices, survey
 from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Stopped
-from nawah_lib.stages.bins.settings import BinsSettings
-from nawah_lib.stages.bins.stage import build_bins
-from nawah_lib.stages.ngram import ablation as arms
-from nawah_lib.stages.ngram.ablation import StudyText
-from nawah_lib.stages.ngram.results import compare, conclude, plot_ablation
-from nawah_lib.stages.ngram.settings import MEMORIES, NGramSettings
-from nawah_lib.stages.ngram.stage import run_ablation
-from nawah_lib.stages.pretrain.data import open_bins
-from nawah_lib.stages.tokenizer.settings import TokenizerSettings
-from nawah_lib.stages.tokenizer.stage import build_tokenizer
-from nawah_lib.tokenizer.folder import load_tokenizer
+from nawah_lib.stages.ngram import plot_ablation, serve
+from nawah_lib.training.loop import Stepper, train
 
 
 @pytest.fixture(scope="module")
@@ -41,19 +49,19 @@ def settings(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def text(settings):
-    return StudyText(settings, open_bins(settings.pretraining(0)), {})
+    return StudyText(load_data(settings.pretraining(0)), settings.holdout_chunks)
 
 
 def test_the_stage_resumes_and_gives_the_controls_the_memorys_time(settings, text, monkeypatch):
     seconds = {"none": [2.0], "one_row": [2.4], "full": [3.0]}
-    monkeypatch.setattr(arms, "step_seconds", lambda *_: seconds)
-    started, train = [], arms.train
+    monkeypatch.setattr(study, "step_seconds", lambda *_: seconds)
+    started = []
 
     def train_until_killed(job, **options):
         started.append(job.steps)
         return 1 / 0 if len(started) == 7 else train(job, **options)
 
-    monkeypatch.setattr(arms, "train", train_until_killed)
+    monkeypatch.setattr(study, "train", train_until_killed)
     with pytest.raises(ZeroDivisionError):
         run_ablation(settings)
     manifest = run_ablation(settings)
@@ -78,8 +86,7 @@ def test_the_stage_resumes_and_gives_the_controls_the_memorys_time(settings, tex
     reported = table.query("model == 'causal' and memory == 'full' and seed == 1234").loss.iloc[0]
     loss = load_memory_model(settings.folder)(ids, labels=labels).loss.item()
     assert loss == pytest.approx(reported, abs=1e-5)
-    with pytest.raises(InputError, match="force"):
-        run_ablation(settings.replace(max_steps=5))
+    assert float(serve(settings).split()[-1].rstrip(".")) < 1e-4
 
 
 @pytest.fixture
@@ -103,10 +110,10 @@ def _few_figures(request, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "number"), [("causal", signal.SIGTERM), ("masked", signal.SIGINT)]
 )
-def test_a_stopped_study_goes_on_from_its_step(small, tmp_path, monkeypatch, capsys, model, number):
+def test_a_stopped_study_resumes_from_its_step(small, tmp_path, monkeypatch, capsys, model, number):
     small, state = small.replace(models=model), torch.get_rng_state()
     whole = run_ablation(small.replace(run_dir=tmp_path / "whole"))
-    run, steps = arms.Stepper.run, []
+    run, steps = Stepper.run, []
 
     def interrupted(stepper, step):
         steps.append(step)
@@ -117,13 +124,13 @@ def test_a_stopped_study_goes_on_from_its_step(small, tmp_path, monkeypatch, cap
     def gates_interrupted(*_):
         signal.raise_signal(number)
 
-    monkeypatch.setattr(arms.Stepper, "run", interrupted)
-    with pytest.raises(Stopped, match="step 2 of 4, and saved"):
+    monkeypatch.setattr(Stepper, "run", interrupted)
+    with pytest.raises(Stopped, match="step 2"):
         run_ablation(small)
-    with pytest.raises(InputError, match="unfinished study.*max_steps was 4 and is now 5"):
+    with pytest.raises(InputError, match="max_steps.*force"):
         run_ablation(small.replace(max_steps=5))
-    with monkeypatch.context() as patch, pytest.raises(Stopped, match="Run it again"):
-        patch.setattr(arms, "gate_values", gates_interrupted)  # Outside the training loop
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(study, "gate_values", gates_interrupted)  # Outside the training loop
         run_ablation(small)
     result = run_ablation(small)
     assert steps == [0, 1, 2, 3] * 3 and "from step 2" in capsys.readouterr().out
@@ -132,20 +139,39 @@ def test_a_stopped_study_goes_on_from_its_step(small, tmp_path, monkeypatch, cap
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_force_keeps_the_old_result_until_the_new_one_is_whole(small, full_disk):
-    def files():
-        return {path.name: path.read_bytes() for path in small.folder.glob("[!.]*")}
+def test_other_code_or_another_recipe_is_refused_and_moved_bins_are_not(
+    small, tmp_path, monkeypatch
+):
+    def scale_by_a_file(memory):
+        memory.value.weight.data *= float(Path(name).read_text())
 
-    run_ablation(small)
-    (small.folder / "mine.csv").write_text("mine")
-    before, forced = files(), small.replace(force=True)
-    with pytest.raises(InputError, match="training stopped"):
-        run_ablation(forced.replace(rate_scale=1e30))
-    with full_disk(20_000), pytest.raises(InputError, match="Free some space"):
-        run_ablation(forced)
-    assert files() == before
-    run_ablation(forced.replace(max_steps=2))
-    assert files()["mine.csv"] == b"mine" and files()[TABLE_FILES[0]] != before[TABLE_FILES[0]]
+    (path := tmp_path / "scale.txt").write_text("1")
+    name, own = str(path), {"scaled": {"edit": scale_by_a_file}}
+    made = run_ablation(small, own).made
+    patches = [
+        (ngram.NGramMemory, "gate", lambda _, hidden, rows: torch.ones_like(hidden[..., :1])),
+        (ngram.NGramMemory, "canonical_ids", lambda _, ids, mask=None: ids * 0),
+        (design, "CAUSAL", replace(design.CAUSAL, decay_fraction=0.1)),
+    ]
+    for owner, attribute, value in patches:
+        cause = "decay_fraction" if attribute == "CAUSAL" else "dry step"
+        with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{cause}.*force"):
+            patch.setattr(owner, attribute, value)
+            run_ablation(small, own)
+    path.write_text("2")
+    with pytest.raises(InputError, match="dry step.*scaled"):
+        run_ablation(small, own)
+    path.write_text("1")
+    moved = shutil.copytree(Path(small.bins["ar"][0]).parent, tmp_path / "moved")
+    assert run_ablation(small.replace(bins={n: moved / n for n in small.bins}), own).made == made
+
+
+def test_the_dry_step_depends_on_no_seed_or_length_of_run(settings):
+    other = settings.replace(seed=7, max_steps=900, chunks_per_step=16)
+    first, second = (
+        dry_steps(one.design(), load_data(one.pretraining(one.seed))) for one in (settings, other)
+    )
+    assert first == second and first["update_norm (masked, full)"] > 0
 
 
 def halve_the_output(memory):
@@ -162,9 +188,10 @@ def ruin(memory):
 
 @pytest.mark.parametrize("model", ["masked", "causal"])
 def test_each_kind_of_change_in_an_arm_reaches_the_weights(settings, text, model):
-    def trained(arm):
-        job = arms.make_job(settings, text.data(3), model, arm, 3, 3)
-        arms.train(job, label=None)
+    def trained(changes):
+        arms = {} if changes is None else {"mine": changes}
+        job = make_job(settings.design(arms), text.data(3), model, [*arms, "full"][0], 3, 3)
+        train(job, label=None)
         return job.model.get_input_embeddings().weight
 
     def no_merging(memory):
@@ -175,25 +202,25 @@ def test_each_kind_of_change_in_an_arm_reaches_the_weights(settings, text, model
         *({"recipe_options": one} for one in ({"weight_decay": 0.5}, {"muon_learning_rate": None})),
         *({"edit": function} for function in (halve_the_output, add_a_layer, no_merging)),
     ]
-    full = trained("full")
-    assert torch.equal(trained(arms.Arm()), full)
-    assert not [one for one in changes if torch.equal(trained(arms.Arm(**one)), full)]
+    full = trained(None)
+    assert torch.equal(trained({}), full)
+    assert not [one for one in changes if torch.equal(trained(one), full)]
     with pytest.raises(InputError, match="returned a Linear"):
-        trained(arms.Arm(edit=lambda memory: memory.key))
+        trained({"edit": lambda memory: memory.key})
 
 
 def test_own_arms_are_recorded_and_appear_in_the_tables_figure_and_verdict(small):
     small = small.replace(seeds=2, arms={"the $ame": {}})
     own = {"a/b": {"edit": add_a_layer, "orders": 2}, "ruined": {"edit": ruin}}
     result = run_ablation(small, arms=own)
-    gains, words = result.table("gains").set_index("control"), result.metrics["conclusion"]
-    assert list(gains.index) == ["none", "one_row", "the $ame", "a/b", "ruined"]
-    assert gains.gain["the $ame"] == 0 != gains.gain["a/b"]
-    assert 'no difference is shown between "the $ame"' in words and '"ruined" diverged' in words
-    assert "2 seeds and 8 held-out chunks, and all 5 hold" in words
+    table, words = result.table("gains").set_index("control"), result.metrics["conclusion"]
+    assert list(table.index) == ["none", "one_row", "the $ame", "a/b", "ruined"]
+    assert table.gain["the $ame"] == 0 != table.gain["a/b"]
+    assert table.gain.isna().tolist() == [False] * 4 + [True]
+    assert "the $ame: " in words and "ruined: diverged" in words
     assert result.metrics["arms"]["a/b"] == {"orders": [2], "edit": "add_a_layer"}
-    labels = plot_ablation(result.table("ablation")).axes[0].get_xticklabels()
-    assert [label.get_text().split("\n")[0] for label in labels[3:]] == [r"the \$ame", *own]
+    labels = plot_ablation(result.table("chunks")).axes[0].get_xticklabels()
+    assert [label.get_text() for label in labels[3:]] == [r"the \$ame", "a/b"]
     assert run_ablation(small, arms=own).made == result.made
     for other in ({"edit": halve_the_output, "orders": 2}, {"edit": add_a_layer, "orders": 3}):
         with pytest.raises(InputError, match="arm a/b.*force"):
@@ -212,33 +239,49 @@ def test_a_corpus_that_comes_twice_gives_no_verdict(small, tmp_path, capsys):
     assert words in capsys.readouterr().err
     assert result.table("gains").empty and result.table("ablation").loss.isna().all()
     assert not [name for name in result.metrics["headline"] if "Gain" in name]
-    assert "clean" in plot_ablation(result.table("ablation")).axes[0].texts[0].get_text()
+    assert "clean" in plot_ablation(result.table("chunks")).axes[0].texts[0].get_text()
 
 
 @pytest.mark.parametrize(("leaked", "scored"), [(0, 20), (2, 20), (3, 17), (20, 0)])
-def test_valid_bins_are_scored_whole_up_to_a_tenth_leaked(settings, text, tmp_path, leaked, scored):
-    sources = open_bins(settings.pretraining(0))
+def test_valid_bins_are_scored_whole_up_to_a_tenth_leaked(text, tmp_path, leaked, scored):
+    sources = text.base.stream.sources
     ids = np.random.default_rng(0).integers(5, 600, 20 * 16).astype("<u2")
     ids[: 16 * leaked] = sources["en"].read(1001, 16 * leaked)
     ids.tofile(tmp_path / "valid.bin")
     valid = {"en": open_tokens(tmp_path / "valid.bin")}
-    found = StudyText(settings.replace(holdout_chunks=20), sources, valid)
+    found = StudyText(text.base, 20, valid)
     assert np.array_equal(found.held_out.ravel(), ids[len(ids) - 16 * scored :])
     assert [remark.split(" held")[0] for remark in found.remarks] == [f"{leaked} of 20"][:leaked]
 
 
 @pytest.mark.parametrize("model", ["masked", "causal"])
 def test_the_arms_of_a_seed_differ_only_in_their_memory(settings, text, model):
-    jobs = {name: arms.make_job(settings, text.data(3), model, name, 3, 4) for name in MEMORIES}
+    jobs = {name: make_job(settings.design(), text.data(3), model, name, 3, 4) for name in MEMORIES}
     losses = [job.loss(job.prepare(1)[0]).item() for job in jobs.values()]
     assert losses == pytest.approx([losses[0]] * 3, abs=1e-6)
     assert memory_of(jobs["none"].model) is None
     assert set(memory_of(jobs["one_row"].model).layout.table_rows) == {1}
     assert jobs["one_row"].trainable.keys() == jobs["full"].trainable.keys()
-    assert [len(times) for times in arms.step_seconds(jobs, [0, 2]).values()] == [2, 2, 2]
+    assert [len(times) for times in timing.step_seconds(jobs, [0, 2]).values()] == [2, 2, 2]
 
 
-def test_held_out_text_is_whole_documents_that_are_never_trained_on(settings, text):
+def test_only_steps_that_were_read_ahead_are_timed(settings, text, monkeypatch):
+    """On a clock that moves only when a step has to wait for its batches, no time passes."""
+    waits = []
+
+    class Counting(Stepper):
+        def run(self, step):
+            waits.append(step not in self._ahead)
+            return super().run(step)
+
+    monkeypatch.setattr(timing, "Stepper", partial(Counting, read_ahead=True))
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(waits))
+    job = make_job(settings.design(), text.data(3), "causal", "full", 3, 10)
+    assert timing.step_seconds({"full": job}, [0, 4, 9]) == {"full": [0, 0, 0]}
+    assert any(waits)
+
+
+def test_held_out_text_is_whole_documents_that_are_never_trained_on(text):
     for number, source in enumerate(text.training.values()):
         rest = source.tokens.read(len(source), len(source.tokens) - len(source))
         assert rest[0] == 1
@@ -247,7 +290,7 @@ def test_held_out_text_is_whole_documents_that_are_never_trained_on(settings, te
     for language, count in text.data(0).stream.counts.items():
         assert count * 16 <= len(text.training[language])
     with pytest.raises(InputError, match="Lower holdout_chunks"):
-        StudyText(settings.replace(holdout_chunks=10**6), open_bins(settings.pretraining(0)), {})
+        StudyText(text.base, 10**6)
 
 
 def test_collisions_match_a_count_by_hand_and_an_ideal_hash():
@@ -268,7 +311,7 @@ def test_collisions_match_a_count_by_hand_and_an_ideal_hash():
 
 
 def test_merges_are_counted_in_each_languages_own_text(text):
-    tokenizer = load_tokenizer(text.base.tokenizer_dir)
+    tokenizer = text.base.tokenizer
     lower, upper, other = map(tokenizer.token_to_id, "aAb")
     canonical = np.arange(600)
     canonical[lower] = upper
@@ -289,22 +332,26 @@ def runs(none, one_row, full, control_seconds=10.0):
 
 
 @pytest.mark.parametrize(
-    ("one_row", "full", "words"),
+    ("one_row", "full", "wins"),
     [
-        ([5.0, 5.2, 5.4], [4.9, 5.11, 5.3], "beats both controls, by at least 0.05"),
-        ([4.92, 5.12, 5.32], [4.9, 5.101, 5.3], "but by less than 0.05"),
-        ([4.9, 5.1, 5.31], [4.9, 5.11, 5.3], "a null result"),
-        ([5.0, 5.2, 5.4], [4.7, 5.25, 5.3], "a null result"),
-        ([5.2, 5.4, 5.6], [5.1, 5.31, 5.5], "worse than no memory."),
+        ([5.0, 5.2, 5.4], [4.9, 5.11, 5.3], 1),
+        ([4.9, 5.1, 5.31], [4.9, 5.11, 5.3], 0),
+        ([5.0, 5.2, 5.4], [4.7, 5.25, 5.3], 0),
+        ([5.2, 5.4, 5.6], [5.1, 5.31, 5.5], 0),
     ],
 )
-def test_the_conclusion_follows_the_numbers(one_row, full, words):
+def test_the_conclusion_follows_the_numbers(one_row, full, wins):
     none = [5.0, 5.2, 5.4]
-    assert words in conclude(runs(none, one_row, full), 0.5)
-    interval = compare(runs(none, one_row, full)).loc[0, ["low", "high"]].tolist()
-    assert interval == pytest.approx(
-        list(ttest_rel(none, full).confidence_interval(0.975))
-    )  # For two
+    table = runs(none, one_row, full)
+    assert f"both controls in {wins} of 1" in conclude(table, table, 0.5)
+    expected = ttest_rel(none, full).confidence_interval(0.975)  # For two comparisons
+    assert gains(table, table).loc[0, ["low", "high"]].tolist() == pytest.approx(list(expected))
+
+
+def test_an_arm_that_diverged_with_one_seed_gets_no_gain():
+    table, chunks = noisy_study(np.random.default_rng(0), seeds=3)
+    found = gains(table, chunks.query("not (memory == 'one_row' and seed == 1)"))
+    assert found.gain.isna().tolist() == (found.control == "one_row").tolist()
 
 
 def noisy_study(rng, seeds, effect=0.0, chunks=16):
@@ -322,21 +369,23 @@ def noisy_study(rng, seeds, effect=0.0, chunks=16):
 
 def test_the_intervals_count_the_chunks_the_seeds_and_their_own_number():
     table, chunks = noisy_study(np.random.default_rng(0), seeds=5)
-    gains = compare(table, chunks).set_index(["model", "budget", "control"])
+    found = gains(table, chunks).set_index(["model", "budget", "control"])
     losses = chunks.query("model == 'causal' and budget == 'time'")
     margins = []
     for source in ("seed", "chunk"):
         means = losses.pivot_table("loss", source, "memory")
         low, high = ttest_rel(means["none"], means["full"]).confidence_interval(1 - 0.05 / 8)
         margins.append((high - low) / 2)
-    row = gains.loc["causal", "time", "none"]
+    row = found.loc["causal", "time", "none"]
     assert row.high - row.gain == pytest.approx(np.hypot(*margins))
-    assert (compare(*noisy_study(np.random.default_rng(0), 5, effect=0.3)).low > 0).all()
+    assert (gains(*noisy_study(np.random.default_rng(0), 5, effect=0.3)).low > 0).all()
 
 
 def test_the_conclusion_names_what_weakens_it():
-    words = conclude(runs([5.0], [5.0], [4.0], control_seconds=7.0), 3)
-    assert "one seed cannot" in words and "no fair comparison" in words and "by heart" in words
+    table = runs([5.0], [5.0], [4.0], control_seconds=7.0)
+    words = conclude(table, table, 3)
+    assert "One seed" in words and "0.70 times" in words and "memorise" in words
+    assert "both controls" not in words
 
 
 @pytest.mark.parametrize(

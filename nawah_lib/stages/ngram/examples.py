@@ -1,28 +1,10 @@
-"""Small examples for the notebook to show."""
+"""Serve the model that 05_ngram saved."""
 
-import pandas as pd
 import torch
 
 from nawah_lib import ngram
 from nawah_lib.stages.ngram.settings import NGramSettings
-from nawah_lib.stages.pretrain.data import tokenizer_folder
-from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, vocabulary_size
-
-
-def addresses(settings: NGramSettings) -> pd.DataFrame:
-    """Return the last sentence's tokens with their ids, canonical ids and rows."""
-    folder = tokenizer_folder(settings.pretraining(settings.seed))
-    tokenizer = load_tokenizer(folder)
-    ids = tokenizer.encode([*settings.shown_sentences.values()][-1], add_special_tokens=False).ids
-    canonical = ngram.canonical_token_ids(tokenizer, vocabulary_size(tokenizer))[ids]
-    layout = settings.layout(special_ids(folder).bos)
-    heads = settings.heads_per_order
-    names = [f"{order}-gram, head {n % heads + 1}" for n, order in enumerate(layout.table_orders)]
-    tokens = [tokenizer.decode([token]).replace(" ", "␣") for token in ids]
-    table = pd.DataFrame({"token": tokens, "id": ids, "canonical id": canonical.tolist()})
-    return table.join(
-        pd.DataFrame(ngram.ngram_row_indices(canonical, layout).numpy(), columns=names)
-    )
+from nawah_lib.tokenizer.folder import load_tokenizer
 
 
 @torch.no_grad()

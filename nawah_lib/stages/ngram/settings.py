@@ -1,78 +1,46 @@
 """The parameters of 05_ngram."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nawah_lib.ngram.layout import (
-    MAX_HEADS,
-    MAX_ORDER,
-    MAX_TABLE_ROWS,
-    NGramLayout,
-    check_room,
+from nawah_lib.ablation.design import (
+    MEMORIES,
+    NAMES,
+    Arm,
+    Design,
+    Heads,
+    Orders,
+    Rows,
+    Scale,
+    Width,
 )
-from nawah_lib.pretrain.recipes import checked_options
+from nawah_lib.ngram.layout import SHAPE_FIELDS, MemoryConfig, NGramLayout, check_room
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.settings import Location, Locations, Settings, StageSettings, as_list
+from nawah_lib.runs.machine import require_disk
+from nawah_lib.runs.settings import Inputs, Location, Locations, StageSettings, as_list
 from nawah_lib.stages.pretrain.settings import MAX_CHUNKS, Positive, PretrainSettings
 
 Listed = BeforeValidator(as_list)
-Order = Annotated[int, Field(ge=1, le=MAX_ORDER)]
-Scale = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Heads = Annotated[int, Field(ge=1, le=MAX_HEADS)]
-Rows = Annotated[int, Field(ge=1, le=MAX_TABLE_ROWS)]
-Width = Annotated[int, Field(ge=1, le=2**16)]
+Arms = Mapping[str, Mapping[str, Any]]
+"""Each arm's name -> the fields of `Arm` that it sets."""
 
-CONTROLS = ("none", "one_row")
-MEMORIES = (*CONTROLS, "full")
-NAMES = {"none": "no memory", "one_row": "one row", "full": "full memory"}
-_SHAPE = ("orders", "heads_per_order", "table_rows", "embedding_dim")
-_CAUSAL_FIELDS = {  # Of a recipe
-    *("learning_rate", "muon_learning_rate", "weight_decay", "sampled_softmax_ids"),
-    *("warmup_steps", "warmup_fraction", "decay_fraction"),
-}
 SENTENCES = {
     "ar": "تقع مدينة الإسكندرية على ساحل البحر الأبيض المتوسط في شمال مصر.",
     "en": "The city of Alexandria lies on the Mediterranean Sea in the north of Egypt.",
 }
 
 
-class Arm(Settings):
-    """What an arm of the user's own changes in the full memory's run. Unset fields stay."""
-
-    orders: Annotated[list[Order], Listed, Field(min_length=1)] | None = None
-    heads_per_order: Heads | None = None
-    table_rows: Rows | None = None
-    embedding_dim: Width | None = None
-    layer: Annotated[int, Field(ge=0)] | None = None
-    kernel_size: Annotated[int, Field(ge=1, le=64)] | None = None
-    read_right: bool | None = None
-    rate_scale: Scale | None = None
-    recipe_options: Annotated[dict[str, Any], AfterValidator(checked_options)] | None = None
-    edit: Callable[[Any], Any] | None = None  # Changes each new `NGramMemory` in place
-
-    def changes(self) -> dict[str, Any]:
-        """Return the fields that are set."""
-        return {name: value for name, value in self if value is not None}
-
-    def memory_changes(self) -> dict[str, Any]:
-        """Return those that are fields of `MemoryConfig`."""
-        values = self.model_dump(
-            exclude={"rate_scale", "recipe_options", "edit"}, exclude_none=True
-        )
-        return values | ({"orders": tuple(self.orders)} if self.orders else {})
-
-
 class NGramSettings(StageSettings):
     """The memory, the small models that carry it, and the runs."""
 
     stage: ClassVar[str] = "05_ngram"
+    located: ClassVar[frozenset[str]] = frozenset({"bins", "valid_bins", "tokenizer_dir"})
 
-    orders: Annotated[list[Order], Listed] = Field(
-        [2, 3], min_length=1, description="Lengths of the n-grams"
-    )
+    orders: Orders = Field([2, 3], description="Lengths of the n-grams")
     heads_per_order: Heads = Field(
         2, description="Tables for each length, each with a hash of its own"
     )
@@ -135,92 +103,91 @@ class NGramSettings(StageSettings):
         return values
 
     @model_validator(mode="after")
-    def _check_model(self) -> Self:
+    def _check_design(self) -> Self:
         self.pretraining(self.seed)
-        if edited := [name for name, arm in self.own_arms().items() if arm.edit]:
+        if edited := [name for name, arm in self.design().arms.items() if arm.edit]:
             raise ValueError(
                 f"Parameter arms: {edited[0]!r} has a function. Pass it to run_ablation as arms."
             )
         return self
 
-    def own_arms(self, more: Mapping[str, Mapping[str, Any]] | None = None) -> dict[str, Arm]:
-        """Return the arms of the parameter and `more`, refusing a change that could not count."""
+    def design(self, more: Arms | None = None) -> Design:
+        """Return what is trained, with the arms of the parameter and `more`."""
         arms: dict[str, Arm] = {}
         for name, changes in [*self.arms.items(), *(more or {}).items()]:
+            taken = {"", *arms, *NAMES, *NAMES.values()}
             try:
-                if not isinstance(name, str) or name.strip() in {
-                    "",
-                    *arms,
-                    *NAMES,
-                    *NAMES.values(),
-                }:
+                if not isinstance(name, str) or name.strip() in taken:
                     raise InputError("Its name is taken, or is no text. Choose another.")
                 if not isinstance(changes, Mapping):
                     raise InputError("Give it a map of changes, such as {'edit': function}.")
-                arms[name] = self._checked(Arm(**changes))
+                arms[name] = Arm(**changes)
             except InputError as error:
                 raise InputError(f"In arms, {name!r}: {error}") from None
-        return arms
-
-    def _checked(self, arm: Arm) -> Arm:
-        if "tokens" not in self.budgets:
-            raise InputError("It is compared at equal tokens. Add tokens to budgets.")
-        if (arm.layer or 0) >= self.num_layers:
-            raise InputError(f"layer counts from 0, and num_layers is {self.num_layers}. Lower it.")
-        masked_only = {*(arm.recipe_options or ())} - _CAUSAL_FIELDS
-        masked_only |= {"read_right"} if arm.read_right else set()
-        if masked_only and "causal" in self.models:
-            raise InputError(f"The causal model has no {min(masked_only)}. Set models to masked.")
-        return arm
-
-    @property
-    def seed_list(self) -> list[int]:
-        """The seeds of the runs: as listed, or that many from `seed` on."""
-        if isinstance(self.seeds, list):
-            return self.seeds
-        return [(self.seed + number) % 2**32 for number in range(self.seeds)]
+        seeds, scales = self.seeds, self.rate_scale
+        if isinstance(seeds, int):
+            seeds = [(self.seed + number) % 2**32 for number in range(seeds)]
+        given: Any = scales if isinstance(scales, dict) else dict.fromkeys(MEMORIES, scales)
+        return Design(
+            models=self.models,
+            budgets=self.budgets,
+            seeds=seeds,
+            steps=self.max_steps,
+            hidden_size=self.hidden_size,
+            num_layers=self.num_layers,
+            full_memory=MemoryConfig(**{name: getattr(self, name) for name in SHAPE_FIELDS}),
+            rate_scales=dict.fromkeys(MEMORIES, 1.0) | given,
+            arms=arms,
+            device=self.device,
+        )
 
     @property
     def shown_sentences(self) -> dict[str, str]:
         """The sentences on which the gate is shown, by language."""
         return self.sentences or SENTENCES
 
-    def layout(self, bos_token_id: int, arm: Arm | None = None) -> NGramLayout:
-        """Return the layout of the full memory's tables, or of those of an arm."""
-        shape = {name: getattr(arm, name, None) or getattr(self, name) for name in _SHAPE}
-        return NGramLayout.build(**shape, bos_token_id=bos_token_id)
-
-    def rate_scale_of(self, memory: str) -> float:
-        """Return what one arm's learning rates are multiplied by."""
-        scales: Any = self.rate_scale
-        return scales.get(memory, 1.0) if isinstance(scales, dict) else scales
+    def layout(self, bos_token_id: int) -> NGramLayout:
+        """Return the layout of the full memory's tables."""
+        return self.design().full_memory.layout(bos_token_id)
 
     def pretraining(self, seed: int) -> PretrainSettings:
-        """Return the settings of one run, as 04_pretrain would take them."""
+        """Return settings of 04_pretrain that read the same text in the same chunks."""
         same = {"run_dir", "bins", "tokenizer_dir", "device"}
         same |= {"hidden_size", "num_layers", "seq_len", "chunks_per_step"}
         return PretrainSettings(
             **{name: getattr(self, name) for name in same},
-            **{f"ngram_{name}": getattr(self, name) for name in _SHAPE},
+            **{f"ngram_{name}": getattr(self, name) for name in SHAPE_FIELDS},
             seed=seed,
-            holdout_chunks=0,  # The study holds out whole documents instead
-            compile=False,  # Compiling would be most of a short run's time
+            holdout_chunks=0,  # The study holds out whole documents instead.
+            tasks=[],
         )
 
     def needs(self) -> tuple[str, ...]:
         return self.pretraining(self.seed).needs()
+
+    def inputs(self) -> Inputs:
+        valid = {f"valid {language}": names for language, names in self.valid_bins.items()}
+        pretraining = self.pretraining(self.seed)
+        inputs = pretraining.replace(bins=pretraining.named_bins() | valid).inputs()
+        return {name: files for name, files in inputs.items() if name != "tasks"}
+
+    def resolved(self) -> dict[str, Any]:
+        return {
+            f"{model} recipe.{name}": value
+            for model in self.models
+            for name, value in asdict(self.design().recipe(model, "full")).items()
+        }
 
     def check_upstream(self, planned: Mapping[str, StageSettings]) -> None:
         self.pretraining(self.seed).replace(ngram_memory=True).check_upstream(planned)
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens
-        from nawah_lib.runs.machine import require_disk
 
         self.pretraining(self.seed).check()
         for names in self.valid_bins.values():
-            open_tokens(names)
-        for arm in (None, *self.own_arms().values()):
-            check_room(layout := self.layout(0, arm))
+            open_tokens(names, check=False)
+        for layout in self.design().layouts():
+            check_room(layout)
             size = 2 * layout.total_rows * (12 * layout.embedding_dim + 4)
             require_disk(self.folder, size, "saving the three files and a checkpoint")

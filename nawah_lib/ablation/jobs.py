@@ -1,0 +1,83 @@
+"""Build the job of an arm, and take the dry steps that identify an ablation's code."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from nawah_lib.ablation.causal import CausalJob, build_decoder
+from nawah_lib.ablation.design import Design
+from nawah_lib.ablation.text import Prefix
+from nawah_lib.pretrain.data import ChunkStream, Data
+from nawah_lib.pretrain.job import PretrainJob
+from nawah_lib.pretrain.memory import Memory
+from nawah_lib.pretrain.method import Method
+from nawah_lib.pretrain.model import build_model
+from nawah_lib.training.devices import choose_device, has_bf16, seeded
+from nawah_lib.training.dry_step import dry_step, with_fixed_weights
+
+_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
+_DRY_CHUNKS, _DRY_LENGTH, _DRY_TOKENS = 2, 32, 4096
+
+
+def make_job(
+    design: Design, data: Data, model: str, arm: str, seed: int, steps: int, dry: bool = False
+) -> PretrainJob | CausalJob:
+    """Return one arm's job. A seed gives all arms the same backbone, order of text and masks.
+
+    A `dry` job has fixed weights and small tables, and runs on the CPU in float32.
+    """
+    recipe, chunks, length = design.recipe(model, arm), data.chunks_per_step, data.stream.length
+    device, memory = choose_device("cpu" if dry else design.device), None
+    if arm != "none":
+        config = design.memory(model, arm)
+        config = replace(config, table_rows=1) if dry else config
+        memory = Memory(config, edit=design.arm(arm).apply_edit)
+    most = max(1, _MICRO_BATCH_TOKENS[device.type] // length)
+    mixed = not dry and (model == "causal" or device.type == "cuda" or recipe.cpu_bf16)
+    options: dict[str, Any] = {
+        "micro_batch": max(size for size in range(1, most + 1) if chunks % size == 0),
+        "bf16": mixed and has_bf16(device),
+        **{"seed": seed, "device": device, "memory": memory},
+    }
+    shape = data.vocabulary, design.hidden_size, design.num_layers, length
+    build: Callable[[], Any] = partial(build_model, *shape, recipe.dropout)
+    if model == "causal":
+        build = partial(build_decoder, *shape)
+    with seeded(seed):
+        network = with_fixed_weights(build) if dry else build()
+        if model == "causal":
+            return CausalJob(network, data, recipe, steps, **options)
+        return PretrainJob(network, data, recipe, Method(), steps, **options)
+
+
+def dry_steps(design: Design, data: Data) -> dict[str, Any]:
+    """Take a dry step of each model with the full memory, and with each of the user's arms.
+
+    The controls run part of the same code. A faulty arm fails here, before any run.
+    """
+    sources = {
+        name: Prefix(tokens, min(len(tokens), _DRY_TOKENS))
+        for name, tokens in data.stream.sources.items()
+    }
+    stream = ChunkStream(sources, min(data.stream.length, _DRY_LENGTH))
+    small = replace(data, stream=stream, chunks_per_step=min(data.chunks_per_step, _DRY_CHUNKS))
+    return {
+        f"{part} ({model}, {arm})": value
+        for model, arm in product(design.models, ["full", *design.arms])
+        for part, value in _dry_step(design, small, model, arm).items()
+    }
+
+
+def _dry_step(design: Design, data: Data, model: str, arm: str) -> dict[str, Any]:
+    def build() -> PretrainJob | CausalJob:
+        job = make_job(design, data, model, arm, seed=0, steps=10, dry=True)
+        assert job.memory
+        # With tables of zeros, neither the hash nor the gate would show in the loss.
+        np.random.default_rng(0).random(out=job.memory.tables.store.tables, dtype=np.float32)
+        return job
+
+    return dry_step(build)

@@ -1,0 +1,91 @@
+"""What an ablation's losses allow one to say, by the comparison that sweeps use too.
+
+`runs` is `ablation.csv`. `losses` is `chunks.csv`, or `runs` for intervals that count only seeds.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+import pandas as pd
+
+from nawah_lib.ablation.design import CONTROLS, NAMES
+from nawah_lib.comparison import LOSS, SUMMARY, compare, findings, loss_metric
+
+_TIME_TOLERANCE = 0.1
+_KEYS = ["model", "budget", "memory"]
+
+
+def summarise(runs: pd.DataFrame) -> pd.DataFrame:
+    """Return each arm's mean loss over the seeds, with its spread and its cost."""
+    return runs.groupby(_KEYS, sort=False, as_index=False).agg(
+        loss=("loss", "mean"),
+        deviation=("loss", "std"),
+        lowest=("loss", "min"),
+        highest=("loss", "max"),
+        steps=("steps", "first"),
+        seconds=("seconds", "mean"),
+    )
+
+
+def compare_arms(losses: pd.DataFrame) -> pd.DataFrame:
+    """Set each arm against the full memory, for each model and budget.
+
+    Runs with one seed share their start, text and masks, so differences are taken seed by seed.
+    An arm that diverged with any seed is left out.
+    """
+    losses = losses.assign(arm=losses.memory.astype(str).replace(NAMES))
+    whole = losses.groupby(_KEYS).seed.transform("nunique") == losses.seed.nunique()
+    metrics = [
+        loss_metric(rows, f"{LOSS} ({model}, equal {budget})", model=model, budget=budget)
+        for (model, budget), rows in losses[whole].groupby(["model", "budget"], sort=False)
+    ]
+    return compare(metrics, NAMES["full"]).reindex(columns=[*SUMMARY, "model", "budget"])
+
+
+def gains(runs: pd.DataFrame, losses: pd.DataFrame) -> pd.DataFrame:
+    """Return the full memory's gain over each other arm, with intervals that all hold at 95%.
+
+    `time_ratio` is the other arm's training time over the full memory's.
+    """
+    found = compare_arms(losses).set_index(["model", "budget", "arm"])
+    seconds, rows = runs.groupby(_KEYS, sort=False).seconds.mean().to_dict(), []
+    for model, budget, arm in (key for key in seconds if key[2] != "full"):
+        gap = found.reindex([(model, budget, NAMES.get(arm, arm))]).iloc[0]
+        ratio = seconds[model, budget, arm] / seconds[model, budget, "full"]
+        rows.append([model, budget, arm, *gap.filter(like="difference"), ratio])
+    columns = ["model", "budget", "control", "gain", "low", "high", "time_ratio"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def conclude(
+    runs: pd.DataFrame, losses: pd.DataFrame, passes: float, remarks: Sequence[str] = ()
+) -> str:
+    """Say what the runs show, and at what scale; `passes` is over the training text."""
+    table, lines = gains(runs, losses), list(remarks)
+    if table.empty:
+        return "\n".join(lines)
+    controls = table[table.control.isin(CONTROLS)]
+    if runs.seed.nunique() > 1:
+        wins = controls.groupby(["model", "budget"]).low.min() > 0
+        lines.append(
+            f"The memory is shown to beat both controls in {wins.sum()} of {len(wins)} "
+            "combinations of model and budget."
+        )
+    *differences, scope = findings(compare_arms(losses))
+    lines += differences
+    for row in table.itertuples():
+        name = NAMES.get(str(row.control), row.control)
+        if pd.isna(row.gain):
+            lines.append(f"{name}: diverged in the {row.model} model, so there is no verdict.")
+        elif row.budget == "time" and abs(cast(float, row.time_ratio) - 1) > _TIME_TOLERANCE:
+            lines.append(
+                f"{name}: got {row.time_ratio:.2f} times the {row.model} memory's time, so that "
+                "is no fair comparison at equal time. Use more steps or an idle machine."
+            )
+    scope += (
+        f" The full memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes over "
+        "the text."
+    )
+    if passes > 1:
+        scope += " Tables can memorise text that repeats, which counts against them."
+    return "\n".join([*lines, "", scope])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nawah_lib.onebit.container import GGUFFile, fetch, open_gguf
+from nawah_lib.onebit.container import GGUFFile, open_gguf
 from nawah_lib.runs.errors import InputError, warn
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -38,7 +38,7 @@ _EVERY_BLOCK = {
     "ffn_up.weight": "mlp.up_proj.weight",
     "ffn_down.weight": "mlp.down_proj.weight",
 }
-_EXTRA_BLOCKS = "nextn_predict_layers"  # They guess further tokens, and come last.
+_EXTRA_BLOCKS = "nextn_predict_layers"  # They predict further tokens, and come last.
 
 
 class _Family(NamedTuple):
@@ -93,7 +93,7 @@ class Slot(NamedTuple):
 
 def open_model(location: str | os.PathLike[str]) -> GGUFFile:
     """Map a model's file, given its path or its address on the Hub."""
-    file = open_gguf(fetch(location))
+    file = open_gguf(location)
     if file.metadata.get("general.type") == "adapter":
         raise InputError(f"{file.path}: an adapter, not a model. Name the model first.")
     if file.architecture not in FAMILIES:

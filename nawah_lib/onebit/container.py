@@ -1,13 +1,11 @@
-"""GGUF files: find one on the Hub, read it through a read-only map, write one tensor by tensor.
+"""GGUF files: read one through a read-only map, and write one tensor by tensor.
 
-gguf's own reader makes two arrays for each token of the vocabulary and does not notice a cut
+gguf's own reader makes two arrays for each token of the vocabulary and does not notice a truncated
 file, so the header is parsed here.
 """
 
 import mmap
 import os
-import re
-import shlex
 import struct
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -16,7 +14,6 @@ from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import gguf
 import numpy as np
@@ -25,111 +22,14 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 from numpy.typing import NDArray
 
-from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.files import atomic_path, resolve
+from nawah_lib.onebit.hub import fetch, unconverted
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import atomic_path
 
-_REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
-_ADDRESSES = [
-    re.compile(rf"(?:hf://)?{_REPOSITORY}(?:@(?P<revision>[^/:]+))?(?:[/:](?P<file>.*))?"),
-    re.compile(
-        rf"https://(?:huggingface|hf)\.co/{_REPOSITORY}"
-        r"(?:/(?:resolve|blob|tree)/(?P<revision>[^/?]+))?(?:/(?P<file>[^?]*))?(?:\?.*)?"
-    ),
-]
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
 _TYPES_OF_FORKS = {142: "PQ2_0", 143: "PTQ1_0"}  # From PrismML's fork of llama.cpp
 _AGAIN = "Download or copy it again."
-
-
-def locate(location: str | os.PathLike[str]) -> str:
-    """Make a path absolute, and write a bare `owner/repository` as `hf://owner/repository`."""
-    text = os.fspath(location)
-    bare = isinstance(location, str) and _is_bare_address(text, Path(resolve(text.split("/")[0])))
-    return f"hf://{text}" if bare else resolve(text)
-
-
-def _is_bare_address(text: str, owner: Path) -> bool:
-    """Whatever could be a path is one: `models/a.gguf`, or anything under a folder that exists."""
-    found = None if "://" in text else _ADDRESSES[0].fullmatch(text)
-    return bool(found and not found["repository"].endswith(".gguf") and not owner.exists())
-
-
-def fetch(location: str | os.PathLike[str]) -> Path:
-    """Return a local path as it is, or download an address into the Hub's cache.
-
-    An address is `hf://owner/repository/file.gguf`, with `@revision` after the repository if
-    wanted, or the file's web address. Without a file, the repository's only GGUF file or else its
-    only Q1_0 one is meant; `:TEXT` in place of the file picks by a part of the name.
-    """
-    text = os.fspath(location)
-    bare = isinstance(location, str) and _is_bare_address(text, Path(text.split("/")[0]))
-    if not bare and "://" not in text:
-        return Path(text).expanduser()
-    if not (found := _ADDRESSES[0].fullmatch(text) or _ADDRESSES[1].fullmatch(text)):
-        raise InputError(
-            f"{text}: not an address on the Hugging Face Hub. "
-            "Write hf://owner/repository/file.gguf, or download the file and give its path."
-        )
-    from huggingface_hub import HfApi, is_offline_mode
-
-    client = HfApi(os.environ.get("HF_ENDPOINT"))
-    repository, name = found["repository"], unquote(found["file"] or "")
-    revision = found["revision"] and unquote(found["revision"])
-    try:
-        if not name.endswith(".gguf") and is_offline_mode():
-            name = _choose(text, _cached_files(repository, revision or "main"), name)
-            warn(f"{text}: the Hub is offline, so {name} was chosen among the cached files.")
-        elif not name.endswith(".gguf"):
-            name = _choose(text, client.list_repo_files(repository, revision=revision), name)
-        return Path(client.hf_hub_download(repository, name, revision=revision))
-    except InputError:
-        raise
-    except Exception as error:  # The Hub's client and its HTTP library raise many kinds.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(
-            f"{text}: no such local file, and it cannot be fetched from the Hub ({cause}). "
-            "Check the address, the network and, for a gated model, `hf auth login`."
-        ) from error
-
-
-def _cached_files(repository: str, revision: str) -> list[str]:
-    from huggingface_hub import scan_cache_dir
-
-    names = [
-        file.file_path.relative_to(snapshot.snapshot_path).as_posix()
-        for cached in scan_cache_dir().repos
-        if (cached.repo_type, cached.repo_id) == ("model", repository)
-        for snapshot in cached.revisions
-        if revision in (snapshot.commit_hash, *snapshot.refs)
-        for file in snapshot.files
-    ]
-    if not names:
-        raise FileNotFoundError("HF_HUB_OFFLINE is set, and the cache does not hold it")
-    return sorted(names)
-
-
-def _choose(address: str, files: list[str], part: str) -> str:
-    every = [name for name in files if name.endswith(".gguf")]
-    fitting = [name for name in every if part.lower() in name.lower()]
-    if len(fitting) > 1:
-        fitting = [name for name in fitting if "q1_0" in name.lower()]
-    if not every and any(name.endswith(".safetensors") for name in files):
-        raise _unconverted(address)
-    if len(fitting) != 1:
-        raise InputError(
-            f"{address}: name one GGUF file after the repository. "
-            f"It has: {', '.join(every) or 'none'}."
-        )
-    return fitting[0]
-
-
-def _unconverted(model: str) -> InputError:
-    source = model.removeprefix("hf://")
-    command = shlex.join(["nawah", "convert", source, "-o", f"{Path(source).name}.gguf"])
-    return InputError(
-        f"{model}: a safetensors model, not a GGUF file. Run `{command}`, and name that file."
-    )
 
 
 class Layout(NamedTuple):
@@ -213,12 +113,12 @@ class _Cursor:
 
 
 def open_gguf(location: str | os.PathLike[str]) -> GGUFFile:
-    """Map a GGUF file read-only, and check that all its tensors are there and of known types."""
-    path = Path(location)
+    """Map a GGUF file read-only, by path or Hub address, and check that it is whole."""
+    path = fetch(location)
     if path.suffix == ".safetensors" and path.is_file():
-        raise _unconverted(str(path.absolute().parent))
+        raise unconverted(str(path.absolute().parent))
     if any(path.glob("*.safetensors")):
-        raise _unconverted(str(path))
+        raise unconverted(str(path))
     try:
         with path.open("rb") as file:
             if (magic := file.read(4)) != b"GGUF":
@@ -232,7 +132,7 @@ def open_gguf(location: str | os.PathLike[str]) -> GGUFFile:
         metadata, table = _read_header(path, cursor)
     except (struct.error, KeyError, OverflowError):
         raise InputError(
-            f"{path}: the header is cut short or damaged ({len(data):,} bytes in all). {_AGAIN}"
+            f"{path}: the header is truncated or damaged ({len(data):,} bytes in all). {_AGAIN}"
         ) from None
     if metadata.get("split.count", 1) not in (0, 1):
         raise InputError(f"{path}: one part of a split model. Run `llama-gguf-split --merge`.")
@@ -244,7 +144,7 @@ def open_gguf(location: str | os.PathLike[str]) -> GGUFFile:
     for name, (layout, offset) in table.items():
         if (end := start + offset + layout.nbytes) > len(data):
             raise InputError(
-                f"{path}: cut short. Tensor {name} ends at byte {end:,}, "
+                f"{path}: truncated. Tensor {name} ends at byte {end:,}, "
                 f"but the file has {len(data):,}. {_AGAIN}"
             )
         stored = np.frombuffer(data, np.uint8, layout.nbytes, start + offset)

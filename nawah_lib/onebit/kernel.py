@@ -3,7 +3,7 @@
 Four weights of a block can only be one of 16 sign patterns. So the kernel expands a tile of 64
 inputs into the 16 signed sums of each four, for 16 tokens at once, and then every 4 bits of the
 matrix pick a finished sum: one addition does the work of four multiply-adds, in full float32.
-The backward pass does the same down the columns, after turning 64 x 64 bits over.
+The backward pass does the same down the columns, after transposing 64 x 64 bits.
 
 Each output is summed in one fixed order, so results do not depend on the number of threads.
 
@@ -28,7 +28,7 @@ from nawah_lib.runs.compiled import element_pointer, intrinsic, prefetch_to_l2
 LANES = 16
 WORD = 64  # Signs in a machine word. Their tables take 16 KiB, half of a small L1 cache.
 ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in L2.
-GROUP_TILE = 8  # Groups of tokens that share one turned tile of bits
+GROUP_TILE = 8  # Groups of tokens that share one transposed tile of bits
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -177,7 +177,7 @@ def _from_lanes(sums: Any, start: int, out: Any, group: int, first: int, count: 
 
 
 @_compiled
-def _turn_bits(words: Any) -> None:
+def _transpose_bits(words: Any) -> None:
     """Transpose each 64 x 64 square of bits, by swapping ever smaller corners."""
     step, mask = 32, 0xFFFFFFFF
     while step:
@@ -229,7 +229,7 @@ def _backward_tile(
             scales[row] = halves[load_word(packed, at) & 0xFFFF]
             words[row], words[WORD + row] = load_word(packed, at + 2), load_word(packed, at + 10)
             prefetch_to_l2(packed, at + WORD * stride + BLOCK_BYTES - 1)
-        _turn_bits(words)
+        _transpose_bits(words)
         for group in range(count):
             start = ((first + group) * width + top) * LANES
             _fill_tables(tables, lanes, start, scales)

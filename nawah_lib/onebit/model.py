@@ -13,7 +13,7 @@ from nawah_lib.onebit.adapter import Adapter, read_adapter
 from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS, open_model
 from nawah_lib.onebit.container import GGUFFile, StoredTensor
 from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped, tiles
-from nawah_lib.onebit.q1 import all_finite, expand
+from nawah_lib.onebit.q1 import expand, scales_are_finite
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.training.devices import has_bf16
 
@@ -62,7 +62,7 @@ def build_model(
     config, slots = model.config, architecture.slots(model, file.architecture)
     optional = architecture.optional_slots(model, file.architecture)
     slots |= {name: slot for name, slot in optional.items() if name in file.tensors}
-    _refuse_strangers(file, set(slots), config.num_hidden_layers)
+    _refuse_unknown_tensors(file, set(slots), config.num_hidden_layers)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     for name, slot in slots.items():
         tied = name == HEAD and HEAD not in file.tensors
@@ -120,7 +120,7 @@ def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
         )
     parts = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
     if tensor.kind == Type.Q1_0:
-        finite = all(all_finite(part, tensor.kind) for part in parts)
+        finite = all(scales_are_finite(part.numpy()) for part in parts)
     else:  # A sum needs no memory, and no real weights are large enough to overflow it.
         weights = tiles(parts, tensor.kind, shape[-1], torch.float32)
         finite = all(tile.sum().isfinite() for tile in weights)
@@ -129,7 +129,7 @@ def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
     return tensor
 
 
-def _refuse_strangers(file: GGUFFile, known: set[str], blocks: int) -> None:
+def _refuse_unknown_tensors(file: GGUFFile, known: set[str], blocks: int) -> None:
     """Leaving out a tensor, such as a bias, would silently give another model."""
     # Blocks past the decoder predict further tokens, and take no part in the next one.
     extra = range(blocks, file.metadata[f"{file.architecture}.block_count"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from transformers import DynamicCache
 
@@ -35,6 +36,7 @@ class ProbeReport:
     show: Callable[[str], None] | None = None
     lines: list[tuple[str, str]] = field(default_factory=list)
     gradient_norms: list[float] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
 
     def add(self, **values: object) -> None:
         for key, value in values.items():
@@ -43,21 +45,29 @@ class ProbeReport:
             if self.show:
                 self.show(f"{key}={text}")
 
+    def check(self, key: str, holds: bool, cause: str) -> None:
+        self.add(**{f"CHECK_{key}": "PASS" if holds else "FAIL"})
+        if not holds:
+            self.failures.append(cause)
 
-def mode_of(target: str) -> str | None:
-    """Return the mode whose kind of block has this tensor."""
+
+def probe_targets(model: GGUFFile, mode: str = "BOTH", target: str = "") -> dict[str, str]:
+    """Return mode -> target. A target implies its mode, and a mode its usual target.
+
+    In a model with fewer blocks, that is the nearest of its kind. BOTH means the modes it allows.
+    """
+    if target:
+        return {(_mode_of(target) or "SSM") if mode == "BOTH" else mode: target}
+    usual = {}
+    for kind, name in TARGETS.items():
+        _, block, leaf = name.split(".", 2)
+        names = (f"blk.{index}.{leaf}" for index in range(int(block) + 1))
+        usual |= {kind: one for one in names if one in model.tensors}
+    return (usual or TARGETS) if mode == "BOTH" else {mode: usual.get(mode, TARGETS[mode])}
+
+
+def _mode_of(target: str) -> str | None:
     return next((m for m, leaves in _TENSORS.items() if target.split(".", 2)[-1] in leaves), None)
-
-
-def usual_targets(model: GGUFFile) -> dict[str, str]:
-    """Return each mode that a model allows with its usual target, or the nearest to that."""
-    chosen = {}
-    for mode, target in TARGETS.items():
-        _, block, leaf = target.split(".", 2)
-        names = (f"blk.{index}.{leaf}" for index in range(int(block), -1, -1))
-        if name := next((name for name in names if name in model.tensors), None):
-            chosen[mode] = name
-    return chosen
 
 
 def check_request(model: GGUFFile, mode: str, target: str, context: int, any_model: bool) -> None:
@@ -71,7 +81,7 @@ def check_request(model: GGUFFile, mode: str, target: str, context: int, any_mod
             "probe is for qwen35 with 64. Pass --any-model to probe it all the same."
         )
     check_target(model, target, only_q1=not any_model)
-    if mode_of(target) != mode or not (any_model or target == TARGETS[mode]):
+    if _mode_of(target) != mode or not (any_model or target == TARGETS[mode]):
         kind = "a recurrent" if mode == "SSM" else "an attention"
         raise InputError(
             f"The mode {mode} does not fit the target {target}. It takes {TARGETS[mode]}, or with "
@@ -106,24 +116,142 @@ def run_probe(
         raise InputError(
             f"{adapter}: holds no pair for the target {target}. Make one with `nawah adapter`."
         )
+    if not text:
+        raise InputError("The probe's text is empty. Give a few words, or leave it out.")
     # While B is zero no gradient reaches A, so it can move only in a second step.
     actual = context if pairs.pairs[target][1].any() else max(context, 2 * MICRO_BATCH)
-    ids = _token_ids(Vocabulary(file), text, actual + 1)
-    with audit.watching_memory():
-        network = build_model(file, pairs, choose_device(device))
-        for name, parameter in lora_parameters(network).items():
-            parameter.requires_grad_(name.rpartition(".")[0] == target)
-        _Probe(file, network, mode, target, report).run(ids.to(network.device), context)
+    vocabulary = Vocabulary(file)
+    ids = (vocabulary.encode(text) + [vocabulary.eos] * actual)[: actual + 1]
+    network = build_model(file, pairs, choose_device(device))
+    for name, parameter in lora_parameters(network).items():
+        parameter.requires_grad_(name.rpartition(".")[0] == target)
+    _probe(file, network, torch.tensor([ids], device=network.device), mode, target, context, report)
     return report
 
 
-def _token_ids(vocabulary: Vocabulary, text: str, count: int) -> torch.Tensor:
-    if not text:
-        raise InputError("The probe's text is empty. Give a few words, or leave it out.")
-    return torch.tensor([(vocabulary.encode(text) + [vocabulary.eos] * count)[:count]])
+def _probe(
+    file: GGUFFile,
+    model: Any,
+    ids: torch.Tensor,
+    mode: str,
+    target: str,
+    requested: int,
+    report: ProbeReport,
+) -> None:
+    """Train the target's pair on `ids`. Every value that is reported is read from the model."""
+    layer, adapter = packed_layers(model)[target], lora_parameters(model)
+    pair = {"A": adapter[f"{target}.lora_a"], "B": adapter[f"{target}.lora_b"]}
+    context = ids.shape[1] - 1
+    expected = context // MICRO_BATCH
+    trainable = [name for name, tensor in _base(file, model).items() if tensor.requires_grad]
+    report.add(
+        PROBE_MODE=mode,
+        PROBE_SCOPE="FULL_MODEL_CROSS_ENTROPY_BACKWARD",
+        TARGET_TENSOR=layer.name,
+        MODEL_ARCHITECTURE=file.architecture,
+        MODEL_BLOCK_COUNT=len(model.model.layers),
+        TARGET_BASE_TYPE=layer.kind.name,
+        ADAPTER_PARAMETER_COUNT=sum(p.requires_grad for p in adapter.values()),
+        ADAPTER_A_PARAM=int(pair["A"].requires_grad),
+        ADAPTER_B_PARAM=int(pair["B"].requires_grad),
+        ADAPTER_A_BUFFER=pair["A"].device,
+        ADAPTER_B_BUFFER=pair["B"].device,
+        CONTEXT_REQUESTED=requested,
+        CONTEXT_ACTUAL=context,
+        CONTEXT_BATCH=context,
+        CONTEXT_UBATCH=MICRO_BATCH,
+        TRAINABLE_MODEL_PARAMETER_COUNT=len(trainable),
+        DATASET_SEQUENCE_LENGTH=context,
+        DATASET_SEQUENCE_COUNT=len(ids),
+        DATASET_SHARD_COUNT=len(ids),  # A shard is one sequence.
+        OPTIMIZER_EXPECTED_CALLBACK_COUNT=expected,
+    )
+    checksums = audit.checksums(_base(file, model))
+    before = {letter: half.detach().double() for letter, half in pair.items()}
+    report.add(PROBE_BACKWARD_BEGIN=1)
+    losses, gaps, expanded = _train(model, ids, report)
+    moved = {letter: float((pair[letter].detach() - before[letter]).abs().max()) for letter in pair}
+    changed = audit.changed_bytes(checksums, audit.checksums(_base(file, model)))
+    report.add(
+        PROBE_BACKWARD_RETURNED=1,
+        LOSS_CROSS_ENTROPY=sum(losses) / len(losses),
+        CALLBACK_COUNT=len(losses),
+        CALLBACK_EXPECTED_COUNT=expected,
+        LORA_A_MAX_CHANGE=moved["A"],
+        LORA_B_MAX_CHANGE=moved["B"],
+        BASE_CHANGED_BYTES=sum(changed.values()),
+    )
+    check, block = report.check, ".".join(target.split(".")[:2])
+    check("CROSS_ENTROPY_FORWARD", all(map(math.isfinite, losses)), "the loss is NaN or infinite")
+    whole = not gaps and len(losses) == expected
+    check("COMPLETE_MODEL_BACKWARD", whole, f"no finite gradient reached {''.join(gaps[-1:])}")
+    for letter, change in moved.items():
+        cause = f"{letter} moved by {change:.3g}, not by more than {LEAST_CHANGE}"
+        check(f"TARGET_LORA_{letter}_BACKWARD", LEAST_CHANGE < change < math.inf, cause)
+    check("BASE_MODEL_PARAMS_ZERO", not trainable, f"base tensors are trainable: {trainable[:3]}")
+    check("PACKED_Q1_BASE_FROZEN", not changed, f"bytes of the base changed in {[*changed][:3]}")
+    report.add(PERSISTENT_EXPANDED_WEIGHT_BYTES=expanded)
+    if expanded:
+        report.failures.append(f"{expanded:,} bytes of expanded weights were kept")
+    crossed = not any(f"{gap}.".startswith(f"{block}.") for gap in gaps)
+    check(f"COMPLETE_{mode}_BLOCK_BACKWARD", crossed, f"the gradient did not cross all of {block}")
+    if report.failures:
+        raise ProbeFailure(f"The {mode} probe failed: {'; '.join(report.failures)}.")
+    report.add(FINAL_STATUS="PASS")
 
 
-class _CarriedState(DynamicCache):
+def _base(file: GGUFFile, model: Any) -> dict[str, torch.Tensor]:
+    """Return the base model's tensors as the layers use them, and the rest of the file's."""
+    return {
+        **{name: mapped(tensor) for name, tensor in file.tensors.items()},
+        **{name: layer.packed for name, layer in packed_layers(model).items()},
+        **{name: p for name, p in model.named_parameters() if ".lora_" not in name},
+    }
+
+
+def _train(
+    model: Any, ids: torch.Tensor, report: ProbeReport
+) -> tuple[list[float], list[str], int]:
+    """Take a step on each micro-batch. Return the losses, the gaps and the expanded bytes."""
+    # All that is trainable is stepped, so that a base tensor left so would really change.
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, 1e-4, (0.9, 0.999), 1e-8, weight_decay=0)
+    windows = ids.unfold(1, MICRO_BATCH + 1, MICRO_BATCH).unbind(1)
+    trace, cache = audit.GradientTrace(model), _DetachedCache(config=model.config)
+    options: dict[str, Any] = {"cache": cache} if len(windows) > 1 else {}
+    if ids.is_cpu:  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
+        options["chunk_size"] = MICRO_BATCH
+    losses, gaps, expanded = [], [], 0
+    saved: list[torch.Tensor] = []
+
+    def save(tensor: torch.Tensor) -> int:
+        saved.append(tensor.detach())
+        return len(saved) - 1
+
+    for index, window in enumerate(windows, 1):
+        # With this the gradient crosses the blocks before the target's as well.
+        embedded = model.model.embed_tokens(window[:, :-1]).detach().requires_grad_()
+        with saved_tensors_hooks(save, saved.__getitem__):
+            logits = model(inputs_embeds=embedded, **options).logits
+        loss = F.cross_entropy(logits[0], window[0, 1:])
+        trace.norms.clear()
+        if loss.requires_grad:
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        cache.detach()
+        losses.append(loss.item())
+        gaps += trace.gaps()
+        if index in (1, len(windows)):
+            expanded = max(expanded, audit.expanded_bytes(model, saved, MICRO_BATCH))
+        saved.clear()
+        norms = [trace.norms.get(f"blk.{block}", 0) for block in range(len(model.model.layers))]
+        report.gradient_norms = report.gradient_norms or norms
+        report.add(CALLBACK_INDEX=index, CALLBACK_MAX=len(windows), CALLBACK_LOSS=losses[-1])
+    return losses, gaps, expanded
+
+
+class _DetachedCache(DynamicCache):
     """What earlier micro-batches leave to later ones: their context, but no gradient."""
 
     def get_recurrent_state(self, *args: Any, **options: Any) -> torch.Tensor | None:
@@ -131,147 +259,8 @@ class _CarriedState(DynamicCache):
         state = super().get_recurrent_state(*args, **options)
         return None if state is None else state.clone()
 
-    def cut(self) -> None:
+    def detach(self) -> None:
         for layer in self.layers:
             kept = vars(layer)
             for place in (kept, kept.get("conv_states", {}), kept.get("recurrent_states", {})):
                 place.update({k: v.detach() for k, v in place.items() if torch.is_tensor(v)})
-
-
-class _Probe:
-    """One run on a loaded model. Every value that it reports is read from that model."""
-
-    def __init__(
-        self, file: GGUFFile, model: Any, mode: str, target: str, report: ProbeReport
-    ) -> None:
-        self.file, self.model, self.mode, self.report = file, model, mode, report
-        self.layer = packed_layers(model)[target]
-        self.adapter = lora_parameters(model)
-        self.a, self.b = self.adapter[f"{target}.lora_a"], self.adapter[f"{target}.lora_b"]
-        self.trace = audit.GradientTrace(model)
-        self.losses: list[float] = []
-        self.gaps: list[str] = []
-        self.expanded = 0
-
-    def _base(self) -> dict[str, torch.Tensor]:
-        """Return the base model's tensors as the layers use them, and the rest of the file's."""
-        pairs = {id(parameter) for parameter in self.adapter.values()}
-        return {
-            **{name: mapped(tensor) for name, tensor in self.file.tensors.items()},
-            **{name: layer.packed for name, layer in packed_layers(self.model).items()},
-            **{name: p for name, p in self.model.named_parameters() if id(p) not in pairs},
-        }
-
-    def _trainable_base(self) -> list[str]:
-        return [name for name, tensor in self._base().items() if tensor.requires_grad]
-
-    def run(self, ids: torch.Tensor, requested: int) -> None:
-        report, context = self.report, ids.shape[1] - 1
-        expected = context // MICRO_BATCH
-        report.add(
-            PROBE_MODE=self.mode,
-            PROBE_SCOPE="FULL_MODEL_CROSS_ENTROPY_BACKWARD",
-            TARGET_TENSOR=self.layer.name,
-            MODEL_ARCHITECTURE=self.file.architecture,
-            MODEL_BLOCK_COUNT=len(self.model.model.layers),
-            TARGET_BASE_TYPE=self.layer.kind.name,
-            ADAPTER_PARAMETER_COUNT=sum(p.requires_grad for p in self.adapter.values()),
-            ADAPTER_A_PARAM=int(self.a.requires_grad),
-            ADAPTER_B_PARAM=int(self.b.requires_grad),
-            ADAPTER_A_BUFFER=self.a.device,
-            ADAPTER_B_BUFFER=self.b.device,
-            CONTEXT_REQUESTED=requested,
-            CONTEXT_ACTUAL=context,
-            CONTEXT_BATCH=context,
-            CONTEXT_UBATCH=MICRO_BATCH,
-            TRAINABLE_MODEL_PARAMETER_COUNT=len(self._trainable_base()),
-            DATASET_SEQUENCE_LENGTH=context,
-            DATASET_SEQUENCE_COUNT=len(ids),
-            DATASET_SHARD_COUNT=len(ids),  # A shard is one sequence.
-            OPTIMIZER_EXPECTED_CALLBACK_COUNT=expected,
-        )
-        ledger = audit.ByteLedger(self._base())
-        before = self.a.detach().clone(), self.b.detach().clone()
-        report.add(PROBE_BACKWARD_BEGIN=1)
-        self._train(ids, expected)
-        moved_a, moved_b = (
-            float((now.detach().double() - then).abs().max())
-            for now, then in zip((self.a, self.b), before, strict=True)
-        )
-        changed = ledger.changes(self._base())
-        report.add(
-            PROBE_BACKWARD_RETURNED=1,
-            LOSS_CROSS_ENTROPY=sum(self.losses) / max(1, len(self.losses)),
-            CALLBACK_COUNT=len(self.losses),
-            CALLBACK_EXPECTED_COUNT=expected,
-            LORA_A_MAX_CHANGE=moved_a,
-            LORA_B_MAX_CHANGE=moved_b,
-            BASE_CHANGED_BYTES=sum(changed.values()),
-        )
-        self._judge(expected, {"A": moved_a, "B": moved_b}, changed)
-
-    def _train(self, ids: torch.Tensor, count: int) -> None:
-        # All that is trainable is stepped, so that a base tensor left so would really change.
-        trainable = [p for p in self.model.parameters() if p.requires_grad]
-        optimizer = torch.optim.AdamW(trainable, 1e-4, (0.9, 0.999), 1e-8, weight_decay=0)
-        options: dict[str, Any] = {}
-        if count > 1:
-            options["cache"] = _CarriedState(config=self.model.config)
-        if ids.is_cpu:
-            # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
-            options["chunk_size"] = MICRO_BATCH
-        for index in range(count):
-            window = ids[:, index * MICRO_BATCH :][:, : MICRO_BATCH + 1]
-            # With this the gradient crosses the blocks before the target's as well.
-            embedded = self.model.model.embed_tokens(window[:, :-1]).detach().requires_grad_()
-            logits = self.model(inputs_embeds=embedded, **options).logits
-            loss = F.cross_entropy(logits[0], window[0, 1:])
-            if index in (0, count - 1):
-                self._count_expansions(embedded)
-            self.trace.norms.clear()
-            if loss.requires_grad:
-                loss.backward()
-            self.gaps += self.trace.gaps()
-            if index == 0:
-                blocks = range(len(self.model.model.layers))
-                self.report.gradient_norms = [self.trace.norms.get(f"blk.{i}", 0) for i in blocks]
-            optimizer.step()
-            optimizer.zero_grad()
-            if count > 1:
-                options["cache"].cut()
-            self.losses.append(loss.item())
-            self.report.add(CALLBACK_INDEX=index + 1, CALLBACK_MAX=count, CALLBACK_LOSS=loss.item())
-        self._count_expansions(embedded)
-
-    def _count_expansions(self, embedded: torch.Tensor) -> None:
-        self.expanded = max(self.expanded, audit.expanded_bytes(self.model, embedded.detach()))
-
-    def _judge(self, expected: int, moved: dict[str, float], changed: dict[str, int]) -> None:
-        causes: list[str] = []
-
-        def check(key: str, holds: object, cause: str) -> None:
-            self.report.add(**{f"CHECK_{key}": "PASS" if holds else "FAIL"})
-            causes.extend([] if holds else [cause])
-
-        finite = all(map(math.isfinite, self.losses))
-        check("CROSS_ENTROPY_FORWARD", finite, "the loss is NaN or infinite")
-        whole = not self.gaps and len(self.losses) == expected
-        where = self.gaps[-1] if self.gaps else "every micro-batch"
-        check("COMPLETE_MODEL_BACKWARD", whole, f"no finite gradient reached {where}")
-        for letter, change in moved.items():
-            cause = f"{letter} moved by {change:.3g}, not by more than {LEAST_CHANGE}"
-            check(f"TARGET_LORA_{letter}_BACKWARD", LEAST_CHANGE < change < math.inf, cause)
-        trainable = ", ".join(self._trainable_base()[:3])
-        check("BASE_MODEL_PARAMS_ZERO", not trainable, f"base tensors are trainable: {trainable}")
-        cause = f"bytes of the base changed, in {', '.join(list(changed)[:3])}"
-        check("PACKED_Q1_BASE_FROZEN", not changed, cause)
-        self.report.add(PERSISTENT_EXPANDED_WEIGHT_BYTES=self.expanded)
-        if self.expanded:
-            causes.append(f"{self.expanded:,} bytes of expanded weights were kept")
-        block = self.layer.name.split(".")[:2]
-        crossed = not any(gap.split(".")[:2] == block for gap in self.gaps)
-        cause = f"the gradient did not cross all of {'.'.join(block)}"
-        check(f"COMPLETE_{self.mode}_BLOCK_BACKWARD", crossed, cause)
-        if causes:
-            raise ProbeFailure(f"The {self.mode} probe failed: {'; '.join(causes)}.")
-        self.report.add(FINAL_STATUS="PASS")

@@ -43,9 +43,7 @@ def expand(rows: torch.Tensor, kind: Type = Type.Q1_0) -> torch.Tensor:
     return torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind)).to(rows.device)
 
 
-def all_finite(rows: torch.Tensor, kind: Type) -> bool:
-    """Tell whether stored rows hold no NaN and no infinity."""
-    if kind == Type.Q1_0:
-        exponents = rows.numpy().reshape(-1, BLOCK_BYTES)[:, 1] & 0x7C  # The scale's upper byte
-        return bool(exponents.max() != 0x7C)
-    return bool(expand(rows, kind).isfinite().all())
+def scales_are_finite(rows: NDArray[np.uint8]) -> bool:
+    """Tell whether Q1_0 rows hold no NaN and no infinity, without expanding them."""
+    exponents = rows.reshape(-1, BLOCK_BYTES)[:, 1] & 0x7C  # The scale's upper byte
+    return bool(exponents.max() != 0x7C)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gguf import TokenType
 
-from nawah_lib.onebit.container import GGUFFile, fetch, open_gguf
+from nawah_lib.onebit.container import GGUFFile, open_gguf
 from nawah_lib.runs.errors import InputError, warn
 
 _BREAK, _JOIN = "\ufdd0", "\ufdd1"  # Code points that Unicode keeps out of all text
@@ -158,7 +158,7 @@ class Vocabulary:
         except Exception as error:  # A template may raise anything.
             raise InputError(
                 f"{self._path}: its chat template fails ({error}). "
-                "Mend the turns, or turn chat_template off."
+                "Fix the turns, or turn chat_template off."
             ) from error
         for message in messages:
             # Templates trim a message, and leave out the thoughts of earlier answers.
@@ -229,4 +229,4 @@ def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Vocabulary:
     """Return the tokenizer that a GGUF model holds, with `encode` and `decode`."""
-    return Vocabulary(open_gguf(fetch(path)))
+    return Vocabulary(open_gguf(path))

@@ -9,9 +9,12 @@ CONVERTED_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q1_0")
 _MODULES = {
     "model": ["load_model"],
     "vocabulary": ["load_tokenizer"],
-    "layers": ["lora_parameters", "pack_linear"],
+    "q1": ["BLOCK", "expand", "quantise"],
+    "layers": ["lora_parameters", "pack_linear", "packed_layers"],
     "adapter": ["create_adapter", "save_adapter"],
-    "finetune": ["generate"],
+    "data": ["read_examples", "split_examples"],
+    "finetune": ["FinetuneJob", "generate"],
+    "probe": ["run_probe"],
     "chat": ["Chat"],
     "convert": ["convert_model"],
 }

@@ -13,18 +13,13 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nawah_lib.onebit.architecture import (
-    EMBEDDING,
-    HEAD,
-    architecture_of,
-    block_count,
-    open_model,
-)
-from nawah_lib.onebit.container import GGUFFile, Layout, fetch, open_gguf, write_gguf
+from nawah_lib.onebit import architecture
+from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, open_model
+from nawah_lib.onebit.container import GGUFFile, Layout, open_gguf, write_gguf
 from nawah_lib.onebit.layers import mapped, packed_layers
+from nawah_lib.onebit.publish import content_of, publishing_gguf
 from nawah_lib.onebit.q1 import expand
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.runs.file_sets import publishing_file
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "nawah.format_version"
@@ -43,6 +38,12 @@ class Adapter:
     alpha: float
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
     base_fingerprint: str = ""  # Of the model that it was made for, where that is known
+
+    def describe(self) -> str:
+        """Say how many pairs and parameters it has."""
+        size = sum(half.numel() for pair in self.pairs.values() for half in pair)
+        rank = max(b.shape[1] for _, b in self.pairs.values())
+        return f"{len(self.pairs):,} pairs of rank {rank}, {size:,} parameters"
 
     def write(self, path: Path) -> None:
         """Write the adapter atomically, in float32."""
@@ -124,10 +125,10 @@ def _block_of(name: str) -> int:
 
 
 def new_adapter(
-    model: GGUFFile, targets: Sequence[str], rank: int, alpha: float, seed: int
+    model: GGUFFile, targets: Sequence[str], rank: int, alpha: float | None, seed: int
 ) -> Adapter:
     """Return a standard fresh adapter, which changes nothing yet: A is random and B is zero."""
-    names = choose_targets(model, targets)
+    names, alpha = choose_targets(model, targets), 2 * rank if alpha is None else alpha
     widest = max(min(model.tensors[name].shape) for name in names)
     if not 1 <= rank <= max(widest, 256):
         raise InputError(f"The rank is {rank}. Choose one from 1 to {max(widest, 256)}.")
@@ -148,46 +149,41 @@ def new_adapter(
 
 def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
     """Read an adapter into memory, and check that it fits the model."""
-    file = open_gguf(fetch(location))
-    path, header = file.path, file.metadata
-    if (header.get("general.type"), header.get("adapter.type")) != ("adapter", "lora"):
+    file = open_gguf(location)
+    if (version := file.metadata.get(_VERSION_KEY, 1)) not in range(FORMAT_VERSION + 1):
         raise InputError(
-            f"{path}: not a LoRA adapter (general.type must be adapter, and adapter.type lora). "
-            + _REMAKE
-        )
-    if (version := header.get(_VERSION_KEY, 1)) not in range(FORMAT_VERSION + 1):
-        raise InputError(
-            f"{path}: format version {version}, but this Nawah reads up to {FORMAT_VERSION}. "
+            f"{file.path}: format version {version}, but this Nawah reads up to {FORMAT_VERSION}. "
             "Upgrade Nawah."
         )
-    if file.architecture != model.architecture:
-        raise InputError(
-            f"{path}: made for the architecture {file.architecture!r}, "
-            f"but the model is {model.architecture!r}. {_REMAKE}"
-        )
-    alpha = header.get("adapter.lora.alpha")
-    if not isinstance(alpha, int | float) or not 0 <= alpha < math.inf:
-        raise InputError(f"{path}: adapter.lora.alpha is {alpha}, not 0 or more. {_REMAKE}")
-    if key := next((key for key in header if key.startswith("adapter.alora.")), None):
-        raise InputError(
-            f"{path}: with {key} it acts only after certain tokens, which Nawah does not apply. "
-            "Use a plain LoRA adapter."
-        )
-    if not file.tensors:
-        raise InputError(f"{path}: holds no pair. {_REMAKE}")
-    for name in file.tensors:
-        if not name.endswith((".lora_a", ".lora_b")):
-            raise InputError(f"{path}: tensor {name} is neither a lora_a nor a lora_b. {_REMAKE}")
+    if fault := _fault(file, model):
+        raise InputError(f"{file.path}: {fault}. {_REMAKE}")
     targets = dict.fromkeys(name.rpartition(".")[0] for name in file.tensors)
     pairs = {target: _read_pair(file, target, model) for target in targets}
-    return Adapter(file.architecture, float(alpha), pairs, str(header.get(_BASE_KEY, "")))
+    alpha, base = file.metadata["adapter.lora.alpha"], file.metadata.get(_BASE_KEY, "")
+    return Adapter(file.architecture, float(alpha), pairs, str(base))
+
+
+def _fault(file: GGUFFile, model: GGUFFile) -> str:
+    """Say why a file is no plain LoRA adapter for a model's architecture; "" if it is one."""
+    header, alpha = file.metadata, file.metadata.get("adapter.lora.alpha")
+    if (header.get("general.type"), header.get("adapter.type")) != ("adapter", "lora"):
+        return "not a LoRA adapter (general.type must be adapter, and adapter.type lora)"
+    if file.architecture != model.architecture:
+        return f"made for the architecture {file.architecture!r}, not {model.architecture!r}"
+    if not isinstance(alpha, int | float) or not 0 <= alpha < math.inf:
+        return f"adapter.lora.alpha is {alpha}, not 0 or more"
+    if key := next((key for key in header if key.startswith("adapter.alora.")), None):
+        return f"with {key} it acts only after certain tokens, which Nawah does not apply"
+    halves = {f"{name.rpartition('.')[0]}.lora_{x}" for name in file.tensors for x in "ab"}
+    if unknown := file.tensors.keys() - halves:
+        return f"tensor {min(unknown)} is neither a lora_a nor a lora_b"
+    if missing := halves - file.tensors.keys():
+        return f"half a pair, as {min(missing)} is missing"
+    return "" if halves else "holds no pair"
 
 
 def _read_pair(file: GGUFFile, target: str, model: GGUFFile) -> tuple[torch.Tensor, torch.Tensor]:
     names = [f"{target}.lora_a", f"{target}.lora_b"]
-    for name in names:
-        if name not in file.tensors:
-            raise InputError(f"{file.path}: half a pair, as {name} is missing. {_REMAKE}")
     try:
         check_target(model, target, only_q1=False)
     except InputError as error:
@@ -220,11 +216,8 @@ def create_adapter(
     """Write a fresh adapter for a model's `targets`. alpha defaults to twice the rank."""
     file = open_model(model)
     patterns = [targets] if isinstance(targets, str) else targets
-    adapter = new_adapter(file, patterns, rank, 2 * rank if alpha is None else alpha, seed)
-    _refuse_to_replace_a_model(Path(path))
-    if Path(path).exists() and not force:
-        raise InputError(f"{path} exists. Choose another name, or set force (--force).")
-    with publishing_file(Path(path)) as partial:
+    adapter = new_adapter(file, patterns, rank, alpha, seed)
+    with publishing_gguf(Path(path), "adapter", force=force, inputs=[file.path]) as partial:
         adapter.write(partial)
     return adapter
 
@@ -243,21 +236,11 @@ def adapter_of(model: Any) -> Adapter:
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
         name: (a, b if own == alpha else b * (own / alpha)) for name, (a, b, own) in halves.items()
     }
-    return Adapter(architecture_of(model.config), alpha, pairs, model.base_fingerprint)
+    return Adapter(architecture.architecture_of(model.config), alpha, pairs, model.base_fingerprint)
 
 
-def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write the pairs of a model from `load_model`. An adapter that is not ours is set aside."""
-    adapter = adapter_of(model)
-    _refuse_to_replace_a_model(Path(path))
-    with publishing_file(Path(path)) as partial:
+def save_adapter(model: Any, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    """Write the pairs of a model from `load_model`. Replacing a trained one takes `force`."""
+    adapter, force = adapter_of(model), force or content_of(Path(path)) == "a fresh adapter"
+    with publishing_gguf(Path(path), "adapter", force=force) as partial:
         adapter.write(partial)
-
-
-def _refuse_to_replace_a_model(path: Path) -> None:
-    try:
-        replaceable = open_gguf(path).metadata.get("general.type") == "adapter"
-    except InputError:
-        replaceable = not path.exists() or (path.is_file() and not path.stat().st_size)
-    if not replaceable:
-        raise InputError(f"{path} exists and is no adapter, so it is kept. Choose another name.")

@@ -58,11 +58,21 @@ FAMILIES = {
     "qwen35": _Family("Qwen3_5ForCausalLM", second_norm="post_attention_norm.weight"),
 }
 
-# Keys under the architecture's name. These are applied, or leave the logits as they are.
+# Keys under the architecture's name -> the same in transformers' configuration
+SIZES = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+# These are applied too, or leave the logits as they are.
 _KNOWN = {
-    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size"),
-    *("attention.head_count", "attention.head_count_kv", "attention.layer_norm_rms_epsilon"),
-    *("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base"),
+    *(*SIZES, "vocab_size", "rope.dimension_count", "rope.freq_base"),
     *("rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length"),
     *("rope.scale_linear", "rope.scaling.finetuned", "tensor_data_layout", "pooling_type"),
 }
@@ -161,52 +171,38 @@ def skeleton(metadata: Mapping[str, Any]) -> Any:
 def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     from transformers.integrations.gguf.gguf_config_mapping import get_gguf_config
 
-    name = metadata["general.architecture"]
-    hidden, heads = metadata[f"{name}.embedding_length"], metadata[f"{name}.attention.head_count"]
+    name, tokens = metadata["general.architecture"], len(metadata["tokenizer.ggml.tokens"])
+    own = {key.removeprefix(f"{name}."): value for key, value in metadata.items()}
     # What llama.cpp takes for granted where a header is silent
-    known = {
-        f"{name}.attention.head_count_kv": heads,
-        f"{name}.attention.key_length": hidden // heads,
-        f"{name}.rope.freq_base": 10_000.0,
-        f"{name}.full_attention_interval": 4,
-        f"{name}.rope.scaling.factor": metadata.get(f"{name}.rope.scale_linear"),
-        **metadata,
-        "tokenizer.ggml.tokens": len(metadata["tokenizer.ggml.tokens"]),
-    }
-    head = known[f"{name}.attention.key_length"]
-    whole_head = ["attention.value_length", *["rope.dimension_count"] * (name != "qwen35")]
-    for key in (f"{name}.{leaf}" for leaf in whole_head):
-        if known.get(key, head) != head:
-            raise ValueError(f"{key} is {known[key]}, but a head has {head} dimensions")
+    own.setdefault("attention.head_count_kv", heads := own["attention.head_count"])
+    own.setdefault("rope.freq_base", 10_000.0)
+    own.setdefault("full_attention_interval", 4)
+    head = own.setdefault("attention.key_length", own["embedding_length"] // heads)
+    for key in ["attention.value_length", *["rope.dimension_count"] * (name != "qwen35")]:
+        if own.setdefault(key, head) != head:
+            raise ValueError(f"{name}.{key} is {own[key]}, but a head has {head} dimensions")
     if name == "qwen35":
-        config = get_gguf_config(known, ())
+        keys = {f"{name}.{key}": value for key, value in own.items()}
+        config = get_gguf_config({**metadata, **keys, "tokenizer.ggml.tokens": tokens}, ())
     else:
         config = {
             "model_type": name,
             "architectures": [FAMILIES[name].model_class],
-            "vocab_size": known["tokenizer.ggml.tokens"],
-            "max_position_embeddings": known[f"{name}.context_length"],
-            "num_hidden_layers": known[f"{name}.block_count"],
-            "hidden_size": hidden,
-            "intermediate_size": known[f"{name}.feed_forward_length"],
-            "num_attention_heads": heads,
-            "num_key_value_heads": known[f"{name}.attention.head_count_kv"],
-            "head_dim": head,
-            "rms_norm_eps": known[f"{name}.attention.layer_norm_rms_epsilon"],
-            "rope_parameters": {"rope_theta": known[f"{name}.rope.freq_base"]},
-            "bos_token_id": known.get("tokenizer.ggml.bos_token_id"),
-            "eos_token_id": known.get("tokenizer.ggml.eos_token_id"),
+            "vocab_size": tokens,
+            **{field: own[key] for key, field in SIZES.items()},
+            "rope_parameters": {"rope_theta": own["rope.freq_base"]},
+            "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
+            "eos_token_id": metadata.get("tokenizer.ggml.eos_token_id"),
         }
-    scaling = known.get(f"{name}.rope.scaling.type", "linear")
-    factor = known[f"{name}.rope.scaling.factor"] or 1.0
+    scaling = own.get("rope.scaling.type", "linear")
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1.0
     if scaling not in ("none", "linear", "yarn"):
         raise ValueError(f"rope scaling of type {scaling!r}")
     if scaling != "none" and factor != 1:
         config["rope_parameters"] |= {"rope_type": scaling, "factor": factor}
         if scaling == "yarn":
-            config["rope_parameters"]["original_max_position_embeddings"] = known.get(
-                f"{name}.rope.scaling.original_context_length", config["max_position_embeddings"]
-            )
+            original = own.get("rope.scaling.original_context_length", own["context_length"])
+            config["rope_parameters"]["original_max_position_embeddings"] = original
     return config
 
 

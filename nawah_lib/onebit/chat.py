@@ -2,7 +2,9 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -69,11 +71,8 @@ class Chat:
                 f"The conversation has {len(ids):,} tokens, and the model takes {self.context:,}. "
                 "Start a new one, or shorten the message."
             )
-        decoder, reply, limit = (
-            DecodeStream(skip_special_tokens=True),
-            "",
-            min(room, self.new_tokens),
-        )
+        decoder = DecodeStream(skip_special_tokens=True)
+        reply, limit = "", min(room, self.new_tokens)
         for count, token in enumerate(self.tokens(ids)):
             if token in self.vocabulary.stops:
                 break
@@ -82,9 +81,25 @@ class Chat:
                 yield piece
             if count + 1 == limit:
                 cause = "new_tokens (--new-tokens)" if limit < room else "the model's context"
-                warn(f"The reply is cut at {limit:,} tokens, by {cause}.")
+                warn(f"The reply is truncated at {limit:,} tokens, by {cause}.")
                 break
         self.turns = [*turns, Turn("assistant", reply)]
+
+    def converse(self, separate: bool = False) -> None:
+        """Answer each line of standard input: in one conversation, or if `separate` each alone."""
+        if terminal := sys.stdin.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401  Gives `input` its editing keys and history.
+            print("Type /new for a new conversation, and Ctrl-D to end.", file=sys.stderr)
+        with suppress(EOFError):
+            while True:
+                message = input("> " if terminal else "").removeprefix("\ufeff").strip()
+                if separate or message == "/new":
+                    self.restart()
+                if message not in ("", "/new"):
+                    for piece in self.stream(message):
+                        print(piece, end="", flush=True)
+                    print(flush=True)
 
     def tokens(self, ids: list[int]) -> Iterator[int]:
         """Continue some ids without end, computing only what the cache does not hold."""

@@ -5,9 +5,11 @@ from collections import Counter
 
 from nawah_lib.corpus.read import Record
 from nawah_lib.onebit.vocabulary import Turn
+from nawah_lib.runs.errors import InputError
 
-CHAT_KEYS = ("messages", "conversations", "conversation")
-PROMPT_KEYS = ("instruction", "input")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_PROMPT_KEYS = ("instruction", "input")
+_USUAL_KEYS = ("prompt", "answer")
 _ANSWER_KEYS = ("completion", "response", "output")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -23,22 +25,35 @@ class ChatReader:
     def __init__(self, prompt_key: str, answer_key: str, text_key: str) -> None:
         self.prompt_key, self.text_key = prompt_key, text_key
         self.answer_keys = (answer_key, *_ANSWER_KEYS)
+        self.keys = {"prompt": [prompt_key, *_PROMPT_KEYS, *_CHAT_KEYS], "text": [text_key]}
         self.unused: Counter[str] = Counter()
 
     def is_chat(self, record: Record) -> bool:
-        """Tell a chat from a document. A `text_key` that the user chose decides for documents."""
-        if record.key(self.prompt_key):
-            return True
-        if not record.key(self.text_key):
-            return bool(record.key(*CHAT_KEYS, *PROMPT_KEYS))
-        answered = record.key(*PROMPT_KEYS) and record.key(*self.answer_keys)
-        return self.text_key == "text" and bool(answered or _lists_turns(record, *CHAT_KEYS))
+        """Tell a chat from a document by its fields. If it has both, the user must choose."""
+        text, chat = record.key(self.text_key), record.key(*self.keys["prompt"])
+        if not (text or chat):
+            raise InputError(
+                f"{record.place}: no field {self.text_key!r}, {self.prompt_key!r} or 'messages'; "
+                f"found {list(record.fields)[:20]}. For text set text_key, and for prompts with "
+                "answers set prompt_key and answer_key."
+            )
+        if not (text and chat):
+            return bool(chat)
+        named_text = self.text_key != "text"
+        if named_text != (named_chat := (self.prompt_key, self.answer_keys[0]) != _USUAL_KEYS):
+            return named_chat
+        if record.key(self.prompt_key, *self.answer_keys) or _lists_turns(record, *_CHAT_KEYS):
+            raise InputError(
+                f"{record.place}: has both {text!r} and {chat!r}, so it can be read as a document "
+                "or as a chat. Set data_kind (--data-kind) to text or chat."
+            )
+        return False
 
     def turns(self, record: Record) -> list[Turn]:
         """Return a record's turns, of which at least one is an answer to train on."""
         answered = record.key(*self.answer_keys)
-        if record.key(*CHAT_KEYS) and not (answered and record.key(self.prompt_key)):
-            turns = _messages(record, *CHAT_KEYS)
+        if record.key(*_CHAT_KEYS) and not (answered and record.key(self.prompt_key)):
+            turns = _messages(record, *_CHAT_KEYS)
         elif _lists_turns(record, self.prompt_key):  # Before a completion, they are only context.
             turns = _messages(record, self.prompt_key, trained=not answered)
         else:
@@ -53,7 +68,7 @@ class ChatReader:
             turns.insert(0, Turn("system", system))
         if not any(turn.role == "assistant" and turn.trained for turn in turns[1:]):
             raise record.error(
-                "no assistant's turn to train on follows a prompt. Mend or delete it."
+                "no assistant's turn to train on follows a prompt. Fix or delete it."
             )
         if turns[0].role == "assistant":  # A greeting, which nothing prompts
             turns[0] = turns[0]._replace(trained=False)
@@ -61,7 +76,7 @@ class ChatReader:
         return turns
 
     def _prompt(self, record: Record) -> str:
-        keys = (self.prompt_key, *PROMPT_KEYS) if record.key(*PROMPT_KEYS) else (self.prompt_key,)
+        keys = (self.prompt_key, *_PROMPT_KEYS) if record.key(*_PROMPT_KEYS) else (self.prompt_key,)
         used = (record.key(*keys), record.key(*self.answer_keys))
         more = [record.text(key) for key in ("input", "context") if record.key(key) not in used]
         if more := [text for text in more if text.strip()]:
@@ -85,7 +100,7 @@ def _messages(record: Record, *keys: str, trained: bool = True) -> list[Turn]:
         if content.strip():
             turns.append(Turn(role, content, trained and message.value("weight") != 0))
         elif role != "system":
-            raise record.error(f"turn {number} has no content. Mend or delete it.")
+            raise record.error(f"turn {number} has no content. Fix or delete it.")
     return turns
 
 
@@ -113,7 +128,7 @@ def _content(message: Record, number: int) -> str:
         return message.text("content", "value", "text")
     parts = message.children("content")
     if any(part.text("type") not in ("", "text") for part in parts):
-        raise message.error(f"turn {number} has a part that is not text. Mend or delete it.")
+        raise message.error(f"turn {number} has a part that is not text. Fix or delete it.")
     return "".join(part.text("text") for part in parts)
 
 
@@ -123,5 +138,5 @@ def _history(record: Record) -> list[Turn]:
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs
     ):
-        raise record.error("'history' must be a list of [prompt, answer] pairs. Mend or delete it.")
+        raise record.error("'history' must be a list of [prompt, answer] pairs. Fix or delete it.")
     return [turn for ask, say in pairs for turn in (Turn("user", ask), Turn("assistant", say))]

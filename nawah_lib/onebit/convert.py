@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from nawah_lib.onebit import CONVERTED_TYPES, architecture, q1
 from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS
 from nawah_lib.onebit.container import GGUFFile, Layout, write_gguf
+from nawah_lib.onebit.publish import check_output, publishing_gguf
 from nawah_lib.onebit.vocabulary import split_rule
 from nawah_lib.runs.errors import InputError
 
@@ -37,13 +38,8 @@ def convert_model(
     if kind.upper() not in CONVERTED_TYPES:
         raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
     target, wanted = Path(path), Type[kind.upper()]
-    if target.is_dir():
-        raise InputError(f"{path} is a folder. Name a file, such as {target / 'model.gguf'}.")
-    if target.is_file() and target.suffix != ".gguf":
-        raise InputError(f"{path} exists and is not a .gguf file. Choose another name.")
-    if target.exists() and not force:
-        raise InputError(f"{path} exists. Choose another name, or set force (--force).")
-    config, tokenizer, stored = _open(os.fspath(model).removeprefix("hf://"))
+    check_output(target, "model", force)  # Before a download
+    config, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
     header = _header(config, model) | _vocabulary(tokenizer, config, model)
     header["general.file_type"] = int(LlamaFileType[f"MOSTLY_{wanted.name}"])
     ours = architecture.skeleton(header)
@@ -79,12 +75,14 @@ def convert_model(
         if factors is not None:
             yield factors
 
-    write_gguf(target, header, layouts, contents())
+    sources = [file for file in folder.iterdir() if file.is_file() and file.suffix != ".gguf"]
+    with publishing_gguf(target, "model", force=force, inputs=sources) as partial:
+        write_gguf(partial, header, layouts, contents())
     return architecture.open_model(target)
 
 
-def _open(model: str) -> tuple[Any, Any, dict[str, Any]]:
-    """Return the configuration, the tokenizer, and the open file that holds each tensor."""
+def _open(model: str) -> tuple[Any, Any, dict[str, Any], Path]:
+    """Return the configuration, the tokenizer, the open file of each tensor, and their folder."""
     import transformers
     from safetensors import safe_open
     from transformers.utils import cached_file
@@ -103,6 +101,7 @@ def _open(model: str) -> tuple[Any, Any, dict[str, Any]]:
         names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
         paths = (cached_file(model, name) for name in set(names) or ["model.safetensors"])
         files: list[Any] = [safe_open(str(path), "pt") for path in paths]
+        folder = Path(str(cached_file(model, "config.json"))).parent
     except InputError:
         raise
     except Exception as error:  # transformers, the Hub's client and safetensors raise many kinds.
@@ -111,7 +110,8 @@ def _open(model: str) -> tuple[Any, Any, dict[str, Any]]:
             f"{model}: cannot be read as a safetensors model ({cause}). Name a folder with "
             "config.json, the weights and the tokenizer, or such a repository on the Hub."
         ) from error
-    return config, tokenizer, {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    stored = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    return config, tokenizer, stored, folder
 
 
 def _header(config: Any, model: object) -> dict[str, Any]:
@@ -120,26 +120,18 @@ def _header(config: Any, model: object) -> dict[str, Any]:
         if getattr(config, key, value) != value:
             raise InputError(f"{model}: its config.json sets {key}. {_ELSEWHERE}")
     rope = config.rope_parameters
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if not getattr(config, "head_dim", None):
+        config.head_dim = config.hidden_size // config.num_attention_heads
     sizes = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head,
-        "attention.value_length": head,
+        **{key: getattr(config, field) for key, field in architecture.SIZES.items()},
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-        "rope.dimension_count": head,
+        "rope.dimension_count": config.head_dim,
         "rope.freq_base": float(rope["rope_theta"]),
         "vocab_size": config.vocab_size,
     }
     if rope["rope_type"] in ("linear", "yarn"):
-        sizes |= {
-            "rope.scaling.type": rope["rope_type"],
-            "rope.scaling.factor": 1.0 * rope["factor"],
-        }
+        sizes["rope.scaling.type"] = rope["rope_type"]
+        sizes["rope.scaling.factor"] = float(rope["factor"])
         if original := rope.get("original_max_position_embeddings"):
             sizes["rope.scaling.original_context_length"] = original
     return {

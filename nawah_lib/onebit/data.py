@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice, pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 from nawah_lib.bins.overlap import Leaks, leaks_in_texts
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files, documents, no_documents, records
-from nawah_lib.onebit.conversations import CHAT_KEYS, PROMPT_KEYS, ChatReader
+from nawah_lib.onebit.conversations import ChatReader
 from nawah_lib.onebit.vocabulary import Turn, Vocabulary
 from nawah_lib.runs.errors import InputError, warn
 
-_RECORDS_TO_DECIDE = 20  # Whether a file holds text or chats
 _LONG_PROMPT = "with a prompt longer than seq_len"
 _NO_LEAKS = Leaks(np.zeros(0, bool))
 
@@ -59,6 +58,23 @@ class Examples:
     leaks: Leaks = _NO_LEAKS  # For each token that was held out, before any was left out
     copies: int = 0  # Of held-out examples, left out of training
 
+    def prompts(
+        self, given: Sequence[str], vocabulary: Vocabulary, template: bool
+    ) -> list[tuple[str, list[int]]]:
+        """Return texts to generate from, with their ids: those `given`, or else the openings."""
+        chat = any(example.prompt is not None for example in self.train)
+        found = [
+            (text, vocabulary.encode_prompt(text, template) if chat else vocabulary.encode(text))
+            for text in given
+        ]
+        for item in () if given else self.openings:
+            if item.prompt:
+                found.append((item.prompt, item.ids[: item.mask.argmax()].tolist()))
+            else:
+                text = " ".join(vocabulary.decode(item.ids[:32].tolist()).split()[:4])
+                found.append((text, vocabulary.encode(text)))
+        return [(text, ids) for text, ids in found if text]
+
 
 def read_examples(
     patterns: Sequence[str],
@@ -71,15 +87,23 @@ def read_examples(
     seq_len: int = 128,
     max_tokens: int = 20_000_000,
     parse_special: bool = False,
+    data_kind: str = "auto",
+    counts: Counter[str] | None = None,
 ) -> list[Example]:
-    """Return whole documents, and chats, which are cut at `seq_len`."""
-    files, limit, options = corpus_files(patterns), seq_len + 1, options or ReadOptions()
+    """Return whole documents, and chats, which are truncated at `seq_len`.
+
+    `data_kind` is text, chat, or auto to go by each file's first record. What is left out or
+    truncated is added to `counts`, by the reason.
+    """
+    options = options or ReadOptions()
+    files, limit = corpus_files(patterns, options), seq_len + 1
     items: list[Example] = []
     drops: Counter[str] = Counter()
     reader = ChatReader(prompt_key, answer_key, options.text_key)
-    tokens = cut = unanswered = 0
+    tokens = truncated = unanswered = 0
     spelled: Counter[str] = Counter()  # Documents, by the first control token that they spell
-    for place, content in (one for file in files for one in _texts(file, options, reader, drops)):
+    contents = (one for file in files for one in _contents(file, options, reader, data_kind, drops))
+    for place, content in contents:
         if tokens >= max_tokens:
             warn(f"Only the first {tokens:,} tokens of {files[0]} are used. Raise max_tokens.")
             break
@@ -96,7 +120,7 @@ def read_examples(
             if (first := mask.index(True)) >= limit:
                 drops[_LONG_PROMPT] += 1
                 continue
-            cut += len(ids) > limit
+            truncated += len(ids) > limit
             scored = first if all(mask[first:limit]) else np.array(mask[:limit])
             items.append(Example(np.array(ids[:limit], np.int32), scored, prompt))
             tokens += len(items[-1].ids)
@@ -109,8 +133,8 @@ def read_examples(
         drops["without a prompt or an answer"] = drops.pop("missing_text")
     if drops:
         warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
-    if cut:
-        warn(f"{cut:,} answers are cut short at seq_len {seq_len}. Raise it to keep them.")
+    if truncated:
+        warn(f"{truncated:,} answers are truncated at seq_len {seq_len}. Raise it to keep them.")
     if unanswered:
         warn(f"{unanswered:,} chats end with turns that nothing answers, which are left out.")
     if reader.unused:
@@ -125,6 +149,8 @@ def read_examples(
             f"{spelled.most_common(1)[0][0]}, which are trained as plain text. Set parse_special "
             "(--parse-special) to read them as tokens, or give messages, to train only the answers."
         )
+    if counts is not None:
+        counts += drops + Counter({"truncated": truncated, "unanswered": unanswered})
     return items
 
 
@@ -140,24 +166,17 @@ def _encoded(
     return [(*sequence, prompt) for sequence, prompt in zip(sequences, prompts, strict=False)]
 
 
-def _texts(
-    file: str, options: ReadOptions, reader: ChatReader, drops: Counter[str]
+def _contents(
+    file: str, options: ReadOptions, reader: ChatReader, kind: str, drops: Counter[str]
 ) -> Iterator[tuple[str, str | list[Turn]]]:
-    """Yield documents or chats, after their places. The first record that is either decides."""
-    prompt_key, text_key = reader.prompt_key, options.text_key
-    keys = {"prompt": [prompt_key, *PROMPT_KEYS, *CHAT_KEYS], "text": [text_key]}
-    start = list(islice(records(file, options, keys=keys, plain=True), _RECORDS_TO_DECIDE))
-    first = next((one for one in start if one.key(text_key) or reader.is_chat(one)), None)
-    if start and not first:
-        raise InputError(
-            f"{start[0].place}: no field {text_key!r}, {prompt_key!r} or 'messages'; found "
-            f"{list(start[0].fields)[:20]}. For text set text_key, and for prompts with answers "
-            "set prompt_key and answer_key."
-        )
-    if not (first and reader.is_chat(first)):
+    """Yield a file's documents or its chats, after their places."""
+    if kind == "auto":
+        first = next(records(file, options, keys=reader.keys, plain=True), None)
+        kind = "chat" if first and reader.is_chat(first) else "text"
+    if kind == "text":
         yield from ((file, text) for text in documents(file, options, drops))
         return
-    for record in records(file, options, keys=keys, drops=drops):
+    for record in records(file, options, keys=reader.keys, drops=drops):
         with record.skippable():
             yield record.place, reader.turns(record)
 
@@ -171,7 +190,7 @@ def split_examples(
     holdout_tokens: int = 1024,
     seed: int = 1234,
 ) -> Examples:
-    """Hold out part of `valid`, or else up to a tenth of `items`, and cut both into sequences.
+    """Hold out part of `valid`, or else up to a tenth of `items`, and split both into sequences.
 
     Exact copies of what is held out are not trained on. What leaks all the same is left out of
     the score: always if the split is made here, and above a tenth if it is the user's.
@@ -184,7 +203,7 @@ def split_examples(
     else:
         tenth = max(2, sum(len(item.ids) for item in items) // 10)
         held, rest = _take(items, min(holdout_tokens, tenth))
-        whole = items[: len(held)]  # The last of them may have been cut, and its copies were not.
+        whole = items[: len(held)]  # The last of them may have been split, and its copies were not.
         if _without(rest, whole):
             items = rest
         else:
@@ -224,7 +243,7 @@ def _leaked(held: list[Example], kept: list[Example], vocabulary: Vocabulary) ->
 
 
 def _take(items: list[Example], tokens: int) -> tuple[list[Example], list[Example]]:
-    """Split off the first items, of about so many tokens. A text much longer than that is cut."""
+    """Split off the first items, of about so many tokens. A text much longer is split."""
     taken = 0
     for index, item in enumerate(items):
         if taken >= tokens:
@@ -238,7 +257,7 @@ def _take(items: list[Example], tokens: int) -> tuple[list[Example], list[Exampl
 
 
 def _sequences(items: list[Example], length: int) -> list[Example]:
-    """Keep each chat alone. Join the texts, and cut them so that every next token counts once."""
+    """Keep each chat alone. Join the texts, and split them so that every next token counts once."""
     texts = [item.ids for item in items if item.prompt is None]
     stream = np.concatenate(texts) if texts else np.empty(0, np.int32)
     windows = [Example(stream[at : at + length + 1]) for at in range(0, len(stream) - 1, length)]

@@ -1,6 +1,7 @@
 """Train an adapter through a packed model, with the loop that all stages share."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
@@ -9,13 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.checkpoint import checkpoint
 
+from nawah_lib.onebit.adapter import new_adapter
 from nawah_lib.onebit.data import Example, Examples
+from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.recompute import recompute_blocks, release_free_memory
+from nawah_lib.onebit.standin import tiny_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.training.blocked import IGNORE, block_rows, frozen_head_cross_entropy
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.optimizers import adamw
 from nawah_lib.training.schedules import warmup_hold_decay
+from nawah_lib.verdicts import difference, mean_loss
 
 
 class FinetuneJob(Job):
@@ -87,6 +92,19 @@ class FinetuneJob(Job):
         """Return each held-out sequence's mean loss."""
         return np.array([self._score(*self._batches([one])) for one in self.examples.held_out])
 
+    def held_out_metrics(self, before: NDArray[np.float64]) -> dict[str, Any]:
+        """Compare the held-out loss now with earlier `held_out_losses`, sequence by sequence."""
+        tokens = [int(example.mask.sum()) for example in self.examples.held_out]
+        losses = (before, self.held_out_losses())
+        first, last = (mean_loss(one, tokens) if tokens else None for one in losses)
+        change = difference(last, first) if first and last and len(tokens) > 1 else None
+        return {
+            "held_out_loss_before": first and first.mean,
+            "held_out_loss_after": last and last.mean,
+            "held_out_change": change and asdict(change),
+            "held_out_sequences": len(tokens),
+        }
+
     @torch.no_grad()
     def _score(self, batch: Batch) -> float:
         moved = {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in batch.items()}
@@ -99,6 +117,14 @@ class FinetuneJob(Job):
 @lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def dry_job(family: str) -> FinetuneJob:
+    """Return a fixed small job on a tiny model of an architecture, for a dry step."""
+    file = tiny_model(family)
+    model = build_model(file, new_adapter(file, ["all"], rank=2, alpha=None, seed=0))
+    pool = [Example(np.arange(size, dtype=np.int32) * 7, size // 3) for size in (9, 14)]
+    return FinetuneJob(model, Examples(pool, [], []), steps=1)
 
 
 def generate(model: Any, vocabulary: Vocabulary, ids: Sequence[int], new_tokens: int = 16) -> str:

@@ -61,8 +61,9 @@ def probe_targets(model: GGUFFile, mode: str = "BOTH", target: str = "") -> dict
     usual = {}
     for kind, name in TARGETS.items():
         _, block, leaf = name.split(".", 2)
-        names = (f"blk.{index}.{leaf}" for index in range(int(block) + 1))
-        usual |= {kind: one for one in names if one in model.tensors}
+        names = (f"blk.{index}.{leaf}" for index in range(int(block), -1, -1))
+        if nearest := next((one for one in names if one in model.tensors), None):
+            usual[kind] = nearest
     return (usual or TARGETS) if mode == "BOTH" else {mode: usual.get(mode, TARGETS[mode])}
 
 

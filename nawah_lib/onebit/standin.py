@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType, TokenType
 from numpy.random import Generator
 from numpy.typing import NDArray
+from tokenizers import Tokenizer, models, trainers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from nawah_lib.onebit import architecture
 from nawah_lib.onebit.architecture import EMBEDDING, HEAD
-from nawah_lib.onebit.container import Layout, write_gguf
+from nawah_lib.onebit.container import GGUFFile, Layout, StoredTensor, write_gguf
 from nawah_lib.onebit.q1 import quantise
+from nawah_lib.onebit.vocabulary import splitters
 
 END = "<|endoftext|>"
+Draw = Callable[[Generator, tuple[int, ...], float], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,6 @@ SHAPES = {
 
 def header(shape: Shape, merges: Sequence[tuple[str, str]] = ()) -> dict[str, Any]:
     """Return a model's metadata. Its tokens are the bytes, the merges, unused ones and END."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
     sizes: dict[str, Any] = {
         "block_count": shape.blocks,
         "context_length": 4096,
@@ -95,15 +98,10 @@ def header(shape: Shape, merges: Sequence[tuple[str, str]] = ()) -> dict[str, An
 
 def learn_merges(texts: Iterable[str], vocabulary: int) -> list[tuple[str, str]]:
     """Learn byte-level merges that fill a vocabulary, under Qwen's rule for splitting text."""
-    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
-
     tokenizer = Tokenizer(models.BPE())
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    tokenizer.pre_tokenizer = splitters()["qwen35"]
     trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary - 1, initial_alphabet=to_bytes.alphabet(), show_progress=False
+        vocab_size=vocabulary - 1, initial_alphabet=ByteLevel.alphabet(), show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
     return [(a, b) for a, b in json.loads(tokenizer.to_str())["model"]["merges"]]
@@ -122,9 +120,29 @@ def layouts(shape: Shape, kind: Type = Type.Q1_0) -> dict[str, Layout]:
     }
 
 
+def memory_table(model: GGUFFile) -> list[dict[str, Any]]:
+    """Return what the weights of a model, and of `SHAPES`, take as stored and expanded."""
+    listed = {"This model": [Layout(one.kind, one.shape) for one in model.tensors.values()]}
+    listed |= {f"{name} shape": [*layouts(shape).values()] for name, shape in SHAPES.items()}
+    return [
+        {
+            "model": name,
+            "weights": (weights := sum(prod(one.shape) for one in tensors)),
+            "packed_bytes": sum(one.nbytes for one in tensors),
+            "bfloat16_bytes": 2 * weights,
+            "float32_bytes": 4 * weights,
+        }
+        for name, tensors in listed.items()
+    ]
+
+
+def _normal(random: Generator, size: tuple[int, ...], spread: float) -> NDArray[np.float32]:
+    return random.standard_normal(size, np.float32) * spread
+
+
 def packed_normal(random: Generator, size: tuple[int, ...], spread: float) -> NDArray[np.uint8]:
     """Draw a matrix from a normal distribution and pack it."""
-    return quantise(random.standard_normal(size, np.float32) * spread)
+    return quantise(_normal(random, size, spread))
 
 
 def write_random_model(
@@ -132,25 +150,36 @@ def write_random_model(
     shape: Shape,
     merges: Sequence[tuple[str, str]],
     seed: int,
-    draw: Callable[[Generator, tuple[int, ...], float], NDArray[Any]] = packed_normal,
+    draw: Draw = packed_normal,
     kind: Type = Type.Q1_0,
 ) -> None:
     """Write a model that llama.cpp opens. `draw` gives each matrix's stored bytes, of `kind`."""
+    contents = _random_tensors(shape, seed, draw)
+    write_gguf(path, header(shape, merges), layouts(shape, kind), contents)
+
+
+def tiny_model(family: str) -> GGUFFile:
+    """Return a model of an architecture, in memory and in float32, so that it needs no kernel."""
+    shape = Shape(family, 4 if family == "qwen35" else 1, 32, 64, 2, 1, 32, 257, False, 1, 2, 16)
+    tensors = {
+        name: StoredTensor(Type.F32, one.shape, np.atleast_2d(one).view(np.uint8))
+        for name, one in zip(layouts(shape), _random_tensors(shape, 0, _normal), strict=True)
+    }
+    return GGUFFile(Path("stand-in"), header(shape), tensors)
+
+
+def _random_tensors(shape: Shape, seed: int, draw: Draw) -> Iterator[NDArray[Any]]:
     random = np.random.default_rng(seed)
-
-    def contents() -> Iterator[NDArray[Any]]:
-        for name, (_, size) in layouts(shape, kind).items():
-            if name.endswith("ssm_a"):
-                yield -random.uniform(0.05, 2, size).astype(np.float32)
-            elif name.endswith("norm.weight"):
-                yield random.uniform(0.8, 1.2, size).astype(np.float32)
-            elif name.endswith(("ssm_dt.bias", "ssm_conv1d.weight")):
-                yield random.normal(0, 0.5, size).astype(np.float32)
-            else:
-                spread = 1.0 if name == EMBEDDING and not shape.tied else size[1] ** -0.5
-                # Small steps keep a token recognisable after all the blocks have added to it.
-                if name.endswith(("ffn_down.weight", "ssm_out.weight", "attn_output.weight")):
-                    spread *= (2 * shape.blocks) ** -0.5
-                yield draw(random, size, spread)
-
-    write_gguf(path, header(shape, merges), layouts(shape, kind), contents())
+    for name, (_, size) in layouts(shape).items():
+        if name.endswith("ssm_a"):
+            yield -random.uniform(0.05, 2, size).astype(np.float32)
+        elif name.endswith("norm.weight"):
+            yield random.uniform(0.8, 1.2, size).astype(np.float32)
+        elif name.endswith(("ssm_dt.bias", "ssm_conv1d.weight")):
+            yield random.normal(0, 0.5, size).astype(np.float32)
+        else:
+            spread = 1.0 if name == EMBEDDING and not shape.tied else size[1] ** -0.5
+            # Small steps keep a token recognisable after all the blocks have added to it.
+            if name.endswith(("ffn_down.weight", "ssm_out.weight", "attn_output.weight")):
+                spread *= (2 * shape.blocks) ** -0.5
+            yield draw(random, size, spread)

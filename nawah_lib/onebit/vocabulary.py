@@ -171,7 +171,7 @@ class Vocabulary:
 
 
 @cache
-def _splitters() -> dict[str, Any]:
+def splitters() -> dict[str, Any]:
     """Return the pre-tokenizer for each value of tokenizer.ggml.pre, the usual names first."""
     from tokenizers import Regex
     from tokenizers import pre_tokenizers as pre
@@ -196,7 +196,7 @@ def split_rule(backend: Any) -> str | None:
     if backend.pre_tokenizer is None or not hasattr(backend.model, "ignore_merges"):
         return None
     pieces = backend.pre_tokenizer.pre_tokenize_str(text)
-    for rule, splitter in _splitters().items():
+    for rule, splitter in splitters().items():
         whole_words = rule in _WHOLE_WORDS_AND_BOS
         if (splitter.pre_tokenize_str(text), whole_words) == (pieces, backend.model.ignore_merges):
             return rule
@@ -218,7 +218,7 @@ def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
         joins = [normalizers.Replace(text, "") for text in (f" {_JOIN}", _JOIN)]
         backend.normalizer = normalizers.Sequence([*prefix, *joins, normalizers.Replace(" ", "▁")])
         backend.pre_tokenizer = None
-    elif splitter := _splitters().get(str(rule)):
+    elif splitter := splitters().get(str(rule)):
         backend.pre_tokenizer = splitter
     else:
         warn(f"{file.path}: unknown tokenizer.ggml.pre {rule!r}; ids may not be llama.cpp's.")

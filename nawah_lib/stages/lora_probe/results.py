@@ -6,11 +6,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from nawah_lib.comparison import plot_curves
+from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.figures import COLOURS, new_figure, series_style
-from nawah_lib.runs.files import portable
 from nawah_lib.runs.machine import format_bytes
 from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.privacy import public
 from nawah_lib.verdicts import Estimate
 
 _LEAST_CHANGE = 0.01  # Nats a token. A smaller change is no finding, however steady it is.
@@ -39,16 +41,7 @@ def plot_gradients(table: pd.DataFrame) -> Figure:
 
 def plot_loss(train: pd.DataFrame, held_out: pd.DataFrame) -> Figure:
     """Show the loss of each step, and on the held-out examples."""
-    figure, axes = new_figure(size=(6.4, 3.4))
-    for index, (rows, label) in enumerate([(train, "Training"), (held_out, "Held out")]):
-        if len(rows):
-            size = 6 if index else 2.5
-            axes.plot(rows.step, rows.loss, label=label, markersize=size, **series_style(index))
-    axes.set(title="Fine-tuning the adapter", xlabel="Step", ylabel="Loss (nats per token)")
-    axes.locator_params(axis="x", integer=True)
-    if axes.lines:
-        axes.legend()
-    return figure
+    return plot_curves(train, held_out)
 
 
 def plot_memory(table: pd.DataFrame) -> Figure:
@@ -83,8 +76,16 @@ def conclusion(result: Manifest) -> str:
         f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters in "
         f"{metrics['pairs']:,} pairs, in {duration(metrics['training_seconds'])}.",
     ]
-    adapter = f"The adapter is {portable(result.folder / 'adapter.gguf')}"
+    adapter = f"The adapter is {public(result.folder / 'adapter.gguf')}"
     return "\n".join([*sentences, *loss_verdict(metrics), adapter])
+
+
+def finetune_summary(result: Manifest) -> str:
+    """Return what `nawah finetune` prints at its end. This quotes the data, so do not store it."""
+    samples = read_csv(result.folder / "samples.csv", dtype=str).fillna("").to_dict("records")
+    form = "Prompt: {prompt!r}\n  before: {before!r}\n  after:  {after!r}"
+    adapter = f"The adapter is {result.folder / 'adapter.gguf'}"
+    return "\n".join([*map(form.format_map, samples), *loss_verdict(result.metrics), adapter])
 
 
 def loss_verdict(metrics: Mapping[str, Any]) -> list[str]:

@@ -6,14 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
-from nawah_lib.onebit.container import locate
+from nawah_lib.onebit.hub import fetch, locate
 from nawah_lib.runs.errors import Reason
 from nawah_lib.runs.files import portable
+from nawah_lib.runs.manifest import Inputs
 from nawah_lib.runs.settings import Locations, StageSettings, as_list
 
 MAX_SEQUENCES = 2**16  # In a step
-FILES = frozenset({"model", "adapter", "train_data", "valid_data"})  # Only their content counts.
 
 
 def _located(value: Any) -> Any:
@@ -29,11 +30,17 @@ Source = Annotated[str, BeforeValidator(_located), PlainSerializer(portable, whe
 Texts = Annotated[list[str], BeforeValidator(as_list)]
 
 
+def sample_files() -> list[str]:
+    """Return the embedded sample, in all its languages."""
+    return [path for paths in sample_corpora().values() for path in paths]
+
+
 class FinetuneSettings(StageSettings, ReadOptions):
     """What to train on, which tensors, and for how long."""
 
     stage: ClassVar[str] = "finetune"
     operational: ClassVar[frozenset[str]] = frozenset({"device", "save_steps"})
+    located: ClassVar[frozenset[str]] = frozenset({"model", "adapter", "train_data", "valid_data"})
     reporting: ClassVar[frozenset[str]] = frozenset({"prompts", "new_tokens"})
     """Parameters that change what is reported, but not the adapter."""
 
@@ -41,13 +48,16 @@ class FinetuneSettings(StageSettings, ReadOptions):
         "", description="A GGUF file or hf://owner/repository/file.gguf; empty builds the stand-in"
     )
     adapter: Source = Field(
-        "", description="A LoRA GGUF to go on from, which sets targets, rank and alpha; or empty"
+        "", description="A LoRA GGUF to train further, which sets targets, rank and alpha; or empty"
     )
     train_data: Locations = Field(
         [], description="Files of text, or of chats; empty takes the embedded sample"
     )
     valid_data: Locations = Field(
         [], description="Held-out files; empty holds out a part of the training data"
+    )
+    data_kind: Literal["auto", "text", "chat"] = Field(
+        "auto", description="What the files hold: text, chat, or auto to go by their fields"
     )
     prompt_key: str = Field("prompt", min_length=1, description="The field that holds a prompt")
     answer_key: str = Field("answer", min_length=1, description="The field that holds its answer")
@@ -105,9 +115,19 @@ class FinetuneSettings(StageSettings, ReadOptions):
         """The learning rate. The stand-in has nothing to forget, so it takes a higher one."""
         return self.learning_rate or (2e-4 if self.model else 3e-3)
 
+    def inputs(self) -> Inputs:
+        inputs: dict[str, Any] = {
+            "model": self.model and fetch(self.model),
+            "adapter": self.adapter and fetch(self.adapter),
+            "train_data": self.train_data or sample_files(),
+            "valid_data": self.valid_data,
+            "the stand-in's vocabulary": [] if self.model else sample_files(),
+        }
+        return {name: given for name, given in inputs.items() if given}
+
     def is_costly(self, reason: Reason) -> bool:
         # With its checkpoints, the trained adapter is used again.
-        same_adapter = reason.kind == "setting" and reason.name in self.reporting | FILES
+        same_adapter = reason.kind == "setting" and reason.name in self.reporting
         if same_adapter and any(self.folder.glob("checkpoints/step-*")):
             return False
         return super().is_costly(reason)
@@ -116,7 +136,7 @@ class FinetuneSettings(StageSettings, ReadOptions):
         from nawah_lib.corpus.read import corpus_files
         from nawah_lib.onebit.container import open_gguf
 
-        corpus_files(self.train_data + self.valid_data)
+        corpus_files(self.train_data + self.valid_data, self)
         for source in (self.model, self.adapter):
             if source and "://" not in source:
                 open_gguf(source)

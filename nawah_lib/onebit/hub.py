@@ -5,8 +5,9 @@ import re
 import shlex
 from pathlib import Path
 
+from nawah_lib.runs.addresses import is_remote, redact
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.files import is_remote, resolve
+from nawah_lib.runs.files import resolve
 
 
 def locate(location: str | os.PathLike[str]) -> str:
@@ -28,7 +29,7 @@ def fetch(location: str | os.PathLike[str]) -> Path:
     a file, the repository's only GGUF file or else its only Q1_0 one is meant; `:TEXT` in place of
     the file picks by a part of the name.
     """
-    address = os.fspath(location)
+    address = redact(os.fspath(location))
     if _is_bare_address(location, Path(address.split("/")[0])):
         address = f"hf://{address}"
     if not is_remote(address):

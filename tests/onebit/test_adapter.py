@@ -1,5 +1,6 @@
 import json
 import threading
+from functools import partial
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -9,8 +10,7 @@ import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import container as hub
-from nawah_lib.onebit import create_adapter, load_model, save_adapter, standin
+from nawah_lib.onebit import create_adapter, hub, load_model, save_adapter, standin
 from nawah_lib.onebit.adapter import choose_targets
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.runs.errors import InputError
@@ -43,7 +43,7 @@ def test_targets_are_named_by_tensor_kind_or_pattern(patterns, expected, models)
         (["attn_norm"], "not Q1_0"),
         (["token_embd"], "also the output layer"),
         ([","], "No target"),
-        (["all", "--rank", "0"], "rank is 0"),
+        (["all", "--rank", "0"], "rank"),
         (["all", "--rank", "100000000"], "from 1 to 256"),
         (["all", "--alpha", "nan"], "alpha is nan"),
         (["all", "--seed", "-1"], "seed is -1"),
@@ -52,7 +52,7 @@ def test_targets_are_named_by_tensor_kind_or_pattern(patterns, expected, models)
 def test_a_bad_adapter_is_not_written(arguments, cause, models, tmp_path, capsys):
     assert main(["adapter", str(models["qwen3"]), str(tmp_path / "a.gguf"), *arguments]) == 1
     assert cause in capsys.readouterr().err
-    assert list(tmp_path.iterdir()) == []
+    assert list(tmp_path.glob("[!.]*")) == []
 
 
 def test_a_fresh_adapter_has_the_standard_form_and_changes_nothing(models, tmp_path):
@@ -83,24 +83,31 @@ def test_an_adapter_in_float16_loads(models, adapters, tmp_path):
     torch.testing.assert_close(*logits, atol=0.01, rtol=0)
 
 
-def test_an_adapter_is_replaced_only_with_force_and_a_model_never(models, tmp_path):
-    model, path = tmp_path / "model.gguf", tmp_path / "a.gguf"
-    model.write_bytes(original := models["qwen3"].read_bytes())
-    create_adapter(model, path, "attn_q")
-    with pytest.raises(InputError, match="force"):
-        create_adapter(model, path, "attn_k")
-    create_adapter(model, path, "attn_k", force=True)
+def test_force_replaces_a_fresh_adapter_but_no_model_or_folder(models, nawah, tmp_path):
+    model, other, path = (tmp_path / name for name in ("model.gguf", "other.gguf", "a.gguf"))
+    for copy in (model, other):
+        copy.write_bytes(original := models["qwen3"].read_bytes())
+    nawah("adapter", model, path, "attn_q")
+    assert "--force" in nawah("adapter", model, path, "attn_k", status=1)
+    nawah("adapter", model, path, "attn_k", "--force")
     assert "blk.0.attn_k.weight.lora_a" in read_tensors(path)
-    with pytest.raises(InputError, match="is no adapter"):
-        create_adapter(model, model, force=True)
-    assert model.read_bytes() == original
+    for target in (model, other, tmp_path):
+        assert str(target) in nawah("adapter", model, target, "all", "--force", status=1)
+    assert model.read_bytes() == other.read_bytes() == original
+    assert not (tmp_path / "set-aside").exists()
 
 
-def test_force_sets_aside_an_adapter_that_is_not_ours(models, adapters, tmp_path):
-    (path := tmp_path / "a.gguf").write_bytes(theirs := adapters["qwen3"].read_bytes())
-    for targets in ("attn_q", "attn_k"):
-        create_adapter(models["qwen3"], path, targets, force=True)
-    assert [one.read_bytes() for one in tmp_path.glob("set-aside*/*")] == [theirs]
+def test_a_trained_adapter_takes_force_and_is_set_aside(models, adapters, tmp_path):
+    model, path = load_model(models["qwen3"], adapters["qwen3"]), tmp_path / "a.gguf"
+    create_adapter(models["qwen3"], path)
+    save_adapter(model, path)
+    trained = path.read_bytes()
+    for replace in (partial(save_adapter, model), partial(create_adapter, models["qwen3"])):
+        with pytest.raises(InputError, match="force"):
+            replace(path)
+        assert path.read_bytes() == trained
+        replace(path, force=True)
+    assert [one.read_bytes() for one in tmp_path.glob("set-aside/*")] == [trained] * 2
 
 
 def test_a_full_disk_is_named_and_keeps_the_old_adapter(models, tmp_path, full_disk):
@@ -131,7 +138,7 @@ def local_hub(models, tmp_path, monkeypatch):
     """Serve one repository, owner/tiny, from this process as the Hub would."""
     from huggingface_hub import constants
 
-    files = {"Tiny-Q1_0.gguf": models["qwen3"].read_bytes(), "Tiny-F16.gguf": b"other"}
+    files = {"Tiny-Q1_0.gguf": models["qwen3"].read_bytes(), "Tiny-PTQ1_0.gguf": b"other"}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -175,9 +182,9 @@ def test_a_model_may_be_a_hub_address(local_hub, models):
         assert hub.fetch(address).read_bytes() == models["qwen3"].read_bytes(), address
     logits = [load_model(place)(IDS).logits for place in ("owner/tiny", models["qwen3"])]
     assert torch.equal(*logits)
-    with pytest.raises(InputError, match="It has: Tiny-Q1_0.gguf, Tiny-F16.gguf"):
+    with pytest.raises(InputError, match="Tiny-Q1_0.gguf, Tiny-PTQ1_0.gguf"):
         hub.fetch("owner/tiny:Q4")
-    with pytest.raises(InputError, match="cannot be fetched"):
+    with pytest.raises(InputError, match="absent.gguf"):
         hub.fetch("hf://owner/tiny/absent.gguf")
 
 
@@ -188,8 +195,17 @@ def test_offline_a_cached_model_is_found_by_its_repository(local_hub, monkeypatc
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     for address in ("owner/tiny", "owner/tiny:q1", f"hf://owner/tiny@{'a' * 40}"):
         assert hub.fetch(address) == cached
-    with pytest.raises(InputError, match="HF_HUB_OFFLINE is set, and the cache does not hold it"):
+    with pytest.raises(InputError, match="owner/other.*HF_HUB_OFFLINE"):
         hub.fetch("owner/other")
+
+
+def test_a_secret_in_an_address_is_neither_printed_nor_stored(local_hub, nawah, tmp_path):
+    link = "https://me:hunter2@huggingface.co/owner/tiny/blob/main/{}.gguf?token=hunter2"
+    (tmp_path / "a.txt").write_text("One bit is enough.")
+    printed = nawah("finetune", link.format("Tiny-Q1_0"), "a.txt", "--steps", 1, "--new-tokens", 0)
+    printed += nawah("probe", link.format("absent"), "a.gguf", "SSM", "output", status=1)
+    stored = [path.read_bytes() for path in (tmp_path / "outputs").rglob("*") if path.is_file()]
+    assert stored and not any(b"hunter2" in one for one in (printed.encode(), *stored))
 
 
 def test_settings_tell_paths_from_addresses(tmp_path):

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.onebit import Chat, load_tokenizer
 from nawah_lib.onebit.data import Examples, marked, read_examples
 from nawah_lib.onebit.finetune import FinetuneJob
@@ -82,6 +83,22 @@ LAYOUTS = {
 def test_each_layout_trains_only_the_assistant_and_drops_nothing(layout, read):
     record, expected = LAYOUTS[layout]
     assert read(record) == ([expected], "")
+
+
+@pytest.mark.parametrize("layout", ["messages", "Alpaca", "system"])
+def test_a_record_that_is_both_text_and_chat_is_refused_until_the_user_chooses(layout, read):
+    record, as_chat = LAYOUTS[layout]
+    record = record | {"text": "A document."}
+    with pytest.raises(InputError, match="data.jsonl, line 1.*data_kind"):
+        read(record)
+    assert read(record, data_kind="chat")[0] == [as_chat]
+    assert read(record, data_kind="text")[0] == ["A⟦ document.<|endoftext|>⟧"]
+
+
+def test_naming_a_field_chooses_between_text_and_chat(read):
+    record = {"prompt": "Two?", "text": "2", "body": "A document."}
+    assert read(record, answer_key="text")[0] == [exchange("Two?", 2)]
+    assert read(record, options=ReadOptions(text_key="body"))[0] == ["A⟦ document.<|endoftext|>⟧"]
 
 
 def test_an_input_joins_the_prompt_under_chosen_keys_too(read):
@@ -218,7 +235,7 @@ def test_sampling_follows_its_seed_and_limits_are_told(models, capsys):
         return Chat(models["qwen3"], temperature=5.0, seed=seed, new_tokens=12).reply(message)
 
     assert reply(1) == reply(1) != reply(2)
-    assert "cut at 12 tokens" in capsys.readouterr().err
+    assert "--new-tokens" in capsys.readouterr().err
     with pytest.raises(InputError, match="the model takes 4,096"):
         reply(1, "7 " * 4000)
     with pytest.raises(InputError, match="temperature -1"):

@@ -37,7 +37,7 @@ def test_a_safetensors_model_is_answered_with_a_command_that_works(
     (command,) = {text.split("`")[1] for text in advice}
     assert "Q8_0" in nawah(*shlex.split(command)[1:])
     nawah("adapter", "my model.gguf", "a.gguf", "all")
-    assert "exists" in nawah(*shlex.split(command)[1:], status=1)
+    assert "--force" in nawah(*shlex.split(command)[1:], status=1)
 
 
 def setting(**values):
@@ -64,9 +64,12 @@ BAD_MODELS = {
     "window": (setting(use_sliding_window=True, sliding_window=8), "sliding_window"),
     "rope": (setting(rope_parameters=YARN), "rope_parameters"),
     "shape": (setting(intermediate_size=128), "mlp.down_proj.weight"),
-    "stranger": (weight("score.weight", lambda w: w), "score.weight"),
+    "unknown tensor": (weight("score.weight", lambda w: w), "score.weight"),
     "too large": (weight("model.layers.0.mlp.up_proj.weight", lambda w: w * 1e7), "BF16"),
-    "cut": (lambda folder: (folder / "model.safetensors").write_bytes(b"abc"), "cannot be read"),
+    "truncated": (
+        lambda folder: (folder / "model.safetensors").write_bytes(b"abc"),
+        "cannot be read",
+    ),
 }
 
 
@@ -76,12 +79,26 @@ def test_what_would_convert_to_another_model_is_refused(case, originals, nawah, 
     spoil(folder := shutil.copytree(originals("qwen2"), tmp_path / "model"))
     printed = nawah("convert", folder, "-o", tmp_path / "out.gguf", "--type", "f16", status=1)
     assert str(folder) in printed and cause in printed
-    assert list(tmp_path.iterdir()) == [folder]
+    assert list(tmp_path.glob("[!.]*")) == [folder]
 
 
-@pytest.mark.parametrize("target", [".", "model.safetensors"])
+@pytest.mark.parametrize("target", [".", "model.safetensors", "config.json"])
 def test_force_never_replaces_the_source_or_a_folder(target, originals, nawah, tmp_path):
     folder = shutil.copytree(originals("qwen2"), tmp_path / "model")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert str(folder) in nawah("convert", folder, "-o", folder / target, "--force", status=1)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert {path: path.read_bytes() for path in folder.glob("[!.]*")} == before
+
+
+def test_force_replaces_our_model_sets_another_aside_and_spares_an_adapter(
+    originals, models, adapters, nawah, tmp_path
+):
+    shutil.copy(models["qwen3"], path := tmp_path / "model.gguf")
+    for kind in ("F16", "Q8_0"):
+        nawah("convert", originals("qwen2"), "-o", path, "--type", kind, "--force")
+    kept = [one.read_bytes() for one in tmp_path.glob("set-aside/*")]
+    assert kept == [models["qwen3"].read_bytes()]
+    assert str(originals("qwen2").parent).encode() not in path.read_bytes()
+    shutil.copy(adapters["qwen3"], path)
+    assert str(path) in nawah("convert", originals("qwen2"), "-o", path, "--force", status=1)
+    assert path.read_bytes() == adapters["qwen3"].read_bytes()

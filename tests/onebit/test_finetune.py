@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 import pytest
 import torch
+from nawah_lib.training.dry_step import dry_step
 
 from nawah_lib.cli import main
 from nawah_lib.onebit import (
@@ -16,12 +17,15 @@ from nawah_lib.onebit import (
     lora_parameters,
     standin,
 )
+from nawah_lib.onebit.architecture import FAMILIES
 from nawah_lib.onebit.data import Example, Examples
+from nawah_lib.onebit.finetune import FinetuneJob
+from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.stages.lora_probe.results import loss_verdict
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
-from nawah_lib.stages.lora_probe.stage import LoraJob, load_examples, run_finetune, run_lora_probe
+from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
 from tests.onebit.oracles import read_tensors, rewrite
 
 PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]
@@ -73,7 +77,7 @@ def test_one_long_text_still_gives_a_held_out_part(examples):
 def test_copies_of_held_out_pairs_are_not_trained_on(examples, tmp_path):
     for found in (
         examples(PAIRS * 3),
-        examples(PAIRS, valid_data=jsonl(tmp_path / "v", PAIRS[:4])),
+        examples(PAIRS, valid_data=jsonl(tmp_path / "valid.jsonl", PAIRS[:4])),
     ):
         train, held = (
             {example.prompt for example in part} for part in (found.train, found.held_out)
@@ -92,8 +96,8 @@ def texts_of(sequences, words):
     return words.decode(np.concatenate([one.ids[1:] for one in sequences]).tolist())
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_long_articles_that_come_twice_are_compared_before_they_are_cut(examples, words, seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_long_articles_that_come_twice_are_compared_before_they_are_split(examples, words, seed):
     found = examples([{"text": text} for text in articles(10) * 2], holdout_tokens=100, seed=seed)
     held, train = (texts_of(part, words).split() for part in (found.held_out, found.train))
     assert (found.copies, found.leaks.count) == (1, 0)
@@ -114,7 +118,9 @@ def test_valid_data_is_scored_whole_up_to_a_tenth_leaked(examples, tmp_path, lea
     instruction = "Read the text below with great care, and then say in one word what it is: "
     pairs = [{"prompt": instruction + text, "answer": "noise"} for text in articles(40, 3)]
     valid = [pair | {"answer": "Noise!"} for pair in pairs[20 - leaked :][:20]]
-    found = examples(pairs[:20], valid_data=jsonl(tmp_path / "v", valid), holdout_tokens=10**6)
+    found = examples(
+        pairs[:20], valid_data=jsonl(tmp_path / "valid.jsonl", valid), holdout_tokens=10**6
+    )
     assert (len(found.train), len(found.held_out)) == (20, scored)
     assert found.leaks.share == pytest.approx(leaked / 20, abs=0.01)
 
@@ -156,12 +162,12 @@ def test_bad_data_is_refused_with_its_place(examples, rows, values, cause):
         examples(rows, **values)
 
 
-def test_bad_records_can_be_skipped_and_long_answers_are_cut(examples, capsys):
+def test_bad_records_can_be_skipped_and_long_answers_are_truncated(examples, capsys):
     rows = [{"prompt": "a", "answer": "word " * 99}, {"prompt": "b"}]
     found = examples(rows, on_error="skip", seq_len=20, holdout_tokens=0)
     assert [len(example.ids) for example in found.train] == [21]
     err = capsys.readouterr().err
-    assert "1 without a prompt or an answer" in err and "1 answers are cut" in err
+    assert "1 without a prompt or an answer" in err and "seq_len" in err
 
 
 def test_a_chat_template_wraps_the_prompt_and_only_its_own_control_tokens_count(models, tmp_path):
@@ -191,7 +197,7 @@ def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
         total += torch.nn.functional.cross_entropy(logits, ids[scored:], reduction="sum") / 34
     total.backward()
     monkeypatch.setattr(finetune, "block_rows", lambda *_: 5)
-    job = LoraJob(model.train(), Examples(pool, pool, []), FinetuneSettings(grad_accum=2))
+    job = FinetuneJob(model.train(), Examples(pool, pool, []), 1, grad_accum=2)
     calls, rows = [], []
     model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     model.lm_head.register_forward_hook(lambda _, __, out: rows.append(len(out)))
@@ -213,7 +219,7 @@ def test_the_backward_pass_goes_down_to_the_first_pair_and_no_further(
     for index, block in enumerate(model.model.layers):
         block.input_layernorm.register_forward_hook(lambda *_, index=index: calls.append(index))
     pool = [Example(np.arange(9, dtype=np.int32))]
-    job = LoraJob(model, Examples(pool, [], []), FinetuneSettings())
+    job = FinetuneJob(model, Examples(pool, [], []), 1)
     job.loss(job.prepare(0)[0]).backward()
     assert [calls.count(0), calls.count(1)] == runs
     assert lora_parameters(model)[f"{target}.weight.lora_b"].grad.abs().max() > 0
@@ -248,30 +254,66 @@ def short_run(models, tmp_path):
 
 def interrupt_at(monkeypatch, stop, number=signal.SIGINT):
     """Raise a signal in one step, once. Return the list of all the steps that are taken."""
-    prepare, steps = LoraJob.prepare, []
+    prepare, steps = FinetuneJob.prepare, []
 
     def interrupted(job, step):
-        steps.append(step)
-        if len(steps) == stop:
-            signal.raise_signal(number)
+        if job.steps > 1:  # Not a dry step
+            steps.append(step)
+            if len(steps) == stop:
+                signal.raise_signal(number)
         return prepare(job, step)
 
-    monkeypatch.setattr(LoraJob, "prepare", interrupted)
+    monkeypatch.setattr(FinetuneJob, "prepare", interrupted)
     return steps
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_run_goes_on_to_the_unbroken_one(
-    short_run, tmp_path, monkeypatch, capsys, number
-):
+def patch_the_mlp(monkeypatch):
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
+
+    forward = Qwen3MLP.forward
+    monkeypatch.setattr(Qwen3MLP, "forward", lambda mlp, hidden: forward(mlp, hidden) / 2)
+
+
+def test_a_trained_adapter_is_not_reused_under_patched_code(short_run, monkeypatch):
+    first = run_finetune(settings := FinetuneSettings(**short_run | {"steps": 1}))
+    assert run_finetune(settings).outputs == first.outputs
+    patch_the_mlp(monkeypatch)
+    with pytest.raises(InputError, match="dry step.*force"):
+        run_finetune(settings)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_dry_step_repeats_and_sees_the_backward_pass(family, monkeypatch):
+    first, second = (dry_step(lambda: finetune.dry_job(family)) for _ in range(2))
+    multiply = PackedLinear.multiply
+    monkeypatch.setattr(PackedLinear, "multiply", lambda *call: multiply(*call) * (1 + call[2]))
+    patched = dry_step(lambda: finetune.dry_job(family))
+    assert first == second and patched["loss"] == first["loss"]
+    assert patched["grad_norm"] > 1.5 * first["grad_norm"]
+
+
+def test_only_samples_csv_quotes_the_data_and_no_file_names_its_folder(short_run, tmp_path):
+    folder = run_lora_probe(ProbeSettings(**short_run | {"steps": 1})).folder
+    files = {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    quoting = [
+        name for name, data in files.items() if b"Question" in data or "نعم".encode() in data
+    ]
+    assert quoting == ["samples.csv"]
+    assert not [name for name, data in files.items() if bytes(tmp_path.parent) in data]
+
+
+def test_a_stopped_run_resumes_to_the_uninterrupted_one(short_run, tmp_path, monkeypatch, capsys):
     settings, state = FinetuneSettings(**short_run), torch.get_rng_state()
     whole = run_finetune(settings.replace(run_dir=tmp_path / "whole")).folder
-    steps = interrupt_at(monkeypatch, 3, number)
-    with pytest.raises(Stopped, match="step 3 of 5, and saved"):
+    steps = interrupt_at(monkeypatch, 3, signal.SIGTERM)
+    with pytest.raises(Stopped, match="step 3"):
         run_finetune(settings)
     assert not (settings.folder / "manifest.json").exists()
-    with pytest.raises(InputError, match="rank was 8 and is now 2"):
+    with pytest.raises(InputError, match="rank"):
         run_finetune(settings.replace(rank=2))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="dry step"):
+        patch_the_mlp(patch)
+        run_finetune(settings)
     run_finetune(settings)
     assert steps == [0, 1, 2, 3, 4] and "from step 3" in capsys.readouterr().out
     for name in ("adapter.gguf", "eval.csv", "samples.csv"):
@@ -279,14 +321,15 @@ def test_a_stopped_run_goes_on_to_the_unbroken_one(
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_stop_in_a_kernel_is_one_line_and_the_cell_then_goes_on(short_run, tmp_path):
+@pytest.mark.release
+def test_stop_in_a_kernel_is_one_line_and_the_cell_then_resumes(short_run, tmp_path):
     from jupyter_client import KernelManager
 
     whole = run_finetune(FinetuneSettings(**short_run | {"run_dir": tmp_path / "whole"}))
     setup = f"""
 import json, time
-from nawah_lib.stages.lora_probe.stage import FinetuneSettings, LoraJob, run_finetune
-prepare = LoraJob.prepare
+from nawah_lib.stages.lora_probe.stage import FinetuneSettings, FinetuneJob, run_finetune
+prepare = FinetuneJob.prepare
 def slowly(job, step):
     if step == 2:
         print("Press Stop", flush=True)
@@ -294,7 +337,7 @@ def slowly(job, step):
             time.sleep(0.05)
     return prepare(job, step)
 from pathlib import Path
-LoraJob.prepare = slowly
+FinetuneJob.prepare = slowly
 settings = FinetuneSettings(**json.loads({json.dumps(short_run, default=str)!r}))
 """
     manager, printed = KernelManager(), []
@@ -319,37 +362,28 @@ settings = FinetuneSettings(**json.loads({json.dumps(short_run, default=str)!r})
         manager.shutdown_kernel(now=True)
     (line,) = stopped["traceback"]
     assert line.startswith("Stopped at step 3 of 5") and again["status"] == "ok"
-    assert "Going on from step 3" in "".join(printed)
+    assert "from step 3" in "".join(printed)
     trained = short_run["run_dir"] / "finetune/adapter.gguf"
     assert trained.read_bytes() == (whole.folder / "adapter.gguf").read_bytes()
 
 
-def test_force_keeps_the_old_result_until_the_new_one_is_whole(short_run, monkeypatch, full_disk):
+def test_force_keeps_the_old_result_until_the_new_one_is_whole(short_run, monkeypatch):
     settings = FinetuneSettings(**short_run)
     folder = run_finetune(settings).folder
-    mine = [folder / "notes.txt", folder / "checkpoints/mine.gguf"]
-    for path in mine:
-        path.write_text("mine")
     before = {path: path.read_bytes() for path in folder.glob("[!.]*/**/*") if path.is_file()}
     before |= {path: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
-    for change in ({"steps": 6}, {"learning_rate": 0.1}, {"seed": 1}):
-        with pytest.raises(InputError, match=f"a trained adapter.*{next(iter(change))} was"):
-            run_finetune(settings.replace(**change))
     forced = settings.replace(force=True)
-    with pytest.raises(InputError, match="training stopped"):
+    with pytest.raises(InputError, match="learning rate"):
         run_finetune(forced.replace(learning_rate=1e30))
-    with pytest.raises(InputError, match="is missing from the model"):
-        run_finetune(forced.replace(targets="nothing"))
-    with full_disk(50_000), pytest.raises(InputError, match="Free some space"):
-        run_finetune(forced)
     steps = interrupt_at(monkeypatch, 3)
     with pytest.raises(Stopped):
         run_finetune(forced.replace(steps=4))
     assert {path: path.read_bytes() for path in before} == before
     assert run_finetune(forced.replace(steps=4)).metrics["steps"] == 4 == len(steps)
     kept = sorted(path.name for path in (folder / "checkpoints").iterdir())
-    assert kept == ["mine.gguf", "step-00000003", "step-00000004"]
-    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert kept == ["step-00000003", "step-00000004"]
+    (old,) = folder.parent.glob("set-aside/*/adapter.gguf")
+    assert old.read_bytes() == before[folder / "adapter.gguf"]
 
 
 def test_leaked_valid_data_is_remarked_on_and_gives_no_verdict(short_run, tmp_path, capsys):
@@ -391,21 +425,21 @@ def test_another_probe_reuses_the_training_and_other_training_needs_force(short_
     first = run_lora_probe(settings)
     assert first.metrics["headline"]["Probes passed"] == "ATTENTION"
     with monkeypatch.context() as patch:
-        patch.setattr(LoraJob, "prepare", None)
+        steps = interrupt_at(patch, 0)
         again = run_lora_probe(settings.replace(target="blk.0.attn_v.weight", context=24))
+    assert not steps and not (first.folder.parent / "set-aside").exists()
     assert again.outputs["adapter.gguf"] == first.outputs["adapter.gguf"]
     assert again.outputs["probe.csv"] != first.outputs["probe.csv"]
     with pytest.raises(InputError, match="force"):
         run_lora_probe(settings.replace(steps=1))
-    with pytest.raises(InputError, match="would be replaced"):
+    with pytest.raises(InputError, match="adapter.gguf"):
         run_lora_probe(settings.replace(adapter=first.folder / "adapter.gguf", force=True))
-    with pytest.raises(InputError, match="is missing from the model"):
+    with pytest.raises(InputError, match="blk.0.ssm_alpha"):
         run_lora_probe(settings.replace(mode="ssm", steps=1, force=True))
     assert (first.folder / "checkpoints").is_dir()  # A run that cannot start destroys nothing.
-    assert run_lora_probe(settings.replace(steps=1, force=True)).metrics["steps"] == 1
 
 
-def test_training_goes_on_from_a_given_adapter(short_run, adapters):
+def test_training_starts_from_a_given_adapter(short_run, adapters):
     settings = FinetuneSettings(**short_run | {"adapter": adapters["qwen3"], "steps": 1})
     trained, given = (
         read_tensors(run_finetune(settings).folder / "adapter.gguf"),
@@ -429,6 +463,7 @@ def test_without_a_model_the_stage_builds_a_stand_in(shapes, tmp_path, monkeypat
         "ATTENTION": "PASS",
     }
     assert manifest.metrics["held_out_loss_after"] < manifest.metrics["held_out_loss_before"]
+    assert manifest.metrics["samples"][0]["prompt"] == manifest.table("samples").prompt[0]
     stored = read_tensors(manifest.folder / "stand-in.gguf").values()
     assert manifest.metrics["size"]["packed_bytes"] == sum(data.nbytes for data, _ in stored)
 

@@ -1,3 +1,6 @@
+import gc
+import tracemalloc
+
 import gguf
 import numpy as np
 import pytest
@@ -177,6 +180,38 @@ def test_loading_and_training_never_create_a_dense_matrix(models, adapters):
         model = load_model(models["qwen3"], adapters["qwen3"])
         model(torch.arange(4)[None]).logits.sum().backward()
     assert 0 < largest.count < 64 * 256  # The smallest matrix, attn_k
+
+
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize("kind", ["Q1_0", "Q4_0"])
+def test_no_expanded_weight_outlives_a_pass_anywhere_in_memory(
+    kind, caching, converted, tmp_path, monkeypatch
+):
+    """The probe looks in the modules and the graph. This looks in the whole heap."""
+    create_adapter(path := converted("llama", kind), tmp_path / "a.gguf")
+    ids, multiply, cache = torch.arange(8)[None], layers.PackedLinear.multiply, {}
+    load_model(path, tmp_path / "a.gguf")(ids, labels=ids).loss.backward()  # Loads the kernels
+
+    def leaking(layer, *arguments):
+        cache.setdefault(layer, q1.expand(layer.packed, layer.kind))
+        return multiply(layer, *arguments)
+
+    if caching:
+        monkeypatch.setattr(layers.PackedLinear, "multiply", leaking)
+    model = load_model(path, tmp_path / "a.gguf")
+    gc.freeze()  # The collector then lists only newer objects.
+    tracemalloc.start()  # It sees NumPy's arrays, which the collector does not list.
+    try:
+        model(ids, labels=ids).loss.backward()
+        model.zero_grad()
+        gc.collect()
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        sizes = [one.size for one in tracemalloc.take_snapshot().filter_traces([arrays]).traces]
+        sizes += [one.nbytes for one in gc.get_objects() if type(one) is torch.Tensor]
+    finally:
+        tracemalloc.stop()
+        gc.unfreeze()
+    assert (sum(sizes) >= 2 * 32 * 96) == caching  # The smallest matrix, in 16 bits
 
 
 def test_layers_use_the_files_own_bytes_through_a_read_only_map(models, tmp_path):

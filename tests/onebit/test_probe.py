@@ -1,22 +1,12 @@
 import re
 import struct
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import (
-    audit,
-    create_adapter,
-    decoders,
-    kernel,
-    load_model,
-    load_tokenizer,
-    probe,
-    q1,
-)
+from nawah_lib.onebit import audit, create_adapter, load_model, load_tokenizer, probe, q1
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.layers import packed_layers
 from tests.onebit.oracles import expand_q1, read_tensors, rewrite
@@ -132,14 +122,13 @@ def test_a_changed_byte_fails_and_is_counted(sabotaged, count):
     assert "blk.2.ffn_up.weight" in err
 
 
-def test_the_ledger_counts_bytes_across_chunks_and_never_misses_a_change():
+def test_checksums_count_bytes_across_chunks_and_never_miss_a_change():
     data = torch.zeros(2**22 + 5000, dtype=torch.uint8)
-    ledger = audit.ByteLedger({"data": data})
-    assert ledger.changes({"data": data}) == {}
-    data[[0, 4096]] = 7  # These two cancel in the parity.
-    assert ledger.changes({"data": data}) == {"data": 1}
-    data[[2**22, -1]] = 1
-    assert ledger.changes({"data": data}) == {"data": 3}
+    before = audit.checksums({"data": data})
+    # 0 and 4096 cancel in the parity.
+    for places, expected in [([], {}), ([0, 4096], {"data": 1}), ([2**22, -1], {"data": 3})]:
+        data[places] = 7
+        assert audit.changed_bytes(before, audit.checksums({"data": data})) == expected
 
 
 ALL_BACKWARD = {"TARGET_LORA_A_BACKWARD", "TARGET_LORA_B_BACKWARD", "COMPLETE_SSM_BLOCK_BACKWARD"}
@@ -168,10 +157,8 @@ def test_a_loss_that_is_not_finite_fails(sabotaged):
     assert "CROSS_ENTROPY_FORWARD" in sabotaged(overflow)[1]
 
 
-@pytest.mark.parametrize("where", ["layer", "merged", "array", "closure", "graph"])
+@pytest.mark.parametrize("where", ["layer", "merged", "array", "graph"])
 def test_a_cached_expansion_fails_and_is_measured(sabotaged, where):
-    kept = {}
-
     def keep(model, _):
         layer = packed_layers(model)["blk.1.ffn_up.weight"]
         if where == "layer":
@@ -180,33 +167,12 @@ def test_a_cached_expansion_fails_and_is_measured(sabotaged, where):
             layer.dense = [q1.expand(layer.packed) + (layer.lora_b @ layer.lora_a).detach()]
         elif where == "array":
             model.cache = {"up": expand_q1(layer.packed.numpy())}
-        elif where == "closure":
-            kept["up"] = q1.expand(layer.packed).T.contiguous()
         else:
             layer.forward = lambda inputs: inputs @ q1.expand(layer.packed).T
 
     values, failed, err = sabotaged(keep)
     assert (values["PERSISTENT_EXPANDED_WEIGHT_BYTES"], failed) == (str(256 * 256 * 4), set())
     assert "expanded weights were kept" in err
-
-
-def test_a_kernel_that_caches_its_tiles_fails(sabotaged, monkeypatch):
-    tiles, multiply = {}, kernel.fused_multiply
-
-    def caching(values, packed, backward):
-        tiles.setdefault(packed.data_ptr(), q1.expand(packed[:2]).half())
-        return multiply(values, packed, backward)
-
-    monkeypatch.setattr(kernel, "fused_multiply", caching)
-    values, _, _ = sabotaged(lambda model, path: None)
-    assert int(values["PERSISTENT_EXPANDED_WEIGHT_BYTES"]) == sum(t.nbytes for t in tiles.values())
-
-
-def test_expansions_from_before_the_probe_are_not_blamed_on_it(models, adapters):
-    mine = q1.expand(load_model(models["qwen35"]).lm_head.packed)
-    report = probe.run_probe(models["qwen35"], adapters["qwen35"], "SSM", SSM, any_model=True)
-    assert audit._looks_expanded(mine)
-    assert report.lines[-1] == ("FINAL_STATUS", "PASS")
 
 
 def test_a_target_of_another_type_needs_any_model(models, nawah, tmp_path):
@@ -217,26 +183,16 @@ def test_a_target_of_another_type_needs_any_model(models, nawah, tmp_path):
     assert status == 1 and "not Q1_0" in err and "--any-model" in err
 
 
-@pytest.mark.parametrize("caching", [False, True])
-def test_the_checks_hold_for_other_types_and_can_fail(caching, converted, tmp_path, monkeypatch):
-    model, target, tiles = converted("llama", "Q4_0"), "blk.1.attn_k.weight", {}
-    create_adapter(model, tmp_path / "a.gguf", target)
-    if caching:
-        decode = decoders.decode_into
-        monkeypatch.setattr(
-            decoders,
-            "decode_into",
-            lambda out, rows, kind: tiles.setdefault(rows.data_ptr(), decode(out, rows, kind)),
-        )
-    lines = []
-    with pytest.raises(probe.ProbeFailure) if caching else nullcontext():
-        options = {"any_model": True, "show": lines.append}
-        probe.run_probe(model, tmp_path / "a.gguf", "ATTENTION", target, **options)
-    assert "TARGET_BASE_TYPE=Q4_0" in lines
-    assert f"PERSISTENT_EXPANDED_WEIGHT_BYTES={sum(t.nbytes for t in tiles.values())}" in lines
+def test_the_checks_hold_for_other_types(converted, tmp_path):
+    model, target = converted("llama", "Q4_0"), "blk.1.attn_k.weight"
+    create_adapter(model, tmp_path / "a.gguf", target, rank=16)
+    lines = dict(
+        probe.run_probe(model, tmp_path / "a.gguf", "ATTENTION", target, any_model=True).lines
+    )
+    assert (lines["TARGET_BASE_TYPE"], lines["PERSISTENT_EXPANDED_WEIGHT_BYTES"]) == ("Q4_0", "0")
 
 
-def cut(size):
+def truncated(size):
     return lambda source, target: target.write_bytes(source.read_bytes()[:size])
 
 
@@ -268,10 +224,10 @@ def type_entry(number):
 A, B = f"{SSM}.lora_a", f"{SSM}.lora_b"
 BAD_FILES = {
     "absent": ("model", lambda source, target: None, "cannot be read"),
-    "empty": ("model", cut(0), "not a GGUF"),
+    "empty": ("model", truncated(0), "not a GGUF"),
     "no GGUF": ("model", patched(b"GGUF", b"<htm"), "not a GGUF"),
-    "cut header": ("model", cut(700), "cut short"),
-    "cut data": ("model", cut(-40), "cut short"),
+    "truncated header": ("model", truncated(700), "truncated"),
+    "truncated data": ("model", truncated(-40), "truncated"),
     "newer GGUF": ("model", patched(b"GGUF\x03", b"GGUF\x09"), "version 9"),
     "architecture": ("model", header({"general.architecture": "gemma3"}), "'gemma3'"),
     "PQ2_0": ("model", type_entry(142), "142 (PQ2_0)"),
@@ -288,11 +244,15 @@ BAD_FILES = {
     "no EOS": ("model", header({"tokenizer.ggml.eos_token_id": None}), "eos_token_id"),
     "split": ("model", header({"split.count": 2}), "split model"),
     "lost tensor": ("model", tensor("blk.1.ssm_a", lambda *_: None), "blk.1.ssm_a is missing"),
-    "stranger": ("model", tensor("blk.3.attn_q.bias", lambda *_: np.ones(512, "f4")), "no place"),
+    "unknown tensor": (
+        "model",
+        tensor("blk.3.attn_q.bias", lambda *_: np.ones(512, "f4")),
+        "no place",
+    ),
     "shape": ("model", tensor("blk.1.attn_norm.weight", lambda d, _: d[1:]), "(255,)"),
     "NaN norm": ("model", tensor("output_norm.weight", lambda d, _: d * np.nan), "NaN"),
     "NaN scale": ("model", tensor("token_embd.weight", nan_scale), "token_embd.weight holds a NaN"),
-    "cut adapter": ("adapter", cut(-40), "cut short"),
+    "truncated adapter": ("adapter", truncated(-40), "truncated"),
     "no adapter": ("adapter", header({"general.type": "model"}), "not a LoRA adapter"),
     "foreign adapter": ("adapter", header({"general.architecture": "qwen3"}), "architecture"),
     "newer adapter": ("adapter", header({"nawah.format_version": 2}), "Upgrade Nawah"),

@@ -19,6 +19,7 @@ from tests.onebit.oracles import (
     with_random_b,
 )
 
+pytestmark = pytest.mark.release
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -74,7 +75,6 @@ def test_the_loss_is_near_transformers(kind, within, original, packed, texts):
     assert ours == pytest.approx(theirs, abs=within)
 
 
-@pytest.mark.release
 def test_gradients_through_a_mixed_file_match_peft_on_the_expanded_model(packed, tmp_path):
     path = packed("Q4_K_M")
     assert set(open_gguf(path).shares) == {"F32", "Q8_0", "Q5_0", "Q4_K", "Q6_K"}

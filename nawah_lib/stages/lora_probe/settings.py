@@ -11,8 +11,7 @@ from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.onebit.hub import fetch, locate
 from nawah_lib.runs.errors import Reason
 from nawah_lib.runs.files import portable
-from nawah_lib.runs.manifest import Inputs
-from nawah_lib.runs.settings import Locations, StageSettings, as_list
+from nawah_lib.runs.settings import Inputs, Locations, StageSettings, as_list
 
 MAX_SEQUENCES = 2**16  # In a step
 

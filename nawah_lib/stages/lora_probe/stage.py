@@ -63,8 +63,10 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
         }
         options = {"finished": bool(stage.previous), "force": settings.force}
         work = working_folder(stage.folder, identity, code=stage.code[0], **options)
-        if not settings.force:  # Refuse another run's checkpoints before any costly work.
-            find_checkpoint(work / CHECKPOINTS, identity)
+        # This refuses another run's checkpoints before any costly work.
+        resumes = not settings.force and find_checkpoint(work / CHECKPOINTS, identity)
+        if resumes and stage.previous and work == stage.folder:  # Only the reporting changes.
+            stage.reuse("adapter.gguf")
         file = given or _write_stand_in(stage.out / STAND_IN_NAME, settings.seed)
         metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
         return stage.finish(metrics, carry=[work / CHECKPOINTS])

@@ -3,7 +3,7 @@
     python -m benchmarks.onebit --models FOLDER [--only PART...]
 
 Every figure comes from a process of its own, so that its peak memory is its own. The model files
-take 6 GB in FOLDER and are written once. The dense peer needs 10 GiB of memory. `step` and
+take 6 GB in FOLDER and are written once. The dense baseline needs 10 GiB of memory. `step` and
 `generation` need llama.cpp's programs on PATH, and `generation` downloads SmolLM2. Build
 `llama-bench` for your processor: conda-forge's uses no AVX, and is several times slower.
 """
@@ -125,7 +125,7 @@ def dense_model(path, precision):
         for into, part in zip(rows, layers.mapped(stored).split(256), strict=True):
             into.copy_(q1.expand(part, stored.kind))
         setattr(model.get_submodule(owner), leaf, torch.nn.Parameter(weight))
-        file = architecture.open_model(path)  # The map's pages are not the peer's to pay for.
+        file = architecture.open_model(path)  # The map's pages are not the baseline's to pay for.
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     return model
 
@@ -200,23 +200,23 @@ def compare_steps(folder):
     note = "" if "bfloat16" in seconds else " This processor has no bfloat16 instructions."
     work = f"Rank {RANK} on all 196 block matrices, {TOKENS} tokens a step, AdamW"
     timing = (
-        f"{work}; median of {STEPS} steps after a first. Ours recomputes activations; the peer "
+        f"{work}; median of {STEPS} steps after a first. Ours recomputes activations; the baseline "
         f"does not, which is faster, and runs at its fastest precision.{note}"
     )
     weighing = (
-        f"{work}; resident, ours with the mapped file and the tokenizer. The peer's is that of its "
-        "first step, with checkpointing, which is less."
+        f"{work}; resident, ours with the mapped file and the tokenizer. The baseline's is "
+        "that of its first step, with checkpointing, which is less."
     )
     rows = []
     for kind, (_, gib) in packed.items():
-        measure, peer = f"1.7B shape at {kind}: ", "transformers with PEFT, dense "
+        measure, baseline = f"1.7B shape at {kind}: ", "transformers with PEFT, dense "
         ours, theirs = seconds[kind], seconds[fastest]
         rows.append(
             Row(
                 f"{measure}time of a LoRA step",
                 "s",
                 ours,
-                peer + fastest,
+                baseline + fastest,
                 theirs,
                 timing,
                 None,
@@ -226,7 +226,7 @@ def compare_steps(folder):
         limits = {"bfloat16": 0.5} | ({"float32": 0.2} if kind == "Q1_0" else {})
         measure += "peak memory of LoRA training"
         rows += [
-            Row(measure, "GiB", gib, peer + name, dense[name][1], weighing, at_most=limit)
+            Row(measure, "GiB", gib, baseline + name, dense[name][1], weighing, at_most=limit)
             for name, limit in limits.items()
         ]
     return rows

@@ -83,7 +83,7 @@ class GradientTrace:
 def expanded_bytes(model: nn.Module, saved: list[torch.Tensor], tokens: int) -> int:
     """Count the bytes of float matrices that a model's modules hold, or that autograd `saved`.
 
-    The model's parameters do not count, nor do activations, which have a side of `tokens` or less.
+    The model's parameters do not count, nor does what has a side of `tokens` or less.
     """
     held = tree_leaves([vars(module) for module in model.modules()])
     held = [torch.as_tensor(one) for one in held if isinstance(one, torch.Tensor | np.ndarray)]

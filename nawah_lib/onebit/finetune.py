@@ -124,7 +124,9 @@ def dry_job(family: str) -> FinetuneJob:
     file = tiny_model(family)
     model = build_model(file, new_adapter(file, ["all"], rank=2, alpha=None, seed=0))
     pool = [Example(np.arange(size, dtype=np.int32) * 7, size // 3) for size in (9, 14)]
-    return FinetuneJob(model, Examples(pool, [], []), steps=1)
+    job = FinetuneJob(model, Examples(pool, [], []), steps=1)
+    job.clip = None  # Or the norm of any gradient would be 1.
+    return job
 
 
 def generate(model: Any, vocabulary: Vocabulary, ids: Sequence[int], new_tokens: int = 16) -> str:

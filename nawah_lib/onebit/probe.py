@@ -223,16 +223,17 @@ def _train(
     if ids.is_cpu:  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
         options["chunk_size"] = MICRO_BATCH
     losses, gaps, expanded = [], [], 0
-    saved: list[torch.Tensor] = []
+    saved: list[torch.Tensor] = []  # The constants that the backward pass needs
 
-    def save(tensor: torch.Tensor) -> int:
-        saved.append(tensor.detach())
-        return len(saved) - 1
+    def save(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.requires_grad:
+            saved.append(tensor)
+        return tensor.detach()
 
     for index, window in enumerate(windows, 1):
         # With this the gradient crosses the blocks before the target's as well.
         embedded = model.model.embed_tokens(window[:, :-1]).detach().requires_grad_()
-        with saved_tensors_hooks(save, saved.__getitem__):
+        with saved_tensors_hooks(save, lambda tensor: tensor):
             logits = model(inputs_embeds=embedded, **options).logits
         loss = F.cross_entropy(logits[0], window[0, 1:])
         trace.norms.clear()

@@ -160,7 +160,7 @@ def write_random_model(
 
 def tiny_model(family: str) -> GGUFFile:
     """Return a model of an architecture, in memory and in float32, so that it needs no kernel."""
-    shape = Shape(family, 4 if family == "qwen35" else 1, 32, 64, 2, 1, 32, 257, False, 1, 2, 16)
+    shape = Shape(family, 4 if family == "qwen35" else 1, 32, 64, 2, 1, 64, 257, False, 1, 2, 16)
     tensors = {
         name: StoredTensor(Type.F32, one.shape, np.atleast_2d(one).view(np.uint8))
         for name, one in zip(layouts(shape), _random_tensors(shape, 0, _normal), strict=True)

@@ -1,4 +1,4 @@
-"""Fine-tune a router for banking intents in Arabic and English, export it, and score its peers.
+"""Fine-tune a router for banking intents in Arabic and English, export it, and score baselines.
 
 Each run is kept in `--work` as it ends, and the rows are written again from all that are there.
 """
@@ -31,9 +31,9 @@ TESTS = {  # Name -> its title, its file, and the accuracy that we aim for
     "saudi": ("Saudi", "dialects/banking77-saudi-test.tsv", 73),
 }
 SIZES = {"few": f"Router, {FEW} examples an intent", "all": "Router"}
-PEERS = {"tfidf": "TF-IDF", "model2vec": "model2vec", "teacher": "the teacher's probe"}
-RUNS = [f"{size}-{method}" for size in SIZES for method in ("router", *PEERS)]
-RUNS += ["export", "strangers"]
+BASELINES = {"tfidf": "TF-IDF", "model2vec": "model2vec", "teacher": "the teacher's probe"}
+RUNS = [f"{size}-{method}" for size in SIZES for method in ("router", *BASELINES)]
+RUNS += ["export", "out-of-domain"]
 QUERIES = 300
 
 Scores = dict[str, float]
@@ -113,7 +113,7 @@ def export(router: Path, task: Path, work: Path) -> Scores:
     return found
 
 
-def strangers(router: Path, task: Path, tasks: Path) -> Scores:
+def out_of_domain(router: Path, task: Path, tasks: Path) -> Scores:
     """Count the SIB-200 test sentences that are rejected, and those that confidence would be."""
     predict = load_predictor(router).predict
     others = predict(
@@ -125,7 +125,7 @@ def strangers(router: Path, task: Path, tasks: Path) -> Scores:
     return {name: 100 * float(flags.mean()) for name, flags in rejected.items()}
 
 
-def stranger_row(found: Any) -> Row:
+def out_of_domain_row(found: Any) -> Row:
     method = (
         "SIB-200's 408 test sentences. The threshold is from dev, and also rejects "
         f"{found.own:.1f}% of the Standard Arabic and English test queries, as the peer's does."
@@ -153,7 +153,7 @@ def router_rows(size: str, found: dict[str, pd.DataFrame], options: str) -> Iter
         method = f"One classifier for both languages, {options}; seeds {seeds}; {cost(ours)} each."
         if size == "all":
             yield Row(measure, "%", mean, "the target", target, method, at_least=1)
-        for peer, name in PEERS.items():
+        for peer, name in BASELINES.items():
             if (theirs := found.get(f"{size}-{peer}")) is not None:
                 aim = 1 if peer == "tfidf" else None
                 note = f"{method} The peer: {cost(theirs)}."
@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="a trial on so many rows an intent; not reported")
     args = parser.parse_args()
     weights = fingerprint_file(args.model / "model.safetensors")
-    # The peers depend on neither our model nor its options.
+    # The baselines depend on neither our model nor its options.
     shared = args.work / f"limit-{args.limit}" if args.limit else args.work
     own = shared / fingerprint_value([weights, args.options])[:12]
     for size in SIZES:
@@ -199,16 +199,16 @@ def main() -> None:
             more = {"seed": seed, "save_to": None if seed else own / size, "force": True}
             run = partial(evaluate, model, task, "finetune", args.options, **more)
             jobs[f"{size}-router", own / f"{size}-{seed}.json"] = run
-        peers = {
+        baselines = {
             "tfidf": partial(evaluate, model, task, "tfidf", {}),
             "model2vec": partial(model2vec, task),
             "teacher": partial(evaluate, TEACHER, task, "probe", {}),
         }
-        jobs |= {(f"{size}-{p}", shared / f"{size}-{p}.json"): run for p, run in peers.items()}
+        jobs |= {(f"{size}-{p}", shared / f"{size}-{p}.json"): run for p, run in baselines.items()}
     router = own / "all" / "banking77"
     jobs["export", own / "export.json"] = partial(export, router, shared / "all", own)
-    outside = partial(strangers, router, shared / "all", args.data / "tasks")
-    jobs["strangers", own / "strangers.json"] = outside
+    outside = partial(out_of_domain, router, shared / "all", args.data / "tasks")
+    jobs["out-of-domain", own / "out-of-domain.json"] = outside
 
     def write() -> None:
         kept = pd.DataFrame({"run": n, **json.loads(p.read_bytes())} for n, p in jobs if p.exists())
@@ -218,7 +218,11 @@ def main() -> None:
             rows = list(router_rows(size, found, options)) if f"{size}-router" in found else []
             if rows and size == "all":
                 rows += export_rows(found["export"].iloc[0]) if "export" in found else []
-                rows += [stranger_row(found["strangers"].iloc[0])] if "strangers" in found else []
+                rows += (
+                    [out_of_domain_row(found["out-of-domain"].iloc[0])]
+                    if "out-of-domain" in found
+                    else []
+                )
             if args.limit:
                 print(*rows, sep="\n")
             elif rows:

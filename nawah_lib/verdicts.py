@@ -30,6 +30,7 @@ narrower, but claims too much with two or three seeds.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -119,24 +120,45 @@ def macro_f1(truth: ArrayLike, predicted: ArrayLike, *, random: bool = True) -> 
     labels = np.asarray(truth)
     table = np.vstack([labels, _by_run(predicted, len(labels))])
     true, *runs = np.unique(table, return_inverse=True)[1].reshape(table.shape)
-    values, left_out = zip(*(_f1_with_each_row_left_out(true, run) for run in runs), strict=True)
-    return Scores(np.array(values), np.mean(left_out, axis=0), True, len(runs) > 1 or not random)
+    rows = np.tile(np.arange(len(true)), 2)
+    mentions = [(rows, np.concatenate([true, run]), np.tile(true == run, 2)) for run in runs]
+    return f1_scores(mentions, len(true), random=random)[0]
 
 
-def _f1_with_each_row_left_out(
-    true: NDArray[np.intp], chosen: NDArray[np.intp]
-) -> tuple[float, Floats]:
-    right = true == chosen
-    seen = np.bincount(np.concatenate([true, chosen]))  # A label's F1 is 2 * hits / seen.
-    hits = np.bincount(true[right], minlength=len(seen))
-    f1 = 2 * hits / np.maximum(seen, 1)
-    # A right row takes a hit and two sightings from its label; a wrong one, a sighting from two.
-    true_seen, chosen_seen = seen[true] - 1 - right, seen[chosen] - 1
-    true_change = 2 * (hits[true] - right) / np.maximum(true_seen, 1) - f1[true]
-    chosen_change = ~right * (2 * hits[chosen] / np.maximum(chosen_seen, 1) - f1[chosen])
-    labels = np.count_nonzero(seen)
-    labels_left = labels - (true_seen == 0) - (chosen_seen == 0).astype(int)
-    return f1.sum() / labels, (f1.sum() + true_change + chosen_change) / np.maximum(labels_left, 1)
+def f1_scores(
+    runs: Sequence[Sequence[NDArray[Any]]], rows: int, *, random: bool = True
+) -> tuple[Scores, Scores]:
+    """Return macro and micro F1 on so many rows, each with any number of labels or entities.
+
+    A run is three arrays, with an entry for each true thing and for each predicted one: its row,
+    the number of its class, and whether the other side has it too.
+    """
+
+    def by_row(row: NDArray[Any], values: NDArray[Any] | None) -> NDArray[Any]:
+        """Sum values for each row, after a 0 that stands for leaving no row out."""
+        return np.bincount(1 + row, values, minlength=1 + rows)
+
+    macro, micro = [], []
+    for row, label, right in runs:
+        hits, seen = np.bincount(label, right), np.bincount(label)  # A class's F1 is hits / seen.
+        f1 = hits / np.maximum(seen, 1)
+        # Leaving a row out changes only the classes that it has.
+        cells, cell = np.unique(label * rows + row, return_inverse=True)
+        cell_label, cell_row = np.divmod(cells, rows)
+        left = seen[cell_label] - np.bincount(cell)
+        change = (hits[cell_label] - np.bincount(cell, right)) / np.maximum(left, 1) - f1[
+            cell_label
+        ]
+        classes = np.count_nonzero(seen) - by_row(cell_row, left == 0)
+        macro.append((f1.sum() + by_row(cell_row, change)) / np.maximum(classes, 1))
+        micro.append(
+            (hits.sum() - by_row(row, right)) / np.maximum(seen.sum() - by_row(row, None), 1)
+        )
+    first, second = (
+        Scores(table[:, 0], table[:, 1:].mean(axis=0), True, len(runs) > 1 or not random)
+        for table in map(np.array, (macro, micro))
+    )
+    return first, second
 
 
 def by_model(models: Sequence[Scores]) -> Scores:

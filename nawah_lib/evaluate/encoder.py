@@ -137,13 +137,13 @@ class Backbone:
         untrained: Callable[[], nn.Module] | None = None,
     ) -> None:
         self.name, self.device, self._loader, self._untrained = name, device, loader, untrained
+        self.tokenizer = open_tokenizer(name)
         # Of a relative path too, such as ../../private/model, only the end is shown.
         self.public_name: str = public(str(Path(name).resolve()) if Path(name).exists() else name)
         given = {"loader": loader, "untrained": untrained}
         self._functions: dict[str, Any] = {role: one for role, one in given.items() if one}
         refuse_redefined(self._functions)
         self._identities: dict[bool, dict[str, Any]] = {}
-        self.tokenizer = open_tokenizer(name)
         encoder = self.build(trained=True, seed=0)
         check_encoder(name, encoder.model, self.tokenizer)
         self.config = encoder.model.config
@@ -293,6 +293,3 @@ class Backbone:
                     results[i] = own[None] if places is None else own[places[i]]
                 progress.advance(len(chosen))
         return np.concatenate([results[i] for i in range(len(rows))])
-
-
-auto_tokenizer = load_auto_tokenizer  # Until 04 imports it from training.models

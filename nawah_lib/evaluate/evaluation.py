@@ -19,6 +19,7 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.files import RECORDS, write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.privacy import public
+from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.sampling import read_samples
 
 _HOME = Path("outputs", "evaluate")
@@ -43,7 +44,7 @@ def run_evaluation(
 ) -> None:
     """Score a model, print the results and publish them. The arguments are the command's flags."""
     files, loaded = read_tasks(tasks, settings, seed)
-    path = Path(model)
+    finish_publishing(path := Path(model))
     opened = open_bins(bins, path) if bins else find_bins(path)
     cache = cache or (out.parent / RECORDS if out else _HOME) / "cache"
     # Every run calls its model `04_pretrain/model`, so the last name alone would clash.
@@ -58,8 +59,8 @@ def run_evaluation(
             table, predictions = scoring.score(loaded, files)
             write_scores(folder, table, predictions, with_examples)
             prefixes = [prefix for tokens in opened for prefix in tokens.prefixes]
-            record = {"model": path.resolve() if path.exists() else model, "tasks": list(tasks)}
-            record |= {"seed": seed, **settings.model_dump(), "bins": prefixes}
+            given = {"model": path.resolve() if path.exists() else model, "tasks": list(tasks)}
+            record = {**given, "seed": seed, **settings.model_dump(), "bins": prefixes}
             write_json(folder / "downstream.json", {"format_version": 1, **public(record)})
             for name, rows in score_table(table).groupby("Test", sort=False):
                 shown = rows.loc[:, (rows != "").any()].drop(columns=["Test", "Texts"])

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.verdicts import Scores, accuracy, macro_f1, mean_loss
+from nawah_lib.verdicts import Scores, accuracy, f1_scores, macro_f1, mean_loss
 
 PAIR = "\x1f"  # Joins the two texts of a pair
 SEVERAL = "|"  # Joins the labels of one text
@@ -106,7 +106,7 @@ class MultiLabel(Kind):
 
     def validation_score(self, logits: Array, targets: Array) -> tuple[float, float]:
         chosen = logits > 0
-        f1 = _f1((chosen * targets).sum(axis=0), (chosen + targets).sum(axis=0))
+        f1 = 2 * (chosen * targets).sum(axis=0) / np.maximum((chosen + targets).sum(axis=0), 1)
         return float(f1.mean()), -float(np.logaddexp(0, (1 - 2 * targets) * logits).mean())
 
     def scores(self, truth: Array, runs: Array) -> dict[str, Scores]:
@@ -194,40 +194,16 @@ def _as_iobes(tag: str) -> str:
     return tag[0].upper().translate(str.maketrans("LU", "ES")) + tag[1:]
 
 
-def _f1(hits: Any, seen: Any) -> Any:
-    """Return F1, where `seen` counts the true things and the predicted ones."""
-    return 2 * hits / np.maximum(seen, 1)
-
-
 def _f1_scores(
     truth: Array, runs: Array, parts: Callable[[str], Iterable[tuple[Hashable, ...]]]
 ) -> tuple[Scores, Scores]:
     """Return macro and micro F1 of the `parts` of cells, over the classes true or predicted."""
-
-    def by_row(rows: Array, values: Array | None) -> Array:
-        """Sum values for each row, after a 0 that stands for leaving no row out."""
-        return np.bincount(1 + rows, values, minlength=1 + len(truth))
-
-    true, macro, micro = [set(parts(cell)) for cell in truth], [], []
+    true, classes, mentions = [set(parts(cell)) for cell in truth], dict[Hashable, int](), []
     for run in runs:
-        classes: dict[Hashable, int] = {}
         found = [
             (row, classes.setdefault(part[0], len(classes)), part in ours and part in theirs)
             for row, (theirs, ours) in enumerate(zip(true, map(set, map(parts, run)), strict=True))
             for part in (*theirs, *ours)
         ]
-        rows, columns, right = np.array(found, np.int64).reshape(-1, 3).T
-        hits, seen = np.bincount(columns, right) / 2, np.bincount(columns)
-        # Leaving a row out changes only the classes that it has.
-        (row, column), cell = np.unique([rows, columns], axis=1, return_inverse=True)
-        left = seen[column] - np.bincount(cell.ravel())
-        f1 = _f1(hits, seen)
-        change = _f1(hits[column] - np.bincount(cell.ravel(), right) / 2, left) - f1[column]
-        lost = by_row(row, left == 0)
-        macro.append((f1.sum() + by_row(row, change)) / np.maximum(len(seen) - lost, 1))
-        micro.append(_f1(hits.sum() - by_row(rows, right) / 2, seen.sum() - by_row(rows, None)))
-    first, second = (
-        Scores(table[:, 0], table[:, 1:].mean(axis=0), True, len(runs) > 1)
-        for table in map(np.array, (macro, micro))
-    )
-    return first, second
+        mentions.append(list(np.array(found, np.int64).reshape(-1, 3).T))
+    return f1_scores(mentions, len(truth))

@@ -81,9 +81,3 @@ def leaks_in_bins(
     short = (text for rows in short_documents(bins, marks, limit) for text in decode(rows))
     copies = leaks_in_texts(decode(encode(texts)), short)  # Both as the tokenizer normalises them
     return Leaks(found.leaked.reshape(2, -1).any(axis=0) | copies.leaked, found.looked_at)
-
-
-# Until 04 imports these from training.models
-from nawah_lib.training.models import FINGERPRINT_KEY, MASKED_HEAD_KEY, VECTORS_KEY  # noqa: E402, F401
-
-check_own_tokenizer = str

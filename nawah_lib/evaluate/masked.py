@@ -96,6 +96,3 @@ def _logits(model: Any, pad: int, progress: Progress, corrupted: Ids, labels: Id
         logits = model(input_ids=ids, attention_mask=(ids != pad).long()).logits
     progress.advance(len(ids))
     return logits[picked] if logits.ndim == 3 else logits  # Some models never call that layer.
-
-
-from nawah_lib.training.models import load_masked_model  # noqa: E402, F401 (until 04 has moved)

@@ -12,7 +12,7 @@ from nawah_lib.bins.overlap import Leaks
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain
-from nawah_lib.verdicts import Scores, against_untrained, difference, interval
+from nawah_lib.verdicts import Estimate, Scores, against_untrained, difference, interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -173,24 +173,22 @@ def method_name(method: str, kind: str, in_sentence: bool = False) -> str:
     return _RENAMED.get((kind, method), usual)[in_sentence]
 
 
+def _points(row: Any, name: str) -> Estimate:
+    """Return one of a row's scores or differences, with its interval, in percentage points."""
+    return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"], row.seeds > 1).percent()
+
+
 def score_table(table: "pd.DataFrame") -> "pd.DataFrame":
     """Return scores for reading: in percent with their intervals, as `61.3 (55.0 to 67.4)`."""
     import pandas as pd
 
-    lines = [
-        {
-            "Test": name,
-            "Texts": int(row.test_examples),
-            "Method": method_name(str(method), row.kind),
-        }
-        | {
-            label: "{:.1f} ({:.1f} to {:.1f})".format(*(100 * row[f"{metric}{e}"] for e in _ENDS))
-            for metric, label in METRICS.items()
-            if pd.notna(row.get(metric))
-        }
-        for name, rows in by_test(table)
-        for method, row in rows.iterrows()
-    ]
+    lines = []
+    for name, rows in by_test(table):
+        for method, row in rows.iterrows():
+            called = method_name(str(method), row.kind)
+            lines.append({"Test": name, "Texts": int(row.test_examples), "Method": called})
+            for metric in (one for one in METRICS if pd.notna(row.get(one))):
+                lines[-1][METRICS[metric]] = f"{_points(row, metric):.1f}"
     return pd.DataFrame(lines).fillna("")
 
 
@@ -214,9 +212,8 @@ def headline(table: "pd.DataFrame") -> dict[str, float]:
             label = f"{method_name(method, row.kind)} {METRICS[row.metric]}: {name}"
             figures[label] = float(rows[row.metric][method])
         if row.test_leaked:
-            figures[f"Share of test texts leaked: {name}"] = float(
-                row.test_leaked / row.test_examples
-            )
+            share = float(row.test_leaked / row.test_examples)
+            figures[f"Share of test texts leaked: {name}"] = share
     return figures
 
 
@@ -246,11 +243,10 @@ def search_note(table: "pd.DataFrame") -> str:
     )
 
 
-def _sign(row: Any, name: str) -> int | None:
-    """Return the sign of a difference whose interval leaves out 0, or 0; None for no verdict."""
-    if row.seeds == 1 or math.isnan(row.verdict_accuracy) or math.isnan(row[name]):
-        return None
-    return int(row[f"{name}_low"] > 0) - int(row[f"{name}_high"] < 0)
+def _judged(row: Any, name: str) -> Estimate | None:
+    """Return a difference if it supports a verdict, which takes clean rows and several seeds."""
+    unjudged = row.seeds == 1 or math.isnan(row.verdict_accuracy) or math.isnan(row[name])
+    return None if unjudged else _points(row, name)
 
 
 def _verdict(name: str, rows: "pd.DataFrame") -> str:
@@ -262,20 +258,14 @@ def _verdict(name: str, rows: "pd.DataFrame") -> str:
     if baseline:
         best = "the best baseline, {}," if subject in _TRAINED else "{}"
         words += f", and {best.format(called(baseline))} has {scores[baseline]:.1%}"
-    findings = []
-    for column, other in (("over_baseline", "that baseline"), ("gain", "untrained ones")):
-        if (sign := _sign(row, column)) is not None:
-            gap, low, high = (100 * row[f"{column}{end}"] for end in _ENDS)
-            findings.append(
-                f"{_VERBS[sign]} {other} ({gap:+.1f} points; {low:+.1f} to {high:+.1f})"
-            )
-    if findings:
-        return f"{words}. This model {listed(findings)}."
-    return (
-        f"{words}. One seed gives no verdict."
-        if subject in _TRAINED and row.seeds == 1
-        else f"{words}."
-    )
+    if subject in _TRAINED and row.seeds == 1:
+        return f"{words}. One seed gives no verdict."
+    findings = [
+        f"{_VERBS[gap.sign]} {other} ({gap.value:+.1f} points; {gap.low:+.1f} to {gap.high:+.1f})"
+        for column, other in (("over_baseline", "that baseline"), ("gain", "untrained ones"))
+        if (gap := _judged(row, column))
+    ]
+    return f"{words}. This model {listed(findings)}." if findings else f"{words}."
 
 
 def conclusion(table: "pd.DataFrame") -> str:
@@ -304,7 +294,8 @@ def standing(table: "pd.DataFrame") -> list[str]:
         subject, baseline = _subject_and_baseline(rows)
         if subject in _TRAINED and baseline:
             lines.append(_verdict(name, rows))
-            signs.append(_sign(rows.loc[subject], "over_baseline") or 0)
+            gap = _judged(rows.loc[subject], "over_baseline")
+            signs.append(gap.sign if gap else 0)
     if len(lines) <= _MOST_LINES:
         return lines
     return [
@@ -328,9 +319,9 @@ def plot_downstream(table: "pd.DataFrame") -> "Figure":
         for place, (method, row) in enumerate(rows.iterrows()):
             group = "trained" if method in _TRAINED else "baseline"
             style = _STYLES["untrained" if method in _UNTRAINED else group]
-            value, low, high = (100 * row[f"{metric}{end}"] for end in _ENDS)
-            axes.hlines(place, low, high, style["color"])
-            axes.plot(value, place, linestyle="", clip_on=False, **style)
+            score = _points(row, metric)
+            axes.hlines(place, score.low, score.high, style["color"])
+            axes.plot(score.value, place, linestyle="", clip_on=False, **style)
         axes.set_yticks(range(len(rows)), [method_name(one, first.kind) for one in rows.index])
         axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
         texts = f"{first.test_examples:,} texts" + (f", {leaked:,} leaked" if leaked else "")

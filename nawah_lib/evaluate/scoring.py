@@ -34,6 +34,7 @@ from nawah_lib.training.devices import choose_device
 _SPECIAL = {"tagging": TaggingMethods, "entities": TaggingMethods, "retrieval": RetrievalMethods}
 _CLASSIFIER = "classifier"  # The kind of result that a saved classifier is
 _SCORED = "evaluation.json"  # In its folder: its identity, and its answers to the tests
+_Row = tuple[dict[str, Any], pd.DataFrame]  # Of downstream.csv: its facts, and its predictions
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,8 @@ def _tests(tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int) -> lis
 
 def _tables(
     methods: Methods, tests: Sequence[_Test], results: Mapping[Run, Result]
-) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
-    """Yield the facts and the predictions of each row of downstream.csv."""
+) -> Iterator[_Row]:
+    """Yield a row for each of the task's tests and methods."""
     for test in tests:
         for method in METHODS:
             runs = [run for run in results if (run.source, run.method) == (test.source, method)]
@@ -122,7 +123,7 @@ def _tables(
 
 
 def _scored(
-    rows: Sequence[tuple[dict[str, Any], pd.DataFrame]],
+    rows: Sequence[_Row],
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the scores and the predictions, given what `_tables` yields."""
     parts = [answers for _, answers in rows] or [pd.DataFrame(columns=PREDICTION_COLUMNS)]
@@ -166,7 +167,7 @@ class Scoring:
                 "There is no classifier to save. Name a labelled task, keep finetune among the "
                 "methods, and set epochs to 1 or more."
             )
-        cache, rows = Cache(Path(self.cache)) if self.cache else None, []
+        cache, rows = Cache(Path(self.cache)) if self.cache else None, list[_Row]()
         with _global_seeds_kept(device):
             backbone = Backbone(
                 self.model, settings.max_length, device, self.loader, self.untrained
@@ -210,7 +211,7 @@ class Scoring:
             and fingerprint_file(weights) == recorded
         ):
             return _Target(folder, {}, result)
-        options = {
+        options: dict[str, Any] = {
             "protect": "a trained classifier" + f" ({listed(changes)})" * bool(changes),
             "force": self.force,
             "inputs": [self.model, *files],

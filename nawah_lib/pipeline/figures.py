@@ -13,11 +13,11 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.publish import SET_ASIDE, publishing_file
-from nawah_lib.stages.bins.stage import plot_corpus
+from nawah_lib.stages.bins.results import plot_corpus
 from nawah_lib.stages.lora_probe import results as probe
 from nawah_lib.stages.ngram import results as ngram
 from nawah_lib.stages.pretrain.results import plot_loss
-from nawah_lib.stages.split.stage import plot_shards
+from nawah_lib.stages.split.results import plot_shards
 from nawah_lib.stages.tables import results as tables
 from nawah_lib.stages.tokenizer.results import plot_fertility
 from nawah_lib.tokenizer.controls import KEYS, plot_tokenizers

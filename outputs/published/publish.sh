@@ -3,7 +3,7 @@
 #
 #   publish.sh [--public] [FOLDER] [OPTION of nawah run]...
 #
-# Run it in a project's root. It reads data/, which --public first fetches. Stopped, it goes on.
+# Run it in a project's root. It reads data/, which --public first fetches. Stopped, it resumes.
 set -euo pipefail
 here=$(dirname "$0")
 about="The text is a selection of Arabic and English Wikipedia. The task, sib200, is SIB-200: \
@@ -40,17 +40,19 @@ nawah run "${common[@]}" "${tasks[@]}" -p teacher "$teacher" -p 04.max_steps 412
     --methods tfidf finetune --seeds 1 --out $run/router --save $run/router/saved
 
 # A teacher would hide what a tokenizer or a mask does, so these two train on masked tokens.
-small=(-p recipe fast -p num_layers 2)
+small=(-p recipe fast -p num_layers 2 --forget teacher)
 nawah compare --alpha 1 "${common[@]}" "${tasks[@]}" "${small[@]}" -p max_steps 1000 \
   -p task_options '{methods: [tfidf, finetune]}' "${@:2}"
 nawah tokenizers $run/compare/m{000,100}/01_tokenizer/tokenizer FacebookAI/xlm-roberta-base \
   google-bert/bert-base-multilingual-cased "${lists[@]}" -o $run/tokenizers \
   --text ar=data/corpus/ar-valid.jsonl.gz en=data/corpus/en-valid.jsonl.gz
 nawah sweep 01 02 04 --vary recipe_options.mask_rate '[0.3, 0.15]' "${common[@]}" "${small[@]}" \
-  -p max_steps 400 -p tasks '[]' "${@:2}"
+  -p max_steps 400 -p tasks '[]' --forget task_options "${@:2}"
+sweep=$(dirname "$(ls -t $run/sweep/*/summary.csv | head -n 1)")
+for path in "$sweep"/*.{png,csv,html}; do install -D -m 644 "$path" "$out/sweep/${path##*/}"; done
 
 nawah report $run --no-notebooks --about "$about" -o "$out/report.html"
-for path in $run/{0*,compare,sweep,tokenizers}/*.{png,csv} $run/{compare,sweep}/comparison.html \
+for path in $run/{0*,compare,tokenizers}/*.{png,csv} $run/compare/comparison.html \
   $run/router/downstream.{png,csv}; do
   case $path in
     *\** | */examples.csv | */merged_tokens.csv | */predictions.csv | */errors.csv | \

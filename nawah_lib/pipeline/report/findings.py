@@ -46,10 +46,8 @@ def answer(run: Manifest) -> list[str]:
         case "01_tokenizer":
             text = _stages("tokenizer.results:conclusion")(run.table("fertility"), run.metrics)
         case "02_bins":
-            text = _stages("bins.stage:conclusion")(run.table("bins"))
-        case "03_split":
-            text = _stages("split.stage:conclusion")(run)
-        case "04_pretrain" | "06_lora_probe":
+            text = _stages("bins.results:conclusion")(run.table("bins"))
+        case "03_split" | "04_pretrain" | "06_lora_probe":
             text = _stages(f"{run.stage[3:]}.results:conclusion")(run)
         case "05_ngram" if "leaked_share" not in run.metrics:
             text = "No verdict: the held-out text was not searched for leaks."

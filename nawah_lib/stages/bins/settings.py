@@ -12,12 +12,13 @@ from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import project_root, relative_to
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.settings import Inputs, Locations, StageSettings
+from nawah_lib.runs.settings import Inputs, Locations
+from nawah_lib.stages.corpus import CorpusSettings
 
 TOKENIZER_STAGE = "01_tokenizer"
 
 
-class BinsSettings(StageSettings):
+class BinsSettings(CorpusSettings):
     """What to encode, and on which machines. An empty or zero reading option means 01's."""
 
     stage: ClassVar[str] = "02_bins"

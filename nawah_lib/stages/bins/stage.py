@@ -23,6 +23,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
 
     An interrupted run resumes from the pieces that it had finished.
     """
+    settings = settings.with_run_corpus()
     settings.check()
     with open_stage(settings, settings.inputs()) as stage:
         if stage.finished:

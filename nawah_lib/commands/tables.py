@@ -33,7 +33,6 @@ def add_tables_arguments(parser: argparse.ArgumentParser) -> None:
     add_labelled_paths(gold, "--gold", "LANG", text)
     gold.add_argument("--no-gold", action="store_true", help="Score no boundaries")
     add_request_arguments(parser)
-    parser.set_defaults(profile="")
 
 
 def run_tables(args: argparse.Namespace) -> int:
@@ -49,7 +48,7 @@ def run_tables(args: argparse.Namespace) -> int:
     if args.prefix:
         given["prefix"] = args.prefix.name
     given = with_default_sizes(given, request.profile)
-    result = run_in_process(replace(request, parameters=given, profile=request.profile or "quick"))
+    result = run_in_process(replace(request, parameters=given))
     if args.prefix and args.prefix.parent != Path():
         copy_tables(result, args.prefix.parent.expanduser())
     files = [f"  {result.settings['prefix']}_{name}.csv" for name in TABLES]

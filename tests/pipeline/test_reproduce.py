@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from bs4 import BeautifulSoup
 
+from nawah_lib import build_bins, build_tokenizer
 from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.pipeline import profile_settings
 from nawah_lib.runs.manifest import read_manifest
 
 SAME = ("model.safetensors", "tokenizer.json", ".bin", "heldout.csv", "eval.csv")
@@ -64,6 +66,7 @@ def test_a_studys_commands_give_its_table(run_script, study, tmp_path):
     assert (again / "summary.csv").read_text() == (first / "summary.csv").read_text()
 
 
+@pytest.mark.release
 def test_a_report_names_the_users_text_and_losses_of_two_tokenizers_are_not_shown(
     run_script, tmp_path
 ):
@@ -103,3 +106,13 @@ def test_the_install_names_the_commit_and_nothing_private(project, executions, n
     page = page_of("outputs/quick/report.html")
     assert f"pip install {line} " in page.select_one(".commands").text
     assert "hf://a/b@123/c.gguf" in page.select_one("#data").text and "/home/me" not in str(page)
+
+
+def test_01_and_02_keep_a_users_text_when_they_are_run_again_without_it(run_script, tmp_path):
+    run = "nawah run 01 02 --profile smoke"
+    run_script(tmp_path, f"nawah init .\n{run} --corpus 'en=data/my text.jsonl'\n{run}")
+    made = outputs(tmp_path)
+    assert {path.name for path in made} == {"tokenizer.json", "en.bin"}
+    build_tokenizer(profile_settings("01_tokenizer", "smoke"))
+    build_bins(profile_settings("02_bins", "smoke"))
+    assert outputs(tmp_path) == made

@@ -277,7 +277,9 @@ def test_only_what_is_new_or_changed_trains_and_each_sweep_keeps_its_summary(tin
     assert again.folder == first.folder and again.summary.equals(first.summary) and not trained()
 
 
-@pytest.mark.parametrize("edit", ["recipe", "class", "library"])
+@pytest.mark.parametrize(
+    "edit", ["recipe", pytest.param("class", marks=pytest.mark.release), "library"]
+)
 def test_identical_arms_never_mix_runs_from_before_and_after_an_edit(
     tiny, trained, monkeypatch, edit
 ):

@@ -8,7 +8,8 @@ from tokenizers.normalizers import Normalizer
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.corpus.read import check_corpora
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.runs.settings import FolderOrName, FoldersOrNames, Inputs, StageSettings
+from nawah_lib.runs.settings import FolderOrName, FoldersOrNames, Inputs
+from nawah_lib.stages.corpus import CorpusSettings
 from nawah_lib.tokenizer import bpe
 from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer, special_tokens
@@ -33,7 +34,7 @@ def _split_pattern(pattern: str) -> str:
     return "" if pattern == bpe.O200K_PATTERN else pattern
 
 
-class TokenizerSettings(StageSettings, ReadOptions, SegmentOptions):
+class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
     """What 01_tokenizer learns from, and what it makes."""
 
     stage: ClassVar[str] = "01_tokenizer"

@@ -48,6 +48,7 @@ class _Reading(NamedTuple):
 
 def build_tokenizer(settings: TokenizerSettings) -> Manifest:
     """Write `tokenizer/`, `dict.txt`, `fertility.csv`, `fertility.png` and `examples.csv`."""
+    settings = settings.with_run_corpus()
     settings.check()
     with open_stage(settings, settings.inputs()) as stage:
         return stage.manifest if stage.finished else _build(settings, stage)

@@ -10,11 +10,7 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.index import Column, bin_path, blocks, idx_path, read_index
 from nawah_lib.bins.names import Names, find_datasets
-from nawah_lib.bins.names import natural_order as natural_order
-from nawah_lib.bins.records import Provenance as Provenance
 from nawah_lib.bins.records import Records, check_size, read_provenance
-from nawah_lib.bins.records import check_tokenizer as check_tokenizer
-from nawah_lib.bins.records import write_provenance as write_provenance
 from nawah_lib.runs.errors import InputError
 
 _SCAN = 1 << 20  # Tokens at a time

@@ -17,7 +17,8 @@ from nawah_lib.bins.overlap import (
     leaks_in_tokens,
     short_documents,
 )
-from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
+from nawah_lib.bins.records import check_tokenizer
+from nawah_lib.bins.tokens import Tokens, open_tokens
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import resolve
 from nawah_lib.runs.manifest import stale_reasons

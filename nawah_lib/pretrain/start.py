@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders
 from transformers import AutoConfig
 
 from nawah_lib.bins.index import bin_path, token_type
-from nawah_lib.bins.tokens import Provenance, Tokens, write_provenance
+from nawah_lib.bins.records import Provenance, write_provenance
+from nawah_lib.bins.tokens import Tokens
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_folder

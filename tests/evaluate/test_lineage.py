@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from nawah_lib.bins.overlap import leaks_in_texts
-from nawah_lib.bins.tokens import Provenance, open_tokens, write_provenance
+from nawah_lib.bins.records import Provenance, write_provenance
+from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.cli import main
 from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder
 from nawah_lib.evaluate.encoder import Backbone

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import pipeline
 
-from nawah_lib.bins.tokens import Provenance, write_provenance
+from nawah_lib.bins.records import Provenance, write_provenance
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError

@@ -7,7 +7,8 @@ import numpy as np
 
 from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.overlap import TOKEN_LIMIT, Leaks, Part, leaks_in_tokens
-from nawah_lib.bins.tokens import Tokens, check_tokenizer, open_tokens
+from nawah_lib.bins.records import check_tokenizer
+from nawah_lib.bins.tokens import Tokens, open_tokens
 from nawah_lib.pretrain.data import (
     ArrayTokens,
     ChunkStream,

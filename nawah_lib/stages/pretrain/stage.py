@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nawah_lib import evaluate
-from nawah_lib.bins.tokens import natural_order
+from nawah_lib.bins.names import natural_order
 from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration

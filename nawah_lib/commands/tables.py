@@ -3,15 +3,18 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nawah_lib.commands.options import add_flags, add_labelled_paths, by_label, read_flags
 from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.pipeline.memory import Memory
 from nawah_lib.pipeline.project import shown
+from nawah_lib.pipeline.request import Request
 from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.display import say
-from nawah_lib.stages.tables.settings import TablesSettings, with_default_sizes
-from nawah_lib.tokenizer.grid import TABLES
+from nawah_lib.stages.tables.settings import TablesSettings
+from nawah_lib.tokenizer.grid import GRID_SIZES, TABLES, sizes_and_corpora
 
 # The first three take another form on the command line, and every command has the others.
 _WRITTEN_APART = {"segmentation", "gold", "prefix", "run_dir", "profile", "force"}
@@ -47,13 +50,27 @@ def run_tables(args: argparse.Namespace) -> int:
         given["gold"] = by_label(args.gold)
     if args.prefix:
         given["prefix"] = args.prefix.name
-    given = with_default_sizes(given, request.profile)
+    if "vocab_sizes" not in given and (sizes := _implied_sizes(request, given)):
+        given["vocab_sizes"] = sizes
     result = run_in_process(replace(request, parameters=given))
     if args.prefix and args.prefix.parent != Path():
         copy_tables(result, args.prefix.parent.expanduser())
     files = [f"  {result.settings['prefix']}_{name}.csv" for name in TABLES]
     say("\n".join([*result.metrics["conclusion"], f"Tables: {shown(result.folder)}", *files]))
     return 0
+
+
+def _implied_sizes(request: Request, given: dict[str, Any]) -> list[int]:
+    """Return the sizes that other flags imply, since the default profile's suit only the sample."""
+    kept = Memory.read(request.folder).parameters.get(TablesSettings.stage, {})
+    # Remembered sizes stand, unless an earlier --only implied them.
+    if "vocab_sizes" in kept.keys() - request.forget and kept["vocab_sizes"] != [kept.get("only")]:
+        return []
+    if given.get("only"):
+        return [given["only"]]
+    if not request.profile and (root := given.get("tokenizers_dir")):
+        return sizes_and_corpora(Path(root).expanduser())[0]
+    return GRID_SIZES if given.get("dict") and not request.profile else []
 
 
 def add_tokenizers_arguments(parser: argparse.ArgumentParser) -> None:

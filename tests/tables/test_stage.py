@@ -231,6 +231,14 @@ def test_the_command_finds_the_sizes_and_copies_the_tables(
     assert main(["tables", *arguments, "--only", "8192"]) == 1
 
 
+def test_sizes_that_the_run_remembers_are_not_replaced_by_implied_ones(settings, nawah):
+    flags = ["--dict", settings.dictionary, "--run-dir", settings.run_dir]
+    more = ["--segmentation", *settings.segmentation, "--alphas", 0, "--vocab-sizes", 300, 400]
+    for given, sizes in [([*more, "--only", 300], [300]), (["--forget", "only"], [300, 400])]:
+        nawah("tables", *flags, *given)
+        assert read_manifest(settings.folder).metrics["vocab_sizes"] == sizes
+
+
 def test_a_full_disk_is_told_how_much_the_grid_needs(settings, built_grid, monkeypatch):
     usage = shutil.disk_usage(built_grid.folder)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

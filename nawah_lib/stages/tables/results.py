@@ -123,7 +123,7 @@ def _ends(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
 def headline(tables: Tables) -> dict[str, float]:
     """Return what the greatest alpha changes, at the size nearest to 32,768."""
     start, end = _ends(_overall(tables))
-    numbers = {}
+    numbers: dict[str, float] = {}
     for code, rows in tables["boundaries"].groupby("language", sort=False):
         if rows.boundary_f1.notna().all() and len(numbers) < 3:
             first, last = (row.boundary_f1 for row in _ends(rows))

@@ -22,7 +22,7 @@ from nawah_lib.runs.settings import (
 from nawah_lib.stages.tokenizer.settings import CONTROLS_HELP, Alpha, TokenizerSettings
 from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer
-from nawah_lib.tokenizer.grid import GRID_SIZES, Variant, find_grid, sizes_and_corpora
+from nawah_lib.tokenizer.grid import GRID_SIZES, Variant, find_grid
 from nawah_lib.tokenizer.lexicon import read_lexicon
 from nawah_lib.tokenizer.segmenters import SegmentOptions
 
@@ -163,12 +163,3 @@ class TablesSettings(SegmentOptions, StageSettings):
             load_tokenizer(find_tokenizer(name))
         if self.tokenizers_dir:
             find_grid(Path(self.tokenizers_dir), self.sizes, self.variants, self.corpus_name)
-
-
-def with_default_sizes(given: dict[str, Any], profile: str) -> dict[str, Any]:
-    """Add the sizes that a command line implies. The default profile's suit only the sample."""
-    if given.get("only"):
-        return {"vocab_sizes": [given["only"]], **given}
-    if not profile and (root := given.get("tokenizers_dir")):
-        return {"vocab_sizes": sizes_and_corpora(Path(root).expanduser())[0], **given}
-    return {"vocab_sizes": GRID_SIZES, **given} if not profile and given.get("dict") else given

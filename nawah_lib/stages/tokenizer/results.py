@@ -81,7 +81,7 @@ def plot_fertility(table: pd.DataFrame) -> "Figure":
 def summary(table: pd.DataFrame) -> dict[str, Any]:
     """Return the metrics of the first tokenizer of `fertility.csv`, which is the run's own."""
     own = table[table.tokenizer == table.tokenizer[0]].set_index("language")
-    size, headline = int(table.vocab_size[0]), {}
+    size, headline = int(table.vocab_size[0]), dict[str, float]()
     for column, title, digits in [
         ("tokens_per_word", "Tokens per word", 3),
         ("unknown_share", "Share of unknown tokens", 4),

@@ -166,10 +166,8 @@ def _train(
         lexicon, words = segmenter.segment(dictionary), Words.pack(dictionary)
         if not (coverage := find_boundaries(words, lexicon).coverage(words))["text_coverage"]:
             warn("The segmentation has no word of the corpora, so alpha changed nothing.")
-        name, aligned = (
-            next(iter(merges)),
-            aligned_merges(dictionary, lexicon, settings.alpha, size),
-        )
+        name = next(iter(merges))
+        aligned = aligned_merges(dictionary, lexicon, settings.alpha, size)
         merges = {name: aligned, f"{name}-plain": merges.pop(name), **merges}
     splitting = settings.normalizer, settings.split_pattern
     tokenizers = {name: bpe.assemble(one, *splitting) for name, one in merges.items()}

@@ -115,7 +115,8 @@ def add_chat_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=_MODEL)
     add("--adapter", help="a LoRA GGUF file to apply")
-    add("--system", help="the system prompt (default: the template's own)")
+    add("--system", help="the system prompt (default: the adapter's, or else the template's)")
+    add("--any-base", action="store_true", help="admit an adapter that was made for other weights")
     add("--separate", action="store_true", help="answer each line alone, not as one conversation")
     add("--new-tokens", type=int, default=512, help="the most tokens in a reply (default: 512)")
     add("--temperature", type=float, default=0.0, help="of sampling (default: 0, the likeliest)")
@@ -125,7 +126,8 @@ def add_chat_arguments(parser: ArgumentParser) -> None:
 
 def run_chat(args: Namespace) -> int:
     options = {
-        name: getattr(args, name) for name in ("system", "new_tokens", "temperature", "seed")
+        name: getattr(args, name)
+        for name in ("system", "any_base", "new_tokens", "temperature", "seed")
     }
     chat = onebit.Chat(args.model, args.adapter, **options, **read_flags(args, FinetuneSettings))
     chat.converse(args.separate)

@@ -24,6 +24,7 @@ from nawah_lib.runs.errors import InputError, nearest
 FORMAT_VERSION = 1
 _VERSION_KEY = "nawah.format_version"
 _BASE_KEY = "nawah.base_fingerprint"
+_SYSTEM_KEY = "nawah.system_prompt"
 _REMAKE = "Make the adapter for this model with `nawah adapter`."
 
 
@@ -38,6 +39,11 @@ class Adapter:
     alpha: float
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
     base_fingerprint: str = ""  # Of the model that it was made for, where that is known
+    system: str | None = None  # The system prompt that it was trained with
+
+    def fits(self, model: GGUFFile) -> bool:
+        """Tell whether it was made for these very weights, as far as it says."""
+        return self.base_fingerprint in ("", model.fingerprint)
 
     def describe(self) -> str:
         """Say how many pairs and parameters it has."""
@@ -59,6 +65,7 @@ class Adapter:
             "adapter.lora.alpha": float(self.alpha),
             _VERSION_KEY: FORMAT_VERSION,
             **({_BASE_KEY: self.base_fingerprint} if self.base_fingerprint else {}),
+            **({_SYSTEM_KEY: self.system} if self.system else {}),
         }
         layouts = {name: Layout(Type.F32, half.shape) for name, half in halves.items()}
         write_gguf(path, metadata, layouts, halves.values())
@@ -160,7 +167,8 @@ def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
     targets = dict.fromkeys(name.rpartition(".")[0] for name in file.tensors)
     pairs = {target: _read_pair(file, target, model) for target in targets}
     alpha, base = file.metadata["adapter.lora.alpha"], file.metadata.get(_BASE_KEY, "")
-    return Adapter(file.architecture, float(alpha), pairs, str(base))
+    system = file.metadata.get(_SYSTEM_KEY, "")
+    return Adapter(file.architecture, float(alpha), pairs, str(base), str(system) or None)
 
 
 def _fault(file: GGUFFile, model: GGUFFile) -> str:
@@ -236,7 +244,8 @@ def adapter_of(model: Any) -> Adapter:
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
         name: (a, b if own == alpha else b * (own / alpha)) for name, (a, b, own) in halves.items()
     }
-    return Adapter(architecture.architecture_of(model.config), alpha, pairs, model.base_fingerprint)
+    family = architecture.architecture_of(model.config)
+    return Adapter(family, alpha, pairs, model.base_fingerprint, model.system_prompt)
 
 
 def save_adapter(model: Any, path: str | os.PathLike[str], *, force: bool = False) -> None:

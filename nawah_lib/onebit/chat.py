@@ -15,7 +15,8 @@ from transformers import DynamicCache
 from nawah_lib.onebit.adapter import read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.model import build_model
-from nawah_lib.onebit.vocabulary import Turn, Vocabulary
+from nawah_lib.onebit.template import Turn
+from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.training.devices import choose_device
 
@@ -23,7 +24,10 @@ _PREFILL = 512  # Tokens of a prompt in one pass
 
 
 class Chat:
-    """A conversation with a model. At a temperature of 0 each token is the likeliest."""
+    """A conversation with a model. At a temperature of 0 each token is the likeliest.
+
+    `system` defaults to the adapter's. `any_base` admits an adapter of other weights.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class Chat:
         chat_template: bool = True,
         precision: str = "auto",
         device: str = "auto",
+        any_base: bool = False,
     ) -> None:
         if not (new_tokens > 0 and 0 <= temperature < math.inf and 0 <= seed < 2**64):
             raise InputError(
@@ -45,9 +50,15 @@ class Chat:
             )
         file = open_model(model)
         pairs = read_adapter(adapter, file) if adapter else None
+        if pairs and not (any_base or pairs.fits(file)):
+            raise InputError(
+                f"{adapter} was made for other weights than those of {file.path}. Name its own "
+                "model or, for another quantisation of that, set any_base (--any-base)."
+            )
         self.vocabulary, self.context = Vocabulary(file), context_length(file)
         self.model = build_model(file, pairs, choose_device(device), precision)
-        self.system, self.chat_template = system, chat_template
+        self.system = self.model.system_prompt if system is None else system
+        self.chat_template = chat_template
         self.new_tokens, self.temperature = new_tokens, temperature
         self._random = torch.Generator().manual_seed(seed)
         self._cache: Any = None

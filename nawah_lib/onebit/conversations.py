@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from nawah_lib.corpus.read import Record
-from nawah_lib.onebit.vocabulary import Turn
+from nawah_lib.onebit.template import Turn
 from nawah_lib.runs.errors import InputError
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -16,6 +16,9 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
+# Marks of a turn or a record that is not for training: one of these at 0 or false, or a true mask
+_TRAIN_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "kto_tag")
+_MASK_KEYS = ("mask", "masked")
 _NOT_TEXT = re.compile(r"(?i)(.*[_ ])?(id|idx|category|source|lang|language|split)|role|from|type")
 
 
@@ -50,7 +53,9 @@ class ChatReader:
         return False
 
     def turns(self, record: Record) -> list[Turn]:
-        """Return a record's turns, of which at least one is an answer to train on."""
+        """Return a record's turns, with an answer to train on; none if all are marked not to be."""
+        if not _is_for_training(record):
+            return []
         answered = record.key(*self.answer_keys)
         if record.key(*_CHAT_KEYS) and not (answered and record.key(self.prompt_key)):
             turns = _messages(record, *_CHAT_KEYS)
@@ -66,10 +71,11 @@ class ChatReader:
         system = record.text("system", "system_prompt")
         if system.strip() and all(turn.role != "system" for turn in turns):
             turns.insert(0, Turn("system", system))
-        if not any(turn.role == "assistant" and turn.trained for turn in turns[1:]):
-            raise record.error(
-                "no assistant's turn to train on follows a prompt. Fix or delete it."
-            )
+        answers = [turn for turn in turns[1:] if turn.role == "assistant"]
+        if not answers:
+            raise record.error("no assistant's turn follows a prompt. Fix or delete it.")
+        if not any(turn.trained for turn in answers):
+            return []
         if turns[0].role == "assistant":  # A greeting, which nothing prompts
             turns[0] = turns[0]._replace(trained=False)
         self.unused.update(_other_texts(record.fields, "\n".join(turn.content for turn in turns)))
@@ -98,16 +104,27 @@ def _messages(record: Record, *keys: str, trained: bool = True) -> list[Turn]:
             )
         content = _content(message, number)
         if content.strip():
-            turns.append(Turn(role, content, trained and message.value("weight") != 0))
+            turns.append(Turn(role, content, trained and _is_for_training(message)))
         elif role != "system":
             raise record.error(f"turn {number} has no content. Fix or delete it.")
     return turns
 
 
+def _is_for_training(record: Record) -> bool:
+    """Read the marks of a turn or a record. In a table they are text."""
+
+    def marks(*keys: str) -> set[str]:
+        return {str(record.value(key)).strip().lower() for key in keys}
+
+    rejected = marks("label") == {"false"}  # In preference data; a label of 0 may be a class.
+    masked = marks(*_MASK_KEYS) & {"true", "1"}
+    return not (rejected or masked or marks(*_TRAIN_KEYS) & {"false", "0", "0.0"})
+
+
 def _other_texts(value: object, used: str, name: str = "") -> set[str]:
     """Name the fields, at any depth, whose text is not part of `used`."""
     if isinstance(value, dict):
-        texts = {key: item for key, item in value.items() if not _NOT_TEXT.fullmatch(str(key))}
+        texts = {key: item for key, item in value.items() if not _is_metadata(str(key))}
         return {
             found
             for key, item in texts.items()
@@ -116,6 +133,10 @@ def _other_texts(value: object, used: str, name: str = "") -> set[str]:
     if isinstance(value, list):
         return {found for item in value for found in _other_texts(item, used, name)}
     return {name} if isinstance(value, str) and value.strip() not in used else set()
+
+
+def _is_metadata(key: str) -> bool:
+    return key in (*_TRAIN_KEYS, *_MASK_KEYS) or bool(_NOT_TEXT.fullmatch(key))
 
 
 def _lists_turns(record: Record, *keys: str) -> bool:

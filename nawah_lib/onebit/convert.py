@@ -17,7 +17,7 @@ from nawah_lib.onebit import CONVERTED_TYPES, architecture, q1
 from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS
 from nawah_lib.onebit.container import GGUFFile, Layout, write_gguf
 from nawah_lib.onebit.publish import check_output, publishing_gguf
-from nawah_lib.onebit.vocabulary import split_rule
+from nawah_lib.onebit.vocabulary import END_TOKENS_KEY, split_rule
 from nawah_lib.runs.errors import InputError
 
 _ELSEWHERE = "Convert it with llama.cpp's convert_hf_to_gguf.py."
@@ -41,12 +41,13 @@ def convert_model(
     check_output(target, "model", force)  # Before a download
     config, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
     header = _header(config, model) | _vocabulary(tokenizer, config, model)
+    header |= _end_tokens(folder, tokenizer, config)
     header["general.file_type"] = int(LlamaFileType[f"MOSTLY_{wanted.name}"])
     ours = architecture.skeleton(header)
     slots = architecture.slots(ours, config.model_type)
     optional = architecture.optional_slots(ours, config.model_type)
     slots |= {name: slot for name, slot in optional.items() if slot.parameter in stored}
-    if config.tie_word_embeddings:
+    if config.tie_word_embeddings and not _has_own_head(stored, slots):
         stored.pop(slots.pop(HEAD).parameter, None)
     shapes = {n: tuple(file.get_slice(n).get_shape()) for n, file in stored.items()}
     if odd := sorted(set(slots.values()) ^ {s for s in shapes.items() if "inv_freq" not in s[0]}):
@@ -101,6 +102,7 @@ def _open(model: str) -> tuple[Any, Any, dict[str, Any], Path]:
         names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
         paths = (cached_file(model, name) for name in set(names) or ["model.safetensors"])
         files: list[Any] = [safe_open(str(path), "pt") for path in paths]
+        cached_file(model, "generation_config.json", _raise_exceptions_for_missing_entries=False)
         folder = Path(str(cached_file(model, "config.json"))).parent
     except InputError:
         raise
@@ -112,6 +114,29 @@ def _open(model: str) -> tuple[Any, Any, dict[str, Any], Path]:
         ) from error
     stored = {name: file for file in files for name in file.keys()}  # noqa: SIM118
     return config, tokenizer, stored, folder
+
+
+def _has_own_head(stored: dict[str, Any], slots: dict[str, architecture.Slot]) -> bool:
+    """transformers does not tie a head that is stored with other values than the embedding."""
+    names = [slots[name].parameter for name in (EMBEDDING, HEAD)]
+    if not stored.keys() >= set(names):
+        return False
+    return not torch.equal(*(stored[name].get_tensor(name).float() for name in names))
+
+
+def _end_tokens(folder: Path, tokenizer: Any, config: Any) -> dict[str, Any]:
+    """Return the header's keys for the tokens besides EOS at which transformers stops."""
+    file = folder / "generation_config.json"
+    try:
+        listed = json.loads(file.read_bytes()) if file.is_file() else config.to_dict()
+        ids = np.array([] if (ids := listed.get("eos_token_id")) is None else ids, int, ndmin=1)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{file}: damaged ({error}). Download the model again.") from None
+    ends = [
+        int(one) for one in ids if one != tokenizer.eos_token_id and 0 <= one < config.vocab_size
+    ]
+    keys = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+    return dict(zip(keys, ends, strict=False)) | ({END_TOKENS_KEY: ends} if ends[2:] else {})
 
 
 def _header(config: Any, model: object) -> dict[str, Any]:

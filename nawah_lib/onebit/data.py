@@ -14,10 +14,12 @@ from nawah_lib.bins.overlap import Leaks, leaks_in_texts
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import corpus_files, documents, no_documents, records
 from nawah_lib.onebit.conversations import ChatReader
-from nawah_lib.onebit.vocabulary import Turn, Vocabulary
+from nawah_lib.onebit.template import Turn
+from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
 
-_LONG_PROMPT = "with a prompt longer than seq_len"
+_LONG_PROMPT, _MARKED = "with a prompt longer than seq_len", "marked as not for training"
+_TRUNCATED = "truncated"
 _NO_LEAKS = Leaks(np.zeros(0, bool))
 
 
@@ -27,6 +29,7 @@ class Example(NamedTuple):
     ids: NDArray[np.int32]
     scored: int | NDArray[np.bool_] = 1
     prompt: str | None = None  # What its first answer answers; None for plain text
+    system: str | None = None  # Its chat's system prompt
 
     @property
     def mask(self) -> NDArray[np.bool_]:
@@ -58,15 +61,22 @@ class Examples:
     leaks: Leaks = _NO_LEAKS  # For each token that was held out, before any was left out
     copies: int = 0  # Of held-out examples, left out of training
 
+    @property
+    def system(self) -> str | None:
+        """The system prompt of the training chats, if all have the same."""
+        found = {example.system for example in self.train if example.prompt is not None}
+        return found.pop() if len(found) == 1 else None
+
     def prompts(
         self, given: Sequence[str], vocabulary: Vocabulary, template: bool
     ) -> list[tuple[str, list[int]]]:
         """Return texts to generate from, with their ids: those `given`, or else the openings."""
         chat = any(example.prompt is not None for example in self.train)
-        found = [
-            (text, vocabulary.encode_prompt(text, template) if chat else vocabulary.encode(text))
-            for text in given
-        ]
+        start, found = [Turn("system", self.system)] if self.system else [], []
+        for text in given:
+            turns = [*start, Turn("user", text)]
+            ids = vocabulary.encode_prompt(turns, template) if chat else vocabulary.encode(text)
+            found.append((text, ids))
         for item in () if given else self.openings:
             if item.prompt:
                 found.append((item.prompt, item.ids[: item.mask.argmax()].tolist()))
@@ -100,7 +110,7 @@ def read_examples(
     items: list[Example] = []
     drops: Counter[str] = Counter()
     reader = ChatReader(prompt_key, answer_key, options.text_key)
-    tokens = truncated = unanswered = 0
+    tokens = unanswered = 0
     spelled: Counter[str] = Counter()  # Documents, by the first control token that they spell
     contents = (one for file in files for one in _contents(file, options, reader, data_kind, drops))
     for place, content in contents:
@@ -116,17 +126,15 @@ def read_examples(
             tokens += len(ids)
             continue
         unanswered += content[-1].role != "assistant"
-        for ids, mask, prompt in _encoded(content, vocabulary, chat_template, place):
-            if (first := mask.index(True)) >= limit:
-                drops[_LONG_PROMPT] += 1
-                continue
-            truncated += len(ids) > limit
-            scored = first if all(mask[first:limit]) else np.array(mask[:limit])
-            items.append(Example(np.array(ids[:limit], np.int32), scored, prompt))
-            tokens += len(items[-1].ids)
+        for example in _chat_examples(content, vocabulary, chat_template, limit, place, drops):
+            items.append(example)
+            tokens += len(example.ids)
+    truncated = drops.pop(_TRUNCATED, 0)
     if not items:
         if drops[_LONG_PROMPT]:
             raise InputError(f"{files[0]}: every prompt fills all of seq_len. Raise seq_len.")
+        if drops[_MARKED]:
+            raise InputError(f"{files[0]}: every answer is {_MARKED}. Check those marks.")
         raise no_documents(files, drops)
     del drops["empty"]  # Blank lines
     if drops["missing_text"] and any(item.prompt for item in items):
@@ -150,20 +158,35 @@ def read_examples(
             "(--parse-special) to read them as tokens, or give messages, to train only the answers."
         )
     if counts is not None:
-        counts += drops + Counter({"truncated": truncated, "unanswered": unanswered})
+        counts += drops + Counter({_TRUNCATED: truncated, "unanswered": unanswered})
     return items
 
 
-def _encoded(
-    turns: list[Turn], vocabulary: Vocabulary, template: bool, place: str
-) -> list[tuple[list[int], list[bool], str]]:
-    """Return a chat's sequences, each with its mask and the turn before its first answer."""
+def _chat_examples(
+    turns: list[Turn],
+    vocabulary: Vocabulary,
+    template: bool,
+    limit: int,
+    place: str,
+    drops: Counter[str],
+) -> Iterator[Example]:
+    """Yield a chat's sequences of at most `limit` ids, and count the answers that do not fit."""
     try:
-        sequences = list(vocabulary.encode_chat(turns, template))
+        sequences = list(vocabulary.encode_chat(turns, template, limit))
     except InputError as error:
         raise InputError(f"{place} does not fit {error}") from error
-    prompts = (a.content for a, b in pairwise(turns) if b.role == "assistant" and b.trained)
-    return [(*sequence, prompt) for sequence, prompt in zip(sequences, prompts, strict=False)]
+    prompts = [a.content for a, b in pairwise(turns) if b.role == "assistant" and b.trained]
+    system = turns[0].content if turns[0].role == "system" else None
+    for ids, mask in sequences:
+        ends = np.flatnonzero(np.diff(mask, append=False))[1::2]  # The last id of each answer
+        prompt, prompts = prompts[0], prompts[len(ends) :]
+        if (first := mask.index(True)) >= limit:
+            drops[_LONG_PROMPT] += 1
+            continue
+        drops[_TRUNCATED] += int((ends >= limit).sum())
+        scored = first if all(mask[first:limit]) else np.array(mask[:limit])
+        yield Example(np.array(ids[:limit], np.int32), scored, prompt, system)
+    drops[_TRUNCATED] += len(prompts)
 
 
 def _contents(
@@ -178,7 +201,10 @@ def _contents(
         return
     for record in records(file, options, keys=reader.keys, drops=drops):
         with record.skippable():
-            yield record.place, reader.turns(record)
+            if turns := reader.turns(record):
+                yield record.place, turns
+            else:
+                drops[_MARKED] += 1
 
 
 def split_examples(

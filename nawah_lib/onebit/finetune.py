@@ -41,6 +41,8 @@ class FinetuneJob(Job):
         optimizer = adamw(pairs, learning_rate, weight_decay=0.0, betas=(0.9, 0.999))
         super().__init__(model, [optimizer], steps, seed=seed)
         self.decoder, self.head, self.examples = model.model, model.lm_head, examples
+        if any(example.prompt is not None for example in examples.train):
+            model.system_prompt = examples.system
         self.micro_batch, self.grad_accum = micro_batch, grad_accum
         self.tf32 = self.head.precision != torch.float32
         recompute_blocks(model)

@@ -88,13 +88,14 @@ def build_model(
                 raise InputError(f"{file.path}: {name} must be negative. Convert the model again.")
             setattr(module, leaf, nn.Parameter(value, requires_grad=False))
     model.generation_config.use_cache = True
-    if adapter and adapter.base_fingerprint not in ("", file.fingerprint):
+    if adapter and not adapter.fits(file):
         warn(
             f"The adapter was made for another base model than {file.path}, with the same shapes "
             "but other weights. What it learnt may not carry over: check that the model is right."
         )
     model.precision = precision
-    model.base_fingerprint = file.fingerprint  # A saved adapter records it.
+    # A saved adapter records these two.
+    model.base_fingerprint, model.system_prompt = file.fingerprint, adapter and adapter.system
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
     return model.to(device).eval()

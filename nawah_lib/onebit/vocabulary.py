@@ -1,16 +1,19 @@
-"""A GGUF file's own tokenizer and chat template."""
+"""A GGUF file's own tokenizer, for text and for chats."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from gguf import TokenType
 
 from nawah_lib.onebit.container import GGUFFile, open_gguf
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.onebit.template import END_THINK, THINK, ChatTemplate, Turn
+from nawah_lib.runs.errors import InputError
 
+END_TOKENS_KEY = "nawah.end_token_ids"  # All of them; llama.cpp's keys have room for three.
 _BREAK, _JOIN = "\ufdd0", "\ufdd1"  # Code points that Unicode keeps out of all text
 # What llama.cpp knows of a tokenizer.ggml.pre, and transformers does not
 _SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
@@ -21,19 +24,10 @@ _WHOLE_WORDS_AND_BOS = (
 _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>")
 
 
-class Turn(NamedTuple):
-    """A message of a chat. `trained` matters only in an assistant's."""
-
-    role: str
-    content: str
-    trained: bool = True
-
-
 class Vocabulary:
     """Gives llama.cpp's token ids. In users' text a control token's spelling is only text."""
 
     def __init__(self, file: GGUFFile) -> None:
-        self._path = file.path
         header = {key.removeprefix("tokenizer."): value for key, value in file.metadata.items()}
         try:
             self.backend = _backend(file, header)
@@ -44,18 +38,22 @@ class Vocabulary:
             usual = self._sentencepiece or header.get("ggml.pre") in _WHOLE_WORDS_AND_BOS
             bos = [ids[header["ggml.bos_token_id"]]] if "ggml.bos_token_id" in header else []
             self.start = [bos[0]] if header.get("ggml.add_bos_token", usual) else []
+        except InputError:
+            raise
         except Exception as error:  # tokenizers raises a bare Exception.
             raise InputError(
                 f"{file.path}: its tokenizer cannot be built ({error!r}). Convert the model again."
             ) from error
-        self.template: str | None = header.get("chat_template")
-        self._bos_spelling = self._tokens[bos[0]] if bos else ""
+        spellings = self._tokens[bos[0]] if bos else "", self._tokens[self.eos]
+        source = header.get("chat_template")
+        self.template = ChatTemplate(source, file.path, *spellings) if source else None
         kinds = enumerate(header.get("ggml.token_type", ()))
         self._control = {self._tokens[i]: i for i, kind in kinds if kind == TokenType.CONTROL}
-        spellings = sorted(self._control, key=len, reverse=True)
-        self.any_control = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        longest_first = map(re.escape, sorted(self._control, key=len, reverse=True))
+        self.any_control = re.compile(f"({'|'.join(longest_first) or '(?!)'})")
         ends = [header.get(f"ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
         ends += [self._control.get(spelling) for spelling in _END_OF_TURN]
+        ends += header.get(END_TOKENS_KEY, [])
         self.stops: list[int] = sorted({end for end in ends if end is not None})
 
     def encode(self, text: str, *, bos: bool = True, parse_special: bool = False) -> list[int]:
@@ -87,31 +85,32 @@ class Vocabulary:
         """Return all that precedes an answer: through the chat template, or each turn as a line."""
         turns = [Turn("user", prompt)] if isinstance(prompt, str) else prompt
         if chat and self.template:
-            return self.encode(self._render(turns, asking=True), parse_special=True)
+            return self.encode(self.template.prompt(self._escaped(turns)), parse_special=True)
         return self.start + [token for turn in turns for token in self._line(turn)]
 
     def encode_chat(
-        self, turns: Sequence[Turn], chat: bool = True
+        self, turns: Sequence[Turn], chat: bool = True, limit: float = math.inf
     ) -> Iterator[tuple[list[int], list[bool]]]:
         """Yield a chat's ids, and which of them are trained: the answers and what ends them.
 
         Each answer follows just the ids that would prompt it. So where a template rewrites
-        earlier turns, as Qwen3's does, each answer gets a sequence of its own.
+        earlier turns, as Qwen3's does, each answer gets a sequence of its own. The first
+        answer that starts after `limit` ids is the last.
         """
         ids: list[int] = []
         trained: list[bool] = []
-        written = ""
+        written, escaped = "", self._escaped(turns)
         for index, turn in enumerate(turns):
             if turn.role != "assistant" or not turn.trained:
                 continue
             if chat and self.template:
-                prompt = self._render(turns[:index], asking=True)
+                prompt, reply = self.template.undated.exchange(escaped[: index + 1])
                 if ids and not prompt.startswith(written):
                     yield ids, trained
                     ids, trained = [], []
                 rest = prompt.removeprefix(written)
                 ids += self._with_control(rest) if ids else self.encode(prompt, parse_special=True)
-                reply = self._reply(turns[: index + 1], prompt)
+                reply = self._up_to_end_token(reply, escaped[index].content)
                 answer = self._with_control(reply, self._tokens[ids[-1]] not in self._control)
                 answer += [] if answer and answer[-1] in self.stops else [self.eos]
                 written = prompt + reply
@@ -119,6 +118,8 @@ class Vocabulary:
                 ids, answer = self.encode_prompt(turns[:index], False), self._line(turn)
             trained += [False] * (len(ids) - len(trained)) + [True] * len(answer)
             ids += answer
+            if len(ids) - len(answer) >= limit:
+                break
         yield ids, trained
 
     def _line(self, turn: Turn) -> list[int]:
@@ -126,48 +127,23 @@ class Vocabulary:
             return [*self._plain(turn.content), self.eos]
         return self._plain(turn.content if turn.content[-1:].isspace() else turn.content + "\n")
 
-    def _reply(self, turns: Sequence[Turn], prompt: str) -> str:
-        """Return the last turn as the template writes it, up to the token that ends it."""
-        whole, content = self._render(turns, asking=False), self._guarded(turns[-1].content)
-        reply = whole[len(prompt) :]
-        if not whole.startswith(prompt) or content.strip() not in reply:
-            # The prompt opens the answer in a way of its own, such as with an empty thought.
-            reply = content + whole.rpartition(content.strip()[-20:])[2].lstrip()
+    def _up_to_end_token(self, reply: str, content: str) -> str:
+        """Truncate a reply after its end token. Where the template writes none, EOS is added."""
         for found in self.any_control.finditer(reply):
             if self._control[found[0]] in self.stops:
                 return reply[: found.end()]
         return content + self._tokens[self.eos] * (self._tokens[self.eos] in self._control)
 
-    def _guarded(self, text: str) -> str:
-        """Only the template's control tokens count, so those in a message are broken for now."""
-        return self.any_control.sub(lambda found: _BREAK.join(found[0]), text)
+    def _escaped(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Break the control tokens that turns spell, but for those round an answer's thought."""
 
-    def _render(self, turns: Sequence[Turn], asking: bool) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        messages = [{"role": turn.role, "content": self._guarded(turn.content)} for turn in turns]
-        try:
-            rendered: Any = render_jinja_template(
-                [messages],
-                chat_template=self.template,
-                add_generation_prompt=asking,
-                enable_thinking=False,
-                bos_token=self._bos_spelling,
-                eos_token=self._tokens[self.eos],
+        def escape(turn: Turn) -> str:
+            kept = (THINK, END_THINK) if turn.role == "assistant" else ()
+            return self.any_control.sub(
+                lambda found: found[0] if found[0] in kept else _BREAK.join(found[0]), turn.content
             )
-        except Exception as error:  # A template may raise anything.
-            raise InputError(
-                f"{self._path}: its chat template fails ({error}). "
-                "Fix the turns, or turn chat_template off."
-            ) from error
-        for message in messages:
-            # Templates trim a message, and leave out the thoughts of earlier answers.
-            if message["content"].rpartition("</think>")[2].strip() not in rendered[0][0]:
-                raise InputError(
-                    f"{self._path}: its chat template leaves out a {message['role']} turn. "
-                    "Put that text into a user's turn, or turn chat_template off."
-                )
-        return rendered[0][0]
+
+        return [turn._replace(content=escape(turn)) for turn in turns]
 
 
 @cache
@@ -221,7 +197,10 @@ def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
     elif splitter := splitters().get(str(rule)):
         backend.pre_tokenizer = splitter
     else:
-        warn(f"{file.path}: unknown tokenizer.ggml.pre {rule!r}; ids may not be llama.cpp's.")
+        raise InputError(
+            f"{file.path}: its tokenizer.ggml.pre is {rule!r}, which Nawah does not know, so the "
+            "ids would be wrong. Convert the model again with a recent llama.cpp, or use another."
+        )
     if rule in _WHOLE_WORDS_AND_BOS:
         backend.model.ignore_merges = True
     return backend

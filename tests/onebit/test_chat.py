@@ -2,15 +2,17 @@
 
 import io
 import json
+from collections import Counter
 
 import pytest
 import torch
 
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.onebit import Chat, load_tokenizer
+from nawah_lib.onebit import Chat, create_adapter, load_tokenizer
 from nawah_lib.onebit.data import Examples, marked, read_examples
 from nawah_lib.onebit.finetune import FinetuneJob
 from nawah_lib.onebit.model import load_model
+from nawah_lib.onebit.template import Turn
 from nawah_lib.runs.errors import InputError
 from tests.onebit.oracles import CHATML, rewrite
 
@@ -93,6 +95,26 @@ def test_a_record_that_is_both_text_and_chat_is_refused_until_the_user_chooses(l
         read(record)
     assert read(record, data_kind="chat")[0] == [as_chat]
     assert read(record, data_kind="text")[0] == ["A⟦ document.<|endoftext|>⟧"]
+
+
+MARKS = [{"train": False}, {"training": False}, {"loss": False}, {"masked": True}, {"weight": "0"}]
+
+
+@pytest.mark.parametrize("mark", [*MARKS, {"label": False}, {"kto_tag": "False"}], ids=str)
+def test_what_is_marked_as_not_for_training_is_context_or_left_out(mark, read):
+    marked_turns = messages("One?", "واحد", **mark)
+    assert read({"messages": marked_turns + TURNS[2:]}) == ([ONLY_LAST], "")
+    kept, rejected = {"prompt": "Two?", "answer": "2", "label": 0}, {"messages": TURNS, **mark}
+    found, warning = read(kept, rejected, {"messages": marked_turns})
+    assert found == [exchange("Two?", 2)] and "2 marked" in warning
+    with pytest.raises(InputError, match="data.jsonl.*marked"):
+        read(rejected)
+
+
+def test_answers_beyond_seq_len_are_counted(read):
+    counts, whole = Counter(), read({"messages": TURNS * 5}, seq_len=1000)[0][0]
+    (short,), _ = read({"messages": TURNS * 5}, seq_len=70, counts=counts)
+    assert whole.count("<|im_end|>⟧") == 10 == short.count("<|im_end|>⟧") + counts["truncated"]
 
 
 def test_naming_a_field_chooses_between_text_and_chat(read):
@@ -192,6 +214,31 @@ def test_the_shared_chats_are_read_whole(name, shared, read):
     found, warnings = read(*map(json.loads, lines))
     assert (len(found), warnings) == (12, "")
     assert "sea<|im_end|>" in found[0] and "⟦aes<|im_end|>⟧" in found[0].lower()
+
+
+def test_the_shared_answers_that_are_marked_false_are_only_context(shared, read):
+    lines = (shared / "inputs/chat/not-for-training.jsonl").read_text().splitlines()
+    found, warnings = read(*map(json.loads, lines))
+    assert (len(found), warnings) == (len(lines), "")
+    assert all("\nWRONG<|im_end|>" in text and text.count("⟦") == 1 for text in found)
+
+
+def test_chat_takes_the_system_prompt_that_an_adapter_was_trained_with(converted, nawah, tmp_path):
+    model, data = converted("llama", "Q4_0"), write(tmp_path, [LAYOUTS["system"][0]])
+    nawah("finetune", model, data, "--run-dir", tmp_path, "--steps", 1, "--new-tokens", 0)
+    adapter = tmp_path / "finetune/adapter.gguf"
+    assert Chat(model, adapter).turns == [Turn("system", "Be brief.")]
+    assert Chat(model, adapter, system="Be kind.").turns == [Turn("system", "Be kind.")]
+    assert Chat(model).turns == []
+    assert "Be brief" not in (tmp_path / "finetune/manifest.json").read_text()
+
+
+def test_chat_refuses_an_adapter_of_another_base(converted, nawah, tmp_path, monkeypatch):
+    create_adapter(converted("llama", "Q4_0"), tmp_path / "a.gguf")
+    command = ["chat", converted("llama", "F16"), "--adapter", tmp_path / "a.gguf"]
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    assert "--any-base" in nawah(*command, status=1)
+    nawah(*command, "--any-base")
 
 
 def test_a_fine_tune_shows_an_example_and_chat_gives_what_it_learnt(

@@ -4,10 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from nawah_lib.onebit import create_adapter
-from tests.onebit.oracles import llama, read_tensors
+from nawah_lib.onebit import Chat, convert_model, create_adapter, load_model, load_tokenizer
+from nawah_lib.onebit.template import Turn
+from tests.onebit.oracles import CHATML, llama, read_tensors
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
@@ -55,6 +58,39 @@ def weight(name, change):
         save_file(tensors, folder / "model.safetensors")
 
     return apply
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_stored_head_is_tied_only_if_transformers_ties_it(differs, originals, tmp_path):
+    folder = shutil.copytree(originals("qwen3"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(int(differs), 0)
+    save_file(tensors, folder / "model.safetensors")
+    file, ids = convert_model(folder, tmp_path / "m.gguf", "F16"), torch.arange(6)[None]
+    assert ("output.weight" in file.tensors) == differs
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    torch.testing.assert_close(load_model(file.path)(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_the_end_tokens_of_generation_config_end_replies_and_answers(originals, tmp_path):
+    folder, turns = shutil.copytree(originals("qwen2"), tmp_path / "m"), [Turn("user", "Two?")]
+    (folder / "chat_template.jinja").write_text(CHATML.replace("<|im_end|>", "<s>"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Two?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    new = original.generate(**prompt, max_new_tokens=5)[0, -5:].tolist()
+    ends = [0, 1, new[-1], tokenizer.convert_tokens_to_ids("<s>")]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    path = convert_model(folder, tmp_path / "m.gguf", "F16").path
+    chat = Chat(path, new_tokens=20, precision="fp32")
+    passes = []
+    chat.model.register_forward_hook(lambda *_: passes.append(1))
+    chat.reply("Two?")
+    assert len(passes) == new.index(new[-1]) + 1
+    ((ids, _),) = load_tokenizer(path).encode_chat([*turns, Turn("assistant", "2")])
+    assert tokenizer.decode(ids[-2:]) == "2<s>"
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "attention_factor": 2.0}

@@ -18,7 +18,7 @@ from nawah_lib.onebit import (
 )
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.probe import run_probe
-from nawah_lib.onebit.vocabulary import Turn
+from nawah_lib.onebit.template import Turn
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings
 from nawah_lib.stages.lora_probe.stage import run_finetune
 from tests.onebit.oracles import (

@@ -242,6 +242,7 @@ BAD_FILES = {
     "text for a number": ("model", header({"qwen35.context_length": "long"}), "context_length"),
     "endless blocks": ("model", header({"qwen35.block_count": 2**31}), "2147483648 blocks"),
     "no EOS": ("model", header({"tokenizer.ggml.eos_token_id": None}), "eos_token_id"),
+    "pre-tokenizer": ("model", header({"tokenizer.ggml.pre": "new"}), "tokenizer.ggml.pre"),
     "split": ("model", header({"split.count": 2}), "split model"),
     "lost tensor": ("model", tensor("blk.1.ssm_a", lambda *_: None), "blk.1.ssm_a is missing"),
     "unknown tensor": (

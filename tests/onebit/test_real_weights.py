@@ -10,7 +10,7 @@ from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.onebit import Chat, convert_model, create_adapter, load_model, load_tokenizer
 from nawah_lib.onebit.container import open_gguf
-from nawah_lib.onebit.vocabulary import Turn
+from nawah_lib.onebit.template import Turn
 from tests.onebit.oracles import (
     TEXT,
     assert_gradients_match_peft,

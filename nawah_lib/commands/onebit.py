@@ -15,7 +15,6 @@ from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 
 _MODEL = "a GGUF file, or its Hub address: hf://owner/repository/file.gguf"
 _TARGETS = "tensors by name (blk.0.ffn_up.weight), kind (attn_q) or pattern (blk.6?.*), or all"
-_DEFAULTS = {"run_dir": "outputs", "steps": 100}  # Not the notebook's short demo
 
 
 def _reporting_failure(command: Callable[[Namespace], int]) -> Callable[[Namespace], int]:
@@ -77,7 +76,7 @@ def add_finetune_arguments(parser: ArgumentParser) -> None:
     names = [
         one for one in FinetuneSettings.names() if one not in ("model", "train_data", "profile")
     ]
-    add_flags(parser, FinetuneSettings, names, defaults=_DEFAULTS)
+    add_flags(parser, FinetuneSettings, names, defaults={"run_dir": "outputs"})
 
 
 @_reporting_failure

@@ -62,6 +62,11 @@ class Examples:
     copies: int = 0  # Of held-out examples, left out of training
 
     @property
+    def has_chats(self) -> bool:
+        """Whether any training sequence is a chat."""
+        return _has_chats(self.train)
+
+    @property
     def system(self) -> str | None:
         """The system prompt of the training chats, if all have the same."""
         found = {example.system for example in self.train if example.prompt is not None}
@@ -71,7 +76,7 @@ class Examples:
         self, given: Sequence[str], vocabulary: Vocabulary, template: bool
     ) -> list[tuple[str, list[int]]]:
         """Return texts to generate from, with their ids: those `given`, or else the openings."""
-        chat = any(example.prompt is not None for example in self.train)
+        chat = self.has_chats
         start, found = [Turn("system", self.system)] if self.system else [], []
         for text in given:
             turns = [*start, Turn("user", text)]
@@ -142,7 +147,9 @@ def read_examples(
     if drops:
         warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
     if truncated:
-        warn(f"{truncated:,} answers are truncated at seq_len {seq_len}. Raise it to keep them.")
+        warn(
+            f"{truncated:,} answers are truncated at seq_len {seq_len}. Raise it if you can."
+        )
     if unanswered:
         warn(f"{unanswered:,} chats end with turns that nothing answers, which are left out.")
     if reader.unused:
@@ -213,15 +220,19 @@ def split_examples(
     vocabulary: Vocabulary,
     *,
     seq_len: int = 128,
-    holdout_tokens: int = 1024,
+    holdout_tokens: int | None = 1024,
     seed: int = 1234,
 ) -> Examples:
     """Hold out part of `valid`, or else up to a tenth of `items`, and split both into sequences.
 
     Exact copies of what is held out are not trained on. What leaks all the same is left out of
-    the score: always if the split is made here, and above a tenth if it is the user's.
+    the score: always if the split is made here, and above a tenth if it is the user's. A
+    `holdout_tokens` of None takes all of `valid`, and otherwise more of chats than of text.
     """
     random = np.random.default_rng(seed)
+    if holdout_tokens is None:
+        usual = 16_384 if _has_chats(items) else 1024  # A chat is one sequence of the interval.
+        holdout_tokens = sum(len(item.ids) for item in valid) if valid else usual
     items = [items[index] for index in random.permutation(len(items))]
     if valid:
         held, _ = _take([valid[i] for i in random.permutation(len(valid))], holdout_tokens)
@@ -245,6 +256,10 @@ def split_examples(
         held = [item for item, leak in zip(held, leaked, strict=True) if not leak]
     sequences = _sequences(kept, seq_len), _sequences(held, seq_len)
     return Examples(*sequences, (held or kept)[:2], leaks, copies)
+
+
+def _has_chats(items: list[Example]) -> bool:
+    return any(item.prompt is not None for item in items)
 
 
 def _without(items: list[Example], others: list[Example]) -> list[Example]:

@@ -1,5 +1,6 @@
 """Train an adapter through a packed model, with the loop that all stages share."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import lru_cache
@@ -18,6 +19,7 @@ from nawah_lib.onebit.standin import tiny_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.training.blocked import IGNORE, block_rows, frozen_head_cross_entropy
 from nawah_lib.training.job import Batch, Job
+from nawah_lib.training.loop import Stepper
 from nawah_lib.training.optimizers import adamw
 from nawah_lib.training.schedules import warmup_hold_decay
 from nawah_lib.verdicts import difference, mean_loss
@@ -41,7 +43,7 @@ class FinetuneJob(Job):
         optimizer = adamw(pairs, learning_rate, weight_decay=0.0, betas=(0.9, 0.999))
         super().__init__(model, [optimizer], steps, seed=seed)
         self.decoder, self.head, self.examples = model.model, model.lm_head, examples
-        if any(example.prompt is not None for example in examples.train):
+        if examples.has_chats:
             model.system_prompt = examples.system
         self.micro_batch, self.grad_accum = micro_batch, grad_accum
         self.tf32 = self.head.precision != torch.float32
@@ -111,6 +113,21 @@ class FinetuneJob(Job):
     def _score(self, batch: Batch) -> float:
         moved = {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in batch.items()}
         return float(self.loss(moved))
+
+    def expected_seconds(self, evaluations: int) -> float:
+        """Estimate all steps, and so many passes over the held-out data, from one micro-batch."""
+        self._score(*self._batches([Example(np.zeros(8, np.int32))]))  # It loads the kernels.
+        self.model.train()
+        with Stepper(self) as stepper:
+            started = time.perf_counter()
+            stepper.dry_run()
+            per_token = (time.perf_counter() - started) / self.prepare(0)[0]["ids"].numel()
+        self.model.eval()
+        timed = range(min(self.steps, 200))  # Enough steps to know their mean size, with padding
+        tokens = sum(batch["ids"].numel() for step in timed for batch in self.prepare(step))
+        held_out = sum(len(example.ids) for example in self.examples.held_out)
+        # A step is a forward pass, its recomputation, and a backward pass.
+        return per_token * (tokens * self.steps / len(timed) + evaluations * held_out / 3)
 
     def out_of_memory_advice(self) -> str:
         return "Lower micro_batch, seq_len or rank, or choose fewer targets."

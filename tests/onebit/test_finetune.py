@@ -1,12 +1,13 @@
 import json
 import signal
 import sys
+from collections import Counter
+from contextlib import suppress
 from math import prod
 
 import numpy as np
 import pytest
 import torch
-from nawah_lib.training.dry_step import dry_step
 
 from nawah_lib.cli import main
 from nawah_lib.onebit import (
@@ -23,9 +24,11 @@ from nawah_lib.onebit.finetune import FinetuneJob
 from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Stopped
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.stages.lora_probe.results import loss_verdict
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
+from nawah_lib.training.dry_step import dry_step
 from tests.onebit.oracles import read_tensors, rewrite
 
 PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]
@@ -46,7 +49,7 @@ def examples(words, tmp_path):
     def load(content, name="data.jsonl", **values):
         path = tmp_path / name
         path.write_bytes(content) if isinstance(content, bytes) else jsonl(path, content)
-        return load_examples(FinetuneSettings(train_data=path, **values), words)
+        return load_examples(FinetuneSettings(train_data=path, **values), words, 4096, Counter())
 
     return load
 
@@ -127,7 +130,7 @@ def test_valid_data_is_scored_whole_up_to_a_tenth_leaked(examples, tmp_path, lea
 
 def test_a_single_pair_is_trained_on_with_a_warning(examples, words, capsys):
     found = examples(PAIRS[:1])
-    ((ids, scored, _),) = found.train
+    ((ids, scored, *_),) = found.train
     assert words.decode(ids[:scored].tolist()) == "Question 0?\n"
     assert ids[scored:].tolist() == [*words.encode("نعم yes"), words.eos]
     assert found.held_out == [] and "too little data" in capsys.readouterr().err
@@ -191,7 +194,7 @@ def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
     pool = [Example(random.integers(400, size=n, dtype=np.int32), n // 3) for n in (9, 14, 6, 20)]
     plain, model = (load_model(models[name], adapters[name]) for _ in range(2))
     total = 0
-    for ids, scored, _ in pool:
+    for ids, scored, *_ in pool:
         ids = torch.tensor(ids).long()
         logits = plain(ids[None]).logits[0, scored - 1 : -1]
         total += torch.nn.functional.cross_entropy(logits, ids[scored:], reduction="sum") / 34
@@ -240,6 +243,34 @@ def test_the_command_teaches_an_answer(models, tmp_path, monkeypatch, capsys):
     assert "نعم yes" in (printed := capsys.readouterr().out) and "loss fell from" in printed
     assert all(f"Held-out loss at step {step}: " in printed for step in (0, 10, 20))
     assert models["qwen3"].read_bytes() == before
+
+
+def test_by_default_chats_are_whole_and_seen_once_and_all_valid_data_is_scored(
+    models, nawah, tmp_path
+):
+    pairs = [{"prompt": text, "answer": text[::-1]} for text in articles(12, 30)]
+    files = jsonl(tmp_path / "a.jsonl", pairs[:5]), jsonl(tmp_path / "b.jsonl", pairs[5:])
+    options = ["--valid-data", files[1], "--run-dir", tmp_path, "--new-tokens", 0]
+    printed = nawah("finetune", models["qwen3"], files[0], *options)
+    result, words = read_manifest(tmp_path / "finetune"), load_tokenizer(models["qwen3"])
+    answers = [len(words.encode(pair["answer"])) + 1 for pair in pairs[5:]]
+    assert set(result.table("eval").tokens) == {sum(answers)} and 2 * sum(answers) > 1024
+    assert (result.metrics["steps"], result.metrics["left_out"]) == (3, {})
+    assert printed.index("will take about") < printed.index("step 0")
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_with_the_released_sizes_is_kept_when_they_are_unset(
+    finished, short_run, monkeypatch
+):
+    unset = FinetuneSettings(**short_run | {"eval_steps": None})
+    released = unset.replace(seq_len=128, holdout_tokens=1024, eval_steps=10)
+    steps = interrupt_at(monkeypatch, 0 if finished else 3)
+    with suppress(Stopped):
+        run_finetune(released)
+    assert run_finetune(unset).settings["seq_len"] == 128 and steps == [0, 1, 2, 3, 4]
+    with pytest.raises(InputError, match="seq_len"):
+        run_finetune(unset.replace(seq_len=64))
 
 
 @pytest.fixture

@@ -68,8 +68,8 @@ class FinetuneSettings(StageSettings, ReadOptions):
         description="In documents, read a spelling such as <|im_start|> as that control token",
     )
     max_tokens: int = Field(20_000_000, ge=2, description="Read no more of the data than this")
-    holdout_tokens: int = Field(
-        1024, ge=0, description="About how many tokens to hold out; 0 for none"
+    holdout_tokens: int | None = Field(
+        None, ge=0, description="About how many tokens to hold out; unset, all of valid_data"
     )
     targets: Texts = Field(
         ["all"],
@@ -79,14 +79,20 @@ class FinetuneSettings(StageSettings, ReadOptions):
     alpha: float | None = Field(
         None, gt=0, description="An update is scaled by alpha / rank; unset, it is twice the rank"
     )
-    steps: int = Field(25, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
+    steps: int | None = Field(
+        None, ge=0, le=10**7, description="Optimiser steps; unset, one pass over chats, or 100"
+    )
     learning_rate: float | None = Field(
         None, gt=0, description="The peak learning rate; unset, 2e-4, or 3e-3 for the stand-in"
     )
-    seq_len: int = Field(128, ge=2, le=2**20, description="Tokens in a sequence")
+    seq_len: int | None = Field(
+        None, ge=2, le=2**20, description="Tokens in a sequence; unset, whole chats, or 128 of text"
+    )
     micro_batch: int = Field(2, ge=1, le=4096, description="Sequences in a forward pass")
     grad_accum: int = Field(1, ge=1, le=MAX_SEQUENCES, description="Forward passes in a step")
-    eval_steps: int = Field(10, ge=1, description="Steps between held-out losses")
+    eval_steps: int | None = Field(
+        None, ge=1, description="Steps between held-out losses; unset, a tenth, and at least 10"
+    )
     save_steps: int = Field(10, ge=1, description="Steps between checkpoints")
     prompts: Texts = Field(
         [], description="Generate from these before and after; empty takes held-out openings"
@@ -145,8 +151,13 @@ class ProbeSettings(FinetuneSettings):
     """The probe's parameters, and those of the fine-tune that follows it."""
 
     stage: ClassVar[str] = "06_lora_probe"
-    # Enough to see the stand-in's loss fall
+    # A short demonstration, which is enough to see the stand-in's loss fall
     steps: int = Field(10, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
+    seq_len: int = Field(128, ge=2, le=2**20, description="Tokens in a sequence")
+    eval_steps: int = Field(10, ge=1, description="Steps between held-out losses")
+    holdout_tokens: int = Field(
+        1024, ge=0, description="About how many tokens to hold out; 0 for none"
+    )
     reporting: ClassVar[frozenset[str]] = FinetuneSettings.reporting | {
         *("mode", "target", "text", "context")
     }

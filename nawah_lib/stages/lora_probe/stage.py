@@ -1,6 +1,7 @@
 """06_lora_probe, and `nawah finetune`, which is the same stage without the probes."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,23 @@ from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import Progress, say
+from nawah_lib.runs.display import Progress, duration, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.files import read_versioned_json
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.lora_probe.results import plot_gradients, plot_loss, plot_memory
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings, sample_files
-from nawah_lib.training.checkpoints import CHECKPOINTS, History, find_checkpoint, working_folder
+from nawah_lib.training.checkpoints import (
+    CHECKPOINTS,
+    FORMAT_VERSION,
+    History,
+    find_checkpoint,
+    list_checkpoints,
+    working_folder,
+)
 from nawah_lib.training.devices import choose_device
 from nawah_lib.training.dry_step import dry_step
 from nawah_lib.training.loop import train
@@ -33,6 +42,8 @@ from nawah_lib.training.loop import train
 STAND_IN_NAME = "stand-in.gguf"
 # Checkpoints from before these parameters do not name them, and must still be found.
 _LATER_DEFAULTS = {"parse_special": False, "precision": "auto", "data_kind": "auto"}
+_TEXT_STEPS, _TEXT_SEQ_LEN = 100, 128  # Where these are unset
+_RELEASED_DEFAULTS = {"steps": 100, "seq_len": 128, "holdout_tokens": 1024, "eval_steps": 10}
 
 
 def run_lora_probe(settings: ProbeSettings) -> Manifest:
@@ -47,6 +58,7 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
     given = open_model(inputs["model"]) if settings.model else None
     family = (given or standin.STAND_IN).architecture
     trained = (previous := read_manifest(settings.folder)) and previous.metrics.get("steps")
+    settings = _with_released_defaults(settings, previous)
     with open_stage(
         settings,
         inputs,
@@ -72,18 +84,36 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
         return stage.finish(metrics, carry=[work / CHECKPOINTS])
 
 
+def _with_released_defaults(
+    settings: FinetuneSettings, previous: Manifest | None
+) -> FinetuneSettings:
+    """Keep the fixed sizes of a run from before they followed the data, so that it stays valid."""
+    recorded = previous.settings if previous else {}
+    for checkpoint in () if previous else list_checkpoints(settings.folder / CHECKPOINTS):
+        with suppress(InputError, OSError, KeyError):
+            record = read_versioned_json(checkpoint / "checkpoint.json", FORMAT_VERSION, "")
+            recorded = record["identity"]
+    unset = {k: v for k, v in _RELEASED_DEFAULTS.items() if getattr(settings, k) is None}
+    is_released = all(recorded.get(name) is not None for name in _RELEASED_DEFAULTS)
+    if unset and is_released and not settings.force and unset.items() <= recorded.items():
+        return settings.replace(**unset)
+    return settings
+
+
 def load_examples(
-    settings: FinetuneSettings, vocabulary: Vocabulary, counts: Counter[str] | None = None
+    settings: FinetuneSettings, vocabulary: Vocabulary, context: int, counts: Counter[str]
 ) -> Examples:
-    """Return the training and held-out sequences that the settings describe."""
+    """Return the training and held-out sequences that the settings describe, for a context."""
     names = {"data_kind", "prompt_key", "answer_key", "chat_template", "parse_special"}
-    how = settings.model_dump(include={*names, "seq_len", "max_tokens"}) | {"counts": counts}
+    how = settings.model_dump(include={*names, "max_tokens"})
+    how |= {"seq_len": settings.seq_len or context, "counts": counts}
     if settings.train_data:
         items = read_examples(settings.train_data, vocabulary, settings, **how)
     else:  # The options for reading describe the user's files, and not the sample.
         items = read_examples(sample_files(), vocabulary, **how | {"data_kind": "text"})
     valid = read_examples(at, vocabulary, settings, **how) if (at := settings.valid_data) else None
-    sizes = settings.model_dump(include={"seq_len", "holdout_tokens", "seed"})
+    sizes = settings.model_dump(include={"holdout_tokens", "seed"})
+    sizes["seq_len"] = settings.seq_len or min(_TEXT_SEQ_LEN, context)
     return split_examples(items, valid, vocabulary, **sizes)
 
 
@@ -130,7 +160,7 @@ def _finetune(
 ) -> dict[str, Any]:
     """Check all inputs, probe if asked, and train. Write the outputs, and return the metrics."""
     device, out = choose_device(settings.device), stage.out
-    if settings.seq_len > (longest := context_length(file)):
+    if (settings.seq_len or 0) > (longest := context_length(file)):
         raise InputError(
             f"Parameter seq_len is {settings.seq_len}, but {file.path} takes at most {longest}."
         )
@@ -140,13 +170,17 @@ def _finetune(
         adapter = new_adapter(file, settings.targets, settings.rank, settings.alpha, settings.seed)
     vocabulary, counts = Vocabulary(file), Counter[str]()
     skipped = skipped_files(settings.train_data + settings.valid_data, settings)
-    examples = load_examples(settings, vocabulary, counts)
+    examples = load_examples(settings, vocabulary, longest, counts)
     remarks = _remarks(examples, own_split=bool(settings.valid_data))
     metrics = _probe(file, settings, out) if isinstance(settings, ProbeSettings) else {}
 
     model = build_model(file, adapter, device, settings.precision)
     del adapter  # The model has its own copy.
     sizes = settings.model_dump(include={"steps", "micro_batch", "grad_accum", "seed"})
+    if settings.steps is None:
+        one_pass = -(-len(examples.train) // (settings.micro_batch * settings.grad_accum))
+        sizes["steps"] = one_pass if examples.has_chats else _TEXT_STEPS
+    eval_steps = settings.eval_steps or max(10, sizes["steps"] // 10)
     job = FinetuneJob(model, examples, learning_rate=settings.peak_rate, **sizes)
     pairs, parameters = len(job.trainable) // 2, sum(p.numel() for p in job.trainable.values())
     kernels = {(x.kind.name, x.kernel) for x in model.modules() if isinstance(x, PackedLinear)}
@@ -156,6 +190,9 @@ def _finetune(
         f"Kernels: {'; '.join(f'{kind} by {kernel}' for kind, kernel in sorted(kernels))}.\n"
         f"A sequence, with the trained tokens in ⟦ ⟧:\n{marked(examples.train[0], vocabulary)}"
     )
+    if settings.steps is None:  # Nobody has chosen how long this takes.
+        seconds = job.expected_seconds(evaluations=job.steps // eval_steps + 3)
+        say(f"All {job.steps:,} steps will take about {duration(seconds)}. Set steps for fewer.")
     prompts = examples.prompts(settings.prompts, vocabulary, settings.chat_template)
     samples = [{"prompt": text} for text, _ in prompts if settings.new_tokens]
 
@@ -174,7 +211,7 @@ def _finetune(
         force=settings.force,
         code=stage.code[0],
         save_steps=settings.save_steps,
-        eval_steps=settings.eval_steps if examples.held_out else None,
+        eval_steps=eval_steps if examples.held_out else None,
         label="Fine-tuning",
         on_record=_say_held_out_loss,
     )

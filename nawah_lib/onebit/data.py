@@ -121,6 +121,8 @@ def read_examples(
     for place, content in contents:
         if tokens >= max_tokens:
             warn(f"Only the first {tokens:,} tokens of {files[0]} are used. Raise max_tokens.")
+            if counts is not None:
+                counts["readings stopped at max_tokens"] += 1
             break
         if isinstance(content, str):
             if not parse_special and (found := vocabulary.any_control.search(content)):
@@ -147,9 +149,7 @@ def read_examples(
     if drops:
         warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
     if truncated:
-        warn(
-            f"{truncated:,} answers are truncated at seq_len {seq_len}. Raise it if you can."
-        )
+        warn(f"{truncated:,} answers are truncated at seq_len {seq_len}. Raise it if you can.")
     if unanswered:
         warn(f"{unanswered:,} chats end with turns that nothing answers, which are left out.")
     if reader.unused:

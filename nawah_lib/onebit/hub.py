@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 from nawah_lib.runs.addresses import is_remote, redact
 from nawah_lib.runs.errors import InputError, warn
@@ -40,7 +41,7 @@ def fetch(location: str | os.PathLike[str]) -> Path:
     try:
         uri = hub.parse_hf_uri(re.sub(r"^(hf://[^/]+/[^/:]+):", r"\1/", address))
         name = uri.path_in_repo
-        where = {"repo_id": uri.id, "repo_type": uri.type, "revision": uri.revision}
+        where: dict[str, Any] = {"repo_id": uri.id, "repo_type": uri.type, "revision": uri.revision}
         if not name.endswith(".gguf") and hub.is_offline_mode():
             cache = Path(client.snapshot_download(**where, allow_patterns=[]))
             cached = sorted(path.relative_to(cache).as_posix() for path in cache.rglob("*"))

@@ -110,7 +110,7 @@ def load_examples(
     if settings.train_data:
         items = read_examples(settings.train_data, vocabulary, settings, **how)
     else:  # The options for reading describe the user's files, and not the sample.
-        items = read_examples(sample_files(), vocabulary, **how | {"data_kind": "text"})
+        items = read_examples(sample_files(), vocabulary, None, **how)
     valid = read_examples(at, vocabulary, settings, **how) if (at := settings.valid_data) else None
     sizes = settings.model_dump(include={"holdout_tokens", "seed"})
     sizes["seq_len"] = settings.seq_len or min(_TEXT_SEQ_LEN, context)

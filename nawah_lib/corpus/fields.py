@@ -1,16 +1,20 @@
-"""Find a record's fields by the names that users give them."""
+"""Find a record's fields by the names that users give them, and the text in them."""
 
 import re
+import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import islice
 from operator import getitem
 from typing import Any
 
-from nawah_lib.corpus.options import Fault
+from nawah_lib.corpus.options import Fault, ReadOptions, too_large
+from nawah_lib.corpus.text import control_bytes, decode, encoding_of
 
 Keys = Mapping[str, Sequence[str]]
 """What a field holds, such as "text" -> the names that it may have. `text_key` names the text."""
+Numbered = tuple[int, Any]
+"""The line, row or number of a record, and its value."""
 
 
 def missing_field(line: int, keys: Keys, found: Iterable[str]) -> Fault:
@@ -54,3 +58,41 @@ def field_names(fields: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
             yield from (f"{name}.{inner}" for inner in field_names(value, depth - 1))
         else:
             yield name
+
+
+def as_text(value: Any, key: str, line: int, options: ReadOptions) -> str | Fault:
+    """Return a string as it is, nothing as "", and a list of paragraphs with one on each line."""
+    if isinstance(value, bytes):  # Parquet may hold text so.
+        text = "".join(decode([value], encoding_of(b"", options), line))
+        return control_bytes(text.encode(), line) or text
+    if isinstance(value, list) and all(isinstance(part, str | None) for part in value):
+        return "\n".join(part for part in value if part is not None)
+    if isinstance(value, str | None):
+        return value or ""
+    found = reprlib.repr(value)
+    return Fault("broken", line, f"{key!r} must be text, but is {found}. Check the field's name.")
+
+
+def as_utf8(text: str | Fault, line: int) -> bytes | Fault:
+    """Encode a text. JSON can spell half of a surrogate pair, which no tokenizer accepts."""
+    try:
+        return text.encode() if isinstance(text, str) else text
+    except UnicodeEncodeError:
+        return Fault("bad_encoding", line, "the text holds a lone surrogate. Fix or delete it.")
+
+
+def text_of(record: Numbered | Fault, options: ReadOptions) -> bytes | Fault:
+    """Return a record's text: its field `text_key`, or itself if it has no fields."""
+    if isinstance(record, Fault):
+        return record
+    (line, value), key = record, options.text_key
+    if isinstance(value, dict):
+        if not (path := find_path(value, key)):
+            return missing_field(line, {"text": [key]}, field_names(value))
+        value = value_at(value, path)
+    elif not isinstance(value, str):
+        return Fault("broken", line, "a record must be text or an object. Fix or delete it.")
+    text = as_utf8(as_text(value, key, line, options), line)
+    if isinstance(text, bytes) and len(text) > options.max_document_bytes:
+        return too_large(line, options.max_document_bytes)
+    return text

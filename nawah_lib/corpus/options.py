@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import Locations, Settings
@@ -15,41 +15,22 @@ FileFormat = Literal[
 ]
 
 
-def _as_map(value: Any) -> Any:
-    if value is None or value == "":
-        return {}
-    if not isinstance(value, dict):
-        raise ValueError(
-            f"it must map each language to its files, such as {{ar: ar.jsonl}}, not be {value!r}."
-        )
-    if any(isinstance(name, bool) for name in value):
-        raise ValueError("YAML reads a language named no as False. Put the name in quotes.")
-    return value
-
-
-def _check_languages(corpora: dict[str, list[str]]) -> dict[str, list[str]]:
-    # A language's name becomes a file's name, on file systems that may ignore case.
-    taken = {"manifest": "manifest.json", "metrics": "metrics.json"}
-    for name, patterns in corpora.items():
-        if not re.fullmatch(r'(?![.\s])[^/\\:*?"<>|\x00-\x1f]+(?<![.\s])', name):
-            raise ValueError(
-                f"the language {name!r} cannot name a file. Use letters, digits, - and _."
-            )
-        if len(name.encode(errors="replace")) > 200:
-            raise ValueError(f"the language {name[:20]!r}... has too long a name. Shorten it.")
-        if name.casefold() in taken:
-            raise ValueError(
-                f"the files of {name!r} would clash with {taken[name.casefold()]}. Rename it."
-            )
+def _check_languages(corpora: Any, validate: ValidatorFunctionWrapHandler) -> dict[str, list[str]]:
+    if not isinstance(corpora := corpora or {}, dict) or not all(type(n) is str for n in corpora):
+        raise ValueError('it must map each language, in quotes, to its files: {"no": no.jsonl}.')
+    taken = {"manifest", "metrics"}
+    for name, patterns in (corpora := validate(corpora)).items():
+        # A language's name becomes a file's name, on file systems that may ignore case.
+        fits = re.fullmatch(r'(?![.\s])[^/\\:*?"<>|\x00-\x1f]+(?<![.\s])', name)
+        if not fits or len(name.encode(errors="replace")) > 200 or name.casefold() in taken:
+            raise ValueError(f"{name[:40]!r} cannot name a file, or would clash. Rename it.")
         if not patterns or not all(patterns):
             raise ValueError(f"the language {name!r} names no file. Give a path, folder or glob.")
-        taken[name.casefold()] = f"those of {name!r}"
+        taken.add(name.casefold())
     return corpora
 
 
-Corpora = Annotated[
-    dict[str, Locations], BeforeValidator(_as_map), AfterValidator(_check_languages)
-]
+Corpora = Annotated[dict[str, Locations], WrapValidator(_check_languages)]
 """Language -> its paths, folders, globs or addresses."""
 
 
@@ -58,9 +39,7 @@ def _check_encoding(name: str) -> str:
         if name not in ("auto", ""):
             "a".encode(name)
     except (LookupError, UnicodeError):
-        raise ValueError(
-            f"{name!r} is not an encoding. Use auto, or a name such as windows-1256."
-        ) from None
+        raise ValueError(f"{name!r} is not an encoding, such as auto or windows-1256.") from None
     return name
 
 
@@ -104,11 +83,6 @@ class ReadOptions(Settings):
         limit = self.max_document_bytes
         return limit if self.on_error == "fail" else max(4 * limit, 32 * MIB)
 
-    @property
-    def names_column(self) -> bool:
-        """Whether the user chose `text_key`, which declares a table."""
-        return self.text_key != "text"
-
     def offers(self, parameter: str) -> bool:
         """Whether the user can set `parameter`, so that an error may advise it."""
         return True
@@ -117,21 +91,17 @@ class ReadOptions(Settings):
 class GivenOptions(ReadOptions):
     """The options of a caller whose users can set only those that it passes."""
 
-    @property
-    def names_column(self) -> bool:
-        return self.offers("text_key")
+    @classmethod
+    def of(cls, **values: str | None) -> Self:
+        """Return the options that are neither None nor empty."""
+        return cls(**{name: value for name, value in values.items() if value})
 
     def offers(self, parameter: str) -> bool:
         return parameter in self.model_fields_set
 
 
 class Verbatim(GivenOptions):
-    """Options under which `records` gives blank rows, outer spaces and repeated columns too."""
-
-
-def with_encoding(encoding: str | None) -> ReadOptions:
-    """Return the options of a caller that has no parameter but `encoding`, or with None, none."""
-    return GivenOptions() if encoding is None else GivenOptions(encoding=encoding)
+    """Options under which `records` gives blank rows, outer spaces and repeated headers too."""
 
 
 Reason = Literal["empty", "broken", "missing_text", "bad_encoding", "too_large", "cut_file"]
@@ -170,9 +140,6 @@ class Fault:
         return InputError(message)
 
 
-EMPTY = Fault("empty")
-
-
 class UnreadableError(Exception):
     """The rest of a file cannot be read. All that came before the fault has been yielded."""
 
@@ -180,12 +147,13 @@ class UnreadableError(Exception):
         self.fault = fault
 
 
-def truncated(cause: str, line: int = 0, unit: str = "line") -> UnreadableError:
+def truncated(what: str, line: int = 0) -> UnreadableError:
     """Return the error of a file that ends early or is damaged."""
-    return UnreadableError(Fault("cut_file", line, cause, unit))
+    cause = f"the {what} is truncated or damaged. Fix it, or copy or download it again."
+    return UnreadableError(Fault("cut_file", line, cause))
 
 
-def too_large(line: int, limit: int, unit: str = "line") -> Fault:
+def too_large(line: int, limit: int) -> Fault:
     """Return the fault of a record of more than `limit` bytes."""
     cause = f"the document is larger than the limit of {limit / MIB:.3g} MiB. Split it."
-    return Fault("too_large", line, cause, unit, "max_document_mb", "Or raise max_document_mb.")
+    return Fault("too_large", line, cause, "line", "max_document_mb", "Or raise max_document_mb.")

@@ -8,36 +8,22 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from nawah_lib.corpus import json_records, tables
-from nawah_lib.corpus.fields import Keys, field_names, find_path, missing_field, value_at
-from nawah_lib.corpus.formats import (
-    ARCHIVES,
-    FORMATS,
-    Patterns,
-    corpus_files,
-    extension,
-    list_corpus,
-    skipped_files,
+from nawah_lib.corpus import formats
+from nawah_lib.corpus.fields import (
+    Keys,
+    as_text,
+    as_utf8,
+    field_names,
+    find_path,
+    missing_field,
+    value_at,
 )
-from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, Verbatim, with_encoding
-from nawah_lib.corpus.spans import Span, read_span, source_records, source_texts, span_texts, survey
+from nawah_lib.corpus.formats import Patterns, corpus_files
+from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, UnreadableError
+from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
 from nawah_lib.corpus.streams import Source
-from nawah_lib.corpus.text import chunks, decode, encoding_of, lines
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import is_remote
-
-__all__ = [
-    "Patterns",
-    "Record",
-    "check_corpora",
-    "choose_field",
-    "corpus_files",
-    "documents",
-    "first_documents",
-    "no_documents",
-    "records",
-    "skipped_files",
-]
 
 CHECKED_FILES = 64  # Of each language, spread over its files
 CHECKED_RECORDS = 1000  # A file whose first so many records all lack the text has a wrong key.
@@ -55,30 +41,22 @@ def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
 
 def _file_documents(location: str, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
     """Yield a file's documents. A wrong text key is an error even where faults are skipped."""
-    keyless: list[Fault] | None = []  # None once the file has given a document
-    whole, count = survey(location, options), 0
-    for item in span_texts(whole, options):
+    keyless: list[Fault] = []
+    found = False
+    for item in span_texts(survey(location, options), options):
         if isinstance(item, bytes):
-            keyless, count = None, count + 1
+            found = True
             yield item
             continue
-        if keyless is not None and item.reason == "missing_text":
-            keyless.append(item)
-            if options.on_error == "fail" or len(keyless) == CHECKED_RECORDS:
-                break
         if item.stops(options.on_error):
             raise item.refusal(location)
         drops[item.reason] += 1
-    if keyless:
+        if item.reason == "missing_text" and not found:
+            keyless.append(item)
+            if len(keyless) == CHECKED_RECORDS:
+                break
+    if keyless and not found:
         raise InputError(keyless[0].describe(location))
-    if count == 1 and whole.kind in ("json", "jsonl"):
-        # A table saved by columns looks like one document's paragraphs.
-        first = next(records(location, options, plain=True))
-        if all(isinstance(value, list) and len(value) > 1 for value in first.fields.values()):
-            warn(
-                f"{first.place}: its list is read as the paragraphs of one document. If each is a "
-                "document, save one record on each line."
-            )
 
 
 def documents(
@@ -89,7 +67,7 @@ def documents(
     Raises InputError at a broken record unless `on_error` is skip, and if there is no document.
     """
     options, drops = options or ReadOptions(), Counter() if drops is None else drops
-    files, found = list_corpus(patterns, options)[0], False
+    files, found = formats.list_corpus(patterns, options)[0], False
     for location in files:
         for document in _file_documents(location, options, drops):
             found = True
@@ -129,13 +107,12 @@ class _Reading:
     options: ReadOptions
     drops: Counter[str]
     unit: str
-    warned: bool = False  # Of a lone surrogate
 
 
 class RecordError(InputError):
     """A fault of one record, which `Record.skippable` can leave out."""
 
-    reason = "broken"
+    fault: Fault
 
 
 @dataclass(frozen=True)
@@ -178,22 +155,18 @@ class Record:
             value = value[0]
         if not isinstance(value, str | list | dict | bytes | None):
             return str(value) if value == value else ""
-        if isinstance(value, bytes):  # Parquet may hold text so.
-            try:
-                value = decode(value, self.line, encoding_of(b"", reading.options))
-            except UnreadableError as error:
-                raise self._error(replace(error.fault, line=self.line)) from None
-        text = json_records.as_text(value, self.key(*keys) or "", self.line)
+        try:
+            text = as_text(value, self.key(*keys) or "", self.line, reading.options)
+        except UnreadableError as error:
+            text = error.fault
         if isinstance(text, Fault):
             raise self._error(text)
-        if text.isascii() or not isinstance(fault := json_records.as_utf8(text, self.line), Fault):
-            return text
-        if reading.options.offers("on_error"):
-            raise self._error(fault)
-        if not reading.warned:
-            warn(f"{self.place}: half of a character, here and wherever else, is read as U+FFFD.")
-        reading.warned = True
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if isinstance(fault := as_utf8(text, self.line), Fault):
+            if reading.options.offers("on_error"):
+                raise self._error(fault)
+            warn(f"{self.place}: half of a character is read as U+FFFD.")
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text
 
     def require(self, role: str, *keys: str) -> str:
         """Return `text(*keys)`, which must not be blank. The parameter `{role}_key` names it."""
@@ -216,11 +189,9 @@ class Record:
         return self._error(Fault("broken", self.line, cause))
 
     def _error(self, fault: Fault) -> RecordError:
-        location, options = self._reading.location, self._reading.options
-        error = RecordError(
-            *replace(fault, unit=self._reading.unit).refusal(location, options).args
-        )
-        error.reason = fault.reason
+        fault = replace(fault, unit=self._reading.unit)
+        error = RecordError(*fault.refusal(self.file, self._reading.options).args)
+        error.fault = fault
         return error
 
     @contextmanager
@@ -229,9 +200,9 @@ class Record:
         try:
             yield
         except RecordError as error:
-            if self._reading.options.on_error == "fail":
+            if error.fault.stops(self._reading.options.on_error):
                 raise
-            self._reading.drops[error.reason] += 1
+            self._reading.drops[error.fault.reason] += 1
 
 
 def records(
@@ -251,59 +222,29 @@ def records(
     counted in `drops`. A table's header is its first line that names one of `keys`. A key that is
     a number says that there is none, and the columns are then called "1", "2" and so on.
 
-    A task, whose columns have several usual names:
-
-        keys = {"text": [text_key] if text_key else TEXT_KEYS}
-        found = list(records(path, encoding=encoding, keys=keys))
-        text_key = choose_field(path, found, "text", text_key, TEXT_KEYS)
-        label_key = choose_field(path, found, "label", label_key, LABEL_KEYS)
-        rows = [(record.text(text_key), record.text(label_key)) for record in found]
-
-    A lexicon, which is a TSV file with no header, and so names its `columns`:
-
-        for record in records(path, encoding=encoding, columns=("word", "morphs")):
-            word, morphs = record.text("word"), record.text("morphs").split()
-            if "".join(morphs) != word:
-                raise record.error("the morphs do not spell the word. Segment it as it is written.")
-
-    `plain` makes each document of a text file a record with only `text_key`. Without it, a text
-    file is a table.
+    `columns` name those of a TSV file with no header, such as a lexicon. `plain` makes each
+    document of a text file a record with only `text_key`. Without it, a text file is a table.
     """
-    location, options = os.fspath(path), options or with_encoding(encoding)
+    location, options = os.fspath(path), options or GivenOptions.of(encoding=encoding)
     keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops
 
     def read(source: Source, span: Span) -> Iterator[Record | Fault]:
-        items: Iterator[json_records.Numbered | Fault]
-        unit = "row" if span.kind in ("parquet", "arrow", "xlsx") else "line"
-        if columns:
-            items = tables.table_records(source, options, keys, True, columns)
-        elif plain and span.kind == "text" and isinstance(options, Verbatim):
-            items = lines(chunks(source, options), options.max_document_bytes)
-        elif span.kind in ("wet", "wikiextractor") or (plain and span.kind == "text"):
-            texts, unit = enumerate(source_texts(source, span, options), 1), "document"
-            items = (
-                t if isinstance(t, Fault) else (n, {options.text_key: t.decode()}) for n, t in texts
-            )
-        else:
-            items = source_records(source, span.kind, options, keys)
-        reading = _Reading(source.name, options, drops, unit)
-        for item in items:
+        reading = _Reading(source.name, options, drops, UNITS.get(span.kind, "line"))
+        span = replace(span, kind="tsv") if span.kind == "text" and not plain else span
+        for item in source_records(source, span, options, keys, columns):
             if isinstance(item, Fault):
                 yield item
             elif isinstance(item[1], dict):
                 yield Record(item[0], item[1], reading)
-            elif plain and isinstance(item[1], str):
+            elif isinstance(item[1], str) and (plain or not span.kind.startswith("json")):
                 yield Record(item[0], {options.text_key: item[1]}, reading)
             else:
                 yield Fault("broken", item[0], "a record must be an object with named fields.")
 
-    # Where only a table will do, a text file is not ambiguous.
-    declared = options
-    if options.file_format == "auto" and not plain:
-        suffix = FORMATS.get(extension(location), "")
-        if suffix not in ARCHIVES and (columns or suffix == "text"):
-            declared = options.model_copy(update={"file_format": "tsv"})
-    for record in read_span(survey(location, declared, keys), options, read, keys):
+    declared, kind = options, formats.FORMATS.get(formats.extension(location))
+    if options.file_format == "auto" and not plain and (columns or kind == "text"):
+        declared = options.model_copy(update={"file_format": "tsv"})  # Only a table will do.
+    for record in read_span(survey(location, declared, keys), declared, keys, read):
         if isinstance(record, Record):
             yield record
         elif record.stops(options.on_error):

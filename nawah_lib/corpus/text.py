@@ -7,29 +7,26 @@ import codecs
 import io
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from nawah_lib.corpus.options import (
     MIB,
     Fault,
+    GivenOptions,
     ReadOptions,
     UnreadableError,
     too_large,
-    with_encoding,
+    truncated,
 )
 from nawah_lib.corpus.streams import Source, open_source
 
 MAX_BLANK_LINES = 1 << 21  # In a row. A spreadsheet may export a million.
 _CONTROLS = bytes([*range(9), *range(14, 27)])  # A twelfth of random bytes, and no part of text
-_PADDING = b"\0\x1a"  # What DOS, and a crash, leave at the end of a file
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",  # It starts like UTF-16's, so it comes first.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",  # It starts like UTF-16's.
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
 
 Line = tuple[int, str]
@@ -44,96 +41,52 @@ def encoding_of(head: bytes, options: ReadOptions) -> str:
     return next((name for mark, name in _MARKS.items() if head.startswith(mark)), given)
 
 
-def not_text(line: int, found: str, fatal: bool = True) -> Fault:
-    """Return the one fault of bytes that do not decode, or that hold control bytes."""
-    cause = (
-        f"{found}. If the file is text, it may be in windows-1256, or in UTF-16 with no byte-order "
-        "mark. Save it as UTF-8."
-    )
-    advice = "Or set encoding to the one that it has, such as windows-1256 or utf-16."
-    return Fault(
-        "bad_encoding" if fatal else "broken", line, cause, "line", "encoding", advice, fatal
-    )
+def preview(source: Source, options: ReadOptions) -> str:
+    """Return the start of a file, only to tell its layout by."""
+    return source.head.decode(encoding_of(source.head, options), "replace").lstrip("\ufeff \r\n")
 
 
-def _undecodable(error: UnicodeDecodeError, line: int, codec: str) -> UnreadableError:
-    """`line` is that of the first byte which the codec was given."""
-    line += error.object[: error.start].count(b"\n")
-    found = f"the byte {error.object[error.start]:#04x} is not {codec.upper()}"
-    return UnreadableError(not_text(line, found))
+def _not_text(line: int, found: str, fatal: bool = True) -> Fault:
+    cause = f"{found}. It may be in windows-1256 or UTF-16, or be binary. Save it as UTF-8."
+    reason, advice = "bad_encoding" if fatal else "broken", "Or set encoding to the one it has."
+    return Fault(reason, line, cause, "line", "encoding", advice, fatal)  # type: ignore[arg-type]
 
 
-def decode(data: bytes, line: int, codec: str = "utf-8") -> str:
+def decode(parts: Iterable[bytes], codec: str = "utf-8", line: int = 1) -> Iterator[str]:
     """Decode bytes that start on `line`. No `on_error` skips a failure: all Arabic might go."""
     try:
-        return data.decode(codec)
-    except UnicodeDecodeError as error:
-        raise _undecodable(error, line, codec) from None
-
-
-def decoded(parts: Iterable[bytes], codec: str) -> Iterator[str]:
-    """Do as `decode` for a stream, whose characters may straddle its parts."""
-    line = 1
-    try:
         for text in codecs.iterdecode(parts, codec):
-            line += text.count("\n")
+            # Older encodings give every byte a meaning, so they would garble UTF-8 with no error.
+            if codec not in _MARKS.values() and _is_utf8(text.encode(codec)):
+                raise UnreadableError(_not_text(line, f"this is UTF-8, but encoding is {codec}"))
             yield text
+            line += text.count("\n")
     except UnicodeDecodeError as error:
-        raise _undecodable(error, line, codec) from None
+        line += error.object[: error.start].count(b"\n")
+        raise UnreadableError(_not_text(line, f"it is not {codec} ({error.reason})")) from None
 
 
-def _count_controls(data: bytes) -> int:
-    return len(data) - len(data.translate(None, _CONTROLS))
+def _is_utf8(data: bytes) -> bool:
+    text = data.decode(errors="replace").strip("\ufffd")  # Its ends may split a character.
+    return not text.isascii() and "\ufffd" not in text
 
 
-def refuse_binary(data: bytes, line: int) -> None:
-    """Raise UnreadableError if control bytes are more than a stray few."""
-    data = data.rstrip(_PADDING) or data
-    if _count_controls(data) > 4 + len(data) / 50:
-        raise UnreadableError(not_text(line, "it holds control bytes, as binary data does"))
-
-
-def first_text(source: Source, options: ReadOptions) -> str:
-    """Return the start of a text file, to look at. What is plainly not such text is refused."""
-    codec = encoding_of(source.head, options)
-    head = source.head.decode(codec, "replace").removeprefix("\ufeff")
-    top = b"".join(head.encode().splitlines()[:1]).rstrip(_PADDING)
-    if _count_controls(top) or (head and not head.strip("\0")):
-        raise UnreadableError(not_text(1, "it holds control bytes, as binary data does"))
-    # Older encodings give every byte a meaning, so they would garble UTF-8 with no error.
-    as_utf8 = source.head.decode(errors="replace").removesuffix("\ufffd")
-    if codec != "utf-8" and not as_utf8.isascii() and "\ufffd" not in as_utf8:
-        cause = (
-            f"it is valid UTF-8, but encoding is {options.encoding}. Set encoding to auto or, if "
-            "the files differ, save them all as UTF-8."
-        )
-        raise UnreadableError(Fault("bad_encoding", 0, cause, fatal=True))
-    return head
-
-
-def unix_lines(parts: Iterable[bytes]) -> Iterator[bytes]:
-    """Turn every line end into LF."""
-    after_return = False
-    for part in filter(None, parts):
-        text = part.removeprefix(b"\n") if after_return else part
-        after_return = part.endswith(b"\r")
-        yield text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+def control_bytes(data: bytes, line: int) -> Fault | None:
+    """Return the fault of a line with control bytes. More than a stray few are binary data."""
+    count = len(data) - len(data.translate(None, _CONTROLS))
+    binary = count > 4 + len(data) / 50 or (count > 3 and bytes(4) in data)
+    return _not_text(line, "it holds control bytes", binary) if count else None
 
 
 def whole_lines(file: io.BufferedReader, start: int, stop: int) -> Iterator[bytes]:
     """Yield the bytes of the lines that begin in `start:stop`, so adjacent ranges tile a file."""
-    position, last = max(start - 1, 0), b"" if start else b"\n"
-    file.seek(position)
-    while position < stop and not last.endswith(b"\n"):
-        if not (last := file.readline(MIB)):
-            return
-        position += len(last)
-    if position >= stop:
-        return
-    while position < stop and (last := file.read(min(MIB, stop - position))):
-        position += len(last)
+    file.seek(max(start - 1, 0))
+    while start and file.tell() < stop and file.readline(MIB)[-1:] not in b"\n":
+        pass  # This line began in the range before.
+    last = b""
+    while file.tell() < stop and (last := file.read(min(MIB, stop - file.tell()))):
         yield last
-    while last and not last.endswith(b"\n"):
+    while last[-1:] not in b"\n":
         yield (last := file.readline(MIB))
 
 
@@ -144,13 +97,15 @@ def chunks(
 
     UTF-8 passes through unchecked: its readers decode it, and the fastest never makes a `str`.
     """
-    size = min(2 * MIB, options.max_document_bytes)
+    size, after_return = min(2 * MIB, options.max_document_bytes), False
     parts = source.content() if stop is None else whole_lines(source.file, start, stop)
     if (codec := encoding_of(source.head if stop is None else b"", options)) != "utf-8":
-        parts = map(str.encode, decoded(parts, codec))
-    for part in unix_lines(parts):
-        for at in range(0, len(part), size):
-            yield part[at : at + size]
+        parts = map(str.encode, decode(parts, codec))
+    for part in filter(None, parts):
+        data, after_return = part.removeprefix(b"\n") if after_return else part, part[-1:] == b"\r"
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield from (data[at : at + size] for at in range(0, len(data), size))
 
 
 def blocks(parts: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes] | Fault]:
@@ -159,78 +114,51 @@ def blocks(parts: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes
     A line longer than `limit` gives a fault as soon as it is, and then counts as blank.
     """
     number, begun, overlong, blank = 1, bytearray(), False, 0
-    try:
-        for part in parts:
-            first, last = part.find(b"\n"), part.rfind(b"\n")
-            if not overlong and len(begun) + (len(part) if first < 0 else first) > limit:
-                begun, overlong = bytearray(), True
-                yield too_large(number, limit)
-            if first < 0:
-                begun += b"" if overlong else part
-                continue
-            block = b"".join([begun, memoryview(part)[first if overlong else 0 : last]])
-            count = int(np.count_nonzero(np.frombuffer(part, np.uint8) == ord("\n")))
-            begun, overlong = bytearray(part[last + 1 :]), False
-            if (blank := blank + count if block.isspace() else 0) > MAX_BLANK_LINES:
-                cause = f"over {MAX_BLANK_LINES:,} blank lines in a row, the limit. Delete them."
-                raise UnreadableError(Fault("broken", number + count - blank, cause, fatal=True))
-            yield number, count, block
-            number += count
-    except UnreadableError as error:
-        raise UnreadableError(replace(error.fault, line=error.fault.line or number)) from None
-    try:
-        begun.decode()
-    except UnicodeDecodeError as error:
-        if error.reason == "unexpected end of data":
-            fault = not_text(number, "it ends inside a character, so it may be truncated")
-            raise UnreadableError(replace(fault, reason="cut_file", fatal=False)) from None
+    for part in parts:
+        first, last = part.find(b"\n"), part.rfind(b"\n")
+        if not overlong and len(begun) + (len(part) if first < 0 else first) > limit:
+            begun, overlong = bytearray(), True
+            yield too_large(number, limit)
+        if first < 0:
+            begun += b"" if overlong else part
+            continue
+        block = b"".join([begun, memoryview(part)[first if overlong else 0 : last]])
+        count = int(np.count_nonzero(np.frombuffer(part, np.uint8) == ord("\n")))
+        begun, overlong = bytearray(part[last + 1 :]), False
+        if (blank := blank + count if block.isspace() else 0) > MAX_BLANK_LINES:
+            cause = f"over {MAX_BLANK_LINES:,} blank lines in a row, the limit. Delete them."
+            raise UnreadableError(Fault("broken", number + count - blank, cause, fatal=True))
+        yield number, count, block
+        number += count
+    if begun.decode(errors="replace").partition("\ufffd")[1:] == ("\ufffd", ""):
+        raise truncated("file", number)  # It ends inside a character.
     if begun:
         yield number, 1, bytes(begun)
 
 
-def block_lines(first: int, block: bytes) -> Iterator[Line | Fault]:
-    """Yield the lines of a block, numbered from `first`, and a fault for one with control bytes."""
-    parts, controls = block.split(b"\n"), _count_controls(block)
-    if controls:
-        parts = [part.rstrip(_PADDING) for part in parts]
-        # Some pieces of binary data would pass for lines, so it is judged as a whole.
-        if len(odd := [n for n, part in enumerate(parts) if _count_controls(part)]) > 1:
-            refuse_binary(b"".join(parts[odd[0] : odd[-1] + 1]), first + odd[0])
-    parts.reverse()
-    for number in range(first, first + len(parts)):
-        if controls and _count_controls(parts[-1]):
-            decode(parts.pop(), number)
-            yield not_text(number, "the line holds a control byte", fatal=False)
-        else:
-            # Popping frees a long line's bytes. Files joined by `cat` keep their marks.
-            yield number, decode(parts.pop(), number).removeprefix("\ufeff")
+def block_lines(block: tuple[int, int, bytes] | Fault) -> Iterator[Line | Fault]:
+    """Yield the lines of one of `blocks`, and a fault for each that is unreadable."""
+    if isinstance(block, Fault):
+        yield block
+        return
+    first, _, data = block
+    suspect = control_bytes(data, first)
+    for number, line in enumerate("".join(decode([data], line=first)).split("\n"), first):
+        # `cat` keeps each file's byte-order mark. DOS, and a crash, leave padding at the end.
+        line = line.removeprefix("\ufeff").rstrip("\0\x1a")
+        yield (suspect and control_bytes(line.encode(), number)) or (number, line)
 
 
 def lines(parts: Iterator[bytes], limit: int) -> Iterator[Line | Fault]:
-    """Yield the numbered lines of `chunks`, and a fault for each unreadable one."""
-    for block in blocks(parts, limit):
-        if isinstance(block, Fault):
-            yield block
-        else:
-            yield from block_lines(block[0], block[2])
-
-
-def lines_before(location: str, start: int) -> int:
-    """Count the lines that begin before the byte `start`."""
-    with open_source(location) as source:
-        return sum(part.count(b"\n") for part in unix_lines(whole_lines(source.file, 0, start)))
+    """Yield the numbered lines of `chunks`."""
+    return (line for block in blocks(parts, limit) for line in block_lines(block))
 
 
 def text_lines(path: str | os.PathLike[str], encoding: str | None = None) -> Iterator[Line]:
-    """Yield (number from 1, line without its end) for every line of a file, blank ones too.
-
-    The file may be compressed or remote. What cannot be decoded raises InputError, which advises
-    `encoding` only if the caller passed one.
-    """
-    options = with_encoding(encoding)
-    with open_source(os.fspath(path)) as source:
+    """Yield every line of a file, blank ones too. Errors advise `encoding` only if it is given."""
+    options = GivenOptions.of(encoding=encoding)
+    with open_source(os.fspath(path), read_ahead=True) as source:
         try:
-            first_text(source, options)
             for line in lines(chunks(source, options), options.max_document_bytes):
                 if isinstance(line, Fault):
                     raise UnreadableError(line)

@@ -45,7 +45,7 @@ def task_files(patterns: Patterns) -> list[str]:
         ranked = ([file for file in data if re.fullmatch(rank, file.lower())] for rank in _RANKS)
         files |= dict.fromkeys(next(filter(None, ranked), data))
     skipped = [file for found in listed for file in found if file not in files]
-    report_skipped(skipped, [file for file in skipped if not is_companion(file)])
+    report_skipped(skipped)
     return list(files)
 
 

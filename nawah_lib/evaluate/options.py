@@ -52,6 +52,7 @@ class TaskOptions(Settings):
 
     def for_tables(self) -> GivenOptions:
         """Return the options of the shared reader."""
-        named = {"text_key": self.text_key} if self.text_key else {}
         file_format = "auto" if self.file_format == "conll" else self.file_format
-        return GivenOptions(encoding=self.encoding, file_format=file_format, **named)
+        return GivenOptions.of(
+            encoding=self.encoding, file_format=file_format, text_key=self.text_key
+        )

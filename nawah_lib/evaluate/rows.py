@@ -14,7 +14,7 @@ from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.options import ReadOptions, Verbatim
 from nawah_lib.corpus.read import Record, choose_field, records
 from nawah_lib.corpus.streams import open_source
-from nawah_lib.corpus.text import encoding_of, text_lines
+from nawah_lib.corpus.text import preview, text_lines
 from nawah_lib.evaluate.conll import read_conll
 from nawah_lib.evaluate.files import CONLL, SPLITS, language_code
 from nawah_lib.evaluate.kinds import PAIR
@@ -115,9 +115,7 @@ def _refuse_other_layouts(path: str, options: ReadOptions) -> None:
     if FORMATS.get(extension(path), "text") not in ("text", "json"):
         return
     with open_source(path, read_ahead=False) as source:
-        head = source.head.decode(encoding_of(source.head, options), "replace").lstrip(
-            "\ufeff \r\n"
-        )
+        head = preview(source, options)
     for layout, pattern in _OTHER_LAYOUTS.items():
         if re.search(pattern, head):
             raise InputError(

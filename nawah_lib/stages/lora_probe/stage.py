@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from nawah_lib.corpus.read import documents, skipped_files
+from nawah_lib.corpus.formats import skipped_files
+from nawah_lib.corpus.read import documents
 from nawah_lib.onebit import probe, standin
 from nawah_lib.onebit.adapter import adapter_of, new_adapter, read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model

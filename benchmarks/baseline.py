@@ -1,4 +1,4 @@
-"""The peer of all training benchmarks: the reference recipe in transformers' `Trainer`.
+"""The baseline of all training benchmarks: the reference recipe in transformers' `Trainer`.
 
 It computes in float32 on a CPU, and in bfloat16 on a GPU. It uses nothing from `nawah_lib`.
 """

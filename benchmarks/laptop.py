@@ -94,7 +94,8 @@ def step_rows():
 def training_speed(threads):
     import torch
 
-    from nawah_lib.stages.pretrain.bench import bench_data, make_job
+    from nawah_lib.stages.pretrain.data import bench_data
+    from nawah_lib.stages.pretrain.job import make_job
     from nawah_lib.stages.pretrain.settings import PretrainSettings
     from nawah_lib.training.loop import train
 

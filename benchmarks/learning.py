@@ -16,12 +16,12 @@ import torch
 from benchmarks.baseline import REFERENCE_RATE, VOCABULARY, reference_order, train_baseline
 from benchmarks.harness import Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare, pretrain_settings
+from nawah_lib import load_data
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.stages.pretrain.data import make_data, open_bins
-from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.training.loop import train
 
 BATCH, LENGTH = 32, 128
@@ -53,7 +53,7 @@ class Contest:
         files = [np.fromfile(self.folder / f"{x}-valid.bin", "<u2") for x in LANGUAGES]
         self.valid = [t[: len(t) // LENGTH * LENGTH].reshape(-1, LENGTH).astype(int) for t in files]
         self.settings = pretrain_settings(self.folder)
-        stream = make_data(self.settings, open_bins(self.settings)).stream
+        stream = load_data(self.settings).stream
         self.development = [stream.read(stream.held_out[:512])]
 
     def baseline(self, steps: int, rate: float) -> dict[str, Any]:
@@ -75,11 +75,9 @@ class Contest:
         """Yield the steps, seconds and loss of ever longer runs, each with its own schedule."""
         for steps in LADDER:
             started = time.perf_counter()
-            job = MaskedJob(
-                self.settings, make_data(self.settings, open_bins(self.settings)), steps
-            )
+            job = make_job(self.settings, load_data(self.settings), steps)
             train(job, label=None)
-            seconds, loss = time.perf_counter() - started, masked_loss(job.bert, self.valid)
+            seconds, loss = time.perf_counter() - started, masked_loss(job.network, self.valid)
             print(f"fast, {steps} steps: loss {loss:.3f} in {seconds:.0f} s", flush=True)
             yield steps, seconds, loss
 
@@ -118,9 +116,9 @@ def main() -> None:
         )
         is_reference = rate == REFERENCE_RATE
         method = (
-            f"Masked loss at 15% on the valid files: the peer's is {goal:.3f}, ours {loss:.3f} "
+            f"Masked loss at 15% on the valid files: the baseline's is {goal:.3f}, ours {loss:.3f} "
             f"after a whole run of {taken} steps, set-up included: the shortest of "
-            f"{', '.join(str(run[0]) for run in runs)} that gets there. The peer's time is its "
+            f"{', '.join(str(run[0]) for run in runs)} that gets there. The baseline's time is its "
             f"steps × the median of {TIMED_STEPS} timed in this run."
         )
         rows.append(

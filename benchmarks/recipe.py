@@ -9,9 +9,9 @@ from dataclasses import replace
 from benchmarks.harness import Row, report
 from benchmarks.learning import Contest, masked_loss
 from benchmarks.learning_data import data_parser
+from nawah_lib import load_data
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
-from nawah_lib.stages.pretrain.data import make_data, open_bins
-from nawah_lib.stages.pretrain.job import MaskedJob
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.training.loop import train
 
 TOKENS, STEP_TOKENS = 819_200, 2048
@@ -39,12 +39,12 @@ def run(contest: Contest, length: int, change: dict) -> tuple[float, float]:
     settings = contest.settings.replace(
         seq_len=length, chunks_per_step=STEP_TOKENS // length, holdout_chunks=2**16 // length
     )
-    data = make_data(settings, open_bins(settings))
-    job = MaskedJob(settings, data, TOKENS // STEP_TOKENS, replace(FAST, **change))
+    data = load_data(settings)
+    job = make_job(settings, data, TOKENS // STEP_TOKENS, replace(FAST, **change))
     started = time.process_time()
     train(job, label=None)
     seconds = time.process_time() - started
-    return masked_loss(job.bert, [data.stream.read(data.stream.held_out)]), seconds
+    return masked_loss(job.network, [data.stream.read(data.stream.held_out)]), seconds
 
 
 def main() -> None:
@@ -57,8 +57,8 @@ def main() -> None:
             other, taken = run(contest, length, change)
             method = (
                 f"{TOKENS // STEP_TOKENS} steps of {STEP_TOKENS // length} × {length:,}, one seed. "
-                f"The peer's loss is {other - loss:+.3f} from ours, in {taken / seconds:.2f} times "
-                "the processor time."
+                f"The baseline's loss is {other - loss:+.3f} from ours, in "
+                f"{taken / seconds:.2f} times the processor time."
             )
             rows.append(Row("Held-out loss of `fast`", "nats", loss, f"with {name}", other, method))
             print(name, method, flush=True)

@@ -77,7 +77,7 @@ def main() -> None:
     eager, compiled = apart(baseline, False), apart(baseline, True)
     method = (
         f"Steps of {CHUNKS} × {LENGTH:,} generated ids, each side in its own process, start-up and "
-        f"compile time left out: our mean step, and the peer's median of {BASELINE_STEPS}."
+        f"compile time left out: our mean step, and the baseline's median of {BASELINE_STEPS}."
     )
     peer, kind = "reference recipe in Trainer, fp32", tuned["precision"]
     speed, memory, rows = "tokens_per_second", "peak_memory_gib", []

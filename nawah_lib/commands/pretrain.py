@@ -9,6 +9,7 @@ from nawah_lib.commands.runs import add_request_arguments, read_request
 from nawah_lib.pipeline.project import notebook_path, shown
 from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.display import say
+from nawah_lib.runs.errors import ProtectedError
 from nawah_lib.stages.pretrain.notebook import refuse_own_method
 from nawah_lib.stages.pretrain.results import conclusion
 from nawah_lib.stages.pretrain.settings import PretrainSettings
@@ -36,7 +37,11 @@ def run_pretrain(args: argparse.Namespace) -> int:
     refuse_own_method(notebook_path(PretrainSettings.stage))
 
     def main() -> None:
-        manifest = run_in_process(request)
+        try:
+            manifest = run_in_process(request)
+        except ProtectedError as error:
+            hint = "This command has only the default method; `nawah run 04` has the notebook's."
+            raise ProtectedError(f"{error} {hint}") from None
         if not manifest.settings["bench"]:
             say(f"{conclusion(manifest)}\nModel: {shown(manifest.folder / 'model')}")
 

@@ -201,6 +201,14 @@ def test_nawah_pretrain_refuses_a_notebook_that_passes_a_method(cell, nawah, tmp
     assert not list(tmp_path.rglob("manifest.json"))
 
 
+def test_nawah_pretrain_does_not_take_a_model_of_another_method_for_its_own(tiny, script, nawah):
+    run_pretraining(tiny := tiny.replace(max_steps=1), Method(mask=script["weighted"]))
+    values = tiny.model_dump(exclude_defaults=True).items()
+    options = [part for name, value in values for part in ("-p", name, json.dumps(value))]
+    printed = nawah("pretrain", *options, status=1)
+    assert "function mask" in printed and "nawah run 04" in printed
+
+
 def test_a_shard_with_10_kb_zeroed_is_not_trained_on(tiny):
     shutil.copytree(Path(tiny.tokenizer_dir).parent, Path(tiny.run_dir, "01_tokenizer"))
     build_bins(BinsSettings(run_dir=tiny.run_dir))

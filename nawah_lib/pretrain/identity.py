@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nawah_lib.ngram.layer import MemoryConfig
+from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.pretrain.checks import check_method, check_model, checked_mask, used_models
 from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, Ids
 from nawah_lib.pretrain.job import PretrainJob, mask_version
@@ -86,11 +86,11 @@ def _text(data: Data) -> Ids:
 
 
 def _masks(data: Data, recipe: Recipe, method: Method) -> Iterator[tuple[Ids, Ids]]:
-    """Mask some text and then every id many times, in the shapes and at the rates of training."""
+    """Mask text, and for a user's mask every id many times, in training's shapes and rates."""
     size, length, rng = data.vocabulary.size, data.stream.length, np.random.default_rng(0)
     rows = data.chunks_per_step if mask_version(recipe, length) == 1 else 1
     rates = [recipe.phase_at(step, _STEPS, length).mask_rate for step in (0, _STEPS - 1)]
-    repeats = min(_REPEATS, max(1, _MOST_TOKENS // size))
+    repeats = min(_REPEATS, max(1, _MOST_TOKENS // size)) if "mask" in method.own else 0
     ids = np.append(_text(data), rng.permutation(np.arange(size).repeat(repeats)))
     calls = np.resize(ids, (-(-len(ids) // (rows * length)), rows, length))
     for call, tokens in enumerate(calls):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nawah_lib.ngram.addressing import canonical_token_ids
-from nawah_lib.ngram.layer import MemoryConfig, NGramMemory
+from nawah_lib.ngram.layer import NGramMemory
+from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.ngram.model import attach_memory
 from nawah_lib.ngram.training import TableTrainer
 from nawah_lib.pretrain.data import Data

@@ -13,7 +13,7 @@ from transformers import BertConfig, BertForMaskedLM
 
 from nawah_lib.pretrain.attention import HEAD_WIDTH
 from nawah_lib.pretrain.data import Vocabulary
-from nawah_lib.runs.code import is_users_file
+from nawah_lib.runs.files import is_users_file
 
 _POSITIONS = 2048
 _OFFSETS = (-1, 1, -2, 2)  # Where the first heads look; later ones start on the whole text.

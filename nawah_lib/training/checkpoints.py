@@ -243,12 +243,6 @@ def working_folder(
     return aside if resumes(aside) and not resumes(folder) else folder
 
 
-def promote(folder: Path) -> None:
-    """Put the checkpoints in a stage's `replacement/` in the place of its own."""
-    remove(folder / CHECKPOINTS)
-    (folder / REPLACEMENT / CHECKPOINTS).rename(folder / CHECKPOINTS)
-
-
 def load_checkpoint(checkpoint: Path, job: Job) -> History:
     """Put a job into the state of a checkpoint that `find_checkpoint` returned."""
     tensors, record = load_file(checkpoint / _STATE), _read_record(checkpoint)

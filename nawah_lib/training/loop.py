@@ -118,8 +118,6 @@ class Stepper:
         wait_for(job.device)
         return len(share)
 
-    rehearse = dry_run
-
 
 @contextmanager
 def _deferred_stop() -> Iterator[list[float]]:

@@ -67,3 +67,9 @@ def interrupt(monkeypatch):
             run_pretraining(settings, method)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def no_loss_figure(monkeypatch):
+    """Drawing it would take longer than a tiny run."""
+    monkeypatch.setattr("nawah_lib.stages.pretrain.stage.save_figure", lambda *_: None)

@@ -17,18 +17,23 @@ from nawah_lib.stages.pretrain.stage import run_pretraining
 
 
 def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and ".nawah" not in path.parts)
+    files = (
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not {".nawah", ".work"} & {*path.parts}
+    )
     return {path: path.read_bytes() for path in files}
 
 
-def test_a_run_learns_both_languages_and_stock_transformers_loads_it(tiny):
+def test_a_run_learns_both_languages_and_stock_transformers_loads_it(tiny, monkeypatch):
+    monkeypatch.undo()  # It draws its figure.
     result = run_pretraining(
         tiny.replace(max_steps=60, eval_steps=60, recipe="reference", learning_rate=5e-3)
     )
     scores = read_csv(result.folder / "eval.csv").pivot(index="step", columns="language").loss
     assert list(scores) == ["ar", "en"] and (scores.loc[60] < scores.loc[0] - 0.3).all()
     assert "Arabic held-out loss fell" in conclusion(result)
-    assert any((result.folder / "tensorboard").iterdir())
+    assert any((result.folder / "tensorboard").iterdir()) and "loss.png" in result.outputs
     fill = pipeline("fill-mask", model=str(result.folder / "model"))
     name = type(fill.model).__name__
     score = fill("The city is one<mask> the oldest in the world.")[0]["score"]

@@ -124,7 +124,7 @@ def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, foreign_mod
         result.fill("a <mask>")
 
 
-@pytest.mark.parametrize("taught", [False, True])
+@pytest.mark.parametrize("taught", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_a_stopped_run_resumes_to_the_same_weights(
     tiny, foreign_model, interrupt, monkeypatch, taught
 ):

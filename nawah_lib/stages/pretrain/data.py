@@ -49,12 +49,6 @@ def open_bins(settings: PretrainSettings) -> dict[str, Tokens]:
     return sources
 
 
-def input_files(sources: dict[str, Tokens], tokenizer_dir: Path) -> dict[str, list[Path]]:
-    """Name the files that a run reads, for its manifest."""
-    files = {f"{name} bins": list(map(bin_path, one.prefixes)) for name, one in sources.items()}
-    return {**files, "tokenizer": [tokenizer_dir]}
-
-
 def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
     """Order the chunks, once the bins are known to match the tokenizer."""
     folder = settings.tokenizer_folder

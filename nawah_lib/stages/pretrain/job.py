@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from nawah_lib.ngram.layer import MemoryConfig
+from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.pretrain.checks import WHY_LEFT_OUT, check_method
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.identity import method_dry_step
@@ -168,16 +168,3 @@ def _refuse_idle_options(settings: PretrainSettings, job: PretrainJob) -> None:
                 f"{name} is set, but Method's optimizers do not use it. Give them "
                 f"recipe.{name}, or leave it out."
             )
-
-
-class MaskedJob(PretrainJob):
-    def __new__(cls, settings, data, steps, recipe=None, config=None, *, edit=None, method=None):  # type: ignore
-        wanted = issubclass(cls, MemoryJob)
-        memory = Memory(config or memory_config(settings), edit=edit) if wanted else None
-        return make_job(settings, data, steps, recipe, method, memory)
-
-
-class MemoryJob(MaskedJob): ...
-
-
-class TextJob(MaskedJob): ...

@@ -1,1 +1,0 @@
-from nawah_lib.pretrain.fused import VocabularySampler as VocabularySampler

@@ -125,6 +125,8 @@ def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[
     state = _pack_state(job, tensors)
     tensors["history"] = torch.tensor(history.steps, dtype=torch.float64)
     step = len(history.steps)
+    for unfinished in folder.glob(".step-*"):  # What a kill left of a save or of a deletion
+        remove(unfinished)
     with atomic_folder(folder / f"step-{step:08d}") as out:
         try:
             # Copies, because safetensors refuses tensors that share their memory.

@@ -79,8 +79,8 @@ def conclude(
             lines.append(f"{name}: diverged in the {row.model} model, so there is no verdict.")
         elif row.budget == "time" and abs(cast(float, row.time_ratio) - 1) > _TIME_TOLERANCE:
             lines.append(
-                f"{name}: got {row.time_ratio:.2f} times the {row.model} memory's time, so that "
-                "is no fair comparison at equal time. Use more steps or an idle machine."
+                f"{name}: the {row.model} model trained {row.time_ratio:.2f} times as long as with "
+                "the full memory, so its times were not equal. Use more steps or an idle machine."
             )
     scope += (
         f" The full memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes over "

@@ -174,6 +174,19 @@ def test_the_dry_step_depends_on_no_seed_or_length_of_run(settings):
     assert first == second and first["update_norm (masked, full)"] > 0
 
 
+def test_valid_bins_are_inputs_and_judge_the_runs(small):
+    result = run_ablation(
+        small.replace(bins={"ar": small.bins["ar"]}, valid_bins={"en": small.bins["en"]})
+    )
+    assert list(result.inputs) == ["ar bins", "valid en bins", "tokenizer"]
+    english = open_tokens(small.bins["en"]).read(0, 16).astype(np.int64)
+    ids = torch.from_numpy(english)[None]
+    labels = ids.masked_fill(torch.isin(ids, torch.tensor([1, 2, 3])), -100)
+    first = result.table("chunks").query("memory == 'full' and chunk == 0").loss.item()
+    loss = load_memory_model(result.folder)(ids, labels=labels).loss.item()
+    assert loss == pytest.approx(first, abs=1e-5)
+
+
 def halve_the_output(memory):
     memory.register_forward_hook(lambda _, inputs, output: (inputs[0] + output) / 2)
 

@@ -5,7 +5,7 @@
 
 The archive is a project. Its `cases.json` gives the settings of each result in it, and `expected/`
 what the release made of each unfinished run and each classifier. An archive is never made again:
-it stands for files that users have.
+it stands for files that users have. The tests expect a processor without bfloat16 to have made it.
 """
 
 import itertools

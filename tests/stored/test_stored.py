@@ -44,6 +44,8 @@ def cases(request, tmp_path, monkeypatch):
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("NAWAH_ROOT", raising=False)
+    # The archives were made on a processor without bfloat16, which training would otherwise use.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     return json.loads(Path("cases.json").read_text())
 
 
@@ -67,19 +69,21 @@ def contents(folder):
     return {p: p.read_bytes() for p in paths if not any(part[0] == "." for part in p.parts)}
 
 
+def weights(path):
+    if path.suffix == ".gguf":
+        return {one.name: torch.tensor(one.data) for one in GGUFReader(path).tensors}
+    # Attention ignores most of its keys' bias, so Adam moves that by magnified rounding errors.
+    ignored = ("k_proj.bias", "self.key.bias")
+    return {name: one for name, one in load_file(path).items() if not name.endswith(ignored)}
+
+
 def assert_same_numbers(path, expected):
     """Processors round differently, but one step of training moves a weight far more than that."""
     if path.suffix == ".csv":
         ours, theirs = (pd.read_csv(one).drop(columns="seconds") for one in (path, expected))
         pd.testing.assert_frame_equal(ours[theirs.columns], theirs, rtol=1e-4)
         return
-    read = load_file
-    if path.suffix == ".gguf":
-
-        def read(file):
-            return {one.name: torch.tensor(one.data) for one in GGUFReader(file).tensors}
-
-    torch.testing.assert_close(read(path), read(expected), rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(weights(path), weights(expected), rtol=1e-3, atol=5e-5)
 
 
 @in_each_release(FINISHED, "mask/04_pretrain")

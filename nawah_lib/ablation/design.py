@@ -110,8 +110,8 @@ class Design:
         changes = self.arm(name).model_dump(
             exclude={"rate_scale", "recipe_options", "edit"}, exclude_none=True
         )
-        usual = {"layer": min(1, self.num_layers - 1), "read_right": model == "masked"}
-        config = replace(self.full_memory, one_row=name == "one_row", **usual | changes)
+        changes = {"layer": min(1, self.num_layers - 1), "read_right": model == "masked"} | changes
+        config = replace(self.full_memory, one_row=name == "one_row", **changes)
         return replace(config, orders=tuple(config.orders))
 
     def layouts(self) -> list[NGramLayout]:

@@ -57,7 +57,8 @@ class Ablation:
 
         With no held-out text there is nothing to compare, so only the gates' runs are made.
         """
-        design, runs, chunks, gates = self.design, [], [], []
+        design, runs, chunks = self.design, [], []
+        gates: list[dict[str, Any]] = []
         if len(self.text.held_out):
             seeds, plan = design.seeds, list(self._plan())
         else:

@@ -31,7 +31,8 @@ def pytest_collection_modifyitems(items):
         reasons = " ".join(mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
         if "CUDA" in reasons or "GPU" in reasons:
             item.add_marker(pytest.mark.cuda)
-        group = "smoke" if "smoke" in item.fixturenames else item.module.__name__
+        shared = {"smoke", "finished"}.intersection(item.fixturenames)
+        group = min(shared, default=item.module.__name__)
         item.add_marker(pytest.mark.xdist_group("smoke" if group.endswith("_release") else group))
     items.sort(key=lambda item: item.path.parent.name not in ("pipeline", "pretrain"))
 
@@ -67,15 +68,21 @@ class Killed(BaseException):
 
 @pytest.fixture
 def killed_at_rename():
-    """Inside `with killed_at_rename(n) as kill`, the n-th rename and all that follows it fail."""
+    """Inside `with killed_at_rename(n) as kill`, the n-th rename and all that follows it fail.
+
+    In place of a number, a path stands for the rename that would create it.
+    """
 
     @contextmanager
     def killing(number):
+        number = number.absolute() if isinstance(number, Path) else number
         kill, renames = SimpleNamespace(happened=False), itertools.count()
 
         def dying(name, real):
             def call(*arguments, **options):
-                if kill.happened or (name in ("rename", "replace") and next(renames) == number):
+                is_rename = name in ("rename", "replace")
+                here = (next(renames), Path(arguments[1]).absolute()) if is_rename else ()
+                if kill.happened or number in here:
                     kill.happened = True
                     raise Killed
                 return real(*arguments, **options)

@@ -2,22 +2,56 @@
 
 import shutil
 import threading
-from functools import partial
+from base64 import b64encode
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
 
 from nawah_lib.corpus.sample import sample_corpora
+from tests.rules.project import FOLDER_COMMANDS, HOME, PRIVATE, RUN, STAGES, commands, contents
+
+RECORDS = ("manifest.json", "metrics.json", "config.json", "README.md", ".html")
+
+
+@pytest.mark.parametrize("name", [*STAGES, *FOLDER_COMMANDS, "report", "split", "merge"])
+def test_no_result_names_an_outside_folder_and_no_record_quotes_the_text(
+    name, finished, monkeypatch
+):
+    monkeypatch.chdir(finished / "project")
+    out = RUN / name if name in STAGES else commands()[name][1]
+    files = contents(out if out.is_dir() else out.parent)
+    assert files
+    for file, content in files.items():
+        assert HOME.encode() not in content and finished.name.encode() + b"/" not in content, file
+        assert not (file.endswith(RECORDS) and PRIVATE.encode() in content), file
+
+
+@pytest.mark.usefixtures("project")
+def test_full_paths_are_in_one_file_that_git_ignores():
+    holders = [p for p in RUN.rglob("*") if p.is_file() and HOME.encode() in p.read_bytes()]
+    assert holders == [RUN / ".nawah/local.json"]
+    assert Path(RUN, ".nawah/.gitignore").read_text() == "*\n"
 
 
 def test_credentials_in_an_address_are_stored_and_printed_nowhere(nawah, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(sample_corpora()["en"][0], "en.jsonl")
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    handler.func.log_message = lambda *_: None
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+
+    class Guarded(SimpleHTTPRequestHandler):
+        def send_head(self):
+            password = self.headers["Authorization"] == f"Basic {b64encode(b'me:hunter2').decode()}"
+            allowed = password and self.path.endswith("?token=hunter2")
+            return super().send_head() if allowed else self.send_error(401)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Guarded) as server:
         server.handle_error = lambda *_: None  # Readers hang up early.
         threading.Thread(target=server.serve_forever, daemon=True).start()
         corpus = f"en=http://me:hunter2@127.0.0.1:{server.server_port}/en.jsonl?token=hunter2"
-        printed = nawah("run", "01", "--profile", "smoke", "--run-dir", "run", "--corpus", corpus)
+        printed = nawah("run", "02", "--profile", "smoke", "--run-dir", "run", "--corpus", corpus)
         server.shutdown()
     assert "hunter2" not in printed and (tmp_path / "run/report.html").is_file()
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]

@@ -1,0 +1,1 @@
+from tests.rules.project import finished, project  # noqa: F401

@@ -1,0 +1,72 @@
+"""Rule 2: every stage reuses only what is the same."""
+
+import json
+
+import pytest
+
+from nawah_lib.runs import code
+from nawah_lib.runs.errors import ProtectedError
+from nawah_lib.runs.manifest import read_manifest, stale_reasons
+from tests.rules.project import RUN, STAGES, TRAINED, build, contents, home, settings
+
+pytestmark = pytest.mark.usefixtures("project")
+each_stage = pytest.mark.parametrize("stage", STAGES)
+
+OTHER_SETTING = {
+    "01_tokenizer": {"vocab_size": 330},
+    "02_bins": {"max_tokens": 2000},
+    "03_split": {"num_splits": 3},
+    "04_pretrain": {"max_steps": 3},
+    "05_ngram": {"table_rows": 128},
+    "06_lora_probe": {"rank": 4},
+    "07_tables": {"vocab_sizes": [290]},
+}
+
+
+def assert_rebuilt_or_refused(stage, why, **changes):
+    before = contents(RUN / stage)
+    assert why in str(stale_reasons(read_manifest(RUN / stage), settings(stage, **changes)))
+    if stage in TRAINED:
+        with pytest.raises(ProtectedError, match=why):
+            build(stage, **changes)
+        assert contents(RUN / stage) == before
+    else:
+        assert stale_reasons(build(stage, **changes), settings(stage, **changes)) == []
+        assert contents(RUN / stage) != before
+
+
+@each_stage
+def test_a_moved_run_with_moved_inputs_is_reused_and_a_library_edit_marks_it(stage, monkeypatch):
+    monkeypatch.setattr(code, "_library_source", lambda: "edited")
+    before = read_manifest(RUN / stage)
+    assert stale_reasons(before, settings(stage)) == []
+    after = build(stage)
+    assert (after.made, after.outputs) == (before.made, before.outputs) and after.mark()
+
+
+@each_stage
+def test_another_setting(stage):
+    assert_rebuilt_or_refused(stage, *OTHER_SETTING[stage], **OTHER_SETTING[stage])
+
+
+@each_stage
+def test_an_input_with_other_content(stage):
+    for name, record in (
+        ("en", {"text": "One more."}),
+        ("chats", {"prompt": "A", "response": "B"}),
+    ):
+        with (home() / f"{name}.jsonl").open("a") as file:
+            file.write(f"\n{json.dumps(record)}")
+    for upstream in {"01_tokenizer": [], "06_lora_probe": []}.get(stage, list(STAGES)[:2]):
+        if upstream < stage:
+            build(upstream)
+    assert_rebuilt_or_refused(stage, "input")
+
+
+@each_stage
+def test_an_altered_output_makes_it_stale(stage):
+    manifest = read_manifest(RUN / stage)
+    name = max(manifest.outputs, key=lambda name: (RUN / stage / name).stat().st_size)
+    with (RUN / stage / name).open("r+b") as file:
+        file.write(b"altered")
+    assert name in str(stale_reasons(manifest))

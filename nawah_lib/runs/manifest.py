@@ -30,7 +30,7 @@ from nawah_lib.runs.files import (
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value, format_2_fingerprint
 from nawah_lib.runs.identity import differences, make_identity
-from nawah_lib.runs.privacy import public, recall, remember
+from nawah_lib.runs.privacy import ELSEWHERE, public, recall, remember
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.remote import hub_revisions
 from nawah_lib.runs.settings import Inputs, Pattern, StageSettings, flat_settings
@@ -239,7 +239,10 @@ def describe_inputs(
         files: list[str] = []
         for pattern in patterns:
             if not (found := expand(pattern)):
-                raise InputError(f"{pattern}: no such file, for {name}. Check the path.")
+                remedy = "Check the path."
+                if ELSEWHERE in pattern:
+                    remedy = "A shared run does not keep its folder, so give that path again."
+                raise InputError(f"{pattern}: no such file, for {name}. {remedy}")
             files += _without_users_files(pattern, found)
         memo, prints = memo_folder(run_dir), None
         if earlier and earlier.format_version < 3 and any(map(is_remote, files)):

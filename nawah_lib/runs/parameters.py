@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -14,6 +14,8 @@ MAX_DEPTH = 32  # Of lists and maps inside each other
 MAX_CHARACTERS = 1_000_000  # Of a YAML text, with its aliases written out
 
 _TAG = "tag:yaml.org,2002:"
+_TEXT, _NUMBERS = f"{_TAG}str", (f"{_TAG}int", f"{_TAG}float")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -34,70 +36,9 @@ class LimitError(yaml.MarkedYAMLError):
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML within limits. A date stays text, `1e-4` is a number, and ambiguity is refused."""
-
-    def __init__(self, text: str) -> None:
-        if len(text) > MAX_CHARACTERS:
-            raise LimitError(problem=f"it is longer than {MAX_CHARACTERS:,} characters")
-        super().__init__(text)
-        self._depth = 0
-        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # Node -> its levels and characters
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark
-        too_deep = LimitError(None, None, f"it is nested more than {MAX_DEPTH} deep", mark)
-        is_alias = self.check_event(yaml.AliasEvent)
-        if self._depth > MAX_DEPTH:
-            raise too_deep
-        self._depth += 1
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
-        if not is_alias:
-            self._extents[node] = self._extent(node)
-        # An alias of a node that is not finished lies inside that node.
-        if node not in self._extents or self._extents[node][0] > MAX_DEPTH:
-            raise too_deep
-        if self._extents[node][1] > MAX_CHARACTERS:
-            problem = f"its aliases make it longer than {MAX_CHARACTERS:,} characters"
-            raise LimitError(None, None, problem, mark)
-        return node
-
-    def _extent(self, node: yaml.Node) -> tuple[int, int]:
-        if isinstance(node, yaml.ScalarNode):
-            return 0, len(node.value) or 1
-        is_map = isinstance(node, yaml.MappingNode)
-        children = [one for pair in node.value for one in pair] if is_map else node.value
-        extents = [self._extents[child] for child in children]
-        levels = max((levels for levels, _ in extents), default=0)
-        return 1 + levels, 1 + sum(characters for _, characters in extents)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"{key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.tag == f"{_TAG}bool":
-                    key.tag = f"{_TAG}str"  # `no` is Norwegian.
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> int | float:
-        if re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
-            # Older YAML reads these in base 8 and base 60.
-            problem = f"{node.value} is ambiguous: write a plain number, or put it in quotes"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-        try:
-            return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
-        except ValueError:
-            problem = f"{node.value[:40]} cannot be read as a number"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+    """As the safe loader, but `1e-4` is a number."""
 
 
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)  # type: ignore[type-var]
-_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)  # type: ignore[type-var]
-_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)  # type: ignore[type-var]
 _Loader.add_implicit_resolver(
     f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
@@ -105,14 +46,52 @@ _Loader.add_implicit_resolver(
 
 def load_yaml(text: str, texts: Collection[str] = ()) -> Any:
     """Read YAML, or raise `yaml.YAMLError`. The values of the keys in `texts` stay as typed."""
+    if len(text) > MAX_CHARACTERS:
+        raise LimitError(problem=f"it is longer than {MAX_CHARACTERS:,} characters")
     loader = _Loader(text)
-    root = loader.get_single_node()
-    if isinstance(root, yaml.MappingNode):
-        for place, (key, value) in enumerate(root.value):
-            is_scalar = isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)
-            if is_scalar and key.value in texts and value.tag != f"{_TAG}null":
-                root.value[place] = key, yaml.ScalarNode(f"{_TAG}str", value.value)
-    return None if root is None else loader.construct_document(root)
+    try:
+        if (root := loader.get_single_node()) is None:
+            return None
+        _settle(root, 0, texts)
+        return loader.construct_document(root)
+    except RecursionError:
+        raise LimitError(problem=_TOO_DEEP) from None
+    except ValueError as error:
+        raise yaml.MarkedYAMLError(problem=f"a value cannot be read ({error!s:.60})") from None
+
+
+def _settle(node: yaml.Node, depth: int, texts: Collection[str] = ()) -> int:
+    """Refuse what is ambiguous or too large, and return the size with aliases written out."""
+
+    def refuse(problem: str, where: yaml.Node, kind: type = yaml.MarkedYAMLError) -> NoReturn:
+        raise kind(problem=problem, problem_mark=where.start_mark)
+
+    if isinstance(node, yaml.ScalarNode):
+        if node.tag == f"{_TAG}timestamp":
+            node.tag = _TEXT
+        # Older YAML reads these in base 8 and base 60.
+        if node.tag in _NUMBERS and re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
+            refuse(f"{node.value} is ambiguous: write a plain number, or put it in quotes", node)
+        return len(node.value) or 1
+    if depth >= MAX_DEPTH:
+        refuse(_TOO_DEEP, node, LimitError)
+    children, seen = node.value, set()
+    if isinstance(node, yaml.MappingNode):
+        children = [one for pair in node.value for one in pair]
+        for key, value in (pair for pair in node.value if isinstance(pair[0].value, str)):
+            if key.value in seen:
+                refuse(f"{key.value!r} is given twice", key)
+            seen.add(key.value)
+            if key.tag == f"{_TAG}bool":  # `no` is Norwegian.
+                key.tag = _TEXT
+            if key.value in texts and isinstance(value.value, str) and value.tag != f"{_TAG}null":
+                value.tag = _TEXT
+    size = 1
+    for child in children:
+        if (size := size + _settle(child, depth + 1)) > MAX_CHARACTERS:
+            problem = f"its aliases make it longer than {MAX_CHARACTERS:,} characters"
+            refuse(problem, node, LimitError)
+    return size
 
 
 def parse_value(name: str, text: str, *, is_text: bool = False) -> Any:
@@ -133,7 +112,7 @@ def parse_value(name: str, text: str, *, is_text: bool = False) -> Any:
             f"Parameter {name}: {text[:200]} is not YAML ({getattr(error, 'problem', error)}). "
             "Write a list as '[a, b]' and a map as '{ar: a, en: b}', with globs in double quotes."
         ) from None
-    # YAML would cut a name such as `a #b.csv` short.
+    # YAML would truncate a name such as `a #b.csv`.
     return text if isinstance(value, str) and not is_quoted else value
 
 

@@ -15,7 +15,7 @@ RECORDS = ("manifest.json", "metrics.json", "config.json", "README.md", ".html")
 
 
 @pytest.mark.parametrize("name", [*STAGES, *FOLDER_COMMANDS, "report", "split", "merge"])
-def test_no_result_names_an_outside_folder_and_no_record_quotes_the_text(
+def test_a_result_names_no_outside_folder_and_quotes_no_text(
     name, finished, monkeypatch
 ):
     monkeypatch.chdir(finished / "project")

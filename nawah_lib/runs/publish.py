@@ -169,6 +169,8 @@ def _swap(folder: Path, memo: Path | None = None) -> None:
     for inside in plan["carry"]:
         if (folder / inside).exists() and not (target := new / Path(inside).name).exists():
             (folder / inside).rename(target)
+        elif Path(inside).parent.name:  # The new result's own copy, from where it was built
+            remove(folder / inside)
     old = beside(folder, "old")
     remove(old)
     if folder.exists():

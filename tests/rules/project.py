@@ -14,6 +14,7 @@ from nawah_lib.corpus.sample import sample_corpora
 HOME = "jane doe"  # A folder outside the project, which holds all that the user brings
 PRIVATE = "Zanzibarqux"  # A word in each of the user's texts
 RUN = Path("outputs/run")
+CLASSIFIER = Path("made/classifier/tickets-und")
 _MODEL = {"hidden_size": 16, "num_layers": 1, "seq_len": 16, "chunks_per_step": 4}
 _MODEL |= {"max_steps": 2, "holdout_chunks": 4}
 _SCORING = {"seeds": 1, "epochs": 1, "max_length": 16}
@@ -63,8 +64,8 @@ def commands():
     lines = {
         "evaluate": ([*scoring, "--methods", "probe", "--out"], "made/scores"),
         "save": ([*scoring, "--out", "made/its-scores", "--save"], "made/classifier"),
-        "export": (["export", "made/classifier", "-o"], "made/onnx"),
-        "predict": (["predict", "made/classifier", tasks, "-o"], "made/labelled.csv"),
+        "export": (["export", CLASSIFIER, "-o"], "made/onnx"),
+        "predict": (["predict", CLASSIFIER, tasks, "-o"], "made/labelled.csv"),
         "tokenizers": (["tokenizers", model, *texts, "-o"], "made/tokenizers"),
         "report": (["report", run, "-o"], "made/report.html"),
     }
@@ -72,6 +73,7 @@ def commands():
     split = ["split", "--input-prefix", bins, "--output-dir", "made/shards", "--num-splits", 1]
     merge = ["merge", bins, "--output-prefix", "made/merged/en"]
     return lines | {
+        "save": (lines["save"][0], CLASSIFIER),
         "split": (split, Path("made/shards/split_000.idx")),
         "merge": (merge, Path("made/merged/en.idx")),
     }

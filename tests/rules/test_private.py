@@ -15,9 +15,7 @@ RECORDS = ("manifest.json", "metrics.json", "config.json", "README.md", ".html")
 
 
 @pytest.mark.parametrize("name", [*STAGES, *FOLDER_COMMANDS, "report", "split", "merge"])
-def test_a_result_names_no_outside_folder_and_quotes_no_text(
-    name, finished, monkeypatch
-):
+def test_a_result_names_no_outside_folder_and_quotes_no_text(name, finished, monkeypatch):
     monkeypatch.chdir(finished / "project")
     out = RUN / name if name in STAGES else commands()[name][1]
     files = contents(out if out.is_dir() else out.parent)

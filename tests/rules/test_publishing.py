@@ -9,6 +9,7 @@ from nawah_lib.runs.files import folder_lock
 from nawah_lib.runs.manifest import read_manifest, stale_reasons
 from nawah_lib.runs.publish import finish_publishing
 from tests.rules.project import (
+    CLASSIFIER,
     FILE_COMMANDS,
     FOLDER_COMMANDS,
     RUN,
@@ -58,14 +59,18 @@ def test_a_folder_of_the_users_is_never_replaced(name, nawah):
     (theirs := Path("thesis")).mkdir()
     (theirs / "chapter.tex").write_text("mine")
     arguments = [*commands()[name][0][:-1], theirs, *["--force"] * (name == "save")]
-    nawah(*arguments, status=0 if name == "evaluate" else 1)  # Scores go in as single files.
+    # Scores go in as single files, and a classifier as a folder of its own.
+    nawah(*arguments, status=0 if name in ("evaluate", "save") else 1)
     assert (theirs / "chapter.tex").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", ["save", "export", "predict", "tokenizers"])
 def test_an_input_is_never_replaced(name, nawah):
-    arguments = commands()[name][0]
-    source = arguments[2 if name == "predict" else 1]
+    command, source, *rest, out = commands()[name][0]
+    if name == "save":
+        source, rest = CLASSIFIER, ["--force", *rest]
+    else:
+        out = rest[0] if name == "predict" else source
     before = contents(Path.cwd().parent)
-    assert str(source) in nawah(*arguments[:-1], source, *["--force"] * (name == "save"), status=1)
+    assert str(out) in nawah(command, source, *rest, out, status=1)
     assert contents(Path.cwd().parent) == before

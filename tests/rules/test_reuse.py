@@ -39,8 +39,10 @@ def assert_rebuilt_or_refused(stage, why, **changes):
 def test_a_moved_run_with_moved_inputs_is_reused_and_a_library_edit_marks_it(stage, monkeypatch):
     monkeypatch.setattr(code, "_library_source", lambda: "edited")
     before = read_manifest(RUN / stage)
-    assert stale_reasons(before, settings(stage)) == []
-    after = build(stage)
+    # A task's path gives its name and language, so that one stays.
+    same = {name: value for name, value in before.settings.items() if name == "tasks"}
+    assert stale_reasons(before, settings(stage, **same)) == []
+    after = build(stage, **same)
     assert (after.made, after.outputs) == (before.made, before.outputs) and after.mark()
 
 

@@ -3,12 +3,12 @@
 import errno
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,7 +35,6 @@ class PlannedDataset:
     name: str
     parts: Sequence[SequenceRange]
     tokenizer: str | None  # The fingerprint for its sidecar; None writes no sidecar.
-    stem: str = ""  # Of the split that it is a shard of
 
     @property
     def dtype(self) -> np.dtype:
@@ -59,71 +58,56 @@ class PlannedDataset:
         return ", ".join(f"{count:,} {name}" for name, count in self.counts().items())
 
 
-def write_datasets(datasets: Sequence[PlannedDataset], work: Path) -> dict[str, str]:
+def write_datasets(
+    datasets: Sequence[PlannedDataset], work: Path, is_split: bool
+) -> dict[str, str]:
     """Write the datasets' files into `work`, and return each one's name -> digest.
 
     `work` must serve only this plan: a file that an earlier run finished there is kept.
     """
     sources = {part.index.prefix for dataset in datasets for part in dataset.parts}
     needed = sum(_stored(path(one).stat()) for one in sources for path in (bin_path, idx_path))
-    require_disk(work, needed - sum(_stored(file.stat()) for file in work.iterdir()), "the copy")
-    stop, lock = threading.Event(), threading.Lock()
+    kept = (bin_path(work / one.name) for one in datasets)
+    require_disk(
+        work, needed - sum(_stored(one.stat()) for one in kept if one.exists()), "the copy"
+    )
+    stop = threading.Event()
     progress = Progress("Copying", sum(dataset.nbytes for dataset in datasets), "bytes")
 
     def advance(count: int) -> None:
         if stop.is_set():
             raise CancelledError
-        with lock:
-            progress.advance(count)
+        progress.advance(count)
 
     def write(dataset: PlannedDataset, suffix: str) -> str:
-        path = work / f"{dataset.name}{suffix}"
-        note, unfinished = Path(f"{path}.digest"), Path(f"{path}.partial")
-        digest = note.read_text() if note.exists() else ""
-        if digest and path.exists() and fingerprint_file(path) == digest:
-            advance(dataset.nbytes if suffix == ".bin" else 0)
-            return digest
-        with unfinished.open("wb") as file:
-            if suffix == ".bin":
-                _copy_tokens(dataset.parts, file.fileno(), advance)
-            else:
-                _write_index(dataset, file)
-        unfinished.replace(path)
-        note.write_text(digest := fingerprint_file(path))  # It is still in the page cache.
-        return digest
+        path, note = work / f"{dataset.name}{suffix}", work / f"{dataset.name}{suffix}.digest"
+        if not (note.exists() and path.exists() and note.read_text() == fingerprint_file(path)):
+            with path.open("wb") as file:
+                if suffix == ".bin":
+                    _copy_tokens(dataset.parts, file.fileno(), advance)
+                else:
+                    _write_index(dataset, file)
+            note.write_text(fingerprint_file(path))  # It is still in the page cache.
+        return note.read_text()
 
     with progress, ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as pool:
         try:
-            jobs = {
-                dataset.name + suffix: pool.submit(write, dataset, suffix)
-                for dataset in datasets
-                for suffix in (".bin", ".idx")
-            }
-            for job in as_completed(jobs.values()):
-                job.result()
+            files = product(datasets, (".bin", ".idx"))
+            jobs = {one.name + suffix: pool.submit(write, one, suffix) for one, suffix in files}
+            digests = {name: job.result() for name, job in jobs.items()}
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
-    digests = {name: job.result() for name, job in jobs.items()}
-    return digests | _write_sidecars(datasets, work, digests)
-
-
-def _write_sidecars(
-    datasets: Sequence[PlannedDataset], work: Path, digests: dict[str, str]
-) -> dict[str, str]:
-    splits = defaultdict(list)
-    for one in datasets:
-        splits[one.stem].append(digests[f"{one.name}.bin"])
-    sets = {stem: (len(bins), fingerprint_value(bins)) for stem, bins in splits.items() if stem}
-    written = {}
-    for one in datasets:
+    bins = [digests[f"{one.name}.bin"] for one in datasets]
+    split = (len(bins), fingerprint_value(bins)) if is_split else (0, "")
+    for one, digest in zip(datasets, bins, strict=True):
         if one.tokenizer is not None:
-            tokens, digest = one.counts()["tokens"], digests[f"{one.name}.bin"]
-            split = sets.get(one.stem, (0, ""))
-            sidecar = Provenance(tokens, one.tokenizer, one.dtype.name, digest, *split)
+            sidecar = Provenance(
+                one.counts()["tokens"], one.tokenizer, one.dtype.name, digest, *split
+            )
             write_provenance(work / one.name, sidecar)
-            written[f"{one.name}.json"] = fingerprint_file(provenance_path(work / one.name))
-    return written
+            digests[f"{one.name}.json"] = fingerprint_file(provenance_path(work / one.name))
+    return digests
 
 
 def _stored(stat: os.stat_result) -> int:
@@ -142,7 +126,7 @@ def _write_index(dataset: PlannedDataset, file: BinaryIO) -> None:
         yield np.array([0])
         for part in dataset.parts:
             for block in blocks(part.index.boundaries, part.inner.start, part.inner.stop):
-                yield np.add(block, end - part.sequences.start, out=block)
+                yield block + (end - part.sequences.start)
             end += len(part.sequences)
             if not part.continued:
                 yield np.array([end])
@@ -156,11 +140,10 @@ def _copy_tokens(
 ) -> None:
     done = 0
     for part in parts:
-        path, wanted = bin_path(part.index.prefix), part.bytes
+        path, start, stop = bin_path(part.index.prefix), part.bytes.start, part.bytes.stop
         with path.open("rb", buffering=0) as source:
-            start = wanted.start
-            while start < wanted.stop:
-                if not (count := _copy(source.fileno(), target, start, done, wanted.stop - start)):
+            while start < stop:
+                if not (count := _copy(source.fileno(), target, start, done, stop - start)):
                     raise InputError(f"{path}: it got shorter during the copy. Run again.")
                 start, done = start + count, done + count
                 advance(count)
@@ -168,26 +151,17 @@ def _copy_tokens(
 
 def _copy(source: int, target: int, start: int, to: int, most: int) -> int:
     """Copy some of `most` bytes, inside the kernel where it can, and leave holes as holes."""
-    hole, data = _hole_and_data(source, start)
-    if hole:
-        os.ftruncate(target, to + min(hole, most))
-        return min(hole, most)
-    most = min(most, data)
-    # Not every system or pair of disks has this call. A real fault comes up again below.
+    # Not every system or pair of disks has these calls. A real fault comes up again at the end.
+    if _stored(stat := os.fstat(source)) < stat.st_size:
+        try:
+            hole = os.lseek(source, start, os.SEEK_DATA) - start
+            most = min(most, hole or os.lseek(source, start, os.SEEK_HOLE) - start)
+        except OSError as error:  # ENXIO: no data from here on
+            hole = error.errno == errno.ENXIO and start + most <= stat.st_size
+        if hole:
+            os.ftruncate(target, to + most)
+            return most
     with suppress(AttributeError, OSError):
         if count := os.copy_file_range(source, target, min(most, _STEP), start, to):
             return count
     return os.pwrite(target, os.pread(source, min(most, MIB), start), to)
-
-
-def _hole_and_data(descriptor: int, start: int) -> tuple[int, int]:
-    """Return the length of the hole at `start`, or else of the data there."""
-    stat = os.fstat(descriptor)
-    rest = max(stat.st_size - start, 0)
-    if _stored(stat) == stat.st_size:
-        return 0, rest
-    try:
-        hole = os.lseek(descriptor, start, os.SEEK_DATA) - start
-        return hole, os.lseek(descriptor, start, os.SEEK_HOLE) - start
-    except OSError as error:  # ENXIO: no data from here on
-        return (rest, 0) if error.errno == errno.ENXIO else (0, rest)

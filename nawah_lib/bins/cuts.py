@@ -66,7 +66,7 @@ class SequenceRange:
     continued: bool = False  # Its last document continues in the next part.
 
     @classmethod
-    def whole(cls, index: Index) -> "SequenceRange":
+    def whole(cls, index: Index) -> Self:
         return cls(index, range(index.sequences), range(1, index.documents))
 
     @property
@@ -78,30 +78,24 @@ class SequenceRange:
         return len(self.inner) + (not self.continued)
 
 
-class _Items:
-    """The sequences or the documents of a dataset, by the byte at which each starts."""
+class _Starts:
+    """The byte at which each item starts, a sequence or a document; and last, where they end."""
 
     def __init__(self, index: Index, by_documents: bool) -> None:
         self.index, self.by_documents = index, by_documents
-        self.name = "documents" if by_documents else "sequences"
-        self.count = index.documents if by_documents else index.sequences
+        self.items = index.documents if by_documents else index.sequences
 
-    def start(self, item: int) -> int:
-        return self.index.offset(self.index.boundaries.at(item) if self.by_documents else item)
+    def __len__(self) -> int:
+        return self.items + 1
 
-    def first_from(self, byte: int) -> int:
-        """Return the first item that starts at or after `byte`, or one past the last."""
-        return bisect_left(range(self.count), byte, key=self.start)
-
-    def last_by(self, byte: int) -> int:
-        """Return the last item that starts at or before `byte`; the end counts as one."""
-        return max(bisect_right(range(self.count + 1), byte, key=self.start) - 1, 0)
+    def __getitem__(self, item: int) -> int:
+        return self.index.offset(self.index.boundaries[item] if self.by_documents else item)
 
     def ceiling(self, byte: int) -> int:
-        return self.start(self.first_from(byte))
+        return self[bisect_left(self, byte, hi=self.items)]
 
     def floor(self, byte: int) -> int:
-        return self.start(self.last_by(byte))
+        return self[bisect_right(self, byte, lo=1) - 1]
 
 
 def plan_shards(
@@ -120,122 +114,91 @@ def plan_shards(
     if not index.nbytes:
         warn(f"{index.prefix} is empty, so there is no shard to write.")
         return []
-    items = _Items(index, by_documents)
+    starts = _Starts(index, by_documents)
     if cuts is not None:
-        return _given(items, cuts, max_bytes)
-    expected = min(items.count, max(num_splits or 1, index.nbytes // max(max_bytes, 1)))
-    if expected > MAX_SHARDS:
+        return _ranges(starts, _given(starts, cuts, max_bytes))
+    if min(starts.items, max(num_splits or 1, index.nbytes // max(max_bytes, 1))) > MAX_SHARDS:
         raise InputError(
-            f"{index.prefix}: that would be about {expected:,} shards, and the limit is "
-            f"{MAX_SHARDS:,}. Lower num_splits, or raise max_split_size_gb, which is in GiB."
+            f"{index.prefix}: that would be too many shards; the limit is {MAX_SHARDS:,}. "
+            "Lower num_splits, or raise max_split_size_gb, which is in GiB."
         )
-    if balance:
-        assert num_splits, "balancing needs a number of shards"
-        cuts = _balanced(items, num_splits, max_bytes)
-    else:
-        cuts = _filled(items, num_splits, max_bytes)
-    parts = _ranges(items, cuts)
-    if over := sum(len(part.bytes) > max_bytes for part in parts):
+    rule = _balanced if balance else _filled
+    parts = _ranges(starts, rule(starts, num_splits or 1, max_bytes))
+    made = f"{index.prefix} makes {len(parts):,} shards"
+    if num_splits and len(parts) > num_splits:
         warn(
-            f"{index.prefix}: {over:,} of its {items.name} exceed the size limit of "
-            f"{max_bytes:,} bytes, and each gets a shard to itself."
+            f"{made}: the size limit of {max_bytes:,} bytes wins over the {num_splits:,} asked for."
         )
+    if num_splits and len(parts) < num_splits:
+        warn(f"{made}, fewer than the {num_splits:,} asked for. See balance (--balance).")
+    if any(len(part.bytes) > max_bytes for part in parts):
+        warn(f"{made}. Each item above the size limit gets a shard to itself.")
     return parts
 
 
-def _given(items: _Items, cuts: Sequence[int], max_bytes: int) -> list[SequenceRange]:
+def _given(starts: _Starts, cuts: Sequence[int], max_bytes: int) -> list[int]:
     """Cut where the caller says, if every shard then holds tokens and keeps to the size."""
-    bounds = [0, *cuts, items.count]
+    bounds = [0, *cuts, starts.items]
     for first, stop in pairwise(bounds):
-        if not first < stop <= items.count:
-            raise InputError(
-                f"{items.index.prefix}: the cuts make a shard from {first:,} up to {stop:,}. "
-                f"Give rising numbers of {items.name}, from 1 to {items.count - 1:,}."
-            )
-        size = items.start(stop) - items.start(first)
+        size = starts[stop] - starts[first] if first < stop <= starts.items else 0
         if not size or (size > max_bytes and stop > first + 1):
             raise InputError(
-                f"{items.index.prefix}: the {items.name} from {first:,} up to {stop:,} have "
-                f"{size:,} bytes, and a shard has from 1 to {max_bytes:,}. Move the cuts"
-                f"{', or raise max_split_size_gb' * bool(size)}."
+                f"{starts.index.prefix}: the items from {first:,} up to {stop:,} have {size:,} "
+                f"bytes. Give rising cuts, from 1 to {starts.items - 1:,}, that leave each shard "
+                "some tokens and keep to max_split_size_gb."
             )
-    return _ranges(items, bounds)
+    return bounds
 
 
-def _filled(items: _Items, num_splits: int | None, max_bytes: int) -> list[int]:
+def _filled(starts: _Starts, asked: int, max_bytes: int) -> list[int]:
     """Fill each shard until it has its number of items, or the next would not fit."""
-    most = -(-items.count // (num_splits or 1))
-    cuts, size_won = [0], False
-    while (first := cuts[-1]) < items.count:
-        stop, limit = min(first + most, items.count), items.start(first) + max_bytes
-        if stop > first + 1 and items.start(stop) > limit:
-            stop, size_won = max(items.last_by(limit), first + 1), True
-        cuts.append(stop)
+    most, cuts = -(-starts.items // asked), [0]
+    while (first := cuts[-1]) < starts.items:
+        full = min(first + most, starts.items)
+        cuts.append(bisect_right(starts, starts[first] + max_bytes, first + 2, full + 1) - 1)
     # megatron-core cannot open a .bin of no bytes, so such a shard joins its neighbour.
-    starts = {items.start(cut): cut for cut in reversed(cuts)}
-    kept = [*sorted(starts.values())[:-1], items.count]
-    prefix, count = items.index.prefix, len(kept) - 1
-    if len(kept) < len(cuts):
-        warn(f"{prefix}: {items.name} with no tokens join a neighbouring shard, so none is empty.")
-    if num_splits and size_won:
-        _warn_size_wins(items, count, num_splits, max_bytes)
-    elif num_splits and count < num_splits:
-        remedy = "; balance (--balance) gives exactly that many" if most > 1 else ""
-        warn(
-            f"{prefix}: {items.count:,} {items.name}, at most {most:,} in each, fill {count:,} "
-            f"shards, fewer than the {num_splits:,} asked for{remedy}."
-        )
-    return kept
+    first_cuts = {starts[cut]: cut for cut in reversed(cuts)}
+    return [*sorted(first_cuts.values())[:-1], starts.items]
 
 
-def _warn_size_wins(items: _Items, count: int, asked: int, max_bytes: int) -> None:
-    warn(
-        f"{items.index.prefix}: the size limit of {max_bytes:,} bytes wins over the number of "
-        f"splits: {count:,} shards, where {asked:,} were asked for."
-    )
-
-
-def _balanced(items: _Items, asked: int, max_bytes: int) -> list[int]:
+def _balanced(starts: _Starts, asked: int, max_bytes: int) -> list[int]:
     """Cut as near to equal shares of the bytes as whole items and the size limit allow."""
-    total = items.index.nbytes
+    total = starts.index.nbytes
     # Counted from the end: the earliest and the latest byte at which the last k shards can start.
     earliest, latest = [total], [total]
     while byte := earliest[-1]:
-        earliest.append(min(items.ceiling(byte - max_bytes), items.floor(byte - 1)))
+        earliest.append(min(starts.ceiling(byte - max_bytes), starts.floor(byte - 1)))
     count = max(asked, len(earliest) - 1)
     while len(latest) <= count:
         if not latest[-1]:
             raise InputError(
-                f"{items.index.prefix}: only {len(latest) - 1:,} of its {items.name} hold tokens, "
+                f"{starts.index.prefix}: only {len(latest) - 1:,} of its items hold tokens, "
                 f"too few for exactly {asked:,} shards. Lower num_splits, or turn balance off."
             )
-        latest.append(items.floor(latest[-1] - 1))
-    if count > asked:
-        _warn_size_wins(items, count, asked, max_bytes)
-    starts = [0]
+        latest.append(starts.floor(latest[-1] - 1))
+    chosen = [0]
     for left in range(count - 1, 0, -1):
         target = total * (count - left) // count
-        below, above = items.floor(target), items.ceiling(target)
+        below, above = starts.floor(target), starts.ceiling(target)
         nearest = below if target - below <= above - target else above
-        following = items.ceiling(starts[-1] + 1)
+        following = starts.ceiling(chosen[-1] + 1)
         low = max(following, earliest[left] if left < len(earliest) else 0)
-        high = min(latest[left], max(items.floor(starts[-1] + max_bytes), following))
-        starts.append(min(max(nearest, low), high))
-    return [*map(items.first_from, starts), items.count]
+        high = min(latest[left], max(starts.floor(chosen[-1] + max_bytes), following))
+        chosen.append(min(max(nearest, low), high))
+    return [*(bisect_left(starts, byte) for byte in chosen), starts.items]
 
 
-def _ranges(items: _Items, cuts: list[int]) -> list[SequenceRange]:
-    index, at = items.index, items.index.boundaries.at
-    if items.by_documents:
+def _ranges(starts: _Starts, cuts: list[int]) -> list[SequenceRange]:
+    index, ends = starts.index, starts.index.boundaries
+    if starts.by_documents:
         return [
-            SequenceRange(index, range(at(a), at(b)), range(a + 1, b)) for a, b in pairwise(cuts)
+            SequenceRange(index, range(ends[a], ends[b]), range(a + 1, b))
+            for a, b in pairwise(cuts)
         ]
     parts, first = [], 1
     for start, stop in pairwise(cuts):
-        last = index.documents
-        if stop < index.sequences:
-            last = bisect_left(range(last), stop, key=at)
+        last = bisect_left(ends, stop) if stop < index.sequences else index.documents
         parts.append(SequenceRange(index, range(start, stop), range(first, last)))
         # A boundary at the cut is the shard's end. Further ones there are empty documents.
-        first = last + (at(last) == stop)
+        first = last + int(ends[last] == stop)
     return parts

@@ -1,12 +1,11 @@
 """Texts to token ids: with gigatoken where it gives tokenizers' ids, else with tokenizers."""
 
 import json
-import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import chain, product
+from itertools import chain, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -61,16 +60,13 @@ class _Tokenizers:
         self._tokenizer.encode_special_tokens = True
 
     def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
-        lengths: list[int] = []
-        ids, batch, held = [], [], 0
-        for place, text in enumerate(texts, 1):
-            batch.append(text.decode())
-            held += len(text)
-            if held >= _SLOW_BATCH or place == len(texts):
-                found = self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
-                lengths.extend(map(len, found))
-                ids.append(np.fromiter(chain.from_iterable(row.ids for row in found), np.uint32))
-                batch, held = [], 0
+        batches = np.cumsum([*map(len, texts)]) // _SLOW_BATCH
+        ids, lengths = [], []
+        for start, stop in pairwise([*np.unique(batches, return_index=True)[1], len(texts)]):
+            batch = [text.decode() for text in texts[start:stop]]
+            rows = self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            lengths += [len(row) for row in rows]
+            ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.uint32))
         return np.concatenate(ids), np.array(lengths, np.int64)
 
 
@@ -101,7 +97,7 @@ class _Gigatoken:
         self._tokenizer = gigatoken.Tokenizer.from_json(
             f'{json.dumps(config)[:-1]},"model":{model}'
         )
-        self._classes = _class_check(json.dumps(config["pre_tokenizer"])) if byte_level else None
+        self._is_disputed = byte_level and _dispute_test(json.dumps(config["pre_tokenizer"]))
 
     @cached_property
     def _exact(self) -> _Tokenizers:
@@ -116,55 +112,45 @@ class _Gigatoken:
             code_points = count_characters(b"".join(normal))
         rows = self._tokenizer.encode_batch(normal, parallel=False).layout
         ends = np.asarray(rows.offsets)
-        ids, counts = np.asarray(rows.content.data), np.diff(ends)
-        disputed = self._classes.disputed(code_points) if self._classes else []
-        fallback = _holding(normal, disputed + self._unnormalized)
-        fallback |= _holding(texts, self._unnormalized)
-        if not fallback:
-            return ids[ends[0] : ends[-1]], counts
-        places = sorted(fallback)
-        right, counts[places] = self._exact([texts[place] for place in places])
-        parts, start = [], ends[0]
-        for place, row in zip(places, np.split(right, np.cumsum(counts[places])), strict=False):
-            parts += [ids[start : ends[place]], row]
-            start = ends[place + 1]
-        return np.concatenate([*parts, ids[start : ends[-1]]]), counts
+        ids, counts = np.asarray(rows.content.data)[ends[0] : ends[-1]], np.diff(ends)
+        doubtful = list(self._unnormalized)
+        if self._is_disputed:
+            doubtful += filter(self._is_disputed, (chr(point).encode() for point in code_points))
+        places = {*_holding(normal, doubtful), *_holding(texts, self._unnormalized)}
+        if not places:
+            return ids, counts
+        parts = np.split(ids, np.cumsum(counts))
+        right, lengths = self._exact([texts[place] for place in places])
+        for place, row in zip(places, np.split(right, np.cumsum(lengths)), strict=False):
+            parts[place], counts[place] = row, len(row)
+        return np.concatenate(parts), counts
 
 
-class _ClassCheck:
-    """Finds the characters that the two libraries put in different classes of a split pattern.
+@cache
+def _dispute_test(pre_tokenizer: str) -> Callable[[bytes], bool]:
+    """Return a test of whether the two libraries split text differently around a character.
 
     Each has Unicode's tables built in, of whichever version was current, and says nothing of
     them. A real vocabulary hides most wrong splits, so both get one that shows every split.
     """
+    import gigatoken
 
-    def __init__(self, pre_tokenizer: str) -> None:
-        import gigatoken
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    neighbours = sorted(set(_CONTEXTS.format("").replace(" ", "Ġ")))
+    high = [byte for byte in alphabet if not byte.isascii() and byte != "Ġ"]
+    merges = [*product(neighbours, high), *product(high, neighbours)]
+    vocab = {token: n for n, token in enumerate([*alphabet, *map("".join, merges)])}
+    exact = _with_model({"pre_tokenizer": json.loads(pre_tokenizer)}, vocab, merges)
+    fast, lock = gigatoken.Tokenizer.from_json(exact.to_str()), threading.Lock()
 
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        neighbours = sorted(set(_CONTEXTS.format("").replace(" ", "Ġ")))
-        high = [byte for byte in alphabet if not byte.isascii() and byte != "Ġ"]
-        merges = [*product(neighbours, high), *product(high, neighbours)]
-        vocab = {token: n for n, token in enumerate([*alphabet, *map("".join, merges)])}
-        self._exact = _with_model({"pre_tokenizer": json.loads(pre_tokenizer)}, vocab, merges)
-        self._fast = gigatoken.Tokenizer.from_json(self._exact.to_str())
-        self._agreed: dict[int, bool] = {}
-        self._lock = threading.Lock()
+    @cache
+    def is_disputed(character: bytes) -> bool:
+        text = _CONTEXTS.format(character.decode())
+        with lock:
+            found = fast.encode_batch_list([text], parallel=False)[0]
+        return not text.isascii() and found != exact.encode(text).ids
 
-    def disputed(self, code_points: Iterable[int]) -> list[bytes]:
-        """Return the UTF-8 of those that are split differently. Each is tried only once."""
-        points = [point for point in code_points if point > 0x7F]
-        with self._lock:
-            if new := [point for point in points if point not in self._agreed]:
-                texts = [_CONTEXTS.format(chr(point)) for point in new]
-                found = self._fast.encode_batch_list(texts, parallel=False)
-                wanted = self._exact.encode_batch_fast(texts)
-                for point, ids, right in zip(new, found, wanted, strict=True):
-                    self._agreed[point] = ids == right.ids
-        return [chr(point).encode() for point in points if not self._agreed[point]]
-
-
-_class_check = cache(_ClassCheck)
+    return is_disputed
 
 
 def _with_model(config: dict[str, Any], vocab: dict[str, int], merges: list) -> Tokenizer:
@@ -174,11 +160,7 @@ def _with_model(config: dict[str, Any], vocab: dict[str, int], merges: list) -> 
 
 def _holding(texts: list[bytes], needles: list[bytes]) -> set[int]:
     """Return the places of the texts that hold any of `needles`."""
-    if not needles:
-        return set()
-    whole, ends = b"".join(texts), np.cumsum([*map(len, texts)])
-    found = [hit.start() for one in needles for hit in re.finditer(re.escape(one), whole)]
-    return set(ends.searchsorted(found, "right").tolist())
+    return {place for one in needles for place, text in enumerate(texts) if one in text}
 
 
 def _for_tokenizers(tokenizer: Tokenizer) -> str:
@@ -242,21 +224,13 @@ def choose_encoder(
     awkward = [*PROBES, *(between.join(["", *added, ""]) for between in (" a ", "a", ""))]
     texts = [*sample, *(text.encode() for text in awkward if text)]
     spec = replace(exact, engine="gigatoken")
+    slower = "Encoding with tokenizers, which is slower: gigatoken"
     try:
-        ids, lengths = _Gigatoken(spec)(texts)
+        found = _Gigatoken(spec)(texts)
     except (ImportError, RuntimeError, ValueError) as error:
-        cause = str(error).splitlines()[0][:200]
-        return exact, f"Encoding with tokenizers, which is slower: gigatoken cannot ({cause})."
-    wanted = tokenizer.encode_batch_fast(
-        [text.decode() for text in texts], add_special_tokens=False
-    )
-    rows = zip(np.split(ids, np.cumsum(lengths)), wanted, strict=False)
-    if wrong := sum(found.tolist() != right.ids for found, right in rows):
-        # The sentence goes into the metrics, so it quotes none of the texts.
-        return exact, (
-            "Encoding with tokenizers, which is slower: gigatoken gave other ids for "
-            f"{wrong:,} of {len(texts):,} sampled texts."
-        )
-    return spec, (
-        f"Encoding with gigatoken, which matched tokenizers on a sample of {len(ids):,} tokens."
-    )
+        return exact, f"{slower} cannot ({str(error).splitlines()[0][:200]})."
+    rows = tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
+    wanted = [one for row in rows for one in row.ids], [len(row) for row in rows]
+    if not all(map(np.array_equal, found, wanted)):
+        return exact, f"{slower} gave other ids for a sample."
+    return spec, f"Encoding with gigatoken, which matched tokenizers on {len(found[0]):,} tokens."

@@ -1,15 +1,13 @@
 """Where partitions are encoded: in this process's threads, or as tasks on a Ray cluster."""
 
-import importlib
-import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 from nawah_lib.bins.pieces import Partition, Piece, PieceOptions, encode_partition
 from nawah_lib.runs.display import say
@@ -21,27 +19,43 @@ RAY_RETRIES = 5  # For a task whose worker or node died
 # The release series of Ray whose private names `private_ray` was checked with. pyproject.toml
 # allows no other. Before raising it, read how Ray finds its address and starts its servers.
 RAY_SERIES = "2.61"
-_PRIVATE_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-@dataclass(frozen=True)
-class Executor:
-    """Runs `encode_partition`. `workers` threads may each have one call running."""
+class Executor(NamedTuple):
+    """`workers` threads may each `run(partition, skip, stop)`, which is `encode_partition`."""
 
-    run: Callable[[Partition, int, int], Iterator[Piece]]
+    run: Callable[[Partition, int, Event], Iterator[Piece]]
     workers: int
-    stop: Event  # Set when no more pieces are wanted
 
 
 @contextmanager
-def local_executor(options: PieceOptions, workers: int) -> Iterator[Executor]:
-    """Encode in the calling threads: parsers and encoders release Python's lock.
+def open_executor(options: PieceOptions, workers: int, address: str | None) -> Iterator[Executor]:
+    """Encode in the calling threads if `address` is None, and otherwise on Ray.
 
-    Threads start at once, and none is left behind when the process is killed.
+    That is the cluster that this process is connected to, else the one at `address` or
+    `$RAY_ADDRESS`, else a new one. Its workers send their pieces back, and write no file.
     """
-    yield Executor(
-        partial(encode_partition, options), workers or min(cores(), MAX_THREADS), Event()
-    )
+    if address is None:  # Parsers and encoders release Python's lock, so threads are enough.
+        workers = workers or min(cores(), MAX_THREADS)
+        yield Executor(lambda part, skip, _: encode_partition(options, part, skip), workers)
+        return
+    import ray
+
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            if (address := address or os.environ.get("RAY_ADDRESS") or "local") == "local":
+                stack.enter_context(private_ray())
+                cpus = workers or cores()
+                ray.init(address, num_cpus=cpus, include_dashboard=False, logging_level="error")
+            else:
+                _connect(address)
+        workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
+        say(f"Encoding on Ray, {workers} partitions at a time.")
+        # Ray's own retry would start a task again from its first piece, and replaying a stream
+        # after a node's death can abort the driver.
+        task = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")(encode_partition)
+        yield Executor(partial(_on_ray, partial(task.remote, ray.put(options))), workers)
 
 
 @contextmanager
@@ -53,140 +67,76 @@ def private_ray() -> Iterator[None]:
     a server that asks the cloud providers' metadata services where it is; no option stops that.
     So this changes private names of Ray, and raises InputError where it cannot count on them.
     """
-    version = importlib.import_module("ray").__version__
-    try:
-        if version.split(".")[:2] != RAY_SERIES.split("."):
-            raise ImportError(f"only Ray {RAY_SERIES} was checked")
-        constants = importlib.import_module("ray._private.ray_constants")
-        node = importlib.import_module("ray._private.node").Node
-        changes = [
-            (constants, "ENABLE_RAY_CLUSTER", False),
-            (node, "start_api_server", lambda *_, **__: None),
-        ]
-        originals = [getattr(owner, name) for owner, name, _ in changes]
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"Ray {version} was not started, since Nawah cannot keep it from contacting other "
-            f"machines ({error}). Install ray=={RAY_SERIES}.*, set executor to local, or start a "
-            "cluster yourself and give its ray_address."
-        ) from None
-    with ExitStack() as undo:
-        for (owner, name, value), original in zip(changes, originals, strict=True):
-            undo.callback(setattr, owner, name, original)
-            setattr(owner, name, value)
-        undo.callback(
-            os.environ.update, {n: os.environ[n] for n in _PRIVATE_VARIABLES if n in os.environ}
-        )
-        for name, text in _PRIVATE_VARIABLES.items():
-            undo.callback(os.environ.pop, name, None)
-            os.environ[name] = text
+    from unittest.mock import patch
+
+    import ray
+
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with patch.dict(os.environ, variables), ExitStack() as undo:
+        try:
+            if not ray.__version__.startswith(f"{RAY_SERIES}."):
+                raise ImportError(f"only Ray {RAY_SERIES} was checked")
+            undo.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            undo.enter_context(patch("ray._private.node.Node.start_api_server", return_value=None))
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"Ray {ray.__version__} was not started, since Nawah cannot keep it from "
+                f"contacting other machines ({error}). Install ray=={RAY_SERIES}.*, set executor "
+                "to local, or start a cluster yourself and give its ray_address."
+            ) from None
         yield
 
 
-@contextmanager
-def ray_executor(options: PieceOptions, workers: int, address: str) -> Iterator[Executor]:
-    """Run tasks on the cluster at `address` or `$RAY_ADDRESS`, else on a new one on this machine.
-
-    A connection that this process already has is used as it is. Workers read the corpus and
-    send pieces back, so they need not see the run's folder, and cannot write to it.
-    """
-    import ray
-
-    address = address or os.environ.get("RAY_ADDRESS", "")
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            _connect(stack, address, workers)
-        nodes = sum(node["Alive"] for node in ray.nodes())
-        workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        say(f"Ray: {nodes} node{'s' * (nodes > 1)}, {workers} worker{'s' * (workers > 1)}.")
-        # Ray's own retry would start a task again from its first piece, and replaying a stream
-        # after a node's death can abort the driver.
-        remote = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
-        stop = Event()
-        yield Executor(
-            partial(_on_ray, remote(encode_partition), ray.put(options), stop), workers, stop
-        )
-
-
-def _connect(stack: ExitStack, address: str, workers: int) -> None:
-    import ray
-
-    if address.startswith("ray://"):
-        raise InputError(
-            f"ray_address is {address}, but Ray Client cannot stream pieces back. "
-            "Run on a node of the cluster, and give auto or the head's HOST:PORT."
-        )
-    if not address or address == "local":
-        stack.enter_context(private_ray())
-        ray.init(
-            "local",
-            num_cpus=workers or cores(),
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-        )
-        return
-    try:
-        _probe(address)
-        ray.init(address, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise InputError(
-            f"No Ray cluster answers at {address} ({str(error).splitlines()[0]}). Start one with "
-            "`ray start --head`, or leave ray_address empty to use this machine."
-        ) from None
-
-
-def _probe(address: str) -> None:
-    """Raise OSError if nothing listens at HOST:PORT; Ray would keep trying for minutes."""
+def _connect(address: str) -> None:
     import ray
 
     host, _, port = address.rpartition(":")
-    if not port.isdigit():
-        return
+    try:
+        if address.startswith("ray://"):
+            raise ValueError("Ray Client cannot stream pieces back")
+        if port.isdigit():  # If nothing listens there, Ray would keep trying for minutes.
+            # To Ray these names mean the machine's network address, where a head may listen alone.
+            if host in ("localhost", "127.0.0.1") and not _listens(host, port):
+                host = ray.util.get_node_ip_address()
+            if not _listens(host, port):
+                raise ConnectionError("nothing listens there")
+        ray.init(address, logging_level="error")
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({str(error).splitlines()[0]}). On one of its "
+            "nodes, give auto or the head's HOST:PORT; or leave ray_address empty for this machine."
+        ) from None
+
+
+def _listens(host: str, port: str) -> bool:
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
     except OSError:
-        if host not in ("localhost", "127.0.0.1"):
-            raise
-        # To Ray these names mean the machine's network address, where a head may listen alone.
-        socket.create_connection((ray.util.get_node_ip_address(), int(port)), timeout=20).close()
+        return False
+    return True
 
 
-def _on_ray(
-    function: Any, options: Any, stop: Event, partition: Partition, skip: int, budget: int
-) -> Iterator[Piece]:
+def _on_ray(start: Any, partition: Partition, skip: int, stop: Event) -> Iterator[Piece]:
     """Yield a partition's pieces from the cluster, resuming after the last if its worker dies."""
-    from ray.exceptions import RayError, RayTaskError
-
-    for retries in reversed(range(RAY_RETRIES + 1)):
-        try:
-            for piece in _fetch(function.remote(options, partition, skip, budget), stop):
-                skip, budget = skip + piece.records, budget - len(piece.tokens)
-                yield piece
-            return
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            if isinstance(cause, InputError):
-                raise InputError(f"On a Ray worker: {cause}") from None
-            what = f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
-            if isinstance(error, RayTaskError) or not retries:
-                raise InputError(
-                    f"{partition[0].location}: its Ray task failed ({what}). Check that every node "
-                    "has this release of Nawah and enough memory, then run the same command "
-                    "again; finished work is kept."
-                ) from error
-            warn(f"{partition[0].location}: a Ray worker was lost. Its task resumes elsewhere.")
-
-
-def _fetch(stream: Any, stop: Event) -> Iterator[Piece]:
     import ray
 
-    try:
-        while not stop.is_set():
-            if ray.wait([stream], timeout=0.2)[0]:
-                if (reference := next(stream, None)) is None:
-                    return
-                yield ray.get(reference)
-    finally:
-        if not ray.wait([stream.completed()], timeout=0.2)[0]:
-            ray.cancel(stream)
+    for retries in reversed(range(RAY_RETRIES + 1)):
+        stream = start(partition, skip)
+        try:
+            while not stop.is_set():
+                if ray.wait([stream], timeout=0.2)[0]:
+                    piece = ray.get(next(stream))
+                    skip += len(piece.lengths)
+                    yield piece
+            raise CancelledError
+        except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError) or not retries:
+                cause = " ".join(str(getattr(error, "cause", error)).split())[:500]
+                raise InputError(
+                    f"{partition[0].location}: its Ray task failed ({cause}). Every node needs the "
+                    "corpus, enough memory and this release of Nawah. Finished work is kept."
+                ) from error
+            warn(f"{partition[0].location}: a Ray worker was lost. Its task resumes elsewhere.")
+        finally:
+            if not ray.wait([stream.completed()], timeout=0.2)[0]:
+                ray.cancel(stream)

@@ -1,6 +1,5 @@
 """Read, check and write the .idx of a Megatron dataset, in blocks, so memory stays flat."""
 
-import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -35,17 +34,6 @@ def bin_path(prefix: str | Path) -> Path:
 def idx_path(prefix: str | Path) -> Path:
     """Return `PREFIX.idx`; a dot in the prefix is kept."""
     return Path(f"{prefix}.idx")
-
-
-def shard_prefix(stem: Path, number: int) -> Path:
-    """Return the prefix of a split's shard, such as `out/split_002` for the stem `out/split`."""
-    return Path(f"{stem}_{number:03d}")
-
-
-def shard_stem(prefix: Path) -> Path | None:
-    """Undo `shard_prefix`. A dataset that is not named like a shard gives None."""
-    shard = re.fullmatch(r"(.+)_([0-9]{3}|[1-9][0-9]{3,})", prefix.name)
-    return prefix.parent / shard[1] if shard else None
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -91,7 +79,9 @@ class Column:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, span: slice) -> NDArray:
+    def __getitem__(self, span: int | slice) -> Any:
+        if not isinstance(span, slice):
+            return self[span : span + 1 or None][0].item()
         start, stop, step = span.indices(self.count)
         assert step == 1, "a column is read in consecutive runs"
         values = np.empty(max(stop - start, 0), self.dtype)
@@ -100,20 +90,6 @@ class Column:
             if file.readinto(values.data) != values.nbytes:
                 raise InputError(f"{self.path}: it got shorter while it was read. Run again.")
         return values
-
-    def at(self, place: int) -> int:
-        """Return the entry at `place`, counted from 0."""
-        return int(self[place : place + 1][0])
-
-
-@dataclass(frozen=True)
-class _InMemory(Column):
-    """Stands for a column that the file lacks."""
-
-    values: NDArray
-
-    def __getitem__(self, span: slice) -> NDArray:
-        return self.values[span].copy()
 
 
 @dataclass(frozen=True)
@@ -139,7 +115,7 @@ class Index:
     dtype: np.dtype
     lengths: Column  # tokens in each sequence
     offsets: Column  # where each sequence starts in the .bin, in bytes
-    boundaries: Column  # documents + 1 sequence numbers
+    boundaries: Column | NDArray  # documents + 1 sequence numbers
     modes: Column | None
     nbytes: int  # of the .bin
     ends_inside: bool = False  # Its last document continues in the next shard, by `DocumentEnds`.
@@ -158,19 +134,13 @@ class Index:
 
     def offset(self, sequence: int) -> int:
         """Return the byte at which `sequence` starts; one past the last starts at the end."""
-        return self.offsets.at(sequence) if sequence < self.sequences else self.nbytes
+        return self.offsets[sequence] if sequence < self.sequences else self.nbytes
 
     def read(self, sequence: int) -> NDArray:
         """Return the tokens of `sequence`, counted from 0, from the .bin."""
         if not 0 <= sequence < self.sequences:
             raise IndexError(f"sequence {sequence:,} is not among {self.sequences:,}")
         return self.data(sequence, sequence + 1)[:]
-
-    def document(self, number: int) -> NDArray:
-        """Return the tokens of a document, counted from 0, which may have many sequences."""
-        if not 0 <= number < self.documents:
-            raise IndexError(f"document {number:,} is not among {self.documents:,}")
-        return self.data(*self.boundaries[number : number + 2].tolist())[:]
 
     def data(self, first: int, stop: int) -> Column:
         """Return the tokens of the sequences from `first` up to `stop`, unread."""
@@ -196,22 +166,18 @@ def read_index(prefix: str | Path, mend: DocumentEnds | None = None) -> Index:
     path, data = idx_path(prefix), bin_path(prefix)
     for file in (path, data):
         if not file.is_file():
-            raise InputError(
-                f"{file}: no such file. A dataset is PREFIX.bin with PREFIX.idx; give its PREFIX."
-            )
+            raise InputError(f"{file}: no such file. Give the PREFIX of PREFIX.bin and PREFIX.idx.")
     dtype, (lengths, offsets, boundaries, modes) = _read_header(path)
     nbytes = _check_sequences(lengths, offsets, dtype.itemsize)
     if (size := data.stat().st_size) != nbytes:
-        cause = f"its size is {size:,} bytes, but the lengths in {path.name} make {nbytes:,} bytes"
-        raise _damaged(data, cause)
+        raise damaged(data, f"its size is {size:,} bytes, but its index counts {nbytes:,} bytes")
     index = Index(Path(prefix), dtype, lengths, offsets, boundaries, modes or None, nbytes)
-    if lengths and len(boundaries) == 1 and boundaries.at(0) == 0:
+    if lengths and len(boundaries) == 1 and boundaries[0] == 0:
         if mend:
             return _with_ends(index, mend.eos)
         raise InputError(
-            f"{path}: document boundaries: none of its {len(lengths):,} sequences ends a document, "
-            "as when a loop calls megatron-core's add_item and never end_document. The tokens are "
-            "whole. `nawah merge` or `nawah split` with --mend writes a copy that has the ends."
+            f"{path}: document boundaries: no sequence ends a document, as when megatron-core's "
+            "end_document is never called. `nawah merge` or `split` with --mend adds the ends."
         )
     _check_boundaries(boundaries, len(lengths))
     if mend:
@@ -219,34 +185,28 @@ def read_index(prefix: str | Path, mend: DocumentEnds | None = None) -> Index:
     return index
 
 
-def _damaged(path: Path, cause: str) -> InputError:
+def damaged(path: Path, cause: str) -> InputError:
+    """Return the error for a file of a dataset that is not as it must be."""
     return InputError(f"{path}: {cause}. Copy the dataset again, or rebuild it.")
 
 
 def _read_header(path: Path) -> tuple[np.dtype, list[Column]]:
     """Return the token type and the `FIELDS`. Only the file's size says whether it has modes."""
+    if (size := path.stat().st_size) < HEADER.size:
+        raise damaged(path, f"header: it is truncated at {size} of {HEADER.size} bytes")
     with path.open("rb") as file:
-        header, size = file.read(HEADER.size), path.stat().st_size
-    if not MAGIC.startswith(header[: len(MAGIC)]):
-        raise _damaged(path, f"magic: a Megatron index starts with {MAGIC!r}, and this does not")
-    if size < HEADER.size:
-        raise _damaged(path, f"header: it is truncated at {size} of {HEADER.size} bytes")
-    _, version, code, sequences, boundaries = HEADER.unpack(header)
-    if version != VERSION:
-        raise _damaged(path, f"version: it is {version}, and only {VERSION} can be read")
+        magic, version, code, sequences, boundaries = HEADER.unpack(file.read(HEADER.size))
+    if (magic, version) != (MAGIC, VERSION):
+        raise damaged(path, f"magic and version: {magic!r} {version} is not {MAGIC!r} {VERSION}")
     if code not in TOKEN_TYPES:
-        raise _damaged(path, f"token type: the code {code} is not one of 1 to 8")
+        raise damaged(path, f"token type: the code {code} is not one of 1 to 8")
     columns, end = [], HEADER.size
     for name, kind in FIELDS.items():
         count = {"boundaries": boundaries, "modes": sequences * (size > end)}.get(name, sequences)
         columns.append(Column(path, end, np.dtype(kind), count))
         end += count * np.dtype(kind).itemsize
         if size < end or (name == "modes" and size > end):
-            raise _damaged(
-                path,
-                f"{name}: the header counts {sequences:,} sequences and {boundaries:,} boundaries, "
-                f"so this field ends at byte {end:,}, but the file's size is {size:,}",
-            )
+            raise damaged(path, f"{name}: they should end at byte {end:,}, in a file of {size:,}")
     return TOKEN_TYPES[code], columns
 
 
@@ -262,44 +222,35 @@ def _check_sequences(lengths: Column, offsets: Column, itemsize: int) -> int:
     """Check that the sequences lie back to back, and return their bytes in all."""
     end = 0
     for first in range(0, len(lengths), BLOCK):
-        sizes, found = lengths[first : first + BLOCK], offsets[first : first + BLOCK]
+        sizes = lengths[first : first + BLOCK]
         if sizes.min() < 0:
-            at = first + int(sizes.argmin())
-            raise _damaged(lengths.path, f"lengths: sequence {at:,} has a negative length")
+            raise damaged(lengths.path, f"lengths: sequence {first + sizes.argmin():,} is negative")
         starts = _starts(sizes, itemsize, end)
-        if (wrong := found != starts[:-1]).any():
-            at = int(wrong.argmax())
-            wrapped = (int(starts[at]) - int(found[at])) % (1 << 32) == 0
-            raise _damaged(
-                lengths.path,
-                f"offsets: sequence {first + at:,} starts at byte {found[at]:,}, but the lengths "
-                f"before it end at {starts[at]:,}{': the offset wrapped at 32 bits' * wrapped}",
-            )
+        if (wrong := offsets[first : first + BLOCK] != starts[:-1]).any():
+            cause = f"sequence {first + wrong.argmax():,} does not start where the one before ends"
+            raise damaged(offsets.path, f"offsets: {cause}")
         end = int(starts[-1])
     return end
 
 
 def _check_boundaries(boundaries: Column, sequences: int) -> None:
-    rule = f"document boundaries: they must rise from 0 to the number of sequences, {sequences:,}"
-    if not boundaries or (boundaries.at(0), boundaries.at(len(boundaries) - 1)) != (0, sequences):
-        raise _damaged(boundaries.path, f"{rule}, and do not")
-    for start in range(0, len(boundaries), BLOCK):
-        block = boundaries[start : start + BLOCK + 1]
-        if (falls := block[1:] < block[:-1]).any():
-            at = start + int(falls.argmax()) + 1
-            raise _damaged(boundaries.path, f"{rule}, but boundary {at:,} falls")
+    parts = (boundaries[start : start + BLOCK + 1] for start in range(0, len(boundaries), BLOCK))
+    rising = all((part[:-1] <= part[1:]).all() for part in parts)
+    if not (boundaries and rising and boundaries[0] == 0 and boundaries[-1] == sequences):
+        raise damaged(
+            boundaries.path, f"document boundaries: they must rise from 0 to {sequences:,}"
+        )
 
 
 def _with_ends(index: Index, eos: int | None) -> Index:
     ends = np.ones(index.sequences, bool)
     if eos is not None and index.nbytes:
         lengths = index.lengths[:]
-        last = index.offsets[:] // index.dtype.itemsize + lengths - 1
+        last = np.cumsum(lengths, dtype=np.int64) - 1
         ends = (np.memmap(bin_path(index.prefix), index.dtype, "r")[last] == eos) & (lengths > 0)
         if not ends.any():
             warn(f"{index.prefix}: no sequence ends with the id {eos}. Is that its EOS?")
-    values = np.r_[0, np.flatnonzero(ends[:-1]) + 1, index.sequences]
-    boundaries = _InMemory(idx_path(index.prefix), 0, values.dtype, len(values), values)
+    boundaries = np.r_[0, np.flatnonzero(ends[:-1]) + 1, index.sequences]
     return replace(index, boundaries=boundaries, ends_inside=not ends[-1])
 
 
@@ -334,22 +285,17 @@ def write_fields(
 def write_index(
     prefix: str | Path,
     dtype: DTypeLike,
-    lengths: Column | NDArray,
+    lengths: NDArray,
     boundaries: NDArray | None = None,
     modes: NDArray | None = None,
 ) -> None:
     """Write `PREFIX.idx` atomically, for sequences of `lengths` tokens that lie back to back.
 
-    Without `boundaries`, each sequence is one document. `lengths` is read a block at a time.
+    Without `boundaries`, each sequence is one document.
     """
     assert all(0 <= one.min() <= one.max() < 1 << 31 for one in blocks(lengths)), "int32 lengths"
     count = len(lengths) + 1
     one_each = (np.arange(at, min(at + BLOCK, count)) for at in range(0, count, BLOCK))
+    ends = one_each if boundaries is None else blocks(boundaries)
     with atomic_path(idx_path(prefix)) as temporary, temporary.open("wb") as file:
-        write_fields(
-            file,
-            dtype,
-            lambda: blocks(lengths),
-            one_each if boundaries is None else blocks(boundaries),
-            () if modes is None else blocks(modes),
-        )
+        write_fields(file, dtype, lambda: blocks(lengths), ends, [] if modes is None else [modes])

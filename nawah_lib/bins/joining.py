@@ -1,5 +1,6 @@
 """Join a language's pieces into its .bin and .idx, and count what is left out."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.encoder import EncoderSpec
 from nawah_lib.bins.index import bin_path, write_index
-from nawah_lib.bins.pieces import REASONS, Partition, Piece, PieceOptions
+from nawah_lib.bins.pieces import KEPT, REASONS, Partition, Piece, PieceOptions
+from nawah_lib.runs.errors import warn
 from nawah_lib.runs.files import atomic_path
 
 
@@ -23,7 +25,6 @@ class BinStats:
     tokens: int = 0
     text_bytes: int = 0
     drops: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)  # reason -> its first place and cause
     characters: Counter[int] = field(default_factory=Counter)
 
 
@@ -48,56 +49,43 @@ class DigestSet:
 
 
 def join_pieces(
-    pieces: Iterable[tuple[Partition, Piece]], prefix: Path, options: PieceOptions, max_tokens: int
+    pieces: Iterable[tuple[Partition, Piece]], prefix: Path, options: PieceOptions
 ) -> BinStats:
     """Write `prefix.bin` and `prefix.idx`, with exactly `max_tokens` tokens if there are more.
 
     Raises InputError at a fault that is not to be skipped.
     """
     stats, seen, lengths = BinStats(), DigestSet(), [np.empty(0, np.int32)]
+    limit = options.max_tokens or sys.maxsize
     with atomic_path(bin_path(prefix), durable=False) as partial, partial.open("wb") as file:
         for partition, piece in pieces:
-            fresh = np.ones(len(piece.lengths), bool)
+            tokens, reasons = piece.tokens, piece.reasons.copy()
             if options.deduplicate:
-                fresh = seen.add(piece.digests)
-            kept = piece.lengths * fresh
-            ends = stats.tokens + np.cumsum(kept, dtype=np.int64)
-            # The documents up to the one that reaches the limit; nothing after it counts.
-            used = int(ends.searchsorted(max_tokens)) + 1 if max_tokens else len(kept) + 1
-            _count_faults(stats, partition, piece, used, options.reading.on_error)
-            stats.drops += Counter(
-                empty=int(((piece.lengths == 0) & ~piece.excluded)[:used].sum()),
-                excluded=int(piece.excluded[:used].sum()),
-                duplicate=int((kept != piece.lengths)[:used].sum()),
-            )
+                reasons[~seen.add(piece.digests) & (reasons == KEPT)] = REASONS.index("duplicate")
+                tokens = tokens[(reasons == KEPT).repeat(piece.lengths)]
+            # Nothing counts after the document that reaches the limit.
+            ends = np.cumsum(piece.lengths * (reasons == KEPT), dtype=np.int64)
+            reasons = reasons[: ends.searchsorted(limit - stats.tokens) + 1]
+            drops = Counter(REASONS[number] for number in reasons[reasons != KEPT].tolist())
+            for reason, (span, fault) in piece.examples.items():
+                if reason != "empty" and drops[reason] and not stats.drops[reason]:
+                    fault, location = partition[span].placed(fault), partition[span].location
+                    if fault.stops(options.reading.on_error):
+                        raise fault.refusal(location)
+                    warn(f"Skipping what is {reason}. The first: {fault.describe(location)}")
+            kept = np.flatnonzero(reasons == KEPT)
+            lengths.append(piece.lengths[kept])
+            stats.drops += drops
             stats.characters.update(dict(piece.characters.tolist()))
-            stats.text_bytes += int(piece.sizes[:used][kept[:used] > 0].sum())
-            tokens = piece.tokens if fresh.all() else piece.tokens[fresh.repeat(piece.lengths)]
-            lengths.append(kept[:used][kept[:used] > 0])
+            stats.text_bytes += int(piece.sizes[kept].sum())
             stats.tokens += file.write(tokens[: lengths[-1].sum()].data) // tokens.itemsize
-            if used <= len(kept):
+            if stats.tokens >= limit:
                 break
         stats.lengths = np.concatenate(lengths)
-        if max_tokens and stats.tokens > max_tokens:
-            _truncate(file, stats, max_tokens, options.encoder)
+        if stats.tokens > limit:
+            _truncate(file, stats, limit, options.encoder)
     write_index(prefix, options.encoder.dtype, stats.lengths)
     return stats
-
-
-def _count_faults(
-    stats: BinStats, partition: Partition, piece: Piece, used: int, on_error: str
-) -> None:
-    """Count the faults that come before the piece's document number `used`, from 1."""
-    reached = piece.faults[piece.faults[:, 0] < used, 1]
-    for number, count in zip(*np.unique(reached, return_counts=True), strict=True):
-        reason = REASONS[number]
-        stats.drops[reason] += int(count)
-        if reason != "empty" and reason not in stats.examples:
-            place, fault = piece.examples[reason]
-            fault = partition[place].placed(fault)
-            if fault.stops(on_error):
-                raise fault.refusal(partition[place].location)
-            stats.examples[reason] = fault.describe(partition[place].location)
 
 
 def _truncate(file: BinaryIO, stats: BinStats, max_tokens: int, spec: EncoderSpec) -> None:

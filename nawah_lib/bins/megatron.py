@@ -9,16 +9,15 @@ import numpy as np
 
 from nawah_lib.bins.copying import PlannedDataset
 from nawah_lib.bins.cuts import SequenceRange
-from nawah_lib.bins.index import BLOCK
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import remove
 
-_SAMPLED_SEQUENCES = 256
 _COMPARED_TOKENS = 1 << 22  # At a time
 
 
 def read_back(shards: Sequence[PlannedDataset], folder: Path) -> None:
-    """Refuse the first shard in `folder` that megatron-core does not read as it was planned."""
+    """Refuse a shard that megatron-core does not read as planned, and delete the work `folder`."""
     say(f"Reading {len(shards):,} shards back through megatron-core.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About Apex and Transformer Engine, which only train
@@ -29,6 +28,7 @@ def read_back(shards: Sequence[PlannedDataset], folder: Path) -> None:
             (part,) = shard.parts
             dataset = IndexedDataset(str(folder / shard.name), bool(part.index.modes), mmap=False)
             if field := _difference(dataset, part):
+                remove(folder)  # Or the next run would keep the wrong shard.
                 raise InputError(
                     f"{shard.name}: {field}: megatron-core reads something else than "
                     f"{part.index.prefix} holds. Check the disk and that nothing is writing the "
@@ -41,26 +41,19 @@ def _difference(shard: Any, part: SequenceRange) -> str:
     """Name the first field in which an `IndexedDataset` differs from `part`; "" if none does."""
     source, dtype = part.index, part.index.dtype
     first, stop = part.sequences.start, part.sequences.stop
-    lengths = source.lengths[first:stop]
     inner = source.boundaries[part.inner.start : part.inner.stop] - first
-    if not np.array_equal(shard.sequence_lengths, lengths):
-        return "lengths"
-    if not np.array_equal(shard.document_indices, np.r_[0, inner, stop - first]):
-        return "document boundaries"
-    if source.modes and not np.array_equal(shard.index.sequence_modes, source.modes[first:stop]):
-        return "modes"
+    fields = {
+        "lengths": (shard.sequence_lengths, source.lengths[first:stop]),
+        "offsets": (shard.index.sequence_pointers, source.offsets[first:stop] - part.bytes.start),
+        "document boundaries": (shard.document_indices, np.r_[0, inner, stop - first]),
+        "modes": (shard.index.sequence_modes, source.modes and source.modes[first:stop]),
+    }
+    if wrong := [name for name, pair in fields.items() if not np.array_equal(*pair)]:
+        return wrong[0]
     tokens = source.data(first, stop)
     for at in range(0, len(tokens), _COMPARED_TOKENS):
         expected = tokens[at : at + _COMPARED_TOKENS]
         found = shard.bin_reader.read(dtype.type, len(expected), at * dtype.itemsize)
         if found.tobytes() != expected.tobytes():
             return "tokens"
-    # All tokens are right. These show that the reader also finds each sequence among them.
-    for place in np.unique(
-        np.linspace(0, len(lengths) - 1, _SAMPLED_SEQUENCES, dtype=int)
-    ).tolist():
-        expected = source.data(first + place, first + place + 1)[:BLOCK]
-        found = shard.get(place, length=len(expected))
-        if (found[0] if source.modes else found).tobytes() != expected.tobytes():
-            return "offsets"
     return ""

@@ -6,15 +6,13 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from nawah_lib.bins.index import bin_path, idx_path, shard_prefix, shard_stem
-from nawah_lib.bins.records import Records, read_provenance
+from nawah_lib.bins.index import bin_path, idx_path
+from nawah_lib.bins.records import Records, read_provenance, shard_stem
 from nawah_lib.runs.errors import InputError, warn
 
 Names = str | Path | Sequence[str | Path]
 """Prefixes, .bin or .idx files, stems of shards (`out/split` for `out/split_000`, ...), folders or
 globs."""
-
-_ON_PURPOSE = "To use the rest on purpose, name each dataset by its prefix, with no suffix."
 
 
 def as_prefix(name: str | Path) -> Path:
@@ -62,29 +60,21 @@ def _missing_shards(stem: Path, records: Records, *, is_split: bool = False) -> 
     """
     if not (present := shards_of(stem)):
         return []
-    sidecars = {shard: read_provenance(shard) for shard in present.values()}
-    splits = {
-        (one.split, one.shards): shard for shard, one in sidecars.items() if one and one.split
-    }
-    if len(splits) > 1:
-        one, other, *_ = splits.values()
-        raise InputError(
-            f"{one} and {other.name} come from different splits. Keep all of one split's shards, "
-            "and move the others away."
-        )
+    sidecars = filter(None, map(read_provenance, present.values()))
+    splits = {one.split: one.shards for one in sidecars if one.split}
     listed = (stem.parent / name for name in next(iter(records.of(present[min(present)])), ()))
     count = sum(one.suffix == ".idx" and shard_stem(one.with_suffix("")) == stem for one in listed)
-    count = next(iter(splits))[1] if splits else count
+    count = min(splits.values(), default=count)
     if not count and (is_split or 0 in present):
         count = max(present) + 1
-    if count and max(present) >= count:
+    if len(splits) > 1 or 0 < count <= max(present):
         raise InputError(
-            f"{present[max(present)]}: it is no part of the split {stem}, which has {count:,} "
-            "shards. Move it away."
+            f"{stem}: its {len(present):,} shards are not all of one split, which had {count:,}. "
+            "Move the others away, or split again."
         )
     # So many numbers are enough to show a gap, whatever a damaged sidecar says.
     numbers = range(min(count, max(present) + 1000))
-    return [shard_prefix(stem, n) for n in numbers if n not in present]
+    return [Path(f"{stem}_{n:03d}") for n in numbers if n not in present]
 
 
 def _refuse_missing(prefixes: Iterable[Path], pattern: str = "*") -> None:
@@ -92,8 +82,8 @@ def _refuse_missing(prefixes: Iterable[Path], pattern: str = "*") -> None:
     for prefix in prefixes:
         if any(fnmatchcase(prefix.name + suffix, pattern) for suffix in ("", ".bin", ".idx")):
             raise InputError(
-                f"{prefix}: this shard is missing, so the data is not whole. Copy it, or write it "
-                f"again. {_ON_PURPOSE}"
+                f"{prefix}: this shard is missing, so the data is not whole. Copy or rebuild it. "
+                "To use the rest on purpose, name each dataset by its prefix, with no suffix."
             )
 
 
@@ -125,8 +115,7 @@ def find_datasets(names: Names) -> list[Path]:
             matches, pattern = _matches(str(prefix)) or _matches(f"{prefix}.bin"), prefix.name
         if not matches:
             raise InputError(
-                f"{name}: no dataset there ({bin_path(prefix).name} and {idx_path(prefix).name} "
-                "do not exist). Give the prefix of a .bin/.idx pair, a folder of them, or a glob."
+                f"{name}: no dataset there. Give the prefix of a .bin, a folder or a glob."
             )
         found += matches
         wanted |= dict.fromkeys((shard_stem(match), pattern) for match in matches)

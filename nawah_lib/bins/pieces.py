@@ -23,8 +23,9 @@ from nawah_lib.corpus.options import Fault, ReadOptions, Reason
 from nawah_lib.corpus.spans import Span, divide, span_texts, survey
 from nawah_lib.runs.files import atomic_path
 
-FORMAT_VERSION = 2  # It is in the name of the pieces' folder, so others are never read.
-REASONS: tuple[Reason, ...] = get_args(Reason)
+FORMAT_VERSION = 3  # It is in the name of the pieces' folder, so others are never read.
+REASONS: tuple[str, ...] = (*get_args(Reason), "duplicate", "excluded")  # For leaving a record out
+KEPT = -1
 MAX_RECORDS = 1 << 16  # In a piece, however short they are
 _SPACES = tuple(one.encode() for one in map(chr, range(0x3001)) if one.isspace())
 
@@ -41,6 +42,7 @@ class PieceOptions:
     piece_bytes: int
     deduplicate: bool
     exclude: Overlap | None  # Documents that it matches are left out.
+    max_tokens: int  # Of each language; 0 for all
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,13 @@ class Piece:
     """Consecutive records of a partition, encoded."""
 
     tokens: NDArray
-    lengths: NDArray[np.int32]  # (documents,)
-    sizes: NDArray[np.int32]  # (documents,) bytes of UTF-8
-    excluded: NDArray[np.bool_]  # (documents,) These have no tokens.
-    digests: NDArray[np.uint8]  # 16 bytes a document, or none
-    faults: NDArray[np.int32]  # (faults, 2): the documents before each, and its reason's number
+    lengths: NDArray[np.int32]  # (records,) 0 for one that is left out
+    sizes: NDArray[np.int32]  # (records,) bytes of UTF-8
+    reasons: NDArray[np.int8]  # (records,) a place in REASONS, or KEPT
+    digests: NDArray[np.uint8]  # 16 bytes a record, or none
     characters: NDArray[np.int64]  # (distinct, 2): code point and count
     examples: dict[str, tuple[int, Fault]]  # reason -> its first fault's span, and that fault
     last: bool
-
-    @property
-    def records(self) -> int:
-        """How many of the partition's records it covers."""
-        return len(self.lengths) + len(self.faults)
 
     def save(self, path: Path) -> None:
         """Write it atomically. A checksum stands in for waiting on the disk."""
@@ -105,10 +101,8 @@ def plan_partitions(files: Iterable[str], options: PieceOptions) -> Iterator[Par
         yield tuple(gathered)
 
 
-def encode_partition(
-    options: PieceOptions, partition: Partition, skip: int, budget: int
-) -> Iterator[Piece]:
-    """Yield a partition's pieces after its first `skip` records, until they hold `budget` tokens.
+def encode_partition(options: PieceOptions, partition: Partition, skip: int) -> Iterator[Piece]:
+    """Yield a partition's pieces after its first `skip` records.
 
     A fault that stops the run ends the partition too, but is not raised here: `max_tokens` may be
     reached before it.
@@ -117,46 +111,41 @@ def encode_partition(
         (n, item) for n, span in enumerate(partition) for item in span_texts(span, options.reading)
     )
     records = islice(items, skip, None)
-    while budget > 0:
-        piece = _next_piece(options, records)
+    while not (piece := _next_piece(options, records)).last:
         yield piece
-        budget = 0 if piece.last else budget - len(piece.tokens)
+    yield piece
 
 
 def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Fault]]) -> Piece:
     texts: list[bytes] = []
-    faults: list[tuple[int, int]] = []
+    faults: dict[int, int] = {}  # record -> its reason
     examples: dict[str, tuple[int, Fault]] = {}
     held, last = 0, True
-    for count, (span, item) in enumerate(records, 1):
+    for span, item in records:
         if isinstance(item, bytes):
             texts.append(item)
             held += len(item)
         else:
-            faults.append((len(texts), REASONS.index(item.reason)))
+            faults[len(texts)] = REASONS.index(item.reason)
+            texts.append(b"")
             examples.setdefault(item.reason, (span, item))
             if item.stops(options.reading.on_error):
                 break
-        if held >= options.piece_bytes or count == MAX_RECORDS:
+        if held >= options.piece_bytes or len(texts) == MAX_RECORDS:
             last = False
             break
-    excluded = options.exclude.matches(texts) if options.exclude else np.zeros(len(texts), bool)
-    allowed = list(compress(texts, ~excluded)) if excluded.any() else texts
-    characters = count_characters(b"".join(allowed))
-    lengths = np.zeros(len(texts), np.int32)
-    tokens, lengths[~excluded] = encode(options.encoder, allowed, characters)
-    digests = b"".join(map(_copy_digest, texts if options.deduplicate else ()))
-    return Piece(
-        tokens=tokens,
-        lengths=lengths,
-        sizes=np.fromiter(map(len, texts), np.int32, len(texts)),
-        excluded=excluded,
-        digests=np.frombuffer(digests, np.uint8),
-        faults=np.array(faults, np.int32).reshape(-1, 2),
-        characters=np.array(list(characters.items()), np.int64),
-        examples=examples,
-        last=last,
-    )
+    reasons, lengths = np.full(len(texts), KEPT, np.int8), np.zeros(len(texts), np.int32)
+    if options.exclude:
+        reasons[options.exclude.matches(texts)] = REASONS.index("excluded")
+    reasons[list(faults)] = list(faults.values())
+    kept = list(compress(texts, (reasons == KEPT).tolist()))
+    characters = count_characters(b"".join(kept))
+    tokens, lengths[reasons == KEPT] = encode(options.encoder, kept, characters)
+    reasons[(reasons == KEPT) & (lengths == 0)] = REASONS.index("empty")
+    sizes = np.fromiter(map(len, texts), np.int32, len(texts))
+    digests = np.frombuffer(b"".join(map(_copy_digest, texts if options.deduplicate else ())), "u1")
+    counts = np.array(list(characters.items()), np.int64)
+    return Piece(tokens, lengths, sizes, reasons, digests, counts, examples, last)
 
 
 def _copy_digest(text: bytes) -> bytes:

@@ -5,16 +5,18 @@ or stage stay in their folder.
 """
 
 import json
+import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-import pydantic
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
-from nawah_lib.bins.index import TOKEN_TYPES, bin_path, idx_path, shard_stem
+from nawah_lib.bins.index import bin_path, damaged, idx_path
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import RECORDS, atomic_path
 from nawah_lib.runs.fingerprint import fingerprint_file
@@ -25,7 +27,6 @@ FORMAT = "nawah-bins"
 FORMAT_VERSION = 1
 SHARD_SET, MERGED_SET = "{}.shards", "{}.merged"  # The names of the records of split and merge
 _MAX_BYTES = 1 << 16  # A larger PREFIX.json is no sidecar, and may be the dataset's corpus.
-_REMEDY = "Copy it again, or delete it to use the bins with no check against it."
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,10 @@ class Provenance:
 
     tokens: int
     tokenizer: str = ""  # Its fingerprint; empty where it is not known
-    token_type: str = "uint16"
+    token_type: Annotated[str, Field(pattern="^(u?int(8|16)|(int|float)(32|64))$")] = "uint16"
     digest: str = field(default="", compare=False)
     shards: int = field(default=0, compare=False)  # How many the split made
     split: str = field(default="", compare=False)  # A digest of all of them
-
-    def __post_init__(self) -> None:
-        if self.token_type not in [dtype.name for dtype in TOKEN_TYPES.values()]:
-            raise ValueError(f"no token type is called {self.token_type}")
 
     def to_json(self) -> str:
         """Return the text of the sidecar."""
@@ -50,7 +47,10 @@ class Provenance:
         return json.dumps({k: v for k, v in record.items() if k not in unset}, indent=2) + "\n"
 
 
-_validator = cache(lambda: pydantic.TypeAdapter(Provenance))
+def shard_stem(prefix: Path) -> Path | None:
+    """Return `out/split` for the shard `out/split_002`, and None for a dataset of another name."""
+    shard = re.fullmatch(r"(.+)_([0-9]{3}|[1-9][0-9]{3,})", prefix.name)
+    return prefix.parent / shard[1] if shard else None
 
 
 def provenance_path(prefix: str | Path) -> Path:
@@ -77,14 +77,14 @@ def read_provenance(prefix: str | Path) -> Provenance | None:
         record: Any = json.JSONDecoder().raw_decode(path.read_text("utf-8-sig").lstrip())[0]
         if not isinstance(record, dict) or record.get("format") != FORMAT:
             return None
-        if (version := record["format_version"]) <= FORMAT_VERSION:
-            return _validator().validate_python(record)
+        if record["format_version"] > FORMAT_VERSION:
+            raise ValueError("its format is of a later release; upgrade Nawah")
+        return Provenance(**record)
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path}: damaged ({' '.join(str(error).split())}). {_REMEDY}") from None
-    raise InputError(
-        f"{path}: format version {version} is newer than the {FORMAT_VERSION} that this "
-        "release reads. Upgrade Nawah."
-    )
+        raise InputError(
+            f"{path}: it cannot be read ({' '.join(str(error).split())}). Copy it again, or delete "
+            "it to use the bins with no check against it."
+        ) from None
 
 
 def dataset_files(prefix: Path) -> list[Path]:
@@ -108,11 +108,8 @@ def check_size(prefix: Path, declared: Provenance) -> None:
     """Refuse a .bin that does not have the size that its sidecar declares."""
     expected = declared.tokens * np.dtype(declared.token_type).itemsize
     if (size := bin_path(prefix).stat().st_size) != expected:
-        raise InputError(
-            f"{bin_path(prefix)}: its size is {size:,} bytes, but {provenance_path(prefix).name} "
-            f"declares {declared.tokens:,} {declared.token_type} tokens, {expected:,} bytes. Copy "
-            "it again, or rebuild it."
-        )
+        cause = f"its sidecar declares {declared.tokens:,} {declared.token_type} tokens"
+        raise damaged(bin_path(prefix), f"its size is {size:,} bytes, but {cause}")
 
 
 class Records:

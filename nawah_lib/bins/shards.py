@@ -1,21 +1,15 @@
 """Split a Megatron dataset into shards and merge datasets, in place of what was there before."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nawah_lib.bins.copying import PlannedDataset, write_datasets
 from nawah_lib.bins.cuts import SequenceRange, SplitOptions, plan_shards
-from nawah_lib.bins.index import DocumentEnds, Index, bin_path, idx_path, read_index, shard_prefix
+from nawah_lib.bins.index import DocumentEnds, Index, bin_path, idx_path, read_index
 from nawah_lib.bins.names import Names, as_prefix, find_datasets, natural_order, shards_of
-from nawah_lib.bins.records import (
-    MERGED_SET,
-    SHARD_SET,
-    Records,
-    dataset_files,
-    provenance_path,
-    read_provenance,
-)
+from nawah_lib.bins.records import MERGED_SET, SHARD_SET, Records, dataset_files, read_provenance
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import RECORDS, explain_disk_errors, folder_lock, remove
 from nawah_lib.runs.fingerprint import fingerprint_value
@@ -41,10 +35,7 @@ def plan_split(
         cuts=cuts,
     )
     tokenizer = source.tokenizer if source else None
-    return [
-        PlannedDataset(shard_prefix(Path(name), number).name, [part], tokenizer, name)
-        for number, part in enumerate(parts)
-    ]
+    return [PlannedDataset(f"{name}_{n:03d}", [part], tokenizer) for n, part in enumerate(parts)]
 
 
 def split_dataset(
@@ -54,7 +45,7 @@ def split_dataset(
     index = read_index(as_prefix(prefix), mend)
     stem = Path(folder).expanduser() / (options.output_prefix or "split")
     shards = plan_split(index, stem.name, options)
-    _publish(shards, [index.prefix], stem, SHARD_SET, lambda: shards_of(stem).values())
+    _publish(shards, [index.prefix], stem, is_split=True)
     return shards
 
 
@@ -67,77 +58,51 @@ def merge_datasets(
 ) -> PlannedDataset:
     """Write the datasets that `prefixes` name, in order, as the one dataset `target`."""
     if str(target).endswith("/") or Path(target).name in ("", ".."):
-        raise InputError(
-            f"{target}: --output-prefix needs a name after the folder, such as "
-            f"{Path(target, 'merged')}."
-        )
+        raise InputError(f"{target}: --output-prefix needs a name after the folder.")
     target, sources = Path(target).expanduser(), find_datasets(prefixes)
     stems = {str(prefix).rpartition("_")[0] for prefix in sources}
     if len(stems) == 1 and len(set(sources)) == len(sources) > 1000:
         sources = natural_order(sources)  # A shell puts split_1000 before split_101.
     indexes = [read_index(prefix, mend) for prefix in sources]
-    _check_alike(indexes, multimodal)
+    if not any(index.nbytes for index in indexes):
+        raise InputError("No dataset given holds a token. Check the inputs.")
+    for index in indexes if multimodal else ():
+        index.require_modes()
+    _refuse_mixed("token types", {one.dtype: one.prefix for one in indexes})
+    _refuse_mixed("modes", {bool(one.modes): one.prefix for one in indexes if one.sequences})
+    makers = {getattr(read_provenance(prefix), "tokenizer", ""): prefix for prefix in sources}
+    unknown = makers.pop("", None)
+    _refuse_mixed("tokenizers", makers)
+    if makers and unknown:
+        warn(f"{unknown} does not record its tokenizer, so the merged dataset records none.")
     parts = [SequenceRange.whole(index) for index in indexes if index.documents]
     parts[:-1] = [replace(part, continued=part.index.ends_inside) for part in parts[:-1]]
-    merged = PlannedDataset(target.name, parts, _common_tokenizer(sources))
-    _publish([merged], sources, target, MERGED_SET, lambda: [target])
+    merged = PlannedDataset(target.name, parts, None if unknown else next(iter(makers)))
+    _publish([merged], sources, target, is_split=False)
     return merged
 
 
-def _check_alike(indexes: Sequence[Index], multimodal: bool) -> None:
-    if not (first := next((index for index in indexes if index.nbytes), None)):
-        raise InputError("No dataset given holds a token. Check the inputs.")
-    for index in indexes:
-        if multimodal:
-            index.require_modes()
-        if index.dtype != first.dtype:
-            raise InputError(
-                f"{idx_path(index.prefix)}: token type: {index.dtype.name}, but {first.prefix} "
-                f"has {first.dtype.name}. Merge datasets of one type."
-            )
-        if index.sequences and bool(index.modes) != bool(first.modes):
-            has, lacks = (index, first) if index.modes else (first, index)
-            raise InputError(
-                f"{idx_path(lacks.prefix)}: modes: it has none, but {has.prefix} is multimodal. "
-                "Merge datasets that all have modes, or all have none."
-            )
-
-
-def _common_tokenizer(prefixes: Sequence[Path]) -> str | None:
-    makers = {
-        sidecar.tokenizer if (sidecar := read_provenance(prefix)) else "": prefix
-        for prefix in prefixes
-    }
-    unknown = makers.pop("", None)
-    if len(makers) > 1:
-        one, other, *_ = makers.values()
-        raise InputError(
-            f"{one} and {other} were made by different tokenizers, so their ids mean different "
-            "things. Encode both with one tokenizer."
-        )
-    if makers and unknown:
-        warn(f"{unknown} does not record its tokenizer, so the merged dataset records none.")
-    return None if unknown else next(iter(makers))
+def _refuse_mixed(what: str, datasets: dict[Any, Path]) -> None:
+    if len(datasets) > 1:
+        one, other, *_ = datasets.values()
+        raise InputError(f"{one} and {other} have different {what}. Merge datasets that are alike.")
 
 
 def _publish(
-    datasets: Sequence[PlannedDataset],
-    sources: Sequence[Path],
-    stem: Path,
-    kind: str,
-    earlier: Callable[[], Iterable[Path]],
+    datasets: Sequence[PlannedDataset], sources: Sequence[Path], stem: Path, is_split: bool
 ) -> None:
-    """Write `datasets` aside, and only then put them in place of the `earlier` ones.
+    """Write `datasets` aside, and only then put them in place of the earlier ones of `stem`.
 
     All the old files go before the first new one comes, and the record of the new set comes
     between. So a reader finds the old set, the new one, or a set that it knows to be incomplete.
     """
-    folder, name = stem.parent, kind.format(stem.name)
+    folder, name = stem.parent, (SHARD_SET if is_split else MERGED_SET).format(stem.name)
     inputs = [file for prefix in sources for file in dataset_files(prefix)]
     with folder_lock(stem), explain_disk_errors(folder):
         ours = written(folder, name)
         old = [folder / file for file in sorted(ours) if Path(file).name == file]
-        old += [file for prefix in earlier() for file in _replaced_files(prefix)]
+        earlier = shards_of(stem).values() if is_split else [stem]
+        old += [file for prefix in earlier for file in _replaced_files(prefix)]
         new = [path(folder / one.name) for one in datasets for path in (bin_path, idx_path)]
         for file in dict.fromkeys([*old, *new]):
             refuse_inputs(file, inputs)
@@ -150,7 +115,7 @@ def _publish(
         (work := aside / fingerprint_value([state, plan])).mkdir(parents=True, exist_ok=True)
         for stale in set(aside.iterdir()) - {work}:
             remove(stale)
-        digests = write_datasets(datasets, work)
+        digests = write_datasets(datasets, work, is_split)
         if _state(inputs) != state:
             raise InputError(f"{sources[0]}: an input changed during the copy. Run again.")
 
@@ -168,7 +133,7 @@ def _replaced_files(prefix: Path) -> list[Path]:
     try:
         return dataset_files(prefix)
     except InputError:  # A damaged sidecar
-        return [bin_path(prefix), idx_path(prefix), provenance_path(prefix)]
+        return [bin_path(prefix), idx_path(prefix), Path(f"{prefix}.json")]
 
 
 def _state(files: Sequence[Path]) -> list[tuple[int, ...]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.bins.index import Column, bin_path, blocks, idx_path, read_index
+from nawah_lib.bins.index import Column, bin_path, blocks, damaged, idx_path, read_index
 from nawah_lib.bins.names import Names, find_datasets
 from nawah_lib.bins.records import Records, check_size, read_provenance
 from nawah_lib.runs.errors import InputError
@@ -71,10 +71,7 @@ def _token_column(prefix: Path) -> Column:
     if declared:
         return Column(path, 0, np.dtype(declared.token_type), declared.tokens)
     if (size := path.stat().st_size) % 2:
-        raise InputError(
-            f"{path}: its size, {size:,} bytes, is odd, and a .bin with no .idx holds 2-byte "
-            "uint16 tokens. It is truncated: copy it again."
-        )
+        raise damaged(path, f"its size, {size:,}, is odd, and a .bin with no .idx holds uint16")
     return Column(path, 0, np.dtype("<u2"), size // 2)
 
 

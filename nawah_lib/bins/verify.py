@@ -102,30 +102,24 @@ def show_document(
     total = 0
     for index in map(read_index, find_datasets(names)):
         if 0 <= (inside := number - total) < index.documents:
-            if ids:
-                return " ".join(map(str, index.document(inside).tolist()))
-            return _decode(index, inside, tokenizer)
+            tokens = index.data(*index.boundaries[inside : inside + 2].tolist())[:].tolist()
+            return " ".join(map(str, tokens)) if ids else _decode(index.prefix, tokens, tokenizer)
         total += index.documents
     raise InputError(
         f"{names}: it has {total:,} documents, and none is number {number:,}. Count from 0."
     )
 
 
-def _decode(index: Index, number: int, tokenizer_name: str | None) -> str:
-    path = index.prefix.resolve().parent.parent / "01_tokenizer" / "tokenizer"
+def _decode(prefix: Path, tokens: list[float], tokenizer_name: str | None) -> str:
+    path = prefix.resolve().parent.parent / "01_tokenizer" / "tokenizer"
     if tokenizer_name:
         path = find_tokenizer(tokenizer_name)
-    elif not (path.is_dir() and (record := read_provenance(index.prefix)) and record.tokenizer):
-        raise InputError(
-            f"{index.prefix}: nothing says where its tokenizer is. Give --tokenizer, or --ids."
-        )
-    check_tokenizer(index.prefix, tokenizer_fingerprint(path), path)
-    tokenizer, ids = load_tokenizer(path), index.document(number).astype(np.int64).tolist()
+    elif not (path.is_dir() and (record := read_provenance(prefix)) and record.tokenizer):
+        raise InputError(f"{prefix}: its tokenizer is not known. Give --tokenizer, or --ids.")
+    check_tokenizer(prefix, tokenizer_fingerprint(path), path)
+    tokenizer, ids = load_tokenizer(path), [int(token) for token in tokens]
     if stray := [one for one in set(ids) if one < 0 or tokenizer.id_to_token(one) is None]:
-        raise InputError(
-            f"{index.prefix}: document {number:,} holds the id {stray[0]}, which {path} lacks. "
-            "Give the tokenizer that made it."
-        )
+        raise InputError(f"{prefix}: {path} lacks the id {stray[0]}. Give the right tokenizer.")
     specials = special_tokens(path, tokenizer)
     for role, place in (("eos", -1), ("bos", 0)):
         if ids and role in specials and ids[place] == tokenizer.token_to_id(specials[role]):

@@ -55,9 +55,9 @@ def test_ids_above_65535_get_int32():
         (38, "<i", -1, "lengths: sequence 1"),
         (38, "<i", 2, "offsets: sequence 2"),
         (50, "<q", 2, "offsets: sequence 0"),
-        (74, "<q", 12 - 2**32, "offsets: sequence 3.*wrapped"),
+        (74, "<q", 12 - 2**32, "offsets: sequence 3"),
         (82, "<q", 1, "boundaries"),
-        (90, "<q", 4, "boundary 2 falls"),
+        (90, "<q", 4, "boundaries"),
         (106, "<q", 3, "boundaries"),
     ],
 )

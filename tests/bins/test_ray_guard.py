@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from nawah_lib.bins.executors import RAY_SERIES, ray_executor
+from nawah_lib.bins.executors import RAY_SERIES, open_executor
 from nawah_lib.runs.errors import InputError
 
 
@@ -43,7 +43,7 @@ def ray(monkeypatch):
 def test_ray_starts_with_the_guard_up_and_all_is_put_back(ray, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
     before = dict(os.environ)
-    with pytest.raises(Started) as started, ray_executor(None, 1, ""):
+    with pytest.raises(Started) as started, open_executor(None, 1, ""):
         pass
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     assert started.value.args == (False, None, variables)
@@ -63,7 +63,10 @@ def test_ray_starts_with_the_guard_up_and_all_is_put_back(ray, monkeypatch):
 )
 def test_ray_is_not_started_if_its_private_names_may_have_moved(ray, move):
     move(ray)
-    with pytest.raises(InputError, match="was not started.*Install ray"), ray_executor(None, 1, ""):
+    with (
+        pytest.raises(InputError, match="was not started.*Install ray"),
+        open_executor(None, 1, ""),
+    ):
         pass
 
 

@@ -135,7 +135,7 @@ def test_the_command_says_when_shards_are_not_as_asked(nawah, tmp_path):
         (["--num-splits", 0], "num_splits"),
         (["--max-split-size-gb", "nan"], "max_split_size_gb"),
         (["--balance"], "num_splits"),
-        (["--balance", "--num-splits", 3], "only 2 of its sequences"),
+        (["--balance", "--num-splits", 3], "only 2 of its items"),
         (["--multimodal"], "no modes"),
         (["--output-prefix", "../up"], "output_prefix"),
         (["--input-prefix", "nowhere"], "nowhere.idx: no such file"),
@@ -224,10 +224,10 @@ def test_the_tokenizers_fingerprint_is_carried_and_compared(nawah, tmp_path):
 
 def test_merge_refuses_mixed_types_and_modes_and_passes_over_empty_datasets(tmp_path):
     plain, none = build(tmp_path / "plain", [[[1]]]), build(tmp_path / "none", [])
-    with pytest.raises(InputError, match="wide.idx: token type"):
+    with pytest.raises(InputError, match="wide have different token types"):
         merge_datasets([plain, build(tmp_path / "wide", [[[1]]], "int32")], tmp_path / "all")
     modal = build(tmp_path / "modal", [[[1]]], multimodal=True)
-    with pytest.raises(InputError, match="plain.idx: modes"):
+    with pytest.raises(InputError, match="modal have different modes"):
         merge_datasets([plain, modal], tmp_path / "all")
     merge_datasets([none, modal, none], tmp_path / "all")
     assert same_bytes(tmp_path / "all", modal)

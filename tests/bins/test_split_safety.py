@@ -69,7 +69,7 @@ def test_a_stopped_split_keeps_the_shards_that_it_finished(
         nawah(*command("split", source, out, 5), status=130)
     assert contents(out) == {}
     if change == "a kept shard":
-        flip(next(out.rglob("*.bin")))
+        flip(next(out.rglob("split_000.bin")))
     elif change == "input":
         build(tmp_path / "next", [[[n + 9]] for n in range(5)])
         (tmp_path / "next.bin").replace(tmp_path / "data.bin")

@@ -139,7 +139,7 @@ def test_the_plan_is_what_gets_written_and_cuts_of_ones_own_count(tmp_path, by_d
         ({"cuts": {"data": [4]}}, "from 1 to 3"),
         ({"cuts": {"data": [10**30]}}, "from 1 to 3"),
         ({"cuts": {"data": [3]}}, "have 0 bytes"),
-        ({"cuts": {"data": [2]}, "max_split_size_gb": 3 / 2**30}, "raise max_split_size_gb"),
+        ({"cuts": {"data": [2]}, "max_split_size_gb": 3 / 2**30}, "max_split_size_gb"),
     ],
 )
 def test_cuts_that_cannot_be_made_are_refused(tmp_path, change, said):
@@ -166,8 +166,8 @@ def test_reading_back_notices_a_wrong_shard(tmp_path, monkeypatch, documents, fi
     wrong = [SequenceRange.whole(read_index(build(tmp_path / "wrong", documents)))]
     settings = SplitSettings(run_dir=tmp_path, input_prefix=source, num_splits=1)
 
-    def miswrite(shards, work):
-        return write_datasets([replace(one, parts=wrong) for one in shards], work)
+    def miswrite(shards, work, is_split):
+        return write_datasets([replace(one, parts=wrong) for one in shards], work, is_split)
 
     monkeypatch.setattr(stage, "write_datasets", miswrite)
     with pytest.raises(InputError, match=f"split_000: {field}"):

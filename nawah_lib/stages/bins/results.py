@@ -116,7 +116,7 @@ def write_summary(
     table = pd.DataFrame([_row(*item) for item in languages.items()])
     table["unknown_share"] = [_unknown_share(*one, tokenizer, out) for one in languages.items()]
     lengths = pd.DataFrame([row for item in languages.items() for row in _length_rows(*item)])
-    reasons = [*REASONS, "duplicate", *["excluded"] * excluding]
+    reasons = [reason for reason in REASONS if excluding or reason != "excluded"]
     drops = [
         {"language": language, "reason": reason, "records": stats.drops[reason]}
         for language, stats in languages.items()
@@ -153,7 +153,7 @@ def first_sequences(manifest: Manifest, count: int = 10) -> pd.DataFrame:
     rows = {}
     for language in manifest.metrics["languages"]:
         index = read_index(manifest.folder / language)
-        length, ids = index.lengths.at(0), index.data(0, 1)[:count].tolist()
+        length, ids = index.lengths[0], index.data(0, 1)[:count].tolist()
         text = tokenizer.decode(ids, skip_special_tokens=False).rstrip("\ufffd")
         rows[language] = {"length": length, "ids": " ".join(map(str, ids)), "text": text}
     return pd.DataFrame.from_dict(rows, orient="index")

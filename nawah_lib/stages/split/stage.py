@@ -1,6 +1,5 @@
 """03_split: split the token bins into shards, and read each back through megatron-core."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +12,6 @@ from nawah_lib.bins.shards import plan_split
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.files import remove
 from nawah_lib.runs.manifest import Manifest, memo_folder
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.split.results import conclusion, plot_shards, split_metrics
@@ -39,21 +37,19 @@ def preview(settings: SplitSettings, sequences: int = 3) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["dataset", "type", "sequence", "length", "offset", "starts"])
 
 
-def _plan(settings: SplitSettings) -> list[PlannedDataset]:
+def _plan(settings: SplitSettings) -> dict[str, list[PlannedDataset]]:
+    """Return each dataset's shards."""
     indexes = open_inputs(settings)
     for dataset in settings.cuts.keys() - indexes.keys():
         raise InputError(f"Parameter cuts names {dataset!r}. {nearest(dataset, indexes)}")
-    return [
-        shard
-        for name, prefix in settings.source_prefixes().items()
-        for shard in plan_split(
-            indexes[prefix.name], name, settings, settings.cuts.get(prefix.name)
-        )
-    ]
+    return {
+        one.name: plan_split(indexes[one.name], stem, settings, settings.cuts.get(one.name))
+        for stem, one in settings.source_prefixes().items()
+    }
 
 
-def _table(shards: Sequence[PlannedDataset]) -> pd.DataFrame:
-    rows = [(one.parts[0].index.prefix.name, one.name, *one.counts().values()) for one in shards]
+def _table(plan: dict[str, list[PlannedDataset]]) -> pd.DataFrame:
+    rows = [(name, one.name, *one.counts().values()) for name in plan for one in plan[name]]
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
@@ -74,16 +70,14 @@ def split_bins(settings: SplitSettings) -> Manifest:
     with open_stage(settings, settings.inputs()) as stage:
         if stage.finished:
             return stage.manifest
-        shards, records = _plan(settings), Records(memo_folder(Path(settings.run_dir)))
+        plan, records = _plan(settings), Records(memo_folder(Path(settings.run_dir)))
         for prefix in settings.source_prefixes().values():
             records.check(prefix)
-        digests = write_datasets(shards, stage.scratch)
-        try:
+        digests = {}
+        for shards in plan.values():
+            digests |= write_datasets(shards, stage.scratch, is_split=True)
             read_back(shards, stage.scratch)
-        except InputError:
-            remove(stage.scratch)  # Or the next run would keep the wrong shard.
-            raise
-        table = _table(shards)
+        table = _table(plan)
         write_csv(stage.out / "shards.csv", table)
         save_figure(plot_shards(table), stage.out / "shards.png")
         for name in digests:

@@ -22,6 +22,7 @@ from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.machine import cores, require_disk
+from nawah_lib.runs.publish import Digests
 
 MIB = 1 << 20
 _STEP = 64 * MIB  # Bytes between two checks for an interrupt
@@ -58,19 +59,15 @@ class PlannedDataset:
         return ", ".join(f"{count:,} {name}" for name, count in self.counts().items())
 
 
-def write_datasets(
-    datasets: Sequence[PlannedDataset], work: Path, is_split: bool
-) -> dict[str, str]:
+def write_datasets(datasets: Sequence[PlannedDataset], work: Path, is_split: bool) -> Digests:
     """Write the datasets' files into `work`, and return each one's name -> digest.
 
     `work` must serve only this plan: a file that an earlier run finished there is kept.
     """
     sources = {part.index.prefix for dataset in datasets for part in dataset.parts}
     needed = sum(_stored(path(one).stat()) for one in sources for path in (bin_path, idx_path))
-    kept = (bin_path(work / one.name) for one in datasets)
-    require_disk(
-        work, needed - sum(_stored(one.stat()) for one in kept if one.exists()), "the copy"
-    )
+    kept = [file for one in datasets if (file := bin_path(work / one.name)).exists()]
+    require_disk(work, needed - sum(_stored(file.stat()) for file in kept), "the copy")
     stop = threading.Event()
     progress = Progress("Copying", sum(dataset.nbytes for dataset in datasets), "bytes")
 
@@ -102,11 +99,10 @@ def write_datasets(
     split = (len(bins), fingerprint_value(bins)) if is_split else (0, "")
     for one, digest in zip(datasets, bins, strict=True):
         if one.tokenizer is not None:
-            sidecar = Provenance(
-                one.counts()["tokens"], one.tokenizer, one.dtype.name, digest, *split
-            )
-            write_provenance(work / one.name, sidecar)
-            digests[f"{one.name}.json"] = fingerprint_file(provenance_path(work / one.name))
+            prefix, tokens = work / one.name, one.counts()["tokens"]
+            sidecar = Provenance(tokens, one.tokenizer, one.dtype.name, digest, *split)
+            write_provenance(prefix, sidecar)
+            digests[f"{one.name}.json"] = fingerprint_file(provenance_path(prefix))
     return digests
 
 

@@ -126,9 +126,7 @@ def plan_shards(
     parts = _ranges(starts, rule(starts, num_splits or 1, max_bytes))
     made = f"{index.prefix} makes {len(parts):,} shards"
     if num_splits and len(parts) > num_splits:
-        warn(
-            f"{made}: the size limit of {max_bytes:,} bytes wins over the {num_splits:,} asked for."
-        )
+        warn(f"{made}: the size limit of {max_bytes:,} bytes wins over num_splits.")
     if num_splits and len(parts) < num_splits:
         warn(f"{made}, fewer than the {num_splits:,} asked for. See balance (--balance).")
     if any(len(part.bytes) > max_bytes for part in parts):
@@ -191,10 +189,8 @@ def _balanced(starts: _Starts, asked: int, max_bytes: int) -> list[int]:
 def _ranges(starts: _Starts, cuts: list[int]) -> list[SequenceRange]:
     index, ends = starts.index, starts.index.boundaries
     if starts.by_documents:
-        return [
-            SequenceRange(index, range(ends[a], ends[b]), range(a + 1, b))
-            for a, b in pairwise(cuts)
-        ]
+        pairs = pairwise(cuts)
+        return [SequenceRange(index, range(ends[a], ends[b]), range(a + 1, b)) for a, b in pairs]
     parts, first = [], 1
     for start, stop in pairwise(cuts):
         last = bisect_left(ends, stop) if stop < index.sequences else index.documents

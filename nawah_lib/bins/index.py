@@ -237,9 +237,7 @@ def _check_boundaries(boundaries: Column, sequences: int) -> None:
     parts = (boundaries[start : start + BLOCK + 1] for start in range(0, len(boundaries), BLOCK))
     rising = all((part[:-1] <= part[1:]).all() for part in parts)
     if not (boundaries and rising and boundaries[0] == 0 and boundaries[-1] == sequences):
-        raise damaged(
-            boundaries.path, f"document boundaries: they must rise from 0 to {sequences:,}"
-        )
+        raise damaged(boundaries.path, f"boundaries: they must rise from 0 to {sequences:,}")
 
 
 def _with_ends(index: Index, eos: int | None) -> Index:

@@ -60,17 +60,18 @@ def _missing_shards(stem: Path, records: Records, *, is_split: bool = False) -> 
     """
     if not (present := shards_of(stem)):
         return []
-    sidecars = filter(None, map(read_provenance, present.values()))
-    splits = {one.split: one.shards for one in sidecars if one.split}
+    sidecars = {shard: one for shard in present.values() if (one := read_provenance(shard))}
+    first = next((one for one in sidecars.values() if one.split), None)
+    strays = [s for s, one in sidecars.items() if first and one.split not in ("", first.split)]
     listed = (stem.parent / name for name in next(iter(records.of(present[min(present)])), ()))
     count = sum(one.suffix == ".idx" and shard_stem(one.with_suffix("")) == stem for one in listed)
-    count = min(splits.values(), default=count)
+    count = first.shards if first else count
     if not count and (is_split or 0 in present):
         count = max(present) + 1
-    if len(splits) > 1 or 0 < count <= max(present):
+    if strays := strays + [shard for n, shard in present.items() if n >= count > 0]:
         raise InputError(
-            f"{stem}: its {len(present):,} shards are not all of one split, which had {count:,}. "
-            "Move the others away, or split again."
+            f"{strays[0]}: it is not of the same split as {present[min(present)].name}, which has "
+            f"{count:,} shards. Keep one split's shards, and move the others away."
         )
     # So many numbers are enough to show a gap, whatever a damaged sidecar says.
     numbers = range(min(count, max(present) + 1000))
@@ -114,9 +115,7 @@ def find_datasets(names: Names) -> list[Path]:
         else:
             matches, pattern = _matches(str(prefix)) or _matches(f"{prefix}.bin"), prefix.name
         if not matches:
-            raise InputError(
-                f"{name}: no dataset there. Give the prefix of a .bin, a folder or a glob."
-            )
+            raise InputError(f"{name}: no dataset there. Give a .bin's prefix, a folder or a glob.")
         found += matches
         wanted |= dict.fromkeys((shard_stem(match), pattern) for match in matches)
     for stem, pattern in wanted:

@@ -88,7 +88,7 @@ def test_shards_of_two_splits_are_not_taken_for_one(tmp_path, sidecar, stray):
     split(other, tmp_path / "others", num_splits=8)
     for file in (tmp_path / "others").glob(f"{stray}.*"):
         shutil.copy(file, folder)
-    with pytest.raises(InputError, match="split: .* not all of one split"):
+    with pytest.raises(InputError, match=stray):
         open_tokens(folder / "split")
 
 

@@ -119,11 +119,13 @@ class BinsSettings(CorpusSettings):
             raise InputError(
                 f"{self.run_dir}: it has no tokenizer yet. Run {TOKENIZER_STAGE} first."
             )
-        inherited = {n: v for n, v in upstream.settings.items() if n in ReadOptions.names()}
         with relative_to(project_root()):
             theirs = BinsSettings(corpora=upstream.settings.get("corpora")).corpora
-        options = ReadOptions(**inherited | self.own_read_options())
-        return self.corpora or theirs or sample_corpora(), options
+        corpora = self.corpora or theirs
+        # With the sample, 01's options describe its other files.
+        inherited = ReadOptions.names() if corpora else ()
+        options = {name: value for name, value in upstream.settings.items() if name in inherited}
+        return corpora or sample_corpora(), ReadOptions(**options | self.own_read_options())
 
     def inputs(self) -> Inputs:
         tokenizer = tokenizer_folder(self)

@@ -73,7 +73,7 @@ def split_bins(settings: SplitSettings) -> Manifest:
         plan, records = _plan(settings), Records(memo_folder(Path(settings.run_dir)))
         for prefix in settings.source_prefixes().values():
             records.check(prefix)
-        digests = {}
+        digests: dict[str, str] = {}
         for shards in plan.values():
             digests |= write_datasets(shards, stage.scratch, is_split=True)
             read_back(shards, stage.scratch)

@@ -76,7 +76,7 @@ def conclusion(result: Manifest) -> str:
         f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters in "
         f"{metrics['pairs']:,} pairs, in {duration(metrics['training_seconds'])}.",
     ]
-    adapter = f"The adapter is {public(result.folder / 'adapter.gguf')}"
+    adapter = f"The adapter is {public(result.folder.parent)}/{result.stage}/adapter.gguf"
     return "\n".join([*sentences, *loss_verdict(metrics), adapter])
 
 

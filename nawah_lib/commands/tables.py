@@ -1,6 +1,7 @@
 """`nawah tables`, the work of 07_tables without its notebook, and `nawah tokenizers`."""
 
 import argparse
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from nawah_lib.pipeline.project import shown
 from nawah_lib.pipeline.request import Request
 from nawah_lib.pipeline.runner import run_in_process
 from nawah_lib.runs.display import say
+from nawah_lib.runs.publish import publishing_file
 from nawah_lib.stages.tables.settings import TablesSettings
 from nawah_lib.tokenizer.grid import GRID_SIZES, TABLES, sizes_and_corpora
 
@@ -40,8 +42,6 @@ def add_tables_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_tables(args: argparse.Namespace) -> int:
     """Build the tables, and first the dictionary if need be."""
-    from nawah_lib.stages.tables.results import copy_tables
-
     request = read_request(args, [TablesSettings.stage])
     given = {**request.parameters, **read_flags(args, TablesSettings)}
     if args.segmentation:
@@ -53,10 +53,14 @@ def run_tables(args: argparse.Namespace) -> int:
     if "vocab_sizes" not in given and (sizes := _implied_sizes(request, given)):
         given["vocab_sizes"] = sizes
     result = run_in_process(replace(request, parameters=given))
-    if args.prefix and args.prefix.parent != Path():
-        copy_tables(result, args.prefix.parent.expanduser())
-    files = [f"  {result.settings['prefix']}_{name}.csv" for name in TABLES]
-    say("\n".join([*result.metrics["conclusion"], f"Tables: {shown(result.folder)}", *files]))
+    names = [f"{result.settings['prefix']}_{table}.csv" for table in TABLES]
+    if args.prefix and (folder := args.prefix.parent.expanduser()) != Path():
+        for name in names:
+            with publishing_file(folder / name, inputs=[result.folder / name]) as partial:
+                shutil.copyfile(result.folder / name, partial)
+    if "controls.csv" in result.outputs:
+        say(result.table("controls").iloc[:, :5].to_string(index=False, na_rep=""))
+    say("\n".join([*result.metrics["conclusion"], f"Tables in {shown(result.folder)}:", *names]))
     return 0
 
 

@@ -13,10 +13,8 @@ from nawah_lib.tokenizer.lexicon import Boundaries, Lexicon, find_boundaries
 
 def hundredths(alpha: float) -> int:
     """Return alpha as the trainer takes it, refusing one that it could only round."""
-    if not 0 <= alpha <= 1:
-        raise InputError(f"alpha is {alpha}, but it must be from 0 to 1.")
-    if abs(100 * alpha - round(100 * alpha)) > 1e-6:
-        raise InputError(f"alpha is {alpha}, but it must be in hundredths, such as {alpha:.2f}.")
+    if not 0 <= alpha <= 1 or abs(100 * alpha - round(100 * alpha)) > 1e-6:
+        raise InputError(f"alpha is {alpha}, but it must be from 0 to 1, in hundredths.")
     return round(100 * alpha)
 
 

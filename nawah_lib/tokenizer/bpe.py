@@ -1,11 +1,10 @@
 """Plain byte-level BPE: count pre-tokens, learn merges from the counts, assemble a tokenizer."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import ALPHABET, Merge
@@ -16,7 +15,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 # tiktoken's o200k pattern. Unlike GPT-2's it keeps vowel marks with their letters. gigatoken
 # recognises it by its exact spelling, so an equivalent pattern would lose the fast encoder.
-O200K_PATTERN = "|".join(
+SPLIT_PATTERN = "|".join(
     [
         f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
         f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
@@ -27,14 +26,11 @@ O200K_PATTERN = "|".join(
         r"\s+",
     ]
 )
-SPLIT_PATTERN = O200K_PATTERN
-"""The default pattern, to read or to build on. To use another, pass it or set `split_pattern`."""
 # Tatweel, vowel marks, the dagger alef, and direction marks.
 _ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
 # No pre-token of o200k reaches across the start of such a space.
 _BEFORE_WORD = re.compile(r" (?=\S)")
 _MAX_PENDING = 1 << 20  # distinct pieces held before they are split into pre-tokens
-_SMALL_BYTES, _SHORT_BYTES = 4 << 20, 1 << 10
 
 
 def pre_tokenizer(pattern: str = "") -> pre_tokenizers.PreTokenizer:
@@ -42,12 +38,9 @@ def pre_tokenizer(pattern: str = "") -> pre_tokenizers.PreTokenizer:
 
     Each match of the regular expression is a pre-token, and so is the text between two matches.
     """
-    return pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pattern or O200K_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    split = pre_tokenizers.Split(Regex(pattern or SPLIT_PATTERN), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([split, to_bytes])
 
 
 def pre_tokens(text: str, pattern: str = "") -> list[str]:
@@ -68,7 +61,7 @@ class PreTokenCounter:
     def __init__(self, normalizer: normalizers.Normalizer | None = None, pattern: str = "") -> None:
         self._normalizer, self._splitter = normalizer, pre_tokenizer(pattern)
         # Another pattern may reach across spaces.
-        self._by_word = pattern in ("", O200K_PATTERN)
+        self._by_word = pattern in ("", SPLIT_PATTERN)
         self._counts: Counter[str] = Counter()
         self._openings: Counter[str] = Counter()
         self._after_space: Counter[str] = Counter()
@@ -96,23 +89,9 @@ class PreTokenCounter:
 
 
 def plain_merges(counts: Mapping[str, int], size: int) -> list[Merge]:
-    """Return the merges of `BpeTrainer` for `size` tokens, the 256 bytes among them.
-
-    `BpeTrainer` must be shown every occurrence, and stalls on very long pre-tokens. So beyond a
-    small corpus our compiled trainer takes over, whose merges at alpha 0 are the same.
-    """
-    nbytes = sum(len(word) * count for word, count in counts.items())
-    if nbytes > _SMALL_BYTES or max(map(len, counts), default=0) > _SHORT_BYTES:
-        return aligned_merges(counts, {}, 0.0, size=size)
-
-    def occurrences() -> Iterator[str]:
-        return (f"{word} " * count for word, count in counts.items())
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=ALPHABET, show_progress=False)
-    tokenizer.train_from_iterator(occurrences(), trainer)
-    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
+    """Return the merges of `BpeTrainer` for `size` tokens, the 256 bytes among them."""
+    # `BpeTrainer` itself must be shown every occurrence, and stalls on very long pre-tokens.
+    return aligned_merges(counts, {}, alpha=0, size=size)
 
 
 def assemble(

@@ -3,11 +3,11 @@
 `dict.txt` has a line for each type, `<pre-token> <count>`, most frequent first.
 """
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,8 @@ _ID_OF_SYMBOL[[*map(ord, ALPHABET)]] = np.arange(256)
 _BYTE_OF_ID = np.array(_BYTES, np.uint8)
 _SYMBOL_OF_BYTE = dict(zip(_BYTES, ALPHABET, strict=True))
 _BYTE_OF_SYMBOL = dict(zip(ALPHABET, _BYTES, strict=True))
-
-# The trainer numbers places with 32 bits, and sums weights of up to 2^21 with 64.
-MOST_BYTES = 2**29
-MOST_TEXT_BYTES = 2**42
-_MAX_DIGITS = 18  # so that a count fits in 64 bits
+# A count of 18 digits fits in 64 bits.
+_ENTRY = re.compile(rf"\s*([{re.escape(''.join(ALPHABET))}]+)\s+0*([1-9][0-9]{{0,17}})\s*")
 
 
 def spell(text: str) -> str:
@@ -46,8 +43,7 @@ def unspell(token: str) -> str:
     return bytes(map(_BYTE_OF_SYMBOL.__getitem__, token)).decode(errors="backslashreplace")
 
 
-@dataclass(frozen=True)
-class Words:
+class Words(NamedTuple):
     """Word `w` is `symbols[starts[w]:starts[w + 1]]`, and occurs `counts[w]` times."""
 
     symbols: NDArray[np.uint8]
@@ -57,39 +53,33 @@ class Words:
     @classmethod
     def pack(cls, dictionary: Mapping[str, int]) -> Self:
         """Pack byte-level pre-tokens and their counts, in the order given."""
-        if min(dictionary.values(), default=1) < 1 or "" in dictionary:
-            raise InputError("A dictionary holds no empty pre-token, and no count below 1.")
-        joined = "".join(dictionary)
-        text_bytes = sum(len(word) * count for word, count in dictionary.items())
-        if len(joined) >= MOST_BYTES or text_bytes >= MOST_TEXT_BYTES:
-            raise InputError(
-                f"The dictionary has {len(joined):,} bytes of pre-tokens and stands for "
-                f"{text_bytes:,} bytes of text; the limits are 2^29 and 2^42. "
-                "Make it from a sample of the corpus."
-            )
-        points = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+        points = np.frombuffer("".join(dictionary).encode("utf-32-le", "surrogatepass"), np.uint32)
         symbols = _ID_OF_SYMBOL[np.minimum(points, 512)]
-        if (symbols < 0).any():
+        if (symbols < 0).any() or "" in dictionary or min(dictionary.values(), default=1) < 1:
             raise InputError(
-                f"The dictionary holds {joined[symbols.argmin()]!r}, which is not in GPT-2's "
-                "byte-level alphabet. Write ' the' as 'Ġthe'."
+                "A dictionary has pre-tokens in GPT-2's byte-level alphabet, and no count below 1. "
+                "Write ' the' as 'Ġthe', as `spell` does."
+            )
+        # The trainer numbers places with 32 bits, and sums weights of up to 2^21 with 64.
+        if len(symbols) >= 2**29 or sum(len(word) * n for word, n in dictionary.items()) >= 2**42:
+            raise InputError(
+                "The dictionary is beyond the limits of 2^29 bytes of pre-tokens and 2^42 bytes "
+                "of text. Make it from a sample of the corpus."
             )
         starts = np.cumsum([0, *map(len, dictionary)], dtype=np.int64)
         return cls(symbols.astype(np.uint8), starts, np.array([*dictionary.values()], np.int64))
 
-    def texts(self) -> list[str]:
-        """Return each word as plain text. A byte that is not UTF-8 becomes a lone surrogate."""
+    def texts(self, errors: str = "surrogateescape") -> list[str]:
+        """Return each word as plain text. By default a stray byte becomes a lone surrogate."""
         data, starts = _BYTE_OF_ID[self.symbols].tobytes(), self.starts.tolist()
-        return [data[start:end].decode(errors="surrogateescape") for start, end in pairwise(starts)]
+        return [data[start:end].decode(errors=errors) for start, end in pairwise(starts)]
 
 
-@dataclass(frozen=True)
-class BpeModel:
+class BpeModel(NamedTuple):
     """The tokens by id, and the merges in order, as rows of a left, a right and a new id."""
 
     tokens: list[str]
     merges: Numbers
-    source: str = ""  # The file that it was read from, for errors
 
     @classmethod
     def from_pairs(cls, pairs: Numbers) -> Self:
@@ -107,41 +97,21 @@ class BpeModel:
 def write_dictionary(path: str | Path, counts: Mapping[str, int]) -> None:
     """Write byte-level pre-tokens atomically; equal counts go in code-point order."""
     ranked = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
-    with (
-        atomic_path(Path(path)) as partial,
-        partial.open("w", encoding="utf-8", newline="") as file,
-    ):
-        file.writelines(f"{word} {counts[word]}\n" for word in ranked)
+    with atomic_path(Path(path)) as partial:
+        partial.write_bytes("".join(f"{word} {counts[word]}\n" for word in ranked).encode())
 
 
 def read_dictionary(path: str | Path) -> dict[str, int]:
-    """Return pre-token -> count, in the file's order, which need not be sorted.
-
-    A byte-order mark, CRLF, blank lines and the kind of space between the two fields make no
-    difference. Anything else raises InputError with the file and the line.
-    """
-    alphabet = frozenset(ALPHABET)
+    """Return pre-token -> count, in the file's order, which need not be sorted."""
     counts: dict[str, int] = {}
     for number, line in text_lines(str(path)):
-        if not (fields := line.split()):
-            continue
-        word, count = fields[0], fields[-1]
-        if len(fields) != 2:
-            cause = f"{line.strip()[:60]!r} is not a pre-token and a count"
-        elif not (count.isdecimal() and len(count) <= _MAX_DIGITS and int(count)):
-            cause = f"the count {count[:60]!r} is not a whole number from 1 to 10^{_MAX_DIGITS}"
-        elif not alphabet.issuperset(word):
-            stray = next(symbol for symbol in word if symbol not in alphabet)
-            cause = f"{stray!r} in {word[:60]!r} is not in GPT-2's byte-level alphabet"
-        elif word in counts:
-            cause = f"the pre-token {word[:60]!r} is on an earlier line too"
-        else:
-            counts[word] = int(count)
-            continue
-        raise InputError(
-            f"{path}, line {number}: {cause}. Give each pre-token one line, such as 'Ġthe 1234', "
-            "as 01_tokenizer writes them."
-        )
+        if (entry := _ENTRY.fullmatch(line)) and entry[1] not in counts:
+            counts[entry[1]] = int(entry[2])
+        elif line.strip():
+            raise InputError(
+                f"{path}, line {number}: {line[:60]!r} is {'a repeat' if entry else 'malformed'}. "
+                "Give each byte-level pre-token one line, with a count from 1, as in 'Ġthe 1234'."
+            )
     if not counts:
         raise InputError(f"{path}: the dictionary is empty. Give a dict.txt from 01_tokenizer.")
     return counts

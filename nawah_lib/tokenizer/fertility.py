@@ -17,14 +17,15 @@ from nawah_lib.tokenizer.folder import load_tokenizer, unknown_id, vocabulary_si
 if TYPE_CHECKING:
     from pandas.io.formats.style import Styler
 
+Tokenizers = Mapping[str, Tokenizer]
+Texts = Mapping[str, Sequence[str]]  # A language, or another label -> its texts
+
 _BATCH = 1 << 20  # Characters. tokenizers holds about 100 bytes for each token of a batch.
 _SEPARATOR, _SPACE = " | ", "␣"
 _DROPPED = "<dropped>"
 
 
-def fertility_table(
-    tokenizers: Mapping[str, Tokenizer], texts: Mapping[str, Sequence[str]]
-) -> pd.DataFrame:
+def fertility_table(tokenizers: Tokenizers, texts: Texts) -> pd.DataFrame:
     """Return a row for each tokenizer and language. Words are separated by whitespace.
 
     BOS and EOS are not counted, and words and bytes are those of the text before normalisation.
@@ -32,9 +33,7 @@ def fertility_table(
     return fertility_of(text_lengths(tokenizers, texts))
 
 
-def text_lengths(
-    tokenizers: Mapping[str, Tokenizer], texts: Mapping[str, Sequence[str]]
-) -> pd.DataFrame:
+def text_lengths(tokenizers: Tokenizers, texts: Texts) -> pd.DataFrame:
     """Return a row for each tokenizer and text: its `tokens`, `unknown` ones, `words`, `bytes`."""
     rows = []
     for name, tokenizer in tokenizers.items():
@@ -101,7 +100,7 @@ def _joined_tokens(tokenizer: Tokenizer, text: str) -> str:
     return _SEPARATOR.join(piece.strip() or _SPACE for piece in token_texts(tokenizer, text))
 
 
-def with_tokens(examples: pd.DataFrame, tokenizers: Mapping[str, Tokenizer]) -> pd.DataFrame:
+def with_tokens(examples: pd.DataFrame, tokenizers: Tokenizers) -> pd.DataFrame:
     """Add a column for each tokenizer: the tokens of each `word`, encoded after a space."""
     table = examples.copy()
     for name, tokenizer in tokenizers.items():
@@ -129,7 +128,7 @@ def cut_table(folder: Path, texts: Sequence[str]) -> "Styler":
     return table.style.set_uuid("cuts").format(escape="html").hide()
 
 
-def example_words(texts: Mapping[str, Sequence[str]], count: int = 4) -> pd.DataFrame:
+def example_words(texts: Texts, count: int = 4) -> pd.DataFrame:
     """Choose `count` longer words of each language, from common to rare."""
     rows = []
     for language, documents in texts.items():

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
-from webencodings import decode
 
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.privacy import public
@@ -69,30 +68,12 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     The result treats `<mask>` and its like in a text as text, and never pads, truncates or
     drops merges. Pass `add_special_tokens=False` to encode without BOS and EOS.
     """
-    path = Path(path)
-    file = path if path.is_file() else path / "tokenizer.json"
-    vocab, merges = path / "vocab.json", path / "merges.txt"
-    is_gpt2 = vocab.is_file() and merges.is_file()
-    if not (file.is_file() or is_gpt2 or _present(path, _CONVERTED)):
-        cause = "it holds no tokenizer.json" if path.is_dir() else "no such file or folder"
-        raise InputError(
-            f"{path}: {cause}. Give a tokenizer's folder, such as RUN_DIR/01_tokenizer/tokenizer "
-            "or one written by save_pretrained."
-        )
     try:
-        if file.is_file():
-            tokenizer = Tokenizer.from_str(_text(file))
-        elif is_gpt2:
-            tokenizer = _gpt2_tokenizer(vocab, merges)
-        else:
-            from transformers import AutoTokenizer
-
-            loaded: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-            tokenizer = loaded.backend_tokenizer
+        tokenizer = _read(Path(path))
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(
-            f"{file if file.is_file() else path}: not a tokenizer that can be loaded ({error}). "
-            "Save it again with save_pretrained."
+            f"{path}: not a tokenizer that can be loaded ({error}). Give a folder with a sound "
+            "tokenizer.json, such as RUN_DIR/01_tokenizer/tokenizer or one from save_pretrained."
         ) from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -102,11 +83,31 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     return tokenizer
 
 
+def _read(path: Path) -> Tokenizer:
+    if (file := path if path.is_file() else path / "tokenizer.json").is_file():
+        if file.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"{file.name} is larger than {_MAX_BYTES >> 20} MiB")
+        return Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    if (path / "vocab.json").is_file() and (path / "merges.txt").is_file():
+        tokenizer = Tokenizer(models.BPE.from_file(f"{path}/vocab.json", f"{path}/merges.txt"))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        usual, vocab = [*SPECIAL_TOKENS.values(), "<|endoftext|>"], tokenizer.get_vocab()
+        tokenizer.add_special_tokens([name for name in usual if name in vocab])
+        return tokenizer
+    if not _present(path, _CONVERTED):
+        raise ValueError("it holds no tokenizer.json" if path.is_dir() else "no such folder")
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(path, trust_remote_code=False).backend_tokenizer
+
+
 def tokenizer_files(path: str | Path) -> list[Path]:
     """Return the files that make up the tokenizer at `path`, and no model's weights beside them."""
-    path = Path(path)
-    own = [path] if path.is_file() else _present(path, _MODEL_FILES) or _present(path, _CONVERTED)
-    return [*own, *_config_files(path)]
+    if (path := Path(path)).is_file():
+        return [path, *_present(path.parent, _CONFIG_FILES)]
+    own = _present(path, _MODEL_FILES) or _present(path, _CONVERTED)
+    return own + _present(path, _CONFIG_FILES)
 
 
 def files_of(names: Iterable[str]) -> list[str]:
@@ -116,27 +117,6 @@ def files_of(names: Iterable[str]) -> list[str]:
 
 def _present(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
-
-
-def _config_files(path: Path) -> list[Path]:
-    return _present(path.parent if path.is_file() else path, _CONFIG_FILES)
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > _MAX_BYTES:
-        raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-    return decode(path.read_bytes(), "utf-8", errors="strict")[0]
-
-
-def _gpt2_tokenizer(vocab: Path, merges: Path) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    usual = [*SPECIAL_TOKENS.values(), "<|endoftext|>"]
-    tokenizer.add_special_tokens(
-        [name for name in usual if tokenizer.token_to_id(name) is not None]
-    )
-    return tokenizer
 
 
 def vocabulary_size(tokenizer: Tokenizer) -> int:
@@ -172,27 +152,24 @@ def special_tokens(path: str | Path, tokenizer: Tokenizer) -> dict[str, str]:
     Its configuration decides, then the usual names. A configured token that is not in the
     vocabulary, as when the file was copied from another tokenizer, is refused.
     """
-    configured: dict[str, tuple[Path, Any]] = {}
-    for file in _config_files(Path(path)):
+    config: dict[str, Any] = {}
+    for file in (one for one in tokenizer_files(path) if one.name in _CONFIG_FILES):
         try:
-            entries = json.loads(_text(file)).items()
+            config |= {key: one for key, one in json.loads(file.read_bytes()).items() if one}
         except (ValueError, AttributeError) as error:
             raise InputError(f"{file}: not a JSON object ({error}). Save it again.") from None
-        configured |= {key: (file, value) for key, value in entries if value}
+    config = {"bos_token": config.get("cls_token"), "eos_token": config.get("sep_token")} | config
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     found = {}
     for role, ours in SPECIAL_TOKENS.items():
-        keys = [f"{role}_token", {"bos": "cls_token", "eos": "sep_token"}.get(role)]
-        if key := next((key for key in keys if key in configured), None):
-            file, value = configured[key]
-            found[role] = str(value.get("content") if isinstance(value, dict) else value)
+        usual = next((name for name in (ours, *_USUAL_NAMES[role]) if name in added), None)
+        if token := config.get(f"{role}_token") or usual:
+            found[role] = str(token.get("content") if isinstance(token, dict) else token)
             if tokenizer.token_to_id(found[role]) is None:
                 raise InputError(
-                    f"{file}: {key} is {found[role]!r}, which is not in the vocabulary. Name one "
-                    "of this tokenizer's own tokens."
+                    f"{path}: its {role}_token {found[role]!r} is not in the vocabulary. Name one "
+                    "of this tokenizer's own tokens in tokenizer_config.json."
                 )
-        elif usual := [name for name in (ours, *_USUAL_NAMES[role]) if name in added]:
-            found[role] = usual[0]
     return found
 
 

@@ -1,8 +1,7 @@
 """Score token or morph boundaries against those of gold words."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +29,7 @@ def boundary_scores(*matches: Numbers) -> dict[str, float]:
     }
 
 
-@dataclass(frozen=True)
-class GoldWords:
+class GoldWords(NamedTuple):
     """The words to score, each packed after a space, and their true boundaries."""
 
     lexicon: Lexicon
@@ -78,14 +76,5 @@ class GoldWords:
         return np.add.reduceat(flags, starts, axis=1)
 
 
-def score_segmentation(lexicon: Lexicon, gold: Mapping[str, GoldWords]) -> list[dict[str, Any]]:
-    """Return a segmentation's own scores: a row for all languages together, then one for each."""
-    matches = {
-        language: one.match(find_boundaries(one.words, lexicon).morph_starts)
-        for language, one in gold.items()
-    }
-    groups = [("all", [*matches.values()]), *((name, [one]) for name, one in matches.items())]
-    return [
-        {"language": name, "words": sum(one.shape[1] for one in own), **boundary_scores(*own)}
-        for name, own in groups
-    ]
+Gold = Mapping[str, GoldWords]
+"""A language, or another label -> its gold words."""

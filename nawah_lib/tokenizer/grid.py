@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
-from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.dictionary import BpeModel
+from nawah_lib.tokenizer.dictionary import ALPHABET, BpeModel
 from nawah_lib.tokenizer.folder import compact_json, write_files
 
 GRID_SIZES = [8_192, 16_384, 32_768, 50_256, 100_512]
@@ -25,12 +24,12 @@ class Variant(NamedTuple):
     """One way to train, which gives a tokenizer of each size."""
 
     inverted: bool
-    hundredths: int
+    alpha: float
 
     @property
     def name(self) -> str:
         """`m050` for alpha 0.5, and `mi050` for it inverted."""
-        return f"{'mi' if self.inverted else 'm'}{self.hundredths:03}"
+        return f"{'mi' if self.inverted else 'm'}{round(100 * self.alpha):03}"
 
     def folder_name(self, size: int, corpus: str) -> str:
         """Return the name of this tokenizer's folder."""
@@ -40,13 +39,13 @@ class Variant(NamedTuple):
         """Return the columns that every row starts with."""
         return {
             "name": self.name,
-            "alignment": self.hundredths / 100,
+            "alignment": self.alpha,
             "inverted": str(self.inverted).lower(),
             "vocab_size": size,
         }
 
 
-PLAIN = Variant(False, 0)
+PLAIN = Variant(False, 0.0)
 
 
 class Grid(NamedTuple):
@@ -88,63 +87,35 @@ def write_grid(root: Path, grid: Grid, corpus: str, template: Tokenizer) -> None
 
 def read_folder(folder: Path, size: int) -> BpeModel:
     """Read GPT-2's two files. Special tokens with ids from `size` on are not part of the model."""
-    path = folder / "vocab.json"
     try:
-        entries = json.loads(path.read_bytes())
+        entries, pairs = models.BPE.read_file(f"{folder}/vocab.json", f"{folder}/merges.txt")
         vocab = {token: place for token, place in entries.items() if place < size}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: not JSON of token -> id ({error}). Save it again.") from None
-    if sorted(vocab.values()) != list(range(size)):
+        merges = [(vocab[left], vocab[right], vocab[left + right]) for left, right in pairs]
+        if sorted(vocab.values()) != list(range(size)) or not vocab.keys() >= set(ALPHABET):
+            raise ValueError(f"it has {len(vocab):,} tokens below that id, or lacks a byte")
+    except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(
-            f"{path}: has {len(vocab.keys() - {END_OF_TEXT}):,} tokens, whose ids do not fill the "
-            f"size {size:,} in its folder's name. Train it on a larger dictionary, or leave that "
-            "size out."
-        )
-    merges: list[int] = []
-    for number, line in text_lines(folder / "merges.txt"):
-        if not (pair := line.split()) or line.startswith("#version:"):
-            continue
-        try:
-            left, right = pair
-            merges += vocab[left], vocab[right], vocab[left + right]
-        except (ValueError, KeyError):
-            raise InputError(
-                f"{folder / 'merges.txt'}, line {number}: {line[:60]!r} is not two of the "
-                f"{size:,} tokens of vocab.json that make a third. Check that both files are of "
-                "one tokenizer, and of the size in the folder's name."
-            ) from None
-    tokens = sorted(vocab, key=vocab.__getitem__)
-    return BpeModel(tokens, np.array(merges, np.int64).reshape(-1, 3), str(path))
+            f"{folder}: not a BPE of {size:,} tokens with all 256 bytes ({error!r}). Check its "
+            "vocab.json and merges.txt, or leave that size out."
+        ) from None
+    return BpeModel(sorted(vocab, key=vocab.__getitem__), np.array(merges, np.int64).reshape(-1, 3))
 
 
 def sizes_and_corpora(root: Path) -> tuple[list[int], list[str]]:
     """Return those that the names of the tokenizers in a folder have."""
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder. Check tokenizers_dir.")
-    found = [m for path in root.iterdir() if path.is_dir() and (m := _FOLDER.fullmatch(path.name))]
-    if not found:
-        raise InputError(
-            f"{root}: holds no folder named like {PLAIN.folder_name(8192, '<corpus>')}. "
-            "Set tokenizers_dir to the folder that holds the grid's folders. To score one "
-            "tokenizer, such as 01's, name it in controls (--controls), or use `nawah tokenizers`."
-        )
+    found = [match for path in root.glob("*/") if (match := _FOLDER.fullmatch(path.name))]
     return sorted({int(match[1]) for match in found}), sorted({match[2] for match in found})
 
 
 def find_grid(root: Path, sizes: Sequence[int], variants: Sequence[Variant], corpus: str) -> Grid:
     """Locate a whole grid. `corpus` matters only where `root` has tokenizers of several."""
     present, corpora = sizes_and_corpora(root)
-    if len(corpora) == 1:
-        corpus = corpora[0]
-    elif corpus not in corpora:
-        raise InputError(
-            f"{root}: holds tokenizers of the corpora {', '.join(corpora)}. "
-            "Set corpus_name to one of them."
-        )
-    for size, variant, name in product(sizes, variants, ("vocab.json", "merges.txt")):
-        if not (file := root / variant.folder_name(size, corpus) / name).is_file():
+    corpus = corpora[0] if len(corpora) == 1 else corpus
+    for size, variant in product(sizes, variants):
+        if not (folder := root / variant.folder_name(size, corpus)).is_dir():
             raise InputError(
-                f"{file}: missing from the grid. Add it, or set vocab_sizes and alphas to what is "
-                f"there (sizes {', '.join(map(str, present))})."
+                f"{folder}: no such folder; found the sizes {present} and the corpora {corpora}. "
+                "Set tokenizers_dir, vocab_sizes, alphas and corpus_name to a whole grid, or name "
+                "a single tokenizer in controls."
             )
     return Grid(sizes, variants, lambda n, one: read_folder(root / one.folder_name(n, corpus), n))

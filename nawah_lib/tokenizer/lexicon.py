@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nawah_lib.corpus.read import records
 from nawah_lib.corpus.sample import sample_gold
+from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand
 from nawah_lib.tokenizer.dictionary import Words
@@ -23,15 +24,11 @@ _INVISIBLE = dict.fromkeys(
 )
 
 
-def read_lexicon(
-    patterns: Iterable[str | Path], encoding: str = "auto"
-) -> dict[str, tuple[str, ...]]:
+def read_lexicon(patterns: Iterable[str | Path], encoding: str = "auto") -> Lexicon:
     """Read lexicon files as one. Where two files have a word, the earlier one stands."""
-    lexicon: dict[str, tuple[str, ...]] = {}
+    lexicon: dict[str, Sequence[str]] = {}
     for pattern in patterns:
-        if not (paths := expand(pattern)):
-            raise InputError(f"{pattern}: no such file of segmented words. Check the path.")
-        for path in paths:
+        for path in expand(pattern) or [str(pattern)]:  # The reader refuses a missing file.
             for word, morphs in _read_file(path, "auto" if is_sample(path) else encoding).items():
                 lexicon.setdefault(word, morphs)
     return lexicon
@@ -42,7 +39,7 @@ def is_sample(path: str) -> bool:
     return str(Path(path).resolve()) in sample_gold().values()
 
 
-def _read_file(path: str, encoding: str) -> dict[str, tuple[str, ...]]:
+def _read_file(path: str, encoding: str) -> Lexicon:
     lexicon: dict[str, tuple[str, ...]] = {}
     for record in records(path, encoding=encoding, columns=("word", "morphs")):
         word, given = (cell.translate(_INVISIBLE).strip() for cell in record.fields.values())
@@ -83,12 +80,11 @@ class Boundaries(NamedTuple):
     morph_starts: NDArray[np.bool_]  # (bytes,) a morph other than the word's first starts here
     known: NDArray[np.bool_]  # (words,) the lexicon has this word
 
-    def coverage(self, words: Words) -> dict[str, float]:
-        """Return the shares of the types, and of their occurrences, that are segmented."""
-        return {
-            "type_coverage": float(self.known.mean()),
-            "text_coverage": float(words.counts[self.known].sum() / words.counts.sum()),
-        }
+    def report_coverage(self, words: Words) -> dict[str, float]:
+        """Print and return the shares of the types, and of their occurrences, that it has."""
+        types, text = self.known.mean(), np.average(self.known, weights=words.counts)
+        say(f"The segmentation steers {types:.1%} of the pre-token types, {text:.1%} of the text.")
+        return {"type_coverage": float(types), "text_coverage": float(text)}
 
 
 def find_boundaries(words: Words, lexicon: Lexicon) -> Boundaries:

@@ -1,33 +1,28 @@
 """Measure the grid's tokenizers on a dictionary and on gold words, and fill the tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nawah_lib.runs.display import Progress
 from nawah_lib.tokenizer.dictionary import Numbers, Words
 from nawah_lib.tokenizer.encoder import encode
-from nawah_lib.tokenizer.gold import GoldWords, boundary_scores, ratio
+from nawah_lib.tokenizer.gold import Gold, boundary_scores, ratio
 from nawah_lib.tokenizer.grid import PLAIN, TABLES, Grid, Variant
+from nawah_lib.tokenizer.training import in_threads
 
 Row = dict[str, Any]
 
 RENYI_ORDER = 2.5
-_BOUNDARY_COLUMNS = [
-    *(*PLAIN.label(0), "language", *boundary_scores()),
-    *("fertility", "vocab_kept", "words"),
-]
+_BOUNDARY_COLUMNS = ["language", *boundary_scores(), "fertility", "vocab_kept", "words"]
 
 
-@dataclass(frozen=True)
-class _Measured:
+class _Measured(NamedTuple):
     """What the tables need to know of one tokenizer."""
 
     tokens: list[str]
@@ -37,9 +32,7 @@ class _Measured:
     gold: dict[str, tuple[Numbers, Numbers]]  # Language -> its matches, and its tokens' frequencies
 
 
-def tabulate(
-    grid: Grid, words: Words, gold: Mapping[str, GoldWords], pool: Executor
-) -> dict[str, pd.DataFrame]:
+def tabulate(grid: Grid, words: Words, gold: Gold, threads: int) -> dict[str, pd.DataFrame]:
     """Return each of `TABLES`, and `boundaries`. Memory holds one size at a time."""
 
     def measure(size: int, variant: Variant) -> _Measured:
@@ -53,21 +46,16 @@ def tabulate(
         return _Measured(model.tokens, whole.frequencies, whole.lengths, edges, scored)
 
     rows: defaultdict[str, list[Row]] = defaultdict(list)
-    with Progress("Measuring", len(grid.sizes) * len(grid.variants), "tokenizers") as progress:
-        for size in grid.sizes:
-            measured, jobs = {}, pool.map(measure, repeat(size), grid.variants)
-            for variant, one in zip(grid.variants, jobs, strict=True):
-                measured[variant] = one
-                progress.advance(note=f"size {size:,}")
-            for table, variant, columns in _rows(measured, words):
-                rows[table].append(variant.label(size) | columns)
-    tables = {name: pd.DataFrame(rows[name]) for name in TABLES}
-    return tables | {"boundaries": pd.DataFrame(rows["boundaries"], columns=_BOUNDARY_COLUMNS)}
+    for size in grid.sizes:
+        measured = in_threads(f"Measuring {size:,}", partial(measure, size), grid.variants, threads)
+        for table, variant, columns in _rows(measured, words):
+            rows[table].append(variant.label(size) | columns)
+        measured.clear()
+    boundaries = pd.DataFrame(rows["boundaries"], columns=[*PLAIN.label(0), *_BOUNDARY_COLUMNS])
+    return {name: pd.DataFrame(rows[name]) for name in TABLES} | {"boundaries": boundaries}
 
 
-def _rows(
-    measured: Mapping[Variant, _Measured], words: Words
-) -> Iterator[tuple[str, Variant, Row]]:
+def _rows(measured: dict[Variant, _Measured], words: Words) -> Iterator[tuple[str, Variant, Row]]:
     """Yield the table, the tokenizer and the columns of each row of one size."""
     holders = Counter(chain.from_iterable(one.tokens for one in measured.values()))
     # One numbering for the tokens of all these vocabularies, sorted so that sums of floats do not

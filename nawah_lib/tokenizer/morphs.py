@@ -8,7 +8,7 @@ import math
 import random
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import cache
 from itertools import accumulate, pairwise, repeat
@@ -18,6 +18,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.lexicon import Lexicon
 
 EPOCHS = 3
 LONGEST_WORD = 64  # Morfessor's time grows with the square of it, and longer runs are not words.
@@ -48,7 +49,7 @@ def _script(letter: str) -> str:
     return unicodedata.name(letter, "OTHER").split()[0]
 
 
-def _by_script(annotations: Mapping[str, Sequence[str]]) -> dict[str, dict[str, list[list[str]]]]:
+def _by_script(annotations: Lexicon) -> dict[str, dict[str, list[list[str]]]]:
     """Return script -> folded word -> each way in which it is segmented."""
     annotated: defaultdict[str, dict[str, list[list[str]]]] = defaultdict(dict)
     for word, morphs in sorted(annotations.items()):
@@ -59,11 +60,7 @@ def _by_script(annotations: Mapping[str, Sequence[str]]) -> dict[str, dict[str, 
 
 
 def learn_morphs(
-    counts: Iterable[tuple[str, int]],
-    annotations: Mapping[str, Sequence[str]],
-    types: int,
-    seed: int,
-    workers: int,
+    counts: Iterable[tuple[str, int]], annotations: Lexicon, types: int, seed: int, workers: int
 ) -> Costs:
     """Train on the `types` most frequent words of each script. `workers` changes only the time."""
     found: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -141,7 +138,7 @@ def _contexts(form: str, place: int) -> list[str]:
     return list(dict.fromkeys([*names, f"{before[-2:]}|{min(len(after), 7)}"]))
 
 
-def learn_boundaries(annotations: Mapping[str, Sequence[str]]) -> Costs:
+def learn_boundaries(annotations: Lexicon) -> Costs:
     """Fit, for each script, a logistic regression that tells a boundary by the letters around it.
 
     The contexts are those of Ruokolainen et al. (2013), without their chain between places.
@@ -160,9 +157,8 @@ def learn_boundaries(annotations: Mapping[str, Sequence[str]]) -> Costs:
             names = CountVectorizer(analyzer=list)
             model = LogisticRegression(C=3, fit_intercept=False, solver="liblinear")
             weights = model.fit(names.fit_transform(places), is_boundary).coef_[0].round(4)
-            costs[script] = dict(
-                zip(names.get_feature_names_out(), (-weights).tolist(), strict=True)
-            )
+            contexts = names.get_feature_names_out()
+            costs[script] = dict(zip(contexts, (-weights).tolist(), strict=True))
     if not costs:
         raise InputError(
             "Parameter annotations: its words show nothing about boundaries. Give some words of "
@@ -187,7 +183,5 @@ def segment_words(words: Iterable[str], costs: Costs, search: Search) -> dict[st
         if len(form) < len(word) or not word.isalpha():
             kept = [at for at, letter in enumerate(word) if ord(letter) not in _OPTIONAL]
             boundaries = [kept[at] for at in boundaries if word[kept[at]].isalpha()]
-        lexicon[word] = tuple(
-            word[start:end] for start, end in pairwise([0, *boundaries, len(word)])
-        )
+        lexicon[word] = tuple(word[a:b] for a, b in pairwise([0, *boundaries, len(word)]))
     return lexicon

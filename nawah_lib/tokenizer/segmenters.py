@@ -1,5 +1,6 @@
 """The segmentation that 01 and 07 steer by: lexicon files, or a model that is cached in the run."""
 
+import inspect
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,8 +9,6 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from nawah_lib.corpus.options import Encoding, ReadOptions
-from nawah_lib.runs.code import current_code, other_code
-from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.files import portable, resolve, write_json
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import cores
@@ -19,8 +18,6 @@ from nawah_lib.tokenizer.dictionary import Words
 from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
 
 MORFESSOR, SUPERVISED = "morfessor", "supervised"
-_RESULT = "segmentation"
-_CHUNK = 50_000
 
 
 def _files(value: Any) -> Any:
@@ -54,9 +51,7 @@ class SegmentOptions(Settings):
         [], description="Lexicon files that teach Morfessor, or the supervised segmenter"
     )
     morfessor_types: int = Field(
-        50_000,
-        ge=1,
-        description="How many of each script's most frequent words Morfessor learns from",
+        50_000, ge=1, description="How many of each script's commonest words Morfessor learns from"
     )
     encoding: Encoding = Field("auto", description=ReadOptions.fields()["encoding"].description)
 
@@ -67,15 +62,10 @@ class SegmentOptions(Settings):
 
     @model_validator(mode="after")
     def _check_annotations(self) -> Self:
-        if self.segmentation == SUPERVISED and not self.annotations:
+        if self.segmentation != MORFESSOR and bool(self.annotations) != self.learns_segmentation:
             raise ValueError(
-                "segmentation is supervised, which learns from annotations alone. "
-                "Name lexicon files in annotations, or set segmentation to morfessor."
-            )
-        if self.annotations and not self.learns_segmentation:
-            raise ValueError(
-                "annotations teach Morfessor, but segmentation names a lexicon. "
-                "Set segmentation to morfessor, or list the annotations among its files."
+                "annotations teach a model, so a supervised segmentation needs them, and a lexicon "
+                "takes none. Change one of the two, or set segmentation to morfessor."
             )
         return self
 
@@ -89,7 +79,6 @@ class Segmenter:
 
     def __init__(self, options: SegmentOptions, cache: Path, seed: int, workers: int = 0) -> None:
         self._options, self._cache, self._seed, self._workers = options, cache, seed, workers
-        self._supervised = options.segmentation == SUPERVISED
         self.annotations = read_lexicon(options.segmentation_files(), options.encoding)
         """The words that the user segmented, which steer as they are."""
 
@@ -102,41 +91,24 @@ class Segmenter:
             return self.annotations
         from nawah_lib.tokenizer import morphs  # Settings are read without Morfessor and joblib.
 
-        search = morphs.classified_boundaries if self._supervised else morphs.viterbi_boundaries
+        kind, taught = self._options.segmentation, self.annotations
+        search = morphs.classified_boundaries if kind == SUPERVISED else morphs.viterbi_boundaries
         types, workers = self._options.morfessor_types, self._workers or cores()
-        identity: list[object] = [sorted(dictionary.items()), sorted(self.annotations.items())]
-        identity += [] if self._supervised else [types, self._seed]
-        folder = self._cache / f"{self._options.segmentation}-{fingerprint_value(identity)}"
-        if cached := _read_cache(folder):
-            say(f"Using the segmentation in {portable(folder)}.")
-            costs, lexicon = cached
-        else:
+        identity = [sorted(dictionary.items()), sorted(taught.items()), inspect.getsource(morphs)]
+        folder = self._cache / f"{kind}-{fingerprint_value([identity, types, self._seed])}"
+        if not is_intact(folder, "segmentation"):
             words = plain_words(Words.pack(dictionary))
-            if self._supervised:
-                costs = morphs.learn_boundaries(self.annotations)
+            if kind == SUPERVISED:
+                costs = morphs.learn_boundaries(taught)
             else:
                 counts = zip(words, dictionary.values(), strict=True)
-                costs = morphs.learn_morphs(counts, self.annotations, types, self._seed, workers)
-            words, lexicon = sorted(set(words)), {}
-            with Progress("Segmenting", len(words), "words") as progress:
-                for start in range(0, len(words), _CHUNK):
-                    chunk = words[start : start + _CHUNK]
-                    lexicon |= morphs.segment_words(chunk, costs, search)
-                    progress.advance(len(chunk))
-            record = {"format_version": 1, "library": current_code()["library"], "costs": costs}
-            with publishing(folder, _RESULT) as partial:
-                write_lexicon(partial / "lexicon.tsv", lexicon | self.annotations)
-                write_json(partial / "model.json", record)
-        return {**morphs.segment_words(also, costs, search), **lexicon, **self.annotations}
-
-
-def _read_cache(folder: Path) -> tuple[dict[str, Any], dict[str, tuple[str, ...]]] | None:
-    """Return the costs and the lexicon, unless they are missing, edited or made by other code."""
-    if not is_intact(folder, _RESULT):
-        return None
-    record = json.loads((folder / "model.json").read_bytes())
-    if other_code([record]):
-        return None
-    # The file is as we wrote it, and may have millions of lines, so none is checked.
-    with (folder / "lexicon.tsv").open(encoding="utf-8") as file:
-        return record["costs"], {word: tuple(morphs) for word, *morphs in map(str.split, file)}
+                costs = morphs.learn_morphs(counts, taught, types, self._seed, workers)
+            segmented = morphs.segment_words(sorted(set(words)), costs, search)
+            with publishing(folder, "segmentation") as partial:
+                write_lexicon(partial / "lexicon.tsv", {**segmented, **taught})
+                write_json(partial / "model.json", {"format_version": 1, "costs": costs})
+        costs = json.loads((folder / "model.json").read_bytes())["costs"]
+        # The file is as we wrote it, and may have millions of lines, so none is checked.
+        with (folder / "lexicon.tsv").open(encoding="utf-8") as file:
+            lexicon = {word: tuple(parts) for word, *parts in map(str.split, file)}
+        return morphs.segment_words(also, costs, search) | lexicon

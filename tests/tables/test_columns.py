@@ -171,7 +171,6 @@ def test_boundaries_by_language(built_grid, slow, gold):
 
     expected = [row(*key) for key in product(SIZES, ALIGNED + INVERTED, gold)]
     assert_table(built_grid.folder / "boundaries.csv", expected)
-    assert built_grid.metrics["gold_left_out"] == {"ar": 0, "en": 10 + 2}  # Two differ in case.
 
 
 @pytest.mark.parametrize("seed", range(10))

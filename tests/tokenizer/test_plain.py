@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from nawah_lib import TokenizerSettings
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
@@ -35,9 +34,7 @@ def test_counting_by_distinct_words_equals_splitting_every_text(monkeypatch, nor
     assert counter.counts() == Counter(word for text in normal for word in pre_tokens(text))
 
 
-@pytest.mark.parametrize("small_bytes", [0, 1 << 30], ids=["compiled", "tokenizers"])
-def test_training_from_counts_equals_training_on_the_text(monkeypatch, small_bytes):
-    monkeypatch.setattr(bpe, "_SMALL_BYTES", small_bytes)
+def test_training_from_counts_equals_training_on_the_text():
     texts = [text for files in sample_corpora().values() for text in list(documents(files))[:40]]
     stock = Tokenizer(models.BPE())
     stock.pre_tokenizer = bpe.pre_tokenizer()
@@ -61,12 +58,6 @@ def test_another_pattern_is_counted_as_it_splits_whole_texts(pattern):
     splitter = pre_tokenizers.Split(Regex(pattern), "isolated")
     pieces = [piece for text in texts for piece, _ in splitter.pre_tokenize_str(text)]
     assert counter.counts() == Counter(map(spell, pieces))
-
-
-def test_assigning_to_the_default_pattern_changes_nothing(monkeypatch):
-    monkeypatch.setattr(bpe, "SPLIT_PATTERN", r"\S+ \S+")
-    assert bpe.pre_tokens("of the") == ["of", "Ġthe"]
-    assert TokenizerSettings().split_pattern == ""
 
 
 def test_a_token_is_shown_as_its_text_and_its_stray_bytes():

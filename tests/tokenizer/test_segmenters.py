@@ -66,7 +66,7 @@ def test_decomposed_letters_change_nothing_in_a_lexicon_or_in_the_corpus(tmp_pat
 
 def test_coverage_drops_one_leading_space():
     words = Words.pack({"Ġab": 5, "ab": 2, "ĠĠab": 2, "Ø": 1})
-    covered = find_boundaries(words, {"ab": ["ab"]}).coverage(words)
+    covered = find_boundaries(words, {"ab": ["ab"]}).report_coverage(words)
     assert covered == {"type_coverage": 0.5, "text_coverage": 0.7}
 
 
@@ -119,8 +119,6 @@ def test_the_supervised_segmenter_splits_new_stems_as_the_annotations_do(tmp_pat
             assert lexicon[f"منزل{end}"] == tuple(filter(None, ("منزل", end)))
         assert lexicon["قَلَمُهَا"] == ("قَلَمُ", "هَا")
         assert "walking" not in lexicon  # No word of its script is annotated.
-    segment(tmp_path, seed=1, morfessor_types=9, segmentation="supervised", annotations=path)
-    assert len(list(tmp_path.glob("supervised-*"))) == 1
     assert "walking" in segment(tmp_path, annotations=path)  # Morfessor's cache is another.
 
 
@@ -144,7 +142,7 @@ def test_the_cache_serves_only_what_it_was_made_from(tmp_path, monkeypatch):
     ]:
         with pytest.raises(ZeroDivisionError):
             segment(tmp_path, **change)
-    monkeypatch.setattr("nawah_lib.runs.code.current_code", lambda: {"library": "edited"})
+    monkeypatch.setattr("inspect.getsource", lambda _: "edited")
     with pytest.raises(ZeroDivisionError):
         segment(tmp_path)
 

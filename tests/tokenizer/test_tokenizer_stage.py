@@ -222,7 +222,7 @@ def random_texts(count, seed=0):
 def test_a_split_pattern_counts_is_saved_and_encodes_the_bins(tmp_path):
     corpora = {"en": corpus(tmp_path / "en.jsonl", [f"{n} of the {n}" for n in range(40)])}
     plain = run(tmp_path, corpora=corpora)
-    assert run(tmp_path, corpora=corpora, split_pattern=bpe.O200K_PATTERN).made == plain.made
+    assert run(tmp_path, corpora=corpora, split_pattern=bpe.SPLIT_PATTERN).made == plain.made
     assert "ĠofĠthe" not in read_dictionary(plain.folder / "dict.txt")
 
     pattern = r" of the|\S+"
@@ -258,8 +258,8 @@ def test_valid_text_that_is_trained_on_is_said(tmp_path, leaking, measured):
     said = conclusion(table, result.metrics)
     assert (table.leaked_share[0], table.words[0]) == (leaking / 20, 20 * measured)
     assert (f"{leaking} of 20 held-out English texts" in said) == bool(leaking)
-    assert ("no verdict" in said) == (leaking == 20)
-    assert "1 English documents are in both" in said
+    assert f"on {20 * measured} held-out words" in said
+    assert result.metrics["drops"]["en"] == {"also in valid_corpora": 1}
 
 
 def test_held_out_text_with_a_near_copy_is_not_measured(tmp_path, monkeypatch):
@@ -282,7 +282,7 @@ def test_held_out_text_with_a_near_copy_is_not_measured(tmp_path, monkeypatch):
 def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
     rng = np.random.default_rng(0)
 
-    def verdict(gain):
+    def verdict(gain, leaked=0):
         words = rng.integers(20, 400, 30)
         lengths = pd.concat(
             pd.DataFrame(
@@ -291,7 +291,9 @@ def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
             )
             for name, cost in [("bilingual", 1.5 - gain), ("English-only", 1.5)]
         )
-        return conclusion(fertility_of(lengths).merge(differences(lengths), how="left"), {})
+        table = fertility_of(lengths).merge(differences(lengths), how="left")
+        return conclusion(table.assign(leaked_share=leaked), {})
 
     assert sum("no difference" in verdict(0) for _ in range(100)) >= 93
     assert "fewer tokens" in verdict(0.2)
+    assert "no verdict" in verdict(0.2, leaked=1)

@@ -1,11 +1,10 @@
 """The parameters of 07_tables."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.errors import InputError
@@ -20,21 +19,14 @@ from nawah_lib.runs.settings import (
     as_list,
 )
 from nawah_lib.stages.tokenizer.settings import CONTROLS_HELP, Alpha, TokenizerSettings
-from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer
-from nawah_lib.tokenizer.grid import GRID_SIZES, Variant, find_grid
+from nawah_lib.tokenizer.grid import Variant, find_grid
 from nawah_lib.tokenizer.lexicon import read_lexicon
 from nawah_lib.tokenizer.segmenters import SegmentOptions
 
-
-def _file_name_part(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.+ -]{0,99}", text):
-        raise ValueError(f"{text!r} goes into file names, so use letters, digits, '_' and '-'.")
-    return text
-
-
-Size = Annotated[int, Field(ge=256)]
-FileNamePart = Annotated[str, AfterValidator(_file_name_part)]
+Sizes = Annotated[list[Annotated[int, Field(ge=256)]], BeforeValidator(as_list)]
+Alphas = Annotated[list[Alpha], BeforeValidator(as_list)]
+FileNamePart = Annotated[str, Field(pattern=r"^\w[\w.+ -]*$", max_length=100)]
 Gold = dict[str, Locations]
 
 
@@ -48,60 +40,26 @@ class TablesSettings(SegmentOptions, StageSettings):
     dictionary: Location = Field(
         "", alias="dict", description="A dict.txt; empty for that of 01_tokenizer"
     )
-    gold: Gold | Literal["sample"] = Field(
-        "sample",
-        description="Language to gold words; {} for none; the sample has model-labelled ones",
+    gold: Annotated[Gold | Literal["sample"], BeforeValidator(lambda gold: gold or {})] = Field(
+        "sample", description="Language to gold words; {} for none; the sample's are model-labelled"
     )
-    vocab_sizes: Annotated[list[Size], BeforeValidator(as_list), Field(min_length=1)] = Field(
-        [1_024, 2_048, 4_096, 8_192], description="The sizes to train, the 256 bytes included"
+    vocab_sizes: Annotated[Sizes, AfterValidator(lambda sizes: sorted(set(sizes)))] = Field(
+        [1_024, 2_048, 4_096, 8_192], min_length=1, description="Sizes, the 256 bytes included"
     )
-    alphas: Annotated[list[Alpha], BeforeValidator(as_list), Field(min_length=1)] = Field(
+    alphas: Annotated[Alphas, AfterValidator(lambda alphas: sorted({0.0, *alphas}))] = Field(
         [tenths / 10 for tenths in range(11)], description="From 0 to 1, in hundredths"
     )
     only: Annotated[int, BeforeValidator(lambda size: size or 0)] = Field(
-        0, description="Keep this one size; 0 for all"
+        0, ge=0, description="Keep this one size; 0 for all"
     )
     workers: int = Field(0, ge=0, description="Cores to use; 0 for all that memory allows")
     prefix: FileNamePart = Field("table", description="What the five tables' names start with")
-    corpus_name: FileNamePart = Field(
-        "corpus", description="The last part of the tokenizer folders' names"
-    )
-    tokenizers_dir: Location = Field(
-        "", description="Read the grid's folders here, and train nothing"
-    )
+    corpus_name: FileNamePart = Field("corpus", description="What the grid's folders end with")
+    tokenizers_dir: Location = Field("", description="Read the grid here, and train nothing")
     controls: FoldersOrNames = Field([], description=CONTROLS_HELP)
     examples: Annotated[list[str], BeforeValidator(as_list)] = Field(
         [], description="Words to show as tokens; empty for a few Arabic and English ones"
     )
-
-    @field_validator("gold", mode="before")
-    @classmethod
-    def _gold_by_language(cls, gold: Any) -> Any:
-        if gold and gold != "sample" and not isinstance(gold, Mapping):
-            raise ValueError(
-                f"{gold!r} names no language. Give language -> file, such as "
-                "{en: gold.tsv}; or 'sample'; or {} for none."
-            )
-        return gold or {}
-
-    @field_validator("vocab_sizes")
-    @classmethod
-    def _in_order(cls, sizes: list[int]) -> list[int]:
-        return sorted(set(sizes))
-
-    @field_validator("alphas")
-    @classmethod
-    def _with_the_reference(cls, alphas: list[float]) -> list[float]:
-        return sorted({0.0, *alphas})
-
-    @model_validator(mode="after")
-    def _only_is_a_size(self) -> Self:
-        if self.only and self.only not in (known := sorted({*self.vocab_sizes, *GRID_SIZES})):
-            raise ValueError(
-                f"Parameter only is {self.only}, which is none of the sizes {known}. "
-                "Choose one of them, or add it to vocab_sizes."
-            )
-        return self
 
     @property
     def sizes(self) -> list[int]:
@@ -111,7 +69,7 @@ class TablesSettings(SegmentOptions, StageSettings):
     @property
     def variants(self) -> list[Variant]:
         """The tokenizers of one size: aligned, then inverted, each by alpha."""
-        return [Variant(way, hundredths(alpha)) for way in (False, True) for alpha in self.alphas]
+        return [Variant(way, alpha) for way in (False, True) for alpha in self.alphas]
 
     @property
     def dictionary_path(self) -> str:

@@ -16,8 +16,6 @@ from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer,
 from nawah_lib.tokenizer.lexicon import read_lexicon
 from nawah_lib.tokenizer.segmenters import SegmentOptions
 
-MIN_VOCAB_SIZE = 5 + 256  # the special tokens and the bytes
-MAX_VOCAB_SIZE = 2_000_000
 CONTROLS_HELP = "Other tokenizers to score beside ours, by their folders or Hub names"
 
 Alpha = Annotated[float, AfterValidator(lambda alpha: hundredths(alpha) / 100)]
@@ -28,10 +26,8 @@ def _split_pattern(pattern: str) -> str:
     try:
         bpe.pre_tokenizer(pattern)
     except Exception as error:  # tokenizers raises nothing narrower
-        raise ValueError(
-            f"{pattern!r} is not a regular expression ({error}). Fix it, or leave it empty."
-        ) from None
-    return "" if pattern == bpe.O200K_PATTERN else pattern
+        raise ValueError(f"{pattern!r} is not a regular expression ({error}). Fix it.") from None
+    return "" if pattern == bpe.SPLIT_PATTERN else pattern
 
 
 class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
@@ -47,10 +43,7 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
         {}, description="Language to files for measuring fertility; empty to hold documents out"
     )
     vocab_size: int = Field(
-        2048,
-        ge=MIN_VOCAB_SIZE,
-        le=MAX_VOCAB_SIZE,
-        description="Entries, the 5 special tokens and the 256 bytes among them",
+        2048, ge=261, le=2_000_000, description="Entries, with the 5 special tokens and 256 bytes"
     )
     max_words: int = Field(100_000_000, ge=1, description="The most words that each language gives")
     holdout_words: int = Field(

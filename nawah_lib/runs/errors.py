@@ -12,7 +12,6 @@ from nawah_lib.runs.addresses import redact
 
 ReasonKind = Literal["setting", "input", "function", "output", "missing"]
 RESUMES = "Stopped. The same command resumes from what is saved."
-GOES_ON = RESUMES
 
 
 class InputError(ValueError):

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 LIBRARY = Path(__file__).resolve().parents[1]
 RECORDS = ".nawah"  # The folder of our locks and records
-LOCK_NAME = ".lock"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 

@@ -123,8 +123,6 @@ class Stage:
             if record and record not in self.code:
                 self.code.append(record)
 
-    continues = resumes
-
     def reuse(self, *names: str) -> None:
         """Copy the previous result's outputs of these names, or in these subfolders, to `out`.
 

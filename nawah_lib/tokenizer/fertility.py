@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -60,7 +60,7 @@ def _marking_unknown(tokenizer: Tokenizer) -> Tokenizer:
     return marking
 
 
-def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[Any]]:
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[int]]:
     ends = accumulate(map(len, texts))
     for _, batch in groupby(texts, lambda _: next(ends) // _BATCH):
         for encoding in tokenizer.encode_batch_fast(list(batch), add_special_tokens=False):
@@ -75,19 +75,11 @@ def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:
         # The error of a ratio of sums. Documents are the units, since their words go together.
         residuals = texts.tokens - texts.words * (tokens / words)
         warn_of_unknown(f"{name} on {language}", unknown := texts.unknown.sum() / max(1, tokens))
-        rows.append(
-            {
-                "tokenizer": name,
-                "language": language,
-                "tokens_per_word": tokens / words,
-                "bytes_per_token": texts.bytes.sum() / tokens if tokens else np.nan,
-                "standard_error": residuals.std() / texts.words.mean() / len(texts) ** 0.5,
-                "words": words,
-                "tokens": tokens,
-                "unknown_share": unknown,
-            }
-        )
-    return pd.DataFrame(rows)
+        error = residuals.std() / texts.words.mean() / len(texts) ** 0.5
+        per_token = texts.bytes.sum() / tokens if tokens else np.nan
+        rows.append((name, language, tokens / words, per_token, error, words, tokens, unknown))
+    columns = ["tokenizer", "language", "tokens_per_word", "bytes_per_token", "standard_error"]
+    return pd.DataFrame(rows, columns=[*columns, "words", "tokens", "unknown_share"])
 
 
 def token_texts(tokenizer: Tokenizer, text: str) -> list[str]:
@@ -110,10 +102,10 @@ def with_tokens(examples: pd.DataFrame, tokenizers: Tokenizers) -> pd.DataFrame:
 
 def split_tokens(table: pd.DataFrame) -> pd.DataFrame:
     """Turn the tokens of an `examples.csv` into lists, which `show_table` shows in boxes."""
-    names = table.columns.difference(["language", "word", "vocab_size"])
-    return table.assign(
-        **{name: table[name].astype(str).str.split(_SEPARATOR, regex=False) for name in names}
-    )
+    table = table.copy()
+    for name in table.columns.difference(["language", "word", "vocab_size"]):
+        table[name] = table[name].astype(str).str.split(_SEPARATOR, regex=False)
+    return table
 
 
 def cut_table(folder: Path, texts: Sequence[str]) -> "Styler":

@@ -68,7 +68,7 @@ def learn_morphs(
         if form := fold(word):
             found[_script(form[0])][form] += count
 
-    models, total, annotated = {}, 0, _by_script(annotations)
+    models, annotated = {}, _by_script(annotations)
     for script in sorted(found, key=lambda script: (-len(found[script]), script)):
         frequent = sorted(sorted(found[script]), key=found[script].__getitem__, reverse=True)
         model = models[script] = morfessor.BaselineModel()
@@ -76,8 +76,8 @@ def learn_morphs(
         model.load_data((1, form) for form in frequent[:types])
         if script in annotated:
             model.set_annotations(annotated[script])
-        total += len({*frequent[:types], *annotated.get(script, ())})
 
+    total = sum(len(model.get_compounds()) for model in models.values())
     say(f"Morfessor is learning from {total:,} words, in {EPOCHS} passes.")
     jobs = min(workers, len(models)) if total >= _PARALLEL_FROM else 1
     # Unlike multiprocessing's, loky's processes do not run the user's script again.

@@ -39,8 +39,7 @@ def passages(text: str, inside_words: bool = False) -> Iterator[str]:
 
 def count_words(text: str) -> int:
     """Return the number of whitespace-separated words."""
-    parts = passages(text) if len(text) > _PASSAGE else [text]
-    return sum(len(part.split()) for part in parts)
+    return sum(len(part.split()) for part in passages(text))
 
 
 def _split_after(text: str, words: int) -> tuple[str, str]:

@@ -20,15 +20,8 @@ from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, writ
 MORFESSOR, SUPERVISED = "morfessor", "supervised"
 
 
-def _files(value: Any) -> Any:
-    """Let language -> files stand for all the files, since a word shows its language itself."""
-    if isinstance(value, Mapping):
-        return [file for files in value.values() for file in as_list(files)]
-    return value
-
-
 def _segmentation(value: Any) -> str | list[str]:
-    names = [str(name) for name in as_list(_files(value))]
+    names = [str(name) for name in as_list(value)]
     if (lower := [name.lower() for name in names] or [MORFESSOR]) in ([MORFESSOR], [SUPERVISED]):
         return lower[0]
     return [resolve(name) for name in names]
@@ -47,7 +40,7 @@ class SegmentOptions(Settings):
         MORFESSOR,
         description="morfessor, supervised, or lexicon files: a word, a tab and its morphs a line",
     )
-    annotations: Annotated[Locations, BeforeValidator(_files)] = Field(
+    annotations: Locations = Field(
         [], description="Lexicon files that teach Morfessor, or the supervised segmenter"
     )
     morfessor_types: int = Field(

@@ -13,7 +13,7 @@ from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.machine import GIB, available_memory_gib, cores
 from nawah_lib.tokenizer.aligned import train
 from nawah_lib.tokenizer.dictionary import ALPHABET, BpeModel, Numbers, Words
-from nawah_lib.tokenizer.grid import Grid, Variant
+from nawah_lib.tokenizer.grid import PLAIN, Grid, Variant
 from nawah_lib.tokenizer.lexicon import Boundaries
 
 _MEMORY_PER_BYTE = 60  # What one training holds for each byte of the dictionary's pre-tokens
@@ -48,6 +48,7 @@ def train_grid(
     """Train each variant once, to the greatest size, and keep the sizes that all of them fill."""
 
     def learn(variant: Variant) -> Numbers:
+        variant = variant if variant.alpha else PLAIN  # At alpha 0 the direction does nothing.
         if not (path := scratch / f"{variant.name}.npy").exists():
             merged, _ = train(words, boundaries, variant.alpha, sizes[-1], variant.inverted)
             with atomic_path(path) as partial, partial.open("wb") as file:

@@ -169,9 +169,9 @@ def test_workers_change_nothing_and_nothing_is_left_behind(tmp_path, monkeypatch
     assert one == two
 
 
-def test_segmentation_takes_a_file_a_list_or_a_map(tmp_path):
+def test_segmentation_takes_a_file_or_a_list(tmp_path):
     file = str(tmp_path / "a.tsv")
-    for given in (file, tmp_path / "a.tsv", [file], {"en": file}):
+    for given in (file, tmp_path / "a.tsv", [file]):
         assert SegmentOptions(segmentation=given).segmentation_files() == [file]
     with pytest.raises(InputError, match="annotations.*segmentation"):
         SegmentOptions(segmentation=file, annotations=file)

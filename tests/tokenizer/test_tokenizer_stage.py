@@ -204,7 +204,7 @@ def test_bad_input_is_one_error_and_leaves_the_outputs(result, folder, tmp_path)
         ({"split_pattern": "(a"}, "split_pattern"),
         ({"split_pattern": "a", "tokenizer": folder}, "split_pattern"),
         ({"alpha": 0.5, "segmentation": sample_corpora()["en"]}, "en.jsonl, line 1"),
-        ({"alpha": 0.5, "segmentation": sample_gold(), "tokenizer": folder}, "alpha"),
+        ({"alpha": 0.5, "segmentation": sample_gold()["en"], "tokenizer": folder}, "alpha"),
         ({"tokenizer": tmp_path}, "tokenizer.json"),
         ({"tokenizer": folder}, "01_tokenizer/tokenizer"),
     ]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Tables = Mapping[str, pd.DataFrame]
+Headline = dict[str, float]
 
 _EXAMPLES = [
     *("researchers", "unexpectedly", "strengthening", "players"),
@@ -92,9 +93,7 @@ def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
     return figure
 
 
-def conclude(
-    tables: Tables, grid: Grid, gold: Gold, kind: str
-) -> tuple[dict[str, float], list[str]]:
+def conclude(tables: Tables, grid: Grid, gold: Gold, kind: str) -> tuple[Headline, list[str]]:
     """Return what the greatest alpha changes at the size nearest to 32,768: numbers, then words."""
     size, alpha = _shown_size(grid.sizes), grid.variants[-1].alpha
     variants = [PLAIN, Variant(False, alpha), Variant(True, alpha)]
@@ -110,10 +109,9 @@ def conclude(
     for language, words in scored.items():
         edges = (encode(model, words.pre_tokens)[0].edges for model in models)
         base, aligned, inverted = (boundary_f1(words.match(one)) for one in edges)
-        numbers[f"{language} boundary F1 change"] = aligned.mean - base.mean
-        said = (
-            f"{language} boundary F1, on {len(words.lexicon):,} {kind}, is {base.mean:.3f} at α 0."
-        )
+        if len(numbers) < 3:  # A headline has room for no more.
+            numbers[f"{language} boundary F1 change"] = aligned.mean - base.mean
+        said = f"{language} boundary F1 at α 0 is {base.mean:.3f} on {len(words.lexicon):,} {kind}."
         for name, one in [("Aligned", aligned), ("Inverted", inverted)]:
             gap = difference(one, base, comparisons=2 * len(scored))
             verdict = {-1: "lower", 0: "no difference", 1: "higher"}[gap.sign]
@@ -121,11 +119,8 @@ def conclude(
         sentences.append(said)
     if scored:
         sentences.append("The 95% intervals describe these tokenizers, not the method or a model.")
-    numbers = dict(list(numbers.items())[:3])  # A headline has room for three languages.
-    numbers |= {
-        "Fertility ratio": end.fertility / start.fertility,
-        "Vocabulary kept": end.vocab_kept,
-    }
+    numbers["Fertility ratio"] = end.fertility / start.fertility
+    numbers["Vocabulary kept"] = end.vocab_kept
     return {f"{label} ({where})": round(float(n), 4) for label, n in numbers.items()}, sentences
 
 

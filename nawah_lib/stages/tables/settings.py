@@ -30,6 +30,12 @@ FileNamePart = Annotated[str, Field(pattern=r"^\w[\w.+ -]*$", max_length=100)]
 Gold = dict[str, Locations]
 
 
+def _by_language(gold: Any) -> Any:
+    if gold and gold != "sample" and not isinstance(gold, Mapping):
+        raise ValueError(f"{gold!r} names no language. Write it as {{en: gold.tsv}}.")
+    return gold or {}
+
+
 class TablesSettings(SegmentOptions, StageSettings):
     """Which grid 07_tables trains or reads, and what it measures it on."""
 
@@ -40,7 +46,7 @@ class TablesSettings(SegmentOptions, StageSettings):
     dictionary: Location = Field(
         "", alias="dict", description="A dict.txt; empty for that of 01_tokenizer"
     )
-    gold: Annotated[Gold | Literal["sample"], BeforeValidator(lambda gold: gold or {})] = Field(
+    gold: Annotated[Gold | Literal["sample"], BeforeValidator(_by_language)] = Field(
         "sample", description="Language to gold words; {} for none; the sample's are model-labelled"
     )
     vocab_sizes: Annotated[Sizes, AfterValidator(lambda sizes: sorted(set(sizes)))] = Field(

@@ -72,9 +72,8 @@ def _build(settings: TablesSettings, stage: Stage) -> dict[str, Any]:
 
     tables = metrics.tabulate(grid, words, gold, threads)
     for name, table in tables.items():
-        write_csv(
-            out / (f"{settings.prefix}_{name}.csv" if name in TABLES else f"{name}.csv"), table
-        )
+        prefix = f"{settings.prefix}_" if name in TABLES else ""
+        write_csv(out / f"{prefix}{name}.csv", table)
     write_csv(out / "examples.csv", results.example_table(settings.examples, grid, template))
     save_figure(results.plot_alignment(tables), out / "alignment.png")
     if figure := results.plot_languages(tables["boundaries"]):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from nawah_lib.runs.figures import language_name
@@ -87,7 +88,7 @@ def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
 def _verdict(ours: pd.Series, other: pd.Series) -> str:
     if (unknown := max(ours.unknown_share, other.unknown_share)) > MANY_UNKNOWN:
         return f"no verdict, as one of the two has {unknown:.1%} unknown tokens"
-    if ours.leaked_share == 1 or pd.isna(other.difference):
+    if ours.leaked_share == 1 or not np.isfinite(other.difference_low):
         return "no verdict"
     gap = Estimate(other.difference, other.difference_low, other.difference_high, general=False)
     words = {-1: "fewer tokens", 0: "no difference", 1: "more tokens"}[gap.sign]

@@ -49,9 +49,10 @@ def _build(settings: TokenizerSettings, out: Path) -> dict[str, Any]:
     for language in drops:
         held_out[language], streams[language] = _split(language, settings, drops[language])
     counts, words, leaks = _count(streams, held_out, settings)
+    dictionary = Counter[str]()
     for language in drops:
         sampling.warn_of_drops(language, drops[language])
-    dictionary = sum(counts.values(), Counter[str]())
+        dictionary.update(counts[language])
     write_dictionary(out / "dict.txt", dictionary)
     # 02_bins reads the same corpora by default, and goes stale when this record changes.
     read = settings.model_dump(mode="json", include={"corpora", *ReadOptions.names()})
@@ -108,9 +109,8 @@ def _count(
     streams: Mapping[str, Iterator[str]], held_out: fertility.Texts, settings: TokenizerSettings
 ) -> tuple[dict[str, Counter[str]], int, dict[str, Leaks]]:
     """Return each language's counts, the words that each gave, and which held-out texts leak."""
-    counters = {
-        k: bpe.PreTokenCounter(settings.normalizer, settings.split_pattern) for k in streams
-    }
+    splitting = settings.normalizer, settings.split_pattern
+    counters = {language: bpe.PreTokenCounter(*splitting) for language in streams}
     searched = 0
 
     def count_and_sample(progress: Progress) -> Iterator[str]:
@@ -151,10 +151,8 @@ def _train(
     splitting = settings.normalizer, settings.split_pattern
     tokenizers = {name: bpe.assemble(one, *splitting) for name, one in merges.items()}
     for name, one in tokenizers.items():
-        if (got := one.get_vocab_size()) < settings.vocab_size:
-            warn(
-                f"The text cannot fill a vocab_size of {settings.vocab_size:,}: {name} has {got:,}."
-            )
+        if (got := one.get_vocab_size()) < (wanted := settings.vocab_size):
+            warn(f"The text cannot fill a vocab_size of {wanted:,}: {name} has {got:,} entries.")
     return tokenizers, coverage
 
 

@@ -99,7 +99,7 @@ def conclude(tables: Tables, grid: Grid, gold: Gold, kind: str) -> tuple[Headlin
     variants = [PLAIN, Variant(False, alpha), Variant(True, alpha)]
     rows = _overall(tables).set_index(["vocab_size", "name"])
     start, end = (rows.loc[size, variant.name] for variant in variants[:2])
-    numbers, where = {}, f"α 0 to {alpha:g}, size {size:,}"
+    numbers, where = Headline(), f"α 0 to {alpha:g}, size {size:,}"
     sentences = [
         f"From {where}: tokens per pre-token of the dictionary go from {start.fertility:.3f} to "
         f"{end.fertility:.3f}, and {end.vocab_kept:.0%} of the vocabulary is kept."

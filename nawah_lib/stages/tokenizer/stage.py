@@ -10,8 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from nawah_lib.bins.overlap import Leaks, Overlap
+from nawah_lib.corpus.formats import skipped_files
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.corpus.read import documents, skipped_files
+from nawah_lib.corpus.read import documents
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn

@@ -6,12 +6,6 @@ _MODULES = {
     "options": ["ReadOptions"],
     "formats": ["corpus_files", "skipped_files"],
     "read": ["Record", "documents", "records"],
-    "sample": [
-        "sample_corpora",
-        "sample_gold",
-        "sample_journeys",
-        "sample_queries",
-        "sample_tasks",
-    ],
+    "sample": ["sample_corpora", "sample_gold", "sample_queries", "sample_tasks"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -7,9 +7,10 @@ from functools import reduce
 from itertools import islice
 from operator import getitem
 from typing import Any
+from unicodedata import normalize
 
 from nawah_lib.corpus.options import Fault, ReadOptions, too_large
-from nawah_lib.corpus.text import control_bytes, decode, encoding_of
+from nawah_lib.corpus.text import control_bytes, decode_record
 
 Keys = Mapping[str, Sequence[str]]
 """What a field holds, such as "text" -> the names that it may have. `text_key` names the text."""
@@ -29,8 +30,8 @@ def find_key(names: Collection[str], key: str) -> str | None:
     """Return the one of `names` that is `key`, or else is it but for case and outer spaces."""
     if key in names:
         return key
-    wanted = key.strip().casefold()
-    return next((name for name in names if name.strip().casefold() == wanted), None)
+    wanted = normalize("NFC", key).strip().casefold()
+    return next((x for x in names if normalize("NFC", x).strip().casefold() == wanted), None)
 
 
 def find_path(fields: Any, key: str) -> list[str] | None:
@@ -46,11 +47,6 @@ def find_path(fields: Any, key: str) -> list[str] | None:
     return None
 
 
-def value_at(fields: Any, path: Sequence[str]) -> Any:
-    """Return the value that `find_path` found."""
-    return reduce(getitem, path, fields)
-
-
 def field_names(fields: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
     """Yield the keys that a user could choose, with nested ones as `a.b`."""
     for name, value in fields.items():
@@ -63,7 +59,7 @@ def field_names(fields: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
 def as_text(value: Any, key: str, line: int, options: ReadOptions) -> str | Fault:
     """Return a string as it is, nothing as "", and a list of paragraphs with one on each line."""
     if isinstance(value, bytes):  # Parquet may hold text so.
-        text = "".join(decode([value], encoding_of(b"", options), line))
+        text = decode_record(value, line, options)
         return control_bytes(text.encode(), line) or text
     if isinstance(value, list) and all(isinstance(part, str | None) for part in value):
         return "\n".join(part for part in value if part is not None)
@@ -89,7 +85,7 @@ def text_of(record: Numbered | Fault, options: ReadOptions) -> bytes | Fault:
     if isinstance(value, dict):
         if not (path := find_path(value, key)):
             return missing_field(line, {"text": [key]}, field_names(value))
-        value = value_at(value, path)
+        value = reduce(getitem, path, value)
     elif not isinstance(value, str):
         return Fault("broken", line, "a record must be text or an object. Fix or delete it.")
     text = as_utf8(as_text(value, key, line, options), line)

@@ -58,14 +58,15 @@ def _clean_texts(lines: int, block: bytes, key: str) -> list[bytes]:
 
 
 def array_records(parts: Iterator[bytes], limit: int) -> Iterator[Numbered]:
-    """Yield the values of a JSON array, or values that follow one another, with their numbers.
+    """Yield the values of a JSON array, or values that follow one another, without loading all.
 
     ijson would refuse NaN, and turn half of a surrogate pair into a question mark with no error.
     """
-    text, number, in_array = "", 1, False
+    text, line, in_array = "", 1, False
     for part in decode(parts):
-        text, at = text + part, 0
+        text, at, counted = text + part, 0, 0
         while start := _VALUE_START.search(text, at):
+            line, counted = line + text.count("\n", counted, start.start()), start.start()
             if start[0] == "[]"[in_array]:
                 in_array, at = not in_array, start.end()
                 continue
@@ -74,10 +75,10 @@ def array_records(parts: Iterator[bytes], limit: int) -> Iterator[Numbered]:
             except (RecursionError, ValueError) as error:
                 if getattr(error, "pos", 0) > len(text) - 12 or "Unterminated" in str(error):
                     break  # The next part may complete it.
-                raise truncated("JSON", number) from None
-            yield number, value
-            number += 1
-        if len(text := text[start.start() :] if start else "") > limit:
-            raise UnreadableError(replace(too_large(number, limit), fatal=True))
+                raise truncated("JSON", line) from None
+            yield line, value
+        line, text = (line, text[counted:]) if start else (line + text.count("\n", counted), "")
+        if len(text) > limit:
+            raise UnreadableError(replace(too_large(line, limit), fatal=True))
     if text or in_array:
-        raise truncated("JSON", number)
+        raise truncated("JSON", line)

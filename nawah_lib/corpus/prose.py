@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nawah_lib.corpus.options import Fault, ReadOptions, Verbatim, too_large, truncated
 from nawah_lib.corpus.streams import Source
-from nawah_lib.corpus.text import Line, decode, encoding_of
+from nawah_lib.corpus.text import Line, decode_record
 from nawah_lib.runs.errors import InputError
 
 WIKI_OPENING = re.compile(r'<doc id="[^"]*"(?:.*? title="(.*)")?.*>')
@@ -68,7 +68,7 @@ def wet_texts(source: Source, options: ReadOptions) -> Iterator[Line | Fault]:
         from warcio.exceptions import ArchiveLoadFailed
     except ImportError:
         raise InputError(f"{source.name}: WET needs warcio. Run `pip install warcio`.") from None
-    number, limit, codec = 0, options.max_document_bytes, encoding_of(b"", options)
+    number, limit = 0, options.max_document_bytes
     archive = WARCIterator(source.stream(), no_record_parse=True)
     try:
         for number, record in enumerate(archive, 1):
@@ -81,7 +81,7 @@ def wet_texts(source: Source, options: ReadOptions) -> Iterator[Line | Fault]:
             if record.rec_type == "conversion" and record.length > limit:
                 yield too_large(number, limit)
             elif record.rec_type == "conversion":
-                yield number, "".join(decode([data], codec)).strip()
+                yield number, decode_record(data, number, options).strip()
             elif record.rec_type != "warcinfo":
                 raise InputError(
                     f"{source.name}, record {number}: it is a {record.rec_type!r}, not a page's "

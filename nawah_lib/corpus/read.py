@@ -5,19 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import islice
-from typing import Any
+from operator import getitem
+from typing import Any, NamedTuple
 
 from nawah_lib.corpus import formats
-from nawah_lib.corpus.fields import (
-    Keys,
-    as_text,
-    as_utf8,
-    field_names,
-    find_path,
-    missing_field,
-    value_at,
-)
+from nawah_lib.corpus.fields import Keys, as_text, as_utf8, field_names, find_path, missing_field
 from nawah_lib.corpus.formats import Patterns, corpus_files
 from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, UnreadableError
 from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
@@ -31,12 +25,9 @@ CHECKED_RECORDS = 1000  # A file whose first so many records all lack the text h
 
 def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
     """Return the error for a corpus that gave nothing."""
-    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    counts = ", ".join(f"{count:,} {reason}" for reason, count in drops.items())
-    return InputError(
-        f"{files[0]}{more}: the corpus is empty: it holds no document"
-        f"{f' (left out: {counts})' if counts else ''}. Check the path, text_key and file_format."
-    )
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in drops.items()) or "none"
+    cause = f"the corpus is empty (records left out: {counts})"
+    return InputError(f"{files[0]}: {cause}. Check the path, text_key and file_format.")
 
 
 def _file_documents(location: str, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
@@ -99,8 +90,7 @@ def check_corpora(corpora: Mapping[str, Patterns], options: ReadOptions) -> dict
     return files
 
 
-@dataclass
-class _Reading:
+class _Reading(NamedTuple):
     """What the records of one file share."""
 
     location: str
@@ -141,7 +131,7 @@ class Record:
     def value(self, *keys: str) -> Any:
         """Return the first of `keys` as it is stored, or None."""
         paths = (find_path(self.fields, key) for key in keys if key)
-        return next((value_at(self.fields, path) for path in paths if path), None)
+        return next((reduce(getitem, path, self.fields) for path in paths if path), None)
 
     def text(self, *keys: str) -> str:
         """Return the first of `keys` as text, unstripped; "" if it is absent, null or NaN.
@@ -264,20 +254,14 @@ def choose_field(
 
     The first usual name settles the matter; two of the others in one file are ambiguous.
     """
-    if not found:
-        raise InputError(f"{path}: holds no example. Give it a header and some rows.")
     keys = [given] if given else usual
-    matches = {
-        key: name
-        for key in keys
-        if (name := next(filter(None, (record.key(key) for record in found)), None))
-    }
-    if not matches:
-        names = dict.fromkeys(name for record in found for name in field_names(record.fields))
-        raise InputError(missing_field(0, {role: keys}, names).describe(os.fspath(path)))
-    if len(matches) > 1 and keys[0] not in matches:
+    spelled = (next(filter(None, (record.key(key) for record in found)), "") for key in keys)
+    first, *others = spelled
+    if first or len(others := [*filter(None, others)]) == 1:
+        return first or others[0]
+    if others:
         raise InputError(
-            f"{path}: the {role} could be in {' or '.join(map(repr, matches.values()))}. "
-            f"Set {role}_key to the right one."
+            f"{path}: the {role} could be in {' or '.join(map(repr, others))}. Set {role}_key."
         )
-    return next(iter(matches.values()))
+    names = dict.fromkeys(name for record in found for name in field_names(record.fields))
+    raise InputError(missing_field(0, {role: keys}, names).describe(os.fspath(path)))

@@ -17,7 +17,7 @@ from nawah_lib.runs.files import is_remote
 from nawah_lib.runs.remote import pinned
 
 _SPACE_STARTS = frozenset(b" \t\n\r\v\f\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3")
-UNITS = {"parquet": "row", "arrow": "row", "xlsx": "row", "json": "record", "wet": "record"}
+UNITS = {"parquet": "row", "arrow": "row", "xlsx": "row", "wet": "record"}
 
 Item = TypeVar("Item")
 
@@ -143,7 +143,10 @@ def span_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
             from nawah_lib.corpus.columnar import parquet_texts
 
             return parquet_texts(source, options, slice(part.start, part.stop), part.footer)
-        return (text_of(one, options) for one in source_records(source, part, options, keys))
+        found = source_records(source, part, options, keys)
+        if part.kind == "text" and options.text_unit == "line":  # A line needs no more checks.
+            return (one if isinstance(one, Fault) else one[1].encode() for one in found)
+        return (text_of(one, options) for one in found)
 
     for item in read_span(span, options, keys, read):
         if isinstance(item, Fault) or (item and item[0] not in _SPACE_STARTS):

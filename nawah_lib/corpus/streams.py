@@ -89,7 +89,7 @@ class Source:
             while part := file.read1(wanted):  # `read` would lose what precedes the damage.
                 if file is stored.file:
                     stored._packed += len(part)
-                else:
+                elif not isinstance(file, tarfile.ExFileObject):  # Those bytes were counted.
                     stored._unpacked += len(part)
                     refuse_bomb(self.location, stored._packed, stored._unpacked)
                 held.append(part)
@@ -156,8 +156,9 @@ class Source:
 
     def _zip_members(self) -> Iterator[tuple[str, Any]]:
         with self.seekable() as file, zipfile.ZipFile(file) as archive:
+            self._packed = file.seek(0, io.SEEK_END) if self.random_access else self._packed
             for info in sorted(archive.infolist(), key=lambda info: info.filename):
-                self._packed += info.compress_size
+                refuse_bomb(self.name, info.compress_size, info.file_size)
                 try:
                     member = None if stat.S_ISLNK(info.external_attr >> 16) else archive.open(info)
                 except RuntimeError:
@@ -170,7 +171,8 @@ class Source:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep millions.
                 if not info.isdir():
-                    yield info.name, archive.extractfile(info) if info.isfile() else None
+                    plain = info.isfile() and not info.issparse()
+                    yield info.name, archive.extractfile(info) if plain else None
             # tarfile takes a missing or damaged header for the end, which is truly all zeros.
             rest = iter(partial(archive.fileobj.read, tarfile.BLOCKSIZE), b"")
             if any(any(block) for block in chain([next(rest, b"missing")], rest)):

@@ -7,6 +7,7 @@ import codecs
 import io
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,8 +49,7 @@ def preview(source: Source, options: ReadOptions) -> str:
 
 def _not_text(line: int, found: str, fatal: bool = True) -> Fault:
     cause = f"{found}. It may be in windows-1256 or UTF-16, or be binary. Save it as UTF-8."
-    reason, advice = "bad_encoding" if fatal else "broken", "Or set encoding to the one it has."
-    return Fault(reason, line, cause, "line", "encoding", advice, fatal)  # type: ignore[arg-type]
+    return Fault("broken", line, cause, "line", "encoding", "Or set encoding to match it.", fatal)
 
 
 def decode(parts: Iterable[bytes], codec: str = "utf-8", line: int = 1) -> Iterator[str]:
@@ -64,6 +64,14 @@ def decode(parts: Iterable[bytes], codec: str = "utf-8", line: int = 1) -> Itera
     except UnicodeDecodeError as error:
         line += error.object[: error.start].count(b"\n")
         raise UnreadableError(_not_text(line, f"it is not {codec} ({error.reason})")) from None
+
+
+def decode_record(data: bytes, number: int, options: ReadOptions) -> str:
+    """Decode a cell of a table, or a page of WET."""
+    try:
+        return "".join(decode([data], encoding_of(b"", options)))
+    except UnreadableError as error:
+        raise UnreadableError(replace(error.fault, line=number)) from None
 
 
 def _is_utf8(data: bytes) -> bool:

@@ -44,8 +44,7 @@ def task_files(patterns: Patterns) -> list[str]:
         data = [file for file in found if not is_companion(file)] or found
         ranked = ([file for file in data if re.fullmatch(rank, file.lower())] for rank in _RANKS)
         files |= dict.fromkeys(next(filter(None, ranked), data))
-    skipped = [file for found in listed for file in found if file not in files]
-    report_skipped(skipped)
+    report_skipped([file for found in listed for file in found if file not in files])
     return list(files)
 
 
@@ -124,14 +123,8 @@ def _parse(stem: str) -> tuple[str, str, str]:
     if split:
         words.remove(split)
     # Two letters that open a longer name are more often a word, as in "it-tickets".
-    language = next(
-        (
-            word
-            for word in reversed(words)
-            if names_a_language(word) and (word == words[-1] or not _CODES.fullmatch(word.lower()))
-        ),
-        "",
-    )
+    possible = [word for word in words[:-1] if not _CODES.fullmatch(word.lower())] + words[-1:]
+    language = next(filter(names_a_language, reversed(possible)), "")
     if language:
         words.remove(language)
     return "-".join(words), language_code(language), SPLITS.get(split.lower(), "")

@@ -22,11 +22,7 @@ def read_labels(
     """Return a task's kind, its labels in order, and the numbers of those in each cell."""
     first = rows[0]
     if other := next((row for row in rows if len(row.columns) != len(first.columns)), None):
-        forms = ["tagged words", "single texts", "pairs"]
-        raise InputError(
-            f"{other.file}: it holds {forms[len(other.columns)]}, but {first.file} of the same "
-            f"task holds {forms[len(first.columns)]}. Give the files the same columns."
-        )
+        raise InputError(f"{other.file}: {first.file} has other text columns. Make them alike.")
     cells = Counter(row.label for row in rows)
     if first.columns:
         parts = _label_lists(cells, options.label_separator, first.file)
@@ -40,17 +36,19 @@ def read_labels(
     for cell, count in cells.items():
         for label in parts[cell]:
             spellings[form_of(label)][label] += count
-    if options.label_match == "auto":
-        _refuse_alike(spellings, rows, parts)
     forms = sorted(spellings, key=_order)
     number = {label: i for i, form in enumerate(forms) for label in spellings[form]}
     names = [label_form(spellings[form].most_common(1)[0][0]) for form in forms]
+    _check_names(first.file, names, [spellings[form].total() for form in forms], options)
     # A space divides tags, so one inside a tag is written otherwise.
     names = [(name if first.columns else name.replace(" ", "_")) or "_" for name in names]
     answers = {cell: tuple(number[label] for label in own) for cell, own in parts.items()}
     if kind == "multilabel":
         answers = {cell: tuple(sorted(set(own))) for cell, own in answers.items()}
-    _check_names(first.file, kind, names, [spellings[form].total() for form in forms])
+        if any(SEVERAL in name for name in names):
+            raise InputError(
+                f"{first.file}: {SEVERAL} divides labels in results. Rename that label."
+            )
     if kind == "entities":
         Entities().parts("O")  # So that a missing seqeval is reported before any training
     return KINDS[kind], names, answers
@@ -73,20 +71,6 @@ def _marks_entities(parts: Mapping[str, list[str]], cells: Counter[str]) -> bool
     return prefixed or (4 * tags["O"] > tags.total() and not {"B", "I"} <= tags.keys())
 
 
-def _refuse_alike(
-    spellings: Mapping[str, Counter[str]], rows: Sequence[Row], parts: Mapping[str, list[str]]
-) -> None:
-    seen: dict[str, str] = {}
-    for form, written in spellings.items():
-        if (other := seen.setdefault(loose_form(form), form)) != form:
-            row = next(row for row in rows if written.keys() & parts[row.label])
-            raise InputError(
-                f"{row.file}, line {row.line}: the labels {form[:40]!r} and {other[:40]!r} may be "
-                "one or two. Set label_match to exact to keep such labels apart, or to loose to "
-                "merge them."
-            )
-
-
 def _label_lists(cells: Collection[str], separator: str, path: str) -> dict[str, list[str]]:
     """Return the labels in each cell, which may be a list or have a separator."""
     if separator == "none":
@@ -94,13 +78,10 @@ def _label_lists(cells: Collection[str], separator: str, path: str) -> dict[str,
     every = all(cell[0] + cell[-1] == "[]" for cell in cells)
     sure = every and any(re.search(r",|\d \d", cell) for cell in cells)
     lists = {cell: own for cell in cells if (own := _as_list(cell, sure)) is not None}
-    flags = {label_form(label) for own in lists.values() for label in own} == {"0", "1"}
+    flags = {x.removesuffix(".0") for own in lists.values() for x in own} == {"0", "1"}
     lengths = {len(own) for own in lists.values()}
     if flags and every and len(lengths) == 1 and lengths != {1}:  # A 0 or 1 for each label
-        return {
-            cell: [str(i) for i, flag in enumerate(own) if label_form(flag) == "1"]
-            for cell, own in lists.items()
-        }
+        return {x: [str(i) for i, on in enumerate(own) if float(on)] for x, own in lists.items()}
     plain = [cell for cell in cells if cell not in lists]
     if separator == "auto":
         separator = _find_separator(plain, path)
@@ -148,22 +129,19 @@ def _find_separator(cells: Iterable[str], path: str) -> str:
     return ""
 
 
-def _check_names(path: str, kind: str, names: Sequence[str], counts: Sequence[int]) -> None:
-    if kind == "multilabel" and (odd := [name for name in names if SEVERAL in name]):
-        raise InputError(
-            f"{path}: the label {odd[0][:40]!r} holds {SEVERAL!r}, which divides labels in the "
-            "results. Rename it, or use one separator throughout."
-        )
+def _check_names(path: str, names: list[str], counts: list[int], options: TaskOptions) -> None:
+    """Refuse labels that may be one, and warn of those that may be slips."""
+    alike: dict[str, str] = {}
+    similar: dict[str, str] = {}
+    for count, name in sorted(zip(counts, names, strict=True), key=lambda one: -one[0]):
+        other = alike.setdefault(loose_form(name), name)
+        if other != name and options.label_match == "auto":
+            raise InputError(
+                f"{path}: the labels {name[:40]!r} and {other[:40]!r} may be one or two. Set "
+                "label_match to exact to keep such labels apart, or to loose to merge them."
+            )
+        letters = re.sub(r"(?![-.]\d)[\W_]", "", name)  # A sign or a point makes another number.
+        if (other := similar.setdefault(letters, name)) != name and letters and count == 1:
+            warn(f"{path}: {name[:60]!r} has one example. If it is {other[:60]!r}, spell it so.")
     if sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", name)) for name in names) > 5:
         warn(f"{path}: the labels look like measurements, but each value is taken as a class.")
-    alike = defaultdict(list)
-    for name, count in zip(names, counts, strict=True):
-        # A sign or a decimal point makes another number.
-        alike[re.sub(r"(?![-.]\d)[\W_]", "", label_form(name))].append((count, name))
-    for letters, own in alike.items():
-        for count, name in sorted(own)[:-1]:
-            if letters and count == 1:
-                warn(
-                    f"{path}: the label {name[:60]!r} has one example, and differs from "
-                    f"{max(own)[1][:60]!r} only by punctuation. If they are one, spell them alike."
-                )

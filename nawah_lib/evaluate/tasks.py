@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.overlap import Leaks, copy_keys, leaks_in_texts
 from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, identify_all, language_code, names_a_language
-from nawah_lib.evaluate.kinds import PAIR, Answer, Kind
+from nawah_lib.evaluate.kinds import Answer, Kind
 from nawah_lib.evaluate.labels import read_labels
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import Row, loose_form, read_rows
@@ -123,15 +123,10 @@ class Task:
                 if names := [self.labels[i][:40] for i in new[:5]]:
                     warn(f"{title}: test labels absent from training count as mistakes: {names}.")
                 if (leaks := self.leaks(source, target)).count:
-                    first = tested.texts[tested.test[leaks.leaked.argmax()]][:60].replace(PAIR, " ")
-                    found = leaks.describe("test texts", "the training split")
-                    warn(f"{title}: {found} The first is {first!r}.")
+                    warn(f"{title}: {leaks.describe('test texts', 'the training split')}")
                 if self.may_leak(source, target):
-                    warn(
-                        f"{title}: transfer may leak. The rows of the two languages pair neither "
-                        "by id nor by place, so a test text may translate a training text. If "
-                        "they are translations, give them an `id` column or a test split."
-                    )
+                    advice = "If the rows are translations, pair them with an `id` column."
+                    warn(f"{title}: transfer may leak, since the rows do not pair. {advice}")
 
 
 def load_tasks(
@@ -143,70 +138,54 @@ def load_tasks(
     pair_key: str = "",
     label_key: str = "",
     label_separator: str = "auto",
-    label_match: str = "auto",
-    gaps: str = "auto",
     encoding: str = "auto",
-    file_format: str = "auto",
     test_share: float = 0.2,
     seed: int = 0,
+    **more: str,
 ) -> list[Task]:
     """Read and check the files, and those of further `tests`. A column outranks a file's name.
 
-    `TaskOptions` describes the arguments from `text_key` to `file_format`.
+    `TaskOptions` describes the arguments from `text_key` to `encoding`, and those of `more`.
     """
-    options = TaskOptions(
-        text_key=text_key,
-        pair_key=pair_key,
-        label_key=label_key,
-        label_separator=label_separator,
-        label_match=label_match,
-        gaps=gaps,
-        encoding=encoding,
-        file_format=file_format,
-    )
+    keys = {"text_key": text_key, "pair_key": pair_key, "label_key": label_key}
+    options = TaskOptions(**keys, label_separator=label_separator, encoding=encoding, **more)
     rows: dict[PurePosixPath, list[Row]] = defaultdict(list)
     for path, named in zip(files, identify_all(files), strict=True):
         for row in read_rows(path, options, named.split == "test"):
             language = row.language or named.language or UNKNOWN_LANGUAGE
             split = row.split or named.split or "train"
             rows[named.task].append(row._replace(language=language, split=split))
-    if files and not rows:
-        raise InputError(f"{files[0]}: the task has no training example. Add its training file.")
     trained = [key for key, own in rows.items() if any(row.split == "train" for row in own)]
     for key in [key for key in rows if key not in trained]:
-        if host := _host(key, trained):
-            own = rows.pop(key)
-            name = key.parent.name if key.name == host.name else key.name
-            name, several = name.removeprefix(f"{host.name}-"), len({r.language for r in own}) > 1
-            names = {r.language: f"{name}-{r.language}" if several else name for r in own}
-            _add_test(rows[host], [r._replace(language=_test_name(names[r.language])) for r in own])
-    further = [(_test_name(name), paths) for name, paths in (tests or {}).items()]
-    for name, paths in further:
-        read = [r for p in paths for r in read_rows(p, options)]
+        own = rows.pop(key)
+        if not (host := _host(key, trained)):
+            raise InputError(
+                f"{own[0].file}: its task has no training example. Add its training file, named "
+                "alike with `train` as the split, or take the split out of the name."
+            )
+        name = (key.parent.name if key.name == host.name else key.name).removeprefix(
+            f"{host.name}-"
+        )
+        several = len({row.language for row in own}) > 1
+        _add_test(rows[host], own, [f"{name}-{row.language}" if several else name for row in own])
+    for name, paths in (tests or {}).items():
         # A file that has a split column may hold training rows too.
-        own = [r._replace(split="test", language=name) for r in read if r.split in ("", "test")]
-        if not own or not (host := _test_host(paths[0], own, {key: rows[key] for key in trained})):
+        read = [row for path in paths for row in read_rows(path, options)]
+        own = [row._replace(split="test") for row in read if row.split in ("", "test")]
+        labels = {loose_form(row.label) for row in own if row.is_whole}
+        fitting = [
+            k for k in rows if labels & {loose_form(row.label) for row in rows[k]}
+        ] or trained
+        host = fitting[0] if len(fitting) == 1 else _host(identify_all(paths)[0].task, fitting)
+        if not own or not host:
             raise InputError(
                 f"{paths[0]}: the test {name!r} fits no one task. Give it test rows with a task's "
                 "labels and, among several tasks, start its file's name with that task's."
             )
-        _add_test(rows[host], own)
-    tasks = [
-        _task(short_name(key, list(rows)), _unhidden(own), options, test_share, seed)
-        for key, own in rows.items()
-    ]
-    for task in tasks:
-        first, *others = dict.fromkeys(row.file for row in task.rows)
-        _check(task, first + (f" and {len(others)} more" if others else ""))
-    tested = {name for task in tasks for one in task.sources() for name, _ in task.targets(one)}
-    for name, paths in further:
-        if name not in tested:
-            raise InputError(f"{paths[0]}: none of its labels is trained on. Use the task's own.")
-    return [replace(task, joint=joint) for task in tasks]
-
-
-def _test_name(name: str) -> str:
-    return language_code(name) if names_a_language(name) else name
+        _add_test(rows[host], own, [name] * len(own))
+    names = {key: short_name(key, trained) for key in trained}
+    tasks = [_task(names[key], _unhidden(rows[key]), options, test_share, seed) for key in trained]
+    return [replace(_checked(task), joint=joint) for task in tasks]
 
 
 def _host(test: PurePosixPath, tasks: Sequence[PurePosixPath]) -> PurePosixPath | None:
@@ -218,22 +197,12 @@ def _host(test: PurePosixPath, tasks: Sequence[PurePosixPath]) -> PurePosixPath 
     return max(found, key=lambda task: len(str(task)), default=None)
 
 
-def _test_host(
-    path: str, test: Sequence[Row], tasks: Mapping[PurePosixPath, Sequence[Row]]
-) -> PurePosixPath | None:
-    labels = {loose_form(row.label) for row in test if row.is_whole}
-    fitting = [k for k, own in tasks.items() if labels & {loose_form(row.label) for row in own}]
-    fitting = fitting or list(tasks)
-    return fitting[0] if len(fitting) == 1 else _host(identify_all([path])[0].task, fitting)
-
-
-def _add_test(rows: list[Row], test: Sequence[Row]) -> None:
-    if taken := {r.language for r in test} & {r.language for r in rows if r.split == "test"}:
-        raise InputError(
-            f"{test[0].file}: its task has a test named {taken.pop()!r} already. Give it another "
-            "name."
-        )
-    rows += test
+def _add_test(rows: list[Row], test: Sequence[Row], names: Sequence[str]) -> None:
+    names = [language_code(name) if names_a_language(name) else name for name in names]
+    if taken := set(names) & {row.language for row in rows if row.split == "test"}:
+        cause = f"its task has a test named {taken.pop()!r} already"
+        raise InputError(f"{test[0].file}: {cause}. Give it another name.")
+    rows += [row._replace(language=name) for row, name in zip(test, names, strict=True)]
 
 
 def _unhidden(rows: list[Row]) -> list[Row]:
@@ -243,7 +212,7 @@ def _unhidden(rows: list[Row]) -> list[Row]:
     hidden = {r.language: r.file for r in rows if r.split == "test" and r.language not in shown}
     for path in dict.fromkeys(hidden.values()):
         warn(f"{path}: every test label is -1 or empty, so those rows are left out.")
-    return [row for row in rows if row.split != "test" or row.language in shown] or rows
+    return [row for row in rows if row.split != "test" or row.language in shown]
 
 
 def short_name(task: PurePosixPath, tasks: Sequence[PurePosixPath]) -> str:
@@ -363,37 +332,26 @@ def _hold_out(groups: Indices, labels: Indices, share: float, seed: int) -> NDAr
     return np.isin(groups, held)
 
 
-def _check(task: Task, place: str) -> None:
-    if len(task.labels) > MAX_LABELS:
-        raise InputError(
-            f"{place}: the task {task.name!r} has {len(task.labels):,} labels, and the limit is "
-            f"{MAX_LABELS:,}. Check label_key."
-        )
-    if not task.sources():
-        raise InputError(
-            f"{place}: the task {task.name!r} has no training example. Add its training file, "
-            "named alike with `train` as the split, or take the split out of the name."
-        )
+def _checked(task: Task) -> Task:
+    """Return a task, unless its labels cannot be learnt or tested."""
     for source in task.sources():
         examples = task.languages[source]
-        where = f"{place}: in the task {task.name!r} ({source})"
-        known = task.labels_in(examples.train)
-        if len(known) < 2:
-            only = "".join(task.labels[i] for i in known)
+        known, given = (
+            task.labels_in(examples.train),
+            sum(len(task.answers[i]) for i in examples.train),
+        )
+        learnable = 2 <= len(known) <= max(10, given / 2) and len(task.labels) <= MAX_LABELS
+        if not learnable or not len(examples.test):
             raise InputError(
-                f"{where}, every training label is {only[:40]!r}. "
-                "A task needs two or more; check label_key."
+                f"{task.rows[examples.train[0]].file}: {len(examples.train):,} training examples "
+                f"have {len(known):,} labels, such as {task.written(examples.train[0])[:40]!r}. A "
+                f"task needs 2 to {MAX_LABELS:,}, each with several texts. Check label_key."
             )
-        given = sum(len(task.answers[i]) for i in examples.train)
-        if not len(examples.test) or len(known) > max(10, given / 2):
+    tested = {name for source in task.sources() for name, _ in task.targets(source)}
+    for name, examples in task.languages.items():
+        if name not in (dict(task.targets(name)) if len(examples.train) else tested):
+            file = task.rows[examples.test[0]].file
             raise InputError(
-                f"{where}, {len(examples.train):,} training examples have {len(known):,} labels. "
-                "Each label needs several different texts; add some, or check label_key."
+                f"{file}: no test label occurs in training. Use the task's own labels."
             )
-        if source not in dict(task.targets(source)):
-            tested = "".join(task.labels[i] for i in task.answers[examples.test[0]][:1])
-            raise InputError(
-                f"{where}, no test label occurs in training: they start "
-                f"{tested[:40]!r} and {task.labels[min(known)][:40]!r}. Use the same labels in "
-                "both splits."
-            )
+    return task

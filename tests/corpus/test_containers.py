@@ -249,7 +249,7 @@ def test_windows_1256_late_in_a_file_is_not_skipped(tmp_path, suffix):
     texts = ["plain words " * 10] * 1000 + ["ذهب الولد إلى المدرسة"] * 3
     path = write(tmp_path / f"a.{suffix}", TEXT_WRITERS[suffix](texts).encode("cp1256"))
     line = {"json": 1, "csv": 1002, "tsv": 1002}.get(suffix, 1001)
-    options, words = ReadOptions(on_error="skip"), f"(line|record) {line}: .*windows-1256.*encoding"
+    options, words = ReadOptions(on_error="skip"), f"line {line}: .*windows-1256.*encoding"
     with pytest.raises(InputError, match=words) as caught:
         for span in divide(survey(path, options), options, 20_000):
             list(span_texts(span, options))

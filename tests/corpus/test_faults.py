@@ -53,7 +53,7 @@ def test_a_broken_line_is_named_or_skipped_and_counted(tmp_path, fault):
 )
 def test_a_broken_row_costs_only_itself(tmp_path, name, data):
     path = write(tmp_path / name, data)
-    with pytest.raises(InputError, match=f"{name}, (line 3|record 2): "):
+    with pytest.raises(InputError, match=f"{name}, line 3: "):
         list(documents(path))
     assert skipping(path) == (["a", "z"], {"broken": 1})
 
@@ -143,9 +143,7 @@ def test_too_large_a_document_is_refused_without_being_held(tmp_path, suffix, fi
     data = gzip.compress(TEXT_WRITERS[suffix](texts).encode(), 1)
     path = write(tmp_path / f"a.{suffix}.gz", data)
     tracemalloc.start()
-    with pytest.raises(
-        InputError, match="(line|record) [1-4]: .*limit of 0.25 MiB.*max_document_mb"
-    ):
+    with pytest.raises(InputError, match="line [1-4]: .*limit of 0.25 MiB.*max_document_mb"):
         list(documents(path, ReadOptions(max_document_mb=0.25, **options)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -183,6 +181,6 @@ def test_settings_that_cannot_work_are_refused(values, words):
 
 def test_a_json_array_is_kept_up_to_its_first_syntax_error(tmp_path):
     path = write(tmp_path / "a.json", '[\n{"text": "a"},\n{"text": b},\n{"text": "the rest"}]')
-    with pytest.raises(InputError, match="a.json, record 2: .*on_error.*the rest of this file"):
+    with pytest.raises(InputError, match="a.json, line 3: .*on_error.*the rest of this file"):
         list(documents(path))
     assert skipping(path) == (["a"], {"cut_file": 1})

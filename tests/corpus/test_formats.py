@@ -127,7 +127,7 @@ def test_folders_and_globs_are_read_in_order_without_their_readme(tmp_path):
 @pytest.mark.parametrize("suffix", TEXT_WRITERS)
 def test_windows_1256_is_refused_by_name_and_read_when_named(tmp_path, suffix, on_error):
     path = write(tmp_path / f"a.{suffix}", TEXT_WRITERS[suffix](ARABIC).encode("cp1256"))
-    with pytest.raises(InputError, match=rf"a\.{suffix}, \w+ \d.*encoding"):
+    with pytest.raises(InputError, match=rf"a\.{suffix}, line \d.*encoding"):
         read(path, on_error=on_error)
     assert read(path, encoding="windows-1256", on_error=on_error) == ARABIC
 
@@ -174,7 +174,7 @@ def test_the_spans_of_a_file_hold_each_document_once(tmp_path, suffix, saved, si
     [
         ("a.jsonl", "\n" + jsonl(["a", "b\nc"]), [2, 3]),
         ("a.csv", "A title\n" + table(["a", "b\nc"]), [3, 4]),
-        ("a.json", '[\n{"id": 0, "text": "a"},\n\n{"id": 1,\n"text": "b\\nc"}]', [1, 2]),
+        ("a.json", '[\n{"id": 0, "text": "a"},\n\n{"id": 1,\n"text": "b\\nc"}]', [2, 4]),
         ("a.parquet", parquet(["a", "b\nc"]), [1, 2]),
     ],
     ids=["jsonl", "csv", "json", "parquet"],
@@ -229,3 +229,9 @@ def test_file_format_declares_a_folders_files_but_not_its_scripts(tmp_path):
     with pytest.raises(InputError, match="file_format"):
         read(tmp_path)
     assert read(tmp_path, file_format="jsonl") == ["part-0", "part-1.dat"]
+
+
+def test_utf_8_late_in_a_file_is_not_garbled_by_an_older_encoding(tmp_path):
+    path = write(tmp_path / "a.txt", "plain words\n" * 20_000 + lines(ARABIC))
+    with pytest.raises(InputError, match="a.txt.*UTF-8.*encoding"):
+        read(path, encoding="windows-1256", on_error="skip")

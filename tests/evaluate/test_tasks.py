@@ -236,7 +236,7 @@ def test_leaks_new_labels_and_empty_cells_are_warned_of(tmp_path, capsys):
         ("t.csv", [("a", "b", "c")], ("text", "topic", "sentiment"), "'topic' or 'sentiment'"),
         ("t.csv", [("a", "b", "later")], ("text", "label", "split"), "line 2: the split is"),
         ("t.csv", [("a", "b", "c")], ("sentence", "label"), "line 2: 3 cells"),
-        ("t.csv", ROWS[1:4], ("text", "label"), "every training label is 'sport'"),
+        ("t.csv", ROWS[1:4], ("text", "label"), "1 labels, such as 'sport'"),
         ("t.csv", [(t, t[-2:]) for t, _ in ROWS], ("text", "label"), "40 labels"),
         ("t.csv", [("a", "b", "test"), ("c", "d", "")], ("text", "label", "split"), "3: no split"),
         ("t-test.csv", ROWS, ("text", "label"), "no training example"),
@@ -257,7 +257,7 @@ def test_missing_files_and_nested_labels_are_refused(tmp_path):
     with pytest.raises(InputError, match="no such file"):
         check_tasks(tmp_path / "*.csv")
     (tmp_path / "t.jsonl").write_text('{"text": "a", "labels": {"b": "c"}}\n')
-    with pytest.raises(InputError, match="line 1: 'labels' holds nested values"):
+    with pytest.raises(InputError, match="line 1: 'labels' must be text"):
         check_tasks(tmp_path)
 
 
@@ -502,7 +502,7 @@ def test_a_column_of_flags_for_each_label(tmp_path, yes, no):
     path = write(tmp_path / "t.csv", rows, ("id", "text", *"abc"))
     assert written(load(path)[0]) == sets
     assert load(path, label_key="a,b")[0].labels == ["a", "b"]
-    with pytest.raises(InputError, match="line 4: 'id'.*label_key"):
+    with pytest.raises(InputError, match="'a,id'.*label_key"):
         load(path, label_key="a,id")
 
 

@@ -115,7 +115,7 @@ def read_span(
 
     def guarded(reader: Callable[..., Iterator[Any]], source: Source, part: Span) -> Iterator[Any]:
         """Give each fault its place, and end with that which makes the rest unreadable."""
-        where = {"unit": UNITS[part.kind]} if part.kind in UNITS else {}
+        where: dict[str, Any] = {"unit": UNITS[part.kind]} if part.kind in UNITS else {}
         where |= {"member": source.member} if source.member else {}
         try:
             for item in reader(source, part):

@@ -24,7 +24,7 @@ from nawah_lib.corpus.streams import Source, open_source
 
 MAX_BLANK_LINES = 1 << 21  # In a row. A spreadsheet may export a million.
 _CONTROLS = bytes([*range(9), *range(14, 27)])  # A twelfth of random bytes, and no part of text
-_MARKS = {
+_MARKS: dict[bytes | tuple[bytes, ...], str] = {
     codecs.BOM_UTF8: "utf-8",
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",  # It starts like UTF-16's.
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",

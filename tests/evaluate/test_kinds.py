@@ -227,7 +227,7 @@ def test_one_classifier_serves_all_languages_and_further_tests(knowing, tmp_path
     assert mine.confidence.between(1 / 3, 1).all()
     with pytest.raises(InputError, match="has a test named 'en' already"):
         check_tasks(data, LIGHT.replace(tests={"en": other}))
-    with pytest.raises(InputError, match="none of its labels is trained on"):
+    with pytest.raises(InputError, match="other.csv: no test label"):
         check_tasks(data, LIGHT.replace(tests={"odd": write(other, [("w1", "odd")])}))
 
 

@@ -18,45 +18,20 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     add = parser.add_argument
     add("model", metavar="MODEL", help="an encoder's folder, or its name on the Hugging Face Hub")
-    add(
-        "--tasks",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="tables or CoNLL files, folders or globs (default: the sample's help desk, joint)",
-    )
+    tasks = "tables or CoNLL files, folders or globs (default: the sample's help desk, joint)"
+    add("--tasks", nargs="+", action="extend", metavar="PATH", help=tasks)
     add_labelled_paths(parser, "--tests", "NAME", "further test sets of a task, such as dialects")
     add_labelled_paths(parser, "--text", "LABEL", "unlabelled text, for a masked model's loss")
-    add(
-        "--text-words",
-        type=int,
-        default=100_000,
-        metavar="N",
-        help="how much of each --text is scored, from its start (default: 100000)",
-    )
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="the results (default: outputs/evaluate/MODEL/TASKS)",
-    )
+    words = "how much of each --text is scored, from its start (default: 100000)"
+    add("--text-words", type=int, default=100_000, metavar="N", help=words)
+    add("--out", type=Path, metavar="DIR", help="results (default: outputs/evaluate/MODEL/TASKS)")
     add("--save", type=Path, metavar="DIR", help="save in DIR/TASK-LANGUAGE; joint: DIR/TASK")
     add("--force", action="store_true", help="set aside a saved classifier that is in the way")
     add("--with-examples", action="store_true", help="quote misclassified texts in report.html")
-    add(
-        "--cache",
-        type=Path,
-        metavar="DIR",
-        help="keeps finished runs (default: outputs/evaluate/cache, or .nawah/cache beside --out)",
-    )
-    add(
-        "--bins",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="the bins that the model was pretrained on, to search for test text "
-        "(default: those of the model's run)",
-    )
+    cache = "keeps finished runs (default: outputs/evaluate/cache, or .nawah/cache beside --out)"
+    add("--cache", type=Path, metavar="DIR", help=cache)
+    bins = "the model's pretraining bins, to search for test text (default: those of its run)"
+    add("--bins", nargs="+", action="extend", metavar="PATH", help=bins)
     add_flags(parser, DownstreamSettings, [n for n in DownstreamSettings.names() if n != "tests"])
     add("--seed", type=int, default=1234, help="the first seed (default: 1234)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
@@ -81,17 +56,5 @@ def run_evaluate(args: argparse.Namespace) -> int:
 
     from nawah_lib.evaluate.evaluation import run_evaluation
 
-    names = (
-        "text_words",
-        "bins",
-        "out",
-        "save",
-        "cache",
-        "seed",
-        "device",
-        "force",
-        "with_examples",
-    )
-    options = {name: getattr(args, name) for name in names}
-    run_evaluation(args.model, tasks, by_label(args.text), settings, **options)
+    run_evaluation(tasks, by_label(args.text), settings, args)
     return 0

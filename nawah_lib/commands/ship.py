@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from nawah_lib.commands.options import add_flags, read_flags
-from nawah_lib.evaluate.serve import predict_file, read_texts
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.runs.display import say
 
@@ -22,9 +21,10 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_predict(args: argparse.Namespace) -> int:
     """Label a file."""
-    rows, rejected = predict_file(
-        args.classifier, args.file, args.out, **read_flags(args, DownstreamSettings)
-    )
+    from nawah_lib.evaluate.serve import predict_file
+
+    reading = read_flags(args, DownstreamSettings)
+    rows, rejected = predict_file(args.classifier, args.file, args.out, **reading)
     say(f"Wrote {args.out}: {rows:,} rows, of which {rejected:,} are rejected.")
     return 0
 
@@ -42,6 +42,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 def run_export(args: argparse.Namespace) -> int:
     """Export a model, and say how well the result agrees with it."""
     from nawah_lib.evaluate.export import describe_export, export_model
+    from nawah_lib.evaluate.serve import read_texts
 
     texts = read_texts(args.texts, **read_flags(args, DownstreamSettings)) if args.texts else []
     inputs = [args.texts] if args.texts else []

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 from huggingface_hub import ModelCard, ModelCardData
 
 from nawah_lib.evaluate.calibration import ACCEPTED, CALIBRATION_KEY
@@ -15,20 +16,11 @@ from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.privacy import public
 from nawah_lib.training.models import LINEAGE_KEY, is_stock_class
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 CLASSIFIER_TAG = "nawah-classifier"
-# A kind of task -> the pipeline of transformers that runs its classifier, and a call's arguments
-_TEXT, _PAIR = (
-    '"A text to label.", truncation=True',
-    '{"text": "One text.", "text_pair": "Another."}',
-)
-_CALLS = {
-    "single": ("text-classification", _TEXT),
-    "pair": ("text-classification", f"{_PAIR}, truncation=True"),
-    "multilabel": ("text-classification", f"{_TEXT}, top_k=None"),
-    **dict.fromkeys(("tagging", "entities"), ("token-classification", '"Words to tag ."')),
+_ARGUMENTS = {  # Of a call to the pipeline, by the kind of task
+    "single": '"A text to label.", truncation=True',
+    "pair": '{"text": "One text.", "text_pair": "Another."}, truncation=True',
+    "multilabel": '"A text to label.", truncation=True, top_k=None',
 }
 
 
@@ -37,8 +29,8 @@ def write_model_card(
     *,
     languages: Sequence[str],
     facts: Mapping[str, Any],
-    held_out: "pd.DataFrame | None" = None,
-    downstream: "pd.DataFrame | None" = None,
+    held_out: pd.DataFrame | None = None,
+    downstream: pd.DataFrame | None = None,
     on_sample: bool = False,
     stock: bool = True,
     lineage: Sequence[str] = (),
@@ -75,10 +67,10 @@ def write_model_card(
     )
 
 
-def write_classifier_card(folder: Path, seed: int, scores: "pd.DataFrame") -> None:
+def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None:
     """Write the README.md of the classifier in `folder`, given its and the baselines' scores."""
     first, config = scores[scores.method == "finetune"].iloc[0], _config(folder)
-    source, (pipeline, arguments) = first.train_language, _CALLS[first.kind]
+    source = first.train_language
     labels = sorted(config["label2id"], key=config["label2id"].get)
     facts = {
         "Labels": ", ".join(labels),
@@ -90,13 +82,13 @@ def write_classifier_card(folder: Path, seed: int, scores: "pd.DataFrame") -> No
         folder,
         f"A classifier for {title(first.task, source, source)}",
         source.split("+"),
-        pipeline,
+        "text-classification" if first.kind in _ARGUMENTS else "token-classification",
         [CLASSIFIER_TAG],
         facts,
         config[LINEAGE_KEY],
         scores,
         labels=labels,
-        arguments=arguments,
+        arguments=_ARGUMENTS.get(first.kind, '"Words to tag ."'),
         calibration=config.get(CALIBRATION_KEY),
         accepted=f"{ACCEPTED:.0%}",
     )
@@ -110,13 +102,13 @@ def _write(
     tags: list[str],
     facts: Mapping[str, Any],
     lineage: Sequence[str],
-    scores: "pd.DataFrame | None",
+    scores: pd.DataFrame | None,
     **fields: Any,
 ) -> Path:
     """Fill in card.md."""
     if scores is not None and len(scores):
         shown = score_table(scores)
-        leaks = [(name, leak_notes(rows.iloc[0], verdict=False)) for name, rows in by_test(scores)]
+        leaks = [(name, leak_notes(rows.iloc[0])) for name, rows in by_test(scores)]
         notes = [_text(f"{name}: {' '.join(found)}") for name, found in leaks if found]
         fields["scores"] = _table(list(shown), shown.itertuples(index=False))
         fields["notes"] = [*notes, search_note(scores)]

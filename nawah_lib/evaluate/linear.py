@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import hstack
+from scipy.sparse import csr_matrix, hstack
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
+from nawah_lib.evaluate.kinds import PAIR, Kind
 from nawah_lib.evaluate.tasks import Indices
 
 # Values of scikit-learn's C, the inverse of the penalty on the weights.
@@ -89,3 +90,24 @@ def fit_tfidf(texts: Sequence[str]) -> Callable[[Sequence[str]], Any]:
     return lambda new: hstack(
         [words.transform(new), weights.transform(count(new, pieces.transform))], format="csr"
     )
+
+
+def tfidf_features(kind: Kind, train: Sequence[str], texts: Sequence[str]) -> Any:
+    """Return the baseline's features of each unit of `texts`, as learnt from `train`."""
+    if kind.tags:  # A word, its case and its two neighbours
+        transform = fit_tfidf([word for text in train for word in kind.units(text)])
+        # An empty word lies before and after each sentence.
+        running = ["", *(word for text in texts for word in [*kind.units(text), ""])]
+        words, numbers = np.unique(np.array(running, object), return_inverse=True)
+        shapes = [[w[:1].isupper(), w.isupper(), w[:1].isdigit(), not w] for w in words]
+        own = hstack([transform(list(words)), csr_matrix(shapes, dtype=float)], format="csr")
+        at = np.flatnonzero(numbers)
+        parts = [own[numbers[at]], own[numbers[at - 1]] / 2, own[numbers[at + 1]] / 2]
+    elif kind.name == "pair":  # A linear model cannot compare the two sides unless its features do.
+        transform = fit_tfidf([side for text in train for side in text.split(PAIR)])
+        first, second = map(transform, zip(*(text.split(PAIR) for text in texts), strict=True))
+        both = first.multiply(second)
+        parts = [first, second, both.sqrt(), abs(first - second), csr_matrix(both.sum(axis=1))]
+    else:
+        return fit_tfidf(train)(texts)
+    return hstack(parts, format="csr")

@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
 from nawah_lib.bins.overlap import TOKEN_LIMIT, TokenSource
-from nawah_lib.evaluate.encoder import check_encoder, load_encoder, open_tokenizer
+from nawah_lib.evaluate.encoder import load_encoder, open_tokenizer
 from nawah_lib.evaluate.lineage import leaks_in_bins
 from nawah_lib.pretrain.data import Ids, Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.display import Progress
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import SpecialIds, warn_of_unknown
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.devices import choose_device
@@ -38,21 +38,23 @@ def held_out_loss(
     A document is read in windows of `max_length` tokens, each between the model's own marks. The
     interval counts documents. `bins` are searched for them.
     """
-    tokenizer = open_tokenizer(name := os.fspath(model_dir))
-    model, has_head = load_encoder(name, AutoModelForMaskedLM)
-    check_encoder(name, model, tokenizer)
+    model, has_head = load_encoder(name := os.fspath(model_dir), AutoModelForMaskedLM)
+    tokenizer = open_tokenizer(name, model)
     trained = has_head and getattr(model.config, MASKED_HEAD_KEY, True)
     if not trained or tokenizer.mask_token_id is None:
         raise InputError(
             f"{name}: it has no trained masked-token head, or no mask token. Score it on tasks."
         )
-    vocabulary = _vocabulary(tokenizer)
+    pad, frame = tokenizer.pad_token_id, tokenizer("")["input_ids"] or [tokenizer.pad_token_id]
+    unk = pad if tokenizer.unk_token_id is None else tokenizer.unk_token_id
+    specials = SpecialIds(unk, frame[0], frame[-1], pad, tokenizer.mask_token_id)
+    vocabulary = Vocabulary(len(tokenizer), specials)
     length, rows = longest_input(model, tokenizer, max_length), []
     model.to(choose_device(device)).eval()
     for label, documents in texts.items():
         how = {"truncation": True, "padding": "max_length", "return_overflowing_tokens": True}
         windows = tokenizer(list(documents), max_length=length, return_tensors="np", **how)
-        ids, pad = windows["input_ids"], vocabulary.specials.pad
+        ids = windows["input_ids"]
         with Progress(f"Held-out loss on {label}", len(ids), "windows") as progress:
             score = masked_score(partial(_logits, model, pad, progress), ids, vocabulary)
         if not score["masked_tokens"]:
@@ -61,14 +63,9 @@ def held_out_loss(
         counts = by_document(score["chunk_tokens"])
         sums = by_document(np.multiply(score["chunk_tokens"], score["chunk_losses"]))
         losses = mean_loss(sums[counts > 0] / counts[counts > 0], counts[counts > 0])
-        marks = (pad, vocabulary.specials.bos, vocabulary.specials.eos)
-        unknown = float(np.mean(ids[~np.isin(ids, marks)] == tokenizer.unk_token_id))
+        unknown = float(np.mean(ids[~np.isin(ids, [pad, *frame])] == tokenizer.unk_token_id))
         warn_of_unknown(f"{name} on {label}", unknown)
-        leaked = np.nan
-        if bins:
-            leaks = leaks_in_bins(documents, tokenizer, bins, TOKEN_LIMIT)
-            if leaked := leaks.share:
-                warn(f"{label}: {leaks.describe('texts', 'the pretraining text', False)}")
+        leaked = leaks_in_bins(documents, tokenizer, bins, TOKEN_LIMIT).share if bins else np.nan
         rows.append(
             {"text": label, **interval(losses).columns("loss")}
             | {key: score[key] for key in ("accuracy", "masked_tokens")}
@@ -76,13 +73,6 @@ def held_out_loss(
             | {"unknown_share": unknown, "leaked_share": leaked}
         )
     return pd.DataFrame(rows)
-
-
-def _vocabulary(tokenizer: Any) -> Vocabulary:
-    pad, mask = tokenizer.pad_token_id, tokenizer.mask_token_id
-    frame = tokenizer("")["input_ids"] or [pad]
-    unknown = pad if tokenizer.unk_token_id is None else tokenizer.unk_token_id
-    return Vocabulary(len(tokenizer), SpecialIds(unknown, frame[0], frame[-1], pad, mask))
 
 
 def _logits(model: Any, pad: int, progress: Progress, corrupted: Ids, labels: Ids) -> Tensor:

@@ -1,37 +1,42 @@
 """Train each method on one task, and collect what it predicts for every test."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import pairwise_distances_argmin
 
-from nawah_lib.evaluate import finetune
-from nawah_lib.evaluate.cache import Cache, Identity
+from nawah_lib.evaluate import finetune, linear
+from nawah_lib.evaluate.cache import cached
 from nawah_lib.evaluate.calibration import Calibration, calibrate
-from nawah_lib.evaluate.encoder import Backbone, Encoder
-from nawah_lib.evaluate.finetune import FEW_LAYERS, Classifier, MeanClassifier
+from nawah_lib.evaluate.encoder import Backbone, each_token, text_vectors
+from nawah_lib.evaluate.finetune import FEW_LAYERS, Classifier, LinearClassifier
 from nawah_lib.evaluate.kinds import PAIR, Array
-from nawah_lib.evaluate.linear import PROBE_GRID, TFIDF_C, Linear, fit_probe, fit_sparse, fit_tfidf
+from nawah_lib.evaluate.linear import PROBE_GRID, TFIDF_C, Linear
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, stock_classifier
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Indices, Task
+from nawah_lib.evaluate.windows import Window
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_value
-from nawah_lib.training.models import VECTORS_KEY
+from nawah_lib.tokenizer.folder import warn_of_unknown
+from nawah_lib.training.models import VECTORS_KEY, mean_pool
 from nawah_lib.verdicts import untrained_runs
 
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
 Result = tuple[Answers, str]  # And the settings that the run chose
+_POOLING = {"tagging": each_token, "entities": each_token, "retrieval": mean_pool}
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
 _CHECKED_ROWS, _SIMILARITY_ROWS = 1000, 256
 _SIMILAR = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
@@ -52,6 +57,11 @@ class Run(NamedTuple):
         """Whether its encoder has the pretrained weights."""
         return not self.method.endswith("_untrained")
 
+    @property
+    def encodes(self) -> bool:
+        """Whether it has an encoder."""
+        return self.method.startswith(("probe", "finetune"))
+
 
 @dataclass
 class Methods:
@@ -62,7 +72,7 @@ class Methods:
     settings: DownstreamSettings
     seed: int  # The first
     saving: bool = False
-    cache: Cache | None = None
+    cache: Path | None = None
 
     def __post_init__(self) -> None:
         self.kind, self.classes = self.task.kind, len(self.task.labels)
@@ -70,124 +80,157 @@ class Methods:
         self.columns = len(self.task.rows[0].columns)  # 1, or 2 for pairs; 0 for tagged words
         self.targets = self.kind.targets(self.task.answers, self.classes)
         self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
-        self._encoded: tuple[bool, int, int | None] | None = None  # Whose features are held
-        self._rates: dict[tuple[str, str], float] = {}
-        self._depth = getattr(self.backbone.config, "num_hidden_layers", 0)
-        asked = self.settings.layers
-        self._probed_layers = asked if asked and not 0 < self._depth <= asked else None
-        if self._probed_layers and not self.backbone.can_drop_layers:
-            raise InputError(
-                f"{self.backbone.name}: this model cannot be truncated to {asked} layers, as only "
-                "a stock BERT, RoBERTa or one of their kin can. Leave layers out."
-            )
-        tuning = any(name.startswith("finetune") for name in self.names())
-        self.head = self.choose_head() if tuning else ""
+        self.pool = _POOLING.get(self.kind.name, text_vectors)
+        self.head = self._choose_head() if any("finetune" in n for n in self._names()) else ""
+        self._layers = self._choose_layers()
+        # What runs share is computed once. Only the last encoder's features are held.
+        self._encoded = lru_cache(1)(self._encode)
+        self._probe, self._rate = cache(self._fit_probe), cache(self._choose_rate)
+        self._model_identity = cache(self.backbone.identity)
 
-    # Which runs there are
+    # The plan
 
-    def names(self) -> list[str]:
-        """Name the methods that run."""
+    def _names(self) -> list[str]:
         names = self.settings.method_names
+        if self.kind.name == "retrieval":  # Whoever asks for a fine-tune wants the encoder scored.
+            return [name.replace("finetune", "probe") for name in names if name != "majority"]
         apart = self.task.joint and len(self.task.taught()) > 1 and "tfidf" in names
         return [*names, "tfidf_apart"] if apart else names
 
     def runs(self) -> list[Run]:
         """List the runs, with those that share an encoder together."""
-        names, seeds = self.names(), self.settings.seeds
+        names, seeds = self._names(), self.settings.seeds
         plan = [(name, self.seed) for name in names if not name.startswith(("probe", "finetune"))]
         for suffix, count in (("", seeds), ("_untrained", untrained_runs(seeds))):
             own = [name for name in (f"probe{suffix}", f"finetune{suffix}") if name in names]
             plan += [(name, self.seed + i) for i in range(count) for name in own]
         return [Run(name, source, seed) for name, seed in plan for source in self.task.sources()]
 
-    def layers(self, run: Run) -> int | None:
-        """Return how many layers a run's encoder keeps; None for all."""
-        if run.method.startswith("finetune") and not self.settings.layers:
-            return self._useful_layers
-        return self._probed_layers if run.method.startswith(("probe", "finetune")) else None
+    def _choose_head(self) -> str:
+        """Return the head to fine-tune, having checked that it can be built and saved."""
+        head = "linear" if self.kind.tags else self.settings.head
+        if self.saving or head == "stock":
+            check_stock(self.backbone, self.kind.tags)
+        if self.saving and head == "mean" and self.backbone.config.model_type not in MEAN_LAYOUTS:
+            say("This architecture cannot be saved with the head `mean`, so it gets `stock`.")
+            return "stock"
+        return head
 
-    @cached_property
-    def _useful_layers(self) -> int | None:
-        backbone, depth = self.backbone, self._depth
+    def _choose_layers(self) -> dict[str, int]:
+        """Return how many layers probes and fine-tunes keep, if not all."""
+        backbone, asked = self.backbone, self.settings.layers
+        depth = getattr(backbone.config, "num_hidden_layers", 0)
+        if asked and not 0 < depth <= asked:
+            if not backbone.can_drop_layers:
+                raise InputError(
+                    f"{backbone.name}: this model cannot be truncated to {asked} layers, as only "
+                    "a stock BERT, RoBERTa or one of their kin can. Leave layers out."
+                )
+            return {"probe": asked, "finetune": asked}
         # Only the mean of one text's states is looked at, which must be all that the head reads.
         by_mean = self.head == "mean" and self.columns == 1
         small = backbone.can_drop_layers and backbone.width <= finetune.NARROW
-        if not (by_mean and small and depth > FEW_LAYERS):
-            return None
+        if asked or not (by_mean and small and depth > FEW_LAYERS):
+            return {}
         train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
-        rows = [self.tokens[i] for i in train[:: 1 + len(train) // _SIMILARITY_ROWS]]
-        if (cosine := backbone.similarity(FEW_LAYERS, rows)) < _SIMILAR:
-            return None
-        say(
-            f"Fine-tuning keeps {FEW_LAYERS} of the {depth} layers, whose text vectors have a "
-            f"cosine of {cosine:.2f} to the whole model's. Set layers to {depth} to keep all."
-        )
-        return FEW_LAYERS
+        some = self._windows(train[:: 1 + len(train) // _SIMILARITY_ROWS])
+        both = (backbone.apply(backbone.build(layers=n), some) for n in (None, FEW_LAYERS))
+        whole, short = (torch.from_numpy(vectors - vectors.mean(axis=0)) for vectors in both)
+        if torch.cosine_similarity(whole, short).mean() < _SIMILAR:
+            return {}
+        say(f"Fine-tuning keeps {FEW_LAYERS} layers. Set layers to {depth} to keep all.")
+        return {"finetune": FEW_LAYERS}
 
-    # What a run depends on
+    def layers(self, run: Run) -> int | None:
+        """Return how many layers a run's encoder keeps; None for all."""
+        return self._layers.get(run.method.removesuffix("_untrained"))
 
-    def identity(self, run: Run) -> Identity:
+    # Results, and what they depend on
+
+    def identity(self, run: Run) -> dict[str, Any]:
         """Return all that a run's result depends on."""
-        identity = {**run._asdict(), **self._examples_and_code}
-        if run.method.startswith(("probe", "finetune")):
+        identity = {**run._asdict(), **self._task_identity}
+        if run.encodes:
             identity |= self.settings.model_dump(exclude=_NOT_OF_A_RUN)
             identity |= {"first seed": self.seed, "head": self.head, "layers": self.layers(run)}
-            identity |= self.backbone.identity(run.trained)
+            identity |= {"input tokens": self._tokens_digest, **self._model_identity(run.trained)}
         return identity
 
     @cached_property
-    def _examples_and_code(self) -> Identity:
+    def _task_identity(self) -> dict[str, str]:
         splits = {
             name: [part.tolist() for part in (e.train, e.dev, e.test, e.groups)]
             for name, e in self.task.languages.items()
         }
         data = [self.kind.name, self.texts, self.task.labels, self.task.answers, splits]
-        versions = {package: version(package) for package in _PACKAGES}
         return {
             "input examples": fingerprint_value(data),
             "input library": current_code()["library"],
-            **versions,
+            **{package: version(package) for package in _PACKAGES},
         }
 
-    def _cached(self, run: Run, what: str, compute: Callable[[Run], Any]) -> Any:
+    @cached_property
+    def _tokens_digest(self) -> str:
+        return fingerprint_value([window.ids for own in self._tokens for window in own])
+
+    def _cached(self, run: Run, what: str, compute: Callable[[], Any]) -> Any:
         if not self.cache:
-            return compute(run)
-        return self.cache.get({**self.identity(run), "holds": what}, partial(compute, run))
+            return compute()
+        return cached(self.cache, {**self.identity(run), "holds": what}, compute)
 
     def result(self, run: Run) -> Result:
         """Return a run's answers, from the cache if it has them."""
-        return self._cached(run, "answers", self._compute)
+        return self._cached(run, "answers", partial(self._compute, run))
 
     def _compute(self, run: Run) -> Result:
+        if self.kind.name == "retrieval":
+            return self._retrieve(run), ""
         if run.method == "majority":
             return self._majority(run.source), ""
         if run.method == "tfidf_apart":
-            return self._tfidf_apart(run)
+            return self._tfidf_apart(run), f"C={TFIDF_C:g}"
         if run.method.startswith("finetune"):
             return self.fine_tuned(run)[0]
         examples = self.task.training(run.source)
         if run.method == "tfidf":
             train = [self.texts[i] for i in examples.train]
-            features, c = self.kind.sparse(fit_tfidf, train)(self.texts), TFIDF_C
-            linear = self._fit(fit_sparse, features, examples.train, c)
+            features, c = linear.tfidf_features(self.kind, train, self.texts), TFIDF_C
+            head = self._fit(linear.fit_sparse, features, examples.train, c)
         else:
-            features, (linear, c) = self._features(run), self._probe(run)
-        model = self._on_features(linear, features)
+            features, (head, c) = self._features(run), self._probe_of(run)
+        model = self._on_features(head, features)
         return self._answers(run.source, model, self._calibrate(model, examples.dev)), f"C={c:g}"
 
-    # From logits to answers
+    # From examples to their units and windows, and from logits to answers
 
     def _units(self, chosen: Indices) -> Indices:
-        """Return the numbers of some examples' units."""
         own = (np.arange(self.starts[i], self.starts[i + 1]) for i in chosen)
         return np.concatenate([chosen[:0], *own])
+
+    @cached_property
+    def _tokens(self) -> list[list[Window]]:
+        pairs = [tuple(text.split(PAIR)) for text in self.texts] if self.columns == 2 else None
+        tokens = self.backbone.windows(pairs or self.texts, self.kind.tags)
+        ids = np.concatenate([window.ids for own in tokens for window in own])
+        unknown = float(np.mean(ids == self.backbone.tokenizer.unk_token_id))
+        warn_of_unknown(f"{self.backbone.name} on {self.task.name}", unknown)
+        return tokens
+
+    def _windows(self, chosen: Indices) -> list[Window]:
+        return [window for i in chosen for window in self._tokens[i]]
+
+    def _on_windows(self, model: Any) -> Model:
+        return lambda chosen: self.backbone.apply(model, self._windows(chosen))
+
+    def _on_features(self, head: Linear, features: Any) -> Model:
+        return lambda chosen: head(features[self._units(chosen)])
 
     def _by_example(self, values: Array, chosen: Indices) -> list[Array]:
         return np.split(values, np.cumsum(np.diff(self.starts)[chosen])[:-1])
 
-    def _written(self, decided: Array, chosen: Indices) -> list[str]:
-        labels = np.array(self.task.labels, object)
-        return [self.kind.write(own, labels) for own in self._by_example(decided, chosen)]
+    def _written(self, decided: Array, chosen: Indices) -> dict[str, list[Any]]:
+        labels, examples = np.array(self.task.labels, object), self._by_example(decided, chosen)
+        return {"prediction": [self.kind.write(own, labels) for own in examples]}
 
     def _validate(self, model: Model, held: Indices) -> tuple[float, float]:
         return self.kind.validation_score(model(held), self.targets[self._units(held)])
@@ -197,53 +240,60 @@ class Methods:
         return calibrate(logits, self.targets[self._units(dev)], on)
 
     def _answers(self, source: str, model: Model, calibration: Calibration) -> Answers:
-        answers: Answers = {}
+        answers = {}
         for name, examples in self.task.targets(source):
             logits = model(examples.test)
             confidences = self._by_example(calibration.judge(logits)[0], examples.test)
-            answers[name] = {
-                "prediction": self._written(self.kind.decide(logits), examples.test),
-                "confidence": [round(float(own.min()), 6) for own in confidences],
-            }
+            answers[name] = self._written(self.kind.decide(logits), examples.test)
+            answers[name]["confidence"] = [round(float(own.min()), 6) for own in confidences]
         return answers
 
-    # Baselines
+    # Methods that fit no model of their own
 
     def _majority(self, source: str) -> Answers:
         def units(chosen: Indices) -> list[str]:
             return [unit for i in chosen for unit in self.kind.units(self.texts[i])]
 
-        train = self.task.training(source).train
+        train, seen = self.task.training(source).train, defaultdict(list)
         values, numbers = np.unique(self.targets[self._units(train)], axis=0, return_inverse=True)
-        counts: dict[str, Counter[int]] = defaultdict(Counter)
-        for unit, number in sorted(zip(units(train), numbers.ravel().tolist(), strict=True)):
-            counts[unit][number] += 1
-        commonest = {unit: own.most_common(1)[0][0] for unit, own in counts.items()}
-        usual, answers = int(np.bincount(numbers.ravel()).argmax()), {}
-        for name, examples in self.task.targets(source):
-            decided = values[[commonest.get(unit, usual) for unit in units(examples.test)]]
-            answers[name] = {"prediction": self._written(decided, examples.test)}
-        return answers
+        for unit, number in zip(units(train), numbers.ravel(), strict=True):
+            seen[unit].append(number)
+        commonest = {unit: np.bincount(own).argmax() for unit, own in seen.items()}
+        usual = np.bincount(numbers.ravel()).argmax()
+        return {
+            name: self._written(values[[commonest.get(u, usual) for u in units(e.test)]], e.test)
+            for name, e in self.task.targets(source)
+        }
 
-    def _tfidf_apart(self, run: Run) -> Result:
+    def _tfidf_apart(self, run: Run) -> Answers:
         """Give each test to its language's model, or else to that which saw most of its words."""
-        models = {
-            name: self._compute(Run("tfidf", name, run.seed))[0] for name in self.task.taught()
-        }
-        words = {
-            name: {word for i in self.task.languages[name].train for word in self.texts[i].split()}
-            for name in models
-        }
-        answers = {}
+
+        def words(chosen: Indices) -> list[str]:
+            return [word for i in chosen for word in self.texts[i].split()]
+
+        models = {name: self.result(Run("tfidf", name, run.seed))[0] for name in self.task.taught()}
+        seen, answers = {name: set(words(self.task.languages[name].train)) for name in models}, {}
         for target, examples in self.task.targets(run.source):
-            tested = [word for i in examples.test for word in self.texts[i].split()]
             fit = {
-                name: (name == target, sum(word in words[name] for word in tested))
+                name: (name == target, sum(word in seen[name] for word in words(examples.test)))
                 for name in models
                 if target in models[name]
             }
             answers[target] = models[max(fit, key=fit.__getitem__)][target]
-        return answers, f"C={TFIDF_C:g}"
+        return answers
+
+    def _retrieve(self, run: Run) -> Answers:
+        """Answer each sentence with its nearest in the other language, by cosine."""
+        pieces = TfidfVectorizer(
+            analyzer="char_wb", ngram_range=(1, 4), sublinear_tf=True, strip_accents="unicode"
+        )
+        vectors = self._features(run) if run.encodes else pieces.fit_transform(self.texts)
+        queries, answers = vectors[self.task.languages[run.source].test], {}
+        for name, examples in self.task.targets(run.source):
+            nearest = pairwise_distances_argmin(queries, vectors[examples.test], metric="cosine")
+            found = examples.test[nearest]
+            answers[name] = self._written(self.targets[found], found)
+        return answers
 
     # Probes
 
@@ -251,52 +301,49 @@ class Methods:
         units = self._units(chosen)
         return fit(features[units], self.targets[units], self.classes, c)
 
-    def _on_features(self, linear: Linear, features: Any) -> Model:
-        return lambda chosen: linear(features[self._units(chosen)])
+    def _encode(self, trained: bool, seed: int, layers: int | None) -> Array:
+        encoder = self.backbone.build(trained, seed, layers, self.pool)
+        return self._on_windows(encoder)(np.arange(len(self.texts)))
 
     def _features(self, run: Run) -> Array:
-        """Return the frozen encoder's vector of each unit. Only the last encoder's are held."""
-        layers = self.layers(run)
-        if self._encoded != (key := (run.trained, 0 if run.trained else run.seed, layers)):
-            self._vectors = self.vectors(self.backbone.build(run.trained, run.seed, layers))
-            self._probes: dict[tuple[str, int], tuple[Linear, float]] = {}
-            self._encoded = key
-        return self._vectors
+        """Return the frozen encoder's vector of each unit."""
+        return self._encoded(run.trained, 0 if run.trained else run.seed, self.layers(run))
 
-    def _probe(self, run: Run) -> tuple[Linear, float]:
+    def _probe_of(self, run: Run) -> tuple[Linear, float]:
+        # A fine-tune that keeps the probe's layers has the probe's encoder.
+        probe = run._replace(method=run.method.replace("finetune", "probe"))
+        return self._probe(probe if self.layers(probe) == self.layers(run) else run)
+
+    def _fit_probe(self, run: Run) -> tuple[Linear, float]:
         """Return the probe of a run's encoder, and the C that did best on held-out examples."""
         features, examples = self._features(run), self.task.training(run.source)
-        if (run.source, run.seed) not in self._probes:
-            kept, held = examples.selection(run.seed)
-            kept = np.random.default_rng(run.seed).permutation(kept)
-            enough = 1 + np.diff(self.starts)[kept].cumsum().searchsorted(_SEARCH_ROWS)
+        kept, held = examples.selection(run.seed)
+        kept = np.random.default_rng(run.seed).permutation(kept)
+        enough = 1 + np.diff(self.starts)[kept].cumsum().searchsorted(_SEARCH_ROWS)
 
-            def score(c: float) -> tuple[float, float]:
-                linear = self._fit(fit_probe, features, np.sort(kept[:enough]), c)
-                return self._validate(self._on_features(linear, features), held)
+        def score(c: float) -> tuple[float, float]:
+            head = self._fit(linear.fit_probe, features, np.sort(kept[:enough]), c)
+            return self._validate(self._on_features(head, features), held)
 
-            c = max(PROBE_GRID, key=score) if len(held) else PROBE_GRID[len(PROBE_GRID) // 2]
-            probe = self._fit(fit_probe, features, examples.train, c)
-            self._probes[run.source, run.seed] = probe, c
-        return self._probes[run.source, run.seed]
+        c = max(PROBE_GRID, key=score) if len(held) else PROBE_GRID[len(PROBE_GRID) // 2]
+        return self._fit(linear.fit_probe, features, examples.train, c), c
 
     # Fine-tunes
 
     def fine_tuned(self, run: Run, saved: bool = False) -> tuple[Result, Classifier, Calibration]:
         """Fine-tune a classifier. One that is `saved` is calibrated even with no dev split."""
-        examples, rate = self.task.training(run.source), self._learning_rate(run)
-        train = partial(self._fine_tune, run, learning_rate=rate)
-        classifier, chosen = train(examples.train), f"lr={rate:g} head={self.head}"
-        if isinstance(classifier, MeanClassifier) and self._is_below_probe(classifier, run):
-            train = partial(self._initial, run)
-            classifier, chosen = train(examples.train), "kept the probe, which did better"
-        model = partial(self.logits, classifier)
+        examples, rate = self.task.training(run.source), self._rate(run._replace(seed=self.seed))
+        classifier, chosen = self._train(run, examples.train, rate), f"lr={rate:g} head={self.head}"
+        if self.head != "stock" and self._is_below_probe(classifier, run):
+            rate, chosen = 0.0, "kept the probe, which did better"
+            classifier = self._train(run, examples.train, rate)
+        model = self._on_windows(classifier)
         calibration = self._calibrate(model, examples.dev)
         if saved and not len(examples.dev):
             # A second model spares the saved one the loss of a fifth of its examples.
             kept, held = examples.selection(run.seed)
             on = "a held-out part of training, with a model trained on the rest"
-            calibration = self._calibrate(partial(self.logits, train(kept)), held, on)
+            calibration = self._calibrate(self._on_windows(self._train(run, kept, rate)), held, on)
         return (self._answers(run.source, model, calibration), chosen), classifier, calibration
 
     def _is_below_probe(self, classifier: Classifier, run: Run) -> bool:
@@ -304,124 +351,44 @@ class Methods:
         examples = self.task.training(run.source)
         some = np.random.default_rng(run.seed).permutation(examples.train)[:_CHECKED_ROWS]
         held = examples.dev if len(examples.dev) else some
-        probe = self._on_features(self._probe(run)[0], self._features(run))
-        before, after = (
-            self._validate(one, held) for one in (probe, partial(self.logits, classifier))
-        )
-        return after[0] < before[0]
+        probe = self._on_features(self._probe_of(run)[0], self._features(run))
+        before = self._validate(probe, held)
+        return self._validate(self._on_windows(classifier), held)[0] < before[0]
 
-    def _learning_rate(self, run: Run) -> float:
-        """Return the rate that does best on held-out examples with the first seed."""
-        rates = self.settings.learning_rates or [
-            finetune.default_learning_rate(self.backbone.width)
-        ]
-        kept, held = self.task.training(run.source).selection(self.seed)
+    def _choose_rate(self, run: Run) -> float:
+        """Return the learning rate that does best on held-out examples."""
+        usual = finetune.default_learning_rate(self.backbone.width)
+        rates = self.settings.learning_rates or [usual]
+        kept, held = self.task.training(run.source).selection(run.seed)
         if len(rates) == 1 or not len(held):
             return rates[0]
 
-        def search(first: Run) -> float:
-            def score(rate: float) -> tuple[float, float]:
-                return self._validate(
-                    partial(self.logits, self._fine_tune(first, kept, rate)), held
-                )
+        def score(rate: float) -> tuple[float, float]:
+            return self._validate(self._on_windows(self._train(run, kept, rate)), held)
 
-            return max(rates, key=score)
+        return self._cached(run, "learning rate", lambda: max(rates, key=score))
 
-        if (key := (run.method, run.source)) not in self._rates:
-            self._rates[key] = self._cached(run._replace(seed=self.seed), "learning rate", search)
-        return self._rates[key]
-
-    def _initial(self, run: Run, chosen: Indices) -> Classifier:
-        """Return the classifier that fine-tuning on the `chosen` examples starts from."""
-
-        def probe() -> Linear:
-            whole, c = self._probe(run)
-            if len(chosen) == len(self.task.training(run.source).train):
-                return whole
-            return self._fit(fit_probe, self._features(run), chosen, c)
-
-        encoder = self.backbone.build(run.trained, run.seed, self.layers(run))
-        return self.classifier(encoder, probe, run.seed).to(self.backbone.device).eval()
-
-    def _fine_tune(self, run: Run, chosen: Indices, learning_rate: float) -> Classifier:
-        model, (rows, labels) = self._initial(run, chosen), self.examples(chosen)
-        has_vectors = run.trained and getattr(self.backbone.config, VECTORS_KEY, False)
-        finetune.fine_tune(
-            model,
-            self.backbone,
-            rows,
-            labels,
-            texts=[self.texts[i] for i in chosen] if self.columns == 1 else None,
-            loss=self.kind.loss,
-            learning_rate=learning_rate,
-            piece_boost=finetune.piece_boost(len(rows), has_vectors),
-            seed=run.seed,
-            **self.settings.model_dump(include={"noise", "batch_size", "epochs", "max_minutes"}),
-        )
-        return model
-
-    # How a text meets the encoder. Tagging has its own.
-
-    def choose_head(self) -> str:
-        """Return the head to fine-tune, having checked that it can be built and saved."""
-        head, kind = self.settings.head, self.backbone.config.model_type
-        if self.saving or head == "stock":
-            check_stock(self.backbone)
-        if self.saving and head == "mean" and kind not in MEAN_LAYOUTS:
-            say(
-                f"A stock {kind} classifier cannot take the mean of its tokens, so its own head is "
-                "fine-tuned. Give the head `stock` to a model compared with it."
-            )
-            return "stock"
-        return head
-
-    @cached_property
-    def tokens(self) -> Any:
-        """Each example's ids."""
-        pairs = [tuple(text.split(PAIR)) for text in self.texts] if self.columns == 2 else None
-        return self.backbone.tokenize(pairs or self.texts, self.task.name)
-
-    def vectors(self, encoder: Encoder) -> Array:
-        """Return the vector of each of the task's units."""
-        return self.backbone.apply(encoder.vectors, self.tokens, f"{self.task.name}, encoding")
-
-    def classifier(self, encoder: Encoder, probe: Callable[[], Linear], seed: int) -> Classifier:
-        """Put a head on an encoder."""
+    def _train(self, run: Run, chosen: Indices, learning_rate: float) -> Classifier:
+        """Put a head on a run's encoder, and fine-tune both. At a rate of 0 it is the probe."""
+        encoder = self.backbone.build(run.trained, run.seed, self.layers(run), self.pool)
         if self.head == "stock":
-            return Classifier(stock_classifier(encoder, self.task.labels, seed))
-        return MeanClassifier(encoder, probe())
-
-    def examples(self, chosen: Indices) -> tuple[Any, Any]:
-        """Return some examples as the rows and labels of fine-tuning."""
-        return [self.tokens[i] for i in chosen], self.targets[chosen]
-
-    def logits(self, classifier: Classifier, chosen: Indices) -> Array:
-        """Return the logits of some examples' units."""
-        return self.backbone.apply(classifier, [self.tokens[i] for i in chosen])
-
-
-class RetrievalMethods(Methods):
-    """Nothing is trained: a sentence's answer is its nearest in the other language, by cosine."""
-
-    def names(self) -> list[str]:
-        # Whoever asks for a fine-tune wants the encoder scored.
-        asked = (name.replace("finetune", "probe") for name in self.settings.method_names)
-        return [name for name in dict.fromkeys(asked) if name != "majority"]
-
-    def vectors(self, encoder: Encoder) -> Array:
-        return self.backbone.apply(encoder.mean, self.tokens, f"{self.task.name}, encoding")
-
-    def _compute(self, run: Run) -> Result:
-        if run.method == "tfidf":
-            pieces = TfidfVectorizer(
-                analyzer="char_wb", ngram_range=(1, 4), sublinear_tf=True, strip_accents="unicode"
-            )
-            vectors = pieces.fit_transform(self.texts)
+            model = Classifier(stock_classifier(encoder.model, self.task.labels, run.seed))
         else:
-            vectors = self._features(run)
-        queries, answers = vectors[self.task.languages[run.source].test], {}
-        for name, examples in self.task.targets(run.source):
-            nearest = pairwise_distances_argmin(queries, vectors[examples.test], metric="cosine")
-            found = examples.test[nearest]
-            answers[name] = {"prediction": self._written(self.targets[found], found)}
-        return answers, ""
+            head, c = self._probe_of(run)
+            if len(chosen) < len(self.task.training(run.source).train):
+                head = self._fit(linear.fit_probe, self._features(run), chosen, c)
+            model = LinearClassifier(encoder, head)
+        model.to(self.backbone.device).eval()
+        if learning_rate:
+            finetune.fine_tune(
+                model,
+                self.backbone,
+                self._windows(chosen),
+                self.targets[self._units(chosen)],
+                self.settings,
+                texts=[self.texts[i] for i in chosen] if self.columns == 1 else (),
+                learning_rate=learning_rate,
+                has_vectors=run.trained and getattr(self.backbone.config, VECTORS_KEY, False),
+                seed=run.seed,
+            )
+        return model

@@ -13,25 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
-)
 
+from nawah_lib.evaluate import encoder
 from nawah_lib.evaluate.calibration import CALIBRATION_KEY, FORMAT_VERSION, Calibration
-from nawah_lib.evaluate.encoder import (
-    MEAN_WEIGHT,
-    Backbone,
-    Encoder,
-    check_encoder,
-    load_encoder,
-    open_tokenizer,
-    text_vectors,
-)
-from nawah_lib.evaluate.finetune import Classifier, MeanClassifier, Tagger
+from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, each_token
+from nawah_lib.evaluate.finetune import Classifier, LinearClassifier
+from nawah_lib.evaluate.windows import Window
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.privacy import public
@@ -45,73 +34,55 @@ MEAN_LAYOUTS = {
     "distilbert": ("distilbert.transformer.layer", "pre_classifier", "classifier"),
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
 }
-_CLASSIFIERS = {
-    "SequenceClassification": AutoModelForSequenceClassification,
-    "TokenClassification": AutoModelForTokenClassification,
-}
+_FOR_TEXTS = transformers.AutoModelForSequenceClassification
+_FOR_TOKENS = transformers.AutoModelForTokenClassification
+_CLASSIFIERS = {"SequenceClassification": _FOR_TEXTS, "TokenClassification": _FOR_TOKENS}
 
 
 def stock_classifier(
-    encoder: Encoder,
-    labels: Sequence[str],
-    seed: int,
-    extra_layers: int = 0,
-    auto: Any = AutoModelForSequenceClassification,
+    body: Any, labels: Sequence[str], seed: int = 0, tags: bool = False, extra_layers: int = 0
 ) -> Any:
-    """Return the architecture's own classifier around `encoder`, with a new head."""
-    config = copy.deepcopy(encoder.model.config)
+    """Return the architecture's own classifier, with the encoder of `body` and a new head."""
+    config = copy.deepcopy(body.config)
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: number for number, label in enumerate(labels)}
     config.problem_type = "single_label_classification"
     if extra_layers:
         config.num_hidden_layers += extra_layers
-    try:
-        with quietly(seed):
-            model = auto.from_config(config, dtype=torch.float32)
-    except ValueError:
-        raise InputError(
-            f"transformers has no such classifier for {config.model_type} models. Score it with "
-            "the head `mean`, and without saving."
-        ) from None
-    model.base_model.load_state_dict(encoder.base.state_dict(), strict=False)
+    with quietly(seed):
+        model = (_FOR_TOKENS if tags else _FOR_TEXTS).from_config(config, dtype=torch.float32)
+    model.base_model.load_state_dict(body.base_model.state_dict(), strict=False)
     return model.eval()
 
 
-def stock_tagger(tagger: Tagger, backbone: Backbone, labels: Sequence[str]) -> Any:
-    """Return the architecture's own token classifier, if it can give the tagger's logits."""
-    model = stock_classifier(tagger.encoder, labels, 0, auto=AutoModelForTokenClassification)
-    if isinstance(getattr(model, "classifier", None), nn.Linear):
-        model.classifier.load_state_dict({"weight": tagger.weight, "bias": tagger.bias})
-        stock = Classifier(model).to(backbone.device)
-        ours, theirs = (backbone.apply(one, [backbone.sample]) for one in (tagger, stock))
-        if np.allclose(theirs, ours, rtol=1e-3, atol=1e-3):
-            return model
-    raise InputError(
-        f"{backbone.name}: transformers' {type(model).__name__} is not one linear layer on this "
-        "encoder. Score the tagger without saving."
-    )
-
-
-def check_stock(backbone: Backbone) -> None:
+def check_stock(backbone: Backbone, tags: bool = False) -> None:
     """Refuse a model that is another inside transformers' classifier, as hooks would make it."""
-    ours = backbone.build(trained=True, seed=0)
-    stock = Encoder(stock_classifier(ours, ["0", "1"], seed=0)).to(backbone.device)
-    names = [
-        {name for name, _ in one.base.named_parameters() if "pooler" not in name}
-        for one in (ours, stock)
-    ]
-    our_states, stock_states = (backbone.apply(one, [backbone.sample]) for one in (ours, stock))
-    if names[0] != names[1] or not np.allclose(our_states, stock_states, atol=1e-4):
-        raise InputError(
-            f"{backbone.name}: this model has a memory, hooks or modules that transformers' "
-            f"{type(stock.model).__name__} lacks, so it cannot become a stock classifier. "
-            "Score it with the head `mean`, and without saving."
-        )
+    refusal = InputError(
+        f"{backbone.name}: this model cannot become a stock classifier, as it has a memory, hooks "
+        "or modules of its own, or transformers has no such head. Score it with the head `mean`, "
+        "and without saving."
+    )
+    ours, sample = backbone.build(pool=each_token), [Window(backbone.sample)]
+    try:
+        stock = stock_classifier(ours.model, ["0", "1"], tags=tags).to(backbone.device)
+        expected = backbone.apply(ours, sample)
+        found = backbone.apply(encoder.Encoder(stock, each_token), sample)
+        if tags:  # Its head must be one linear layer.
+            weight, bias = (p.numpy(force=True) for p in stock.classifier.parameters())
+            expected, found = expected @ weight.T + bias, backbone.apply(Classifier(stock), sample)
+    except (ValueError, AttributeError) as error:
+        raise refusal from error
+    our_names, stock_names = (
+        {name for name, _ in model.base_model.named_parameters() if "pooler" not in name}
+        for model in (ours.model, stock)
+    )
+    if our_names != stock_names or not np.allclose(expected, found, atol=1e-4):
+        raise refusal
 
 
 @torch.no_grad()
-def _with_mean_layer(classifier: MeanClassifier, labels: Sequence[str]) -> Any:
-    model = stock_classifier(classifier.encoder, labels, seed=0, extra_layers=1)
+def _with_mean_layer(classifier: LinearClassifier, labels: Sequence[str]) -> Any:
+    model = stock_classifier(classifier.body, labels, extra_layers=1)
     layers, dense, output = map(model.get_submodule, MEAN_LAYOUTS[model.config.model_type])
     identity = torch.eye(dense.in_features)
     for parameter in layers[-1].parameters():
@@ -136,25 +107,26 @@ def save_classifier(
     backbone: Backbone,
     labels: Sequence[str],
     folder: Path,
-    calibration: Calibration | None = None,
+    calibration: Calibration,
     pair: bool = False,
 ) -> None:
     """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did.
 
     The temperature goes into the head's weights, so that any program gets calibrated scores.
     """
-    if isinstance(classifier, Tagger):
-        model = stock_tagger(classifier, backbone, labels)
-    elif isinstance(classifier, MeanClassifier):
-        model = _with_mean_layer(classifier, labels)
-    else:
+    if not isinstance(classifier, LinearClassifier):
         model = copy.deepcopy(classifier.body)
+    elif classifier.encoder.pool is each_token:
+        model = stock_classifier(classifier.body, labels, tags=True)
+        model.classifier.load_state_dict({"weight": classifier.weight, "bias": classifier.bias})
+    else:
+        model = _with_mean_layer(classifier, labels)
     lineage = [*getattr(model.config, LINEAGE_KEY, ()), f"Fine-tuned from {backbone.public_name}."]
     model.config.update({"nawah_pair": pair, LINEAGE_KEY: public(lineage)})
     vars(model.config).pop(CALIBRATION_KEY, None)  # The backbone may have been a classifier.
-    if calibration and calibration.multi_label:
+    if calibration.multi_label:
         model.config.problem_type = "multi_label_classification"
-    if calibration and calibration.examples:
+    if calibration.examples:
         *_, head = (m for m in model.modules() if getattr(m, "out_features", 0) == len(labels))
         for parameter in head.parameters():
             parameter.data /= calibration.temperature
@@ -180,17 +152,16 @@ class SavedModel(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.tokenizer = open_tokenizer(name)
         with loading(name):
-            kind = AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or [""]
-        auto = _CLASSIFIERS.get(kind[0].rpartition("For")[2], AutoModel)
-        self.tags = auto is AutoModelForTokenClassification
-        self.output = "vectors" if auto is AutoModel else "logits"
-        self.model, has_head = load_encoder(name, auto)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        head = (config.architectures or [""])[0].rpartition("For")[2]
+        self.tags = head == "TokenClassification"
+        self.output = "logits" if head in _CLASSIFIERS else "vectors"
+        auto = _CLASSIFIERS.get(head, transformers.AutoModel)
+        self.model, has_head = encoder.load_encoder(name, auto)
         if not has_head:
             raise InputError(f"{name}: its weights lack the head. Save the model again.")
-        check_encoder(name, self.model, self.tokenizer)
-        self.config = self.model.config
+        self.config, self.tokenizer = self.model.config, encoder.open_tokenizer(name, self.model)
         self.max_length = longest_input(self.model, self.tokenizer, 2**20)
         self.head: nn.Module | None = None  # See `drop_mean_layer`.
         self.eval()
@@ -202,7 +173,7 @@ class SavedModel(nn.Module):
         model = self.model.base_model if self.head else self.model
         states = model(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
         if self.head:
-            return self.head(text_vectors(states, attention_mask))
+            return self.head(encoder.text_vectors(states, attention_mask))
         return states if self.output == "logits" else mean_pool(states, attention_mask)
 
     def encode(self, texts: Sequence[Any]) -> dict[str, Tensor]:

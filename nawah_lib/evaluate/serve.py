@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from nawah_lib.corpus.read import Record
 from nawah_lib.evaluate import calibration
@@ -22,9 +24,6 @@ from nawah_lib.runs.csvfile import guard
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.publish import finish_publishing, publishing_file
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
@@ -57,13 +56,11 @@ class Predictor:
         batches = np.array_split(order, -(-len(texts) // self.batch_size))
         return np.vstack([self.run([texts[i] for i in own]) for own in batches])[np.argsort(order)]
 
-    def predict(self, texts: Sequence[Any]) -> "pd.DataFrame":
+    def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
         """Return each text's likeliest label, the confidence in it, and whether it is rejected.
 
         A text's several labels are joined by `|`. A blank text is rejected, with no confidence.
         """
-        import pandas as pd
-
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
         pairs = self.config.get("nawah_pair", False)
         if any(isinstance(text, str) == pairs for text in texts):
@@ -120,8 +117,6 @@ def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor
 
 
 def _load_exported(folder: Path, threads: int) -> Predictor:
-    from tokenizers import Tokenizer
-
     runtime = require("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -194,14 +189,17 @@ def predict_file(
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
-    header, stream, rejected = _header(path, list(columns)), rows(), 0
+    header, stream, rejected = list(columns), rows(), 0
+    for place in (header.index(name) for name in ANSWERS if name in columns):
+        while [*header, *ANSWERS].count(header[place]) > 1:
+            header[place] = f"input_{header[place]}"
     with (
         publishing_file(out, inputs=[path, *Path(classifier).glob("model.*")]) as new,
         new.open("w", encoding="utf-8", errors="replace", newline="") as file,
         Progress("Labelling", total, "rows") as progress,
     ):
         writer = csv.writer(file)
-        writer.writerow(map(_cell, header))
+        writer.writerow(map(_cell, header + ANSWERS))
         while chunk := list(islice(stream, _CHUNK)):
             answers = predictor.predict(_texts(chunk, chosen))
             for record, answer in zip(chunk, answers.itertuples(index=False), strict=True):
@@ -209,15 +207,6 @@ def predict_file(
             rejected += int(answers.rejected.sum())
             progress.advance(len(chunk))
     return total, rejected
-
-
-def _header(path: str, columns: list[str]) -> list[str]:
-    for place, name in enumerate(columns):
-        if name in ANSWERS:
-            while columns[place] in ANSWERS or columns.count(columns[place]) > 1:
-                columns[place] = f"input_{columns[place]}"
-            warn(f"{path}: its own column {name!r} is written as {columns[place]!r}.")
-    return columns + ANSWERS
 
 
 def _cell(value: Any) -> Any:

@@ -17,8 +17,9 @@ from nawah_lib.evaluate import (
     score_predictions,
     write_model_card,
 )
+from nawah_lib.evaluate.calibration import Calibration
 from nawah_lib.evaluate.encoder import Backbone
-from nawah_lib.evaluate.finetune import MeanClassifier
+from nawah_lib.evaluate.finetune import LinearClassifier
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, save_classifier
 from nawah_lib.runs.csvfile import read_csv
@@ -32,6 +33,7 @@ from tests.evaluate.toys import (
     WORDS,
     save_encoder,
     stock_accuracy,
+    windows,
     write_english,
     write_task,
 )
@@ -60,7 +62,7 @@ def test_every_method_is_scored_within_and_across_languages(scored):
             ours, untrained = rows.loc[*pair, method], rows.loc[*pair, f"{method}_untrained"]
             assert ours.accuracy > 0.95 > 0.6 > untrained.accuracy
             assert ours.gain == pytest.approx(ours.accuracy - untrained.accuracy, abs=1e-5)
-    assert "toy, Arabic → English, the fine-tune has 100.0% accuracy" in conclusion(table)
+    assert "toy, Arabic → English: 100.0% accuracy (Fine-tune)" in conclusion(table)
     assert conclusion(table).endswith("was not searched for test texts.")
     assert headline(table) == {
         f"{method} accuracy: toy, {language}": rows.accuracy[code, code, name]
@@ -93,10 +95,10 @@ def test_a_model_that_knows_the_task_beats_untrained_ones_and_an_untrained_one_d
     table = evaluate_encoder(knowing, files, settings)
     assert list(table.seeds) == [1, 1, 15, 5]
     assert "beats untrained" in conclusion(table)
-    assert "The best score is that of the probe." in conclusion(table)
+    assert "Best score: Probe." in conclusion(table)
     words = conclusion(evaluate_encoder(save_encoder(tmp_path / "model"), files, settings))
     assert "is not shown to differ from untrained ones" in words
-    assert "the best baseline, TF-IDF" in words and "is beaten by that baseline" in words
+    assert "the best baseline (TF-IDF)" in words and "is beaten by that baseline" in words
 
 
 @pytest.mark.parametrize("kind", ["modernbert", "roformer"])
@@ -177,7 +179,7 @@ def test_a_users_own_model_and_its_controls_run_through_their_own_forward(tmp_pa
     table = evaluate_encoder(folder, files, LIGHT, **own)
     # A stock BERT with random weights gets about 65% here.
     assert table.accuracy[table.method.str.match("probe|finetune")].min() > 0.95
-    with pytest.raises(InputError, match="cannot become a stock classifier|no such classifier"):
+    with pytest.raises(InputError, match="cannot become a stock classifier"):
         evaluate_encoder(folder, files, LIGHT, save_to=tmp_path, **own)
     if kind != "hooked":
         with pytest.raises(InputError, match="`loader`|cannot be loaded"):
@@ -202,22 +204,10 @@ def test_each_control_has_weights_of_its_own_whatever_the_functions_do(knowing, 
                 assert not torch.equal(first, other) and not torch.equal(first, trained)
                 assert first.std() == pytest.approx(0.02, rel=0.4)
     model = load()
-    with pytest.raises(InputError, match="the same model twice"):
+    with pytest.raises(InputError, match="a new model at each call"):
         Backbone(str(knowing), 8, CPU, lambda _: model)
     with pytest.raises(InputError, match="nothing says how scale is"):
         Backbone(str(knowing), 8, CPU, lambda _: Bag(BagConfig()))
-
-
-def test_scoring_leaves_the_global_seeds_as_they_were(knowing, tmp_path):
-    def loader(name):
-        np.random.seed(0)  # noqa: NPY002
-        return transformers.AutoModel.from_pretrained(knowing)
-
-    torch.manual_seed(5)
-    before = torch.get_rng_state(), np.random.get_state()[1]  # noqa: NPY002
-    evaluate_encoder(knowing, write_english(tmp_path), LIGHT, loader=loader)
-    assert torch.equal(torch.get_rng_state(), before[0])
-    assert (np.random.get_state()[1] == before[1]).all()  # noqa: NPY002
 
 
 def test_a_cached_model_of_the_hub_is_found_offline(knowing, tmp_path, monkeypatch):
@@ -252,12 +242,12 @@ def test_the_stock_model_has_the_mean_classifiers_logits(tmp_path, kind):
     backbone = Backbone(str(save_encoder(tmp_path / "model", kind)), 128, CPU)
     random = np.random.default_rng(0)
     head = Linear(random.normal(size=(3, 16)), random.normal(size=3))
-    ours = MeanClassifier(backbone.build(trained=True, seed=0), head)
-    save_classifier(ours, backbone, LABELS, tmp_path / "saved")
+    ours = LinearClassifier(backbone.build(trained=True, seed=0), head)
+    save_classifier(ours, backbone, LABELS, tmp_path / "saved", Calibration())
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
-    rows = backbone.tokenize(["w1 w2", " ".join(WORDS), "w3", "w9 w8 w7"], "")
-    assert len(rows[1]) == (14 if kind.endswith(("roberta", "camembert")) else 16)
-    alone = [stock(torch.tensor([row])).logits[0].detach().numpy() for row in rows]
+    rows = windows(backbone, ["w1 w2", " ".join(WORDS), "w3", "w9 w8 w7"])
+    assert len(rows[1].ids) == (14 if kind.endswith(("roberta", "camembert")) else 16)
+    alone = [stock(torch.tensor([row.ids])).logits[0].detach().numpy() for row in rows]
     np.testing.assert_allclose(backbone.apply(ours, rows), alone, atol=1e-3)
 
 

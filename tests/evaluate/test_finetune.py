@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModel
 
 from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune
 from nawah_lib.evaluate.encoder import Backbone, word_embeddings
-from nawah_lib.evaluate.finetune import MeanClassifier, fine_tune, plan_batches
+from nawah_lib.evaluate.finetune import LinearClassifier, fine_tune, plan_batches
 from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.runs.errors import InputError
-from tests.evaluate.toys import CPU, save_encoder
+from tests.evaluate.toys import CPU, save_encoder, windows
 
 LABELS = np.arange(60) % 3
 # Word n belongs to label n % 3.
@@ -29,12 +29,13 @@ def backbone(tmp_path_factory):
     return Backbone(str(folder), 16, CPU)
 
 
-def tuned(backbone, frozen=False, **options):
+def tuned(backbone, frozen=False, seed=0, **options):
     head = Linear(np.random.default_rng(0).normal(size=(3, 16)), np.zeros(3))
-    model = MeanClassifier(backbone.build(trained=False, seed=0), head)
+    model = LinearClassifier(backbone.build(trained=False, seed=0), head)
     word_embeddings(model.body).requires_grad_(not frozen)
-    usual = {"texts": TEXTS, "learning_rate": 1e-3, "batch_size": 20, "epochs": 2, "seed": 0}
-    fine_tune(model, backbone, backbone.tokenize(TEXTS), LABELS, **usual | options)
+    settings = DownstreamSettings(**{"batch_size": 20, "epochs": 2} | options)
+    usual = {"texts": TEXTS, "learning_rate": 1e-3, "seed": seed}
+    fine_tune(model, backbone, windows(backbone, TEXTS), LABELS, settings, **usual)
     return model
 
 
@@ -106,7 +107,7 @@ def test_what_a_token_learns_reaches_those_spelt_like_it(backbone):
 
 def test_a_fine_tune_learns_repeats_itself_and_heeds_each_option(backbone):
     model = tuned(backbone, epochs=15)
-    assert (backbone.apply(model, backbone.tokenize(TEXTS)).argmax(axis=1) == LABELS).mean() > 0.9
+    assert (backbone.apply(model, windows(backbone, TEXTS)).argmax(axis=1) == LABELS).mean() > 0.9
     first = weights(tuned(backbone))
     assert torch.equal(first, weights(tuned(backbone)))
     for change in ({"seed": 1}, {"noise": 0.0}, {"epochs": 1}, {"batch_size": 30}):

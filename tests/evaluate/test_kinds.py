@@ -22,7 +22,6 @@ from nawah_lib.evaluate import (
 )
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.kinds import KINDS
-from nawah_lib.evaluate.tagging import TaggingMethods
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
@@ -82,7 +81,7 @@ def test_a_pair_task_needs_both_texts_and_is_saved_as_scored(tmp_path):
     rows = [(f"w{a}", f"w{b}", int(0 in (a % 3, b % 3))) for a, b in pairs]
     path = write(tmp_path / "t.csv", rows, ("sentence1", "sentence2", "label"))
     backbone = Backbone(str(model), 8, CPU)
-    batch = backbone.pad(backbone.tokenize([("w1 w2", "w3"), ("w1", "w3")], ""))
+    batch = backbone.pad([one.ids for (one,) in backbone.windows([("w1 w2", "w3"), ("w1", "w3")])])
     assert batch["token_type_ids"].tolist() == [[0, 0, 0, 1, 1], [0, 0, 1, 1, 0]]
     table = evaluate_encoder(model, path, TUNED, out=tmp_path, save_to=tmp_path)
     assert table.accuracy.iloc[-1] > 0.94  # Either text alone gives 78%.
@@ -142,7 +141,7 @@ def tagged(tmp_path_factory):
 @pytest.mark.parametrize("length", [4, 16])
 def test_a_long_sentence_loses_no_word_and_each_keeps_its_space(tagged, length):
     (task,), backbone = load_tasks([str(tagged[1])]), Backbone(str(tagged[0]), length, CPU)
-    windows = TaggingMethods(task, backbone, LIGHT, 0).tokens[0]
+    (windows,) = backbone.windows([task.rows[0].text], by_word=True)
     words = task.rows[0].text.split()
     spaced = [words[0], *(f" {word}" for word in words[1:])]
     own = backbone.tokenizer(spaced, add_special_tokens=False).input_ids

@@ -15,9 +15,10 @@ from nawah_lib.bins.records import Provenance, write_provenance
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.cli import main
 from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder
-from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.encoder import Backbone, each_token
 from nawah_lib.evaluate.lineage import find_bins, leaks_in_bins
 from nawah_lib.evaluate.saved import check_stock
+from nawah_lib.evaluate.windows import Window
 from nawah_lib.ngram import (
     HostStore,
     MemoryConfig,
@@ -144,7 +145,7 @@ def test_the_command_finds_a_runs_bins_and_judges_by_the_clean_rows(model, tmp_p
     assert main(["evaluate", str(model), *tasks, "--seeds", "2", "--epochs", "0"]) == 0
     said, warned = capsys.readouterr()
     assert "10 of 40 test texts (25.0%) are also in the pretraining text" in warned
-    assert "the verdict uses the other 30" in said and "are spelled, and hold some" in said
+    assert "the verdict uses the other 30" in said and "100% of the pretraining text" in said
     answers = read_csv(tmp_path / "out" / "predictions.csv")
     assert answers.leaked.equals(answers.row < 10)
     table = read_csv(tmp_path / "out" / "downstream.csv")
@@ -214,7 +215,7 @@ def test_a_memory_is_scored_and_never_lost_in_a_stock_head(tmp_path, loader):
     save_memory_model(ours, saved, tmp_path / "model")
     backbone = Backbone(str(tmp_path / "model"), 16, torch.device("cpu"), loader)
     wanted = ours.bert(input_ids=torch.tensor([backbone.sample]))[0].detach()
-    found = backbone.apply(backbone.build(trained=True, seed=0), [backbone.sample])
+    found = backbone.apply(backbone.build(pool=each_token), [Window(backbone.sample)])
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     with pytest.raises(InputError, match="cannot become a stock classifier"):
         check_stock(backbone)

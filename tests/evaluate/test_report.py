@@ -88,7 +88,7 @@ def test_the_report_agrees_with_scikit_learn_and_keeps_text_as_text(written, tmp
     assert confusions["count"].sum() == len(wrong)
     page = BeautifulSoup((tmp_path / "report.html").read_text("utf-8"), "html.parser")
     assert not page.find_all(["script", "b", "i"])
-    assert "On <i>t, Arabic" in page.text
+    assert "<i>t, Arabic: " in page.text
     assert page.find(dir="rtl").text == texts[wrong[0]]
 
 

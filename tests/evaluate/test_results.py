@@ -179,7 +179,7 @@ def test_a_run_is_made_again_only_when_what_it_depends_on_changes(
         patch.setattr(BertOutput, "forward", lambda self, _, states: self.LayerNorm(states))
         assert remade() == everything[1:]
     for path in Path("cache").rglob("*.json"):
-        path.write_text(path.read_text().replace("sport", "health"))
+        path.write_text(path.read_text()[:-9])
     assert remade() == everything
     write_english(tmp_path, shift=1)
     assert remade() == everything

@@ -94,10 +94,13 @@ def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_
     runs = {"probe": right(150, 151, 152), "probe_untrained": right(99, 100, 101)}
     words = conclusion(scored(ZEROS, tfidf=right(190), **runs))
     assert "beats untrained ones (+25.5 points" in words
-    assert "TF-IDF, has 95.0%" in words and "is beaten by that baseline (-19.5 points" in words
-    assert "pretraining helps" not in words and "The best score is that of TF-IDF." in words
+    assert (
+        "95.0% for the best baseline (TF-IDF)" in words
+        and "is beaten by that baseline (-19.5 points" in words
+    )
+    assert "pretraining helps" not in words and "Best score: TF-IDF." in words
     words = conclusion(scored(ZEROS, majority=right(150), **runs))
-    assert "the majority class, has" in words and "is not shown to differ from that" in words
+    assert "baseline (Majority class)" in words and "is not shown to differ from that" in words
     figures = headline(scored(ZEROS, majority=right(150), **runs))
     assert figures["Majority class accuracy: toy, English"] == 0.75 and len(figures) == 2
     alone = conclusion(scored(ZEROS, probe=right(190), probe_untrained=right(50)))
@@ -137,7 +140,7 @@ def test_a_model_that_is_itself_a_draw_of_untrained_ones_rarely_gets_a_verdict()
 def test_a_released_table_is_described_and_drawn_but_not_judged():
     table = scored(ZEROS, np.arange(200) < 2, probe=right(150, 150), probe_untrained=right(99, 99))
     words = conclusion(table[RELEASED])
-    assert "the probe has 75.0% accuracy" in words and "again for a verdict" in words
+    assert "75.0% accuracy (Probe)" in words
     assert "2 of 200 test texts" in words and "not searched" in words and "beats" not in words
     figures = {"Probe accuracy: toy, English": 0.75, "TF-IDF accuracy: toy, English": 0}
     figures["Share of test texts leaked: toy, English"] = 0.01

@@ -21,13 +21,13 @@ from nawah_lib.evaluate import export, serve
 from nawah_lib.evaluate.calibration import Calibration
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.export import Int8Embedding, export_model
-from nawah_lib.evaluate.finetune import MeanClassifier
+from nawah_lib.evaluate.finetune import LinearClassifier
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.saved import _with_mean_layer, save_classifier
 from nawah_lib.evaluate.serve import load_predictor, predict_file
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
-from tests.evaluate.toys import write_xlsx
+from tests.evaluate.toys import windows, write_xlsx
 
 LABELS = ["007", "=cmd", "NA"]
 WORDS = [f"{stem}{number}" for stem in "كw" for number in range(30)]
@@ -59,14 +59,14 @@ def save_router(folder, kind="bert", released=False):
     """Return a classifier's folder, and the logits that it gave before it was saved."""
     backbone = Backbone(str(save_model(folder / "base", kind)), 12, torch.device("cpu"))
     head = Linear(np.random.default_rng(0).normal(size=(3, 32)) / 2, np.array([0.1, 0.0, -0.2]))
-    model = MeanClassifier(backbone.build(True, 0), head)
+    model = LinearClassifier(backbone.build(True, 0), head)
     if released:  # Commit 8de3197 wrote no calibration, and none of our keys.
         _with_mean_layer(model, LABELS).save_pretrained(folder / "saved")
         backbone.tokenizer.model_max_length = backbone.max_length
         backbone.tokenizer.save_pretrained(folder / "saved")
     else:
         save_classifier(model, backbone, LABELS, folder / "saved", CALIBRATION)
-    return folder / "saved", backbone.apply(model, backbone.tokenize(TEXTS, ""))
+    return folder / "saved", backbone.apply(model, windows(backbone, TEXTS))
 
 
 def run_alone(folder, texts):

@@ -41,6 +41,10 @@ def save_encoder(folder, kind="bert", knowing=False, layers=1):
     return folder
 
 
+def windows(backbone, texts):
+    return [window for (window,) in backbone.windows(texts)]
+
+
 def write(path, rows, header=("text", "label"), **dialect):
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, **dialect).writerows([header, *rows])

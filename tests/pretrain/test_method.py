@@ -280,7 +280,7 @@ def test_the_result_gives_the_model_as_it_was_trained(settings, capsys):
 def test_a_users_model_is_scored_as_itself(settings, model, monkeypatch):
     seen, apply = [], Backbone.apply
     monkeypatch.setattr(
-        Backbone, "apply", lambda b, f, *rest: seen.append(f.__self__) or apply(b, f, *rest)
+        Backbone, "apply", lambda b, f, *rest: seen.append(f) or apply(b, f, *rest)
     )
     options = {"seeds": 2, "epochs": 0}
     settings = settings.replace(tasks=sample_tasks()[2:], task_options=options)

@@ -1,23 +1,21 @@
 """What an ablation trains: its arms, and each one's recipe and memory. It needs no torch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from nawah_lib.ngram.layout import MAX_HEADS, MAX_ORDER, MAX_TABLE_ROWS, MemoryConfig, NGramLayout
+from nawah_lib.ngram.layout import SHAPE_FIELDS, MemoryConfig, NGramLayout
 from nawah_lib.pretrain.recipes import RECIPES, Recipe, checked_options
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.settings import Settings, as_list
+from nawah_lib.runs.settings import Settings, StageSettings, as_list
 
-Orders = Annotated[
-    list[Annotated[int, Field(ge=1, le=MAX_ORDER)]], BeforeValidator(as_list), Field(min_length=1)
-]
-Heads = Annotated[int, Field(ge=1, le=MAX_HEADS)]
-Rows = Annotated[int, Field(ge=1, le=MAX_TABLE_ROWS)]
-Width = Annotated[int, Field(ge=1, le=2**16)]
+Listed = BeforeValidator(as_list)
+Orders = Annotated[list[int], Listed]
 Scale = Annotated[float, Field(gt=0)]
+SeedCount = Annotated[int, Field(ge=1, le=1000)]
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)]
 
 CONTROLS = ("none", "one_row")
 MEMORIES = (*CONTROLS, "full")
@@ -38,14 +36,14 @@ _CAUSAL_FIELDS = {  # Those of a recipe that the causal model reads
 
 
 class Arm(Settings):
-    """What an arm changes in the full memory's run. Unset fields stay."""
+    """What an arm changes in the full memory's run. `MemoryConfig` checks its own fields."""
 
     orders: Orders | None = None
-    heads_per_order: Heads | None = None
-    table_rows: Rows | None = None
-    embedding_dim: Width | None = None
+    heads_per_order: int | None = None
+    table_rows: int | None = None
+    embedding_dim: int | None = None
     layer: Annotated[int, Field(ge=0)] | None = None
-    kernel_size: Annotated[int, Field(ge=1, le=64)] | None = None
+    kernel_size: int | None = None
     read_right: bool | None = None
     rate_scale: Scale | None = None
     recipe_options: Annotated[dict[str, Any], AfterValidator(checked_options)] | None = None
@@ -64,56 +62,94 @@ class Arm(Settings):
             )
 
 
-@dataclass(frozen=True)
-class Design:
+class Design(StageSettings):
     """Each of `models` is trained with each of `MEMORIES` and of the user's `arms`."""
 
-    models: Sequence[str]  # "masked" and "causal"
-    budgets: Sequence[str]  # "tokens" and "time"
-    seeds: Sequence[int]
-    steps: int  # Of the full memory's runs
-    hidden_size: int
-    num_layers: int
-    full_memory: MemoryConfig
-    rate_scales: Mapping[str, float]  # For each of `MEMORIES`
-    arms: Mapping[str, Arm]
-    device: str
+    orders: Orders = Field([2, 3], description="Lengths of the n-grams")
+    heads_per_order: int = Field(2, description="Tables for each length, each with its own hash")
+    table_rows: int = Field(16_384, description="Each table has a prime number of rows above this")
+    embedding_dim: int = Field(32, description="Numbers in a row")
+    max_steps: int = Field(
+        40, ge=1, le=10**8, description="Steps of each run; at equal time the controls take more"
+    )
+    seeds: SeedCount | Seeds = Field(3, description="How many seeds each arm gets, or a list")
+    models: Annotated[list[Literal["masked", "causal"]], Listed] = Field(
+        ["masked", "causal"], min_length=1, description="Which models to train"
+    )
+    budgets: Annotated[list[Literal["tokens", "time"]], Listed] = Field(
+        ["tokens", "time"], min_length=1, description="What the arms get equally much of"
+    )
+    arms: dict[str, dict[str, Any]] = Field(
+        {}, description='Further arms, each a name and its changes: {"bigrams": {"orders": [2]}}'
+    )
+    hidden_size: int = Field(64, ge=16, le=2**14, multiple_of=16, description="The models' width")
+    num_layers: int = Field(2, ge=1, le=1024, description="The models' depth")
+    rate_scale: Scale | dict[Literal["none", "one_row", "full"], Scale] = Field(
+        1.0, description="Multiplies all learning rates; or a map from none, one_row and full"
+    )
+    device: str = Field("auto", description="Where the models train: auto, cpu, cuda or cuda:N")
 
-    def __post_init__(self) -> None:
-        for name, arm in self.arms.items():
-            masked_only = {*(arm.recipe_options or ())} - _CAUSAL_FIELDS
-            masked_only |= {"read_right"} if arm.read_right else set()
-            if "tokens" not in self.budgets:
-                cause = "It is compared at equal tokens. Add tokens to budgets."
-            elif (arm.layer or 0) >= self.num_layers:
-                cause = f"layer counts from 0, and num_layers is {self.num_layers}. Lower it."
-            elif masked_only and "causal" in self.models:
-                cause = f"The causal model has no {min(masked_only)}. Set models to masked."
-            else:
-                continue
-            raise InputError(f"In arms, {name!r}: {cause}")
+    @field_validator("orders", "seeds", "models", "budgets")
+    @classmethod
+    def _check_distinct(cls, values: Any) -> Any:
+        if isinstance(values, list) and len(set(values)) < len(values):
+            raise ValueError(f"{values} names something twice. Give each once.")
+        return values
+
+    def design(self, more: Mapping[str, Any] | None = None) -> "Design":
+        """Return a checked design with `more` arms, which may hold functions."""
+        taken = {"", *NAMES, *NAMES.values()}
+        design = self.model_copy(update={"arms": self.arms | dict(more or {})})
+        for name in [*self.arms, *(more or ())]:
+            try:
+                if not isinstance(name, str) or name.strip() in taken:
+                    raise InputError("Its name is taken, or is no text. Choose another.")
+                design._check_arm(name)
+            except InputError as error:
+                raise InputError(f"In arms, {name!r}: {error}") from None
+            taken.add(name)
+        return design
+
+    def _check_arm(self, name: str) -> None:
+        if not isinstance(self.arms[name], Mapping):
+            raise InputError("Give it a map of changes, such as {'edit': function}.")
+        if "tokens" not in self.budgets:
+            raise InputError("It is compared at equal tokens. Add tokens to budgets.")
+        memory = self.memory("causal", name)
+        if memory.layer >= self.num_layers:
+            raise InputError(f"layer counts from 0, and num_layers is {self.num_layers}. Lower it.")
+        masked_only = {*(self.arm(name).recipe_options or ())} - _CAUSAL_FIELDS
+        masked_only |= {"read_right"} if memory.read_right else set()
+        if masked_only and "causal" in self.models:
+            raise InputError(f"The causal model has no {min(masked_only)}. Set models to masked.")
+
+    def seed_list(self) -> list[int]:
+        """Return the seeds with which each arm is trained."""
+        if isinstance(self.seeds, list):
+            return self.seeds
+        return [(self.seed + number) % 2**32 for number in range(self.seeds)]
 
     def arm(self, name: str) -> Arm:
         """Return an arm's changes. `MEMORIES` have none."""
-        return self.arms.get(name) or Arm()
+        return Arm(**self.arms.get(name, {}))
 
     def recipe(self, model: str, name: str) -> Recipe:
         """Return the recipe with which an arm trains a model."""
         arm, usual = self.arm(name), CAUSAL if model == "causal" else RECIPES["fast"]
         recipe = usual.with_options(arm.recipe_options or {})
-        scale = arm.rate_scale or self.rate_scales[name if name in CONTROLS else "full"]
+        scale: Any = arm.rate_scale or self.rate_scale
+        if isinstance(scale, dict):
+            scale = scale.get(name if name in CONTROLS else "full", 1.0)
         muon = recipe.muon_learning_rate and scale * recipe.muon_learning_rate
         return replace(recipe, learning_rate=scale * recipe.learning_rate, muon_learning_rate=muon)
 
     def memory(self, model: str, name: str) -> MemoryConfig:
         """Return the memory of any arm but "none". By default it joins the second layer."""
-        changes = self.arm(name).model_dump(
-            exclude={"rate_scale", "recipe_options", "edit"}, exclude_none=True
-        )
-        changes = {"layer": min(1, self.num_layers - 1), "read_right": model == "masked"} | changes
-        config = replace(self.full_memory, one_row=name == "one_row", **changes)
-        return replace(config, orders=tuple(config.orders))
+        usual = {key: getattr(self, key) for key in SHAPE_FIELDS}
+        usual |= {"layer": min(1, self.num_layers - 1), "read_right": model == "masked"}
+        changes = {k: v for k, v in self.arm(name).changes().items() if hasattr(MemoryConfig, k)}
+        return MemoryConfig(**usual | changes, one_row=name == "one_row")
 
-    def layouts(self) -> list[NGramLayout]:
-        """Return the sizes of the full memory's tables, and of those of the user's arms."""
-        return [self.memory("masked", name).layout(0) for name in ("full", *self.arms)]
+    def layout(self, bos_token_id: int, arm: str = "full") -> NGramLayout:
+        """Return the layout of an arm's tables."""
+        return self.memory("masked", arm).layout(bos_token_id)

@@ -3,6 +3,7 @@
 import gc
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from nawah_lib.ablation.jobs import make_job
 from nawah_lib.ablation.text import StudyText
 from nawah_lib.ablation.timing import step_seconds
 from nawah_lib.ngram.model import gate_values, write_memory_model
-from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import warn
@@ -28,11 +28,12 @@ from nawah_lib.training.loop import DivergedError, train
 
 _TIMED_STEPS = 30
 _LONG_RUN = 10**7  # Tokens; a longer run shows its own progress.
-_FEW_NUMBERS = 2**20  # Tables this small can wait for the garbage collector.
+_FEW_BYTES = 2**24  # Tables this small can wait for the garbage collector.
 _RUN_COLUMNS = ["model", "memory", "seed", "loss", "seconds", "budget", "steps", "tokens"]
 _CHUNK_COLUMNS = ["model", "memory", "seed", "budget", "chunk", "tokens", "loss"]
 
 
+@dataclass
 class Ablation:
     """Trains the arms. Each result is kept in `scratch`, and so is a run that is stopped.
 
@@ -40,17 +41,14 @@ class Ablation:
     That of `saved_model` is saved to `scratch / "model"`.
     """
 
-    def __init__(
-        self,
-        design: Design,
-        text: StudyText,
-        scratch: Path,
-        sentences: Mapping[str, str] | None = None,
-        saved_model: str = "",
-    ) -> None:
-        self.design, self.text, self.scratch = design, text, scratch
-        self.sentences, self.saved_model = sentences or {}, saved_model
-        self._step_tokens = text.base.chunks_per_step * text.base.stream.length
+    design: Design
+    text: StudyText
+    scratch: Path
+    sentences: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def saved_model(self) -> str:
+        return "causal" if "causal" in self.design.models else "masked"
 
     def run(self) -> dict[str, pd.DataFrame]:
         """Return the tables `ablation`, with a row for each run and budget, `chunks` and `gates`.
@@ -59,45 +57,39 @@ class Ablation:
         """
         design, runs, chunks = self.design, [], []
         gates: list[dict[str, Any]] = []
-        if len(self.text.held_out):
-            seeds, plan = design.seeds, list(self._plan())
-        else:
-            seeds = design.seeds[:1]
-            plan = [(model, design.budgets[0], "full", design.steps) for model in design.models]
+        seeds, plan = design.seed_list()[: None if len(self.text.held_out) else 1], self._plan()
         with Progress("Ablation", len(plan) * len(seeds), "results") as progress:
-            for seed in seeds:
-                data = self.text.data(seed)
-                for model, budget, arm, steps in plan:
-                    result = self._result(data, model, arm, seed, steps)
-                    run = {"model": model, "memory": arm, "seed": seed, "budget": budget}
-                    runs.append(
-                        result | run | {"steps": steps, "tokens": steps * self._step_tokens}
-                    )
-                    scores = zip(result["chunk_tokens"], result["chunk_losses"], strict=True)
-                    chunks += [[*run.values(), chunk, *score] for chunk, score in enumerate(scores)]
-                    gates += result["gates"] if budget == design.budgets[0] else []
-                    progress.advance()
+            for seed, (model, budget, arm, steps) in product(seeds, plan):
+                result = self._result(model, arm, seed, steps)
+                run = {"model": model, "memory": arm, "seed": seed, "budget": budget}
+                runs.append(result | run | {"steps": steps, "tokens": self.text.tokens_in(steps)})
+                scores = zip(result["chunk_tokens"], result["chunk_losses"], strict=True)
+                chunks += [[*run.values(), chunk, *score] for chunk, score in enumerate(scores)]
+                gates += result["gates"] if budget == design.budgets[0] else []
+                progress.advance()
         return {
             "ablation": pd.DataFrame(runs, columns=_RUN_COLUMNS),
             "chunks": pd.DataFrame(chunks, columns=_CHUNK_COLUMNS),
             "gates": pd.DataFrame(gates),
         }
 
-    def _plan(self) -> Iterator[tuple[str, str, str, int]]:
-        """Yield (model, budget, arm, steps). The full memory's one run serves both budgets."""
-        design = self.design
+    def _plan(self) -> list[tuple[str, str, str, int]]:
+        """List (model, budget, arm, steps). The full memory's one run serves both budgets."""
+        design, plan = self.design, []
+        if not len(self.text.held_out):
+            return [(model, design.budgets[0], "full", design.max_steps) for model in design.models]
         for model, budget in product(design.models, design.budgets):
             speeds = self._speeds(model) if budget == "time" else {}
             for arm in (*MEMORIES, *(design.arms if budget == "tokens" else ())):
-                yield model, budget, arm, round(design.steps * speeds.get(arm, 1))
+                plan.append((model, budget, arm, round(design.max_steps * speeds.get(arm, 1))))
+        return plan
 
     def _speeds(self, model: str) -> dict[str, float]:
         """Return how many steps each control takes in the time of one with the full memory."""
         if not (path := self.scratch / f"{model}-speeds.json").exists():
-            seed, steps = self.design.seeds[0], self.design.steps
-            data, count = self.text.data(seed), min(_TIMED_STEPS, steps)
-            self._free_tables()
-            jobs = {arm: make_job(self.design, data, model, arm, seed, steps) for arm in MEMORIES}
+            seed, steps = self.design.seed_list()[0], self.design.max_steps
+            jobs = {arm: self._job(model, arm, seed, steps) for arm in MEMORIES}
+            count = min(_TIMED_STEPS, steps)
             seconds = step_seconds(jobs, [(2 * n + 1) * steps // (2 * count) for n in range(count)])
             full = np.array(seconds["full"])
             # A control does part of the full memory's work, so a ratio below 1 is noise.
@@ -106,25 +98,28 @@ class Ablation:
             say(f"The memory adds {speeds['none'] - 1:.0%} to a step of the {model} model.")
         return json.loads(path.read_bytes())
 
-    def _result(self, data: Data, model: str, arm: str, seed: int, steps: int) -> dict[str, Any]:
+    def _result(self, model: str, arm: str, seed: int, steps: int) -> dict[str, Any]:
         name = arm if arm in MEMORIES else fingerprint_value(arm)  # Fit for a file
         path = self.scratch / f"run-{model}-{name}-{seed}-{steps}.json"
         if not path.exists():
-            write_json(path, self._train(data, model, arm, seed, steps, path.with_suffix("")))
+            write_json(path, self._train(model, arm, seed, steps, path.with_suffix("")))
             remove(path.with_suffix(""))
         return json.loads(path.read_bytes())
 
-    def _train(
-        self, data: Data, model: str, arm: str, seed: int, steps: int, checkpoints: Path
-    ) -> dict[str, Any]:
-        self._free_tables()
-        job = make_job(self.design, data, model, arm, seed, steps)
+    def _job(self, model: str, arm: str, seed: int, steps: int) -> Any:
+        arms = ("full", *self.design.arms)
+        if any(self.design.layout(0, one).training_bytes > _FEW_BYTES for one in arms):
+            gc.collect()  # Frees the last run's tables before the next are made, but takes time.
+        return make_job(self.design, self.text.data(seed), model, arm, seed, steps)
+
+    def _train(self, model: str, arm: str, seed: int, steps: int, folder: Path) -> dict[str, Any]:
+        job, base = self._job(model, arm, seed, steps), self.text.base
         label = f"{model}, {arm}, seed {seed}"
         result = {"loss": np.nan, "chunk_losses": [], "chunk_tokens": [], "gates": []}
         try:
             # The tables can be large, so they are saved only at a stop and at the end.
-            shown = label if steps * self._step_tokens > _LONG_RUN else None
-            history = train(job, checkpoints=checkpoints, save_steps=steps, label=shown)
+            shown = label if self.text.tokens_in(steps) > _LONG_RUN else None
+            history = train(job, checkpoints=folder, save_steps=steps, label=shown)
         except DivergedError:
             if arm in MEMORIES:
                 raise
@@ -134,19 +129,14 @@ class Ablation:
             if isinstance(job, CausalJob):
                 result |= job.score(chunks)
             else:
-                result |= masked_score(job.logits, chunks, data.vocabulary, device=job.device)
+                result |= masked_score(job.logits, chunks, base.vocabulary, device=job.device)
             say(f"Held-out loss at step {steps:,}: {result['loss']:.3f} ({label})")
-        if arm == "full" and seed == self.design.seeds[0]:
+        if arm == "full" and seed == self.design.seed_list()[0]:
             result["gates"] = [{"model": model} | row for row in self._gates(job.model)]
             if model == self.saved_model:
-                with atomic_folder(self.scratch / "model") as folder:
-                    write_memory_model(job.model, self.text.base.tokenizer, folder)
+                with atomic_folder(self.scratch / "model") as saved:
+                    write_memory_model(job.model, base.tokenizer, saved)
         return result | {"seconds": round(history.seconds, 4)}
-
-    def _free_tables(self) -> None:
-        """Free the last run's tables before the next are made. A collection takes its time."""
-        if any(one.total_rows * one.embedding_dim > _FEW_NUMBERS for one in self.design.layouts()):
-            gc.collect()
 
     def _gates(self, model: Any) -> Iterator[dict[str, Any]]:
         bos = self.text.base.vocabulary.specials.bos

@@ -70,6 +70,10 @@ class StudyText:
         stream = ChunkStream(self.training, self.base.stream.length, seed=seed)
         return replace(self.base, stream=stream)
 
+    def tokens_in(self, steps: int) -> int:
+        """Return how many tokens so many steps read."""
+        return steps * self.base.chunks_per_step * self.base.stream.length
+
     def samples(self, most: int) -> dict[str, Ids]:
         """Return the first training tokens of each language."""
         return {

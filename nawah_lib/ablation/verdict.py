@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Sequence
-from typing import cast
 
 import pandas as pd
 
@@ -64,28 +63,22 @@ def conclude(
     table, lines = gains(runs, losses), list(remarks)
     if table.empty:
         return "\n".join(lines)
-    controls = table[table.control.isin(CONTROLS)]
     if runs.seed.nunique() > 1:
-        wins = controls.groupby(["model", "budget"]).low.min() > 0
+        wins = table[table.control.isin(CONTROLS)].groupby(["model", "budget"]).low.min() > 0
         lines.append(
-            f"The memory is shown to beat both controls in {wins.sum()} of {len(wins)} "
-            "combinations of model and budget."
+            f"The memory clearly beats both controls in {wins.sum()} of {len(wins)} cases."
         )
     *differences, scope = findings(compare_arms(losses))
     lines += differences
-    for row in table.itertuples():
-        name = NAMES.get(str(row.control), row.control)
-        if pd.isna(row.gain):
-            lines.append(f"{name}: diverged in the {row.model} model, so there is no verdict.")
-        elif row.budget == "time" and abs(cast(float, row.time_ratio) - 1) > _TIME_TOLERANCE:
-            lines.append(
-                f"{name}: the {row.model} model trained {row.time_ratio:.2f} times as long as with "
-                "the full memory, so its times were not equal. Use more steps or an idle machine."
-            )
-    scope += (
-        f" The full memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes over "
-        "the text."
-    )
+    for row in table[table.gain.isna()].itertuples():
+        lines.append(f"{row.control}: diverged in the {row.model} model, so there is no verdict.")
+    ratios = table.time_ratio[table.budget == "time"]
+    if ((ratios - 1).abs() > _TIME_TOLERANCE).any():
+        lines.append(
+            f"The controls trained {ratios.min():.2f} to {ratios.max():.2f} times as long as the "
+            "memory, so the times were not equal. Use more steps or an idle machine."
+        )
+    scale = f"The memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes."
     if passes > 1:
-        scope += " Tables can memorise text that repeats, which counts against them."
-    return "\n".join([*lines, "", scope])
+        scale += " Tables can memorise text that repeats, which counts against them."
+    return "\n".join([*lines, "", f"{scope} {scale}"])

@@ -17,6 +17,7 @@ from torch import Tensor
 from nawah_lib.ngram.layout import ID_LIMIT, MIX_SHIFT, NGramLayout, whole_number
 from nawah_lib.runs.errors import InputError
 
+Ids = NDArray[np.int64]
 _BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
 
 
@@ -47,7 +48,7 @@ def _key(token: str, text: str) -> tuple[str, str]:
     return ("word", word) if word else ("space", text)
 
 
-def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:
+def integer_tensor(name: str, values: Any, limit: int = ID_LIMIT) -> Tensor:
     """Return `values` as int64, refusing fractions, negatives and anything from `limit` up."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         values = values.astype(np.int64)  # Token files are read-only uint16
@@ -58,22 +59,19 @@ def integer_tensor(name: str, values: Any, limit: int | None = None) -> Tensor:
         raise InputError(f"{name} must be integers, not {tensor.dtype}.")
     tensor = tensor.long()
     if torch.compiler.is_compiling():  # A graph cannot branch on values.
-        fits = tensor >= 0 if limit is None else (tensor >= 0) & (tensor < limit)
-        torch._assert_async(fits.all(), f"{name} are out of range.")
+        torch._assert_async(((tensor >= 0) & (tensor < limit)).all(), f"{name} are out of range.")
         return tensor
     low, high = (int(bound) for bound in torch.aminmax(tensor))
-    if low < 0:
-        raise InputError(f"{name} cannot be negative, but {low} is among them.")
-    if limit is not None and high >= limit:
-        raise InputError(f"{name} must be below {limit}, but {high} is among them.")
+    if low < 0 or high >= limit:
+        raise InputError(f"{name} are {low} to {high}, but must be not negative and below {limit}.")
     return tensor
 
 
-def canonical_map(canonical: Any) -> Tensor:
+def canonical_map(canonical: Any, name: str = "Canonical ids") -> Tensor:
     """Return a checked canonical map as int64 [vocab_size] on the CPU."""
-    ids = integer_tensor("Canonical ids", canonical, ID_LIMIT).cpu()
+    ids = integer_tensor(name, canonical).cpu()
     if ids.ndim != 1:
-        raise InputError(f"The canonical map must have shape [vocab_size], not {list(ids.shape)}.")
+        raise InputError(f"{name} must have shape [vocab_size], not {list(ids.shape)}.")
     return ids
 
 
@@ -82,26 +80,20 @@ def document_distance(tokens: Any, bos_token_id: int, row_starts: Any = None) ->
 
     Documents start at position 0, at each BOS and at `row_starts`: flat positions, or a mask.
     """
-    flat = integer_tensor("Token ids", tokens, ID_LIMIT).reshape(-1)
+    flat = integer_tensor("Token ids", tokens).reshape(-1)
     starts = flat == bos_token_id
-    if row_starts is not None and _is_mask(row_starts):
-        if (mask := torch.as_tensor(row_starts, device=flat.device).flatten()).shape != flat.shape:
+    if row_starts is not None and len(flat):
+        given = torch.as_tensor(row_starts, device=flat.device).flatten()
+        if given.dtype != torch.bool:
+            starts[integer_tensor("row_starts", given, len(flat))] = True
+        elif len(given) == len(flat):
+            starts |= given
+        else:
             raise InputError(
-                f"row_starts is a mask of {len(mask)} for {len(flat)} tokens: give one for each."
+                f"row_starts masks {len(given)} of {len(flat)} ids: give one for each."
             )
-        starts |= mask
-    elif row_starts is not None and len(flat):
-        starts[integer_tensor("row_starts", row_starts, len(flat)).to(flat.device)] = True
     position = torch.arange(len(flat), device=flat.device)
     return position - (position * starts).cummax(0).values
-
-
-def _is_mask(values: Any) -> bool:
-    return (
-        (values.dtype == torch.bool)
-        if isinstance(values, Tensor)
-        else np.asarray(values).dtype == bool
-    )
 
 
 def ngram_row_indices(
@@ -119,7 +111,7 @@ def ngram_row_indices(
     resets nothing. `fused=False` takes the torch path on the CPU too; the rows are the same.
     That path is also the one that `torch.compile` gets, as a whole graph.
     """
-    ids = integer_tensor("Canonical ids", canonical, ID_LIMIT)
+    ids = integer_tensor("Canonical ids", canonical)
     if ids.ndim == 0:
         raise InputError("Canonical ids must be a sequence, of shape [..., length].")
     context = ngram_context(ids, layout, distance, history)
@@ -132,31 +124,21 @@ def ngram_context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any)
     """Return int32 [max_order, N]: in row b, the id that each position reads b places back."""
     reach, length, bos = layout.max_order - 1, ids.shape[-1], layout.pad_token_id
     wanted = (*ids.shape[:-1], reach)
-    if history is None:
-        before = ids.new_full(wanted, bos)
-    elif distance is not None:
+    if history is not None and distance is not None:
+        raise InputError("history and distance cannot be given together. Give one of them.")
+    before = ids.new_full(wanted, bos) if history is None else integer_tensor("history", history)
+    if before.shape != wanted:
         raise InputError(
-            "history and distance cannot be given together: use distance for packed documents, "
-            "and history to continue a sequence."
+            f"history must hold exactly max(orders) - 1 ids for each sequence: shape {wanted}, "
+            f"not {tuple(before.shape)}. Fill a shorter one on the left with the BOS id."
         )
-    else:
-        before = integer_tensor("history ids", history, ID_LIMIT).to(ids.device)
-        if before.shape != wanted:
-            raise InputError(
-                f"history must hold exactly max(orders) - 1 = {reach} ids for each sequence, so "
-                f"have shape {list(wanted)}, not {list(before.shape)}. Fill a shorter one on the "
-                "left with the BOS id."
-            )
-    padded = torch.cat([before.int(), ids.int()], dim=-1)
+    padded = torch.cat([before.to(ids.device).int(), ids.int()], dim=-1)
     context = torch.stack([padded.narrow(-1, reach - b, length) for b in range(reach + 1)])
     context = context.reshape(reach + 1, ids.numel())
     if distance is not None:
-        offsets = integer_tensor("Distances", distance).to(ids.device)
+        offsets = integer_tensor("Distances", distance, 2**62).to(ids.device)
         if offsets.shape not in (ids.shape, (ids.numel(),)):
-            raise InputError(
-                f"distance has shape {list(offsets.shape)}, but the ids have {list(ids.shape)}: "
-                "give one distance for each id."
-            )
+            raise InputError(f"Give one distance for each id, not shape {list(offsets.shape)}.")
         back = torch.arange(reach + 1, device=ids.device)
         context.masked_fill_(offsets.reshape(-1) < back[:, None], bos)
     return context
@@ -195,11 +177,7 @@ def _fused_rows(context: Tensor, layout: NGramLayout) -> Tensor:
 
 @numba.njit(cache=True, nogil=True)
 def _hash_blocks(
-    context: NDArray[np.int32],
-    multipliers: NDArray[np.int64],
-    sizes: NDArray[np.int64],
-    offsets: NDArray[np.int64],
-    rows: NDArray[np.int64],
+    context: NDArray[np.int32], multipliers: Ids, sizes: Ids, offsets: Ids, rows: Ids
 ) -> None:
     mixed = np.empty(_BLOCK, np.int64)
     for start in range(0, len(rows), _BLOCK):

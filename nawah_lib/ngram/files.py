@@ -2,18 +2,16 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nawah_lib.ngram.addressing import canonical_map, integer_tensor
-from nawah_lib.ngram.layout import OTHER_LAYOUT, NGramLayout
-from nawah_lib.ngram.tensorfile import Blocks, TensorFile, write_tensors
+from nawah_lib.ngram.layout import NGramLayout, require_layout
+from nawah_lib.ngram.tensorfile import CHECKSUM, Blocks, TensorFile, write_tensors
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import explain_disk_errors
 from nawah_lib.runs.publish import finish_publishing
 
 NGRAM_TABLES_FILE = "ngram_tables.safetensors"
@@ -22,16 +20,6 @@ NGRAM_OPTIMIZER_FILE = "ngram_optimizer.safetensors"
 TABLE_FILES = (NGRAM_TABLES_FILE, NGRAM_TABLES_EMA_FILE, NGRAM_OPTIMIZER_FILE)
 TABLES_CHECKSUM = "tables_crc32"  # In all three files of a save, which it ties together
 _WRITTEN_ROWS = 2**16  # At a time
-
-
-class RowSource(Protocol):
-    """Where a memory layer finds its rows: a `HostStore`, or a `TableReader`."""
-
-    layout: NGramLayout
-    canonical: Tensor
-
-    def read(self, rows: Any) -> Tensor:
-        """Return [..., embedding_dim] for `rows`."""
 
 
 class TableReader:
@@ -53,20 +41,14 @@ class TableReader:
         in_memory: bool = False,
         verify: bool = True,
     ) -> None:
-        self.layout, self.path = layout, Path(path)
-        self.file = file = TensorFile(path)
+        file = open_checked(path, expected_canonical, verify)
         for name, wanted in _layout_text(layout).items():
-            found = file.metadata.get(name, wanted)  # The original module wrote no metadata.
-            if found.replace(" ", "") != wanted:
-                raise InputError(
-                    f"{path} has another layout: its {name} is {found}, not {wanted}. "
-                    f"{OTHER_LAYOUT}"
-                )
+            # The original module wrote no metadata.
+            require_layout(path, name, file.metadata.get(name, wanted).replace(" ", ""), wanted)
         layout.check_metadata({name: file.read(name) for name in layout.metadata_tensors()}, path)
-        _check_tables(f"{path}: its tables", *file.describe("tables"), layout)
-        self.canonical = _checked_canonical(file, expected_canonical)
-        if verify:
-            _verify(file)
+        _check_tables(path, *file.describe("tables")[:2], layout)
+        self.layout, self.file = layout, file
+        self.canonical = canonical_map(file.read("canonical_ids"), f"{path}: the canonical ids")
         self._tables = file.read("tables").float() if in_memory else None
 
     def read(self, rows: Any) -> Tensor:
@@ -77,12 +59,20 @@ class TableReader:
         distinct, places = torch.unique(rows, return_inverse=True)
         return self.file.read_rows("tables", distinct.tolist())[places]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # Read-only, so copies of a model can share it
 
-    def __del__(self) -> None:
-        if hasattr(self, "file"):
-            self.file.close()
+def open_checked(path: str | Path, canonical: Any = None, verify: bool = True) -> TensorFile:
+    """Open a file, which must match its checksum if it has one, and `canonical` if given."""
+    file = TensorFile(path)
+    if verify and CHECKSUM in file.metadata:
+        file.verify(file.metadata[CHECKSUM])
+    elif verify and TABLES_CHECKSUM in file.metadata and file.path.name == NGRAM_TABLES_FILE:
+        file.verify(file.metadata[TABLES_CHECKSUM], "tables")  # The first release had only this.
+    if canonical is not None and not canonical_map(canonical).equal(file.read("canonical_ids")):
+        raise InputError(
+            f"{path} was made with another tokenizer: its canonical ids differ. "
+            "Use the tokenizer that the tables were trained with."
+        )
+    return file
 
 
 def save_table_file(
@@ -100,10 +90,10 @@ def save_table_file(
     """
     if not isinstance(tables, Blocks):
         tables = torch.as_tensor(tables)
-    _check_tables(f"{path}: the tables to save", tables.shape, tables.dtype, layout)
+    _check_tables(path, tables.shape, tables.dtype, layout)
     tensors = {"tables": tables, "canonical_ids": canonical_map(canonical)}
     tensors |= layout.metadata_tensors()
-    write_tensors(path, tensors, {**_layout_text(layout), **(metadata or {})}, checksum)
+    write_tensors(Path(path), tensors, {**_layout_text(layout), **(metadata or {})}, checksum)
 
 
 def in_blocks(read: Callable[[Tensor], Tensor], layout: NGramLayout) -> Blocks:
@@ -142,58 +132,24 @@ def copy_rows_from_file(
     path: str | Path, name: str, destination: Any, *, expected_canonical: Any = None
 ) -> None:
     """Copy the tensor `name` into `destination`, of the same shape, 2**20 rows at a time."""
-    with TensorFile(path) as file:
-        if expected_canonical is not None:
-            _checked_canonical(file, expected_canonical)
-        _verify(file)
-        file.copy_to(name, torch.as_tensor(destination))
+    open_checked(path, expected_canonical).copy_to(name, torch.as_tensor(destination))
 
 
 def finish_save(folder: Path) -> None:
     """Move a complete save into place, if a kill left one waiting."""
     finish_publishing(folder)
     if (incoming := folder / ".ngram-incoming").is_dir():  # Where the first release left it
-        with explain_disk_errors(folder), suppress(FileNotFoundError):
-            for path in sorted(incoming.iterdir()):
-                path.replace(folder / path.name)
-            incoming.rmdir()
+        for path in sorted(incoming.iterdir()):
+            path.replace(folder / path.name)
+        incoming.rmdir()
 
 
-def _verify(file: TensorFile) -> None:
-    is_tables = file.path.name == NGRAM_TABLES_FILE  # The EMA file has the same stamp.
-    file.verify(file.metadata.get(TABLES_CHECKSUM) if is_tables else None)
-
-
-def _checked_canonical(file: TensorFile, expected: Any) -> Tensor:
-    stored = file.read("canonical_ids")
-    try:
-        found = canonical_map(stored)
-    except InputError as error:
-        raise InputError(f"{file.path} is damaged: {error} Use an earlier save.") from None
-    if expected is None or torch.equal(found, wanted := canonical_map(expected)):
-        return found
-    if len(found) != len(wanted):
-        difference = f"it has {len(found)} canonical ids, not {len(wanted)}"
-    else:
-        token = int((found != wanted).nonzero()[0])
-        difference = f"the canonical id of token {token} is {found[token]}, not {wanted[token]}"
-    raise InputError(
-        f"{file.path} was made with another tokenizer: {difference}. "
-        "Use the tokenizer that the tables were trained with."
-    )
-
-
-def _check_tables(what: str, shape: Any, dtype: torch.dtype, layout: NGramLayout) -> None:
-    wanted = [layout.total_rows, layout.embedding_dim]
-    if list(shape) != wanted or not dtype.is_floating_point:
-        raise InputError(
-            f"{what} are {dtype} of shape {list(shape)}, but the layout needs floats of shape "
-            f"{wanted}. Check table_rows and embedding_dim."
-        )
+def _check_tables(path: str | Path, shape: Any, dtype: torch.dtype, layout: NGramLayout) -> None:
+    require_layout(path, "shape", list(shape), [layout.total_rows, layout.embedding_dim])
+    if not dtype.is_floating_point:
+        raise InputError(f"{path}: the tables are {dtype}. Use a floating type.")
 
 
 def _layout_text(layout: NGramLayout) -> dict[str, str]:
-    return {
-        "orders": json.dumps(layout.orders, separators=(",", ":")),
-        "bos_token_id": str(layout.pad_token_id),
-    }
+    orders = json.dumps(layout.orders, separators=(",", ":"))
+    return {"orders": orders, "bos_token_id": str(layout.pad_token_id)}

@@ -1,8 +1,9 @@
 """Run a memory inside a stock transformers model's forward pass, with or without a cache."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,7 @@ from nawah_lib.ngram.layer import NGramMemory
 from nawah_lib.runs.errors import InputError
 
 
-@dataclass(frozen=True)
-class _Past:
+class _Past(NamedTuple):
     """What the memory remembers of the tokens in a cache. It travels on that cache."""
 
     length: int
@@ -27,92 +27,75 @@ class _Call:
 
     embeddings: Tensor
     keep: Tensor | None
-    tail: Tensor | None
-    after: _Past
+    past: _Past  # With this pass's ids, but the tail from before them
     alone: bool  # Nothing comes before or after it, and it has no padding.
-    done: bool = False
+    after: _Past | None = None  # Set once the layer has run
 
 
 def install_hooks(model: Any, layer: nn.Module, memory: NGramMemory) -> None:
     """Make `model` add `memory` to the input of `layer`."""
-    hooks = _Hooks(memory)
-    model.base_model.register_forward_pre_hook(hooks.before_model, with_kwargs=True)
-    layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)
-    model.base_model.register_forward_hook(hooks.after_model, with_kwargs=True)
+    model.base_model.register_forward_pre_hook(partial(_before_model, memory), with_kwargs=True)
+    layer.register_forward_pre_hook(partial(_before_layer, memory), with_kwargs=True)
+    model.base_model.register_forward_hook(_after_model, with_kwargs=True)
     model._reorder_cache = _reorder  # Beam search calls this, where a model has it
 
 
-class _Hooks:
-    def __init__(self, memory: NGramMemory) -> None:
-        self.memory = memory
-
-    def before_model(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
-        memory, kwargs = self.memory, dict(kwargs)
-        given = dict(zip(signature(model.forward).parameters, args, strict=False)) | kwargs
-        input_ids, keep = given.get("input_ids"), given.get("attention_mask")
-        if input_ids is None:
-            raise InputError("An n-gram memory hashes ids: pass input_ids, not inputs_embeds.")
-        batch, length = input_ids.shape
-        if keep is not None:
-            if not isinstance(keep, Tensor) or keep.ndim != 2:
-                raise InputError(
-                    "An n-gram memory needs a [batch, length] attention_mask to find the padding; "
-                    "use the default dynamic cache."
-                )
-            keep = keep[:, keep.shape[1] - length :]
-        past = self._past(cache := _find_cache(list(given.values())), batch)
-        reach = past.history.shape[1]
-        ids = torch.cat([past.history, memory.canonical_ids(input_ids, keep)], dim=1)
-        embeddings = kwargs.pop("ngram_embeddings", None)
-        if embeddings is None:
-            # Hashed behind its history, a piece has the rows of the whole, across a BOS too.
-            embeddings = memory.fetch_rows(memory.address_canonical(ids)[:, reach:])
-        after = _Past(past.length + length, ids[:, length:], None)
-        alone = given.get("use_cache") is False and keep is None and cache is None
-        return args, kwargs | {"ngram_call": _Call(embeddings, keep, past.tail, after, alone)}
-
-    def before_layer(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
-        kwargs = dict(kwargs)
-        call = kwargs.pop("ngram_call", None)
-        if call is None:  # A hand-written forward pass calls the layer, and the memory, itself
-            return args, kwargs
-        if call.alone:  # As a module, so that hooks on it and a replaced `forward` count
-            hidden, tail = self.memory(args[0], call.embeddings), None
-        else:
-            hidden, tail = self.memory.continue_from(call.tail, args[0], call.embeddings, call.keep)
-        call.after, call.done = replace(call.after, tail=tail), True
-        return (hidden, *args[1:]), kwargs
-
-    def after_model(self, model: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        call = kwargs["ngram_call"]
-        if not call.done:
-            raise InputError(
-                f"{type(model).__name__} does not pass keyword arguments on to its layers, so the "
-                "n-gram memory cannot run in it. BERT, Llama and GPT-2 do."
-            )
-        results = output.values() if isinstance(output, dict) else output
-        if (cache := _find_cache([*results, *args, *kwargs.values()])) is not None:
-            cache.ngram_past = call.after
-
-    def _past(self, cache: Any, batch: int) -> _Past:
-        layout = self.memory.layout
-        if cache is None or cache.get_seq_length() == 0:
-            return _Past(0, torch.full((batch, layout.max_order - 1), layout.pad_token_id), None)
-        past = getattr(cache, "ngram_past", None)
-        if past is None or (past.length, len(past.history)) != (cache.get_seq_length(), batch):
+def _before_model(memory: NGramMemory, model: nn.Module, args: tuple, kwargs: dict) -> tuple:
+    given = dict(zip(signature(model.forward).parameters, args, strict=False)) | kwargs
+    input_ids, keep = given.get("input_ids"), given.get("attention_mask")
+    if input_ids is None or not (keep is None or getattr(keep, "ndim", 0) == 2):
+        raise InputError(
+            "An n-gram memory needs input_ids to hash, and any attention_mask as [batch, length]. "
+            "Pass no inputs_embeds, and use the default dynamic cache."
+        )
+    (batch, length), reach = input_ids.shape, memory.layout.max_order - 1
+    keep, cache = None if keep is None else keep[:, -length:], _find_cache(*given.values())
+    past = _Past(0, torch.full((batch, reach), memory.layout.pad_token_id), None)
+    if cache is not None and cache.get_seq_length():
+        past = getattr(cache, "ngram_past", past)
+        if (past.length, len(past.history)) != (cache.get_seq_length(), batch):
             raise InputError(
                 "This cache was cropped, resized or filled by another model, so the n-gram "
                 "memory's history no longer matches it. Start from an empty cache."
             )
-        return past
+    ids = torch.cat([past.history, memory.canonical_ids(input_ids, keep)], dim=1)
+    if (embeddings := kwargs.pop("ngram_embeddings", None)) is None:
+        # Hashed behind its history, a piece has the rows of the whole, across a BOS too.
+        embeddings = memory.fetch_rows(memory.address_canonical(ids)[:, reach:])
+    past = _Past(past.length + length, ids[:, length:], past.tail)
+    alone = given.get("use_cache") is False and keep is None and cache is None
+    return args, kwargs | {"ngram_call": _Call(embeddings, keep, past, alone)}
 
 
-def _find_cache(values: list[Any]) -> Any:
+def _before_layer(memory: NGramMemory, _: nn.Module, args: tuple, kwargs: dict) -> tuple:
+    kwargs = dict(kwargs)  # Gradient checkpointing calls the layer again with the same ones.
+    if (call := kwargs.pop("ngram_call", None)) is None:
+        return args, kwargs  # A hand-written forward pass calls the layer, and the memory, itself
+    if call.alone:  # As a module, so that hooks on it and a replaced `forward` count
+        hidden, tail = memory(args[0], call.embeddings), None
+    else:
+        hidden, tail = memory.continue_from(call.past.tail, args[0], call.embeddings, call.keep)
+    call.after = call.past._replace(tail=tail)
+    return (hidden, *args[1:]), kwargs
+
+
+def _after_model(model: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
+    if (after := kwargs["ngram_call"].after) is None:
+        raise InputError(
+            f"{type(model).__name__} does not pass keyword arguments on to its layers, so the "
+            "n-gram memory cannot run in it. BERT, Llama and GPT-2 do."
+        )
+    results = output.values() if isinstance(output, dict) else output
+    if (cache := _find_cache(*results, *args, *kwargs.values())) is not None:
+        cache.ngram_past = after
+
+
+def _find_cache(*values: Any) -> Any:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
 def _reorder(cache: Any, beams: Tensor) -> Any:
     cache.reorder_cache(beams)
-    past = cache.ngram_past
-    cache.ngram_past = _Past(past.length, past.history[beams.cpu()], past.tail[beams])
+    length, history, tail = cache.ngram_past
+    cache.ngram_past = _Past(length, history[beams.cpu()], tail[beams])
     return cache

@@ -6,14 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nawah_lib.ngram.addressing import (
-    canonical_map,
-    document_distance,
-    integer_tensor,
-    ngram_row_indices,
-)
-from nawah_lib.ngram.files import RowSource
-from nawah_lib.ngram.layout import MemoryConfig, whole_number
+from nawah_lib.ngram import addressing
+from nawah_lib.ngram.files import TableReader
+from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.ngram.store import NEVER_APPLIED, HostStore
 from nawah_lib.runs.errors import InputError
 
@@ -33,31 +28,29 @@ class NGramMemory(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.layout = config, config.layout(bos_token_id)
-        self.canonical = canonical_map(canonical)  # Stays on the host, beside the tables
-        self.tables: RowSource | None = None
+        self.canonical = addressing.canonical_map(canonical)  # Stays on the host, beside the tables
+        self.tables: HostStore | TableReader | None = None
         self.trains_tables = True  # Whether the rows that it fetches from a store get gradients
         self._sums: list[float] | None = None  # Of each weight, at the last forward pass
         width = self.layout.memory_dim * (2 if config.read_right else 1)
-        kernel_size = whole_number("kernel_size", config.kernel_size, 1, 64)
         self.key = nn.Linear(width, hidden_size)
         self.value = nn.Linear(width, hidden_size)
         # With tables of zeros, a new memory changes nothing. The key's bias stays random, because
         # a key of zeros has no direction to normalise.
         nn.init.zeros_(self.value.bias)
         self.gate_weight = nn.Parameter(torch.ones(hidden_size))
-        self.convolution = nn.Parameter(torch.zeros(kernel_size, 1, hidden_size))
+        self.convolution = nn.Parameter(torch.zeros(config.kernel_size, 1, hidden_size))
 
-    def use_tables(self, tables: RowSource) -> None:
+    def use_tables(self, tables: HostStore | TableReader) -> None:
         """Read rows from `tables`, which must have this layout and these canonical ids."""
-        if tables.layout != self.layout:
-            raise InputError("These tables have another layout than the model's memory.")
-        if not torch.equal(tables.canonical, self.canonical):
-            raise InputError("These tables were made with another tokenizer than the model's.")
+        if tables.layout != self.layout or not torch.equal(tables.canonical, self.canonical):
+            raise InputError("These tables have another layout or tokenizer than the memory.")
         self.tables = tables
 
     def canonical_ids(self, input_ids: Any, attention_mask: Tensor | None = None) -> Tensor:
         """Return the canonical ids on the CPU; padding reads as BOS, like the edge of a text."""
-        ids = self.canonical[integer_tensor("Token ids", input_ids, len(self.canonical)).cpu()]
+        tokens = addressing.integer_tensor("Token ids", input_ids, len(self.canonical))
+        ids = self.canonical[tokens.cpu()]
         if attention_mask is None:
             return ids
         return ids.masked_fill(attention_mask.cpu() == 0, self.layout.pad_token_id)
@@ -75,8 +68,8 @@ class NGramMemory(nn.Module):
         if self.config.read_right:
             ids = functional.pad(ids, (0, layout.max_order - 1), value=layout.pad_token_id)
         # Each sequence is a start by itself, as its first ids have only BOS before them.
-        distance = document_distance(ids, layout.pad_token_id)
-        rows = ngram_row_indices(ids, layout, distance=distance)
+        distance = addressing.document_distance(ids, layout.pad_token_id)
+        rows = addressing.ngram_row_indices(ids, layout, distance=distance)
         if not self.config.read_right:
             return rows
         # The n-gram that starts here is the one that ends order - 1 places on: the same row.

@@ -7,15 +7,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from nawah_lib.ngram import files
 from nawah_lib.ngram.addressing import canonical_token_ids
-from nawah_lib.ngram.files import (
-    NGRAM_TABLES_EMA_FILE,
-    NGRAM_TABLES_FILE,
-    TableReader,
-    finish_save,
-    in_blocks,
-    save_table_file,
-)
 from nawah_lib.ngram.hooks import install_hooks
 from nawah_lib.ngram.layer import NGramMemory
 from nawah_lib.ngram.layout import MemoryConfig, whole_number
@@ -35,22 +28,17 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
     The model is then called, and generates, as before, once the memory has tables (`use_tables`).
     To train those, give `Trainer` a `TableCallback`, or call `memory.update(lr)` after each step.
     """
-    _require_stock(model)
-    base, layers = model.base_model, _layers(model)
+    layers, base = _layers(model), model.base_model
     if hasattr(base, _NAME):
         raise InputError("This model has an n-gram memory already.")
     index = whole_number("The memory's layer", config.layer, 0, len(layers) - 1)
     if config.read_right and any(getattr(part, "is_causal", False) for part in base.modules()):
         raise InputError("read_right would show a causal model its later tokens: turn it off.")
-    if len(canonical) != model.config.vocab_size:
+    bos = getattr(model.config, "bos_token_id", None)
+    if bos is None or len(canonical) != model.config.vocab_size:
         raise InputError(
-            f"There are {len(canonical)} canonical ids for a vocabulary of "
-            f"{model.config.vocab_size}. Use canonical_token_ids(tokenizer, config.vocab_size)."
-        )
-    if (bos := getattr(model.config, "bos_token_id", None)) is None:
-        raise InputError(
-            "The model's config has no bos_token_id, which tells the memory where a text starts. "
-            "For a BERT, set model.config.bos_token_id = tokenizer.cls_token_id."
+            "The memory needs canonical_token_ids(tokenizer, model.config.vocab_size), and "
+            "model.config.bos_token_id. For a BERT, set that to tokenizer.cls_token_id."
         )
     memory = NGramMemory(config, model.config.hidden_size, canonical, bos)
     base.add_module(_NAME, memory.to(model.device, model.dtype).train(model.training))
@@ -67,7 +55,7 @@ def memory_of(model: Any) -> NGramMemory | None:
 @torch.no_grad()
 def gate_values(model: Any, input_ids: Tensor) -> Tensor:
     """Return [batch, length]: how far each token lets its memory in, from 0 to 1."""
-    memory, seen = _required_memory(model), []
+    (memory, _), seen = _with_tables(model), []
     hook = _layers(model)[memory.config.layer].register_forward_pre_hook(
         lambda _, args: seen.append(args[0]), prepend=True
     )
@@ -92,9 +80,7 @@ def save_memory_model(
 
 def write_memory_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """Do `save_memory_model`'s writing, into a new folder that the caller publishes."""
-    memory = _required_memory(model)
-    if (tables := memory.tables) is None:
-        raise InputError("The memory has no tables to save: give it some with use_tables.")
+    memory, tables = _with_tables(model)
     if not torch.equal(canonical_token_ids(tokenizer, len(memory.canonical)), memory.canonical):
         raise InputError("The memory was made with another tokenizer than the one to be saved.")
     model.save_pretrained(folder)
@@ -105,8 +91,8 @@ def write_memory_model(model: Any, tokenizer: Any, folder: Path) -> None:
     if isinstance(tables, HostStore):
         tables.write(folder)
     else:
-        path, rows = folder / NGRAM_TABLES_FILE, in_blocks(tables.read, tables.layout)
-        save_table_file(path, rows, tables.layout, tables.canonical, checksum=True)
+        path, rows = folder / files.NGRAM_TABLES_FILE, files.in_blocks(tables.read, tables.layout)
+        files.save_table_file(path, rows, tables.layout, tables.canonical, checksum=True)
 
 
 def load_memory_model(
@@ -118,13 +104,11 @@ def load_memory_model(
     come from the moving average of the tables. The file is first streamed through its checksum,
     which `verify=False` skips.
     """
-    finish_save(folder := Path(folder))
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{folder} has no config.json. Give the folder of a saved model.")
+    files.finish_save(folder := Path(folder))
+    if not (folder / files.NGRAM_TABLES_FILE).is_file():
+        raise InputError(f"{folder} has no {files.NGRAM_TABLES_FILE}. Give a model with a memory.")
     with loading(str(folder)):
         config = transformers.AutoConfig.from_pretrained(folder)
-        if not hasattr(config, "ngram_orders"):
-            raise InputError(f"{folder} has no n-gram memory. Load it with transformers instead.")
         kind = getattr(transformers, config.architectures[0])
         model, report = kind.from_pretrained(folder, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
@@ -142,12 +126,11 @@ def attach_saved_memory(
     verify: bool = True,
 ) -> NGramMemory:
     """Give the memory saved in `folder` to a model loaded from it with any head, or none."""
-    finish_save(folder := Path(folder))
+    files.finish_save(folder := Path(folder))
     config = MemoryConfig.from_attributes(model.config)
-    tokenizer = load_tokenizer(folder / "tokenizer.json")
-    canonical = canonical_token_ids(tokenizer, model.config.vocab_size)
-    tables = TableReader(
-        folder / (NGRAM_TABLES_EMA_FILE if ema else NGRAM_TABLES_FILE),
+    canonical = canonical_token_ids(load_tokenizer(folder), model.config.vocab_size)
+    tables = files.TableReader(
+        folder / (files.NGRAM_TABLES_EMA_FILE if ema else files.NGRAM_TABLES_FILE),
         config.layout(model.config.bos_token_id),
         expected_canonical=canonical,
         in_memory=in_memory,
@@ -155,37 +138,26 @@ def attach_saved_memory(
     )
     memory = attach_memory(model, config, canonical)
     memory.use_tables(tables)
-    with TensorFile(folder / "model.safetensors") as file:
-        prefix = (
-            f"{_NAME}." if f"{_NAME}.convolution" in file else f"{model.base_model_prefix}.{_NAME}."
-        )
-        weights = {name: file.read(prefix + name) for name in memory.state_dict()}
-    try:
-        memory.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(f"{folder}: config.json does not match the weights. {error}") from None
+    file = TensorFile(folder / "model.safetensors")
+    has_head = f"{_NAME}.convolution" not in file.header
+    prefix = f"{model.base_model_prefix}.{_NAME}" if has_head else _NAME
+    for name, weight in memory.state_dict().items():
+        file.copy_to(f"{prefix}.{name}", weight)
     return memory
 
 
-def _require_stock(model: Any) -> None:
-    if not hasattr(model, "base_model"):
-        raise InputError(
-            f"{type(model).__name__} is no transformers model, so its layers cannot be found. Make "
-            "an NGramMemory one of its modules, and call memory(hidden, memory.fetch(input_ids)) "
-            "in its forward; memory.tables.save(folder) saves the tables. docs/ngram.md has an "
-            "example."
-        )
-
-
-def _required_memory(model: Any) -> NGramMemory:
-    _require_stock(model)
-    if (memory := memory_of(model)) is None:
-        raise InputError("This model has no n-gram memory: add one with attach_memory.")
-    return memory
+def _with_tables(model: Any) -> tuple[NGramMemory, Any]:
+    _layers(model)
+    if (memory := memory_of(model)) is None or memory.tables is None:
+        raise InputError("This model has no n-gram tables: call attach_memory and use_tables.")
+    return memory, memory.tables
 
 
 def _layers(model: Any) -> nn.ModuleList:
-    for module in model.base_model.modules():
+    for module in model.base_model.modules() if hasattr(model, "base_model") else ():
         if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
             return module
-    raise InputError(f"{type(model).__name__} has no list of layers to add a memory to.")
+    raise InputError(
+        f"{type(model).__name__} is no transformers model with a list of layers. Make an "
+        "NGramMemory one of its modules, as docs/ngram.md shows."
+    )

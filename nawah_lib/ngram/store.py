@@ -3,29 +3,18 @@
 import os
 import tempfile
 import zlib
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from nawah_lib.ngram import files
 from nawah_lib.ngram.addressing import canonical_map, integer_tensor
-from nawah_lib.ngram.files import (
-    NGRAM_OPTIMIZER_FILE,
-    NGRAM_TABLES_EMA_FILE,
-    NGRAM_TABLES_FILE,
-    TABLES_CHECKSUM,
-    TableReader,
-    finish_save,
-    in_blocks,
-    load_table_file,
-    save_table_file,
-)
-from nawah_lib.ngram.kernels import Indices, distinct_rows, sum_rows, take_rows, update_rows
+from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, take_rows, update_rows
 from nawah_lib.ngram.layout import NGramLayout, check_room
 from nawah_lib.ngram.tensorfile import TensorFile, write_tensors
 from nawah_lib.runs.errors import InputError
@@ -46,24 +35,23 @@ _HYPERPARAMETERS = ("beta", "eps", "ema_decay")
 class Lookup:
     """The distinct rows of one step. However early it was made, it gives their current values."""
 
-    def __init__(self, store: "HostStore", indices: Tensor, fetcher: Executor | None) -> None:
+    def __init__(self, store: "HostStore", indices: Tensor, ahead: bool) -> None:
         self._store = store
-        if fetcher is None:
-            self._fetching = None
+        self._fetching = _FETCHER.submit(self._fetch, indices.clone()) if ahead else None
+        if not ahead:
             self._fetch(indices)
-        else:
-            self._fetching = fetcher.submit(self._fetch, indices.clone())
 
     @property
     def rows(self) -> Indices:
-        """The distinct rows, in order of first appearance."""
-        self._wait()
+        """The distinct rows, in order of first appearance. This waits until they are fetched."""
+        if self._fetching is not None:
+            self._fetching.result()
+            self._fetching = None
         return self._rows
 
     def embeddings(self, part: slice = slice(None)) -> Tensor:
         """Return [batch, ..., tables * embedding_dim] for `part` of the batch, with gradients."""
-        self._wait()
-        self._refresh()
+        self._refresh(self.rows)
         places = self._places[part]
         if places.device.type == "cpu":
             rows = _Expand.apply(self._values, places)
@@ -73,55 +61,41 @@ class Lookup:
             rows.register_hook(lambda _: self._store.unapplied.update({self: None}))
         return rows.flatten(-2)
 
-    def take_gradients(self) -> tuple[Indices, Tensor]:
+    def take_gradients(self) -> tuple[Indices, Floats]:
         """Return the distinct rows with their summed gradients, and clear those."""
-        self._wait()
-        gradients, self._values.grad = self._values.grad, None
+        rows = self.rows
+        found, self._values.grad = self._values.grad, None
         self._store.unapplied.pop(self, None)
-        return self._rows, torch.zeros_like(self._values) if gradients is None else gradients
+        return rows, (torch.zeros_like(self._values) if found is None else found).cpu().numpy()
 
     def _fetch(self, indices: Tensor) -> None:
         store = self._store
         self._seen = (store.loads, store.step)  # Before reading: see `_refresh`
         self._rows, places = distinct_rows(indices.contiguous().view(-1).numpy())
-        host = [take_rows(store.tables, self._rows), places.reshape(indices.shape)]
-        values, self._places = _to_device([torch.from_numpy(a) for a in host], store.device)
+        host = take_rows(store.tables, self._rows), places.reshape(indices.shape)
+        values, self._places = _to_device(store.device, *host)
         self._values = values.requires_grad_()
 
-    def _wait(self) -> None:
-        if self._fetching is not None:
-            self._fetching.result()
-            self._fetching = None
-
-    def _refresh(self) -> None:
+    def _refresh(self, rows: Indices) -> None:
         """Read again the rows that were updated after the fetch began, half-written ones too."""
         store, (loads, step) = self._store, self._seen
-        if (loads, step) == (store.loads, store.step):
-            return
-        if loads != store.loads:
-            stale = np.arange(len(self._rows))
-        else:
-            stale = np.flatnonzero(store.last_step[self._rows] > step)
-        fresh = take_rows(store.tables, self._rows[stale])
-        if store.device.type == "cpu":
-            self._values.detach().numpy()[stale] = fresh
-        else:
-            places, values = _to_device([torch.from_numpy(a) for a in (stale, fresh)], store.device)
-            self._values.detach().index_copy_(0, places, values)
-        self._seen = (store.loads, store.step)
+        if (loads, step) != (store.loads, store.step):
+            stale = np.flatnonzero((store.last_step[rows] > step) | (loads != store.loads))
+            places, values = _to_device(store.device, stale, take_rows(store.tables, rows[stale]))
+            self._values.data.index_copy_(0, places, values)
+            self._seen = (store.loads, store.step)
 
 
-def _to_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+def _to_device(device: torch.device, *arrays: Any) -> list[Tensor]:
+    tensors = map(torch.from_numpy, arrays)
     if device.type != "cuda":
         return [tensor.to(device) for tensor in tensors]
     # On a stream of its own, the copy overlaps the step that is running.
-    with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
-        with torch.cuda.stream(stream):
-            copies = [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors]
-        stream.synchronize()
-        for copy in copies:
-            copy.record_stream(torch.cuda.default_stream())
+    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+        copies = [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors]
+    stream.synchronize()
+    for copy in copies:
+        copy.record_stream(torch.cuda.default_stream(device))
     return copies
 
 
@@ -163,10 +137,7 @@ class HostStore:
         mapped_dir: str | Path | None = None,
     ) -> None:
         if not (0 <= beta < 1 and 0 <= ema_decay < 1 and eps > 0):
-            raise InputError(
-                f"beta ({beta}) and ema_decay ({ema_decay}) must be at least 0 and below 1, "
-                f"and eps ({eps}) above 0."
-            )
+            raise InputError("beta and ema_decay must be from 0 to below 1, and eps above 0.")
         self.layout, self.canonical = layout, canonical_map(canonical)
         self.device = torch.device(device)
         self.beta, self.eps, self.ema_decay = float(beta), float(eps), float(ema_decay)
@@ -184,11 +155,11 @@ class HostStore:
 
     def gather(self, rows: Any) -> Lookup:
         """Fetch each distinct one of `rows` [batch, ..., tables] once, for training."""
-        return Lookup(self, self._checked(rows), None)
+        return Lookup(self, self._checked(rows), ahead=False)
 
     def prefetch(self, rows: Any) -> Lookup:
         """Like `gather`, but in the background. Rows that change meanwhile are fetched again."""
-        return Lookup(self, self._checked(rows), _FETCHER)
+        return Lookup(self, self._checked(rows), ahead=True)
 
     def update(self, lookup: Lookup | None, lr: float) -> None:
         """Take one step with the gradients that `lookup` has collected, or with None all lookups.
@@ -201,15 +172,13 @@ class HostStore:
                 "The n-gram tables have no gradients to apply. Get the rows with memory.fetch, "
                 "and update after the backward pass."
             )
-        rows, gradients = taken[0]
-        if len(taken) > 1:
-            each, values = zip(*taken, strict=True)
-            rows, gradients = _summed(np.concatenate(each), torch.cat(values))
+        rows, gradients = _summed(taken)
         if world.size() > 1:
-            rows, gradients = _average_over_processes(rows, gradients)
+            rows, gradients = _summed(world.gather((rows, gradients)))
+            gradients /= world.size()
         state = (self.tables, self.second_moment, self.ema_lag, self.last_step)
         constants = (float(lr), self.beta, self.eps, self.ema_decay)
-        update_rows(*state, rows, gradients.float().cpu().numpy(), self.step + 1, *constants)
+        update_rows(*state, rows, gradients, self.step + 1, *constants)
         self.step += 1  # Last, so that a fetch that overlaps the update counts as older than it
 
     def read(self, rows: Any) -> Tensor:
@@ -228,9 +197,10 @@ class HostStore:
         An earlier save of this store, or what it loaded, is replaced. Other tables take `force`.
         """
         folder, protect = Path(folder), "other trained tables"
-        finish_save(folder)
-        with suppress(InputError), TensorFile(folder / NGRAM_TABLES_FILE) as file:
-            protect *= _stamp_of(file) not in self._saves
+        files.finish_save(folder)
+        with suppress(InputError):  # There may be no tables yet.
+            if _stamp_of(TensorFile(folder / files.NGRAM_TABLES_FILE)) in self._saves:
+                protect = ""
         with publishing(folder, "ngram-tables", protect=protect, force=force) as partial:
             self.write(partial)
 
@@ -238,62 +208,49 @@ class HostStore:
         """Write the three files into a new folder that the caller publishes, as a checkpoint."""
         if self.unapplied and not self.step:
             raise InputError(NEVER_APPLIED)
-        stamp = {"step": str(self.step), TABLES_CHECKSUM: f"{zlib.crc32(self.tables.data):08x}"}
-        ema = in_blocks(self.read_ema, self.layout)
-        for name, content in ((NGRAM_TABLES_FILE, self.tables), (NGRAM_TABLES_EMA_FILE, ema)):
-            save_table_file(
-                folder / name, content, self.layout, self.canonical, metadata=stamp, checksum=True
-            )
+        stamp = {
+            "step": str(self.step),
+            files.TABLES_CHECKSUM: f"{zlib.crc32(self.tables.data):08x}",
+        }
+        *paths, optimizer = (folder / name for name in files.TABLE_FILES)
+        layout, ema = self.layout, files.in_blocks(self.read_ema, self.layout)
+        for path, rows in zip(paths, (self.tables, ema), strict=True):
+            files.save_table_file(path, rows, layout, self.canonical, metadata=stamp, checksum=True)
         # The lag is stored as it stands: rebuilt from the EMA file, it would be rounded.
         arrays = {name: torch.from_numpy(getattr(self, name)) for name in _ARRAYS}
         constants = {name: repr(getattr(self, name)) for name in _HYPERPARAMETERS}
-        write_tensors(folder / NGRAM_OPTIMIZER_FILE, arrays, stamp | constants, checksum=True)
+        write_tensors(optimizer, arrays, stamp | constants, checksum=True)
         self._saves.append(stamp)
 
     def load(self, folder: str | Path) -> None:
         """Resume exactly from the three files in `folder`, which are checked first."""
-        finish_save(folder := Path(folder))
-        options: dict[str, Any] = {"layout": self.layout, "expected_canonical": self.canonical}
-        tables = TableReader(folder / NGRAM_TABLES_FILE, **options)
-        ema = TableReader(folder / NGRAM_TABLES_EMA_FILE, **options, verify=False)  # Not read
-        with TensorFile(folder / NGRAM_OPTIMIZER_FILE) as optimizer:
-            stamp, *others = map(_stamp_of, (tables.file, ema.file, optimizer))
-            if others != [stamp, stamp] or not stamp["step"].isdecimal():
-                raise InputError(
-                    f"{folder}: the three n-gram files are not from one save of a host store. "
-                    "Restore a whole set, or begin anew from the tables alone with start_from."
-                )
-            self._check_optimizer(optimizer, int(stamp["step"]))
-            self.unapplied.clear()
-            self.loads += 1
-            tables.file.copy_to("tables", torch.from_numpy(self.tables))
-            for name in _ARRAYS:
-                optimizer.copy_to(name, torch.from_numpy(getattr(self, name)))
+        files.finish_save(folder := Path(folder))
+        tables, ema, state = (folder / name for name in files.TABLE_FILES)
+        reader = files.TableReader(tables, self.layout, expected_canonical=self.canonical)
+        optimizer, stamp = files.open_checked(state), _stamp_of(reader.file)
+        if not stamp["step"] or not stamp == _stamp_of(TensorFile(ema)) == _stamp_of(optimizer):
+            raise InputError(
+                f"{folder}: the three n-gram files are not from one save of a host store. "
+                "Restore a whole set, or begin anew from the tables alone with start_from."
+            )
+        for name in _HYPERPARAMETERS:
+            if (saved := optimizer.metadata.get(name)) != repr(getattr(self, name)):
+                raise InputError(f"{state} was trained with {name} {saved}. Give the store that.")
+        # The update looks up each row's gap without checking it.
+        integer_tensor(f"{state}: the steps", optimizer.read("last_step"), int(stamp["step"]) + 1)
+        reader.file.copy_to("tables", torch.from_numpy(self.tables))
+        for name in _ARRAYS:
+            optimizer.copy_to(name, torch.from_numpy(getattr(self, name)))
+        self.unapplied.clear()
         self.step, self._saves = int(stamp["step"]), [stamp]
         self.loads += 1
 
-    def _check_optimizer(self, file: TensorFile, step: int) -> None:
-        for name in _HYPERPARAMETERS:
-            if (saved := file.metadata.get(name)) != repr(getattr(self, name)):
-                raise InputError(
-                    f"{file.path} was trained with {name} {saved}, not {getattr(self, name)}. "
-                    "Resume with the same value."
-                )
-        for name in _ARRAYS:
-            if file.describe(name)[0] != getattr(self, name).shape:
-                raise InputError(f"{file.path}: {name} has another layout. Restore the file.")
-        file.verify()
-        first, last = file.read("last_step").aminmax()
-        if first < 0 or last > step:  # The update looks up each row's gap without checking it.
-            raise InputError(f"{file.path} is damaged: last_step is wrong. Use an earlier save.")
-
     def start_from(self, path: str | Path) -> None:
         """Take the tables of one table file, with a new optimiser and EMA."""
-        self.loads += 1
         tables = torch.from_numpy(self.tables)
-        load_table_file(path, self.layout, out=tables, expected_canonical=self.canonical)
-        for array in (self.second_moment, self.ema_lag, self.last_step):
-            array.fill(0)
+        files.load_table_file(path, self.layout, out=tables, expected_canonical=self.canonical)
+        for name in _ARRAYS:
+            getattr(self, name).fill(0)
         self.step, self._saves = 0, []
         self.loads += 1
 
@@ -302,7 +259,7 @@ class HostStore:
 
 
 def _stamp_of(file: TensorFile) -> dict[str, str]:
-    return {name: file.metadata.get(name, "") for name in ("step", TABLES_CHECKSUM)}
+    return {name: file.metadata.get(name, "") for name in ("step", files.TABLES_CHECKSUM)}
 
 
 def _zeros(shape: tuple[int, ...], dtype: type, mapped_dir: str | Path | None) -> Any:
@@ -320,25 +277,10 @@ def _zeros(shape: tuple[int, ...], dtype: type, mapped_dir: str | Path | None) -
             return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
 
-def _average_over_processes(rows: Indices, gradients: Tensor) -> tuple[Indices, Tensor]:
-    """Give every process the same rows and mean gradients, summed in the order of the ranks."""
-    size, device = world.size(), gradients.device
-
-    def from_all(part: Tensor, counts: list[int]) -> Tensor:
-        padded = part.new_zeros((max(counts), *part.shape[1:]))
-        padded[: len(part)] = part
-        parts = [torch.empty_like(padded) for _ in range(size)]
-        dist.all_gather(parts, padded)
-        return torch.cat([p[:count] for p, count in zip(parts, counts, strict=True)]).cpu()
-
-    counts = from_all(torch.tensor([len(rows)], device=device), [1] * size).tolist()
-    all_rows = from_all(torch.from_numpy(rows).to(device), counts)
-    distinct, sums = _summed(all_rows.numpy(), from_all(gradients.float(), counts))
-    return distinct, sums.div_(size)
-
-
-def _summed(rows: Indices, gradients: Tensor) -> tuple[Indices, Tensor]:
-    """Return each distinct row once, with the sum of its gradients."""
+def _summed(parts: list[tuple[Indices, Floats]]) -> tuple[Indices, Floats]:
+    """Return each distinct row of the parts once, with its gradients summed in their order."""
+    if len(parts) == 1:
+        return parts[0]
+    rows, gradients = map(np.concatenate, zip(*parts, strict=True))
     distinct, places = distinct_rows(rows)
-    sums = sum_rows(gradients.float().cpu().numpy(), places, len(distinct))
-    return distinct, torch.from_numpy(sums).to(gradients.device)
+    return distinct, sum_rows(gradients, places, len(distinct))

@@ -1,6 +1,7 @@
 """Train a memory's tables alongside a job of the shared loop, or transformers' Trainer."""
 
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from nawah_lib.ngram.files import NGRAM_OPTIMIZER_FILE, TableReader
+from nawah_lib.ngram.files import NGRAM_OPTIMIZER_FILE
 from nawah_lib.ngram.layer import TABLE_LEARNING_RATE_SCALE, NGramMemory
 from nawah_lib.ngram.layout import check_room
 from nawah_lib.ngram.store import HostStore, Lookup
@@ -28,9 +29,8 @@ class TableTrainer:
             if world.size() > 1:  # No process takes its share before all have looked.
                 torch.distributed.barrier()
         self.memory = memory
-        self.store = HostStore(
-            memory.layout, memory.canonical, device=device, mapped_dir=mapped_dir
-        )
+        layout, canonical = memory.layout, memory.canonical
+        self.store = HostStore(layout, canonical, device=device, mapped_dir=mapped_dir)
         memory.use_tables(self.store)
         memory.trains_tables = False  # Only the rows that `fetch` hands out get gradients.
         self._lookups: dict[int, Lookup] = {}
@@ -45,10 +45,8 @@ class TableTrainer:
         if earlier := self._lookups.get(step):  # Left by a dry run
             earlier.take_gradients()
         self._lookups[step] = self.store.gather(rows)
-        start = 0
-        for batch in mine:
-            batch["ngram"] = (step, slice(start, start + len(batch["ids"])))
-            start += len(batch["ids"])
+        for batch, end in zip(mine, accumulate(len(one["ids"]) for one in mine), strict=True):
+            batch["ngram"] = (step, slice(end - len(batch["ids"]), end))
         return batches
 
     def embeddings(self, batch: Batch) -> Tensor:
@@ -82,10 +80,8 @@ class TableCallback(TrainerCallback):
         (self.memory,) = found
         if not isinstance(store := self.memory.tables, HostStore):
             loaded, store = store, HostStore(self.memory.layout, self.memory.canonical)
-            if isinstance(loaded, TableReader):
-                store.start_from(loaded.path)
-            elif loaded is not None:
-                raise InputError(f"A {type(loaded).__name__} cannot be trained. Use a HostStore.")
+            if loaded is not None:
+                store.start_from(loaded.file.path)
             self.memory.use_tables(store)
         self.store, store.device = store, args.device
         if state.global_step:

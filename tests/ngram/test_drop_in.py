@@ -31,7 +31,7 @@ def test_the_originals_names(tmp_path):
             NGramLayout(**fields | wrong)
 
     LAYOUT.check_metadata(LAYOUT.metadata_tensors(), "mine")
-    other = replace(LAYOUT, table_rows=(2, 3, 5, 7))
+    other = replace(LAYOUT, table_rows=(2, 3, 5, 7), table_offsets=())
     assert other.table_offsets == (0, 2, 5, 10)
     for tensors in (other.metadata_tensors(), {}):
         with pytest.raises(ValueError, match="theirs has another layout"):

@@ -94,7 +94,7 @@ def test_a_truncated_missing_or_newer_file_is_refused(path, reader):
     path.write_bytes(whole.replace(b'"format_version":"1"', b'"format_version":"2"'))
     with pytest.raises(InputError, match="Upgrade"):
         reader(path, LAYOUT)
-    with pytest.raises(InputError, match="no such file"):
+    with pytest.raises(InputError, match="none.*missing"):
         reader(path.with_name("none"), LAYOUT)
 
 

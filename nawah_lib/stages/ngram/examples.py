@@ -3,7 +3,7 @@
 import torch
 
 from nawah_lib import ngram
-from nawah_lib.stages.ngram.settings import NGramSettings
+from nawah_lib.stages.ngram.settings import SENTENCES, NGramSettings
 from nawah_lib.tokenizer.folder import load_tokenizer
 
 
@@ -13,7 +13,7 @@ def serve(settings: NGramSettings) -> str:
     model = ngram.load_memory_model(settings.folder)
     if "causal" not in settings.models:
         return f"Loaded a {type(model).__name__} with its memory. Only a causal model generates."
-    text = [*settings.shown_sentences.values()][-1]
+    text = [*(settings.sentences or SENTENCES).values()][-1]
     tokens = load_tokenizer(settings.folder).encode(text, add_special_tokens=False).ids
     ids, cache, logits = torch.tensor([[model.config.bos_token_id, *tokens]]), None, []
     for token in ids.split(1, dim=1):

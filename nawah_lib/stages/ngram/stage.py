@@ -23,14 +23,14 @@ from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.ngram import results
-from nawah_lib.stages.ngram.settings import Arms, NGramSettings
+from nawah_lib.stages.ngram.settings import SENTENCES, NGramSettings
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.training.models import quietly
 
 _SURVEYED_SIZES = [4**power for power in range(6, 13)]
 
 
-def run_ablation(settings: NGramSettings, arms: Arms | None = None) -> Manifest:
+def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None) -> Manifest:
     """Build `run_dir/05_ngram`, which is also a folder that `load_memory_model` loads.
 
     `arms` are like those of the parameter, and may also have `edit`: a function that changes each
@@ -60,9 +60,10 @@ def run_ablation(settings: NGramSettings, arms: Arms | None = None) -> Manifest:
         text = StudyText(data, settings.holdout_chunks, valid)
         for remark in text.remarks:
             warn(remark)
-        tables, saved = _survey(settings, text), "causal" if "causal" in design.models else "masked"
+        tables = _survey(settings, text)
+        ablation = Ablation(design, text, stage.scratch, settings.sentences or SENTENCES)
         with quietly(settings.seed):
-            tables |= Ablation(design, text, stage.scratch, settings.shown_sentences, saved).run()
+            tables |= ablation.run()
         runs, chunks = tables["ablation"], tables["chunks"]
         tables |= {"summary": verdict.summarise(runs), "gains": verdict.gains(runs, chunks)}
         _write(stage, tables, pretraining.tokenizer_folder)
@@ -72,8 +73,8 @@ def run_ablation(settings: NGramSettings, arms: Arms | None = None) -> Manifest:
                 "headline": _headline(tables["gains"], tables["merges"], text.leaks.share),
                 "conclusion": verdict.conclude(runs, chunks, passes, text.remarks),
                 "figure": "ablation.png",
-                "saved_model": saved,
-                "arms": {name: _described(arm) for name, arm in design.arms.items()},
+                "saved_model": ablation.saved_model,
+                "arms": {name: _described(design.arm(name)) for name in design.arms},
                 "passes": passes,
                 "held_out_tokens": text.held_out.size,
                 "leaked_share": text.leaks.share,

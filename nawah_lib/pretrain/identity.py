@@ -43,14 +43,14 @@ def method_dry_step(
     with isolated():
         masks = list(_masks(data, recipe, method))
     length = min(data.stream.length, _LENGTH)
-    first = tuple(np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))
+    ids, labels = (np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))
     stream = ChunkStream({"text": ArrayTokens(_text(data).ravel())}, length, seed=0)
-    small = Data(stream, data.vocabulary, data.tokenizer_dir, len(first[0]))
+    small = Data(stream, data.vocabulary, data.tokenizer_dir, _CHUNKS)
     # A model that copies a word table has layers that add nothing, and so show nothing.
     recipe = replace(recipe, warmup_steps=0, mask_version=1, word_table=False)
     recipe = replace(recipe, texts_per_chunk=_TEXTS // _CHUNKS)
     # As a loss of one's own, it runs the model's own forward pass, whatever is patched there.
-    method = replace(method, mask=lambda *_: first, loss=partial(method.loss))
+    method = replace(method, mask=lambda *_: (ids, labels), loss=partial(method.loss))
     memory = memory and replace(memory, table_rows=_TABLE_ROWS)
     patches: list[str] = []
 
@@ -64,9 +64,9 @@ def method_dry_step(
         made = PretrainJob(
             *(model, small, recipe, method, _STEPS),
             seed=0,
-            micro_batch=small.chunks_per_step,
+            micro_batch=_CHUNKS,
             device=torch.device("cpu"),
-            memory=memory and Memory(memory),
+            memory=Memory(memory) if memory else None,
         )
         if recipe.text_weight:
             made.add_texts(random_targets(small, model.config.hidden_size, _TEXTS), align=False)

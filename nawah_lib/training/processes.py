@@ -103,7 +103,8 @@ def _start(count: int, folder: Path, threads: int) -> list[BaseProcess]:
     # A spawned process would otherwise run the user's script again, from its first line.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
-        with handling(signal.SIGINT, signal.SIG_IGN):  # They inherit this; rank 0 handles a stop.
+        # They inherit this, so Ctrl-C cannot end them unseen while they import.
+        with handling(signal.SIGINT, signal.SIG_IGN):  # type: ignore[arg-type]
             return start_processes(_work, (count, folder, threads), count - 1, join=False).processes
     finally:
         sys.modules["__main__"] = main

@@ -259,7 +259,7 @@ def _earlier_homes(arm: _Arm, identity: Mapping[str, Any], parent: Path) -> dict
         if (home / _ARM).is_file():
             record = read_versioned_json(home / _ARM, FORMAT_VERSION, "Delete its folder.")
             library, recorded = record["library"], settings.identity_of(record["identity"])
-        else:  # The second release kept no record but the runs' own.
+        else:  # The second release, and a report's commands, leave only the runs' records.
             made = [m for one in home.glob(f"*/{settings.stage}") if (m := read_manifest(one))]
             versions = {version for one in made for version in libraries(one)}
             if len(versions) != 1 or made[0].functions:

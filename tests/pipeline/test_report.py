@@ -13,6 +13,7 @@ import pytest
 from bs4 import BeautifulSoup
 from nbformat import v4
 
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.report import differences
 from nawah_lib.runs import display
@@ -236,7 +237,8 @@ def test_the_users_text_is_quoted_only_with_examples(nawah):
         return [word for word in ("SECRETCORPUS", "SECRETPROMPT") if word in page]
 
     Path("mine.txt").write_text("SECRETCORPUS")
-    nawah("run", "--corpus", "ar=mine.txt", "-p", "text", "SECRETPROMPT")
+    corpora = ("--corpus", "ar=mine.txt", "--corpus", f"ar={sample_corpora()['ar'][0]}")
+    nawah("run", *corpora, "-p", "text", "SECRETPROMPT")
     model = Path("outputs/quick/04_pretrain")  # It read the text only through 01 and 02.
     notebook = v4.new_notebook(cells=[v4.new_code_cell(outputs=[html_output("SECRETCORPUS")])])
     write_executed(model, "finished", notebook)

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from bs4 import BeautifulSoup
 from nawah_lib import build_bins, build_tokenizer
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.pipeline import profile_settings
+from nawah_lib.pipeline.report.findings import figures
 from nawah_lib.runs.manifest import read_manifest
 
 SAME = ("model.safetensors", "tokenizer.json", ".bin", "heldout.csv", "eval.csv")
@@ -116,3 +118,12 @@ def test_01_and_02_keep_a_users_text_when_they_are_run_again_without_it(run_scri
     build_tokenizer(profile_settings("01_tokenizer", "smoke"))
     build_bins(profile_settings("02_bins", "smoke"))
     assert outputs(tmp_path) == made
+
+
+def test_a_figure_of_an_earlier_release_loses_the_paths_in_its_legend(run_script, tmp_path):
+    run_script(tmp_path, "nawah init .\nnawah run 01 --profile smoke")
+    made = read_manifest(tmp_path / "outputs/smoke/01_tokenizer")
+    (made.folder / "fertility.png").write_bytes(b"/home/me/other")
+    older = replace(made, settings=made.settings | {"controls": ["/home/me/other"]})
+    [(_, png)] = figures(older, with_examples=False)
+    assert png.startswith(b"\x89PNG")

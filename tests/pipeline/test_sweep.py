@@ -53,7 +53,7 @@ def tiny(upstream, tmp_path, monkeypatch):
 
 @pytest.fixture
 def trained(tmp_path):
-    """Return the seeds of the runs whose weights were written since the last call."""
+    """Return the seeds of the runs that have trained since the last call."""
     seen = set()
 
     def since():
@@ -109,7 +109,7 @@ def test_a_true_effect_is_found_and_a_diverging_baseline_is_survived(tiny, train
     assert study.summary.difference[1] == pytest.approx(means["usual"] - means["still"])
     [line] = study.plot().axes[0].lines
     assert line.get_xydata() == pytest.approx(np.array([[1e-7, means.still], [2e-2, means.usual]]))
-    assert len(trained()) == 6
+    assert len(trained()) == 9
     assert sweep(settings, arms, seeds=3).verdict == study.verdict and not trained()
     one = sweep(settings, arms, seeds=1).verdict
     assert "this one model has a lower" in one and "these models only" in one

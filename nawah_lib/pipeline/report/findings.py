@@ -1,6 +1,5 @@
 """What a run found, for a reader without Python: a summary, and an answer for each stage."""
 
-import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 from nawah_lib.pipeline.executed import Status
 from nawah_lib.pipeline.report.sharing import first_inputs, own_examples
 from nawah_lib.runs.display import duration, listed
-from nawah_lib.runs.figures import language_name
+from nawah_lib.runs.figures import language_name, png_bytes
 from nawah_lib.runs.manifest import Manifest, damaged_outputs, is_sample
 from nawah_lib.runs.privacy import public
 
@@ -26,7 +25,7 @@ RANDOM_WEIGHTS = (
 )
 TEMPLATES = Path(__file__).with_name("templates")
 STORIES = tomllib.loads((TEMPLATES / "stories.toml").read_text(encoding="utf-8"))
-_TEXT_INPUT = re.compile(r"corpus .+|.+ bins|bins .+|dict|train_data")
+_TEXT_INPUT = "corpus .+|.+ bins|bins .+|dict|train_data"
 _DATASETS = {  # Those of the profiles
     "wikimedia/wikipedia": "Wikipedia",
     "HuggingFaceFW/fineweb-2": "FineWeb2",
@@ -69,7 +68,13 @@ def figures(manifest: Manifest, with_examples: bool) -> list[tuple[str, bytes]]:
         captions |= {name: name for name in pngs if name not in captions}
     elif own_examples(manifest.stage, manifest.settings):
         captions.pop("gates", None)  # Its axis spells out the sentences.
-    return [(text, pngs[name].read_bytes()) for name, text in captions.items() if name in pngs]
+    drawn = {name: pngs[name].read_bytes() for name in captions if name in pngs}
+    named = [manifest.settings.get("tokenizer"), manifest.settings.get("controls")]
+    if "fertility" in drawn and public(named) != named and _is_whole(manifest):
+        # Earlier releases put a tokenizer's whole path in the legend.
+        plot = _stages("tokenizer.results:plot_fertility")
+        drawn["fertility"] = png_bytes(plot(manifest.table("fertility").map(public)))
+    return [(captions[name], png) for name, png in drawn.items()]
 
 
 def _is_whole(manifest: Manifest) -> bool:
@@ -122,9 +127,9 @@ def summary(stages: Sequence[Status]) -> list[str]:
 def _source(manifest: Manifest) -> str:
     names = []
     for described in first_inputs(manifest, _TEXT_INPUT):
-        for pattern in public(described["patterns"]):
-            known = (name for key, name in _DATASETS.items() if f"datasets/{key}" in pattern)
-            names.append("Nawah's toy sample" if is_sample(described) else next(known, pattern))
+        [pattern] = public(described["patterns"])
+        known = (name for key, name in _DATASETS.items() if f"datasets/{key}" in pattern)
+        names.append("Nawah's toy sample" if is_sample(described) else next(known, pattern))
     return _some(list(dict.fromkeys(names)), "other files")
 
 

@@ -1,6 +1,8 @@
 """What a report may show of a stage: rule 5, for the user's text and parameters."""
 
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from nawah_lib.pipeline.executed import Status
@@ -27,17 +29,18 @@ def shown_parameters(stage: str, values: Mapping[str, Any], with_examples: bool)
     return public(values) | quoted
 
 
-def first_inputs(manifest: Manifest, pattern: Any = None) -> Iterator[Mapping[str, Any]]:
-    """Yield the recorded inputs that no stage wrote, of this stage and those before it.
+def first_inputs(manifest: Manifest, names: str = ".*") -> Iterator[Mapping[str, Any]]:
+    """Yield each path that this stage or one before it read and no stage wrote, as an input.
 
-    With a regular expression, only the inputs whose names match it are followed.
+    Only the inputs whose names match the regular expression `names` are followed.
     """
     for name, described in manifest.inputs.items():
-        if pattern is None or pattern.fullmatch(name):
-            before = makers(manifest, name)
-            yield from (one for maker in before for one in first_inputs(maker, pattern))
-            if not before and described["files"]:
-                yield described
+        for pattern in described["patterns"] if re.fullmatch(names, name) else ():
+            single = described | {"patterns": [pattern]}
+            if before := makers(replace(manifest, inputs={name: single}), name):
+                yield from first_inputs(before[0], names)
+            else:
+                yield single
 
 
 def is_only_sample(status: Status) -> bool:

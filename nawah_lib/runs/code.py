@@ -17,11 +17,9 @@ from typing import Any
 import xxhash
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import LIBRARY, is_users_file, portable, project_root
+from nawah_lib.runs.files import LIBRARY, portable, project_root
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.privacy import redact
-
-__all__ = ["is_users_file"]
 
 Code = dict[str, str]
 """Fingerprints of the `library` and, run headless, of the `notebook` at `notebook_path`."""

@@ -44,8 +44,7 @@ def differences(old: Identity, new: Identity, located: Collection[str] = ()) -> 
     if not any(reason.kind == "input" for reason in reasons):
         moved = [name for name in located if _shape(old.get(name)) == _shape(new.get(name))]
         reasons = [one for one in reasons if one.kind != "setting" or one.name not in moved]
-    # Any other change explains a different dry step.
-    return [reason for reason in reasons if reason.name != DRY_STEP] or reasons
+    return sorted(reasons, key=lambda reason: reason.name == DRY_STEP)  # Its cause comes first.
 
 
 def describe_changes(old: Identity, new: Identity) -> list[Reason]:
@@ -75,8 +74,8 @@ def _compare(key: str, old: Identity, new: Identity) -> Iterator[Reason]:
                 yield Reason(
                     "function",
                     DRY_STEP,
-                    f"a dry step differs in its {part.replace('_', ' ')}{values}, so code or a "
-                    "file that the training uses has changed",
+                    f"a dry step differs in its {part.replace('_', ' ')}{values}, so something "
+                    "that the training uses has changed",
                 )
                 break
     elif key in new:

@@ -33,12 +33,10 @@ from nawah_lib.runs.identity import differences, make_identity
 from nawah_lib.runs.privacy import ELSEWHERE, public, recall, remember
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.remote import hub_revisions
-from nawah_lib.runs.settings import Inputs, Pattern, StageSettings, flat_settings
+from nawah_lib.runs.settings import Inputs, StageSettings, flat_settings
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = ["Inputs", "Pattern"]
 
 FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"

@@ -15,8 +15,6 @@ from typing import Any
 from nawah_lib.runs.addresses import redact, withhold
 from nawah_lib.runs.files import RECORDS, folder_lock, portable, project_root, write_json
 
-__all__ = ["ELSEWHERE", "public", "recall", "redact", "remember"]
-
 ELSEWHERE = "…/"  # Stands for a folder outside the project
 _LOCAL = Path(RECORDS, "local.json")
 # The folders of an absolute path in a sentence. Between quotes, their names may hold spaces.

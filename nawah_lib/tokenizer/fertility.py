@@ -60,7 +60,7 @@ def _marking_unknown(tokenizer: Tokenizer) -> Tokenizer:
     return marking
 
 
-def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[int | None]]:
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Sequence[int]]:
     ends = accumulate(map(len, texts))
     for _, batch in groupby(texts, lambda _: next(ends) // _BATCH):
         for encoding in tokenizer.encode_batch_fast(list(batch), add_special_tokens=False):

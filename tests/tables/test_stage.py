@@ -281,7 +281,11 @@ def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
     stored = results.read_tables(built_grid)
     f1 = stored["boundaries"].set_index(["language", "vocab_size", "name"]).boundary_f1.sort_index()
     said = built_grid.metrics["conclusion"][2]
-    for words, name in [("α 0 is", "m000"), ("Aligned, it is", "m100"), ("Inverted, it is", "mi100")]:
+    for words, name in [
+        ("α 0 is", "m000"),
+        ("Aligned, it is", "m100"),
+        ("Inverted, it is", "mi100"),
+    ]:
         assert f"{words} {f1['en', 900, name]:.3f}" in said
     line = results.plot_languages(stored["boundaries"]).axes[0].lines[1]
     assert (line.get_label(), line.get_ydata()[-1]) == ("400 inverted", f1["ar", 400, "mi100"])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nawah_lib.corpus import formats
 from nawah_lib.corpus.fields import Keys, as_text, as_utf8, field_names, find_path, missing_field
-from nawah_lib.corpus.formats import Patterns, corpus_files, skipped_files  # noqa: F401
+from nawah_lib.corpus.formats import Patterns, corpus_files
 from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, UnreadableError
 from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
 from nawah_lib.corpus.streams import Source

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, dropwhile, islice
+from itertools import chain, count, dropwhile, islice
 
 from nawah_lib.corpus.fields import Keys, Numbered, find_key, missing_field
 from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, Verbatim, too_large
@@ -83,8 +83,10 @@ def _named(
 ) -> Iterator[Numbered | Fault]:
     """Yield rows as maps, less blank ones and repeated headers unless `options` are verbatim."""
     header = [name.strip() for name in header]
-    # Repeated names are numbered, as pandas does: `note`, `note.1`.
-    names = [f"{x}.{n}" if (n := header[:at].count(x)) else x for at, x in enumerate(header)]
+    names: list[str] = []
+    for name in header:  # Repeated names are numbered, as pandas does: `note`, `note.1`.
+        numbered = (f"{name}.{n}" for n in count(1) if f"{name}.{n}" not in header + names)
+        names.append(next(numbered) if name in names else name)
     needed = max(place for place, name in enumerate(header, 1) if name)
     for row in rows:
         if isinstance(row, Fault):

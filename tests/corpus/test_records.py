@@ -105,3 +105,8 @@ def test_a_tasks_splits_are_not_merged_by_an_archive(tmp_path):
     assert [row.label for row in read_rows(path)] == ["1", "2"]
     with pytest.raises(InputError, match="task.zip: it holds several files.*Unpack it"):
         read_rows(write(tmp_path / "task.zip", zipped({"train.csv": data, "test.csv": data})))
+
+
+def test_repeated_names_lose_no_column(tmp_path):
+    [record] = records(write(tmp_path / "a.csv", "text,n,n,n.1\na,b,c,d\n"))
+    assert record.fields == {"text": "a", "n": "b", "n.2": "c", "n.1": "d"}

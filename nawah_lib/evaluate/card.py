@@ -45,90 +45,65 @@ def write_model_card(
     learned from. `masked_head=False` says that its masked-token head was not trained.
     """
     classes = _config(model_dir).get("architectures") or []
-    names, losses = " and ".join(map(language_name, languages)), ""
-    if held_out is not None and len(held_out):
+    names, losses = " and ".join(map(language_name, languages)), []
+    if held_out is not None:
         last = held_out[held_out.step == held_out.step.max()].itertuples()
-        rows = [(language_name(r.language), f"{r.loss:.3f}", f"{r.accuracy:.1%}") for r in last]
-        losses = _table(["Language", "Loss at masked tokens (nats)", "Accuracy"], rows)
-    return _write(
-        model_dir,
-        f"A {'masked language model' if masked_head else 'text encoder'} for {names}",
-        languages,
-        "fill-mask" if masked_head else "feature-extraction",
-        ["nawah"] if masked_head else ["nawah", "sentence-similarity"],
-        public(dict(facts)),
-        lineage,
-        downstream,
-        architecture=_text(classes[0]) if classes else "model",
-        stock=stock and all(map(is_stock_class, classes)),
-        masked_head=masked_head,
-        held_out=losses,
-        on_sample=on_sample,
-    )
+        losses = [(language_name(r.language), f"{r.loss:.3f}", f"{r.accuracy:.1%}") for r in last]
+    fields = {
+        "title": f"A {'masked language model' if masked_head else 'text encoder'} for {names}",
+        "architecture": classes[0] if classes else "model",
+        "stock": stock and all(map(is_stock_class, classes)),
+        "masked_head": masked_head,
+        "facts": public(dict(facts)),
+        "lineage": public(list(lineage)),
+        "losses": losses,
+        "on_sample": on_sample,
+        "pipeline_tag": "fill-mask" if masked_head else "feature-extraction",
+        "tags": ["nawah"] if masked_head else ["nawah", "sentence-similarity"],
+    }
+    return _write(model_dir, languages, downstream, fields)
 
 
 def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None:
     """Write the README.md of the classifier in `folder`, given its and the baselines' scores."""
     first, config = scores[scores.method == "finetune"].iloc[0], _config(folder)
-    source = first.train_language
-    labels = sorted(config["label2id"], key=config["label2id"].get)
+    source, of_texts = first.train_language, first.kind in _ARGUMENTS
     facts = {
-        "Labels": ", ".join(labels),
+        "Labels": ", ".join(sorted(config["label2id"], key=config["label2id"].get)),
         "Training examples": int(first.train_examples),
         "Seed": str(seed),
         "Settings": first.chosen,
     }
-    _write(
-        folder,
-        f"A classifier for {title(first.task, source, source)}",
-        source.split("+"),
-        "text-classification" if first.kind in _ARGUMENTS else "token-classification",
-        [CLASSIFIER_TAG],
-        facts,
-        config[LINEAGE_KEY],
-        scores,
-        labels=labels,
-        arguments=_ARGUMENTS.get(first.kind, '"Words to tag ."'),
-        calibration=config.get(CALIBRATION_KEY),
-        accepted=f"{ACCEPTED:.0%}",
-    )
+    fields = {
+        "title": f"A classifier for {title(first.task, source, source)}",
+        "arguments": _ARGUMENTS.get(first.kind, '"Words to tag ."'),
+        "facts": facts,
+        "lineage": config[LINEAGE_KEY],
+        "calibration": config.get(CALIBRATION_KEY),
+        "accepted": f"{ACCEPTED:.0%}",
+        "pipeline_tag": "text-classification" if of_texts else "token-classification",
+        "tags": [CLASSIFIER_TAG],
+    }
+    _write(folder, source.split("+"), scores, fields)
 
 
-def _write(
-    folder: Path,
-    heading: str,
-    languages: Sequence[str],
-    pipeline: str,
-    tags: list[str],
-    facts: Mapping[str, Any],
-    lineage: Sequence[str],
-    scores: pd.DataFrame | None,
-    **fields: Any,
-) -> Path:
+def _write(folder: Path, languages: Sequence[str], scores: Any, fields: dict[str, Any]) -> Path:
     """Fill in card.md."""
     if scores is not None and len(scores):
         shown = score_table(scores)
-        leaks = [(name, leak_notes(rows.iloc[0])) for name, rows in by_test(scores)]
-        notes = [_text(f"{name}: {' '.join(found)}") for name, found in leaks if found]
+        leaks = {name: " ".join(leak_notes(rows.iloc[0])) for name, rows in by_test(scores)}
         fields["scores"] = _table(list(shown), shown.itertuples(index=False))
+        notes = [_text(f"{name}: {found}") for name, found in leaks.items() if found]
         fields["notes"] = [*notes, search_note(scores)]
-        fields["seeds"] = max(
-            scores.seeds[~scores.method.str.endswith("_untrained")], default=scores.seeds.max()
-        )
+        own = scores.seeds[~scores.method.str.endswith("_untrained")]
+        fields["seeds"] = max(own, default=scores.seeds.max())
     # The Hub accepts only language codes.
     codes = [name for name in languages if re.fullmatch("[a-z]{2,3}", name) and name != "und"]
-    card = ModelCard.from_template(
-        ModelCardData(
-            language=codes or None, library_name="transformers", pipeline_tag=pipeline, tags=tags
-        ),
-        str(Path(__file__).with_name("card.md")),
-        title=_text(heading),
-        facts=_table(["", "Value"], facts.items()),
-        lineage=[_text(sentence) for sentence in public(list(lineage))],
-        **fields,
-    )
+    tags = {name: fields[name] for name in ("pipeline_tag", "tags")}
+    data = ModelCardData(language=codes or None, library_name="transformers", **tags)
+    template = str(Path(__file__).with_name("card.md"))
     with atomic_path(path := Path(folder, "README.md")) as partial:
-        card.save(partial)
+        ModelCard.from_template(data, template, text=_text, table=_table, **fields).save(partial)
     return path
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.serve import EXPORT_KEY, FORMAT_VERSION, Text, load_predictor, require
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import remove, write_json
-from nawah_lib.runs.publish import check_target, publishing
+from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.folder import PREFIX_SPACE
 
 CHECKED_TEXTS = 256
@@ -46,19 +47,20 @@ def export_model(
     """
     require("onnx")
     require("onnxruntime")
-    name, out = os.fspath(model), Path(out)
-    check_target(out, "export", inputs=[name, *inputs])
-    saved = SavedModel(name)
+    saved = SavedModel(name := os.fspath(model))
     if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
         raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
-    texts = list(texts) or _sample_texts(pairs=getattr(saved.config, "nawah_pair", False))
+    if not len(texts):
+        passages = documents([file for files in sample_corpora().values() for file in files])
+        own = [text for whole in passages for text in (whole, *re.split(r"(?<=[.؟?]) ", whole))]
+        texts = [*pairwise(own)] if getattr(saved.config, "nawah_pair", False) else [*own]
     if not (texts := [text for text in texts if "".join(text).strip()]):
         raise InputError("The texts to check the export on are all blank. Give some others.")
     # In the order given, so that long and short texts meet in a batch and padding is tried.
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
     batches = [texts[start : start + 8] for start in range(0, len(texts), 8)] + [texts[-1:]]
-    expected = np.concatenate([saved.run(batch) for batch in batches])
-    with publishing(out, "export", inputs=[name, *inputs]) as partial:
+    with publishing(Path(out), "export", inputs=[name, *inputs]) as partial:
+        expected = np.concatenate([saved.run(batch) for batch in batches])
         _write_tokenizer(saved, partial)
         _write_graph(saved, partial / "model.onnx", int8)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
@@ -93,12 +95,6 @@ def describe_export(record: dict[str, Any]) -> str:
         f"{found['texts']} texts in padded batches, {outputs} {found['mean_difference']:.2g} on "
         f"average and {found['largest_difference']:.2g} at most."
     )
-
-
-def _sample_texts(pairs: bool) -> list[Any]:
-    passages = documents([file for files in sample_corpora().values() for file in files])
-    texts = [text for whole in passages for text in (whole, *re.split(r"(?<=[.؟?]) ", whole))]
-    return list(zip(texts, texts[1:], strict=False)) if pairs else texts
 
 
 def _agreement(saved: SavedModel, old: Any, new: Any) -> dict[str, float]:

@@ -138,6 +138,7 @@ def _score_task(
 ) -> list[_Table]:
     """Make all of a task's runs, and return a table for each of its tests and methods."""
     task, runs, results = methods.task, methods.runs(), dict[Run, Result]()
+    backbone, is_pair = methods.backbone, methods.columns == 2
     say(f"Scoring {task.name} ({task.kind.name}), in {', '.join(task.languages)}.")
     task.remark()
     pairs = [(source, target) for source in task.sources() for target, _ in task.targets(source)]
@@ -164,8 +165,7 @@ def _score_task(
                 shown = [r for r in results if r == run or r.method.startswith("tfidf")]
                 done = {r: results[r] for r in shown if r.source == run.source}
                 with publishing(saver.folder, _CLASSIFIER, **saver.options) as new:
-                    given = classifier, methods.backbone, task.labels, new, calibration
-                    save_classifier(*given, pair=methods.columns == 2)
+                    save_classifier(classifier, backbone, task.labels, new, calibration, is_pair)
                     write_classifier_card(new, run.seed, _scored(list(tables(done)))[0])
                     write_result(new / _SCORED, methods.identity(run), results[run])
                 say(f"Saved {saver.folder}")

@@ -169,8 +169,7 @@ def predict_file(
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected."""
     path, out = os.fspath(path), Path(out)
-    misnamed = out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
-    if misnamed or out.is_symlink() or (out.exists() and not out.is_file()):
+    if out.is_symlink() or out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet"):
         raise InputError(f"{out}: the result is a plain CSV file. Name one, such as labelled.csv.")
     rows = partial(unlabelled_rows, path, text_key, encoding, file_format)
     # A first pass finds all the columns, and any broken row before the costly work.

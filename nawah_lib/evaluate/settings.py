@@ -25,53 +25,32 @@ class DownstreamSettings(TaskOptions):
     retrieval: Locations = Field(
         [], description="Files with a column for each language, in which to find translations"
     )
-    seeds: int = Field(
-        3,
-        ge=1,
-        le=100,
-        description="Runs of each method that depends on chance; from 5 on, 15 or more untrained",
-    )
+    seeds: int = Field(3, ge=1, le=100, description="Runs of each method that depends on chance")
     epochs: int | None = Field(
-        None,
-        ge=0,
-        le=1000,
-        description="Passes over the training split, or as many as suit it; 0 for no fine-tuning",
+        None, ge=0, le=1000, description="Passes of fine-tuning, or as many as suit it; 0 for none"
     )
     max_minutes: PositiveFloat | None = Field(
         None, description="Time for each fine-tune, which then makes as many passes as fit"
     )
     noise: float = Field(
-        1.0,
-        ge=0,
-        le=2,
-        description="Strength of the typos, gaps and splices in fine-tuning's texts; 0 for none",
+        1.0, ge=0, le=2, description="Strength of fine-tuning's typos, gaps and splices; 0 for none"
     )
-    max_length: int = Field(
-        128, ge=4, le=2**20, description="Tokens of each text that the encoder reads"
-    )
+    max_length: int = Field(128, ge=4, le=2**20, description="Tokens that are read of each text")
     batch_size: int | None = Field(
         None, ge=1, le=2**16, description="Texts in a step of fine-tuning, or as many as suit it"
     )
     learning_rates: Annotated[list[PositiveFloat], BeforeValidator(as_list)] = Field(
-        [],
-        max_length=100,
-        description="The best on the dev split is used; empty for one that suits the model's width",
+        [], max_length=100, description="The best on dev is used; unset, the model's width sets it"
     )
     layers: int | None = Field(
-        None,
-        ge=1,
-        description="The most layers to keep; unset, a fine-tune drops those that add little",
+        None, ge=1, description="The most layers to keep; unset, those that add little are dropped"
     )
     head: Literal["mean", "stock"] = Field(
         "mean", description="mean, or stock for the architecture's own classification head"
     )
-    test_share: float = Field(
-        0.2, gt=0, lt=1, description="The part held out of a task that has no test split"
-    )
+    test_share: float = Field(0.2, gt=0, lt=1, description="Held out of a task with no test split")
     search_tokens: int = Field(
-        2**27,
-        ge=1,
-        description="Bins are searched for test text, and sampled past so many tokens",
+        2**27, ge=1, description="Bins are searched for test text, and sampled past so many tokens"
     )
 
     @model_validator(mode="after")

@@ -23,7 +23,7 @@ from nawah_lib.evaluate.report import publishing_scores, write_scores
 from nawah_lib.evaluate.saved import save_classifier
 from nawah_lib.evaluate.scores import METHODS, PREDICTION_COLUMNS, TEST, score_predictions
 from nawah_lib.evaluate.settings import DownstreamSettings
-from nawah_lib.evaluate.study import Study, read_tasks
+from nawah_lib.evaluate.study import TaskSet, read_tasks
 from nawah_lib.evaluate.tasks import Task
 from nawah_lib.runs.display import Progress, listed, say
 from nawah_lib.runs.errors import InputError, warn
@@ -39,7 +39,7 @@ _Table = tuple[dict[str, Any], pd.DataFrame]
 
 def evaluate_encoder(
     model_dir: str | os.PathLike[str],
-    tasks: Patterns | Study,
+    tasks: Patterns | TaskSet,
     settings: DownstreamSettings | None = None,
     *,
     seed: int = 1234,
@@ -71,7 +71,7 @@ def evaluate_encoder(
     only with `force`. `cache` keeps each finished run, so that a stopped call resumes.
     """
     settings, name = settings or DownstreamSettings(), os.fspath(model_dir)
-    if not isinstance(tasks, Study):
+    if not isinstance(tasks, TaskSet):
         tasks = read_tasks(tasks, settings, seed if split_seed is None else split_seed)
     backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)
     plans = [Methods(task, backbone, settings, seed, bool(save_to), cache) for task in tasks.tasks]

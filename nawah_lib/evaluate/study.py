@@ -14,7 +14,7 @@ from nawah_lib.evaluate.tasks import Task, load_tasks, short_name
 from nawah_lib.runs.errors import InputError
 
 
-class Study(NamedTuple):
+class TaskSet(NamedTuple):
     """Tasks, and the files that they were read from."""
 
     files: list[str]
@@ -29,7 +29,7 @@ def check_tasks(tasks: Patterns, settings: DownstreamSettings | None = None) -> 
     return read_tasks(tasks, settings or DownstreamSettings(), seed=0).files
 
 
-def read_tasks(tasks: Patterns, settings: DownstreamSettings, seed: int) -> Study:
+def read_tasks(tasks: Patterns, settings: DownstreamSettings, seed: int) -> TaskSet:
     """Read `tasks`, with the settings' further tests and retrieval files."""
     tests = {name: task_files(paths) for name, paths in settings.tests.items()}
     parallel = task_files(settings.retrieval)
@@ -45,4 +45,4 @@ def read_tasks(tasks: Patterns, settings: DownstreamSettings, seed: int) -> Stud
         if name in [task.name for task in loaded]:
             name = short_name(PurePosixPath(path), list(map(PurePosixPath, parallel)))
         loaded.append(load_parallel(path, name, settings.encoding, settings.file_format))
-    return Study([*files, *others], loaded)
+    return TaskSet([*files, *others], loaded)

@@ -144,7 +144,7 @@ class Design(StageSettings):
         return replace(recipe, learning_rate=scale * recipe.learning_rate, muon_learning_rate=muon)
 
     def memory(self, model: str, name: str) -> MemoryConfig:
-        """Return the memory of any arm but "none". By default it joins the second layer."""
+        """Return an arm's memory. By default it joins the second layer."""
         usual = {key: getattr(self, key) for key in SHAPE_FIELDS}
         usual |= {"layer": min(1, self.num_layers - 1), "read_right": model == "masked"}
         changes = {k: v for k, v in self.arm(name).changes().items() if hasattr(MemoryConfig, k)}

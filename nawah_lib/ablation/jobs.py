@@ -1,6 +1,5 @@
 """Build the job of an arm, and take the dry steps that identify an ablation's code."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -31,22 +30,22 @@ def make_job(
     A `dry` job has fixed weights and small tables, and runs on the CPU in float32.
     """
     recipe, chunks, length = design.recipe(model, arm), data.chunks_per_step, data.stream.length
-    device, memory = choose_device("cpu" if dry else design.device), None
-    if arm != "none":
-        config = design.memory(model, arm)
-        config = replace(config, table_rows=1) if dry else config
-        memory = Memory(config, edit=design.arm(arm).apply_edit)
+    device, config = choose_device("cpu" if dry else design.device), design.memory(model, arm)
+    config = replace(config, table_rows=1) if dry else config
     most = max(1, _MICRO_BATCH_TOKENS[device.type] // length)
     mixed = not dry and (model == "causal" or device.type == "cuda" or recipe.cpu_bf16)
     options: dict[str, Any] = {
         "micro_batch": max(size for size in range(1, most + 1) if chunks % size == 0),
         "bf16": mixed and has_bf16(device),
-        **{"seed": seed, "device": device, "memory": memory},
+        "memory": None if arm == "none" else Memory(config, edit=design.arm(arm).apply_edit),
+        **{"seed": seed, "device": device},
     }
     shape = data.vocabulary, design.hidden_size, design.num_layers, length
-    build: Callable[[], Any] = partial(build_model, *shape, recipe.dropout)
-    if model == "causal":
-        build = partial(build_decoder, *shape)
+    builders: Any = {
+        "causal": build_decoder,
+        "masked": partial(build_model, dropout=recipe.dropout),
+    }
+    build = partial(builders[model], *shape)
     with seeded(seed):
         network = with_fixed_weights(build) if dry else build()
         if model == "causal":
@@ -65,19 +64,15 @@ def dry_steps(design: Design, data: Data) -> dict[str, Any]:
     }
     stream = ChunkStream(sources, min(data.stream.length, _DRY_LENGTH))
     small = replace(data, stream=stream, chunks_per_step=min(data.chunks_per_step, _DRY_CHUNKS))
-    return {
-        f"{part} ({model}, {arm})": value
-        for model, arm in product(design.models, ["full", *design.arms])
-        for part, value in _dry_step(design, small, model, arm).items()
-    }
 
-
-def _dry_step(design: Design, data: Data, model: str, arm: str) -> dict[str, Any]:
-    def build() -> PretrainJob | CausalJob:
-        job = make_job(design, data, model, arm, seed=0, steps=10, dry=True)
-        assert job.memory
+    def build(model: str, arm: str) -> Any:
+        job: Any = make_job(design, small, model, arm, seed=0, steps=10, dry=True)
         # With tables of zeros, neither the hash nor the gate would show in the loss.
         np.random.default_rng(0).random(out=job.memory.tables.store.tables, dtype=np.float32)
         return job
 
-    return dry_step(build)
+    return {
+        f"{part} ({model}, {arm})": value
+        for model, arm in product(design.models, ["full", *design.arms])
+        for part, value in dry_step(partial(build, model, arm)).items()
+    }

@@ -45,16 +45,11 @@ class StudyText:
     ) -> None:
         self.base, sources, length = base, base.stream.sources, base.stream.length
         ids, count = base.vocabulary.specials, -(-chunks // len(valid or sources))
-        self.training = {
-            name: Prefix(
-                tokens, len(tokens) if valid else _split(name, tokens, count * length, ids.bos)
-            )
-            for name, tokens in sources.items()
-        }
-        if valid:
-            parts = [_spread(tokens, 0, count, length) for tokens in valid.values()]
-        else:
-            parts = [_spread(one.tokens, len(one), count, length) for one in self.training.values()]
+        self.training = {name: Prefix(tokens, len(tokens)) for name, tokens in sources.items()}
+        parts = [_spread(tokens, 0, count, length) for tokens in (valid or {}).values()]
+        for name, tokens in () if valid else sources.items():
+            self.training[name] = Prefix(tokens, _split(name, tokens, count * length, ids.bos))
+            parts.append(_spread(tokens, len(self.training[name]), count, length))
         held_out, stream = base.checked(np.concatenate(parts)), self.data(0).stream
         self.steps_per_pass = stream.steps_per_pass(base.chunks_per_step)
         used = [Part(sources[name], count * length) for name, count in stream.counts.items()]

@@ -1,6 +1,7 @@
 """What the addressing does to real text: which tokens merge, and how often n-grams collide."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -25,25 +26,21 @@ def count_merges(samples: Mapping[str, Ids], canonical: Ids) -> pd.DataFrame:
     return table.assign(share_saved=1 - table.canonical_ids / table.ids)
 
 
-def merged_tokens(
-    samples: Mapping[str, Ids], canonical: Ids, tokenizer: Tokenizer, groups: int = 10
-) -> pd.DataFrame:
-    """List, for each language, the groups of word tokens whose rarer forms occur most often."""
+def merged_tokens(samples: Mapping[str, Ids], canonical: Ids, tokenizer: Tokenizer) -> pd.DataFrame:
+    """List, for each language, the ten groups of word tokens whose rarer forms occur most often."""
     rows = []
     for language, sample in samples.items():
         ids, counts = np.unique(sample, return_counts=True)
         forms = pd.DataFrame({"id": ids, "count": counts, "group": canonical[ids]})
         by_group = forms.sort_values("count", ascending=False, kind="stable").groupby("group")
         merged = by_group["count"].sum() - by_group["count"].max()
-        found = []
+        end = len(rows) + 10
         for group, count in merged[merged > 0].sort_values(ascending=False, kind="stable").items():
-            texts = [tokenizer.decode([token]) for token in by_group.get_group(group).id]
+            texts = [tokenizer.decode([i]).replace(" ", "␣") for i in by_group.get_group(group).id]
             if any(character.isalpha() for character in texts[0]):
-                shown = " | ".join(text.replace(" ", "␣") for text in texts)
-                found.append((language, group, shown, count))
-            if len(found) == groups:
+                rows.append((language, group, " | ".join(texts), count))
+            if len(rows) == end:
                 break
-        rows += found
     return pd.DataFrame(rows, columns=["language", "canonical_id", "tokens", "merged_occurrences"])
 
 
@@ -58,42 +55,27 @@ def count_collisions(ids: Ids, layouts: Sequence[NGramLayout]) -> pd.DataFrame:
     first, tokens = layouts[0], torch.from_numpy(ids)
     distance = document_distance(tokens, first.pad_token_id)
     context = ngram_context(tokens, first, distance, None).numpy()
-    places = {order: _distinct(context[:order])[0] for order in first.orders}
+    distinct = {n: ~pd.DataFrame(context[:n].T).duplicated().to_numpy() for n in first.orders}
     rows = []
     for layout in layouts:
         found, heads = ngram_row_indices(tokens, layout, distance=distance), layout.heads_per_order
         for number, order in enumerate(layout.orders):
             tables = slice(number * heads, (number + 1) * heads)
             sizes = np.array(layout.table_rows[tables], dtype=np.float64)
-            by_head, count = found.numpy()[places[order], tables].T, len(places[order])
+            by_head = pd.DataFrame(found.numpy()[distinct[order], tables])
+            count, shared = len(by_head), partial(by_head.duplicated, keep=False)
             rows.append(
                 {
                     "order": order,
                     "table_rows": round(sizes.mean()),
                     "ngrams": count,
-                    "collided": np.mean([_shared(head[None]) for head in by_head]),
+                    "collided": np.mean([shared(head).mean() for head in range(heads)]),
                     "ideal": _ideal(count, 1 / sizes).mean(),
-                    "collided_in_all_heads": _shared(by_head),
+                    "collided_in_all_heads": shared().mean(),
                     "ideal_in_all_heads": _ideal(count, np.prod(1 / sizes)),
                 }
             )
     return pd.DataFrame(rows).sort_values(["order", "table_rows"], ignore_index=True)
-
-
-def _distinct(columns: NDArray) -> tuple[Ids, Ids]:
-    """Return one place of each distinct column, and how often it occurs."""
-    codes = np.zeros(columns.shape[1], np.int64)
-    for row in columns:
-        values, kinds = pd.factorize(row)
-        codes = pd.factorize(codes * len(kinds) + values)[0]
-    places = np.empty(codes.max() + 1, np.int64)
-    places[codes] = np.arange(len(codes))
-    return places, np.bincount(codes)
-
-
-def _shared(columns: NDArray) -> float:
-    counts = _distinct(columns)[1]
-    return counts[counts > 1].sum() / counts.sum()
 
 
 def _ideal(count: int, probability: NDArray[np.float64] | np.floating) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@
 
 The archive is a project. Its `cases.json` gives the settings of each result in it, and `expected/`
 what the release made of each unfinished run and each classifier. An archive is never made again:
-it stands for files that users have. The tests expect a processor without bfloat16 to have made it.
+it stands for files that users have. It is trained in float32 on the CPU, as the tests train.
 """
 
 import itertools
@@ -23,12 +23,14 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import torch
 import yaml
 from matplotlib.figure import Figure
 
 import nawah_lib
 from nawah_lib import cli, ngram
 from nawah_lib.onebit import standin
+from nawah_lib.runs.fingerprint import fingerprint_file
 
 CHECKOUT = Path(nawah_lib.__file__).parents[1]
 SAMPLE = CHECKOUT / "nawah_lib/corpus/sample"
@@ -166,7 +168,6 @@ def write_shards():
 
 
 def write_memory_model():
-    import torch
     from transformers import AutoTokenizer
 
     model = ngram.load_memory_model("outputs/smoke/05_ngram", in_memory=True)
@@ -185,7 +186,6 @@ def write_sweep():
 
 
 def write_classifiers():
-    import torch
     from transformers import AutoModelForTokenClassification, AutoTokenizer
 
     Path("data").mkdir()
@@ -207,6 +207,18 @@ def write_classifiers():
     cases["tagger"] = {"folder": "saved/journeys-en", "text": TEXTS[0], "logits": logits}
 
 
+def hide_folder(folder):
+    """Write `/project` where a file holds `folder`, and update its recorded fingerprint."""
+    paths = [path for path in Path().rglob("*") if path.is_file()]
+    changes = [(str(folder), "/project")]
+    for old, new in changes:
+        for path in paths:
+            if old.encode() in (content := path.read_bytes()):
+                before = fingerprint_file(path)
+                path.write_bytes(content.replace(old.encode(), new.encode()))
+                changes.append((before, fingerprint_file(path)))
+
+
 def anonymous(info):
     info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
     return info
@@ -222,9 +234,10 @@ def pack(archive):
 
 def main(release):
     archive = Path(__file__).resolve().with_name(f"{release}.tar.xz")
-    os.environ["PYTHONPATH"] = str(CHECKOUT)
+    os.environ |= {"PYTHONPATH": str(CHECKOUT), "CUDA_VISIBLE_DEVICES": ""}
+    torch.cpu._is_avx512_bf16_supported = lambda: False
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    project = Path(tempfile.gettempdir(), "project")  # Some formats hold it, so it names nobody.
+    project = Path(tempfile.gettempdir(), "project")
     project.mkdir()
     with chdir(project), mock.patch.object(Figure, "savefig", thumbnail):
         shutil.copytree(CHECKOUT / "notebooks", "notebooks")
@@ -236,6 +249,7 @@ def main(release):
             write_sweep()
             write_classifiers()
         Path("cases.json").write_text(json.dumps(cases, indent=1))
+        hide_folder(project)
         pack(archive)
     shutil.rmtree(project)
 

@@ -44,8 +44,9 @@ def cases(request, tmp_path, monkeypatch):
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("NAWAH_ROOT", raising=False)
-    # The archives were made on a processor without bfloat16, which training would otherwise use.
+    # The archives were trained in float32 on a CPU. Training prefers bfloat16 and a GPU.
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     return json.loads(Path("cases.json").read_text())
 
 
@@ -84,6 +85,12 @@ def assert_same_numbers(path, expected):
         pd.testing.assert_frame_equal(ours[theirs.columns], theirs, rtol=1e-4)
         return
     torch.testing.assert_close(weights(path), weights(expected), rtol=1e-3, atol=5e-5)
+
+
+def test_an_archive_holds_no_folder_of_the_machine_that_made_it(cases):
+    folders = re.compile(rb"/(tmp|home|root|work|opt|Users)/")
+    files = [path for path in Path().rglob("*") if path.is_file()]
+    assert files and [path for path in files if folders.search(path.read_bytes())] == []
 
 
 @in_each_release(FINISHED, "mask/04_pretrain")

@@ -2,7 +2,7 @@
 
 import gc
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -73,7 +73,7 @@ class Ablation:
             "gates": pd.DataFrame(gates),
         }
 
-    def _plan(self) -> list[tuple[str, str, str, int]]:
+    def _plan(self) -> Sequence[tuple[str, str, str, int]]:
         """List (model, budget, arm, steps). The full memory's one run serves both budgets."""
         design, plan = self.design, []
         if not len(self.text.held_out):

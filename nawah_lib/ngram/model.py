@@ -105,8 +105,8 @@ def load_memory_model(
     which `verify=False` skips.
     """
     files.finish_save(folder := Path(folder))
-    if not (folder / files.NGRAM_TABLES_FILE).is_file():
-        raise InputError(f"{folder} has no {files.NGRAM_TABLES_FILE}. Give a model with a memory.")
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json. Give the folder of a saved model.")
     with loading(str(folder)):
         config = transformers.AutoConfig.from_pretrained(folder)
         kind = getattr(transformers, config.architectures[0])
@@ -127,8 +127,11 @@ def attach_saved_memory(
 ) -> NGramMemory:
     """Give the memory saved in `folder` to a model loaded from it with any head, or none."""
     files.finish_save(folder := Path(folder))
+    if not hasattr(model.config, "ngram_orders"):
+        raise InputError(f"{folder} has no n-gram memory. Load it with transformers alone.")
     config = MemoryConfig.from_attributes(model.config)
-    canonical = canonical_token_ids(load_tokenizer(folder), model.config.vocab_size)
+    tokenizer = load_tokenizer(folder / "tokenizer.json")
+    canonical = canonical_token_ids(tokenizer, model.config.vocab_size)
     tables = files.TableReader(
         folder / (files.NGRAM_TABLES_EMA_FILE if ema else files.NGRAM_TABLES_FILE),
         config.layout(model.config.bos_token_id),

@@ -28,7 +28,7 @@ def count_merges(samples: Mapping[str, Ids], canonical: Ids) -> pd.DataFrame:
 
 def merged_tokens(samples: Mapping[str, Ids], canonical: Ids, tokenizer: Tokenizer) -> pd.DataFrame:
     """List, for each language, the ten groups of word tokens whose rarer forms occur most often."""
-    rows = []
+    rows: list[tuple] = []
     for language, sample in samples.items():
         ids, counts = np.unique(sample, return_counts=True)
         forms = pd.DataFrame({"id": ids, "count": counts, "group": canonical[ids]})

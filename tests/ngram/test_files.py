@@ -49,6 +49,7 @@ def test_safetensors_reads_what_we_write_in_blocks_and_back(tmp_path, monkeypatc
     assert torch.equal(loaded, tables.double()) and torch.equal(canonical, CANONICAL)
     rows = torch.tensor([[12329, 0], [7, 7]])
     assert torch.equal(TableReader(path, LAYOUT).read(rows), tables[rows])
+    assert TableReader(path, LAYOUT).read([]).shape == (0, 2)
 
 
 def test_out_is_filled_in_place_and_nothing_stays_mapped(path):

@@ -116,6 +116,14 @@ def test_gradients_reach_the_store_and_the_layer_through_the_model(build):
     assert all(parameter.grad.abs().sum() > 0 for parameter in memory.parameters())
 
 
+def test_gradient_checkpointing_gives_the_same_gradients(build):
+    plain, checkpointed, ids = build("llama").train(), build("llama").train(), some_ids()
+    checkpointed.gradient_checkpointing_enable()
+    for model in (plain, checkpointed):
+        model(ids, labels=ids).loss.backward()
+    torch.testing.assert_close(*(memory_of(one).convolution.grad for one in (plain, checkpointed)))
+
+
 def test_a_model_saves_and_loads_with_one_call(build, tokenizer, tmp_path):
     from transformers import AutoModel
 

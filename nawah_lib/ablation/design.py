@@ -66,13 +66,19 @@ class Design(StageSettings):
     """Each of `models` is trained with each of `MEMORIES` and of the user's `arms`."""
 
     orders: Orders = Field([2, 3], description="Lengths of the n-grams")
-    heads_per_order: int = Field(2, description="Tables for each length, each with its own hash")
-    table_rows: int = Field(16_384, description="Each table has a prime number of rows above this")
+    heads_per_order: int = Field(
+        2, description="Tables for each length, each with a hash of its own"
+    )
+    table_rows: int = Field(
+        16_384, description="Each table gets a prime number of rows a little above this"
+    )
     embedding_dim: int = Field(32, description="Numbers in a row")
     max_steps: int = Field(
         40, ge=1, le=10**8, description="Steps of each run; at equal time the controls take more"
     )
-    seeds: SeedCount | Seeds = Field(3, description="How many seeds each arm gets, or a list")
+    seeds: SeedCount | Seeds = Field(
+        3, description="How many seeds each arm is trained with, or a list of them"
+    )
     models: Annotated[list[Literal["masked", "causal"]], Listed] = Field(
         ["masked", "causal"], min_length=1, description="Which models to train"
     )
@@ -82,8 +88,10 @@ class Design(StageSettings):
     arms: dict[str, dict[str, Any]] = Field(
         {}, description='Further arms, each a name and its changes: {"bigrams": {"orders": [2]}}'
     )
-    hidden_size: int = Field(64, ge=16, le=2**14, multiple_of=16, description="The models' width")
-    num_layers: int = Field(2, ge=1, le=1024, description="The models' depth")
+    hidden_size: int = Field(
+        64, ge=16, le=2**14, multiple_of=16, description="Width of both models"
+    )
+    num_layers: int = Field(2, ge=1, le=1024, description="Depth of both models")
     rate_scale: Scale | dict[Literal["none", "one_row", "full"], Scale] = Field(
         1.0, description="Multiplies all learning rates; or a map from none, one_row and full"
     )

@@ -118,7 +118,7 @@ def test_gradients_reach_the_store_and_the_layer_through_the_model(build):
 
 def test_gradient_checkpointing_gives_the_same_gradients(build):
     plain, checkpointed, ids = build("llama").train(), build("llama").train(), some_ids()
-    checkpointed.gradient_checkpointing_enable()
+    checkpointed.activation_checkpointing_enable()
     for model in (plain, checkpointed):
         model(ids, labels=ids).loss.backward()
     torch.testing.assert_close(*(memory_of(one).convolution.grad for one in (plain, checkpointed)))

@@ -26,18 +26,30 @@ class NGramSettings(Design):
 
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
     chunks_per_step: int = Field(8, ge=1, le=MAX_CHUNKS, description="Chunks in a step")
-    holdout_chunks: int = Field(16, ge=1, le=2**20, description="Chunks to judge by")
+    holdout_chunks: int = Field(
+        16,
+        ge=1,
+        le=2**20,
+        description="Chunks to judge by, from the last documents of each language",
+    )
     survey_tokens: int = Field(
-        500_000, ge=100, le=50_000_000, description="Tokens of each language to count collisions in"
+        500_000,
+        ge=100,
+        le=50_000_000,
+        description="Tokens of each language in which merges and collisions are counted",
     )
     sentences: dict[str, Annotated[str, Field(pattern=r"\S", max_length=400)]] = Field(
         {}, description="Language to a sentence on which to show the gate; empty for two of ours"
     )
-    bins: dict[str, Locations] = Field({}, description="Language to token bins; empty for 02's")
+    bins: dict[str, Locations] = Field(
+        {}, description="Language to token bins; empty for those of 02_bins"
+    )
     valid_bins: dict[str, Locations] = Field(
         {}, description="Language to bins to judge by; empty to hold out the last documents"
     )
-    tokenizer_dir: Location = Field("", description="The bins' tokenizer; empty for 01's")
+    tokenizer_dir: Location = Field(
+        "", description="The tokenizer that made the bins; empty for that of 01_tokenizer"
+    )
 
     @model_validator(mode="after")
     def _check_design(self) -> Self:

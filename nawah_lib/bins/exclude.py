@@ -37,9 +37,7 @@ def _file_texts(file: str, encoding: str) -> Iterator[str]:
         for record in records(file, encoding=encoding, keys={"text": ["1"]}, plain=True):
             yield from _strings(record.fields)
     except InputError as error:
-        raise InputError(
-            f"{error} (It is in exclude, whose encoding is exclude_encoding.)"
-        ) from None
+        raise InputError(f"{error} (For exclude, the encoding is exclude_encoding.)") from None
 
 
 def _strings(value: Any) -> Iterator[str]:

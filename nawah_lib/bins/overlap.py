@@ -4,16 +4,6 @@ A text leaks if half of it lies in runs of 13 words or tokens that training has 
 copy of a training text but for case, spaces, punctuation and Arabic vowel marks. So short queries
 that merely share a phrase do not leak. The held-out side is indexed, at about 100 bytes a word or
 token, and the training side is streamed.
-
-    leaks = leaks_in_texts(valid_texts, training_texts)  # Strings, or documents as ids
-    leaks = leaks_in_tokens(chunks, sources.values(), marks=(bos, eos))  # At any alignment
-    if leaks.count or leaks.looked_at < 1:
-        warn(leaks.describe("held-out chunks"))
-    chunks = chunks[~leaks.leaked]  # A split that Nawah made
-    rows = rows[leaks.judged]  # A split that the user chose: all rows, up to a tenth leaked
-
-    unwanted = Overlap(excluded_texts, inside=1)  # Can be pickled for worker processes
-    documents = compress(documents, ~unwanted.matches(documents))
 """
 
 import unicodedata
@@ -171,7 +161,7 @@ def _blocks(
 
 def copy_keys(texts: Iterable[Text]) -> list[int]:
     """Return a number for each text that its copies share, whatever their case and punctuation."""
-    return [key for batch in _batches(texts) for key in _Hashed(batch).whole().tolist()]
+    return [key for batch in _batches(texts) for key in batch.whole().tolist()]
 
 
 class Overlap:
@@ -188,8 +178,8 @@ class Overlap:
         self, held_out: Iterable[Text], inside: int = RUN, marks: Sequence[int] = ()
     ) -> None:
         # An empty text, which never leaks, comes last so that there is always a key.
-        batches = [*map(_Hashed, _batches(held_out)), _Hashed([""])]
-        self._sizes = np.concatenate([np.diff(batch.firsts) for batch in batches])
+        batches = [*_batches(held_out), *_batches([""])]
+        self._sizes = np.concatenate([batch.sizes for batch in batches])
         widths = np.minimum(self._sizes, RUN)
         self._widths = sorted({RUN, *widths[widths >= max(1, inside)].tolist()})
         # Whatever is sought holds a shorter anchor that starts at a multiple of the stride, so
@@ -198,17 +188,17 @@ class Overlap:
         self._anchor = self._widths[0] + 1 - self._stride
         self._marks, runs, anchors, spans, done = marks, [], [], [], 0
         for batch in batches:
-            sizes = np.diff(batch.firsts)
-            starts = _run_starts(sizes)
+            sizes, size = batch.sizes, batch.firsts[-1]
+            starts = np.flatnonzero(batch.firsts[1:].repeat(sizes) - np.arange(size) >= RUN)
             sought = np.append(starts, batch.firsts[:-1][sizes >= self._widths[0]])
-            covered = _covered(sought, self._stride, sizes.sum())
+            covered = _covered(sought, self._stride, size)
             anchors.append(batch.runs(np.flatnonzero(covered), self._anchor))
             anchors.append(batch.runs(sought, self._widths[0]))
             short = batch.short_documents(marks)
             starts, widths = np.hstack([(starts, np.full_like(starts, RUN)), short])
             runs.append(batch.runs(starts, widths))
             spans.append(np.array([done + starts, widths], np.int32))
-            done += sizes.sum()
+            done += size
         self._starts, self._lengths = np.hstack(spans)
         wholes = np.concatenate([batch.whole() for batch in batches])
         self._keys, places = np.unique(np.concatenate([wholes, *runs]), return_inverse=True)
@@ -225,8 +215,8 @@ class Overlap:
         `least` is the share of a text, or of each, that must lie in shared runs.
         """
         found = np.zeros(len(self._keys), bool)
-        for batch in _batches(piece for text in documents for piece in _pieces(text)):
-            found[self._search(_Hashed(batch))[0]] = True
+        for batch in _batches(documents, divide=True):
+            found[self._search(batch)[0]] = True
         owners = np.repeat(np.arange(len(self._sizes)), self._sizes)
         hit = found[self._run_keys]
         covered = _covered(self._starts[hit], self._lengths[hit], len(owners))
@@ -239,19 +229,15 @@ class Overlap:
 
         Nothing leaks into the other documents, even a text that was spread over several.
         """
-        pieces = [(i, piece) for i, text in enumerate(documents) for piece in _pieces(text)]
-        owners, done = np.array([i for i, _ in pieces], np.intp), 0
         matched = np.zeros(len(documents), bool)
-        for batch in _batches(piece for _, piece in pieces):
-            matched[owners[done + self._search(_Hashed(batch))[1]]] = True
-            done += len(batch)
+        for batch in _batches(documents, divide=True):
+            matched[batch.numbers[self._search(batch)[1]]] = True
         return matched
 
     def _search(self, batch: "_Hashed") -> tuple[Places, Places]:
         """Return the keys that occur in `batch`, and the text in which each does."""
-        filled, shortest = np.flatnonzero(np.diff(batch.firsts)), self._widths[0]
-        spans = [(batch.firsts[filled], np.diff(batch.firsts)[filled])]
-        spans.append(batch.short_documents(self._marks))
+        filled, shortest = np.flatnonzero(batch.sizes), self._widths[0]
+        spans = [(batch.firsts[filled], batch.sizes[filled]), batch.short_documents(self._marks)]
         places = self._stride * self._likely(batch.every(self._stride, self._anchor))
         starts = (places[:, None] - np.arange(self._stride)).ravel()
         starts = starts[(starts >= 0) & (starts + shortest <= batch.firsts[-1])]
@@ -259,25 +245,22 @@ class Overlap:
         room = batch.firsts[batch.owners(starts) + 1] - starts
         rows, columns = np.nonzero(room[:, None] >= self._widths)
         starts, widths = np.hstack([*spans, (starts[rows], np.take(self._widths, columns))])
-        hits, keys = self._look_up(batch.runs(starts, widths))
-        return keys, batch.owners(starts[hits])
+        hashes = batch.runs(starts, widths)
+        likely = self._likely(hashes)
+        keys = np.searchsorted(self._keys, hashes[likely]) % len(self._keys)
+        same = self._keys[keys] == hashes[likely]
+        return keys[same], batch.owners(starts[likely[same]])
 
     def _likely(self, hashes: Hashes) -> Places:
         first = np.flatnonzero(self._filter.take((hashes >> self._shift).view(np.int64)))
         return first[self._filter[hashes[first] * _MIX >> self._shift]]
 
-    def _look_up(self, hashes: Hashes) -> tuple[Places, Places]:
-        """Return which of `hashes` are keys, and the number of each key."""
-        likely = self._likely(hashes)
-        keys = np.searchsorted(self._keys, hashes[likely]) % len(self._keys)
-        same = self._keys[keys] == hashes[likely]
-        return likely[same], keys[same]
-
 
 class _Hashed:
     """Texts end to end, with the polynomial hash of any run of their words or tokens at hand."""
 
-    def __init__(self, texts: Sequence[Any]) -> None:
+    def __init__(self, texts: Sequence[Any], numbers: Sequence[int]) -> None:
+        self.numbers = np.array(numbers)  # Of the document that each text is from
         self._ids: Hashes = np.empty(0, np.uint64)
         if isinstance(texts[0], str):
             values, bounds, self.firsts = _words(texts)
@@ -289,12 +272,13 @@ class _Hashed:
         sums = np.zeros(len(values) + 1, np.uint64)
         np.cumsum(values * powers[1 : len(sums)], out=sums[1:])
         self._sums, self._inverses = sums[bounds], inverses[bounds]  # (words + 1,)
+        self.sizes = np.diff(self.firsts)
 
     def runs(self, starts: Places, width: int | Places) -> Hashes:
         return (self._sums[starts + width] - self._sums[starts]) * self._inverses[starts]
 
     def whole(self) -> Hashes:
-        return self.runs(self.firsts[:-1], np.diff(self.firsts))
+        return self.runs(self.firsts[:-1], self.sizes)
 
     def every(self, stride: int, width: int) -> Hashes:
         """Return `runs` at the multiples of `stride`; slices are quicker than lists of places."""
@@ -316,11 +300,6 @@ def _documents(ids: NDArray, marks: Sequence[int], longest: int) -> tuple[Places
     widths = np.diff(places) + 1
     wanted = (widths > 2) & (widths <= longest)
     return places[:-1][wanted], widths[wanted]
-
-
-def _run_starts(sizes: Places) -> Places:
-    """Return where a run can start, in texts of these sizes laid end to end."""
-    return np.flatnonzero(np.repeat(np.cumsum(sizes), sizes) - np.arange(sizes.sum()) >= RUN)
 
 
 def _covered(starts: Places, width: int | Places, size: int) -> Flags:
@@ -364,26 +343,20 @@ def _powers(bits: int) -> tuple[Hashes, Hashes]:
     return powers, inverses
 
 
-def _decoded(text: Text) -> Any:
-    return text.decode(errors="replace") if isinstance(text, bytes) else text
-
-
-def _pieces(text: Text) -> list[Any]:
-    whole = _decoded(text)
-    starts = range(0, max(1, len(whole) - _MARGIN), _BLOCK)
-    return [whole[start : start + _BLOCK + _MARGIN] for start in starts]
-
-
-def _batches(texts: Iterable[Text]) -> Iterator[list[Any]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(_decoded(text))
-        size += len(batch[-1]) + 1
-        if size >= _BLOCK:
-            yield batch
-            batch, size = [], 0
+def _batches(texts: Iterable[Text], divide: bool = False) -> Iterator[_Hashed]:
+    """Hash texts a block at a time. To `divide` a long one is to take it in overlapping pieces."""
+    batch, numbers, size = [], [], 0
+    for number, given in enumerate(texts):
+        text = given.decode(errors="replace") if isinstance(given, bytes) else given
+        step = _BLOCK if divide else len(text) + 1
+        for start in range(0, max(1, len(text) - _MARGIN), step):
+            batch.append(text[start : start + step + _MARGIN])
+            numbers.append(number)
+            if (size := size + len(batch[-1]) + 1) >= _BLOCK:
+                yield _Hashed(batch, numbers)
+                batch, numbers, size = [], [], 0
     if batch:
-        yield batch
+        yield _Hashed(batch, numbers)
 
 
 @dataclass

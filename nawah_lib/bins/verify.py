@@ -1,7 +1,6 @@
 """Check datasets in full, and read their documents through a tokenizer."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ def verify_datasets(
     names: Names, tokenizer: str | None = None, multimodal: bool = False
 ) -> Iterator[str | InputError]:
     """Read all of each dataset, and yield a line that describes it, or else its fault."""
-    check_ids = _IdCheck(find_tokenizer(tokenizer)) if tokenizer else None
+    check_ids = _id_check(find_tokenizer(tokenizer)) if tokenizer else None
     records = Records(remember=False)  # A failing disk changes bytes and leaves their date.
     for prefix in find_datasets(names):
         try:
@@ -36,8 +35,7 @@ def verify_datasets(
             if multimodal:
                 index.require_modes()
             if check_ids:
-                check_ids(index)
-                notes.append(f"ids below {check_ids.vocab_size:,}")
+                notes.append(check_ids(index))
             yield (
                 f"{prefix}: ok, {index.sequences:,} sequences, {index.documents:,} documents, "
                 f"{index.tokens:,} tokens, {', '.join(notes)}"
@@ -46,50 +44,34 @@ def verify_datasets(
             yield error
 
 
-class _IdCheck:
-    """Checks that datasets hold the ids of one tokenizer."""
+def _id_check(path: Path) -> Callable[[Index], str]:
+    """Return a check that refuses a dataset of another tokenizer, or with an id that this lacks."""
+    tokenizer, fingerprint = load_tokenizer(path), tokenizer_fingerprint(path)
+    size, unknown = vocabulary_size(tokenizer), unknown_id(tokenizer)
+    eos = tokenizer.token_to_id(special_tokens(path, tokenizer).get("eos", ""))
 
-    def __init__(self, path: Path) -> None:
-        tokenizer = load_tokenizer(path)
-        eos = special_tokens(path, tokenizer).get("eos")
-        self.path, self.fingerprint = path, tokenizer_fingerprint(path)
-        self.vocab_size, self.unknown = vocabulary_size(tokenizer), unknown_id(tokenizer)
-        self.eos = None if eos is None else tokenizer.token_to_id(eos)
-
-    def __call__(self, index: Index) -> None:
-        """Refuse another tokenizer's fingerprint, and any id outside the vocabulary.
-
-        Documents that do not end with EOS get a warning, since other tools may write none. So
-        do many unknown tokens.
-        """
-        check_tokenizer(index.prefix, self.fingerprint, self.path)
-        (tokens := Tokens([index.prefix])).check_ids(self.vocab_size)
-        if self.unknown != self.eos:  # GPT-2 has one token for both.
-            warn_of_unknown(str(index.prefix), tokens.count(self.unknown) / max(1, len(tokens)))
-        if self.eos is None:
-            return
-        endings = _last_ids(index)
-        documents = endings.total()
-        del endings[self.eos]
-        if endings:
-            ((other, count),) = endings.most_common(1)
+    def check(index: Index) -> str:
+        check_tokenizer(index.prefix, fingerprint, path)
+        (tokens := Tokens([index.prefix])).check_ids(size)
+        if unknown != eos:  # GPT-2 has one token for both.
+            warn_of_unknown(str(index.prefix), tokens.count(unknown) / max(1, len(tokens)))
+        if eos is not None and (count := sum(int((ids != eos).sum()) for ids in _last_ids(index))):
             warn(
-                f"{index.prefix}: {endings.total():,} of {documents:,} documents do not end with "
-                f"this tokenizer's EOS, id {self.eos}; {count:,} end with id {other}. They have "
-                "another tokenizer's EOS or none, or were divided by a split by sequences."
+                f"{index.prefix}: {count:,} of {index.documents:,} documents do not end with the "
+                f"EOS id {eos}. They have another EOS or none, or a split divided them."
             )
+        return f"ids below {size:,}"
+
+    return check
 
 
-def _last_ids(index: Index) -> Counter[int]:
-    """Count the last ids of the documents that have tokens."""
-    endings: Counter[int] = Counter()
+def _last_ids(index: Index) -> Iterator[np.ndarray]:
+    """Yield the last ids of the documents that have tokens, a block at a time."""
     for first in range(0, index.documents if index.nbytes else 0, BLOCK):
         bounds = index.boundaries[first : first + BLOCK + 1]
         offsets = np.append(index.offsets[bounds[0] : bounds[-1]], index.offset(bounds[-1]))
         ends = np.unique(offsets[bounds - bounds[0]])[1:] // index.dtype.itemsize
-        ids = np.memmap(bin_path(index.prefix), index.dtype, "r")[ends - 1]
-        endings.update(ids.astype(np.int64).tolist())
-    return endings
+        yield np.memmap(bin_path(index.prefix), index.dtype, "r")[ends - 1]
 
 
 def show_document(
@@ -105,9 +87,7 @@ def show_document(
             tokens = index.data(*index.boundaries[inside : inside + 2].tolist())[:].tolist()
             return " ".join(map(str, tokens)) if ids else _decode(index.prefix, tokens, tokenizer)
         total += index.documents
-    raise InputError(
-        f"{names}: it has {total:,} documents, and none is number {number:,}. Count from 0."
-    )
+    raise InputError(f"{names}: it has {total:,} documents, counted from 0, and no {number:,}.")
 
 
 def _decode(prefix: Path, tokens: list[float], tokenizer_name: str | None) -> str:

@@ -75,6 +75,12 @@ def test_it_encodes_01s_corpora_and_records_the_tokenizer(first_run):
     assert not (folder / ".work").exists()
 
 
+def test_the_sample_is_read_whatever_01s_options_for_its_other_files(tmp_path):
+    run_dir, given = tmp_path / "sample", make_tokenizer(tmp_path / "given")
+    build_tokenizer(TokenizerSettings(run_dir=run_dir, text_key="body", tokenizer=given))
+    assert build_bins(BinsSettings(run_dir=run_dir)).table("bins").documents.all()
+
+
 def test_any_languages_with_any_names(settings, tmp_path):
     names = ["no", "عربي قديم", "pt.BR", "=1+1", "_$x$", "01"]
     corpus = write(tmp_path / "a.csv", 'Body\nمرحبا\nمرحبا\n"a" b\n')

@@ -112,9 +112,20 @@ def test_max_tokens_spares_the_rest_of_the_corpus_and_its_faults(tmp_path, token
     corpus = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
     limit = sum(map(len, expected(tokenizer, TEXTS[:12])))
     encoded, _ = encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit, workers=2)
-    assert encoded.pieces < 12 and not encoded.stats["x"].drops
+    assert not encoded.stats["x"].drops
     with pytest.raises(InputError, match="line 13"):
         encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit + 1)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_every_language_stops_its_workers_at_max_tokens(tmp_path, tokenizer, workers):
+    data = jsonl(TEXTS * 100).encode()
+    files = [str(write(tmp_path / f"{n}.jsonl.gz", gzip.compress(data, 1))) for n in range(3)]
+    options = {"max_tokens": 500, "piece_bytes": 2000, "workers": workers}
+    corpora = dict.fromkeys("abc", files)
+    encoded = encode_corpora(corpora, ReadOptions(), tokenizer, tmp_path, tmp_path, **options)
+    assert [read_index(tmp_path / name).tokens for name in corpora] == [500] * 3
+    assert encoded.pieces < len(data) / 2000  # Fewer than one of the nine files makes
 
 
 def test_a_fault_deep_in_a_divided_file_has_its_true_line(tmp_path, tokenizer, capsys):

@@ -1,14 +1,14 @@
 """What a finished 02_bins shows: its tables, figure and conclusion."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter
 
+from nawah_lib.bins.encode import Encoded
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.joining import BinStats
 from nawah_lib.bins.pieces import REASONS
@@ -41,20 +41,13 @@ def _row(language: str, stats: BinStats) -> dict[str, Any]:
     }
 
 
-def _length_rows(language: str, stats: BinStats) -> list[dict[str, Any]]:
-    # Four classes to each doubling, from the shortest document's class to the longest's.
+def _histogram(language: str, stats: BinStats) -> pd.DataFrame:
+    """Count lengths in four classes to each doubling, from the shortest to the longest."""
     edges = np.unique(np.round(2 ** (np.arange(4, 125) / 4)).astype(np.int64))
     counts = np.histogram(stats.lengths, edges)[0]
     first, last = np.flatnonzero(counts)[[0, -1]]
-    return [
-        {
-            "language": language,
-            "from_tokens": edges[n],
-            "to_tokens": edges[n + 1] - 1,
-            "documents": counts[n],
-        }
-        for n in range(first, last + 1)
-    ]
+    classes = {"language": language, "from_tokens": edges[:-1], "to_tokens": edges[1:] - 1}
+    return pd.DataFrame(classes).assign(documents=counts)[first : last + 1]
 
 
 def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
@@ -73,14 +66,11 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
         places = np.arange(len(SHARES)) + (n + 0.5) * 0.8 / len(table) - 0.4
         shares = [row[share] for share in SHARES]
         bars = right.barh(places, shares, 0.8 / len(table), color=style["color"])
-        labels = [
-            f"{np.format_float_positional(100 * s, 2, fractional=False, trim='-')}%" for s in shares
-        ]
-        right.bar_label(bars, [f"{label} {name}" for label in labels], padding=3, fontsize=9)
+        right.bar_label(bars, [f"{s:.3%} {name}" for s in shares], padding=3, fontsize=9)
     left.set(xlabel="Document length (tokens)", ylabel="Share of documents", ylim=(0, None))
     if lengths.to_tokens.max() > 20 * lengths.from_tokens.min():
         left.set_xscale("log")
-    left.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    left.xaxis.set_major_formatter("{x:,.10g}")
     left.yaxis.set_major_formatter(PercentFormatter(1))
     left.legend(left.lines, [line.get_label() for line in left.lines])
     right.set_yticks(range(len(SHARES)), [share.replace("_", " ") for share in SHARES])
@@ -93,56 +83,47 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     return figure
 
 
-def _unknown_share(language: str, stats: BinStats, tokenizer: Path, out: Path) -> float:
-    """Return the share of a language's tokens that are unknown ones, and warn if it is high."""
-    share, marks = 0.0, 2 * len(stats.lengths)
+def _unknown_share(language: str, encoded: Encoded, tokenizer: Path, out: Path) -> float:
+    """Return the share of a language's tokens, less BOS and EOS, that are unknown ones."""
     if (unknown := unknown_id(load_tokenizer(tokenizer))) is not None:
-        tokens = Tokens([out / language])
-        frame = tokens.read(0, 1).tolist() + tokens.read(len(tokens) - 1, 1).tolist()
-        count = tokens.count(unknown) - frame.count(unknown) * len(stats.lengths)
-        share = count / max(1, stats.tokens - marks)
-    elif (measured := tokenizer.with_name("fertility.csv")).is_file():
-        # What such a tokenizer drops leaves no trace in the bins, but 01 has counted it.
-        rows = read_csv(measured, dtype={"language": str})
-        share = next(iter(rows[rows.language == language].get("unknown_share", ())), 0.0)
-    warn_of_unknown(language, share)
-    return share
+        tokens, documents = Tokens([out / language]), len(encoded.stats[language].lengths)
+        marks = [encoded.encoder.bos, encoded.encoder.eos].count(unknown) * documents
+        return (tokens.count(unknown) - marks) / max(1, len(tokens) - 2 * documents)
+    if not (measured := tokenizer.with_name("fertility.csv")).is_file():
+        return 0.0
+    # What such a tokenizer drops leaves no trace in the bins, but 01 has counted it.
+    rows = read_csv(measured, dtype={"language": str})
+    return next(iter(rows[rows.language == language].get("unknown_share", ())), 0.0)
 
 
-def write_summary(
-    languages: Mapping[str, BinStats], tokenizer: Path, excluding: bool, out: Path
-) -> None:
-    """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`."""
-    table = pd.DataFrame([_row(*item) for item in languages.items()])
-    table["unknown_share"] = [_unknown_share(*one, tokenizer, out) for one in languages.items()]
-    lengths = pd.DataFrame([row for item in languages.items() for row in _length_rows(*item)])
-    reasons = [reason for reason in REASONS if excluding or reason != "excluded"]
+def write_summary(encoded: Encoded, tokenizer: Path, excluding: bool, out: Path) -> None:
+    """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`, and warn of what they show."""
+    languages = encoded.stats.items()
+    table = pd.DataFrame([_row(*item) for item in languages])
+    table["unknown_share"] = [_unknown_share(one, encoded, tokenizer, out) for one in encoded.stats]
+    lengths = pd.concat([_histogram(*item) for item in languages], ignore_index=True)
     drops = [
         {"language": language, "reason": reason, "records": stats.drops[reason]}
-        for language, stats in languages.items()
-        for reason in reasons
+        for language, stats in languages
+        for reason in REASONS
+        if excluding or reason != "excluded"
     ]
     write_csv(out / "bins.csv", table)
     write_csv(out / "drops.csv", drops)
     write_csv(out / "lengths.csv", lengths)
     save_figure(plot_corpus(table, lengths), out / "corpus.png")
-    for row in table[table.wrong_script > 0.5].to_dict("records"):
-        warn(
-            f"{row['language']}: {row['wrong_script']:.0%} of its letters are not {row['script']}. "
-            "Check that these are the right files."
-        )
+    for row in table.to_dict("records"):
+        warn_of_unknown(row["language"], row["unknown_share"])
+        if row["wrong_script"] > 0.5:
+            warn(f"{row['language']}: most letters are not {row['script']}. Check its files.")
 
 
 def conclusion(table: pd.DataFrame) -> str:
     """Say in words what `bins.csv` shows, a line for each language."""
     return "\n".join(
-        f"{language_name(row['language'])}: {row['tokens']:,} tokens "
-        f"({row['tokens'] / table.tokens.sum():.0%} of all) "
-        f"in {row['documents']:,} documents of median length {row['median_length']:,.0f}, "
-        f"with {row['dropped']:,} records left out. {row['wrong_script']:.1%} of its letters are "
-        f"not {row['script']}, and {sum(row[mark] for mark in MARKS):.2%} of its characters are "
-        "vowel marks, tatweel, presentation forms or direction marks."
-        + (f" {lost:.2%} of its tokens are unknown." if (lost := row.get("unknown_share")) else "")
+        f"{language_name(row['language'])}: {row['tokens']:,} tokens in {row['documents']:,} "
+        f"documents of median length {row['median_length']:,.0f}, with {row['dropped']:,} records "
+        f"left out. {row['wrong_script']:.1%} of its letters are not {row['script']}."
         for row in table.to_dict("records")
     )
 

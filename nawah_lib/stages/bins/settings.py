@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from nawah_lib.corpus.formats import matches
-from nawah_lib.corpus.options import MIB, Corpora, ReadOptions
+from nawah_lib.corpus.options import MIB, Corpora, Encoding, ReadOptions
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import project_root, relative_to
@@ -28,57 +28,24 @@ class BinsSettings(CorpusSettings):
     )
     located: ClassVar[frozenset[str]] = frozenset({"corpora", "exclude"})
 
-    corpora: Corpora = Field(
-        {}, description="Language to paths, folders, globs or addresses; empty takes 01's"
-    )
-    text_key: str = Field(
-        "", description="The field or column that holds the text; empty takes 01's"
-    )
-    encoding: str = Field(
-        "", description="For files that are not Unicode, such as windows-1256; empty takes 01's"
-    )
-    file_format: str = Field(
-        "", description="auto, or a format such as jsonl, parquet, csv or text; empty takes 01's"
-    )
-    text_unit: str = Field(
-        "", description="A document of a text file is a line, block or file; empty takes 01's"
-    )
-    on_error: str = Field(
-        "", description="At a broken record, fail, or skip and count it; empty takes 01's"
-    )
-    max_document_mb: float = Field(
-        0.0, ge=0, description="A larger document, in MiB, is an error; 0 takes 01's"
-    )
-    max_tokens: int = Field(
-        0, ge=0, lt=2**62, description="Stop each language at exactly this many tokens; 0 takes all"
-    )
-    deduplicate: bool = Field(
-        False, description="Keep only the first of a language's copies of a document"
-    )
-    exclude: Locations = Field(
-        [], description="Files of held-out text; a document that holds any of it is left out"
-    )
-    exclude_encoding: str = Field(
-        "", description="For the files in exclude, where auto is UTF-8; empty takes the corpus's"
-    )
+    corpora: Corpora = Field({}, description="Language to its files; empty takes 01's")
+    text_key: str = Field("", description="The field or column of the text; empty takes 01's")
+    encoding: Encoding = Field("", description="Such as windows-1256; empty takes 01's")
+    file_format: str = Field("", description="auto, or such as jsonl or csv; empty takes 01's")
+    text_unit: str = Field("", description="line, block or file, in plain text; empty takes 01's")
+    on_error: str = Field("", description="At a broken record, fail or skip; empty takes 01's")
+    max_document_mb: float = Field(0.0, ge=0, description="A document's most MiB; 0 takes 01's")
+    max_tokens: int = Field(0, ge=0, lt=2**62, description="Tokens of each language; 0 takes all")
+    deduplicate: bool = Field(False, description="Keep only the first copy of a document")
+    exclude: Locations = Field([], description="Files of text that no document may hold")
+    exclude_encoding: Encoding = Field("", description="For exclude; empty takes the corpus's")
     encoder: Literal["auto", "tokenizers"] = Field(
         "auto", description="auto uses gigatoken where it matches tokenizers; or tokenizers"
     )
-    workers: int = Field(
-        0,
-        ge=0,
-        le=4096,
-        description="Partitions at a time; 0 uses the cluster, or up to 16 cores of this machine",
-    )
-    executor: Literal["local", "ray"] = Field(
-        "local", description="local, or ray for a Ray cluster"
-    )
-    ray_address: str = Field(
-        "", description="auto, or the head's HOST:PORT; empty starts Ray on this machine"
-    )
-    piece_mb: float = Field(
-        4.0, ge=0.001, le=256, description="MiB of text in one saved piece of work"
-    )
+    workers: int = Field(0, ge=0, le=4096, description="Partitions at a time; 0 goes by the cores")
+    executor: Literal["local", "ray"] = Field("local", description="local, or ray for a cluster")
+    ray_address: str = Field("", description="auto or HOST:PORT; empty starts Ray on this machine")
+    piece_mb: float = Field(4.0, ge=0.001, le=256, description="MiB of text in one saved piece")
 
     @field_validator("max_tokens", mode="before")
     @classmethod
@@ -90,12 +57,8 @@ class BinsSettings(CorpusSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.max_tokens == 1:
-            raise ValueError(
-                "Parameter max_tokens is 1, but a document has BOS and EOS. "
-                "Give at least 2, or 0 for the whole corpus."
-            )
+            raise ValueError("Parameter max_tokens is 1, but BOS and EOS take 2. Give more, or 0.")
         ReadOptions(**self.own_read_options())
-        ReadOptions(encoding=self.exclude_encoding or "auto")
         return self
 
     def own_read_options(self) -> dict[str, Any]:
@@ -116,9 +79,7 @@ class BinsSettings(CorpusSettings):
     def reading(self) -> tuple[Corpora, ReadOptions]:
         """Return what is read and how: these settings' values, and 01's where they have none."""
         if not (upstream := read_manifest(Path(self.run_dir) / TOKENIZER_STAGE)):
-            raise InputError(
-                f"{self.run_dir}: it has no tokenizer yet. Run {TOKENIZER_STAGE} first."
-            )
+            raise InputError(f"{self.run_dir}: it has no tokenizer. Run {TOKENIZER_STAGE} first.")
         with relative_to(project_root()):
             theirs = BinsSettings(corpora=upstream.settings.get("corpora")).corpora
         corpora = self.corpora or theirs
@@ -141,10 +102,7 @@ class BinsSettings(CorpusSettings):
 
     def check(self) -> None:
         if self.executor == "ray" and find_spec("ray") is None:
-            raise InputError(
-                "executor is ray, but Ray is not installed. "
-                "Install the extra named ray (pip install ray), or set executor to local."
-            )
+            raise InputError("executor is ray, but Ray is missing. Install the extra named ray.")
         for patterns in [*self.corpora.values(), self.exclude]:
             list(matches(patterns))  # It refuses a pattern that names no file.
 

@@ -1,6 +1,5 @@
 """02_bins: encode each language's corpus into a Megatron dataset, and describe it."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
         # Held-out text must not be skipped for its extension, as a .conll in a corpus would be.
         held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"))
         skipped += [file for _, unread in listed.values() for file in unread]
-        started, encoding = time.perf_counter(), settings.exclude_encoding or options.encoding
+        encoding = settings.exclude_encoding or options.encoding
         encoded = encode_corpora(
             {language: files for language, (files, _) in listed.items()},
             options,
@@ -43,12 +42,12 @@ def build_bins(settings: BinsSettings) -> Manifest:
             exclude=index_excluded(held_out, encoding) if held_out else None,
             **settings.encode_options(),
         )
-        seconds, fingerprint = time.perf_counter() - started, _fingerprint(tokenizer)
+        fingerprint = _fingerprint(tokenizer)
         for language, stats in encoded.stats.items():
             sidecar = Provenance(stats.tokens, fingerprint, encoded.encoder.dtype.name)
             write_provenance(stage.out / language, sidecar)
-        write_summary(encoded.stats, tokenizer, bool(held_out), stage.out)
-        metrics = _metrics(encoded, fingerprint, seconds)
+        write_summary(encoded, tokenizer, bool(held_out), stage.out)
+        metrics = _metrics(encoded, fingerprint)
         return stage.finish(metrics | ({"skipped_files": skipped} if skipped else {}))
 
 
@@ -59,13 +58,12 @@ def _fingerprint(tokenizer: Path) -> str:
     return recorded or tokenizer_fingerprint(tokenizer)
 
 
-def _metrics(encoded: Encoded, fingerprint: str, seconds: float) -> dict[str, Any]:
+def _metrics(encoded: Encoded, fingerprint: str) -> dict[str, Any]:
     totals = encoded.stats.values()
-    tokens = sum(stats.tokens for stats in totals)
     return {
         "headline": {
             "Documents": sum(len(stats.lengths) for stats in totals),
-            "Tokens": tokens,
+            "Tokens": sum(stats.tokens for stats in totals),
             "Records left out": sum(stats.drops.total() for stats in totals),
         },
         "languages": {
@@ -79,6 +77,4 @@ def _metrics(encoded: Encoded, fingerprint: str, seconds: float) -> dict[str, An
         "encoder_check": encoded.why,
         "pieces": encoded.pieces,
         "reused_pieces": encoded.reused_pieces,
-        "encode_seconds": round(seconds, 3),
-        "tokens_per_second": round(tokens / seconds),
     }

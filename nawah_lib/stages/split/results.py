@@ -15,15 +15,10 @@ def split_metrics(table: pd.DataFrame) -> dict[str, Any]:
     sizes = table.groupby("dataset").tokens
     spread = float((sizes.max() / sizes.mean()).max()) if len(table) else None
     tokens = int(table.tokens.sum())
-    headline: dict[str, float] = {"Shards": len(table), "Tokens in shards": tokens}
-    if spread:
-        headline["Largest shard / mean"] = round(spread, 3)
-    return {
-        "shards": len(table),
-        "tokens": tokens,
-        "largest_over_mean": spread,
-        "headline": headline,
-    }
+    headline = {"Shards": len(table), "Tokens in shards": tokens}
+    evenness = {"Largest shard / mean": round(spread, 3)} if spread else {}
+    metrics = {"shards": len(table), "tokens": tokens, "largest_over_mean": spread}
+    return metrics | {"headline": headline | evenness}
 
 
 def plot_shards(table: pd.DataFrame) -> Figure:

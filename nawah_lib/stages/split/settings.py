@@ -36,9 +36,7 @@ class SplitSettings(StageSettings, SplitOptions):
             return {self.output_prefix or "split": as_prefix(self.input_prefix)}
         folder = Path(self.run_dir) / BINS_STAGE
         if not (bins := read_manifest(folder)):
-            raise InputError(
-                f"{folder}: no finished bins. Run 02_bins first, or give input_prefix."
-            )
+            raise InputError(f"{folder}: no finished bins. Run 02_bins, or give input_prefix.")
         lead = f"{self.output_prefix}_" if self.output_prefix else ""
         languages = [name.removesuffix(".idx") for name in bins.outputs if name.endswith(".idx")]
         return {lead + language: folder / language for language in languages}

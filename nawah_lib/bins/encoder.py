@@ -226,11 +226,11 @@ def choose_encoder(
     spec = replace(exact, engine="gigatoken")
     slower = "Encoding with tokenizers, which is slower: gigatoken"
     try:
-        found = _Gigatoken(spec)(texts)
+        ids, lengths = _Gigatoken(spec)(texts)
     except (ImportError, RuntimeError, ValueError) as error:
         return exact, f"{slower} cannot ({str(error).splitlines()[0][:200]})."
     rows = tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
-    wanted = [one for row in rows for one in row.ids], [len(row) for row in rows]
-    if not all(map(np.array_equal, found, wanted)):
+    found = np.split(ids, np.cumsum(lengths)[:-1])
+    if [row.tolist() for row in found] != [row.ids for row in rows]:
         return exact, f"{slower} gave other ids for a sample."
-    return spec, f"Encoding with gigatoken, which matched tokenizers on {len(found[0]):,} tokens."
+    return spec, f"Encoding with gigatoken, which matched tokenizers on {len(ids):,} tokens."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from logging import ERROR
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ def open_executor(options: PieceOptions, workers: int, address: str | None) -> I
             if (address := address or os.environ.get("RAY_ADDRESS") or "local") == "local":
                 stack.enter_context(private_ray())
                 cpus = workers or cores()
-                ray.init(address, num_cpus=cpus, include_dashboard=False, logging_level="error")
+                ray.init(address, num_cpus=cpus, include_dashboard=False, logging_level=ERROR)
             else:
                 _connect(address)
         workers = workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
@@ -100,7 +101,7 @@ def _connect(address: str) -> None:
                 host = ray.util.get_node_ip_address()
             if not _listens(host, port):
                 raise ConnectionError("nothing listens there")
-        ray.init(address, logging_level="error")
+        ray.init(address, logging_level=ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(
             f"No Ray cluster answers at {address} ({str(error).splitlines()[0]}). On one of its "

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nawah_lib.bins.overlap import Overlap
+from nawah_lib.corpus.formats import is_read
+from nawah_lib.corpus.options import GivenOptions
 from nawah_lib.corpus.read import records
 from nawah_lib.runs.errors import InputError
 
@@ -32,9 +34,12 @@ def index_excluded(files: Sequence[str], encoding: str = "auto") -> Overlap:
 
 
 def _file_texts(file: str, encoding: str) -> Iterator[str]:
+    options = GivenOptions.of(encoding=encoding)
     try:
+        if not is_read(file, options):  # Such as flores.devtest
+            options = options.model_copy(update={"file_format": "text"})
         # Naming a column by its number makes a table's first row data: it may have no header.
-        for record in records(file, encoding=encoding, keys={"text": ["1"]}, plain=True):
+        for record in records(file, options, keys={"text": ["1"]}, plain=True):
             yield from _strings(record.fields)
     except InputError as error:
         raise InputError(f"{error} (For exclude, the encoding is exclude_encoding.)") from None
@@ -43,7 +48,7 @@ def _file_texts(file: str, encoding: str) -> Iterator[str]:
 def _strings(value: Any) -> Iterator[str]:
     """Yield the strings in a record, however deeply they lie."""
     if isinstance(value, str):
-        yield value
+        yield from {value, *value.split("\t")}  # A table may have been read as text.
     elif isinstance(value, dict):
         for item in value.values():
             yield from _strings(item)

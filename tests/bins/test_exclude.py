@@ -22,6 +22,8 @@ FILES = {
     "a.tsv": ROWS.to_csv(sep="\t", index=False),
     "no header.tsv": ROWS.to_csv(sep="\t", index=False, header=False),
     "one column.tsv": "\n".join(["sentence", *ENGLISH, *ARABIC]),
+    "table.dev": ROWS.to_csv(sep="\t", index=False),
+    "lines.dev": "\n".join(ENGLISH + ARABIC),
     "a.csv": ROWS.to_csv(index=False),
     "no header.csv": ROWS.to_csv(index=False, header=False),
     "one column.csv": pd.DataFrame({"query": ENGLISH + ARABIC}).to_csv(index=False),

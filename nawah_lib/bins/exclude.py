@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nawah_lib.bins.overlap import Overlap
-from nawah_lib.corpus.formats import is_read
+from nawah_lib.corpus.formats import FORMATS, extension, is_read
 from nawah_lib.corpus.options import GivenOptions
 from nawah_lib.corpus.read import records
+from nawah_lib.corpus.streams import open_source
 from nawah_lib.runs.errors import InputError
 
 # A shorter text, such as a label or "Thank you", occurs all over a corpus by chance. So it rules
@@ -36,8 +37,11 @@ def index_excluded(files: Sequence[str], encoding: str = "auto") -> Overlap:
 def _file_texts(file: str, encoding: str) -> Iterator[str]:
     options = GivenOptions.of(encoding=encoding)
     try:
-        if not is_read(file, options):  # Such as flores.devtest
-            options = options.model_copy(update={"file_format": "text"})
+        if extension(file) not in FORMATS and not is_read(file, options):  # Such as flores.devtest
+            with open_source(file) as source:  # As text, a record's fields would run together.
+                line = source.head.partition(b"\n")[0]
+            kind = "jsonl" if line.startswith(b"{") else "tsv" if b"\t" in line else "text"
+            options = options.model_copy(update={"file_format": kind})
         # Naming a column by its number makes a table's first row data: it may have no header.
         for record in records(file, options, keys={"text": ["1"]}, plain=True):
             yield from _strings(record.fields)
@@ -48,7 +52,7 @@ def _file_texts(file: str, encoding: str) -> Iterator[str]:
 def _strings(value: Any) -> Iterator[str]:
     """Yield the strings in a record, however deeply they lie."""
     if isinstance(value, str):
-        yield from {value, *value.split("\t")}  # A table may have been read as text.
+        yield value
     elif isinstance(value, dict):
         for item in value.values():
             yield from _strings(item)

@@ -24,6 +24,7 @@ FILES = {
     "one column.tsv": "\n".join(["sentence", *ENGLISH, *ARABIC]),
     "table.dev": ROWS.to_csv(sep="\t", index=False),
     "lines.dev": "\n".join(ENGLISH + ARABIC),
+    "records.dev": "\n".join(map(json.dumps, RECORDS)),
     "a.csv": ROWS.to_csv(index=False),
     "no header.csv": ROWS.to_csv(index=False, header=False),
     "one column.csv": pd.DataFrame({"query": ENGLISH + ARABIC}).to_csv(index=False),

@@ -57,7 +57,9 @@ class BinsSettings(CorpusSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.max_tokens == 1:
-            raise ValueError("Parameter max_tokens is 1, but BOS and EOS take 2. Give more, or 0.")
+            raise ValueError(
+                "Parameter max_tokens: give at least 2, for BOS and EOS, or 0 for all."
+            )
         ReadOptions(**self.own_read_options())
         return self
 

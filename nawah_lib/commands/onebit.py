@@ -65,7 +65,7 @@ def add_adapter_arguments(parser: ArgumentParser) -> None:
 def run_adapter(args: Namespace) -> int:
     options = read_flags(args, FinetuneSettings) | {"force": args.force}
     adapter = onebit.create_adapter(args.model, args.path, args.targets, **options)
-    say(f"Wrote {args.path}: {adapter.describe()}.")
+    say(f"Wrote {args.path}: {len(adapter.pairs):,} pairs.")
     return 0
 
 
@@ -73,9 +73,7 @@ def add_finetune_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     layouts = "text, or chats as messages, ShareGPT or Alpaca"
     parser.add_argument("data", metavar="DATA", nargs="+", help=layouts)
-    names = [
-        one for one in FinetuneSettings.names() if one not in ("model", "train_data", "profile")
-    ]
+    names = [x for x in FinetuneSettings.names() if x not in ("model", "train_data", "profile")]
     add_flags(parser, FinetuneSettings, names, defaults={"run_dir": "outputs"})
 
 
@@ -86,7 +84,6 @@ def run_finetune(args: Namespace) -> int:
     with relative_to(Path.cwd()):
         values = read_flags(args, FinetuneSettings)
         settings = FinetuneSettings(model=args.model, train_data=args.data, **values)
-    settings.check()  # Before the seconds that torch takes to import
     from nawah_lib.stages.lora_probe import results, stage
 
     say(results.finetune_summary(stage.run_finetune(settings)))
@@ -124,10 +121,8 @@ def add_chat_arguments(parser: ArgumentParser) -> None:
 
 
 def run_chat(args: Namespace) -> int:
-    options = {
-        name: getattr(args, name)
-        for name in ("system", "any_base", "new_tokens", "temperature", "seed")
-    }
+    names = ("system", "any_base", "new_tokens", "temperature", "seed")
+    options = {name: getattr(args, name) for name in names}
     chat = onebit.Chat(args.model, args.adapter, **options, **read_flags(args, FinetuneSettings))
     chat.converse(args.separate)
     return 0

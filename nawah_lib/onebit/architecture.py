@@ -1,9 +1,11 @@
 """How a GGUF file corresponds to transformers' model of its architecture."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import gguf
 import torch
 
 from nawah_lib.onebit.container import GGUFFile, open_gguf
@@ -12,50 +14,23 @@ from nawah_lib.runs.errors import InputError, warn
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3 divides each frequency by its own factor.
 
-# A block's tensors: name in the file -> name in transformers
-RECURRENT = {
-    "attn_qkv.weight": "linear_attn.in_proj_qkv.weight",
-    "attn_gate.weight": "linear_attn.in_proj_z.weight",
-    "ssm_alpha.weight": "linear_attn.in_proj_a.weight",
-    "ssm_beta.weight": "linear_attn.in_proj_b.weight",
-    "ssm_out.weight": "linear_attn.out_proj.weight",
-    "ssm_conv1d.weight": "linear_attn.conv1d.weight",
-    "ssm_norm.weight": "linear_attn.norm.weight",
-    "ssm_a": "linear_attn.A_log",
-    "ssm_dt.bias": "linear_attn.dt_bias",
-}
-ATTENTION = {
-    "attn_q.weight": "self_attn.q_proj.weight",
-    "attn_k.weight": "self_attn.k_proj.weight",
-    "attn_v.weight": "self_attn.v_proj.weight",
-    "attn_output.weight": "self_attn.o_proj.weight",
-    "attn_q_norm.weight": "self_attn.q_norm.weight",
-    "attn_k_norm.weight": "self_attn.k_norm.weight",
-}
-_EVERY_BLOCK = {
-    "attn_norm.weight": "input_layernorm.weight",
-    "ffn_gate.weight": "mlp.gate_proj.weight",
-    "ffn_up.weight": "mlp.up_proj.weight",
-    "ffn_down.weight": "mlp.down_proj.weight",
-}
+# A block's tensors. A stand-in draws them in this order, so its weights depend on it.
+RECURRENT = (
+    *("attn_qkv.weight", "attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight"),
+    *("ssm_out.weight", "ssm_conv1d.weight", "ssm_norm.weight", "ssm_a", "ssm_dt.bias"),
+)
+ATTENTION = tuple(f"attn_{x}.weight" for x in ("q", "k", "v", "output", "q_norm", "k_norm"))
+_BLOCK = (
+    *("attn_norm.weight", "ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"),
+    *(*RECURRENT, *ATTENTION, "ffn_norm.weight", "post_attention_norm.weight"),
+)
 _EXTRA_BLOCKS = "nextn_predict_layers"  # They predict further tokens, and come last.
-
-
-class _Family(NamedTuple):
-    model_class: str
-    biased: tuple[str, ...] = ()  # Matrices of a block that may have a bias
-    head_norms: bool = True
-    second_norm: str = "ffn_norm.weight"
-
-
-_QKV = ("attn_q", "attn_k", "attn_v")
+# Each architecture, with the matrices of a block that may have a bias
 FAMILIES = {
-    "llama": _Family(
-        "LlamaForCausalLM", (*_QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down"), False
-    ),
-    "qwen2": _Family("Qwen2ForCausalLM", _QKV, False),
-    "qwen3": _Family("Qwen3ForCausalLM"),
-    "qwen35": _Family("Qwen3_5ForCausalLM", second_norm="post_attention_norm.weight"),
+    "llama": ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"),
+    "qwen2": ("attn_q", "attn_k", "attn_v"),
+    "qwen3": (),
+    "qwen35": (),
 }
 
 # Keys under the architecture's name -> the same in transformers' configuration
@@ -91,7 +66,7 @@ _NEUTRAL = {
     _EXTRA_BLOCKS: 0,
 }
 _ROTATED = "prism.hadamard."  # Weights that are stored for rotated activations, as in Bonsai 2
-_DESCRIPTIVE = {"general", "tokenizer", "quantize", "split", "mradermacher", "nawah"}
+_OWNERS = {*FAMILIES, "general", "tokenizer", "quantize", "split", "mradermacher", "nawah"}
 
 
 class Slot(NamedTuple):
@@ -115,40 +90,35 @@ def open_model(location: str | os.PathLike[str]) -> GGUFFile:
     for leaf, default in [("block_count", None), ("context_length", None), (_EXTRA_BLOCKS, 0)]:
         key = f"{file.architecture}.{leaf}"
         if not isinstance(value := file.metadata.get(key, default), int):
-            raise InputError(f"{file.path}: {key} is {value!r}. Convert the model again.")
+            raise file.damaged(f"{key} is {value!r}")
     if not 0 < block_count(file) <= len(file.tensors):
-        raise InputError(
-            f"{file.path}: the header states {block_count(file)} blocks, but there are "
-            f"{len(file.tensors)} tensors. Convert the model again."
-        )
+        raise file.damaged(f"it states {block_count(file)} blocks for {len(file.tensors)} tensors")
     return file
 
 
 def _refuse_unapplied_keys(file: GGUFFile) -> None:
     known = _KNOWN | (_KNOWN_IN_HYBRIDS if file.architecture == "qwen35" else set())
-    foreign = []
     for key, value in file.metadata.items():
         owner, _, leaf = key.partition(".")
-        own = owner == file.architecture
         applied = leaf in known or (leaf in _NEUTRAL and value == _NEUTRAL[leaf])
-        if key.startswith(_ROTATED) or (own and not applied):
+        if key.startswith(_ROTATED) or (owner == file.architecture and not applied):
             raise InputError(
                 f"{file.path}: its header has {key} = {str(value)[:60]}, which Nawah does not "
                 "apply, so it would compute another model. Use a file without that key."
             )
-        if not own and owner not in _DESCRIPTIVE:
-            foreign.append(key)
-    if foreign:
-        warn(
-            f"{file.path}: keys that llama.cpp does not know are ignored here too: "
-            f"{', '.join(foreign[:5])}. If the model needs a fork of llama.cpp, it is wrong here."
-        )
+    if foreign := [key for key in file.metadata if key.split(".")[0] not in _OWNERS]:
+        warn(f"{file.path}: {foreign[0]} is ignored. A model that needs it will be wrong here.")
 
 
 def block_count(file: GGUFFile) -> int:
     """Return the number of blocks that take part in predicting the next token."""
     extra = file.metadata.get(f"{file.architecture}.{_EXTRA_BLOCKS}", 0)
     return file.metadata[f"{file.architecture}.block_count"] - extra
+
+
+def block_of(name: str) -> int:
+    """Return the block that a tensor lies in, or -1."""
+    return int(found[1]) if (found := re.match(r"blk\.(\d+)\.", name)) else -1
 
 
 def context_length(file: GGUFFile) -> int:
@@ -158,14 +128,12 @@ def context_length(file: GGUFFile) -> int:
 
 def skeleton(metadata: Mapping[str, Any]) -> Any:
     """Build transformers' model for a header, on the meta device, where weights take no memory."""
-    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = _config(metadata)
     # A tied head reads the embedding's bytes, and has no parameter for transformers to tie.
-    config |= {"tie_word_embeddings": False, "use_cache": False}
-    model_class = getattr(transformers, config["architectures"][0])
+    config = _config(metadata) | {"tie_word_embeddings": False, "use_cache": False}
     with torch.device("meta"):
-        return model_class(transformers.AutoConfig.for_model(**config))
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
 
 
 def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,7 +155,6 @@ def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     else:
         config = {
             "model_type": name,
-            "architectures": [FAMILIES[name].model_class],
             "vocab_size": tokens,
             **{field: own[key] for key, field in SIZES.items()},
             "rope_parameters": {"rope_theta": own["rope.freq_base"]},
@@ -208,20 +175,16 @@ def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def slots(model: Any, architecture: str) -> dict[str, Slot]:
     """List the tensors that a file must hold for a skeleton, with an untied head."""
-    names = {EMBEDDING: "model.embed_tokens.weight"}
-    family = FAMILIES[architecture]
-    attention = {a: b for a, b in ATTENTION.items() if family.head_norms or "norm" not in a}
-    for index, block in enumerate(model.model.layers):
-        inside = _EVERY_BLOCK | (RECURRENT if hasattr(block, "linear_attn") else attention)
-        inside[family.second_norm] = "post_attention_layernorm.weight"
-        names |= {f"blk.{index}.{a}": f"model.layers.{index}.{b}" for a, b in inside.items()}
-    names |= {"output_norm.weight": "model.norm.weight", HEAD: "lm_head.weight"}
-    shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
-    # The file drops the convolution's middle axis.
-    return {
-        name: Slot(ours, shapes[ours][::2] if "conv1d" in name else shapes[ours])
-        for name, ours in names.items()
-    }
+    blocks = len(model.model.layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], blocks)
+    found = {}
+    for ours, parameter in model.named_parameters():
+        name = names.get_name(ours.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+        shape = tuple(parameter.shape)  # The file drops the convolution's middle axis.
+        found[name] = Slot(ours, shape[::2] if "conv1d" in ours else shape)
+    inside = [f"blk.{index}.{leaf}" for index in range(blocks) for leaf in _BLOCK]
+    order = [EMBEDDING, *inside, "output_norm.weight", HEAD]
+    return {name: found[name] for name in order if name in found}
 
 
 def optional_slots(model: Any, architecture: str) -> dict[str, Slot]:
@@ -229,16 +192,11 @@ def optional_slots(model: Any, architecture: str) -> dict[str, Slot]:
     optional = {
         name.replace(".weight", ".bias"): Slot(ours.replace(".weight", ".bias"), shape[:1])
         for name, (ours, shape) in slots(model, architecture).items()
-        if name.split(".")[-2] in FAMILIES[architecture].biased
+        if name.split(".")[-2] in FAMILIES[architecture]
     }
     if architecture == "llama":
         optional[ROPE_FACTORS] = Slot("model.rotary_emb.inv_freq", (model.config.head_dim // 2,))
     return optional
-
-
-def architecture_of(config: Any) -> str:
-    """Return a file's name for the architecture of transformers' configuration."""
-    return "qwen35" if config.model_type.startswith("qwen3_5") else config.model_type
 
 
 def value_order(name: str, config: Any) -> torch.Tensor | None:
@@ -272,7 +230,5 @@ def convert_small(name: str, stored: torch.Tensor, config: Any) -> torch.Tensor:
         return torch.log(-stored)
     if name.endswith("ssm_conv1d.weight"):
         return stored[:, None]
-    offset = (
-        architecture_of(config) == "qwen35" and name.endswith("norm.weight") and "ssm" not in name
-    )
+    offset = config.model_type == "qwen3_5_text" and "norm" in name and "ssm" not in name
     return stored - 1 if offset else stored.clone()

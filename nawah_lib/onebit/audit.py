@@ -1,6 +1,6 @@
 """The probe's instruments: which bytes changed, where gradients went, what was left expanded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,22 +13,20 @@ from torch.utils._pytree import tree_leaves
 
 from nawah_lib.onebit.layers import packed_layers
 
-_CHUNK, _COLUMNS = 2**22, 2**12
-Checksums = dict[str, list[tuple[bytes, NDArray[np.uint8]]]]
+_COLUMNS = 4096
+Checksums = dict[str, tuple[bytes, NDArray[np.uint8]]]
 
 
 def checksums(tensors: Mapping[str, torch.Tensor]) -> Checksums:
-    """Return a hash of each 4 MiB of each tensor, with its parity in 4,096 columns."""
-    return {name: list(_chunk_sums(tensor)) for name, tensor in tensors.items()}
-
-
-def _chunk_sums(tensor: torch.Tensor) -> Iterator[tuple[bytes, NDArray[np.uint8]]]:
-    for part in tensor.detach().flatten().view(torch.uint8).split(_CHUNK):
-        chunk: Any = part.cpu().numpy()
-        whole = len(chunk) - len(chunk) % _COLUMNS
-        parity = np.bitwise_xor.reduce(chunk[:whole].reshape(-1, _COLUMNS), axis=0)
-        parity[: len(chunk) - whole] ^= chunk[whole:]
-        yield xxhash.xxh3_128_digest(chunk), parity
+    """Return each tensor's hash, with the parity of its bytes in 4,096 columns."""
+    sums = {}
+    for name, tensor in tensors.items():
+        data: Any = tensor.detach().flatten().view(torch.uint8).cpu().numpy()
+        whole, rest = np.split(data, [len(data) // _COLUMNS * _COLUMNS])
+        parity = np.bitwise_xor.reduce(whole.reshape(-1, _COLUMNS), axis=0)
+        parity[: len(rest)] ^= rest
+        sums[name] = xxhash.xxh3_128_digest(data), parity
+    return sums
 
 
 def changed_bytes(before: Checksums, after: Checksums) -> dict[str, int]:
@@ -36,15 +34,11 @@ def changed_bytes(before: Checksums, after: Checksums) -> dict[str, int]:
 
     The hashes find any change. The count is too low if two lie a multiple of 4,096 bytes apart.
     """
-    counts = {
-        name: sum(
-            max(1, int(np.count_nonzero(old[1] != new[1])))
-            for old, new in zip(before[name], after[name], strict=True)
-            if old[0] != new[0]
-        )
-        for name in before
+    return {
+        name: max(1, int(np.count_nonzero(parity != after[name][1])))
+        for name, (digest, parity) in before.items()
+        if digest != after[name][0]
     }
-    return {name: count for name, count in counts.items() if count}
 
 
 class GradientTrace:

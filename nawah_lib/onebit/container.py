@@ -28,8 +28,6 @@ from nawah_lib.runs.files import atomic_path
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
-_TYPES_OF_FORKS = {142: "PQ2_0", 143: "PTQ1_0"}  # From PrismML's fork of llama.cpp
-_AGAIN = "Download or copy it again."
 
 
 class Layout(NamedTuple):
@@ -81,6 +79,10 @@ class GGUFFile:
             digest.update(self.tensors[name].rows.data)
         return digest.hexdigest()
 
+    def damaged(self, cause: str) -> InputError:
+        """Return the error for a file whose header or tensors make no sense."""
+        return InputError(f"{self.path}: {cause}. Download or convert it again.")
+
 
 class _Cursor:
     """Reads a header's values in turn. Reading past the end raises `struct.error`."""
@@ -105,8 +107,6 @@ class _Cursor:
         if kind != GGUFValueType.ARRAY:
             return self.text() if kind == GGUFValueType.STRING else self.numbers(_SCALARS[kind])[0]
         kind, count = self.numbers("IQ")
-        if count > len(self.data) - self.at:
-            raise struct.error
         if kind == GGUFValueType.STRING:
             return [self.text() for _ in range(count)]
         return list(self.numbers(f"{count}{_SCALARS[kind]}"))
@@ -115,77 +115,49 @@ class _Cursor:
 def open_gguf(location: str | os.PathLike[str]) -> GGUFFile:
     """Map a GGUF file read-only, by path or Hub address, and check that it is whole."""
     path = fetch(location)
-    if path.suffix == ".safetensors" and path.is_file():
-        raise unconverted(str(path.absolute().parent))
-    if any(path.glob("*.safetensors")):
-        raise unconverted(str(path))
+    if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
+        raise unconverted(str(path if path.is_dir() else path.absolute().parent))
     try:
         with path.open("rb") as file:
-            if (magic := file.read(4)) != b"GGUF":
-                pointer = " but a Git LFS pointer" if magic == b"vers" else ""
-                raise InputError(f"{path}: not a GGUF file{pointer}. Name the .gguf file itself.")
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if file.read(8) not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
+                raise InputError(
+                    f"{path}: not a GGUF file of the little-endian version 2 or 3. "
+                    "Name the .gguf file itself, and not a link or a Git LFS pointer."
+                )
+            return _read(path, _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 8))
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    cursor = _Cursor(data, 4)
-    try:
-        metadata, table = _read_header(path, cursor)
-    except (struct.error, KeyError, OverflowError):
-        raise InputError(
-            f"{path}: the header is truncated or damaged ({len(data):,} bytes in all). {_AGAIN}"
-        ) from None
+    except (struct.error, ArithmeticError, LookupError, TypeError, ValueError):
+        raise InputError(f"{path}: truncated or damaged. Download or copy it again.") from None
+
+
+def _read(path: Path, cursor: _Cursor) -> GGUFFile:
+    """Read the header. NumPy refuses a tensor that ends beyond the file."""
+    tensor_count, value_count = cursor.numbers("QQ")
+    metadata = {cursor.text(): cursor.value() for _ in range(value_count)}
     if metadata.get("split.count", 1) not in (0, 1):
         raise InputError(f"{path}: one part of a split model. Run `llama-gguf-split --merge`.")
-    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment < 1:
-        raise InputError(f"{path}: general.alignment is {alignment!r}, so it is damaged. {_AGAIN}")
-    start = cursor.at + -cursor.at % alignment
-    tensors = {}
-    for name, (layout, offset) in table.items():
-        if (end := start + offset + layout.nbytes) > len(data):
-            raise InputError(
-                f"{path}: truncated. Tensor {name} ends at byte {end:,}, "
-                f"but the file has {len(data):,}. {_AGAIN}"
-            )
-        stored = np.frombuffer(data, np.uint8, layout.nbytes, start + offset)
-        tensors[name] = StoredTensor(*layout, stored.reshape(prod(layout.shape[:-1]), -1))
-    return GGUFFile(path, metadata, tensors)
-
-
-def _read_header(
-    path: Path, cursor: _Cursor
-) -> tuple[dict[str, Any], dict[str, tuple[Layout, int]]]:
-    version, tensor_count, value_count = cursor.numbers("IQQ")
-    if version not in (2, 3):
-        raise InputError(
-            f"{path}: GGUF version {version}, but Nawah reads the little-endian versions 2 and 3. "
-            "Convert the model again, or upgrade Nawah."
-        )
-    if tensor_count + value_count > len(cursor.data):
-        raise struct.error
-    metadata = {cursor.text(): cursor.value() for _ in range(value_count)}
     table = {}
     for _ in range(tensor_count):
         name, (axes,) = cursor.text(), cursor.numbers("I")
-        if not 1 <= axes <= 4:
-            raise struct.error
         *sizes, number, offset = cursor.numbers(f"{axes}QIQ")
         if number not in gguf.GGML_QUANT_SIZES or Type(number).name in _NOT_WEIGHTS:
-            named = f" ({_TYPES_OF_FORKS[number]})" if number in _TYPES_OF_FORKS else ""
             raise InputError(
-                f"{path}: tensor {name} has an unknown tensor type, {number}{named}. "
-                "Use a file of Q1_0, float, Q8_0 or K-quant tensors."
+                f"{path}: tensor {name} has an unknown tensor type, {number}. Use a file of Q1_0, "
+                "float, Q8_0 or K-quant tensors; PrismML's PQ2_0 and PTQ1_0 are not read."
             )
-        layout = Layout(Type(number), tuple(reversed(sizes)))
-        if not all(sizes) or sizes[0] % gguf.GGML_QUANT_SIZES[layout.kind][0]:
-            raise InputError(
-                f"{path}: tensor {name} has the shape {layout.shape}, "
-                f"which {layout.kind.name} cannot store. {_AGAIN}"
-            )
-        if name in table or offset % 4:
-            raise InputError(f"{path}: tensor {name} is listed twice or misplaced. {_AGAIN}")
-        table[name] = layout, offset
-    return metadata, table
+        block = gguf.GGML_QUANT_SIZES[number][0]
+        if name in table or offset % 4 or axes > 4 or not all(sizes) or sizes[0] % block:
+            raise struct.error
+        table[name] = Layout(Type(number), tuple(reversed(sizes))), offset
+    start = cursor.at + -cursor.at % metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    tensors = {}
+    for name, (layout, offset) in table.items():
+        stored = np.frombuffer(cursor.data, np.uint8, layout.nbytes, start + offset)
+        tensors[name] = StoredTensor(*layout, stored.reshape(prod(layout.shape[:-1]), -1))
+    return GGUFFile(path, metadata, tensors)
 
 
 def write_gguf(

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,9 @@ def convert_model(
         raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
     target, wanted = Path(path), Type[kind.upper()]
     check_output(target, "model", force)  # Before a download
-    config, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
+    config, generation, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
     header = _header(config, model) | _vocabulary(tokenizer, config, model)
-    header |= _end_tokens(folder, tokenizer, config)
+    header |= _end_tokens(generation, tokenizer, config)
     header["general.file_type"] = int(LlamaFileType[f"MOSTLY_{wanted.name}"])
     ours = architecture.skeleton(header)
     slots = architecture.slots(ours, config.model_type)
@@ -77,43 +78,37 @@ def convert_model(
             yield factors
 
     sources = [file for file in folder.iterdir() if file.is_file() and file.suffix != ".gguf"]
-    with publishing_gguf(target, "model", force=force, inputs=sources) as partial:
-        write_gguf(partial, header, layouts, contents())
+    with publishing_gguf(target, "model", force=force, inputs=sources) as aside:
+        write_gguf(aside, header, layouts, contents())
     return architecture.open_model(target)
 
 
-def _open(model: str) -> tuple[Any, Any, dict[str, Any], Path]:
-    """Return the configuration, the tokenizer, the open file of each tensor, and their folder."""
-    import transformers
+def _open(model: str) -> tuple[Any, Any, Any, dict[str, Any], Path]:
+    """Return both configurations, the tokenizer, the open file of each tensor, and their folder."""
     from safetensors import safe_open
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
     from transformers.utils import cached_file
 
+    optional = partial(cached_file, model, _raise_exceptions_for_missing_entries=False)
     try:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         if config.model_type not in ("llama", "qwen2", "qwen3"):
-            raise InputError(
-                f"{model}: its model_type is {config.model_type!r}, and `nawah convert` takes "
-                f"llama, qwen2 and qwen3. {_ELSEWHERE}"
-            )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        index = cached_file(
-            model, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
-        )
+            raise ValueError(f"its model_type is {config.model_type!r}")
+        has_own = optional("generation_config.json")
+        generation = GenerationConfig.from_pretrained(model) if has_own else config
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        index = optional("model.safetensors.index.json")
         names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
-        paths = (cached_file(model, name) for name in set(names) or ["model.safetensors"])
-        files: list[Any] = [safe_open(str(path), "pt") for path in paths]
-        cached_file(model, "generation_config.json", _raise_exceptions_for_missing_entries=False)
-        folder = Path(str(cached_file(model, "config.json"))).parent
-    except InputError:
-        raise
+        paths = [str(cached_file(model, name)) for name in set(names) or ["model.safetensors"]]
+        files: list[Any] = [safe_open(path, "pt") for path in paths]
     except Exception as error:  # transformers, the Hub's client and safetensors raise many kinds.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"{model}: cannot be read as a safetensors model ({cause}). Name a folder with "
-            "config.json, the weights and the tokenizer, or such a repository on the Hub."
+            f"{model}: cannot be read as a llama, qwen2 or qwen3 model in safetensors ({cause}). "
+            f"Name such a folder or Hub repository. Is it another kind? {_ELSEWHERE}"
         ) from error
     stored = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-    return config, tokenizer, stored, folder
+    return config, generation, tokenizer, stored, Path(paths[0]).parent
 
 
 def _has_own_head(stored: dict[str, Any], slots: dict[str, architecture.Slot]) -> bool:
@@ -124,17 +119,10 @@ def _has_own_head(stored: dict[str, Any], slots: dict[str, architecture.Slot]) -
     return not torch.equal(*(stored[name].get_tensor(name).float() for name in names))
 
 
-def _end_tokens(folder: Path, tokenizer: Any, config: Any) -> dict[str, Any]:
+def _end_tokens(generation: Any, tokenizer: Any, config: Any) -> dict[str, Any]:
     """Return the header's keys for the tokens besides EOS at which transformers stops."""
-    file = folder / "generation_config.json"
-    try:
-        listed = json.loads(file.read_bytes()) if file.is_file() else config.to_dict()
-        ids = np.array([] if (ids := listed.get("eos_token_id")) is None else ids, int, ndmin=1)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"{file}: damaged ({error}). Download the model again.") from None
-    ends = [
-        int(one) for one in ids if one != tokenizer.eos_token_id and 0 <= one < config.vocab_size
-    ]
+    listed = np.atleast_1d([] if generation.eos_token_id is None else generation.eos_token_id)
+    ends = [int(x) for x in listed if x != tokenizer.eos_token_id and x in range(config.vocab_size)]
     keys = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
     return dict(zip(keys, ends, strict=False)) | ({END_TOKENS_KEY: ends} if ends[2:] else {})
 
@@ -181,15 +169,11 @@ def _rope_factors(ours: Any, config: Any, model: object) -> NDArray[np.float32] 
 
 def _vocabulary(tokenizer: Any, config: Any, model: object) -> dict[str, Any]:
     backend = tokenizer.backend_tokenizer
-    if not (rule := split_rule(backend)) or tokenizer.eos_token_id is None:
+    rule, fits = split_rule(backend), len(tokenizer) <= config.vocab_size
+    if not (rule and fits) or tokenizer.eos_token_id is None:
         raise InputError(
-            f"{model}: its tokenizer is not a byte-level BPE of a known kind with an end token. "
-            + _ELSEWHERE
-        )
-    if len(tokenizer) > config.vocab_size:
-        raise InputError(
-            f"{model}: its tokenizer has {len(tokenizer):,} tokens, and the model "
-            f"{config.vocab_size:,}. Resize the model's embeddings, and save it again."
+            f"{model}: its tokenizer is not a byte-level BPE of a known kind, with an end token "
+            f"and at most the model's {config.vocab_size:,} tokens. {_ELSEWHERE}"
         )
     tokens = [backend.id_to_token(index) for index in range(config.vocab_size)]
     kinds = [TokenType.UNUSED if token is None else TokenType.NORMAL for token in tokens]

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.overlap import Leaks, leaks_in_texts
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.corpus.read import corpus_files, documents, no_documents, records
+from nawah_lib.corpus.read import corpus_files, documents, records
 from nawah_lib.onebit.conversations import ChatReader
 from nawah_lib.onebit.template import Turn
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
 
-_LONG_PROMPT, _MARKED = "with a prompt longer than seq_len", "marked as not for training"
-_TRUNCATED = "truncated"
+_LONG_PROMPT = "left out, with a prompt longer than seq_len. Raise seq_len"
+_TRUNCATED = "answers truncated at seq_len"
 _NO_LEAKS = Leaks(np.zeros(0, bool))
 
 
@@ -76,19 +76,16 @@ class Examples:
         self, given: Sequence[str], vocabulary: Vocabulary, template: bool
     ) -> list[tuple[str, list[int]]]:
         """Return texts to generate from, with their ids: those `given`, or else the openings."""
-        chat = self.has_chats
-        start, found = [Turn("system", self.system)] if self.system else [], []
-        for text in given:
-            turns = [*start, Turn("user", text)]
-            ids = vocabulary.encode_prompt(turns, template) if chat else vocabulary.encode(text)
-            found.append((text, ids))
-        for item in () if given else self.openings:
-            if item.prompt:
-                found.append((item.prompt, item.ids[: item.mask.argmax()].tolist()))
-            else:
-                text = " ".join(vocabulary.decode(item.ids[:32].tolist()).split()[:4])
-                found.append((text, vocabulary.encode(text)))
-        return [(text, ids) for text, ids in found if text]
+        if not self.has_chats:
+            starts = (vocabulary.decode(item.ids[:32].tolist()) for item in self.openings)
+            texts = given or [" ".join(start.split()[:4]) for start in starts]
+            return [(text, vocabulary.encode(text)) for text in texts if text]
+        if not given:
+            return [
+                (x.prompt, x.ids[: x.mask.argmax()].tolist()) for x in self.openings if x.prompt
+            ]
+        start = [Turn("system", self.system)] if self.system else []
+        return [(x, vocabulary.encode_prompt([*start, Turn("user", x)], template)) for x in given]
 
 
 def read_examples(
@@ -110,62 +107,41 @@ def read_examples(
     `data_kind` is text, chat, or auto to go by each file's first record. What is left out or
     truncated is added to `counts`, by the reason.
     """
-    options = options or ReadOptions()
-    files, limit = corpus_files(patterns, options), seq_len + 1
-    items: list[Example] = []
-    drops: Counter[str] = Counter()
-    reader = ChatReader(prompt_key, answer_key, options.text_key)
-    tokens = unanswered = 0
-    spelled: Counter[str] = Counter()  # Documents, by the first control token that they spell
+    options, drops = options or ReadOptions(), Counter[str]()
+    files, reader = (
+        corpus_files(patterns, options),
+        ChatReader(prompt_key, answer_key, options.text_key),
+    )
     contents = (one for file in files for one in _contents(file, options, reader, data_kind, drops))
+    items, tokens, spelled = [], 0, 0
     for place, content in contents:
         if tokens >= max_tokens:
-            warn(f"Only the first {tokens:,} tokens of {files[0]} are used. Raise max_tokens.")
-            if counts is not None:
-                counts["readings stopped at max_tokens"] += 1
+            drops["reading stopped at max_tokens"] += 1
             break
         if isinstance(content, str):
-            if not parse_special and (found := vocabulary.any_control.search(content)):
-                spelled[found[0]] += 1
+            spelled += not parse_special and bool(vocabulary.any_control.search(content))
             ids = vocabulary.encode(content, parse_special=parse_special)
             ids += [] if parse_special and ids[-1:] == [vocabulary.eos] else [vocabulary.eos]
-            items.append(Example(np.array(ids, np.int32)))
-            tokens += len(ids)
-            continue
-        unanswered += content[-1].role != "assistant"
-        for example in _chat_examples(content, vocabulary, chat_template, limit, place, drops):
-            items.append(example)
-            tokens += len(example.ids)
-    truncated = drops.pop(_TRUNCATED, 0)
-    if not items:
-        if drops[_LONG_PROMPT]:
-            raise InputError(f"{files[0]}: every prompt fills all of seq_len. Raise seq_len.")
-        if drops[_MARKED]:
-            raise InputError(f"{files[0]}: every answer is {_MARKED}. Check those marks.")
-        raise no_documents(files, drops)
+            new = [Example(np.array(ids, np.int32))]
+        else:
+            new = [*_chat_examples(content, vocabulary, chat_template, seq_len + 1, place, drops)]
+        items += new
+        tokens += sum(len(example.ids) for example in new)
     del drops["empty"]  # Blank lines
-    if drops["missing_text"] and any(item.prompt for item in items):
-        drops["without a prompt or an answer"] = drops.pop("missing_text")
-    if drops:
-        warn("Records left out: " + ", ".join(f"{n:,} {why}" for why, n in drops.items()) + ".")
-    if truncated:
-        warn(f"{truncated:,} answers are truncated at seq_len {seq_len}. Raise it if you can.")
-    if unanswered:
-        warn(f"{unanswered:,} chats end with turns that nothing answers, which are left out.")
+    lost = "; ".join(f"{count:,} {reason}" for reason, count in (+drops).items())
+    if not items:
+        raise InputError(f"{files[0]}: nothing to train on: {lost or 'it is empty'}.")
+    if lost:
+        warn(f"{files[0]}: not all of it is trained on: {lost}.")
     if reader.unused:
         fields = ", ".join(f"{name!r} in {n:,} records" for name, n in reader.unused.most_common(8))
-        warn(
-            f"{files[0]}: text that is not trained on: {fields}. If the model should see it, "
-            "put it into the prompt, or set prompt_key, answer_key or text_key."
-        )
+        warn(f"{files[0]}: not trained on: {fields}. If it matters, put it into the prompt.")
     if spelled:
         warn(
-            f"{files[0]}: {spelled.total():,} documents spell control tokens, such as "
-            f"{spelled.most_common(1)[0][0]}, which are trained as plain text. Set parse_special "
-            "(--parse-special) to read them as tokens, or give messages, to train only the answers."
+            f"{files[0]}: {spelled:,} documents spell control tokens. Set parse_special for those."
         )
     if counts is not None:
-        counts += drops + Counter({_TRUNCATED: truncated, "unanswered": unanswered})
+        counts += drops
     return items
 
 
@@ -183,6 +159,7 @@ def _chat_examples(
     except InputError as error:
         raise InputError(f"{place} does not fit {error}") from error
     prompts = [a.content for a, b in pairwise(turns) if b.role == "assistant" and b.trained]
+    drops["chats that end with an unanswered turn"] += turns[-1].role != "assistant"
     system = turns[0].content if turns[0].role == "system" else None
     for ids, mask in sequences:
         ends = np.flatnonzero(np.diff(mask, append=False))[1::2]  # The last id of each answer
@@ -211,7 +188,7 @@ def _contents(
             if turns := reader.turns(record):
                 yield record.place, turns
             else:
-                drops[_MARKED] += 1
+                drops["marked as not for training"] += 1
 
 
 def split_examples(
@@ -248,14 +225,12 @@ def split_examples(
             warn("There is too little data to hold any out, so there is no held-out loss.")
     if not (kept := _without(items, whole)):
         raise InputError("All of train_data is in valid_data too. Keep the two apart.")
-    if copies := len(items) - len(kept):
-        warn(f"{copies:,} copies of held-out examples are left out of training.")
     leaked = _leaked(held, kept, vocabulary)
     leaks = Leaks(np.repeat(leaked, [len(item.ids) for item in held]))
     if leaks.too_many or not valid:
         held = [item for item, leak in zip(held, leaked, strict=True) if not leak]
     sequences = _sequences(kept, seq_len), _sequences(held, seq_len)
-    return Examples(*sequences, (held or kept)[:2], leaks, copies)
+    return Examples(*sequences, (held or kept)[:2], leaks, len(items) - len(kept))
 
 
 def _has_chats(items: list[Example]) -> bool:

@@ -19,7 +19,6 @@ from nawah_lib.onebit.standin import tiny_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.training.blocked import IGNORE, block_rows, frozen_head_cross_entropy
 from nawah_lib.training.job import Batch, Job
-from nawah_lib.training.loop import Stepper
 from nawah_lib.training.optimizers import adamw
 from nawah_lib.training.schedules import warmup_hold_decay
 from nawah_lib.verdicts import difference, mean_loss
@@ -111,23 +110,19 @@ class FinetuneJob(Job):
 
     @torch.no_grad()
     def _score(self, batch: Batch) -> float:
-        moved = {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in batch.items()}
-        return float(self.loss(moved))
+        return float(self.loss(self.to_device(batch)))
 
     def expected_seconds(self, evaluations: int) -> float:
-        """Estimate all steps, and so many passes over the held-out data, from one micro-batch."""
+        """Estimate all steps, and so many passes over the held-out data, from one forward pass."""
         self._score(*self._batches([Example(np.zeros(8, np.int32))]))  # It loads the kernels.
-        self.model.train()
-        with Stepper(self) as stepper:
-            started = time.perf_counter()
-            stepper.dry_run()
-            per_token = (time.perf_counter() - started) / self.prepare(0)[0]["ids"].numel()
-        self.model.eval()
+        batch, started = self.prepare(0)[0], time.perf_counter()
+        self._score(batch)
+        per_token = (time.perf_counter() - started) / batch["ids"].numel()
         timed = range(min(self.steps, 200))  # Enough steps to know their mean size, with padding
-        tokens = sum(batch["ids"].numel() for step in timed for batch in self.prepare(step))
+        tokens = sum(one["ids"].numel() for step in timed for one in self.prepare(step))
         held_out = sum(len(example.ids) for example in self.examples.held_out)
         # A step is a forward pass, its recomputation, and a backward pass.
-        return per_token * (tokens * self.steps / len(timed) + evaluations * held_out / 3)
+        return per_token * (3 * tokens * self.steps / len(timed) + evaluations * held_out)
 
     def out_of_memory_advice(self) -> str:
         return "Lower micro_batch, seq_len or rank, or choose fewer targets."

@@ -138,14 +138,6 @@ class PackedLinear(PackedMatrix):
         """Whether the Q1_0 kernel multiplies, which is in float32 and cheap to repeat."""
         return self.kind == Type.Q1_0 and self.packed.is_cpu
 
-    @property
-    def kernel(self) -> str:
-        """The way in which this layer multiplies many tokens."""
-        if self.uses_sign_tables:
-            return "sign tables"
-        fast = self.packed.is_cpu and _decoders().can_decode(self.kind, self.shape[1])
-        return f"tiles {'decoded in registers' if fast else 'expanded by torch'}"
-
     def multiply(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         """Multiply by the base matrix or its transpose, outside autograd."""
         packed, columns = self.packed, self.shape[1]

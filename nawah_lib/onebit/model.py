@@ -48,21 +48,16 @@ def build_model(
         raise InputError(f"The precision is {precision!r}. Choose auto, fp32 or bf16.")
     try:
         model = architecture.skeleton(file.metadata)
-    except KeyError as error:
-        raise InputError(
-            f"{file.path}: the header lacks {error}. Convert the model again."
-        ) from None
-    except ImportError:
-        raise
     except Exception as error:  # transformers and its validators raise many kinds.
-        raise InputError(
-            f"{file.path}: the header describes no model that can be built ({error}). "
-            "Convert the model again."
-        ) from error
+        raise file.damaged(f"the header describes no model ({error!r})") from error
     config, slots = model.config, architecture.slots(model, file.architecture)
     optional = architecture.optional_slots(model, file.architecture)
     slots |= {name: slot for name, slot in optional.items() if name in file.tensors}
-    _refuse_unknown_tensors(file, set(slots), config.num_hidden_layers)
+    # Leaving out a tensor, such as a bias, would silently give another model.
+    extra = range(config.num_hidden_layers, file.metadata[f"{file.architecture}.block_count"])
+    for name in file.tensors:
+        if name not in slots and architecture.block_of(name) not in extra:
+            raise file.damaged(f"tensor {name} has no place in a plain {file.architecture} model")
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     for name, slot in slots.items():
         tied = name == HEAD and HEAD not in file.tensors
@@ -76,26 +71,22 @@ def build_model(
                 a, b = adapter.pairs[name]
                 layer.attach(a, b, adapter.alpha or b.shape[1])
             model.set_submodule(owner, layer)
-        elif name == ROPE_FACTORS:
-            factors = expand(mapped(tensor), tensor.kind).flatten()
-            if (factors <= 0).any():
-                raise InputError(f"{file.path}: {name} must be positive. Convert the model again.")
-            module.inv_freq = module.original_inv_freq = module.inv_freq / factors
+            continue
+        stored = expand(mapped(tensor), tensor.kind).view(tensor.shape)
+        value = architecture.convert_small(name, stored, config)
+        if value.isnan().any() or (name == ROPE_FACTORS and value.min() <= 0):
+            raise file.damaged(f"tensor {name} has values of the wrong sign")
+        if name == ROPE_FACTORS:
+            module.inv_freq = module.original_inv_freq = module.inv_freq / value
         else:
-            stored = expand(mapped(tensor), tensor.kind).view(tensor.shape)
-            value = architecture.convert_small(name, stored, config)
-            if value.isnan().any():
-                raise InputError(f"{file.path}: {name} must be negative. Convert the model again.")
             setattr(module, leaf, nn.Parameter(value, requires_grad=False))
-    model.generation_config.use_cache = True
     if adapter and not adapter.fits(file):
-        warn(
-            f"The adapter was made for another base model than {file.path}, with the same shapes "
-            "but other weights. What it learnt may not carry over: check that the model is right."
-        )
+        warn(f"The adapter was made for another base model than {file.path}. Check the model.")
+    model.generation_config.use_cache = True
     model.precision = precision
-    # A saved adapter records these two.
-    model.base_fingerprint, model.system_prompt = file.fingerprint, adapter and adapter.system
+    # A saved adapter records these.
+    model.architecture, model.base_fingerprint = file.architecture, file.fingerprint
+    model.system_prompt = adapter and adapter.system
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
     return model.to(device).eval()
@@ -111,14 +102,10 @@ def _packed_layer(name: str, tensor: StoredTensor, config: Any) -> PackedEmbeddi
 
 
 def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
-    again = "Download or convert the model again."
     if (tensor := file.tensors.get(name)) is None:
-        raise InputError(f"{file.path}: tensor {name} is missing. {again}")
+        raise file.damaged(f"tensor {name} is missing")
     if tensor.shape != shape:
-        raise InputError(
-            f"{file.path}: tensor {name} has the shape {tensor.shape}, "
-            f"but the header implies {shape}. {again}"
-        )
+        raise file.damaged(f"tensor {name} is {tensor.shape}, but the header implies {shape}")
     parts = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
     if tensor.kind == Type.Q1_0:
         finite = all(scales_are_finite(part.numpy()) for part in parts)
@@ -126,20 +113,8 @@ def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
         weights = tiles(parts, tensor.kind, shape[-1], torch.float32)
         finite = all(tile.sum().isfinite() for tile in weights)
     if not finite:
-        raise InputError(f"{file.path}: tensor {name} holds a NaN or an infinity. {again}")
+        raise file.damaged(f"tensor {name} holds a NaN or an infinity")
     return tensor
-
-
-def _refuse_unknown_tensors(file: GGUFFile, known: set[str], blocks: int) -> None:
-    """Leaving out a tensor, such as a bias, would silently give another model."""
-    # Blocks past the decoder predict further tokens, and take no part in the next one.
-    extra = range(blocks, file.metadata[f"{file.architecture}.block_count"])
-    for name in sorted(file.tensors.keys() - known):
-        if not any(name.startswith(f"blk.{index}.") for index in extra):
-            raise InputError(
-                f"{file.path}: tensor {name} has no place in a {file.architecture} model of "
-                f"{blocks} blocks. Use a plain text model of that architecture."
-            )
 
 
 def _not_about_gpus(record: logging.LogRecord) -> bool:

@@ -25,10 +25,6 @@ _TENSORS = {"SSM": architecture.RECURRENT, "ATTENTION": architecture.ATTENTION}
 LEAST_CHANGE = 1e-12
 
 
-class ProbeFailure(InputError):
-    """The probe ran, and a check did not hold."""
-
-
 @dataclass
 class ProbeReport:
     """The probe's keys and values in order, and the first gradient's norm after each block."""
@@ -81,12 +77,13 @@ def check_request(model: GGUFFile, mode: str, target: str, context: int, any_mod
             f"{model.path}: its architecture is {model.architecture} with {blocks} blocks, and the "
             "probe is for qwen35 with 64. Pass --any-model to probe it all the same."
         )
-    check_target(model, target, only_q1=not any_model)
+    check_target(model, target)
+    if not any_model and (kind := model.tensors[target].kind.name) != "Q1_0":
+        raise InputError(f"{model.path}: {target} is {kind}, not Q1_0. Pass --any-model for that.")
     if _mode_of(target) != mode or not (any_model or target == TARGETS[mode]):
-        kind = "a recurrent" if mode == "SSM" else "an attention"
         raise InputError(
             f"The mode {mode} does not fit the target {target}. It takes {TARGETS[mode]}, or with "
-            f"--any-model another matrix that only {kind} block has."
+            f"--any-model another matrix that only the mode's kind of block has."
         )
     if context % MICRO_BATCH or not 0 < context <= longest:
         raise InputError(
@@ -108,7 +105,7 @@ def run_probe(
 ) -> ProbeReport:
     """Run the probe, passing each line to `show` once it is known. No file is written to.
 
-    Bad input raises `InputError`, and a check that fails `ProbeFailure`, after all the lines.
+    A check that fails raises `InputError`, after all the lines.
     """
     file, mode, report = architecture.open_model(model), mode.upper(), ProbeReport(show)
     check_request(file, mode, target, context, any_model)
@@ -122,57 +119,44 @@ def run_probe(
     # While B is zero no gradient reaches A, so it can move only in a second step.
     actual = context if pairs.pairs[target][1].any() else max(context, 2 * MICRO_BATCH)
     vocabulary = Vocabulary(file)
-    ids = (vocabulary.encode(text) + [vocabulary.eos] * actual)[: actual + 1]
+    tokens = (vocabulary.encode(text) + [vocabulary.eos] * actual)[: actual + 1]
     network = build_model(file, pairs, choose_device(device))
-    for name, parameter in lora_parameters(network).items():
-        parameter.requires_grad_(name.rpartition(".")[0] == target)
-    _probe(file, network, torch.tensor([ids], device=network.device), mode, target, context, report)
-    return report
+    ids, halves = torch.tensor([tokens], device=network.device), lora_parameters(network)
+    for name, half in halves.items():
+        half.requires_grad_(name.rpartition(".")[0] == target)
 
-
-def _probe(
-    file: GGUFFile,
-    model: Any,
-    ids: torch.Tensor,
-    mode: str,
-    target: str,
-    requested: int,
-    report: ProbeReport,
-) -> None:
-    """Train the target's pair on `ids`. Every value that is reported is read from the model."""
-    layer, adapter = packed_layers(model)[target], lora_parameters(model)
-    pair = {"A": adapter[f"{target}.lora_a"], "B": adapter[f"{target}.lora_b"]}
-    context = ids.shape[1] - 1
-    expected = context // MICRO_BATCH
-    trainable = [name for name, tensor in _base(file, model).items() if tensor.requires_grad]
+    # Every value that is reported is read from the model.
+    layer, expected = packed_layers(network)[target], actual // MICRO_BATCH
+    pair = {"A": halves[f"{target}.lora_a"], "B": halves[f"{target}.lora_b"]}
+    trainable = [name for name, tensor in _base(file, network).items() if tensor.requires_grad]
     report.add(
         PROBE_MODE=mode,
         PROBE_SCOPE="FULL_MODEL_CROSS_ENTROPY_BACKWARD",
         TARGET_TENSOR=layer.name,
         MODEL_ARCHITECTURE=file.architecture,
-        MODEL_BLOCK_COUNT=len(model.model.layers),
+        MODEL_BLOCK_COUNT=len(network.model.layers),
         TARGET_BASE_TYPE=layer.kind.name,
-        ADAPTER_PARAMETER_COUNT=sum(p.requires_grad for p in adapter.values()),
+        ADAPTER_PARAMETER_COUNT=sum(p.requires_grad for p in halves.values()),
         ADAPTER_A_PARAM=int(pair["A"].requires_grad),
         ADAPTER_B_PARAM=int(pair["B"].requires_grad),
         ADAPTER_A_BUFFER=pair["A"].device,
         ADAPTER_B_BUFFER=pair["B"].device,
-        CONTEXT_REQUESTED=requested,
-        CONTEXT_ACTUAL=context,
-        CONTEXT_BATCH=context,
+        CONTEXT_REQUESTED=context,
+        CONTEXT_ACTUAL=actual,
+        CONTEXT_BATCH=actual,
         CONTEXT_UBATCH=MICRO_BATCH,
         TRAINABLE_MODEL_PARAMETER_COUNT=len(trainable),
-        DATASET_SEQUENCE_LENGTH=context,
+        DATASET_SEQUENCE_LENGTH=actual,
         DATASET_SEQUENCE_COUNT=len(ids),
         DATASET_SHARD_COUNT=len(ids),  # A shard is one sequence.
         OPTIMIZER_EXPECTED_CALLBACK_COUNT=expected,
     )
-    checksums = audit.checksums(_base(file, model))
+    checksums = audit.checksums(_base(file, network))
     before = {letter: half.detach().double() for letter, half in pair.items()}
     report.add(PROBE_BACKWARD_BEGIN=1)
-    losses, gaps, expanded = _train(model, ids, report)
+    losses, gaps, expanded = _train(network, ids, report)
     moved = {letter: float((pair[letter].detach() - before[letter]).abs().max()) for letter in pair}
-    changed = audit.changed_bytes(checksums, audit.checksums(_base(file, model)))
+    changed = audit.changed_bytes(checksums, audit.checksums(_base(file, network)))
     report.add(
         PROBE_BACKWARD_RETURNED=1,
         LOSS_CROSS_ENTROPY=sum(losses) / len(losses),
@@ -197,8 +181,9 @@ def _probe(
     crossed = not any(f"{gap}.".startswith(f"{block}.") for gap in gaps)
     check(f"COMPLETE_{mode}_BLOCK_BACKWARD", crossed, f"the gradient did not cross all of {block}")
     if report.failures:
-        raise ProbeFailure(f"The {mode} probe failed: {'; '.join(report.failures)}.")
+        raise InputError(f"The {mode} probe failed: {'; '.join(report.failures)}.")
     report.add(FINAL_STATUS="PASS")
+    return report
 
 
 def _base(file: GGUFFile, model: Any) -> dict[str, torch.Tensor]:

@@ -38,12 +38,8 @@ class Vocabulary:
             usual = self._sentencepiece or header.get("ggml.pre") in _WHOLE_WORDS_AND_BOS
             bos = [ids[header["ggml.bos_token_id"]]] if "ggml.bos_token_id" in header else []
             self.start = [bos[0]] if header.get("ggml.add_bos_token", usual) else []
-        except InputError:
-            raise
         except Exception as error:  # tokenizers raises a bare Exception.
-            raise InputError(
-                f"{file.path}: its tokenizer cannot be built ({error!r}). Convert the model again."
-            ) from error
+            raise file.damaged(f"its tokenizer cannot be built ({error!r})") from error
         spellings = self._tokens[bos[0]] if bos else "", self._tokens[self.eos]
         source = header.get("chat_template")
         self.template = ChatTemplate(source, file.path, *spellings) if source else None
@@ -156,13 +152,11 @@ def splitters() -> dict[str, Any]:
     words, to_bytes = (pre.ByteLevel(add_prefix_space=False, use_regex=x) for x in (True, False))
     digits = pre.Sequence([pre.Digits(individual_digits=True), words])
     patterns = {"llama-bpe": "", **GGUF_PRE_TOKENIZER_SPLITS}
+    splits = {name: pre.Split(Regex(pattern), "isolated") for name, pattern in patterns.items()}
     return {
         "gpt-2": words,
         **dict.fromkeys(_SINGLE_DIGITS, digits),
-        **{
-            k: pre.Sequence([pre.Split(Regex(v), "isolated"), to_bytes])
-            for k, v in patterns.items()
-        },
+        **{name: pre.Sequence([split, to_bytes]) for name, split in splits.items()},
     }
 
 
@@ -197,10 +191,7 @@ def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
     elif splitter := splitters().get(str(rule)):
         backend.pre_tokenizer = splitter
     else:
-        raise InputError(
-            f"{file.path}: its tokenizer.ggml.pre is {rule!r}, which Nawah does not know, so the "
-            "ids would be wrong. Convert the model again with a recent llama.cpp, or use another."
-        )
+        raise ValueError(f"tokenizer.ggml.pre is {rule}, which Nawah does not know")
     if rule in _WHOLE_WORDS_AND_BOS:
         backend.model.ignore_merges = True
     return backend

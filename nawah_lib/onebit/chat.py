@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -91,8 +90,7 @@ class Chat:
                 reply += piece
                 yield piece
             if count + 1 == limit:
-                cause = "new_tokens (--new-tokens)" if limit < room else "the model's context"
-                warn(f"The reply is truncated at {limit:,} tokens, by {cause}.")
+                warn(f"The reply is truncated at {limit:,} tokens, by --new-tokens or the context.")
                 break
         self.turns = [*turns, Turn("assistant", reply)]
 
@@ -114,10 +112,9 @@ class Chat:
 
     def tokens(self, ids: list[int]) -> Iterator[int]:
         """Continue some ids without end, computing only what the cache does not hold."""
-        same = takewhile(bool, map(int.__eq__, self._cached, ids[:-1]))
-        shared, cached = sum(same), len(self._cached)
+        shared, cached = len(os.path.commonprefix([self._cached, ids[:-1]])), len(self._cached)
         # A recurrent block cannot take tokens back.
-        if not shared or (shared < cached and hasattr(self.model.config, "linear_num_key_heads")):
+        if not shared or (shared < cached and self.model.architecture == "qwen35"):
             self._cache, shared = DynamicCache(config=self.model.config), 0
         elif shared < cached:
             self._cache.crop(shared - cached)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 from nawah_lib.corpus.read import Record
 from nawah_lib.onebit.template import Turn
@@ -9,7 +10,6 @@ from nawah_lib.runs.errors import InputError
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("instruction", "input")
-_USUAL_KEYS = ("prompt", "answer")
 _ANSWER_KEYS = ("completion", "response", "output")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -34,23 +34,18 @@ class ChatReader:
     def is_chat(self, record: Record) -> bool:
         """Tell a chat from a document by its fields. If it has both, the user must choose."""
         text, chat = record.key(self.text_key), record.key(*self.keys["prompt"])
-        if not (text or chat):
-            raise InputError(
-                f"{record.place}: no field {self.text_key!r}, {self.prompt_key!r} or 'messages'; "
-                f"found {list(record.fields)[:20]}. For text set text_key, and for prompts with "
-                "answers set prompt_key and answer_key."
-            )
-        if not (text and chat):
+        if bool(text) != bool(chat):
             return bool(chat)
-        named_text = self.text_key != "text"
-        if named_text != (named_chat := (self.prompt_key, self.answer_keys[0]) != _USUAL_KEYS):
+        named_chat = (self.prompt_key, self.answer_keys[0]) != ("prompt", "answer")
+        if text and named_chat != (self.text_key != "text"):
             return named_chat
-        if record.key(self.prompt_key, *self.answer_keys) or _lists_turns(record, *_CHAT_KEYS):
-            raise InputError(
-                f"{record.place}: has both {text!r} and {chat!r}, so it can be read as a document "
-                "or as a chat. Set data_kind (--data-kind) to text or chat."
-            )
-        return False
+        answered = record.key(self.prompt_key, *self.answer_keys)
+        if text and not (answered or _lists_turns(record, *_CHAT_KEYS)):
+            return False
+        raise InputError(
+            f"{record.place}: the fields {list(record.fields)[:20]} fit both text and a chat, or "
+            "neither. Set data_kind (--data-kind), or text_key, or set prompt_key and answer_key."
+        )
 
     def turns(self, record: Record) -> list[Turn]:
         """Return a record's turns, with an answer to train on; none if all are marked not to be."""
@@ -78,7 +73,8 @@ class ChatReader:
             return []
         if turns[0].role == "assistant":  # A greeting, which nothing prompts
             turns[0] = turns[0]._replace(trained=False)
-        self.unused.update(_other_texts(record.fields, "\n".join(turn.content for turn in turns)))
+        used = "\n".join(turn.content for turn in turns)
+        self.unused.update(set(_other_texts(record.fields, used)))
         return turns
 
     def _prompt(self, record: Record) -> str:
@@ -102,7 +98,10 @@ def _messages(record: Record, *keys: str, trained: bool = True) -> list[Turn]:
                 f"turn {number} {what}, but only plain turns of system, user and assistant "
                 "are read. Write it as one of those, or delete the record."
             )
-        content = _content(message, number)
+        parts = message.children("content") if _lists_turns(message, "content") else []
+        if any(part.text("type") not in ("", "text") for part in parts):
+            raise record.error(f"turn {number} has a part that is not text. Fix or delete it.")
+        content = "".join(part.text("content", "value", "text") for part in parts or [message])
         if content.strip():
             turns.append(Turn(role, content, trained and _is_for_training(message)))
         elif role != "system":
@@ -121,36 +120,22 @@ def _is_for_training(record: Record) -> bool:
     return not (rejected or masked or marks(*_TRAIN_KEYS) & {"false", "0", "0.0"})
 
 
-def _other_texts(value: object, used: str, name: str = "") -> set[str]:
+def _other_texts(value: object, used: str, name: str = "") -> Iterator[str]:
     """Name the fields, at any depth, whose text is not part of `used`."""
     if isinstance(value, dict):
-        texts = {key: item for key, item in value.items() if not _is_metadata(str(key))}
-        return {
-            found
-            for key, item in texts.items()
-            for found in _other_texts(item, used, f"{name}.{key}" if name else key)
-        }
-    if isinstance(value, list):
-        return {found for item in value for found in _other_texts(item, used, name)}
-    return {name} if isinstance(value, str) and value.strip() not in used else set()
-
-
-def _is_metadata(key: str) -> bool:
-    return key in (*_TRAIN_KEYS, *_MASK_KEYS) or bool(_NOT_TEXT.fullmatch(key))
+        for key, item in value.items():
+            if key not in (*_TRAIN_KEYS, *_MASK_KEYS) and not _NOT_TEXT.fullmatch(str(key)):
+                yield from _other_texts(item, used, f"{name}.{key}" if name else key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _other_texts(item, used, name)
+    elif isinstance(value, str) and value.strip() not in used:
+        yield name
 
 
 def _lists_turns(record: Record, *keys: str) -> bool:
     value = record.value(*keys)
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _content(message: Record, number: int) -> str:
-    if not _lists_turns(message, "content"):
-        return message.text("content", "value", "text")
-    parts = message.children("content")
-    if any(part.text("type") not in ("", "text") for part in parts):
-        raise message.error(f"turn {number} has a part that is not text. Fix or delete it.")
-    return "".join(part.text("text") for part in parts)
 
 
 def _history(record: Record) -> list[Turn]:

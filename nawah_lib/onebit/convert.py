@@ -48,8 +48,11 @@ def convert_model(
     slots = architecture.slots(ours, config.model_type)
     optional = architecture.optional_slots(ours, config.model_type)
     slots |= {name: slot for name, slot in optional.items() if slot.parameter in stored}
-    if config.tie_word_embeddings and not _has_own_head(stored, slots):
-        stored.pop(slots.pop(HEAD).parameter, None)
+    if config.tie_word_embeddings:  # As in transformers, a head with other values is not tied.
+        names = [slots[name].parameter for name in (EMBEDDING, HEAD)]
+        both = (stored[name].get_tensor(name).float() for name in names)
+        if not stored.keys() >= set(names) or torch.equal(*both):
+            stored.pop(slots.pop(HEAD).parameter, None)
     shapes = {n: tuple(file.get_slice(n).get_shape()) for n, file in stored.items()}
     if odd := sorted(set(slots.values()) ^ {s for s in shapes.items() if "inv_freq" not in s[0]}):
         raise InputError(
@@ -109,14 +112,6 @@ def _open(model: str) -> tuple[Any, Any, Any, dict[str, Any], Path]:
         ) from error
     stored = {name: file for file in files for name in file.keys()}  # noqa: SIM118
     return config, generation, tokenizer, stored, Path(paths[0]).parent
-
-
-def _has_own_head(stored: dict[str, Any], slots: dict[str, architecture.Slot]) -> bool:
-    """transformers does not tie a head that is stored with other values than the embedding."""
-    names = [slots[name].parameter for name in (EMBEDDING, HEAD)]
-    if not stored.keys() >= set(names):
-        return False
-    return not torch.equal(*(stored[name].get_tensor(name).float() for name in names))
 
 
 def _end_tokens(generation: Any, tokenizer: Any, config: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,7 @@ class Examples:
     @property
     def has_chats(self) -> bool:
         """Whether any training sequence is a chat."""
-        return _has_chats(self.train)
+        return any(item.prompt is not None for item in self.train)
 
     @property
     def system(self) -> str | None:
@@ -124,7 +124,11 @@ def read_examples(
             ids += [] if parse_special and ids[-1:] == [vocabulary.eos] else [vocabulary.eos]
             new = [Example(np.array(ids, np.int32))]
         else:
-            new = [*_chat_examples(content, vocabulary, chat_template, seq_len + 1, place, drops)]
+            try:
+                sequences = list(vocabulary.encode_chat(content, chat_template, seq_len + 1))
+            except InputError as error:
+                raise InputError(f"{place} does not fit {error}") from error
+            new = list(_chat_examples(content, sequences, seq_len + 1, drops))
         items += new
         tokens += sum(len(example.ids) for example in new)
     del drops["empty"]  # Blank lines
@@ -146,18 +150,9 @@ def read_examples(
 
 
 def _chat_examples(
-    turns: list[Turn],
-    vocabulary: Vocabulary,
-    template: bool,
-    limit: int,
-    place: str,
-    drops: Counter[str],
+    turns: list[Turn], sequences: list[tuple[Any, Any]], limit: int, drops: Counter[str]
 ) -> Iterator[Example]:
     """Yield a chat's sequences of at most `limit` ids, and count the answers that do not fit."""
-    try:
-        sequences = list(vocabulary.encode_chat(turns, template, limit))
-    except InputError as error:
-        raise InputError(f"{place} does not fit {error}") from error
     prompts = [a.content for a, b in pairwise(turns) if b.role == "assistant" and b.trained]
     drops["chats that end with an unanswered turn"] += turns[-1].role != "assistant"
     system = turns[0].content if turns[0].role == "system" else None
@@ -208,7 +203,8 @@ def split_examples(
     """
     random = np.random.default_rng(seed)
     if holdout_tokens is None:
-        usual = 16_384 if _has_chats(items) else 1024  # A chat is one sequence of the interval.
+        # A chat is only one sequence of the interval, so it takes more of their tokens.
+        usual = 16_384 if any(item.prompt is not None for item in items) else 1024
         holdout_tokens = sum(len(item.ids) for item in valid) if valid else usual
     items = [items[index] for index in random.permutation(len(items))]
     if valid:
@@ -231,10 +227,6 @@ def split_examples(
         held = [item for item, leak in zip(held, leaked, strict=True) if not leak]
     sequences = _sequences(kept, seq_len), _sequences(held, seq_len)
     return Examples(*sequences, (held or kept)[:2], leaks, len(items) - len(kept))
-
-
-def _has_chats(items: list[Example]) -> bool:
-    return any(item.prompt is not None for item in items)
 
 
 def _without(items: list[Example], others: list[Example]) -> list[Example]:

@@ -198,9 +198,8 @@ def _write_row(_: Any, packed: Any, byte: Any, out: Any, index: Any, blocks: Any
                 bits = builder.bitcast(values, ir.VectorType(_INT, RUN))
                 odd = builder.and_(builder.lshr(bits, bits.type(16)), bits.type(1))
                 bits = builder.add(builder.add(bits, bits.type(0x7FFF)), odd)
-                values = builder.trunc(
-                    builder.lshr(bits, bits.type(16)), ir.VectorType(_SHORT, RUN)
-                )
+                upper = builder.lshr(bits, bits.type(16))
+                values = builder.trunc(upper, ir.VectorType(_SHORT, RUN))
             builder.store(values, builder.bitcast(place, values.type.as_pointer()), align=2)
 
     return types.void(packed, types.intp, out, types.intp, types.intp, kind), emit

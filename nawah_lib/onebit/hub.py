@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,18 @@ from nawah_lib.runs.addresses import is_remote, redact
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import resolve
 
-
-def locate(location: str | os.PathLike[str]) -> str:
-    """Make a path absolute, and write a bare `owner/repository` as `hf://owner/repository`."""
-    owner = Path(resolve(os.fspath(location).split("/")[0]))
-    return f"hf://{location}" if _is_bare_address(location, owner) else resolve(location)
+_BARE = r"(\w[\w.-]*)/\w[\w.-]*(?<!\.gguf)([@/:].*)?"
 
 
-def _is_bare_address(location: object, owner: Path) -> bool:
-    """Whatever could be a path is one: `models/a.gguf`, or anything under a folder that exists."""
-    shape = r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)([@/:].*)?"
-    return isinstance(location, str) and bool(re.fullmatch(shape, location)) and not owner.exists()
+def locate(location: str | os.PathLike[str], absolute: Callable[[Any], str] = resolve) -> str:
+    """Make a path absolute, and write a bare `owner/repository` as `hf://owner/repository`.
+
+    Whatever could be a path is one: `models/a.gguf`, or anything under a folder that exists.
+    """
+    bare = isinstance(location, str) and re.fullmatch(_BARE, location)
+    return (
+        f"hf://{location}" if bare and not Path(absolute(bare[1])).exists() else absolute(location)
+    )
 
 
 def fetch(location: str | os.PathLike[str]) -> Path:
@@ -30,9 +32,7 @@ def fetch(location: str | os.PathLike[str]) -> Path:
     a file, the repository's only GGUF file or else its only Q1_0 one is meant; `:TEXT` in place of
     the file picks by a part of the name.
     """
-    address = redact(os.fspath(location))
-    if _is_bare_address(location, Path(address.split("/")[0])):
-        address = f"hf://{address}"
+    address = redact(locate(location, os.fspath))
     if not is_remote(address):
         return Path(address).expanduser()
     import huggingface_hub as hub

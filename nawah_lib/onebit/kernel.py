@@ -45,15 +45,20 @@ class _VectorModel(models.PrimitiveModel):
 _vector = _Vector("nawah_vector")
 
 
-@intrinsic
-def load(_: Any, array: Any, index: Any) -> Any:
-    """Read the vector that starts at a flat index of a float32 array."""
+def _reader(result: Any, kind: Any, align: int) -> Any:
+    """Return an intrinsic that reads the value which starts at a flat index of an array."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = element_pointer(context, builder, signature, args, _FLOATS)
-        return builder.load(pointer, typ=_FLOATS, align=4)
+    def typed(_: Any, array: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer = element_pointer(context, builder, signature, args, kind)
+            return builder.load(pointer, typ=kind, align=align)
 
-    return _vector(array, types.intp), emit
+        return result(array, types.intp), emit
+
+    return intrinsic(typed)
+
+
+load, load_word = _reader(_vector, _FLOATS, 4), _reader(types.int64, ir.IntType(64), 1)
 
 
 @intrinsic
@@ -64,19 +69,6 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(args[2], element_pointer(context, builder, signature, args, _FLOATS), align=4)
 
     return types.void(array, types.intp, value), emit
-
-
-@intrinsic
-def load_word(_: Any, array: Any, index: Any) -> Any:
-    """Read the 64 bits that start at a flat index, aligned or not."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(64)
-        return builder.load(
-            element_pointer(context, builder, signature, args, word), typ=word, align=1
-        )
-
-    return types.int64(array, types.intp), emit
 
 
 @intrinsic

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,13 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional as F
 
+from nawah_lib.onebit import decoders, kernel
 from nawah_lib.onebit.container import StoredTensor
 from nawah_lib.onebit.q1 import FLOAT_TYPES, expand, quantise
 
 # Weights that the torch path expands at once: 8 MiB of float32 on a CPU, 128 MiB on a GPU
 CPU_TILE, GPU_TILE = 2**21, 2**25
 _FEW_TOKENS = 2  # Up to so many, decoding a matrix for each beats writing its weights out once.
-
-
-@cache
-def _decoders() -> Any:
-    """Import them at first use, since numba takes a second to load and a GPU needs none of it."""
-    from nawah_lib.onebit import decoders
-
-    return decoders
 
 
 def mapped(tensor: StoredTensor) -> torch.Tensor:
@@ -61,13 +53,13 @@ def tiles(
     """Yield each part's weights, which last only until the next are asked for."""
     stored_so = FLOAT_TYPES.get(kind) == dtype
     wanted = not stored_so and dtype in (torch.float32, torch.bfloat16) and parts[0].is_cpu
-    if wanted and _decoders().can_decode(kind, columns):
+    if wanted and decoders.can_decode(kind, columns):
         # glibc seldom finds room for one of torch's aligned blocks where the last one lay.
         size = len(parts[0]) * columns * dtype.itemsize
         spare = np.empty(size + 64, np.uint8)
         tile = torch.from_numpy(spare[-spare.ctypes.data % 64 :][:size])
         tile = tile.view(dtype).view(-1, columns)
-        return (_decoders().decode_into(tile, part, kind) for part in parts)
+        return (decoders.decode_into(tile, part, kind) for part in parts)
     return (part.view(dtype) if stored_so else expand(part, kind).to(dtype) for part in parts)
 
 
@@ -119,16 +111,10 @@ class PackedLinear(PackedMatrix):
     output_order: torch.Tensor | None
     bias: nn.Parameter | None  # In the order of the outputs
 
-    def __init__(
-        self,
-        name: str,
-        tensor: StoredTensor,
-        input_order: torch.Tensor | None = None,
-        output_order: torch.Tensor | None = None,
-    ) -> None:
+    def __init__(self, name: str, tensor: StoredTensor) -> None:
         super().__init__(name, tensor)
-        self.register_buffer("input_order", input_order, persistent=False)
-        self.register_buffer("output_order", output_order, persistent=False)
+        self.register_buffer("input_order", None, persistent=False)
+        self.register_buffer("output_order", None, persistent=False)
         self.register_parameter("bias", None)
         # While a block is checkpointed, this stands in for the forward product with the base.
         self.product: Callable[[PackedLinear, torch.Tensor], torch.Tensor] | None = None
@@ -142,30 +128,26 @@ class PackedLinear(PackedMatrix):
         """Multiply by the base matrix or its transpose, outside autograd."""
         packed, columns = self.packed, self.shape[1]
         few = packed.is_cpu and values.numel() <= _FEW_TOKENS * columns and not backward
-        if few and _decoders().can_decode(self.kind, columns):
-            out = _decoders().multiply_few(values, packed, self.kind)
+        if few and decoders.can_decode(self.kind, columns):
+            out = decoders.multiply_few(values, packed, self.kind)
             return out if out.dtype == values.dtype else out.to(values.dtype)
         flat = values.reshape(-1, values.shape[-1])
         if self.uses_sign_tables:
-            from nawah_lib.onebit.kernel import fused_multiply
-
-            out = fused_multiply(flat, packed, backward)
+            out = kernel.fused_multiply(flat, packed, backward)
         else:
             flat = flat if self.precision == torch.float32 else flat.to(self.precision)
             out = tiled_multiply(flat, packed, self.kind, columns, backward)
         return out.to(values.dtype).view(*values.shape[:-1], out.shape[-1])
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if (order := self.input_order) is not None:
-            inputs = _reorder(inputs, order)
+        inputs = _reorder(inputs, self.input_order)
         if inputs.requires_grad or self.product:
             out = _FrozenProduct.apply(inputs, self, False)
         else:
             out = self.multiply(inputs, False)
         if self.lora_a is not None:
             out = self._updated(out, F.linear(inputs, self.lora_a))
-        if (order := self.output_order) is not None:
-            out = _reorder(out, order)
+        out = _reorder(out, self.output_order)
         return out if self.bias is None else out + self.bias
 
 
@@ -174,8 +156,8 @@ def pack_linear(weights: NDArray[np.floating], name: str = "packed") -> PackedLi
     return PackedLinear(name, StoredTensor(Type.Q1_0, weights.shape, quantise(weights)))
 
 
-def _reorder(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-    return values.gather(-1, order.expand_as(values))
+def _reorder(values: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
+    return values if order is None else values.gather(-1, order.expand_as(values))
 
 
 class _FrozenProduct(torch.autograd.Function):

@@ -95,10 +95,12 @@ def build_model(
 def _packed_layer(name: str, tensor: StoredTensor, config: Any) -> PackedEmbedding | PackedLinear:
     if name == EMBEDDING:
         return PackedEmbedding(name, tensor)
-    order = architecture.value_order(name, config)
+    layer, order = PackedLinear(name, tensor), architecture.value_order(name, config)
     if order is not None and name.endswith("ssm_out.weight"):
-        return PackedLinear(name, tensor, input_order=order.argsort())
-    return PackedLinear(name, tensor, output_order=order)
+        layer.input_order = order.argsort()
+    else:
+        layer.output_order = order
+    return layer
 
 
 def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT, architecture, audit
 from nawah_lib.onebit.adapter import Adapter, check_target, read_adapter
+from nawah_lib.onebit.architecture import block_count, context_length, open_model
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.layers import lora_parameters, mapped, packed_layers
 from nawah_lib.onebit.model import build_model
@@ -56,10 +57,10 @@ def probe_targets(model: GGUFFile, mode: str = "BOTH", target: str = "") -> dict
         return {(_mode_of(target) or "SSM") if mode == "BOTH" else mode: target}
     usual = {}
     for kind, name in TARGETS.items():
-        _, block, leaf = name.split(".", 2)
-        names = (f"blk.{index}.{leaf}" for index in range(int(block), -1, -1))
-        if nearest := next((one for one in names if one in model.tensors), None):
-            usual[kind] = nearest
+        _, last, leaf = name.split(".", 2)
+        for block in range(int(last) + 1):
+            if (nearer := f"blk.{block}.{leaf}") in model.tensors:
+                usual[kind] = nearer
     return (usual or TARGETS) if mode == "BOTH" else {mode: usual.get(mode, TARGETS[mode])}
 
 
@@ -67,28 +68,21 @@ def _mode_of(target: str) -> str | None:
     return next((m for m, leaves in _TENSORS.items() if target.split(".", 2)[-1] in leaves), None)
 
 
-def check_request(model: GGUFFile, mode: str, target: str, context: int, any_model: bool) -> None:
-    """Refuse a mode, target or context that does not fit the model."""
-    if mode not in TARGETS:
-        raise InputError(f"The mode is {mode!r}. Choose SSM or ATTENTION.")
-    blocks, longest = architecture.block_count(model), architecture.context_length(model)
-    if not any_model and (model.architecture, blocks) != ("qwen35", 64):
-        raise InputError(
-            f"{model.path}: its architecture is {model.architecture} with {blocks} blocks, and the "
-            "probe is for qwen35 with 64. Pass --any-model to probe it all the same."
-        )
+def _check_request(model: GGUFFile, mode: str, target: str, context: int, any_model: bool) -> None:
     check_target(model, target)
-    if not any_model and (kind := model.tensors[target].kind.name) != "Q1_0":
-        raise InputError(f"{model.path}: {target} is {kind}, not Q1_0. Pass --any-model for that.")
+    blocks, kind = block_count(model), model.tensors[target].kind.name
+    if not any_model and (model.architecture, blocks, kind) != ("qwen35", 64, "Q1_0"):
+        raise InputError(
+            f"{model.path}: a {model.architecture} with {blocks} blocks and a {kind} target, not "
+            "Q1_0 in a qwen35 with 64. Pass --any-model to probe it all the same."
+        )
     if _mode_of(target) != mode or not (any_model or target == TARGETS[mode]):
         raise InputError(
-            f"The mode {mode} does not fit the target {target}. It takes {TARGETS[mode]}, or with "
-            f"--any-model another matrix that only the mode's kind of block has."
+            f"The mode {mode} does not fit the target {target}. Choose SSM or ATTENTION, as in "
+            f"{TARGETS}, or with --any-model another matrix that only that kind of block has."
         )
-    if context % MICRO_BATCH or not 0 < context <= longest:
-        raise InputError(
-            f"The context is {context}. Choose a multiple of {MICRO_BATCH}, at most {longest}."
-        )
+    if context not in range(MICRO_BATCH, (longest := context_length(model)) + 1, MICRO_BATCH):
+        raise InputError(f"The context is {context}. Choose a multiple of 8, at most {longest}.")
 
 
 def run_probe(
@@ -107,13 +101,11 @@ def run_probe(
 
     A check that fails raises `InputError`, after all the lines.
     """
-    file, mode, report = architecture.open_model(model), mode.upper(), ProbeReport(show)
-    check_request(file, mode, target, context, any_model)
+    file, mode, report = open_model(model), mode.upper(), ProbeReport(show)
+    _check_request(file, mode, target, context, any_model)
     pairs = adapter if isinstance(adapter, Adapter) else read_adapter(adapter, file)
     if target not in pairs.pairs:
-        raise InputError(
-            f"{adapter}: holds no pair for the target {target}. Make one with `nawah adapter`."
-        )
+        raise InputError(f"{adapter}: no pair for {target}. Make one with `nawah adapter`.")
     if not text:
         raise InputError("The probe's text is empty. Give a few words, or leave it out.")
     # While B is zero no gradient reaches A, so it can move only in a second step.

@@ -9,10 +9,8 @@ from nawah_lib.onebit.container import open_gguf
 from nawah_lib.runs.errors import InputError, ProtectedError
 from nawah_lib.runs.publish import publishing_file, set_aside
 
-Content = Literal["a model", "a fresh adapter", "a trained adapter", "a file"]
 
-
-def content_of(path: Path) -> Content:
+def content_of(path: Path) -> str:
     """Say what a file is. An adapter is trained once any of its B is not zero."""
     try:
         file = open_gguf(path)

@@ -112,10 +112,8 @@ def layouts(shape: Shape, kind: Type = Type.Q1_0) -> dict[str, Layout]:
     """List a model's tensors: its matrices of `kind`, and the rest in float32."""
     slots = architecture.slots(architecture.skeleton(header(shape)), shape.architecture)
     return {
-        name: Layout(
-            kind if len(slot.shape) == 2 and "conv1d" not in name else Type.F32, slot.shape
-        )
-        for name, slot in slots.items()
+        name: Layout(kind if len(size) == 2 and "conv1d" not in name else Type.F32, size)
+        for name, (_, size) in slots.items()
         if not (name == HEAD and shape.tied)
     }
 
@@ -140,22 +138,18 @@ def _normal(random: Generator, size: tuple[int, ...], spread: float) -> NDArray[
     return random.standard_normal(size, np.float32) * spread
 
 
-def packed_normal(random: Generator, size: tuple[int, ...], spread: float) -> NDArray[np.uint8]:
-    """Draw a matrix from a normal distribution and pack it."""
-    return quantise(_normal(random, size, spread))
-
-
 def write_random_model(
     path: Path,
     shape: Shape,
     merges: Sequence[tuple[str, str]],
     seed: int,
-    draw: Draw = packed_normal,
+    draw: Draw = lambda *drawn: quantise(_normal(*drawn)),
     kind: Type = Type.Q1_0,
 ) -> None:
     """Write a model that llama.cpp opens. `draw` gives each matrix's stored bytes, of `kind`."""
-    contents = _random_tensors(shape, seed, draw)
-    write_gguf(path, header(shape, merges), layouts(shape, kind), contents)
+    write_gguf(
+        path, header(shape, merges), layouts(shape, kind), _random_tensors(shape, seed, draw)
+    )
 
 
 def tiny_model(family: str) -> GGUFFile:

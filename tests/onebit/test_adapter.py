@@ -40,9 +40,9 @@ def test_targets_are_named_by_tensor_kind_or_pattern(patterns, expected, models)
     ("arguments", "cause"),
     [
         (["attn_q", "nothing"], "nothing is missing"),
-        (["attn_norm"], "not Q1_0"),
+        (["attn_norm"], "no matrix"),
         (["token_embd"], "also the output layer"),
-        ([","], "No target"),
+        ([","], "none given"),
         (["all", "--rank", "0"], "rank"),
         (["all", "--rank", "100000000"], "from 1 to 256"),
         (["all", "--alpha", "nan"], "alpha is nan"),

@@ -114,7 +114,8 @@ def test_what_is_marked_as_not_for_training_is_context_or_left_out(mark, read):
 def test_answers_beyond_seq_len_are_counted(read):
     counts, whole = Counter(), read({"messages": TURNS * 5}, seq_len=1000)[0][0]
     (short,), _ = read({"messages": TURNS * 5}, seq_len=70, counts=counts)
-    assert whole.count("<|im_end|>⟧") == 10 == short.count("<|im_end|>⟧") + counts["truncated"]
+    cut = counts["answers truncated at seq_len"]
+    assert whole.count("<|im_end|>⟧") == 10 == short.count("<|im_end|>⟧") + cut
 
 
 def test_naming_a_field_chooses_between_text_and_chat(read):
@@ -134,8 +135,8 @@ def test_an_input_joins_the_prompt_under_chosen_keys_too(read):
         ({"prompt": "?", "answer": "2", "hint": "Add."}, "'hint' in 1 records"),
         ({"messages": messages("?", "2", reasoning="1+1")}, "'messages.reasoning' in 1"),
         ({"messages": TURNS, "tools": [{"name": "add"}]}, "'tools.name'"),
-        ({"messages": TURNS[:3]}, "1 chats end with turns that nothing answers"),
-        ({"text": "<|im_start|>user\nHi<|im_end|>"}, "such as <|im_start|>"),
+        ({"messages": TURNS[:3]}, "1 chats that end with an unanswered"),
+        ({"text": "<|im_start|>user\nHi<|im_end|>"}, "parse_special"),
     ],
 )
 def test_text_that_is_not_trained_as_meant_is_named(record, warning, read):

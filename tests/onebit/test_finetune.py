@@ -170,7 +170,7 @@ def test_bad_records_can_be_skipped_and_long_answers_are_truncated(examples, cap
     found = examples(rows, on_error="skip", seq_len=20, holdout_tokens=0)
     assert [len(example.ids) for example in found.train] == [21]
     err = capsys.readouterr().err
-    assert "1 without a prompt or an answer" in err and "seq_len" in err
+    assert "1 missing_text" in err and "seq_len" in err
 
 
 def test_a_chat_template_wraps_the_prompt_and_only_its_own_control_tokens_count(models, tmp_path):
@@ -324,12 +324,14 @@ def test_a_dry_step_repeats_and_sees_the_backward_pass(family, monkeypatch):
 
 
 def test_only_samples_csv_quotes_the_data_and_no_file_names_its_folder(short_run, tmp_path):
+    jsonl(short_run["train_data"], [pair | {"system": "Our secret rule."} for pair in PAIRS[:7]])
     folder = run_lora_probe(ProbeSettings(**short_run | {"steps": 1})).folder
     files = {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     quoting = [
         name for name, data in files.items() if b"Question" in data or "نعم".encode() in data
     ]
     assert quoting == ["samples.csv"]
+    assert [name for name, data in files.items() if b"secret rule" in data] == ["adapter.gguf"]
     assert not [name for name, data in files.items() if bytes(tmp_path.parent) in data]
 
 

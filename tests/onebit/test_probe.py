@@ -122,11 +122,11 @@ def test_a_changed_byte_fails_and_is_counted(sabotaged, count):
     assert "blk.2.ffn_up.weight" in err
 
 
-def test_checksums_count_bytes_across_chunks_and_never_miss_a_change():
+def test_checksums_count_bytes_and_never_miss_a_change():
     data = torch.zeros(2**22 + 5000, dtype=torch.uint8)
     before = audit.checksums({"data": data})
     # 0 and 4096 cancel in the parity.
-    for places, expected in [([], {}), ([0, 4096], {"data": 1}), ([2**22, -1], {"data": 3})]:
+    for places, expected in [([], {}), ([0, 4096], {"data": 1}), ([2**22, -1], {"data": 2})]:
         data[places] = 7
         assert audit.changed_bytes(before, audit.checksums({"data": data})) == expected
 
@@ -221,6 +221,12 @@ def type_entry(number):
     return patched(*(b"output.weight" + struct.pack("<IQQI", 2, 256, 400, n) for n in (41, number)))
 
 
+def endless_array(source, target):
+    old = b"tokenizer.ggml.tokens" + struct.pack("<IIQ", 9, 8, 400)
+    patched(old, old[:-8] + struct.pack("<Q", 2**62))(source, target)
+
+
+ALIGNMENT = b"general.file_type\4\0\0\0\x28", b"general.alignment\4\0\0\0\0"
 A, B = f"{SSM}.lora_a", f"{SSM}.lora_b"
 BAD_FILES = {
     "absent": ("model", lambda source, target: None, "cannot be read"),
@@ -228,10 +234,12 @@ BAD_FILES = {
     "no GGUF": ("model", patched(b"GGUF", b"<htm"), "not a GGUF"),
     "truncated header": ("model", truncated(700), "truncated"),
     "truncated data": ("model", truncated(-40), "truncated"),
-    "newer GGUF": ("model", patched(b"GGUF\x03", b"GGUF\x09"), "version 9"),
+    "endless array": ("model", endless_array, "truncated"),
+    "no alignment": ("model", patched(*ALIGNMENT), "damaged"),
+    "newer GGUF": ("model", patched(b"GGUF\x03", b"GGUF\x09"), "version 2 or 3"),
     "architecture": ("model", header({"general.architecture": "gemma3"}), "'gemma3'"),
-    "PQ2_0": ("model", type_entry(142), "142 (PQ2_0)"),
-    "PTQ1_0": ("model", type_entry(143), "143 (PTQ1_0)"),
+    "PQ2_0": ("model", type_entry(142), "type, 142"),
+    "PTQ1_0": ("model", type_entry(143), "type, 143"),
     "rotated": ("model", header({"prism.hadamard.block_size": 1024}), "prism.hadamard.block_size"),
     "experts": ("model", header({"qwen35.expert_count": 8}), "expert_count = 8"),
     "unknown key": ("model", header({"qwen35.logit_scale": 0.5}), "logit_scale = 0.5"),
@@ -290,8 +298,8 @@ def test_a_bad_file_fails_with_its_name_and_the_cause(case, models, adapters, na
         ("deep", ["SSM", "blk.1.ssm_out.weight"], "does not fit"),
         ("deep", ["SSM", "blk.0.ffn_up.weight", "--any-model"], "does not fit"),
         ("deep", ["MLP", SSM], "SSM or ATTENTION"),
-        ("deep", ["SSM", "blk.0.ssm_alfa.weight"], f"Did you mean '{SSM}'"),
-        ("deep", ["SSM", "blk.0.ssm_norm.weight"], "not Q1_0"),
+        ("deep", ["SSM", "blk.0.ssm_alfa.weight"], f"such as {SSM}"),
+        ("deep", ["SSM", "blk.0.ssm_norm.weight"], "no matrix"),
         ("deep", ["SSM", SSM, "--context", "12"], "multiple of 8"),
         ("deep", ["SSM", SSM, "--context", "0"], "multiple of 8"),
         ("deep", ["SSM", SSM, "--context", "80000000"], "at most 4096"),

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from nawah_lib.comparison import plot_curves
 from nawah_lib.runs.csvfile import read_csv
-from nawah_lib.runs.display import duration
 from nawah_lib.runs.figures import COLOURS, new_figure, series_style
 from nawah_lib.runs.machine import format_bytes
 from nawah_lib.runs.manifest import Manifest
@@ -26,15 +25,8 @@ def plot_gradients(table: pd.DataFrame) -> Figure:
         look = {"markersize": 7, "fillstyle": "none"} if index == 0 else {"markersize": 2.5}
         label = f"{mode} probe"
         axes.plot(rows.block, rows.norm, linewidth=0.8, label=label, **series_style(index), **look)
-    if table.norm.max() > 30 * table.norm.min():
-        axes.set_yscale("log")
-    else:
-        axes.set_ylim(0, 1.15 * table.norm.max())
-    axes.set(
-        title="The gradient on its way back, from right to left",
-        xlabel="Block",
-        ylabel="Norm at the block's output",
-    )
+    axes.set_title("The gradient on its way back, from right to left")
+    axes.set(xlabel="Block", ylabel="Norm at the block's output", yscale="log")
     axes.legend()
     return figure
 
@@ -64,20 +56,16 @@ def plot_memory(table: pd.DataFrame) -> Figure:
 
 def conclusion(result: Manifest) -> str:
     """Say in a few sentences what a finished 06_lora_probe found."""
-    metrics, size = result.metrics, result.metrics["size"]
-    norms = result.table("gradients")
-    what = "The stand-in (random weights)" if metrics["stand_in"] else "The model"
+    metrics = result.metrics
+    what = "the stand-in (random weights)" if metrics["stand_in"] else "the model"
     sentences = [
-        f"{what} has {size['weights']:,} weights in {format_bytes(size['packed_bytes'])}, "
-        f"{size['float32_bytes'] / size['packed_bytes']:.2g} times less than in float32.",
-        f"Probes passed: {' and '.join(metrics['probe_loss'])}. The gradient crossed all "
-        f"{norms.block.nunique()} blocks, with a norm from {norms.norm.min():.2g} to "
-        f"{norms.norm.max():.2g}.",
-        f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters in "
-        f"{metrics['pairs']:,} pairs, in {duration(metrics['training_seconds'])}.",
+        f"Probes passed on {what}: {' and '.join(metrics['probe_loss'])}.",
+        f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters, "
+        f"through {metrics['size']['weights']:,} frozen weights.",
+        *loss_verdict(metrics),
+        f"The adapter is {public(result.folder.parent)}/{result.stage}/adapter.gguf",
     ]
-    adapter = f"The adapter is {public(result.folder.parent)}/{result.stage}/adapter.gguf"
-    return "\n".join([*sentences, *loss_verdict(metrics), adapter])
+    return "\n".join(sentences)
 
 
 def finetune_summary(result: Manifest) -> str:
@@ -94,18 +82,15 @@ def loss_verdict(metrics: Mapping[str, Any]) -> list[str]:
     before, after = metrics["held_out_loss_before"], metrics["held_out_loss_after"]
     if after is None or not metrics["steps"]:
         return remarks
-    values = f"The held-out loss is {before:.3f} before and {after:.3f} after"
+    values = f"from {before:.3f} to {after:.3f}"
     if not metrics.get("held_out_change"):
-        return [
-            f"{values}. Without an interval over several sequences, that is no finding.",
-            *remarks,
-        ]
+        return [f"The held-out loss went {values}. One sequence gives no finding.", *remarks]
     change = Estimate(**metrics["held_out_change"])
-    evidence = (
-        f"The change is {change:+.3f} nats a token, with its 95% interval over "
-        f"{metrics['held_out_sequences']:,} sequences. It describes this one adapter."
+    shown = change.sign and abs(change.value) >= _LEAST_CHANGE
+    verb = "went" if not shown else "fell" if change.sign < 0 else "rose"
+    verdict = (
+        f"The held-out loss {verb} {values}{'' if shown else ': no difference is shown'}. This "
+        f"adapter's change is {change:+.3f} nats a token, with its 95% interval over "
+        f"{metrics['held_out_sequences']:,} sequences."
     )
-    if not change.sign or abs(change.value) < _LEAST_CHANGE:
-        return [f"{values}: no difference is shown. {evidence}", *remarks]
-    verb = "fell" if change.sign < 0 else "rose"
-    return [f"The held-out loss {verb} from {before:.3f} to {after:.3f}. {evidence}", *remarks]
+    return [verdict, *remarks]

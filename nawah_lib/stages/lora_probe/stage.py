@@ -15,11 +15,10 @@ from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.data import Examples, marked, read_examples, split_examples
 from nawah_lib.onebit.finetune import FinetuneJob, dry_job, generate
-from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import Progress, duration, say
+from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.files import read_versioned_json
@@ -40,7 +39,6 @@ from nawah_lib.training.devices import choose_device
 from nawah_lib.training.dry_step import dry_step
 from nawah_lib.training.loop import train
 
-STAND_IN_NAME = "stand-in.gguf"
 # Checkpoints from before these parameters do not name them, and must still be found.
 _LATER_DEFAULTS = {"parse_special": False, "precision": "auto", "data_kind": "auto"}
 _TEXT_STEPS, _TEXT_SEQ_LEN = 100, 128  # Where these are unset
@@ -80,7 +78,7 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
         resumes = not settings.force and find_checkpoint(work / CHECKPOINTS, identity)
         if resumes and stage.previous and work == stage.folder:  # Only the reporting changes.
             stage.reuse("adapter.gguf")
-        file = given or _write_stand_in(stage.out / STAND_IN_NAME, settings.seed)
+        file = given or _write_stand_in(stage.out / "stand-in.gguf", settings.seed)
         metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
         return stage.finish(metrics, carry=[work / CHECKPOINTS])
 
@@ -108,10 +106,9 @@ def load_examples(
     names = {"data_kind", "prompt_key", "answer_key", "chat_template", "parse_special"}
     how = settings.model_dump(include={*names, "max_tokens"})
     how |= {"seq_len": settings.seq_len or context, "counts": counts}
-    if settings.train_data:
-        items = read_examples(settings.train_data, vocabulary, settings, **how)
-    else:  # The options for reading describe the user's files, and not the sample.
-        items = read_examples(sample_files(), vocabulary, None, **how)
+    # The options for reading describe the user's files, and not the sample.
+    options = settings if settings.train_data else None
+    items = read_examples(settings.train_data or sample_files(), vocabulary, options, **how)
     valid = read_examples(at, vocabulary, settings, **how) if (at := settings.valid_data) else None
     sizes = settings.model_dump(include={"holdout_tokens", "seed"})
     sizes["seq_len"] = settings.seq_len or min(_TEXT_SEQ_LEN, context)
@@ -119,7 +116,7 @@ def load_examples(
 
 
 def _write_stand_in(path: Path, seed: int) -> GGUFFile:
-    say(f"Building {path.name}: {standin.STAND_IN.blocks} small blocks of random weights.")
+    say(f"Building {path.name}, with random weights.")
     merges = standin.learn_merges(documents(sample_files()), standin.STAND_IN.vocabulary)
     standin.write_random_model(path, standin.STAND_IN, merges, seed)
     return open_model(path)
@@ -128,8 +125,6 @@ def _write_stand_in(path: Path, seed: int) -> GGUFFile:
 def _probe(file: GGUFFile, settings: ProbeSettings, out: Path) -> dict[str, Any]:
     """Write the tables and figures of the probes and of the weights' sizes, and return metrics."""
     targets = probe.probe_targets(file, settings.mode, settings.target)
-    for mode, target in targets.items():
-        probe.check_request(file, mode, target, settings.context, any_model=True)
     adapter = settings.adapter or new_adapter(
         file, [*targets.values()], settings.rank, settings.alpha, settings.seed
     )
@@ -162,9 +157,7 @@ def _finetune(
     """Check all inputs, probe if asked, and train. Write the outputs, and return the metrics."""
     device, out = choose_device(settings.device), stage.out
     if (settings.seq_len or 0) > (longest := context_length(file)):
-        raise InputError(
-            f"Parameter seq_len is {settings.seq_len}, but {file.path} takes at most {longest}."
-        )
+        raise InputError(f"{file.path} takes at most {longest:,} tokens. Lower seq_len.")
     if settings.adapter:
         adapter = read_adapter(settings.adapter, file)
     else:
@@ -173,6 +166,8 @@ def _finetune(
     skipped = skipped_files(settings.train_data + settings.valid_data, settings)
     examples = load_examples(settings, vocabulary, longest, counts)
     remarks = _remarks(examples, own_split=bool(settings.valid_data))
+    for remark in remarks:
+        warn(remark)
     metrics = _probe(file, settings, out) if isinstance(settings, ProbeSettings) else {}
 
     model = build_model(file, adapter, device, settings.precision)
@@ -182,28 +177,21 @@ def _finetune(
         one_pass = -(-len(examples.train) // (settings.micro_batch * settings.grad_accum))
         sizes["steps"] = one_pass if examples.has_chats else _TEXT_STEPS
     eval_steps = settings.eval_steps or max(10, sizes["steps"] // 10)
-    job = FinetuneJob(model, examples, learning_rate=settings.peak_rate, **sizes)
+    # The stand-in has nothing to forget, so it takes a higher rate.
+    rate = settings.learning_rate or (2e-4 if settings.model else 3e-3)
+    job = FinetuneJob(model, examples, learning_rate=rate, **sizes)
     pairs, parameters = len(job.trainable) // 2, sum(p.numel() for p in job.trainable.values())
-    kernels = {(x.kind.name, x.kernel) for x in model.modules() if isinstance(x, PackedLinear)}
     say(
         f"Training {pairs:,} pairs ({parameters:,} parameters) on {len(examples.train):,} "
         f"sequences; {len(examples.held_out):,} more are held out.\n"
-        f"Kernels: {'; '.join(f'{kind} by {kernel}' for kind, kernel in sorted(kernels))}.\n"
         f"A sequence, with the trained tokens in ⟦ ⟧:\n{marked(examples.train[0], vocabulary)}"
     )
     if settings.steps is None:  # Nobody has chosen how long this takes.
         seconds = job.expected_seconds(evaluations=job.steps // eval_steps + 3)
         say(f"All {job.steps:,} steps will take about {duration(seconds)}. Set steps for fewer.")
     prompts = examples.prompts(settings.prompts, vocabulary, settings.chat_template)
-    samples = [{"prompt": text} for text, _ in prompts if settings.new_tokens]
-
-    def sample(when: str) -> None:
-        with Progress(f"Generating {when} training", len(samples), "texts") as progress:
-            for row, (_, ids) in zip(samples, prompts, strict=False):
-                row[when] = generate(model, vocabulary, ids, settings.new_tokens)
-                progress.advance()
-
-    sample("before")
+    prompts = prompts if (length := settings.new_tokens) else []
+    before = [generate(model, vocabulary, ids, length) for _, ids in prompts]
     losses_before = job.held_out_losses()
     history = train(
         job,
@@ -218,7 +206,10 @@ def _finetune(
     )
     stage.resumes(map(dict, history.code))
     job.optimizers.clear()
-    sample("after")
+    samples = [
+        {"prompt": text, "before": old, "after": generate(model, vocabulary, ids, length)}
+        for (text, ids), old in zip(prompts, before, strict=True)
+    ]
 
     adapter_of(model).write(out / "adapter.gguf")
     steps = pd.DataFrame(history.rows(), columns=history.COLUMNS)
@@ -250,7 +241,7 @@ def _finetune(
 
 
 def _remarks(examples: Examples, own_split: bool) -> list[str]:
-    """Warn of held-out text that the training data has too, and return what to say of it."""
+    """Say what the training data shares with the held-out data."""
     remarks, leaks = [], examples.leaks
     if examples.copies:
         remarks.append(f"{examples.copies:,} copies of held-out examples were not trained on.")
@@ -258,7 +249,6 @@ def _remarks(examples: Examples, own_split: bool) -> list[str]:
         verdict = own_split or leaks.share == 1
         words = leaks.describe("held-out tokens", verdict=verdict)
         remarks.append(words if verdict else f"{words} They are not scored.")
-        warn(remarks[-1])
     return remarks
 
 

@@ -131,7 +131,7 @@ def skeleton(metadata: Mapping[str, Any]) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     # A tied head reads the embedding's bytes, and has no parameter for transformers to tie.
-    config = _config(metadata) | {"tie_word_embeddings": False, "use_cache": False}
+    config: Any = _config(metadata) | {"tie_word_embeddings": False, "use_cache": False}
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
 

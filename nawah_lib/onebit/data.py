@@ -134,7 +134,7 @@ def read_examples(
     del drops["empty"]  # Blank lines
     lost = "; ".join(f"{count:,} {reason}" for reason, count in (+drops).items())
     if not items:
-        raise InputError(f"{files[0]}: nothing to train on: {lost or 'it is empty'}.")
+        raise InputError(f"{files[0]}: nothing to train on ({lost or 'empty'}). Check the data.")
     if lost:
         warn(f"{files[0]}: not all of it is trained on: {lost}.")
     if reader.unused:

@@ -1,7 +1,8 @@
 """Which stages a request involves and in what state they are; build those that a notebook needs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nawah_lib.pipeline.executed import is_current
@@ -28,9 +29,10 @@ from nawah_lib.runs.manifest import (
     stale_reasons,
 )
 from nawah_lib.runs.settings import StageSettings
-from nawah_lib.stages.corpus import CORPUS_PARAMETERS
+from nawah_lib.stages.corpus import CORPUS_PARAMETERS, TASK_PARAMETERS, CorpusSettings
 
 MISSING = Reason("missing", "", "it has not been built")
+_SCORED = "04_pretrain"
 _SHOWN_VERSIONS = ("python", "nawah", "torch", "transformers", "tokenizers", "numpy")
 
 
@@ -127,12 +129,45 @@ def make_plan(
                 changes = (upstream_changes or {}).get(stage, {})
                 visit(given.get(stage) or _upstream_settings(stage, settings).replace(**changes))
         waits_for = [steps[stage] for stage in settings.needs() if steps[stage].has_work]
-        steps[settings.stage] = Step(settings, why_out_of_date(settings), waits_for)
+        step = Step(settings, why_out_of_date(settings), waits_for)
+        steps[settings.stage] = _told_of_tasks(step, wanted)
 
     for stage in sorted(given):
         if stage not in steps:
             visit(given[stage])
     return [steps[stage] for stage in sorted(steps)]
+
+
+def _told_of_tasks(step: Step, wanted: Sequence[StageSettings]) -> Step:
+    """Give a stage that reads a corpus the run's tasks, so that it leaves their test rows out.
+
+    One that only restores its result keeps the tasks that it was built with.
+    """
+    settings = step.settings
+    if not isinstance(settings, CorpusSettings) or settings.tasks is not None:
+        return step
+    if MISSING in step.reasons or settings.force or _changes(step):
+        later = [one for one in wanted if one.stage > step.stage and hasattr(one, "tasks")]
+        if all(one.stage != _SCORED for one in later):
+            with suppress(InputError):  # 04 says what is amiss with it when it is asked for.
+                later.append(_upstream_settings(_SCORED, settings))
+        told = next(filter(None, map(_tasks_of, later)), {})
+    else:
+        manifest = read_manifest(settings.folder)
+        told = {
+            k: v for k, v in (manifest.settings if manifest else {}).items() if k in TASK_PARAMETERS
+        }
+    with relative_to(project_root()):
+        return replace(step, settings=settings.replace(**told))
+
+
+def _tasks_of(settings: StageSettings) -> dict[str, Any]:
+    values = settings.recorded()
+    tasks, options = values.get("tasks") or [], values.get("task_options", {})
+    if not (tasks or options.get("retrieval")):
+        return {}
+    seed = settings.seed if values.get("holdout_seed") is None else values["holdout_seed"]
+    return {"tasks": tasks, "task_options": {"split_seed": seed} | options}
 
 
 def _upstream_settings(stage: str, reader: StageSettings) -> StageSettings:

@@ -24,7 +24,7 @@ from nawah_lib.runs.files import is_remote, project_root, relative_to, resolve
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.parameters import parse_value
 from nawah_lib.runs.settings import StageSettings, flat_settings
-from nawah_lib.stages.corpus import CORPUS_PARAMETERS, CorpusSettings
+from nawah_lib.stages.corpus import CORPUS_PARAMETERS, TASK_PARAMETERS, CorpusSettings
 from nawah_lib.stages.tokenizer.settings import SegmentOptions
 
 RECORD_BYTES = 16 << 20  # Ample for the executed notebooks and the report
@@ -96,6 +96,8 @@ def _by_stage(values: Mapping[str, Any], stages: Mapping[str, Sequence[str]]) ->
             raise InputError(f"Parameter {text!r}: a run has one {name}. Write it as {name}.")
         if not (owners := [one for one in stages if name in stages[one] and named in ("", one)]):
             raise _unknown(text, list(stages))
+        if name in TASK_PARAMETERS:
+            owners = [max(owners)]  # The plan hands them on to the stages before it.
         owners = [stage for stage in owners if name not in found[stage]]
         if len(owners) > 1 and name not in _ONE_MEANING:
             raise InputError(

@@ -1,20 +1,59 @@
-"""A run keeps its corpus: empty `corpora` never replace a result made from a user's text."""
+"""What 01 and 02 share: a run keeps its corpus, and keeps its test text out of it."""
 
 from collections.abc import MutableMapping
+from itertools import chain
 from typing import Any, Self
 
-from nawah_lib.corpus.options import ReadOptions
+from pydantic import Field
+
+from nawah_lib.corpus.options import Corpora, ReadOptions
+from nawah_lib.corpus.read import documents
 from nawah_lib.runs.display import say
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import project_root, relative_to
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.privacy import recall, remember
-from nawah_lib.runs.settings import StageSettings
+from nawah_lib.runs.settings import Locations, StageSettings
+from nawah_lib.tokenizer.sampling import MAX_VALID_WORDS, head
 
 CORPUS_PARAMETERS = ("corpora", "valid_corpora", *ReadOptions.names())
+TASK_PARAMETERS = ("tasks", "task_options")
 
 
 class CorpusSettings(StageSettings):
     """The settings of a stage that has `corpora`."""
+
+    tasks: Locations | None = Field(
+        None, description="Labelled files whose dev and test rows are left out; None for 04's"
+    )
+    task_options: dict[str, Any] = Field(
+        {}, description="How those files are read, as in 04, and their split_seed"
+    )
+
+    def identity(self) -> dict[str, Any]:
+        """A task that is named later rebuilds nothing: its score leaves out the rows that leak."""
+        return {k: v for k, v in super().identity().items() if k not in TASK_PARAMETERS}
+
+    def task_texts(self) -> list[str]:
+        """Return the dev and test rows of `tasks`, with the two texts of a pair apart."""
+        if not (self.tasks or self.task_options.get("retrieval")):
+            return []
+        from nawah_lib.evaluate.kinds import PAIR
+        from nawah_lib.evaluate.settings import DownstreamSettings
+        from nawah_lib.evaluate.study import read_tasks
+
+        options = dict(self.task_options)
+        seed = options.pop("split_seed", self.seed)
+        try:
+            study = read_tasks(self.tasks or [], DownstreamSettings(**options), seed)
+        except InputError as error:
+            raise InputError(
+                f"{error} ({self.stage} reads the run's tasks to leave their test rows out. "
+                f"With `-p {self.stage[:2]}.tasks []` it reads none.)"
+            ) from None
+        splits = (one for task in study.tasks for one in task.languages.values())
+        rows = (one.texts[row] for one in splits for row in (*one.dev, *one.test))
+        return list(dict.fromkeys(side for text in rows for side in text.split(PAIR)))
 
     def run_corpus(self) -> dict[str, Any]:
         """Return the `corpora` that the run's result was made from; nothing if it named none.
@@ -53,3 +92,37 @@ class CorpusSettings(StageSettings):
     @classmethod
     def _read(cls, namespace: MutableMapping[str, Any]) -> Self:
         return super()._read(namespace).with_run_corpus()
+
+
+class _Told(CorpusSettings, ReadOptions):
+    """The parameters of 01 that say what is held out."""
+
+    valid_corpora: Corpora = Field({})
+
+
+def valid_texts(valid_corpora: Corpora, options: ReadOptions) -> dict[str, list[str]]:
+    """Return each language's documents that are measured, and so left out of training."""
+    texts = {}
+    for language, patterns in valid_corpora.items():
+        texts[language] = head(stream := documents(patterns, options), MAX_VALID_WORDS)
+        if next(stream, None) is not None:
+            warn(
+                f"valid_corpora {language!r}: only its first {len(texts[language]):,} documents "
+                "are measured and left out of training. Name it in 02's exclude to leave out all."
+            )
+    return texts
+
+
+def held_out_texts(settings: CorpusSettings) -> list[str]:
+    """Return what a stage after 01 leaves out: 01's `valid_corpora`, and the tasks' rows.
+
+    If its `tasks` are None, those that 01 was built with count.
+    """
+    made = read_manifest(settings.folder.parent / "01_tokenizer")
+    with relative_to(project_root()):
+        told = _Told(
+            **{k: v for k, v in (made.settings if made else {}).items() if k in _Told.names()}
+        )
+    if settings.tasks is None:
+        settings = settings.replace(tasks=told.tasks, task_options=told.task_options)
+    return [*chain(*valid_texts(told.valid_corpora, told).values()), *settings.task_texts()]

@@ -94,7 +94,7 @@ def step_rows():
 def training_speed(threads):
     import torch
 
-    from nawah_lib.stages.pretrain.data import bench_data
+    from nawah_lib.stages.pretrain.data import load_data
     from nawah_lib.stages.pretrain.job import make_job
     from nawah_lib.stages.pretrain.settings import PretrainSettings
     from nawah_lib.training.loop import train
@@ -102,7 +102,7 @@ def training_speed(threads):
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as folder:
         settings = PretrainSettings(run_dir=folder, bench=1, precision="fp32", device="cpu")
-        seconds = [r[3] for r in train(make_job(settings, bench_data(settings)[0], 14)).steps]
+        seconds = [r[3] for r in train(make_job(settings, load_data(settings), 14)).steps]
     return 12 * settings.chunks_per_step * settings.seq_len / (seconds[-1] - seconds[1])
 
 

@@ -82,15 +82,9 @@ def native_kernel(dtype: torch.dtype) -> ctypes.CDLL | None:
     return None if (flags := _flags(dtype)) is None else build_kernel(flags)
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype, keys: int, width: int) -> str:
-    """Say which kernel `attend` takes without dropout, and why if it could be a faster one."""
-    if device.type != "cpu" or _flags(dtype) is None:
-        return "torch's"
-    if width != HEAD_WIDTH or keys % 64:
-        return "torch's, as Nawah's needs heads 64 wide and a multiple of 64 tokens"
-    if not native_kernel(dtype):
-        return "torch's, as Nawah's needs a C compiler with OpenMP"
-    return f"Nawah's, for {torch.backends.cpu.get_cpu_capability()}"
+def runs_native(dtype: torch.dtype, keys: int, width: int) -> bool:
+    """Tell whether our kernel serves attention of this shape on a CPU, without dropout."""
+    return width == HEAD_WIDTH and keys % 64 == 0 and native_kernel(dtype) is not None
 
 
 def _call(name: str, tensors: list[Tensor], normaliser: Tensor) -> None:
@@ -142,7 +136,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> T
         return torch.cat([again(*row, dropout) for row in rows])
     if dropout or torch.compiler.is_compiling():
         return _torch_attention(query, key, value, dropout)
-    if query.shape[3] == HEAD_WIDTH and key.shape[1] % 64 == 0 and native_kernel(query.dtype):
+    if runs_native(query.dtype, key.shape[1], query.shape[3]):
         return _NativeAttention.apply(query, key, value)
     if query.dtype == torch.bfloat16 and not _has_amx():
         with torch.autocast("cpu", enabled=False):

@@ -1,7 +1,6 @@
 """Check what a method's functions return, and find the parts of a recipe that cannot apply."""
 
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -28,8 +27,6 @@ WHY_LEFT_OUT = {
     "sampled_softmax_fraction": "needs the fused forward pass",
     "dropout": "is set by the model's own config",
 }
-_OWN = "Method's model"
-used_models: WeakSet[Any] = WeakSet()  # The models that a job has taken
 
 
 def left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any]:
@@ -49,9 +46,12 @@ def left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any]
     return {name: value for name, value in used.items() if value != getattr(recipe, name)}
 
 
-def _described(value: Any) -> str:
-    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
-    return f"a {type(value).__name__}{shape}"
+def _wrong_result(function: str, wanted: str, *given: Any) -> InputError:
+    shapes = [f" of shape {tuple(one.shape)}" if hasattr(one, "shape") else "" for one in given]
+    kinds = [f"a {type(one).__name__}{shape}" for one, shape in zip(given, shapes, strict=True)]
+    return InputError(
+        f"Method's {function} must return {wanted}, but it returned {' and '.join(kinds)}."
+    )
 
 
 def check_method(method: Method, recipe: Recipe) -> None:
@@ -66,18 +66,9 @@ def check_method(method: Method, recipe: Recipe) -> None:
 
 
 def check_model(model: Any, data: Data) -> None:
-    """Refuse what Method's `model` returned, unless it is a new masked model that fits the data."""
+    """Refuse what Method's `model` returned, unless it is a masked model that fits the data."""
     if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-        raise InputError(
-            "Method's model must return a transformers masked language model, such as "
-            f"BertForMaskedLM(config), but it returned {_described(model)}."
-        )
-    if model in used_models:
-        raise InputError(
-            "Method's model returned the same object again, which another run has changed. "
-            "Build a new model at each call, and add your hooks to it there."
-        )
-    used_models.add(model)
+        raise _wrong_result("model", "a transformers masked language model", model)
     longest = getattr(model.config, "max_position_embeddings", np.inf) - first_position(model)
     for name, has, needs in [
         ("vocab_size", model.config.vocab_size, data.vocabulary.size),
@@ -86,7 +77,7 @@ def check_model(model: Any, data: Data) -> None:
         if has < needs:
             remedy = "Lower seq_len." if model.name_or_path else f"Raise {name} in its config."
             raise InputError(
-                f"{model.name_or_path or _OWN} has room for {has:,} where the run needs "
+                f"{model.name_or_path or 'The model'} has room for {has:,} where the run needs "
                 f"{needs:,}. {remedy}"
             )
     # The embedding of the pad id gets no gradient, which would silence an ordinary token.
@@ -101,20 +92,14 @@ def check_model(model: Any, data: Data) -> None:
 def check_loss(mean: Any) -> None:
     """Refuse what Method's `loss` returned, unless it is one number with a gradient."""
     if not (isinstance(mean, Tensor) and mean.ndim == 0 and mean.requires_grad):
-        raise InputError(
-            "Method's loss must return one number as a tensor with a gradient, such as "
-            f"model(**batch).loss, but it returned {_described(mean)}."
-        )
+        raise _wrong_result("loss", "one number, as a tensor with a gradient", mean)
 
 
 def check_optimizers(model: nn.Module, optimizers: Any) -> None:
     """Refuse what Method's `optimizers` returned, unless they hold just the model's parameters."""
     listed = isinstance(optimizers, list | tuple) and len(optimizers) > 0
     if not (listed and all(isinstance(one, torch.optim.Optimizer) for one in optimizers)):
-        raise InputError(
-            "Method's optimizers must return a list of torch optimisers, such as "
-            f"[torch.optim.AdamW(model.parameters())], but it returned {_described(optimizers)}."
-        )
+        raise _wrong_result("optimizers", "a list of torch optimisers", optimizers)
     held = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
     if missed := [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in held]:
         raise InputError(
@@ -132,10 +117,8 @@ def checked_mask(masked: Any, shape: tuple[int, ...], size: int) -> tuple[Ids, I
     """Return what Method's `mask` returned, if it is corrupted tokens and labels of this shape."""
     arrays = [np.asarray(one) for one in masked] if isinstance(masked, tuple | list) else []
     if len(arrays) != 2 or any(one.shape != shape or one.dtype.kind not in "iu" for one in arrays):
-        raise InputError(
-            f"Method's mask must return (corrupted, labels), two arrays of ids of shape {shape}, "
-            f"but it returned {' and '.join(map(_described, arrays or [masked]))}."
-        )
+        wanted = f"(corrupted, labels), two arrays of ids of shape {shape}"
+        raise _wrong_result("mask", wanted, *arrays or [masked])
     corrupted, labels = (one.astype(np.int64, copy=False) for one in arrays)
     for name, ids in (("corrupted tokens", corrupted), ("labels", labels[labels != IGNORE])):
         if len(wrong := ids[(ids < 0) | (ids >= size)]):

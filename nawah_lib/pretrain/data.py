@@ -101,11 +101,10 @@ class ChunkStream:
                 f"of {length:,}, and holdout_chunks is {holdout:,}. Lower seq_len or "
                 "holdout_chunks, or give more text."
             )
-        order = np.random.default_rng(seed if holdout_seed is None else holdout_seed).permutation(
-            total
-        )
+        holdout_seed = seed if holdout_seed is None else holdout_seed
+        order = np.random.default_rng(holdout_seed).permutation(total)
         self.training, self.held_out = order[: total - holdout], order[total - holdout :]
-        if holdout_seed not in (None, seed):
+        if holdout_seed != seed:
             self.training = np.random.default_rng(seed).permutation(self.training)
 
     def language_of(self, chunks: Ids) -> NDArray[np.intp]:
@@ -198,7 +197,10 @@ class Data:
         """Return `tokens`, unless one of them is beyond the vocabulary."""
         for extreme in (tokens.min(), tokens.max()):
             if not 0 <= extreme < self.vocabulary.size:
-                raise beyond_vocabulary("The bins hold", extreme, self.vocabulary.size)
+                raise InputError(
+                    f"The bins hold the id {extreme}, outside the vocabulary of "
+                    f"{self.vocabulary.size:,}. Set tokenizer_dir to the tokenizer that made them."
+                )
         return tokens
 
     @cached_property
@@ -222,11 +224,3 @@ class Data:
         specials = self.vocabulary.specials
         counts[[specials.bos, specials.eos, specials.pad]] = 1.0  # These are never labels.
         return counts / counts.sum()
-
-
-def beyond_vocabulary(place: str, token: int, size: int) -> InputError:
-    """Return the error for an id that the tokenizer does not have."""
-    return InputError(
-        f"{place} the id {token}, outside the tokenizer's vocabulary of {size:,}. "
-        "Set tokenizer_dir to the tokenizer that made the bins."
-    )

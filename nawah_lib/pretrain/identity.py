@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nawah_lib.ngram.layout import MemoryConfig
-from nawah_lib.pretrain.checks import check_method, check_model, checked_mask, used_models
+from nawah_lib.pretrain.checks import check_method, check_model, checked_mask
 from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, Ids
 from nawah_lib.pretrain.job import PretrainJob, mask_version
 from nawah_lib.pretrain.lesson import random_targets
@@ -17,6 +17,7 @@ from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import layers_of, patches_of
 from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.runs.errors import InputError
 from nawah_lib.training.dry_step import digest, dry_step, isolated, with_fixed_weights
 
 # Changing any of these would change every stored dry step.
@@ -52,15 +53,20 @@ def method_dry_step(
     # As a loss of one's own, it runs the model's own forward pass, whatever is patched there.
     method = replace(method, mask=lambda *_: (ids, labels), loss=partial(method.loss))
     memory = memory and replace(memory, table_rows=_TABLE_ROWS)
-    patches: list[str] = []
+    built: list[Any] = []
 
     def checked() -> Any:
         check_model(model := build(), data)
+        if model in built:
+            raise InputError(
+                "Method's model returned the same object again, which a run would have changed. "
+                "Build a new model at each call, and add your hooks to it there."
+            )
+        built.append(model)
         return model
 
     def job() -> PretrainJob:
-        used_models.discard(model := with_fixed_weights(checked))
-        patches.extend(f"{kind.__name__}.{name}" for kind, name, _ in patches_of(model))
+        model = with_fixed_weights(checked)
         made = PretrainJob(
             *(model, small, recipe, method, _STEPS),
             seed=0,
@@ -74,6 +80,7 @@ def method_dry_step(
         return made
 
     numbers = dry_step(job)
+    patches = [f"{kind.__name__}.{name}" for kind, name, _ in patches_of(built[-1])]
     masked = digest(array for pair in masks for array in pair)
     return {"patches": ", ".join(sorted(patches)), **numbers, "masks": masked}
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import embedding
 from transformers import BertForMaskedLM
 
-from nawah_lib.ngram.model import write_memory_model
 from nawah_lib.pretrain import checks, fused
 from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.heldout import held_out_scores
@@ -296,23 +295,8 @@ class PretrainJob(Job):
         if self.memory:
             self.memory.tables.store.load(folder)
 
-    def export(self, folder: Path) -> None:
-        """Save the model for transformers or, with a memory, for `ngram.load_memory_model`."""
-        if self.memory:
-            write_memory_model(self.network, self.data.tokenizer, folder)
-            return
-        tied = self.network.all_tied_weights_keys
-        known = {*tied, *tied.values()}
-        # transformers refuses weights that are shared without its knowing, so those are copied.
-        weights = {n: t if n in known else t.clone() for n, t in self.network.state_dict().items()}
-        self.network.save_pretrained(folder, state_dict=weights)
-
     def out_of_memory_advice(self) -> str:
-        each = self.data.chunks_per_step // world.size()
-        smaller = [n for n in range(1, self.micro_batch // 2 + 1) if each % n == 0]
-        if not smaller:
-            return "micro_batch is already 1: lower seq_len, hidden_size or num_layers."
         return (
-            f"Try micro_batch {smaller[-1]} with grad_accum {each // smaller[-1]}; "
-            "the run resumes from its last checkpoint."
+            f"Lower micro_batch from {self.micro_batch}, with grad_accum 0, and the run resumes "
+            "from its last checkpoint. Or else lower seq_len, hidden_size or num_layers."
         )

@@ -8,13 +8,12 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from nawah_lib.pretrain.attention import kernel_name
+from nawah_lib.pretrain.attention import runs_native
 from nawah_lib.pretrain.checks import WHY_LEFT_OUT
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.publish import publishing_file, record, written
 from nawah_lib.training import world
@@ -27,44 +26,29 @@ _HELD_OUT_COLUMNS = ("step", "language", "chunk", "loss", "masked_tokens")
 
 def describe_run(job: PretrainJob, recipe_name: str) -> None:
     """Say what a job trains, on what, and where."""
-    stream, recipe, chunks = job.data.stream, job.recipe, job.data.chunks_per_step
-    total, passes = sum(stream.counts.values()), job.steps / stream.steps_per_pass(chunks)
-    shares = ", ".join(f"{language_name(x)} {n / total:.1%}" for x, n in stream.counts.items())
-    each = [f"{chunks} chunks ({passes:,.2f} passes)"] * bool(recipe.masked_weight)
-    each += [f"{recipe.texts_per_chunk * chunks} short texts"] * bool(recipe.text_weight)
-    say(
-        f"{total:,} chunks of {stream.length:,} tokens ({shares}); "
-        f"{len(stream.held_out):,} held out."
-    )
+    stream, chunks = job.data.stream, job.data.chunks_per_step
+    counts = ", ".join(f"{language_name(name)} {n:,}" for name, n in stream.counts.items())
+    say(f"Chunks of {stream.length:,} tokens: {counts}; {len(stream.held_out):,} held out.")
     say(
         f"Training {job.network.num_parameters():,} parameters for {job.steps:,} steps of "
-        f"{' and '.join(each)}, recipe {recipe_name}, "
-        f"{'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
+        f"{chunks} chunks ({job.steps / stream.steps_per_pass(chunks):,.2f} passes), "
+        f"recipe {recipe_name}, {'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
         + (f" in {world.size()} processes." if world.size() > 1 else ".")
     )
-    if job.fused and not recipe.dropout and not job.compiled:
-        width = job.network.config.hidden_size // job.network.config.num_attention_heads
-        dtype = torch.bfloat16 if job.bf16 else torch.float32
-        say(f"Attention kernel: {kernel_name(job.device, dtype, stream.length, width)}.")
-    held = set(stream.language_of(stream.held_out).tolist())
-    for number, (language, count) in enumerate(stream.counts.items()):
-        if held and count and number not in held:
-            warn(f"No {language} chunk is held out, so it is not scored. Raise holdout_chunks.")
+    describe_method(job)
 
 
 def describe_method(job: PretrainJob) -> None:
     """Say which functions are the user's, which forward pass runs, and what the recipe loses."""
-    own, kind = list(job.method.own), type(job.network).__name__
-    if own:
-        say(f"Your own functions: {', '.join(own)}.")
+    if job.method.own:
+        say(f"Your own functions: {', '.join(job.method.own)}.")
     if not job.fused:
-        patched = not {"model", "loss"} & set(own) and kind == "BertForMaskedLM"
-        why = "which is patched" if patched else "and not the fused one"
-        say(f"{kind} runs through its own forward pass, {why}.")
-    starts = ("unigram_bias", "neighbour_heads", "word_table")
-    started = [name for name in starts if getattr(job.recipe, name)]
-    if "model" in own and started:
-        say(f"The recipe sets some of its first weights: {', '.join(started)}.")
+        say(f"{type(job.network).__name__} runs through its own forward pass, not the fused one.")
+    elif job.device.type == "cpu" and not (job.recipe.dropout or job.compiled):
+        dtype, config = torch.bfloat16 if job.bf16 else torch.float32, job.network.config
+        width = config.hidden_size // config.num_attention_heads
+        ours = runs_native(dtype, job.data.stream.length, width)
+        say("Attention kernel: Nawah's." if ours else "Attention kernel: torch's.")
     if job.left_out:
         parts = "; ".join(f"{name} {WHY_LEFT_OUT[name]}" for name in job.left_out)
         say(f"Left out of the recipe: {parts}.")

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM
 
-from nawah_lib.ngram.model import attach_saved_memory, load_memory_model
+from nawah_lib.ngram.model import attach_saved_memory, load_memory_model, write_memory_model
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.start import start_tokenizer
 from nawah_lib.runs.errors import InputError
@@ -82,7 +82,12 @@ def save_model(
         }
     )
     with quietly():
-        job.export(folder)
+        if job.memory:
+            write_memory_model(network, data.tokenizer, folder)
+        else:  # transformers refuses weights that are shared without its knowing: copy those.
+            tied = {*network.all_tied_weights_keys, *network.all_tied_weights_keys.values()}
+            weights = {n: t if n in tied else t.clone() for n, t in network.state_dict().items()}
+            network.save_pretrained(folder, state_dict=weights)
     if start and (tokenizer := start_tokenizer(start)):
         tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)
         save_auto_tokenizer(tokenizer, folder)
@@ -100,10 +105,9 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int =
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     has_memory = "ngram_orders" in config
     if build is None:
+        load = load_memory_model if has_memory else AutoModelForMaskedLM.from_pretrained
         with quietly():
-            return (load_memory_model if has_memory else AutoModelForMaskedLM.from_pretrained)(
-                folder
-            )
+            return load(folder)
     with seeded(seed):
         model, weights = build().eval(), load_file(folder / "model.safetensors")
     tensors = model.state_dict()

@@ -67,8 +67,9 @@ def digest(arrays: Iterable[Any]) -> str:
 def dry_step(build: Callable[[], Job]) -> dict[str, Any]:
     """Take step 0 of `build()`, a small job on the CPU in float32, and return what identifies it.
 
-    That is a digest of its batches' ids and labels, its loss, and the norms of its gradient and
-    of its update. The norm of Adam's first update hardly depends on the gradient.
+    That is a digest of its batches' ids and labels, its loss, and the norms of its gradient
+    before clipping and of its update.
+    The norm of Adam's first update hardly depends on the gradient.
     """
     with isolated():
         job = build()
@@ -80,12 +81,19 @@ def dry_step(build: Callable[[], Job]) -> dict[str, Any]:
         ids = [one for one in values if isinstance(one, Tensor) and not one.is_floating_point()]
         weights = [p for p in job.trainable.values() if p.requires_grad]
         before = [p.detach().clone() for p in weights]
+        backward, norms = job.backward, []
+
+        def measured(loss: Tensor) -> Tensor:
+            loss = backward(loss)
+            norms.append(_norm(p.grad for p in weights if p.grad is not None))
+            return loss
+
+        job.backward = measured  # type: ignore[method-assign]
         numbers = job.step(0)
-    gradients = (p.grad for p in weights if p.grad is not None)
     return {
         "masks": digest(ids),
         "loss": float(numbers["loss"]),
-        "grad_norm": float(numbers["grad_norm"] if "grad_norm" in numbers else _norm(gradients)),
+        "grad_norm": norms[-1],
         "update_norm": _norm(p.detach() - old for p, old in zip(weights, before, strict=True)),
     }
 

@@ -34,10 +34,9 @@ class Job(ABC):
     graphed = False
     """Whether the loss is replayed from CUDA graphs, which reuse the memory of their results."""
 
-    # A `Stepper` sets these three while it runs the job.
+    # A `Stepper` sets these two while it runs the job.
     prefetch: Callable[[int], Share] | None = None
     parallel: DistributedDataParallel | None = None
-    after_batch: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -108,8 +107,6 @@ class Job(ABC):
             set_seed(int(np.random.SeedSequence([self.seed, step, place]).generate_state(1)[0]))
             self.accumulating = place != max(share)
             yield self.to_device(batch)
-            if self.after_batch:
-                self.after_batch()
 
     def to_device(self, batch: Batch) -> Batch:
         """Return a micro-batch with its tensors on the device, without waiting for them."""

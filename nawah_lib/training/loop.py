@@ -27,13 +27,7 @@ from nawah_lib.training.checkpoints import (
     load_checkpoint,
     save_checkpoint,
 )
-from nawah_lib.training.devices import (
-    allowing_tf32,
-    is_out_of_memory,
-    seeded,
-    tune,
-    wait_for,
-)
+from nawah_lib.training.devices import allowing_tf32, is_out_of_memory, seeded, tune, wait_for
 from nawah_lib.training.job import Job, Share, map_tensors
 
 _GPU_READ_STEPS = 25  # Reading a loss waits for the GPU, so losses are read in batches.
@@ -86,7 +80,7 @@ class Stepper:
         job = self.job
         self._stack.close()
         self._reader.shutdown(cancel_futures=True)
-        job.prefetch = job.parallel = job.after_batch = None
+        job.prefetch = job.parallel = None
         job.model.zero_grad()
         if error and is_out_of_memory(error):
             advice = job.out_of_memory_advice()
@@ -105,9 +99,8 @@ class Stepper:
             self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
         return ready.result()
 
-    def run(self, step: int, after_batch: Callable[[], None] | None = None) -> Tensor:
+    def run(self, step: int) -> Tensor:
         """Take one step, and return this process's part of its loss, still on the device."""
-        self.job.after_batch = after_batch
         return self.job.step(step)["loss"]
 
     def dry_run(self, step: int = 0) -> int:

@@ -62,19 +62,6 @@ def test_every_vector_width_gives_the_same_and_is_compiled_once(lanes, tmp_path,
         assert (one.double() - expected).norm() < 1e-5 * expected.norm()
 
 
-def test_the_kernel_is_named_with_the_reason_for_a_slower_one(monkeypatch):
-    def name(keys=128):
-        return attention.kernel_name(torch.device("cpu"), torch.float32, keys, 64)
-
-    monkeypatch.setenv("NAWAH_ATTENTION", "native")
-    monkeypatch.setattr(attention, "native_kernel", lambda dtype: object())
-    assert name().startswith("Nawah's") and "multiple of 64" in name(100)
-    monkeypatch.setattr(attention, "native_kernel", lambda dtype: None)
-    assert "C compiler" in name()
-    monkeypatch.setenv("NAWAH_ATTENTION", "torch")
-    assert name() == "torch's"
-
-
 def test_recomputed_dropout_has_the_gradient_of_its_own_forward_pass(monkeypatch):
     monkeypatch.setattr(attention, "_KEPT_SCORES", 0)
 

@@ -33,7 +33,6 @@ from nawah_lib.pipeline.project import notebook_path
 from nawah_lib.pretrain.recipes import FAST, RECIPES
 from nawah_lib.runs.errors import ProtectedError
 from nawah_lib.runs.identity import differences
-from nawah_lib.stages.pretrain.data import bench_data
 from nawah_lib.stages.pretrain.stage import dry_step
 
 STOCK_FORWARD = BertOutput.forward
@@ -99,7 +98,7 @@ def test_what_the_mask_reads_and_a_patch_each_refuse_the_run(
 
 def test_one_number_among_32000_shows_in_the_masks(tiny, script):
     settings = tiny.replace(bench=1, bins={}, seq_len=128, chunks_per_step=32)
-    given = settings, Method(mask=script["weighted"]), bench_data(settings)[0]
+    given = settings, Method(mask=script["weighted"]), load_data(settings)
     before = dry_step(*given)
     for token in (5, 12_345, 31_999):
         change_one_number(script["FILE"], token, 2)

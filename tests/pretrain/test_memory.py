@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from nawah_lib.ngram import load_memory_model
 from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.saved import save_model
 from nawah_lib.stages.pretrain.data import make_data, open_bins
 from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.stage import run_pretraining
@@ -51,7 +52,7 @@ def test_no_masked_token_changes_a_training_prediction(settings, monkeypatch):
 def test_the_saved_model_predicts_as_the_trained_one(settings, tmp_path):
     job = new_job(settings)
     train(job, label=None)
-    job.export(tmp_path / "model")
+    save_model(job, tmp_path / "model")
     ids = job.data.stream.step(0, 2)
     labels = np.where(np.arange(ids.shape[1]) % 3 == 0, ids, IGNORE)
     logits = load_memory_model(tmp_path / "model")(torch.from_numpy(ids)).logits

@@ -16,7 +16,6 @@ from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.fused import agrees_with_forward
 from nawah_lib.pretrain.recipes import FAST
-from nawah_lib.stages.pretrain.data import bench_data
 from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.training.loop import train
 
@@ -178,7 +177,7 @@ def test_the_check_of_the_fused_pass_catches_a_quiet_patch(settings, forward, mo
 
 def test_at_32000_ids_a_loss_sees_true_labels_and_the_micro_batch_changes_nothing(settings):
     settings = settings.replace(bench=1, bins={}, seq_len=256, chunks_per_step=2, hidden_size=16)
-    data, seen = bench_data(settings)[0], []
+    data, seen = load_data(settings), []
     assert "candidates" in make_job(settings, data, 10).prepare(0)[0]
 
     def uneven(tokens, rate, vocabulary, rng):
@@ -279,9 +278,7 @@ def test_the_result_gives_the_model_as_it_was_trained(settings, capsys):
 @pytest.mark.parametrize("model", [wrapped, functools.partial(other_class, "modernbert")])
 def test_a_users_model_is_scored_as_itself(settings, model, monkeypatch):
     seen, apply = [], Backbone.apply
-    monkeypatch.setattr(
-        Backbone, "apply", lambda b, f, *rest: seen.append(f) or apply(b, f, *rest)
-    )
+    monkeypatch.setattr(Backbone, "apply", lambda b, f, *rest: seen.append(f) or apply(b, f, *rest))
     options = {"seeds": 2, "epochs": 0}
     settings = settings.replace(tasks=sample_tasks()[2:], task_options=options)
     result = run_pretraining(settings, Method(model=model))
@@ -332,9 +329,8 @@ def test_a_patch_that_only_long_texts_show_is_trained_through(settings, monkeypa
 
 def test_one_model_object_cannot_serve_two_runs(settings):
     model = bert(settings, load_data(settings).vocabulary)
-    trained(settings, method := Method(model=lambda *_: model))
     with pytest.raises(InputError, match="same object again"):
-        trained(settings, method)
+        run_pretraining(settings, Method(model=lambda *_: model))
 
 
 def test_shared_layers_and_a_fixed_random_hook_come_back_as_trained(settings):

@@ -176,7 +176,7 @@ def test_each_chunks_loss_adds_up_to_the_held_out_loss(tiny):
 
 @pytest.mark.parametrize(
     ("change", "noise", "words"),
-    [(0.001, 0, "stayed at 7.22"), (0.05, 1, "within chance"), (-1, 0.1, "fell from 7.22 to 6.22")],
+    [(0.05, 1, "within chance"), (-1, 0.1, "fell from 7.22 to 6.22")],
 )
 def test_a_change_in_loss_is_a_finding_only_beyond_chance(change, noise, words):
     spread = noise * np.resize([1, -1], 20)

@@ -100,8 +100,12 @@ def other_tokenizer(path):
         (None, {"bin_tokens": {"ar": 5}}, r"ar\.bin: its size gives .* declares 5"),
         (None, {"holdout_chunks": 10**6}, "No chunk is left to train on"),
         (None, {"chunks_per_step": 10**5}, "a step takes 100,000"),
-        (None, {"micro_batch": 3}, "micro_batch 3 does not fit a step of 8"),
-        (None, {"micro_batch": 4, "grad_accum": 4}, "Try micro_batch 4 with grad_accum 2"),
+        (None, {"micro_batch": 3}, "micro_batch 3 .* does not fit a step of 8"),
+        (None, {"micro_batch": 4, "grad_accum": 4}, "a divisor of 8"),
+        (None, {"share": 1.5}, "share"),
+        (None, {"share": {"ar": 0, "en": 0}}, "share"),
+        (None, {"share": {"ar": -1, "en": 2}}, "share"),
+        (None, {"hidden_size": 100}, "multiple of 64"),
         (None, {"nproc": 3}, "does not divide among 3"),
         (None, {"device": "cuda:99"}, "needs GPU 99"),
         (None, {"tasks": ["nowhere.csv"]}, "nowhere.csv: no such file"),
@@ -124,7 +128,7 @@ def test_bad_input_is_named_and_costs_nothing(tiny, tmp_path, harm, changes, mes
 def test_a_micro_batch_beyond_the_memory_names_one_that_fits(tiny, monkeypatch):
     monkeypatch.setattr(checks, "available_memory_gib", lambda: 4.0)
     large = tiny.replace(seq_len=2048, hidden_size=128, num_layers=8, chunks_per_step=128)
-    with pytest.raises(InputError, match="Try micro_batch 16 with grad_accum 8"):
+    with pytest.raises(InputError, match="Set micro_batch to 24 or less"):
         large.replace(micro_batch=128).check()
 
 

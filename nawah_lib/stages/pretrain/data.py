@@ -1,5 +1,6 @@
 """Find a run's bins and tokenizer, and refuse those that do not belong together."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +10,7 @@ from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.overlap import TOKEN_LIMIT, Leaks, Part, leaks_in_tokens
 from nawah_lib.bins.records import check_tokenizer
 from nawah_lib.bins.tokens import Tokens, open_tokens
-from nawah_lib.pretrain.data import (
-    ArrayTokens,
-    ChunkStream,
-    Data,
-    TooFewChunksError,
-    Vocabulary,
-    beyond_vocabulary,
-)
+from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, TooFewChunksError, Vocabulary
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.manifest import memo_folder, read_manifest
 from nawah_lib.stages.pretrain.settings import MAX_STEP_TOKENS, PretrainSettings
@@ -24,7 +18,7 @@ from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 BENCH_VOCABULARY = 32_000
 _SEARCHED_TOKENS = 2**26  # For leaks, however short the run: about a second
-_SCANNED_TOKENS = 2**28  # A larger bin is sampled before training; each step checks its own ids.
+_SCANNED_TOKENS = 2**28  # Of a larger bin, only the ids that are read are checked.
 
 
 def tokenizer_folder(settings: PretrainSettings) -> Path:
@@ -57,7 +51,8 @@ def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
     for tokens in sources.values():
         for prefix in tokens.prefixes:
             check_tokenizer(prefix, fingerprint, folder)
-        _check_ids(tokens, vocabulary)
+        if len(tokens) <= _SCANNED_TOKENS:
+            tokens.check_ids(vocabulary.size)
     if settings.init_from:
         from nawah_lib.pretrain.start import as_start_reads
 
@@ -75,20 +70,9 @@ def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
     return Data(stream, vocabulary, folder, settings.chunks_per_step)
 
 
-def _check_ids(tokens: Tokens, vocabulary: Vocabulary) -> None:
-    if len(tokens) <= _SCANNED_TOKENS:
-        tokens.check_ids(vocabulary.size)
-        return
-    window = 2**14
-    for start in np.linspace(0, len(tokens) - window, 1024, dtype=np.int64):
-        if (largest := tokens.read(start, window).max()) >= vocabulary.size:
-            place = f"{bin_path(tokens.prefixes[0])}: after token {start:,} comes"
-            raise beyond_vocabulary(place, largest, vocabulary.size)
-
-
 def load_data(settings: PretrainSettings) -> Data:
     """Return the stream and the vocabulary that a run with these settings trains on."""
-    return bench_data(settings)[0] if settings.bench else make_data(settings, open_bins(settings))
+    return _bench_data(settings) if settings.bench else make_data(settings, open_bins(settings))
 
 
 def find_leaks(settings: PretrainSettings, data: Data) -> Leaks:
@@ -108,29 +92,24 @@ def find_leaks(settings: PretrainSettings, data: Data) -> Leaks:
     return leaks_in_tokens(chunks, parts if len(starts) else [], limit, marks=(ids.bos, ids.eos))
 
 
-def bench_data(settings: PretrainSettings) -> tuple[Data, str]:
-    """Return data with the full-size vocabulary, and why it is generated if it is."""
-
-    def widened(vocabulary: Vocabulary) -> Vocabulary:
-        # Two made-up tokens in three begin a word, as in real text.
-        more = range(len(vocabulary.tokens), BENCH_VOCABULARY)
-        tokens = (*vocabulary.tokens, *(f"{'Ġ' * (n % 3 > 0)}{n}" for n in more))
-        return Vocabulary(BENCH_VOCABULARY, vocabulary.specials, tokens)
-
-    why = "there are no bins yet"
+def _bench_data(settings: PretrainSettings) -> Data:
+    """Return the bins with the full-size vocabulary or, where they cannot serve, generated ids."""
     if settings.bins or read_manifest(settings.folder.parent / "02_bins"):
-        why = "the bins are too small"
-        try:
+        with suppress(TooFewChunksError):
             data = make_data(settings, open_bins(settings))
-            if data.vocabulary.size > BENCH_VOCABULARY:
-                why = f"the bins have more than {BENCH_VOCABULARY:,} ids"
-            elif len(data.stream.training) >= settings.bench * settings.chunks_per_step:
-                return replace(data, vocabulary=widened(data.vocabulary)), ""
-        except TooFewChunksError:
-            pass
+            enough = len(data.stream.training) >= settings.bench * settings.chunks_per_step
+            if enough and data.vocabulary.size <= BENCH_VOCABULARY:
+                return replace(data, vocabulary=_widened(data.vocabulary))
     # Uniform ordinary ids cost a step just what real ones do.
     step = settings.chunks_per_step * settings.seq_len
-    count = step * min(settings.bench, 64, max(1, MAX_STEP_TOKENS // step))
+    count = step * min(settings.bench, 64, MAX_STEP_TOKENS // step)
     ids = np.random.default_rng(0).integers(5, BENCH_VOCABULARY, count, np.uint16)
     stream = ChunkStream({"generated": ArrayTokens(ids)}, settings.seq_len)
-    return Data(stream, widened(Vocabulary(0)), None, settings.chunks_per_step), why
+    return Data(stream, _widened(Vocabulary(0)), None, settings.chunks_per_step)
+
+
+def _widened(vocabulary: Vocabulary) -> Vocabulary:
+    # Two made-up tokens in three begin a word, as in real text.
+    more = range(len(vocabulary.tokens), BENCH_VOCABULARY)
+    tokens = (*vocabulary.tokens, *(f"{'Ġ' * (n % 3 > 0)}{n}" for n in more))
+    return Vocabulary(BENCH_VOCABULARY, vocabulary.specials, tokens)

@@ -15,6 +15,7 @@ from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.saved import has_text_vectors
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded, why_not_compile
@@ -75,8 +76,11 @@ def make_job(
     return job
 
 
-def take_dry_step(settings: PretrainSettings, data: Data, method: Method) -> dict[str, Any]:
-    """Return the dry step of a run. A small BERT stands in for the default model."""
+def dry_step(
+    settings: PretrainSettings, method: Method | None = None, data: Data | None = None
+) -> dict[str, Any]:
+    """Return what identifies a run's code. A small BERT stands in for the default model."""
+    method, data = method or Method(), data or load_data(settings)
     build = partial(method.model, settings, data.vocabulary)
     if not ("model" in method.own or settings.init_from):
         shape = min(settings.hidden_size, _DRY_WIDTH), min(settings.num_layers, _DRY_LAYERS)

@@ -81,17 +81,11 @@ class PretrainResult(Manifest):
                 f"The text has {ids.shape[1]:,} tokens, and the model was trained on "
                 f"{tokenizer.model_max_length:,} (seq_len). Give a shorter one."
             )
-        best = model(input_ids=ids).logits[0, places].softmax(1).topk(guesses)
-        rows = []
+        best, rows = model(input_ids=ids).logits[0, places].softmax(1).topk(guesses), []
         for mask, place in enumerate(places):
-            for token, probability in zip(best.indices[mask], best.values[mask], strict=True):
-                filled = ids[0].index_fill(0, place, token)[1:-1]
-                words = (
-                    tokenizer.decode(token).strip(),
-                    probability.item(),
-                    tokenizer.decode(filled),
-                )
-                rows.append((mask + 1, *words))
+            for token, chance in zip(best.indices[mask], best.values[mask].tolist(), strict=True):
+                sentence = tokenizer.decode(ids[0].index_fill(0, place, token)[1:-1])
+                rows.append((mask + 1, tokenizer.decode(token).strip(), chance, sentence))
         return pd.DataFrame(rows, columns=["mask", "guess", "probability", "sentence"])
 
     def embed(self, texts: Sequence[str]) -> "Tensor":
@@ -236,50 +230,37 @@ def seconds(metrics: Mapping[str, Any]) -> float:
 
 
 def conclusion(manifest: Manifest) -> str:
-    """Say in words what a finished run found."""
+    """Say in a few lines what a finished run found."""
     metrics, held_out = manifest.metrics, manifest.table("eval")
-    masked = metrics["tokens"] > 0
-    seen = [f"{metrics['tokens']:,} tokens ({metrics['passes']:,.2f} passes)"] * masked
+    seen = [f"{metrics['tokens']:,} tokens ({metrics['passes']:,.2f} passes)"]
     seen += [f"{metrics['texts']:,} short texts"] if "texts" in metrics else []
-    sentences = [
+    lines = [
         f"{metrics['parameters']:,} parameters saw {' and '.join(seen)} "
         f"in {duration(seconds(metrics))}."
     ]
-    if "similarity" in held_out:
-        last = held_out[held_out.step == held_out.step.max()].dropna(subset="similarity")
-        sentences += [
-            f"{language_name(row['language'])} held-out texts have a mean cosine of "
-            f"{row['similarity']:.2f} to their targets."
-            for row in last.to_dict("records")
-        ]
-    if not masked:
-        sentences.append("The masked head was not trained, so this model fills no gaps.")
     chunks = manifest.table("heldout") if "heldout.csv" in manifest.outputs else held_out[:0]
-    for language, rows in held_out.groupby("language", sort=False) if masked else ():
-        own = chunks[chunks.language == language]
-        sentence = _change_in_loss(rows, own, held_out.language.nunique())
-        best = rows.loc[rows.loss.idxmin()]
-        if rows.loss.iloc[-1] > best.loss + 0.05 and best.step:
-            sentence += f"; it was lowest at step {best.step:,}"
-            sentence += ", so more text may help" if metrics["passes"] > 1 else ""
-        sentences.append(f"{language_name(str(language))} held-out loss {sentence}.")
-    if leaks := metrics.get("leaks", "The held-out text was not searched for leaks."):
-        sentences.append(leaks)
+    for language, rows in held_out.groupby("language", sort=False):
+        name, own = language_name(str(language)), chunks[chunks.language == language]
+        if metrics["tokens"]:
+            change = _change_in_loss(rows, own, held_out.language.nunique())
+            lines.append(f"{name} held-out loss {change}.")
+        if "similarity" in rows and rows.similarity.notna().any():
+            cosine = rows.similarity.iloc[-1]
+            lines.append(f"{name} held-out texts have a cosine of {cosine:.2f} to their targets.")
+    lines.append(metrics.get("leaks", "The held-out text was not searched for leaks."))
     if "downstream.csv" in manifest.outputs:
-        sentences.append(evaluate.conclusion(manifest.table("downstream")))
-    return "\n".join(sentences)
+        lines.append(evaluate.conclusion(manifest.table("downstream")))
+    return "\n".join(filter(None, lines))
 
 
 def _change_in_loss(rows: "pd.DataFrame", chunks: "pd.DataFrame", comparisons: int) -> str:
-    first, last = f"{rows.loss.iloc[0]:.2f}", f"{rows.loss.iloc[-1]:.2f}"
-    if first == last:
-        return f"stayed at {last}"
+    ends = f"from {rows.loss.iloc[0]:.2f} to {rows.loss.iloc[-1]:.2f}"
     if chunks.step.nunique() < 2:  # Format 1 kept no losses by chunk, so there is no interval.
-        return f"was {first} at the start and {last} at the end"
+        return f"went {ends}"
     before, after = (
         verdicts.mean_loss(one.loss, one.masked_tokens) for _, one in chunks.groupby("step")
     )
     change = verdicts.difference(after, before, comparisons=comparisons)
     if not change.sign:
-        return f"went from {first} to {last}, which is within chance"
-    return f"{'fell' if change.sign < 0 else 'rose'} from {first} to {last}: {change:+.2f}"
+        return f"went {ends}, which is within chance"
+    return f"{'fell' if change.sign < 0 else 'rose'} {ends}: {change:+.2f}"

@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from nawah_lib.corpus.sample import sample_journeys, sample_tasks
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
-from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Recipe, checked_options
+from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Fraction, Recipe, Weight, checked_options
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
@@ -77,7 +77,7 @@ class PretrainSettings(StageSettings):
     cache_dir: Location = Field(
         "", description="Keeps the teacher's vectors, which runs can share; empty for run_dir/cache"
     )
-    recipe_options: dict[str, Any] = Field(
+    recipe_options: Annotated[dict[str, Any], AfterValidator(checked_options)] = Field(
         {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
     )
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
@@ -115,7 +115,7 @@ class PretrainSettings(StageSettings):
         lt=2**32,
         description="Chooses the held-out chunks, so that seeds can share them; None for seed",
     )
-    share: float | dict[str, float] | None = Field(
+    share: Fraction | dict[str, Weight] | None = Field(
         None, description="The first language's share, or a map of weights; None for equal shares"
     )
     bins: Annotated[dict[str, Locations], BeforeValidator(_by_language)] = Field(
@@ -165,65 +165,30 @@ class PretrainSettings(StageSettings):
         False, description="With the memory, keep its tables in a mapped file"
     )
 
-    @field_validator("recipe_options")
-    @classmethod
-    def _check_recipe_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return checked_options(options)
-
-    @field_validator("share")
-    @classmethod
-    def _check_share(cls, share: float | dict[str, float] | None) -> Any:
-        if isinstance(share, float) and not 0 <= share <= 1:
-            raise ValueError(f"{share} is no share. Give a number from 0 to 1.")
-        if (
-            isinstance(share, dict)
-            and share
-            and (min(share.values()) < 0 or not any(share.values()))
-        ):
-            raise ValueError("no weight may be negative, and one must be above 0.")
-        return share
-
-    @field_validator("hidden_size")
-    @classmethod
-    def _check_hidden_size(cls, size: int) -> int:
-        if size > 64 and size % 64:
-            raise ValueError(
-                f"{size} does not divide into heads of 64. Use {round(size / 64) * 64}."
-            )
-        return size
-
-    @model_validator(mode="after")
-    def _check_step(self) -> Self:
-        if (tokens := self.chunks_per_step * self.seq_len) > MAX_STEP_TOKENS:
-            raise ValueError(
-                f"A step of {tokens:,} tokens is over the limit of {MAX_STEP_TOKENS:,}. "
-                "Lower chunks_per_step or seq_len."
-            )
-        self.micro_batch_size(self.processes)
-        for name in ("learning_rate", "warmup_steps"):
-            if getattr(self, name) is not None and name in self.recipe_options:
-                raise ValueError(f"{name} is set in recipe_options as well. Give it once.")
-        return self
-
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         masks, texts = self.chosen_recipe.masked_weight, self.chosen_recipe.text_weight
+        start, tokens = Path(self.init_from), self.chunks_per_step * self.seq_len
+        twice = [n for n in ("learning_rate", "warmup_steps") if getattr(self, n) is not None]
+        twice = [name for name in twice if name in self.recipe_options]
+        replaced = start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-")
+        width, weights = self.hidden_size, self.share if isinstance(self.share, dict) else {}
         for wrong, cause in [
+            (width > 64 and width % 64, f"hidden_size is {width}. Above 64, use a multiple of 64"),
+            (weights and not any(weights.values()), "share is all zeros. Raise one weight"),
+            (tokens > MAX_STEP_TOKENS, f"chunks_per_step × seq_len is over {MAX_STEP_TOKENS:,}"),
+            (twice, f"{' and '.join(twice)} is set in recipe_options as well. Give it once"),
             (self.teacher and self.recipe == "reference", "teacher does not go with `reference`"),
             (self.teacher and not texts, "teacher has no effect when text_weight is 0"),
             (self.ngram_memory and not masks, "ngram_memory learns nothing if masked_weight is 0"),
             (self.bench and (self.init_from or not masks), "bench times new masked models only"),
             (self.keep_step and self.max_minutes, "keep_step needs max_steps, and not max_minutes"),
+            (self.keep_step and not self.init_from, "keep_step needs a Trainer's checkpoint"),
+            (replaced, "init_from is the model that this run replaces. Choose another run_dir"),
         ]:
             if wrong:
-                raise ValueError(f"Parameter {cause}. Leave one of them out.")
-        start = Path(self.init_from)
-        if self.keep_step and not self.init_from:
-            raise ValueError("Parameter keep_step needs a Trainer's checkpoint as init_from.")
-        if start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-"):
-            raise ValueError(
-                "init_from is the model that this run replaces. Choose another run_dir."
-            )
+                raise ValueError(f"Parameter {cause}.")
+        self.micro_batch_size(self.processes)
         return self
 
     @property
@@ -338,14 +303,10 @@ class PretrainSettings(StageSettings):
             counts = (0, chunks // candidate, chunks // candidate // processes)
             if size in (0, candidate) and count in counts:
                 return candidate
-        given = [f"{n} {v}" for n, v in (("micro_batch", size), ("grad_accum", count)) if v]
-        choice = min(fitting, key=lambda n: abs(n - (size or chunks / count)))
-        among = f" among {processes} processes" if processes > 1 else ""
         raise InputError(
-            f"{' × '.join(given)} does not fit a step of {chunks} chunks (chunks_per_step){among}. "
-            f"Try micro_batch {choice} with grad_accum {chunks // choice // processes}"
-            + (f", or chunks_per_step {size * count * processes}." if size and count else ".")
-            + f" {REFERENCE_HINT}" * (self.profile != "full")
+            f"micro_batch {size} with grad_accum {count} does not fit a step of {chunks} chunks "
+            f"(chunks_per_step). Set only micro_batch, to a divisor of {chunks // processes}. "
+            f"{REFERENCE_HINT}"
         )
 
     def needs(self) -> tuple[str, ...]:
@@ -398,10 +359,7 @@ class PretrainSettings(StageSettings):
             check_tasks(self.task_files, scoring)
         if self.device.startswith("cuda") or (self.nproc > 1 and self.device == "auto"):
             _device_type(self)
-        _check_memory(self)
-        if not self.bench:
-            # Three checkpoints exist for a moment, each with the weights and two moments.
-            require_disk(self.folder, 10 * 4 * _parameters(self), "saving checkpoints")
+        _check_room(self)
 
     def check_upstream(self, planned: Mapping[str, StageSettings]) -> None:
         if not self.ngram_memory or self.bench:
@@ -448,36 +406,22 @@ def _device_type(settings: PretrainSettings) -> str:
     return choose_device(settings.device, settings.nproc - 1).type
 
 
-def _parameters(settings: PretrainSettings) -> int:
-    if (
-        weights := Path(settings.init_from, "model.safetensors")
-    ).is_absolute() and weights.exists():
-        return weights.stat().st_size // 4
-    return settings.hidden_size * (34_000 + 12 * settings.num_layers * settings.hidden_size)
-
-
-def _least_memory_gib(settings: PretrainSettings, micro_batch: int) -> float:
-    """Return a low estimate, so that a run that would have fitted is never refused."""
-    bytes_per_unit = 64 if settings.recipe == "reference" else 36  # Activations kept for backward
-    units = micro_batch * settings.seq_len * settings.num_layers * settings.hidden_size
-    each = _RUNTIME_GIB + (16 * _parameters(settings) + bytes_per_unit * units) / GIB
-    return settings.nproc * each
-
-
-def _check_memory(settings: PretrainSettings) -> None:
-    # Linux kills a process that outgrows the memory, so on a CPU there is no error to catch.
+def _check_room(settings: PretrainSettings) -> None:
+    """Refuse a run that cannot fit. The estimates are low, so that one that can is let through."""
+    width, start = settings.hidden_size, Path(settings.init_from, "model.safetensors")
+    weights = 4 * width * (34_000 + 12 * settings.num_layers * width)  # Bytes
+    if start.is_absolute() and start.exists():
+        weights = start.stat().st_size
+    if not settings.bench:  # For a moment there are three checkpoints, with two moments each.
+        require_disk(settings.folder, 10 * weights, "saving checkpoints")
+    activations = 64 if settings.recipe == "reference" else 36  # Bytes for each hidden unit
+    chunk = activations * settings.seq_len * settings.num_layers * width / GIB
     size, free = settings.micro_batch_size(settings.processes), available_memory_gib()
-    needed = _least_memory_gib(settings, size)
-    if needed <= free or _device_type(settings) != "cpu":
-        return
-    each = settings.chunks_per_step // settings.processes
-    fitting = [
-        n for n in range(1, size) if each % n == 0 and _least_memory_gib(settings, n) < free / 2
-    ]
-    remedy = "Lower seq_len, hidden_size, num_layers or nproc."
-    if fitting:
-        remedy = f"Try micro_batch {fitting[-1]} with grad_accum {each // fitting[-1]}."
-    raise InputError(
-        f"Out of memory: micro_batch {size} of {settings.seq_len:,} tokens needs at least "
-        f"{needed:,.1f} GiB, and {free:,.1f} GiB is free. {remedy}"
-    )
+    spare = free / settings.nproc - _RUNTIME_GIB - 4 * weights / GIB
+    # Linux kills a process that outgrows the memory, so on a CPU there is no error to catch.
+    if size * chunk > spare and _device_type(settings) == "cpu":
+        raise InputError(
+            f"Out of memory: micro_batch {size} does not fit in the {free:,.1f} GiB that is free. "
+            f"Set micro_batch to {max(1, int(spare / 2 / chunk))} or less and grad_accum to 0, or "
+            "lower seq_len, hidden_size, num_layers or nproc."
+        )

@@ -2,45 +2,49 @@
 
 import shutil
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nawah_lib import evaluate
-from nawah_lib.bins.names import natural_order
+from nawah_lib.pretrain import saved
 from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.logs import write_tables
+from nawah_lib.pretrain.method import Method
+from nawah_lib.pretrain.model import patches_of
+from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
-from nawah_lib.runs.errors import InputError, ProtectedError, warn
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
-from nawah_lib.runs.identity import differences
-from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.publish import record, written
 from nawah_lib.runs.stage import Stage, open_stage
-from nawah_lib.stages.pretrain import results
+from nawah_lib.stages.pretrain import launch, results
+from nawah_lib.stages.pretrain.bench import run_bench
 from nawah_lib.stages.pretrain.data import find_leaks, load_data
+from nawah_lib.stages.pretrain.job import dry_step
 from nawah_lib.stages.pretrain.results import PretrainResult
 from nawah_lib.stages.pretrain.settings import PretrainSettings
-
-if TYPE_CHECKING:
-    from nawah_lib.pretrain.method import Method
+from nawah_lib.training.checkpoints import CHECKPOINTS, REPLACEMENT, find_checkpoint, working_folder
+from nawah_lib.training.devices import choose_device
+from nawah_lib.training.models import LINEAGE_KEY
 
 _OF_TRAINING = ("model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER)
 _PUBLISHED_APART = ("checkpoints", "tensorboard", "train.csv", "eval.csv")  # While it trains
 _BENCH = "bench.csv"
 
 
-def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) -> PretrainResult:
+def run_pretraining(settings: PretrainSettings, method: Method | None = None) -> PretrainResult:
     """Train, evaluate and save the model, or resume an earlier call that was stopped.
 
     With `bench`, only time some steps. What is returned then is not saved, and its `metrics`
     are the row of `bench.csv`.
     """
-    from nawah_lib.pretrain.method import Method
-
     if not isinstance(method := Method() if method is None else method, Method):
         raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
     if settings.bench:
-        return PretrainResult(_bench(settings, method), settings, method)
+        return PretrainResult(run_bench(settings, method), settings, method)
     inputs, data = settings.inputs(), load_data(settings)
     with open_stage(
         settings,
@@ -48,7 +52,7 @@ def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) 
         protect="a trained model",
         functions=method.own,
         dry_step=lambda: dry_step(settings, method, data),
-        carry=[settings.folder / "checkpoints"],  # A Trainer's checkpoint there may be the start.
+        carry=[settings.folder / CHECKPOINTS],  # A Trainer's checkpoint there may be the start.
     ) as stage:
         if not stage.finished:
             settings.check()
@@ -60,36 +64,13 @@ def run_pretraining(settings: PretrainSettings, method: "Method | None" = None) 
         return PretrainResult(stage.manifest, settings, method)
 
 
-def dry_step(
-    settings: PretrainSettings, method: "Method | None" = None, data: Data | None = None
-) -> dict[str, Any]:
-    """Return the numbers that identify a run's code, whatever its seed, device and processes."""
-    from nawah_lib.pretrain.method import Method
-    from nawah_lib.stages.pretrain.job import take_dry_step
-
-    return take_dry_step(settings, data or load_data(settings), method or Method())
-
-
-def _bench(settings: PretrainSettings, method: "Method") -> Manifest:
-    from nawah_lib.runs.code import refuse_redefined
-    from nawah_lib.stages.pretrain.launch import Task, run_bench
-
-    settings.require_current()
-    refuse_redefined(method.own)
-    settings.check()
-    row = run_bench(Task(settings, method, settings.folder))
-    return Manifest(
-        settings.folder, settings.stage, settings.recorded(), {}, {}, row, row["seconds"]
-    )
-
-
 def _finish(stage: Stage, settings: PretrainSettings, metrics: dict[str, Any], work: Path) -> None:
     """Publish the result, with what was published beside it while it trained in `work`."""
     folder, start = stage.folder, Path(settings.init_from)
     carry = [*(work / name for name in _PUBLISHED_APART), folder / _BENCH]
     if work == folder:
-        carry.append(folder / "replacement")  # A forced run that is unfinished can still resume.
-    elif start.is_relative_to(folder / "checkpoints"):  # An input stays where it is.
+        carry.append(folder / REPLACEMENT)  # A forced run that is unfinished can still resume.
+    elif start.is_relative_to(folder / CHECKPOINTS):  # An input stays where it is.
         shutil.copytree(start, work / start.relative_to(folder), dirs_exist_ok=True)
     bench = written(folder, _BENCH)
     stage.finish(metrics, carry=carry)
@@ -101,13 +82,6 @@ def _keep_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[st
     """If only the tasks changed, take over the finished model, and return its metrics."""
     if not (previous := stage.previous) or settings.force:
         return None
-    # Among the stage's reasons, other tasks would hide another dry step.
-    then, now = map(settings.model_identity, (previous.identity(settings), stage.identity()))
-    if reasons := differences(then, now):
-        raise ProtectedError(
-            f"{stage.folder} holds a trained model made otherwise: {reasons[0]}. "
-            "Choose another run_dir, or set force (--force) to replace it."
-        )
     damaged = {Path(why.name).parts[0] for why in stage.reasons if why.kind == "output"}
     if damaged & {*_OF_TRAINING} or list(previous.metrics["chunks"]) != data.stream.languages:
         return None
@@ -116,18 +90,9 @@ def _keep_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[st
 
 
 def _train_model(
-    stage: Stage, settings: PretrainSettings, method: "Method", data: Data
+    stage: Stage, settings: PretrainSettings, method: Method, data: Data
 ) -> tuple[dict[str, Any], Path]:
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
-    from nawah_lib.pretrain import saved
-    from nawah_lib.pretrain.logs import write_tables
-    from nawah_lib.pretrain.model import patches_of
-    from nawah_lib.pretrain.teacher import Teacher
-    from nawah_lib.stages.pretrain import launch
-    from nawah_lib.training.checkpoints import CHECKPOINTS, find_checkpoint, working_folder
-    from nawah_lib.training.devices import choose_device
-    from nawah_lib.training.models import LINEAGE_KEY
-
     stream, code, force = data.stream, stage.code[0], settings.force
     identity = {"languages": stream.languages, **settings.model_identity(stage.identity())}
     teacher = None
@@ -138,8 +103,6 @@ def _train_model(
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
     if not force:  # Refuse another run's checkpoints before anything slow.
         find_checkpoint(work / CHECKPOINTS, identity)
-    if not settings.init_from:
-        _mention_trainer_checkpoints(stage.folder / CHECKPOINTS)
     leaks = find_leaks(settings, data)
     leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
     if leaks.count:
@@ -148,8 +111,9 @@ def _train_model(
     if settings.init_from:
         leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
     data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
-    task = launch.Task(settings, method, work, identity, code)
-    job, history, target_seconds = launch.run_training(task, data, teacher)
+    training = partial(launch.run_training, settings, method, work, identity, code)
+    with launch.workers(settings, method, training):
+        job, history, target_seconds = training(data, teacher)
     stage.resumes(history.code)
 
     model = stage.out / "model"
@@ -200,19 +164,10 @@ def _train_model(
     return metrics, work
 
 
-def _mention_trainer_checkpoints(folder: Path) -> None:
-    if found := natural_order(folder.glob("checkpoint-[0-9]*")):
-        warn(
-            f"{found[-1]} is a checkpoint of transformers' Trainer, and this run does not resume "
-            "from it. For its weights, set init_from to that folder; for its place in the stream "
-            "and the schedule as well, set keep_step."
-        )
-
-
 def _score(
     stage: Stage,
     settings: PretrainSettings,
-    method: "Method",
+    method: Method,
     tasks: Any,
     data: Data,
     metrics: dict[str, Any],
@@ -234,8 +189,6 @@ def _score(
         metrics["headline"]["Share of held-out text in training"] = round(share, 3)
     model, table, stock = stage.out / "model", None, metrics.get("stock", True)
     if tasks:
-        from nawah_lib.pretrain.saved import load_model
-
         build = None if stock else results.model_builder(settings, method, model)
         table = evaluate.evaluate_encoder(
             model,
@@ -243,7 +196,7 @@ def _score(
             settings.scoring_of(metrics),
             seed=settings.seed,
             device=settings.device,
-            loader=(lambda _: load_model(model, build, settings.seed)) if build else None,
+            loader=(lambda _: saved.load_model(model, build, settings.seed)) if build else None,
             untrained=build,
             bins=data.stream.sources,
             split_seed=settings.holdout_seed,
@@ -255,26 +208,20 @@ def _score(
         "Parameters": metrics["parameters"],
         "Recipe": settings.recipe_name,
         **amounts,
-        **({"Passes over the text": metrics["passes"]} if masked else {}),
+        "Passes over the text": metrics["passes"],
         "Steps": metrics["steps"],
         "Sequence length": settings.seq_len,
         "Seed": str(settings.seed),
         "Training time": f"{duration(results.seconds(metrics))} on {metrics['device']}",
+        "Changes to the recipe": str(settings.recipe_options or ""),
+        "Held-out text": metrics.get("leaks"),
+        "The author's own functions": ", ".join(stage.functions),
+        "Memory": settings.ngram_memory and "n-grams; load it by nawah_lib.ngram.load_memory_model",
     }
-    if settings.recipe_options:
-        facts["Changes to the recipe"] = str(settings.recipe_options)
-    if metrics.get("leaks"):
-        facts["Held-out text"] = metrics["leaks"]
-    if stage.functions:
-        facts["The author's own functions"] = ", ".join(stage.functions)
-    if settings.ngram_memory:
-        facts["Memory"] = (
-            "hashed n-grams; nawah_lib.ngram.load_memory_model loads the model with it"
-        )
     evaluate.write_model_card(
         model,
         languages=list(metrics["chunks"]),
-        facts=facts,
+        facts={name: value for name, value in facts.items() if value},
         held_out=held_out if masked else None,
         lineage=metrics.get("lineage", ()),
         masked_head=masked,

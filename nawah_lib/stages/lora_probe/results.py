@@ -26,7 +26,11 @@ def plot_gradients(table: pd.DataFrame) -> Figure:
         label = f"{mode} probe"
         axes.plot(rows.block, rows.norm, linewidth=0.8, label=label, **series_style(index), **look)
     axes.set_title("The gradient on its way back, from right to left")
-    axes.set(xlabel="Block", ylabel="Norm at the block's output", yscale="log")
+    axes.set(xlabel="Block", ylabel="Norm at the block's output")
+    if table.norm.max() > 30 * table.norm.min():
+        axes.set_yscale("log")
+    else:  # From zero, or a slight decay would look like a vanishing gradient.
+        axes.set_ylim(0, 1.15 * table.norm.max())
     axes.legend()
     return figure
 

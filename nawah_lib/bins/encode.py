@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import count, islice
 from pathlib import Path
@@ -11,7 +12,7 @@ from threading import Event
 
 from nawah_lib.bins.encoder import EncoderSpec, choose_encoder
 from nawah_lib.bins.executors import Executor, open_executor
-from nawah_lib.bins.joining import BinStats, join_pieces
+from nawah_lib.bins.joining import BinStats, find_cutoff, join_pieces
 from nawah_lib.bins.overlap import Overlap
 from nawah_lib.bins.pieces import FORMAT_VERSION, Partition, Piece, PieceOptions, plan_partitions
 from nawah_lib.corpus.options import MIB, ReadOptions
@@ -19,6 +20,7 @@ from nawah_lib.corpus.read import first_documents, no_documents
 from nawah_lib.corpus.spans import estimate_text_size
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import is_remote
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.privacy import redact
@@ -49,18 +51,21 @@ class _Language:
     executor: Executor
     pool: ThreadPoolExecutor
     progress: Progress
+    size: int  # An estimate of the bytes of its text
+    spread: bool  # `max_tokens` come from all over it.
     stop: Event = field(default_factory=Event)  # Set when no more pieces are wanted
-    reused: list[bool] = field(default_factory=list)  # For each piece
+    reused: dict[Path, bool] = field(default_factory=dict)  # For each piece
 
     def write(self, prefix: Path) -> BinStats:
         try:
-            stats = join_pieces(self._pieces(), prefix, self.options)
+            share, cutoff = self._sample() if self.spread else (None, None)
+            stats = join_pieces(self._pieces(share), prefix, self.options, cutoff)
         finally:
             self.stop.set()
         if not stats.tokens and stats.drops["excluded"]:
             raise InputError(
-                f"{prefix.name}: every document holds text from exclude, so none is left. "
-                "Check that exclude names the held-out files, and not the corpus."
+                f"{prefix.name}: every document holds held-out text, so none is left. Check that "
+                "exclude, tasks and 01's valid_corpora name held-out files, and not the corpus."
             )
         if not stats.tokens:
             raise no_documents(self.files, stats.drops)
@@ -68,12 +73,23 @@ class _Language:
             say(f"{prefix.name}: the corpus ends at {stats.tokens:,} tokens, short of max_tokens.")
         return stats
 
-    def _pieces(self) -> Iterator[tuple[Partition, Piece]]:
+    def _sample(self) -> tuple[float, float]:
+        """Encode a share of the documents that holds `max_tokens`. Return it, and the cutoff."""
+        wanted = self.options.max_tokens
+        share = (wanted * _BYTES_PER_TOKEN + self.options.piece_bytes) / max(self.size, 1)
+        while True:
+            cutoff, tokens = find_cutoff(self._pieces(share := min(share, 1.0)), self.options)
+            if tokens >= wanted or share == 1:
+                return share, cutoff
+            share *= 1.5 * wanted / max(tokens, wanted / 10)
+            self.progress.total = (self.progress.total or 0) + self.size
+
+    def _pieces(self, share: float | None) -> Iterator[tuple[Partition, Piece]]:
         planned = enumerate(plan_partitions(self.files, self.options))
-        started = (self._start(number, partition) for number, partition in planned)
+        started = (self._start(number, partition, share) for number, partition in planned)
         # Work past `max_tokens` is wasted, so with a limit only a few partitions run ahead.
-        ahead = self.executor.workers * (1 if self.options.max_tokens else 64) + 1
-        running = deque(islice(started, ahead))
+        ends_early = self.options.max_tokens and not self.spread
+        running = deque(islice(started, self.executor.workers * (1 if ends_early else 64) + 1))
         while running:
             partition, saved, future = running.popleft()
             while path := saved.get():
@@ -83,32 +99,43 @@ class _Language:
             future.result()
             running.extend(islice(started, 1))
 
-    def _start(self, number: int, partition: Partition) -> tuple[Partition, SimpleQueue, Future]:
+    def _start(
+        self, number: int, partition: Partition, share: float | None
+    ) -> tuple[Partition, SimpleQueue, Future]:
         if self.stop.is_set():
             raise CancelledError
         saved: SimpleQueue[Path | None] = SimpleQueue()
-        future = self.pool.submit(self._save, number, partition, saved)
+        future = self.pool.submit(self._save, number, partition, share, saved)
         future.add_done_callback(lambda _: saved.put(None))
         return partition, saved, future
 
-    def _save(self, number: int, partition: Partition, saved: SimpleQueue) -> None:
-        """Put the path of each piece in `saved`. Those of an earlier run are not made again."""
+    def _save(
+        self, number: int, partition: Partition, share: float | None, saved: SimpleQueue
+    ) -> None:
+        """Put the path of each piece in `saved`. Those that are on the disk are not made again.
+
+        It waits for no other thread, so a task that is queued behind it always gets its turn.
+        """
         records, made = 0, None
-        for part in count():
-            if self.stop.is_set():
-                raise CancelledError
-            path = self.folder / f"{number:06d}-{part:05d}.piece"
-            if made or not (piece := Piece.load(path)):
-                made = made or self.executor.run(partition, records, self.stop)
-                piece = next(made)
-                piece.save(path)
-            saved.put(path)
-            records += len(piece.lengths)
-            self.reused.append(made is None)
-            done = piece.lengths if self.options.max_tokens else piece.sizes
-            self.progress.advance(int(done.sum()))
-            if piece.last:
-                return
+        with ExitStack() as stack:
+            for part in count():
+                if self.stop.is_set():
+                    raise CancelledError
+                path = self.folder / f"{share or 'all'}-{number:06d}-{part:05d}.piece"
+                if made or not (piece := Piece.load(path)):
+                    made = made or stack.enter_context(
+                        closing(self.executor.run(partition, records, share, self.stop))
+                    )
+                    piece = next(made)
+                    piece.save(path)
+                saved.put(path)
+                records += len(piece.lengths)
+                if path not in self.reused:
+                    self.reused[path] = made is None
+                    done = piece.lengths if self.progress.unit == "tokens" else piece.sizes
+                    self.progress.advance(int(done.sum()))
+                if piece.last:
+                    return
 
 
 def encode_corpora(
@@ -119,7 +146,8 @@ def encode_corpora(
     scratch: Path,
     *,
     max_tokens: int = 0,
-    deduplicate: bool = False,
+    spread: bool = True,
+    deduplicate: bool = True,
     exclude: Overlap | None = None,
     fast: bool = True,
     piece_bytes: int = 4 * MIB,
@@ -128,8 +156,9 @@ def encode_corpora(
 ) -> Encoded:
     """Write `<language>.bin` and `.idx` into `out`; on Ray, unless `ray_address` is None.
 
-    Pieces are kept in `scratch`, and those found there are reused, so it must serve only
-    these files, this tokenizer and this `exclude`.
+    With `spread`, a language whose files are all local gives `max_tokens` from all over them.
+    Pieces are kept in `scratch`, and those found there are reused, so it must serve only these
+    files and this tokenizer.
     """
     sample = [text for listed in files.values() for text in _sample(listed, reading)]
     encoder, why = choose_encoder(tokenizer, sample, fast)
@@ -138,12 +167,15 @@ def encode_corpora(
     # A file's name can decide how it is read, and is not part of its fingerprint.
     names = [[Path(redact(file)).name for file in listed] for listed in files.values()]
     decisive = [names, reading.model_dump(), encoder.engine, piece_bytes, deduplicate]
+    decisive.append(exclude and exclude.digest())
     scratch /= f"v{FORMAT_VERSION}-{fingerprint_value(decisive)}"
     sizes = [estimate_text_size(listed) for listed in files.values()]
     tokens = sum(min(size // _BYTES_PER_TOKEN, max_tokens or size) for size in sizes)
     kept = sum(piece.stat().st_size for piece in scratch.glob("*/*.piece"))
     require_disk(scratch, 2 * tokens * encoder.dtype.itemsize - kept, "encoding")  # Pieces and bins
-    total, unit = (max_tokens * len(files), "tokens") if max_tokens else (sum(sizes), "bytes")
+    spreads = [spread and max_tokens > 0 and not any(map(is_remote, x)) for x in files.values()]
+    by_tokens = max_tokens and not any(spreads)
+    total, unit = (max_tokens * len(files), "tokens") if by_tokens else (sum(sizes), "bytes")
     with (
         open_executor(options, workers, ray_address) as executor,
         ThreadPoolExecutor(executor.workers) as pool,
@@ -151,7 +183,9 @@ def encode_corpora(
         Progress("Encoding", total, unit) as progress,
     ):
         languages = {
-            name: _Language(listed, scratch / str(n), options, executor, pool, progress)
+            name: _Language(
+                listed, scratch / str(n), options, executor, pool, progress, sizes[n], spreads[n]
+            )
             for n, (name, listed) in enumerate(files.items())
         }
         try:
@@ -161,7 +195,7 @@ def encode_corpora(
         finally:
             for language in languages.values():
                 language.stop.set()
-    reused = [flag for language in languages.values() for flag in language.reused]
+    reused = [flag for language in languages.values() for flag in language.reused.values()]
     if any(reused):
         say(f"Resumed: {sum(reused):,} of {len(reused):,} pieces came from an earlier run.")
     stats = {name: job.result() for name, job in jobs.items()}

@@ -1,6 +1,6 @@
 """The texts that must not reach the bins: every text in some files, as an index of overlap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nawah_lib.bins.overlap import Overlap
@@ -16,9 +16,11 @@ MIN_WORDS_INSIDE = 4
 MAX_CHARACTERS = 100_000_000  # The index takes about 20 bytes for each.
 
 
-def index_excluded(files: Sequence[str], encoding: str = "auto") -> Overlap:
-    """Index every text in `files`, whichever field or column holds it."""
-    texts: dict[str, None] = {}
+def index_excluded(
+    files: Sequence[str], encoding: str = "auto", more: Iterable[str] = ()
+) -> Overlap:
+    """Index every text in `files`, whichever field or column holds it, and some `more` texts."""
+    texts = dict.fromkeys(more)
     size = 0
     for file in files:
         text = ""

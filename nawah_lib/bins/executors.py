@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,9 +23,13 @@ RAY_SERIES = "2.61"
 
 
 class Executor(NamedTuple):
-    """`workers` threads may each `run(partition, skip, stop)`, which is `encode_partition`."""
+    """`workers` threads may each `run(partition, skip, share, stop)`, as `encode_partition`.
 
-    run: Callable[[Partition, int, Event], Iterator[Piece]]
+    Close what it returns while the executor is open. Left to the garbage collector, it would call
+    Ray after the shutdown, which starts a new cluster in whichever thread is running.
+    """
+
+    run: Callable[[Partition, int, float | None, Event], Generator[Piece, None, None]]
     workers: int
 
 
@@ -38,7 +42,7 @@ def open_executor(options: PieceOptions, workers: int, address: str | None) -> I
     """
     if address is None:  # Parsers and encoders release Python's lock, so threads are enough.
         workers = workers or min(cores(), MAX_THREADS)
-        yield Executor(lambda part, skip, _: encode_partition(options, part, skip), workers)
+        yield Executor(lambda *task: encode_partition(options, *task[:-1]), workers)
         return
     import ray
 
@@ -117,12 +121,14 @@ def _listens(host: str, port: str) -> bool:
     return True
 
 
-def _on_ray(start: Any, partition: Partition, skip: int, stop: Event) -> Iterator[Piece]:
+def _on_ray(
+    start: Any, partition: Partition, skip: int, share: float | None, stop: Event
+) -> Generator[Piece, None, None]:
     """Yield a partition's pieces from the cluster, resuming after the last if its worker dies."""
     import ray
 
     for retries in reversed(range(RAY_RETRIES + 1)):
-        stream = start(partition, skip)
+        stream = start(partition, skip, share)
         try:
             while not stop.is_set():
                 if ray.wait([stream], timeout=0.2)[0]:

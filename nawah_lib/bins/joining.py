@@ -12,9 +12,20 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.encoder import EncoderSpec
 from nawah_lib.bins.index import bin_path, write_index
-from nawah_lib.bins.pieces import KEPT, REASONS, Partition, Piece, PieceOptions
+from nawah_lib.bins.pieces import (
+    DUPLICATE,
+    KEPT,
+    REASONS,
+    UNSAMPLED,
+    Partition,
+    Piece,
+    PieceOptions,
+    ranks,
+)
 from nawah_lib.runs.errors import warn
 from nawah_lib.runs.files import atomic_path
+
+Pieces = Iterable[tuple[Partition, Piece]]
 
 
 @dataclass
@@ -24,6 +35,8 @@ class BinStats:
     lengths: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
     tokens: int = 0
     text_bytes: int = 0
+    corpus_bytes: int | None = 0  # Of all its text; None if it was not read to the end
+    truncated_tokens: int = 0  # Of the last document
     drops: Counter[str] = field(default_factory=Counter)
     characters: Counter[int] = field(default_factory=Counter)
 
@@ -36,53 +49,89 @@ class DigestSet:
 
     def add(self, digests: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """Add digests, and return which of them came for the first time."""
-        values, places = np.unique(digests.view("S16"), return_index=True)
+        values, places = np.unique(digests.ravel().view("S16"), return_index=True)
         for run in self._runs:
             new = run.take(run.searchsorted(values), mode="clip") != values
             values, places = values[new], places[new]
         while self._runs and len(self._runs[-1]) <= 2 * len(values):
             values = np.sort(np.concatenate([self._runs.pop(), values]), kind="stable")
         self._runs += [values] if len(values) else []
-        first = np.zeros(len(digests) // 16, bool)
+        first = np.zeros(digests.size // 16, bool)
         first[places] = True
         return first
 
 
+def find_cutoff(pieces: Pieces, options: PieceOptions) -> tuple[float, int]:
+    """Return the lowest rank up to which documents hold `max_tokens`, and the tokens of them all.
+
+    The rank is 1 if they hold fewer. Raises InputError at a fault that is not to be skipped.
+    """
+    found = [(np.empty(0), np.empty(0, np.int32))]
+    for partition, piece in pieces:
+        for span, fault in piece.examples.values():
+            if fault.stops(options.reading.on_error):
+                raise partition[span].placed(fault).refusal(partition[span].location)
+        kept = piece.reasons == KEPT
+        found.append((ranks(piece.digests[kept]), piece.lengths[kept]))
+    values, lengths = map(np.concatenate, zip(*found, strict=True))
+    # Where they are to be left out, copies have one rank.
+    order = np.unique(values, return_index=True)[1] if options.deduplicate else values.argsort()
+    ends = np.cumsum(lengths[order], dtype=np.int64)
+    if (tokens := int(ends.max(initial=0))) < options.max_tokens:
+        return 1.0, tokens
+    return float(values[order[ends.searchsorted(options.max_tokens)]]), tokens
+
+
 def join_pieces(
-    pieces: Iterable[tuple[Partition, Piece]], prefix: Path, options: PieceOptions
+    pieces: Pieces, prefix: Path, options: PieceOptions, cutoff: float | None = None
 ) -> BinStats:
     """Write `prefix.bin` and `prefix.idx`, with exactly `max_tokens` tokens if there are more.
 
+    With a `cutoff` they come from the documents up to that rank, and else from the first ones.
     Raises InputError at a fault that is not to be skipped.
     """
     stats, seen, lengths = BinStats(), DigestSet(), [np.empty(0, np.int32)]
-    limit = options.max_tokens or sys.maxsize
+    limit, read, last_size = options.max_tokens or sys.maxsize, 0, 0
     with atomic_path(bin_path(prefix), durable=False) as partial, partial.open("wb") as file:
         for partition, piece in pieces:
-            tokens, reasons = piece.tokens, piece.reasons.copy()
+            reasons = piece.reasons.copy()
+            if cutoff is not None:
+                reasons[(ranks(piece.digests) > cutoff) & (piece.sizes > 0)] = UNSAMPLED
             if options.deduplicate:
-                reasons[~seen.add(piece.digests) & (reasons == KEPT)] = REASONS.index("duplicate")
+                kept = np.flatnonzero(reasons == KEPT)
+                reasons[kept[~seen.add(piece.digests[kept])]] = DUPLICATE
+            taken = piece.lengths * (reasons == KEPT)
+            late = np.cumsum(taken, dtype=np.int64) - taken >= limit - stats.tokens
+            reasons[late & (reasons == KEPT)] = UNSAMPLED
+            kept, tokens = np.flatnonzero(reasons == KEPT), piece.tokens
+            if piece.lengths[kept].sum() < len(tokens):
                 tokens = tokens[(reasons == KEPT).repeat(piece.lengths)]
-            # Nothing counts after the document that reaches the limit.
-            ends = np.cumsum(piece.lengths * (reasons == KEPT), dtype=np.int64)
-            reasons = reasons[: ends.searchsorted(limit - stats.tokens) + 1]
-            drops = Counter(REASONS[number] for number in reasons[reasons != KEPT].tolist())
+            # Where the corpus is read no further, nothing counts after the last document.
+            counted = reasons[~late] if cutoff is None else reasons
+            counts = np.bincount(counted[counted != KEPT]).tolist()
+            drops = +Counter(dict(zip(REASONS, counts, strict=False)))
             for reason, (span, fault) in piece.examples.items():
                 if reason != "empty" and drops[reason] and not stats.drops[reason]:
                     fault, location = partition[span].placed(fault), partition[span].location
                     if fault.stops(options.reading.on_error):
                         raise fault.refusal(location)
                     warn(f"Skipping what is {reason}. The first: {fault.describe(location)}")
-            kept = np.flatnonzero(reasons == KEPT)
             lengths.append(piece.lengths[kept])
             stats.drops += drops
             stats.characters.update(dict(piece.characters.tolist()))
             stats.text_bytes += int(piece.sizes[kept].sum())
-            stats.tokens += file.write(tokens[: lengths[-1].sum()].data) // tokens.itemsize
-            if stats.tokens >= limit:
+            stats.tokens += file.write(tokens.data) // tokens.itemsize
+            read += int(piece.sizes.sum())
+            last_size = int(piece.sizes[kept[-1]]) if len(kept) else last_size
+            if stats.tokens >= limit and cutoff is None:
+                stats.corpus_bytes = None
                 break
+        else:
+            stats.corpus_bytes = read
         stats.lengths = np.concatenate(lengths)
         if stats.tokens > limit:
+            stats.truncated_tokens = stats.tokens - limit
+            stats.text_bytes -= last_size * stats.truncated_tokens // int(stats.lengths[-1])
             _truncate(file, stats, limit, options.encoder)
     write_index(prefix, options.encoder.dtype, stats.lengths)
     return stats

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 RUN = 13  # Words or tokens
@@ -208,6 +209,10 @@ class Overlap:
         self._shift, self._filter = np.uint64(64 - bits), np.zeros(2**bits, bool)
         hashes = np.concatenate([self._keys, *anchors])
         self._filter[hashes >> self._shift] = self._filter[hashes * _MIX >> self._shift] = True
+
+    def digest(self) -> str:
+        """Return a name for what this index matches."""
+        return xxhash.xxh3_64_hexdigest(self._keys.tobytes() + bytes(self._widths))
 
     def leaked(self, documents: Iterable[Text], least: ArrayLike = 0.5) -> Flags:
         """Tell, for each held-out text, whether it leaks into `documents`.

@@ -5,9 +5,9 @@ bins are the same bytes however the work was shared out or interrupted.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from itertools import compress, islice
+from itertools import compress, count, islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,11 +23,14 @@ from nawah_lib.corpus.options import Fault, ReadOptions, Reason
 from nawah_lib.corpus.spans import Span, divide, span_texts, survey
 from nawah_lib.runs.files import atomic_path
 
-FORMAT_VERSION = 3  # It is in the name of the pieces' folder, so others are never read.
-REASONS: tuple[str, ...] = (*get_args(Reason), "duplicate", "excluded")  # For leaving a record out
+FORMAT_VERSION = 4  # It is in the name of the pieces' folder, so others are never read.
+REASONS: tuple[str, ...] = (*get_args(Reason), "duplicate", "excluded", "unsampled")  # To leave out
+DUPLICATE, EXCLUDED, UNSAMPLED = range(len(REASONS))[-3:]
 KEPT = -1
+_RETURN = ord("\r")  # As a number, it is found sooner in a short text.
 MAX_RECORDS = 1 << 16  # In a piece, however short they are
 _SPACES = tuple(one.encode() for one in map(chr, range(0x3001)) if one.isspace())
+_FIRST_BYTES, _LAST_BYTES = ({space[end] for space in _SPACES} for end in (0, -1))
 
 Partition = tuple[Span, ...]
 """A part of one file, or several small files."""
@@ -53,7 +56,7 @@ class Piece:
     lengths: NDArray[np.int32]  # (records,) 0 for one that is left out
     sizes: NDArray[np.int32]  # (records,) bytes of UTF-8
     reasons: NDArray[np.int8]  # (records,) a place in REASONS, or KEPT
-    digests: NDArray[np.uint8]  # 16 bytes a record, or none
+    digests: NDArray[np.uint8]  # (records, 16), or no rows where nothing needs them
     characters: NDArray[np.int64]  # (distinct, 2): code point and count
     examples: dict[str, tuple[int, Fault]]  # reason -> its first fault's span, and that fault
     last: bool
@@ -101,22 +104,31 @@ def plan_partitions(files: Iterable[str], options: PieceOptions) -> Iterator[Par
         yield tuple(gathered)
 
 
-def encode_partition(options: PieceOptions, partition: Partition, skip: int) -> Iterator[Piece]:
+def ranks(digests: NDArray[np.uint8]) -> NDArray[np.float64]:
+    """Return each record's place in a random order, from 0 to 1. A sample takes the lowest."""
+    return digests.view("<u8")[:, 0] / 2.0**64
+
+
+def encode_partition(
+    options: PieceOptions, partition: Partition, skip: int, share: float | None
+) -> Generator[Piece, None, None]:
     """Yield a partition's pieces after its first `skip` records.
 
-    A fault that stops the run ends the partition too, but is not raised here: `max_tokens` may be
-    reached before it.
+    With a `share`, only the documents up to that rank are encoded. A fault that stops the run ends
+    the partition too, but is not raised here: `max_tokens` may be reached before it.
     """
     items = (
         (n, item) for n, span in enumerate(partition) for item in span_texts(span, options.reading)
     )
     records = islice(items, skip, None)
-    while not (piece := _next_piece(options, records)).last:
+    while not (piece := _next_piece(options, records, share)).last:
         yield piece
     yield piece
 
 
-def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Fault]]) -> Piece:
+def _next_piece(
+    options: PieceOptions, records: Iterator[tuple[int, bytes | Fault]], share: float | None
+) -> Piece:
     texts: list[bytes] = []
     faults: dict[int, int] = {}  # record -> its reason
     examples: dict[str, tuple[int, Fault]] = {}
@@ -135,23 +147,33 @@ def _next_piece(options: PieceOptions, records: Iterator[tuple[int, bytes | Faul
             last = False
             break
     reasons, lengths = np.full(len(texts), KEPT, np.int8), np.zeros(len(texts), np.int32)
-    if options.exclude:
-        reasons[options.exclude.matches(texts)] = REASONS.index("excluded")
+    if options.deduplicate:
+        found = map(_copy_digest, texts)
+    else:  # Seeded by their places, copies are sampled apart.
+        found = map(xxhash.xxh3_128_digest, () if share is None else texts, count())
+    digests = np.frombuffer(b"".join(found), np.uint8).reshape(-1, 16)
+    if share is not None:
+        reasons[ranks(digests) > share] = UNSAMPLED
     reasons[list(faults)] = list(faults.values())
     kept = list(compress(texts, (reasons == KEPT).tolist()))
+    if options.exclude:
+        matched = options.exclude.matches(kept)
+        reasons[np.flatnonzero(reasons == KEPT)[matched]] = EXCLUDED
+        kept = list(compress(kept, (~matched).tolist()))
     characters = count_characters(b"".join(kept))
     tokens, lengths[reasons == KEPT] = encode(options.encoder, kept, characters)
     reasons[(reasons == KEPT) & (lengths == 0)] = REASONS.index("empty")
     sizes = np.fromiter(map(len, texts), np.int32, len(texts))
-    digests = np.frombuffer(b"".join(map(_copy_digest, texts if options.deduplicate else ())), "u1")
     counts = np.array(list(characters.items()), np.int64)
     return Piece(tokens, lengths, sizes, reasons, digests, counts, examples, last)
 
 
 def _copy_digest(text: bytes) -> bytes:
     """Return a digest that a document shares with copies of other line ends or outer whitespace."""
-    if text.startswith(_SPACES) or text.endswith(_SPACES):  # Decoding every text would be slow.
+    # Decoding every text would be slow, and so would trying every space on it.
+    may_be_padded = text and (text[0] in _FIRST_BYTES or text[-1] in _LAST_BYTES)
+    if may_be_padded and (text.startswith(_SPACES) or text.endswith(_SPACES)):
         text = text.decode().strip().encode()
-    if b"\r" in text:
+    if _RETURN in text:
         text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return xxhash.xxh3_128_digest(text)

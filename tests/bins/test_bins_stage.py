@@ -13,8 +13,9 @@ from nawah_lib.bins.records import read_provenance
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest, stale_reasons
+from nawah_lib.stages.bins import stage
 from nawah_lib.stages.bins.settings import BinsSettings
-from nawah_lib.stages.bins.stage import build_bins, first_sequences
+from nawah_lib.stages.bins.stage import build_bins, conclusion, first_sequences
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
@@ -85,7 +86,7 @@ def test_any_languages_with_any_names(settings, tmp_path):
     names = ["no", "عربي قديم", "pt.BR", "=1+1", "_$x$", "01"]
     corpus = write(tmp_path / "a.csv", 'Body\nمرحبا\nمرحبا\n"a" b\n')
     corpora = dict.fromkeys(names, corpus)
-    build_bins(settings.replace(corpora=corpora, on_error="skip", deduplicate=True))
+    build_bins(settings.replace(corpora=corpora, on_error="skip"))
     assert list(read_csv(settings.folder / "bins.csv").language) == names
     assert all(len(read(settings.folder / name)) == 1 for name in names)
     drops = read_csv(settings.folder / "drops.csv").query("language == 'no' and records > 0")
@@ -114,6 +115,74 @@ def test_exclude_is_an_input_and_its_drops_are_counted(settings, tmp_path):
     assert [reason.name for reason in stale_reasons(result)] == ["exclude"]
     with pytest.raises(InputError, match="no such file"):
         settings.replace(exclude=tmp_path / "missing").check()
+
+
+def documents_of(result):
+    return [row for (row,) in read(result.folder / "ar")]
+
+
+def test_dev_and_test_rows_stay_out_and_a_later_task_rebuilds_nothing(settings, tmp_path):
+    rows = [f"row {n} of the task says {n * 7919} things" for n in range(60)]
+    for name, first in [("train", 0), ("dev", 20), ("test", 40)]:
+        lines = [f"{rows[n]}\t{'ab'[n % 2]}" for n in range(first, first + 20)]
+        write(tmp_path / f"mine-en-{name}.tsv", "\n".join(["text\tlabel", *lines]))
+    texts = [f"It began so. {row}. And so it ended." for row in rows]
+    corpus = write(tmp_path / "a.jsonl", jsonl(texts, "body"))
+    untold = settings.replace(corpora={"ar": corpus})
+    told = untold.replace(tasks=tmp_path / "mine-*.tsv")
+    ids = expected(Path(settings.run_dir) / "01_tokenizer" / "tokenizer", texts)
+    first = build_bins(untold)
+    assert not stale_reasons(first, told) and documents_of(build_bins(told)) == ids
+    (first.folder / "ar.bin").write_bytes(b"")
+    assert documents_of(build_bins(told)) == ids  # Restored as it was
+    result = build_bins(told.replace(force=True))
+    assert documents_of(result) == ids[:20]
+    assert result.table("drops").set_index("reason").records["excluded"] == 40
+
+
+def test_01s_valid_corpora_stay_out_even_of_a_resumed_run(settings, tmp_path, monkeypatch):
+    stopped(settings, monkeypatch, after=5)
+    valid = write(tmp_path / "valid.jsonl", jsonl(TEXTS[:3], "body"))
+    recorded = read_manifest(settings.folder.parent / "01_tokenizer").settings
+    monkeypatch.setattr(stage, "held_out_texts", lambda _: TEXTS[:3])
+    assert build_bins(settings).metrics["reused_pieces"] == 0
+    monkeypatch.undo()
+    values = recorded | {"valid_corpora": {"ar": valid}}
+    build_tokenizer(TokenizerSettings(**values, run_dir=settings.run_dir))
+    found = documents_of(build_bins(settings.replace(force=True)))
+    ids = expected(Path(settings.run_dir) / "01_tokenizer" / "tokenizer", TEXTS)
+    assert len(found) > 300 and not any(row in found for row in ids[:3])
+
+
+def test_the_share_that_was_used_is_stated(settings, capsys):
+    result = build_bins(settings.replace(max_tokens=4000, piece_mb=4))
+    row, drops = result.table("bins").iloc[0], result.table("drops").set_index("reason")
+    tokenizer = Path(settings.run_dir) / "01_tokenizer" / "tokenizer"
+    assert row.share_used == pytest.approx(4000 / sum(map(len, expected(tokenizer, TEXTS))), 0.1)
+    assert row.documents + drops.records["unsampled"].iloc[0] == len(TEXTS)
+    share = f"{100 * row.share_used:.3g}%"
+    assert share in capsys.readouterr().out and share in conclusion(result.table("bins"))
+
+
+def test_bins_of_an_earlier_release_stay_as_they_are_until_they_are_built_anew(settings, tmp_path):
+    corpus = write(tmp_path / "a.jsonl", jsonl(TEXTS[:5] * 2 + TEXTS[5:], "body"))
+    unset = settings.replace(corpora={"ar": corpus}, max_tokens=3000, piece_mb=4)
+    old = build_bins(unset.replace(deduplicate=False, sampling="start"))
+    assert "duplicate" not in set(old.table("drops").reason)  # None were sought.
+    assert {reason.name for reason in stale_reasons(old, unset)} == {"deduplicate", "sampling"}
+    record = json.loads((old.folder / "manifest.json").read_text())
+    del record["resolved"], record["settings"]["sampling"]
+    (old.folder / "manifest.json").write_text(json.dumps(record))
+    before = documents_of(old)
+    for _ in range(2):
+        stored = read_manifest(old.folder)
+        assert not stale_reasons(stored, unset)
+        assert stale_reasons(stored, unset.replace(deduplicate=True))
+        (old.folder / "ar.bin").write_bytes(b"")
+        assert documents_of(build_bins(unset)) == before
+    new = build_bins(unset.replace(force=True))
+    assert documents_of(new) != before
+    assert not stale_reasons(new, unset.replace(deduplicate=True, sampling="spread"))
 
 
 def test_a_folder_of_held_out_text_has_its_own_encoding_and_any_extensions(settings, tmp_path):

@@ -1,13 +1,14 @@
 import gzip
 import json
 import tracemalloc
+from inspect import getgeneratorstate
 from itertools import chain
 
 import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from nawah_lib.bins import encoder, pieces
+from nawah_lib.bins import encoder, executors, pieces
 from nawah_lib.bins.encode import encode_corpora
 from nawah_lib.bins.index import read_index
 from nawah_lib.bins.joining import DigestSet
@@ -96,7 +97,7 @@ def test_max_tokens_is_exact_and_every_document_stays_framed(tmp_path, tokenizer
     stream, ends = list(chain(*ids)), np.cumsum([len(row) for row in ids])
     across_pieces = ends[:20] + 1
     for limit in [2, 3, *range(ends[0] - 1, ends[0] + 4), *across_pieces, ends[-1]]:
-        encode(tmp_path / "out", tokenizer, corpus, max_tokens=int(limit), workers=2)
+        encode(tmp_path / "out", tokenizer, corpus, max_tokens=int(limit), sampling="start")
         found = sequences(tmp_path / "out")
         assert sum(map(len, found)) == limit
         assert all(row[0] == BOS and row[-1] == EOS and len(row) >= 2 for row in found)
@@ -111,21 +112,88 @@ def test_max_tokens_spares_the_rest_of_the_corpus_and_its_faults(tmp_path, token
     data = (jsonl(TEXTS[:12]) + "broken\n" + jsonl(TEXTS * 20)).encode()
     corpus = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
     limit = sum(map(len, expected(tokenizer, TEXTS[:12])))
-    encoded, _ = encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit, workers=2)
-    assert not encoded.stats["x"].drops
+    encoded, _ = encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit, sampling="start")
+    assert not encoded.stats["x"].drops and encoded.stats["x"].corpus_bytes is None
     with pytest.raises(InputError, match="line 13"):
-        encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit + 1)
+        encode(tmp_path / "out", tokenizer, corpus, max_tokens=limit + 1, sampling="start")
+    with pytest.raises(InputError, match="line 13"):  # A sample reads it all.
+        encode(tmp_path / "out", tokenizer, corpus, max_tokens=2)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5])
 def test_every_language_stops_its_workers_at_max_tokens(tmp_path, tokenizer, workers):
     data = jsonl(TEXTS * 100).encode()
     files = [str(write(tmp_path / f"{n}.jsonl.gz", gzip.compress(data, 1))) for n in range(3)]
-    options = {"max_tokens": 500, "piece_bytes": 2000, "workers": workers}
+    options = {"max_tokens": 500, "piece_bytes": 2000, "workers": workers, "spread": False}
     corpora = dict.fromkeys("abc", files)
     encoded = encode_corpora(corpora, ReadOptions(), tokenizer, tmp_path, tmp_path, **options)
     assert [read_index(tmp_path / name).tokens for name in corpora] == [500] * 3
     assert encoded.pieces < len(data) / 2000  # Fewer than one of the nine files makes
+
+
+@pytest.mark.parametrize("deduplicate", [True, False])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+def test_max_tokens_samples_a_local_file_throughout_and_counts_the_rest(
+    tmp_path, tokenizer, name, deduplicate
+):
+    texts = random_texts(1000)
+    rows = [*texts, "", *texts[::10]]
+    data = parquet(rows, rows=50) if name.endswith("parquet") else jsonl(rows).encode()
+    corpus = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
+    places = {tuple(row): n for n, row in enumerate(expected(tokenizer, texts))}
+    limit = sum(map(len, places)) // 5
+    values = {"max_tokens": limit, "deduplicate": deduplicate, "piece_mb": 0.02}
+    encoded, _ = encode(tmp_path / "out", tokenizer, corpus, workers=3, **values)
+    found, stats = sequences(tmp_path / "out"), encoded.stats["x"]
+    taken = [places[tuple(row)] for row in found[:-2]]  # The end may be truncated.
+    assert sum(map(len, found)) == limit
+    assert np.histogram(taken, 5, (0, 1000))[0].min() > 0.6 * len(taken) / 5
+    assert taken == sorted(set(taken)) or not deduplicate
+    assert len(found) + stats.drops.total() == len(rows) and stats.drops["empty"] == 1
+    assert stats.text_bytes / stats.corpus_bytes == pytest.approx(0.2 / 1.1, rel=0.1)
+
+
+def test_a_sample_depends_on_no_estimate_and_little_else_is_encoded(
+    tmp_path, tokenizer, monkeypatch
+):
+    texts, encoded = random_texts(1000), []
+    monkeypatch.setattr(
+        pieces, "encode", lambda s, t, c: encoded.extend(t) or encoder.encode(s, t, c)
+    )
+    plain = write(tmp_path / "a.jsonl", jsonl(texts))
+    # With so much beside its text, the first share of this one is far too small.
+    padded = "\n".join(json.dumps({"text": one, "html": "x" * 3000}) for one in texts)
+    corpora = [plain, write(tmp_path / "b.jsonl", padded)]
+    first, second = (
+        encode(tmp_path / "out", tokenizer, corpus, max_tokens=3000, workers=n, piece_mb=n / 50)
+        for n, corpus in enumerate(corpora, 1)
+    )
+    assert first[1] == second[1] and first[0].stats["x"].drops == second[0].stats["x"].drops
+    assert len({path.name.split("-")[0] for path in tmp_path.rglob("*.piece")}) > 1
+    assert len(encoded) < len(texts)
+
+
+def test_a_remote_corpus_is_read_from_its_start(tmp_path, tokenizer):
+    ids = expected(tokenizer, TEXTS[:12])
+    with serve({"/a.jsonl": jsonl(TEXTS).encode()}) as (address, _):
+        encode(tmp_path / "out", tokenizer, address + "/a.jsonl", max_tokens=sum(map(len, ids)))
+    assert sequences(tmp_path / "out") == ids
+
+
+def test_no_task_outlives_a_run_that_fails(tmp_path, tokenizer, monkeypatch):
+    """A task that the garbage collector closed later would start Ray again."""
+    tasks = []
+
+    def remembered(*task):
+        tasks.append(pieces.encode_partition(*task))
+        return tasks[-1]
+
+    monkeypatch.setattr(executors, "encode_partition", remembered)
+    corpus = [write(tmp_path / "a.jsonl", jsonl(TEXTS[:20]) + "{\n")]
+    corpus.append(write(tmp_path / "b.jsonl.gz", gzip.compress(jsonl(TEXTS * 20).encode())))
+    with pytest.raises(InputError, match="line 21"):
+        encode(tmp_path / "out", tokenizer, corpus, workers=4)
+    assert tasks and {getgeneratorstate(task) for task in tasks} == {"GEN_CLOSED"}
 
 
 def test_a_fault_deep_in_a_divided_file_has_its_true_line(tmp_path, tokenizer, capsys):
@@ -146,10 +214,9 @@ def test_duplicates_go_and_first_copies_stay(tmp_path, tokenizer, max_tokens):
     texts = [TEXTS[n] for n in np.random.default_rng(0).integers(0, 100, 600)]
     corpus = write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(texts).encode()))
     clean = write(tmp_path / "b.jsonl", jsonl(dict.fromkeys(texts)))
-    encoded, files = encode(
-        tmp_path / "out", tokenizer, corpus, deduplicate=True, max_tokens=max_tokens
-    )
-    assert files == encode(tmp_path / "out", tokenizer, clean, max_tokens=max_tokens)[1]
+    values = {"max_tokens": max_tokens, "sampling": "start"}
+    encoded, files = encode(tmp_path / "out", tokenizer, corpus, **values)
+    assert files == encode(tmp_path / "out", tokenizer, clean, deduplicate=False, **values)[1]
     tally = encoded.stats["x"]
     last = list(dict.fromkeys(texts))[len(tally.lengths) - 1]
     records = texts.index(last) + 1 if max_tokens else len(texts)
@@ -180,9 +247,8 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, tokenizer):
         corpus = write(tmp_path / "a.txt", (" ".join(TEXTS) + "\n") * 20 * copies)
         tracemalloc.start()
         out = tmp_path / str(copies)
-        encode_corpora(
-            {"x": [corpus]}, ReadOptions(), tokenizer, out, out, workers=1, piece_bytes=1 << 18
-        )
+        values = {"workers": 1, "piece_bytes": 1 << 18, "deduplicate": False}
+        encode_corpora({"x": [corpus]}, ReadOptions(), tokenizer, out, out, **values)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]

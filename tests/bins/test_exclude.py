@@ -77,7 +77,7 @@ def test_the_bins_are_those_of_a_corpus_without_the_documents(tmp_path, tokenize
 def test_what_cannot_be_excluded_is_refused(tmp_path, tokenizer, monkeypatch):
     corpus = write(tmp_path / "a.jsonl", jsonl(ENGLISH))
     for file, said in [
-        (corpus, "every document holds text from exclude"),
+        (corpus, "every document holds held-out text"),
         (write(tmp_path / "empty.tsv", ""), "holds no text"),
         (write(tmp_path / "ids.jsonl", '{"id": 1}'), "holds no text"),
         (write(tmp_path / "cut.jsonl", jsonl(ARABIC) + '{"text": "cu'), "line 3"),

@@ -71,7 +71,7 @@ def two_nodes(folder):
 
     tokenizer = make_tokenizer(folder / "tokenizer")
     corpus = write(folder / "huge.jsonl", jsonl(random_texts(3000)) * 30)
-    values = {"piece_mb": 0.05}
+    values = {"piece_mb": 0.05, "deduplicate": False}
     _, wanted = encode(folder / "local", tokenizer, corpus, **values)
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     with private_ray():

@@ -115,6 +115,18 @@ def test_a_new_split_of_anyones_dataset_leaves_no_shard_of_the_old(tmp_path):
     assert read(shards[0], True) == documents[:6]
 
 
+def test_03_keeps_documents_whole_and_the_command_counts_sequences(nawah, tmp_path):
+    documents = [[[n, 1], [n, 2], [n, 3]] for n in range(5)]
+    source = build(tmp_path / "data", documents)
+    result = split_bins(SplitSettings(run_dir=tmp_path, input_prefix=source, num_splits=2))
+    nawah("merge", "--output-prefix", tmp_path / "again", result.folder / "split")
+    for suffix in ("bin", "idx"):
+        again, first = (tmp_path / f"{name}.{suffix}" for name in ("again", "data"))
+        assert again.read_bytes() == first.read_bytes()
+    nawah("split", "--input-prefix", source, "--output-dir", tmp_path / "cli", "--num-splits", 2)
+    assert read(tmp_path / "cli" / "split_000") == [*documents[:2], documents[2][:2]]
+
+
 @pytest.mark.parametrize("by_documents", [False, True])
 def test_the_plan_is_what_gets_written_and_cuts_of_ones_own_count(tmp_path, by_documents):
     documents = random_documents(2)
@@ -145,7 +157,9 @@ def test_the_plan_is_what_gets_written_and_cuts_of_ones_own_count(tmp_path, by_d
 def test_cuts_that_cannot_be_made_are_refused(tmp_path, change, said):
     source = build(tmp_path / "data", [[[1], [2], [3], []]])
     with pytest.raises(InputError, match=said):
-        split_bins(SplitSettings(run_dir=tmp_path, input_prefix=source, **change))
+        split_bins(
+            SplitSettings(run_dir=tmp_path, input_prefix=source, split_by_documents=False, **change)
+        )
 
 
 def test_an_empty_dataset_finishes_with_no_shard(tmp_path):

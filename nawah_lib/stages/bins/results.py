@@ -1,5 +1,6 @@
 """What a finished 02_bins shows: its tables, figure and conclusion."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from nawah_lib.bins.pieces import REASONS
 from nawah_lib.bins.tokens import Tokens
 from nawah_lib.corpus.characters import MARKS, describe_characters
 from nawah_lib.runs.csvfile import read_csv, write_csv
+from nawah_lib.runs.display import listed, say
 from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
 from nawah_lib.runs.manifest import Manifest
@@ -38,6 +40,8 @@ def _row(language: str, stats: BinStats) -> dict[str, Any]:
         "max_length": int(stats.lengths.max()),
         "dropped": stats.drops.total(),
         **describe_characters(stats.characters, language),
+        "share_used": stats.text_bytes / stats.corpus_bytes if stats.corpus_bytes else np.nan,
+        "truncated_tokens": stats.truncated_tokens,
     }
 
 
@@ -96,8 +100,11 @@ def _unknown_share(language: str, encoded: Encoded, tokenizer: Path, out: Path) 
     return next(iter(rows[rows.language == language].get("unknown_share", ())), 0.0)
 
 
-def write_summary(encoded: Encoded, tokenizer: Path, excluding: bool, out: Path) -> None:
-    """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`, and warn of what they show."""
+def write_summary(encoded: Encoded, tokenizer: Path, sought: Mapping[str, bool], out: Path) -> None:
+    """Write `bins.csv`, `drops.csv`, `lengths.csv` and `corpus.png`, and warn of what they show.
+
+    A reason that was not `sought` gets no row in `drops.csv`, where a 0 would be untrue.
+    """
     languages = encoded.stats.items()
     table = pd.DataFrame([_row(*item) for item in languages])
     table["unknown_share"] = [_unknown_share(one, encoded, tokenizer, out) for one in encoded.stats]
@@ -106,16 +113,30 @@ def write_summary(encoded: Encoded, tokenizer: Path, excluding: bool, out: Path)
         {"language": language, "reason": reason, "records": stats.drops[reason]}
         for language, stats in languages
         for reason in REASONS
-        if excluding or reason != "excluded"
+        if sought.get(reason, True)
     ]
     write_csv(out / "bins.csv", table)
     write_csv(out / "drops.csv", drops)
     write_csv(out / "lengths.csv", lengths)
     save_figure(plot_corpus(table, lengths), out / "corpus.png")
     for row in table.to_dict("records"):
+        if row["share_used"] != 1:
+            drops_of = encoded.stats[row["language"]].drops
+            counts = listed(f"{count:,} {reason}" for reason, count in drops_of.items())
+            left_out = f" Records left out: {counts}." if counts else ""
+            say(f"{language_name(row['language'])}:{_share_used(row)}{left_out}")
         warn_of_unknown(row["language"], row["unknown_share"])
         if row["wrong_script"] > 0.5:
             warn(f"{row['language']}: most letters are not {row['script']}. Check its files.")
+
+
+def _share_used(row: Mapping[str, Any]) -> str:
+    if "share_used" not in row:  # Bins of an earlier release
+        return ""
+    if np.isnan(share := row["share_used"]):
+        return " The bins hold the start of its corpus; the rest, past max_tokens, was not read."
+    percent = min(float(f"{100 * share:.3g}"), 99.9 if share < 1 else 100)
+    return f" The bins hold {percent:g}% of its text."
 
 
 def conclusion(table: pd.DataFrame) -> str:
@@ -123,7 +144,8 @@ def conclusion(table: pd.DataFrame) -> str:
     return "\n".join(
         f"{language_name(row['language'])}: {row['tokens']:,} tokens in {row['documents']:,} "
         f"documents of median length {row['median_length']:,.0f}, with {row['dropped']:,} records "
-        f"left out. {row['wrong_script']:.1%} of its letters are not {row['script']}."
+        f"left out.{_share_used(row)} {row['wrong_script']:.1%} of its letters are not "
+        f"{row['script']}."
         for row in table.to_dict("records")
     )
 

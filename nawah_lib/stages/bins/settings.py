@@ -14,11 +14,12 @@ from nawah_lib.runs.files import project_root, relative_to
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Inputs, Locations
 from nawah_lib.stages.corpus import CorpusSettings
+from nawah_lib.stages.defaults import ChangedDefaults, Default
 
 TOKENIZER_STAGE = "01_tokenizer"
 
 
-class BinsSettings(CorpusSettings):
+class BinsSettings(CorpusSettings, ChangedDefaults):
     """What to encode, and on which machines. An empty or zero reading option means 01's."""
 
     stage: ClassVar[str] = "02_bins"
@@ -27,6 +28,10 @@ class BinsSettings(CorpusSettings):
         {"workers", "executor", "ray_address", "seed"}
     )
     located: ClassVar[frozenset[str]] = frozenset({"corpora", "exclude"})
+    changed: ClassVar[dict[str, Default]] = {
+        "sampling": Default("spread", "start"),
+        "deduplicate": Default(True, False),
+    }
 
     corpora: Corpora = Field({}, description="Language to its files; empty takes 01's")
     text_key: str = Field("", description="The field or column of the text; empty takes 01's")
@@ -36,7 +41,12 @@ class BinsSettings(CorpusSettings):
     on_error: str = Field("", description="At a broken record, fail or skip; empty takes 01's")
     max_document_mb: float = Field(0.0, ge=0, description="A document's most MiB; 0 takes 01's")
     max_tokens: int = Field(0, ge=0, lt=2**62, description="Tokens of each language; 0 takes all")
-    deduplicate: bool = Field(False, description="Keep only the first copy of a document")
+    sampling: Literal["auto", "spread", "start"] = Field(
+        "auto", description="Take max_tokens spread over local files (auto), or from their start"
+    )
+    deduplicate: bool | None = Field(
+        None, description="Keep only the first copy of a document; None means True"
+    )
     exclude: Locations = Field([], description="Files of text that no document may hold")
     exclude_encoding: Encoding = Field("", description="For exclude; empty takes the corpus's")
     encoder: Literal["auto", "tokenizers"] = Field(
@@ -71,7 +81,8 @@ class BinsSettings(CorpusSettings):
         """Return the keyword arguments of `encode_corpora` that these settings mean."""
         return {
             "max_tokens": self.max_tokens,
-            "deduplicate": self.deduplicate,
+            "spread": self.resolved()["sampling"] == "spread",
+            "deduplicate": self.resolved()["deduplicate"],
             "fast": self.encoder == "auto",
             "piece_bytes": int(self.piece_mb * MIB),
             "workers": self.workers,

@@ -8,10 +8,13 @@ from nawah_lib.bins.exclude import index_excluded
 from nawah_lib.bins.records import Provenance, write_provenance
 from nawah_lib.corpus.formats import list_corpus
 from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.runs.files import project_root, relative_to
 from nawah_lib.runs.manifest import Manifest, damaged_outputs, read_manifest
-from nawah_lib.runs.stage import open_stage
+from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.bins.results import conclusion, first_sequences, plot_corpus, write_summary
 from nawah_lib.stages.bins.settings import BinsSettings, tokenizer_folder
+from nawah_lib.stages.corpus import TASK_PARAMETERS, held_out_texts
+from nawah_lib.stages.defaults import keep_earlier_defaults, restored
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
 __all__ = ["build_bins", "conclusion", "first_sequences", "plot_corpus", "tokenizer_folder"]
@@ -27,28 +30,47 @@ def build_bins(settings: BinsSettings) -> Manifest:
     with open_stage(settings, settings.inputs()) as stage:
         if stage.finished:
             return stage.manifest
+        earlier = keep_earlier_defaults(stage)
+        settings = _with_its_tasks(stage)
+        told = [] if earlier else held_out_texts(settings)
         (corpora, options), tokenizer = settings.reading(), tokenizer_folder(settings)
         listed = {language: list_corpus(one, options) for language, one in corpora.items()}
         # Held-out text must not be skipped for its extension, as a .conll in a corpus would be.
         held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"))
         skipped += [file for _, unread in listed.values() for file in unread]
         encoding = settings.exclude_encoding or options.encoding
+        exclude = index_excluded(held_out, encoding, told) if held_out or told else None
         encoded = encode_corpora(
             {language: files for language, (files, _) in listed.items()},
             options,
             tokenizer,
             stage.out,
             stage.scratch,
-            exclude=index_excluded(held_out, encoding) if held_out else None,
+            exclude=exclude,
             **settings.encode_options(),
         )
         fingerprint = _fingerprint(tokenizer)
         for language, stats in encoded.stats.items():
             sidecar = Provenance(stats.tokens, fingerprint, encoded.encoder.dtype.name)
             write_provenance(stage.out / language, sidecar)
-        write_summary(encoded, tokenizer, bool(held_out), stage.out)
-        metrics = _metrics(encoded, fingerprint)
+        sought = {
+            "duplicate": settings.resolved()["deduplicate"],
+            "excluded": exclude is not None,
+            "unsampled": any(stats.drops["unsampled"] for stats in encoded.stats.values()),
+        }
+        write_summary(encoded, tokenizer, sought, stage.out)
+        metrics = _metrics(encoded, fingerprint) | {"held_out_texts": len(told)} | earlier
         return stage.finish(metrics | ({"skipped_files": skipped} if skipped else {}))
+
+
+def _with_its_tasks(stage: Stage) -> BinsSettings:
+    """Return the stage's settings. Bins that are only restored keep the tasks that they had."""
+    if made := restored(stage):
+        tasks = {name: made.settings[name] for name in TASK_PARAMETERS if name in made.settings}
+        with relative_to(project_root()):
+            stage.settings = stage.settings.replace(**tasks)
+    assert isinstance(stage.settings, BinsSettings)
+    return stage.settings
 
 
 def _fingerprint(tokenizer: Path) -> str:

@@ -11,24 +11,34 @@ from nawah_lib.bins.names import as_prefix
 from nawah_lib.bins.records import dataset_files
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.settings import Inputs, Location, StageSettings
+from nawah_lib.runs.settings import Inputs, Location
+from nawah_lib.stages.defaults import ChangedDefaults, Default
 
 BINS_STAGE = "02_bins"
 
 
-class SplitSettings(StageSettings, SplitOptions):
+class SplitSettings(ChangedDefaults, SplitOptions):
     """What 03_split does. With no `input_prefix` it splits each language of 02_bins."""
 
     stage: ClassVar[str] = "03_split"
+    changed: ClassVar[dict[str, Default]] = {"split_by_documents": Default(True, False)}
 
     input_prefix: Location = Field(
         "", description="Split PREFIX.bin and PREFIX.idx; empty for each language of 02_bins"
     )
     num_splits: int | None = Field(4, ge=1, description=NUM_SPLITS_HELP)
+    split_by_documents: bool | None = Field(  # type: ignore[assignment]
+        None, description="The items are whole documents, not sequences; None means True"
+    )
     cuts: dict[str, Annotated[list[int], Field(max_length=MAX_SHARDS)]] = Field(
         {},
         description="Dataset to the items at which to cut it, in place of num_splits and balance",
     )
+
+    @property
+    def by_documents(self) -> bool:
+        """Whether the items are documents."""
+        return self.resolved()["split_by_documents"]
 
     def source_prefixes(self) -> dict[str, Path]:
         """Return what the shards' names start with -> the prefix of the dataset to split."""

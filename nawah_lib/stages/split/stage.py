@@ -14,6 +14,7 @@ from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import Manifest, memo_folder
 from nawah_lib.runs.stage import open_stage
+from nawah_lib.stages.defaults import keep_earlier_defaults
 from nawah_lib.stages.split.results import conclusion, plot_shards, split_metrics
 from nawah_lib.stages.split.settings import SplitSettings
 
@@ -39,7 +40,7 @@ def preview(settings: SplitSettings, sequences: int = 3) -> pd.DataFrame:
 
 def _plan(settings: SplitSettings) -> dict[str, list[PlannedDataset]]:
     """Return each dataset's shards."""
-    indexes = open_inputs(settings)
+    indexes, settings = open_inputs(settings), settings.replace(**settings.resolved())
     for dataset in settings.cuts.keys() - indexes.keys():
         raise InputError(f"Parameter cuts names {dataset!r}. {nearest(dataset, indexes)}")
     return {
@@ -59,7 +60,7 @@ def planned_shards(settings: SplitSettings) -> pd.DataFrame:
     `cut` is the item at which each shard starts, as the parameter `cuts` counts it.
     """
     table = _table(_plan(settings))
-    items = "documents" if settings.split_by_documents else "sequences"
+    items = "documents" if settings.by_documents else "sequences"
     table.insert(2, "cut", table.groupby("dataset")[items].cumsum() - table[items])
     return table
 
@@ -70,6 +71,8 @@ def split_bins(settings: SplitSettings) -> Manifest:
     with open_stage(settings, settings.inputs()) as stage:
         if stage.finished:
             return stage.manifest
+        earlier = keep_earlier_defaults(stage)
+        settings = settings.replace(**stage.settings.resolved())
         plan, records = _plan(settings), Records(memo_folder(Path(settings.run_dir)))
         for prefix in settings.source_prefixes().values():
             records.check(prefix)
@@ -82,4 +85,4 @@ def split_bins(settings: SplitSettings) -> Manifest:
         save_figure(plot_shards(table), stage.out / "shards.png")
         for name in digests:
             (stage.scratch / name).replace(stage.out / name)
-        return stage.finish(split_metrics(table), durable=False, known=digests)
+        return stage.finish(split_metrics(table) | earlier, durable=False, known=digests)

@@ -245,7 +245,7 @@ def test_a_corpus_that_comes_twice_gives_no_verdict(small, tmp_path, capsys):
     for language, (path,) in sample_corpora().items():
         corpora[language].write_bytes(Path(path).read_bytes() * 2)
     shutil.copytree(Path(small.tokenizer_dir).parent, tmp_path / "01_tokenizer")
-    build_bins(BinsSettings(run_dir=tmp_path, corpora=corpora))
+    build_bins(BinsSettings(run_dir=tmp_path, corpora=corpora, deduplicate=False))
     result = run_ablation(small.replace(bins={}, seeds=3))
     words = result.metrics["conclusion"]
     assert words.startswith("8 of 8 held-out chunks (100.0%)") and words.endswith("no verdict.")

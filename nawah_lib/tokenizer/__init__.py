@@ -4,7 +4,7 @@ from nawah_lib.runs import lazy_names
 
 _MODULES = {
     "bpe": [
-        *("SPLIT_PATTERN", "PreTokenCounter", "arabic_normalizer"),
+        *("SPLIT_PATTERN", "PreTokenCounter"),
         *("assemble", "plain_merges", "pre_tokens"),
     ],
     "aligned": ["aligned_merges", "pair_scores"],
@@ -12,9 +12,10 @@ _MODULES = {
     "dictionary": ["read_dictionary", "spell", "unspell", "write_dictionary"],
     "fertility": ["cut_table", "fertility_table", "split_tokens", "token_texts"],
     "folder": [
-        *("find_tokenizer", "load_tokenizer", "save_tokenizer"),
+        *("decode_each", "find_tokenizer", "load_tokenizer", "save_tokenizer"),
         *("special_ids", "tokenizer_fingerprint", "vocabulary_size"),
     ],
+    "normal_form": ["add_normalization", "arabic_normalizer", "standard_normalizer"],
     "sampling": ["equal_words"],
     "segmenters": ["Segmenter"],
 }

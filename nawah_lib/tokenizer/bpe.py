@@ -9,6 +9,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import ALPHABET, Merge
 from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, frame_documents, special_token
+from nawah_lib.tokenizer.normal_form import arabic_normalizer as arabic_normalizer
+from nawah_lib.tokenizer.normal_form import is_standard
 from nawah_lib.tokenizer.sampling import passages
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -26,8 +28,6 @@ SPLIT_PATTERN = "|".join(
         r"\s+",
     ]
 )
-# Tatweel, vowel marks, the dagger alef, and direction marks.
-_ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
 # No pre-token of o200k reaches across the start of such a space.
 _BEFORE_WORD = re.compile(r" (?=\S)")
 _MAX_PENDING = 1 << 20  # distinct pieces held before they are split into pre-tokens
@@ -46,13 +46,6 @@ def pre_tokenizer(pattern: str = "") -> pre_tokenizers.PreTokenizer:
 def pre_tokens(text: str, pattern: str = "") -> list[str]:
     """Return the pre-tokens of a text, in the byte-level alphabet."""
     return [word for word, _ in pre_tokenizer(pattern).pre_tokenize_str(text)]
-
-
-def arabic_normalizer() -> normalizers.Normalizer:
-    """Return NFKC, which spells out presentation forms, then removal of marks and tatweel."""
-    return normalizers.Sequence(
-        [normalizers.NFKC(), normalizers.Replace(Regex(_ARABIC_EXTRAS), "")]
-    )
 
 
 class PreTokenCounter:
@@ -104,7 +97,9 @@ def assemble(
     tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = pre_tokenizer(pattern)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([special_token(role) for role in SPECIAL_TOKENS])
+    if spaced := is_standard(normalizer):
+        tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens([special_token(role, spaced) for role in SPECIAL_TOKENS])
     tokenizer.encode_special_tokens = True
     frame_documents(tokenizer, SPECIAL_TOKENS["bos"], SPECIAL_TOKENS["eos"])
     return tokenizer

@@ -12,7 +12,13 @@ import numpy as np
 import pandas as pd
 from tokenizers import Tokenizer, models
 
-from nawah_lib.tokenizer.folder import load_tokenizer, unknown_id, vocabulary_size, warn_of_unknown
+from nawah_lib.tokenizer.folder import (
+    decode_each,
+    load_tokenizer,
+    unknown_id,
+    vocabulary_size,
+    warn_of_unknown,
+)
 
 if TYPE_CHECKING:
     from pandas.io.formats.style import Styler
@@ -84,8 +90,7 @@ def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:
 
 def token_texts(tokenizer: Tokenizer, text: str) -> list[str]:
     """Encode a text, and decode each token. Part of a character shows as U+FFFD."""
-    ids = tokenizer.encode(text, add_special_tokens=False).ids
-    return tokenizer.decode_batch([[one] for one in ids], skip_special_tokens=False)
+    return decode_each(tokenizer, tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def _joined_tokens(tokenizer: Tokenizer, text: str) -> str:

@@ -12,9 +12,10 @@ from tokenizers.processors import TemplateProcessing
 
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.privacy import public
+from nawah_lib.tokenizer.normal_form import MASK, has_first_space, has_normalization
 
 # Role -> token. In a tokenizer trained here they take the ids 0 to 4, in this order.
-SPECIAL_TOKENS = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": "<mask>"}
+SPECIAL_TOKENS = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": MASK}
 _NEEDED = ("bos", "eos", "pad", "mask")  # A byte-level tokenizer needs no unknown token.
 # What other tokenizers call them, for one that comes with no configuration.
 _USUAL_NAMES = {
@@ -30,7 +31,7 @@ _CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _CONVERTED = ("vocab.txt", "*.model")  # WordPiece and SentencePiece, which transformers converts
 MANY_UNKNOWN = 0.01  # Of the tokens
 PREFIX_SPACE = "prefix_space"
-"""The subfolder with the same tokenizer for words that are already split, as in tagging."""
+"""The subfolder for words that are already split, of a tokenizer that has no first space."""
 
 
 class SpecialIds(NamedTuple):
@@ -140,6 +141,14 @@ def warn_of_unknown(what: str, share: float) -> None:
         )
 
 
+def decode_each(tokenizer: Tokenizer, ids: Iterable[int]) -> list[str]:
+    """Return the text of each token, with the space before it. Part of a character is U+FFFD."""
+    if not has_first_space(tokenizer):
+        return tokenizer.decode_batch([[one] for one in ids], skip_special_tokens=False)
+    decode = decoders.ByteLevel().decode  # Its own decoder would drop each token's space.
+    return [decode([tokenizer.id_to_token(one) or ""]) for one in ids]
+
+
 def offsets_with_spaces(encoding: Encoding) -> list[tuple[int, int]]:
     """Return each token's span with the space before it, for a text without BOS and EOS."""
     spans = pairwise([(0, 0), *encoding.offsets])
@@ -203,10 +212,13 @@ def tokenizer_fingerprint(path: str | Path) -> str:
     return hashlib.sha256(json.dumps([rules, entries, added], sort_keys=True).encode()).hexdigest()
 
 
-def special_token(role: str) -> AddedToken:
-    """Return our token for `role`."""
+def special_token(role: str, first_space: bool = False) -> AddedToken:
+    """Return our token for `role`, in a tokenizer that may put a space before the first word."""
     # A word's token carries the space before it, so the mask that stands for a word must too.
-    return AddedToken(SPECIAL_TOKENS[role], lstrip=role == "mask", normalized=False, special=True)
+    # If it were found before normalising, what follows it would get a first space too.
+    is_mask = role == "mask"
+    normalized = is_mask and first_space
+    return AddedToken(SPECIAL_TOKENS[role], lstrip=is_mask, normalized=normalized, special=True)
 
 
 def frame_documents(tokenizer: Tokenizer, bos: str, eos: str) -> None:
@@ -238,12 +250,16 @@ def save_tokenizer(
     """Write a folder that transformers 4 and 5 load as it is, with no class of ours.
 
     `options`, such as `model_max_length`, go into its configuration. A byte-level tokenizer gets
-    offsets that begin at the word, and a twin in `prefix_space/` that puts a space before each
-    text. transformers honours `add_prefix_space` only in classes that impose their own split
-    pattern, which would change our ids.
+    offsets that begin at the word. One without the standard normal form also gets a twin in
+    `prefix_space/` that puts a space before each text: transformers honours `add_prefix_space`
+    only in classes that impose their own split pattern, which would change our ids.
     """
     config = {f"{role}_token": token for role, token in specials.items()} | options
     spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
+    if has_first_space(tokenizer):
+        spec["post_processor"] = _trimming(spec["post_processor"], adds_space=True)
+        write_files(folder, spec, config | {"add_prefix_space": True})
+        return
     if not (isinstance(tokenizer.decoder, decoders.ByteLevel) and tokenizer.pre_tokenizer):
         write_files(folder, spec, config)
         return
@@ -290,14 +306,18 @@ def compact_json(value: Any) -> bytes:
 def save_auto_tokenizer(tokenizer: Any, folder: Path) -> None:
     """Save what `AutoTokenizer` gave, so that transformers 4 loads it too."""
     # transformers 5 would write this name for a tokenizer of no particular class, and 4 lacks it.
-    if type(tokenizer).__name__ != "TokenizersBackend":
+    # A model's own class may build its normaliser anew when it is loaded, and so lose ours.
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_normal = backend is not None and has_normalization(backend)
+    if type(tokenizer).__name__ != "TokenizersBackend" and not is_normal:
         tokenizer.save_pretrained(folder)
         # It passes on the places that the first configuration named.
         config = json.loads((file := Path(folder, "tokenizer_config.json")).read_bytes())
         places = {key: public(config[key]) for key in config if key.endswith(("_file", "_path"))}
         file.write_text(json.dumps(config | places, indent=2) + "\n")
         return
-    specials = {k.removesuffix("_token"): v for k, v in tokenizer.special_tokens_map.items()}
+    named = tokenizer.special_tokens_map.items()
+    specials = {k.removesuffix("_token"): v for k, v in named if k.endswith("_token")}
     kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
     options = {name: getattr(tokenizer, name) for name in kept}
     save_tokenizer(tokenizer.backend_tokenizer, folder, specials, **options)

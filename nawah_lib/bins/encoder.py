@@ -17,6 +17,7 @@ from nawah_lib.bins.index import token_type
 from nawah_lib.corpus.characters import count_characters
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
+from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
 
 # Where two implementations of one tokenizer are likeliest to differ.
 PROBES = (
@@ -106,9 +107,12 @@ class _Gigatoken:
     def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
         self.seen += sum(map(len, texts))
         normal = texts
-        if self._normalizer:
+        if is_standard(self._normalizer):
+            normal, code_points = normal_texts(texts, code_points)
+        elif self._normalizer:
             normal = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
-        if self._normalizer or code_points is None:
+            code_points = None
+        if code_points is None:
             code_points = count_characters(b"".join(normal))
         rows = self._tokenizer.encode_batch(normal, parallel=False).layout
         ends = np.asarray(rows.offsets)

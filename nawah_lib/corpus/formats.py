@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from nawah_lib.corpus.fields import Keys
 from nawah_lib.corpus.options import GivenOptions, ReadOptions
@@ -14,10 +15,12 @@ from nawah_lib.corpus.streams import HEAD, Source, open_source
 from nawah_lib.corpus.tables import HEADER_LINES, SEPARATORS, is_numbered, names_key, split
 from nawah_lib.corpus.text import preview
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand, is_remote
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Splits = Literal["train", "held-out", "all"]
+"""Which files are read of a folder or glob that has both a train split and others."""
 
 ARCHIVES = ("zip", "tar")
 COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)$"
@@ -29,6 +32,11 @@ FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
     **dict.fromkeys([".tar", ".tgz", ".tbz2", ".txz", ".tzst"], "tar"),
     **{f".{name}": name for name in ("zip", "json", "csv", "xlsx", "wet")},
+}
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trainset", "تدريب"), "train"),
+    **dict.fromkeys(("dev", "development", "val", "valid", "validation", "تحقق"), "dev"),
+    **dict.fromkeys(("test", "testing", "testset", "اختبار"), "test"),
 }
 _FIRST_LINES = {
     r"WARC/\d\.\d+ *[\r\n]": "wet",
@@ -84,31 +92,56 @@ def matches(patterns: Patterns) -> Iterator[list[str]]:
         yield found
 
 
-def _chosen(found: list[str], options: ReadOptions) -> list[str]:
+def _chosen(found: list[str], options: ReadOptions, splits: Splits) -> tuple[list[str], list[str]]:
+    """Return the files of one pattern that are read, and those of its other splits."""
     declared = [one for one in found if len(found) == 1 or is_read(one, options)]
     # If none is, they are as good as named, and reading them says what to declare.
-    return declared or [one for one in found if not is_companion(one)] or found
+    files = declared or [one for one in found if not is_companion(one)] or found
+    shared = os.path.commonprefix(files).rfind("/") + 1  # A folder that holds them all is no split.
+    named = {file: split_of(file[shared:]) for file in files}
+    if splits == "all" or "train" not in named.values():
+        return files, []
+    # Every folder of a saved DatasetDict is a split, whatever it is called.
+    unnamed = "test" if files[0][:shared] + "dataset_dict.json" in found else "train"
+    is_train = {file: (split or unnamed) == "train" for file, split in named.items()}
+    wanted = [file for file in files if is_train[file] == (splits == "train")] or files
+    return wanted, sorted(set(files) - set(wanted))
 
 
-def corpus_files(patterns: Patterns, options: ReadOptions | None = None) -> list[str]:
+def split_of(path: str) -> str:
+    """Return the split that a path names last, or ""."""
+    words = re.findall(r"[^\W\d_]+", path.lower())
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
+
+
+def corpus_files(
+    patterns: Patterns, options: ReadOptions | None = None, splits: Splits = "train"
+) -> list[str]:
     """List the files that are read, of paths, folders, globs and addresses: sorted in each."""
-    return [x for found in matches(patterns) for x in _chosen(found, options or ReadOptions())]
+    options = options or ReadOptions()
+    return [file for found in matches(patterns) for file in _chosen(found, options, splits)[0]]
 
 
-def skipped_files(patterns: Patterns, options: ReadOptions | None = None) -> list[str]:
+def skipped_files(
+    patterns: Patterns, options: ReadOptions | None = None, splits: Splits = "train"
+) -> list[str]:
     """Print and return the files of folders and globs that `corpus_files` leaves out."""
-    return list_corpus(patterns, options or ReadOptions())[1]
+    return list_corpus(patterns, options or ReadOptions(), splits)[1]
 
 
-def list_corpus(patterns: Patterns, options: ReadOptions) -> tuple[list[str], list[str]]:
+def list_corpus(
+    patterns: Patterns, options: ReadOptions, splits: Splits = "train"
+) -> tuple[list[str], list[str]]:
     """Return the files that are read and those that are skipped, and print the latter."""
     listed = list(matches(patterns))
-    files = [file for found in listed for file in _chosen(found, options)]
-    report_skipped(skipped := sorted({file for found in listed for file in found} - set(files)))
-    for index in (file for file in skipped if Path(file).name == "dataset_dict.json"):
-        folder = index.removesuffix("dataset_dict.json")
-        warn(f"{folder}: all its splits are read. To read one, name it, as in {folder}train.")
-    return files, skipped
+    chosen = [_chosen(found, options, splits) for found in listed]
+    files = [file for own, _ in chosen for file in own]
+    skipped = {file for found in listed for file in found} - set(files)
+    if others := sorted(skipped & {file for _, other in chosen for file in other}):
+        shown = ", ".join(others[:20])
+        say(f"Reading only the {splits} split, and not {shown}. To read one, name it.")
+    report_skipped(sorted(skipped.difference(others)))
+    return files, sorted(skipped)
 
 
 def report_skipped(skipped: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nawah_lib.corpus import formats
 from nawah_lib.corpus.fields import Keys, as_text, as_utf8, field_names, find_path, missing_field
-from nawah_lib.corpus.formats import Patterns, corpus_files
+from nawah_lib.corpus.formats import Patterns, Splits, corpus_files
 from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, UnreadableError
 from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
 from nawah_lib.corpus.streams import Source
@@ -30,37 +30,40 @@ def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
     return InputError(f"{files[0]}: {cause}. Check the path, text_key and file_format.")
 
 
-def _file_documents(location: str, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
-    """Yield a file's documents. A wrong text key is an error even where faults are skipped."""
+def span_documents(span: Span, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
+    """Yield a span's documents. A wrong text key is an error even where faults are skipped."""
     keyless: list[Fault] = []
     found = False
-    for item in span_texts(survey(location, options), options):
+    for item in span_texts(span, options):
         if isinstance(item, bytes):
             found = True
             yield item
             continue
         if item.stops(options.on_error):
-            raise item.refusal(location)
+            raise span.placed(item).refusal(span.location)
         drops[item.reason] += 1
         if item.reason == "missing_text" and not found:
             keyless.append(item)
             if len(keyless) == CHECKED_RECORDS:
                 break
     if keyless and not found:
-        raise InputError(keyless[0].describe(location))
+        raise InputError(span.placed(keyless[0]).describe(span.location))
 
 
 def documents(
-    patterns: Patterns, options: ReadOptions | None = None, drops: Counter[str] | None = None
+    patterns: Patterns,
+    options: ReadOptions | None = None,
+    drops: Counter[str] | None = None,
+    splits: Splits = "train",
 ) -> Iterator[str]:
     """Yield the documents of a corpus in order, counting in `drops` those left out, by reason.
 
     Raises InputError at a broken record unless `on_error` is skip, and if there is no document.
     """
     options, drops = options or ReadOptions(), Counter() if drops is None else drops
-    files, found = formats.list_corpus(patterns, options)[0], False
+    files, found = formats.list_corpus(patterns, options, splits)[0], False
     for location in files:
-        for document in _file_documents(location, options, drops):
+        for document in span_documents(survey(location, options), options, drops):
             found = True
             yield document.decode()
     if not found:
@@ -74,7 +77,9 @@ def first_documents(files: Sequence[str], options: ReadOptions, count: int = 1) 
     chosen += islice(filter(is_remote, files), 1)
     drops: Counter[str] = Counter()
     found = [
-        text for file in chosen for text in islice(_file_documents(file, options, drops), count)
+        text
+        for file in chosen
+        for text in islice(span_documents(survey(file, options), options, drops), count)
     ]
     return found or [next(documents(files, options)).encode()]
 

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -98,14 +99,29 @@ def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:
 
 
 def read_span(
-    span: Span, options: ReadOptions, keys: Keys, read: Callable[[Source, Span], Iterator[Item]]
+    span: Span,
+    options: ReadOptions,
+    keys: Keys,
+    read: Callable[[Source, Span], Iterator[Item]],
+    train_only: bool = False,
 ) -> Iterator[Item | Fault]:
-    """Yield what `read` finds in a span or, if it is an archive, in each of its members."""
+    """Yield what `read` finds in a span or, if it is an archive, in each of its members.
+
+    `train_only` skips the dev and test splits of an archive that has a train split.
+    """
+
+    @cache
+    def has_train() -> bool:
+        with open_source(span.location) as archive:
+            return any(
+                formats.split_of(one.member) == "train" for one in archive.members(span.kind)
+            )
 
     def members(archive: Source, _: Span) -> Iterator[Item | Fault]:
         skipped = []
         for member in archive.members(span.kind):
-            if not formats.is_read(member.member, options, member):
+            is_held_out = train_only and formats.split_of(member.member) in ("dev", "test")
+            if not formats.is_read(member.member, options, member) or (is_held_out and has_train()):
                 skipped.append(member.name)
             elif (kind := formats.format_of(member, options, keys)) in formats.ARCHIVES:
                 raise InputError(f"{member.name}: it is an archive in an archive. Unpack it.")
@@ -148,7 +164,7 @@ def span_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
             return (one if isinstance(one, Fault) else one[1].encode() for one in found)
         return (text_of(one, options) for one in found)
 
-    for item in read_span(span, options, keys, read):
+    for item in read_span(span, options, keys, read, train_only=True):
         if isinstance(item, Fault) or (item and item[0] not in _SPACE_STARTS):
             yield item
         else:

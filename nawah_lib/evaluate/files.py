@@ -7,13 +7,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 from unicodedata import normalize
 
-from nawah_lib.corpus.formats import Patterns, is_companion, matches, report_skipped
+from nawah_lib.corpus.formats import SPLITS, Patterns, is_companion, matches, report_skipped
 
-SPLITS = {
-    **dict.fromkeys(("train", "training", "trainset", "تدريب"), "train"),
-    **dict.fromkeys(("dev", "development", "val", "valid", "validation", "تحقق"), "dev"),
-    **dict.fromkeys(("test", "testing", "testset", "اختبار"), "test"),
-}
 UNKNOWN_LANGUAGE = "und"  # ISO 639's code for "undetermined"
 
 _OURS = {

@@ -10,13 +10,13 @@ from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from nawah_lib.corpus.fields import field_names
-from nawah_lib.corpus.formats import FORMATS, extension
+from nawah_lib.corpus.formats import FORMATS, SPLITS, extension
 from nawah_lib.corpus.options import ReadOptions, Verbatim
 from nawah_lib.corpus.read import Record, choose_field, records
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.corpus.text import preview, text_lines
 from nawah_lib.evaluate.conll import read_conll
-from nawah_lib.evaluate.files import CONLL, SPLITS, language_code
+from nawah_lib.evaluate.files import CONLL, language_code
 from nawah_lib.evaluate.kinds import PAIR
 from nawah_lib.evaluate.options import GAP_WORDS, TaskOptions
 from nawah_lib.runs.errors import InputError, warn

@@ -12,6 +12,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer, strip_accents_unico
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from nawah_lib.tokenizer.folder import decode_each
+
 # Probabilities, at a noise of 1
 _TYPO = 0.3  # That a word has a letter dropped, added or changed
 _OMIT = 0.1  # That a word is left out
@@ -53,7 +55,7 @@ class SpelledTable:
     def __init__(self, table: Tensor, tokenizer: Any, seen: NDArray[np.int64]) -> None:
         """Only the pieces of the tokens that training has `seen` are learnt."""
         self.table, self._start = table, table.detach().clone()
-        names = tokenizer.batch_decode([[number] for number in range(len(tokenizer))])
+        names = decode_each(tokenizer.backend_tokenizer, range(len(tokenizer)))
 
         def pieces(number: int) -> list[str]:
             name = strip_accents_unicode(names[number].lower())

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nawah_lib.ngram.layout import ID_LIMIT, MIX_SHIFT, NGramLayout, whole_number
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.folder import decode_each
 
 Ids = NDArray[np.int64]
 _BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
@@ -32,10 +33,10 @@ def canonical_token_ids(tokenizer: Any, vocab_size: int) -> Tensor:
     added = backend.get_added_tokens_decoder()
     first: dict[tuple[str, str], int] = {}
     canonical = list(range(size))
-    for token_id in range(size):
+    for token_id, text in enumerate(decode_each(backend, range(size))):
         token = backend.id_to_token(token_id)
         if token is not None and token_id not in added:
-            key = _key(token, backend.decode([token_id], skip_special_tokens=False))
+            key = _key(token, text)
             canonical[token_id] = first.setdefault(key, token_id)
     return torch.tensor(canonical, dtype=torch.int64)
 

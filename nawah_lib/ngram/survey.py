@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from nawah_lib.ngram.addressing import document_distance, ngram_context, ngram_row_indices
 from nawah_lib.ngram.layout import NGramLayout
+from nawah_lib.tokenizer.folder import decode_each
 
 Ids = NDArray[np.int64]
 
@@ -36,7 +37,8 @@ def merged_tokens(samples: Mapping[str, Ids], canonical: Ids, tokenizer: Tokeniz
         merged = by_group["count"].sum() - by_group["count"].max()
         end = len(rows) + 10
         for group, count in merged[merged > 0].sort_values(ascending=False, kind="stable").items():
-            texts = [tokenizer.decode([i]).replace(" ", "␣") for i in by_group.get_group(group).id]
+            spelt = decode_each(tokenizer, by_group.get_group(group).id)
+            texts = [one.replace(" ", "␣") for one in spelt]
             if any(character.isalpha() for character in texts[0]):
                 rows.append((language, group, " | ".join(texts), count))
             if len(rows) == end:

@@ -13,7 +13,13 @@ from tokenizers import Tokenizer
 
 from nawah_lib.bins.index import keeping_open
 from nawah_lib.runs.errors import InputError, nearest
-from nawah_lib.tokenizer.folder import SpecialIds, load_tokenizer, special_ids, vocabulary_size
+from nawah_lib.tokenizer.folder import (
+    SpecialIds,
+    decode_each,
+    load_tokenizer,
+    special_ids,
+    vocabulary_size,
+)
 
 _COUNTED_TOKENS = 2**22
 
@@ -213,7 +219,7 @@ class Data:
         """Return the text of each of a row's tokens."""
         if self.tokenizer_dir is None:
             return [f" {number}" for number in ids]
-        return self.tokenizer.decode_batch([[number] for number in ids.tolist()], False)
+        return decode_each(self.tokenizer, ids.tolist())
 
     @cached_property
     def frequencies(self) -> NDArray[np.float64]:

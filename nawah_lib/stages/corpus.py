@@ -104,7 +104,9 @@ def valid_texts(valid_corpora: Corpora, options: ReadOptions) -> dict[str, list[
     """Return each language's documents that are measured, and so left out of training."""
     texts = {}
     for language, patterns in valid_corpora.items():
-        texts[language] = head(stream := documents(patterns, options), MAX_VALID_WORDS)
+        texts[language] = head(
+            stream := documents(patterns, options, splits="held-out"), MAX_VALID_WORDS
+        )
         if next(stream, None) is not None:
             warn(
                 f"valid_corpora {language!r}: only its first {len(texts[language]):,} documents "

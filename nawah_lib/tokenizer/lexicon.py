@@ -14,6 +14,7 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand
 from nawah_lib.tokenizer.dictionary import Words
+from nawah_lib.tokenizer.normal_form import normal_texts
 
 Lexicon = Mapping[str, Sequence[str]]
 """A word in plain text -> the morphs that spell it."""
@@ -32,6 +33,15 @@ def read_lexicon(patterns: Iterable[str | Path], encoding: str = "auto") -> Lexi
             for word, morphs in _read_file(path, "auto" if is_sample(path) else encoding).items():
                 lexicon.setdefault(word, morphs)
     return lexicon
+
+
+def normal_lexicon(lexicon: Lexicon) -> Lexicon:
+    """Return a lexicon in the standard normal form. Of words that become one, the first stands."""
+    normal: dict[str, Sequence[str]] = {}
+    for line in normal_texts([" ".join(morphs).encode() for morphs in lexicon.values()])[0]:
+        if morphs := tuple(line.decode().split()):
+            normal.setdefault("".join(morphs), morphs)
+    return normal
 
 
 def is_sample(path: str) -> bool:

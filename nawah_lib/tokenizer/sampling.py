@@ -76,18 +76,24 @@ def hold_out(documents: Iterator[str], words: int, seed: int) -> tuple[list[str]
     on are left out too. Where no document is short enough, the end of one is held out.
     """
     start = head(documents, words * HOLDOUT_EVERY)
+    copies = Counter(start)
     sizes = {text: size for text in start if (size := count_words(text))}
     room = min(words, max(sum(sizes.values()) // HOLDOUT_EVERY, 1))
     key = seed.to_bytes(8, "little")
     order = sorted(sizes, key=lambda text: hashlib.blake2b(text.encode(), key=key).digest())
     held, kept = [], {}  # kept: what remains of a document for training
+    # Copies leave training too, and with them no more than a tenth may.
+    spare = max(sum(size * copies[text] for text, size in sizes.items()) // 10, 1)
     for text in order:
-        if sizes[text] <= room:
+        if sizes[text] <= room and sizes[text] * copies[text] <= spare:
+            spare -= sizes[text] * copies[text]
             held.append(text)
             kept[text] = ""
             room -= sizes[text]
     if order and not held:
-        kept[order[0]], end = _split_after(order[0], sizes[order[0]] - room)
+        text = min(order, key=copies.__getitem__)
+        room = max(min(room, spare // copies[text], sizes[text]), 1)
+        kept[text], end = _split_after(text, sizes[text] - room)
         held.append(end)
     rest = (kept.get(text, text) for text in chain(start, documents))
     return held, (text for text in rest if text and not text.isspace())
@@ -105,7 +111,7 @@ def read_samples(
     """Return the first `words` words or so of each corpus, and say what is left out."""
     samples = {}
     for label, patterns in corpora.items():
-        stream = documents(patterns, options, drops := Counter[str]())
+        stream = documents(patterns, options, drops := Counter[str](), "held-out")
         texts = samples[label] = measurable(stream, words)
         if not texts:
             raise InputError(f"{label}: its files hold no words. Check the path and text_key.")

@@ -15,7 +15,13 @@ from nawah_lib.runs.machine import cores
 from nawah_lib.runs.publish import is_intact, publishing
 from nawah_lib.runs.settings import Locations, Settings, as_list
 from nawah_lib.tokenizer.dictionary import Words
-from nawah_lib.tokenizer.lexicon import Lexicon, plain_words, read_lexicon, write_lexicon
+from nawah_lib.tokenizer.lexicon import (
+    Lexicon,
+    normal_lexicon,
+    plain_words,
+    read_lexicon,
+    write_lexicon,
+)
 
 MORFESSOR, SUPERVISED = "morfessor", "supervised"
 
@@ -70,9 +76,18 @@ class SegmentOptions(Settings):
 class Segmenter:
     """Reads and checks the user's files at once, and does the long work only in `segment`."""
 
-    def __init__(self, options: SegmentOptions, cache: Path, seed: int, workers: int = 0) -> None:
+    def __init__(
+        self,
+        options: SegmentOptions,
+        cache: Path,
+        seed: int,
+        workers: int = 0,
+        normal: bool = False,
+    ) -> None:
+        """`normal` says that the dictionary's words are in the standard normal form."""
         self._options, self._cache, self._seed, self._workers = options, cache, seed, workers
-        self.annotations = read_lexicon(options.segmentation_files(), options.encoding)
+        listed = read_lexicon(options.segmentation_files(), options.encoding)
+        self.annotations = normal_lexicon(listed) if normal else listed
         """The words that the user segmented, which steer as they are."""
 
     def segment(self, dictionary: Mapping[str, int], also: Iterable[str] = ()) -> Lexicon:

@@ -114,16 +114,35 @@ def saved_dataset(folder, texts):
     }
 
 
-def test_a_saved_dataset_dict_says_that_all_its_splits_are_read(tmp_path, capsys):
+def test_of_a_saved_dataset_dict_only_train_is_read(tmp_path, capsys):
     files = saved_dataset("set/test", ["a"]) | saved_dataset("set/train", ["b", "c"])
-    files["set/dataset_dict.json"] = b'{"splits": ["train", "test"]}'
+    assert read(write(tmp_path / "set.zip", zipped(files))) == ["b", "c"]
+    files |= saved_dataset("set/unsupervised", ["d"]) | {"set/dataset_dict.json": b"{}"}
     for name, data in files.items():
         write(tmp_path / name, data)
-    assert read(tmp_path / "set" / "train") == ["b", "c"]
-    assert not capsys.readouterr().err
-    assert read(tmp_path / "set") == ["a", "b", "c"]
-    assert f"{tmp_path}/set/train" in capsys.readouterr().err
-    assert read(write(tmp_path / "set.zip", zipped(files))) == ["a", "b", "c"]
+    assert read(tmp_path / "set") == ["b", "c"]
+    assert f"{tmp_path}/set/test" in capsys.readouterr().out
+    assert read(tmp_path / "set" / "test") == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        (["ar-train-0", "ar-train-1", "extra"], ["ar-valid"]),
+        (["train-00000-of-00001"], ["test-00000-of-00001", "validation-00000-of-00001"]),
+        (["ar/train/0"], ["ar/test/0"]),
+        (["dev", "test"], []),
+        (["contest", "train"], []),
+    ],
+)
+def test_of_named_splits_a_corpus_is_train(tmp_path, train, held_out):
+    folder = tmp_path / "test"  # What holds them all is no split.
+    paths = [write(folder / f"{name}.jsonl", jsonl([name])) for name in [*train, *held_out]]
+    for pattern in (folder, folder / "**" / "*.jsonl"):
+        assert read(pattern) == train
+        assert list(documents(pattern, splits="held-out")) == (held_out or train)
+        assert sorted(documents(pattern, splits="all")) == sorted(train + held_out)
+    assert read(paths) == train + held_out
 
 
 def test_a_file_of_text_may_be_called_state_json(tmp_path):

@@ -36,7 +36,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
         (corpora, options), tokenizer = settings.reading(), tokenizer_folder(settings)
         listed = {language: list_corpus(one, options) for language, one in corpora.items()}
         # Held-out text must not be skipped for its extension, as a .conll in a corpus would be.
-        held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"))
+        held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"), "all")
         skipped += [file for _, unread in listed.values() for file in unread]
         encoding = settings.exclude_encoding or options.encoding
         exclude = index_excluded(held_out, encoding, told) if held_out or told else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from nawah_lib.corpus.formats import skipped_files
+from nawah_lib.corpus.formats import corpus_files, skipped_files
 from nawah_lib.corpus.read import documents
 from nawah_lib.onebit import probe, standin
 from nawah_lib.onebit.adapter import adapter_of, new_adapter, read_adapter
@@ -109,7 +109,8 @@ def load_examples(
     # The options for reading describe the user's files, and not the sample.
     options = settings if settings.train_data else None
     items = read_examples(settings.train_data or sample_files(), vocabulary, options, **how)
-    valid = read_examples(at, vocabulary, settings, **how) if (at := settings.valid_data) else None
+    held_out = corpus_files(settings.valid_data, settings, "held-out")
+    valid = read_examples(held_out, vocabulary, settings, **how) if held_out else None
     sizes = settings.model_dump(include={"holdout_tokens", "seed"})
     sizes["seq_len"] = settings.seq_len or min(_TEXT_SEQ_LEN, context)
     return split_examples(items, valid, vocabulary, **sizes)
@@ -163,7 +164,8 @@ def _finetune(
     else:
         adapter = new_adapter(file, settings.targets, settings.rank, settings.alpha, settings.seed)
     vocabulary, counts = Vocabulary(file), Counter[str]()
-    skipped = skipped_files(settings.train_data + settings.valid_data, settings)
+    skipped = skipped_files(settings.train_data, settings)
+    skipped += skipped_files(settings.valid_data, settings, "held-out")
     examples = load_examples(settings, vocabulary, longest, counts)
     remarks = _remarks(examples, own_split=bool(settings.valid_data))
     for remark in remarks:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
+from tokenizers.normalizers import Normalizer
 
 from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.errors import InputError
@@ -18,7 +19,13 @@ from nawah_lib.runs.settings import (
     StageSettings,
     as_list,
 )
-from nawah_lib.stages.tokenizer.settings import CONTROLS_HELP, Alpha, TokenizerSettings
+from nawah_lib.stages.tokenizer.settings import (
+    CONTROLS_HELP,
+    EARLIER,
+    Alpha,
+    TokenizerSettings,
+    make_normalizer,
+)
 from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer
 from nawah_lib.tokenizer.grid import Variant, find_grid
 from nawah_lib.tokenizer.lexicon import read_lexicon
@@ -87,14 +94,22 @@ class TablesSettings(SegmentOptions, StageSettings):
         path = Path(self.dictionary_path)
         # Someone else's folder may have a manifest.json too.
         is_ours = path.name == "dict.txt" and path.with_name("corpora.json").is_file()
-        return made.settings if is_ours and (made := read_manifest(path.parent)) else {}
+        made = read_manifest(path.parent) if is_ours else None
+        return made.settings | EARLIER | made.resolved if made else {}
 
     def resolved(self) -> dict[str, Any]:
         made = self._counted_with()
         return {
             "dict.split_pattern": made.get("split_pattern", ""),
             "dict.normalize_arabic": made.get("normalize_arabic", False),
+            "dict.normal_form": made.get("normal_form", "lossless"),
         }
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        """What was done to the text before the dictionary was counted."""
+        made = self.resolved()
+        return make_normalizer(made["dict.normal_form"], made["dict.normalize_arabic"])
 
     @property
     def gold_files(self) -> Gold:

@@ -17,7 +17,14 @@ from nawah_lib.tokenizer import bpe, controls, metrics, training
 from nawah_lib.tokenizer.dictionary import Words, read_dictionary
 from nawah_lib.tokenizer.gold import Gold, GoldWords, boundary_scores
 from nawah_lib.tokenizer.grid import TABLES, find_grid, write_grid
-from nawah_lib.tokenizer.lexicon import Lexicon, find_boundaries, is_sample, read_lexicon
+from nawah_lib.tokenizer.lexicon import (
+    Lexicon,
+    find_boundaries,
+    is_sample,
+    normal_lexicon,
+    read_lexicon,
+)
+from nawah_lib.tokenizer.normal_form import is_standard
 from nawah_lib.tokenizer.segmenters import Segmenter
 
 
@@ -36,7 +43,8 @@ def build_tables(settings: TablesSettings) -> Manifest:
 
 def open_segmenter(settings: TablesSettings) -> Segmenter:
     """Return the segmenter of a run. What it learns is cached, so asking it first costs nothing."""
-    return Segmenter(settings, Path(settings.run_dir) / "cache", settings.seed, settings.workers)
+    cache, normal = Path(settings.run_dir) / "cache", is_standard(settings.normalizer)
+    return Segmenter(settings, cache, settings.seed, settings.workers, normal)
 
 
 def _build(settings: TablesSettings, stage: Stage) -> dict[str, Any]:
@@ -44,9 +52,11 @@ def _build(settings: TablesSettings, stage: Stage) -> dict[str, Any]:
     # The order changes no result, and like words side by side make better use of the caches.
     dictionary = dict(sorted(read_dictionary(settings.dictionary_path).items()))
     words, segmenter, out = Words.pack(dictionary), open_segmenter(settings), stage.out
-    pattern, normalize = settings.resolved().values()
-    template = bpe.assemble([], bpe.arabic_normalizer() if normalize else None, pattern)
+    pattern = settings.resolved()["dict.split_pattern"]
+    template = bpe.assemble([], settings.normalizer, pattern)
     listed = {k: read_lexicon(files, settings.encoding) for k, files in settings.gold_files.items()}
+    if is_standard(settings.normalizer):
+        listed = {language: normal_lexicon(one) for language, one in listed.items()}
     gold, notes = _unseen(listed, segmenter.annotations, pattern)
 
     sizes, variants, corpus = settings.sizes, settings.variants, settings.corpus_name

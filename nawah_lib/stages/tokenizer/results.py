@@ -81,6 +81,9 @@ def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
         for other in _baselines(table, language):
             line += f" Against the {other} one: {_verdict(ours, rows.loc[other, language])}."
         lines.append(line)
+    if shares := metrics.get("share_used"):
+        used = ", ".join(f"{one:.1%} of the {language_name(k)}" for k, one in shares.items())
+        lines.append(f"The counts are of {used} words, drawn from throughout each corpus.")
     lines += metrics.get("overlap", ["The held-out text was not sought in the training text."])
     return "\n".join([*lines, "This describes tokenizers on such text, and no model."])
 

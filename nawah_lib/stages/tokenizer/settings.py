@@ -1,24 +1,38 @@
 """The parameters of 01_tokenizer."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 from tokenizers.normalizers import Normalizer
 
+from nawah_lib.corpus.formats import corpus_files
 from nawah_lib.corpus.options import Corpora, ReadOptions
-from nawah_lib.corpus.read import check_corpora
+from nawah_lib.corpus.read import check_corpora, first_documents
 from nawah_lib.corpus.sample import sample_corpora
+from nawah_lib.runs.identity import differences
+from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.settings import FolderOrName, FoldersOrNames, Inputs
 from nawah_lib.stages.corpus import CorpusSettings
 from nawah_lib.tokenizer import bpe
 from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer, special_tokens
 from nawah_lib.tokenizer.lexicon import read_lexicon
+from nawah_lib.tokenizer.normal_form import arabic_normalizer, standard_normalizer
 from nawah_lib.tokenizer.segmenters import SegmentOptions
 
 CONTROLS_HELP = "Other tokenizers to score beside ours, by their folders or Hub names"
+# What `auto` means for a new tokenizer, and what the releases without these parameters did
+NEW = {"normal_form": "standard", "sampling": "spread"}
+EARLIER = {"normal_form": "lossless", "sampling": "start"}
 
 Alpha = Annotated[float, AfterValidator(lambda alpha: hundredths(alpha) / 100)]
+
+
+def make_normalizer(normal_form: str, normalize_arabic: bool) -> Normalizer | None:
+    """Return the normaliser that these two parameters mean."""
+    if normal_form == "standard":
+        return standard_normalizer()
+    return arabic_normalizer() if normalize_arabic else None
 
 
 def _split_pattern(pattern: str) -> str:
@@ -46,11 +60,17 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
         2048, ge=261, le=2_000_000, description="Entries, with the 5 special tokens and 256 bytes"
     )
     max_words: int = Field(100_000_000, ge=1, description="The most words that each language gives")
+    sampling: Literal["auto", "spread", "start"] = Field(
+        "auto", description="spread samples local files throughout, as auto does; or start"
+    )
     holdout_words: int = Field(
         100_000, ge=1, description="The most words held out of each language, and never above 5%"
     )
+    normal_form: Literal["auto", "standard", "lossless"] = Field(
+        "auto", description="standard gives the same words the same ids, as auto does; or lossless"
+    )
     normalize_arabic: bool = Field(
-        False, description="Apply NFKC and drop vowel marks, tatweel and direction marks"
+        False, description="Apply NFKC and drop marks and tatweel even if normal_form is lossless"
     )
     split_pattern: Annotated[str, AfterValidator(_split_pattern)] = Field(
         "", description="The regular expression that finds pre-tokens; empty for tiktoken's o200k"
@@ -65,8 +85,8 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for name in ("alpha", "normalize_arabic", "split_pattern"):
-            if self.tokenizer and getattr(self, name):
+        for name in ("alpha", "normal_form", "normalize_arabic", "split_pattern"):
+            if self.tokenizer and getattr(self, name) not in (0, "", "auto", "lossless"):
                 raise ValueError(
                     f"{name} shapes a new tokenizer, but `tokenizer` names one to use as it is. "
                     "Set only one of the two."
@@ -90,7 +110,25 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
     @property
     def normalizer(self) -> Normalizer | None:
         """What a new tokenizer does to a text first."""
-        return bpe.arabic_normalizer() if self.normalize_arabic else None
+        return make_normalizer(self.resolved()["normal_form"], self.normalize_arabic)
+
+    def identity(self) -> dict[str, Any]:
+        return {name: one for name, one in super().identity().items() if name not in NEW}
+
+    def resolved(self) -> dict[str, Any]:
+        """`auto` keeps the ids of the run's tokenizer, until a parameter asks for another one."""
+        usual = dict(NEW)
+        if made := read_manifest(self.folder):
+            changes = differences(self.identity_of(made.settings), self.identity(), self.located)
+            if all(change.name == "controls" for change in changes):
+                stored = self.stored_resolved(made).items()
+                usual |= {k: v for k, v in stored if made.settings.get(k, "auto") == "auto"}
+        if self.tokenizer:
+            usual["normal_form"] = "lossless"  # It is used as it is.
+        return usual | {name: one for name in NEW if (one := getattr(self, name)) != "auto"}
+
+    def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
+        return EARLIER | manifest.resolved
 
     def inputs(self) -> Inputs:
         optional = {
@@ -112,4 +150,5 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
         if self.alpha:
             read_lexicon(self.segmentation_files(), self.encoding)
         check_corpora(self.sources(), self.source_options)
-        check_corpora(self.valid_corpora, self)
+        for patterns in self.valid_corpora.values():
+            first_documents(corpus_files(patterns, self, "held-out"), self)

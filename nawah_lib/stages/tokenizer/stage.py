@@ -10,22 +10,23 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from nawah_lib.bins.overlap import Leaks, Overlap
-from nawah_lib.corpus.formats import skipped_files
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.corpus.read import documents
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import language_name, save_figure
 from nawah_lib.runs.files import write_json
+from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.tokenizer import results
-from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.settings import NEW, TokenizerSettings
+from nawah_lib.stages.tokenizer.text import read_text
 from nawah_lib.tokenizer import aligned, bpe, controls, fertility, folder, sampling
 from nawah_lib.tokenizer.dictionary import Words, write_dictionary
 from nawah_lib.tokenizer.lexicon import find_boundaries
+from nawah_lib.tokenizer.normal_form import is_standard
 from nawah_lib.tokenizer.segmenters import Segmenter
 
 # Searching a word for held-out text costs a third of what counting it does. So the search takes
@@ -45,25 +46,27 @@ def _build(settings: TokenizerSettings, out: Path) -> dict[str, Any]:
     """Write the outputs, and return the metrics."""
     if settings.segmentation_files() and not settings.alpha:
         warn("alpha is 0, so the segmentation steers nothing. Raise alpha to use it.")
-    drops = {language: Counter[str]() for language in settings.sources()}
-    held_out, streams = {}, {}
-    for language in drops:
-        held_out[language], streams[language] = _split(language, settings, drops[language])
-    counts, words, leaks = _count(streams, held_out, settings)
+    for name, value in settings.resolved().items():
+        if getattr(settings, name) == "auto" and value != NEW[name] and not settings.tokenizer:
+            say(f"To keep this run's ids, {name} stays {value}. A new run has {NEW[name]}.")
+    text = read_text(settings)
+    counts, words, leaks = _count(text.streams, text.held_out, settings)
     dictionary = Counter[str]()
-    for language in drops:
-        sampling.warn_of_drops(language, drops[language])
+    for language, dropped in text.drops.items():
+        sampling.warn_of_drops(language, dropped)
         dictionary.update(counts[language])
     write_dictionary(out / "dict.txt", dictionary)
     # 02_bins reads the same corpora by default, and goes stale when this record changes.
     read = settings.model_dump(mode="json", include={"corpora", *ReadOptions.names()})
+    if text.valid:  # It leaves these out.
+        read["valid_texts"] = fingerprint_value(text.valid)
     write_json(out / "corpora.json", {"format_version": 1, **public(read)})
     say(f"Counted {len(dictionary):,} pre-token types in {words:,} words a language.")
 
-    metrics: dict[str, Any] = {"pre_token_types": len(dictionary), "drops": drops}
-    given = [*chain(*settings.corpora.values(), *settings.valid_corpora.values())]
-    if skipped := skipped_files(given, settings):
-        metrics["skipped_files"] = skipped
+    metrics: dict[str, Any] = {"pre_token_types": len(dictionary), "drops": text.drops}
+    metrics["share_used"] = {name: words / total for name, total in text.words.items()}
+    if text.skipped:
+        metrics["skipped_files"] = text.skipped
     if settings.tokenizer:
         own, specials = folder.adopt(folder.find_tokenizer(settings.tokenizer))
         tokenizers = {"given": own}
@@ -75,43 +78,16 @@ def _build(settings: TokenizerSettings, out: Path) -> dict[str, Any]:
     metrics["fingerprint"] = folder.tokenizer_fingerprint(out / "tokenizer")
     metrics["words"] = dict.fromkeys(counts, words)
     tokenizers |= controls.load_tokenizers(settings.controls, taken=tokenizers)
-    return _measure(tokenizers, held_out, leaks, settings, out) | metrics
-
-
-def _split(
-    language: str, settings: TokenizerSettings, drops: Counter[str]
-) -> tuple[list[str], Iterator[str]]:
-    """Return a language's held-out texts, and the stream of documents to train on."""
-    patterns, most = settings.sources()[language], settings.holdout_words
-    stream = documents(patterns, settings.source_options, drops)
-    if valid := settings.valid_corpora.get(language):
-        held = sampling.head(documents(valid, settings), most := sampling.MAX_VALID_WORDS)
-        stream = _without_copies(stream, set(held), drops)
-    else:
-        held, stream = sampling.hold_out(stream, most, settings.seed)
-    held, first = sampling.measurable(held, most), next(stream, "")
-    if not (held and first):
-        raise InputError(
-            f"{', '.join(patterns)}: the corpus {language!r} has too few words to train on "
-            "some and hold others out. Give it more text, apart from any in valid_corpora."
-        )
-    return held, chain([first], stream)
-
-
-def _without_copies(stream: Iterator[str], valid: set[str], drops: Counter[str]) -> Iterator[str]:
-    for text in stream:
-        if text in valid:
-            drops["also in valid_corpora"] += 1
-        elif not text.isspace():
-            yield text
+    return _measure(tokenizers, text.held_out, leaks, settings, out) | metrics
 
 
 def _count(
     streams: Mapping[str, Iterator[str]], held_out: fertility.Texts, settings: TokenizerSettings
 ) -> tuple[dict[str, Counter[str]], int, dict[str, Leaks]]:
     """Return each language's counts, the words that each gave, and which held-out texts leak."""
-    splitting = settings.normalizer, settings.split_pattern
-    counters = {language: bpe.PreTokenCounter(*splitting) for language in streams}
+    # The standard form acts on a document's ends, so the streams have it already.
+    normalizer = None if is_standard(settings.normalizer) else settings.normalizer
+    counters = {name: bpe.PreTokenCounter(normalizer, settings.split_pattern) for name in streams}
     searched = 0
 
     def count_and_sample(progress: Progress) -> Iterator[str]:
@@ -143,7 +119,12 @@ def _train(
     size, coverage = settings.vocab_size - len(folder.SPECIAL_TOKENS), {}
     merges = {name: bpe.plain_merges(one, size) for name, one in sources.items()}
     if settings.alpha:
-        segmenter = Segmenter(settings, Path(settings.run_dir) / "cache", settings.seed)
+        segmenter = Segmenter(
+            settings,
+            Path(settings.run_dir) / "cache",
+            settings.seed,
+            normal=is_standard(settings.normalizer),
+        )
         lexicon, words = segmenter.segment(dictionary), Words.pack(dictionary)
         coverage = find_boundaries(words, lexicon).report_coverage(words)
         name = next(iter(merges))

@@ -1,0 +1,102 @@
+"""Which text 01_tokenizer learns from, and which it is measured on."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, compress
+from typing import NamedTuple
+
+from nawah_lib.bins.exclude import MIN_WORDS_INSIDE
+from nawah_lib.bins.overlap import Overlap
+from nawah_lib.corpus.formats import list_corpus, skipped_files
+from nawah_lib.corpus.read import documents
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import is_remote
+from nawah_lib.stages.corpus import valid_texts
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.tokenizer import sampling
+from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
+from nawah_lib.tokenizer.spread import Census
+
+TEST_TEXT = "holding text of valid_corpora or tasks"
+_BATCH_CHARACTERS = 1 << 18
+
+
+class Text(NamedTuple):
+    """Each field but the last is by language."""
+
+    streams: dict[str, Iterator[str]]  # To train on
+    held_out: dict[str, list[str]]  # To measure on
+    valid: dict[str, list[str]]  # Of `valid_corpora`
+    drops: dict[str, Counter[str]]  # They grow as the streams are read.
+    words: dict[str, int]  # Of each corpus that is sampled throughout
+    skipped: list[str]  # The files that are not read
+
+
+def read_text(settings: TokenizerSettings) -> Text:
+    """Open the corpora, and hold text out of them."""
+    options, most = settings.source_options, settings.holdout_words
+    listed = {name: list_corpus(one, options) for name, one in settings.sources().items()}
+    skipped = skipped_files([*chain(*settings.valid_corpora.values())], settings, "held-out")
+    skipped += chain.from_iterable(unread for _, unread in listed.values())
+    valid = valid_texts(settings.valid_corpora, settings)
+    told = [*chain(*valid.values()), *settings.task_texts()]
+    unwanted = Overlap(told, inside=MIN_WORDS_INSIDE) if told else None
+    counted = {
+        language: Census(files, options, settings.max_words)
+        for language, (files, _) in listed.items()
+        if settings.resolved()["sampling"] == "spread" and not any(map(is_remote, files))
+    }
+    words = {language: census.words for language, census in counted.items()}
+    text = Text({}, {}, valid, {}, words, sorted(set(skipped)))
+    for language, (files, _) in listed.items():
+        if census := counted.get(language):
+            drops, wanted = census.drops, _wanted(language, words, settings)
+            stream = census.sample(wanted, settings.seed)
+        else:
+            stream = documents(files, options, drops := Counter())
+        stream = _without(stream, unwanted, drops) if unwanted else stream
+        if language in valid:
+            held = sampling.measurable(valid[language], sampling.MAX_VALID_WORDS)
+        else:
+            held, stream = sampling.hold_out(stream, most, settings.seed)
+            held = sampling.measurable(held, most)
+        stream = _normal(stream) if is_standard(settings.normalizer) else stream
+        if not (held and (first := next(stream, ""))):
+            raise InputError(
+                f"{', '.join(settings.sources()[language])}: the corpus {language!r} has too few "
+                "words to train on some and hold others out. Give it more text, in documents "
+                "that hold none of valid_corpora or of the tasks' test rows."
+            )
+        text.streams[language], text.held_out[language] = chain([first], stream), held
+        text.drops[language] = drops
+    return text
+
+
+def _wanted(language: str, words: Mapping[str, int], settings: TokenizerSettings) -> int:
+    """Return the words to draw of a language: those that each gives, and those held out."""
+    held = min(settings.holdout_words, settings.max_words // (sampling.HOLDOUT_EVERY - 1))
+    return min(
+        settings.max_words + held * (language not in settings.valid_corpora), *words.values()
+    )
+
+
+def _batches(stream: Iterator[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in stream:
+        batch.append(text)
+        if (size := size + len(text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _without(stream: Iterator[str], unwanted: Overlap, drops: Counter[str]) -> Iterator[str]:
+    for batch in _batches(stream):
+        matched = unwanted.matches(batch)
+        drops += Counter({TEST_TEXT: int(matched.sum())})
+        yield from compress(batch, ~matched)
+
+
+def _normal(stream: Iterator[str]) -> Iterator[str]:
+    for batch in _batches(stream):
+        yield from (one.decode() for one in normal_texts([x.encode() for x in batch])[0] if one)

@@ -1,4 +1,4 @@
-"""Rule 4: with `normalize_arabic`, every reader of a text sees the ids of its one normal form."""
+"""Rule 4: by default, every reader of a text sees the ids of its one normal form."""
 
 import json
 from contextlib import contextmanager
@@ -28,6 +28,8 @@ TEXTS = {
     normalize("NFD", "أين آثار مؤتمر café"): "أين آثار مؤتمر café",
     "إلى الى على علي ١٢٣": "إلى الى على علي ١٢٣",
     "the ﬁrst  ＣＡＴ², It's 👩\u200d🔬": "the first  CAT2, It's 👩\u200d🔬",
+    "\u200f the cat sat\u00a0\r\n": "the cat sat",
+    "ساـ\u0654ل": "سأل",
     "a <mask> is\ttext\n</s> too": "a <mask> is\ttext\n</s> too",
 }
 
@@ -43,7 +45,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("normal_form")
     numbered = [f"{text} {n}" for n in range(20) for text in TEXTS]
     corpus = write_rows(folder / "corpus.jsonl", [{"text": one} for one in [*TEXTS, *numbered]])
-    values = {"corpora": {"ar": corpus}, "vocab_size": SIZE, "normalize_arabic": True}
+    values = {"corpora": {"ar": corpus}, "vocab_size": SIZE}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Figure, "savefig", lambda *_, **__: None)  # Drawing takes most of the time.
         nawah.build_tokenizer(nawah.TokenizerSettings(run_dir=folder, **values))
@@ -55,7 +57,7 @@ def expected(run):
     """The ids of the normal forms, from the merges alone: no normaliser has a hand in them."""
     tokenizer = Tokenizer.from_file(str(run / "01_tokenizer/tokenizer/tokenizer.json"))
     tokenizer.normalizer, tokenizer.encode_special_tokens = None, True
-    return [tuple(tokenizer.encode(text).ids) for text in TEXTS.values()]
+    return [tuple(tokenizer.encode(f" {text}").ids) for text in TEXTS.values()]
 
 
 @pytest.fixture(scope="module")

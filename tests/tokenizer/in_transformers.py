@@ -40,11 +40,38 @@ def check_folder(folder):
         check(plain, AutoTokenizer.from_pretrained(folder, subfolder="prefix_space", **options))
 
 
+def check_standard(folder):
+    """A tokenizer with the standard normal form needs no twin and no flag."""
+    for options in ({}, {"add_prefix_space": True}):
+        auto = AutoTokenizer.from_pretrained(folder, **options)
+        ids = auto(TEXT).input_ids
+        assert ids == Tokenizer.from_file(f"{folder}/tokenizer.json").encode(TEXT).ids
+        assert ids == auto(f"\u200f {TEXT}\u00a0\n").input_ids
+        assert ids[1:-1] == [one for word in WORDS for one in auto(word).input_ids[1:-1]]
+        split = auto(WORDS, is_split_into_words=True, return_offsets_mapping=True)
+        assert split.input_ids == ids
+        assert auto.decode(ids, skip_special_tokens=True) == TEXT.replace("\u064e", "")
+        for place in range(len(WORDS)):
+            assert split.offset_mapping[split.word_to_tokens(place).start][0] == 0
+        for text in ["the sea", "  the sea", "a the sea"]:
+            spans = auto(text, return_offsets_mapping=True).offset_mapping
+            assert "".join(text[start:end] for start, end in spans) == text.replace(" ", "")
+        for text in ["{} sea", " {}", "It is {}.", "({}) a", "1{}2", "{} {}", "في {}، ثم"]:
+            whole = auto(text.format("the", "the")).input_ids
+            word = auto.convert_tokens_to_ids(["the", "Ġthe"])
+            assert auto(text.format("<mask>", "<mask>")).input_ids == [
+                4 if one in word else one for one in whole
+            ], text
+
+
 def check_roberta(folder):
     check(*(AutoTokenizer.from_pretrained(folder, add_prefix_space=on) for on in (False, True)))
 
 
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:]):
-        (check_folder if (path / "prefix_space").is_dir() else check_roberta)(path)
+        if "Prepend" in (path / "tokenizer.json").read_text(encoding="utf-8")[:5000]:
+            check_standard(path)
+        else:
+            (check_folder if (path / "prefix_space").is_dir() else check_roberta)(path)
     print(transformers.__version__)

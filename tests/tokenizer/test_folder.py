@@ -93,13 +93,13 @@ def test_with_robertas_vocabulary_our_folder_does_as_roberta_does(roberta, tmp_p
 
 
 @pytest.mark.release
-def test_transformers_4_does_the_same(saved, classifier, roberta, tmp_path):
+def test_transformers_4_does_the_same(standard, saved, classifier, roberta, tmp_path):
     packages = ["transformers==4.57.6", "tokenizers==0.22.2", "huggingface_hub==0.36.2"]
     pip = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", tmp_path]
     env = {name: value for name, value in os.environ.items() if name != "PIP_CONSTRAINT"}
     subprocess.run([sys.executable, *pip, *packages], check=True, env=env)
     save_auto_tokenizer(AutoTokenizer.from_pretrained(roberta), tmp_path / "resaved")
-    folders = [saved, classifier, roberta, tmp_path / "resaved"]
+    folders = [standard, saved, classifier, roberta, tmp_path / "resaved"]
     done = subprocess.run(
         [sys.executable, in_transformers.__file__, *folders],
         env=env | {"PYTHONPATH": str(tmp_path), "USE_TORCH": "0"},

@@ -14,14 +14,22 @@ from transformers import AutoTokenizer
 from nawah_lib.bins.encoder import choose_encoder, encode
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora, sample_gold, sample_tasks
+from nawah_lib.evaluate.study import read_tasks
+from nawah_lib.pipeline.plan import make_plan, why_out_of_date
+from nawah_lib.pipeline.project import profile_settings
+from nawah_lib.pipeline.request import Request, plan_request
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.bins.settings import BinsSettings
+from nawah_lib.stages.corpus import held_out_texts
+from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.tokenizer import stage
 from nawah_lib.stages.tokenizer.results import conclusion, differences
-from nawah_lib.stages.tokenizer.settings import TokenizerSettings
+from nawah_lib.stages.tokenizer.settings import EARLIER, NEW, TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
-from nawah_lib.tokenizer import bpe, sampling
-from nawah_lib.tokenizer.dictionary import read_dictionary
+from nawah_lib.stages.tokenizer.text import TEST_TEXT
+from nawah_lib.tokenizer import bpe, sampling, spread
+from nawah_lib.tokenizer.dictionary import read_dictionary, spell
 from nawah_lib.tokenizer.fertility import cut_table, fertility_of
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, tokenizer_fingerprint
 from tests.tokenizer.test_plain import awkward_texts
@@ -38,6 +46,9 @@ BertForMaskedLM(config).save_pretrained(sys.argv[2])
 tokenizer.save_pretrained(sys.argv[2])
 (best,) = pipeline("fill-mask", sys.argv[2], device="cpu")("It is <mask> sea.", targets="Ġthe")
 assert best["sequence"] == "It is the sea.", best
+for text in ["<mask> sea.", "It is <mask>."]:
+    (best,) = pipeline("fill-mask", sys.argv[2], device="cpu")(text, targets="Ġthe")
+    assert best["sequence"] == text.replace("<mask>", "the"), best
 assert not any(name.startswith("nawah") for name in sys.modules)
 """
 
@@ -62,7 +73,11 @@ def folder(result):
     return result.folder / "tokenizer"
 
 
-def test_auto_tokenizer_loads_it_and_gives_text_back(folder):
+def test_auto_tokenizer_loads_a_lossless_one_and_gives_text_back(tmp_path):
+    folder = run(tmp_path, normal_form="lossless").folder / "tokenizer"
+    assert AutoTokenizer.from_pretrained(folder, subfolder="prefix_space").tokenize("the") == [
+        "Ġthe"
+    ]
     auto, ours = AutoTokenizer.from_pretrained(folder), load_tokenizer(folder)
     ids = [getattr(auto, f"{role}_token_id") for role in ("unk", "bos", "eos", "pad", "mask")]
     assert ids == list(special_ids(folder)) == [0, 1, 2, 3, 4] and len(auto) == 600
@@ -119,7 +134,7 @@ def test_languages_weigh_the_same_and_reading_stops_at_max_words(tmp_path, capsy
     }
     with corpora["fr"].open("a") as file:
         file.write("a broken line, which is never reached\n")
-    result = run(tmp_path, corpora=corpora, max_words=500, holdout_words=50)
+    result = run(tmp_path, corpora=corpora, max_words=500, holdout_words=50, **EARLIER)
     counts = read_dictionary(result.folder / "dict.txt")
     assert list(counts.items())[:3] == [("Ġin", 490), ("ĠÙģÙĬ", 450), ("Ġdans", 400)]
     assert (
@@ -129,25 +144,28 @@ def test_languages_weigh_the_same_and_reading_stops_at_max_words(tmp_path, capsy
 
 
 def test_normalisation_is_stored_in_the_tokenizer(folder, tmp_path):
-    normal = run(tmp_path, normalize_arabic=True).folder / "tokenizer"
+    normal = run(tmp_path, normal_form="lossless", normalize_arabic=True).folder / "tokenizer"
     forms = ["كتب", "كَتَبَ", "كـــتب", "\u200fكتب\u202c", "ﻛﺘﺐ"]
-    for path, distinct in [(normal, 1), (folder, len(forms))]:
-        assert (
-            len(set(map(tuple, AutoTokenizer.from_pretrained(path)(forms).input_ids))) == distinct
-        )
-    assert not any("Ùİ" in word for word in read_dictionary(normal.parent / "dict.txt"))  # fatha
+    for path, first in [(normal, "كتب"), (folder, " كتب")]:
+        auto = AutoTokenizer.from_pretrained(path)
+        assert {"".join(auto.tokenize(form)) for form in forms} == {spell(first)}
+        assert not any("Ùİ" in word for word in read_dictionary(path.parent / "dict.txt"))  # fatha
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
 
 
 def test_alpha_keeps_tokens_inside_morphs(tmp_path):
     texts = [f"{n} walked talked walked" for n in range(40)]
-    (tmp_path / "lexicon.tsv").write_text("walked\twalk ed\ntalked\ttalk ed\n")
+    (tmp_path / "lexicon.tsv").write_text("walked\twalk ed\nｔalked\tｔalk ed\n")  # As normalised
     values = {"corpora": {"en": corpus(tmp_path / "en.jsonl", texts)}, "vocab_size": 261 + 4}
     plain = load_tokenizer(run(tmp_path, **values).folder / "tokenizer").get_vocab()
     result = run(tmp_path, alpha=1, segmentation=tmp_path / "lexicon.tsv", **values)
     aligned = load_tokenizer(result.folder / "tokenizer").get_vocab()
     crossing = [[token for token in vocab if "ke" in token] for vocab in (plain, aligned)]
     assert crossing[0] and not crossing[1]
-    assert len(aligned) == 265 and result.metrics["text_coverage"] == 0.5 + 0.25
+    assert len(aligned) == 265 and result.metrics["text_coverage"] == 3 / 5  # A number has a space.
 
 
 def test_a_given_tokenizer_keeps_its_ids(folder, tmp_path):
@@ -228,7 +246,7 @@ def test_a_split_pattern_counts_is_saved_and_encodes_the_bins(tmp_path):
     pattern = r" of the|\S+"
     result = run(tmp_path, corpora=corpora, split_pattern=pattern)
     auto = AutoTokenizer.from_pretrained(result.folder / "tokenizer")
-    assert auto.tokenize("7 of the") == ["7", "ĠofĠthe"]
+    assert auto.tokenize("7 of the") == ["Ġ", "7", "ĠofĠthe"]
     spec, _ = choose_encoder(result.folder / "tokenizer", [b"7"])
     assert encode(spec, [b"7 of the"])[0].tolist() == auto("7 of the").input_ids
 
@@ -245,21 +263,115 @@ def test_skipped_files_are_listed_and_no_output_names_the_users_folder(folder, t
         assert str(tmp_path.parent).encode() not in (result.folder / name).read_bytes(), name
 
 
-@pytest.mark.parametrize(("leaking", "measured"), [(0, 20), (2, 20), (5, 15), (20, 20)])
-def test_valid_text_that_is_trained_on_is_said(tmp_path, leaking, measured):
-    train, valid = random_texts(60), random_texts(20, seed=1)
-    train += [f"Also: {text.upper()}" for text in valid[:leaking]] + valid[:1]
-    result = run(
-        tmp_path,
-        corpora={"en": corpus(tmp_path / "train.jsonl", train)},
-        valid_corpora={"en": corpus(tmp_path / "valid.jsonl", valid)},
-    )
+def marked(count, mark):
+    return [f"{mark} {text}" for text in random_texts(count, seed=len(mark))]
+
+
+def counted(result, word):
+    return read_dictionary(result.folder / "dict.txt").get(f"Ġ{word}", 0)
+
+
+def test_documents_that_hold_valid_text_are_left_out(tmp_path):
+    valid = marked(20, "valid")
+    corpus(tmp_path / "valid.jsonl", valid)
+    corpus(tmp_path / "train.jsonl", random_texts(60) + [f"Also: {text}!" for text in valid])
+    both = {"en": tmp_path / "*.jsonl"}
+    result = run(tmp_path / "run", corpora=both, valid_corpora=both)
     table = result.table("fertility")
-    said = conclusion(table, result.metrics)
-    assert (table.leaked_share[0], table.words[0]) == (leaking / 20, 20 * measured)
-    assert (f"{leaking} of 20 held-out English texts" in said) == bool(leaking)
-    assert f"on {20 * measured} held-out words" in said
-    assert result.metrics["drops"]["en"] == {"also in valid_corpora": 1}
+    assert (table.leaked_share[0], table.words[0], counted(result, "valid")) == (0, 21 * 20, 0)
+    assert result.metrics["drops"]["en"] == {TEST_TEXT: 20}
+    assert held_out_texts(BinsSettings(run_dir=tmp_path / "run")) == valid
+
+
+@pytest.fixture
+def told(tmp_path):
+    """A corpus that holds all of a task's rows, and the task's files."""
+    splits = {"train": marked(30, "seen"), "dev": marked(9, "tuned"), "test": marked(9, "tested")}
+    for name, texts in splits.items():
+        rows = [json.dumps({"text": text, "kind": "xy"[n % 2]}) for n, text in enumerate(texts)]
+        (tmp_path / f"task-{name}.jsonl").write_text("\n".join(rows))
+    texts = [f"Quoted: {text}" for own in splits.values() for text in own]
+    corpora = {"en": [str(corpus(tmp_path / "en.jsonl", texts))]}
+    return corpora, {"tasks": [str(tmp_path / "task-*")], "task_options": {"label_key": "kind"}}
+
+
+def test_the_plan_keeps_04s_dev_and_test_rows_out_and_a_later_task_rebuilds_nothing(told, tmp_path):
+    corpora, task = told
+
+    def plan(run_dir, *notebooks, **parameters):
+        return plan_request(Request(notebooks, "smoke", corpora, run_dir, parameters=parameters))
+
+    first, second, _ = plan(tmp_path / "told", "04", **task)
+    result = build_tokenizer(first.settings)
+    assert (
+        counted(result, "seen") > 25 and counted(result, "tuned") == counted(result, "tested") == 0
+    )
+    rows = sorted(marked(9, "tuned") + marked(9, "tested"))
+    for bins in (second.settings, BinsSettings(run_dir=tmp_path / "told")):
+        assert sorted(held_out_texts(bins)) == rows
+    assert not held_out_texts(second.settings.replace(tasks=[], task_options={}))
+
+    assert counted(build_tokenizer(plan(tmp_path / "later", "01")[0].settings), "tested")
+    assert not plan(tmp_path / "later", "04", **task)[0].has_work
+    # Nor does fixing a file change the ids.
+    (tmp_path / "later/01_tokenizer/dict.txt").unlink()
+    assert not plan(tmp_path / "later", "01", "04", **task)[0].settings.tasks
+
+
+def test_a_task_with_no_test_split_loses_the_rows_that_04_will_test_on(told, tmp_path):
+    files = [str(tmp_path / "task-train.jsonl")]
+    scored = PretrainSettings(run_dir=tmp_path, **told[1] | {"tasks": files}, holdout_seed=7)
+    (examples,) = read_tasks(files, scored.scoring, 7).tasks[0].languages.values()
+    for step in make_plan([scored])[:2]:
+        assert step.settings.task_texts() == [examples.texts[row] for row in examples.test]
+
+
+@pytest.mark.parametrize("limit", ["max_words", "a smaller corpus", "spans"])
+def test_a_local_corpus_is_sampled_throughout(tmp_path, monkeypatch, limit):
+    quarters = ["first", "second", "third", "fourth"]
+    texts = [f"{name} {text}" for name in quarters for text in random_texts(400, seed=ord(name[1]))]
+    values = {"corpora": {"en": corpus(tmp_path / "en.jsonl", texts)}, "max_words": 21 * 200}
+    if limit == "a smaller corpus":
+        small = corpus(tmp_path / "ar.jsonl", marked(210, "x"))
+        values = {"corpora": values["corpora"] | {"ar": small}}
+    elif limit == "spans":
+        for name, value in [("_SPAN_BYTES", 2000), ("_LEAST_BYTES", 0), ("_BYTES_PER_WORD", 10)]:
+            monkeypatch.setattr(spread, name, value)
+    result = run(tmp_path, **values)
+    assert all(30 <= counted(result, name) <= 70 for name in quarters)
+    assert result.metrics["words"]["en"] == 21 * 200
+    assert result.metrics["share_used"]["en"] == pytest.approx(1 / 8, rel=0.02)
+    assert "% of the English" in conclusion(result.table("fertility"), result.metrics)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        random_texts(15),
+        random_texts(1),
+        random_texts(60) * 2,
+        [*random_texts(25), *["the same few words"] * 500],
+    ],
+)
+def test_at_most_a_tenth_of_a_small_corpus_is_held_out(texts):
+    for seed in range(30):
+        held, rest = sampling.hold_out(iter(texts), 100_000, seed)
+        assert held and len(" ".join(rest).split()) >= 0.9 * len(" ".join(texts).split())
+
+
+def test_a_tokenizer_of_an_earlier_release_keeps_its_ids_until_another_is_asked_for(tmp_path):
+    stored = run(tmp_path, **EARLIER)
+    record = json.loads((file := stored.folder / "manifest.json").read_bytes())
+    record["settings"] = {k: v for k, v in record["settings"].items() if k not in EARLIER}
+    file.write_text(json.dumps(record | {"resolved": {}}))
+    assert run(tmp_path).made == run(tmp_path, **EARLIER).made == stored.made
+    for _ in range(2):
+        assert run(tmp_path, force=True).metrics["fingerprint"] == stored.metrics["fingerprint"]
+    settings = TokenizerSettings(run_dir=tmp_path, vocab_size=600)
+    assert why_out_of_date(settings.replace(normal_form="standard"))
+    for change in ({"vocab_size": 700}, {"corpora": {"ar": tmp_path / "mine.txt"}}):
+        assert settings.replace(**change).resolved() == NEW
+    assert profile_settings("01_tokenizer", "full").replace(run_dir=tmp_path).resolved() == EARLIER
 
 
 def test_held_out_text_with_a_near_copy_is_not_measured(tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ def test_show_prints_whole_documents_through_all_shards(nawah, tmp_path):
 
 
 def test_show_gives_the_text_back_with_the_runs_own_tokenizer(nawah, tmp_path):
-    build_tokenizer(TokenizerSettings(run_dir=tmp_path, vocab_size=300))
+    build_tokenizer(TokenizerSettings(run_dir=tmp_path, vocab_size=300, normal_form="lossless"))
     bins = build_bins(BinsSettings(run_dir=tmp_path)).folder
     assert nawah("show", bins / "ar", 3) == list(documents(sample_corpora()["ar"]))[3] + "\n"
     stranger = build(tmp_path / "stranger", [[[7, 300]]])

@@ -1,14 +1,13 @@
 """Masked loss on text that was not trained on, with the same masks every time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from nawah_lib.pretrain.bits import Predictor, word_score
 from nawah_lib.pretrain.data import Data, Ids, Vocabulary
 from nawah_lib.pretrain.method import mask_tokens
 from nawah_lib.training import world
@@ -18,9 +17,7 @@ MASK_RATE = 0.15
 _MASK_SEED = 1234  # Not the run's seed: the masks stay the same when that changes.
 _BATCH_TOKENS = 1536  # So that a batch's logits stay in a CPU's cache
 _GPU_LOGITS = 2**29  # If every token of a batch had them, as with a model's own forward pass
-
-Predictor = Callable[[Ids, Ids], Tensor]
-"""Given corrupted ids and labels, returns the logits at the labelled positions."""
+_FEWEST_SPELT, _MOST_SPELT = 2**10, 2**15  # Tokens of a language, for its bits per byte
 
 
 @torch.no_grad()
@@ -66,6 +63,18 @@ def masked_score(
     }
 
 
+def _bits_per_byte(predict: Predictor, data: Data, tokens: Ids) -> float | None:
+    """Score the text of a quarter of some chunks, since that takes a forward pass of its own."""
+    if data.tokenizer_dir is None:
+        return None
+    length = tokens.shape[1]
+    count = -(-min(_MOST_SPELT, max(_FEWEST_SPELT, tokens.size // 4)) // length)
+    # A chunk's ends may split a character.
+    texts = [text.strip("\ufffd") for text in data.tokenizer.decode_batch(tokens[:count].tolist())]
+    score = word_score(predict, data.tokenizer, data.vocabulary.specials, texts, length)
+    return score["bits_per_byte"] if any(score["text_bytes"]) else None
+
+
 def held_out_scores(
     predict: Predictor, data: Data, device: torch.device | None = None, together: bool = False
 ) -> list[dict[str, Any]]:
@@ -77,5 +86,6 @@ def held_out_scores(
             tokens, clean = data.checked(stream.read(chunks)), ~np.isin(chunks, list(data.leaked))
             score = masked_score(predict, tokens, data.vocabulary, clean, device, together)
             if score["masked_tokens"]:
+                score["bits_per_byte"] = _bits_per_byte(predict, data, tokens[clean])
                 rows.append({"language": language, **score, "chunks": chunks.tolist()})
     return rows

@@ -20,7 +20,7 @@ from nawah_lib.training import world
 from nawah_lib.training.checkpoints import History
 
 LIVE_TABLES, TENSORBOARD = ("train.csv", "eval.csv"), "tensorboard"
-_EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
+_EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens", "bits_per_byte")
 _HELD_OUT_COLUMNS = ("step", "language", "chunk", "loss", "masked_tokens")
 
 

@@ -28,7 +28,7 @@ def bert(settings: Any, vocabulary: Vocabulary) -> Any:
     if settings.init_from:
         return start_model(settings.init_from)
     shape = settings.hidden_size, settings.num_layers, settings.seq_len
-    return build_model(vocabulary, *shape, settings.chosen_recipe.dropout)
+    return build_model(vocabulary, *shape, settings.chosen_recipe.dropout, settings.num_heads)
 
 
 def mask_tokens(

@@ -25,14 +25,19 @@ Patch = tuple[type, str, FunctionType]
 
 
 def build_model(
-    vocabulary: Vocabulary, hidden: int, layers: int, length: int, dropout: float
+    vocabulary: Vocabulary,
+    hidden: int,
+    layers: int,
+    length: int,
+    dropout: float,
+    heads: int | None = None,
 ) -> BertForMaskedLM:
     """Return a new model, drawn from torch's generator, that can read `length` tokens."""
     config = BertConfig(
         vocab_size=vocabulary.size,
         hidden_size=hidden,
         num_hidden_layers=layers,
-        num_attention_heads=max(1, hidden // HEAD_WIDTH),
+        num_attention_heads=heads or max(1, hidden // HEAD_WIDTH),
         intermediate_size=4 * hidden,
         max_position_embeddings=max(_POSITIONS, length),
         pad_token_id=vocabulary.specials.pad,

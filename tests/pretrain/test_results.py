@@ -194,3 +194,12 @@ def test_an_absurd_size_is_refused_with_its_limit(tiny, name):
 def test_task_options_are_checked_with_the_plan(tiny):
     with pytest.raises(InputError, match="task_options: .*Did you mean 'epochs'"):
         tiny.replace(task_options={"epoch": 1}).check()
+
+
+def test_num_heads_shapes_the_model_and_bits_per_byte_follow_the_loss(tiny):
+    result = run_pretraining(tiny.replace(num_heads=2, recipe="reference", learning_rate=0.01))
+    assert result.model().config.num_attention_heads == 2
+    bits = result.table("eval").groupby("step").bits_per_byte.mean()
+    assert 0 < bits.iloc[-1] < bits.iloc[0] < np.log2(600) * 1.1  # A token has a byte or more.
+    with pytest.raises(InputError, match="num_heads"):
+        tiny.replace(num_heads=3)

@@ -53,7 +53,7 @@ def make_job(
             network = method.model(settings, data.vocabulary)
         else:
             shape = settings.hidden_size, settings.num_layers, settings.seq_len
-            network = build_model(data.vocabulary, *shape, recipe.dropout)
+            network = build_model(data.vocabulary, *shape, recipe.dropout, settings.num_heads)
         if settings.init_from:
             recipe = for_trained_weights(settings, recipe, network)
             tokens //= -(-data.vocabulary.size // 2**15)  # It may keep every token's logits.
@@ -102,7 +102,8 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
             "bert(settings, vocabulary) there, or leave one of them out."
         )
     width, defaults = model.config.hidden_size, PretrainSettings.fields()
-    for name, has in [("hidden_size", width), ("num_layers", model.config.num_hidden_layers)]:
+    shape = {"hidden_size": width, "num_layers": model.config.num_hidden_layers}
+    for name, has in (shape | {"num_heads": model.config.num_attention_heads}).items():
         if getattr(settings, name) not in (has, defaults[name].default):
             raise InputError(
                 f"Parameter {name} is set, but {settings.init_from} has {has}. Leave it out."

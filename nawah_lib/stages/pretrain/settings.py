@@ -36,6 +36,7 @@ REFERENCE_HINT = (
 _RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
+_NEWER = ("recipe_options", "holdout_seed", "teacher", "init_from", "keep_step", "num_heads")
 
 
 def _by_language(value: Any) -> Any:
@@ -106,6 +107,9 @@ class PretrainSettings(StageSettings):
         128, ge=16, description="The model's width; above 64, a multiple of 64"
     )
     num_layers: Positive = Field(8, description="The model's depth")
+    num_heads: Positive | None = Field(
+        None, description="Attention heads in a layer; None for one in every 64 dimensions"
+    )
     holdout_chunks: Count = Field(
         32, description="Chunks that are never trained on, for the held-out loss"
     )
@@ -173,8 +177,10 @@ class PretrainSettings(StageSettings):
         twice = [name for name in twice if name in self.recipe_options]
         replaced = start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-")
         width, weights = self.hidden_size, self.share if isinstance(self.share, dict) else {}
+        uneven = width > 64 and width % 64 and not self.num_heads
         for wrong, cause in [
-            (width > 64 and width % 64, f"hidden_size is {width}. Above 64, use a multiple of 64"),
+            (uneven, f"hidden_size is {width}. Above 64, use a multiple of 64, or set num_heads"),
+            (width % (self.num_heads or 1), f"num_heads does not divide hidden_size, {width}"),
             (weights and not any(weights.values()), "share is all zeros. Raise one weight"),
             (tokens > MAX_STEP_TOKENS, f"chunks_per_step × seq_len is over {MAX_STEP_TOKENS:,}"),
             (twice, f"{' and '.join(twice)} is set in recipe_options as well. Give it once"),
@@ -395,8 +401,7 @@ class PretrainSettings(StageSettings):
         """Keep, of a stage's identity, what decides the model."""
         kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
         # Left out when unset, as they are in the checkpoints and plans of format 1
-        newer = ("recipe_options", "holdout_seed", "teacher", "init_from", "keep_step")
-        unset = [n for n in newer if kept.get(n) in ({}, None, "") or kept.get(n) is False]
+        unset = [n for n in _NEWER if kept.get(n) in ({}, None, "") or kept.get(n) is False]
         return {name: value for name, value in kept.items() if name not in unset}
 
 

@@ -20,7 +20,7 @@ from nawah_lib.training import world
 from nawah_lib.training.checkpoints import History
 
 LIVE_TABLES, TENSORBOARD = ("train.csv", "eval.csv"), "tensorboard"
-_EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens", "bits_per_byte")
+_EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
 _HELD_OUT_COLUMNS = ("step", "language", "chunk", "loss", "masked_tokens")
 
 
@@ -56,8 +56,9 @@ def describe_method(job: PretrainJob) -> None:
 
 
 def _live_tables(history: History) -> dict[str, tuple[list[dict[str, Any]], tuple[str, ...]]]:
-    texts = ("similarity",) * any("similarity" in row for row in history.evaluations)
-    tables = (history.rows(), History.COLUMNS), (history.evaluations, _EVAL_COLUMNS + texts)
+    scores = {name for row in history.evaluations for name in row}
+    more = tuple(name for name in ("bits_per_byte", "similarity") if name in scores)
+    tables = (history.rows(), History.COLUMNS), (history.evaluations, _EVAL_COLUMNS + more)
     return dict(zip(LIVE_TABLES, tables, strict=True))
 
 

@@ -143,7 +143,6 @@ def run_figures(args: argparse.Namespace) -> int:
     from nawah_lib.pipeline.figures import save_figures_as
 
     for path in args.paths:
-        say(
-            "\n".join(map(shown, save_figures_as(path.expanduser(), args.format or ("svg", "pdf"))))
-        )
+        saved = save_figures_as(path.expanduser(), args.format or ("svg", "pdf"))
+        say("\n".join(map(shown, saved)))
     return 0

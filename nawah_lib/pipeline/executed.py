@@ -16,7 +16,7 @@ from nawah_lib.runs.files import NewerFormatError, folder_lock, lock_holder, wri
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
 from nawah_lib.runs.privacy import redact
-from nawah_lib.runs.publish import publishing_file, retire
+from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1
 
@@ -55,11 +55,6 @@ def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = ""
     metadata = {**notebook["metadata"], "nawah": stamp}
     with publishing_file(executed_path(folder, kind), durable=False) as partial:
         write_json(partial, redacted({**notebook, "metadata": metadata}), durable=False)
-
-
-def drop_unfinished(folder: Path) -> None:
-    """Delete the notebook of an unfinished attempt, or set it aside if it was edited."""
-    retire(executed_path(folder, "unfinished"))
 
 
 def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:

@@ -13,20 +13,16 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.publish import SET_ASIDE, publishing_file
-from nawah_lib.stages.bins.results import plot_corpus
-from nawah_lib.stages.lora_probe import results as probe
-from nawah_lib.stages.ngram import results as ngram
-from nawah_lib.stages.pretrain.results import plot_loss
-from nawah_lib.stages.split.results import plot_shards
+from nawah_lib.stages import bins, ngram, pretrain, split, tokenizer
+from nawah_lib.stages import lora_probe as probe
 from nawah_lib.stages.tables import results as tables
-from nawah_lib.stages.tokenizer.results import plot_fertility
 from nawah_lib.tokenizer.controls import KEYS, plot_tokenizers
 
 # A figure's name -> what draws it, and from which tables
 _PLOTS: dict[str, tuple] = {
-    "fertility": (plot_fertility, "fertility"),
-    "corpus": (plot_corpus, "bins", "lengths"),
-    "shards": (plot_shards, "shards"),
+    "fertility": (tokenizer.plot_fertility, "fertility"),
+    "corpus": (bins.plot_corpus, "bins", "lengths"),
+    "shards": (split.plot_shards, "shards"),
     "downstream": (plot_downstream, "downstream"),
     "collisions": (ngram.plot_collisions, "collisions"),
     "gates": (ngram.plot_gates, "gates"),
@@ -55,7 +51,7 @@ def redraw(png: Path) -> Figure | None:
     manifest = read_manifest(png.parent) if png.stem in ("loss", "alignment") else None
     match manifest and (manifest.stage, png.stem):
         case "04_pretrain", "loss" if manifest:
-            return plot_loss(table("train"), table("eval"), manifest.metrics["tokens"] > 0)
+            return pretrain.plot_loss(table("train"), table("eval"), manifest.metrics["tokens"] > 0)
         case "06_lora_probe" | "finetune", "loss":
             return probe.plot_loss(table("train"), table("eval"))
         case "07_tables", "alignment" if manifest:

@@ -33,28 +33,16 @@ DEAD_KERNEL = (
     "its kernel died, most often for lack of memory. "
     "Close other programs or ask for a smaller job, and run the same command again."
 )
-_CELL_START_S = 1.0  # A kernel ignores an interrupt until it has begun the cell that it was sent.
-_REPEAT_S = 1.0  # `timeout` and some terminals send one signal twice.
+# A kernel ignores an interrupt for this long after it was sent a cell. A signal that is repeated
+# within it counts once, since `timeout` and some terminals send two.
+_GRACE_S = 1.0
 
 
 class NotebookError(InputError):
     """A notebook stopped before its end."""
 
 
-class _Refusal(NotebookError, ProtectedError):
-    """A notebook would not replace a costly result."""
-
-
-class EncryptedKernel(AsyncKernelManager):
-    """Encrypts the traffic to a kernel where that is possible; otherwise ipykernel warns."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        if zmq.has("curve"):
-            self.transport_encryption = "auto"
-
-
-class _OwnKernel(EncryptedKernel):
+class _OwnKernel(AsyncKernelManager):
     """Ignores the installed kernel specs, whose `python3` may be another environment's."""
 
     @property
@@ -67,40 +55,35 @@ class _OwnKernel(EncryptedKernel):
         )
 
 
-class _NoMoreCells(Exception):
-    """Leaves papermill's loop over the cells."""
-
-
 class _Stop:
     """Passes Ctrl-C and SIGTERM on to the running cell. A second Ctrl-C kills the kernel."""
 
     def __init__(self) -> None:
         self.kernel: AsyncKernelManager | None = None
-        self.asked_at: float | None = None
-        self.cell_sent_at: float | None = None
-        self._timer: threading.Timer | None = None
+        self.asked_at = 0.0
+        self.cell_sent_at = 0.0  # Zero between cells
+        self._interrupt = threading.Timer(0, self._send, [signal.SIGINT])
 
     def on_signal(self, number: int, _frame: object) -> None:
         now = time.monotonic()
-        if self.asked_at is None:
+        if not self.asked_at:
             self.asked_at = now
-            if self.cell_sent_at is not None:
-                wait = self.cell_sent_at + _CELL_START_S - now
-                self._timer = threading.Timer(wait, self._send, [signal.SIGINT])
-                self._timer.start()
-        elif number == signal.SIGINT and now - self.asked_at > _REPEAT_S:
+            if self.cell_sent_at:
+                self._interrupt.interval = self.cell_sent_at + _GRACE_S - now
+                self._interrupt.start()
+        elif number == signal.SIGINT and now - self.asked_at > _GRACE_S:
             self._send(signal.SIGKILL)
 
     def before_cell(self, **_: object) -> None:
         self.cell_sent_at = time.monotonic()
-        if self.asked_at is not None:
+        if self.asked_at:
             self.after_cell()
-            raise _NoMoreCells
+            raise NotebookError("It was stopped.")
 
     def after_cell(self, **_: object) -> None:
-        self.cell_sent_at = None
-        if self._timer:
-            self._timer.cancel()
+        self.cell_sent_at = 0.0
+        if self.asked_at:
+            self._interrupt.cancel()
 
     def _send(self, number: int) -> None:
         # A kernel leads a process group of its own, which the terminal's Ctrl-C does not reach.
@@ -125,9 +108,8 @@ def _redacted_saves() -> Iterator[None]:
     write = papermill_io.write
 
     def write_redacted(text: str, *arguments: Any) -> Any:
-        return write(
-            json.dumps(redacted(json.loads(text)), indent=1, ensure_ascii=False), *arguments
-        )
+        notebook = redacted(json.loads(text))
+        return write(json.dumps(notebook, indent=1, ensure_ascii=False), *arguments)
 
     papermill_io.write = write_redacted
     try:
@@ -137,7 +119,7 @@ def _redacted_saves() -> Iterator[None]:
 
 
 def execute_notebook(
-    *paths: str, kernel_class: type[AsyncKernelManager] = EncryptedKernel, **options: Any
+    *paths: str, kernel_class: type[AsyncKernelManager] = AsyncKernelManager, **options: Any
 ) -> Any:
     """Call papermill's `execute_notebook` so that it can be stopped, and keeps no credentials.
 
@@ -150,10 +132,12 @@ def execute_notebook(
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
             stop.kernel = self
+            if zmq.has("curve"):  # Without encryption, ipykernel warns.
+                self.transport_encryption = "auto"
 
         async def _async_interrupt_kernel(self) -> None:
             # Shutting down interrupts first, which a kernel that is just ending a cell would log.
-            if stop.cell_sent_at is not None:
+            if stop.cell_sent_at:
                 await super()._async_interrupt_kernel()
 
     for name in ("stdout_file", "stderr_file"):
@@ -176,12 +160,12 @@ def execute_notebook(
         cell_error = error.ename if isinstance(error, PapermillExecutionError) else ""
         if cell_error == Stopped.__name__:
             raise Stopped(error.evalue) from None  # type: ignore[attr-defined]
-        if stop.asked_at is None and cell_error != KeyboardInterrupt.__name__:
+        if not stop.asked_at and cell_error != KeyboardInterrupt.__name__:
             raise
         raise Stopped(RESUMES) from None
     finally:
         stop.after_cell()
-    if stop.asked_at is not None:
+    if stop.asked_at:
         raise Stopped(RESUMES)
     return notebook
 
@@ -195,6 +179,7 @@ def execute(settings: StageSettings) -> None:
     unfinished, draft = executed_path(settings.folder, "unfinished"), draft_path(settings.folder)
     draft.parent.mkdir(parents=True, exist_ok=True)
     draft.unlink(missing_ok=True)
+    failure: type[InputError] = NotebookError
     # papermill would announce the dead kernel that we explain ourselves.
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
@@ -214,9 +199,9 @@ def execute(settings: StageSettings) -> None:
             write_executed(settings.folder, "unfinished", json.loads(draft.read_bytes()))
         raise
     except DeadKernelError:
-        cause, failure = DEAD_KERNEL, NotebookError
+        cause = DEAD_KERNEL
     except PapermillExecutionError as error:
-        failure = _Refusal if error.ename == ProtectedError.__name__ else NotebookError
+        failure = ProtectedError if error.ename == ProtectedError.__name__ else NotebookError
         cause = error.evalue
         if list(error.traceback) != [f"Error: {cause}"]:  # An `InputError` shows no traceback.
             cause = f"{error.ename}: {cause} (the traceback is in {portable(unfinished)})"

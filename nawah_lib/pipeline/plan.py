@@ -8,6 +8,7 @@ from nawah_lib.pipeline.executed import is_current
 from nawah_lib.pipeline.memory import Memory
 from nawah_lib.pipeline.project import (
     STAGES,
+    blaming,
     entry_function,
     imports_own_code,
     notebook_path,
@@ -18,7 +19,7 @@ from nawah_lib.pipeline.project import (
 from nawah_lib.runs.code import fingerprint_notebook, headless
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, Reason, warn
-from nawah_lib.runs.files import portable, project_root, relative_to
+from nawah_lib.runs.files import portable
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import (
     Manifest,
@@ -104,10 +105,8 @@ def reuse_note(settings: StageSettings) -> str:
 
 def is_outdated_or_marked(settings: StageSettings) -> bool:
     """Tell whether a `force` that names no stage applies to this one."""
-    if why_out_of_date(settings):
-        return True
-    manifest = read_manifest(settings.folder)
-    return bool(manifest and manifest.mark(notebook_path(settings.stage)))
+    made = read_manifest(settings.folder)
+    return bool(why_out_of_date(settings) or (made and made.mark(notebook_path(settings.stage))))
 
 
 def make_plan(
@@ -143,7 +142,7 @@ def _upstream_settings(stage: str, reader: StageSettings) -> StageSettings:
     if getattr(reader, "corpora", None) and "corpora" in settings.names():
         # Whoever brings a corpus wants a tokenizer for it, and not one for the profile's.
         values |= {n: value for n in CORPUS_PARAMETERS if (value := getattr(reader, n, None))}
-    with relative_to(project_root()):
+    with blaming(stage):
         return settings.replace(**values)
 
 
@@ -154,13 +153,10 @@ def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
     """
     planned = {step.stage: step.settings for step in steps}
     for step in steps:
-        if not step.has_work:
-            continue
-        try:
-            step.settings.check()
-            step.settings.check_upstream(planned)
-        except InputError as error:
-            raise InputError(f"{step.stage}: {error}") from None
+        if step.has_work:
+            with blaming(step.stage):
+                step.settings.check()
+                step.settings.check_upstream(planned)
     for step in steps:
         protects = STAGES[step.stage].protects
         if protects and not (may_replace or step.settings.force) and (why := _changes(step)):
@@ -200,18 +196,13 @@ def prepare(settings: StageSettings) -> None:
     if settings.needs() and (steps := make_plan([settings]))[-1].waits_for:
         check_plan(steps)
         build_upstream(steps)
-    _warn_of_readers(settings)
-
-
-def _warn_of_readers(settings: StageSettings) -> None:
-    """Say what running this stage would outdate, while another run_dir can still be chosen."""
-    if not (names := [reader.folder.name for reader in readers(settings.folder)]):
-        return
-    if changes := [why for why in why_out_of_date(settings) if why.kind in ("setting", "input")]:
+    # What this stage would outdate is said now, while another run_dir can still be chosen.
+    names = [reader.folder.name for reader in readers(settings.folder)]
+    reasons = why_out_of_date(settings) if names else []
+    if changes := [why for why in reasons if why.kind in ("setting", "input")]:
         warn(
-            f"This run has results that were made from {settings.stage}: {', '.join(names)}. "
-            f"Running it now makes them stale, since {'; '.join(changes[:4])}. "
-            "To keep them, choose another run_dir first."
+            f"Running {settings.stage} now makes {', '.join(names)} stale, since "
+            f"{'; '.join(changes[:4])}. To keep them, choose another run_dir first."
         )
 
 

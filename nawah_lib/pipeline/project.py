@@ -6,11 +6,10 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -19,7 +18,7 @@ from nawah_lib.runs.errors import InputError, nearest, warn
 from nawah_lib.runs.files import is_users_file, project_root, relative_to
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest
-from nawah_lib.runs.parameters import MAX_CHARACTERS, LimitError, cell_values, load_yaml
+from nawah_lib.runs.parameters import cell_values, load_yaml
 from nawah_lib.runs.publish import publishing_file, written
 from nawah_lib.runs.settings import StageSettings
 
@@ -27,57 +26,34 @@ HIDDEN = "…"  # Stands for a value that is not shown
 _IMPORT = re.compile(r"^[ \t]*(?:import (\w+)|from (\w+)[\w.]* import |%run )", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class StageCode:
-    """Where a stage's settings class and entry function are, each as `module:name`."""
+class StageCode(NamedTuple):
+    """The names of a stage's settings class and entry function."""
 
     settings: str
     entry: str
     protects: str = ""  # What other settings or inputs may replace only with `force`
+    module: str = "nawah_lib"
 
 
 STAGES = {
-    "01_tokenizer": StageCode(
-        "nawah_lib.stages.tokenizer.settings:TokenizerSettings",
-        "nawah_lib.stages.tokenizer.stage:build_tokenizer",
-    ),
-    "02_bins": StageCode(
-        "nawah_lib.stages.bins.settings:BinsSettings",
-        "nawah_lib.stages.bins.stage:build_bins",
-    ),
-    "03_split": StageCode(
-        "nawah_lib.stages.split.settings:SplitSettings",
-        "nawah_lib.stages.split.stage:split_bins",
-    ),
-    "04_pretrain": StageCode(
-        "nawah_lib.stages.pretrain.settings:PretrainSettings",
-        "nawah_lib.stages.pretrain.stage:run_pretraining",
-        protects="a trained model",
-    ),
-    "05_ngram": StageCode(
-        "nawah_lib.stages.ngram.settings:NGramSettings",
-        "nawah_lib.stages.ngram.stage:run_ablation",
-        protects="trained tables",
-    ),
-    "06_lora_probe": StageCode(
-        "nawah_lib.stages.lora_probe.settings:ProbeSettings",
-        "nawah_lib.stages.lora_probe.stage:run_lora_probe",
-    ),
-    "07_tables": StageCode(
-        "nawah_lib.stages.tables.settings:TablesSettings",
-        "nawah_lib.stages.tables.stage:build_tables",
-    ),
+    "01_tokenizer": StageCode("TokenizerSettings", "build_tokenizer"),
+    "02_bins": StageCode("BinsSettings", "build_bins"),
+    "03_split": StageCode("SplitSettings", "split_bins"),
+    "04_pretrain": StageCode("PretrainSettings", "run_pretraining", "a trained model"),
+    "05_ngram": StageCode("NGramSettings", "run_ablation", "trained tables"),
+    "06_lora_probe": StageCode("ProbeSettings", "run_lora_probe"),
+    "07_tables": StageCode("TablesSettings", "build_tables"),
 }
 
 
 def settings_class(stage: str) -> type[StageSettings]:
     """Return a stage's settings class, which imports nothing heavy."""
-    return resolve_name(STAGES[stage].settings)
+    return getattr(import_module(STAGES[stage].module), STAGES[stage].settings)
 
 
 def entry_function(stage: str) -> Callable[[StageSettings], Manifest]:
     """Return the function that builds a stage."""
-    return resolve_name(STAGES[stage].entry)
+    return getattr(import_module(STAGES[stage].module), STAGES[stage].entry)
 
 
 def find_stage(text: str) -> str:
@@ -124,24 +100,26 @@ def profile_folder(profile: str) -> Path:
     return _find("params", profile)
 
 
-def notebook_defaults(path: Path) -> dict[str, Any]:
-    """Return the values in a notebook's parameters cell, without running it."""
+def notebook_sources(path: Path, tag: str = "") -> list[str]:
+    """Return the source of a notebook's code cells, or of those that have a tag."""
     try:
-        cells = json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
-        tagged = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
-        source = "".join(tagged[0]["source"])
-    except IndexError:
-        raise InputError(
-            f"{path}: no cell is tagged 'parameters'. Tag the cell that sets them."
-        ) from None
+        return [
+            "".join(cell["source"])
+            for cell in json.loads(path.read_bytes())["cells"]
+            if cell["cell_type"] == "code" and (not tag or tag in cell["metadata"].get("tags", []))
+        ]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path}: is not a notebook ({error}). Restore it, or delete it and run `nawah init`."
         ) from None
-    try:
-        return cell_values(source)
-    except InputError as error:
-        raise InputError(f"{path}, parameters cell, {error}") from None
+
+
+def notebook_defaults(path: Path) -> dict[str, Any]:
+    """Return the values in a notebook's parameters cell, without running it."""
+    if not (tagged := notebook_sources(path, "parameters")):
+        raise InputError(f"{path}: no cell is tagged 'parameters'. Tag the cell that sets them.")
+    with blaming(f"{path}, parameters cell"):
+        return cell_values(tagged[0])
 
 
 def user_defaults(stage: str) -> dict[str, Any]:
@@ -158,10 +136,9 @@ def parameter_names(stage: str) -> list[str]:
 
 def text_parameters(stage: str) -> set[str]:
     """Return the names of those whose values stay as typed, and are not read as YAML."""
-    ours = {
-        name for name, field in settings_class(stage).fields().items() if field.annotation is str
-    }
-    return ours | {name for name, value in user_defaults(stage).items() if isinstance(value, str)}
+    fields = settings_class(stage).fields()
+    own = {name for name, value in user_defaults(stage).items() if isinstance(value, str)}
+    return own | {name for name in fields if fields[name].annotation is str}
 
 
 def without_own_text(stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -175,8 +152,7 @@ def without_own_text(stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def imports_own_code(stage: str) -> bool:
     """Tell whether a stage's notebook imports or runs a file of the user's."""
-    cells = json.loads(notebook_path(stage).read_text(encoding="utf-8-sig"))["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    code = "\n".join(notebook_sources(notebook_path(stage)))
     names = {"".join(found) for found in _IMPORT.findall(code)} - {"nawah_lib"}
     # What cannot be found from here lies on a path that the notebook adds.
     specs = [find_spec(name) if name else None for name in names]
@@ -187,19 +163,12 @@ def imports_own_code(stage: str) -> bool:
 
 def read_params(path: Path, texts: Collection[str] = ()) -> dict[str, Any]:
     """Read a YAML file of parameters. Those named in `texts` stay as typed."""
-    remedy = "Write one `name: value` on a line, indent with spaces, and quote globs."
-    if path.stat().st_size > MAX_CHARACTERS:
-        raise InputError(f"{path}: is over {MAX_CHARACTERS:,} bytes, the limit for parameters.")
-    text = "".join(f"{line}\n" for _, line in text_lines(path))
+    remedy = "Write a simple `name: value` a line, without tabs or no-break spaces; quote globs."
     try:
-        values = load_yaml(text, texts)
+        values = load_yaml("".join(f"{line}\n" for _, line in text_lines(path)), texts)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
-        if isinstance(error, LimitError):
-            remedy = "Give simpler values."
-        elif "\N{NO-BREAK SPACE}" in text:
-            remedy = "The file holds no-break spaces: make them plain ones."
         raise InputError(f"{place}: {getattr(error, 'problem', error)}. {remedy}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: holds no parameters. {remedy}")
@@ -213,9 +182,7 @@ def params_path(stage: str, profile: str) -> Path | None:
     if len(found) > 1:
         raise InputError(f"{found[0]} and {found[1].name} both set {stage}. Delete one of them.")
     for path in [] if found else files:
-        stem, *suffixes = path.name.lower().split(".")
-        is_backup = path.name.endswith("~") or suffixes[-1:] in (["bak"], ["orig"], ["old"])
-        if not is_backup and difflib.get_close_matches(stem, STAGES, 1, 0.8) == [stage]:
+        if difflib.get_close_matches(path.name.lower().split(".")[0], STAGES, 1, 0.8) == [stage]:
             raise InputError(f"{path}: would not be read. Name it {stage}.yaml, or move it away.")
     return found[0] if found else None
 
@@ -223,36 +190,26 @@ def params_path(stage: str, profile: str) -> Path | None:
 def profile_settings(stage: str, profile: str) -> StageSettings:
     """Return a stage's settings in a profile: its notebook's defaults under the profile's YAML."""
     kind, notebook, users = settings_class(stage), notebook_path(stage), user_defaults(stage)
-    params = params_path(stage, profile)
-    own = {name: value for name, value in notebook_defaults(notebook).items() if name not in users}
-    given = read_params(params, text_parameters(stage)) if params else {}
-    with _blaming(notebook):
+    ours = {name: value for name, value in notebook_defaults(notebook).items() if name not in users}
+    with blaming(notebook):
         kind.refuse_misspelt(users)
-    for source, values in ((notebook, own), (params, given)):
-        with _blaming(source):
-            profile_folder(str(values.get("profile", profile)))
-    changes = {"run_dir": f"outputs/{profile}", **given, "profile": profile}
-    ours = {name: value for name, value in changes.items() if name in kind.names()}
-    try:
-        with _blaming(params or notebook):
-            return kind(**own | ours, user_parameters=users).replace(**changes)
-    except InputError:
-        # The fault is the notebook's if it is there without the YAML file too.
-        with _blaming(notebook):
-            kind(**own, user_parameters=users)
-        raise
+        defaults = kind(**ours, user_parameters=users)
+    params = params_path(stage, profile)
+    given = read_params(params, text_parameters(stage)) if params else {}
+    with blaming(params or notebook):
+        return defaults.replace(**{"run_dir": f"outputs/{profile}", **given, "profile": profile})
 
 
 def recorded_settings(manifest: Manifest) -> StageSettings:
     """Return the settings that a finished stage was built with."""
     values = {**manifest.settings, "run_dir": manifest.folder.parent}
-    with _blaming(manifest.folder / "manifest.json"):
+    with blaming(manifest.folder / "manifest.json"):
         return settings_class(manifest.folder.name)(**values)
 
 
 @contextmanager
-def _blaming(source: Path | None) -> Iterator[None]:
-    """Read values that come from a file: paths start at the project's root, and errors name it."""
+def blaming(source: Path | str) -> Iterator[None]:
+    """Read stored values: their paths start at the project's root, and errors name the source."""
     try:
         with relative_to(project_root()):
             yield

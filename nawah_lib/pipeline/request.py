@@ -11,6 +11,7 @@ from nawah_lib.pipeline.memory import Memory, as_options
 from nawah_lib.pipeline.plan import MISSING, Step, check_plan, is_bench, make_plan
 from nawah_lib.pipeline.project import (
     STAGES,
+    blaming,
     find_stage,
     parameter_names,
     profile_settings,
@@ -19,8 +20,8 @@ from nawah_lib.pipeline.project import (
     without_own_text,
 )
 from nawah_lib.runs.display import listed, say
-from nawah_lib.runs.errors import InputError, ProtectedError, nearest, warn
-from nawah_lib.runs.files import is_remote, project_root, relative_to, resolve
+from nawah_lib.runs.errors import InputError, ProtectedError, nearest
+from nawah_lib.runs.files import is_remote, relative_to, resolve
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.parameters import parse_value
 from nawah_lib.runs.settings import StageSettings, flat_settings
@@ -149,23 +150,15 @@ def requested_settings(request: Request) -> tuple[list[StageSettings], ByStage]:
     common = {"run_dir": run_dir, "force": request.force and bool(request.notebooks)}
     wanted = []
     for stage in request.stages:
-        usual = profile_settings(stage, profile)
-        if usual.force and not request.force:
-            warn(f"force is set for {stage}, but a command obeys only --force.")
-        if Path(usual.run_dir) != run_dir and not (request.run_dir or memory.profile):
-            warn(f"params/{profile} gives {stage} another run_dir, but a run has one.")
-        usual = usual.replace(**common)
+        usual = profile_settings(stage, profile).replace(**common)
         kept = memory.values(usual, without=[*given[stage], *forgotten[stage]])
         if kept:
             options = as_options(without_own_text(usual.stage, kept))
             say(f"This run remembers, for {stage}: {options} (--forget NAME takes one back)")
-        try:
+        with blaming(stage):
             with relative_to(Path.cwd()):
                 settings = usual.replace(**kept | given[stage])
-            with relative_to(project_root()):
-                wanted.append(settings.replace(**kept))
-        except InputError as error:
-            raise InputError(f"{stage}: {error}") from None
+            wanted.append(settings.replace(**kept))  # Remembered paths start at the root.
     upstream = {stage: values for stage, values in given.items() if stage not in request.stages}
     if _BINS in forgotten and _BINS not in request.stages:
         upstream[_BINS] = {"corpora": {}}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from nawah_lib.pipeline.executed import drop_unfinished, executing, run_status
+from nawah_lib.pipeline.executed import executed_path, executing, run_status
 from nawah_lib.pipeline.memory import Memory, as_options
 from nawah_lib.pipeline.plan import (
     Step,
@@ -17,11 +17,10 @@ from nawah_lib.pipeline.project import entry_function, profile_settings, shown, 
 from nawah_lib.pipeline.report import write_report
 from nawah_lib.pipeline.request import Request, plan_request, remembering
 from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError, ProtectedError, warn
+from nawah_lib.runs.errors import InputError, ProtectedError
 from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.publish import retire
 from nawah_lib.runs.settings import StageSettings
-
-__all__ = ["Request", "execute_plan", "run_in_process", "run_notebooks", "status_lines"]
 
 _SHOWN_REASONS = 4
 
@@ -54,7 +53,7 @@ def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool =
         if may_force and is_outdated_or_marked(settings):
             settings = settings.replace(force=True)
         if note := reuse_note(settings):
-            drop_unfinished(settings.folder)
+            retire(executed_path(settings.folder, "unfinished"))
             say(f"{heading} {note}")
             continue
         if step.stage not in named:
@@ -75,7 +74,7 @@ def _execute(settings: StageSettings, heading: str) -> None:
     from nawah_lib.pipeline.kernel import execute
 
     with executing(settings.folder):
-        drop_unfinished(settings.folder)
+        retire(executed_path(settings.folder, "unfinished"))
         execute(settings)
     say(f"{settings.stage} took {duration(time.perf_counter() - started)}.")
 
@@ -83,12 +82,12 @@ def _execute(settings: StageSettings, heading: str) -> None:
 def run_in_process(request: Request) -> Manifest:
     """Build the one stage that a request names, and what it needs, with no notebook or report."""
     steps = plan_request(request)
-    stage, users = steps[-1].stage, steps[-1].settings.user_parameters
-    idle = f"only the notebook's cells can use it, and they do not run. Use `nawah run {stage}`."
-    for name in users:
-        if name in request.parameters:
-            raise InputError(f"Parameter {name} is your own: {idle}")
-        warn(f"{name} is a parameter of your own: {idle}")
+    stage = steps[-1].stage
+    if own := steps[-1].settings.user_parameters.keys() & request.parameters:
+        raise InputError(
+            f"Parameter {min(own)} is your own: only the notebook's cells can use it, and they do "
+            f"not run. Use `nawah run {stage}`."
+        )
     with remembering(request, steps):
         build_upstream(steps)
         return entry_function(stage)(steps[-1].settings)
@@ -101,8 +100,6 @@ def status_lines(run_dir: Path) -> Iterator[str]:
     profile = memory.profile or "quick"
     for status in run_status(run_dir):
         notes, manifest = status.reasons[:_SHOWN_REASONS], status.manifest
-        if more := status.reasons[_SHOWN_REASONS:]:
-            notes.append(f"and {len(more)} more")
         if manifest and status.state == "done":
             notes.append(f"took {duration(manifest.seconds)}")
         if status.mark:

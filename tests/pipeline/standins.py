@@ -59,7 +59,7 @@ class Probe(StageSettings):
 
 
 STAGES = {
-    settings.stage: StageCode(f"{__name__}:{settings.__name__}", f"{__name__}:{entry}", protects)
+    settings.stage: StageCode(settings.__name__, entry, protects, __name__)
     for settings, entry, protects in [
         (Words, "list_words", ""),
         (Counts, "count_words", ""),

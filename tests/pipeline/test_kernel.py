@@ -16,7 +16,7 @@ from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import ROOT, edit_parameters
 from tests.pipeline.standins import Words, list_words
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.release, pytest.mark.usefixtures("project")]
 
 
 def test_the_kernel_is_this_interpreter_whatever_specs_exist(nawah, tmp_path, monkeypatch):
@@ -46,7 +46,6 @@ def test_a_failed_notebook_gives_one_message_and_a_report_of_what_finished(nawah
     assert "its last attempt failed: text: too short" in nawah("status")
 
 
-@pytest.mark.release
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("bug", "KeyError: 'a bug' (the traceback is in outputs/"), ("death", "its kernel died")],
@@ -92,7 +91,6 @@ SAVED, RESUMES = (
 )
 
 
-@pytest.mark.release
 @pytest.mark.parametrize(
     ("arguments", "seconds", "signals", "line"),
     [

@@ -10,6 +10,7 @@ import pytest
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import edit_parameters
 
+pytestmark = pytest.mark.release
 LAUNCHER = Path(__file__).resolve().parents[2] / "launcher"
 ADDRESS = "https://me:hunter2@example.org/a?token=hunter2"
 
@@ -38,7 +39,6 @@ def test_with_no_output_path_it_writes_under_outputs_even_when_input_is_piped(pa
     assert "example.org" in record.read_text() and "hunter2" not in record.read_text()
 
 
-@pytest.mark.release
 def test_a_misspelt_parameter_is_one_message_and_a_given_output_is_kept(papermill, project):
     done = papermill(
         "04_pretrain.ipynb", "mine.ipynb", "-p", "bnch", "20", stdin=subprocess.DEVNULL
@@ -48,7 +48,6 @@ def test_a_misspelt_parameter_is_one_message_and_a_given_output_is_kept(papermil
     assert (project / "notebooks/mine.ipynb").is_file() and not (project / "outputs").exists()
 
 
-@pytest.mark.release
 def test_a_missing_notebook_is_one_message(papermill):
     keyboard, terminal = os.openpty()
     done = papermill("04.ipynb", stdin=terminal)
@@ -57,7 +56,6 @@ def test_a_missing_notebook_is_one_message(papermill):
     assert done.returncode == 1 and done.stderr.startswith("Error: 04.ipynb: no such notebook")
 
 
-@pytest.mark.release
 def test_values_are_read_as_nawah_run_reads_them(papermill, project):
     edit_parameters("01_tokenizer", add="label = 'a'\nweight: float = 1.0")
     (project / "text.txt").write_text("a b")
@@ -72,7 +70,6 @@ def test_values_are_read_as_nawah_run_reads_them(papermill, project):
     assert settings["user_parameters"] == {"label": "010", "weight": 1e-4}
 
 
-@pytest.mark.release
 def test_an_ambiguous_number_in_yaml_is_refused(papermill):
     done = papermill("01_tokenizer.ipynb", "-y", "seed: 010", stdin=subprocess.DEVNULL)
     assert done.returncode == 1 and done.stderr.startswith("Error: -y: 010 is ambiguous")

@@ -87,7 +87,7 @@ def test_a_parameters_help_is_its_fields_description(stage):
 
 @each_stage
 def test_the_cell_that_runs_a_stage_reads_the_parameters_again(stage):
-    call = f"{STAGES[stage].entry.partition(':')[2]}("
+    call = f"{STAGES[stage].entry}("
     runs = [cell.source for cell in read(stage).cells if cell.cell_type == "code"]
     assert "from_notebook(globals())" in next(cell for cell in runs if call in cell)
 

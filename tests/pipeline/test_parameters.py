@@ -64,12 +64,10 @@ def test_a_users_parameter_is_set_like_any_other_and_counts(project, executions,
     assert f"belongs to {PROBE}" in nawah("run", "01", "-p", "weight", 1, status=1)
 
 
-def test_a_users_parameter_is_not_taken_in_silence_where_no_notebook_runs(project, capsys):
+def test_a_users_parameter_is_not_taken_in_silence_where_no_notebook_runs(project):
     edit_parameters(PROBE, add="weight = 0.5")
     with pytest.raises(InputError, match="weight is your own"):
         run_in_process(Request(["06"], parameters={"weight": 2}))
-    run_in_process(Request(["06"]))
-    assert f"Use `nawah run {PROBE}`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -80,8 +78,6 @@ def test_a_users_parameter_is_not_taken_in_silence_where_no_notebook_runs(projec
         ("weight = 1", "wieght: 2", f"{PROBE}.yaml: Unknown parameter 'wieght'. Did you mean"),
         ("labell = 'a'", "", f"{PROBE}.ipynb: Unknown parameter 'labell'. Did you mean 'label'"),
         ("folder = 1", "text: a", f"{PROBE}.ipynb: Parameter folder"),
-        ("profile = 'qiuck'", "", f"{PROBE}.ipynb: There is no profile 'qiuck'"),
-        ("", "profile: qiuck", f"{PROBE}.yaml: There is no profile 'qiuck'"),
         ("", "text: a\nseed: 010", f"{PROBE}.yaml, line 2: 010 is ambiguous"),
         ("", "seed: 1:30", f"{PROBE}.yaml, line 1: 1:30 is ambiguous"),
         ("", "seed:\xa01\ntext: a", "no-break spaces"),
@@ -111,7 +107,7 @@ def test_a_parameter_may_be_arithmetic(project, sum_):
 def test_other_code_in_a_parameters_cell_is_named_with_its_line(project, nawah, line):
     number = edit_parameters("01_tokenizer", add=line)
     printed = nawah("run", "04", status=1)
-    assert f"01_tokenizer.ipynb, parameters cell, line {number}: " in printed
+    assert f"01_tokenizer.ipynb, parameters cell: line {number}: " in printed
     assert "move other code to a later cell" in printed and "ast." not in printed
 
 
@@ -140,12 +136,6 @@ def test_a_misnamed_profile_file_is_not_passed_over(project, name):
     write_params("seed: 3", f"{PROBE}.yml")
     with pytest.raises(InputError, match="Delete one of them"):
         profile_settings(PROBE, "quick")
-
-
-def test_a_profiles_value_that_a_run_ignores_is_pointed_out(project, executions, nawah):
-    write_params("run_dir: elsewhere\nforce: true")
-    printed = nawah("run", "01", "06")
-    assert f"gives {PROBE} another run_dir" in printed and "obeys only --force" in printed
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def report(nawah):
     return report_of(nawah, outputs)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
 def test_text_stays_text_and_nothing_runs_or_loads(opened, report, width):
     with opened(report, width) as page:
@@ -83,6 +84,7 @@ def test_text_stays_text_and_nothing_runs_or_loads(opened, report, width):
         assert MARKUP in page.locator("#reproduce").text_content()
 
 
+@pytest.mark.release
 def test_arabic_is_drawn_in_its_order(nawah, opened):
     table = pd.DataFrame({"text": [*ORDERS, TOKENS]})
     tokens = tokens_html(TOKENS, highlight=[piece == "<mask>" for piece in TOKENS])
@@ -96,13 +98,16 @@ def test_arabic_is_drawn_in_its_order(nawah, opened):
     orders = list(ORDERS.values())
     expected = [*orders, TOKEN_ORDER, *orders, *orders, TOKEN_ORDER]
     with opened(report_of(nawah, outputs)) as page:
-        shown = page.locator(".output td, .output pre > div, .output_html > div[dir]").all()
+        shown = page.locator(
+            ".output_html td, .output_text pre > div, .output_html > div[dir]"
+        ).all()
         assert [drawn_order(*pair) for pair in zip(shown, expected, strict=True)] == expected
         assert page.locator("mark").all_inner_texts() == ["<mask>"]
         colour = page.locator("mark").evaluate("e => getComputedStyle(e).backgroundColor")
         assert colour == "rgba(230, 159, 0, 0.55)"
 
 
+@pytest.mark.release
 def test_the_findings_come_first_and_code_is_folded(opened, report):
     with opened(report) as page:
         sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
@@ -135,6 +140,14 @@ def test_the_reports_commands_reproduce_the_run(nawah):
         )
 
 
+def test_a_notebooks_outputs_stay_text_and_keep_no_script_or_request(report):
+    page = BeautifulSoup(report.read_text(), "html.parser")
+    assert not page.select("script, #injected, [onclick], [href^=javascript]")
+    assert "a.png" not in str(page) and "\x1b" not in str(page)
+    notebook = page.select("section.notebook")[-1]
+    assert notebook.text.count(MARKUP) == 5 and notebook.img["alt"] == MARKUP
+
+
 def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, report):
     assert ARABIC in report.read_text()
     nawah("run", "01", "-p", "vocab_size", 1)
@@ -144,6 +157,7 @@ def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, repo
     assert "02_bins is stale" in page
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
 def test_a_figure_is_legible_and_enlarges(nawah, opened, width):
     nawah("run", "06")
@@ -209,6 +223,7 @@ def test_a_report_is_rendered_again_only_when_its_run_has_changed(nawah, monkeyp
     assert "anew" in report_of(nawah, [html_output("anew")]).read_text()
 
 
+@pytest.mark.release
 def test_two_runs_are_compared(opened, nawah, monkeypatch):
     drawn, plot = [], differences.plot_curves
 

@@ -49,6 +49,7 @@ def test_a_second_run_starts_no_kernel_and_imports_nothing_heavy(smoke, shell):
     assert not {"torch", "transformers", "papermill", "pandas", "jinja2"} & set(modules.split())
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
 def test_the_report_shows_every_notebook(smoke, opened, width):
     with opened(smoke / "outputs/smoke/report.html", width) as page:

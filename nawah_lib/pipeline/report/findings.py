@@ -9,7 +9,7 @@ from typing import Any
 
 from nawah_lib.pipeline.executed import Status
 from nawah_lib.pipeline.report.sharing import first_inputs, own_examples
-from nawah_lib.runs.display import duration, listed
+from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import language_name, png_bytes
 from nawah_lib.runs.manifest import Manifest, damaged_outputs, is_sample
 from nawah_lib.runs.privacy import public
@@ -26,12 +26,8 @@ RANDOM_WEIGHTS = (
 TEMPLATES = Path(__file__).with_name("templates")
 STORIES = tomllib.loads((TEMPLATES / "stories.toml").read_text(encoding="utf-8"))
 _TEXT_INPUT = "corpus .+|.+ bins|bins .+|dict|train_data"
-_DATASETS = {  # Those of the profiles
-    "wikimedia/wikipedia": "Wikipedia",
-    "HuggingFaceFW/fineweb-2": "FineWeb2",
-    "HuggingFaceFW/fineweb-edu": "FineWeb-Edu",
-}
-_MOST_NAMES = 4
+_MOST_SOURCES = 4
+_STARTS = {"init_from": "starting from", "teacher": "to imitate"}
 
 
 def _stages(name: str) -> Any:
@@ -95,60 +91,38 @@ def caveats(*manifests: Manifest) -> Iterator[str]:
 
 def summary(stages: Sequence[Status]) -> list[str]:
     """Say what was trained, how large, on which text, and how it stands against the baselines."""
-    done = {one.stage: one.manifest for one in stages if one.manifest and _is_whole(one.manifest)}
-    stale = {one.stage for one in stages if one.state == "stale"}
+    done = {one.stage: one for one in stages if one.manifest and _is_whole(one.manifest)}
+    chief = done.get("04_pretrain") or done.get("01_tokenizer")
+    if not (chief and (made := chief.manifest)):
+        return ["This run pretrained no model."]
+    # A stale stage's text is no longer that of the stages before it.
+    origin = "" if chief.state == "stale" else _origin(made)
+    if chief.stage == "01_tokenizer":
+        size = made.metrics["vocab_size"]
+        return [f"This run has a tokenizer of {size:,} entries{origin}. It pretrained no model."]
+    from nawah_lib.evaluate.scores import standing
 
-    def origin(manifest: Manifest) -> str:
-        # A stale stage's text is no longer that of the stages before it.
-        source = "" if manifest.stage in stale else _source(manifest)
-        return f", from {source}" if source else ""
-
-    lines = []
-    if model := done.pop("04_pretrain", None):
-        from nawah_lib.evaluate.scores import standing
-
-        lines.append(f"{_trained(model)}{origin(model)}.")
-        scores = standing(model.table("downstream")) if "downstream.csv" in model.outputs else []
-        lines += scores or ["It was not set against a baseline on any labelled task."]
-    elif made := done.pop("01_tokenizer", None):
-        languages = _some([*map(language_name, made.metrics["fertility"])], "other languages")
-        verb = "measured" if made.settings.get("tokenizer") else "trained"
-        lines.append(
-            f"This run {verb} a tokenizer of {made.metrics['vocab_size']:,} entries on text in "
-            f"{languages}{origin(made)}. It pretrained no model."
-        )
-    if done:
-        titles = [STORIES[stage]["title"] for stage in done]
-        topics = listed(title[0].lower() + title[1:] for title in titles)
-        lines.append(f"{'It also reports' if lines else 'This run reports'} on {topics}.")
-    return public(lines)
+    scores = standing(made.table("downstream")) if "downstream.csv" in made.outputs else []
+    scores = scores or ["It was not set against a baseline on any labelled task."]
+    return public([f"{_trained(made)}{origin}.", *scores])
 
 
-def _source(manifest: Manifest) -> str:
-    names = []
-    for described in first_inputs(manifest, _TEXT_INPUT):
-        [pattern] = public(described["patterns"])
-        known = (name for key, name in _DATASETS.items() if f"datasets/{key}" in pattern)
-        names.append("Nawah's toy sample" if is_sample(described) else next(known, pattern))
-    return _some(list(dict.fromkeys(names)), "other files")
-
-
-def _some(names: Sequence[str], others: str) -> str:
-    if len(names) > _MOST_NAMES:
-        names = [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} {others}"]
-    return listed(names)
+def _origin(manifest: Manifest) -> str:
+    names = [
+        "Nawah's toy sample" if is_sample(one) else public(one["patterns"][0])
+        for one in first_inputs(manifest, _TEXT_INPUT)
+    ]
+    names = list(dict.fromkeys(names))
+    names[_MOST_SOURCES:] = ["other files"] if names[_MOST_SOURCES:] else []
+    return f", from {listed(names)}" if names else ""
 
 
 def _trained(model: Manifest) -> str:
     metrics, settings = model.metrics, public(model.settings)
     kind = metrics.get("architecture", "BertForMaskedLM").removesuffix("ForMaskedLM")
     kind = "a BERT" if kind == "Bert" else f"a {kind} model"
-    how = [f"starting from {name}" for name in [settings.get("init_from")] if name]
-    how += [f"to imitate {name}" for name in [settings.get("teacher")] if name]
-    how += [f"with the author's own {listed(model.functions)}"] * bool(model.functions)
-    seen = [f"{metrics['tokens']:,} tokens"] * bool(metrics["tokens"])
-    seen += [f"{metrics['texts']:,} short texts"] if "texts" in metrics else []
-    languages = _some([*map(language_name, metrics["chunks"])], "other languages")
-    took = duration(_stages("pretrain.results:seconds")(metrics))
+    how = [f"{words} {settings[name]}" for name, words in _STARTS.items() if settings.get(name)]
+    how += [f"with the author's own {listed(model.functions)}"] if model.functions else []
     what = ", ".join([f"This run trained {kind} of {metrics['parameters']:,} parameters", *how])
-    return f"{what}. In {took} it saw {listed(seen)} in {languages}"
+    seen = [f"{metrics[unit]:,} {unit}" for unit in ("tokens", "texts") if metrics.get(unit)]
+    return f"{what}. It saw {listed(seen)} in {listed(map(language_name, metrics['chunks']))}"

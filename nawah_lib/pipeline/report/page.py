@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from nawah_lib.pipeline.executed import Status, executed_path, read_executed, run_status
 from nawah_lib.pipeline.project import STAGES
-from nawah_lib.pipeline.report import cells, commands, findings, sharing
+from nawah_lib.pipeline.report import commands, findings, sharing
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import PAGE_START, duration, table_html, text_html
@@ -144,6 +144,8 @@ def _comparison(runs: Runs, study: "Study | None", last: str) -> dict[str, Any]:
 
 def _render(runs: Runs, **values: Any) -> str:
     import jinja2
+
+    from nawah_lib.pipeline.report import cells
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(findings.TEMPLATES),

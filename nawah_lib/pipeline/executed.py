@@ -78,16 +78,16 @@ def is_current(folder: Path) -> bool:
     """Tell whether executing a finished stage's notebook again would show nothing new."""
     notebook = read_executed(folder)
     stamp = {"mark": "", **notebook["metadata"]["nawah"]} if notebook else {}
-    return bool(notebook) and _made_from(folder).items() <= stamp.items()
+    return _made_from(folder).items() <= stamp.items()
 
 
 def _made_from(folder: Path) -> dict[str, Any]:
-    manifest = read_manifest(folder)
+    manifest, source = read_manifest(folder), notebook_path(folder.name)
     needs = manifest.needs if manifest else []
     return {
-        "source": fingerprint_file(notebook_path(folder.name)),
+        "source": fingerprint_file(source),
         "manifest": _manifest_print(folder),
-        "mark": manifest.mark(notebook_path(folder.name)) if manifest else "",
+        "mark": manifest.mark(source) if manifest else "",
         "upstream": [_manifest_print(folder.parent / stage) for stage in needs],
     }
 

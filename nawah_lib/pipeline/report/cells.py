@@ -55,7 +55,7 @@ _POLICY = Policy(
 )
 _FORMS = ("image/png", "image/jpeg", "image/svg+xml", "text/html", "text/markdown", "text/plain")
 _UNSEEN = re.compile(r"\x1b\[[\d;]*[A-Za-z]|^.*\r(?=.)", re.MULTILINE)  # Colours; overwritten text
-_markdown = mistune.create_markdown(escape=False, plugins=["table", "strikethrough", "math"])
+_markdown = mistune.create_markdown(escape=False, plugins=["table", "strikethrough"])
 
 
 def figure_html(caption: str, image: bytes | str) -> Markup:
@@ -126,7 +126,7 @@ def _lines(text: str, stream: str = "stdout") -> str:
 def _cleaned(html: Any) -> str:
     """Return HTML that runs and loads nothing, holds no private path, and reads in its order."""
     soup = BeautifulSoup(Sanitizer(_POLICY).sanitize(html), "html.parser")
-    for text in soup.find_all(string=True):
+    for text in soup.find_all(string=lambda text: text and public(text) != text):
         text.replace_with(public(str(text)))
     for tag in soup.select("[href], [alt], [title]"):
         tag.attrs |= public({name: value for name, value in tag.attrs.items() if name != "src"})

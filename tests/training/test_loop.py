@@ -9,6 +9,7 @@ import torch
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training import checkpoints, processes, world
 from nawah_lib.training import loop as budget
+from nawah_lib.training.dry_step import dry_step
 from nawah_lib.training.job import Job
 from nawah_lib.training.loop import train
 from nawah_lib.training.optimizers import Muon, adamw
@@ -151,3 +152,11 @@ def test_a_budget_weighs_each_kind_of_step_by_its_share(monkeypatch):
     clock = lambda: sum(1 / 64 if step < 8 else 6 / 64 for step in job.prepared)  # noqa: E731
     monkeypatch.setattr(budget, "time", type("Clock", (), {"perf_counter": clock}))
     assert budget.steps_within(job, 10.01, lambda step: step < 8) == 320
+
+
+def test_a_dry_step_has_the_gradients_norm_before_clipping():
+    job = Toy()
+    job.model.eval()
+    sum(map(job.loss, job.prepare(0))).backward()
+    norm = torch.cat([p.grad.flatten() for p in job.model.parameters()]).norm().item()
+    assert norm > job.clip and dry_step(Toy)["grad_norm"] == pytest.approx(norm)

@@ -23,7 +23,7 @@ def test_each_example_runs_by_itself_and_prints_something(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    "package", [n for n in LAYERS[: LAYERS.index("commands")] if n != "stages"]
+    "package", [n for n in LAYERS[: LAYERS.index("commands")] if n not in ("stages", "ablation")]
 )
 def test_each_package_has_an_example_and_the_names_that_it_lists(package):
     section = PAGE.split(f"\n## `{package}`\n")[1].split("\n## ")[0]

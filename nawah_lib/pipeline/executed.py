@@ -16,7 +16,7 @@ from nawah_lib.runs.files import NewerFormatError, folder_lock, lock_holder, wri
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
 from nawah_lib.runs.privacy import redact
-from nawah_lib.runs.publish import publishing_file, retire
+from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1
 
@@ -57,11 +57,6 @@ def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = ""
         write_json(partial, redacted({**notebook, "metadata": metadata}), durable=False)
 
 
-def drop_unfinished(folder: Path) -> None:
-    """Delete the notebook of an unfinished attempt, or set it aside if it was edited."""
-    retire(executed_path(folder, "unfinished"))
-
-
 def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:
     """Return a kept notebook, or None if there is none or the stage has been built anew since."""
     path = executed_path(folder, kind)
@@ -83,16 +78,16 @@ def is_current(folder: Path) -> bool:
     """Tell whether executing a finished stage's notebook again would show nothing new."""
     notebook = read_executed(folder)
     stamp = {"mark": "", **notebook["metadata"]["nawah"]} if notebook else {}
-    return bool(notebook) and _made_from(folder).items() <= stamp.items()
+    return _made_from(folder).items() <= stamp.items()
 
 
 def _made_from(folder: Path) -> dict[str, Any]:
-    manifest = read_manifest(folder)
+    manifest, source = read_manifest(folder), notebook_path(folder.name)
     needs = manifest.needs if manifest else []
     return {
-        "source": fingerprint_file(notebook_path(folder.name)),
+        "source": fingerprint_file(source),
         "manifest": _manifest_print(folder),
-        "mark": manifest.mark(notebook_path(folder.name)) if manifest else "",
+        "mark": manifest.mark(source) if manifest else "",
         "upstream": [_manifest_print(folder.parent / stage) for stage in needs],
     }
 

@@ -36,7 +36,7 @@ class NGramLayout:
     def __post_init__(self) -> None:
         rows = whole_numbers("table_rows", self.table_rows, 1, 2 * LIMITS["table_rows"])
         offsets = tuple(accumulate(rows[:-1], initial=0))
-        if tuple(self.table_offsets) not in ((), offsets):
+        if tuple(self.table_offsets or ()) not in ((), offsets):
             raise InputError(f"table_offsets must be the running sum of table_rows, {offsets}.")
         multipliers = (whole_numbers("multipliers", one, 0, 2**31 - 1) for one in self.multipliers)
         vars(self).update(

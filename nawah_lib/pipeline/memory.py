@@ -26,6 +26,8 @@ class Memory:
     profile: str = ""
     parameters: dict[str, dict[str, Any]] = field(default_factory=dict)  # By stage
     presets: list[Any] = field(default_factory=list)  # The corpora that came from a profile
+    # By stage: when the result was made that was there as the corpus was last given
+    replaces: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, run_dir: Path) -> Self:
@@ -47,7 +49,8 @@ class Memory:
         """Return the remembered values that go over a profile's `settings`.
 
         The corpus is that of the stage's result, which a notebook or an earlier release may have
-        made, unless the user has written another into the profile.
+        made, unless the user has written another into the profile, or a command has given
+        another since.
         """
         own = settings.parameters()
         values = dict(self.parameters.get(settings.stage, {}))
@@ -55,7 +58,9 @@ class Memory:
             built = settings.run_corpus()
             is_preset = all(is_remote(one) for paths in own["corpora"].values() for one in paths)
             is_users = is_preset and built.get("corpora") not in [own["corpora"], *self.presets]
-            if "corpora" in values or not own["corpora"] or is_users:
+            made = getattr(read_manifest(settings.folder), "made", "")
+            is_newer = "corpora" in values and self.replaces.get(settings.stage) == made
+            if not is_newer and ("corpora" in values or not own["corpora"] or is_users):
                 values |= built
         return {name: one for name, one in values.items() if name in own and name not in without}
 

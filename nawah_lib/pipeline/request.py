@@ -23,6 +23,7 @@ from nawah_lib.runs.display import listed, say
 from nawah_lib.runs.errors import InputError, ProtectedError, nearest
 from nawah_lib.runs.files import is_remote, relative_to, resolve
 from nawah_lib.runs.machine import require_disk
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.parameters import parse_value
 from nawah_lib.runs.settings import StageSettings, flat_settings
 from nawah_lib.stages.corpus import CORPUS_PARAMETERS, TASK_PARAMETERS, CorpusSettings
@@ -126,6 +127,9 @@ def _given(request: Request) -> tuple[ByStage, ByStage]:
     names = {stage: parameter_names(stage) for stage in request.stages}
     takes_back = dict.fromkeys("corpora" if one == "corpus" else one for one in request.forget)
     forgotten = _by_stage(takes_back, names)
+    for stage, values in _by_stage(request.parameters, names).items():
+        if "max_steps" in values:  # A remembered budget of time would overrule it.
+            forgotten[stage]["max_minutes"] = None
     if not request.corpora:
         return _by_stage(request.parameters, names), forgotten
     if any(split_name(name)[1] == "corpora" for name in request.parameters):
@@ -208,6 +212,8 @@ def remembering(request: Request, steps: Sequence[Step]) -> Iterator[None]:
         old = memory.parameters.get(step.stage, {})
         kept = {name: one for name, one in old.items() if name not in forgotten.get(step.stage, ())}
         memory.parameters[step.stage] = kept | {name: values[name] for name in sorted(names)}
+        if "corpora" in names:
+            memory.replaces[step.stage] = getattr(read_manifest(settings.folder), "made", "")
         if isinstance(settings, CorpusSettings):
             preset = profile_settings(step.stage, memory.profile or "quick").parameters()["corpora"]
             if not values["corpora"]:

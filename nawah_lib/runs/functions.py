@@ -2,8 +2,10 @@
 
 import dis
 import inspect
+import json
 import linecache
 import pickle
+import re
 import sys
 import textwrap
 import uuid
@@ -25,6 +27,8 @@ from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.identity import UNHASHABLE
 from nawah_lib.runs.settings import StageSettings
 
+# What building, saving or loading a model writes into its config
+_SAVED = re.compile(r"nawah_|architectures$|dtype$|transformers_version$|_name_or_path$")
 _READS_A_NAME = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _READS_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -81,7 +85,7 @@ class FunctionPrint:
                 counts = not member.__code__.co_qualname.startswith("__create_fn__")
             else:  # Python and libraries leave notes on a class when it is used.
                 counts = name[0] != "_" or (name[1:2] != "_" and name in read)
-            if counts and not (inspect.ismemberdescriptor(member) or name in vars(tuple)):
+            if counts and not (issubclass(cls, tuple) and name == "__new__"):
                 yield f"{cls.__name__}.{name}", member
 
 
@@ -99,6 +103,8 @@ class _Hasher(NumpyHasher):
 
     def _stable(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
+        if type(value) in (str, int, float, tuple, list):
+            return value
         if isinstance(value, type | FunctionType):
             if _is_users(value):
                 return "yours", self._owner.reference(value)
@@ -111,7 +117,21 @@ class _Hasher(NumpyHasher):
         if torch and isinstance(value, torch.Tensor):
             flat = value.detach().cpu().contiguous().reshape(-1)
             return str(value.dtype), list(value.shape), flat.view(torch.uint8).numpy()
+        if torch and isinstance(value, torch.nn.Module):  # Libraries add hooks when it is called.
+            state = {k: v for k, v in vars(value).items() if "hook" not in k and k != "training"}
+            return type(value), state
+        package = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+        if "transformers" in package and hasattr(value, "to_diff_dict"):
+            return type(value), {k: v for k, v in value.to_dict().items() if not _SAVED.match(k)}
+        backend = getattr(value, "backend_tokenizer", None) if "transformers" in package else value
+        if type(backend).__name__ == "Tokenizer" and hasattr(backend, "to_str"):
+            # Each call leaves its padding and truncation behind.
+            return json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+        if cached := _cached_properties(type(value)):
+            return type(value), {k: v for k, v in vars(value).items() if k not in cached}
         match value:
+            case dict() if len(value) > 255 and set(map(type, value.values())) == {int}:
+                return sorted(value.items(), key=repr)  # A vocabulary comes in a random order.
             case set() | frozenset():
                 return "set", sorted(_Hasher(self._owner).hash(item) for item in value)
             case property():
@@ -121,6 +141,12 @@ class _Hasher(NumpyHasher):
             case StageSettings():  # `force` and the run's folder change no result.
                 return value.identity()
         return value
+
+
+@cache
+def _cached_properties(cls: type) -> set[str]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return {name for name, member in members if isinstance(member, cached_property)}
 
 
 def _unwrapped(value: Any) -> Any:

@@ -14,7 +14,7 @@ from nawah_lib.runs.privacy import public, redact
 
 TOLERANCE = 1e-4  # Of a dry step's numbers, which another processor rounds differently
 RESOLVED, DRY_STEP = "resolved", "dry step"
-UNHASHABLE = "unhashable"  # Starts the digest of a value that could not be fingerprinted
+UNHASHABLE = "unhashable"  # Marks the digest of a value that could not be fingerprinted
 
 Identity = Mapping[str, Any]
 
@@ -95,7 +95,7 @@ def _function_change(was: Any, now: Any) -> str:
         return "was the default and is now your own"
     if isinstance(was, str) or isinstance(now, str):  # One digest, or that of the second release
         return "changed" * (type(was) is type(now) and was != now)
-    if unknown := [part for part, digest in now.items() if digest.startswith(UNHASHABLE)]:
+    if unknown := [part for part, digest in now.items() if UNHASHABLE in digest]:
         return f"names {unknown[0]}, which cannot be fingerprinted, so it may have changed"
     parts = [part for part in {**now, **was} if was.get(part) != now.get(part)]
     return f"changed in {', '.join(parts[:3])}" if parts else ""

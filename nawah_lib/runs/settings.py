@@ -354,7 +354,11 @@ _last_read: _Reading | None = None
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_SECRET.search(name))
+    """`label_key` and `mask_token` are ordinary names, so there the value must look random."""
+    if not isinstance(value, str):
+        return False
+    is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}", value)
+    return bool(_SECRET.search(name) or (is_random and name.lower().endswith(("key", "token"))))
 
 
 def _copied(value: Any) -> Any:

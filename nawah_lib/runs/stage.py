@@ -23,7 +23,7 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value, remember
-from nawah_lib.runs.identity import Identity, differences, make_identity
+from nawah_lib.runs.identity import UNHASHABLE, Identity, differences, make_identity
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest
 from nawah_lib.runs.privacy import public
@@ -84,11 +84,16 @@ class Stage:
 
             found = FunctionPrint(function)
             self.functions[name] = found.parts
+            for part in [part for part, digest in found.parts.items() if UNHASHABLE in digest][:1]:
+                warn(
+                    f"{name} names {part}, which cannot be fingerprinted, so this run can be "
+                    "neither resumed nor reused. To allow that, make it inside the function."
+                )
             self._sources += [source for source in found.sources if source not in self._sources]
 
     def _edited_since_format_2(self, previous: Manifest) -> list[Reason]:
         """That format has other digests, but it also has the cells that held the functions."""
-        if previous.format_version != 2 or self.reasons:
+        if previous.format_version != 2:
             return []
         cells = manifests.read_record(self.folder).get("sources", [])
         held = "".join("".join(text for _, text in cells).split())

@@ -3,10 +3,13 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from nawah_lib.pipeline import prepare
+from nawah_lib.pipeline.memory import Memory
+from nawah_lib.pipeline.request import Request, plan_request, remembering
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.standins import Model, Words, list_words
 
@@ -63,6 +66,23 @@ def test_a_run_that_stopped_before_any_result_keeps_its_corpus(nawah, monkeypatc
         nawah("run", "--corpus", "ar=mine.txt", status=130)
     prepare(Model())
     assert words() == "my own words"
+
+
+def test_a_stopped_run_resumes_with_its_new_corpus(nawah, project, monkeypatch):
+    (project / "newer.txt").write_text("newer words")
+    nawah("run", "01", "--corpus", "ar=mine.txt")
+    with monkeypatch.context() as patch:
+        patch.setattr("nawah_lib.pipeline.kernel.execute", Mock(side_effect=KeyboardInterrupt))
+        nawah("run", "01", "--corpus", "ar=newer.txt", status=130)
+    nawah("run", "01")
+    assert read_manifest(RUN / "01_tokenizer").settings["corpora"] == {"ar": ["newer.txt"]}
+
+
+def test_steps_that_are_given_replace_a_remembered_budget_of_time(project):
+    Memory(parameters={"04_pretrain": {"max_minutes": 10}}).write(RUN)
+    request = Request(["04"], parameters={"max_steps": 5})
+    with remembering(request, plan_request(request)):
+        assert Memory.read(RUN).parameters["04_pretrain"] == {"max_steps": 5}
 
 
 @pytest.mark.parametrize("profile", ["", "corpora: {ar: 'hf://datasets/a/preset'}"])

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -272,6 +273,41 @@ def test_a_function_that_was_redefined_after_it_was_passed_is_refused(wrap):
     in_a_cell(first.replace("1", "2"), names)
     with pytest.raises(InputError, match="mask was redefined"):
         code.refuse_redefined({"mask": names["held"]})
+
+
+def test_using_what_a_function_names_does_not_change_it():
+    source = """
+import functools, tokenizers, torch, transformers
+from nawah_lib.tokenizer import assemble
+
+class Rates:
+    @functools.cached_property
+    def table(self): return [1]
+    def __getitem__(self, at): return 2 * self.table[at]
+
+rates, backend = Rates(), assemble([])
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
+vocabulary = backend.get_vocab()
+sizes = {"hidden_size": 2, "num_attention_heads": 1, "intermediate_size": 2}
+config = transformers.BertConfig(num_hidden_layers=1, vocab_size=300, **sizes)
+torch.manual_seed(0)
+teacher = transformers.BertModel(config)
+
+def function(folder):
+    batch = tokenizer(["a", "b c"], padding=True, max_length=9, truncation=True,
+        return_tensors="pt")
+    teacher.eval()(**batch, output_hidden_states=True)
+    transformers.BertForMaskedLM(config).save_pretrained(folder)
+    return rates[0], len(vocabulary)
+"""
+    function = in_a_cell(source)["function"]
+    before = FunctionPrint(function).parts
+    with TemporaryDirectory() as folder:
+        function(folder)
+    assert FunctionPrint(function).parts == before
+    assert FunctionPrint(in_a_cell(source)["function"]).parts == before
+    for old, new in [("2 * self", "3 * self"), ("seed(0)", "seed(1)"), ("=300", "=301")]:
+        assert FunctionPrint(in_a_cell(source.replace(old, new))["function"]).parts != before
 
 
 def test_a_container_that_holds_itself_ends():

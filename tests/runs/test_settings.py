@@ -130,6 +130,8 @@ def test_a_misspelt_parameter_in_the_cell_is_refused(line):
 def test_a_credential_in_the_parameters_cell_is_usable_and_not_recorded():
     toy = Toy.from_notebook(run_cells(f"{OWN}\nOPENAI_API_KEY = 'sk-1'"))
     assert toy.OPENAI_API_KEY == toy.parameters()["OPENAI_API_KEY"] == "sk-1"
+    other = Toy(user_parameters={"token": "hf_aB3dE5fG7hJ9kL1m", "label_key": "sentiment"})
+    assert other.recorded()["user_parameters"] == {"label_key": "sentiment"}
     assert "sk-1" not in str([toy.recorded(), toy.identity()])
 
 

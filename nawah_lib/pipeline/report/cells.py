@@ -1,6 +1,7 @@
 """An executed notebook, and a figure, as HTML that needs no script and no network."""
 
 import base64
+import json
 import re
 from collections.abc import Iterator
 from itertools import filterfalse, groupby
@@ -16,6 +17,7 @@ from turbohtml.clean import Policy, Sanitizer
 
 from nawah_lib.pipeline.executed import Notebook
 from nawah_lib.pipeline.project import notebook_sources, template_root
+from nawah_lib.runs.code import checkout_git
 from nawah_lib.runs.display import direction, is_progress, text_html
 from nawah_lib.runs.files import project_root
 from nawah_lib.runs.privacy import public
@@ -72,24 +74,27 @@ def code_style() -> Markup:
     return Markup("\n".join(HtmlFormatter().get_token_style_defs(".code")))
 
 
-def notebook_html(notebook: Notebook, stage: str) -> Markup:
+def notebook_html(notebook: Notebook, stage: str, with_examples: bool) -> Markup:
     """Return a stage's executed notebook as HTML, with its code folded away.
 
-    No code is shown but Nawah's own, since any other may hold a key.
+    No code is shown but Nawah's own, since any other may hold a key. What the user's own cells
+    print may be their text, so it takes `with_examples`.
     """
     is_checkout = template_root() == project_root()  # Its packaged notebooks are the user's.
-    packaged = template_root() / "notebooks" / f"{stage}.ipynb"
-    stock, parts = [] if is_checkout else notebook_sources(packaged), []
+    stock, parts = notebook_sources(template_root() / "notebooks" / f"{stage}.ipynb"), []
+    if is_checkout and (committed := checkout_git("show", f"HEAD:notebooks/{stage}.ipynb")):
+        stock = ["".join(cell["source"]) for cell in json.loads(committed)["cells"]]
     for cell in notebook["cells"]:
         source = "".join(cell["source"])
         if LAB_ONLY in cell["metadata"].get("tags", []):
             continue
         if cell["cell_type"] == "markdown":
             parts.append(_cleaned(_markdown(source)))
-        elif source in stock:
+        elif source in stock and not is_checkout:
             code = highlight(source, PythonLexer(), HtmlFormatter())
             parts.append(f'<details class="code"><summary>Code</summary>{code}</details>')
-        parts += _outputs(cell.get("outputs", []))
+        if with_examples or source in stock:
+            parts += _outputs(cell.get("outputs", []))
     return Markup("\n".join(parts))
 
 

@@ -20,7 +20,7 @@ from nawah_lib.pipeline.project import (
 from nawah_lib.runs.code import fingerprint_notebook, headless
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, Reason, warn
-from nawah_lib.runs.files import portable
+from nawah_lib.runs.files import portable, project_root, relative_to
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import (
     Manifest,

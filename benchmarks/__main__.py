@@ -11,7 +11,7 @@ BENCHMARKS = (
     *("fertility", "encode", "encode_scaling", "split", "step", "laptop", "gpu"),
     *("learning", "recipe", "encoder"),
     *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "chat", "tables"),
-    *("overlap", "router", "pipeline"),
+    *("overlap", "router", "windows", "pipeline"),
 )
 
 

@@ -11,10 +11,11 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from nawah_lib.evaluate.calibration import ACCEPTED, CALIBRATION_KEY
 from nawah_lib.evaluate.scores import by_test, leak_notes, score_table, search_note, title
+from nawah_lib.evaluate.windows import WINDOWS_KEY
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.privacy import public
-from nawah_lib.training.models import LINEAGE_KEY, is_stock_class
+from nawah_lib.training.models import LINEAGE_KEY, MASKED_HEAD_KEY, is_stock_class
 
 CLASSIFIER_TAG = "nawah-classifier"
 _ARGUMENTS = {  # Of a call to the pipeline, by the kind of task
@@ -40,11 +41,13 @@ def write_model_card(
 
     `facts` maps labels to values, such as the parameters and the steps. `held_out` has eval.csv's
     columns, and its last step is shown. `on_sample` says that the embedded sample was used.
-    The class is read from config.json. `stock=False` says that the class alone is not the model,
-    which also has hooks or wrapped modules. `lineage` has a sentence for each model that this one
+    The class and any n-gram memory are read from config.json. `stock=False` says that the model
+    also has hooks or wrapped modules. `lineage` has a sentence for each model that this one
     learned from. `masked_head=False` says that its masked-token head was not trained.
     """
-    classes = _config(model_dir).get("architectures") or []
+    config = _config(model_dir)
+    classes, memory = config.get("architectures") or [], "ngram_orders" in config
+    masked_head = masked_head and config.get(MASKED_HEAD_KEY, True)
     names, losses = " and ".join(map(language_name, languages)), []
     if held_out is not None:
         last = held_out[held_out.step == held_out.step.max()].itertuples()
@@ -54,6 +57,7 @@ def write_model_card(
         "architecture": classes[0] if classes else "model",
         "stock": stock and all(map(is_stock_class, classes)),
         "masked_head": masked_head,
+        "memory": memory,
         "facts": public(dict(facts)),
         "lineage": public(list(lineage)),
         "losses": losses,
@@ -61,6 +65,8 @@ def write_model_card(
         "pipeline_tag": "fill-mask" if masked_head else "feature-extraction",
         "tags": ["nawah"] if masked_head else ["nawah", "sentence-similarity"],
     }
+    if memory or not fields["stock"]:  # The Hub would offer code that loads another model.
+        fields |= {"pipeline_tag": None, "library_name": None, "tags": ["nawah"]}
     return _write(model_dir, languages, downstream, fields)
 
 
@@ -80,6 +86,9 @@ def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None
         "facts": facts,
         "lineage": config[LINEAGE_KEY],
         "calibration": config.get(CALIBRATION_KEY),
+        "windows": config[WINDOWS_KEY] if of_texts else None,
+        "ordinary": config["id2label"].get(str(config[WINDOWS_KEY]["ordinary"])),
+        "length": json.loads((folder / "tokenizer_config.json").read_bytes())["model_max_length"],
         "accepted": f"{ACCEPTED:.0%}",
         "pipeline_tag": "text-classification" if of_texts else "token-classification",
         "tags": [CLASSIFIER_TAG],
@@ -91,7 +100,7 @@ def _write(folder: Path, languages: Sequence[str], scores: Any, fields: dict[str
     """Fill in card.md."""
     if scores is not None and len(scores):
         shown = score_table(scores)
-        leaks = {name: " ".join(leak_notes(rows.iloc[0])) for name, rows in by_test(scores)}
+        leaks = {name: " ".join(leak_notes(rows)) for name, rows in by_test(scores)}
         fields["scores"] = _table(list(shown), shown.itertuples(index=False))
         notes = [_text(f"{name}: {found}") for name, found in leaks.items() if found]
         fields["notes"] = [*notes, search_note(scores)]
@@ -100,7 +109,8 @@ def _write(folder: Path, languages: Sequence[str], scores: Any, fields: dict[str
     # The Hub accepts only language codes.
     codes = [name for name in languages if re.fullmatch("[a-z]{2,3}", name) and name != "und"]
     tags = {name: fields[name] for name in ("pipeline_tag", "tags")}
-    data = ModelCardData(language=codes or None, library_name="transformers", **tags)
+    library = fields.get("library_name", "transformers")
+    data = ModelCardData(language=codes or None, library_name=library, **tags)
     template = str(Path(__file__).with_name("card.md"))
     with atomic_path(path := Path(folder, "README.md")) as partial:
         ModelCard.from_template(data, template, text=_text, table=_table, **fields).save(partial)

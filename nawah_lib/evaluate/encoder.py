@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from nawah_lib.evaluate.windows import Window, word_windows
+from nawah_lib.evaluate.windows import Splitter, Window, Windowing, in_batches, word_windows
 from nawah_lib.pretrain.model import layers_of
 from nawah_lib.runs.code import fingerprint_function, refuse_redefined
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.privacy import public
+from nawah_lib.tokenizer.normal_form import add_normalization
 from nawah_lib.training import models
 
 Pooling = Callable[[Tensor, Tensor], Tensor]  # Hidden states and their mask -> features
@@ -73,6 +75,22 @@ def text_vectors(states: Tensor, mask: Tensor) -> Tensor:
     return nn.functional.layer_norm(pooled, (int(pooled.shape[-1]),))
 
 
+@torch.no_grad()
+def embed(model: Any, tokenizer: Any, texts: str | Sequence[str]) -> Tensor:
+    """Return a unit vector for each text: its mean last state, averaged over its windows."""
+    encoder, pad = Encoder(model, models.mean_pool), tokenizer.pad_token_id
+    splitter = Splitter(tokenizer, pad)
+    room = models.longest_input(model, tokenizer, 2**20) - splitter.marks
+
+    def run(batch: dict[str, Any]) -> Any:
+        names = ("input_ids", "attention_mask")
+        return encoder(**{n: torch.from_numpy(batch[n]).to(model.device) for n in names}).cpu()
+
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    vectors, _ = splitter.read(texts, Windowing.fitting(room), partial(in_batches, run, pad, 16))
+    return nn.functional.normalize(torch.from_numpy(vectors))
+
+
 class _Reached(Exception):
     """Carries hidden states out of a forward pass, whose remainder is not needed."""
 
@@ -103,7 +121,7 @@ class Encoder(nn.Module):
 
 
 class Backbone:
-    """A model's tokenizer, and fresh copies of its encoder, pretrained or untrained.
+    """A model's tokenizer with the normal form, and fresh copies of its encoder, trained or not.
 
     `loader` and `untrained` are those of `evaluate_encoder`.
     """
@@ -118,6 +136,8 @@ class Backbone:
         refuse_redefined(self._functions)
         encoder = self.build()
         self.config, self.tokenizer = encoder.model.config, open_tokenizer(name, encoder.model)
+        if self.tokenizer.is_fast:
+            add_normalization(self.tokenizer.backend_tokenizer)
         self.max_length = models.longest_input(encoder.model, self.tokenizer, max_length)
         segments = self.tokenizer("a", "b").get("token_type_ids", ())
         self._segmented = any(segments) and self.tokenizer.sep_token_id is not None
@@ -203,12 +223,19 @@ class Backbone:
             **{f"function {k}": fingerprint_function(f) for k, f in self._functions.items()},
         }
 
-    def windows(self, texts: Sequence[Any], by_word: bool = False) -> list[list[Window]]:
-        """Return what is read of each text or pair: its start or, `by_word`, all of it."""
+    def splitter(self, pair: bool = False) -> Splitter:
+        """Return what splits texts, or pairs, into windows."""
+        return Splitter(self.tokenizer, self.tokenizer.pad_token_id, pair)
+
+    def windows(
+        self, texts: Sequence[Any], by_word: bool = False, how: Windowing | None = None
+    ) -> list[list[Window]]:
+        """Return the windows of each text or pair; `by_word`, with the places of its words."""
         pad = self.tokenizer.pad_token_id
         if not by_word:
-            rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)
-            return [[Window(ids or [pad])] for ids in rows["input_ids"]]
+            splitter = self.splitter(not isinstance(texts[0], str))
+            how = how or Windowing.fitting(self.max_length - splitter.marks)
+            return [list(splitter.split(sides, how)) for sides in splitter.sides(texts)]
         if not self.tokenizer.is_fast:
             raise InputError(f"{self.name}: tagging needs a tokenizer.json. Save one.")
         # A sentence is encoded as running text, so that each word has its leading space.
@@ -230,7 +257,7 @@ class Backbone:
         """Return a model's output for each window in order, or for each of the windows' places."""
         order = np.argsort([-len(window.ids) for window in windows], kind="stable")
         results: dict[int, NDArray[Any]] = {}
-        with Progress("Encoding", len(windows), "texts") as progress:
+        with Progress("Encoding", len(windows), "windows") as progress:
             while (start := len(results)) < len(windows):
                 size = max(1, _BATCH_TOKENS[self.device.type] // len(windows[order[start]].ids))
                 chosen = order[start : start + size]

@@ -48,7 +48,7 @@ def run_evaluation(
             )
             write_csv(folder / "loss.csv", losses)
             say(losses.round(3).to_string(index=False))
-            say("The loss, in nats, compares only models that share a tokenizer.")
+            say("The loss compares only models that share a tokenizer; bits_per_byte compares any.")
         if study.tasks:
             given = {n: getattr(flags, n) for n in ("seed", "device", "force", "with_examples")}
             places = {"out": folder, "save_to": flags.save, "cache": cache}

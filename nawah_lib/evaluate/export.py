@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,15 @@ from torch import Tensor, nn
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
-from nawah_lib.evaluate.serve import EXPORT_KEY, FORMAT_VERSION, Text, load_predictor, require
+from nawah_lib.evaluate.serve import (
+    EXPORT_KEY,
+    FORMAT_VERSION,
+    Predictor,
+    load_predictor,
+    predictor_of,
+    require,
+)
+from nawah_lib.evaluate.windows import WINDOWS_KEY, Array, Text, as_batch
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import remove, write_json
 from nawah_lib.runs.publish import publishing
@@ -59,14 +68,17 @@ def export_model(
     # In the order given, so that long and short texts meet in a batch and padding is tried.
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
     batches = [texts[start : start + 8] for start in range(0, len(texts), 8)] + [texts[-1:]]
+    original = predictor_of(name, saved)
+    how = asdict(original.windowing(getattr(saved.config, "nawah_pair", False)))
     with publishing(Path(out), "export", inputs=[name, *inputs]) as partial:
-        expected = np.concatenate([saved.run(batch) for batch in batches])
+        expected = np.concatenate([_outputs(original, batch) for batch in batches])
         _write_tokenizer(saved, partial)
-        _write_graph(saved, partial / "model.onnx", int8)
+        _write_graph(saved, _batch(original, ["a b c d e f", "a"]), partial / "model.onnx", int8)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
-        settings = json.loads(saved.config.to_json_string()) | {EXPORT_KEY: record}
+        settings = original.config | {WINDOWS_KEY: how, EXPORT_KEY: record}
         write_json(partial / "config.json", settings)
-        found = np.concatenate(list(map(load_predictor(partial).run, batches)))
+        exported = load_predictor(partial)
+        found = np.concatenate([_outputs(exported, batch) for batch in batches])
         agreement = _agreement(saved, expected, found)
         # Flat probabilities, and vectors that all point one way, are close whatever the text.
         variance = expected.var(axis=0).mean() if len(set(texts)) >= 8 else np.inf
@@ -95,6 +107,18 @@ def describe_export(record: dict[str, Any]) -> str:
         f"{found['texts']} texts in padded batches, {outputs} {found['mean_difference']:.2g} on "
         f"average and {found['largest_difference']:.2g} at most."
     )
+
+
+def _batch(model: Predictor, texts: Sequence[Text]) -> dict[str, Array]:
+    """Return the first window of each text, as one batch."""
+    splitter, how = model.splitter(pair := not isinstance(texts[0], str)), model.windowing(pair)
+    return as_batch([next(splitter.split(own, how)) for own in splitter.sides(texts)], model.pad_id)
+
+
+def _outputs(model: Predictor, texts: Sequence[Text]) -> Array:
+    """Return the outputs of one batch. A tagger's have a row for each token, less padding."""
+    outputs = model.run(batch := _batch(model, texts))
+    return outputs[batch["attention_mask"] == 1] if outputs.ndim == 3 else outputs
 
 
 def _agreement(saved: SavedModel, old: Any, new: Any) -> dict[str, float]:
@@ -151,7 +175,7 @@ class Int8Embedding(nn.Module):
 
 
 @torch.no_grad()
-def _write_graph(saved: SavedModel, path: Path, int8: bool) -> None:
+def _write_graph(saved: SavedModel, example: dict[str, Array], path: Path, int8: bool) -> None:
     """Trace `saved`, which is used up."""
     saved.drop_mean_layer()
     saved.model.set_attn_implementation("eager")  # The form that the optimiser knows
@@ -161,7 +185,7 @@ def _write_graph(saved: SavedModel, path: Path, int8: bool) -> None:
                 table.weight.data = table.weight[: saved.max_length + (table.padding_idx or 0) + 1]
             if int8:
                 saved.set_submodule(name, Int8Embedding(table.weight))
-    batch = saved.encode(["a b c d e f", "a"])
+    batch = saved.inputs(example)
     axes = {name: {0: "batch", 1: "length"} for name in batch}
     axes[saved.output] = {0: "batch", 1: "length"} if saved.tags else {0: "batch"}
     logging.disable(logging.WARNING)  # The check judges the result, whatever these tools remark.

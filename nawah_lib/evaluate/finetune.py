@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from nawah_lib.evaluate.encoder import Backbone, Encoder, word_embeddings
 from nawah_lib.evaluate.linear import TFIDF_C, Linear, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.evaluate.tasks import Indices
-from nawah_lib.evaluate.windows import Window
+from nawah_lib.evaluate.windows import Window, Windowing
 from nawah_lib.runs.errors import warn
 from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
@@ -37,6 +38,7 @@ _WARMUP = 20  # Steps, at least
 _MOST_EPOCHS = 60  # That `max_minutes` is filled with
 _STEPPING = 0.9  # Of the time; the rest goes into preparing each pass.
 _LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
+_HELD = 4  # A step holds the activations of so many windows for each of its texts.
 _IGNORE = -100  # The label of a token at which no word is read
 
 
@@ -121,6 +123,11 @@ def _token_labels(windows: Sequence[Window], tags: Indices) -> list[Indices]:
     return labels
 
 
+def _pooled(logits: Tensor) -> Tensor:
+    """Return a text's logits in training, given its windows'. Any one of them can carry a label."""
+    return logits.amax(dim=0)
+
+
 class _FineTune(Job):
     words: SpelledTable
     make: Callable[[int], Batch]  # A step's batch
@@ -131,14 +138,27 @@ class _FineTune(Job):
 
     def loss(self, batch: Batch) -> Tensor:
         self.words.write(batch["input_ids"].unique().cpu())
-        # On a CPU, bfloat16 is slower at these small and ever-changing shapes.
-        bf16 = self.device.type == "cuda" and has_bf16(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16):
-            logits = self.model(**{key: batch[key] for key in batch if key != "labels"}).float()
+        inputs = {key: batch[key] for key in batch if key not in ("labels", "windows")}
+        texts, windows = len(batch["labels"]), len(batch["input_ids"])
+        if windows <= (most := _HELD * texts):
+            logits = self._logits(inputs)
+        else:  # Each part is run again in the backward pass, so memory does not grow with a text.
+            parts = [
+                {k: v[i : i + most] for k, v in inputs.items()} for i in range(0, windows, most)
+            ]
+            logits = torch.cat([checkpoint(self._logits, p, use_reentrant=False) for p in parts])
+        if windows > texts:
+            logits = torch.stack(list(map(_pooled, logits.split(batch["windows"].tolist()))))
         if self.multi_label:
             return binary_cross_entropy_with_logits(logits, batch["labels"].float())
         last = logits.ndim - 2  # Of the axes that count units: texts, and a tagger's tokens
         return cross_entropy(logits.flatten(0, last), batch["labels"].flatten(0, last))
+
+    def _logits(self, inputs: Batch) -> Tensor:
+        # On a CPU, bfloat16 is slower at these small and ever-changing shapes.
+        bf16 = self.device.type == "cuda" and has_bf16(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16):
+            return self.model(**inputs).float()
 
     def update(self, step: int) -> None:
         self.words.backward()
@@ -156,52 +176,55 @@ class _FineTune(Job):
 def fine_tune(
     model: Classifier,
     backbone: Backbone,
-    windows: Sequence[Window],
+    examples: Sequence[Sequence[Window]],
     targets: Any,
     settings: DownstreamSettings,
     *,
     texts: Sequence[str] = (),
+    how: Windowing | None = None,
     learning_rate: float,
     has_vectors: bool = False,
     seed: int,
 ) -> None:
     """Train all of `model` in place, for the settings' epochs or minutes, whichever ends first.
 
-    `targets` has each unit's class, or a 0 or 1 for each label. With `texts`, one for each window,
-    each pass has new noise. `has_vectors` says that the model was trained for text vectors.
+    `examples` has each text's windows, and `targets` each unit's class, or a 0 or 1 for each label.
+    With `texts`, each pass has new noise, and splits them `how`. `has_vectors` says that the model
+    was trained for text vectors.
     """
-    started, count, width = time.perf_counter(), len(windows), backbone.width
+    started, windows = time.perf_counter(), [window for own in examples for window in own]
+    if windows[0].places is not None:  # A tagger's windows have labels of their own.
+        examples, targets = [[window] for window in windows], _token_labels(windows, targets)
+    count, width = len(examples), backbone.width
     size = settings.batch_size or max(16, min(64, count // 64, 8192 // width))
     # Few rows would overwrite what such a model's word table knows.
     boost = min(_PIECE_BOOST, max(2.0, count / 750)) if has_vectors else _PIECE_BOOST
-    multi_label, noised = targets.ndim == 2, bool(texts and settings.noise)
+    multi_label, noised = getattr(targets, "ndim", 1) == 2, bool(texts and settings.noise)
     classes, distil = backbone.apply(model.to(backbone.device), windows[:1]).shape[1], None
     suits = count >= _DISTILLED_ROWS and classes <= _DISTILLED_LABELS and width <= NARROW
     if noised and suits and not multi_label:
         distil = distillation_targets(texts, targets, classes)
-    if windows[0].places is not None:
-        targets = _token_labels(windows, targets)
 
     @lru_cache(1)
-    def one_pass(number: int) -> tuple[list[list[int]], Any, list[Indices]]:
-        own, wanted = windows, targets
-        if noised:
+    def one_pass(number: int) -> tuple[Sequence[Sequence[Window]], Any, list[Indices]]:
+        own, wanted = examples, targets
+        if noised and settings.noise:
             random = Random(f"{seed} {number}")
             augmented = augment(texts, None if multi_label else targets, settings.noise, random)
-            own = [window for (window,) in backbone.windows(augmented)]
+            own = backbone.windows(augmented, how=how)
             wanted = distil(augmented) if distil else targets
-        rows = [window.ids for window in own]
-        return rows, wanted, plan_batches(list(map(len, rows)), size, [seed, number])
+        return own, wanted, plan_batches([len(one[0].ids) for one in own], size, [seed, number])
 
     def make(step: int) -> Batch:
         rows, labels, batches = one_pass(step // steps_a_pass)
         chosen = batches[step % steps_a_pass]
         own = [torch.as_tensor(labels[i]) for i in chosen]
         stacked = pad_sequence(own, True, _IGNORE) if own[0].ndim else torch.stack(own)
-        return {**backbone.pad([rows[i] for i in chosen]), "labels": stacked}
+        batch = backbone.pad([window.ids for i in chosen for window in rows[i]])
+        return batch | {"labels": stacked, "windows": torch.tensor([len(rows[i]) for i in chosen])}
 
     def new_job(steps: int) -> _FineTune:
-        seen = np.unique(np.concatenate([*(window.ids for window in windows), *one_pass(0)[0]]))
+        seen = np.unique(np.concatenate([w.ids for own in (windows, *one_pass(0)[0]) for w in own]))
         words = SpelledTable(word_embeddings(model.body), backbone.tokenizer, seen)
         others = [p for p in model.parameters() if p.requires_grad and p is not words.table]
         optimizers = [

@@ -72,7 +72,7 @@ def leaks_in_bins(
     bins, words, sought = list(bins), [len(text.split()) for text in texts], []
     # Inside a document the first token may take a space, and the last join what follows it.
     for space in ("", " "):
-        inner = encode(space + text.rstrip(_ENDINGS) for text in texts)
+        inner = encode(space + text.strip().rstrip(_ENDINGS) for text in texts)
         for count, ids in zip(words, inner, strict=True):
             sought.append(ids if count > _PHRASE or len(ids) >= 2 * RUN else [])
     # In a small vocabulary a run of tokens is a mere phrase, so a short text must be there whole.

@@ -14,6 +14,7 @@ from transformers import AutoModelForMaskedLM
 from nawah_lib.bins.overlap import TOKEN_LIMIT, TokenSource
 from nawah_lib.evaluate.encoder import load_encoder, open_tokenizer
 from nawah_lib.evaluate.lineage import leaks_in_bins
+from nawah_lib.pretrain.bits import word_score
 from nawah_lib.pretrain.data import Ids, Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.display import Progress
@@ -36,7 +37,8 @@ def held_out_loss(
     """Return a row for each label of `texts`: the loss at 15% of its tokens, always the same ones.
 
     A document is read in windows of `max_length` tokens, each between the model's own marks. The
-    interval counts documents. `bins` are searched for them.
+    interval counts documents. `bits_per_byte` is at whole words that the text alone picks, so it
+    compares across tokenizers. `bins` are searched for the documents.
     """
     model, has_head = load_encoder(name := os.fspath(model_dir), AutoModelForMaskedLM)
     tokenizer = open_tokenizer(name, model)
@@ -63,11 +65,21 @@ def held_out_loss(
         counts = by_document(score["chunk_tokens"])
         sums = by_document(np.multiply(score["chunk_tokens"], score["chunk_losses"]))
         losses = mean_loss(sums[counts > 0] / counts[counts > 0], counts[counts > 0])
+        with Progress(f"Bits per byte on {label}", len(ids), "windows") as progress:
+            predict, backend = partial(_logits, model, pad, progress), tokenizer.backend_tokenizer
+            words = word_score(predict, backend, specials, documents, length, framed=True)
+        bits, sizes = np.array(words["text_bits"]), np.array(words["text_bytes"])
+        per_byte = dict.fromkeys(
+            ("bits_per_byte", "bits_per_byte_low", "bits_per_byte_high"), np.nan
+        )
+        if (hidden := sizes > 0).any():
+            mean = mean_loss(bits[hidden] / sizes[hidden], sizes[hidden])
+            per_byte = interval(mean).columns("bits_per_byte")
         unknown = float(np.mean(ids[~np.isin(ids, [pad, *frame])] == tokenizer.unk_token_id))
         warn_of_unknown(f"{name} on {label}", unknown)
         leaked = leaks_in_bins(documents, tokenizer, bins, TOKEN_LIMIT).share if bins else np.nan
         rows.append(
-            {"text": label, **interval(losses).columns("loss")}
+            {"text": label, **interval(losses).columns("loss"), **per_byte}
             | {key: score[key] for key in ("accuracy", "masked_tokens")}
             | {"documents": len(documents), "max_length": length}
             | {"unknown_share": unknown, "leaked_share": leaked}

@@ -1,8 +1,8 @@
 """Train each method on one task, and collect what it predicts for every test."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +24,7 @@ from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, stock_classifier
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Indices, Task
-from nawah_lib.evaluate.windows import Window
+from nawah_lib.evaluate.windows import Window, Windowing, fragments
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
@@ -33,12 +33,15 @@ from nawah_lib.tokenizer.folder import warn_of_unknown
 from nawah_lib.training.models import VECTORS_KEY, mean_pool
 from nawah_lib.verdicts import untrained_runs
 
-Model = Callable[[Indices], Array]  # Some examples -> the logits of their units
+Model = Callable[
+    [Indices], Array
+]  # Some examples -> the logits of their units, or of their windows
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
 Result = tuple[Answers, str]  # And the settings that the run chose
 _POOLING = {"tagging": each_token, "entities": each_token, "retrieval": mean_pool}
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
 _CHECKED_ROWS, _SIMILARITY_ROWS = 1000, 256
+_FRAGMENTS = 300
 _SIMILAR = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
 _PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "transformers", "tokenizers")
 # These settings only pick the runs, or act through the examples.
@@ -63,6 +66,22 @@ class Run(NamedTuple):
         return self.method.startswith(("probe", "finetune"))
 
 
+class Recipe(NamedTuple):
+    """What a fine-tune chooses on held-out examples."""
+
+    rate: float
+    noise: float
+
+
+def _ranges(starts: Indices, chosen: Indices) -> Indices:
+    return np.concatenate([chosen[:0], *(np.arange(starts[i], starts[i + 1]) for i in chosen)])
+
+
+def _is_clearly_above(score: float, usual: float, count: int) -> bool:
+    """Tell whether a score on so many examples beats the usual choice's by a standard error."""
+    return score - usual > (usual * (1 - usual) / count) ** 0.5
+
+
 @dataclass
 class Methods:
     """The methods for one task and one backbone. No test label reaches any of them."""
@@ -85,7 +104,8 @@ class Methods:
         self._layers = self._choose_layers()
         # What runs share is computed once. Only the last encoder's features are held.
         self._encoded = lru_cache(1)(self._encode)
-        self._probe, self._rate = cache(self._fit_probe), cache(self._choose_rate)
+        self._probe, self._recipe = cache(self._fit_probe), cache(self._choose_recipe)
+        self._winner: dict[Any, Classifier] = {}  # Of the last choice of a recipe
         self._model_identity = cache(self.backbone.identity)
 
     # The plan
@@ -171,7 +191,7 @@ class Methods:
 
     @cached_property
     def _tokens_digest(self) -> str:
-        return fingerprint_value([window.ids for own in self._tokens for window in own])
+        return fingerprint_value([w.ids for own in self._tokens[: len(self.texts)] for w in own])
 
     def _cached(self, run: Run, what: str, compute: Callable[[], Any]) -> Any:
         if not self.cache:
@@ -196,25 +216,91 @@ class Methods:
             train = [self.texts[i] for i in examples.train]
             features, c = linear.tfidf_features(self.kind, train, self.texts), TFIDF_C
             head = self._fit(linear.fit_sparse, features, examples.train, c)
+            model = self._on_features(head, features)
+            calibration = self._calibrate(model, examples.dev)
         else:
-            features, (head, c) = self._features(run), self._probe_of(run)
-        model = self._on_features(head, features)
-        return self._answers(run.source, model, self._calibrate(model, examples.dev)), f"C={c:g}"
+            windows, c = self._on_probe(run), self._probe_of(run)[1]
+            how = self._choose_windowing(windows, run)
+            calibration = self._calibrate(self._combining(windows, how), examples.dev)
+            model = self._combining(windows, how, calibration.temperature)
+        return self._answers(run.source, model, calibration), f"C={c:g}"
 
     # From examples to their units and windows, and from logits to answers
 
     def _units(self, chosen: Indices) -> Indices:
-        own = (np.arange(self.starts[i], self.starts[i + 1]) for i in chosen)
-        return np.concatenate([chosen[:0], *own])
+        return _ranges(self.starts, chosen)
+
+    @cached_property
+    def _inputs(self) -> Sequence[Any]:
+        return [tuple(text.split(PAIR)) for text in self.texts] if self.columns == 2 else self.texts
+
+    @cached_property
+    def _windowing(self) -> Windowing:
+        """Windows that are as long as the training texts, and the usual way to combine them."""
+        splitter = self.backbone.splitter(self.columns == 2)
+        train = (self._inputs[i] for own in self.task.languages.values() for i in own.train)
+        lengths = [] if self.kind.tags else [list(map(len, own)) for own in splitter.sides(train)]
+        how = Windowing.fitting(self.backbone.max_length - splitter.marks, lengths)
+        return replace(how, combine="max" if self.kind.name == "multilabel" else "surest")
 
     @cached_property
     def _tokens(self) -> list[list[Window]]:
-        pairs = [tuple(text.split(PAIR)) for text in self.texts] if self.columns == 2 else None
-        tokens = self.backbone.windows(pairs or self.texts, self.kind.tags)
+        """Each example's windows and then, where a long text may need them, each source's fragments."""
+        tokens = self.backbone.windows(self._inputs, self.kind.tags, self._windowing)
         ids = np.concatenate([window.ids for own in tokens for window in own])
         unknown = float(np.mean(ids == self.backbone.tokenizer.unk_token_id))
         warn_of_unknown(f"{self.backbone.name} on {self.task.name}", unknown)
+        if self.kind.name == "single" and (self.saving or max(map(len, tokens)) > 1):
+            for source in self.task.sources():
+                parts = fragments([self.texts[i] for i in self._fragmented(source)])
+                tokens.append([own[0] for own in self.backbone.windows(parts, how=self._windowing)])
         return tokens
+
+    def _fragmented(self, source: str) -> Indices:
+        train = self.task.training(source).train
+        return np.random.default_rng(0).permutation(train)[:_FRAGMENTS]
+
+    @cached_property
+    def _outputs(self) -> Indices:
+        """Where each of `_tokens` starts among the encoder's outputs."""
+        return self.starts if self.kind.tags else np.cumsum([0, *map(len, self._tokens)])
+
+    @cached_property
+    def _is_long(self) -> Array:
+        """Whether each example has several outputs for its one unit."""
+        return np.diff(self._outputs)[: len(self.texts)] > np.diff(self.starts)
+
+    def _combining(self, windows: Model, how: Windowing, temperature: float = 1.0) -> Model:
+        """Return the model of whole texts. It combines calibrated logits, as a saved one does."""
+
+        def model(chosen: Indices) -> Array:
+            if not self._is_long[chosen].any():
+                return windows(chosen)
+            ends = np.cumsum(np.diff(self._outputs)[chosen])[:-1]
+            parts = np.split(windows(chosen) / temperature, ends)
+            return temperature * np.stack(list(map(how.combined, parts)))
+
+        return model
+
+    def _choose_windowing(self, windows: Model, run: Run) -> Windowing:
+        """Let one window decide, unless another way is clearly better on long held-out texts."""
+        how, held = self._windowing, self._checked(run)
+        if len(self._tokens) > len(self.texts):
+            logits = windows(np.array([len(self.texts) + self.task.sources().index(run.source)]))
+            how = how.with_ordinary(logits, self.targets[self._fragmented(run.source)])
+        if not len(long := held[self._is_long[held]]):
+            return how
+        logits, ways = windows(long), [how, replace(how, ordinary=None)]
+        ways.append(replace(how, ordinary=None, combine="mean"))
+        scores = [self._validate(self._combining(lambda _: logits, way), long)[0] for way in ways]
+        best = int(np.argmax(scores))
+        return ways[best] if _is_clearly_above(scores[best], scores[0], len(long)) else how
+
+    def _checked(self, run: Run) -> Indices:
+        """Return the dev split or, if there is none, some training examples."""
+        examples = self.task.training(run.source)
+        some = np.random.default_rng(run.seed).permutation(examples.train)[:_CHECKED_ROWS]
+        return examples.dev if len(examples.dev) else some
 
     def _windows(self, chosen: Indices) -> list[Window]:
         return [window for i in chosen for window in self._tokens[i]]
@@ -303,11 +389,23 @@ class Methods:
 
     def _encode(self, trained: bool, seed: int, layers: int | None) -> Array:
         encoder = self.backbone.build(trained, seed, layers, self.pool)
-        return self._on_windows(encoder)(np.arange(len(self.texts)))
+        return self._on_windows(encoder)(np.arange(len(self._tokens)))
+
+    def _states(self, run: Run) -> Array:
+        """Return the frozen encoder's vector of each window, or of each tagged word."""
+        return self._encoded(run.trained, 0 if run.trained else run.seed, self.layers(run))
 
     def _features(self, run: Run) -> Array:
-        """Return the frozen encoder's vector of each unit."""
-        return self._encoded(run.trained, 0 if run.trained else run.seed, self.layers(run))
+        """Return the frozen encoder's vector of each unit: for a text, the mean of its windows'."""
+        states, starts = self._states(run), self._outputs[: len(self.texts) + 1]
+        if not self._is_long.any():
+            return states[: starts[-1]]
+        sums = np.add.reduceat(states[: starts[-1]], starts[:-1])
+        return sums / np.diff(starts).astype(sums.dtype)[:, None]
+
+    def _on_probe(self, run: Run) -> Model:
+        head, states = self._probe_of(run)[0], self._states(run)
+        return lambda chosen: head(states[_ranges(self._outputs, chosen)])
 
     def _probe_of(self, run: Run) -> tuple[Linear, float]:
         # A fine-tune that keeps the probe's layers has the probe's encoder.
@@ -330,46 +428,77 @@ class Methods:
 
     # Fine-tunes
 
-    def fine_tuned(self, run: Run, saved: bool = False) -> tuple[Result, Classifier, Calibration]:
+    def fine_tuned(
+        self, run: Run, saved: bool = False
+    ) -> tuple[Result, Classifier, Calibration, Windowing]:
         """Fine-tune a classifier. One that is `saved` is calibrated even with no dev split."""
-        examples, rate = self.task.training(run.source), self._rate(run._replace(seed=self.seed))
-        classifier, chosen = self._train(run, examples.train, rate), f"lr={rate:g} head={self.head}"
-        if self.head != "stock" and self._is_below_probe(classifier, run):
-            rate, chosen = 0.0, "kept the probe, which did better"
-            classifier = self._train(run, examples.train, rate)
-        model = self._on_windows(classifier)
-        calibration = self._calibrate(model, examples.dev)
+        examples, recipe = (
+            self.task.training(run.source),
+            self._recipe(run._replace(seed=self.seed)),
+        )
+        chosen = f"lr={recipe.rate:g} head={self.head}"
+        if self._noises[1:]:
+            chosen += f" noise={recipe.noise:g}"
+        classifier, held = self._train(run, examples.train, recipe), self._checked(run)
+        if self.head != "stock":
+            tuned = self._score(self._on_windows(classifier), run, held)
+            if tuned[0] < self._score(self._on_probe(run), run, held)[0]:
+                recipe, chosen = Recipe(0.0, 0.0), "kept the probe, which did better"
+                classifier = self._train(run, examples.train, recipe)
+        how = self._choose_windowing(windows := self._on_windows(classifier), run)
+        if self._is_long.any():
+            chosen += f" windows={how.combine}"
+        calibration = self._calibrate(self._combining(windows, how), examples.dev)
         if saved and not len(examples.dev):
             # A second model spares the saved one the loss of a fifth of its examples.
             kept, held = examples.selection(run.seed)
             on = "a held-out part of training, with a model trained on the rest"
-            calibration = self._calibrate(self._on_windows(self._train(run, kept, rate)), held, on)
-        return (self._answers(run.source, model, calibration), chosen), classifier, calibration
+            second = self._combining(self._on_windows(self._train(run, kept, recipe)), how)
+            calibration = self._calibrate(second, held, on)
+        model = self._combining(windows, how, calibration.temperature)
+        return (self._answers(run.source, model, calibration), chosen), classifier, calibration, how
 
-    def _is_below_probe(self, classifier: Classifier, run: Run) -> bool:
-        """Tell whether a fine-tune is worse than its probe on dev or, with no dev, on training."""
-        examples = self.task.training(run.source)
-        some = np.random.default_rng(run.seed).permutation(examples.train)[:_CHECKED_ROWS]
-        held = examples.dev if len(examples.dev) else some
-        probe = self._on_features(self._probe_of(run)[0], self._features(run))
-        before = self._validate(probe, held)
-        return self._validate(self._on_windows(classifier), held)[0] < before[0]
+    def _score(self, windows: Model, run: Run, held: Indices) -> tuple[float, float]:
+        long = self._is_long[held].any()
+        how = self._choose_windowing(windows, run) if long else self._windowing
+        return self._validate(self._combining(windows, how), held)
 
-    def _choose_rate(self, run: Run) -> float:
-        """Return the learning rate that does best on held-out examples."""
+    @property
+    def _noises(self) -> list[float]:
+        """The strengths of noise to choose from, the usual one first."""
+        if self.columns != 1:
+            return [0.0]
+        return [1.0, 0.0] if self.settings.noise is None else [self.settings.noise]
+
+    def _choose_recipe(self, run: Run) -> Recipe:
+        """Return the learning rate, and then the noise, that do best on held-out examples."""
         usual = finetune.default_learning_rate(self.backbone.width)
-        rates = self.settings.learning_rates or [usual]
+        noise, *others = self._noises
+        recipes = [Recipe(rate, noise) for rate in self.settings.learning_rates or [usual]]
         kept, held = self.task.training(run.source).selection(run.seed)
-        if len(rates) == 1 or not len(held):
-            return rates[0]
+        if not (recipes[1:] or others) or not len(held):
+            return recipes[0]
 
-        def score(rate: float) -> tuple[float, float]:
-            return self._validate(self._on_windows(self._train(run, kept, rate)), held)
+        def tried(recipe: Recipe) -> tuple[tuple[float, float], Recipe, Classifier]:
+            classifier = self._train(run, kept, recipe)
+            return self._score(self._on_windows(classifier), run, held), recipe, classifier
 
-        return self._cached(run, "learning rate", lambda: max(rates, key=score))
+        def choose() -> Recipe:
+            (score, _), best, classifier = max(map(tried, recipes), key=lambda trial: trial[0])
+            # Noise also helps with spellings that dev lacks, so it stays unless it clearly harms.
+            if others and _is_clearly_above(1.0, score, len(held)):
+                trial = tried(best._replace(noise=others[0]))
+                if _is_clearly_above(trial[0][0], score, len(held)):
+                    _, best, classifier = trial
+            self._winner = {(run, len(kept), best): classifier}
+            return best
 
-    def _train(self, run: Run, chosen: Indices, learning_rate: float) -> Classifier:
+        return Recipe(*self._cached(run, "recipe", choose))
+
+    def _train(self, run: Run, chosen: Indices, recipe: Recipe) -> Classifier:
         """Put a head on a run's encoder, and fine-tune both. At a rate of 0 it is the probe."""
+        if model := self._winner.pop((run, len(chosen), recipe), None):
+            return model
         encoder = self.backbone.build(run.trained, run.seed, self.layers(run), self.pool)
         if self.head == "stock":
             model = Classifier(stock_classifier(encoder.model, self.task.labels, run.seed))
@@ -379,15 +508,16 @@ class Methods:
                 head = self._fit(linear.fit_probe, self._features(run), chosen, c)
             model = LinearClassifier(encoder, head)
         model.to(self.backbone.device).eval()
-        if learning_rate:
+        if recipe.rate:
             finetune.fine_tune(
                 model,
                 self.backbone,
-                self._windows(chosen),
+                [self._tokens[i] for i in chosen],
                 self.targets[self._units(chosen)],
-                self.settings,
-                texts=[self.texts[i] for i in chosen] if self.columns == 1 else (),
-                learning_rate=learning_rate,
+                self.settings.replace(noise=recipe.noise),
+                texts=[self.texts[i] for i in chosen],
+                how=self._windowing,
+                learning_rate=recipe.rate,
                 has_vectors=run.trained and getattr(self.backbone.config, VECTORS_KEY, False),
                 seed=run.seed,
             )

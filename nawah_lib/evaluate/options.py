@@ -18,6 +18,9 @@ class TaskOptions(Settings):
     text_key: str = Field("", description="The text's column: a name, or with no header a number")
     pair_key: str = Field("", description="The column of a pair's second text, likewise")
     label_key: str = Field("", description="The label's column; or columns of 0 and 1, as a,b,c")
+    group_key: str = Field(
+        "", description="A column such as a template or an author, whose rows stay in one split"
+    )
     label_separator: str = Field(
         "auto", min_length=1, description="What divides a text's several labels: a mark, or none"
     )

@@ -10,7 +10,7 @@ from nawah_lib.corpus.fields import field_names
 from nawah_lib.evaluate.files import LANGUAGE_NAMES, language_code, names_a_language
 from nawah_lib.evaluate.kinds import KINDS, Answer
 from nawah_lib.evaluate.options import TaskOptions
-from nawah_lib.evaluate.rows import Row, composed, prose_columns, read_table
+from nawah_lib.evaluate.rows import Row, prose_columns, read_table
 from nawah_lib.evaluate.tasks import Examples, Task, group_numbers
 from nawah_lib.runs.errors import InputError, warn
 
@@ -50,15 +50,15 @@ def load_parallel(path: str, name: str, encoding: str, file_format: str = "auto"
     columns = {language_code(fields[key]): key for key in (named if len(named) > 1 else keys)}
     if unread := [key for key in keys if key not in columns.values()]:
         warn(f"{path}: {unread} hold text but name no further language, so they are not read.")
-    table = [[composed(record.text(key).strip()) for key in columns.values()] for record in found]
-    places = np.flatnonzero([all(cells) for cells in table])
+    table = [[record.text(key) for key in columns.values()] for record in found]
+    places = np.flatnonzero(full := [all(map(str.strip, cells)) for cells in table])
     if len(columns) < 2 or len(places) < 2:
         raise InputError(
             f"{path}: retrieval needs a column for each of two languages or more, such as `ar` "
             f"and `en`, and several full rows; found {list(fields)} and {len(places):,} rows."
         )
     if len(places) < len(table):
-        first = found[list(map(all, table)).index(False)]
+        first = found[full.index(False)]
         warn(f"{first.place}: left out for an empty cell; {len(table) - len(places):,} rows are.")
     rows = [
         Row(table[i][column], str(i), language, "test", "", path, found[i].line, (key,))
@@ -67,7 +67,7 @@ def load_parallel(path: str, name: str, encoding: str, file_format: str = "auto"
     ]
     # Rows that share a sentence translate each other, so finding either is right.
     own = np.tile(np.arange(len(places)), len(columns))
-    groups = group_numbers([(row.language, row.text) for row in rows], enumerate(own))
+    groups = group_numbers([(row.language, row.text.strip()) for row in rows], enumerate(own))
     labels = [str(i) for i in places[np.unique(groups, return_index=True)[1]]]
     shared = [row.text for row in rows], groups, places[own], groups
     tests = np.arange(len(rows)).reshape(len(columns), -1)

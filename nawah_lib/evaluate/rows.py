@@ -66,6 +66,7 @@ class Row(NamedTuple):
     file: str
     line: int
     columns: tuple[str, ...]  # Those of its text or pair; none if its words are tagged
+    group: str = ""  # Its cell in the column `group_key`
 
     @property
     def is_whole(self) -> bool:
@@ -155,7 +156,8 @@ def _table_rows(path: str, found: list[Record], options: TaskOptions, is_test: b
     texts = () if words else text_columns(path, found, text_key, options.pair_key)
     read, usual = texts or (words,), (_TAG_KEYS, _LABEL_KEYS, _PAIR_LABEL_KEYS)[len(texts)]
     labelled = any(record.key(*([label_key] if label_key else usual)) for record in found)
-    key, flagged = "", [] if labelled else _flagged_labels(found, read, label_key)
+    group = _group_column(path, found, options.group_key, is_test)
+    key, flagged = "", [] if labelled else _flagged_labels(found, [*read, group], label_key)
     if labelled or not (flagged or is_test):
         key = choose_field(path, found, "label", label_key, usual)
     if key.casefold() in map(str.casefold, read):
@@ -164,7 +166,7 @@ def _table_rows(path: str, found: list[Record], options: TaskOptions, is_test: b
     if text_key.isdecimal() and top[0] in HEADER_KEYS and top[1] in _PAIR_LABEL_KEYS:
         raise found[0].error("this row is a header. Set text_key and label_key to its names.")
     candidates = [] if words or text_key or options.pair_key else prose_columns(found)
-    if unread := [one for one in candidates if one not in (*read, key)]:
+    if unread := [one for one in candidates if one not in (*read, key, group)]:
         raise InputError(
             f"{path}: {unread} hold text, as well as {list(read)}. Set text_key to the one "
             "column to read, and pair_key to a second if the task is of pairs."
@@ -175,7 +177,9 @@ def _table_rows(path: str, found: list[Record], options: TaskOptions, is_test: b
     rows = []
     for number, record in enumerate(found):
         label = flagged[number] if flagged else _label(record, key, words, gaps)
-        sides = [_cell(record, [side], gaps).replace(PAIR, " ") for side in texts]
+        # A text stays as it is written, since only the tokenizer gives it its normal form.
+        cells = (record.text(side).replace(PAIR, " ") for side in texts)
+        sides = ["" if cell.strip() in ("", *gaps) else cell for cell in cells]
         text = _joined(record.value(words)) if words else PAIR.join(sides) if all(sides) else ""
         language, split, name = (_cell(record, keys, gaps) for keys in others)
         if options.gaps == "auto" and label in GAP_WORDS and text and not words:
@@ -186,8 +190,17 @@ def _table_rows(path: str, found: list[Record], options: TaskOptions, is_test: b
         if text and label and split and split.lower() not in SPLITS:
             raise record.error(f"the split is {split[:40]!r}. Use train, dev or test.")
         where = language_code(language), SPLITS.get(split.lower(), ""), loose_form(name)
-        rows.append(Row(text, label, *where, record.file, record.line, texts))
+        shared = label_form(_cell(record, [group], gaps)) if group else ""
+        rows.append(Row(text, label, *where, record.file, record.line, texts, shared))
     return rows
+
+
+def _group_column(path: str, found: Sequence[Record], key: str, is_test: bool) -> str:
+    """Name the column of `group_key`. A test from another source may have none."""
+    if key and is_test and not any(record.key(key) for record in found):
+        warn(f"{path}: has no column {key!r}, so its groups are not sought in training.")
+        return ""
+    return key and choose_field(path, found, "group", key)
 
 
 def _cell(record: Record, keys: Sequence[str], gaps: set[str]) -> str:
@@ -203,7 +216,7 @@ def _label(record: Record, key: str, words: str, gaps: set[str]) -> str:
     labels = [str(one) for one in value if one is not None]
     if words and not (isinstance(own := record.value(words), list) and len(own) == len(labels)):
         raise record.error(f"{words!r} and {key!r} differ in length. Tag each word.")
-    return _joined(labels) if words else json.dumps(labels)
+    return composed(_joined(labels)) if words else json.dumps(labels)
 
 
 def _flagged_labels(found: Sequence[Record], texts: Sequence[str], label_key: str) -> list[str]:
@@ -276,19 +289,21 @@ def prose_columns(found: Sequence[Record]) -> list[str]:
 
 
 def composed(text: str) -> str:
-    """Join letters to the marks that NFD parts from them. Other text keeps its marks' order."""
+    """Join a label's letters to the marks that NFD parts from them, and reorder no others."""
     return min(text, unicodedata.normalize("NFC", text), key=len)
 
 
 def _joined(words: Iterable[Any]) -> str:
     """Join words by spaces. A space inside one becomes a no-break space, so it stays one word."""
-    return composed(" ".join("\xa0".join(str(word).split()) or "\xa0" for word in words))
+    return " ".join("\xa0".join(str(word).split()) or "\xa0" for word in words)
 
 
 def _conll_rows(path: str, options: TaskOptions) -> list[Row]:
+    if options.group_key:
+        raise InputError(f"{path}: CoNLL has no column for group_key. Save the task as a table.")
     limited = _within_limits(path, text_lines(path, options.encoding))
     return [
-        Row(_joined(one.words), _joined(one.tags), "", "", one.id, path, one.line, ())
+        Row(_joined(one.words), composed(_joined(one.tags)), "", "", one.id, path, one.line, ())
         for one in read_conll(path, limited, options.label_key)
     ]
 

@@ -20,12 +20,19 @@ from nawah_lib.evaluate import encoder
 from nawah_lib.evaluate.calibration import CALIBRATION_KEY, FORMAT_VERSION, Calibration
 from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, each_token
 from nawah_lib.evaluate.finetune import Classifier, LinearClassifier
-from nawah_lib.evaluate.windows import Window
+from nawah_lib.evaluate.windows import WINDOWS_KEY, Window, Windowing, upgrade_tokenizer
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.privacy import public
-from nawah_lib.tokenizer.folder import save_auto_tokenizer
-from nawah_lib.training.models import LINEAGE_KEY, loading, longest_input, mean_pool, quietly
+from nawah_lib.tokenizer.folder import save_auto_tokenizer, tokenizer_fingerprint
+from nawah_lib.training.models import (
+    FINGERPRINT_KEY,
+    LINEAGE_KEY,
+    loading,
+    longest_input,
+    mean_pool,
+    quietly,
+)
 
 # Model type -> the paths of its layers, of its head's hidden layer, and of its head's output.
 _ROBERTA = ("roberta.encoder.layer", "classifier.dense", "classifier.out_proj")
@@ -109,8 +116,9 @@ def save_classifier(
     folder: Path,
     calibration: Calibration,
     pair: bool = False,
+    how: Windowing | None = None,
 ) -> None:
-    """Write the model and a tokenizer that reads texts, and truncates them, as the scoring did.
+    """Write the model, and a tokenizer and windows that read texts as the scoring did.
 
     The temperature goes into the head's weights, so that any program gets calibrated scores.
     """
@@ -132,9 +140,13 @@ def save_classifier(
             parameter.data /= calibration.temperature
         record = {"format_version": FORMAT_VERSION, **asdict(calibration)}
         setattr(model.config, CALIBRATION_KEY, record)
+    how = how or Windowing.fitting(backbone.max_length - backbone.splitter(pair).marks)
+    setattr(model.config, WINDOWS_KEY, asdict(how))
+    save_tokenizer(backbone.tokenizer, backbone.max_length, folder)
+    if hasattr(model.config, FINGERPRINT_KEY):  # This copy may have gained the normal form.
+        setattr(model.config, FINGERPRINT_KEY, tokenizer_fingerprint(folder))
     with quietly():
         model.save_pretrained(folder)
-    save_tokenizer(backbone.tokenizer, backbone.max_length, folder)
 
 
 def save_tokenizer(tokenizer: Any, max_length: int, folder: Path) -> None:
@@ -163,6 +175,8 @@ class SavedModel(nn.Module):
             raise InputError(f"{name}: its weights lack the head. Save the model again.")
         self.config, self.tokenizer = self.model.config, encoder.open_tokenizer(name, self.model)
         self.max_length = longest_input(self.model, self.tokenizer, 2**20)
+        if self.tokenizer.is_fast:
+            upgrade_tokenizer(self.tokenizer.backend_tokenizer, vars(self.config))
         self.head: nn.Module | None = None  # See `drop_mean_layer`.
         self.eval()
 
@@ -176,18 +190,16 @@ class SavedModel(nn.Module):
             return self.head(encoder.text_vectors(states, attention_mask))
         return states if self.output == "logits" else mean_pool(states, attention_mask)
 
-    def encode(self, texts: Sequence[Any]) -> dict[str, Tensor]:
-        """Return one padded batch of texts, or of pairs, in the order of `forward`'s arguments."""
-        truncation = {"truncation": True, "max_length": self.max_length}
-        batch = self.tokenizer(list(texts), padding=True, return_tensors="pt", **truncation)
-        names = ("input_ids", "attention_mask", "token_type_ids")
-        return {name: batch[name] for name in names if name in batch}
+    def inputs(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        """Return the parts of a batch that this model takes, in the order of `forward`'s."""
+        typed = "token_type_ids" in self.tokenizer.model_input_names
+        names = ["input_ids", "attention_mask", *["token_type_ids"] * typed]
+        return {name: torch.from_numpy(batch[name]) for name in names}
 
     @torch.no_grad()
-    def run(self, texts: Sequence[Any]) -> Any:
-        """Return the outputs for one batch. A tagger's have a row for each token, less padding."""
-        outputs = self(**(batch := self.encode(texts)))
-        return (outputs[batch["attention_mask"].bool()] if self.tags else outputs).numpy()
+    def run(self, batch: dict[str, Any]) -> Any:
+        """Return the outputs for one padded batch."""
+        return self(**self.inputs(batch)).numpy()
 
     @torch.no_grad()
     def drop_mean_layer(self) -> None:

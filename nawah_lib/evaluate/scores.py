@@ -44,6 +44,7 @@ COLUMNS = [
     *("over_baseline", "over_baseline_low", "over_baseline_high", "kind", "metric"),
     *(f"{name}{end}" for name in ("micro_f1", "entity_f1") for end in _ENDS),
     "layers",
+    *(f"{name}_all" for name in METRICS),
 ]
 _TRAINED, _BASELINES = ("finetune", "probe"), ("tfidf", "tfidf_apart", "majority")
 _MOST_LINES = 6  # Of a summary
@@ -58,31 +59,32 @@ _STYLES = {
 def score_predictions(predictions: pd.DataFrame) -> pd.DataFrame:
     """Return a row of scores for each test and method, from a table like predictions.csv.
 
-    `gain` is the `metric` above untrained models', and `over_baseline` above the best baseline's.
-    They rest on the rows that a verdict may use, and their intervals allow for the number of tests.
+    Scores are on the rows that do not leak, but for those that end in `_all`. `gain` is the
+    `metric` above untrained models', and `over_baseline` above the best baseline's. Their
+    intervals allow for the number of tests.
     """
     tests, table = with_text_answers(predictions).groupby(TEST, sort=False), []
     for test, rows in tests:
         each_row = rows.drop_duplicates("row").sort_values("row")
-        truth, leaks = each_row.label.to_numpy(), Leaks(each_row.leaked.to_numpy(bool))
-        kind, scores, judged = KINDS[rows.kind.iloc[0]], {}, {}
-        for method in rows.method.unique():
-            own = rows[rows.method == method]
+        truth, clean = each_row.label.to_numpy(), ~each_row.leaked.to_numpy(bool)
+        kind, found, judged = KINDS[rows.kind.iloc[0]], {}, {}
+        for method, own in rows.groupby("method", sort=False):
             runs = own.pivot(index="seed", columns="row", values="prediction").to_numpy()
-            scores[method] = clean = kind.scores(truth, runs)
-            if leaks.judged.any():
-                if leaks.too_many:
-                    clean = kind.scores(truth[leaks.judged], runs[:, leaks.judged])
-                general = len(runs) > 1 or method in _BASELINES
-                judged[method] = replace(clean[kind.metric], general=general)
-        common = dict(zip(TEST, test, strict=True), kind=kind.name, metric=kind.metric)
-        common |= {"test_examples": len(truth), "test_leaked": leaks.count}
-        for method, metrics in scores.items():
-            by_seed = [f"{value:.4f}" for value in metrics["accuracy"].values]
-            row = {"method": method, "seeds": len(by_seed), "accuracy_by_seed": "; ".join(by_seed)}
-            for name, one in metrics.items():
+            scores = kind.scores(truth, runs)
+            row: dict[str, Any] = {"method": method, "seeds": len(runs)}
+            found[str(method)] = row
+            row |= {f"{name}_all": one.mean for name, one in scores.items()}
+            if not clean.any():
+                continue
+            scores = scores if clean.all() else kind.scores(truth[clean], runs[:, clean])
+            row["accuracy_by_seed"] = "; ".join(f"{one:.4f}" for one in scores["accuracy"].values)
+            for name, one in scores.items():
                 row |= interval(one).columns(name)
-            table.append(common | row | _differences(method, judged, tests.ngroups))
+            general = len(runs) > 1 or method in _BASELINES
+            judged[str(method)] = replace(scores[kind.metric], general=general)
+        common = dict(zip(TEST, test, strict=True), kind=kind.name, metric=kind.metric)
+        common |= {"test_examples": len(truth), "test_leaked": int((~clean).sum())}
+        table += [common | found[one] | _differences(one, judged, tests.ngroups) for one in found]
     ends = [f"{name}{end}" for name in ("gain", "over_baseline") for end in _ENDS]
     scored = pd.DataFrame(table, columns=COLUMNS).round(6)
     return scored.assign(**scored[ends].clip(-1, 1))
@@ -120,7 +122,7 @@ def title(task: str, source: str, target: str) -> str:
 
 
 def by_test(table: pd.DataFrame, transfer: bool = True) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Yield each test's title, and its rows indexed by method, with that method's `label`.
+    """Yield each test's title, and its rows indexed by method, with their `label` and `score`.
 
     Without `transfer`, tests in a language that was not trained on are left out.
     """
@@ -134,7 +136,9 @@ def by_test(table: pd.DataFrame, transfer: bool = True) -> Iterator[tuple[str, p
         elif KINDS[kind].tags:
             labels = labels | {"majority": "Word's commonest tag"}
         if transfer or kind == "retrieval" or target in source.split("+"):
-            named = rows.assign(label=rows.method.map(labels))
+            # Earlier releases scored all rows, and kept a clean score only for the verdict.
+            score = rows.verdict_accuracy.fillna(rows[rows.metric.iloc[0]])
+            named = rows.assign(label=rows.method.map(labels), score=score)
             yield title(task, source, target), named.set_index("method")
 
 
@@ -143,23 +147,32 @@ def _points(row: Any, name: str) -> Estimate:
     return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"], row.seeds > 1).percent()
 
 
+def _is_clean(row: Any) -> bool:
+    """Tell whether a row's scores leave out the texts that leak. Earlier releases' do not."""
+    return bool(pd.notna(row.accuracy_all))
+
+
+def _scored_texts(row: Any) -> int:
+    return int(row.test_examples - row.test_leaked * _is_clean(row))
+
+
 def score_table(table: pd.DataFrame) -> pd.DataFrame:
     """Return scores for reading: in percent with their intervals, as `61.3 (55.0 to 67.4)`."""
-    lines = [
-        {"Test": name, "Texts": int(row.test_examples), "Method": row.label}
-        | {METRICS[one]: f"{_points(row, one):.1f}" for one in METRICS if pd.notna(row[one])}
-        for name, rows in by_test(table)
-        for _, row in rows.iterrows()
-    ]
-    return pd.DataFrame(lines).fillna("")
+    lines, on_all = [], []
+    for name, rows in by_test(table):
+        for _, row in rows.iterrows():
+            scores = {METRICS[m]: f"{_points(row, m):.1f}" for m in METRICS if pd.notna(row[m])}
+            lines.append({"Test": name, "Texts": _scored_texts(row), "Method": row.label, **scores})
+            leaks, heading = row.test_leaked and _is_clean(row), f"{METRICS[row.metric]}, all rows"
+            on_all.append({heading: f"{100 * row[f'{row.metric}_all']:.1f}"} if leaks else {})
+    return pd.DataFrame(lines).join(pd.DataFrame(on_all)).fillna("")
 
 
 def _leading(rows: pd.DataFrame) -> list[Any]:
     """Return the row that stands for the model, which no test picks, and the best baseline's."""
     subject = next(name for name in (*_TRAINED, *_BASELINES, *METHODS) if name in rows.index)
-    scores = rows.verdict_accuracy.fillna(rows[rows.metric.iloc[0]])
     others = [name for name in _BASELINES if name in rows.index and name != subject]
-    return [rows.loc[name] for name in (subject, *scores[others].nlargest(1).index)]
+    return [rows.loc[name] for name in (subject, *rows.score[others].nlargest(1).index)]
 
 
 def headline(table: pd.DataFrame) -> dict[str, float]:
@@ -167,19 +180,25 @@ def headline(table: pd.DataFrame) -> dict[str, float]:
     figures = {}
     for name, rows in by_test(table, transfer=False):
         for row in _leading(rows):
-            figures[f"{row.label} {METRICS[row.metric]}: {name}"] = float(row[row.metric])
+            if pd.notna(row.score):
+                figures[f"{row.label} {METRICS[row.metric]}: {name}"] = float(row.score)
         if share := float(row.test_leaked / row.test_examples):
             figures[f"Share of test texts leaked: {name}"] = share
     return figures
 
 
-def leak_notes(row: Any, verdict: bool = False) -> list[str]:
-    """Return sentences on how much of a test leaks, given any of the rows that `by_test` gives."""
+def leak_notes(rows: pd.DataFrame) -> list[str]:
+    """Return sentences on how much of a test leaks, given its rows as `by_test` gives them."""
+    row, notes = _leading(rows)[0], []
     counts = {"the training split": row.test_in_train, "the pretraining text": row.test_in_bins}
-    notes = []
     if where := " or ".join(name for name, count in counts.items() if count > 0):
         leaks = Leaks(np.arange(row.test_examples) < row.test_leaked)
-        notes.append(leaks.describe("test texts", where, verdict))
+        notes.append(leaks.describe("test texts", where))
+        if _is_clean(row):
+            score = f"{row[f'{row.metric}_all']:.1%} ({row.label})"
+            notes.append(f"The scores leave them out; all rows give {score}.")
+        else:
+            notes.append("An earlier release made this table, whose scores include them.")
     if row.unpaired > 0:  # NaN in a table of `score_predictions`
         notes.append("Transfer may leak: the rows of the two languages could not be paired.")
     return notes
@@ -197,11 +216,13 @@ def search_note(table: pd.DataFrame) -> str:
 def _verdict(name: str, rows: pd.DataFrame) -> str:
     """Give the model's score, and say whether it beats the best baseline and untrained models."""
     row, *baseline = _leading(rows)
-    words = f"{name}: {row[row.metric]:.1%} {METRICS[row.metric]} ({row.label})"
+    if pd.isna(row.score):
+        return f"{name}: no test text is clean, so there is no score."
+    words = f"{name}: {row.score:.1%} {METRICS[row.metric]} ({row.label})"
     if row.name not in _TRAINED:
         return f"{words}."
     for other in baseline:
-        words += f", and {other[row.metric]:.1%} for the best baseline ({other.label})"
+        words += f", and {other.score:.1%} for the best baseline ({other.label})"
     if row.seeds == 1:
         return f"{words}. One seed gives no verdict."
     others = {"over_baseline": "that baseline", "gain": "untrained ones"}
@@ -222,7 +243,7 @@ def conclusion(table: pd.DataFrame) -> str:
     """
     lines = []
     for name, rows in by_test(table):
-        sentences = [_verdict(name, rows), *leak_notes(rows.iloc[0], "over_baseline" in table)]
+        sentences = [_verdict(name, rows), *leak_notes(rows)]
         best = rows.label[rows.verdict_accuracy == rows.verdict_accuracy.max()]
         if 0 < len(best) < len(rows):
             sentences.append(f"Best score: {'; '.join(best)}.")
@@ -246,14 +267,16 @@ def plot_downstream(table: pd.DataFrame) -> "Figure":
     for axes, (name, rows) in zip(grid.flat, tests, strict=False):
         for place, (method, row) in enumerate(rows.iterrows()):
             style = next(style for methods, style in _STYLES.items() if method in methods)
-            score = _points(row, row.metric)
+            score = _points(row, row.metric)  # With no clean text it is NaN, and is not drawn.
             axes.hlines(place, score.low, score.high, style["color"])
             axes.plot(score.value, place, linestyle="", clip_on=False, **style)
         axes.set_yticks(range(len(rows)), rows.label)
         axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
         axes.set_xlabel(f"Test {METRICS[row.metric]} (%), with 95% interval")
-        leaked = f", {row.test_leaked:,} leaked" if row.test_leaked else ""
-        axes.set_title(plain(f"{name}\n{row.test_examples:,} texts{leaked}"), fontsize="medium")
+        texts = f"{_scored_texts(row):,} texts"
+        if row.test_leaked:
+            texts += f", {'without' if _is_clean(row) else 'with'} {row.test_leaked:,} that leak"
+        axes.set_title(plain(f"{name}\n{texts}"), fontsize="medium")
     for axes in grid.flat[len(tests) :]:
         axes.set_visible(False)
     marks = {line.get_label(): line for axes in grid.flat for line in axes.lines}

@@ -30,6 +30,7 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import check_target, is_intact, publishing
 from nawah_lib.training.devices import choose_device
+from nawah_lib.training.models import load_auto_tokenizer
 
 _CLASSIFIER = "classifier"  # The kind of result that a saved classifier is
 _SCORED = "evaluation.json"  # In its folder: its identity, and its answers to the tests
@@ -77,7 +78,7 @@ def evaluate_encoder(
     plans = [Methods(task, backbone, settings, seed, bool(save_to), cache) for task in tasks.tasks]
     inputs, tables = [name, *tasks.files], list[_Table]()
     savers = _savers(plans, Path(save_to), inputs, force) if save_to else {}
-    leaks = _search_bins(tasks.tasks, backbone.tokenizer, bins, settings.search_tokens)
+    leaks = _search_bins(tasks.tasks, name, bins, settings.search_tokens)
     with publishing_scores(Path(out), [*inputs, save_to, cache]) if out else nullcontext() as made:
         for methods, in_bins in zip(plans, leaks, strict=True):
             tables += _score_task(methods, in_bins, savers)
@@ -88,17 +89,18 @@ def evaluate_encoder(
 
 
 def _search_bins(
-    tasks: Sequence[Task], tokenizer: Any, bins: Bins, limit: int
+    tasks: Sequence[Task], model: str, bins: Bins, limit: int
 ) -> list[dict[str, Leaks]]:
     """Find each task's and language's test texts in the bins, with one pass for all of them."""
     texts = [e.texts[i] for task in tasks for e in task.languages.values() for i in e.test]
     found = Leaks(np.zeros(len(texts), bool), looked_at=0.0)
     if bins and texts:
         sources = bins.values() if isinstance(bins, Mapping) else bins
+        tokenizer = load_auto_tokenizer(model, split_special_tokens=True)  # As it made the bins
         found = leaks_in_bins([t.replace(PAIR, " ") for t in texts], tokenizer, sources, limit)
     if found.count:
         remark = found.describe("test texts", "the pretraining text")
-        warn(f"{remark} Give their files to 02_bins as `exclude`.")
+        warn(f"{remark} The scores leave them out.")
     ends = np.cumsum([len(e.test) for task in tasks for e in task.languages.values()], dtype=int)
     each = (Leaks(own, found.looked_at) for own in np.split(found.leaked, ends))
     return [{language: next(each) for language in task.languages} for task in tasks]
@@ -161,11 +163,12 @@ def _score_task(
                 results[run] = saver.result
                 say(f"{saver.folder} is up to date.")
             else:
-                results[run], classifier, calibration = methods.fine_tuned(run, saved=True)
+                results[run], classifier, calibration, how = methods.fine_tuned(run, saved=True)
                 shown = [r for r in results if r == run or r.method.startswith("tfidf")]
                 done = {r: results[r] for r in shown if r.source == run.source}
                 with publishing(saver.folder, _CLASSIFIER, **saver.options) as new:
-                    save_classifier(classifier, backbone, task.labels, new, calibration, is_pair)
+                    labels = task.labels
+                    save_classifier(classifier, backbone, labels, new, calibration, is_pair, how)
                     write_classifier_card(new, run.seed, _scored(list(tables(done)))[0])
                     write_result(new / _SCORED, methods.identity(run), results[run])
                 say(f"Saved {saver.folder}")

@@ -4,22 +4,31 @@ import csv
 import importlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from nawah_lib.corpus.read import Record
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.kinds import SEVERAL
-from nawah_lib.evaluate.rows import composed, text_columns, unlabelled_rows
+from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
+from nawah_lib.evaluate.windows import (
+    WINDOWS_KEY,
+    Array,
+    Splitter,
+    Text,
+    Windowing,
+    in_batches,
+    is_classifier,
+    upgrade_tokenizer,
+)
 from nawah_lib.runs.csvfile import guard
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
@@ -27,10 +36,9 @@ from nawah_lib.runs.publish import finish_publishing, publishing_file
 
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
-ANSWERS = ["prediction", "confidence", "rejected"]
-_CHUNK = 512  # Rows held at a time
-
-Text = str | tuple[str, str]
+ANSWERS = ["prediction", "confidence", "rejected", "windows"]
+_MULTI_LABEL = "multi_label_classification"
+_CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
 def require(package: str) -> Any:
@@ -41,23 +49,47 @@ def require(package: str) -> Any:
         raise InputError(f"ONNX needs {package}. Run `pip install onnx onnxruntime`.") from None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Predictor:
     """A model, whether torch or onnxruntime runs it."""
 
     name: str
     config: dict[str, Any]
-    run: Callable[[Sequence[Text]], NDArray[np.float32]]  # One padded batch
+    tokenizer: Any
+    pad_id: int
+    max_length: int
+    run: Callable[[dict[str, Array]], Array]  # One padded batch
     batch_size: int = 16
 
-    def outputs(self, texts: Sequence[Text]) -> NDArray[np.float32]:
+    def __post_init__(self) -> None:
+        self.splitter = cache(partial(Splitter, self.tokenizer, self.pad_id))
+
+    def windowing(self, pair: bool) -> Windowing:
+        """Return how the model reads long texts. One that records none gets full windows."""
+        if WINDOWS_KEY in self.config:
+            return Windowing(**self.config[WINDOWS_KEY])
+        how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
+        several = (
+            self.config.get("problem_type") == _MULTI_LABEL
+            or len(self.config.get("id2label", "ab")) < 2
+        )
+        return (
+            replace(how, combine="max" if several else "surest")
+            if is_classifier(self.config)
+            else how
+        )
+
+    def _read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
+        pair = not isinstance(texts[0], str)
+        run = partial(in_batches, self.run, self.pad_id, self.batch_size)
+        return self.splitter(pair).read(texts, self.windowing(pair), run)
+
+    def outputs(self, texts: Sequence[Text]) -> Array:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
-        order = np.argsort([len("".join(text)) for text in texts], kind="stable")
-        batches = np.array_split(order, -(-len(texts) // self.batch_size))
-        return np.vstack([self.run([texts[i] for i in own]) for own in batches])[np.argsort(order)]
+        return self._read([texts] if isinstance(texts, str) else texts)[0]
 
     def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
-        """Return each text's likeliest label, the confidence in it, and whether it is rejected.
+        """Return each text's label, the confidence in it, whether it is rejected, and its windows.
 
         A text's several labels are joined by `|`. A blank text is rejected, with no confidence.
         """
@@ -66,21 +98,19 @@ class Predictor:
         if any(isinstance(text, str) == pairs for text in texts):
             kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
             raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
-        texts = [tuple(map(_tidy, text)) if pairs else _tidy(text) for text in texts]
-        filled = np.flatnonzero([bool("".join(text)) for text in texts])
-        logits = np.zeros((len(texts), len(labels)))
-        if len(filled):
-            logits[filled] = self.outputs([texts[i] for i in filled])
-        multi_label = self.config.get("problem_type") == "multi_label_classification"
+        filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)
+        logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
+        if filled.any():
+            logits[filled], windows[filled] = self._read([*compress(texts, filled)])
+        multi_label = self.config.get("problem_type") == _MULTI_LABEL
         threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
         # The weights hold the temperature already.
         confidence, rejected = calibration.Calibration(1, threshold, multi_label).judge(logits)
         answers = labels[logits.argmax(axis=1)]
         if multi_label:
             answers = [SEVERAL.join(labels[row > 0]) for row in logits]
-        table = pd.DataFrame(dict(zip(ANSWERS, (answers, confidence, rejected), strict=True)))
-        table.loc[~table.index.isin(filled), ANSWERS[1:]] = [0.0, True]
-        return table
+        columns = answers, confidence * filled, rejected | ~filled, windows
+        return pd.DataFrame(dict(zip(ANSWERS, columns, strict=True)))
 
     def labels(self) -> Any:
         """Return the labels in the order of the logits."""
@@ -94,9 +124,10 @@ class Predictor:
         return np.array([names[str(number)] for number in range(len(names))], object)
 
 
-def _tidy(text: str) -> str:
-    """Give a text the form that the reader of task files gave those of training."""
-    return composed(text.strip())
+def predictor_of(name: str, saved: Any) -> Predictor:
+    """Return the predictor of a `SavedModel`."""
+    config, pad_id = json.loads(saved.config.to_json_string()), saved.tokenizer.pad_token_id
+    return Predictor(name, config, saved.tokenizer, pad_id, saved.max_length, saved.run)
 
 
 def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:
@@ -108,8 +139,7 @@ def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor
     else:
         from nawah_lib.evaluate.saved import SavedModel
 
-        saved = SavedModel(name)
-        predictor = Predictor(name, json.loads(saved.config.to_json_string()), saved.run)
+        predictor = predictor_of(name, SavedModel(name))
     newest = {EXPORT_KEY: FORMAT_VERSION, calibration.CALIBRATION_KEY: calibration.FORMAT_VERSION}
     if any(predictor.config.get(key, {}).get("format_version", 1) > newest[key] for key in newest):
         raise InputError(f"{name}: a later Nawah wrote it. Upgrade Nawah.")
@@ -126,20 +156,20 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
         config = json.loads((folder / "config.json").read_bytes())
         int8 = config[EXPORT_KEY]["int8"]
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        pad_id, length = tokenizer.padding["pad_id"], tokenizer.truncation["max_length"]
         session = runtime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
     except Exception as error:  # Each of these libraries raises its own.
         raise InputError(f"{folder}: is no whole export ({error}). Run `nawah export`.") from None
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    inputs = {one.name: fields[one.name] for one in session.get_inputs()}
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    upgrade_tokenizer(tokenizer, config)
+    inputs = [one.name for one in session.get_inputs()]
 
-    def run(texts: Sequence[Text]) -> NDArray[np.float32]:
-        rows = tokenizer.encode_batch_fast(texts)
-        feed = {name: np.array([getattr(r, field) for r in rows]) for name, field in inputs.items()}
-        (outputs,) = session.run(None, feed)
-        return outputs[feed["attention_mask"] == 1] if outputs.ndim == 3 else outputs  # A tagger's
+    def run(batch: dict[str, Array]) -> Array:
+        return session.run(None, {name: batch[name] for name in inputs})[0]
 
     # In int8 a batch's activations share a scale, so a text's neighbours would sway its answer.
-    return Predictor(str(folder), config, run, 1 if int8 else 16)
+    return Predictor(str(folder), config, tokenizer, pad_id, length, run, 1 if int8 else 16)
 
 
 def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
@@ -188,7 +218,7 @@ def predict_file(
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
-    header, stream, rejected = list(columns), rows(), 0
+    header, rejected = list(columns), 0
     for place in (header.index(name) for name in ANSWERS if name in columns):
         while [*header, *ANSWERS].count(header[place]) > 1:
             header[place] = f"input_{header[place]}"
@@ -199,13 +229,25 @@ def predict_file(
     ):
         writer = csv.writer(file)
         writer.writerow(map(_cell, header + ANSWERS))
-        while chunk := list(islice(stream, _CHUNK)):
+        for chunk in _chunks(rows()):
             answers = predictor.predict(_texts(chunk, chosen))
             for record, answer in zip(chunk, answers.itertuples(index=False), strict=True):
                 writer.writerow(map(_cell, [*map(record.fields.get, columns), *answer]))
             rejected += int(answers.rejected.sum())
             progress.advance(len(chunk))
     return total, rejected
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += sum(len(cell) for cell in record.fields.values() if isinstance(cell, str))
+        if len(chunk) == _CHUNK or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def _cell(value: Any) -> Any:

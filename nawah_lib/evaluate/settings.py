@@ -32,10 +32,10 @@ class DownstreamSettings(TaskOptions):
     max_minutes: PositiveFloat | None = Field(
         None, description="Time for each fine-tune, which then makes as many passes as fit"
     )
-    noise: float = Field(
-        1.0, ge=0, le=2, description="Strength of fine-tuning's typos, gaps and splices; 0 for none"
+    noise: float | None = Field(
+        None, ge=0, le=2, description="Of fine-tuning's typos and gaps; unset, dev chooses 1 or 0"
     )
-    max_length: int = Field(128, ge=4, le=2**20, description="Tokens that are read of each text")
+    max_length: int = Field(128, ge=4, le=2**20, description="Tokens in a window, at most")
     batch_size: int | None = Field(
         None, ge=1, le=2**16, description="Texts in a step of fine-tuning, or as many as suit it"
     )

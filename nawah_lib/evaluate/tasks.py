@@ -31,7 +31,7 @@ class Examples:
     texts: list[str]
     labels: Indices  # All 0 unless an example has exactly one
     places: Indices  # From 0, among the rows that the files give its language and split
-    groups: Indices  # Copies and translations share a number.
+    groups: Indices  # Copies, translations and the rows of one `group_key` share a number.
     train: Indices
     dev: Indices
     test: Indices
@@ -91,7 +91,7 @@ class Task:
                 yield name, examples
 
     def leaks(self, source: str, target: str) -> Leaks:
-        """Find the test rows of `target` that the training split of `source` has, or translates."""
+        """Find the test rows of `target` whose text or group the training split of `source` has."""
         taught, tested = self.training(source), self.languages[target]
         repeated = leaks_in_texts(
             (tested.texts[i] for i in tested.test), (taught.texts[i] for i in taught.train)
@@ -170,7 +170,7 @@ def load_tasks(
         _add_test(rows[host], own, [f"{name}-{row.language}" if several else name for row in own])
     for name, paths in (tests or {}).items():
         # A file that has a split column may hold training rows too.
-        read = [row for path in paths for row in read_rows(path, options)]
+        read = [row for path in paths for row in read_rows(path, options, is_test=True)]
         own = [row._replace(split="test") for row in read if row.split in ("", "test")]
         labels = {loose_form(row.label) for row in own if row.is_whole}
         fitting = [
@@ -256,6 +256,8 @@ def _task(name: str, rows: list[Row], options: TaskOptions, test_share: float, s
         links += pairs
         if not sure:
             unpaired |= {(a, b) for a, b in [(first, second), (second, first)] if b in unsplit}
+    firsts: dict[str, int] = {}
+    links += [(i, firsts.setdefault(row.group, i)) for i, row in enumerate(rows) if row.group]
     copies = zip(copy_keys(row.text for row in rows), rows, strict=True)
     groups = group_numbers([key if row.text else object() for key, row in copies], links)
 
@@ -342,10 +344,11 @@ def _checked(task: Task) -> Task:
         )
         learnable = 2 <= len(known) <= max(10, given / 2) and len(task.labels) <= MAX_LABELS
         if not learnable or not len(examples.test):
+            keys = "label_key and group_key" if any(r.group for r in task.rows) else "label_key"
             raise InputError(
                 f"{task.rows[examples.train[0]].file}: {len(examples.train):,} training examples "
                 f"have {len(known):,} labels, such as {task.written(examples.train[0])[:40]!r}. A "
-                f"task needs 2 to {MAX_LABELS:,}, each with several texts. Check label_key."
+                f"task needs 2 to {MAX_LABELS:,}, each with several texts. Check {keys}."
             )
     tested = {name for source in task.sources() for name, _ in task.targets(source)}
     for name, examples in task.languages.items():

@@ -1,8 +1,23 @@
-"""What the encoder reads of a text: windows of ids, and where in each its outputs are taken."""
+"""How the encoder reads a text of any length: in windows of ids, whose outputs are combined."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, normalizers
+
+WINDOWS_KEY = "nawah_windows"  # In a classifier's config.json
+_PASSAGE = 4096  # Characters that are encoded at a time, as that takes 100 bytes for each
+_HELD = 256  # Texts, passages or windows at a time
+_OVERLAP = 32  # Tokens, at most: about a sentence
+_DRIFT = 0.1  # The share of fragments that a label must gain to be the ordinary one
+_SHORTEST = 8  # Tokens of a window
+
+Text = str | tuple[str, str]
+Array = NDArray[Any]
 
 
 class Window(NamedTuple):
@@ -10,6 +25,212 @@ class Window(NamedTuple):
 
     ids: list[int]
     places: Any = None  # Of its words' first tokens; None for one output for the whole window
+    types: Any = None  # Its token_type_ids
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """Where long texts are split, and how their windows' outputs become one.
+
+    Lengths count a text's own tokens, without the marks that the tokenizer puts around them.
+    """
+
+    longest: int  # A text or a pair of so many tokens is read whole.
+    length: int  # Of each window of a longer one
+    overlap: int = 0
+    combine: str = "mean"  # Or max, for each label; or surest, for one window's logits
+    # A window's confidence in a label that means "nothing here" is discounted, since many
+    # harmless windows are no evidence against one that is hateful.
+    ordinary: int | None = None
+    discount: float = 0.95
+
+    @classmethod
+    def fitting(cls, room: int, trained_on: Sequence[Sequence[int]] = ()) -> Self:
+        """Return a classifier's, given the lengths of the one or two sides of its training texts.
+
+        A sentence is lost in the mean of a window much longer than those, so none is.
+        """
+        longest = length = room
+        if len(trained_on):
+            longest = min(room, 2 * max(_SHORTEST, *map(sum, trained_on)))
+            usual = np.quantile(list(map(max, trained_on)), 0.9)
+            length = min(room, max(_SHORTEST, int(usual)))
+        return cls(longest, length, min(_OVERLAP, length // 2))
+
+    def combined(self, outputs: Array, weights: Any = None) -> Array:
+        """Return a text's output, given its (windows, outputs)."""
+        if len(outputs) == 1:
+            return outputs[0]
+        if self.combine == "mean":
+            return np.average(outputs, axis=0, weights=weights).astype(outputs.dtype)
+        if self.combine == "max":
+            return outputs.max(axis=0)
+        chances = np.exp(log_softmax(outputs))
+        discount = np.where(chances.argmax(axis=1) == self.ordinary, self.discount, 1.0)
+        return outputs[(discount * chances.max(axis=1)).argmax()]
+
+    def with_ordinary(self, logits: Array, labels: Array) -> Self:
+        """Return this with the label, if any, that the `fragments` of labelled texts fall to.
+
+        Part of a hateful text is often harmless, but no part of a harmless one is hateful.
+        """
+        given, true = (
+            np.bincount(one, None, logits.shape[1]) for one in (logits.argmax(1), labels)
+        )
+        gains = (given - true) / len(labels)
+        return replace(self, ordinary=int(gains.argmax()) if gains.max() > _DRIFT else None)
+
+
+def fragments(texts: Sequence[str]) -> list[str]:
+    """Return a third of each text: of the first its start, of the second its middle, and so on."""
+    found = []
+    for number, text in enumerate(texts):
+        words = text[:_PASSAGE].split()
+        start, stop = (len(words) * (number % 3 + end) // 3 for end in (0, 1))
+        found.append(" ".join(words[start : max(start + 1, stop)]))
+    return found
+
+
+def log_softmax(logits: Array) -> Array:
+    """Return the log-probabilities of (rows, labels) logits."""
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+class Splitter:
+    """Turns texts, or pairs, into windows with a tokenizer of transformers or of tokenizers."""
+
+    def __init__(self, tokenizer: Any, pad_id: int, pair: bool = False) -> None:
+        """A `tokenizers.Tokenizer` must neither truncate nor pad."""
+        self._tokenizer, self.pad_id = tokenizer, pad_id
+        probe = ["a"] * (1 + pair)
+        if isinstance(tokenizer, Tokenizer):
+            row = tokenizer.encode(*probe)
+            ids, types, marks = row.ids, row.type_ids, row.special_tokens_mask
+        else:
+            row = tokenizer(*probe, return_token_type_ids=True, return_special_tokens_mask=True)
+            ids, types, marks = row.input_ids, row.token_type_ids, row.special_tokens_mask
+        self.marks, self._anchor = sum(marks), len(self._encode(["a"])[0])
+        # An input's parts, each with its type: the id of a mark, or None for a side's own ids
+        starts = [i for i, mark in enumerate(marks) if not mark][:: max(1, self._anchor)]
+        kept = [i for i, mark in enumerate(marks) if mark or i in starts]
+        self._layout = [(ids[i] if marks[i] else None, types[i]) for i in kept]
+        if not starts:  # The tokenizer drops our probe.
+            self._layout[self.marks // 2 : self.marks // 2] = [(None, 0)] * len(probe)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if isinstance(self._tokenizer, Tokenizer):
+            return [r.ids for r in self._tokenizer.encode_batch_fast(texts, False, False)]
+        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _rest(self, text: str, start: int) -> Iterator[Array]:
+        """Yield the ids of a text from `start` on, a passage at a time."""
+        while start < len(text):
+            passage = text[start : (start := _passage_end(text, start))]
+            # After another word, a passage starts with the token that it has inside the text.
+            (ids,) = self._encode([f"a {passage.removeprefix(' ')}"])
+            yield np.array(ids[self._anchor :], np.int32)
+
+    def sides(self, texts: Iterable[Text]) -> Iterator[list[Any]]:
+        """Yield the ids of each text's one or two sides."""
+        stream = ([text] if isinstance(text, str) else text for text in texts)
+        while some := list(islice(stream, _HELD)):
+            starts = iter(self._encode([s[: _passage_end(s, 0)] for own in some for s in own]))
+            for own in some:
+                found: list[Any] = list(islice(starts, len(own)))
+                for i, side in enumerate(own):
+                    if rest := list(self._rest(side, _passage_end(side, 0))):
+                        found[i] = np.concatenate([np.array(found[i], np.int32), *rest])
+                yield found
+
+    def split(self, sides: Sequence[Any], how: Windowing) -> Iterator[Window]:
+        """Yield the windows of one text's `sides`, in which each token is read.
+
+        Each window of a pair's longer side has the shorter one beside it or, if that is long
+        too, the part of it that is as far along.
+        """
+        if sum(map(len, sides)) <= how.longest:
+            yield self._framed(sides)
+            return
+        short = min(map(len, sides)) if sides[1:] else 0
+        sizes = [max(1, min(short, how.longest // 2))] * len(sides)
+        longer = int(np.argmax(list(map(len, sides))))
+        sizes[longer] = max(1, min(how.length, how.longest - (sizes[0] if short else 0)))
+        starts = []
+        for side, size in zip(sides, sizes, strict=True):
+            overlap = min(how.overlap, size // 2)
+            starts.append(range(0, max(1, len(side) - overlap), size - overlap))
+        for number in range(count := max(map(len, starts))):
+            at = (own[number * len(own) // count] for own in starts)
+            yield self._framed([s[i : i + n] for s, i, n in zip(sides, at, sizes, strict=True)])
+
+    def _framed(self, sides: Sequence[Any]) -> Window:
+        ids, types, remaining = list[int](), list[int](), iter(sides)
+        for mark, kind in self._layout:
+            own = next(remaining) if mark is None else [mark]
+            ids += own if isinstance(own, list) else own.tolist()
+            types += [kind] * len(own)
+        return Window(ids or [self.pad_id], None, types or [0])
+
+    def read(
+        self, texts: Sequence[Text], how: Windowing, run: Callable[[list[Window]], Array]
+    ) -> tuple[Array, Array]:
+        """Return each text's combined output and number of windows. Few are held at a time."""
+        numbered = enumerate(self.sides(texts))
+        stream = ((i, window) for i, sides in numbered for window in self.split(sides, how))
+        found: list[Array] = []
+        counts = np.zeros(len(texts), np.int64)
+        while some := list(islice(stream, _HELD)):
+            outputs, start = run([window for _, window in some]), 0
+            for i, windows in groupby(i for i, _ in some):
+                count = len(list(windows))
+                own = how.combined(outputs[start : (start := start + count)])
+                if counts[i]:
+                    own = how.combined(np.stack([found.pop(), own]), [counts[i], count])
+                found.append(own)
+                counts[i] += count
+        return np.stack(found), counts
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    """Tell whether a config.json is that of a model that labels texts or their words."""
+    return (config.get("architectures") or [""])[0].endswith("Classification")
+
+
+def upgrade_tokenizer(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    """Give an earlier release's classifier the stripping and composing that its training had."""
+    if is_classifier(config) and WINDOWS_KEY not in config:
+        # The joiner keeps NFC from moving a shadda behind its vowel, as training did not.
+        shadda, held = "\u0651", "\u0651\u034f"
+        steps = [normalizers.Replace(shadda, held), normalizers.NFC()]
+        steps += [normalizers.Replace(held, shadda), normalizers.Strip()]
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([*steps, *own])
+
+
+def _passage_end(text: str, start: int) -> int:
+    if (end := start + _PASSAGE) >= len(text):
+        return len(text)
+    return space if (space := text.rfind(" ", start + 1, end)) > 0 else end
+
+
+def in_batches(
+    run: Callable[[dict[str, Array]], Any], pad_id: int, size: int, windows: Sequence[Window]
+) -> Array:
+    """Return a model's output for each window, from batches of up to `size` of like length."""
+    order = np.argsort([len(window.ids) for window in windows], kind="stable")
+    batches = np.array_split(order, -(-len(windows) // size))
+    found = [run(as_batch([windows[i] for i in own], pad_id)) for own in batches]
+    return np.vstack(found)[np.argsort(order)]
+
+
+def as_batch(windows: Sequence[Window], pad_id: int) -> dict[str, Array]:
+    """Return a model's three inputs, padded on the right."""
+    batch = np.zeros((3, len(windows), max(len(window.ids) for window in windows)), np.int64)
+    batch[0] = pad_id
+    for row, (ids, _, types) in enumerate(windows):
+        batch[0, row, : len(ids)], batch[1, row, : len(ids)] = ids, 1
+        batch[2, row, : len(ids)] = types or 0
+    return dict(zip(("input_ids", "attention_mask", "token_type_ids"), batch, strict=True))
 
 
 def word_windows(text: str, encoded: Any, max_length: int, pad_id: int) -> list[Window]:

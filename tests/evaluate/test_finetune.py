@@ -33,9 +33,9 @@ def tuned(backbone, frozen=False, seed=0, **options):
     head = Linear(np.random.default_rng(0).normal(size=(3, 16)), np.zeros(3))
     model = LinearClassifier(backbone.build(trained=False, seed=0), head)
     word_embeddings(model.body).requires_grad_(not frozen)
-    settings = DownstreamSettings(**{"batch_size": 20, "epochs": 2} | options)
+    settings = DownstreamSettings(**{"batch_size": 20, "epochs": 2, "noise": 1} | options)
     usual = {"texts": TEXTS, "learning_rate": 1e-3, "seed": seed}
-    fine_tune(model, backbone, windows(backbone, TEXTS), LABELS, settings, **usual)
+    fine_tune(model, backbone, backbone.windows(TEXTS), LABELS, settings, **usual)
     return model
 
 
@@ -163,7 +163,7 @@ def test_few_rows_move_a_table_with_text_vectors_gently_and_its_control_fully(
 
     monkeypatch.setattr(finetune, "train", watched)
     methods = ["finetune", "finetune_untrained"]
-    settings = DownstreamSettings(methods=methods, seeds=1, epochs=1, batch_size=64)
+    settings = DownstreamSettings(methods=methods, seeds=1, epochs=1, batch_size=64, noise=1)
     for has_vectors in (False, True):
         config = AutoConfig.from_pretrained(folder)
         config.nawah_text_vectors = has_vectors

@@ -15,7 +15,7 @@ LABELS = ["=cmd", "health", "sport"]
 STEMS = {"ar": "ك", "en": "w"}
 WORDS = [f"{stem}{number}" for stem in STEMS.values() for number in range(60)]
 CPU = torch.device("cpu")
-LIGHT = DownstreamSettings(seeds=1, epochs=1, batch_size=32)
+LIGHT = DownstreamSettings(seeds=1, epochs=1, batch_size=32, noise=1)
 
 
 def save_encoder(folder, kind="bert", knowing=False, layers=1):
@@ -42,7 +42,8 @@ def save_encoder(folder, kind="bert", knowing=False, layers=1):
 
 
 def windows(backbone, texts):
-    return [window for (window,) in backbone.windows(texts)]
+    """The first window of each text, which is what truncation leaves."""
+    return [own[0] for own in backbone.windows(texts)]
 
 
 def write(path, rows, header=("text", "label"), **dialect):

@@ -88,13 +88,11 @@ class PretrainResult(Manifest):
                 rows.append((mask + 1, tokenizer.decode(token).strip(), chance, sentence))
         return pd.DataFrame(rows, columns=["mask", "guess", "probability", "sentence"])
 
-    def embed(self, texts: Sequence[str]) -> "Tensor":
-        """Return a unit vector for each text: the mean of its last states."""
-        from nawah_lib.pretrain.lesson import text_vectors
+    def embed(self, texts: str | Sequence[str]) -> "Tensor":
+        """Return a unit vector for each text, of any length: the mean of its last states."""
+        from nawah_lib.evaluate.encoder import embed
 
-        model, tokenizer = self._loaded
-        batch = tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
-        return text_vectors(model, batch.input_ids, batch.attention_mask)
+        return embed(*self._loaded, texts)
 
     def runs(self) -> "pd.DataFrame":
         """Return `eval.csv` of this run and of the latest others that held out the same text.

@@ -1,0 +1,246 @@
+"""Long texts are read whole, and every reader of a classifier gives a text the same form."""
+
+import json
+import re
+import shutil
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+from unicodedata import normalize
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from nawah_lib.evaluate import evaluate_encoder, export_model, finetune, load_predictor, windows
+from nawah_lib.evaluate.encoder import Backbone, embed
+from nawah_lib.evaluate.linear import Linear
+from nawah_lib.evaluate.windows import Splitter, Windowing
+from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.tokenizer.folder import load_tokenizer, tokenizer_fingerprint
+from tests.evaluate.test_lineage import WORDS, small_bert, write_tokenizer
+from tests.evaluate.toys import CPU, LIGHT, write
+
+pytestmark = pytest.mark.usefixtures("no_png")
+HARMLESS, HATEFUL = [*WORDS, "كتب", "أين"], "أكره"
+TUNED = LIGHT.replace(methods=["finetune"], epochs=6, noise=0, learning_rates=[5e-3])
+
+
+def words(random, count, hateful=False):
+    found = list(random.choice(HARMLESS, count))
+    if hateful:
+        found[random.integers(count)] = HATEFUL
+    return " ".join(found)
+
+
+def write_guard(folder, length, **counts):
+    for seed, (split, count) in enumerate(counts.items()):
+        random = np.random.default_rng(seed)
+        rows = [(words(random, length, i % 2), ["fine", "hate"][i % 2]) for i in range(count)]
+        write(folder / f"guard-{split}.csv", rows)
+    return folder / "guard-*.csv"
+
+
+@pytest.fixture(scope="module")
+def lossless(tmp_path_factory):
+    """A model of ours whose tokenizer has no normaliser."""
+    write_tokenizer(folder := tmp_path_factory.mktemp("lossless"), [*HARMLESS, HATEFUL])
+    model = small_bert()
+    model.config.nawah_tokenizer_fingerprint = tokenizer_fingerprint(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def guard(lossless, tmp_path_factory):
+    """A classifier that has seen only short texts, and its export."""
+    folder = tmp_path_factory.mktemp("guard")
+    task = write_guard(folder, 8, train=240, dev=100, test=20)
+    evaluate_encoder(lossless, task, TUNED, save_to=folder)
+    export_model(folder / "guard-und", folder / "onnx", texts=["the dog", "the red fox ran"])
+    return folder / "guard-und", folder / "onnx"
+
+
+def manuals_server(folder):
+    page, found = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8"), {}
+    code = next(one for one in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnx" in one)
+    exec(code.replace('"router/', f'"{folder.as_posix()}/'), found)
+    return found["classify"]
+
+
+@pytest.mark.parametrize("count", [0, 1, 20, 21, 24, 25, 300])
+def test_windows_are_those_of_tokenizers_also_across_passages(lossless, count, monkeypatch):
+    monkeypatch.setattr(windows, "_PASSAGE", 50)
+    tokenizer, text = load_tokenizer(lossless), words(np.random.default_rng(0), count)
+    splitter, oracle = Splitter(tokenizer, 3), load_tokenizer(lossless)
+    if len(oracle.encode(text)) > 22:
+        oracle.enable_truncation(10, stride=4)
+    expected = [row.ids for row in (oracle.encode(text), *oracle.encode(text).overflowing)]
+    (sides,) = splitter.sides([text])
+    assert [window.ids for window in splitter.split(sides, Windowing(20, 8, 4))] == expected
+
+
+@pytest.mark.parametrize("lengths", [(3, 100), (100, 3), (60, 100), (0, 40)])
+def test_no_token_of_a_pair_is_lost_and_a_short_side_is_in_every_window(lossless, lengths):
+    sides = [list(range(1000 * n, 1000 * n + count)) for n, count in enumerate(lengths, 1)]
+    found = list(Splitter(load_tokenizer(lossless), 3, True).split(sides, Windowing(20, 20, 10)))
+    assert {one for window in found for one in window.ids} == {1, 2, *sides[0], *sides[1]}
+    assert all(len(window.ids) <= 24 for window in found)
+    if min(lengths) < 10:
+        assert all(set(min(sides, key=len)) <= set(window.ids) for window in found)
+
+
+@pytest.mark.parametrize("combine", ["mean", "max", "surest"])
+def test_reading_a_few_windows_at_a_time_changes_nothing(lossless, combine, monkeypatch):
+    random, table = np.random.default_rng(0), np.random.default_rng(1).normal(size=(400, 3))
+    texts = [words(random, count) for count in (50, 2, 33, 90)]
+    splitter, how = Splitter(load_tokenizer(lossless), 3), Windowing(8, 8, 4, combine, 0)
+
+    def run(some):
+        return np.stack([table[window.ids].sum(axis=0) for window in some])
+
+    whole = [run(list(splitter.split(sides, how))) for sides in splitter.sides(texts)]
+    monkeypatch.setattr(windows, "_HELD", 3)
+    found, counts = splitter.read(texts, how, run)
+    np.testing.assert_allclose(found, list(map(how.combined, whole)))
+    assert list(counts) == list(map(len, whole))
+
+
+def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard):
+    random = np.random.default_rng(9)
+    filler, bad = words(random, 162), words(random, 8, hateful=True)
+    texts = [f"{filler} {bad}", f"{bad} {filler}", f"{filler} {bad} {filler}", filler, bad]
+    texts += [f"{words(random, 60)} {bad}", f"{filler} {words(random, 8)}"]
+    expected = ["hate", "hate", "hate", "fine", "hate", "hate", "fine"]
+    saved, exported = (load_predictor(folder).predict(texts) for folder in guard)
+    assert list(saved.prediction) == list(exported.prediction) == expected
+    assert [label for label, _ in map(manuals_server(guard[1]), texts)] == expected
+    assert saved.windows[4] == 1 < saved.windows[3] < saved.windows[2]
+    how = json.loads((guard[0] / "config.json").read_bytes())["nawah_windows"]
+    card = (guard[0] / "README.md").read_text("utf-8")
+    assert f"up to {how['longest']}," in card and f"windows of {how['length']} tokens" in card
+
+
+def test_training_and_scoring_read_past_max_length_and_predict_agrees(lossless, tmp_path):
+    task = write_guard(tmp_path, 40, train=120, dev=20, test=40)
+    places = {"out": tmp_path / "out", "save_to": tmp_path / "saved"}
+    table = evaluate_encoder(lossless, task, TUNED.replace(max_length=16), **places)
+    assert table.accuracy[0] > 0.9  # The first 14 tokens allow 68%.
+    scored = read_csv(tmp_path / "out/predictions.csv")
+    texts = read_csv(tmp_path / "guard-test.csv").text
+    found = load_predictor(tmp_path / "saved/guard-und").predict(texts)
+    assert list(found.prediction) == list(scored.prediction) and found.windows.min() > 1
+    np.testing.assert_allclose(found.confidence, scored.confidence, atol=1e-3)
+
+
+def test_dev_chooses_the_mean_where_a_label_lies_in_the_whole_text(knowing, tmp_path):
+    random = np.random.default_rng(0)
+
+    def text(label, length):
+        # A long text has one stretch of the other label, and elsewhere leans to its own.
+        own = (
+            [label] * 4 if length == 4 else [1 - label] * 10 + [label, label, label, 1 - label] * 15
+        )
+        return " ".join(f"w{3 * random.integers(20) + one}" for one in own)
+
+    for split, length in [("train", 4), ("dev", 70), ("test", 70)]:
+        write(tmp_path / f"t-{split}.csv", [(text(i % 2, length), i % 2) for i in range(30)])
+    table = evaluate_encoder(
+        knowing, tmp_path / "t-*", LIGHT.replace(methods=["probe", "finetune"])
+    )
+    assert table.chosen[1].endswith("windows=mean") and table.accuracy.min() > 0.9
+
+
+def test_a_step_on_long_texts_holds_few_windows_and_gives_the_same_weights(lossless, monkeypatch):
+    backbone, random = Backbone(str(lossless), 10, CPU), np.random.default_rng(0)
+    examples = backbone.windows([words(random, count) for count in (200, 3)])
+
+    def tuned():
+        head, sizes = Linear(np.eye(2, 16), np.zeros(2)), []
+        model = finetune.LinearClassifier(backbone.build(), head)
+        model.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+        finetune.fine_tune(
+            model, backbone, examples, np.arange(2), LIGHT, learning_rate=1e-3, seed=0
+        )
+        return max(sizes), model.weight.detach(), model.body.embeddings.LayerNorm.weight.detach()
+
+    held, *weights = tuned()
+    monkeypatch.setattr(finetune, "_HELD", 1000)
+    everything, *expected = tuned()
+    assert held == 8 < 40 < everything
+    torch.testing.assert_close(weights, expected)
+
+
+def test_a_giant_line_is_never_encoded_or_run_whole(guard):
+    predictor, text, seen = load_predictor(guard[1]), "the red fox " * 2**14 + "x" * 2**14, []
+
+    def run(batch):
+        seen.append(batch["input_ids"].size)
+        return np.zeros((len(batch["input_ids"]), 2), np.float32)
+
+    tracemalloc.start()
+    answers = replace(predictor, run=run).predict([text])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert answers.windows[0] > 2**13 and max(seen) <= 16 * 128
+    assert peak < 6 * len(text)  # A list of its ids would take 10 bytes a character.
+
+
+def test_embed_reads_the_end_of_a_long_text_and_takes_one_text_as_one(lossless):
+    model = transformers.AutoModelForMaskedLM.from_pretrained(lossless)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lossless, model_max_length=16)
+    start = words(np.random.default_rng(0), 30)
+    first, second, short = embed(model, tokenizer, [f"{start} dog", f"{start} fox", "the dog"])
+    assert not torch.allclose(first, second, atol=1e-4)
+    states = model.bert(**tokenizer("the dog", return_tensors="pt"))[0].mean(dim=1)
+    torch.testing.assert_close(short[None], torch.nn.functional.normalize(states))
+    torch.testing.assert_close(embed(model, tokenizer, "the dog"), short[None])
+
+
+PLAIN = "أين كتب أكره dog"
+TYPED = ["أَيْنَ كَتَبَ أَكْرَهُ dog", "أيـــن كتب أكـره dog", "ﺃﻳﻦ ﻛﺘﺐ ﺃﻛﺮﻩ dog"]
+TYPED += [PLAIN.replace(" ", "\xa0"), f" \u200f{PLAIN}\n", normalize("NFD", PLAIN)]
+
+
+def test_a_classifiers_tokenizer_gains_the_normal_form_but_no_first_space(lossless, guard):
+    expected = load_tokenizer(lossless).encode(PLAIN).ids
+    assert all(load_tokenizer(lossless).encode(text).ids != expected for text in TYPED)
+    stock = transformers.AutoTokenizer.from_pretrained(guard[0])
+    alone = Tokenizer.from_file(str(guard[1] / "tokenizer.json"))
+    for text in (PLAIN, *TYPED):
+        assert stock(text).input_ids == alone.encode(text).ids == expected
+        assert Backbone(str(lossless), 32, CPU).windows([text])[0][0].ids == expected
+
+
+def test_someone_elses_tokenizer_keeps_the_normal_form_when_it_is_saved(tmp_path):
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *HARMLESS, HATEFUL]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    transformers.BertTokenizer(vocabulary, do_lower_case=False).save_pretrained(tmp_path / "bert")
+    small_bert().save_pretrained(tmp_path / "bert")
+    task = write_guard(tmp_path, 4, train=20, dev=4, test=4)
+    evaluate_encoder(tmp_path / "bert", task, TUNED.replace(epochs=1), save_to=tmp_path)
+    stock = transformers.AutoTokenizer.from_pretrained(tmp_path / "guard-und")
+    expected = [2, *map(vocabulary.get, PLAIN.split()), 3]
+    assert stock(TYPED).input_ids == [expected] * len(TYPED)
+    assert stock("dog", "fox").token_type_ids == [0, 0, 0, 1, 1]
+
+
+def test_a_stored_classifier_keeps_its_answers_and_its_export_gives_them(lossless, guard, tmp_path):
+    stored = shutil.copytree(guard[0], tmp_path / "stored")
+    shutil.copy(lossless / "tokenizer.json", stored)
+    config = json.loads((stored / "config.json").read_bytes())
+    del config["nawah_windows"], config["nawah_tokenizer_fingerprint"]
+    (stored / "config.json").write_text(json.dumps(config))
+    texts = [*TYPED, "كت\u0651\u064eب"]
+    # Earlier releases stripped a text, and composed it if that made it shorter.
+    tidy = [min(text.strip(), normalize("NFC", text.strip()), key=len) for text in texts]
+    before = transformers.pipeline("text-classification", model=str(stored), device="cpu")(tidy)
+    export_model(stored, tmp_path / "onnx", texts=texts[:2])
+    for folder in (stored, tmp_path / "onnx"):
+        found = load_predictor(folder).predict(texts)
+        np.testing.assert_allclose(found.confidence, [one["score"] for one in before], atol=1e-4)
+    alone = Tokenizer.from_file(str(tmp_path / "onnx/tokenizer.json"))
+    for text, old in zip(texts, tidy, strict=True):
+        assert alone.encode(text).ids == load_tokenizer(lossless).encode(old).ids

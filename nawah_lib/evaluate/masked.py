@@ -88,7 +88,7 @@ def held_out_loss(
 
 
 def _logits(model: Any, pad: int, progress: Progress, corrupted: Ids, labels: Ids) -> Tensor:
-    longest = (corrupted != pad).sum(1).max()
+    longest = 1 + np.flatnonzero(((corrupted != pad) | (labels != IGNORE)).any(axis=0))[-1]
     ids, picked = (
         torch.from_numpy(one[:, :longest]).to(model.device) for one in (corrupted, labels != IGNORE)
     )

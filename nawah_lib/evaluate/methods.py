@@ -245,7 +245,7 @@ class Methods:
 
     @cached_property
     def _tokens(self) -> list[list[Window]]:
-        """Each example's windows and then, where a long text may need them, each source's fragments."""
+        """Each example's windows and then, if long texts are expected, each source's fragments."""
         tokens = self.backbone.windows(self._inputs, self.kind.tags, self._windowing)
         ids = np.concatenate([window.ids for own in tokens for window in own])
         unknown = float(np.mean(ids == self.backbone.tokenizer.unk_token_id))

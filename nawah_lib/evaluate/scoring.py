@@ -29,7 +29,7 @@ from nawah_lib.runs.display import Progress, listed, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import check_target, is_intact, publishing
-from nawah_lib.training.devices import choose_device
+from nawah_lib.training.devices import choose_device, seeded
 from nawah_lib.training.models import load_auto_tokenizer
 
 _CLASSIFIER = "classifier"  # The kind of result that a saved classifier is
@@ -38,6 +38,7 @@ _SCORED = "evaluation.json"  # In its folder: its identity, and its answers to t
 _Table = tuple[dict[str, Any], pd.DataFrame]
 
 
+@seeded(0)  # Training seeds torch at each step, and the caller gets its own stream back.
 def evaluate_encoder(
     model_dir: str | os.PathLike[str],
     tasks: Patterns | TaskSet,

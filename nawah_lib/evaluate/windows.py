@@ -82,12 +82,12 @@ class Windowing:
 
 
 def fragments(texts: Sequence[str]) -> list[str]:
-    """Return a third of each text: of the first its start, of the second its middle, and so on."""
+    """Return the first or the second half of each text in turn, twice, to keep its length."""
     found = []
     for number, text in enumerate(texts):
         words = text[:_PASSAGE].split()
-        start, stop = (len(words) * (number % 3 + end) // 3 for end in (0, 1))
-        found.append(" ".join(words[start : max(start + 1, stop)]))
+        half = words[len(words) // 2 :] if number % 2 else words[: -(-len(words) // 2)]
+        found.append(" ".join(2 * half))
     return found
 
 

@@ -45,7 +45,9 @@ def scored(knowing, tmp_path_factory):
     for language in STEMS:
         write_task(folder, language, "train", 64), write_task(folder, language, "test", 40)
     arguments = ["--tasks", folder / "toy-*", "--out", folder / "out", "--save", folder / "saved"]
-    assert main(["evaluate", *map(str, [knowing, *arguments]), "--epochs", "1"]) == 0
+    assert (
+        main(["evaluate", *map(str, [knowing, *arguments]), "--epochs", "1", "--noise", "1"]) == 0
+    )
     return folder, read_csv(folder / "out" / "downstream.csv")
 
 
@@ -225,7 +227,7 @@ def test_a_cached_model_of_the_hub_is_found_offline(knowing, tmp_path, monkeypat
 def test_a_saved_classifier_gives_the_reported_score(tmp_path, kind, head):
     files, model = write_english(tmp_path), save_encoder(tmp_path / "model", kind)
     settings = LIGHT.replace(
-        max_length=4, epochs=8, learning_rates=0.01, methods=["probe", "finetune"]
+        max_length=8, epochs=8, learning_rates=0.01, methods=["probe", "finetune"]
     )
     table = evaluate_encoder(model, files, settings, save_to=tmp_path).set_index("method")
     reported = table.accuracy["finetune"]
@@ -300,6 +302,23 @@ def test_a_damaged_model_is_refused(knowing, tmp_path, damage, message):
     damage(model)
     with pytest.raises(InputError, match=message):
         evaluate_encoder(model, write_english(tmp_path))
+
+
+def test_the_callers_random_streams_are_left_alone(knowing, tmp_path):
+    torch.manual_seed(5), np.random.seed(5)  # noqa: NPY002
+    expected = torch.rand(1).item(), np.random.rand()  # noqa: NPY002
+    torch.manual_seed(5), np.random.seed(5)  # noqa: NPY002
+    evaluate_encoder(knowing, write_english(tmp_path), LIGHT.replace(methods=["finetune"]))
+    assert (torch.rand(1).item(), np.random.rand()) == expected  # noqa: NPY002
+
+
+@pytest.mark.parametrize("key", [{"nawah_masked_head": False}, {"ngram_orders": [2, 3]}])
+def test_a_card_offers_no_call_that_would_run_another_model(tmp_path, key):
+    config = {"architectures": ["BertForMaskedLM"], **key}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    card = write_model_card(tmp_path, languages=["en"], facts={}).read_text("utf-8")
+    assert "fill-mask" not in card and "stock transformers" not in card
+    assert ("load_memory_model(" in card) == ("library_name" not in card) == ("ngram_orders" in key)
 
 
 def test_the_model_card_holds_the_given_figures_as_text(scored, tmp_path):

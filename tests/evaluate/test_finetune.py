@@ -9,13 +9,13 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import LinearSVC
 from transformers import AutoConfig, AutoModel
 
-from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune
+from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune, spelling
 from nawah_lib.evaluate.encoder import Backbone, word_embeddings
 from nawah_lib.evaluate.finetune import LinearClassifier, fine_tune, plan_batches
 from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.runs.errors import InputError
-from tests.evaluate.toys import CPU, save_encoder, windows
+from tests.evaluate.toys import CPU, save_encoder, windows, write
 
 LABELS = np.arange(60) % 3
 # Word n belongs to label n % 3.
@@ -200,3 +200,24 @@ def test_layers_are_dropped_where_they_add_little_or_on_request(tmp_path):
     assert chosen(idle) == (None, 4)
     with pytest.raises(InputError, match="to 1 layers"):
         chosen(save_encoder(tmp_path / "modern", "modernbert", layers=2), layers=1)
+
+
+@pytest.mark.parametrize("negated", [True, False])
+def test_noise_is_dropped_where_dev_shows_that_it_harms(backbone, tmp_path, negated, monkeypatch):
+    # "w59" is a "not": it reverses the label that the other word has.
+    random, noises, real = np.random.default_rng(0), [], finetune.fine_tune
+    for split, count in [("train", 200), ("dev", 60), ("test", 60)]:
+        draws = random.integers([2, 2, 20, 20], size=(count, 4))
+        rows = [(f"w{a} w{59 - b} ك{c} ك{d}", a ^ (b * negated)) for a, b, c, d in draws]
+        write(tmp_path / f"rule-{split}.csv", rows)
+
+    def watched(*arguments, **options):
+        noises.append(arguments[4].noise)
+        real(*arguments, **options)
+
+    monkeypatch.setattr(finetune, "fine_tune", watched)
+    monkeypatch.setattr(spelling, "_OMIT", 0.6)  # So that a short test shows the harm
+    settings = DownstreamSettings(methods=["finetune"], seeds=1, epochs=8, learning_rates=[0.02])
+    (row,) = evaluate_encoder(backbone.name, tmp_path / "rule-*", settings).itertuples()
+    assert row.accuracy_all == 1 and row.chosen.endswith(f"noise={int(not negated)}")
+    assert noises == ([1, 0] if negated else [1])  # The winner is not trained again.

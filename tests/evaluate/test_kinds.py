@@ -148,8 +148,8 @@ def test_a_long_sentence_loses_no_word_and_each_keeps_its_space(tagged, length):
     expected = [
         next(i for i in ids if backbone.tokenizer.convert_ids_to_tokens(i) != "Ġ") for ids in own
     ]
-    assert [ids[place] for ids, places in windows for place in places] == expected
-    assert all(len(ids) <= length and ids[0] == ids[-1] == 0 for ids, _ in windows)
+    assert [ids[place] for ids, places, _ in windows for place in places] == expected
+    assert all(len(ids) <= length and ids[0] == ids[-1] == 0 for ids, *_ in windows)
 
 
 def test_a_tagger_is_judged_by_entities_and_saved_as_a_stock_one(tagged, tmp_path):
@@ -217,7 +217,7 @@ def test_one_classifier_serves_all_languages_and_further_tests(knowing, tmp_path
     assert set(table.train_language) == {"ar+en"} and set(table.train_examples) == {128}
     assert list(table.method) == ["tfidf", "tfidf_apart", "finetune"] * 4
     assert list(table.test_language[::3]) == ["ar", "en", "gulf", "mine"]
-    assert table.accuracy.min() > 0.6 and table.accuracy[2::3].min() == 1
+    assert table.accuracy_all.min() > 0.6 and table.accuracy[2::3].min() == 1
     assert table.test_in_train.iloc[-1] == 2
     assert "toy, Arabic + English → English" in list(headline(table))[2]
     assert (out / "toy" / "model.safetensors").is_file() and (out / "report.html").is_file()

@@ -14,7 +14,7 @@ from nawah_lib.bins.overlap import leaks_in_texts
 from nawah_lib.bins.records import Provenance, write_provenance
 from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.cli import main
-from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder
+from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder, held_out_loss
 from nawah_lib.evaluate.encoder import Backbone, each_token
 from nawah_lib.evaluate.lineage import find_bins, leaks_in_bins
 from nawah_lib.evaluate.saved import check_stock
@@ -145,7 +145,7 @@ def test_the_command_finds_a_runs_bins_and_judges_by_the_clean_rows(model, tmp_p
     assert main(["evaluate", str(model), *tasks, "--seeds", "2", "--epochs", "0"]) == 0
     said, warned = capsys.readouterr()
     assert "10 of 40 test texts (25.0%) are also in the pretraining text" in warned
-    assert "the verdict uses the other 30" in said and "100% of the pretraining text" in said
+    assert "The scores leave them out" in said and "100% of the pretraining text" in said
     answers = read_csv(tmp_path / "out" / "predictions.csv")
     assert answers.leaked.equals(answers.row < 10)
     table = read_csv(tmp_path / "out" / "downstream.csv")
@@ -219,3 +219,15 @@ def test_a_memory_is_scored_and_never_lost_in_a_stock_head(tmp_path, loader):
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     with pytest.raises(InputError, match="cannot become a stock classifier"):
         check_stock(backbone)
+
+
+def test_a_uniform_model_pays_the_bits_of_its_vocabulary_for_each_hidden_word(model):
+    uniform = small_bert()
+    for parameter in uniform.cls.predictions.decoder.parameters():
+        parameter.data.zero_()
+    uniform.save_pretrained(model)
+    texts = [" ".join(["the"] + ["red", "fox"] * count) for count in (40, 41, 42)]
+    (row,) = held_out_loss(model, {"en": texts}, max_length=16).itertuples()
+    # Each word is one token, of four bytes with its space; a text's first has three.
+    assert row.bits_per_byte == pytest.approx(np.log2(400) / 4, rel=0.03)
+    assert row.bits_per_byte_low <= row.bits_per_byte <= row.bits_per_byte_high

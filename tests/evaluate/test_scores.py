@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from nawah_lib.evaluate import write_model_card
 from nawah_lib.evaluate.linear import fit_probe, fit_tfidf
 from nawah_lib.evaluate.scores import (
     COLUMNS,
@@ -14,6 +17,7 @@ from nawah_lib.evaluate.scores import (
     headline,
     plot_downstream,
     score_predictions,
+    score_table,
 )
 
 RELEASED = COLUMNS[: COLUMNS.index("test_in_train") + 1]
@@ -107,20 +111,34 @@ def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_
     assert "One seed gives no verdict" in alone and "beats" not in alone
 
 
-@pytest.mark.parametrize(
-    ("leaked", "gain", "words"),
-    [
-        (20, 0.15, ["(10.0%) are also in the training split", "beats untrained"]),
-        (30, 0.0, ["uses the other 170", "is not shown to differ from untrained"]),
-        (200, np.nan, ["there is no verdict.\n"]),
-    ],
-)
-def test_above_a_tenth_leaked_the_verdict_uses_the_clean_rows(leaked, gain, words):
-    runs = {"probe": right(30, 30), "probe_untrained": right(0, 0)}
-    table = scored(ZEROS, np.arange(200) < leaked, **runs)
-    assert table.accuracy[2] == 0.15
-    assert table.gain[2] == pytest.approx(gain, nan_ok=True)
-    assert all(phrase in conclusion(table) for phrase in words)
+@pytest.mark.parametrize("leaked", [2, 100])
+def test_the_clean_score_leads_everywhere_and_all_rows_are_a_column(leaked, tmp_path):
+    runs = {"probe": right(150, 150), "probe_untrained": right(100, 100), "tfidf": right(120)}
+    table, count = scored(ZEROS, np.arange(200) < leaked, **runs), 200 - leaked
+    row, clean = table.iloc[2], (150 - leaked) / count
+    assert (row.accuracy, row.accuracy_all) == (pytest.approx(clean, abs=1e-6), 0.75)
+    assert row.macro_f1 == pytest.approx(
+        f1_score(ZEROS[leaked:], right(150)[0, leaked:], average="macro"), abs=1e-6
+    )
+    assert row.gain == pytest.approx(50 / count, abs=1e-6)
+    assert headline(table)["Probe accuracy: toy, English"] == row.accuracy
+    assert conclusion(table).startswith(f"toy, English: {clean:.1%} accuracy")
+    assert "all rows give 75.0%" in conclusion(table)
+    card = write_model_card(tmp_path, languages=["en"], facts={}, downstream=table)
+    assert re.search(
+        rf"\| {count} \| Probe \| {100 * clean:.1f} .* 75.0 \|", card.read_text("utf-8")
+    )
+    axes = plot_downstream(table).axes[0]
+    assert axes.lines[2].get_xdata()[0] == pytest.approx(100 * clean, abs=1e-3)
+    assert f"{count} texts" in axes.get_title()
+
+
+def test_a_test_that_all_leaks_has_no_score_but_that_on_all_rows():
+    table = scored(ZEROS, True, probe=right(150, 150), probe_untrained=right(0, 0))
+    assert table[["accuracy", "gain"]].isna().all(axis=None) and table.accuracy_all[2] == 0.75
+    assert "no score" in conclusion(table) and "nan" not in conclusion(table)
+    assert headline(table) == {"Share of test texts leaked: toy, English": 1}
+    assert score_table(table)["accuracy, all rows"][2] == "75.0" and plot_downstream(table)
 
 
 @pytest.mark.release
@@ -139,13 +157,15 @@ def test_a_model_that_is_itself_a_draw_of_untrained_ones_rarely_gets_a_verdict()
 
 def test_a_released_table_is_described_and_drawn_but_not_judged():
     table = scored(ZEROS, np.arange(200) < 2, probe=right(150, 150), probe_untrained=right(99, 99))
+    table = table.assign(accuracy=table.accuracy_all)
     words = conclusion(table[RELEASED])
+    assert "scores include them" in words
     assert "75.0% accuracy (Probe)" in words
     assert "2 of 200 test texts" in words and "not searched" in words and "beats" not in words
     figures = {"Probe accuracy: toy, English": 0.75, "TF-IDF accuracy: toy, English": 0}
     figures["Share of test texts leaked: toy, English"] = 0.01
     assert headline(table[RELEASED]) == figures
-    assert plot_downstream(table[RELEASED]).axes[0].get_title().endswith("200 texts, 2 leaked")
+    assert plot_downstream(table[RELEASED]).axes[0].get_title().endswith("with 2 that leak")
 
 
 @pytest.mark.parametrize("present", [[1, 3], [0, 1, 3]])

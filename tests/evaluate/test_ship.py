@@ -32,7 +32,7 @@ from tests.evaluate.toys import windows, write_xlsx
 LABELS = ["007", "=cmd", "NA"]
 WORDS = [f"{stem}{number}" for stem in "كw" for number in range(30)]
 RANDOM = np.random.default_rng(0)
-TEXTS = [" ".join(RANDOM.choice(WORDS, RANDOM.integers(1, 20))) for _ in range(40)] + ["w1 </s>"]
+TEXTS = [" ".join(RANDOM.choice(WORDS, RANDOM.integers(1, 11))) for _ in range(40)] + ["w1 </s>"]
 CALIBRATION = Calibration(temperature=2.0, threshold=1.25, examples=100, on="the dev split")
 
 
@@ -110,7 +110,7 @@ def test_predict_and_a_stock_pipeline_give_the_calibrated_score(router, tmp_path
     texts.write_text("\n".join(TEXTS), "utf-8")
     assert nawah("predict", folder, texts, "-o", out) == 0
     table, expected = read_csv(out, dtype={"prediction": str}), softmax(logits / 2, axis=1)
-    assert list(table) == ["text", "prediction", "confidence", "rejected"]
+    assert list(table) == ["text", "prediction", "confidence", "rejected", "windows"]
     assert list(table.text) == TEXTS
     assert list(table.prediction) == [LABELS[number] for number in logits.argmax(axis=1)]
     np.testing.assert_allclose(table.confidence, expected.max(axis=1), atol=1e-4)
@@ -277,10 +277,10 @@ def test_every_row_and_cell_of_a_table_comes_back(predict, monkeypatch):
     quoted = [",".join(json.dumps(c, ensure_ascii=False) for c in row) for row in [header, *rows]]
     found = predict("in.csv", "\n".join(quoted).replace('\\"', '""').replace("\\n", "\n"))
     names = ["id", "Text", "input_input_prediction", "input_prediction", "id.1"]
-    assert found[0] == [*names, "prediction", "confidence", "rejected"]
+    assert found[0] == [*names, "prediction", "confidence", "rejected", "windows"]
     rows[-1][2:4] = ["'=1+1", "'@a"]
     assert [row[:5] for row in found[1:]] == rows
-    assert [row[6:] for row in found[2:4]] == [["0.0", "True"]] * 2
+    assert [row[6:] for row in found[2:4]] == [["0.0", "True", "0"]] * 2
 
 
 def test_lines_and_json_keep_their_order_and_fields(predict):

@@ -375,8 +375,9 @@ def test_nfd_and_no_break_spaces_give_the_clean_files_task(tmp_path, spell):
         rows = [(normalize(form, f"إلى {i}"), spell(own)) for i, own in enumerate(labels)]
         name, key = (normalize(form, one) for one in ("t-الإنجليزية.csv", "الفئة"))
         (task,) = load(write(tmp_path / form / name, rows, ("text", key)))
-        found.append((task.labels, written(task), [row.text for row in task.rows], sizes(task)))
-    assert found[0] == found[1] and found[0][0] == ["it's é", "أ ب"] and "en" in found[0][3]
+        assert [row.text for row in task.rows] == [text for text, _ in rows]  # For the tokenizer
+        found.append((task.labels, written(task), sizes(task)))
+    assert found[0] == found[1] and found[0][0] == ["it's é", "أ ب"] and "en" in found[0][2]
 
 
 def test_further_columns_leave_a_labelled_text_what_it_is(tmp_path):
@@ -520,3 +521,33 @@ def test_tags_mark_entities_with_or_without_prefixes(tmp_path, tags, kind):
 def test_a_header_is_not_an_example_where_columns_are_numbered(tmp_path):
     with pytest.raises(InputError, match="line 1: .*header.*text_key"):
         load(write(tmp_path / "t.csv"), text_key="1", label_key="2")
+
+
+def templated(count, first=0):
+    return [
+        (f"Send {n} coins by way {t}", t % 2, f"Send X coins to the bank by way {t}")
+        for t in range(first, first + count)
+        for n in range(5)
+    ]
+
+
+def test_rows_of_one_group_stay_on_one_side_of_each_split(tmp_path):
+    path = write(tmp_path / "t.csv", templated(20), ("text", "label", "template"))
+    (task,) = load_tasks([str(path)], group_key="template")
+    examples = task.languages["und"]
+    parts = (examples.test, *examples.selection(0))
+    groups = [{task.rows[i].text.split()[-1] for i in part} for part in parts]
+    assert sum(map(len, groups)) == 20 and all(groups)
+    with pytest.raises(InputError, match="group_key"):
+        load_tasks([str(path)], group_key="author", text_key="text")
+
+
+def test_a_given_test_leaks_where_training_has_its_group(tmp_path, capsys):
+    header = ("text", "label", "template")
+    tested = [(f"Wire {text}", *others) for text, *others in templated(4, first=8)]
+    files = [write(tmp_path / "t-train.csv", templated(10), header)]
+    files.append(write(tmp_path / "t-test.csv", tested, header))
+    further = {"other": [str(write(tmp_path / "other.csv", [row[:2] for row in tested]))]}
+    (task,) = load_tasks(list(map(str, files)), tests=further, group_key="template")
+    assert task.leaks("und", "und").leaked.tolist() == [True] * 10 + [False] * 10
+    assert "other.csv: has no column 'template'" in capsys.readouterr().err

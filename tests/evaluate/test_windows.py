@@ -126,7 +126,7 @@ def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard)
 def test_training_and_scoring_read_past_max_length_and_predict_agrees(lossless, tmp_path):
     task = write_guard(tmp_path, 40, train=120, dev=20, test=40)
     places = {"out": tmp_path / "out", "save_to": tmp_path / "saved"}
-    table = evaluate_encoder(lossless, task, TUNED.replace(max_length=16), **places)
+    table = evaluate_encoder(lossless, task, TUNED.replace(max_length=16, batch_size=8), **places)
     assert table.accuracy[0] > 0.9  # The first 14 tokens allow 68%.
     scored = read_csv(tmp_path / "out/predictions.csv")
     texts = read_csv(tmp_path / "guard-test.csv").text

@@ -155,7 +155,7 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         int8 = config[EXPORT_KEY]["int8"]
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
         pad_id, length = tokenizer.padding["pad_id"], tokenizer.truncation["max_length"]
         session = runtime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
     except Exception as error:  # Each of these libraries raises its own.

@@ -102,7 +102,7 @@ class Splitter:
     def __init__(self, tokenizer: Any, pad_id: int, pair: bool = False) -> None:
         """A `tokenizers.Tokenizer` must neither truncate nor pad."""
         self._tokenizer, self.pad_id = tokenizer, pad_id
-        probe = ["a"] * (1 + pair)
+        probe: Any = ["a"] * (1 + pair)
         if isinstance(tokenizer, Tokenizer):
             row = tokenizer.encode(*probe)
             ids, types, marks = row.ids, row.type_ids, row.special_tokens_mask

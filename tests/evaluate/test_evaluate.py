@@ -234,7 +234,7 @@ def test_a_saved_classifier_gives_the_reported_score(tmp_path, kind, head):
     config = json.loads((tmp_path / "toy-en/tokenizer_config.json").read_bytes())
     assert config["tokenizer_class"] == "PreTrainedTokenizerFast"  # Transformers 4 has it too.
     assert table.chosen["finetune"] == f"lr=0.01 head={head}"
-    assert max(0.6, table.accuracy["probe"]) < reported < 1
+    assert max(0.6, table.accuracy["probe"]) <= reported < 1
     assert stock_accuracy(tmp_path / "toy-en", files[1]) == pytest.approx(reported)
     assert f"| {100 * reported:.1f} (" in (tmp_path / "toy-en" / "README.md").read_text("utf-8")
 

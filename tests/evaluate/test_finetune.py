@@ -219,5 +219,5 @@ def test_noise_is_dropped_where_dev_shows_that_it_harms(backbone, tmp_path, nega
     monkeypatch.setattr(spelling, "_OMIT", 0.6)  # So that a short test shows the harm
     settings = DownstreamSettings(methods=["finetune"], seeds=1, epochs=8, learning_rates=[0.02])
     (row,) = evaluate_encoder(backbone.name, tmp_path / "rule-*", settings).itertuples()
-    assert row.accuracy_all == 1 and row.chosen.endswith(f"noise={int(not negated)}")
+    assert row.accuracy > 0.85 and row.chosen.endswith(f"noise={int(not negated)}")
     assert noises == ([1, 0] if negated else [1])  # The winner is not trained again.

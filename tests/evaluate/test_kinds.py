@@ -144,7 +144,9 @@ def test_a_long_sentence_loses_no_word_and_each_keeps_its_space(tagged, length):
     (windows,) = backbone.windows([task.rows[0].text], by_word=True)
     words = task.rows[0].text.split()
     spaced = [words[0], *(f" {word}" for word in words[1:])]
-    own = backbone.tokenizer(spaced, add_special_tokens=False).input_ids
+    own = transformers.AutoTokenizer.from_pretrained(tagged[0])(
+        spaced, add_special_tokens=False
+    ).input_ids
     expected = [
         next(i for i in ids if backbone.tokenizer.convert_ids_to_tokens(i) != "Ġ") for ids in own
     ]

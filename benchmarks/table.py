@@ -10,7 +10,7 @@ from benchmarks.harness import RESULTS
 ROOT = RESULTS.parents[1]
 QUESTIONS = {
     "Is the encoder worth using?": ["encoder"],
-    "How good is a router made from it?": ["router"],
+    "How good is a router made from it?": ["router", "windows"],
     "How fast is pretraining?": ["laptop", "step", "gpu"],
     "How soon does `fast` learn, and why?": ["learning", "recipe"],
     "How good are the tokenizers?": ["fertility", "tables"],

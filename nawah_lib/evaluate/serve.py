@@ -37,7 +37,6 @@ from nawah_lib.runs.publish import finish_publishing, publishing_file
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
 ANSWERS = ["prediction", "confidence", "rejected", "windows"]
-_MULTI_LABEL = "multi_label_classification"
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
@@ -69,15 +68,16 @@ class Predictor:
         if WINDOWS_KEY in self.config:
             return Windowing(**self.config[WINDOWS_KEY])
         how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
-        several = (
-            self.config.get("problem_type") == _MULTI_LABEL
-            or len(self.config.get("id2label", "ab")) < 2
-        )
-        return (
-            replace(how, combine="max" if several else "surest")
-            if is_classifier(self.config)
-            else how
-        )
+        if not is_classifier(self.config):
+            return how
+        # With one logit, or one for each of several labels, there is no softmax to be sure by.
+        apart = self.multi_label or len(self.config.get("id2label", ())) == 1
+        return replace(how, combine="max" if apart else "surest")
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether a text may have several labels."""
+        return self.config.get("problem_type") == "multi_label_classification"
 
     def _read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
         pair = not isinstance(texts[0], str)
@@ -102,12 +102,11 @@ class Predictor:
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
         if filled.any():
             logits[filled], windows[filled] = self._read([*compress(texts, filled)])
-        multi_label = self.config.get("problem_type") == _MULTI_LABEL
         threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
         # The weights hold the temperature already.
-        confidence, rejected = calibration.Calibration(1, threshold, multi_label).judge(logits)
+        confidence, rejected = calibration.Calibration(1, threshold, self.multi_label).judge(logits)
         answers = labels[logits.argmax(axis=1)]
-        if multi_label:
+        if self.multi_label:
             answers = [SEVERAL.join(labels[row > 0]) for row in logits]
         columns = answers, confidence * filled, rejected | ~filled, windows
         return pd.DataFrame(dict(zip(ANSWERS, columns, strict=True)))

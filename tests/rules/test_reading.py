@@ -46,12 +46,13 @@ def spying():
     """Give `predict` a classifier that only notes the texts which reach it."""
     seen, config = [], {"architectures": ["BertForSequenceClassification"]}
 
-    def run(texts):
-        seen.extend(texts)
-        return np.zeros((len(texts), 2), np.float32)
+    class Spy(serve.Predictor):
+        def _read(self, texts):
+            seen.extend(text.strip() for text in texts)  # As its tokenizer would
+            return np.zeros((len(texts), 2), np.float32), np.ones(len(texts), int)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(serve, "load_predictor", lambda _: serve.Predictor("spy", config, run))
+        patch.setattr(serve, "load_predictor", lambda _: Spy("spy", config, None, 0, 8, None))
         yield seen
 
 
@@ -91,7 +92,7 @@ class Entries:
 
     def tasks(self, path, **options):
         (task,) = load_tasks(task_files(path), **options)
-        return [(row.text, task.written(i)) for i, row in enumerate(task.rows)]
+        return [(row.text.strip(), task.written(i)) for i, row in enumerate(task.rows)]
 
     def predict(self, path, **options):
         with spying() as seen:

@@ -105,7 +105,9 @@ def time_tokenizers(folder: Path, corpus: Corpus, bins: Path) -> tuple[float, fl
 def time_gigatoken(folder: Path, corpus: Corpus) -> float:
     import gigatoken
 
-    tokenizer = gigatoken.Tokenizer(folder / "tokenizer.json")
+    spec = json.loads((folder / "tokenizer.json").read_bytes())
+    # It has no NFKC, so it is spared the normal form.
+    tokenizer = gigatoken.Tokenizer.from_json(json.dumps(spec | {"normalizer": None}))
     source = gigatoken.JsonlFileSource([*chain.from_iterable(corpus.values())])
     return seconds(lambda: tokenizer.encode_files(source))
 
@@ -160,7 +162,7 @@ def main() -> None:
         "bare gigatoken encode_files": (
             bare,
             0.7,
-            "The peer, already loaded, leaves ids in memory and writes nothing.",
+            "The peer, already loaded, does not normalise, and writes nothing.",
         ),
     }
     rows = []

@@ -148,8 +148,7 @@ def _measure(
     """Write the tables and the figure, on texts that do not leak, and return their metrics."""
     texts, notes = dict(held_out), []
     for language, found in leaks.items():
-        clean = found.judged if language in settings.valid_corpora else ~found.leaked
-        texts[language] = list(compress(texts[language], clean)) or texts[language]
+        texts[language] = list(compress(texts[language], ~found.leaked)) or texts[language]
         if found.count or found.looked_at < 1:
             said = found.describe(f"held-out {language_name(language)} texts")
             notes.append(f"{said} The figures are on {len(texts[language]):,} of them.")

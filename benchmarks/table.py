@@ -14,7 +14,13 @@ QUESTIONS = {
     "How fast is pretraining?": ["laptop", "step", "gpu"],
     "How soon does `fast` learn, and why?": ["learning", "recipe"],
     "How good are the tokenizers?": ["fertility", "tables"],
-    "How fast is text made into bins and shards?": ["encode", "encode_scaling", "normal_form", "split", "overlap"],
+    "How fast is text made into bins and shards?": [
+        "encode",
+        "encode_scaling",
+        "normal_form",
+        "split",
+        "overlap",
+    ],
     "Does the n-gram memory help, and what does it cost?": [
         *("ngram_ablation", "ngram_speed", "ngram_serving")
     ],

@@ -25,6 +25,7 @@ from nawah_lib.tokenizer.folder import (
     vocabulary_size,
     warn_of_unknown,
 )
+from nawah_lib.tokenizer.normal_form import has_first_space
 from nawah_lib.training.models import load_auto_tokenizer, load_masked_model, loading
 
 _BLOCK = 2**21  # Tokens that are written again at a time
@@ -72,7 +73,8 @@ def as_start_reads(
             save_auto_tokenizer(tokenizer, partial)
     if (wanted := tokenizer_fingerprint(folder)) == (given := tokenizer_fingerprint(maker)):
         return sources, maker
-    if not isinstance(load_tokenizer(maker).decoder, decoders.ByteLevel):
+    made_with = load_tokenizer(maker)
+    if not (has_first_space(made_with) or isinstance(made_with.decoder, decoders.ByteLevel)):
         raise InputError(
             f"{maker}: this tokenizer made the bins and cannot give their text back, and {name} "
             f"has another. Give 01_tokenizer that one as `tokenizer`: {folder}."

@@ -7,6 +7,7 @@ Sweeps, `nawah compare`, 05's ablation and reports of several runs all go throug
     plot_comparison(summary)
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -16,19 +17,32 @@ import pandas as pd
 
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
-from nawah_lib.verdicts import Estimate, Scores, by_model, difference, interval, mean_loss
+from nawah_lib.verdicts import (
+    MAX_SEEDS,
+    SEEDS,
+    Estimate,
+    Scores,
+    by_model,
+    difference,
+    interval,
+    mean_loss,
+    needed_to_settle,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-LOSS = "held-out loss"
-"""A metric whose name starts so is in nats, and lower is better. Any other is a proportion."""
+LOSS, BITS = "held-out loss", "bits_per_byte"
+"""For a metric whose name starts with one of these, lower is better. Any other is a proportion."""
 LOSS_AXIS = "Loss (nats per token)"
+NO_EFFECT, NOT_RANKED, INCONCLUSIVE = "no effect", "not ranked", "inconclusive"
 SUMMARY = [
     *("arm", "metric", "mean", "mean_low", "mean_high"),
     *("difference", "difference_low", "difference_high", "against", "seeds", "in_verdict"),
+    *("finding", "seeds_needed", "times_the_rows_needed"),
 ]
+_LOSS_UNITS = {LOSS: "nats a token", BITS: "bits a byte"}
 
 
 @dataclass(frozen=True)
@@ -63,11 +77,18 @@ def loss_metric(
     return Metric(name, scores, in_verdict, columns)
 
 
-def compare(metrics: Sequence[Metric], baseline: str | None = None) -> pd.DataFrame:
+def compare(
+    metrics: Sequence[Metric],
+    baseline: str | None = None,
+    *,
+    weights: Mapping[str, Any] | None = None,
+    objectives: Mapping[str, Any] | None = None,
+) -> pd.DataFrame:
     """Set each arm against `baseline`, or else the first, seed by seed.
 
     Returns a row for each metric and arm, where `difference` is the arm minus the baseline. The
-    intervals of all the differences that the verdict reads hold together at 95%.
+    intervals of all the differences that the verdict reads hold together at 95%. `weights` and
+    `objectives` identify what each arm ended with and trained on, for the column `finding`.
     """
     differences = [max(0, len(metric.scores) - 1) for metric in metrics]
     read = sum(n for n, metric in zip(differences, metrics, strict=True) if metric.in_verdict)
@@ -77,17 +98,41 @@ def compare(metrics: Sequence[Metric], baseline: str | None = None) -> pd.DataFr
         comparisons = read if metric.in_verdict else sum(differences)
         against = next(iter(metric.scores), "") if baseline is None else baseline
         for arm, models in metric.scores.items():
-            scores = by_model(models)
-            row = {"arm": arm, "metric": metric.name, **interval(scores).columns("mean")}
+            row = {"arm": arm, "metric": metric.name, **interval(by_model(models)).columns("mean")}
             if arm != against and against in metric.scores:
-                base = by_model(metric.scores[against])
-                # Fine-tuning seeds are the runs only where there is one model, and do not pair.
-                gap = difference(scores, base, paired=len(models) > 1, comparisons=comparisons)
-                row |= {**gap.columns("difference"), "against": against}
+                known = ""
+                if weights and weights[arm] == weights[against]:
+                    known = NO_EFFECT
+                elif objectives and objectives[arm] != objectives[against] and _unit(metric.name):
+                    known = NOT_RANKED  # A masked loss favours the arm that trained on just that.
+                row |= {**_judge(metric, arm, against, comparisons, known), "against": against}
             row |= {"seeds": len(models), "in_verdict": metric.in_verdict}
             rows.append({**row, **metric.columns})
     names = dict.fromkeys([*SUMMARY, *(name for row in rows for name in row)])
     return pd.DataFrame(rows, columns=list(names)).astype({"in_verdict": bool})
+
+
+def _unit(metric: str) -> str:
+    """Return the unit of a loss; "" for a proportion."""
+    return next((unit for name, unit in _LOSS_UNITS.items() if metric.startswith(name)), "")
+
+
+def _judge(metric: Metric, arm: str, against: str, comparisons: int, known: str) -> dict[str, Any]:
+    """Return the columns of one difference. `known` is a finding that needs no interval."""
+    own, base = by_model(metric.scores[arm]), by_model(metric.scores[against])
+    # Fine-tuning seeds are the runs only where there is one model, and do not pair.
+    several = len(metric.scores[arm]) > 1
+    gap = difference(own, base, paired=several, comparisons=comparisons)
+    if known or not gap.sign:
+        finding = known or INCONCLUSIVE
+    elif several:
+        finding = "better" if (gap.sign < 0) == bool(_unit(metric.name)) else "worse"
+    else:
+        finding = "higher" if gap.sign > 0 else "lower"
+    row = {**gap.columns("difference"), "finding": finding}
+    if finding == INCONCLUSIVE and several:
+        row["seeds_needed"], row["times_the_rows_needed"] = needed_to_settle(own, base, comparisons)
+    return row
 
 
 def findings(summary: pd.DataFrame) -> list[str]:
@@ -100,82 +145,103 @@ def findings(summary: pd.DataFrame) -> list[str]:
     if seeds == 1:
         scope = (
             f"The 95% intervals leave out the chance in pretraining{together}. One seed describes "
-            "these models only, and says nothing of the methods: run 3 or more."
+            f"these models only, and says nothing of the methods: run {SEEDS}."
         )
     else:
         scope = (
             f"The 95% intervals count the held-out rows and {seeds} pretraining seeds{together}. "
             "They hold for this text, model size and length of training."
         )
-    return [*map(_finding, read.itertuples()), scope]
+        if seeds < SEEDS:
+            scope += f" {seeds} seeds miss many differences that the usual {SEEDS} would find."
+    return [*dict.fromkeys(f"{row.arm}: {_finding(row)}" for row in read.itertuples()), scope]
 
 
 def _finding(row: Any) -> str:
+    if row.finding == NO_EFFECT:
+        return f"your change had no effect: it ended with the same weights as {row.against}."
     gap = Estimate(row.difference, row.difference_low, row.difference_high, row.seeds > 1)
-    if row.metric.startswith(LOSS):
-        spec, unit, is_better = "+.3f", "nats a token", gap.sign < 0
-    else:
-        gap, spec, unit, is_better = gap.percent(), "+.1f", "points", gap.sign > 0
-    if gap.sign and not all(float(f"{end:{spec}}") for end in (gap.low, gap.high)):
+    unit, spec = _unit(row.metric), "+.3f"
+    if not unit:
+        gap, unit, spec = gap.percent(), "points", "+.1f"
+    if not all(float(f"{end:{spec}}") for end in (gap.low, gap.high)):
         spec = "+.2g"  # An end would be rounded to zero.
-    if not gap.sign:
-        words = f"no difference from {row.against} in {row.metric}"
-    elif gap.general:
-        words = f"{'better' if is_better else 'worse'} than {row.against} in {row.metric}"
-    else:
-        level = "higher" if gap.sign > 0 else "lower"
-        words = f"this one model has a {level} {row.metric} than that of {row.against}"
-    return f"{row.arm}: {words}, {gap:{spec}} {unit}."
+    amount = f"{gap:{spec}} {unit}."
+    if row.finding == NOT_RANKED:
+        return (
+            f"not ranked by {row.metric}, since it has another objective than {row.against}. "
+            f"The difference is {amount} Name tasks to rank them."
+        )
+    if row.finding == INCONCLUSIVE:
+        return f"inconclusive against {row.against} in {row.metric}, {amount}{_remedy(row)}"
+    if gap.general:
+        return f"{row.finding} than {row.against} in {row.metric}, {amount}"
+    return f"this one model has a {row.finding} {row.metric} than that of {row.against}, {amount}"
+
+
+def _remedy(row: Any) -> str:
+    seeds, times = row.seeds_needed, row.times_the_rows_needed
+    if math.isnan(seeds):
+        return ""
+    if math.isinf(seeds):
+        return f" So small a difference would take over {MAX_SEEDS} seeds to settle."
+    rows = f" and {times:,.0f} times as many held-out rows" if times > 1 else ""
+    return f" About {seeds:.0f} seeds{rows} would settle a difference of this size."
 
 
 def plot_comparison(summary: pd.DataFrame) -> "Figure":
     """Show each arm's mean and its difference from the baseline, for each metric of the verdict.
 
-    If the arms differ in one number, which `varied` names, they are drawn against its `value`.
+    With the columns `varied` and `value`, the arms are drawn against the value of what `varied`
+    names. Those with the same `series`, if there is such a column, share a line.
     """
     metrics = list(summary[summary.in_verdict.astype(bool)].groupby("metric", sort=False))
     if not metrics:
         raise InputError("No arm finished all its runs, so there is nothing to draw.")
     figure, grid = new_figure(len(metrics), 2, (9.4, 0.4 + 2.8 * len(metrics)), squeeze=False)
     for (means, gaps), (metric, rows) in zip(grid, metrics, strict=True):
-        name = str(metric)
-        scale, unit, gap = (
-            (1, "nats a token", "nats") if name.startswith(LOSS) else (100, "%", "points")
-        )
-        _plot_arms(means, rows, "mean", scale, series_style(0))
-        _plot_arms(gaps, rows, "difference", scale, series_style(1))
-        means.set(ylabel=f"Mean ({unit})")
+        name, unit = str(metric).replace("_", " "), _unit(str(metric))
+        _plot_arms(means, rows, "mean", 1 if unit else 100)
+        _plot_arms(gaps, rows, "difference", 1 if unit else 100)
+        means.set(ylabel=f"Mean ({unit or '%'})")
         means.set_title(plain(name[0].upper() + name[1:]), fontsize="medium")
-        gaps.set(ylabel=f"Difference ({gap})")
+        gaps.set(ylabel=f"Difference ({unit or 'points'})")
         gaps.set_title(plain(f"Against {rows.arm[rows.against.isna()].iloc[0]}"), fontsize="medium")
         gaps.axhline(0, color="black", linewidth=0.8)
+    if len(lines := grid[0, 0].lines) > 1:
+        figure.legend(handles=list(lines), loc="outside right upper", frameon=False)
     seeds = int(summary.seeds.iloc[0])
     figure.supxlabel(f"Bars are 95% intervals; {seeds} seed{'s' * (seeds > 1)}", fontsize="small")
     return figure
 
 
-def _plot_arms(
-    axes: "Axes", rows: pd.DataFrame, column: str, scale: float, style: dict[str, Any]
-) -> None:
-    numeric = "value" in rows
-    rows = rows.sort_values("value") if numeric else rows
-    places = rows.value.to_numpy(float) if numeric else np.arange(len(rows))
-    low, high = (scale * rows[f"{column}_{end}"].to_numpy(float) for end in ("low", "high"))
-    finite = np.isfinite(low)
-    axes.vlines(places[finite], low[finite], high[finite], style["color"])
-    values = scale * np.nan_to_num(rows[column].to_numpy(float))
-    axes.plot(places, values, linestyle="-" if numeric else "", linewidth=0.8, **style)
-    if not numeric:
+def _plot_arms(axes: "Axes", rows: pd.DataFrame, column: str, scale: float) -> None:
+    values = rows.get("value", rows.arm)
+    numeric = "value" in rows and values.dtype.kind in "iuf" and values.notna().all()
+    places, labels = (values, None) if numeric else values.map(str).factorize()
+    rows = rows.assign(place=places, series=rows.get("series", "")).sort_values("place")
+    for index, (series, own) in enumerate(rows.groupby("series", sort=False)):
+        style, at = series_style(index), own.place.to_numpy(float)
+        low, high = (scale * own[f"{column}_{end}"].to_numpy(float) for end in ("low", "high"))
+        finite = np.isfinite(low)
+        axes.vlines(at[finite], low[finite], high[finite], style["color"])
+        heights = scale * np.nan_to_num(own[column].to_numpy(float))
+        line = "-" if numeric else ""
+        axes.plot(at, heights, linestyle=line, linewidth=0.8, label=plain(str(series)), **style)
+    if "varied" in rows:
+        axes.set_xlabel(plain(rows.varied.iloc[0]))
+    if labels is not None:
         slant: dict[str, Any] = {"rotation": 20, "ha": "right"}
-        labels = [plain(arm) for arm in rows.arm]
-        axes.set_xticks(places, labels, **(slant if len("".join(labels)) > 36 else {}))
-        axes.set_xlim(-0.5, len(rows) - 0.5)
+        crowded = len("".join(labels)) > 36
+        axes.set_xticks(range(len(labels)), map(plain, labels), **(slant if crowded else {}))
+        axes.set_xlim(-0.5, len(labels) - 0.5)
         return
-    if places.min() > 0 and places.max() >= 4 * places.min():
+    ticks = rows.place.unique()
+    if ticks.min() > 0 and ticks.max() >= 4 * ticks.min():
         axes.set_xscale("log")
+    if len(ticks) <= 6 and ticks.max() < 10**6:  # More or longer labels would overlap.
         axes.set_xticks([], minor=True)
-    axes.set_xticks(places, [f"{value:g}" for value in places])
-    axes.set_xlabel(plain(rows.varied.iloc[0]))
+        axes.set_xticks(ticks, [f"{value:g}" for value in ticks])
 
 
 def plot_curves(

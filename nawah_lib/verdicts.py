@@ -36,6 +36,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 ERROR_RATE = 0.05
+SEEDS, MAX_SEEDS = 5, 100  # Of each arm. Three miss about half of the gains that five find.
+_POWER = 0.84  # So many standard errors more, and a true difference is found four times in five.
 
 Floats = NDArray[np.float64]
 
@@ -70,7 +72,7 @@ class Estimate:
 
     @property
     def sign(self) -> int:
-        """1 or -1 if the whole interval lies on that side of zero; else 0, for no difference."""
+        """1 or -1 if the whole interval lies on that side of zero; else 0: inconclusive."""
         return int(self.low > 0) - int(self.high < 0)
 
     def percent(self) -> "Estimate":
@@ -245,6 +247,30 @@ def difference(
     low, high = min(value, value - bias) - margin, max(value, value - bias) + margin
     limit = 1.0 if first.proportion else math.inf
     return Estimate(value, max(low, -limit), min(high, limit), general)
+
+
+def needed_to_settle(first: Scores, second: Scores, comparisons: int = 1) -> tuple[float, float]:
+    """Return how many paired seeds would show a difference like this, four times in five.
+
+    The second number is how many times as many test rows it would take; 1 if these will do. Both
+    are rough, since they trust the difference and the spread that a few runs gave. They are
+    infinite where it would take over `MAX_SEEDS` seeds.
+    """
+    gaps = first.values - second.values
+    size, deviation = abs(float(gaps.mean())), math.sqrt(_variance(gaps))
+    # With the seeds' spread taken away, the interval's near end leaves the rows' margin.
+    steady = replace(first, values=second.values + gaps.mean())
+    ends = difference(steady, second, paired=True, comparisons=comparisons)
+    rows = max(ends.high - ends.value, ends.value - ends.low)
+    if size and math.isfinite(rows):
+        # Where seeds alone cannot settle it, the rows get half of the variance that is allowed.
+        for times in (1, math.ceil(2 * (rows / size) ** 2) or 1):
+            for seeds in range(len(gaps) + (times == 1), MAX_SEEDS + 1):
+                error = deviation / math.sqrt(seeds)
+                margin = math.hypot(rows / math.sqrt(times), _critical(seeds, comparisons) * error)
+                if margin + _POWER * error < size:
+                    return seeds, times
+    return math.inf, math.inf
 
 
 def untrained_runs(seeds: int) -> int:

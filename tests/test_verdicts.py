@@ -8,6 +8,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from nawah_lib.stages.tables.results import boundary_f1
 from nawah_lib.verdicts import (
+    SEEDS,
     Estimate,
     accuracy,
     against_untrained,
@@ -16,6 +17,7 @@ from nawah_lib.verdicts import (
     interval,
     macro_f1,
     mean_loss,
+    needed_to_settle,
     untrained_runs,
 )
 
@@ -302,6 +304,34 @@ def test_a_difference_in_boundary_f1_covers_the_truth(rng, words):
 
     false_claims, coverage = rate(trial)
     assert false_claims <= 0.07 and coverage >= 0.9
+
+
+def test_the_default_seeds_claim_no_effect_under_one_time_in_twenty(rng):
+    def trial():
+        pairs = arms(rng, 1000, SEEDS, [0.7, 0.7]), losses(rng, 200, SEEDS, [6, 6])
+        return [claims(difference(*pair, paired=True)) for pair in pairs]
+
+    assert rate(trial, 2000).max() <= 0.05
+
+
+@pytest.mark.parametrize("gain", [0.3, 0.6, 1.0])
+def test_the_seeds_that_would_settle_a_difference_are_those_of_a_power_analysis(gain):
+    gaps = gain + np.array([-1.0, 0, 1])  # A deviation of 1, and rows that add nothing
+    runs = [mean_loss(np.tile(one[:, None], 9), np.ones(9)) for one in (gaps, 0 * gaps)]
+    seeds, times = needed_to_settle(*runs)
+    power = stats.nct.sf(stats.t.ppf(0.975, seeds - 1), seeds - 1, gain * np.sqrt(seeds))
+    assert times == 1 and 0.79 < power < 0.85
+
+
+def test_a_difference_that_the_rows_hide_takes_more_rows_and_none_is_never_settled():
+    def runs(copies):
+        rows = np.tile([-1.0, 1.0], 8 * copies)
+        return [mean_loss([one] * 3, np.ones(len(rows))) for one in (rows + 0.2, 0 * rows)]
+
+    _, times = needed_to_settle(*runs(1))
+    signs = [difference(*runs(copies), paired=True).sign for copies in (times // 4, times)]
+    assert signs == [0, 1]
+    assert needed_to_settle(runs(1)[1], runs(1)[1]) == (np.inf, np.inf)
 
 
 def test_a_true_gain_of_six_points_is_found(rng):

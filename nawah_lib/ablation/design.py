@@ -10,6 +10,7 @@ from nawah_lib.ngram.layout import SHAPE_FIELDS, MemoryConfig, NGramLayout
 from nawah_lib.pretrain.recipes import RECIPES, Recipe, checked_options
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import Settings, StageSettings, as_list
+from nawah_lib.verdicts import SEEDS
 
 Listed = BeforeValidator(as_list)
 Orders = Annotated[list[int], Listed]
@@ -76,8 +77,9 @@ class Design(StageSettings):
     max_steps: int = Field(
         40, ge=1, le=10**8, description="Steps of each run; at equal time the controls take more"
     )
-    seeds: SeedCount | Seeds = Field(
-        3, description="How many seeds each arm is trained with, or a list of them"
+    seeds: SeedCount | Seeds | None = Field(
+        3,
+        description="Seeds for each arm, or a list; None for 5, or those of a stored study",
     )
     models: Annotated[list[Literal["masked", "causal"]], Listed] = Field(
         ["masked", "causal"], min_length=1, description="Which models to train"
@@ -135,7 +137,7 @@ class Design(StageSettings):
         """Return the seeds with which each arm is trained."""
         if isinstance(self.seeds, list):
             return self.seeds
-        return [(self.seed + number) % 2**32 for number in range(self.seeds)]
+        return [(self.seed + number) % 2**32 for number in range(self.seeds or SEEDS)]
 
     def arm(self, name: str) -> Arm:
         """Return an arm's changes. `MEMORIES` have none."""
@@ -150,6 +152,16 @@ class Design(StageSettings):
             scale = scale.get(name if name in CONTROLS else "full", 1.0)
         muon = recipe.muon_learning_rate and scale * recipe.muon_learning_rate
         return replace(recipe, learning_rate=scale * recipe.learning_rate, muon_learning_rate=muon)
+
+    def rates_note(self) -> str:
+        """Say where the arms' learning rates came from, since the study does not tune them."""
+        model, arms = self.models[0], (*MEMORIES, *self.arms)
+        if len({self.recipe(model, arm).learning_rate for arm in arms}) > 1:
+            return "The arms' learning rates are the ones given; this study did not tune them."
+        return (
+            "The learning rates were not tuned: all arms have the same, which may suit one more "
+            "than another. rate_scale gives each its own."
+        )
 
     def memory(self, model: str, name: str) -> MemoryConfig:
         """Return an arm's memory. By default it joins the second layer."""

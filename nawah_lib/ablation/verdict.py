@@ -38,7 +38,11 @@ def compare_arms(losses: pd.DataFrame) -> pd.DataFrame:
         loss_metric(rows, f"{LOSS} ({model}, equal {budget})", model=model, budget=budget)
         for (model, budget), rows in losses[whole].groupby(["model", "budget"], sort=False)
     ]
-    return compare(metrics, NAMES["full"]).reindex(columns=[*SUMMARY, "model", "budget"])
+    # The runs' weights are not kept, but only the same ones give the same loss on every chunk.
+    runs = losses[losses.budget == "tokens"].groupby("arm").loss
+    weights = {arm: arm for arm in losses.arm} | {arm: own.tolist() for arm, own in runs}
+    summary = compare(metrics, NAMES["full"], weights=weights if "chunk" in losses else None)
+    return summary.reindex(columns=[*SUMMARY, "model", "budget"])
 
 
 def gains(runs: pd.DataFrame, losses: pd.DataFrame) -> pd.DataFrame:
@@ -57,9 +61,13 @@ def gains(runs: pd.DataFrame, losses: pd.DataFrame) -> pd.DataFrame:
 
 
 def conclude(
-    runs: pd.DataFrame, losses: pd.DataFrame, passes: float, remarks: Sequence[str] = ()
+    runs: pd.DataFrame,
+    losses: pd.DataFrame,
+    passes: float,
+    remarks: Sequence[str] = (),
+    rates: str = "",
 ) -> str:
-    """Say what the runs show, and at what scale; `passes` is over the training text."""
+    """Say what the runs show, and at what scale and `rates`; `passes` is over the text."""
     table, lines = gains(runs, losses), list(remarks)
     if table.empty:
         return "\n".join(lines)
@@ -81,4 +89,4 @@ def conclude(
     scale = f"The memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes."
     if passes > 1:
         scale += " Tables can memorise text that repeats, which counts against them."
-    return "\n".join([*lines, "", f"{scope} {scale}"])
+    return "\n".join([*lines, "", f"{scope} {scale} {rates}".strip()])

@@ -254,5 +254,11 @@ def build_upstream(steps: Sequence[Step]) -> None:
                     "manifest.json to have it built with the defaults."
                 )
             say(f"{need}: building it first.")
+            if not made and "vocab_size" in (values := step.settings.parameters()):
+                say(
+                    f"This is a new tokenizer of {values['vocab_size']:,} entries, on "
+                    f"{values['corpora'] or 'the embedded sample'}. What is not given comes from "
+                    f"01 as last saved and params/{values['profile']}, and not from another run."
+                )
             with headless(None):  # The notebook that asks has no part in it.
                 entry_function(step.stage)(step.settings)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nawah_lib.bins.overlap import Leaks
-from nawah_lib.comparison import LOSS, Metric, compare, findings, loss_metric, plot_comparison
+from nawah_lib.comparison import BITS, LOSS, Metric, compare, findings, loss_metric, plot_comparison
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
 from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.manifest import Manifest
@@ -20,6 +20,9 @@ from nawah_lib.stages.pretrain.results import held_out_text, seconds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SIZES = ("parameters", "steps", "tokens", "flops", "training_seconds")  # Columns of `runs`
+_OBJECTIVE = ("mask", "loss", "text_loss", "encoder")  # Those of a method's functions that set it
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Run:
     seed: int
     folder: Path  # Its run_dir
     result: Manifest | None  # None if it diverged
+    bits: pd.DataFrame | None = None  # Each held-out document's `language`, `bits` and `bytes`
 
 
 @dataclass(frozen=True)
@@ -41,30 +45,59 @@ class Study:
     runs: pd.DataFrame  # A row for each arm and seed
     results: dict[str, list[Manifest]]  # Each arm's finished runs, in the order of the seeds
     folder: Path
+    changed: Sequence[str] = ()  # The columns of `runs` that say how the arms differ
 
-    def plot(self) -> "Figure":
-        """Draw the metrics that the verdict reads."""
-        return plot_comparison(self.summary)
+    def plot(self, x: str | None = None, by: str | Sequence[str] | None = None) -> "Figure":
+        """Draw the metrics that the verdict reads against `x`, with a line for each value of `by`.
+
+        Each names a changed setting, or `parameters`, `tokens`, `flops` or `training_seconds`.
+        By default, `x` is the first number that the arms differ in, and `by` is what else does.
+        """
+        done = self.runs[self.runs.arm.isin(self.summary.arm)]
+        if done.empty:
+            return plot_comparison(self.summary)
+        arms = done.groupby("arm", sort=False)
+        table = arms[["seed", *self.changed]].first().drop(columns="seed")
+        numbers = [name for name in table if table[name].dtype.kind in "iuf"]
+        numbers = [name for name in numbers if table[name].notna().all()]
+        table = table.join(arms[list(_SIZES)].mean())
+        if not (x := x or next(iter(numbers), None)):
+            return plot_comparison(self.summary.drop(columns=["varied", "value"], errors="ignore"))
+        lines = [by] if isinstance(by, str) else list(by or ())
+        if unknown := [name for name in (x, *lines) if name not in table]:
+            raise InputError(f"The runs have no {unknown[0]!r}. {nearest(unknown[0], [*table])}")
+        if by is None:  # A size follows from the numbers, so they make no lines of their own.
+            lines = [n for n in self.changed if n != x and (x in self.changed or n not in numbers)]
+            if lines and not (table.duplicated(x).any() or table.duplicated(lines).any()):
+                lines = []  # They change together with `x`, so each line would be one point.
+        series = {arm: ", ".join(f"{n}={table.at[arm, n]}" for n in lines) for arm in table.index}
+        places = {"value": self.summary.arm.map(table[x]), "series": self.summary.arm.map(series)}
+        return plot_comparison(self.summary.assign(varied=x, **places))
 
     def __repr__(self) -> str:
         return self.verdict
 
 
 def compare_runs(
-    runs: Sequence[Run], folder: Path, varied: tuple[str, Mapping[str, float]] | None = None
+    runs: Sequence[Run],
+    folder: Path,
+    changes: Mapping[str, Mapping[str, Any]] | None = None,
+    notes: Sequence[str] = (),
 ) -> Study:
     """Set each arm against the first that finished all its seeds, in all that they share.
 
-    `varied` names the one number that the arms differ in, and gives each arm's value.
+    `changes` maps each setting that the arms differ in to each arm's value. `notes` join the
+    verdict.
     """
     results = {run.arm: [r.result for r in runs if r.result and r.arm == run.arm] for run in runs}
     diverged = [run.arm for run in runs if not run.result]
     arms = {arm: own for arm, own in results.items() if arm not in diverged}
-    metrics, notes = _metrics(arms) if arms else ([], [])
-    summary = compare(metrics)
-    if varied:
-        summary = summary.assign(varied=varied[0], value=summary.arm.map(varied[1]))
-    lines = [*findings(summary), *notes]
+    bits = [run for run in runs if run.arm in arms and run.bits is not None]
+    metrics, missing = _metrics(arms, bits) if arms else ([], [])
+    weights = {arm: [*map(_weights, own)] for arm, own in arms.items()}
+    objectives = {arm: _objective(own[0]) for arm, own in arms.items()}
+    summary = compare(metrics, weights=weights, objectives=objectives)
+    lines = [*findings(summary), *_twins(weights), *notes, *missing]
     for arm in dict.fromkeys(diverged):
         count, total = diverged.count(arm), diverged.count(arm) + len(results[arm])
         lines.append(f"{arm}: diverged in {count} of {total} runs, so it is not compared.")
@@ -72,7 +105,34 @@ def compare_runs(
         lines += _caveats(arms, by_loss=metrics[0].name == LOSS)
     table = pd.DataFrame([_row(run, results[run.arm], metrics) for run in runs])
     table["folder"] = [portable(run.folder) for run in runs]
-    return Study(summary, "\n".join(filter(None, lines)), table, results, folder)
+    changed = {(f"{n} (setting)" if n in table else n): v for n, v in (changes or {}).items()}
+    for place, (name, values) in enumerate(changed.items(), 3):
+        table.insert(place, name, table.arm.map(values))
+        if len(changed) == 1 and table[name].dtype.kind in "iuf" and table[name].notna().all():
+            summary = summary.assign(varied=name, value=summary.arm.map(values))
+    return Study(summary, "\n".join(filter(None, lines)), table, results, folder, [*changed])
+
+
+def _weights(result: Manifest) -> list[str]:
+    """Return the digests of a run's saved tensors, or its folder if it saved none."""
+    files = result.outputs.items()
+    digests = [one for name, one in sorted(files) if name.endswith(".safetensors")]
+    return digests or [str(result.folder)]
+
+
+def _twins(weights: Mapping[str, Any]) -> Iterator[str]:
+    """Name the arms that ended as an earlier one did. `findings` has those of the baseline."""
+    for arm, own in weights.items():
+        first = next(other for other in weights if weights[other] == own)
+        if first not in (arm, next(iter(weights))):
+            yield f"{arm}: your change had no effect: it ended with the same weights as {first}."
+
+
+def _objective(result: Manifest) -> list[Any]:
+    """Return what a run was trained to do. A rate of masking only tunes an objective."""
+    recipe = result.metrics.get("recipe", {})
+    texts = recipe.get("text_weight") and [recipe["text_weight"], recipe["masked_weight"]]
+    return [*map(result.functions.get, _OBJECTIVE), texts or None, result.settings.get("teacher")]
 
 
 def _vary(results: Sequence[Manifest], read: Callable[[Manifest], Any]) -> bool:
@@ -107,7 +167,9 @@ def predictions_path(result: Manifest) -> Path:
     ) / "predictions.csv"
 
 
-def _metrics(arms: Mapping[str, Sequence[Manifest]]) -> tuple[list[Metric], list[str]]:
+def _metrics(
+    arms: Mapping[str, Sequence[Manifest]], bits: Sequence[Run]
+) -> tuple[list[Metric], list[str]]:
     """Return what can be compared, and a note on what cannot."""
     results = [one for own in arms.values() for one in own]
     if _vary(results, libraries):
@@ -119,16 +181,18 @@ def _metrics(arms: Mapping[str, Sequence[Manifest]]) -> tuple[list[Metric], list
     no_loss, notes = why_losses_differ(results), []
     if not (no_loss or all((one.folder / "heldout.csv").is_file() for one in results)):
         no_loss = "not every run kept its losses chunk by chunk"
-    if no_loss:
-        notes.append(f"Held-out losses are not compared: {no_loss}.")
+    if len(bits) == len(results):
+        metrics += _by_language(_document_bits(bits), BITS)
+    elif no_loss:
+        notes.append(f"Held-out losses are not compared, and share no plot: {no_loss}.")
     else:
-        metrics += _loss_metrics(arms)
+        metrics += _by_language(_chunk_losses(arms), LOSS)
     scored = [predictions_path(one).is_file() for one in results]
     if all(scored) and not _vary(results, lambda r: r.inputs.get("tasks", {}).get("fingerprint")):
         for found in _task_metrics(arms):
             notes += [found] if isinstance(found, str) else []
             metrics += [found] if isinstance(found, Metric) else []
-    elif any(scored) or no_loss:
+    elif any(scored) or not metrics:
         notes.append(
             "Scores on tasks are not compared: the runs were not scored on the same tasks."
         )
@@ -144,22 +208,33 @@ def _stacked(
     return pd.concat(tables, ignore_index=True), len(runs)
 
 
-def _loss_metrics(arms: Mapping[str, Sequence[Manifest]]) -> Iterator[Metric]:
-    """Yield the last step's loss on the chunks that every run scored, and that of each language."""
+def _chunk_losses(arms: Mapping[str, Sequence[Manifest]]) -> pd.DataFrame:
+    """Return the last step's loss on the chunks that every run scored."""
     table, runs = _stacked(arms, lambda one: one.table("heldout").query("step == step.max()"))
     chunks = table.groupby(["language", "chunk", "masked_tokens"], sort=False)
     table = table.assign(chunk=chunks.ngroup(), seed=table.run, tokens=table.masked_tokens)
-    table = table[chunks.run.transform("size") == runs]
+    return table[chunks.run.transform("size") == runs]
+
+
+def _document_bits(runs: Sequence[Run]) -> pd.DataFrame:
+    """Return the same table for bits per byte: a document is a chunk, and a byte a token."""
+    tables = [run.bits.assign(arm=run.arm, seed=run.seed) for run in runs if run.bits is not None]
+    table = pd.concat(tables).query("bytes > 0").reset_index(names="chunk")
+    return table.assign(loss=table.bits / table.bytes, tokens=table.bytes)
+
+
+def _by_language(table: pd.DataFrame, name: str) -> Iterator[Metric]:
+    """Yield a loss over all languages, which the verdict reads, and that of each."""
     if len(table):
-        yield loss_metric(table, rows=len(table) // runs)
+        yield loss_metric(table, name, rows=table.chunk.nunique())
     for language, rows in table.groupby("language", sort=False):
         if len(rows) < len(table):
-            name = f"{LOSS}, {language_name(str(language))}"
-            yield loss_metric(rows, name, in_verdict=False, rows=len(rows) // runs)
+            own = f"{name}, {language_name(str(language))}"
+            yield loss_metric(rows, own, in_verdict=False, rows=rows.chunk.nunique())
 
 
 def _task_metrics(arms: Mapping[str, Sequence[Manifest]]) -> Iterator[Metric | str]:
-    """Yield each test's scores, without the rows that leak if they are many, and notes on them."""
+    """Yield each test's scores, without the rows that leak, and notes on them."""
     text = dict.fromkeys([*TEST, "label", "prediction"], str)
     table, runs = _stacked(
         arms, lambda one: with_text_answers(read_csv(predictions_path(one), dtype=text))
@@ -172,9 +247,9 @@ def _task_metrics(arms: Mapping[str, Sequence[Manifest]]) -> Iterator[Metric | s
                 "Give the task a test split of its own."
             )
             continue
-        leaks, truth = Leaks(by_row.leaked.any().to_numpy(bool)), by_row.label.first()
-        share, is_judged = leaks.count / len(truth), bool(leaks.judged.any())
-        truth = truth[leaks.judged] if is_judged else truth
+        leaked, truth = by_row.leaked.any().astype(bool), by_row.label.first()
+        share, is_judged = float(leaked.mean()), not leaked.all()
+        truth = truth[~leaked] if is_judged else truth
         if share:
             used = f"{len(truth):,} rows are scored" if is_judged else "no verdict"
             yield f"{name}: {share:.1%} leaks; {used}."
@@ -200,19 +275,13 @@ def _caveats(arms: Mapping[str, Sequence[Manifest]], by_loss: bool) -> Iterator[
     first = {arm: own[0] for arm, own in arms.items()}
     results = list(first.values())
     parts = {name: v for one in results for name, v in one.metrics.get("left_out", {}).items()}
-    if any(one.metrics["recipe"][name] != parts[name] for one in results for name in parts):
-        short = [arm for arm, one in first.items() if one.metrics.get("left_out")]
-        yield (
-            f"{' and '.join(short)} could not take the recipe's {', '.join(parts)}. That is one "
-            "more difference between the arms, and may outweigh the others. To make all arms "
-            f"alike in it, set recipe_options to {parts}."
-        )
+    parts = {n: v for n, v in parts.items() if any(m.metrics["recipe"][n] != v for m in results)}
     if {True, False} <= {one.metrics.get("sampled_softmax") for one in results}:
-        sampled = [arm for arm, one in first.items() if one.metrics.get("sampled_softmax")]
+        parts["sampled_softmax_fraction"] = 0.0
+    if parts:
         yield (
-            f"The softmax was sampled only in {' and '.join(sampled)}: that depends on a step's "
-            "labels and on the vocabulary's size. To make all arms alike in it, set "
-            "recipe_options to {'sampled_softmax_fraction': 0}."
+            f"The models differ in the recipe's {', '.join(parts)} as well, which may outweigh "
+            f"the other differences. To make them alike in it, set recipe_options to {parts}."
         )
     everything = [one for own in arms.values() for one in own]
     scored = [one.table("downstream") for one in everything if "downstream.csv" in one.outputs]
@@ -223,13 +292,6 @@ def _caveats(arms: Mapping[str, Sequence[Manifest]], by_loss: bool) -> Iterator[
             "the runs. To make them alike in it, set layers in task_options."
         )
     if by_loss:
-        if any(
-            one.functions.keys() & {"mask", "loss"} or "texts" in one.metrics for one in results
-        ):
-            yield (
-                "Held-out loss is plain cross-entropy under the default masks, which favours arms "
-                "that trained on just that. Name tasks to judge another objective by its uses."
-            )
         yield results[0].metrics.get("leaks", "")
     for table in scored[:1]:  # What one run knows of leaks is the same for all.
         if "unpaired" in table and table.unpaired.any():
@@ -243,11 +305,14 @@ def _row(run: Run, finished: Sequence[Manifest], metrics: Sequence[Metric]) -> d
     row = {"arm": run.arm, "seed": run.seed, "state": "diverged"}
     if not (result := run.result):
         return row
+    trained = result.metrics.get("trained_parameters", result.metrics["parameters"])
     place = [one.folder for one in finished].index(result.folder)
     return {
         **row,
         "state": "made by other code" if result.mark() else "done",
         **{one.name: one.scores[run.arm][place].mean for one in metrics if run.arm in one.scores},
-        **{name: result.metrics[name] for name in ("parameters", "steps")},
+        **{name: result.metrics.get(name, 0) for name in ("parameters", "steps", "tokens")},
+        # A multiplication and an addition for each weight, once forward and twice backward
+        "flops": 6.0 * trained * result.metrics.get("tokens", 0),
         "training_seconds": round(seconds(result.metrics), 1),
     }

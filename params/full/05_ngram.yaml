@@ -12,3 +12,4 @@ max_steps: 4000
 rate_scale: 0.5
 holdout_chunks: 512
 survey_tokens: 10000000
+seeds: null

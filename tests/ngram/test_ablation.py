@@ -230,11 +230,15 @@ def test_own_arms_are_recorded_and_appear_in_the_tables_figure_and_verdict(small
     assert list(table.index) == ["none", "one_row", "the $ame", "a/b", "ruined"]
     assert table.gain["the $ame"] == 0 != table.gain["a/b"]
     assert table.gain.isna().tolist() == [False] * 4 + [True]
-    assert "the $ame: " in words and "ruined: diverged" in words
+    assert "the $ame: your change had no effect" in words and words.count("no effect") == 1
+    assert "rates were not tuned" in words and "ruined: diverged" in words
     assert result.metrics["arms"]["a/b"] == {"orders": [2], "edit": "add_a_layer"}
     labels = plot_ablation(result.table("chunks")).axes[0].get_xticklabels()
     assert [label.get_text() for label in labels[3:]] == [r"the \$ame", "a/b"]
     assert run_ablation(small, arms=own).made == result.made
+    unset = small.replace(seeds=None)
+    assert run_ablation(unset, arms=own).made == result.made
+    assert unset.replace(force=True).with_seeds().seeds == 5
     for other in ({"edit": halve_the_output, "orders": 2}, {"edit": add_a_layer, "orders": 3}):
         with pytest.raises(InputError, match="arm a/b.*force"):
             run_ablation(small, arms=own | {"a/b": other})

@@ -434,10 +434,10 @@ def test_a_loss_that_hardly_moved_is_no_finding(short_run, tmp_path):
     assert result.metrics["held_out_loss_after"] == pytest.approx(
         result.table("eval").loss.iloc[-1]
     )
-    assert "no difference is shown" in loss_verdict(result.metrics)[0]
+    assert "inconclusive" in loss_verdict(result.metrics)[0]
     for change, words in [
         ({"value": 0.3, "low": 0.1, "high": 0.5, "general": False}, "rose from"),
-        ({"value": -0.3, "low": -0.7, "high": 0.1, "general": False}, "no difference"),
+        ({"value": -0.3, "low": -0.7, "high": 0.1, "general": False}, "inconclusive"),
         (None, "no finding"),
     ]:
         assert words in loss_verdict(result.metrics | {"held_out_change": change})[0]

@@ -6,6 +6,7 @@ import nbformat
 import pytest
 
 from nawah_lib.pipeline.kernel import execute_notebook
+from nawah_lib.pipeline.project import notebook_defaults
 from nawah_lib.runs.csvfile import read_csv
 from tests.onebit.oracles import save_random_model
 from tests.pipeline.conftest import ROOT
@@ -32,8 +33,8 @@ def folder(tmp_path_factory):
 def check(run_dir, seeds):
     """The arm's own function must have reached its weights."""
     runs = read_csv(max(run_dir.glob("sweep/*/runs.csv"), key=lambda path: path.stat().st_mtime))
-    assert runs.state.tolist() == ["done"] * 2 * seeds
-    assert runs["held-out loss"].nunique() == 2 * seeds
+    assert runs.state.tolist() == ["done"] * runs.arm.nunique() * seeds
+    assert runs["held-out loss"].nunique() == len(runs) > seeds
 
 
 def test_whole_word_masking_runs_in_a_kernel(folder):
@@ -45,6 +46,15 @@ def test_whole_word_masking_runs_in_a_kernel(folder):
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert any("2 pretraining seeds" in output.get("text", "") for output in outputs)
     check(folder / "run", 2)
+
+
+def test_each_example_has_a_folder_of_its_own():
+    sweeping = [
+        path
+        for path in ROOT.glob("notebooks/examples/*.ipynb")
+        if "sweep(" in path.read_text("utf-8")
+    ]
+    assert len({notebook_defaults(path)["run_dir"] for path in sweeping}) == len(sweeping) >= 4
 
 
 def run_cells(path, folder, **parameters):
@@ -61,8 +71,8 @@ def run_cells(path, folder, **parameters):
 @pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
 @pytest.mark.usefixtures("no_drawing")
 def test_the_other_examples_run(path, folder):
-    values = run_cells(path, folder)
-    assert "could not take" not in values["study"].verdict
+    values = run_cells(path, folder, widths=[16, 32])
+    assert "differ in the recipe" not in values["study"].verdict
     check(folder / "run", 1)
 
 
@@ -98,8 +108,13 @@ def test_the_first_experiment_runs(tmp_path, monkeypatch, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    exec(code.replace('"quick")', '"smoke").replace(max_steps=2, num_layers=1)'), {})
+    exec(
+        code.replace('"quick")', '"smoke").replace(max_steps=2, num_layers=1)').replace(
+            "arms)", "arms, 2)"
+        ),
+        {},
+    )
     forms = re.findall(r"^\| `(pairs: .*?)`", page, re.MULTILINE)
     printed = capsys.readouterr().out
-    assert len(forms) == 3 and sum(form in printed for form in forms) == 1
-    check(tmp_path / "outputs/smoke", 3)
+    assert len(forms) == 5 and sum(form in printed for form in forms) == 1
+    check(tmp_path / "outputs/smoke", 2)

@@ -1,5 +1,6 @@
 """Sweeps of a tiny model, trained in this process."""
 
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -13,13 +14,17 @@ from nawah_lib import (
     InputError,
     Method,
     PretrainSettings,
-    bert,
+    TokenizerSettings,
+    build_tokenizer,
     mask_tokens,
     prepare,
     run_pretraining,
     sweep,
 )
+from nawah_lib.comparison import plot_comparison
 from nawah_lib.corpus.sample import sample_tasks
+from nawah_lib.experiments import requests
+from nawah_lib.experiments.arms import checked_arms
 from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.kernel import NotebookError
 from nawah_lib.pretrain.recipes import RECIPES
@@ -69,11 +74,12 @@ def scaled(tokens, rate, vocabulary, rng, scale):
     return mask_tokens(tokens, scale * rate, vocabulary, rng)
 
 
-def test_identical_arms_give_no_difference_on_one_text_that_is_built_first(tmp_path):
+def test_identical_arms_have_no_effect_on_one_text_that_is_built_first(tmp_path):
     settings = PretrainSettings(run_dir=tmp_path, profile="smoke", device="cpu", **TINY)
     name = "<script>توأم</script>"
     study = sweep(settings, {"=baseline": {}, name: {}}, seeds=2)
-    assert study.verdict.startswith(f"{name}: no difference from =baseline in held-out loss")
+    assert study.verdict.startswith(f"{name}: your change had no effect")
+    assert "2 seeds miss" in study.verdict
     assert not re.search("better|worse", study.verdict)
     assert study.summary.difference.dropna().tolist() == [0, 0, 0]
     assert study.runs.seed.tolist() == [1234, 1235] * 2
@@ -87,7 +93,7 @@ def test_identical_arms_give_no_difference_on_one_text_that_is_built_first(tmp_p
     assert read_csv(study.folder / "runs.csv").arm.tolist() == study.runs.arm.tolist()
     assert "\n'=baseline," in (study.folder / "summary.csv").read_text("utf-8")
     page = (study.folder / "comparison.html").read_text("utf-8")
-    assert "no difference" in page and "<script" not in page
+    assert "no effect" in page and "<script" not in page
     assert not [
         one
         for one in study.folder.glob("*.*")
@@ -116,27 +122,79 @@ def test_a_true_effect_is_found_and_a_diverging_baseline_is_survived(tiny, train
     assert not re.search("better|worse", one)
 
 
+def roformer(settings, vocabulary, dropout=0.0):
+    from transformers import RoFormerConfig, RoFormerForMaskedLM
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    shape |= {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    shape |= {"vocab_size": vocabulary.size, "pad_token_id": vocabulary.specials.pad}
+    return RoFormerForMaskedLM(RoFormerConfig(intermediate_size=64, **shape))
+
+
+def recipes(study, part):
+    return [own[0].metrics["recipe"][part] for own in study.results.values()]
+
+
+def test_every_arm_gets_the_parts_of_the_recipe_that_all_can_take(tiny, trained):
+    arms = {"BERT": {}, "rotary": {"method": Method(model=partial(roformer, dropout=0.2))}}
+    arms["asks"] = {"recipe_options": {"neighbour_heads": True}}
+    study = sweep(tiny, arms, seeds=1)
+    assert recipes(study, "neighbour_heads") == [False, False, True] and len(trained()) == 3
+    assert recipes(study, "unigram_bias") == [True] * 3
+    assert "rotary cannot take the recipe's neighbour_heads, so it is off in BERT" in study.verdict
+    assert "'dropout': 0.2" in study.verdict  # Its own model chose that.
+    assert study.runs.method.tolist() == ["default", "model roformer", "default"]
+
+
 @pytest.mark.release
-def test_parts_of_the_recipe_that_one_arm_cannot_take_count_as_a_difference(tiny):
-    def with_dropout(settings, vocabulary):
-        return bert(settings.replace(recipe_options={"dropout": 0.2}), vocabulary)
-
-    arms = {"baseline": {}, "mine": {"method": Method(model=with_dropout)}}
-    verdict = sweep(tiny, arms, seeds=1).verdict
-    assert "mine could not take the recipe's dropout" in verdict
-    assert "set recipe_options to {'dropout': 0.2}" in verdict
-    alike = tiny.replace(recipe_options={"dropout": 0.2})
-    assert "could not take" not in sweep(alike, arms, seeds=1).verdict
-
-
-@pytest.mark.release
-def test_a_mask_rate_that_turns_the_sampled_softmax_off_counts_as_a_difference(tiny, monkeypatch):
+def test_a_mask_rate_that_turns_the_sampled_softmax_off_does_so_for_all(tiny, monkeypatch):
     room = load_data(tiny).vocabulary.size // 2 - 40  # A step has 19 labels, or 64.
     monkeypatch.setitem(RECIPES, "fast", replace(RECIPES["fast"], sampled_softmax_ids=room))
     arms = {f"{rate:.0%}": {"recipe_options": {"mask_rate": rate}} for rate in (0.15, 0.5)}
-    assert "softmax was sampled only in 15%:" in sweep(tiny, arms, seeds=1).verdict
-    alike = tiny.replace(recipe_options={"sampled_softmax_fraction": 0})
-    assert "softmax" not in sweep(alike, arms, seeds=1).verdict
+    study = sweep(tiny, arms, seeds=1)
+    assert not any(own[0].metrics["sampled_softmax"] for own in study.results.values())
+    assert "off in 15%" in study.verdict and "differ in the recipe" not in study.verdict
+
+
+@pytest.mark.release
+def test_tokenizers_are_compared_on_the_same_documents_that_none_trained_on(tiny, trained):
+    arms = {"large": {}, "small": {"vocab_size": 300}, "small twin": {"vocab_size": 300}}
+    own = read_manifest(tiny.folder.with_name("01_tokenizer"))
+    study = sweep(tiny, arms, seeds=1)
+    assert set(study.summary.metric[study.summary.in_verdict]) == {"bits_per_byte"}
+    assert study.runs.vocab_size.tolist() == [1024, 300, 300]
+    assert "small twin: your change had no effect" in study.verdict
+    tables = [read_csv(next(m.folder.parent.glob("bits-*.csv"))) for [m] in study.results.values()]
+    assert tables[0].bytes.equals(tables[1].bytes) and not tables[0].bits.equals(tables[1].bits)
+    expected = [table.bits.sum() / table.bytes.sum() for table in tables]
+    assert study.runs.bits_per_byte.tolist() == pytest.approx(expected)
+
+    parent = study.folder.with_name("tokenizers")
+    held_out = next(parent.glob("held-out-*")).read_text().splitlines()
+    assert len(homes := list(parent.glob("vocab_size=*"))) == 2 and len(held_out) == len(tables[0])
+    for home in homes:
+        data = load_data(tiny.replace(run_dir=home))
+        bins = [one.read(0, len(one)).tolist() for one in data.stream.sources.values()]
+        text = " ".join(data.tokenizer.decode_batch(bins))
+        starts = [data.tokenizer.encode(json.loads(line)["text"]).ids[:20] for line in held_out]
+        assert not [one for one in data.tokenizer.decode_batch(starts) if one in text]
+    trained()
+    assert sweep(tiny, arms, seeds=1).summary.equals(study.summary) and not trained()
+    assert read_manifest(own.folder) == own
+
+
+@pytest.mark.release
+def test_a_second_run_dir_says_that_its_tokenizer_is_new_and_why_the_curves_do_not_meet(
+    tiny, capsys
+):
+    build_tokenizer(TokenizerSettings(run_dir=f"{tiny.run_dir}-first", vocab_size=300))
+    for name in ("first", "second"):
+        prepare(settings := tiny.replace(run_dir=f"{tiny.run_dir}-{name}", tasks=[]))
+        result = run_pretraining(settings)
+    assert result.runs().run.nunique() == 1
+    said = capsys.readouterr().out
+    assert said.count("new tokenizer of 1,024") == 1
+    assert "run-first, made with another tokenizer" in said
 
 
 def test_leaked_chunks_are_named_and_a_text_that_all_leaks_is_refused(tiny, trained, tmp_path):
@@ -159,8 +217,9 @@ def test_named_tasks_score_the_finished_models_on_the_same_rows(tiny, trained, t
     options = {"seeds": 1, "epochs": 0}
     study = sweep(tiny.replace(tasks=tmp_path / "mine.csv", task_options=options), TWINS, seeds=2)
     assert not trained()
-    assert "twin: no difference from baseline in probe accuracy on mine" in study.verdict
+    assert study.verdict.count("twin: your change had no effect") == 1
     assert "allow for 2 comparisons" in study.verdict
+    assert study.results["twin"][0].settings["task_options"]["layers"] > 1000
     scored = study.results["twin"][1].table("downstream").set_index("method").accuracy.probe
     assert study.runs["probe accuracy on mine"][3] == pytest.approx(scored)
 
@@ -174,7 +233,9 @@ def test_named_tasks_score_the_finished_models_on_the_same_rows(tiny, trained, t
         ({"holdout_seed": 1}, "holdout_seed decides"),
         ({"seed": 1}, "seed decides the whole sweep"),
         ({"tasks": sample_tasks()}, "tasks decides"),
-        ({"vocab_size": 500}, "vocab_size would change the tokenizer"),
+        ({"vocab_size": 5}, "vocab_size"),
+        ({"deduplicate": True}, "deduplicate decides the text"),
+        ({"tokenizer_dir": "elsewhere"}, "give the arm `tokenizer`"),
         ({"num_layer": 2}, "Did you mean 'num_layers'"),
         ({"recipe_options": {"mask_rate": 7}}, "mask_rate"),
         ({"chunks_per_step": 10**5}, "a step takes 100,000"),
@@ -227,7 +288,7 @@ def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command
     own = run_pretraining(tiny.replace(max_steps=1, tasks=[]))
     vary = ["--vary", "recipe_options.weight_decay", "[0.1, 0.1, 1e30]", "--seeds", 1]
     printed = command("04", *vary, "-p", "recipe_options", "{mask_rate: 0.4}")
-    assert "weight_decay=0.1 again: no difference from weight_decay=0.1" in printed
+    assert "weight_decay=0.1 again: your change had no effect" in printed
     assert "diverged in 1 of 1" in printed
     summary = read_csv(next(own.folder.parent.glob("sweep/weight_decay*/summary.csv")))
     assert {"arm", "metric", "mean", "difference", "difference_low", "difference_high"} < {*summary}
@@ -237,11 +298,81 @@ def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command
     assert "would replace" in command("01", "04", *vary, "-p", "vocab_size", 500, status=1)
 
 
+@pytest.mark.release
+def test_two_lists_make_a_grid_that_is_drawn_against_any_setting_or_size(
+    command, tiny, monkeypatch
+):
+    studies = []
+    monkeypatch.setattr(requests, "write_study", lambda study, *_, **__: studies.append(study))
+    vary = [
+        "--vary",
+        "recipe_options.mask_rate",
+        "[0.3, 0.2]",
+        "--vary",
+        "recipe",
+        "[fast, reference]",
+    ]
+    command("04", *vary, "--seeds", 1)
+    [study] = studies
+    runs = study.runs
+    assert runs[["mask_rate", "recipe"]].values.tolist() == [
+        [rate, recipe] for rate in (0.3, 0.2) for recipe in ("fast", "reference")
+    ]
+    assert set(runs.tokens) == {4 * 4 * 32} and (runs.flops == 6 * runs.parameters * 512).all()
+    lines = {line.get_label(): line.get_xydata() for line in study.plot().axes[0].lines}
+    loss = runs["held-out loss"]
+    assert lines["recipe=fast"] == pytest.approx(np.array([[0.2, loss[2]], [0.3, loss[0]]]))
+    assert len(lines) == 2 == len(study.plot("recipe").axes[0].lines)
+    for size in ("parameters", "tokens", "flops"):
+        axes = study.plot(size).axes[0]
+        assert axes.get_xlabel() == size and set(axes.lines[0].get_xdata()) == set(runs[size])
+    with pytest.raises(InputError, match="'flops'"):
+        study.plot("flop")
+
+
+@pytest.mark.release
+def test_a_model_in_the_notebook_levels_the_other_arms_once_it_has_run(command, tiny, monkeypatch):
+    def execute(settings):
+        run_pretraining(settings, Method(model=roformer) if settings.warmup_steps else None)
+
+    monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
+    printed = command("04", "--vary", "warmup_steps", "[0, 1]", "--seeds", 1)
+    assert "so it is off in warmup_steps=0" in printed and "differ in the recipe" not in printed
+    made = map(read_manifest, tiny.folder.parent.glob("sweep/runs/warmup_steps=0-*/*/04_pretrain"))
+    assert sorted(one.metrics["recipe"]["neighbour_heads"] for one in made) == [False, True]
+
+
+@pytest.mark.release
+def test_compare_is_a_sweep_of_alpha_on_bits_per_byte_and_tasks(command, tiny, nawah, tmp_path):
+    texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
+    write_csv(tmp_path / "007.csv", [{"text": text, "label": text[0]} for text in texts])
+    compare = partial(nawah, "compare", *command.args[1:], "--seeds", 1)
+    assert "bits_per_byte" in compare("-p", "tasks", "[]")
+    latest = tiny.folder.with_name("compare") / "comparison.csv"
+    bits = read_csv(latest)
+    assert bits.alpha.tolist() == [0, 1] and bits.bits_per_byte.nunique() == 2
+    said = compare(
+        "-p", "tasks", tmp_path / "007.csv", "-p", "task_options", "{seeds: 1, epochs: 0}"
+    )
+    table = read_csv(latest, dtype={"task": str})
+    assert table[["task", "method", "alpha"]].values.tolist() == [
+        ["007", "probe", a] for a in (0, 1)
+    ]
+    assert table.bits_per_byte.equals(bits.bits_per_byte) and "probe accuracy" in said
+    assert table.difference[1] == pytest.approx(table.accuracy[1] - table.accuracy[0], abs=1e-5)
+    made = [read_manifest(one) for one in sorted(latest.parent.glob("tokenizers/*/01_tokenizer"))]
+    assert [one.settings["alpha"] for one in made] == [0, 1]
+    assert len(list(latest.parent.glob("*_vs_*/comparison.csv"))) == 2
+    assert len(read_csv(latest.with_name("runs.csv"))) == 2
+    assert len(plot_comparison(read_csv(latest.with_name("summary.csv"))).axes) == 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["05", "--vary", "seed", "[1, 2]"], "Only 04_pretrain"),
         (["04", "--vary", "learning_rate", "0.1"], "a list of two values"),
+        (["04", *["--vary", "recipe", "[fast, embed]"] * 2], "given twice"),
         (["04", "--vary", "max_steps", "[1, 2]"], "both -p and --vary"),
         (["04", "--vary", "learning_rat", "[1, 2]"], "Did you mean 'learning_rate'"),
         (["04", "--vary", "task_options.seeds", "[1, 2]"], "recipe_options.FIELD"),
@@ -250,6 +381,11 @@ def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command
 )
 def test_the_command_refuses_a_mistake_in_one_message(command, trained, arguments, message):
     assert message in command(*arguments, status=1) and not trained()
+
+
+def test_an_arms_steps_replace_the_sweeps_minutes(tiny):
+    arms = checked_arms(tiny.replace(max_minutes=9), {"timed": {}, "short": {"max_steps": 2}}, True)
+    assert [arm.settings.max_minutes for arm in arms] == [9, 0]
 
 
 def test_an_arm_whose_own_parameter_could_reach_no_function_is_refused(tiny, trained):
@@ -264,7 +400,7 @@ def test_only_what_is_new_or_changed_trains_and_each_sweep_keeps_its_summary(tin
         return {"baseline": {}, "mine": {"method": Method(mask=partial(scaled, scale=scale))}}
 
     first = sweep(tiny, arms(2), seeds=1)
-    assert trained() == [1234] * 2 and "favours arms" in first.verdict
+    assert trained() == [1234] * 2 and first.verdict.startswith("mine: not ranked")
     assert first.folder.name.startswith("baseline_vs_mine")
     more = sweep(tiny, arms(2), seeds=2)
     assert trained() == [1235] * 2

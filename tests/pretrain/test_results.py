@@ -100,7 +100,7 @@ def test_under_other_code_a_run_resumes_marked_or_starts_again(tiny, force, monk
     assert ("made by other code" in result.mark()) != force
 
 
-def test_a_second_learning_rate_joins_the_first_on_one_plot(tiny):
+def test_a_second_learning_rate_joins_the_first_on_one_plot(tiny, capsys):
     run_pretraining(tiny.replace(run_dir=f"{tiny.run_dir}-beside", learning_rate=0.01))
     run_pretraining(tiny.replace(run_dir=f"{tiny.run_dir}-other-text", holdout_chunks=8))
     first = run_pretraining(tiny).table("eval")
@@ -108,6 +108,8 @@ def test_a_second_learning_rate_joins_the_first_on_one_plot(tiny):
     labels = [f"learning_rate {rate}" for rate in (0.001, 0.002, 0.01)]
     assert [text.get_text() for text in plot_runs(runs).legends[0].texts] == labels
     assert runs[runs.run == labels[1]].loss.tolist() == first.loss.tolist()
+    [why] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Not on")]
+    assert "-other-text" in why and "holdout_chunks" in why
 
 
 def test_seeds_can_share_their_held_out_text(tiny):

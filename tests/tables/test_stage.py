@@ -249,7 +249,7 @@ def test_gold_words_that_steer_are_said_beside_the_result(settings, tmp_path):
     said = "\n".join(result.metrics["conclusion"])
     assert "1 of the 1 Arabic gold words (100.0%)" in said and "Arabic boundary F1" not in said
     assert "1 of the 2 English gold words (50.0%)" in said
-    assert "on 1 gold words" in said and said.count("no difference") == 2
+    assert "on 1 gold words" in said and said.count("inconclusive") == 2
 
 
 def test_the_grid_normalises_and_splits_as_01_did(settings, tmp_path):

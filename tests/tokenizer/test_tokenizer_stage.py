@@ -406,6 +406,6 @@ def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
         table = fertility_of(lengths).merge(differences(lengths), how="left")
         return conclusion(table.assign(leaked_share=leaked), {})
 
-    assert sum("no difference" in verdict(0) for _ in range(100)) >= 93
+    assert sum("inconclusive" in verdict(0) for _ in range(100)) >= 93
     assert "fewer tokens" in verdict(0.2)
     assert "no verdict" in verdict(0.2, leaked=1)

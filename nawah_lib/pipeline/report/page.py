@@ -66,13 +66,16 @@ def write_report(
     return output
 
 
-def write_study(study: "Study", last: str = "", **tables: "pd.DataFrame") -> None:
+def write_study(
+    study: "Study", last: str = "", *, alone: bool = False, **tables: "pd.DataFrame"
+) -> None:
     """Publish runs.csv, summary.csv, comparison.png and .html, and a CSV for each of `tables`.
 
-    `last` is the command that judges the runs once they are there, if a command does.
+    `last` is the command that judges the runs once they are there, if a command does. With
+    `alone` it makes them too, since they read a file that only it writes.
     """
     runs = {public(arm): run_status(m[0].folder.parent) for arm, m in study.results.items() if m}
-    values = _comparison(runs, study, last)
+    values = _comparison(runs, study, last) | {"alone": alone}
     page = _render(runs, made=[one for own in study.results.values() for one in own], **values)
     with publishing(study.folder, "comparison") as out:
         for name, table in {"runs": study.runs, "summary": study.summary, **tables}.items():

@@ -93,7 +93,7 @@ def loss_verdict(metrics: Mapping[str, Any]) -> list[str]:
     shown = change.sign and abs(change.value) >= _LEAST_CHANGE
     verb = "went" if not shown else "fell" if change.sign < 0 else "rose"
     verdict = (
-        f"The held-out loss {verb} {values}{'' if shown else ': no difference is shown'}. This "
+        f"The held-out loss {verb} {values}{'' if shown else ': inconclusive'}. This "
         f"adapter's change is {change:+.3f} nats a token, with its 95% interval over "
         f"{metrics['held_out_sequences']:,} sequences."
     )

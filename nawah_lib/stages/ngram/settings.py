@@ -1,5 +1,6 @@
 """The parameters of 05_ngram: those of the ablation's `Design`, and the text that it reads."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Self
@@ -9,8 +10,11 @@ from pydantic import Field, model_validator
 from nawah_lib.ablation.design import Design
 from nawah_lib.ngram.layout import SHAPE_FIELDS, check_room
 from nawah_lib.runs.machine import require_disk
+from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.publish import WORK
 from nawah_lib.runs.settings import Inputs, Location, Locations, StageSettings
 from nawah_lib.stages.pretrain.settings import MAX_CHUNKS, PretrainSettings
+from nawah_lib.verdicts import SEEDS
 
 SENTENCES = {
     "ar": "تقع مدينة الإسكندرية على ساحل البحر الأبيض المتوسط في شمال مصر.",
@@ -70,6 +74,19 @@ class NGramSettings(Design):
             holdout_chunks=0,  # The study holds out whole documents instead.
             tasks=[],
         )
+
+    def with_seeds(self) -> Self:
+        """Return these settings with `seeds` set. Unset, it leaves a stored study as it is."""
+        if self.seeds is not None:
+            return self
+        records = [
+            json.loads(one.read_bytes()) for one in self.folder.glob(f"{WORK}/*/identity.json")
+        ]
+        records += [made.settings] if (made := read_manifest(self.folder)) else []
+        return self.replace(seeds=records[0]["seeds"] if records and not self.force else SEEDS)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"seeds": self.with_seeds().seeds}
 
     def needs(self) -> tuple[str, ...]:
         return self.pretraining(self.seed).needs()

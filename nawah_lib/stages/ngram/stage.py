@@ -36,6 +36,8 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
     `arms` are like those of the parameter, and may also have `edit`: a function that changes each
     new `NGramMemory` in place.
     """
+    settings.require_current()
+    settings = settings.with_seeds()
     design, pretraining = settings.design(arms), settings.pretraining(settings.seed)
     data = load_data(pretraining)
     # An arm from code is recorded whole as a function, since no parameter will give it again.
@@ -71,7 +73,9 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
         return stage.finish(
             {
                 "headline": _headline(tables["gains"], tables["merges"], text.leaks.share),
-                "conclusion": verdict.conclude(runs, chunks, passes, text.remarks),
+                "conclusion": verdict.conclude(
+                    runs, chunks, passes, text.remarks, design.rates_note()
+                ),
                 "figure": "ablation.png",
                 "saved_model": ablation.saved_model,
                 "arms": {name: _described(design.arm(name)) for name in design.arms},

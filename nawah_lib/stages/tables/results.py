@@ -114,7 +114,7 @@ def conclude(tables: Tables, grid: Grid, gold: Gold, kind: str) -> tuple[Headlin
         said = f"{language} boundary F1 at α 0 is {base.mean:.3f} on {len(words.lexicon):,} {kind}."
         for name, one in [("Aligned", aligned), ("Inverted", inverted)]:
             gap = difference(one, base, comparisons=2 * len(scored))
-            verdict = {-1: "lower", 0: "no difference", 1: "higher"}[gap.sign]
+            verdict = {-1: "lower", 0: "inconclusive", 1: "higher"}[gap.sign]
             said += f" {name}, it is {one.mean:.3f}: {verdict}, {gap:+.3f}."
         sentences.append(said)
     if scored:

@@ -94,5 +94,5 @@ def _verdict(ours: pd.Series, other: pd.Series) -> str:
     if ours.leaked_share == 1 or not np.isfinite(other.difference_low):
         return "no verdict"
     gap = Estimate(other.difference, other.difference_low, other.difference_high, general=False)
-    words = {-1: "fewer tokens", 0: "no difference", 1: "more tokens"}[gap.sign]
+    words = {-1: "fewer tokens", 0: "inconclusive", 1: "more tokens"}[gap.sign]
     return f"{words}, {gap:+.3f}"

@@ -80,6 +80,7 @@ class BpeModel(NamedTuple):
 
     tokens: list[str]
     merges: Numbers
+    source: str = ""  # The folder that it was read from
 
     @classmethod
     def from_pairs(cls, pairs: Numbers) -> Self:

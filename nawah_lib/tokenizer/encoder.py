@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.dictionary import ALPHABET, BpeModel, Numbers, Words
 from nawah_lib.tokenizer.merging import compiled
 
@@ -86,12 +87,18 @@ class Encoded(NamedTuple):
 def encode(model: BpeModel, *lists: Words) -> list[Encoded]:
     """Encode each list of words."""
     single = {token: place for place, token in enumerate(model.tokens) if len(token) == 1}
-    byte_ids = np.array([single[symbol] for symbol in ALPHABET], np.int64)
+    byte_ids = np.array([single.get(symbol, -1) for symbol in ALPHABET], np.int64)
     # At most a third of the rows are in use, which keeps the probes short.
     table = np.full((1 << model.merges.size.bit_length(), 4), _NO_MERGE, np.int32)
     _fill(table, np.ascontiguousarray(model.merges))
     results = []
     for words in lists:
+        # tokenizers would drop such bytes silently, and so flatter the fertility.
+        if (byte_ids < 0).any() and (lost := words.symbols[byte_ids[words.symbols] < 0]).size:
+            raise InputError(
+                f"{model.source}: its vocab.json lacks the byte {ALPHABET[lost[0]]!r}, which the "
+                "words hold. Train it with all 256 bytes as its initial alphabet."
+            )
         result = Encoded(
             np.zeros(len(model.tokens), np.int64),
             np.zeros(len(words.counts), np.int32),

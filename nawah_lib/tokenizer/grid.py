@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 from nawah_lib.runs.errors import InputError
-from nawah_lib.tokenizer.dictionary import ALPHABET, BpeModel
+from nawah_lib.tokenizer.dictionary import BpeModel
 from nawah_lib.tokenizer.folder import compact_json, write_files
 
 GRID_SIZES = [8_192, 16_384, 32_768, 50_256, 100_512]
@@ -91,14 +91,15 @@ def read_folder(folder: Path, size: int) -> BpeModel:
         entries, pairs = models.BPE.read_file(f"{folder}/vocab.json", f"{folder}/merges.txt")
         vocab = {token: place for token, place in entries.items() if place < size}
         merges = [(vocab[left], vocab[right], vocab[left + right]) for left, right in pairs]
-        if sorted(vocab.values()) != list(range(size)) or not vocab.keys() >= set(ALPHABET):
-            raise ValueError(f"it has {len(vocab):,} tokens below that id, or lacks a byte")
+        if sorted(vocab.values()) != list(range(size)):
+            raise ValueError(f"it has {len(vocab):,} tokens below that id")
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(
-            f"{folder}: not a BPE of {size:,} tokens with all 256 bytes ({error!r}). Check its "
+            f"{folder}: not a BPE of {size:,} tokens ({error!r}). Check its "
             "vocab.json and merges.txt, or leave that size out."
         ) from None
-    return BpeModel(sorted(vocab, key=vocab.__getitem__), np.array(merges, np.int64).reshape(-1, 3))
+    tokens = sorted(vocab, key=vocab.__getitem__)
+    return BpeModel(tokens, np.array(merges, np.int64).reshape(-1, 3), str(folder))
 
 
 def sizes_and_corpora(root: Path) -> tuple[list[int], list[str]]:

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,7 +79,8 @@ def add_normalization(tokenizer: Tokenizer) -> bool:
     own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([*_steps(), *own])
     splitter = tokenizer.pre_tokenizer
-    for step in splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]:
+    steps: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
+    for step in steps:
         # "first" means offset 0, where a text whose start was stripped no longer begins.
         if isinstance(step, pre_tokenizers.Metaspace) and step.prepend_scheme == "first":
             step.prepend_scheme = "always"

@@ -159,6 +159,14 @@ def drop_last_token(folder):
     (folder / "vocab.json").write_text(json.dumps(dict(list(vocab.items())[:399])))
 
 
+def test_a_tokenizer_may_lack_a_byte_that_no_word_holds(settings, elsewhere):
+    file = elsewhere / M050 / "vocab.json"
+    vocab = json.loads(file.read_bytes())
+    file.write_text(json.dumps({"<unk>" if k == "ÿ" else k: place for k, place in vocab.items()}))
+    table = build_tables(settings.replace(tokenizers_dir=elsewhere)).table("table_a")
+    assert table.fertility.min() >= 1
+
+
 def drop_a_byte(folder):
     vocab = json.loads((folder / "vocab.json").read_bytes())
     vocab = {"<unk>" if token == "e" else token: place for token, place in vocab.items()}

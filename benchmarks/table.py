@@ -11,7 +11,7 @@ ROOT = RESULTS.parents[1]
 QUESTIONS = {
     "Is the encoder worth using?": ["encoder"],
     "How good is a router made from it?": ["router", "windows"],
-    "How fast is pretraining?": ["laptop", "step", "gpu"],
+    "How fast is pretraining?": ["laptop", "step", "methods", "gpu"],
     "How soon does `fast` learn, and why?": ["learning", "recipe"],
     "How good are the tokenizers?": ["fertility", "tables"],
     "How fast is text made into bins and shards?": [

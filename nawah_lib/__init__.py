@@ -25,7 +25,7 @@ _MODULES = {
     "stages.tables.settings": ["TablesSettings"],
     "stages.tables.stage": ["build_tables"],
     "pretrain.method": [
-        *("IGNORE", "Method", "as_batch"),
+        *("IGNORE", "Method", "as_batch", "masked_logits", "train_step"),
         *("bert", "mask_tokens", "masked_loss", "contrastive_loss", "recipe_optimizers"),
     ],
     "pipeline.plan": ["prepare"],

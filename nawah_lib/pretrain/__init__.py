@@ -7,6 +7,7 @@ _MODULES = {
     "recipes": ["Recipe", "DISTIL", "EMBED", "FAST", "REFERENCE"],
     "model": ["build_model", "first_position"],
     "method": ["train_step"],
+    "checks": ["Checked"],
     "job": ["PretrainJob"],
     "heldout": ["masked_score"],
     "texts": ["retype", "short_texts"],

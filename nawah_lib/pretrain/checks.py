@@ -1,5 +1,9 @@
 """Check what a method's functions return, and find the parts of a recipe that cannot apply."""
 
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -7,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from nawah_lib.pretrain.data import Data, Ids
-from nawah_lib.pretrain.method import Method
+from nawah_lib.pretrain.data import Data, Ids, Vocabulary
+from nawah_lib.pretrain.method import Method, step_for
 from nawah_lib.pretrain.model import (
     first_position,
     output_bias,
@@ -18,29 +22,43 @@ from nawah_lib.pretrain.model import (
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.checkpoints import History
+from nawah_lib.training.job import Batch
 
+_OF_TRAINING = set(History.COLUMNS) - {"loss"}
 WHY_LEFT_OUT = {
-    "neighbour_heads": "needs BERT's position table, untrained",
-    "frozen_sinusoids_fraction": "needs BERT's position table, untrained",
+    "neighbour_heads": "needs BERT's position table, untrained, in Method's model itself",
+    "frozen_sinusoids_fraction": "needs BERT's position table, untrained, in Method's model itself",
     "word_table": "needs BERT's layout, untrained",
     "unigram_bias": "needs an untrained output bias",
-    "sampled_softmax_fraction": "needs the fused forward pass",
+    "sampled_softmax_fraction": "needs a plain output layer, and a loss that reads the model's own",
+    "muon_learning_rate": "reaches the layers of Method's model, and not those of its encoder",
     "dropout": "is set by the model's own config",
 }
 
 
-def left_out(recipe: Recipe, model: Any, loses_sampling: bool) -> dict[str, Any]:
-    """Return the recipe's fields that cannot apply to a model, with the values that do."""
+def trains_encoder_apart(model: Any, encoder: Any) -> bool:
+    """Tell whether the encoder is a second transformer that trains, as ELECTRA's is."""
+    ours = set(map(id, model.base_model.parameters()))
+    others = {id(p) for p in model.parameters() if p.requires_grad} - ours
+    return any(id(p) in others for p in encoder.base_model.parameters())
+
+
+def left_out(recipe: Recipe, model: Any, apart: bool, own: Collection[str]) -> dict[str, Any]:
+    """Return the recipe's fields that cannot apply to a model, with the values that do.
+
+    `apart` is `trains_encoder_apart`, and `own` names the user's functions.
+    """
     used: dict[str, Any] = {}
     trained = bool(model.name_or_path)  # No initialiser may overwrite loaded weights.
-    if trained or not takes_neighbour_heads(model):
+    if apart and "optimizers" not in own:
+        used["muon_learning_rate"] = None
+    if trained or apart or not takes_neighbour_heads(model):
         used |= {"neighbour_heads": False, "frozen_sinusoids_fraction": 0.0}
     if trained or output_bias(model) is None:
         used["unigram_bias"] = False
     if trained or not takes_word_table(model):
         used["word_table"] = False
-    if loses_sampling:
-        used["sampled_softmax_fraction"] = 0.0
     # The function that builds a model sets its dropout.
     used["dropout"] = max((m.p for m in model.modules() if isinstance(m, nn.Dropout)), default=0.0)
     return {name: value for name, value in used.items() if value != getattr(recipe, name)}
@@ -63,6 +81,115 @@ def check_method(method: Method, recipe: Recipe) -> None:
                 f"Method's {name} would have no effect, because this recipe's {weight} is 0. "
                 "Raise that in recipe_options, or leave the function out."
             )
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Calls a method's functions as a run does, and refuses what they should not return."""
+
+    method: Method
+
+    def model(self, settings: Any, data: Data) -> Any:
+        """Return a new model that fits the data."""
+        check_model(model := self.method.model(settings, data.vocabulary), data)
+        return model
+
+    def mask(
+        self,
+        tokens: Ids,
+        rate: float,
+        vocabulary: Vocabulary,
+        rng: np.random.Generator,
+        step: int = 0,
+        whole: bool = True,
+    ) -> tuple[Ids, Ids]:
+        """Return corrupted tokens and labels, of which a `whole` step must have some."""
+        mask = self.method.mask
+        masked = mask(tokens.copy(), rate, vocabulary, rng, **step_for(mask, step))
+        corrupted, labels = _checked_mask(masked, tokens.shape, vocabulary.size)
+        if whole:
+            require_labels(int((labels != IGNORE).sum()))
+        return corrupted, labels
+
+    def loss(self, model: Any, batch: Batch, step: int = 0) -> dict[str, Tensor]:
+        """Return the mean that is trained as "loss", and any others that are logged."""
+        given = self.method.loss(model, batch, **step_for(self.method.loss, step))
+        means = dict(given) if isinstance(given, Mapping) else {"loss": given}
+        mean = means.get("loss")
+        if not (isinstance(mean, Tensor) and mean.ndim == 0 and mean.requires_grad):
+            wanted = "one number, as a tensor with a gradient, or a dict with such a 'loss'"
+            raise _wrong_result("loss", wanted, given if mean is None else mean)
+        return _numbers("loss", means, _OF_TRAINING) | {"loss": mean}
+
+    def optimizers(self, model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
+        """Return optimisers that hold just the model's parameters."""
+        _check_optimizers(model, optimizers := self.method.optimizers(model, recipe))
+        return optimizers
+
+    def schedule(self, step: int, steps: int, recipe: Recipe) -> float:
+        """Return the multiplier of the peak learning rates."""
+        rate = (self.method.schedule or recipe.rate_at)(step, steps)
+        if not _is_number(rate):
+            raise _wrong_result("schedule", "one number", rate)
+        if not 0 <= rate < math.inf:
+            raise InputError(
+                f"Method's schedule gave {rate} at step {step} of {steps}. It multiplies the peak "
+                "learning rates, so keep it finite and at least 0 for any number of steps."
+            )
+        return float(rate)
+
+    def step(self, job: Any, step: int) -> dict[str, Any]:
+        """Train one step, and return its numbers."""
+        return _numbers("step", self.method.step(job, step), _OF_TRAINING)
+
+    def evaluate(self, model: Any, step: int, taken: Collection[str]) -> dict[str, float | None]:
+        """Return the numbers for `eval.csv`, under other names than those `taken`."""
+        given = self.method.evaluate(model, step) if self.method.evaluate else {}
+        numbers = _numbers("evaluate", given, ("step", *taken))
+        return {name: float(x) if math.isfinite(x) else None for name, x in numbers.items()}
+
+    def encoder(self, model: Any) -> Any:
+        """Return the module that is saved and scored."""
+        if not isinstance(encoder := self.method.encoder(model), PreTrainedModel):
+            raise _wrong_result("encoder", "a transformers model", encoder)
+        return encoder
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.ndim == 0)
+
+
+def _numbers(function: str, given: Any, taken: Collection[str]) -> dict[str, Any]:
+    """Return a function's dict of numbers, with copies of its tensors, which may yet change."""
+    wanted = "a dict of names and single numbers"
+    if not isinstance(given, Mapping):
+        raise _wrong_result(function, wanted, given)
+    for name, value in given.items():
+        if not (isinstance(name, str) and _is_number(value)):
+            raise _wrong_result(function, wanted, name, value)
+        if name in taken:
+            raise InputError(f"Method's {function} returned {name!r}, a column of ours. Rename it.")
+    return {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in given.items()}
+
+
+def require_labels(count: int) -> None:
+    """Refuse a step in which Method's `mask` picked nothing."""
+    if not count:
+        raise InputError(
+            "Method's mask picked no token in a whole step, which could then teach nothing. Give "
+            f"a picked token its true id as the label, and only the others IGNORE ({IGNORE})."
+        )
+
+
+def step_tokens(tokens: Any, data: Data) -> Ids:
+    """Return the tokens that Method's `step` chose, if they are ids in the shape of a step."""
+    ids, shape = np.asarray(tokens), (data.chunks_per_step, data.stream.length)
+    if ids.shape != shape or ids.dtype.kind not in "iu":
+        raise InputError(
+            f"Method's step must give job.batches ids of shape {shape}, but it gave {ids.dtype} of "
+            f"shape {ids.shape}. Take them from job.data, which is smaller in the dry step."
+        )
+    return data.checked(ids.astype(np.int64))
 
 
 def check_model(model: Any, data: Data) -> None:
@@ -89,17 +216,16 @@ def check_model(model: Any, data: Data) -> None:
         )
 
 
-def check_loss(mean: Any) -> None:
-    """Refuse what Method's `loss` returned, unless it is one number with a gradient."""
-    if not (isinstance(mean, Tensor) and mean.ndim == 0 and mean.requires_grad):
-        raise _wrong_result("loss", "one number, as a tensor with a gradient", mean)
-
-
-def check_optimizers(model: nn.Module, optimizers: Any) -> None:
+def _check_optimizers(model: nn.Module, optimizers: Any) -> None:
     """Refuse what Method's `optimizers` returned, unless they hold just the model's parameters."""
     listed = isinstance(optimizers, list | tuple) and len(optimizers) > 0
     if not (listed and all(isinstance(one, torch.optim.Optimizer) for one in optimizers)):
         raise _wrong_result("optimizers", "a list of torch optimisers", optimizers)
+    if any("initial_lr" in group for one in optimizers for group in one.param_groups):
+        raise InputError(
+            "Method's optimizers have a scheduler of torch's, whose rates each step would "
+            "overwrite. Give Method(schedule=...) a function of (step, steps) instead."
+        )
     held = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
     if missed := [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in held]:
         raise InputError(
@@ -113,7 +239,7 @@ def check_optimizers(model: nn.Module, optimizers: Any) -> None:
         )
 
 
-def checked_mask(masked: Any, shape: tuple[int, ...], size: int) -> tuple[Ids, Ids]:
+def _checked_mask(masked: Any, shape: tuple[int, ...], size: int) -> tuple[Ids, Ids]:
     """Return what Method's `mask` returned, if it is corrupted tokens and labels of this shape."""
     arrays = [np.asarray(one) for one in masked] if isinstance(masked, tuple | list) else []
     if len(arrays) != 2 or any(one.shape != shape or one.dtype.kind not in "iu" for one in arrays):

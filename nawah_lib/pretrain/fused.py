@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import cross_entropy, dropout, linear
+from torch.nn.functional import cross_entropy, dropout, embedding, linear
 
 from nawah_lib.pretrain.attention import attend
 from nawah_lib.pretrain.data import Ids
-from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.devices import seeded
 from nawah_lib.training.job import Batch
 
@@ -100,6 +100,16 @@ def gather_labels(corrupted: Ids, labels: Ids, static_rate: float | None = None)
 def head_inputs(model: Any, hidden: Tensor, rows: Tensor) -> Tensor:
     """Return the states that the output layer reads, from `encode`'s and a batch's `rows`."""
     return model.cls.predictions.transform(hidden.flatten(0, 1).index_select(0, rows))
+
+
+def output_loss(layer: Any, states: Tensor, batch: Batch) -> Tensor:
+    """Return an output layer's summed loss at a batch's `labels`, among any `candidates` in it."""
+    weight, bias = layer.weight, layer.bias
+    if "candidates" in batch:
+        ids, shifts = batch["candidates"], batch["shifts"]
+        weight = embedding(ids, weight)
+        bias = shifts if bias is None else bias.index_select(0, ids) + shifts
+    return blocked_cross_entropy(states, weight, bias, batch["labels"])
 
 
 def summed_loss(

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from nawah_lib.ngram.layout import MemoryConfig
-from nawah_lib.pretrain.checks import check_method, check_model, checked_mask
+from nawah_lib.pretrain.checks import Checked, check_method, check_model, require_labels
 from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, Ids
 from nawah_lib.pretrain.job import PretrainJob, mask_version
 from nawah_lib.pretrain.lesson import random_targets
@@ -18,6 +17,7 @@ from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import layers_of, patches_of
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.errors import InputError
+from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.dry_step import digest, dry_step, isolated, with_fixed_weights
 
 # Changing any of these would change every stored dry step.
@@ -43,6 +43,9 @@ def method_dry_step(
     check_method(method, recipe)
     with isolated():
         masks = list(_masks(data, recipe, method))
+    require_labels(sum(int((labels != IGNORE).sum()) for _, labels in masks))
+    rates = [Checked(method).schedule(step, _STEPS, recipe) for step in range(_STEPS)]
+    scheduled = {"schedule": float(np.dot(rates, range(1, _STEPS + 1)))} if method.schedule else {}
     length = min(data.stream.length, _LENGTH)
     ids, labels = (np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))
     stream = ChunkStream({"text": ArrayTokens(_text(data).ravel())}, length, seed=0)
@@ -50,8 +53,7 @@ def method_dry_step(
     # A model that copies a word table has layers that add nothing, and so show nothing.
     recipe = replace(recipe, warmup_steps=0, mask_version=1, word_table=False)
     recipe = replace(recipe, texts_per_chunk=_TEXTS // _CHUNKS)
-    # As a loss of one's own, it runs the model's own forward pass, whatever is patched there.
-    method = replace(method, mask=lambda *_: (ids, labels), loss=partial(method.loss))
+    method = replace(method, mask=lambda *_: (ids, labels), schedule=None)
     memory = memory and replace(memory, table_rows=_TABLE_ROWS)
     built: list[Any] = []
 
@@ -73,6 +75,7 @@ def method_dry_step(
             micro_batch=_CHUNKS,
             device=torch.device("cpu"),
             memory=Memory(memory) if memory else None,
+            plain=True,  # The model's own forward pass, whatever is patched there
         )
         if recipe.text_weight:
             made.add_texts(random_targets(small, model.config.hidden_size, _TEXTS), align=False)
@@ -82,7 +85,7 @@ def method_dry_step(
     numbers = dry_step(job)
     patches = [f"{kind.__name__}.{name}" for kind, name, _ in patches_of(built[-1])]
     masked = digest(array for pair in masks for array in pair)
-    return {"patches": ", ".join(sorted(patches)), **numbers, "masks": masked}
+    return {"patches": ", ".join(sorted(patches)), **scheduled, **numbers, "masks": masked}
 
 
 def _text(data: Data) -> Ids:
@@ -101,6 +104,7 @@ def _masks(data: Data, recipe: Recipe, method: Method) -> Iterator[tuple[Ids, Id
     ids = np.append(_text(data), rng.permutation(np.arange(size).repeat(repeats)))
     calls = np.resize(ids, (-(-len(ids) // (rows * length)), rows, length))
     for call, tokens in enumerate(calls):
-        masked = method.mask(tokens, rates[call % 2], data.vocabulary, rng)
-        corrupted, labels = checked_mask(masked, tokens.shape, size)
+        corrupted, labels = Checked(method).mask(
+            tokens, rates[call % 2], data.vocabulary, rng, whole=False
+        )
         yield corrupted.copy(), labels.copy()  # A mask may reuse its arrays.

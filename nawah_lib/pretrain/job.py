@@ -3,21 +3,28 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 from transformers import BertForMaskedLM
 
 from nawah_lib.pretrain import checks, fused
 from nawah_lib.pretrain.data import Data, Ids
+from nawah_lib.pretrain.forward import (
+    QuickForward,
+    count_hooks,
+    evaluating,
+    labelled,
+    showing_attention,
+)
 from nawah_lib.pretrain.heldout import held_out_scores
 from nawah_lib.pretrain.lesson import TextTargets, text_vectors
 from nawah_lib.pretrain.memory import Memory
-from nawah_lib.pretrain.method import Method, as_batch, train_step
+from nawah_lib.pretrain.method import Method, as_batch, masked_logits
 from nawah_lib.pretrain.model import (
     first_position,
     freeze_sinusoids,
@@ -27,14 +34,17 @@ from nawah_lib.pretrain.model import (
 )
 from nawah_lib.pretrain.recipes import Phase, Recipe
 from nawah_lib.pretrain.text_objective import TextObjective
+from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.training import world
-from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
-from nawah_lib.training.job import Batch, Job, Share, map_tensors
+from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.devices import seeded
+from nawah_lib.training.job import Batch, Job, Share, map_tensors, own_share
 
 _BATCH_KEYS = ("input_ids", "position_ids", "labels")
 _LONG_CHUNK = 1024  # From so many tokens, masking each chunk apart costs next to nothing more.
 _MASKS = "masks.json"  # In a checkpoint; without it, the masks are of version 1.
+_QUICK = "quick.json"  # In a checkpoint; without it, a model's own pass computes all logits.
 _FUSING_DEVICES = ("cuda",)  # On a CPU the loss in blocks, which stay in the cache, is faster.
 _TEXT_GROUPS = 4  # The fewest micro-batches of short texts in a process's step
 
@@ -48,8 +58,9 @@ class PretrainJob(Job):
     """Trains `network`, a new model from `method.model`, on a stream of chunks.
 
     The default model and loss take the fused forward pass (`fused`). Anything else runs through
-    its own `forward`. `left_out` maps the parts of the recipe that cannot apply to the values used
-    instead. A `memory` is trained with the model, and so are the texts of `add_texts`.
+    its own `forward`, which `quick` speeds up unless the job is `plain`. `left_out` maps the parts
+    of the recipe that cannot apply to the values used instead.
+    A `memory` is trained with the model, and so are the texts of `add_texts`.
     """
 
     def __init__(
@@ -67,19 +78,27 @@ class PretrainJob(Job):
         compiled: bool = False,
         cuda_graphs: bool = True,
         memory: Memory | None = None,
+        plain: bool = False,
     ) -> None:
         checks.check_model(network, data)
         self.network, self.data, self.method, self.memory = network, data, method, memory
         self.micro_batch, self.bf16, self.compiled = micro_batch, bf16, compiled
         self.texts: TextObjective | None = None
-        stock = not method.own.keys() & {"model", "loss"}
+        self._checked, self._own, self._plain = checks.Checked(method), set(method.own), plain
+        stock = not (plain or self._own & {"model", "loss", "encoder"})
         stock = stock and isinstance(network, BertForMaskedLM) and not patches_of(network)
         self.fused = stock and fused.agrees_with_forward(network)
-        self.leaves_parameters_unused = not self.fused
+        self.leaves_parameters_unused = not self.fused or "step" in self._own
         # With many labels in a step, they alone cover most of the vocabulary.
         labels = recipe.mask_rate * data.chunks_per_step * data.stream.length
         self.can_sample = recipe.sampled_softmax_ids + labels < data.vocabulary.size / 2
-        self.left_out = checks.left_out(recipe, network, self.can_sample and not self.fused)
+        apart = checks.trains_encoder_apart(network, self.encoder)
+        if (apart and recipe.text_weight) or (memory and self.encoder is not network):
+            raise InputError(
+                "Text vectors and ngram_memory are trained in Method's model, so its encoder would "
+                "be saved without them. Leave out one or the other."
+            )
+        self.left_out = checks.left_out(recipe, network, apart, self._own)
         self.recipe = recipe = replace(recipe, **self.left_out)
         self.mask_version = mask_version(recipe, data.stream.length)
         self._sampler, self._frozen_sinusoids = None, False
@@ -91,21 +110,53 @@ class PretrainJob(Job):
             look_at_neighbours(network, recipe.sinusoids)
         if memory:
             memory.attach(network, data, device)
-        optimizers = method.optimizers(network.to(device), recipe)
-        checks.check_optimizers(network, optimizers)
-        super().__init__(network, optimizers, steps, seed=seed)
-        self._forward: Callable[..., Tensor] = fused.encode if self.fused else method.loss
+        super().__init__(
+            network, self._checked.optimizers(network.to(device), recipe), steps, seed=seed
+        )
+        self._step, self._hooks = 0, count_hooks(*network.modules())
+        self._sums: dict[str, Any] = {}  # Of the means that a loss logs, and of their weights
+        self._loss: Any = None  # Of the step so far
+        self._forward: Callable[..., Any] = fused.encode if self.fused else self._checked.loss
         self._whole_loss: Callable[..., Tensor] | None = None
-        if compiled:
-            self._compile(cuda_graphs)
-
-    def _compile(self, cuda_graphs: bool) -> None:
-        dynamic = False if self.device.type == "cuda" else None
-        self._forward = torch.compile(self._forward, dynamic=dynamic)
+        compiler = partial(torch.compile, dynamic=False if device.type == "cuda" else None)
+        self.quick = QuickForward(
+            network, not (self.fused or plain), compiler if compiled else None
+        )
+        if self._sampler and not (self.fused or self._reads_sampled_loss()):
+            self._leave_sampling_out()
+        if compiled and not self.quick.heads:
+            self._forward = compiler(self._forward)
         fixed_shapes = self.fused and not (self.memory or self._sampler)
-        if fixed_shapes and self.device.type in _FUSING_DEVICES:
+        if compiled and fixed_shapes and self.device.type in _FUSING_DEVICES:
             self.graphed, mode = cuda_graphs, "reduce-overhead" if cuda_graphs else None
             self._whole_loss = torch.compile(fused.summed_loss, dynamic=False, mode=mode)
+
+    def _reads_sampled_loss(self) -> bool:
+        """Try the method's loss on two short chunks, as the dry step does."""
+        if not self.quick.heads or "loss" not in self._own:
+            return self.quick.serves(self.network)
+        ids = np.resize(self.data.batch(0)[:2, :128], (2, min(128, self.data.stream.length)))
+        labels = np.where(np.arange(ids.shape[1]) % 4 == 1, ids, IGNORE)
+        batch = self.to_device(self._own_batch(ids, labels, labels, ids.shape[1]))
+        given = {name: batch[name] for name in _BATCH_KEYS}
+        with seeded(0), evaluating(self.network), torch.enable_grad():
+            return self.quick.reads_the_loss(
+                partial(self._checked.loss, self.network, given), batch
+            )
+
+    def _leave_sampling_out(self) -> None:
+        self._sampler, self.left_out["sampled_softmax_fraction"] = None, 0.0
+        self.recipe = replace(self.recipe, **self.left_out)
+
+    @property
+    def encoder(self) -> Any:
+        """The module that is saved and scored."""
+        return self._checked.encoder(self.network)
+
+    @property
+    def has_masked_head(self) -> bool:
+        """Whether the encoder has a masked head that this job trains."""
+        return bool(self.recipe.masked_weight) and self.encoder.get_output_embeddings() is not None
 
     def add_texts(self, targets: TextTargets, align: bool = True) -> None:
         """Also train on short texts, from the first step. `TextObjective` explains `align`."""
@@ -115,81 +166,114 @@ class PretrainJob(Job):
     # The step
 
     def step(self, step: int) -> dict[str, Any]:
-        numbers = train_step(self, step)
+        self._loss = None
+        numbers = self._checked.step(self, step)
+        if self._loss is None:
+            raise InputError(
+                "Method's step never called job.backward(loss), which shares the gradients "
+                "between processes. Call it in place of loss.backward()."
+            )
+        if self.fused and "step" in self._own and count_hooks(*self.model.modules()) > self._hooks:
+            raise InputError(
+                "Method's step added a hook to the model, which the fused forward pass would "
+                "pass over. Add it in Method's model."
+            )
         if self.memory:
             self.memory.tables.update(step, self.recipe.learning_rate * self.multiplier)
-        return numbers
+        return {"loss": self._loss, **self._logged_means(), **numbers}
+
+    def _logged_means(self) -> dict[str, Tensor]:
+        totals: dict[str, Any] = {}
+        for sums in world.gather(self._sums) if "loss" in self._own else ():
+            for name, pair in sums.items():
+                totals[name] = totals.get(name, 0) + pair.to(self.device)
+        return {name: total / count for name, (total, count) in totals.items()}
 
     def rate(self, step: int) -> float:
-        return self.recipe.rate_at(step, self.steps)
+        return self._checked.schedule(step, self.steps, self.recipe)
 
     def phase(self, step: int) -> Phase:
         """Return what kind of step this is."""
         return self.recipe.phase_at(step, self.steps, self.data.stream.length)
 
-    def batches(self, step: int) -> Iterator[Batch]:
+    def batches(self, step: int, tokens: Ids | None = None) -> Iterator[Batch]:
+        """Yield a step's micro-batches. `tokens` [chunks, length] replace `data.batch(step)`."""
+        self._step, self._sums = step, {}
         self._frozen_sinusoids = step < int(self.recipe.frozen_sinusoids_fraction * self.steps)
-        return super().batches(step)
+        if tokens is None:
+            return super().batches(step)
+        return self._each(
+            step, own_share(self.prepare(step, checks.step_tokens(tokens, self.data)))
+        )
 
     def backward(self, loss: Tensor) -> Tensor:
         loss = super().backward(loss)
+        self._loss = loss if self._loss is None else self._loss + loss
         if self._frozen_sinusoids and not self.accumulating:
             freeze_sinusoids(self.network, self.recipe.sinusoids)
         return loss
 
     # Its micro-batches
 
-    def prepare(self, step: int) -> list[Batch]:
+    def prepare(self, step: int, tokens: Ids | None = None) -> list[Batch]:
         """Return the micro-batches of masked chunks, and after them those of short texts."""
+        tokens = self.data.batch(step) if tokens is None else tokens
+        batches = self._masked_batches(step, tokens) if self.recipe.masked_weight else []
         if not self.texts:
-            return self._masked_batches(step)
-        batches = self._masked_batches(step) if self.recipe.masked_weight else []
+            return batches
         groups = max(_TEXT_GROUPS * world.size(), self.data.chunks_per_step // self.micro_batch)
         return batches + self.texts.batches(step, self.seed, groups)
 
-    def _masked_batches(self, step: int) -> list[Batch]:
+    def _masked_batches(self, step: int, tokens: Ids) -> list[Batch]:
         phase, rng = self.phase(step), np.random.default_rng([self.seed, 1, step])
-        tokens = self.data.batch(step)
         if self.mask_version == 1:
-            corrupted, labels = self._mask(tokens, phase, rng)
+            corrupted, labels = self._mask(step, tokens, rng)
         else:
             corrupted, labels = self._mask_rows(step, tokens, range(len(tokens)))
-        common: Batch = {"weight": 1 / max(1, int((labels != IGNORE).sum()))}
+        count, places = int((labels != IGNORE).sum()), labels
+        if "mask" in self._own and not self._plain:
+            checks.require_labels(count)
+        common: Batch = {"weight": 1 / max(1, count)}
         if phase.sampled and self._sampler:
-            candidates, shifts, labels = self._sampler.draw(labels, rng)
+            candidates, shifts, places = self._sampler.draw(labels, rng)
             common["candidates"], common["shifts"] = map(torch.from_numpy, (candidates, shifts))
-        batches = [batch | common for batch in self._micro_batches(phase, corrupted, labels)]
+        batches = [one | common for one in self._micro_batches(phase, corrupted, labels, places)]
         return self.memory.tables.fetch(step, batches) if self.memory else batches
 
-    def _mask(self, tokens: Ids, phase: Phase, rng: np.random.Generator) -> tuple[Ids, Ids]:
-        masked = self.method.mask(tokens, phase.mask_rate, self.data.vocabulary, rng)
-        return checks.checked_mask(masked, tokens.shape, self.data.vocabulary.size)
+    def _mask(self, step: int, tokens: Ids, rng: np.random.Generator) -> tuple[Ids, Ids]:
+        rate = self.phase(step).mask_rate
+        return self._checked.mask(tokens, rate, self.data.vocabulary, rng, step, whole=False)
 
     def _mask_rows(self, step: int, tokens: Ids, rows: Iterable[int]) -> tuple[Ids, Ids]:
         """Mask some rows of a step, each from a generator of its own."""
-        phase = self.phase(step)
         parts = [
-            self._mask(chunk, phase, np.random.default_rng([self.seed, 1, step, row + 1]))
+            self._mask(step, chunk, np.random.default_rng([self.seed, 1, step, row + 1]))
             for chunk, row in zip(tokens[:, None], rows, strict=True)
         ]
         corrupted, labels = map(np.concatenate, zip(*parts, strict=True))
         return corrupted, labels
 
-    def _micro_batches(self, phase: Phase, corrupted: Ids, labels: Ids) -> list[Batch]:
+    def _micro_batches(self, phase: Phase, corrupted: Ids, labels: Ids, places: Ids) -> list[Batch]:
+        """`places` are the labels' own among the candidates of a sampled softmax."""
         length = corrupted.shape[1]
         shape = (-1, self.micro_batch * phase.pieces, length // phase.pieces)
-        parts = zip(corrupted.reshape(shape), labels.reshape(shape), strict=True)
-        if self.fused:
-            rate = phase.mask_rate if self.device.type == "cuda" or self.compiled else None
-            return [fused.gather_labels(*part, rate) | {"pieces": phase.pieces} for part in parts]
-        # The pieces of a chunk keep their positions in it.
-        positions = first_position(self.network) + np.arange(length)
-        positions = np.tile(positions, self.micro_batch).reshape(shape[1:])
-        batches = [as_batch(ids, own, positions) for ids, own in parts]
+        parts = zip(*(one.reshape(shape) for one in (corrupted, labels, places)), strict=True)
+        if not self.fused:
+            return [self._own_batch(ids, own, at, length) for ids, own, at in parts]
+        rate = phase.mask_rate if self.device.type == "cuda" or self.compiled else None
         return [
-            batch | {"ids": batch["input_ids"], "count": int((batch["labels"] != IGNORE).sum())}
-            for batch in batches
+            fused.gather_labels(ids, at, rate) | {"pieces": phase.pieces} for ids, _, at in parts
         ]
+
+    def _own_batch(self, ids: Ids, labels: Ids, places: Ids, length: int) -> Batch:
+        # The pieces of a chunk keep their positions in it.
+        positions = first_position(self.network) + np.arange(ids.size).reshape(ids.shape) % length
+        batch, picked = as_batch(ids, labels, positions), labelled(torch.from_numpy(places))
+        return batch | {
+            "ids": batch["input_ids"],
+            "rows": picked["rows"],
+            "places": picked["labels"],
+        }
 
     @property
     def _divides_work(self) -> bool:
@@ -203,14 +287,16 @@ class PretrainJob(Job):
         places = world.share(size // self.micro_batch)
         rows = np.arange(size).reshape(-1, self.micro_batch)[places].ravel()
         tokens = self.data.stream.read(self.data.stream.chunks_of(step, size)[rows])
-        masked = self._mask_rows(step, self.data.checked(tokens), rows)
-        return dict(zip(places, self._micro_batches(phase, *masked), strict=True))
+        corrupted, labels = self._mask_rows(step, self.data.checked(tokens), rows)
+        return dict(zip(places, self._micro_batches(phase, corrupted, labels, labels), strict=True))
 
     def complete(self, share: Share) -> None:
         if "weight" not in share[min(share)]:  # It is one over the labels of all processes.
             own = sum(int((batch["labels"] != IGNORE).sum()) for batch in share.values())
             count = torch.full((), own, dtype=torch.float64, device=self.device)
             torch.distributed.all_reduce(count)
+            if "mask" in self._own:
+                checks.require_labels(int(count))
             for batch in share.values():
                 batch["weight"] = count.clamp(min=1).reciprocal().float()
 
@@ -229,23 +315,23 @@ class PretrainJob(Job):
         return self.recipe.masked_weight * loss if self.texts else loss
 
     def _own_sum(self, batch: Batch) -> Tensor:
+        count = len(batch["rows"])
         with self.memory.passing_rows(self.network, batch) if self.memory else nullcontext():
-            if not batch["count"]:  # A mean over no labels is NaN; other processes await ours.
+            if not count:  # A mean over no labels is NaN; other processes await ours.
                 return 0 * next(iter(self.trainable.values())).sum()
-            mean = self._forward(self.network, {name: batch[name] for name in _BATCH_KEYS})
-        checks.check_loss(mean)
-        return mean.float() * batch["count"]
+            with self.quick.running(batch):
+                means = self._forward(self.network, {n: batch[n] for n in _BATCH_KEYS}, self._step)
+        for name in (name for name in means if name != "loss"):
+            mean = torch.as_tensor(means[name], dtype=torch.float64, device=self.device)
+            self._sums[name] = self._sums.get(name, 0) + count * torch.stack([mean, mean**0])
+        return means["loss"].float() * count
 
     def _fused_sum(self, batch: Batch) -> Tensor:
         if self._whole_loss and self.network.training:
             arrays = (batch[name] for name in ("ids", "positions", "rows", "labels"))
             return self._whole_loss(self.network, *arrays, batch["pieces"])
         output = self.network.cls.predictions.decoder
-        weight, bias = output.weight, output.bias
-        if "candidates" in batch:
-            weight = embedding(batch["candidates"], weight)
-            bias = bias.index_select(0, batch["candidates"]) + batch["shifts"]
-        return blocked_cross_entropy(self.predictions(batch), weight, bias, batch["labels"])
+        return fused.output_loss(output, self.predictions(batch), batch)
 
     def predictions(self, batch: Batch) -> Tensor:
         """Return, by the fused pass, the states that the output layer reads at the labels."""
@@ -257,10 +343,17 @@ class PretrainJob(Job):
     # Evaluation
 
     def logits(self, corrupted: Ids, labels: Ids) -> Tensor:
-        """Return float32 logits at the labelled positions, in reading order."""
+        """Return float32 logits at the labelled positions, in reading order.
+
+        They are the encoder's, or the model's if the encoder has no masked head.
+        """
         if not self.fused:
-            logits = self.network(input_ids=torch.from_numpy(corrupted).to(self.device)).logits
-            return logits[torch.from_numpy(labels != IGNORE).to(self.device)].float()
+            model = self.encoder if self.has_masked_head else self.network
+            ids, truth = (torch.from_numpy(one).to(self.device) for one in (corrupted, labels))
+            if not self.quick.serves(model):
+                return model(input_ids=ids).logits[truth != IGNORE].float()
+            with self.quick.running():
+                return masked_logits(model, {"input_ids": ids, "labels": truth})
         batch = map_tensors(fused.gather_labels(corrupted, labels), lambda t: t.to(self.device))
         return self.network.cls.predictions.decoder(self.predictions(batch))
 
@@ -272,10 +365,20 @@ class PretrainJob(Job):
         return [row | {"similarity": similarity.get(row["language"])} for row in rows]
 
     def evaluate_together(self) -> list[dict[str, Any]]:
-        if not self._divides_work:
-            return super().evaluate_together()
-        data = replace(self.data, leaked=world.broadcast(self.data.leaked))
-        return held_out_scores(self.logits, data, self.device, together=True)
+        if self._divides_work:
+            data = replace(self.data, leaked=world.broadcast(self.data.leaked))
+            rows = held_out_scores(self.logits, data, self.device, together=True)
+        else:
+            rows = super().evaluate_together()
+        if world.rank() or not self.method.evaluate:
+            return rows
+        if not rows:
+            raise InputError(
+                "Method's evaluate has no held-out row to add to. Raise holdout_chunks."
+            )
+        with seeded(self.seed), showing_attention(self.network):
+            numbers = self._checked.evaluate(self.network, self.steps_done, rows[0])
+        return [row | numbers for row in rows]
 
     # Saving
 
@@ -286,12 +389,18 @@ class PretrainJob(Job):
     def save_extra(self, folder: Path) -> None:
         if self.mask_version > 1:
             write_json(folder / _MASKS, {"mask_version": self.mask_version})
+        if self.quick.on:
+            write_json(folder / _QUICK, {"quick": True})
         if self.memory:
             self.memory.tables.store.write(folder)
 
     def load_extra(self, folder: Path) -> None:
         if not (self.recipe.mask_version or (folder / _MASKS).exists()):
             self.mask_version = 1  # A run resumes with the masks that it began with.
+        if self.quick.on and not (folder / _QUICK).exists():  # And with its forward pass
+            self.quick.turn_off()
+            if self._sampler:
+                self._leave_sampling_out()
         if self.memory:
             self.memory.tables.store.load(folder)
 

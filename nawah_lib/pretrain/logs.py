@@ -43,7 +43,9 @@ def describe_method(job: PretrainJob) -> None:
     if job.method.own:
         say(f"Your own functions: {', '.join(job.method.own)}.")
     if not job.fused:
-        say(f"{type(job.network).__name__} runs through its own forward pass, not the fused one.")
+        how = "with its output layer at the labels alone, unless a loss reads all logits"
+        how = how if job.quick.heads else "which computes all logits, and so is slower"
+        say(f"{type(job.network).__name__} runs through its own forward pass, {how}.")
     elif job.device.type == "cpu" and not (job.recipe.dropout or job.compiled):
         dtype, config = torch.bfloat16 if job.bf16 else torch.float32, job.network.config
         width = config.hidden_size // config.num_attention_heads
@@ -53,12 +55,16 @@ def describe_method(job: PretrainJob) -> None:
         parts = "; ".join(f"{name} {WHY_LEFT_OUT[name]}" for name in job.left_out)
         say(f"Left out of the recipe: {parts}.")
         say(f"To compare like with like, give other runs recipe_options={job.left_out}.")
+    if job.recipe.masked_weight and not job.has_masked_head:
+        say("The encoder has no masked head, so the held-out loss is that of Method's model.")
 
 
 def _live_tables(history: History) -> dict[str, tuple[list[dict[str, Any]], tuple[str, ...]]]:
-    scores = {name for row in history.evaluations for name in row}
-    more = tuple(name for name in ("bits_per_byte", "similarity") if name in scores)
-    tables = (history.rows(), History.COLUMNS), (history.evaluations, _EVAL_COLUMNS + more)
+    scores = (n for row in history.evaluations for n, x in row.items() if not isinstance(x, list))
+    tables = (
+        (history.rows(), (*History.COLUMNS, *history.logged)),
+        (history.evaluations, tuple(dict.fromkeys([*_EVAL_COLUMNS, *scores]))),
+    )
     return dict(zip(LIVE_TABLES, tables, strict=True))
 
 
@@ -97,8 +103,10 @@ class LiveLogs:
         fresh, scalars = history.evaluations[self._evaluations :], []
         for step, loss, rate, _ in history.steps[max(self._steps, history.first_step) :]:
             scalars += [(step, "train/loss", loss), (step, "train/lr", rate)]
+            logged = history.logged.items()
+            scalars += [(step, f"train/{name}", at[step]) for name, at in logged if step in at]
         for row in fresh:
-            for score in ("loss", "accuracy"):
+            for score in (name for name, value in row.items() if isinstance(value, float)):
                 scalars.append((row["step"], f"{score}/{row['language']}", row[score]))
         self._append(scalars)
         self._steps, self._evaluations = len(history.steps), len(history.evaluations)

@@ -1,8 +1,10 @@
 """A method of pretraining is a few functions. These are the default ones; replace any of them."""
 
-from collections.abc import Callable
+import dis
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from inspect import signature
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from nawah_lib.pretrain.data import Ids, Vocabulary
+from nawah_lib.pretrain.forward import LazyOutput
 from nawah_lib.pretrain.model import build_model, layers_of, position_table
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.start import start_model
@@ -60,11 +63,22 @@ def as_batch(corrupted: Ids, labels: Ids, positions: Ids | None = None) -> Batch
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
-def masked_loss(model: Any, batch: Batch) -> Tensor:
-    """Return the model's own mean cross-entropy at the batch's labels."""
+def _output(model: Any, batch: Batch) -> Any:
     if "position_ids" not in signature(model.base_model.forward).parameters:  # As in RoFormer
         batch = {name: value for name, value in batch.items() if name != "position_ids"}
-    return model(**batch).loss
+    return model(**batch)
+
+
+def masked_loss(model: Any, batch: Batch) -> Tensor:
+    """Return the model's own mean cross-entropy at the batch's labels."""
+    return _output(model, batch).loss
+
+
+def masked_logits(model: Any, batch: Batch) -> Tensor:
+    """Return float32 logits [labels, ids] in reading order. A run computes no others for them."""
+    if isinstance(output := _output(model, batch), LazyOutput):
+        return output.labelled_logits().float()
+    return output.logits[batch["labels"] != IGNORE].float()
 
 
 def contrastive_loss(vectors: Tensor, targets: Tensor, recipe: Recipe) -> Tensor:
@@ -105,37 +119,88 @@ def train_step(job: Job, step: int) -> dict[str, Any]:
     return {"loss": loss, "grad_norm": norm}
 
 
+def whole_model(model: Any) -> Any:
+    """Return the model itself, as the module that is saved and scored."""
+    return model
+
+
+def is_default_step(code: CodeType) -> bool:
+    """Tell whether a function's code is that of `train_step`, its name and comments aside."""
+
+    def instructions(code: CodeType) -> list[Any]:
+        steps = [(one.opname, one.argval) for one in dis.get_instructions(code)]
+        return [(op, instructions(x) if isinstance(x, CodeType) else repr(x)) for op, x in steps]
+
+    return instructions(code) == instructions(train_step.__code__)
+
+
+_ARGUMENTS = {
+    "model": "settings, vocabulary",
+    "mask": "tokens, rate, vocabulary, rng",
+    "loss": "model, batch",
+    "optimizers": "model, recipe",
+    "text_loss": "vectors, targets, recipe",
+    "schedule": "step, steps",
+    "step": "job, step",
+    "evaluate": "model, step",
+    "encoder": "model",
+}
+
+
 @dataclass(frozen=True)
 class Method:
     """How a model is pretrained. Give the functions that you want to change.
 
     `model(settings, vocabulary)` builds any transformers masked language model.
     `mask(tokens, rate, vocabulary, rng)` returns `(corrupted, labels)`, and draws only from `rng`.
-    `loss(model, batch)` returns the mean over the labels of one micro-batch from `as_batch`.
-    `optimizers(model, recipe)` returns a list; the recipe's schedule scales their rates.
+    `loss(model, batch)` returns the mean over the labels of one micro-batch from `as_batch`, or a
+    dict of such means, of which "loss" is trained and all are logged.
+    `mask` and `loss` are also given `step` if they have a parameter of that name.
+    `optimizers(model, recipe)` returns a list; the schedule scales their rates.
     `text_loss(vectors, targets, recipe)` serves `embed` and a teacher. It returns a mean over the
     unit vectors of some texts, whose own targets come first among those of the whole step.
+    `schedule(step, steps)` returns the multiplier of the peak rates; None is the recipe's.
+    `step(job, step)` trains one step, and returns a dict of numbers for `train.csv`.
+    `evaluate(model, step)` returns a dict of numbers for `eval.csv`.
+    `encoder(model)` returns the transformers model that is saved and scored.
     """
 
     model: Callable[[Any, Vocabulary], Any] = bert
-    mask: Callable[[Ids, float, Vocabulary, np.random.Generator], tuple[Ids, Ids]] = mask_tokens
-    loss: Callable[[Any, Batch], Tensor] = masked_loss
+    mask: Callable[..., tuple[Ids, Ids]] = mask_tokens
+    loss: Callable[..., Tensor | Mapping[str, Tensor]] = masked_loss
     optimizers: Callable[[Any, Recipe], list[Optimizer]] = recipe_optimizers
     text_loss: TextLoss = contrastive_loss
+    schedule: Callable[[int, int], float] | None = None
+    step: Callable[[Any, int], Mapping[str, Any]] = train_step
+    evaluate: Callable[[Any, int], Mapping[str, Any]] | None = None
+    encoder: Callable[[Any], Any] = whole_model
 
     def __post_init__(self) -> None:
-        for one in fields(self):
-            function, wanted = getattr(self, one.name), signature(one.default).parameters  # type: ignore[arg-type]
+        for name, function in self.own.items():
             try:
-                signature(function).bind(*wanted)
+                step = step_for(function, 0) if name in ("mask", "loss") else {}
+                signature(function).bind(*_ARGUMENTS[name].split(), **step)
             except TypeError:
                 raise InputError(
-                    f"Method's {one.name} must be a function of ({', '.join(wanted)}). Pass the "
+                    f"Method's {name} must be a function of ({_ARGUMENTS[name]}). Pass the "
                     "function itself, with functools.partial for any further arguments."
                 ) from None
 
     @property
     def own(self) -> dict[str, Callable[..., Any]]:
-        """The functions that are not the default ones, by their field."""
+        """The functions that are not the default ones, by their field.
+
+        An unedited copy of `train_step`, such as 04's cell, is the default one.
+        """
         given = ((one, getattr(self, one.name)) for one in fields(self))
-        return {one.name: function for one, function in given if function is not one.default}
+        own = {one.name: function for one, function in given if function is not one.default}
+        if isinstance(step := own.get("step"), FunctionType) and is_default_step(step.__code__):
+            names = step.__globals__
+            if names.get("torch") is torch and names.get("sum", sum) is sum:
+                del own["step"]
+        return own
+
+
+def step_for(function: Callable[..., Any], step: int) -> dict[str, int]:
+    """Return the step as a keyword argument, if a function has a parameter of that name."""
+    return {"step": step} if "step" in signature(function).parameters else {}

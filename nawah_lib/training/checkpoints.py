@@ -42,7 +42,16 @@ class History:
     steps: list[tuple[int, float, float, float]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     code: list[Code] = field(default_factory=list)  # All the code that took these steps
+    logged: dict[str, dict[int, float]] = field(default_factory=dict)  # By name, then by step
     COLUMNS = ("step", "loss", "lr", "seconds")
+
+    def add(self, numbers: Mapping[str, float], seconds: float) -> None:
+        """Record the next step's `loss`, `lr` and other numbers, and how long it took."""
+        step = len(self.steps) + 1
+        self.steps.append((step, numbers["loss"], numbers["lr"], self.seconds + seconds))
+        for name, value in numbers.items():
+            if name not in self.COLUMNS:
+                self.logged.setdefault(name, {})[step] = value
 
     @property
     def seconds(self) -> float:
@@ -61,7 +70,11 @@ class History:
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows of `train.csv`; steps count from 1 there."""
-        return [dict(zip(self.COLUMNS, row, strict=True)) for row in self.steps[self.first_step :]]
+        return [
+            dict(zip(self.COLUMNS, row, strict=True))
+            | {name: values.get(row[0]) for name, values in self.logged.items()}
+            for row in self.steps[self.first_step :]
+        ]
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -124,6 +137,8 @@ def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[
     tensors |= {f"buffer/{name}": buffer for name, buffer in job.buffers().items()}
     state = _pack_state(job, tensors)
     tensors["history"] = torch.tensor(history.steps, dtype=torch.float64)
+    for name, values in history.logged.items():
+        tensors[f"logged/{name}"] = torch.tensor([*values.items()], dtype=torch.float64)
     step = len(history.steps)
     for unfinished in folder.glob(".step-*"):  # What a kill left of a save or of a deletion
         remove(unfinished)
@@ -144,6 +159,7 @@ def save_checkpoint(folder: Path, job: Job, history: History, identity: Mapping[
             "identity": public(dict(identity)),
             "code": history.code,
             "evaluations": history.evaluations,
+            "logged": [*history.logged],
             **state,
             "files": {path.relative_to(out).as_posix(): fingerprint_file(path) for path in files},
         }
@@ -274,4 +290,8 @@ def load_checkpoint(checkpoint: Path, job: Job) -> History:
     steps = [
         (int(step), loss, rate, time) for step, loss, rate, time in tensors["history"].tolist()
     ]
-    return History(steps, record["evaluations"], record.get("code", []))
+    logged = {
+        name: {int(step): value for step, value in tensors[f"logged/{name}"].tolist()}
+        for name in record.get("logged", ())
+    }
+    return History(steps, record["evaluations"], record.get("code", []), logged)

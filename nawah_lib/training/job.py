@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nawah_lib.runs.errors import InputError
 from nawah_lib.training import world
 from nawah_lib.training.devices import set_seed
 
@@ -55,9 +56,13 @@ class Job(ABC):
         """What a step must remember: tensors, numbers and strings, and lists and dicts of them."""
         self.multiplier = 1.0  # Of the peak learning rates, as last set
         self.accumulating = False  # Whether `batches` has more to yield in this step
+        self.steps_done = 0  # As of the evaluation that is running
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group.setdefault("peak_lr", group["lr"])
+            _note_rates(optimizer)
+            with suppress(AttributeError):  # A wrapper that leaves out `Optimizer.__init__`
+                optimizer.register_step_pre_hook(_note_rates)
 
     @abstractmethod
     def prepare(self, step: int) -> Sequence[Batch]:
@@ -68,9 +73,7 @@ class Job(ABC):
 
     def prepare_share(self, step: int) -> Share:
         """Return this process's micro-batches."""
-        batches = self.prepare(step)
-        assert len(batches) % world.size() == 0, "the micro-batches must divide among the processes"
-        return {place: batches[place] for place in world.share(len(batches))}
+        return own_share(self.prepare(step))
 
     def complete(self, share: Share) -> None:  # noqa: B027
         """Add to a share what takes all processes to know. All call it, just before the step."""
@@ -84,7 +87,7 @@ class Job(ABC):
         return 1.0
 
     def step(self, step: int) -> dict[str, Any]:
-        """Take one step. Return its numbers, of which `loss` is this process's part of the loss."""
+        """Take one step. Return its `loss`, and any other numbers for `train.csv`."""
         self.set_learning_rates(self.rate(step))
         loss = sum(self.backward(self.loss(batch)) for batch in self.batches(step))
         self.update(step)
@@ -95,12 +98,20 @@ class Job(ABC):
         self.multiplier = multiplier
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * multiplier
+                if group["lr"] != group.get("used_lr", group["lr"]):
+                    raise InputError(
+                        f"Your code set a learning rate to {group['lr']:.3g}, which "
+                        "set_learning_rates would now overwrite before any step used it. Give "
+                        "Method(schedule=...) a function of (step, steps) instead."
+                    )
+                group["lr"] = group["used_lr"] = group["peak_lr"] * multiplier
 
     def batches(self, step: int) -> Iterator[Batch]:
         """Clear the gradients, and yield this process's micro-batches of a step, on the device."""
+        return self._each(step, (self.prefetch or self.prepare_share)(step))
+
+    def _each(self, step: int, share: Share) -> Iterator[Batch]:
         self.model.zero_grad(set_to_none=not self.graphed)
-        share = (self.prefetch or self.prepare_share)(step)
         self.complete(share)
         for place, batch in share.items():
             # Dropout depends on the place in the stream alone, so resuming needs no saved state.
@@ -115,17 +126,19 @@ class Job(ABC):
         return map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
 
     def backward(self, loss: Tensor) -> Tensor:
-        """Add a loss's gradients to the step's, and return it detached.
+        """Add a loss's gradients to the step's, and return its sum over the processes, detached.
 
-        At a step's last micro-batch, the gradients are summed over the processes.
+        At a step's last micro-batch, the gradients are summed over the processes too.
         """
+        total = loss.detach().float()
         if self.parallel is None:
             loss.backward()
-        else:
-            with self.parallel.no_sync() if self.accumulating else nullcontext():
-                # DistributedDataParallel takes the mean over the processes, and we want the sum.
-                (self.parallel(loss) * world.size()).backward()
-        return loss.detach().float()
+            return total
+        with self.parallel.no_sync() if self.accumulating else nullcontext():
+            # DistributedDataParallel takes the mean over the processes, and we want the sum.
+            (self.parallel(loss) * world.size()).backward()
+        torch.distributed.all_reduce(total := total.clone())
+        return total
 
     def update(self, step: int) -> None:
         """End the default `step`: clip the gradients, which all processes share, and apply them."""
@@ -155,6 +168,18 @@ class Job(ABC):
 
     def load_extra(self, folder: Path) -> None:  # noqa: B027
         """Read what `save_extra` wrote."""
+
+
+def _note_rates(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Keep the rates with which a step begins, after any hook of the user's, for the log."""
+    for group in optimizer.param_groups:
+        group["used_lr"] = group["lr"]
+
+
+def own_share(batches: Sequence[Batch]) -> Share:
+    """Return those of a step's micro-batches that are this process's."""
+    assert len(batches) % world.size() == 0, "the micro-batches must divide among the processes"
+    return {place: batches[place] for place in world.share(len(batches))}
 
 
 def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

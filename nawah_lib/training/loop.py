@@ -100,7 +100,7 @@ class Stepper:
         return ready.result()
 
     def run(self, step: int) -> Tensor:
-        """Take one step, and return this process's part of its loss, still on the device."""
+        """Take one step, and return its loss, still on the device."""
         return self.job.step(step)["loss"]
 
     def dry_run(self, step: int = 0) -> int:
@@ -136,6 +136,7 @@ def train(
     eval_steps: int | None = None,
     label: str | None = "Training",
     on_record: Callable[[History], None] | None = None,
+    on_steps: Callable[[History], None] | None = None,
     code: Code | None = None,
     first_step: int = 0,
 ) -> History:
@@ -144,8 +145,8 @@ def train(
     `identity` is all that decides the result; checkpoints with another are refused, or with
     `force` set aside. With `eval_steps`, the job is evaluated at step 0, at that interval and at
     the end. `on_record` runs in rank 0 after resuming and after each evaluation or
-    save. A `label` of None shows no progress. `code` is recorded in the history. With no
-    checkpoint, `first_step` steps count as taken.
+    save, and `on_steps` whenever the history has grown. A `label` of None shows no progress.
+    `code` is recorded in the history. With no checkpoint, `first_step` steps count as taken.
 
     With `checkpoints`, Stop, Ctrl-C and SIGTERM end the step, save, and raise `Stopped`.
     """
@@ -159,7 +160,7 @@ def train(
     if code and start < job.steps and code not in history.code:
         history.code.append(code)
     read_steps = _GPU_READ_STEPS if job.device.type == "cuda" else 1
-    with Stepper(job) as stepper, ExitStack() as stack:
+    with Stepper(job), ExitStack() as stack:
         if eval_steps and not found:
             _evaluate(job, history)
         if first and on_record:
@@ -168,21 +169,21 @@ def train(
         progress = stack.enter_context(Progress(label or "", job.steps, "steps", start))
         asked = stack.enter_context(_deferred_stop()) if checkpoints else []
         job.model.train()
-        losses, rates, clock = [], [], time.perf_counter()
+        rows, clock = [], time.perf_counter()
         for done in range(start + 1, job.steps + 1):
-            losses.append(stepper.run(done - 1))
-            rates.append(float(job.optimizers[0].param_groups[0]["lr"]))
+            numbers, group = job.step(done - 1), job.optimizers[0].param_groups[0]
+            rows.append({**numbers, "lr": group.get("used_lr", group["lr"])})
             if checkpoints and done == start + 1:
                 check_storable(job)
             saving = checkpoints is not None and (done % save_steps == 0 or done == job.steps)
             testing = bool(eval_steps and (done % eval_steps == 0 or done == job.steps))
-            if not (saving or testing or done == job.steps or len(losses) == read_steps):
+            if not (saving or testing or done == job.steps or len(rows) == read_steps):
                 continue
-            stopping = _record(history, losses, rates, clock, bool(asked))
+            stopping = _record(history, rows, clock, torch.tensor(len(asked), device=job.device))
             if (saving := saving or stopping) or done == job.steps:
                 _require_finite_weights(job, done)
             if first and label:
-                progress.advance(len(losses), f"loss {history.steps[-1][1]:.3f}")
+                progress.advance(len(rows), f"loss {history.steps[-1][1]:.3f}")
             if testing:
                 _evaluate(job, history)
             if first:
@@ -190,31 +191,29 @@ def train(
                     save_checkpoint(checkpoints, job, history, identity)
                 if on_record and (saving or testing):
                     on_record(history)
+                if on_steps:
+                    on_steps(history)
             if stopping or (asked and done == job.steps and world.size() == 1):
                 world.broadcast()  # torchrun would end rank 0 if another ended sooner.
                 raise Stopped(
                     f"Stopped at step {done:,} of {job.steps:,}, and saved. Run it again to resume."
                 )
-            losses, rates, clock = [], [], time.perf_counter()
+            rows, clock = [], time.perf_counter()
     job.model.eval()
     return history
 
 
-def _record(
-    history: History, losses: list[Tensor], rates: list[float], clock: float, stop: bool
-) -> bool:
-    """Add the steps since `clock` to the history, and return whether any process is to `stop`."""
-    stacked = torch.stack([*losses, losses[0].new_full((), stop)])
+def _record(history: History, rows: list[dict[str, Any]], clock: float, stops: Tensor) -> bool:
+    """Add the steps since `clock` to the history, and return whether any process has `stops`."""
     if world.size() > 1:
-        torch.distributed.all_reduce(stacked)
-    *values, stops = stacked.tolist()
-    each = (time.perf_counter() - clock) / len(values)
-    for loss, rate in zip(values, rates, strict=True):
-        step = len(history.steps)
-        if not math.isfinite(loss):
-            raise _diverged(f"The loss is {loss} at step {step + 1}")
-        history.steps.append((step + 1, loss, rate, history.seconds + each))
-    return stops > 0
+        torch.distributed.all_reduce(stops)
+    rows = [{name: float(value) for name, value in row.items()} for row in rows]
+    each = (time.perf_counter() - clock) / len(rows)
+    for row in rows:
+        if not math.isfinite(row["loss"]):
+            raise _diverged(f"The loss is {row['loss']} at step {len(history.steps) + 1}")
+        history.add(row, each)
+    return bool(stops)
 
 
 def _require_finite_weights(job: Job, step: int) -> None:
@@ -232,6 +231,7 @@ def _diverged(symptom: str) -> DivergedError:
 
 def _evaluate(job: Job, history: History) -> None:
     job.model.eval()
+    job.steps_done = len(history.steps)
     with torch.no_grad():
         history.evaluations += [
             {"step": len(history.steps), **row} for row in job.evaluate_together()

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.release
 IN_A_KERNEL = ROOT / "notebooks/examples/whole_word_masking.ipynb"
 ROUTER = ROOT / "notebooks/examples/router.ipynb"
 ONE_BIT = ROOT / "notebooks/examples/what_one_bit_costs.ipynb"
-OTHERS = sorted(set(ROOT.glob("notebooks/examples/*.ipynb")) - {IN_A_KERNEL, ROUTER, ONE_BIT})
+OWN_TESTS = {ROOT / f"notebooks/examples/{name}.ipynb" for name in ("electra", "distillation")}
+OTHERS = sorted(
+    set(ROOT.glob("notebooks/examples/*.ipynb")) - OWN_TESTS - {IN_A_KERNEL, ROUTER, ONE_BIT}
+)
 SMOKE = {"profile": "smoke", "max_steps": 2}
 
 
@@ -74,6 +77,20 @@ def test_the_other_examples_run(path, folder):
     values = run_cells(path, folder, widths=[16, 32])
     assert "differ in the recipe" not in values["study"].verdict
     check(folder / "run", 1)
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_electra_is_ranked_by_its_task_alone(tmp_path):
+    values = run_cells(ROOT / "notebooks/examples/electra.ipynb", tmp_path)
+    summary = values["study"].summary.query("in_verdict and arm == 'ELECTRA'")
+    assert len(summary) and not summary.metric.str.startswith("held-out").any()
+    assert values["result"].metrics["architecture"] == "ElectraForPreTraining"
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_the_distillation_example_trains_text_vectors(tmp_path):
+    values = run_cells(ROOT / "notebooks/examples/distillation.ipynb", tmp_path)
+    assert values["result"].metrics["texts"] and len(values["vectors"]) == 3
 
 
 @pytest.mark.usefixtures("no_drawing")

@@ -182,6 +182,8 @@ def test_a_mask_that_was_redefined_is_refused(tiny, script, changes, tmp_path):
         "method = Method(mask=mine)",
         "%time x = 1\nmethod = Method()\nmethod = replace(method, loss=mine)",
         "from mine import method",
+        "def train_step(job, step):\n    return {}\nmethod = Method(step=train_step)",
+        "from mine import train_step\nmethod = Method(step=train_step)",
         "method = Method()\nrun_pretraining(settings, Method(mine))",
     ],
 )
@@ -193,6 +195,7 @@ def test_nawah_pretrain_refuses_a_notebook_that_passes_a_method(cell, nawah, tmp
     # A method that is only shown is fine, so this gets as far as its wrong micro-batch.
     for own.source, words in [
         (cell, "nawah run 04"),
+        (own.source, "micro_batch"),
         ("method = Method()\nshown = Method(mask=mine)", "micro_batch"),
     ]:
         nbformat.write(notebook, tmp_path / "notebooks/04_pretrain.ipynb")

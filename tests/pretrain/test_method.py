@@ -83,12 +83,11 @@ def patched_forward(self, hidden, residual):
     return STOCK_FORWARD(self, 20 * hidden, residual)
 
 
-def other_class(name, settings, vocabulary):
+def other_class(name, settings, vocabulary, **changes):
     specials = vocabulary.specials
     config = transformers.AutoConfig.for_model(
         name,
         vocab_size=vocabulary.size,
-        hidden_size=32,
         num_hidden_layers=2,
         num_attention_heads=2,
         intermediate_size=64,
@@ -97,6 +96,7 @@ def other_class(name, settings, vocabulary):
         eos_token_id=specials.eos,
         cls_token_id=specials.bos,
         sep_token_id=specials.eos,
+        **{"hidden_size": 32} | changes,
     )
     return transformers.AutoModelForMaskedLM.from_config(config)
 
@@ -186,7 +186,7 @@ def test_at_32000_ids_a_loss_sees_true_labels_and_the_micro_batch_changes_nothin
 
     def spy(model, batch):
         seen.append(batch)
-        return masked_loss(model, batch)
+        return masked_loss(model, batch | {"labels": batch["labels"].clone()})
 
     def gradient(micro_batch, method, recipe=None):
         job = make_job(settings.replace(micro_batch=micro_batch), data, 10, recipe, method=method)
@@ -196,6 +196,7 @@ def test_at_32000_ids_a_loss_sees_true_labels_and_the_micro_batch_changes_nothin
 
     (whole, job), (halves, _) = (gradient(n, Method(mask=uneven, loss=spy)) for n in (2, 1))
     assert job.left_out == {"sampled_softmax_fraction": 0.0}
+    del seen[0]  # The job tried the loss on two short chunks.
     torch.testing.assert_close(halves, whole, atol=1e-6, rtol=1e-4)
     exact, _ = gradient(1, Method(mask=uneven), replace(FAST, sampled_softmax_fraction=0))
     torch.testing.assert_close(exact, whole, atol=1e-6, rtol=1e-3)

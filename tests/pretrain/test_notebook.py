@@ -4,8 +4,10 @@ import sys
 
 import nbformat
 import pytest
+import torch
 from jupyter_client import KernelManager
 
+from nawah_lib import InputError, Method, run_pretraining
 from nawah_lib.pipeline.project import notebook_path
 
 OWN_MASK = """
@@ -59,10 +61,59 @@ def run_cell(tmp_path):
         manager.shutdown_kernel(now=True)
 
 
+def code_cells():
+    notebook = nbformat.read(notebook_path("04_pretrain"), 4)
+    return [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def run_cells(settings, *edits, names=None):
+    """Run 04's cells up to its run in this process, with pairs of old and new text."""
+    names = {"__name__": "__main__"} if names is None else names
+    for number, cell in enumerate(code_cells()):
+        for old, new in edits:
+            cell = cell.replace(old, new)
+        exec(cell.replace("prepare(settings)", ""), names)
+        if not number:
+            names |= settings.model_dump(exclude_defaults=True)
+        if "run_pretraining(" in cell:
+            return names
+
+
+def test_the_unedited_step_is_the_default_and_an_edited_one_trains(tiny):
+    tiny = tiny.replace(max_steps=2)
+    default = run_pretraining(tiny)
+    names = run_cells(tiny, ("(job, step):", "(job, step: int):\n    'A docstring'  # A comment"))
+    assert names["result"] == default and not default.functions
+    edit = ("parameters(), 1.0)", "parameters(), 1e-9)")
+    with pytest.raises(InputError, match="function step"):
+        run_cells(tiny, edit, names=names)
+    with pytest.raises(InputError, match="did not finish"):
+        exec(code_cells()[-3], names)
+    edited = run_cells(tiny.replace(run_dir=f"{tiny.run_dir}-edited"), edit)["result"]
+    weights = "model/model.safetensors"
+    assert edited.outputs[weights] != default.outputs[weights] and "step" in edited.functions
+
+
+def test_a_step_that_was_edited_after_it_was_passed_is_refused(tiny):
+    names, cell = {"torch": torch}, next(c for c in code_cells() if "def train_" in c)
+    exec(cell, names)
+    method = Method(step=names["train_step"])
+    exec(cell.replace("1.0", "0.5"), names)
+    with pytest.raises(InputError, match="train_step was redefined"):
+        run_pretraining(tiny, method)
+
+
+@pytest.mark.parametrize("name", ["model", "mask", "loss", "optimizers"])
+def test_a_bad_return_value_gets_the_runs_message_in_the_cell_that_shows_it(tiny, name):
+    names, edit = {}, ("Method(step=train_step)", f"Method({name}=lambda *_: None)")
+    with pytest.raises(InputError, match=f"Method's {name} must return"):
+        run_cells(tiny, edit, names=names)
+    assert "result" not in names
+
+
 @pytest.mark.release
 def test_stop_resume_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
-    notebook = nbformat.read(notebook_path("04_pretrain"), 4)
-    parameters, *cells = (cell.source for cell in notebook.cells if cell.cell_type == "code")
+    parameters, *cells = code_cells()
     training, curves = (
         next(cell for cell in cells if call in cell) for call in ("run_pretraining(", "plot_runs(")
     )
@@ -86,7 +137,8 @@ def test_stop_resume_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
     assert "redefined" in run_cell(training)[2][0]
     succeed(OWN_MASK)
     succeed(PAUSE.format(pressed=str(tmp_path / "pressed")))
-    (line,) = run_cell(training)[2]
+    _, figures, (line,) = run_cell(training)
+    assert figures and "did not finish" in run_cell(curves)[2][0]  # The curve so far stays.
     assert line.startswith("Stopped at step 75 of 200, and saved")
     assert "Resuming from step 75" in succeed(training)[0]
     assert succeed(curves)[1] == 1 and not succeed(cells[-1])[0]

@@ -4,6 +4,6 @@ from nawah_lib.runs import lazy_names
 
 _MODULES = {
     "job": ["for_trained_weights"],
-    "results": ["conclusion", "plot_loss", "plot_runs"],
+    "results": ["NoResult", "conclusion", "plot_loss", "plot_runs"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

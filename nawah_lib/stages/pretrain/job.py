@@ -26,7 +26,8 @@ _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
 _TRAINED_RATE = 0.04  # Over the width: 5e-5 for BERT-base, as is usual for training it further
 _DRY_WIDTH, _DRY_LAYERS = 64, 2  # At most, of the default model in a dry step
 _OF_OPTIMIZERS = {"learning_rate", "muon_learning_rate", "embedding_rate_scale", "weight_decay"}
-_NO_SAMPLING = "the softmax is sampled only by the fused pass, and over under half the vocabulary"
+_OF_SCHEDULE = {"warmup_steps", "warmup_fraction", "decay_fraction"}
+_NO_SAMPLING = "this run cannot sample the softmax, or would need over half the vocabulary"
 
 
 def make_job(
@@ -151,7 +152,7 @@ def _refuse_idle_options(settings: PretrainSettings, job: PretrainJob) -> None:
     has_table = recipe.word_table or not (teacher or keeps_vectors(settings, job))
     for name, applies, why in [
         ("sampled_softmax_fraction", job.can_sample, _NO_SAMPLING),
-        ("sampled_softmax_ids", job.can_sample and job.fused, _NO_SAMPLING),
+        ("sampled_softmax_ids", job.can_sample and recipe.sampled_softmax_fraction, _NO_SAMPLING),
         ("short_sequence_fraction", usual.pieces(length) > 1, f"chunks of {length} stay whole"),
         ("sinusoids", recipe.neighbour_heads, "neighbour_heads is left out"),
         ("ballast", recipe.word_table, "the model does not start from a word table"),
@@ -161,6 +162,13 @@ def _refuse_idle_options(settings: PretrainSettings, job: PretrainJob) -> None:
     ]:
         if asked.get(name) not in (None, 0, getattr(usual, name)) and not applies:
             raise InputError(f"recipe_options sets {name}, which would have no effect: {why}.")
+
+    scheduled = {*asked, *["warmup_steps"] * (settings.warmup_steps is not None)} & _OF_SCHEDULE
+    if job.method.schedule and scheduled:
+        raise InputError(
+            f"{min(scheduled)} is set, but Method's schedule replaces the recipe's. Leave it out, "
+            "or set the parameter warmup_steps to None if a profile sets it."
+        )
 
     def groups(**changes: Any) -> str:
         optimizers = job.method.optimizers(job.model, replace(recipe, **changes))

@@ -87,10 +87,12 @@ def run_training(
     code: Code,
     data: Data | None = None,
     teacher: Teacher | None = None,
+    on_steps: Callable[[History], None] | None = None,
 ) -> tuple[PretrainJob, History, float]:
     """Train in `folder`, resuming from any checkpoint with this identity. All processes call it.
 
-    Only rank 0 has a teacher. Returns the job, its history, and the seconds that its targets took.
+    Only rank 0 has a teacher and `on_steps`. Returns the job, its history, and the seconds that
+    its targets took.
     """
     data = data or load_data(settings)
     new_job = partial(make_job, settings, data, method=method)
@@ -130,6 +132,7 @@ def run_training(
         save_steps=settings.save_steps,
         eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
         on_record=LiveLogs(folder, job.recipe).write,
+        on_steps=on_steps,
         code=code,
         first_step=settings.first_step,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,15 @@ _AXES = {
 }
 
 
+class NoResult:
+    """Stands for a run's result until it has one, so that no cell shows that of an earlier run."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Jupyter asks every object how to show it.
+            raise AttributeError(name)
+        raise InputError("The last run did not finish. Run the cell that trains, then this one.")
+
+
 class PretrainResult(Manifest):
     """A finished run: its manifest and tables, and its model and tokenizer as live objects."""
 
@@ -50,6 +59,11 @@ class PretrainResult(Manifest):
     def __eq__(self, other: object) -> bool:
         names = [one.name for one in fields(Manifest)]
         return isinstance(other, Manifest) and all(vars(self)[n] == vars(other)[n] for n in names)
+
+    @property
+    def has_masked_head(self) -> bool:
+        """Whether a model was saved that can fill a gap. A bench saves none."""
+        return bool(self.metrics.get("tokens")) and self.metrics.get("masked_head", True)
 
     def model(self) -> Any:
         """Load the trained model as it was trained, on the CPU and in evaluation mode."""
@@ -70,8 +84,8 @@ class PretrainResult(Manifest):
         """Return the likeliest tokens for each `<mask>` in a text, with their probabilities."""
         import pandas as pd
 
-        if not self._settings.chosen_recipe.masked_weight:
-            raise InputError("This model's masked head was not trained. Try result.embed(texts).")
+        if not (self.has_masked_head or self._settings.bench):
+            raise InputError("This model has no trained masked head. Try result.embed(texts).")
         model, tokenizer = self._loaded
         ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
         if not len(places := (ids[0] == tokenizer.mask_token_id).nonzero()[:, 0]):
@@ -144,9 +158,10 @@ def model_builder(
     settings: PretrainSettings, method: "Method | None", folder: Path
 ) -> Callable[[], Any] | None:
     """Return what builds the model in `folder` untrained, where that is a user's function."""
-    if not (method and "model" in method.own):
+    if not (method and method.own.keys() & {"model", "encoder"}):
         return None
-    return partial(method.model, settings, Vocabulary.load(folder))
+    vocabulary = Vocabulary.load(folder)
+    return lambda: method.encoder(method.model(settings, vocabulary))
 
 
 def held_out_text(manifest: Manifest) -> list[Any]:
@@ -251,6 +266,8 @@ def seconds(metrics: Mapping[str, Any]) -> float:
 
 def conclusion(manifest: Manifest) -> str:
     """Say in a few lines what a finished run found."""
+    if manifest.settings.get("bench"):
+        return "A bench trains no model. Set bench to 0 to train one."
     metrics, held_out = manifest.metrics, manifest.table("eval")
     seen = [f"{metrics['tokens']:,} tokens ({metrics['passes']:,.2f} passes)"]
     seen += [f"{metrics['texts']:,} short texts"] if "texts" in metrics else []
@@ -267,6 +284,8 @@ def conclusion(manifest: Manifest) -> str:
         if "similarity" in rows and rows.similarity.notna().any():
             cosine = rows.similarity.iloc[-1]
             lines.append(f"{name} held-out texts have a cosine of {cosine:.2f} to their targets.")
+    if metrics["tokens"] and not metrics.get("masked_head", True):
+        lines.append("The saved encoder has no masked head: that loss is of Method's model.")
     lines.append(metrics.get("leaks", "The held-out text was not searched for leaks."))
     if "downstream.csv" in manifest.outputs:
         lines.append(evaluate.conclusion(manifest.table("downstream")))

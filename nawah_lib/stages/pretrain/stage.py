@@ -13,6 +13,7 @@ from nawah_lib.pretrain.logs import write_tables
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import patches_of
 from nawah_lib.pretrain.teacher import Teacher
+from nawah_lib.runs.code import refuse_redefined
 from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError, warn
@@ -24,6 +25,7 @@ from nawah_lib.stages.pretrain import launch, results
 from nawah_lib.stages.pretrain.bench import run_bench
 from nawah_lib.stages.pretrain.data import find_leaks, load_data
 from nawah_lib.stages.pretrain.job import dry_step
+from nawah_lib.stages.pretrain.notebook import live_curve
 from nawah_lib.stages.pretrain.results import PretrainResult
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training.checkpoints import CHECKPOINTS, REPLACEMENT, find_checkpoint, working_folder
@@ -35,14 +37,17 @@ _PUBLISHED_APART = ("checkpoints", "tensorboard", "train.csv", "eval.csv")  # Wh
 _BENCH = "bench.csv"
 
 
-def run_pretraining(settings: PretrainSettings, method: Method | None = None) -> PretrainResult:
+def run_pretraining(
+    settings: PretrainSettings, method: Method | None = None, *, live: bool = False
+) -> PretrainResult:
     """Train, evaluate and save the model, or resume an earlier call that was stopped.
 
     With `bench`, only time some steps. What is returned then is not saved, and its `metrics`
-    are the row of `bench.csv`.
+    are the row of `bench.csv`. With `live`, a notebook shows the loss curve as it grows.
     """
     if not isinstance(method := Method() if method is None else method, Method):
         raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
+    refuse_redefined({"step": method.step})  # Also 04's unedited one, which counts as the default
     if settings.bench:
         return PretrainResult(run_bench(settings, method), settings, method)
     inputs, data = settings.inputs(), load_data(settings)
@@ -58,7 +63,7 @@ def run_pretraining(settings: PretrainSettings, method: Method | None = None) ->
             settings.check()
             work = stage.folder
             if (metrics := _keep_model(stage, settings, data)) is None:
-                metrics, work = _train_model(stage, settings, method, data)
+                metrics, work = _train_model(stage, settings, method, data, live)
             _score(stage, settings, method, inputs["tasks"], data, metrics)
             _finish(stage, settings, metrics, work)
         return PretrainResult(stage.manifest, settings, method)
@@ -90,7 +95,7 @@ def _keep_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[st
 
 
 def _train_model(
-    stage: Stage, settings: PretrainSettings, method: Method, data: Data
+    stage: Stage, settings: PretrainSettings, method: Method, data: Data, live: bool
 ) -> tuple[dict[str, Any], Path]:
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
     stream, code, force = data.stream, stage.code[0], settings.force
@@ -112,8 +117,9 @@ def _train_model(
         leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
     data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
     training = partial(launch.run_training, settings, method, work, identity, code)
-    with launch.workers(settings, method, training):
-        job, history, target_seconds = training(data, teacher)
+    curve = live_curve(live, bool(settings.chosen_recipe.masked_weight))
+    with launch.workers(settings, method, training), curve as redraw:
+        job, history, target_seconds = training(data, teacher, redraw)
     stage.resumes(history.code)
 
     model = stage.out / "model"

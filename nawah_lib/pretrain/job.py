@@ -84,7 +84,7 @@ class PretrainJob(Job):
         self.network, self.data, self.method, self.memory = network, data, method, memory
         self.micro_batch, self.bf16, self.compiled = micro_batch, bf16, compiled
         self.texts: TextObjective | None = None
-        self._checked, self._own, self._plain = checks.Checked(method), set(method.own), plain
+        self._own, self._plain = set(method.own), plain
         stock = not (plain or self._own & {"model", "loss", "encoder"})
         stock = stock and isinstance(network, BertForMaskedLM) and not patches_of(network)
         self.fused = stock and fused.agrees_with_forward(network)
@@ -147,6 +147,10 @@ class PretrainJob(Job):
     def _leave_sampling_out(self) -> None:
         self._sampler, self.left_out["sampled_softmax_fraction"] = None, 0.0
         self.recipe = replace(self.recipe, **self.left_out)
+
+    @property
+    def _checked(self) -> checks.Checked:
+        return checks.Checked(self.method)
 
     @property
     def encoder(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM
 
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model, write_memory_model
 from nawah_lib.pretrain.job import PretrainJob
@@ -52,7 +52,8 @@ def _lineage(job: PretrainJob, start: str, teacher: str, first_step: int) -> lis
     source = "a word table learnt from the same text"
     if teacher or has_text_vectors(job.network):
         source = f"the teacher {public(teacher)}" if teacher else "that model"
-    goals = ["masked tokens"] * bool(job.recipe.masked_weight)
+    goal = "masked tokens" if job.has_masked_head else "what its author's own loss asks"
+    goals = [goal] * bool(job.recipe.masked_weight)
     goals += [f"the text vectors of {source}"] * bool(job.recipe.text_weight)
     origin = f"Continued from {public(start)}" if start else "Trained from scratch"
     origin += f" at its step {first_step:,}" * bool(first_step)
@@ -72,13 +73,13 @@ def save_model(
     job: PretrainJob, folder: Path, start: str = "", teacher: str = "", first_step: int = 0
 ) -> None:
     """Write the model and its tokenizer. `start` and `teacher` name the models that it came of."""
-    data, source, network = job.data, str(job.data.tokenizer_dir), job.network
+    data, source, network = job.data, str(job.data.tokenizer_dir), job.encoder
     network.config.update(
         {
             FINGERPRINT_KEY: tokenizer_fingerprint(source),
             LINEAGE_KEY: _lineage(job, start, teacher, first_step),
             VECTORS_KEY: job.recipe.text_weight > 0,
-            MASKED_HEAD_KEY: job.recipe.masked_weight > 0,
+            MASKED_HEAD_KEY: job.has_masked_head,
         }
     )
     with quietly():
@@ -105,7 +106,8 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int =
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     has_memory = "ngram_orders" in config
     if build is None:
-        load = load_memory_model if has_memory else AutoModelForMaskedLM.from_pretrained
+        auto = AutoModelForMaskedLM if config.get(MASKED_HEAD_KEY, True) else AutoModel
+        load = load_memory_model if has_memory else auto.from_pretrained
         with quietly():
             return load(folder)
     with seeded(seed):
@@ -127,9 +129,12 @@ def loads_as_stock(job: PretrainJob, folder: Path) -> bool:
     # On the job's own device, since a GPU's products round far more than the tolerance.
     ids, device = job.data.batch(0)[:1], "cpu" if job.memory else job.device
     try:
-        stock = load_model(folder).to(device)(torch.from_numpy(ids).to(device)).logits[0].cpu()
+        stock = load_model(folder).to(device)(torch.from_numpy(ids).to(device))[0][0].cpu()
     except (AttributeError, RuntimeError, ValueError):  # Another class, or other shapes
         return False
+    if not job.has_masked_head:
+        states = job.encoder.base_model(torch.from_numpy(ids).to(device))[0][0]
+        return torch.allclose(stock, states.cpu(), atol=1e-3)
     return torch.allclose(stock, job.logits(ids, ids).cpu(), atol=1e-3)
 
 
@@ -138,7 +143,7 @@ def fill_examples(job: PretrainJob) -> list[dict[str, Any]]:
     """Hide one token in a few sentences of each language, and return the model's five guesses."""
     data, specials = job.data, job.data.vocabulary.specials
     tokenizer, rows = data.tokenizer, []
-    for language in data.stream.languages if job.recipe.masked_weight else ():
+    for language in data.stream.languages if job.has_masked_head else ():
         gaps = []
         for parts in _SENTENCES.get(language, []):
             before, word, after = (tokenizer.encode(p, add_special_tokens=False).ids for p in parts)

@@ -43,6 +43,7 @@ def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(
 
     monkeypatch.setattr(Data, "batch", noting)
     whole = run_pretraining(tiny).table("train")
+    assert f"{checkpoint} is a checkpoint of transformers' Trainer" in capsys.readouterr().err
     stream = seen[-9:]
 
     start = tiny.replace(init_from=checkpoint, force=True)
@@ -68,7 +69,7 @@ def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(
     assert again.table("train").loss.tolist() == result.table("train").loss.tolist()
 
 
-def test_a_place_that_cannot_be_kept_is_refused(tiny, checkpoint, foreign_model):
+def test_a_place_that_cannot_be_kept_is_refused(tiny, checkpoint, foreign_model, capsys):
     start = tiny.replace(init_from=checkpoint, keep_step=True)
     for changes, words in [
         ({"max_steps": 4}, "is at step 4 of 9"),
@@ -78,6 +79,8 @@ def test_a_place_that_cannot_be_kept_is_refused(tiny, checkpoint, foreign_model)
     ]:
         with pytest.raises(InputError, match=words):
             run_pretraining(start.replace(**changes))
+    run_pretraining(start.replace(max_steps=5))
+    assert "planned 9 steps and this run has 5" in capsys.readouterr().err
     config = json.loads((checkpoint / "config.json").read_text()) | {"vocab_size": 30_000}
     (checkpoint / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="has no tokenizer, and 30,000 ids"):

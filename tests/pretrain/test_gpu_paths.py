@@ -15,6 +15,7 @@ from nawah_lib.pretrain import heldout
 from nawah_lib.pretrain import job as pretrain_job
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain import job as stage_job
+from nawah_lib.stages.pretrain import launch
 from nawah_lib.training import devices, world
 from nawah_lib.training.loop import Stepper, train
 from tests.pretrain.test_job import EXACT, job_for, needs_gpu
@@ -126,6 +127,16 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run(build, cause, tiny, tmp_path,
     assert devices.choose_device("cpu").type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.choose_device("auto").type == "cpu"
+
+
+def test_a_long_run_says_its_duration_first_and_is_otherwise_the_same(tiny, monkeypatch, capsys):
+    expected = unbroken(tiny)
+    assert "expect about" not in capsys.readouterr().out
+    monkeypatch.setattr(launch, "_LONG_RUN_TOKENS", 1)
+    run_pretraining(tiny)
+    printed = capsys.readouterr().out
+    assert printed.index("for all 9 steps") < printed.index("Held-out loss at step 0")
+    torch.testing.assert_close(outcome(tiny), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("fp32", False), ("auto", True)])

@@ -23,7 +23,8 @@ from nawah_lib.pretrain.model import Patch, patches_of
 from nawah_lib.pretrain.table import table_width
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.code import Code
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.display import duration, say
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import is_users_file, read_versioned_json, write_json
 from nawah_lib.runs.identity import differences
 from nawah_lib.stages.pretrain.data import load_data
@@ -32,11 +33,12 @@ from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import processes, world
 from nawah_lib.training.checkpoints import CHECKPOINTS, History
 from nawah_lib.training.devices import seeded
-from nawah_lib.training.loop import steps_within, train
+from nawah_lib.training.loop import Stepper, steps_within, train
 
 PLAN, PLAN_VERSION = "plan.json", 1  # Beside the checkpoints: the steps that fit in max_minutes
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
+_LONG_RUN_TOKENS = 2 * 10**7  # From so many, a run first says how long it will take.
 
 
 def workers(
@@ -105,12 +107,10 @@ def run_training(
             if world.rank() == 0:
                 record = {"format_version": PLAN_VERSION, "steps": steps, "identity": identity}
                 write_json(plan, record)
-    if settings.first_step >= steps:
-        taken, planned = settings.trainer_state()
-        raise InputError(
-            f"{settings.init_from} is at step {taken:,} of {planned:,}, and this run has only "
-            f"{steps:,}. Raise max_steps, or turn keep_step off."
-        )
+    elif steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
+        _forecast(new_job(steps))
+    if settings.keep_step:
+        _check_schedule(settings, steps)
     job = new_job(steps)
     if world.rank() == 0:
         describe_run(job, settings.recipe_name)
@@ -137,6 +137,37 @@ def run_training(
         first_step=settings.first_step,
     )
     return job, history, seconds
+
+
+def _forecast(job: PretrainJob) -> None:
+    """Say how long a run will take, from a micro-batch of its last step in a job of its own."""
+    if not job.recipe.masked_weight:
+        return
+    job.model.train()
+    with Stepper(job) as stepper:
+        for _ in range(2 + job.compiled):  # The first ones build kernels and graphs.
+            started = time.perf_counter()
+            batches = stepper.dry_run(job.steps - 1)
+    each = time.perf_counter() - started
+    if world.rank() == 0:
+        say(
+            f"A micro-batch takes {duration(each)} on {job.device}, so expect about "
+            f"{duration(each * batches * job.steps)} for all {job.steps:,} steps."
+        )
+
+
+def _check_schedule(settings: PretrainSettings, steps: int) -> None:
+    taken, planned = settings.trainer_state()
+    if taken >= steps:
+        raise InputError(
+            f"{settings.init_from} is at step {taken:,} of {planned:,}, and this run has only "
+            f"{steps:,}. Raise max_steps, or turn keep_step off."
+        )
+    if planned != steps and world.rank() == 0:
+        warn(
+            f"{settings.init_from} planned {planned:,} steps and this run has {steps:,}, so the "
+            f"learning rate takes another course. Set max_steps to {planned:,} to keep it."
+        )
 
 
 def _target_options(

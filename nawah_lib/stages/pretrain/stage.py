@@ -1,5 +1,6 @@
 """04_pretrain: train the model, then find out whether it is any good."""
 
+import json
 import shutil
 from dataclasses import asdict, replace
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nawah_lib import evaluate
+from nawah_lib.bins.names import natural_order
 from nawah_lib.pretrain import saved
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.logs import write_tables
@@ -35,6 +37,7 @@ from nawah_lib.training.models import LINEAGE_KEY
 _OF_TRAINING = ("model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER)
 _PUBLISHED_APART = ("checkpoints", "tensorboard", "train.csv", "eval.csv")  # While it trains
 _BENCH = "bench.csv"
+_OF_A_TRAINER = f"{CHECKPOINTS}/checkpoint-[0-9]*"
 
 
 def run_pretraining(
@@ -108,6 +111,12 @@ def _train_model(
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
     if not force:  # Refuse another run's checkpoints before anything slow.
         find_checkpoint(work / CHECKPOINTS, identity)
+    if not settings.init_from and (found := natural_order(stage.folder.glob(_OF_A_TRAINER))):
+        warn(
+            f"{found[-1]} is a checkpoint of transformers' Trainer, and this run does not resume "
+            "from it. For its weights, set init_from to that folder; for its place in the stream "
+            "and the schedule as well, set keep_step."
+        )
     leaks = find_leaks(settings, data)
     leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
     if leaks.count:
@@ -124,12 +133,16 @@ def _train_model(
 
     model = stage.out / "model"
     saved.save_model(job, model, settings.init_from, settings.teacher, settings.first_step)
-    stock = job.fused or (not patches_of(job.network) and saved.loads_as_stock(job, model))
+    encoder = job.encoder
+    stock = job.fused or (not patches_of(encoder) and saved.loads_as_stock(job, model))
     if not stock:
         warn(
             "Stock transformers would load another model than this one from its folder. "
             "result.model() gives it as it was trained."
         )
+    # What was attached to a stock model, transformers drops.
+    is_loaded = stock and job.has_masked_head and not (job.fused or job.memory)
+    parameters = (saved.load_model(model) if is_loaded else encoder).num_parameters()
     write_tables(stage.out, history)
     write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
     if stage.previous:
@@ -137,7 +150,7 @@ def _train_model(
     total = sum(stream.counts.values())
     masked_steps = (job.steps - history.first_step) * bool(job.recipe.masked_weight)
     metrics = {
-        "architecture": type(job.network).__name__,
+        "architecture": type(encoder).__name__,
         "stock": stock,
         "forward": "tuned" if job.fused else "own",
         "learning_rate": job.optimizers[0].param_groups[0]["peak_lr"],
@@ -145,11 +158,12 @@ def _train_model(
         "left_out": job.left_out,
         "mask_version": job.mask_version,
         "sampled_softmax": job.can_sample if job.recipe.sampled_softmax_fraction else None,
-        "parameters": job.network.num_parameters(),
+        "parameters": parameters,
+        "masked_head": job.has_masked_head,
         "steps": job.steps,
         "tokens": masked_steps * settings.chunks_per_step * settings.seq_len,
         "passes": masked_steps / stream.steps_per_pass(settings.chunks_per_step),
-        "lineage": getattr(job.network.config, LINEAGE_KEY),
+        "lineage": json.loads((model / "config.json").read_bytes())[LINEAGE_KEY],
         "training_seconds": history.seconds,
         "precision": "bf16" if job.bf16 else "fp32",
         "device": job.device.type,
@@ -163,6 +177,8 @@ def _train_model(
             if row["step"] == job.steps
         },
     }
+    if parameters != job.network.num_parameters():
+        metrics["trained_parameters"] = job.network.num_parameters()
     if job.texts:
         metrics |= {"texts": job.texts.given.trained, "lesson_seconds": target_seconds}
     if data.tokenizer_dir != settings.tokenizer_folder:
@@ -183,6 +199,7 @@ def _score(
     masked = bool(settings.chosen_recipe.masked_weight)
     curves = results.plot_loss(read_csv(stage.out / "train.csv"), held_out, masked)
     save_figure(curves, stage.out / "loss.png")
+    masked = metrics.get("masked_head", masked)  # Else the masked loss is not the saved model's.
     metrics["headline"] = {
         f"Held-out {name}, {language_name(language)}": round(scores[name], 3)
         for name in ("loss", "similarity")[not masked :]

@@ -192,10 +192,11 @@ def test_nawah_pretrain_refuses_a_notebook_that_passes_a_method(cell, nawah, tmp
     (own,) = (one for one in notebook.cells if one.source.startswith("method = "))
     monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
     (tmp_path / "notebooks").mkdir()
+    unedited = own.source
     # A method that is only shown is fine, so this gets as far as its wrong micro-batch.
     for own.source, words in [
         (cell, "nawah run 04"),
-        (own.source, "micro_batch"),
+        (unedited, "micro_batch"),
         ("method = Method()\nshown = Method(mask=mine)", "micro_batch"),
     ]:
         nbformat.write(notebook, tmp_path / "notebooks/04_pretrain.ipynb")

@@ -248,8 +248,10 @@ def test_buffers_and_plain_optimiser_state_resume_to_the_same_bits(tiny, interru
 @pytest.mark.parametrize("name", ["modernbert", "roformer", "roberta"])
 def test_another_class_trains_and_is_saved_as_itself(settings, name, capsys):
     method = Method(model=functools.partial(other_class, name))
-    result = run_pretraining(settings.replace(max_steps=12), method)
-    assert result.metrics["stock"]
+    uniform = {"unigram_bias": False}  # From which a few steps learn more than batches differ
+    result = run_pretraining(settings.replace(max_steps=12, recipe_options=uniform), method)
+    losses = result.table("train").loss
+    assert losses.iloc[-3:].mean() < losses.iloc[0] and result.metrics["stock"]
     loaded = transformers.AutoModelForMaskedLM.from_pretrained(result.folder / "model")
     assert loaded.config.model_type == name and type(result.model()) is type(loaded)
     assert ("neighbour_heads" in result.metrics["left_out"]) == (name != "roberta")
@@ -259,7 +261,6 @@ def test_another_class_trains_and_is_saved_as_itself(settings, name, capsys):
     batch = {key: job.prepare(0)[0][key] for key in ("input_ids", "position_ids", "labels")}
     expected = loaded(input_ids=batch["input_ids"], labels=batch["labels"]).loss
     torch.testing.assert_close(masked_loss(loaded, batch), expected)
-    assert expected < masked_loss(job.network.eval(), batch)  # Untrained, on the first batch
 
 
 def test_the_result_gives_the_model_as_it_was_trained(settings, capsys):

@@ -76,7 +76,8 @@ def run_cells(settings, *edits, names=None):
         if not number:
             names |= settings.model_dump(exclude_defaults=True)
         if "run_pretraining(" in cell:
-            return names
+            break
+    return names
 
 
 def test_the_unedited_step_is_the_default_and_an_edited_one_trains(tiny):

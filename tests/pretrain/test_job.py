@@ -173,7 +173,8 @@ def test_the_sampled_softmax_estimates_the_full_sum():
     assert np.mean(sums) == pytest.approx(values.sum(), rel=0.01)
 
 
-def test_held_out_loss_is_stock_berts(tiny):
+def test_held_out_loss_is_stock_berts(tiny, monkeypatch):
+    monkeypatch.setattr("nawah_lib.pretrain.heldout._bits_per_byte", lambda *_: None)
     job = job_for(tiny)
     job.model.eval()
     seen, logits = [], job.logits

@@ -8,7 +8,7 @@ from benchmarks import table
 
 # In the order of the stages that they measure
 BENCHMARKS = (
-    *("fertility", "encode", "encode_scaling", "normal_form", "split"),
+    *("fertility", "encode", "encode_scaling", "normal_form", "deduplicate", "split"),
     *("step", "methods", "laptop", "gpu", "learning", "recipe", "encoder"),
     *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "chat", "tables"),
     *("overlap", "router", "windows", "pipeline"),

@@ -12,6 +12,7 @@ from contextlib import redirect_stdout
 from itertools import chain
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -68,8 +69,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def time_ours(run_dir: Path, corpus: Corpus) -> float:
-    settings = BinsSettings(run_dir=run_dir, corpora=corpus)
+def time_ours(run_dir: Path, corpus: Corpus, **changes: Any) -> float:
+    """Time `build_bins` from nothing, with the default settings but for `changes`."""
+    settings = BinsSettings(run_dir=run_dir, corpora=corpus, **changes)
     shutil.rmtree(settings.folder, ignore_errors=True)
     return seconds(lambda: build_bins(settings))
 
@@ -85,19 +87,21 @@ def as_parquet(corpus: Corpus, folder: Path) -> Corpus:
 def time_tokenizers(folder: Path, corpus: Corpus, bins: Path) -> tuple[float, float]:
     """Return the seconds of the calls alone, on texts in memory, and the cores that they used.
 
-    Our bins are checked against their ids.
+    Our bins are checked against their ids, less those of the copies.
     """
     tokenizer, total, busy = load_tokenizer(folder), 0.0, 0.0
     for language, files in corpus.items():
-        ids = []
+        ids: dict[str, np.ndarray] = {}
         for file in files:
             texts = [json.loads(line)["text"] for line in Path(file).read_bytes().splitlines()]
             started, before = time.perf_counter(), time.process_time()
             encoded = tokenizer.encode_batch_fast(texts)
             busy += time.process_time() - before
             total += time.perf_counter() - started
-            ids.append(np.fromiter(chain.from_iterable(row.ids for row in encoded), np.uint16))
-        if not np.array_equal(np.concatenate(ids), np.fromfile(bins / f"{language}.bin", "<u2")):
+            for text, row in zip(texts, encoded, strict=True):
+                ids.setdefault(text.strip(), np.array(row.ids, np.uint16))
+        ours = np.fromfile(bins / f"{language}.bin", "<u2")
+        if not np.array_equal(np.concatenate([*ids.values()]), ours):
             raise SystemExit(f"{language}.bin does not hold the ids that tokenizers gives")
     return total, busy / total
 
@@ -153,7 +157,10 @@ def main() -> None:
         time_datatrove(folder, work / "tiny")
         trove = time_datatrove(folder, work / "all") - time_datatrove(folder, work / "tiny")
     ours, measure = size / (whole - fixed), "JSONL to finished bins"
-    method = f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}."
+    method = (
+        f"{size:.0f} MB, {tokens / 1e6:.1f}M tokens; all of build_bins, median of {REPEATS}. With "
+        "the defaults it normalises and deduplicates; no task is named, so no test text is sought."
+    )
     less = f"{method} Its {fixed:.2f} s on one document a file are taken off."
     fully = f"{method} Loading and checking the tokenizer, the figure and the manifest count."
     calls = f"tokenizers' calls alone, once, on texts in memory, with {busy:.1f} cores busy"
@@ -162,7 +169,7 @@ def main() -> None:
         "bare gigatoken encode_files": (
             bare,
             0.7,
-            "The peer, already loaded, does not normalise, and writes nothing.",
+            "The peer, already loaded, does not normalise or deduplicate, and writes nothing.",
         ),
     }
     rows = []

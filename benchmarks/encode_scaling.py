@@ -1,6 +1,6 @@
 """How the time and the peak memory of 02_bins grow with ten times the input."""
 
-import shutil
+import re
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -25,12 +25,13 @@ def measure(run_dir: Path, tiny: Corpus, corpus: Corpus) -> list[float]:
 
 
 def repeated(corpus: Corpus, folder: Path, times: int) -> Corpus:
-    """Write each language as one file that holds its corpus several times."""
+    """Write each language as one file of its corpus several times, as distinct documents."""
     for language, files in corpus.items():
         with (folder / f"{language}.jsonl").open("wb") as whole:
-            for file in files * times:
-                with Path(file).open("rb") as part:
-                    shutil.copyfileobj(part, whole)
+            for number, file in enumerate(files * times):
+                whole.write(
+                    re.sub(rb'"text": ?"', b'"text": "%d ' % number, Path(file).read_bytes())
+                )
     return {language: [str(folder / f"{language}.jsonl")] for language in corpus}
 
 
@@ -44,7 +45,7 @@ def main() -> None:
         size = sum(file.stat().st_size for file in (work / "1").iterdir()) / 1e6
         results = [measure(run_dir, tiny, c) for c in (tenth, whole, repeated(whole, work, 10))]
     rows = []
-    for step, text in enumerate(["distinct text", "the same text ten times over"]):
+    for step, text in enumerate(["distinct text", "the same text ten times over, numbered"]):
         small, large = results[step : step + 2]
         before, after = f"{size * 10 ** (step - 1):,.0f} MB", f"{size * 10**step:,.0f} MB"
         method = f"build_bins on {text}; median of {REPEATS} new processes"

@@ -18,6 +18,7 @@ QUESTIONS = {
         "encode",
         "encode_scaling",
         "normal_form",
+        "deduplicate",
         "split",
         "overlap",
     ],

@@ -6,6 +6,7 @@ or stage stay in their folder.
 
 import json
 import re
+from codecs import BOM_UTF8
 from contextlib import suppress
 from dataclasses import asdict, field
 from functools import cache
@@ -26,6 +27,7 @@ from nawah_lib.runs.publish import written
 FORMAT = "nawah-bins"
 FORMAT_VERSION = 1
 SHARD_SET, MERGED_SET = "{}.shards", "{}.merged"  # The names of the records of split and merge
+_MARK = f'"format":"{FORMAT}"'.encode()  # How a sidecar starts, less its spaces
 _MAX_BYTES = 1 << 16  # A larger PREFIX.json is no sidecar, and may be the dataset's corpus.
 
 
@@ -64,19 +66,26 @@ def write_provenance(prefix: str | Path, provenance: Provenance) -> None:
         temporary.write_text(provenance.to_json(), encoding="utf-8")
 
 
-def read_provenance(prefix: str | Path) -> Provenance | None:
-    """Return the sidecar of `prefix`, or None if it has none or the JSON there is someone else's.
-
-    Raises InputError if the file is not JSON, or is a damaged or newer sidecar.
-    """
+def has_sidecar(prefix: str | Path) -> bool:
+    """Tell whether `PREFIX.json` is a sidecar, or what is left of one, and not someone else's."""
     path = provenance_path(prefix)
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+        return False
+    text = re.sub(rb"[^!-~]", b"", data := path.read_bytes())  # Less spaces and NULs
+    is_truncated = (b"{" + _MARK).startswith(text) and data.removeprefix(BOM_UTF8).isascii()
+    return is_truncated or _MARK in text or data.startswith(b"version https://git-lfs")
+
+
+def read_provenance(prefix: str | Path) -> Provenance | None:
+    """Return the sidecar of `prefix`, or None if it has none.
+
+    Raises InputError if it is damaged, newer or a Git LFS pointer.
+    """
+    if not has_sidecar(prefix):
         return None
+    path = provenance_path(prefix)
     try:
-        # Only the first value is read, so that a corpus in JSON Lines counts as JSON.
-        record: Any = json.JSONDecoder().raw_decode(path.read_text("utf-8-sig").lstrip())[0]
-        if not isinstance(record, dict) or record.get("format") != FORMAT:
-            return None
+        record: Any = json.loads(path.read_bytes())
         if record["format_version"] > FORMAT_VERSION:
             raise ValueError("its format is of a later release; upgrade Nawah")
         return Provenance(**record)
@@ -89,7 +98,7 @@ def read_provenance(prefix: str | Path) -> Provenance | None:
 
 def dataset_files(prefix: Path) -> list[Path]:
     """Return a dataset's .bin and .idx and, if it has one, its sidecar."""
-    sidecar = [provenance_path(prefix)] if read_provenance(prefix) else []
+    sidecar = [provenance_path(prefix)] if has_sidecar(prefix) else []
     return [bin_path(prefix), idx_path(prefix), *sidecar]
 
 

@@ -9,7 +9,15 @@ from nawah_lib.bins.copying import PlannedDataset, write_datasets
 from nawah_lib.bins.cuts import SequenceRange, SplitOptions, plan_shards
 from nawah_lib.bins.index import DocumentEnds, Index, bin_path, idx_path, read_index
 from nawah_lib.bins.names import Names, as_prefix, find_datasets, natural_order, shards_of
-from nawah_lib.bins.records import MERGED_SET, SHARD_SET, Records, dataset_files, read_provenance
+from nawah_lib.bins.records import (
+    MERGED_SET,
+    SHARD_SET,
+    Records,
+    dataset_files,
+    has_sidecar,
+    provenance_path,
+    read_provenance,
+)
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import RECORDS, explain_disk_errors, folder_lock, remove
 from nawah_lib.runs.fingerprint import fingerprint_value
@@ -102,10 +110,16 @@ def _publish(
         ours = written(folder, name)
         old = [folder / file for file in sorted(ours) if Path(file).name == file]
         earlier = shards_of(stem).values() if is_split else [stem]
-        old += [file for prefix in earlier for file in _replaced_files(prefix)]
+        old += [file for prefix in earlier for file in dataset_files(prefix)]
         new = [path(folder / one.name) for one in datasets for path in (bin_path, idx_path)]
         for file in dict.fromkeys([*old, *new]):
             refuse_inputs(file, inputs)
+        for prefix in (folder / one.name for one in datasets if one.tokenizer is not None):
+            if (file := provenance_path(prefix)).exists() and not has_sidecar(prefix):
+                raise InputError(
+                    f"{file}: it is not Nawah's, and the dataset's sidecar needs that name. "
+                    "Choose another --output-prefix, or move the file."
+                )
         records, state = Records(), _state(inputs)
         for prefix in dict.fromkeys(sources):
             records.check(prefix)  # Or the copy's own digest would vouch for the damage.
@@ -126,14 +140,6 @@ def _publish(
         for moved in sorted(digests, key=lambda one: (one.endswith(".idx"), one.endswith(".bin"))):
             (work / moved).replace(folder / moved)
         remove(aside)
-
-
-def _replaced_files(prefix: Path) -> list[Path]:
-    """Return an earlier dataset's files. A sidecar that stayed would pass for the new one's."""
-    try:
-        return dataset_files(prefix)
-    except InputError:  # A damaged sidecar
-        return [bin_path(prefix), idx_path(prefix), Path(f"{prefix}.json")]
 
 
 def _state(files: Sequence[Path]) -> list[tuple[int, ...]]:

@@ -153,6 +153,6 @@ def test_a_damaged_sidecar_is_refused_and_someone_elses_json_is_ignored(tmp_path
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert read_provenance(prefix) == Provenance(16, "abc")
     (tmp_path / "manifest.json").write_text('["of another tool"]')
-    for corpus in ('{"text": "one"}\n{"text": "two"}\n', '["one", "two"]'):
-        path.write_text(corpus)
+    for corpus in ('{"text": "one"}\n{"text": "two"}\n', '["one", "two"]', "{a: 1}", "نص"):
+        path.write_text(corpus, encoding="cp1256")
         assert read_provenance(prefix) is None and len(open_tokens(prefix)) == 16

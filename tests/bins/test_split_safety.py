@@ -148,5 +148,6 @@ def test_a_users_json_under_the_sidecars_name_is_kept(nawah, tmp_path, source):
     (out / "all.json").write_text(corpus := '{"text": "my corpus"}\n')
     nawah(*command("merge", build(tmp_path / "plain", [[[1]]]), out))
     assert (out / "all.json").read_text() == corpus
-    nawah(*command("merge", source, out))
-    assert set_aside(out) == {"all.json": corpus.encode()}
+    before = contents(out)
+    assert "all.json: " in nawah(*command("merge", source, out), status=1)
+    assert contents(out) == before and not set_aside(out)

@@ -29,7 +29,7 @@ OF_TOKENIZER = {*TokenizerSettings.names()} - _OF_TEXT - {*PretrainSettings.name
 """The parameters of 01 that an arm may change."""
 _SHARED = {
     "the held-out text": (
-        *("seq_len", "share", "holdout_chunks", "holdout_seed"),
+        *("seq_len", "share", "sampling", "holdout_chunks", "holdout_seed"),
         *("bins", "bin_tokens", "tokenizer_dir"),
     ),
     "how the models are scored": ("tasks", "task_options"),

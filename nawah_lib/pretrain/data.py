@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate, chain, zip_longest
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer
 
 from nawah_lib.bins.index import keeping_open
 from nawah_lib.runs.errors import InputError, nearest
+from nawah_lib.runs.figures import language_name
 from nawah_lib.tokenizer.folder import (
     SpecialIds,
     decode_each,
@@ -22,6 +24,10 @@ from nawah_lib.tokenizer.folder import (
 )
 
 _COUNTED_TOKENS = 2**22
+_MOST_REPEATS = 4  # In a pass. Up to there, repeated text teaches nearly as much as new text.
+_ENOUGH_DOCUMENTS = 64  # Of a language; further held-out chunks come from the same ones.
+_LONGEST_DOCUMENT = 2**20  # Tokens, of one that is held out
+_MISSES = 64  # Documents that turn out too long, before the search ends
 
 Ids = NDArray[np.int64]
 Share = float | Mapping[str, float] | None
@@ -77,7 +83,7 @@ def mix(available: Sequence[int], weights: Sequence[Fraction]) -> list[int]:
 
 
 class ChunkStream:
-    """An endless, seeded order of chunks. Any place in it can be read at once.
+    """The reference's endless, seeded order of chunks. Any place in it can be read at once.
 
     Chunks are numbered language by language. The last `holdout` of their permutation are held
     out, and the rest is the training order. With a `holdout_seed`, that seed chooses the held-out
@@ -94,11 +100,8 @@ class ChunkStream:
         seed: int = 1234,
         holdout_seed: int | None = None,
     ) -> None:
-        self.sources, self.languages, self.length = sources, list(sources), length
         available = [len(source) // length for source in sources.values()]
-        counts = mix(available, language_weights(self.languages, share))
-        self.counts = dict(zip(self.languages, counts, strict=True))
-        self._starts = np.cumsum([0, *counts])
+        self._number(sources, length, mix(available, language_weights(list(sources), share)))
         total = int(self._starts[-1])
         if total <= holdout:
             sizes = ", ".join(f"{name}: {len(one):,} tokens" for name, one in sources.items())
@@ -112,6 +115,14 @@ class ChunkStream:
         self.training, self.held_out = order[: total - holdout], order[total - holdout :]
         if holdout_seed != seed:
             self.training = np.random.default_rng(seed).permutation(self.training)
+        self.trainable = self.training  # Each chunk that any pass reads, once
+        self.documents = self.held_out  # For each held-out chunk, what stands for its document
+
+    def _number(self, sources: Mapping[str, TokenSource], length: int, counts: list[int]) -> None:
+        self.sources, self.languages, self.length = sources, list(sources), length
+        self.counts = dict(zip(self.languages, counts, strict=True))
+        self._starts = np.cumsum([0, *counts])
+        self.split_documents: list[str] = []  # Languages with no whole document to hold out
 
     def language_of(self, chunks: Ids) -> NDArray[np.intp]:
         """Return the number of each chunk's language."""
@@ -148,6 +159,148 @@ class ChunkStream:
         """Return the numbers of a step's chunks."""
         first = step % self.steps_per_pass(chunks_per_step) * chunks_per_step
         return self.training[first : first + chunks_per_step]
+
+    def _by_language(self, chunks: Ids) -> Ids:
+        return np.bincount(self.language_of(chunks), minlength=len(self.languages))
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each language's share of a pass."""
+        shares = self._by_language(self.training) / len(self.training)
+        return dict(zip(self.languages, shares.tolist(), strict=True))
+
+    def usage(self, steps: int, chunks_per_step: int) -> dict[str, dict[str, float]]:
+        """Return the `share` of each language's text that some steps read, and how many `times`."""
+        each = self.steps_per_pass(chunks_per_step)
+        passes, rest = divmod(steps, each)
+        whole, part = (
+            self._by_language(self.training[: n * chunks_per_step]) for n in (each, rest)
+        )
+        reads = passes * whole + part
+        distinct = np.minimum(reads, self._by_language(self.trainable))
+        shares = distinct * self.length / np.maximum(1, [*map(len, self.sources.values())])
+        rows = zip(
+            self.languages, shares.tolist(), (reads / distinct.clip(1)).tolist(), strict=True
+        )
+        return {name: {"share": share, "times": times} for name, share, times in rows}
+
+    def describe_usage(self, steps: int, chunks_per_step: int) -> str:
+        """Say what `usage` returns."""
+        parts = [
+            f"{100 * used['share']:.3g}% of the {language_name(name)} text"
+            + f" {used['times']:,.1f} times" * (used["times"] >= 1.05)
+            for name, used in self.usage(steps, chunks_per_step).items()
+        ]
+        return f"Training reads {', and '.join(parts)}."
+
+
+class SpreadStream(ChunkStream):
+    """A stream that holds out whole documents, and draws on all the rest of each language.
+
+    The token `end` ends a document. Each language goes round its chunks in a seeded order, at the
+    pace of its share. A pass ends when all have been round once, or one `_MOST_REPEATS` times, and
+    the next pass takes each language up where it stopped.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, TokenSource],
+        length: int,
+        *,
+        end: int,
+        share: Share = None,
+        holdout: int = 0,
+        seed: int = 1234,
+        holdout_seed: int | None = None,
+    ) -> None:
+        weights = language_weights(list(sources), share)
+        given = list(zip(sources.items(), weights, strict=True))
+        self._number(sources, length, [len(one) // length * (w > 0) for (_, one), w in given])
+        bounds = [round(holdout * part / sum(weights)) for part in accumulate(weights, initial=0)]
+        rng, cycles, scored = np.random.default_rng(seed), [], []
+        choosing = np.random.default_rng([seed if holdout_seed is None else holdout_seed, 6])
+        for ((name, source), weight), first, wanted in zip(
+            given, self._starts, np.diff(bounds).tolist(), strict=False
+        ):
+            if weight and len(source) < length:
+                raise TooFewChunksError(
+                    f"The bins of {name} hold {len(source):,} tokens, which is less than a chunk "
+                    f"of {length:,}. Lower seq_len, or give more text."
+                )
+            count = self.counts[name]
+            groups, withheld = _held_out_documents(source, length, end, wanted, choosing)
+            if not groups and (size := min(wanted, count // 10)):
+                withheld = set(range(count - size, count))
+                groups = [[chunk] for chunk in sorted(withheld)]
+                self.split_documents.append(name)
+            # A chunk of each document in turn
+            turns = zip_longest(*([(chunk, group[0]) for chunk in group] for group in groups))
+            scored += [first + np.array(pair) for pair in filter(None, chain(*turns))][:wanted]
+            cycles.append(first + rng.permutation(np.delete(np.arange(count), sorted(withheld))))
+        self.held_out, self.documents = np.array(scored, np.int64).reshape(-1, 2).T
+        self.trainable, self._sizes = np.concatenate(cycles), np.array([*map(len, cycles)])
+        rounds = [len(cycle) / w for cycle, w in zip(cycles, weights, strict=True) if w]
+        unit = min(max(rounds), _MOST_REPEATS * min(rounds))
+        self._drawn = np.array([int(unit * weight) for weight in weights])  # In a pass
+        # For each place in a pass: its language, and how many of that language came before it
+        self._spoken = rng.permutation(np.arange(len(cycles)).repeat(self._drawn))
+        self._ranks = np.empty_like(self._spoken)
+        for number, count in enumerate(self._drawn):
+            self._ranks[self._spoken == number] = np.arange(count)
+        self.training = self._chunks_at(slice(None), 0)
+
+    def _chunks_at(self, places: slice, passes: int) -> Ids:
+        spoken = self._spoken[places]
+        within = (self._ranks[places] + passes * self._drawn[spoken]) % self._sizes[spoken]
+        return self.trainable[(self._sizes.cumsum() - self._sizes)[spoken] + within]
+
+    def chunks_of(self, step: int, chunks_per_step: int) -> Ids:
+        passes, place = divmod(step, self.steps_per_pass(chunks_per_step))
+        return self._chunks_at(
+            slice(place * chunks_per_step, (place + 1) * chunks_per_step), passes
+        )
+
+
+def _held_out_documents(
+    source: TokenSource, length: int, end: int, wanted: int, rng: np.random.Generator
+) -> tuple[list[list[int]], set[int]]:
+    """Draw chunks, and hold out the documents that each lies in, up to a tenth of all chunks.
+
+    Returns, for each draw, the chunks that lie wholly in its documents; and all that touch any.
+    """
+    count, groups, misses = len(source) // length, list[list[int]](), 0
+    reach, withheld = min(_LONGEST_DOCUMENT, count // 10 * length), set[int]()
+    for chunk in rng.choice(count, min(count, 2 * (wanted + _MISSES)), replace=False).tolist():
+        plenty = len(groups) >= _ENOUGH_DOCUMENTS and sum(map(len, groups)) >= wanted
+        if plenty or len(groups) == wanted or misses == _MISSES:
+            break
+        if chunk in withheld:
+            continue
+        start = _document_edge(source, chunk * length, end, -reach)
+        stop = _document_edge(source, (chunk + 1) * length - 1, end, reach)
+        if start is None or stop is None:
+            misses += 1
+            continue
+        touched = set(range(start // length, min(count, -(-stop // length)))) - withheld
+        if len(withheld) + len(touched) > count // 10:
+            misses += 1
+            continue
+        groups.append(rng.permutation(np.arange(-(-start // length), stop // length)).tolist())
+        withheld |= touched
+    return groups, withheld
+
+
+def _document_edge(source: TokenSource, place: int, end: int, reach: int) -> int | None:
+    """Return where the document at `place` stops or, with a negative `reach`, starts."""
+    for width in (min(2**12, abs(reach)), abs(reach)):
+        low, high = (place, min(len(source), place + width))
+        if reach < 0:
+            low, high = max(0, place - width), place
+        if len(ends := np.flatnonzero(source.read(low, high - low) == end)):
+            return low + int(ends[-1 if reach < 0 else 0]) + 1
+        if (low == 0) if reach < 0 else (high == len(source)):
+            return low if reach < 0 else high
+    return None
 
 
 @dataclass(frozen=True)

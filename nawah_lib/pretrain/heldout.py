@@ -81,11 +81,26 @@ def held_out_scores(
     """Score each language's held-out chunks but the leaked; a language with none gets no row."""
     stream, rows = data.stream, []
     for number, language in enumerate(stream.languages):
-        chunks = stream.held_out[stream.language_of(stream.held_out) == number]
-        if len(chunks):
+        own = stream.language_of(stream.held_out) == number
+        if len(chunks := stream.held_out[own]):
             tokens, clean = data.checked(stream.read(chunks)), ~np.isin(chunks, list(data.leaked))
             score = masked_score(predict, tokens, data.vocabulary, clean, device, together)
             if score["masked_tokens"]:
                 score["bits_per_byte"] = _bits_per_byte(predict, data, tokens[clean])
-                rows.append({"language": language, **score, "chunks": chunks.tolist()})
+                rows.append(
+                    {"language": language, **score, **_pooled(score, stream.documents[own])}
+                )
     return rows
+
+
+def _pooled(score: dict[str, Any], documents: Ids) -> dict[str, list[Any]]:
+    """Join the chunks of each document: they are alike, so an interval must count them as one."""
+    names, firsts, owners = np.unique(documents, return_index=True, return_inverse=True)
+    counts = np.bincount(owners, score["chunk_tokens"]).astype(int)
+    sums = np.bincount(owners, np.multiply(score["chunk_losses"], score["chunk_tokens"]))
+    order = np.argsort(firsts)
+    return {
+        "chunks": names[order].tolist(),
+        "chunk_losses": (sums / counts.clip(1))[order].round(6).tolist(),
+        "chunk_tokens": counts[order].tolist(),
+    }

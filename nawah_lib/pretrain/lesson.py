@@ -76,7 +76,7 @@ def _crop_loss(data: Data, recipe: Recipe, text_loss: TextLoss, seed: int) -> Ta
     # Both sides learn here, so a plain pull would bring all vectors together.
     recipe = replace(recipe, cosine_weight=0.0, temperature=recipe.crop_temperature)
     stream, specials = data.stream, data.vocabulary.specials
-    spoken = stream.language_of(training := np.sort(stream.training))
+    spoken = stream.language_of(training := np.sort(stream.trainable))
     # One language a step, or telling the languages apart would be most of the task.
     sources = [
         data.checked(stream.read(training[spoken == n][: _CROPPED_TOKENS // stream.length])).ravel()

@@ -35,6 +35,8 @@ def describe_run(job: PretrainJob, recipe_name: str) -> None:
         f"recipe {recipe_name}, {'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
         + (f" in {world.size()} processes." if world.size() > 1 else ".")
     )
+    if job.recipe.masked_weight:
+        say(stream.describe_usage(job.steps, chunks))
     describe_method(job)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,13 @@ from transformers import AutoModel, AutoModelForMaskedLM
 
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model, write_memory_model
 from nawah_lib.pretrain.job import PretrainJob
-from nawah_lib.pretrain.start import start_tokenizer
-from nawah_lib.runs.errors import InputError
+from nawah_lib.pretrain.start import (
+    beside_the_layers,
+    copy_sentence_modules,
+    sentence_modules,
+    start_tokenizer,
+)
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.privacy import public
 from nawah_lib.tokenizer.folder import (
@@ -74,10 +80,21 @@ def save_model(
 ) -> None:
     """Write the model and its tokenizer. `start` and `teacher` name the models that it came of."""
     data, source, network = job.data, str(job.data.tokenizer_dir), job.encoder
+    lineage = _lineage(job, start, teacher, first_step)
+    pooler, dropped = beside_the_layers(start) if start else ({}, [])
+    if pooler and job.memory:
+        dropped.append("pooler")
+    if start and teacher:  # They were made for the vectors that the teacher's have replaced.
+        dropped += [one["path"] for one in sentence_modules(start)[1:]]
+    if dropped:
+        warn(remark := f"These parts of {public(start)} are left out: {', '.join(dropped)}.")
+        lineage[-1] += f" {remark}"
+    # The user's function may give one config to many models.
+    network.config = network.base_model.config = deepcopy(network.config)
     network.config.update(
         {
             FINGERPRINT_KEY: tokenizer_fingerprint(source),
-            LINEAGE_KEY: _lineage(job, start, teacher, first_step),
+            LINEAGE_KEY: lineage,
             VECTORS_KEY: job.recipe.text_weight > 0,
             MASKED_HEAD_KEY: job.has_masked_head,
         }
@@ -86,9 +103,14 @@ def save_model(
         if job.memory:
             write_memory_model(network, data.tokenizer, folder)
         else:  # transformers refuses weights that are shared without its knowing: copy those.
-            tied = {*network.all_tied_weights_keys, *network.all_tied_weights_keys.values()}
-            weights = {n: t if n in tied else t.clone() for n, t in network.state_dict().items()}
-            network.save_pretrained(folder, state_dict=weights)
+            kept = network if job.recipe.masked_weight else network.base_model  # No untrained head
+            tied = {*kept.all_tied_weights_keys, *kept.all_tied_weights_keys.values()}
+            weights = {n: t if n in tied else t.clone() for n, t in kept.state_dict().items()}
+            prefix = "" if kept is kept.base_model else f"{kept.base_model_prefix}."
+            weights = {prefix + name: tensor for name, tensor in pooler.items()} | weights
+            kept.save_pretrained(folder, state_dict=weights)
+    if start and not teacher:
+        copy_sentence_modules(start, folder)
     if start and (tokenizer := start_tokenizer(start)):
         tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)
         save_auto_tokenizer(tokenizer, folder)
@@ -112,6 +134,8 @@ def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int =
             return load(folder)
     with seeded(seed):
         model, weights = build().eval(), load_file(folder / "model.safetensors")
+    if not any(name.startswith(f"{model.base_model_prefix}.") for name in weights):
+        model = model.base_model  # It was saved without its head.
     tensors = model.state_dict()
     loaded = {tensors[name].data_ptr() for name in tensors.keys() & weights.keys()}
     if missing := [name for name, tensor in tensors.items() if tensor.data_ptr() not in loaded]:

@@ -1,13 +1,18 @@
 """Start from a trained model: its weights, its tokenizer, and the bins as that would write them."""
 
+import json
+import shutil
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders
-from transformers import AutoConfig
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
+from transformers.utils import cached_file
 
 from nawah_lib.bins.index import bin_path, token_type
 from nawah_lib.bins.records import Provenance, write_provenance
@@ -30,6 +35,8 @@ from nawah_lib.training.models import load_auto_tokenizer, load_masked_model, lo
 
 _BLOCK = 2**21  # Tokens that are written again at a time
 _PADDING = 128  # Vocabularies are often rounded up to a multiple of this.
+_MODULES = "modules.json"  # Lists the parts of a sentence-transformers model
+_SENTENCE_FILES = (_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 _warn_once = lru_cache(1)(warn)  # A run builds its model several times.
 
 
@@ -48,6 +55,45 @@ def start_tokenizer(name: str) -> Any:
     if Path(name, "trainer_state.json").is_file() and not tokenizer_files(name):
         return None
     return load_auto_tokenizer(name)
+
+
+def sentence_modules(name: str) -> list[dict[str, str]]:
+    """Return the parts of a sentence-transformers model; another model has none."""
+    with loading(name):
+        path = cached_file(name, _MODULES, _raise_exceptions_for_missing_entries=False)
+        return json.loads(Path(path).read_bytes()) if path else []
+
+
+def copy_sentence_modules(name: str, folder: Path) -> None:
+    """Give a saved model the pooling and projections that followed its start's layers."""
+    if not (parts := [one["path"] for one in sentence_modules(name)]):
+        return
+    # A part's path is a folder's name, or empty for the layers; any other would leave `folder`.
+    if parts[0] or any(Path(part).name != part or part in ("", "..") for part in parts[1:]):
+        warn(f"{name}: its {_MODULES} has an unusual layout, so its pooling is not carried over.")
+        return
+    patterns, source = [*_SENTENCE_FILES, *(f"{part}/*" for part in parts[1:])], Path(name)
+    if not source.is_dir():
+        with loading(name):
+            source = Path(snapshot_download(name, allow_patterns=patterns))
+    for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
+        (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def beside_the_layers(name: str) -> tuple[dict[str, Tensor], list[str]]:
+    """Return what a masked model leaves of a start: its pooler, and its other parts' names."""
+    with loading(name):
+        options: dict[str, Any] = {"output_loading_info": True, "trust_remote_code": False}
+        unused = AutoModelForMaskedLM.from_pretrained(name, **options)[1]["unexpected_keys"]
+        pooler = {}
+        if any("pooler." in key for key in unused):
+            weights = AutoModel.from_pretrained(name, **options)[0].state_dict()
+            pooler = {key: one.float() for key, one in weights.items() if key.startswith("pooler.")}
+    others = (
+        key for key in unused if key.endswith(".weight") and not (pooler and "pooler." in key)
+    )
+    return pooler, sorted(key.removesuffix(".weight") for key in others)
 
 
 def as_start_reads(

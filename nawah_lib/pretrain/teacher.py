@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 import torch
 import xxhash
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
+from tokenizers import Tokenizer
 
+from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.models import loading
@@ -19,6 +23,11 @@ from nawah_lib.training.models import loading
 CACHE_VERSION = 1
 _BLOCK = 4096  # Texts in a file of the cache, and so the most that a stop loses
 _BATCH_TOKENS = {"cpu": 768, "cuda": 2**15}
+_CHECKED_TOKENS = 2**13  # Of each language
+_SPELLING = 0.8  # Tokens a letter, from which a tokenizer has no words of a language
+_MARKS = regex.compile(r"[\p{M}\u0640]")
+# In the scripts that are left out, a character is a word or a syllable.
+_LONG_WORD = regex.compile(r"(?V1)[\p{L}--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]]{4,}")
 
 
 class Teacher:
@@ -35,10 +44,33 @@ class Teacher:
         attention = {"attn_implementation": "eager"} if device.type == "cpu" else {}
         with loading(name, kind="a sentence encoder's folder as teacher"):
             self.model: Any = SentenceTransformer(name, device=str(device), model_kwargs=attention)
-        self.device, self.fingerprint = device, _fingerprint(self.model)
+        self.name, self.device, self.fingerprint = name, device, _fingerprint(self.model)
         self.folder = cache / f"teacher-{CACHE_VERSION}-{self.fingerprint}"
         if has_bf16(device):  # Autocast alone would round the weights again for every batch.
             self.model.bfloat16()
+
+    def check_languages(self, data: Data) -> None:
+        """Refuse a teacher that spells one of the languages letter by letter, or not at all."""
+        backend = getattr(self.model.tokenizer, "backend_tokenizer", self.model.tokenizer)
+        if not isinstance(backend, Tokenizer):
+            return
+        tokenizer, stream = Tokenizer.from_str(backend.to_str()), data.stream
+        tokenizer.no_padding()
+        unknown = tokenizer.token_to_id(getattr(self.model.tokenizer, "unk_token", "") or "[UNK]")
+        for number, language in enumerate(stream.languages):
+            chunks = stream.trainable[stream.language_of(stream.trainable) == number]
+            ids = stream.read(chunks[: 1 + _CHECKED_TOKENS // stream.length]).ravel()
+            words = _LONG_WORD.findall(_MARKS.sub("", data.tokenizer.decode(ids.tolist())))
+            rows = tokenizer.encode_batch([f" {word}" for word in words], add_special_tokens=False)
+            pairs = zip(words, rows, strict=True)
+            tokens = sum(len(word) if unknown in row.ids else len(row.ids) for word, row in pairs)
+            if tokens > _SPELLING * (letters := sum(map(len, words))):
+                raise InputError(
+                    f"The teacher {self.name} has no words of {language_name(language)}: it needs "
+                    f"{tokens:,} tokens for {letters:,} letters, so its vectors of that text would "
+                    "mean little. Choose a teacher that knows every language of the bins, such as "
+                    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+                )
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float16]:
         """Compute the texts' unit vectors."""

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import regex
@@ -50,17 +50,20 @@ def short_texts(data: Data, count: int, chunks: Ids | None = None) -> list[str]:
     """
     stream, wanted = data.stream, round(count * (1 - _WORD_SHARE))
     order = np.random.default_rng(0).permutation(sum(stream.counts.values()))
-    order = order[np.isin(order, stream.training if chunks is None else chunks)]
+    # A scarce language's chunks come several times in a pass, and give as many more texts.
+    times = np.bincount(stream.training if chunks is None else chunks, minlength=len(order))
+    order = order[times[order] > 0]
     texts = list(_decoded(data, order[: min(wanted, 1 + _DECODED_TOKENS // stream.length)]))
 
     def drawn() -> Iterator[str]:
-        for draw in range(stream.length):  # By then a chunk has few phrases left to give.
-            for chunk, text in texts:
+        # After as many turns as it has tokens, a chunk has few phrases left to give.
+        for turn, (chunk, text) in product(range(stream.length), texts):
+            for draw in range(turn * times[chunk], (turn + 1) * times[chunk]):
                 rng = np.random.default_rng([chunk, draw])
                 yield _excerpt(text, rng, rng.random() < _SENTENCE_SHARE / (1 - _WORD_SHARE))
 
     found = dict.fromkeys(filter(None, islice(drawn(), wanted)))
-    words = Counter(word for _, text in texts for word in _WORD.findall(text))
+    words = Counter(word for n, text in texts for word in _WORD.findall(text) * int(times[n]))
     return list(found | dict.fromkeys(word for word, _ in words.most_common(count - wanted)))
 
 

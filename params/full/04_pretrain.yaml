@@ -11,5 +11,6 @@ learning_rate: 6.0e-4
 warmup_steps: 2000
 holdout_chunks: 2048
 share: 0.5
+sampling: start
 save_steps: 250
 eval_steps: 1000

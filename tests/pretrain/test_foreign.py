@@ -20,7 +20,7 @@ from nawah_lib.tokenizer.folder import special_ids
 @pytest.fixture
 def checkpoint(tiny):
     """A real Trainer's checkpoint at step 4 of 9, with no tokenizer, where a run keeps its own."""
-    data = load_data(tiny)
+    data = load_data(tiny.replace(sampling="start"))
     arguments = TrainingArguments(
         tiny.folder / "checkpoints", max_steps=9, save_steps=4, use_cpu=True, report_to=[]
     )
@@ -34,7 +34,7 @@ def checkpoint(tiny):
 def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(
     tiny, checkpoint, capsys, monkeypatch
 ):
-    tiny, seen, batch = tiny.replace(recipe="reference"), [], Data.batch
+    tiny, seen, batch = tiny.replace(recipe="reference", sampling="start"), [], Data.batch
 
     def noting(data, step):
         if data.chunks_per_step == tiny.chunks_per_step:  # Not in the dry step
@@ -46,7 +46,7 @@ def test_a_trainers_checkpoint_gives_its_weights_and_if_asked_its_place(
     assert f"{checkpoint} is a checkpoint of transformers' Trainer" in capsys.readouterr().err
     stream = seen[-9:]
 
-    start = tiny.replace(init_from=checkpoint, force=True)
+    start = tiny.replace(init_from=checkpoint, force=True, sampling="auto")
     weights = run_pretraining(start.replace(learning_rate=1e-12, max_steps=1)).model().state_dict()
     for name, tensor in AutoModelForMaskedLM.from_pretrained(checkpoint).state_dict().items():
         torch.testing.assert_close(weights[name], tensor)

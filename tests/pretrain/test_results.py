@@ -119,17 +119,17 @@ def test_seeds_can_share_their_held_out_text(tiny):
     )
     assert np.array_equal(same.training, usual.training)
     assert np.array_equal(other.held_out, usual.held_out)
-    assert sorted(other.training) == sorted(usual.training)
+    assert sorted(other.trainable) == sorted(usual.trainable)
     assert not np.array_equal(other.training, usual.training)
 
 
 def test_held_out_chunks_that_are_trained_on_are_left_out_of_the_score(tiny, tmp_path, capsys):
     arabic = np.fromfile(tiny.bins["ar"][0], "<u2")[:9001]  # The copy is at another alignment.
-    np.tile(arabic, 2).tofile(tmp_path / "twice.bin")
+    np.tile(arabic, 3).tofile(tmp_path / "twice.bin")
     settings = tiny.replace(bins={**tiny.bins, "ar": tmp_path / "twice.bin"})
     result = run_pretraining(settings)
     stream = load_data(settings).stream
-    english = stream.held_out[stream.language_of(stream.held_out) == 1]
+    english = stream.documents[stream.language_of(stream.held_out) == 1]
     assert set(result.table("heldout").chunk) == set(english) and 0 < len(english) < 16
     assert set(result.table("eval").language) == {"en"}
     words = f"{16 - len(english)} of 16 held-out chunks"
@@ -156,7 +156,8 @@ def test_leaks_stand_in_the_headline_and_the_model_card(tiny, tmp_path):
     np.concatenate(parts).astype("<u2").tofile(tmp_path / "en.bin")
     scoring = {"tasks": tmp_path / "toy-*", "task_options": {"seeds": 1, "epochs": 0}}
     result = run_pretraining(tiny.replace(bins={"en": tmp_path / "en.bin"}, **scoring))
-    leaked = 16 - result.table("heldout").chunk.nunique()
+    settings = tiny.replace(bins={"en": tmp_path / "en.bin"})
+    assert (leaked := find_leaks(settings, load_data(settings)).count)
     shares = {name: value for name, value in result.metrics["headline"].items() if "Share" in name}
     assert shares == {
         "Share of held-out text in training": pytest.approx(leaked / 16, abs=1e-3),

@@ -107,7 +107,7 @@ def test_step_38000_of_ten_billion_tokens_reads_nothing_that_came_before(
         with path.open("wb") as file:
             file.truncate(10**10)
     shape = {"seq_len": 2048, "chunks_per_step": 128, "holdout_chunks": 2048}
-    settings = tiny.replace(bins=bins, recipe="reference", **shape)
+    settings = tiny.replace(bins=bins, recipe="reference", sampling="start", **shape)
     data = make_data(settings, open_bins(settings))
     history = History([(step, 1.0, 1.0, 1.0) for step in range(1, 38_001)])
     save_checkpoint(tmp_path / "checkpoints", make_job(settings, data, 38_130), history, {})

@@ -98,7 +98,7 @@ def other_tokenizer(path):
         (other_tokenizer, {}, r"ar\.bin: it was made by another tokenizer"),
         (Path.unlink, {}, r"ar\.bin: no dataset"),
         (None, {"bin_tokens": {"ar": 5}}, r"ar\.bin: its size gives .* declares 5"),
-        (None, {"holdout_chunks": 10**6}, "No chunk is left to train on"),
+        (None, {"holdout_chunks": 10**6, "sampling": "start"}, "No chunk is left to train on"),
         (None, {"chunks_per_step": 10**5}, "a step takes 100,000"),
         (None, {"micro_batch": 3}, "micro_batch 3 .* does not fit a step of 8"),
         (None, {"micro_batch": 4, "grad_accum": 4}, "a divisor of 8"),

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, pipeline
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense
+from transformers import AutoModel, AutoTokenizer, BertConfig, BertForPreTraining, pipeline
 
 from nawah_lib import InputError, Method, load_data, run_pretraining
 from nawah_lib.corpus.options import ReadOptions
@@ -17,6 +19,7 @@ from nawah_lib.pretrain.lesson import TextTargets, embed_texts
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.texts import short_texts
 from nawah_lib.stages.pretrain.job import make_job
+from nawah_lib.training.devices import seeded
 
 
 def starting_from(tiny, start, name, **changes):
@@ -63,6 +66,40 @@ def test_a_foreign_model_reads_the_text_with_its_own_tokenizer(tiny, foreign_mod
     assert type(filler.model).__name__ == "DistilBertForMaskedLM" and filler("The [MASK] flows.")
     assert filler.tokenizer("Sun", "light") == tokenizer("Sun", "light")
     assert find_bins(result.folder / "model") == []  # Their ids would mean other tokens.
+
+
+def test_the_default_recipe_keeps_a_starts_text_vectors(tiny):
+    first = run_pretraining(tiny.replace(recipe="embed", max_steps=3, eval_steps=3))
+    texts, cosines = short_texts(load_data(tiny), 60), []
+    for options in ({}, {"text_weight": 0}):
+        changes = {"recipe_options": options, "max_steps": 20, "eval_steps": 20, "save_steps": 20}
+        settings = starting_from(tiny, first.folder / "model", len(options), **changes)
+        cosines.append((run_pretraining(settings).embed(texts) * first.embed(texts)).sum(1).mean())
+    assert cosines[0] > 0.95 and 1 - cosines[0] < (1 - cosines[1]) / 2
+
+
+def test_a_starts_pooler_and_projection_are_kept_and_other_parts_are_named(
+    tiny, foreign_model, tmp_path, capsys
+):
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    with seeded(0):
+        model = BertForPreTraining(BertConfig(vocab_size=700, intermediate_size=32, **shape))
+        model.save_pretrained(plain := tmp_path / "plain")
+        AutoTokenizer.from_pretrained(foreign_model).save_pretrained(plain)
+        encoder = SentenceTransformer(str(plain), device="cpu").append(Dense(32, 8))
+    encoder.save(str(tmp_path / "encoder"), create_model_card=False)
+    for start in (plain, tmp_path / "encoder"):
+        result = run_pretraining(starting_from(tiny, start, start.name, max_steps=2))
+        pooler = AutoModel.from_pretrained(result.folder / "model").pooler
+        assert torch.equal(pooler.dense.weight, model.bert.pooler.dense.weight)
+        assert ("seq_relationship" in result.metrics["lineage"][-1]) == (start == plain)
+        assert ("texts" in result.metrics) == (start != plain)
+    assert "left out: cls.seq_relationship" in capsys.readouterr().err
+    again = SentenceTransformer(str(result.folder / "model"), device="cpu")
+    before, after = (one.encode("A river.", normalize_embeddings=True) for one in (encoder, again))
+    assert after.shape == (8,) and before @ after > 0.95
+    taught = starting_from(tiny, start, "taught", max_steps=1, teacher=foreign_model)
+    assert "2_Dense" in run_pretraining(taught).metrics["lineage"][-1]
 
 
 def test_targets_are_aligned_to_the_starts_own_axes(tiny, foreign_model):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nawah_lib.pretrain.data import ChunkStream, Vocabulary
+from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, SpreadStream, Vocabulary
 from nawah_lib.pretrain.fused import gather_labels
 from nawah_lib.pretrain.method import mask_tokens
 from nawah_lib.pretrain.recipes import FAST, REFERENCE
@@ -53,6 +53,62 @@ def test_one_pass_over_ten_billion_tokens_is_38130_steps():
 def test_the_larger_sides_are_trimmed(share, counts):
     sources = {"ar": Counting(400), "en": Counting(120), "fr": Counting(400)}
     assert list(ChunkStream(sources, 4, share=share).counts.values()) == counts
+
+
+def numbered_documents(sizes, base):
+    """Documents that end in 2, and whose other tokens say which document they are."""
+    return ArrayTokens(np.hstack([[*[base + n] * (size - 1), 2] for n, size in enumerate(sizes)]))
+
+
+@pytest.mark.parametrize(("documents", "longest"), [(900, 6), (150, 60), (40, 3000), (15, 50)])
+@pytest.mark.parametrize("seed", range(3))
+def test_whole_documents_are_held_out_and_at_most_a_tenth(documents, longest, seed):
+    source = numbered_documents(np.random.default_rng(seed).integers(2, longest, documents), 10)
+    stream = SpreadStream({"ar": source}, 8, end=2, holdout=1024, seed=seed)
+    trained = np.hstack([stream.chunks_of(n, 1) for n in range(stream.steps_per_pass(1))])
+    held_out = stream.read(stream.held_out)
+    assert len(held_out) == len(set(stream.held_out)) > 0 and not stream.split_documents
+    assert set(held_out.ravel()) & set(stream.read(trained).ravel()) <= {2}
+    assert len(set(trained)) == len(trained) >= 0.9 * (len(source) // 8)
+    owners = {
+        (token, one) for row, one in zip(held_out, stream.documents, strict=True) for token in row
+    }
+    assert len({pair for pair in owners if pair[0] != 2}) == len(set(held_out.ravel()) - {2})
+
+
+def test_plenty_of_text_gives_each_held_out_chunk_its_own_document():
+    stream = SpreadStream({"ar": numbered_documents([80] * 500, 10)}, 8, end=2, holdout=16)
+    assert len(set(stream.read(stream.held_out)[:, 0])) == len(set(stream.documents)) == 16
+
+
+def test_of_one_long_document_the_end_is_held_out():
+    stream = SpreadStream({"ar": Counting(400, 10)}, 4, end=2, holdout=64)
+    assert stream.held_out.tolist() == [*range(90, 100)] and stream.split_documents == ["ar"]
+
+
+def test_the_scarce_language_is_repeated_and_the_large_one_is_read_throughout():
+    sources = {"ar": Counting(4 * 46, 10), "en": Counting(4 * 438, 1000)}
+    stream = SpreadStream(sources, 4, end=2)
+    assert stream.shares == {"ar": 0.5, "en": 0.5} and stream.steps_per_pass(8) == 46
+    for steps in (5, 46, 138):
+        firsts = np.hstack([stream.step(step, 8)[:, 0] for step in range(steps)])
+        usage = stream.usage(steps, 8)
+        for name, own in [("ar", firsts[firsts < 1000]), ("en", firsts[firsts >= 1000])]:
+            times = np.unique(own, return_counts=True)[1]
+            assert np.ptp(times) <= 1 and np.ptp(own) > 0.6 * len(sources[name])
+            wanted = {"share": 4 * len(times) / len(sources[name]), "times": times.mean()}
+            assert usage[name] == pytest.approx(wanted)
+    assert usage["en"]["share"] == 1
+    said = "100% of the Arabic text 4.0 times, and 42% of the English text."
+    assert stream.describe_usage(46, 8).endswith(said)
+
+
+def test_a_language_with_no_share_is_neither_trained_on_nor_held_out():
+    sources = {"ar": numbered_documents([9] * 99, 10), "en": Counting(3)}
+    stream = SpreadStream(sources, 4, end=2, holdout=4, share=1.0)
+    assert stream.shares == {"ar": 1, "en": 0} and len(stream.held_out) == 4
+    with pytest.raises(InputError, match="bins of en"):
+        SpreadStream(sources, 4, end=2)
 
 
 def test_a_share_for_an_unknown_language_is_refused():

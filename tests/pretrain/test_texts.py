@@ -1,5 +1,7 @@
 """`recipe: embed` and `teacher`: texts, the word table, and the model that comes of them."""
 
+import json
+import re
 import shutil
 
 import numpy as np
@@ -40,7 +42,7 @@ def test_short_texts_come_from_training_chunks_alone_and_seeds_share_them(tiny):
     assert 1200 < len(texts) == len(set(texts)) <= 1500
     assert all(text in " ".join(trained.split()) for text in texts)
     other = short_texts(load_data(tiny.replace(seed=5)), 1500)
-    assert len(set(texts) & set(other)) > 0.9 * len(texts)
+    assert len(set(texts) & set(other)) > 0.8 * len(texts)  # Each holds out up to a tenth.
 
 
 def test_augmentation_keeps_the_letters():
@@ -118,6 +120,8 @@ def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, foreign_mod
     assert np.allclose(result.embed(texts), theirs, atol=1e-5)
     card = (result.folder / "model/README.md").read_text()
     assert "not trained" in card and "foreign_model0" in card and "fill-mask" not in card
+    assert not any("cls." in name for name in weights(result))
+    assert type(result.model()).__name__ == result.model().config.architectures[0] == "BertModel"
     assert not any("loss" in name for name in result.metrics["headline"])
     assert "held-out loss" not in conclusion(result)
     with pytest.raises(InputError, match="masked head was not trained"):
@@ -195,6 +199,21 @@ def test_a_sweep_takes_a_text_loss_and_says_what_it_judges_by(tiny):
 
     arms = {"baseline": {}, "cosine": {"method": Method(text_loss=cosine)}}
     assert "Name tasks" in sweep(tiny.replace(recipe="embed", max_steps=1), arms, seeds=1).verdict
+
+
+@pytest.mark.parametrize("letters", [True, False])
+def test_a_teacher_with_no_words_of_a_language_is_refused(tiny, foreign_model, tmp_path, letters):
+    folder = shutil.copytree(foreign_model, tmp_path / "english")
+    content = json.loads((folder / "tokenizer.json").read_bytes())
+    arabic = re.compile("[ء-ي]{2}" if letters else "[ء-ي]")
+    vocabulary = content["model"]["vocab"].items()
+    content["model"]["vocab"] = {f"[{n}]" if arabic.search(t) else t: n for t, n in vocabulary}
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    settings = tiny.replace(teacher=folder)
+    with pytest.raises(InputError, match="english has no words of Arabic"):
+        run_pretraining(settings)
+    assert not list(settings.cache.glob("teacher-*/*"))
+    Teacher(str(folder), tmp_path, CPU).check_languages(load_data(settings.replace(share=0.0)))
 
 
 def test_a_changed_teacher_is_another_model(tiny, foreign_model, tmp_path):

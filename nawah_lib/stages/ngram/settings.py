@@ -71,6 +71,7 @@ class NGramSettings(Design):
             **{name: getattr(self, name) for name in same},
             **{f"ngram_{name}": getattr(self, name) for name in SHAPE_FIELDS},
             seed=seed,
+            sampling="start",
             holdout_chunks=0,  # The study holds out whole documents instead.
             tasks=[],
         )

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,14 @@ from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.overlap import TOKEN_LIMIT, Leaks, Part, leaks_in_tokens
 from nawah_lib.bins.records import check_tokenizer
 from nawah_lib.bins.tokens import Tokens, open_tokens
-from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, TooFewChunksError, Vocabulary
+from nawah_lib.pretrain.data import (
+    ArrayTokens,
+    ChunkStream,
+    Data,
+    SpreadStream,
+    TooFewChunksError,
+    Vocabulary,
+)
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.manifest import memo_folder, read_manifest
 from nawah_lib.stages.pretrain.settings import MAX_STEP_TOKENS, PretrainSettings
@@ -58,7 +66,8 @@ def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
 
         sources, folder = as_start_reads(settings.init_from, sources, folder, settings.cache)
         vocabulary = Vocabulary.load(folder)
-    stream = ChunkStream(
+    spread = partial(SpreadStream, end=vocabulary.specials.eos)
+    stream = (spread if settings.chosen_sampling == "spread" else ChunkStream)(
         sources,
         settings.seq_len,
         share=settings.share,
@@ -78,7 +87,8 @@ def load_data(settings: PretrainSettings) -> Data:
 def find_leaks(settings: PretrainSettings, data: Data) -> Leaks:
     """Find the held-out chunks whose text is among the training chunks as well."""
     stream, length = data.stream, data.stream.length
-    languages, starts = stream.language_of(stream.held_out), stream.start_of(stream.held_out)
+    withheld = np.delete(np.arange(sum(stream.counts.values())), stream.trainable)
+    languages, starts = stream.language_of(withheld), stream.start_of(withheld)
     parts = [
         Part(
             tokens, stream.counts[name] * length, [(s, s + length) for s in starts[languages == n]]

@@ -12,13 +12,15 @@ from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
-from nawah_lib.pretrain.recipes import Recipe
+from nawah_lib.pretrain.recipes import EMBED, Recipe
 from nawah_lib.pretrain.saved import has_text_vectors
+from nawah_lib.pretrain.start import sentence_modules
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded, why_not_compile
+from nawah_lib.training.models import VECTORS_KEY
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 # A shorter run ends before it has won back the compile time.
@@ -26,6 +28,7 @@ _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
 _TRAINED_RATE = 0.04  # Over the width: 5e-5 for BERT-base, as is usual for training it further
 _DRY_WIDTH, _DRY_LAYERS = 64, 2  # At most, of the default model in a dry step
 _OF_OPTIMIZERS = {"learning_rate", "muon_learning_rate", "embedding_rate_scale", "weight_decay"}
+_OF_HOLDING = {"text_weight", "texts_per_chunk", "embedding_rate_scale", "weight_decay"}
 _OF_SCHEDULE = {"warmup_steps", "warmup_fraction", "decay_fraction"}
 _NO_SAMPLING = "this run cannot sample the softmax, or would need over half the vocabulary"
 
@@ -109,10 +112,22 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
             raise InputError(
                 f"Parameter {name} is set, but {settings.init_from} has {has}. Leave it out."
             )
+    if settings.holds_vectors and not settings.teacher:
+        recipe = _holding_vectors(settings, recipe, model)
     if settings.keep_step or settings.learning_rate or "learning_rate" in settings.recipe_options:
         return recipe
     gentle = recipe.with_learning_rate(min(recipe.learning_rate, _TRAINED_RATE / width))
     return replace(gentle, **settings.recipe_options)
+
+
+def _holding_vectors(settings: PretrainSettings, recipe: Recipe, model: Any) -> Recipe:
+    """Add `embed`'s loss on texts to `fast` if the start has text vectors, which masks spoil."""
+    if not hasattr(model.config, VECTORS_KEY):
+        setattr(model.config, VECTORS_KEY, bool(sentence_modules(settings.init_from)))
+    if settings.recipe != "fast" or not has_text_vectors(model):
+        return recipe
+    names = _OF_HOLDING - settings.recipe_options.keys()
+    return replace(recipe, **{name: getattr(EMBED, name) for name in names})
 
 
 def memory_config(settings: PretrainSettings) -> MemoryConfig:

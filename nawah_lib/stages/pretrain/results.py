@@ -170,6 +170,7 @@ def held_out_text(manifest: Manifest) -> list[Any]:
     inputs = [one["fingerprint"] for name, one in manifest.inputs.items() if name not in _NO_TEXT]
     inputs += [public(values.get("init_from"))] * manifest.metrics.get("encoded_again", False)
     seed = values["seed"] if values.get("holdout_seed") is None else values["holdout_seed"]
+    inputs += ["spread"] * (manifest.resolved.get("sampling") == "spread")
     return [*inputs, *map(values.get, ("seq_len", "share", "holdout_chunks")), seed]
 
 
@@ -202,7 +203,9 @@ def _why_apart(curve: Mapping[str, Any], own: Mapping[str, Any]) -> str:
         )
     names = ("holdout_seed (or seed)", "holdout_chunks", "share", "seq_len")
     ends = zip(names, curve["text"][::-1], own["text"][::-1], strict=False)
-    other = [name for name, theirs, ours in ends if theirs != ours] or ["bins or init_from"]
+    other = [name for name, theirs, ours in ends if theirs != ours] or [
+        "bins, sampling or init_from"
+    ]
     return f"measured on other held-out text, through its {listed(other)}."
 
 
@@ -275,6 +278,7 @@ def conclusion(manifest: Manifest) -> str:
         f"{metrics['parameters']:,} parameters saw {' and '.join(seen)} "
         f"in {duration(seconds(metrics))}."
     ]
+    lines.append(metrics.get("usage", ""))
     chunks = manifest.table("heldout") if "heldout.csv" in manifest.outputs else held_out[:0]
     for language, rows in held_out.groupby("language", sort=False):
         name, own = language_name(str(language)), chunks[chunks.language == language]
@@ -289,6 +293,8 @@ def conclusion(manifest: Manifest) -> str:
     lines.append(metrics.get("leaks", "The held-out text was not searched for leaks."))
     if "downstream.csv" in manifest.outputs:
         lines.append(evaluate.conclusion(manifest.table("downstream")))
+    elif manifest.settings["tasks"] is None:
+        lines.append("To score the model on labelled text of your own, name the files in tasks.")
     return "\n".join(filter(None, lines))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -111,7 +112,7 @@ class PretrainSettings(StageSettings):
         None, description="Attention heads in a layer; None for one in every 64 dimensions"
     )
     holdout_chunks: Count = Field(
-        32, description="Chunks that are never trained on, for the held-out loss"
+        32, description="Chunks for the held-out loss, from documents that are never trained on"
     )
     holdout_seed: int | None = Field(
         None,
@@ -121,6 +122,9 @@ class PretrainSettings(StageSettings):
     )
     share: Fraction | dict[str, Weight] | None = Field(
         None, description="The first language's share, or a map of weights; None for equal shares"
+    )
+    sampling: Literal["auto", "spread", "start"] = Field(
+        "auto", description="spread draws on all the text; start is the reference's stream"
     )
     bins: Annotated[dict[str, Locations], BeforeValidator(_by_language)] = Field(
         {},
@@ -134,7 +138,7 @@ class PretrainSettings(StageSettings):
     )
     tasks: Locations | None = Field(
         None,
-        description="Files of labelled text; None for the sample's journeys, [] for none",
+        description="Files of labelled text; None for the sample's journeys, if it is the text",
     )
     task_options: dict[str, Any] = Field(
         {}, description="How tasks are read and scored, such as seeds, epochs or label_key"
@@ -257,16 +261,65 @@ class PretrainSettings(StageSettings):
             recipe = recipe.with_learning_rate(self.learning_rate)
         return recipe.with_options(self.recipe_options)
 
+    def begun_with(self) -> dict[str, Any] | None:
+        """Return what `resolved` gave for the result or checkpoints that this run takes up, if any.
+
+        A run keeps the defaults that it began with. What its record lacks had the earlier one.
+        """
+        if self.force:
+            return None
+        with suppress(InputError):  # Opening the stage says what is damaged.
+            if made := read_manifest(self.folder):
+                return made.resolved
+        for place in (self.folder / "replacement", self.folder):
+            for path in sorted(place.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
+                with suppress(OSError, ValueError, KeyError, TypeError):
+                    return json.loads(path.read_bytes())["identity"].get("resolved", {})
+        return None
+
+    @property
+    def chosen_sampling(self) -> str:
+        """`spread` or `start`. A Trainer's step is a place in the reference's stream."""
+        if self.sampling != "auto":
+            return self.sampling
+        if not self.bench and (begun := self.begun_with()) is not None:
+            return begun.get("sampling", "start")
+        return "start" if self.keep_step else "spread"
+
+    @property
+    def holds_vectors(self) -> bool:
+        """Whether `fast` holds a start's text vectors, as it did not in earlier releases."""
+        if not self.init_from or self.keep_step:
+            return False
+        return (begun := self.begun_with()) is None or begun.get("holds_vectors", False)
+
+    @property
+    def is_on_sample(self) -> bool:
+        """Whether the text is the embedded sample."""
+        folders = (Path(self.run_dir, name) for name in ("01_tokenizer", "02_bins"))
+        stages = filter(None, map(read_manifest, folders))
+        return not self.bins and not any(stage.settings.get("corpora") for stage in stages)
+
+    @property
+    def has_sample_task(self) -> bool:
+        """Whether the sample's task scores the model. Earlier results had it for any text."""
+        if self.tasks is not None or self.is_on_sample:
+            return self.tasks is None
+        made = None if self.force else read_manifest(self.folder)
+        return bool(
+            made and "sampling" not in made.resolved and not self.differences(made.settings)
+        )
+
     @property
     def task_files(self) -> list[str]:
         """The labelled files or patterns that the model is scored on."""
-        return sample_journeys() if self.tasks is None else self.tasks
+        return sample_journeys() if self.has_sample_task else self.tasks or []
 
     @property
     def scoring(self) -> DownstreamSettings:
         """How the tasks are read and scored."""
         try:
-            options = DownstreamSettings(**{"joint": self.tasks is None, **self.task_options})
+            options = DownstreamSettings(**{"joint": self.has_sample_task, **self.task_options})
         except InputError as error:
             raise InputError(f"Parameter task_options: {error}") from None
         return options.replace(max_length=min(options.max_length, self.seq_len))
@@ -275,7 +328,7 @@ class PretrainSettings(StageSettings):
         """Return `scoring` for a finished model. Our BERT takes the sample's task in short."""
         kind = metrics.get("architecture", "BertForMaskedLM"), metrics.get("stock", True)
         other = kind != ("BertForMaskedLM", True) or self.init_from or self.ngram_memory
-        if other or self.tasks is not None or self.scoring.retrieval:
+        if other or not self.has_sample_task or self.scoring.retrieval:
             return self.scoring
         short = {"layers": 2, "epochs": 6, "learning_rates": [2e-3], "noise": 1.0}
         return self.scoring.replace(
@@ -336,7 +389,9 @@ class PretrainSettings(StageSettings):
         return {**bins, "tokenizer": [self.tokenizer_folder], "tasks": tasks, **self.model_folders}
 
     def resolved(self) -> dict[str, Any]:
-        return {f"recipe.{name}": value for name, value in asdict(self.chosen_recipe).items()}
+        recipe = {f"recipe.{name}": value for name, value in asdict(self.chosen_recipe).items()}
+        start = {"holds_vectors": self.holds_vectors} if self.init_from else {}
+        return {**recipe, "sampling": self.chosen_sampling, **start}
 
     def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
         """The second release stored only the recipe that trained, which the model may change."""
@@ -344,7 +399,10 @@ class PretrainSettings(StageSettings):
         if manifest.settings.get("init_from"):
             changed += ["learning_rate", "muon_learning_rate"]
         used = manifest.metrics.get("recipe", {})
-        return manifest.resolved or {f"recipe.{k}": v for k, v in used.items() if k not in changed}
+        recipe = {f"recipe.{k}": v for k, v in used.items() if k not in changed}
+        return ({} if self.sampling == "auto" else {"sampling": "start"}) | (
+            manifest.resolved or recipe
+        )
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens
@@ -387,6 +445,7 @@ class PretrainSettings(StageSettings):
 
     def identity(self) -> dict[str, Any]:
         values = super().identity()
+        del values["sampling"]  # What it comes to is in `resolved`.
         if self.max_minutes:
             del values["max_steps"]
         if self.teacher:
@@ -400,6 +459,8 @@ class PretrainSettings(StageSettings):
     def model_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
         """Keep, of a stage's identity, what decides the model."""
         kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
+        if kept.get("resolved", {}).get("sampling") == "spread":
+            kept["sampling"] = "spread"  # Earlier checkpoints have no `resolved` to differ from.
         # Left out when unset, as they are in the checkpoints and plans of format 1
         unset = [n for n in _NEWER if kept.get(n) in ({}, None, "") or kept.get(n) is False]
         return {name: value for name, value in kept.items() if name not in unset}

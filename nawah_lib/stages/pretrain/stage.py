@@ -20,7 +20,6 @@ from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
-from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.publish import record, written
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.pretrain import launch, results
@@ -106,6 +105,8 @@ def _train_model(
     teacher = None
     if settings.teacher:
         teacher = Teacher(settings.teacher, settings.cache, choose_device(settings.device))
+        if settings.begun_with() is None:
+            teacher.check_languages(data)
         identity["teacher's weights"] = teacher.fingerprint  # A name on the Hub may get new ones.
     finished = stage.previous is not None
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
@@ -120,8 +121,14 @@ def _train_model(
     leaks = find_leaks(settings, data)
     leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
     if leaks.count:
-        leak_note += " They are left out of the score; deduplicate in 02_bins removes copies."
+        leak_note += " They are left out of the score."
         warn(leak_note)
+    if names := " and ".join(map(language_name, stream.split_documents)):
+        leak_note += (
+            f" No document of {names} was found short enough to hold out whole, so the end of "
+            "that text is held out, and its loss may be too low."
+        )
+        leak_note = leak_note.strip()
     if settings.init_from:
         leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
     data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
@@ -147,7 +154,6 @@ def _train_model(
     write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
     if stage.previous:
         results.remember_earlier(stage.previous, stage.out)
-    total = sum(stream.counts.values())
     masked_steps = (job.steps - history.first_step) * bool(job.recipe.masked_weight)
     metrics = {
         "architecture": type(encoder).__name__,
@@ -168,7 +174,7 @@ def _train_model(
         "precision": "bf16" if job.bf16 else "fp32",
         "device": job.device.type,
         "chunks": stream.counts,
-        "share": {language: count / total for language, count in stream.counts.items()},
+        "share": stream.shares,
         "leaked_share": leaks.share,
         "leaks": leak_note,
         "held_out": {
@@ -179,6 +185,9 @@ def _train_model(
     }
     if parameters != job.network.num_parameters():
         metrics["trained_parameters"] = job.network.num_parameters()
+    if masked_steps:
+        metrics["text_used"] = stream.usage(masked_steps, settings.chunks_per_step)
+        metrics["usage"] = stream.describe_usage(masked_steps, settings.chunks_per_step)
     if job.texts:
         metrics |= {"texts": job.texts.given.trained, "lesson_seconds": target_seconds}
     if data.tokenizer_dir != settings.tokenizer_folder:
@@ -232,6 +241,7 @@ def _score(
         "Recipe": settings.recipe_name,
         **amounts,
         "Passes over the text": metrics["passes"],
+        "Text used": metrics.get("usage"),
         "Steps": metrics["steps"],
         "Sequence length": settings.seq_len,
         "Seed": str(settings.seed),
@@ -250,12 +260,5 @@ def _score(
         masked_head=masked,
         downstream=table,
         stock=stock,
-        on_sample=settings.tasks is None or _trained_on_sample(settings),
+        on_sample=settings.has_sample_task or settings.is_on_sample,
     )
-
-
-def _trained_on_sample(settings: PretrainSettings) -> bool:
-    if settings.bins:
-        return False
-    stages = [read_manifest(Path(settings.run_dir, name)) for name in ("01_tokenizer", "02_bins")]
-    return not any(stage and stage.settings.get("corpora") for stage in stages)

@@ -108,7 +108,7 @@ def export(router: Path, task: Path, work: Path) -> Scores:
         seconds[name].append((time.process_time() - started) / len(texts))
     found |= {f"{name}_ms": 1000 * min(own) for name, own in seconds.items()}
     for name, model in {"before": load_predictor(router), "after": models["router"]}.items():
-        scores = accuracies(lambda texts, own=model: own.predict(texts).prediction, task)
+        scores = accuracies(lambda texts, own=model: own.predict(texts).best_label, task)
         found[name] = float(np.mean(list(scores.values())))
     return found
 

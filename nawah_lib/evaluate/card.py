@@ -82,7 +82,8 @@ def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None
     }
     fields = {
         "title": f"A classifier for {title(first.task, source, source)}",
-        "arguments": _ARGUMENTS.get(first.kind, '"Words to tag ."'),
+        "arguments": _ARGUMENTS.get(first.kind),
+        "classifier": True,
         "facts": facts,
         "lineage": config[LINEAGE_KEY],
         "calibration": config.get(CALIBRATION_KEY),
@@ -93,6 +94,8 @@ def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None
         "pipeline_tag": "text-classification" if of_texts else "token-classification",
         "tags": [CLASSIFIER_TAG],
     }
+    if not of_texts:  # The Hub would offer a call to the pipeline.
+        fields["library_name"] = None
     _write(folder, source.split("+"), scores, fields)
 
 

@@ -136,7 +136,7 @@ class Entities(Tagging):
             from seqeval.metrics.sequence_labeling import get_entities
         except ImportError:
             raise InputError("Scoring entities needs seqeval. Run `pip install seqeval`.") from None
-        return get_entities([_as_iobes(tag) for tag in cell.split(" ")])
+        return get_entities([as_iobes(tag) for tag in cell.split(" ")])
 
 
 class Retrieval(Kind):
@@ -151,7 +151,7 @@ class Retrieval(Kind):
 KINDS = {kind.name: kind() for kind in (Kind, Pair, MultiLabel, Tagging, Entities, Retrieval)}
 
 
-def _as_iobes(tag: str) -> str:
+def as_iobes(tag: str) -> str:
     """Write a tag of the IO, BIO or BILOU scheme as seqeval knows it."""
     if not re.fullmatch(r"O|[BIESLU]([-_].+)?", tag, re.IGNORECASE):
         return f"I-{tag}"

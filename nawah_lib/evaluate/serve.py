@@ -1,5 +1,6 @@
 """Label texts and files with a saved or an exported classifier. An exported one needs no torch."""
 
+import codecs
 import csv
 import importlib
 import json
@@ -15,10 +16,13 @@ import numpy as np
 import pandas as pd
 from tokenizers import Tokenizer
 
+from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.read import Record
+from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.kinds import SEVERAL
 from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
+from nawah_lib.evaluate.tagger import tag
 from nawah_lib.evaluate.windows import (
     WINDOWS_KEY,
     Array,
@@ -29,14 +33,15 @@ from nawah_lib.evaluate.windows import (
     is_classifier,
     upgrade_tokenizer,
 )
-from nawah_lib.runs.csvfile import guard
+from nawah_lib.runs.csvfile import guard, quoting
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.publish import finish_publishing, publishing_file
 
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
-ANSWERS = ["prediction", "confidence", "rejected", "windows"]
+ANSWERS = ["prediction", "confidence", "rejected", "best_label", "windows"]
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
@@ -86,18 +91,24 @@ class Predictor:
 
     def outputs(self, texts: Sequence[Text]) -> Array:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
+        if self.tags:
+            raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
         return self._read([texts] if isinstance(texts, str) else texts)[0]
 
     def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
         """Return each text's label, the confidence in it, whether it is rejected, and its windows.
 
-        A text's several labels are joined by `|`. A blank text is rejected, with no confidence.
+        A rejected text has no `prediction`, only a `best_label`; a blank one has neither. Several
+        labels are joined by `|`. A tagger's are joined by spaces, and it also gives `entities`.
         """
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
         pairs = self.config.get("nawah_pair", False)
         if any(isinstance(text, str) == pairs for text in texts):
             kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
             raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
+        if self.tags:
+            rows = [tag(t, labels, self.splitter(False), self.max_length, self.run) for t in texts]
+            return pd.DataFrame(rows, columns=self.columns)
         filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
         if filled.any():
@@ -105,22 +116,39 @@ class Predictor:
         threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
         # The weights hold the temperature already.
         confidence, rejected = calibration.Calibration(1, threshold, self.multi_label).judge(logits)
-        answers = labels[logits.argmax(axis=1)]
+        best = labels[logits.argmax(axis=1)]
         if self.multi_label:
-            answers = [SEVERAL.join(labels[row > 0]) for row in logits]
-        columns = answers, confidence * filled, rejected | ~filled, windows
+            best = np.array([SEVERAL.join(labels[row > 0]) for row in logits], object)
+        best, rejected = np.where(filled, best, ""), rejected | ~filled
+        columns = np.where(rejected, "", best), confidence * filled, rejected, best, windows
         return pd.DataFrame(dict(zip(ANSWERS, columns, strict=True)))
 
     def labels(self) -> Any:
         """Return the labels in the order of the logits."""
-        kind = (self.config.get("architectures") or ["model"])[0]
         names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-        if not kind.endswith("ForSequenceClassification") or len(names) < 2:
+        known = self._architecture.endswith("ForSequenceClassification") or self.tags
+        if not known or len(names) < 2:
             raise InputError(
-                f"{self.name}: this {kind} does not label whole texts. Name a classifier that "
-                "`nawah evaluate --save` wrote. A tagger runs in transformers' `pipeline`."
+                f"{self.name}: this {self._architecture} does not label whole texts or their "
+                "words. Name a classifier that `nawah evaluate --save` wrote."
             )
+        if self.tags and not getattr(self.tokenizer, "is_fast", True):
+            raise InputError(f"{self.name}: tagging needs a tokenizer.json. Save one.")
         return np.array([names[str(number)] for number in range(len(names))], object)
+
+    @property
+    def _architecture(self) -> str:
+        return (self.config.get("architectures") or ["model"])[0]
+
+    @property
+    def tags(self) -> bool:
+        """Whether it labels each word."""
+        return self._architecture.endswith("ForTokenClassification")
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that `predict` gives."""
+        return [*ANSWERS, "entities"] if self.tags else ANSWERS
 
 
 def predictor_of(name: str, saved: Any) -> Predictor:
@@ -209,8 +237,17 @@ def predict_file(
             some.append(record)
             columns |= dict.fromkeys(record.fields)
     chosen = text_columns(path, some, text_key, pair_key)
+    layout = FORMATS.get(extension(path), "") if file_format == "auto" else file_format
+    # Where the real header has no usual name, a cell such as "review" passes for one.
+    if some[0].line > 2 and layout in ("csv", "tsv", "xlsx", "text"):
+        warn(
+            f"{some[0].place}: the {some[0].line - 2:,} lines above the header {list(columns)} are "
+            "left out. If that is no header, set text_key, or give the file one."
+        )
+    with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
+        marked = layout == "xlsx" or source.head.startswith(_MARKS)
     predictor = load_predictor(classifier)
-    predictor.labels()  # Refuses an encoder or a tagger
+    predictor.labels()  # Refuses an encoder
     if calibration.CALIBRATION_KEY not in predictor.config:
         warn(
             f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
@@ -218,20 +255,21 @@ def predict_file(
         )
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
     header, rejected = list(columns), 0
-    for place in (header.index(name) for name in ANSWERS if name in columns):
-        while [*header, *ANSWERS].count(header[place]) > 1:
+    for place in (header.index(name) for name in predictor.columns if name in columns):
+        while [*header, *predictor.columns].count(header[place]) > 1:
             header[place] = f"input_{header[place]}"
     with (
         publishing_file(out, inputs=[path, *Path(classifier).glob("model.*")]) as new,
-        new.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        new.open(
+            "w", encoding="utf-8-sig" if marked else "utf-8", errors="replace", newline=""
+        ) as file,
         Progress("Labelling", total, "rows") as progress,
     ):
-        writer = csv.writer(file)
-        writer.writerow(map(_cell, header + ANSWERS))
+        _write_row(file, header + predictor.columns)
         for chunk in _chunks(rows()):
             answers = predictor.predict(_texts(chunk, chosen))
             for record, answer in zip(chunk, answers.itertuples(index=False), strict=True):
-                writer.writerow(map(_cell, [*map(record.fields.get, columns), *answer]))
+                _write_row(file, [*map(record.fields.get, columns), *answer])
             rejected += int(answers.rejected.sum())
             progress.advance(len(chunk))
     return total, rejected
@@ -249,11 +287,14 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield chunk
 
 
+def _write_row(file: Any, values: Iterable[Any]) -> None:
+    cells = list(map(_cell, values))
+    csv.writer(file, quoting=quoting(cells)).writerow(cells)
+
+
 def _cell(value: Any) -> Any:
     if isinstance(value, bytes):  # Parquet may hold text so.
         value = value.decode(errors="backslashreplace")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    # A negative number is no formula, and must stay a number.
-    is_number = isinstance(value, str) and value.removeprefix("-").replace(".", "", 1).isdecimal()
-    return value if is_number else guard(value)
+    return guard(value)

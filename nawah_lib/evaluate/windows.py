@@ -13,7 +13,7 @@ WINDOWS_KEY = "nawah_windows"  # In a classifier's config.json
 _PASSAGE = 4096  # Characters that are encoded at a time, as that takes 100 bytes for each
 _HELD = 256  # Texts, passages or windows at a time
 _OVERLAP = 32  # Tokens, at most: about a sentence
-_DRIFT = 0.1  # The share of fragments that a label must gain to be the ordinary one
+_DRIFT = 0.1  # How much likelier a fragment must be to fall to the ordinary label than from it
 _SHORTEST = 8  # Tokens of a window
 
 Text = str | tuple[str, str]
@@ -74,20 +74,23 @@ class Windowing:
 
         Part of a hateful text is often harmless, but no part of a harmless one is hateful.
         """
-        given, true = (
-            np.bincount(one, None, logits.shape[1]) for one in (logits.argmax(1), labels)
-        )
-        gains = (given - true) / len(labels)
-        return replace(self, ordinary=int(gains.argmax()) if gains.max() > _DRIFT else None)
+        given, drifts = logits.argmax(axis=1), {}
+        for label in np.unique(labels).tolist():
+            own = labels == label
+            # Each side counts alike, however rare the hateful texts are.
+            if not own.all():
+                drifts[label] = np.mean(given[~own] == label) - np.mean(given[own] != label)
+        likely = [label for label, drift in drifts.items() if drift > _DRIFT]
+        return replace(self, ordinary=max(likely, key=drifts.__getitem__, default=None))
 
 
 def fragments(texts: Sequence[str]) -> list[str]:
-    """Return the first or the second half of each text in turn, twice, to keep its length."""
+    """Return another third of each text in turn, three times over, so that it is as long."""
     found = []
     for number, text in enumerate(texts):
         words = text[:_PASSAGE].split()
-        half = words[len(words) // 2 :] if number % 2 else words[: -(-len(words) // 2)]
-        found.append(" ".join(2 * half))
+        start, stop = (len(words) * (number % 3 + end) // 3 for end in (0, 1))
+        found.append(" ".join(3 * words[start : max(start + 1, stop)]))
     return found
 
 
@@ -121,6 +124,12 @@ class Splitter:
         if isinstance(self._tokenizer, Tokenizer):
             return [r.ids for r in self._tokenizer.encode_batch_fast(texts, False, False)]
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def encoding(self, text: str) -> Any:
+        """Return a text's `tokenizers.Encoding`, with its marks and offsets."""
+        if isinstance(self._tokenizer, Tokenizer):
+            return self._tokenizer.encode(text)
+        return self._tokenizer(text, verbose=False).encodings[0]
 
     def _rest(self, text: str, start: int) -> Iterator[Array]:
         """Yield the ids of a text from `start` on, a passage at a time."""

@@ -1,7 +1,9 @@
 """CSV files in which text stays text, also in a spreadsheet."""
 
+import csv
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +14,22 @@ if TYPE_CHECKING:
 
 # Text that starts with apostrophes gets one more as well, so that reading undoes it exactly.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@])")
+# Signs alone, a number or a telephone's: a spreadsheet finds nothing to run in them.
+_HARMLESS = re.compile(r" *(?:[-+]+|@|[-+][\d .,()-]+(?:[eE][-+]?\d+|%)?) *")
+# Where the list separator is not a comma, an unquoted cell is split, and its parts are run.
+_INNER_FORMULA = re.compile(r"[;\t] *[=+\-@]")
 
 
 def guard(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    runs = isinstance(cell, str) and _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell)
+    return f"'{cell}" if runs else cell
+
+
+def quoting(cells: Iterable[Any]) -> Any:
+    """Return how the csv module must quote some cells, so that no part of one is a formula."""
+    inner = any(isinstance(cell, str) and _INNER_FORMULA.search(cell) for cell in cells)
+    return csv.QUOTE_NONNUMERIC if inner else csv.QUOTE_MINIMAL
 
 
 def _unguard(cell: Any) -> Any:
@@ -41,8 +54,10 @@ def write_csv(
     import pandas as pd
 
     table = pd.DataFrame(rows if isinstance(rows, pd.DataFrame) else list(rows), columns=columns)
+    texts = (column.dropna().tolist() for _, column in table.items() if column.dtype.kind == "O")
+    how: dict[str, Any] = {"quoting": quoting(chain(table.columns, *texts)), "lineterminator": "\n"}
     with atomic_path(path, durable=False) as partial:
-        _map_text(table, guard).to_csv(partial, index=False, lineterminator="\n", compression=None)
+        _map_text(table, guard).to_csv(partial, index=False, compression=None, **how)
 
 
 def read_csv(path: Path, **options: Any) -> "pd.DataFrame":

@@ -1,5 +1,10 @@
 """Pairs, several labels, tagging and retrieval; joint training and further tests."""
 
+import json
+import re
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +20,7 @@ from nawah_lib.evaluate import (
     check_tasks,
     conclusion,
     evaluate_encoder,
+    export_model,
     headline,
     plot_downstream,
     score_predictions,
@@ -22,6 +28,8 @@ from nawah_lib.evaluate import (
 )
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.kinds import KINDS
+from nawah_lib.evaluate.rows import read_rows
+from nawah_lib.evaluate.tagger import entities
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
@@ -164,6 +172,47 @@ def test_a_tagger_is_judged_by_entities_and_saved_as_a_stock_one(tagged, tmp_pat
     numbers = stock(**encoded).logits[0].argmax(dim=1).tolist()
     tags = [stock.config.id2label[numbers[encoded.char_to_token(at)]] for at in (0, 5, 11)]
     assert tags == ["B-LOC", "I-LOC", "B-PER"]
+
+
+def test_entities_are_seqevals_for_any_run_of_tags():
+    names = ["O", "A", *(f"{mark}-{kind}" for mark in "BIESLU" for kind in "AB")]
+    for tags in np.random.default_rng(0).choice(names, (300, 6)).tolist():
+        assert entities(tags) == KINDS["entities"].parts(" ".join(tags))
+
+
+def test_the_cards_and_the_manuals_calls_give_a_taggers_score(tagged, tmp_path):
+    (task,), random = load_tasks([str(tagged[1])]), np.random.default_rng(0)
+    # Some tags are wrong, so that the score is one that another reading would miss.
+    lines = tagged[1].read_text("utf-8").splitlines()
+    lines = [f"{one.split()[0]} B-PER" if one and random.random() < 0.2 else one for one in lines]
+    (test := tmp_path / "ner-test.conll").write_text("\n".join(lines), "utf-8")
+    shutil.copy(tagged[1], tmp_path / "ner-train.conll")
+    settings = TUNED.replace(methods=["finetune"])
+    table = evaluate_encoder(tagged[0], tmp_path / "ner-*.conll", settings, save_to=tmp_path / "s")
+    export_model(saved := tmp_path / "s/ner-und", tmp_path / "onnx", texts=["nile delta", "sami"])
+    gold = [row.label.split() for row in read_rows(str(test))]
+    texts = [" " + row.text.replace(" ", "  ") for row in task.rows]
+    card = (saved / "README.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8")
+    (on_card,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    in_manual = re.search(r"### Taggers\s+```python\n(.*?)```", manual, re.DOTALL)[1]
+    for code, folder in [(on_card, saved), (in_manual, tmp_path / "onnx")]:
+        code = re.sub(r'load_predictor\(".*?"\)', "load_predictor(folder)", code)
+        exec(re.sub(r'\[".*?"\]', "texts", code), found := {"folder": folder, "texts": texts})
+        tags = [["O"] * len(one) for one in gold]
+        for text, own, listed in zip(texts, tags, found["entities"], strict=True):
+            for start, end, label in (one.values() for one in listed):
+                first, count = len(text[:start].split()), len(text[start:end].split())
+                own[first : first + count] = [f"B-{label}", *[f"I-{label}"] * (count - 1)]
+                assert text[start - 1] == " " != text[start] and not text[end : end + 1].strip()
+        assert 0 < seqeval.f1_score(gold, tags) == pytest.approx(table.entity_f1_all[0], abs=1e-5)
+        assert table.entity_f1_all[0] < 1 < found["answers"].windows[0]
+    (tmp_path / "in.txt").write_text("sami nile delta\n\n", "utf-8")
+    assert (
+        main(["predict", str(saved), str(tmp_path / "in.txt"), "-o", str(tmp_path / "o.csv")]) == 0
+    )
+    full, blank = map(json.loads, read_csv(tmp_path / "o.csv").entities)
+    assert (full[-1], blank) == ({"start": 5, "end": 15, "label": "LOC"}, [])
 
 
 def test_retrieval_is_top_1_by_the_cosine_of_mean_states(knowing, tmp_path):

@@ -109,10 +109,14 @@ def test_predict_and_a_stock_pipeline_give_the_calibrated_score(router, tmp_path
     (folder, logits), texts, out = router, tmp_path / "texts.txt", tmp_path / "out.csv"
     texts.write_text("\n".join(TEXTS), "utf-8")
     assert nawah("predict", folder, texts, "-o", out) == 0
-    table, expected = read_csv(out, dtype={"prediction": str}), softmax(logits / 2, axis=1)
-    assert list(table) == ["text", "prediction", "confidence", "rejected", "windows"]
+    table, expected = (
+        read_csv(out, dtype={"prediction": str, "best_label": str}),
+        softmax(logits / 2, axis=1),
+    )
+    assert list(table) == ["text", "prediction", "confidence", "rejected", "best_label", "windows"]
     assert list(table.text) == TEXTS
-    assert list(table.prediction) == [LABELS[number] for number in logits.argmax(axis=1)]
+    assert list(table.best_label) == [LABELS[number] for number in logits.argmax(axis=1)]
+    assert table.prediction.equals(table.best_label.mask(table.rejected))
     np.testing.assert_allclose(table.confidence, expected.max(axis=1), atol=1e-4)
     assert list(table.rejected) == list(-np.log(expected).mean(axis=1) < 1.25)
     assert 0 < table.rejected.mean() < 1
@@ -242,10 +246,10 @@ def test_an_export_is_refused_though_all_its_vectors_point_one_way(tmp_path, mon
 
 def test_the_manuals_server_answers_as_predict_does(exported):
     page = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8")
-    (code,), found = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
+    (*_, code), found = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
     exec(code.replace('"router/', f'"{exported.as_posix()}/'), found)
     (answer,) = load_predictor(exported).predict(["Where is my card?"]).itertuples()
-    assert (found["label"], found["rejected"]) == (answer.prediction, answer.rejected)
+    assert (found["label"], found["rejected"]) == (answer.best_label, answer.rejected)
 
 
 @pytest.mark.parametrize(
@@ -277,10 +281,24 @@ def test_every_row_and_cell_of_a_table_comes_back(predict, monkeypatch):
     quoted = [",".join(json.dumps(c, ensure_ascii=False) for c in row) for row in [header, *rows]]
     found = predict("in.csv", "\n".join(quoted).replace('\\"', '""').replace("\\n", "\n"))
     names = ["id", "Text", "input_input_prediction", "input_prediction", "id.1"]
-    assert found[0] == [*names, "prediction", "confidence", "rejected", "windows"]
+    assert found[0] == [*names, "prediction", "confidence", "rejected", "best_label", "windows"]
     rows[-1][2:4] = ["'=1+1", "'@a"]
     assert [row[:5] for row in found[1:]] == rows
-    assert [row[6:] for row in found[2:4]] == [["0.0", "True", "0"]] * 2
+    assert [row[5:] for row in found[2:4]] == [["", "0.0", "True", "", "0"]] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_result_joins_with_its_input_and_opens_in_excel(exported, tmp_path, encoding):
+    (tmp_path / "in.csv").write_text("phone,text\n+966501234567,ك1\n-,a;=1+1\n", encoding)
+    predict_file(exported, tmp_path / "in.csv", tmp_path / "out.csv")
+    header, first, second = (tmp_path / "out.csv").read_text("utf-8").splitlines()
+    assert header.startswith("phone," if encoding == "utf-8" else "\ufeffphone,")
+    assert first.startswith("+966501234567,ك1,") and second.startswith('"-","a;=1+1",')
+
+
+def test_lines_above_a_doubtful_header_are_counted(predict, capsys):
+    assert len(predict("in.csv", "w1 w2\nw3\ntext\nw4\n")) == 2
+    assert "in.csv, line 4: the 2 lines above" in capsys.readouterr().err
 
 
 def test_lines_and_json_keep_their_order_and_fields(predict):

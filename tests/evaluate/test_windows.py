@@ -65,7 +65,9 @@ def guard(lossless, tmp_path_factory):
 
 def manuals_server(folder):
     page, found = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8"), {}
-    code = next(one for one in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnx" in one)
+    code = next(
+        one for one in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnxruntime" in one
+    )
     exec(code.replace('"router/', f'"{folder.as_posix()}/'), found)
     return found["classify"]
 
@@ -115,12 +117,19 @@ def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard)
     texts += [f"{words(random, 60)} {bad}", f"{filler} {words(random, 8)}"]
     expected = ["hate", "hate", "hate", "fine", "hate", "hate", "fine"]
     saved, exported = (load_predictor(folder).predict(texts) for folder in guard)
-    assert list(saved.prediction) == list(exported.prediction) == expected
+    assert list(saved.best_label) == list(exported.best_label) == expected
     assert [label for label, _ in map(manuals_server(guard[1]), texts)] == expected
     assert saved.windows[4] == 1 < saved.windows[3] < saved.windows[2]
     how = json.loads((guard[0] / "config.json").read_bytes())["nawah_windows"]
     card = (guard[0] / "README.md").read_text("utf-8")
     assert f"up to {how['longest']}," in card and f"windows of {how['length']} tokens" in card
+
+
+def test_the_ordinary_label_is_found_however_rare_the_other_is():
+    labels, how = (np.arange(300) < 9).astype(int), Windowing(8, 8)
+    drifted = labels * (np.arange(300) % 3 == 0)
+    assert how.with_ordinary(np.eye(2)[drifted], labels).ordinary == 0
+    assert how.with_ordinary(np.eye(2)[labels], labels).ordinary is None
 
 
 def test_training_and_scoring_read_past_max_length_and_predict_agrees(lossless, tmp_path):
@@ -131,7 +140,7 @@ def test_training_and_scoring_read_past_max_length_and_predict_agrees(lossless, 
     scored = read_csv(tmp_path / "out/predictions.csv")
     texts = read_csv(tmp_path / "guard-test.csv").text
     found = load_predictor(tmp_path / "saved/guard-und").predict(texts)
-    assert list(found.prediction) == list(scored.prediction) and found.windows.min() > 1
+    assert list(found.best_label) == list(scored.prediction) and found.windows.min() > 1
     np.testing.assert_allclose(found.confidence, scored.confidence, atol=1e-3)
 
 

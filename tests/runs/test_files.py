@@ -58,13 +58,36 @@ def test_a_remembered_fingerprint_follows_an_edit(tmp_path, monkeypatch):
 
 
 def test_text_never_becomes_a_formula_and_reads_back_whole(tmp_path):
-    texts = ["=1+1", "+a", "-", "@x", " =a", "\t1", "'=a", "'plain", "NA", "null", "a,\nb", "كتاب"]
+    texts = [
+        "=1+1",
+        "+a",
+        "-1+1",
+        "@x",
+        " =a",
+        "\t1",
+        "'=a",
+        "'plain",
+        "NA",
+        "null",
+        "a,\nb",
+        "كتاب",
+    ]
     write_csv(tmp_path / "t.csv", [{"text": text, "number": -0.1} for text in texts])
     with (tmp_path / "t.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     assert not any(row["text"].lstrip(" ")[0] in "=+-@\t" for row in rows)
     assert {row["number"] for row in rows} == {"-0.1"}
     assert read_csv(tmp_path / "t.csv").text.tolist() == texts
+
+
+def test_only_formulas_are_guarded_and_one_inside_a_cell_is_quoted(tmp_path):
+    plain = ["+966501234567", "+966 (50) 123-4567", "-", "+", "-1.5e-3"]
+    write_csv(tmp_path / "t.csv", [{"text": text} for text in plain])
+    assert (tmp_path / "t.csv").read_text().splitlines() == ["text", *plain]
+    write_csv(tmp_path / "t.csv", [{"text": "a;=1+1", "n": 1}, {"text": "'-", "n": None}])
+    assert '"a;=1+1",1' in (tmp_path / "t.csv").read_text()
+    table = read_csv(tmp_path / "t.csv")
+    assert table.text.tolist() == ["a;=1+1", "'-"] and table.n.isna().tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

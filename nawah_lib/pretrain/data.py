@@ -216,7 +216,7 @@ class SpreadStream(ChunkStream):
         weights = language_weights(list(sources), share)
         given = list(zip(sources.items(), weights, strict=True))
         self._number(sources, length, [len(one) // length * (w > 0) for (_, one), w in given])
-        bounds = [round(holdout * part / sum(weights)) for part in accumulate(weights, initial=0)]
+        bounds = [0, *(round(holdout * part / sum(weights)) for part in accumulate(weights))]
         rng, cycles, scored = np.random.default_rng(seed), [], []
         choosing = np.random.default_rng([seed if holdout_seed is None else holdout_seed, 6])
         for ((name, source), weight), first, wanted in zip(

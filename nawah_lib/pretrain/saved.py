@@ -21,6 +21,7 @@ from nawah_lib.pretrain.start import (
 )
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name
+from nawah_lib.runs.files import write_json
 from nawah_lib.runs.privacy import public
 from nawah_lib.tokenizer.folder import (
     save_auto_tokenizer,
@@ -38,6 +39,7 @@ from nawah_lib.training.models import (
     quietly,
 )
 
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 FILL_COLUMNS = ("language", "text", "hidden", "guesses", "first_guess_probability")
 # (before, the word to hide, after). Other languages get a piece of their own held-out text.
 _SENTENCES = {
@@ -114,10 +116,14 @@ def save_model(
     if start and (tokenizer := start_tokenizer(start)):
         tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)
         save_auto_tokenizer(tokenizer, folder)
-        return
-    specials = special_tokens(source, data.tokenizer)
-    # Positions past seq_len were never trained, so `truncation=True` stops there.
-    save_tokenizer(data.tokenizer, folder, specials, model_max_length=data.stream.length)
+    else:  # Positions past seq_len were never trained, so `truncation=True` stops there.
+        specials = special_tokens(source, data.tokenizer)
+        save_tokenizer(data.tokenizer, folder, specials, model_max_length=data.stream.length)
+    # A fill-mask pipeline draws any missing head at random, but refuses to run with no mask token.
+    # The token stays in the vocabulary, where `special_ids` knows it by its usual names.
+    mask, path = data.vocabulary.tokens[data.vocabulary.specials.mask], folder / _TOKENIZER_CONFIG
+    named = mask if job.recipe.masked_weight or mask not in ("<mask>", "[MASK]") else None
+    write_json(path, json.loads(path.read_bytes()) | {"mask_token": named})
 
 
 def load_model(folder: Path, build: Callable[[], Any] | None = None, seed: int = 0) -> Any:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertForPreTraining, pipeline
+from transformers.pipelines import PipelineException
 
 from nawah_lib import InputError, Method, load_data, run_pretraining
 from nawah_lib.corpus.options import ReadOptions
@@ -100,6 +101,17 @@ def test_a_starts_pooler_and_projection_are_kept_and_other_parts_are_named(
     assert after.shape == (8,) and before @ after > 0.95
     taught = starting_from(tiny, start, "taught", max_steps=1, teacher=foreign_model)
     assert "2_Dense" in run_pretraining(taught).metrics["lineage"][-1]
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_a_distilled_model_fills_no_mask_until_a_head_is_trained(tiny, foreign_model, foreign):
+    settings = starting_from(tiny, foreign_model, "taught") if foreign else tiny
+    taught = run_pretraining(settings.replace(teacher=foreign_model, max_steps=1)).folder / "model"
+    with pytest.raises(PipelineException, match="mask_token"):
+        pipeline("fill-mask", str(taught))
+    again = run_pretraining(starting_from(tiny, taught, "again", max_steps=1))
+    filler = pipeline("fill-mask", str(again.folder / "model"))
+    assert filler(f"The {filler.tokenizer.mask_token} flows.")
 
 
 def test_targets_are_aligned_to_the_starts_own_axes(tiny, foreign_model):

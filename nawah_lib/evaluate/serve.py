@@ -66,18 +66,15 @@ class Predictor:
     batch_size: int = 16
 
     def __post_init__(self) -> None:
+        self.truncated = 0  # Texts so far whose end was not read
         self.splitter = cache(partial(Splitter, self.tokenizer, self.pad_id))
 
     def windowing(self, pair: bool) -> Windowing:
-        """Return how the model reads long texts. One that records none gets full windows."""
+        """Return how the model reads long texts. A classifier that does not say truncates."""
         if WINDOWS_KEY in self.config:
             return Windowing(**self.config[WINDOWS_KEY])
         how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
-        if not is_classifier(self.config):
-            return how
-        # With one logit, or one for each of several labels, there is no softmax to be sure by.
-        apart = self.multi_label or len(self.config.get("id2label", ())) == 1
-        return replace(how, combine="max" if apart else "surest")
+        return replace(how, combine="first") if is_classifier(self.config) else how
 
     @property
     def multi_label(self) -> bool:
@@ -87,7 +84,15 @@ class Predictor:
     def _read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
         pair = not isinstance(texts[0], str)
         run = partial(in_batches, self.run, self.pad_id, self.batch_size)
-        return self.splitter(pair).read(texts, self.windowing(pair), run)
+        splitter, how = self.splitter(pair), self.windowing(pair)
+        found = splitter.read(texts, how, run)
+        if splitter.truncated and not self.truncated:
+            warn(
+                f"{self.name}: was trained without windows, so it reads only the first "
+                f"{how.longest} tokens of a text. Save it again with `nawah evaluate --save`."
+            )
+        self.truncated = splitter.truncated
+        return found
 
     def outputs(self, texts: Sequence[Text]) -> Array:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
@@ -272,6 +277,8 @@ def predict_file(
                 _write_row(file, [*map(record.fields.get, columns), *answer])
             rejected += int(answers.rejected.sum())
             progress.advance(len(chunk))
+    if truncated := predictor.truncated:
+        say(f"{truncated:,} of {total:,} texts were truncated.")
     return total, rejected
 
 

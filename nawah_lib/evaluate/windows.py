@@ -38,7 +38,7 @@ class Windowing:
     longest: int  # A text or a pair of so many tokens is read whole.
     length: int  # Of each window of a longer one
     overlap: int = 0
-    combine: str = "mean"  # Or max, for each label; or surest, for one window's logits
+    combine: str = "mean"  # Or max, for each label; or surest or first, for one window's logits
     # A window's confidence in a label that means "nothing here" is discounted, since many
     # harmless windows are no evidence against one that is hateful.
     ordinary: int | None = None
@@ -59,7 +59,7 @@ class Windowing:
 
     def combined(self, outputs: Array, weights: Any = None) -> Array:
         """Return a text's output, given its (windows, outputs)."""
-        if len(outputs) == 1:
+        if len(outputs) == 1 or self.combine == "first":
             return outputs[0]
         if self.combine == "mean":
             return np.average(outputs, axis=0, weights=weights).astype(outputs.dtype)
@@ -105,6 +105,7 @@ class Splitter:
     def __init__(self, tokenizer: Any, pad_id: int, pair: bool = False) -> None:
         """A `tokenizers.Tokenizer` must neither truncate nor pad."""
         self._tokenizer, self.pad_id = tokenizer, pad_id
+        self.truncated = 0  # Texts so far of which `read` took only the first window
         probe: Any = ["a"] * (1 + pair)
         if isinstance(tokenizer, Tokenizer):
             row = tokenizer.encode(*probe)
@@ -184,8 +185,16 @@ class Splitter:
         self, texts: Sequence[Text], how: Windowing, run: Callable[[list[Window]], Array]
     ) -> tuple[Array, Array]:
         """Return each text's combined output and number of windows. Few are held at a time."""
-        numbered = enumerate(self.sides(texts))
-        stream = ((i, window) for i, sides in numbered for window in self.split(sides, how))
+
+        def numbered() -> Iterator[tuple[int, Window]]:
+            for i, sides in enumerate(self.sides(texts)):
+                for number, window in enumerate(self.split(sides, how)):
+                    if number and how.combine == "first":
+                        self.truncated += 1
+                        break
+                    yield i, window
+
+        stream = numbered()
         found: list[Array] = []
         counts = np.zeros(len(texts), np.int64)
         while some := list(islice(stream, _HELD)):

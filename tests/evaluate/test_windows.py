@@ -250,6 +250,10 @@ def test_a_stored_classifier_keeps_its_answers_and_its_export_gives_them(lossles
     for folder in (stored, tmp_path / "onnx"):
         found = load_predictor(folder).predict(texts)
         np.testing.assert_allclose(found.confidence, [one["score"] for one in before], atol=1e-4)
+    long, predictor = f"{'the dog ' * 70}{HATEFUL}", load_predictor(tmp_path / "onnx")
+    (answer,) = predictor.predict([long]).itertuples()
+    assert (answer.windows, predictor.truncated) == (1, 1)
+    assert manuals_server(tmp_path / "onnx")(long)[0] == answer.best_label
     alone = Tokenizer.from_file(str(tmp_path / "onnx/tokenizer.json"))
     for text, old in zip(texts, tidy, strict=True):
         assert alone.encode(text).ids == load_tokenizer(lossless).encode(old).ids

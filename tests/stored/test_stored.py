@@ -159,6 +159,7 @@ def test_classifiers_and_exports_give_the_released_predictions(cases, nawah):
     for number, folder in enumerate(cases["classifiers"]):
         nawah("predict", folder, "data/new.csv", "-o", f"{number}.csv")
         ours, theirs = pd.read_csv(f"{number}.csv"), pd.read_csv(f"expected/{folder}.csv")
+        ours["prediction"] = ours.best_label  # That release named a rejected text's label too.
         pd.testing.assert_frame_equal(ours[theirs.columns], theirs, atol=2e-3)
 
 

@@ -198,6 +198,7 @@ def test_a_second_run_dir_says_that_its_tokenizer_is_new_and_why_the_curves_do_n
 
 
 def test_leaked_chunks_are_named_and_a_text_that_all_leaks_is_refused(tiny, trained, tmp_path):
+    tiny = tiny.replace(sampling="start")  # These ids have no documents to hold out.
     text = np.random.default_rng(0).integers(5, 1000, 6400).astype("<u2")
     for name, copied in (("half", 3200), ("all", 6400)):
         np.concatenate([text, text[:copied], text[:copied]]).tofile(tmp_path / f"{name}.bin")

@@ -216,6 +216,8 @@ def plot_comparison(summary: pd.DataFrame) -> "Figure":
 
 
 def _plot_arms(axes: "Axes", rows: pd.DataFrame, column: str, scale: float) -> None:
+    from matplotlib.ticker import EngFormatter, LogLocator
+
     values = rows.get("value", rows.arm)
     numeric = "value" in rows and values.dtype.kind in "iuf" and values.notna().all()
     places, labels = (values, None) if numeric else values.map(str).factorize()
@@ -239,9 +241,13 @@ def _plot_arms(axes: "Axes", rows: pd.DataFrame, column: str, scale: float) -> N
     ticks = rows.place.unique()
     if ticks.min() > 0 and ticks.max() >= 4 * ticks.min():
         axes.set_xscale("log")
-    if len(ticks) <= 6 and ticks.max() < 10**6:  # More or longer labels would overlap.
+        wide = ticks.max() > 100 * ticks.min()
+        axes.xaxis.set_major_locator(LogLocator(subs=[1] if wide else [1, 2, 5]))
         axes.set_xticks([], minor=True)
+    if len(ticks) <= 6 and ticks.max() < 10**6:  # More or longer labels would overlap.
         axes.set_xticks(ticks, [f"{value:g}" for value in ticks])
+    elif ticks.min() >= 1:
+        axes.xaxis.set_major_formatter(EngFormatter())
 
 
 def plot_curves(

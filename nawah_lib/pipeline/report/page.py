@@ -75,7 +75,7 @@ def write_study(
     `alone` it makes them too, since they read a file that only it writes.
     """
     runs = {public(arm): run_status(m[0].folder.parent) for arm, m in study.results.items() if m}
-    values = _comparison(runs, study, last) | {"alone": alone}
+    values: dict[str, Any] = {**_comparison(runs, study, last), "alone": alone}
     page = _render(runs, made=[one for own in study.results.values() for one in own], **values)
     with publishing(study.folder, "comparison") as out:
         for name, table in {"runs": study.runs, "summary": study.summary, **tables}.items():

@@ -41,7 +41,9 @@ def test_the_experiment_of_ten_lines(checkout, monkeypatch, capsys):
     monkeypatch.chdir(checkout)
     small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[])'
     exec(code.replace("PretrainSettings()", small), {"profile_settings": profile_settings})
-    assert re.search(r"^pairs: .* baseline in held-out loss", capsys.readouterr().out, re.MULTILINE)
+    assert re.search(
+        r"^pairs: .*held-out loss.* to .*\) nats", capsys.readouterr().out, re.MULTILINE
+    )
 
 
 @pytest.mark.release

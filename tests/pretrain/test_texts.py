@@ -124,7 +124,7 @@ def test_a_distilled_model_is_stock_learns_and_says_what_it_is(tiny, foreign_mod
     assert type(result.model()).__name__ == result.model().config.architectures[0] == "BertModel"
     assert not any("loss" in name for name in result.metrics["headline"])
     assert "held-out loss" not in conclusion(result)
-    with pytest.raises(InputError, match="masked head was not trained"):
+    with pytest.raises(InputError, match="no trained masked head"):
         result.fill("a <mask>")
 
 

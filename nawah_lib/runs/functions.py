@@ -123,11 +123,13 @@ class _Hasher(NumpyHasher):
         package = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
         if "transformers" in package and hasattr(value, "to_diff_dict"):
             return type(value), {k: v for k, v in value.to_dict().items() if not _SAVED.match(k)}
-        backend = getattr(value, "backend_tokenizer", None) if "transformers" in package else value
+        backend: Any = value
+        if "transformers" in package:
+            backend = getattr(value, "backend_tokenizer", None)
         if type(backend).__name__ == "Tokenizer" and hasattr(backend, "to_str"):
             # Each call leaves its padding and truncation behind.
             return json.loads(backend.to_str()) | {"padding": None, "truncation": None}
-        if cached := _cached_properties(type(value)):
+        if cached := _cached_properties(value.__class__):
             return type(value), {k: v for k, v in vars(value).items() if k not in cached}
         match value:
             case dict() if len(value) > 255 and set(map(type, value.values())) == {int}:
@@ -144,7 +146,7 @@ class _Hasher(NumpyHasher):
 
 
 @cache
-def _cached_properties(cls: type) -> set[str]:
+def _cached_properties(cls: Any) -> set[str]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
     return {name for name, member in members if isinstance(member, cached_property)}
 

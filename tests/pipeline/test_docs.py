@@ -39,7 +39,7 @@ def test_the_experiment_of_ten_lines(checkout, monkeypatch, capsys):
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
     assert len([*filter(None, code.splitlines())]) <= 10
     monkeypatch.chdir(checkout)
-    small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[])'
+    small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[], max_steps=2)'
     exec(code.replace("PretrainSettings()", small), {"profile_settings": profile_settings})
     assert re.search(
         r"^pairs: .*held-out loss.* to .*\) nats", capsys.readouterr().out, re.MULTILINE

@@ -49,20 +49,32 @@ class FinetuneSettings(StageSettings, ReadOptions):
     adapter: Source = Field(
         "", description="A LoRA GGUF to train further, which sets targets, rank and alpha; or empty"
     )
-    train_data: Locations = Field([], description="Text or chats; empty takes the sample")
-    valid_data: Locations = Field([], description="Held-out files; empty splits the data")
+    train_data: Locations = Field(
+        [], description="Files of text, or of chats; empty takes the embedded sample"
+    )
+    valid_data: Locations = Field(
+        [], description="Held-out files; empty holds out a part of the training data"
+    )
     data_kind: Literal["auto", "text", "chat"] = Field(
         "auto", description="What the files hold: text, chat, or auto to go by their fields"
     )
     prompt_key: str = Field("prompt", min_length=1, description="The field that holds a prompt")
     answer_key: str = Field("answer", min_length=1, description="The field that holds its answer")
-    chat_template: bool = Field(True, description="Use the model's chat template, if any")
-    parse_special: bool = Field(False, description="Read <|im_end|> in documents as a token")
+    chat_template: bool = Field(
+        True, description="Put prompts into the model's chat template, if it has one"
+    )
+    parse_special: bool = Field(
+        False,
+        description="In documents, read a spelling such as <|im_start|> as that control token",
+    )
     max_tokens: int = Field(20_000_000, ge=2, description="Read no more of the data than this")
     holdout_tokens: int | None = Field(
         None, ge=0, description="About how many tokens to hold out; unset, all of valid_data"
     )
-    targets: Texts = Field(["all"], description="Names, kinds (attn_q), patterns, or all")
+    targets: Texts = Field(
+        ["all"],
+        description="Tensors to train: by name, kind (attn_q) or pattern (blk.6?.*), or all",
+    )
     rank: int = Field(8, ge=1, le=2**16, description="The rank of each pair")
     alpha: float | None = Field(
         None, gt=0, description="An update is scaled by alpha / rank; unset, it is twice the rank"
@@ -82,10 +94,15 @@ class FinetuneSettings(StageSettings, ReadOptions):
         None, ge=1, description="Steps between held-out losses; unset, a tenth, and at least 10"
     )
     save_steps: int = Field(10, ge=1, description="Steps between checkpoints")
-    prompts: Texts = Field([], description="Generate from these before and after training")
-    new_tokens: int = Field(16, ge=0, le=2**16, description="Tokens to generate for a prompt")
+    prompts: Texts = Field(
+        [], description="Generate from these before and after; empty takes held-out openings"
+    )
+    new_tokens: int = Field(
+        16, ge=0, le=2**16, description="Tokens to generate for each prompt; 0 for none"
+    )
     precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="Of products with frozen matrices; auto is bf16 where that is faster"
+        "auto",
+        description="Of products with the frozen matrices; auto is bf16 where that is faster",
     )
     device: str = Field("auto", description="Where the model runs: auto, cpu, cuda or cuda:N")
 
@@ -129,7 +146,9 @@ class ProbeSettings(FinetuneSettings):
     steps: int = Field(10, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
     seq_len: int = Field(128, ge=2, le=2**20, description="Tokens in a sequence")
     eval_steps: int = Field(10, ge=1, description="Steps between held-out losses")
-    holdout_tokens: int = Field(1024, ge=0, description="About how many tokens to hold out")
+    holdout_tokens: int = Field(
+        1024, ge=0, description="About how many tokens to hold out; 0 for none"
+    )
     reporting: ClassVar[frozenset[str]] = FinetuneSettings.reporting | {
         *("mode", "target", "text", "context")
     }
@@ -137,12 +156,14 @@ class ProbeSettings(FinetuneSettings):
     mode: Annotated[Literal["BOTH", "SSM", "ATTENTION"], BeforeValidator(_upper)] = Field(
         "BOTH", description="Which probe: SSM, ATTENTION, or BOTH of those that the model has"
     )
-    target: str = Field("", description="The tensor to probe; empty takes the usual ones")
+    target: str = Field(
+        "", description="The tensor to probe; empty takes the usual one of each mode"
+    )
     text: str = Field(PROBE_TEXT, min_length=1, description="What the probe predicts")
     context: int = Field(
         MICRO_BATCH,
         gt=0,
         le=2**20,
         multiple_of=MICRO_BATCH,
-        description="Tokens to predict: 8, 16, ...",
+        description="Tokens that the probe predicts, a multiple of 8",
     )

@@ -188,9 +188,11 @@ class PretrainJob(Job):
 
     def _logged_means(self) -> dict[str, Tensor]:
         totals: dict[str, Any] = {}
-        for sums in world.gather(self._sums) if "loss" in self._own else ():
+        if shared := "loss" in self._own and world.size() > 1:  # One may have had no labels.
+            self._sums = {name: pair.cpu() for name, pair in self._sums.items()}
+        for sums in world.gather(self._sums) if shared else [self._sums]:
             for name, pair in sums.items():
-                totals[name] = totals.get(name, 0) + pair.to(self.device)
+                totals[name] = totals.get(name, 0) + pair
         return {name: total / count for name, (total, count) in totals.items()}
 
     def rate(self, step: int) -> float:

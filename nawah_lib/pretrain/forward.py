@@ -253,7 +253,7 @@ def _attention(
         and len({(one.shape, one.dtype) for one in (query, key, value)}) == 1
         and runs_native(query.dtype, *key.shape[2:])
     ):
-        return attend(*(one.transpose(1, 2) for one in (query, key, value))), None
+        return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)), None
     return sdpa_attention_forward(module, query, key, value, mask, **options)
 
 

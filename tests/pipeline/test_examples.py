@@ -82,8 +82,7 @@ def test_the_other_examples_run(path, folder):
 @pytest.mark.usefixtures("no_drawing")
 def test_electra_is_ranked_by_its_task_alone(tmp_path):
     values = run_cells(ROOT / "notebooks/examples/electra.ipynb", tmp_path)
-    summary = values["study"].summary.query("in_verdict and arm == 'ELECTRA'")
-    assert len(summary) and not summary.metric.str.startswith("held-out").any()
+    assert "journeys" in values["study"].verdict and "Name tasks" not in values["study"].verdict
     assert values["result"].metrics["architecture"] == "ElectraForPreTraining"
 
 

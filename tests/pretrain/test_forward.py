@@ -141,6 +141,7 @@ def test_a_compiled_run_builds_no_graph_after_its_first_step(tiny, method, monke
     )
     counts = []
     for step in range(3):
-        assert compiled.step(step)["loss"] == pytest.approx(eager.step(step)["loss"], rel=1e-4)
+        ours, expected = (job.step(step)["loss"].item() for job in (compiled, eager))
+        assert ours == pytest.approx(expected, rel=1e-4)
         counts.append(len(graphs))
     assert counts[0] == counts[-1] > 0

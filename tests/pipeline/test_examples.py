@@ -82,7 +82,8 @@ def test_the_other_examples_run(path, folder):
 @pytest.mark.usefixtures("no_drawing")
 def test_electra_is_ranked_by_its_task_alone(tmp_path):
     values = run_cells(ROOT / "notebooks/examples/electra.ipynb", tmp_path)
-    assert "journeys" in values["study"].verdict and "Name tasks" not in values["study"].verdict
+    verdict = values["study"].verdict
+    assert "not ranked by held-out loss" in verdict and "F1 on journeys" in verdict
     assert values["result"].metrics["architecture"] == "ElectraForPreTraining"
 
 

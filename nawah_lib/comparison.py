@@ -170,7 +170,7 @@ def _finding(row: Any) -> str:
     if row.finding == NOT_RANKED:
         return (
             f"not ranked by {row.metric}, since it has another objective than {row.against}. "
-            f"The difference is {amount} Name tasks to rank them."
+            f"The difference is {amount} Only tasks can rank them."
         )
     if row.finding == INCONCLUSIVE:
         return f"inconclusive against {row.against} in {row.metric}, {amount}{_remedy(row)}"

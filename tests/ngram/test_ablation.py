@@ -34,6 +34,7 @@ from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.stages.ngram import plot_ablation, serve
+from nawah_lib.training.job import Job
 from nawah_lib.training.loop import Stepper, train
 
 
@@ -113,18 +114,18 @@ def _few_figures(request, monkeypatch):
 def test_a_stopped_study_resumes_from_its_step(small, tmp_path, monkeypatch, capsys, model, number):
     small, state = small.replace(models=model), torch.get_rng_state()
     whole = run_ablation(small.replace(run_dir=tmp_path / "whole"))
-    run, steps = Stepper.run, []
+    batches, steps = Job.batches, []
 
-    def interrupted(stepper, step):
-        steps.append(step)
-        if len(steps) == 10:  # In the third run, which has the full memory
+    def interrupted(job, step):
+        steps.extend([step] * (job.steps == small.max_steps))  # Not the dry steps
+        if steps[9:] == [step] == [1]:  # In the third run, which has the full memory
             signal.raise_signal(number)
-        return run(stepper, step)
+        return batches(job, step)
 
     def gates_interrupted(*_):
         signal.raise_signal(number)
 
-    monkeypatch.setattr(Stepper, "run", interrupted)
+    monkeypatch.setattr(Job, "batches", interrupted)
     with pytest.raises(Stopped, match="step 2"):
         run_ablation(small)
     with pytest.raises(InputError, match="max_steps.*force"):

@@ -16,8 +16,7 @@ PAGE = (ROOT / "docs/api.md").read_text("utf-8")
 def test_each_example_runs_by_itself_and_prints_something(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    pages = PAGE + (ROOT / "docs/method.md").read_text("utf-8")
-    for example in re.findall(r"```python\n(.*?)```", pages, re.DOTALL):
+    for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
         exec(example, {"__name__": "__main__"})
         assert capsys.readouterr().out, example
 

@@ -85,7 +85,7 @@ def test_force_keeps_an_unfinished_run_until_the_new_one_is_whole(tiny, monkeypa
 def test_a_damaged_model_is_set_aside_and_made_again_from_its_checkpoint(tiny, monkeypatch):
     first = run_pretraining(tiny)
     (tiny.folder / WEIGHTS).write_bytes(b"short")
-    monkeypatch.setattr(Stepper, "run", None)
+    monkeypatch.setattr(Stepper, "__enter__", None)  # Nothing may be trained.
     assert run_pretraining(tiny).outputs[WEIGHTS] == first.outputs[WEIGHTS]
     assert (tiny.folder / "../set-aside/04_pretrain" / WEIGHTS).read_bytes() == b"short"
 

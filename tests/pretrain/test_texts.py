@@ -198,7 +198,7 @@ def test_a_sweep_takes_a_text_loss_and_says_what_it_judges_by(tiny):
         return -(vectors * targets[: len(vectors)]).sum(1).mean()
 
     arms = {"baseline": {}, "cosine": {"method": Method(text_loss=cosine)}}
-    assert "Name tasks" in sweep(tiny.replace(recipe="embed", max_steps=1), arms, seeds=1).verdict
+    assert "not ranked" in sweep(tiny.replace(recipe="embed", max_steps=1), arms, seeds=1).verdict
 
 
 @pytest.mark.parametrize("letters", [True, False])

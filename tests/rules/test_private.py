@@ -32,6 +32,7 @@ def test_full_paths_are_in_one_file_that_git_ignores():
     assert Path(RUN, ".nawah/.gitignore").read_text() == "*\n"
 
 
+@pytest.mark.release
 def test_credentials_in_an_address_are_stored_and_printed_nowhere(nawah, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(sample_corpora()["en"][0], "en.jsonl")

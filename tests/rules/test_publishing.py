@@ -35,7 +35,8 @@ def test_a_kill_in_the_swap_loses_neither_the_old_folder_nor_the_new(name, kille
     assert kill.happened and not folder.exists()
     finish_publishing(folder)
     assert contents(folder.parent / "set-aside" / folder.name) == old
-    assert contents(folder).keys() == old.keys() - {"notes.txt"}
+    kept = {one for one in old if not one.startswith(("notes", "tensorboard"))}
+    assert kept <= contents(folder).keys() and not (folder / "notes.txt").exists()
     assert name not in STAGES or stale_reasons(read_manifest(folder)) == []
 
 

@@ -30,7 +30,7 @@ from nawah_lib.stages.corpus import CORPUS_PARAMETERS, TASK_PARAMETERS, CorpusSe
 from nawah_lib.stages.tokenizer.settings import SegmentOptions
 
 RECORD_BYTES = 16 << 20  # Ample for the executed notebooks and the report
-_TOKENIZER, _BINS = "01_tokenizer", "02_bins"
+_TOKENIZER, _BINS, _PRETRAIN = "01_tokenizer", "02_bins", "04_pretrain"
 # Any other name that two notebooks share means something else in each, or is for another model.
 _ONE_MEANING = {
     *(*StageSettings.names(), *CORPUS_PARAMETERS, *SegmentOptions.names()),
@@ -127,9 +127,9 @@ def _given(request: Request) -> tuple[ByStage, ByStage]:
     names = {stage: parameter_names(stage) for stage in request.stages}
     takes_back = dict.fromkeys("corpora" if one == "corpus" else one for one in request.forget)
     forgotten = _by_stage(takes_back, names)
-    for stage, values in _by_stage(request.parameters, names).items():
-        if "max_steps" in values:  # A remembered budget of time would overrule it.
-            forgotten[stage]["max_minutes"] = None
+    steps = {("", "max_steps"), (_PRETRAIN, "max_steps")}
+    if _PRETRAIN in names and steps & set(map(split_name, request.parameters)):
+        forgotten[_PRETRAIN]["max_minutes"] = None  # A remembered one would overrule the steps.
     if not request.corpora:
         return _by_stage(request.parameters, names), forgotten
     if any(split_name(name)[1] == "corpora" for name in request.parameters):

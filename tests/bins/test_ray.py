@@ -9,12 +9,14 @@ import tempfile
 import time
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
-from threading import Thread
+from threading import Event, Thread
 
 import psutil
 import pytest
 
+from nawah_lib.bins import executors
 from nawah_lib.bins.executors import private_ray
 from nawah_lib.runs.errors import InputError
 from tests.bins.encoding_runs import encode, make_tokenizer
@@ -50,14 +52,15 @@ def sabotage(cluster, second, pieces, done):
     nodes = set()
     while len(nodes) < 2 or len(list(pieces.rglob("*.piece"))) < 8:
         nodes |= {process.ppid() for process in busy_workers()}
-    while not done:
-        for process in busy_workers():
-            process.suspend()
-            if not done and is_busy(process):
+    # A worker that has handed over its last piece is not missed, so it may take several.
+    lost, warn = Event(), executors.warn
+    executors.warn = lambda text: (lost.set(), warn(text))
+    while not lost.is_set():
+        for process in islice(busy_workers(), 1):
+            with suppress(psutil.Error):
                 process.kill()
-                done.append("worker")
-            else:
-                process.resume()
+            lost.wait(1)
+    done.append("worker")
     while not any(
         p.ppid() == second.all_processes["raylet"][0].process.pid for p in busy_workers()
     ):
@@ -70,7 +73,7 @@ def two_nodes(folder):
     from ray.cluster_utils import Cluster
 
     tokenizer = make_tokenizer(folder / "tokenizer")
-    corpus = write(folder / "huge.jsonl", jsonl(random_texts(3000)) * 30)
+    corpus = write(folder / "huge.jsonl", jsonl(random_texts(3000)) * 60)
     values = {"piece_mb": 0.05, "deduplicate": False}
     _, wanted = encode(folder / "local", tokenizer, corpus, **values)
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}

@@ -162,7 +162,7 @@ def test_other_code_in_01s_parameters_is_one_line_in_04(run_cell):
     parameters, setup, *_ = code_cells("04_pretrain")
     assert run_cell(parameters) == []
     (line,) = run_cell(setup)
-    assert f"01_tokenizer.ipynb, parameters cell, line {number}: `vocab_size = int(" in line
+    assert f"01_tokenizer.ipynb, parameters cell: line {number}: `vocab_size = int(" in line
 
 
 def test_a_run_cell_that_does_not_read_the_parameters_again_is_refused(run_cell):

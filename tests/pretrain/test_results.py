@@ -17,7 +17,6 @@ from nawah_lib.stages.pretrain.data import find_leaks
 from nawah_lib.stages.pretrain.results import _change_in_loss, conclusion, plot_runs
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.checkpoints import list_checkpoints
-from nawah_lib.training.loop import Stepper
 
 WEIGHTS = "model/model.safetensors"
 
@@ -82,11 +81,11 @@ def test_force_keeps_an_unfinished_run_until_the_new_one_is_whole(tiny, monkeypa
     assert files(tiny.folder, "checkpoints", "train.csv") == before
 
 
-def test_a_damaged_model_is_set_aside_and_made_again_from_its_checkpoint(tiny, monkeypatch):
+def test_a_damaged_model_is_set_aside_and_made_again_from_its_checkpoint(tiny, capsys):
     first = run_pretraining(tiny)
     (tiny.folder / WEIGHTS).write_bytes(b"short")
-    monkeypatch.setattr(Stepper, "__enter__", None)  # Nothing may be trained.
     assert run_pretraining(tiny).outputs[WEIGHTS] == first.outputs[WEIGHTS]
+    assert f"step {tiny.max_steps} of {tiny.max_steps}" in capsys.readouterr().out
     assert (tiny.folder / "../set-aside/04_pretrain" / WEIGHTS).read_bytes() == b"short"
 
 

@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
         reasons = " ".join(mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
         if "CUDA" in reasons or "GPU" in reasons:
             item.add_marker(pytest.mark.cuda)
+        if "smoke" in item.fixturenames:  # Seven kernels take a quarter of the tests' time.
+            item.add_marker(pytest.mark.release)
         shared = {"smoke", "finished"}.intersection(item.fixturenames)
         group = min(shared, default=item.module.__name__)
         item.add_marker(pytest.mark.xdist_group("smoke" if group.endswith("_release") else group))

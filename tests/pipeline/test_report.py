@@ -263,6 +263,11 @@ def test_the_users_text_is_quoted_only_with_examples(nawah):
     assert shown() == []
     nawah("run", "01", "02", "--forget", "corpus")  # The stale model's makers now read the sample.
     assert shown() == []
+    nawah("run", "04", "--force")
+    notebook.cells[0].source = "print(my_private_table)"  # A cell of the user's, on the sample
+    write_executed(model, "finished", notebook)
+    nawah("report", "outputs/quick")
+    assert shown() == []
 
 
 @pytest.mark.parametrize("version", [2, 3])

@@ -93,7 +93,7 @@ def test_any_masked_models_held_out_loss_is_its_own_loss(foreign_model, nawah, t
     command = ["evaluate", foreign_model, "--text", f"news={tmp_path}/text.txt", "--out", tmp_path]
     printed = nawah(*command, "--max-length", 48)
     (row,) = read_csv(tmp_path / "loss.csv").itertuples()
-    assert f"{row.loss:.3f}" in printed and row.loss_low < row.loss
+    assert str(round(row.loss, 3)) in printed and row.loss_low < row.loss
     assert not (tmp_path / "downstream.csv").exists()
 
     tokenizer = AutoTokenizer.from_pretrained(foreign_model)

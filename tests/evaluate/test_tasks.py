@@ -3,7 +3,6 @@ import gzip
 import json
 import subprocess
 import sys
-import zipfile
 from unicodedata import normalize
 
 import conllu
@@ -19,6 +18,7 @@ from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import read_rows
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.errors import InputError
+from tests.evaluate.toys import write_xlsx
 
 ROWS = [(f'نص, "رقم" {i}', "sport" if i % 4 else "health") for i in range(40)]
 
@@ -422,27 +422,6 @@ def test_a_saved_data_set_gives_its_splits(tmp_path):
         jsonl(folder / "dataset_info.json", [{}])
     (task,) = load(tmp_path)
     assert (task.name, task.labels, sizes(task)) == ("news", ["0", "1"], {"und": (20, 0, 6)})
-
-
-def write_xlsx(path, **sheets):
-    def cell(value):
-        text = f'<c t="inlineStr"><is><t>{value}</t></is></c>'
-        return text if isinstance(value, str) else f"<c><v>{value}</v></c>"
-
-    listed = "".join(f'<sheet name="{name}" sheetId="1" r:id="{name}"/>' for name in sheets)
-    links = "".join(
-        f'<Relationship Id="{n}" Target="worksheets/{n}.xml" Type="x/worksheet"/>' for n in sheets
-    )
-    with zipfile.ZipFile(path, "w") as book:
-        root = '<Relationship Id="a" Target="xl/workbook.xml" Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument"/>'
-        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
-        book.writestr("xl/workbook.xml", f"<workbook><sheets>{listed}</sheets></workbook>")
-        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
-        for name, rows in sheets.items():
-            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-            sheet = f"<worksheet><sheetData>{data}</sheetData></worksheet>"
-            book.writestr(f"xl/worksheets/{name}.xml", sheet)
-    return path
 
 
 def test_a_workbook_reads_as_its_table(tmp_path):

@@ -34,7 +34,7 @@ lint: setup  ## Check style and types
 lab: setup  ## Open JupyterLab
 	$(ACTIVE) jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
-setup-bench: setup  ## Also install the peers that the benchmarks compare with
+setup-bench: setup  ## Also install the baselines that the benchmarks compare with
 	$(PIP) --editable '.[bench]'
 
 pins:  ## Rewrite constraints.txt from what .venv holds; use the oldest Python for that

@@ -1,1 +1,1 @@
-"""Timings of Nawah beside its peers. Run one with `python -m benchmarks.NAME`."""
+"""Timings of Nawah beside its baselines. Run one with `python -m benchmarks.NAME`."""

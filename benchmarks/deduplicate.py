@@ -33,10 +33,10 @@ def compare(
         f"{drops.records[drops.reason == 'duplicate'].sum():,} copies left out. All of build_bins "
         f"with one worker; each figure is the median of {repeats}, each run in a new process."
     )
-    peer = "deduplicate off"
+    baseline = "deduplicate off"
     return [
-        Row(f"Deduplication, {name}: time", "s of CPU", ours[0], peer, without[0], method),
-        Row(f"Deduplication, {name}: peak memory", "MiB", ours[1], peer, without[1], method),
+        Row(f"Deduplication, {name}: time", "s of CPU", ours[0], baseline, without[0], method),
+        Row(f"Deduplication, {name}: peak memory", "MiB", ours[1], baseline, without[1], method),
     ]
 
 

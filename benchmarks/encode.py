@@ -164,22 +164,26 @@ def main() -> None:
     less = f"{method} Its {fixed:.2f} s on one document a file are taken off."
     fully = f"{method} Loading and checking the tokenizer, the figure and the manifest count."
     calls = f"tokenizers' calls alone, once, on texts in memory, with {busy:.1f} cores busy"
-    peers = {
-        "tokenizers encode_batch_fast": (baseline, 15, f"The peer is {calls}; the ids are equal."),
+    baselines = {
+        "tokenizers encode_batch_fast": (
+            baseline,
+            15,
+            f"The baseline is {calls}; the ids are equal.",
+        ),
         "bare gigatoken encode_files": (
             bare,
             0.7,
-            "The peer, already loaded, does not normalise or deduplicate, and writes nothing.",
+            "The baseline, already loaded, does not normalise or deduplicate, and writes nothing.",
         ),
     }
     rows = []
-    for peer, (took, target, how) in peers.items():
-        against = peer, size / took
+    for name, (took, target, how) in baselines.items():
+        against = name, size / took
         rows += [
             Row(measure, "MB/s", ours, *against, f"{less} {how}", at_least=target),
             Row(f"{measure}, start-up included", "MB/s", size / whole, *against, f"{fully} {how}"),
         ]
-    how = f"{less} The peer runs one task a core, once, less its start-up likewise."
+    how = f"{less} The baseline runs one task a core, once, less its start-up likewise."
     rows.append(
         Row(measure, "MB/s", ours, "datatrove MegatronDocumentTokenizer", size / trove, how)
     )

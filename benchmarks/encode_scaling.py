@@ -49,11 +49,17 @@ def main() -> None:
         small, large = results[step : step + 2]
         before, after = f"{size * 10 ** (step - 1):,.0f} MB", f"{size * 10**step:,.0f} MB"
         method = f"build_bins on {text}; median of {REPEATS} new processes"
-        timing, peer = f"{method}, less start-up", f"ours at {before}"
+        timing, baseline = f"{method}, less start-up", f"ours at {before}"
         rows += [
-            Row(f"Encoding time at {after}", "s", large[0], peer, small[0], timing, at_most=11),
+            Row(f"Encoding time at {after}", "s", large[0], baseline, small[0], timing, at_most=11),
             Row(
-                f"Encoding memory at {after}", "MiB", large[1], peer, small[1], method, at_most=1.3
+                f"Encoding memory at {after}",
+                "MiB",
+                large[1],
+                baseline,
+                small[1],
+                method,
+                at_most=1.3,
             ),
         ]
     report("encode_scaling", rows)

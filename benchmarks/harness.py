@@ -1,4 +1,4 @@
-"""How every benchmark reports: one row for each comparison with a peer in the same run."""
+"""How every benchmark reports: one row for each comparison with a baseline in the same run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.machine import cores, processor
 
 RESULTS = Path(__file__).parent / "results"
+LIMIT = "the limit"  # The baseline of a row that is held to a fixed number; it gets no column
 ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
@@ -23,12 +24,16 @@ ONLY_AVX2 = {
 
 @dataclass(frozen=True)
 class Row:
-    """One measurement of ours beside a peer's, in the same unit."""
+    """One measurement of ours beside a baseline's, in the same unit.
+
+    In the manual, rows of one `measure` become one line, and each `baseline` a column. The
+    measures of a file that share a baseline make one table. Targets stay in the CSV.
+    """
 
     measure: str  # What was measured, such as "Training speed at length 2,048"
     unit: str
     ours: float
-    peer: str  # Who or what we are compared with; a fixed limit counts as a peer
+    baseline: str  # A short name, which heads a column; `LIMIT` for a fixed number
     theirs: float
     method: str  # One sentence: sizes, repeats, what is left out
     at_least: float | None = None  # The target for ours / theirs, if there is one
@@ -63,7 +68,7 @@ def report(name: str, rows: Sequence[Row]) -> None:
     for row in rows:
         verdict = f" (target {row.target}, met: {row.met})" if row.target else ""
         print(
-            f"{row.measure}: {row.ours:,.5g} {row.unit}; {row.peer}: {row.theirs:,.5g}; "
+            f"{row.measure}: {row.ours:,.5g} {row.unit}; {row.baseline}: {row.theirs:,.5g}; "
             f"ratio {row.ratio:.3g}{verdict}"
         )
         record = {k: v for k, v in asdict(row).items() if k not in ("at_least", "at_most")}

@@ -92,7 +92,9 @@ def measure(
             f"{gain.low:.3f} to {gain.high:.3f}.{tuned}"
         )
         name = f"Gain over {NAMES[gain.control]} at equal time, {gain.model} model"
-        rows.append(Row(name, "nats a token", gain.gain, "aim", WORTHWHILE, method, at_least=1))
+        rows.append(
+            Row(name, "nats a token", gain.gain, "the limit", WORTHWHILE, method, at_least=1)
+        )
     return rows
 
 

@@ -74,7 +74,7 @@ def main() -> None:
         f"{pieces.numel():,} tokens of the valid files."
     )
     measure = "Private memory while serving from a 4 GiB table file"
-    report("ngram_serving", [Row(measure, "MiB", max(held), "limit", 300, method, at_most=1)])
+    report("ngram_serving", [Row(measure, "MiB", max(held), "the limit", 300, method, at_most=1)])
 
 
 if __name__ == "__main__":

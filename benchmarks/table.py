@@ -75,7 +75,7 @@ def _number(text: str) -> str:
 
 
 def _cells(row: Result) -> list[str]:
-    peer = f"{row['peer']}: {_number(row['theirs'])}"
+    peer = f"{row['baseline']}: {_number(row['theirs'])}"
     return [row["measure"], f"{_number(row['ours'])} {row['unit']}", peer, _number(row["ratio"])]
 
 
@@ -116,7 +116,7 @@ def pages(names: Sequence[str]) -> dict[Path, str]:
     asked = {q: [r for name in own for r in results(name, names)] for q, own in QUESTIONS.items()}
     rows = [row for own in asked.values() for row in own]
     chosen = [
-        next(r for r in rows if r["measure"].startswith(measure) and r["peer"].startswith(peer))
+        next(r for r in rows if r["measure"].startswith(measure) and r["baseline"].startswith(peer))
         for measure, peer in HEADLINES
     ]
     tables = {

@@ -121,7 +121,10 @@ def main():
             long = lengthened(*held[name])[:400], np.asarray(held[name][1])[:400]
             found = scores(backbone, list(texts), labels, held[name], long)
             ours = found.pop("ours")
-            rows += [Row(f"Long texts: {name}", "%", ours, *peer, method) for peer in found.items()]
+            rows += [
+                Row(f"Long texts: {name}", "%", ours, *baseline, method)
+                for baseline in found.items()
+            ]
     report("windows", rows)
 
 

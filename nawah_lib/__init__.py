@@ -32,6 +32,7 @@ _MODULES = {
     "experiments": ["sweep"],
     "runs.display": ["show_table", "show_tokens"],
     "runs.figures": ["show_figure"],
+    "runs.files": ["pretrained"],
     "runs.errors": ["InputError"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -12,7 +12,8 @@ _MODULES = {
     "masked": ["held_out_loss"],
     "card": ["write_model_card"],
     "calibration": ["Calibration", "calibrate"],
-    "serve": ["Predictor", "load_predictor", "predict_file"],
+    "predictor": ["Predictor", "load_predictor"],
+    "serve": ["predict_file"],
     "export": ["describe_export", "export_model"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -4,7 +4,6 @@ import copy
 import json
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,18 @@ from nawah_lib.pretrain.model import layers_of
 from nawah_lib.runs.code import fingerprint_function, refuse_redefined
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import model_location, model_name
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.privacy import public
 from nawah_lib.tokenizer.normal_form import add_normalization
 from nawah_lib.training import models
+from nawah_lib.training.vectors import (
+    TextVectors,
+    as_modules_read,
+    fingerprint_modules,
+    last_states,
+    read_modules,
+)
 
 Pooling = Callable[[Tensor, Tensor], Tensor]  # Hidden states and their mask -> features
 MEAN_WEIGHT = 512.0  # Of the mean against the first token; see `text_vectors`.
@@ -52,6 +59,7 @@ def open_tokenizer(name: str, model: Any) -> Any:
             f"{name}: it has a decoder, no padding token, or more tokens than embeddings. Name an "
             "encoder, such as a BERT or a RoBERTa, with its own tokenizer beside it."
         )
+    as_modules_read(name, tokenizer)
     return tokenizer
 
 
@@ -77,8 +85,14 @@ def text_vectors(states: Tensor, mask: Tensor) -> Tensor:
 
 @torch.no_grad()
 def embed(model: Any, tokenizer: Any, texts: str | Sequence[str]) -> Tensor:
-    """Return a unit vector for each text: its mean last state, averaged over its windows."""
-    encoder, pad = Encoder(model, models.mean_pool), tokenizer.pad_token_id
+    """Return a unit vector for each text: the mean of its windows' `TextVectors`.
+
+    The modules are those of the folder that the tokenizer was loaded from.
+    """
+    tokenizer, name = copy.deepcopy(tokenizer), tokenizer.name_or_path
+    if name:
+        as_modules_read(name, tokenizer)
+    encoder, pad = TextVectors(model, name).to(model.device), tokenizer.pad_token_id
     splitter = Splitter(tokenizer, pad)
     room = models.longest_input(model, tokenizer, 2**20) - splitter.marks
 
@@ -91,10 +105,6 @@ def embed(model: Any, tokenizer: Any, texts: str | Sequence[str]) -> Tensor:
     return nn.functional.normalize(torch.from_numpy(vectors))
 
 
-class _Reached(Exception):
-    """Carries hidden states out of a forward pass, whose remainder is not needed."""
-
-
 class Encoder(nn.Module):
     """Any model's pooled last states, by its own `forward`, less its language-model head."""
 
@@ -104,20 +114,7 @@ class Encoder(nn.Module):
         self.pool = pool
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        def stop(_: nn.Module, given: Any, outputs: Any = None) -> None:
-            raise _Reached(given if outputs is None else outputs)
-
-        with ExitStack() as hooks:
-            if (base := getattr(self.model, "base_model", self.model)) is not self.model:
-                hooks.enter_context(base.register_forward_hook(stop))
-            elif head := self.model.get_output_embeddings():
-                hooks.enter_context(head.register_forward_pre_hook(stop))
-            try:
-                outputs = self.model(**inputs)
-            except _Reached as reached:
-                (outputs,) = reached.args
-        states = outputs if isinstance(outputs, Tensor) else outputs[0]
-        return self.pool(states.float(), inputs["attention_mask"])
+        return self.pool(last_states(self.model, **inputs), inputs["attention_mask"])
 
 
 class Backbone:
@@ -129,12 +126,15 @@ class Backbone:
     def __init__(
         self, name: str, max_length: int, device: Any, loader: Any = None, untrained: Any = None
     ) -> None:
+        name = model_location(name)
         self.name, self.device, self._loader, self._untrained = name, device, loader, untrained
         # Of a relative path too, such as ../../private/model, only the end is shown.
-        self.public_name: str = public(str(Path(name).resolve()) if Path(name).exists() else name)
+        whole = str(Path(name).resolve()) if Path(name).exists() else name
+        self.public_name: str = public(model_name(whole))
         self._functions = {k: f for k, f in [("loader", loader), ("untrained", untrained)] if f}
         refuse_redefined(self._functions)
         encoder = self.build()
+        self.has_modules = bool(read_modules(name))  # Which then define its text vectors
         self.config, self.tokenizer = encoder.model.config, open_tokenizer(name, encoder.model)
         if self.tokenizer.is_fast:
             add_normalization(self.tokenizer.backend_tokenizer)
@@ -189,6 +189,14 @@ class Backbone:
             model.config.num_hidden_layers = layers
         return Encoder(model, pool).to(self.device, torch.float32).eval()
 
+    def vectors(
+        self, trained: bool = True, seed: int = 0, layers: int | None = None
+    ) -> TextVectors:
+        """Return a new model of the text vectors, with the encoder that `build` would give."""
+        model = self.build(trained, seed, layers).model
+        with models.quietly(seed):
+            return TextVectors(model, self.name, trained).to(self.device)
+
     @torch.no_grad()
     def _initialise(self, model: Any) -> None:
         """Draw all weights again in place, which keeps the class, its wrappers and its hooks."""
@@ -209,6 +217,8 @@ class Backbone:
         """Return all that decides what the pretrained encoder, or an untrained one, computes."""
         encoder = self.build(trained).cpu()
         weights = joblib.hash([tensor.numpy() for tensor in encoder.state_dict().values()])
+        if self.has_modules:
+            weights += fingerprint_modules(self.name)
         config = json.loads(self.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         # A hook or a patch would change the loss and its gradient on a fixed batch.

@@ -16,7 +16,7 @@ from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.study import read_tasks
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
-from nawah_lib.runs.files import RECORDS, write_json
+from nawah_lib.runs.files import RECORDS, model_location, model_name, write_json
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.sampling import read_samples
@@ -29,12 +29,12 @@ def run_evaluation(
     tasks: Sequence[str], text: Mapping[str, list[str]], settings: DownstreamSettings, flags: Any
 ) -> None:
     """Score a model, print the results and publish them. `flags` has the command's other flags."""
-    model, study = flags.model, read_tasks(tasks, settings, flags.seed)
+    model, study = model_location(flags.model), read_tasks(tasks, settings, flags.seed)
     finish_publishing(path := Path(model))
     bins = open_bins(flags.bins, path) if flags.bins else find_bins(path)
     cache = flags.cache or (flags.out.parent / RECORDS if flags.out else _HOME) / "cache"
     # Every run calls its model `04_pretrain/model`, so the last name alone would clash.
-    parts = path.resolve().parts[1:][-3:] if path.exists() else path.parts
+    parts = path.resolve().parts[1:][-3:] if Path(flags.model).exists() else Path(flags.model).parts
     scored = [*(task.name for task in study.tasks), *(f"text-{label}" for label in text)]
     out = flags.out or _HOME / _folder_name(parts) / _folder_name(scored)
     kept = [model, *study.files, *chain(*text.values()), flags.save, cache]
@@ -53,7 +53,10 @@ def run_evaluation(
             given = {n: getattr(flags, n) for n in ("seed", "device", "force", "with_examples")}
             places = {"out": folder, "save_to": flags.save, "cache": cache}
             table = evaluate_encoder(model, study, settings, bins=bins, **places, **given)
-            record = {"model": path.resolve() if path.exists() else model, "tasks": list(tasks)}
+            record = {
+                "model": model_name(str(path.resolve())) if path.exists() else model,
+                "tasks": list(tasks),
+            }
             record |= {"seed": flags.seed, **settings.model_dump()}
             record["bins"] = [prefix for tokens in bins for prefix in tokens.prefixes]
             write_json(folder / "downstream.json", {"format_version": 1, **public(record)})

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
-from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
-from nawah_lib.evaluate.serve import (
+from nawah_lib.evaluate.predictor import (
     EXPORT_KEY,
     FORMAT_VERSION,
     Predictor,
@@ -28,9 +27,10 @@ from nawah_lib.evaluate.serve import (
     predictor_of,
     require,
 )
+from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.windows import WINDOWS_KEY, Array, Text, as_batch
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import remove, write_json
+from nawah_lib.runs.files import model_location, remove, write_json
 from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.folder import PREFIX_SPACE
 
@@ -50,13 +50,13 @@ def export_model(
 ) -> dict[str, Any]:
     """Write model.onnx, the tokenizer and config.json, and return the size and the agreement.
 
-    A classifier gives `logits`, and an encoder `vectors`: the mean of its last hidden states.
+    A classifier gives `logits`, and an encoder `vectors`, as `TextVectors` defines them.
     Nothing is written unless the result agrees with the original on `texts`, which are the
     embedded sample's by default. `out` must hold neither the model nor a file in `inputs`.
     """
     require("onnx")
     require("onnxruntime")
-    saved = SavedModel(name := os.fspath(model))
+    saved = SavedModel(name := model_location(model))
     if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
         raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
     if not len(texts):
@@ -75,6 +75,7 @@ def export_model(
         _write_tokenizer(saved, partial)
         _write_graph(saved, _batch(original, ["a b c d e f", "a"]), partial / "model.onnx", int8)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
+        record["shared_scale"] = int8 and saved.runs_layers  # Of a batch's activations
         settings = original.config | {WINDOWS_KEY: how, EXPORT_KEY: record}
         write_json(partial / "config.json", settings)
         exported = load_predictor(partial)
@@ -179,12 +180,12 @@ def _write_graph(saved: SavedModel, example: dict[str, Array], path: Path, int8:
     """Trace `saved`, which is used up."""
     saved.drop_mean_layer()
     saved.model.set_attn_implementation("eager")  # The form that the optimiser knows
-    for name, table in list(saved.named_modules()):
+    for name, table in list(saved.model.named_modules()):
         if type(table) is nn.Embedding:
-            if name.endswith(".position_embeddings"):  # RoBERTa's start after the padding id.
+            if name.endswith("position_embeddings"):  # RoBERTa's start after the padding id.
                 table.weight.data = table.weight[: saved.max_length + (table.padding_idx or 0) + 1]
             if int8:
-                saved.set_submodule(name, Int8Embedding(table.weight))
+                saved.model.set_submodule(name, Int8Embedding(table.weight))
     batch = saved.inputs(example)
     axes = {name: {0: "batch", 1: "length"} for name in batch}
     axes[saved.output] = {0: "batch", 1: "length"} if saved.tags else {0: "batch"}
@@ -201,7 +202,7 @@ def _write_graph(saved: SavedModel, example: dict[str, Array], path: Path, int8:
                 opset_version=17,
                 dynamo=False,
             )
-        if int8:
+        if int8 and saved.runs_layers:
             _quantise(path, saved.config.num_attention_heads, saved.config.hidden_size)
     finally:
         logging.disable(logging.NOTSET)

@@ -19,6 +19,7 @@ from nawah_lib.pretrain.data import Ids, Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import model_location
 from nawah_lib.tokenizer.folder import SpecialIds, warn_of_unknown
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.devices import choose_device
@@ -40,7 +41,7 @@ def held_out_loss(
     interval counts documents. `bits_per_byte` is at whole words that the text alone picks, so it
     compares across tokenizers. `bins` are searched for the documents.
     """
-    model, has_head = load_encoder(name := os.fspath(model_dir), AutoModelForMaskedLM)
+    model, has_head = load_encoder(name := model_location(model_dir), AutoModelForMaskedLM)
     tokenizer = open_tokenizer(name, model)
     trained = has_head and getattr(model.config, MASKED_HEAD_KEY, True)
     if not trained or tokenizer.mask_token_id is None:

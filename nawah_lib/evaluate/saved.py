@@ -30,9 +30,9 @@ from nawah_lib.training.models import (
     LINEAGE_KEY,
     loading,
     longest_input,
-    mean_pool,
     quietly,
 )
+from nawah_lib.training.vectors import TextVectors
 
 # Model type -> the paths of its layers, of its head's hidden layer, and of its head's output.
 _ROBERTA = ("roberta.encoder.layer", "classifier.dense", "classifier.out_proj")
@@ -160,7 +160,7 @@ def save_tokenizer(tokenizer: Any, max_length: int, folder: Path) -> None:
 
 
 class SavedModel(nn.Module):
-    """A stock model and its tokenizer: a classifier's logits, or an encoder's mean states."""
+    """A stock model and its tokenizer: a classifier's logits, or an encoder's text vectors."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -177,18 +177,24 @@ class SavedModel(nn.Module):
         self.max_length = longest_input(self.model, self.tokenizer, 2**20)
         if self.tokenizer.is_fast:
             upgrade_tokenizer(self.tokenizer.backend_tokenizer, vars(self.config))
+        self.vectors = TextVectors(self.model, name) if self.output == "vectors" else None
         self.head: nn.Module | None = None  # See `drop_mean_layer`.
         self.eval()
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
+        if self.vectors:
+            return self.vectors(input_ids, attention_mask, token_type_ids)
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         model = self.model.base_model if self.head else self.model
         states = model(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
-        if self.head:
-            return self.head(encoder.text_vectors(states, attention_mask))
-        return states if self.output == "logits" else mean_pool(states, attention_mask)
+        return self.head(encoder.text_vectors(states, attention_mask)) if self.head else states
+
+    @property
+    def runs_layers(self) -> bool:
+        """Whether its output needs more of the model than the embeddings."""
+        return not self.vectors or self.vectors.runs_layers
 
     def inputs(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         """Return the parts of a batch that this model takes, in the order of `forward`'s."""

@@ -27,6 +27,7 @@ from nawah_lib.evaluate.study import TaskSet, read_tasks
 from nawah_lib.evaluate.tasks import Task
 from nawah_lib.runs.display import Progress, listed, say
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.files import model_location
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import check_target, is_intact, publishing
 from nawah_lib.training.devices import choose_device, seeded
@@ -72,7 +73,7 @@ def evaluate_encoder(
     each in `<task>-<language>/`, or with `joint` in `<task>/`; another that lies there is set aside
     only with `force`. `cache` keeps each finished run, so that a stopped call resumes.
     """
-    settings, name = settings or DownstreamSettings(), os.fspath(model_dir)
+    settings, name = settings or DownstreamSettings(), model_location(model_dir)
     if not isinstance(tasks, TaskSet):
         tasks = read_tasks(tasks, settings, seed if split_seed is None else split_seed)
     backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)

@@ -1,207 +1,54 @@
-"""Label texts and files with a saved or an exported classifier. An exported one needs no torch."""
+"""Label a file's rows with a classifier or a router, and write them as CSV."""
 
 import codecs
 import csv
-import importlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import compress, islice
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 import pandas as pd
-from tokenizers import Tokenizer
 
 from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate import calibration
-from nawah_lib.evaluate.kinds import SEVERAL
+from nawah_lib.evaluate.predictor import Predictor, load_predictor
 from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
-from nawah_lib.evaluate.tagger import tag
-from nawah_lib.evaluate.windows import (
-    WINDOWS_KEY,
-    Array,
-    Splitter,
-    Text,
-    Windowing,
-    in_batches,
-    is_classifier,
-    upgrade_tokenizer,
-)
+from nawah_lib.evaluate.windows import Text
 from nawah_lib.runs.csvfile import guard, quoting
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.publish import finish_publishing, publishing_file
+from nawah_lib.runs.publish import publishing_file
 
-EXPORT_KEY = "nawah_export"  # In an exported model's config.json
-FORMAT_VERSION = 1
-ANSWERS = ["prediction", "confidence", "rejected", "best_label", "windows"]
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
-def require(package: str) -> Any:
-    """Import a package of the `onnx` extra."""
-    try:
-        return importlib.import_module(package)
-    except ImportError:
-        raise InputError(f"ONNX needs {package}. Run `pip install onnx onnxruntime`.") from None
-
-
-@dataclass
-class Predictor:
-    """A model, whether torch or onnxruntime runs it."""
-
-    name: str
-    config: dict[str, Any]
-    tokenizer: Any
-    pad_id: int
-    max_length: int
-    run: Callable[[dict[str, Array]], Array]  # One padded batch
-    batch_size: int = 16
-
-    def __post_init__(self) -> None:
-        self.truncated = 0  # Texts so far whose end was not read
-        self.splitter = cache(partial(Splitter, self.tokenizer, self.pad_id))
-
-    def windowing(self, pair: bool) -> Windowing:
-        """Return how the model reads long texts. A classifier that does not say truncates."""
-        if WINDOWS_KEY in self.config:
-            return Windowing(**self.config[WINDOWS_KEY])
-        how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
-        return replace(how, combine="first") if is_classifier(self.config) else how
-
-    @property
-    def multi_label(self) -> bool:
-        """Whether a text may have several labels."""
-        return self.config.get("problem_type") == "multi_label_classification"
-
-    def _read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
-        pair = not isinstance(texts[0], str)
-        run = partial(in_batches, self.run, self.pad_id, self.batch_size)
-        splitter, how = self.splitter(pair), self.windowing(pair)
-        found = splitter.read(texts, how, run)
-        if splitter.truncated and not self.truncated:
-            warn(
-                f"{self.name}: was trained without windows, so it reads only the first "
-                f"{how.longest} tokens of a text. Save it again with `nawah evaluate --save`."
-            )
-        self.truncated = splitter.truncated
-        return found
-
-    def outputs(self, texts: Sequence[Text]) -> Array:
-        """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
-        if self.tags:
-            raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
-        return self._read([texts] if isinstance(texts, str) else texts)[0]
-
-    def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
-        """Return each text's label, the confidence in it, whether it is rejected, and its windows.
-
-        A rejected text has no `prediction`, only a `best_label`; a blank one has neither. Several
-        labels are joined by `|`. A tagger's are joined by spaces, and it also gives `entities`.
-        """
-        labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
-        pairs = self.config.get("nawah_pair", False)
-        if any(isinstance(text, str) == pairs for text in texts):
-            kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
-            raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
-        if self.tags:
-            rows = [tag(t, labels, self.splitter(False), self.max_length, self.run) for t in texts]
-            return pd.DataFrame(rows, columns=self.columns)
-        filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)
-        logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
-        if filled.any():
-            logits[filled], windows[filled] = self._read([*compress(texts, filled)])
-        threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
-        # The weights hold the temperature already.
-        confidence, rejected = calibration.Calibration(1, threshold, self.multi_label).judge(logits)
-        best = labels[logits.argmax(axis=1)]
-        if self.multi_label:
-            best = np.array([SEVERAL.join(labels[row > 0]) for row in logits], object)
-        best, rejected = np.where(filled, best, ""), rejected | ~filled
-        columns = np.where(rejected, "", best), confidence * filled, rejected, best, windows
-        return pd.DataFrame(dict(zip(ANSWERS, columns, strict=True)))
-
-    def labels(self) -> Any:
-        """Return the labels in the order of the logits."""
-        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-        known = self._architecture.endswith("ForSequenceClassification") or self.tags
-        if not known or len(names) < 2:
-            raise InputError(
-                f"{self.name}: this {self._architecture} does not label whole texts or their "
-                "words. Name a classifier that `nawah evaluate --save` wrote."
-            )
-        if self.tags and not getattr(self.tokenizer, "is_fast", True):
-            raise InputError(f"{self.name}: tagging needs a tokenizer.json. Save one.")
-        return np.array([names[str(number)] for number in range(len(names))], object)
-
-    @property
-    def _architecture(self) -> str:
-        return (self.config.get("architectures") or ["model"])[0]
-
-    @property
-    def tags(self) -> bool:
-        """Whether it labels each word."""
-        return self._architecture.endswith("ForTokenClassification")
+class Labeller(Protocol):
+    """What `predict_file` needs of a model that is loaded already, such as a `Router`."""
 
     @property
     def columns(self) -> list[str]:
-        """The columns that `predict` gives."""
-        return [*ANSWERS, "entities"] if self.tags else ANSWERS
+        """The columns that `predict` gives, one of which is `rejected`."""
+
+    def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
+        """Return a row of answers for each text."""
 
 
-def predictor_of(name: str, saved: Any) -> Predictor:
-    """Return the predictor of a `SavedModel`."""
-    config, pad_id = json.loads(saved.config.to_json_string()), saved.tokenizer.pad_token_id
-    return Predictor(name, config, saved.tokenizer, pad_id, saved.max_length, saved.run)
-
-
-def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:
-    """Open a saved model, or a folder that `export_model` wrote; that one on so many `threads`."""
-    name, folder = os.fspath(model), Path(model)
-    finish_publishing(folder)
-    if (folder / "model.onnx").is_file() and not (folder / "model.safetensors").exists():
-        predictor = _load_exported(folder, threads)
-    else:
-        from nawah_lib.evaluate.saved import SavedModel
-
-        predictor = predictor_of(name, SavedModel(name))
-    newest = {EXPORT_KEY: FORMAT_VERSION, calibration.CALIBRATION_KEY: calibration.FORMAT_VERSION}
-    if any(predictor.config.get(key, {}).get("format_version", 1) > newest[key] for key in newest):
-        raise InputError(f"{name}: a later Nawah wrote it. Upgrade Nawah.")
+def load_classifier(name: str | os.PathLike[str]) -> Predictor:
+    """Open a saved or an exported classifier, and refuse an encoder."""
+    predictor = load_predictor(name)
+    predictor.labels()
+    if calibration.CALIBRATION_KEY not in predictor.config:
+        warn(
+            f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
+            "texts are rejected. Save it again with `nawah evaluate --save`."
+        )
     return predictor
-
-
-def _load_exported(folder: Path, threads: int) -> Predictor:
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # A thread that spins while it waits starves the others on a busy machine.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        int8 = config[EXPORT_KEY]["int8"]
-        tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        pad_id, length = tokenizer.padding["pad_id"], tokenizer.truncation["max_length"]
-        session = runtime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
-    except Exception as error:  # Each of these libraries raises its own.
-        raise InputError(f"{folder}: is no whole export ({error}). Run `nawah export`.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    upgrade_tokenizer(tokenizer, config)
-    inputs = [one.name for one in session.get_inputs()]
-
-    def run(batch: dict[str, Array]) -> Array:
-        return session.run(None, {name: batch[name] for name in inputs})[0]
-
-    # In int8 a batch's activations share a scale, so a text's neighbours would sway its answer.
-    return Predictor(str(folder), config, tokenizer, pad_id, length, run, 1 if int8 else 16)
 
 
 def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
@@ -221,7 +68,7 @@ def read_texts(
 
 
 def predict_file(
-    classifier: str | os.PathLike[str],
+    classifier: str | os.PathLike[str] | Labeller,
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     text_key: str = "",
@@ -251,20 +98,18 @@ def predict_file(
         )
     with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
         marked = layout == "xlsx" or source.head.startswith(_MARKS)
-    predictor = load_predictor(classifier)
-    predictor.labels()  # Refuses an encoder
-    if calibration.CALIBRATION_KEY not in predictor.config:
-        warn(
-            f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
-            "texts are rejected. Save it again with `nawah evaluate --save`."
-        )
+    predictor: Labeller
+    if isinstance(classifier, str | os.PathLike):
+        inputs, predictor = [path, *Path(classifier).glob("model.*")], load_classifier(classifier)
+    else:
+        inputs, predictor = [path], classifier
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
     header, rejected = list(columns), 0
     for place in (header.index(name) for name in predictor.columns if name in columns):
         while [*header, *predictor.columns].count(header[place]) > 1:
             header[place] = f"input_{header[place]}"
     with (
-        publishing_file(out, inputs=[path, *Path(classifier).glob("model.*")]) as new,
+        publishing_file(out, inputs=inputs) as new,
         new.open(
             "w", encoding="utf-8-sig" if marked else "utf-8", errors="replace", newline=""
         ) as file,
@@ -277,7 +122,7 @@ def predict_file(
                 _write_row(file, [*map(record.fields.get, columns), *answer])
             rejected += int(answers.rejected.sum())
             progress.advance(len(chunk))
-    if truncated := predictor.truncated:
+    if truncated := getattr(predictor, "truncated", 0):
         say(f"{truncated:,} of {total:,} texts were truncated.")
     return total, rejected
 

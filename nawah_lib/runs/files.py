@@ -85,6 +85,22 @@ def portable(location: str | os.PathLike[str]) -> str:
     return text
 
 
+def pretrained() -> Path:
+    """Return the folder of the encoder that ships with Nawah."""
+    return LIBRARY / "encoder"
+
+
+def model_location(name: str | os.PathLike[str]) -> str:
+    """Return where a model is. The name `pretrained` is the shipped one, unless a folder has it."""
+    text = os.fspath(name)
+    return str(pretrained()) if text == "pretrained" and not Path(text).exists() else text
+
+
+def model_name(location: str) -> str:
+    """Undo `model_location`, so that records do not depend on where Nawah is installed."""
+    return "pretrained" if location == str(pretrained()) else portable(location)
+
+
 def expand(pattern: str | os.PathLike[str]) -> list[str]:
     """List the files that a path, folder, glob or fsspec address names, in sorted order.
 

@@ -14,7 +14,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from nawah_lib.runs.errors import InputError, Reason, nearest
-from nawah_lib.runs.files import portable, resolve
+from nawah_lib.runs.files import model_location, model_name, portable, resolve
 from nawah_lib.runs.identity import describe_changes, differences
 from nawah_lib.runs.parameters import declared_parameters, parse_value
 
@@ -54,13 +54,13 @@ def _folder_or_name(value: Any) -> Any:
     if not isinstance(text := _as_text(value), str):
         return value
     is_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value)
-    return text if is_name and not Path(resolve(text)).exists() else resolve(text)
+    return model_location(text) if is_name and not Path(resolve(text)).exists() else resolve(text)
 
 
 FolderOrName = Annotated[
-    str, BeforeValidator(_folder_or_name), PlainSerializer(portable, when_used="json")
+    str, BeforeValidator(_folder_or_name), PlainSerializer(model_name, when_used="json")
 ]
-"""A path, which is absolute once validated, or else a name on the Hugging Face Hub."""
+"""A path, which is absolute once validated, `pretrained`, or a name on the Hugging Face Hub."""
 
 FoldersOrNames = Annotated[list[FolderOrName], BeforeValidator(as_list)]
 

@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import resource
 import shutil
 import signal
@@ -22,6 +23,15 @@ def pytest_configure(config):
     """Equal bytes hold only on a CPU, so `device: auto` must not find a GPU in other tests."""
     if "cuda" not in config.option.markexpr:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` imports only files with such tests, since a GPU machine may have no Jupyter."""
+    if config.option.markexpr != "cuda":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    skips = re.compile(rb"torch\.cuda\.(is_available|device_count)\(\)|needs_gpu")
+    return None if any(skips.search(file.read_bytes()) for file in files) else True
 
 
 @pytest.hookimpl(tryfirst=True)

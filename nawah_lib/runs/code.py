@@ -108,17 +108,22 @@ def fingerprint_notebook(path: Path) -> str | None:
     return fingerprint_value([tree for tree in trees if tree])
 
 
-def _cell_tree(cell: Mapping[str, Any]) -> str:
-    source = "".join(cell["source"])
+def parse_cell(source: str) -> ast.Module:
+    """Parse a code cell. Only one with magics or shell commands needs IPython."""
     try:
-        tree = _parse(source)
+        return _parse(source)
     except SyntaxError:
         from IPython.core.inputtransformer2 import TransformerManager
 
-        try:
-            tree = _parse(TransformerManager().transform_cell(source))
-        except SyntaxError:
-            return source
+        return _parse(TransformerManager().transform_cell(source))
+
+
+def _cell_tree(cell: Mapping[str, Any]) -> str:
+    source = "".join(cell["source"])
+    try:
+        tree = parse_cell(source)
+    except SyntaxError:
+        return source
     if {"parameters", "injected-parameters"} & set(cell["metadata"].get("tags", [])):
         tree.body = [node for node in tree.body if not _sets_a_name(node)]
     return _without_docstrings(tree)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from nawah_lib.runs.code import current_code
+from nawah_lib.runs.code import current_code, parse_cell
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import png_bytes
 from nawah_lib.stages.pretrain.results import plot_loss
@@ -25,13 +26,13 @@ def live_curve(wanted: bool, masked: bool) -> Iterator[Callable[[Any], None] | N
 
     The curve stays after a stop or a divergence. A finished run's result has its own.
     """
-    import pandas as pd
-    from IPython import get_ipython
-    from IPython.display import HTML, DisplayHandle, Image
-
-    if not (wanted and hasattr(get_ipython(), "kernel")) or "notebook" in current_code():
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not (wanted and hasattr(shell, "kernel")) or "notebook" in current_code():
         yield None
         return
+    import pandas as pd
+    from IPython.display import HTML, DisplayHandle, Image
+
     handle, due, shown = DisplayHandle(), 0.0, False
 
     def redraw(history: Any) -> None:
@@ -60,12 +61,10 @@ def _is_default_step(definition: ast.FunctionDef) -> bool:
 
 def refuse_own_method(notebook: Path) -> None:
     """Refuse a notebook unless all that it passes to `run_pretraining` is the default method."""
-    from IPython.core.inputtransformer2 import TransformerManager
-
     try:
         cells = json.loads(notebook.read_bytes())["cells"]
         texts = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-        tree = ast.parse("\n".join(map(TransformerManager().transform_cell, texts)))
+        tree = ast.Module([node for text in texts for node in parse_cell(text).body], [])
     except (ValueError, KeyError, TypeError, SyntaxError) as error:
         raise InputError(f"{notebook}: its cells cannot be read ({error}). Fix that.") from None
     # What each name is bound to, anywhere; "" stands for anything but a plain assignment.

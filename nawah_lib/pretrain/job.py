@@ -38,7 +38,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE
-from nawah_lib.training.devices import seeded
+from nawah_lib.training.devices import fixed_shapes, seeded
 from nawah_lib.training.job import Batch, Job, Share, map_tensors, own_share
 
 _BATCH_KEYS = ("input_ids", "position_ids", "labels")
@@ -118,6 +118,8 @@ class PretrainJob(Job):
         self._loss: Any = None  # Of the step so far
         self._forward: Callable[..., Any] = fused.encode if self.fused else self._checked.loss
         self._whole_loss: Callable[..., Tensor] | None = None
+        if compiled:  # torch keeps 8 graphs of a function, so a sweep's later jobs would get none.
+            torch.compiler.reset()
         compiler = partial(torch.compile, dynamic=False if device.type == "cuda" else None)
         self.quick = QuickForward(
             network, not (self.fused or plain), compiler if compiled else None
@@ -126,8 +128,8 @@ class PretrainJob(Job):
             self._leave_sampling_out()
         if compiled and not self.quick.heads:
             self._forward = compiler(self._forward)
-        fixed_shapes = self.fused and not (self.memory or self._sampler)
-        if compiled and fixed_shapes and self.device.type in _FUSING_DEVICES:
+        static = self.fused and not (self.memory or self._sampler)
+        if compiled and static and self.device.type in _FUSING_DEVICES:
             self.graphed, mode = cuda_graphs, "reduce-overhead" if cuda_graphs else None
             self._whole_loss = torch.compile(fused.summed_loss, dynamic=False, mode=mode)
 
@@ -315,7 +317,7 @@ class PretrainJob(Job):
                 vectors = text_vectors(self.network, batch["input_ids"], batch["attention_mask"])
             mean = self.method.text_loss(vectors, batch["targets"], self.recipe)
             return self.recipe.text_weight * batch["weight"] * mean
-        with autocast:
+        with autocast, fixed_shapes():
             total = self._fused_sum(batch) if self.fused else self._own_sum(batch)
         loss = total * batch["weight"]
         return self.recipe.masked_weight * loss if self.texts else loss

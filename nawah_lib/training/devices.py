@@ -23,7 +23,11 @@ _REMEDY = (
 
 
 def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
-    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into this process's device."""
+    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into this process's device.
+
+    Choosing a GPU turns cuDNN's attention off, except in `fixed_shapes`: it builds a plan for
+    each new shape, and batches of texts have hundreds of shapes.
+    """
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -44,7 +48,19 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"GPU {index} cannot run torch's kernels ({cause}). {_REMEDY}") from None
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
+
+
+@contextmanager
+def fixed_shapes() -> Iterator[None]:
+    """Let torch use cuDNN's attention inside the block, whose few shapes repay their plans."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 @cache
@@ -64,10 +80,13 @@ def _refuse_idle_gpu() -> None:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Say whether the hardware multiplies bfloat16 itself; emulation is slower than float32."""
+    """Say whether torch multiplies bfloat16 in hardware here; emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    # oneDNN may be held to AVX2, and it also counts its emulation on plain AVX-512 as support.
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
 
 
 def tune(device: torch.device) -> None:

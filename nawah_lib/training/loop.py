@@ -103,13 +103,21 @@ class Stepper:
         """Take one step, and return its loss, still on the device."""
         return self.job.step(step)["loss"]
 
-    def dry_run(self, step: int = 0) -> int:
-        """Run one micro-batch to no effect, and return how many this process has in a step."""
-        job, share = self.job, self.job.prepare_share(step)
+    def forecast(self, step: int = 0, warmup: int = 1) -> float:
+        """Return the seconds that a step will take, from one micro-batch that runs to no effect.
+
+        It first runs `warmup` times untimed, which builds the kernels and the graphs.
+        """
+        job, started = self.job, time.perf_counter()
+        share = job.prepare_share(step)
+        preparing = time.perf_counter() - started
         job.complete(share)
-        job.backward(job.loss(job.to_device(share[min(share)])))
-        wait_for(job.device)
-        return len(share)
+        for _ in range(warmup + 1):
+            started = time.perf_counter()
+            job.backward(job.loss(job.to_device(share[min(share)])))
+            wait_for(job.device)
+        computing = len(share) * (time.perf_counter() - started)
+        return max(preparing, computing) if self.reads_ahead else preparing + computing
 
 
 @contextmanager

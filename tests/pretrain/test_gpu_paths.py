@@ -154,7 +154,6 @@ def test_the_whole_loss_is_one_graph_of_fixed_shapes_and_trains_alike(tiny, monk
         backend = lambda graph, _: graphs.append(mode) or graph  # noqa: E731
         return compile_(function, backend=backend, fullgraph=True, **options)
 
-    torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", counting)
     monkeypatch.setattr(pretrain_job, "_FUSING_DEVICES", ("cpu",))
     losses = []
@@ -164,6 +163,42 @@ def test_the_whole_loss_is_one_graph_of_fixed_shapes_and_trains_alike(tiny, monk
             losses.append([stepper.run(step).item() for step in range(4)])
     assert graphs == ["reduce-overhead"] and job.graphed
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+def test_each_job_of_a_sweep_is_compiled(tiny, monkeypatch):
+    graphs, compile_ = [], torch.compile
+    backend = lambda graph, _: graphs.append(1) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda one, **_: compile_(one, backend=backend))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for layers in (1, 2):
+            graphs.clear()
+            job = job_for(tiny, compile=True, num_layers=layers)
+            job.model.train()
+            job.loss(job.prepare(0)[0])
+            assert graphs
+
+
+def test_on_a_gpu_only_masked_chunks_use_cudnn_attention(tiny, monkeypatch):
+    job, enabled, seen = job_for(tiny), torch.backends.cuda.cudnn_sdp_enabled, []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "_try_a_kernel", int)
+    job.network.bert.embeddings.LayerNorm.register_forward_hook(lambda *_: seen.append(enabled()))
+    with devices.fixed_shapes():  # It restores the setting afterwards.
+        assert devices.choose_device("auto").type == "cuda" and not enabled()
+        job.loss(job.prepare(0)[0])
+        assert seen == [True] and not enabled()
+
+
+@pytest.mark.parametrize(("read_ahead", "seconds"), [(False, 100 + 8 * 20), (True, 8 * 20)])
+def test_the_forecast_counts_a_steps_preparation_once(read_ahead, seconds, tiny, monkeypatch):
+    job, clock = job_for(tiny, chunks_per_step=8, micro_batch=1), []
+    prepare, loss = job.prepare_share, job.loss
+    job.prepare_share = lambda step: clock.append(100) or prepare(step)
+    job.loss = lambda batch: clock.append(20) or loss(batch)
+    with Stepper(job, read_ahead) as stepper, monkeypatch.context() as patch:
+        patch.setattr("time.perf_counter", lambda: sum(clock))
+        assert stepper.forecast() == seconds
 
 
 @needs_gpu

@@ -23,6 +23,16 @@ def test_muon_moves_weights_as_torchs_does(bf16, monkeypatch):
         assert (a - b).norm() < 0.03 * (b - first).norm()
 
 
+@pytest.mark.parametrize(
+    ("processor", "onednn", "dtype"),
+    [(True, True, torch.bfloat16), (True, False, torch.float32), (False, True, torch.float32)],
+)
+def test_muon_iterates_in_bf16_only_if_torch_can_use_it(processor, onednn, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: processor)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
+    assert optimizers.orthogonalise(torch.ones(1, 2, 4)).dtype == dtype
+
+
 def test_the_cosine_is_that_of_transformers():
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     theirs = get_cosine_schedule_with_warmup(optimizer, 2000, 38_130).lr_lambdas[0]

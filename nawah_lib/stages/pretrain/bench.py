@@ -54,15 +54,13 @@ def measure(settings: PretrainSettings, method: Method | None = None) -> dict[st
     job = make_job(settings, data, 2 * steps + 2, recipe, method)
     job.model.train()
     with Stepper(job) as stepper:
-        for _ in range(1 + job.compiled):  # Untimed: these build the kernels and the graphs.
-            started = time.perf_counter()
-            batches = stepper.dry_run()
+        each = stepper.forecast(warmup=1 + job.compiled)
         if world.rank() == 0:
             describe_method(job)
             say(
                 f"Timing {steps:,} steps of {settings.chunks_per_step} × {settings.seq_len:,} "
                 f"masked tokens, with {'the bins' if data.tokenizer_dir else 'generated ids'}, "
-                f"will take about {duration((time.perf_counter() - started) * batches * steps)}."
+                f"will take about {duration(each * steps)}."
             )
         with Progress("Bench", steps, "steps") as progress:
             started = time.perf_counter()

@@ -145,14 +145,11 @@ def _forecast(job: PretrainJob) -> None:
         return
     job.model.train()
     with Stepper(job) as stepper:
-        for _ in range(2 + job.compiled):  # The first ones build kernels and graphs.
-            started = time.perf_counter()
-            batches = stepper.dry_run(job.steps - 1)
-    each = time.perf_counter() - started
+        each = stepper.forecast(job.steps - 1, warmup=1 + job.compiled)
     if world.rank() == 0:
         say(
-            f"A micro-batch takes {duration(each)} on {job.device}, so expect about "
-            f"{duration(each * batches * job.steps)} for all {job.steps:,} steps."
+            f"A step takes {duration(each)} on {job.device}, so expect about "
+            f"{duration(each * job.steps)} for all {job.steps:,} steps."
         )
 
 

@@ -4,7 +4,6 @@ A model gives logits for each unit: a text, a pair of texts, or in tagging a wor
 answer is written as one cell: a label, labels joined by `|`, or tags joined by spaces.
 """
 
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.runs.errors import InputError
+from nawah_lib.evaluate.entities import entities
 from nawah_lib.verdicts import Scores, accuracy, f1_scores, macro_f1, mean_loss
 
 PAIR = "\x1f"  # Joins the two texts of a pair
@@ -132,11 +131,7 @@ class Entities(Tagging):
     name, metric = "entities", "entity_f1"
 
     def parts(self, cell: str) -> Parts:
-        try:
-            from seqeval.metrics.sequence_labeling import get_entities
-        except ImportError:
-            raise InputError("Scoring entities needs seqeval. Run `pip install seqeval`.") from None
-        return get_entities([as_iobes(tag) for tag in cell.split(" ")])
+        return entities(cell.split(" "))
 
 
 class Retrieval(Kind):
@@ -149,10 +144,3 @@ class Retrieval(Kind):
 
 
 KINDS = {kind.name: kind() for kind in (Kind, Pair, MultiLabel, Tagging, Entities, Retrieval)}
-
-
-def as_iobes(tag: str) -> str:
-    """Write a tag of the IO, BIO or BILOU scheme as seqeval knows it."""
-    if not re.fullmatch(r"O|[BIESLU]([-_].+)?", tag, re.IGNORECASE):
-        return f"I-{tag}"
-    return tag[0].upper().translate(str.maketrans("LU", "ES")) + tag[1:]

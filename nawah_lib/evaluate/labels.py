@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Entities, Kind
+from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Kind
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import Row, label_form, loose_form
 from nawah_lib.runs.errors import InputError, warn
@@ -49,8 +49,6 @@ def read_labels(
             raise InputError(
                 f"{first.file}: {SEVERAL} divides labels in results. Rename that label."
             )
-    if kind == "entities":
-        Entities().parts("O")  # So that a missing seqeval is reported before any training
     return KINDS[kind], names, answers
 
 

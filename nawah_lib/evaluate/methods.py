@@ -1,8 +1,7 @@
 """Train each method on one task, and collect what it predicts for every test."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -10,38 +9,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.metrics import pairwise_distances_argmin
 
-from nawah_lib.evaluate import finetune, linear
+from nawah_lib.evaluate import baselines, finetune
 from nawah_lib.evaluate.cache import cached
-from nawah_lib.evaluate.calibration import Calibration, calibrate
+from nawah_lib.evaluate.calibration import Calibration
 from nawah_lib.evaluate.encoder import Backbone, each_token, text_vectors
+from nawah_lib.evaluate.entities import SCHEME_KEY
 from nawah_lib.evaluate.finetune import FEW_LAYERS, Classifier, LinearClassifier
-from nawah_lib.evaluate.kinds import PAIR, Array
-from nawah_lib.evaluate.linear import PROBE_GRID, TFIDF_C, Linear
+from nawah_lib.evaluate.kinds import Array
+from nawah_lib.evaluate.linear import PROBE_GRID, TFIDF_C, Linear, fit_probe
+from nawah_lib.evaluate.long_texts import TaskWindows
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, stock_classifier
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Indices, Task
-from nawah_lib.evaluate.windows import Window, Windowing, fragments
+from nawah_lib.evaluate.units import Answers, Model, Units, is_clearly_above, ranges
+from nawah_lib.evaluate.windows import Windowing
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.fingerprint import fingerprint_value
-from nawah_lib.tokenizer.folder import warn_of_unknown
-from nawah_lib.training.models import VECTORS_KEY, mean_pool
+from nawah_lib.training.models import VECTORS_KEY
 from nawah_lib.verdicts import untrained_runs
 
-Model = Callable[
-    [Indices], Array
-]  # Some examples -> the logits of their units, or of their windows
-Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
 Result = tuple[Answers, str]  # And the settings that the run chose
-_POOLING = {"tagging": each_token, "entities": each_token, "retrieval": mean_pool}
 _SEARCH_ROWS = 4000  # C is a prior on the weights, so the best one changes little with more rows.
-_CHECKED_ROWS, _SIMILARITY_ROWS = 1000, 256
-_FRAGMENTS = 300
+_SIMILARITY_ROWS = 256
 _SIMILAR = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
 _PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "transformers", "tokenizers")
 # These settings only pick the runs, or act through the examples.
@@ -73,15 +66,6 @@ class Recipe(NamedTuple):
     noise: float
 
 
-def _ranges(starts: Indices, chosen: Indices) -> Indices:
-    return np.concatenate([chosen[:0], *(np.arange(starts[i], starts[i + 1]) for i in chosen)])
-
-
-def _is_clearly_above(score: float, usual: float, count: int) -> bool:
-    """Tell whether a score on so many examples beats the usual choice's by a standard error."""
-    return score - usual > (usual * (1 - usual) / count) ** 0.5
-
-
 @dataclass
 class Methods:
     """The methods for one task and one backbone. No test label reaches any of them."""
@@ -94,12 +78,10 @@ class Methods:
     cache: Path | None = None
 
     def __post_init__(self) -> None:
-        self.kind, self.classes = self.task.kind, len(self.task.labels)
-        self.texts = [row.text for row in self.task.rows]
+        self.kind, self.units = self.task.kind, Units(self.task)
+        self.windows = TaskWindows(self.units, self.backbone, self.saving)
         self.columns = len(self.task.rows[0].columns)  # 1, or 2 for pairs; 0 for tagged words
-        self.targets = self.kind.targets(self.task.answers, self.classes)
-        self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
-        self.pool = _POOLING.get(self.kind.name, text_vectors)
+        self.pool = each_token if self.kind.tags else text_vectors
         self.head = self._choose_head() if any("finetune" in n for n in self._names()) else ""
         self._layers = self._choose_layers()
         # What runs share is computed once. Only the last encoder's features are held.
@@ -153,7 +135,7 @@ class Methods:
         if asked or not (by_mean and small and depth > FEW_LAYERS):
             return {}
         train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
-        some = self._windows(train[:: 1 + len(train) // _SIMILARITY_ROWS])
+        some = self.windows.of(train[:: 1 + len(train) // _SIMILARITY_ROWS])
         both = (backbone.apply(backbone.build(layers=n), some) for n in (None, FEW_LAYERS))
         whole, short = (torch.from_numpy(vectors - vectors.mean(axis=0)) for vectors in both)
         if torch.cosine_similarity(whole, short).mean() < _SIMILAR:
@@ -182,7 +164,7 @@ class Methods:
             name: [part.tolist() for part in (e.train, e.dev, e.test, e.groups)]
             for name, e in self.task.languages.items()
         }
-        data = [self.kind.name, self.texts, self.task.labels, self.task.answers, splits]
+        data = [self.kind.name, self.units.texts, self.task.labels, self.task.answers, splits]
         return {
             "input examples": fingerprint_value(data),
             "input library": current_code()["library"],
@@ -191,7 +173,7 @@ class Methods:
 
     @cached_property
     def _tokens_digest(self) -> str:
-        return fingerprint_value([w.ids for own in self._tokens[: len(self.texts)] for w in own])
+        return fingerprint_value([w.ids for w in self.windows.of(np.arange(len(self.task.rows)))])
 
     def _cached(self, run: Run, what: str, compute: Callable[[], Any]) -> Any:
         if not self.cache:
@@ -203,228 +185,68 @@ class Methods:
         return self._cached(run, "answers", partial(self._compute, run))
 
     def _compute(self, run: Run) -> Result:
+        units, source = self.units, run.source
         if self.kind.name == "retrieval":
-            return self._retrieve(run), ""
+            vectors = self._features(run) if run.encodes else None
+            return baselines.retrieve(units, source, vectors), ""
         if run.method == "majority":
-            return self._majority(run.source), ""
+            return baselines.majority(units, source), ""
+        if run.method == "tfidf":
+            return baselines.tfidf(units, source), f"C={TFIDF_C:g}"
         if run.method == "tfidf_apart":
-            return self._tfidf_apart(run), f"C={TFIDF_C:g}"
+            each = {one: self.result(Run("tfidf", one, run.seed))[0] for one in self.task.taught()}
+            return baselines.by_language(units, source, each), f"C={TFIDF_C:g}"
         if run.method.startswith("finetune"):
             return self.fine_tuned(run)[0]
-        examples = self.task.training(run.source)
-        if run.method == "tfidf":
-            train = [self.texts[i] for i in examples.train]
-            features, c = linear.tfidf_features(self.kind, train, self.texts), TFIDF_C
-            head = self._fit(linear.fit_sparse, features, examples.train, c)
-            model = self._on_features(head, features)
-            calibration = self._calibrate(model, examples.dev)
-        else:
-            windows, c = self._on_probe(run), self._probe_of(run)[1]
-            how = self._choose_windowing(windows, run)
-            calibration = self._calibrate(self._combining(windows, how), examples.dev)
-            model = self._combining(windows, how, calibration.temperature)
-        return self._answers(run.source, model, calibration), f"C={c:g}"
-
-    # From examples to their units and windows, and from logits to answers
-
-    def _units(self, chosen: Indices) -> Indices:
-        return _ranges(self.starts, chosen)
-
-    @cached_property
-    def _inputs(self) -> Sequence[Any]:
-        return [tuple(text.split(PAIR)) for text in self.texts] if self.columns == 2 else self.texts
-
-    @cached_property
-    def _windowing(self) -> Windowing:
-        """Windows that are as long as the training texts, and the usual way to combine them."""
-        splitter = self.backbone.splitter(self.columns == 2)
-        train = (self._inputs[i] for own in self.task.languages.values() for i in own.train)
-        lengths = [] if self.kind.tags else [list(map(len, own)) for own in splitter.sides(train)]
-        how = Windowing.fitting(self.backbone.max_length - splitter.marks, lengths)
-        return replace(how, combine="max" if self.kind.name == "multilabel" else "surest")
-
-    @cached_property
-    def _tokens(self) -> list[list[Window]]:
-        """Each example's windows and then, if long texts are expected, each source's fragments."""
-        tokens = self.backbone.windows(self._inputs, self.kind.tags, self._windowing)
-        ids = np.concatenate([window.ids for own in tokens for window in own])
-        unknown = float(np.mean(ids == self.backbone.tokenizer.unk_token_id))
-        warn_of_unknown(f"{self.backbone.name} on {self.task.name}", unknown)
-        if self.kind.name == "single" and (self.saving or max(map(len, tokens)) > 1):
-            for source in self.task.sources():
-                parts = fragments([self.texts[i] for i in self._fragmented(source)])
-                tokens.append([own[0] for own in self.backbone.windows(parts, how=self._windowing)])
-        return tokens
-
-    def _fragmented(self, source: str) -> Indices:
-        train = self.task.training(source).train
-        return np.random.default_rng(0).permutation(train)[:_FRAGMENTS]
-
-    @cached_property
-    def _outputs(self) -> Indices:
-        """Where each of `_tokens` starts among the encoder's outputs."""
-        return self.starts if self.kind.tags else np.cumsum([0, *map(len, self._tokens)])
-
-    @cached_property
-    def _is_long(self) -> Array:
-        """Whether each example has several outputs for its one unit."""
-        return np.diff(self._outputs)[: len(self.texts)] > np.diff(self.starts)
-
-    def _combining(self, windows: Model, how: Windowing, temperature: float = 1.0) -> Model:
-        """Return the model of whole texts. It combines calibrated logits, as a saved one does."""
-
-        def model(chosen: Indices) -> Array:
-            if not self._is_long[chosen].any():
-                return windows(chosen)
-            ends = np.cumsum(np.diff(self._outputs)[chosen])[:-1]
-            parts = np.split(windows(chosen) / temperature, ends)
-            return temperature * np.stack(list(map(how.combined, parts)))
-
-        return model
-
-    def _choose_windowing(self, windows: Model, run: Run) -> Windowing:
-        """Let one window decide, unless another way is clearly better on long held-out texts."""
-        how, held = self._windowing, self._checked(run)
-        if len(self._tokens) > len(self.texts):
-            logits = windows(np.array([len(self.texts) + self.task.sources().index(run.source)]))
-            how = how.with_ordinary(logits, self.targets[self._fragmented(run.source)])
-        if not len(long := held[self._is_long[held]]):
-            return how
-        logits, ways = windows(long), [how, replace(how, ordinary=None)]
-        ways.append(replace(how, ordinary=None, combine="mean"))
-        scores = [self._validate(self._combining(lambda _: logits, way), long)[0] for way in ways]
-        best = int(np.argmax(scores))
-        return ways[best] if _is_clearly_above(scores[best], scores[0], len(long)) else how
-
-    def _checked(self, run: Run) -> Indices:
-        """Return the dev split or, if there is none, some training examples."""
-        examples = self.task.training(run.source)
-        some = np.random.default_rng(run.seed).permutation(examples.train)[:_CHECKED_ROWS]
-        return examples.dev if len(examples.dev) else some
-
-    def _windows(self, chosen: Indices) -> list[Window]:
-        return [window for i in chosen for window in self._tokens[i]]
-
-    def _on_windows(self, model: Any) -> Model:
-        return lambda chosen: self.backbone.apply(model, self._windows(chosen))
-
-    def _on_features(self, head: Linear, features: Any) -> Model:
-        return lambda chosen: head(features[self._units(chosen)])
-
-    def _by_example(self, values: Array, chosen: Indices) -> list[Array]:
-        return np.split(values, np.cumsum(np.diff(self.starts)[chosen])[:-1])
-
-    def _written(self, decided: Array, chosen: Indices) -> dict[str, list[Any]]:
-        labels, examples = np.array(self.task.labels, object), self._by_example(decided, chosen)
-        return {"prediction": [self.kind.write(own, labels) for own in examples]}
-
-    def _validate(self, model: Model, held: Indices) -> tuple[float, float]:
-        return self.kind.validation_score(model(held), self.targets[self._units(held)])
-
-    def _calibrate(self, model: Model, dev: Indices, on: str = "the dev split") -> Calibration:
-        logits = model(dev) if len(dev) else np.zeros((0, self.classes))
-        return calibrate(logits, self.targets[self._units(dev)], on)
-
-    def _answers(self, source: str, model: Model, calibration: Calibration) -> Answers:
-        answers = {}
-        for name, examples in self.task.targets(source):
-            logits = model(examples.test)
-            confidences = self._by_example(calibration.judge(logits)[0], examples.test)
-            answers[name] = self._written(self.kind.decide(logits), examples.test)
-            answers[name]["confidence"] = [round(float(own.min()), 6) for own in confidences]
-        return answers
-
-    # Methods that fit no model of their own
-
-    def _majority(self, source: str) -> Answers:
-        def units(chosen: Indices) -> list[str]:
-            return [unit for i in chosen for unit in self.kind.units(self.texts[i])]
-
-        train, seen = self.task.training(source).train, defaultdict(list)
-        values, numbers = np.unique(self.targets[self._units(train)], axis=0, return_inverse=True)
-        for unit, number in zip(units(train), numbers.ravel(), strict=True):
-            seen[unit].append(number)
-        commonest = {unit: np.bincount(own).argmax() for unit, own in seen.items()}
-        usual = np.bincount(numbers.ravel()).argmax()
-        return {
-            name: self._written(values[[commonest.get(u, usual) for u in units(e.test)]], e.test)
-            for name, e in self.task.targets(source)
-        }
-
-    def _tfidf_apart(self, run: Run) -> Answers:
-        """Give each test to its language's model, or else to that which saw most of its words."""
-
-        def words(chosen: Indices) -> list[str]:
-            return [word for i in chosen for word in self.texts[i].split()]
-
-        models = {name: self.result(Run("tfidf", name, run.seed))[0] for name in self.task.taught()}
-        seen, answers = {name: set(words(self.task.languages[name].train)) for name in models}, {}
-        for target, examples in self.task.targets(run.source):
-            fit = {
-                name: (name == target, sum(word in seen[name] for word in words(examples.test)))
-                for name in models
-                if target in models[name]
-            }
-            answers[target] = models[max(fit, key=fit.__getitem__)][target]
-        return answers
-
-    def _retrieve(self, run: Run) -> Answers:
-        """Answer each sentence with its nearest in the other language, by cosine."""
-        pieces = TfidfVectorizer(
-            analyzer="char_wb", ngram_range=(1, 4), sublinear_tf=True, strip_accents="unicode"
-        )
-        vectors = self._features(run) if run.encodes else pieces.fit_transform(self.texts)
-        queries, answers = vectors[self.task.languages[run.source].test], {}
-        for name, examples in self.task.targets(run.source):
-            nearest = pairwise_distances_argmin(queries, vectors[examples.test], metric="cosine")
-            found = examples.test[nearest]
-            answers[name] = self._written(self.targets[found], found)
-        return answers
+        windows, c = self._on_probe(run), self._probe_of(run)[1]
+        how, dev = self.windows.choose(windows, source, run.seed), self.task.training(source).dev
+        calibration = units.calibrate(self.windows.combining(windows, how), dev)
+        model = self.windows.combining(windows, how, calibration.temperature)
+        return units.answers(source, model, calibration), f"C={c:g}"
 
     # Probes
 
-    def _fit(self, fit: Callable[..., Linear], features: Any, chosen: Indices, c: float) -> Linear:
-        units = self._units(chosen)
-        return fit(features[units], self.targets[units], self.classes, c)
+    def _frozen(self, run: Run) -> tuple[bool, int, int | None, bool]:
+        """Return the arguments of `_encode` for a run's probe, or the head that it starts with."""
+        # A word table neither compares two texts nor sees a word's context.
+        has_own = self.backbone.has_modules and self.columns == 1
+        vectors = self.kind.name == "retrieval" or (has_own and run.method.startswith("probe"))
+        return run.trained, 0 if run.trained else run.seed, self.layers(run), vectors
 
-    def _encode(self, trained: bool, seed: int, layers: int | None) -> Array:
-        encoder = self.backbone.build(trained, seed, layers, self.pool)
-        return self._on_windows(encoder)(np.arange(len(self._tokens)))
-
-    def _states(self, run: Run) -> Array:
-        """Return the frozen encoder's vector of each window, or of each tagged word."""
-        return self._encoded(run.trained, 0 if run.trained else run.seed, self.layers(run))
+    def _encode(self, trained: bool, seed: int, layers: int | None, vectors: bool) -> Array:
+        """Return the text vector of each window, or else what a fine-tune's head would read."""
+        build = self.backbone.vectors if vectors else partial(self.backbone.build, pool=self.pool)
+        everything = np.arange(len(self.windows.tokens))
+        return self.windows.through(build(trained, seed, layers))(everything)
 
     def _features(self, run: Run) -> Array:
-        """Return the frozen encoder's vector of each unit: for a text, the mean of its windows'."""
-        states, starts = self._states(run), self._outputs[: len(self.texts) + 1]
-        if not self._is_long.any():
-            return states[: starts[-1]]
-        sums = np.add.reduceat(states[: starts[-1]], starts[:-1])
-        return sums / np.diff(starts).astype(sums.dtype)[:, None]
+        return self.windows.means(self._encoded(*self._frozen(run)))
+
+    def _fit(self, features: Array, chosen: Indices, c: float) -> Linear:
+        own = self.units.of(chosen)
+        return fit_probe(features[own], self.units.targets[own], self.units.classes, c)
 
     def _on_probe(self, run: Run) -> Model:
-        head, states = self._probe_of(run)[0], self._states(run)
-        return lambda chosen: head(states[_ranges(self._outputs, chosen)])
+        head, states = self._probe_of(run)[0], self._encoded(*self._frozen(run))
+        return lambda chosen: head(states[ranges(self.windows.starts, chosen)])
 
     def _probe_of(self, run: Run) -> tuple[Linear, float]:
-        # A fine-tune that keeps the probe's layers has the probe's encoder.
         probe = run._replace(method=run.method.replace("finetune", "probe"))
-        return self._probe(probe if self.layers(probe) == self.layers(run) else run)
+        return self._probe(probe if self._frozen(probe) == self._frozen(run) else run)
 
     def _fit_probe(self, run: Run) -> tuple[Linear, float]:
         """Return the probe of a run's encoder, and the C that did best on held-out examples."""
         features, examples = self._features(run), self.task.training(run.source)
         kept, held = examples.selection(run.seed)
         kept = np.random.default_rng(run.seed).permutation(kept)
-        enough = 1 + np.diff(self.starts)[kept].cumsum().searchsorted(_SEARCH_ROWS)
+        enough = 1 + np.diff(self.units.starts)[kept].cumsum().searchsorted(_SEARCH_ROWS)
 
         def score(c: float) -> tuple[float, float]:
-            head = self._fit(linear.fit_probe, features, np.sort(kept[:enough]), c)
-            return self._validate(self._on_features(head, features), held)
+            head = self._fit(features, np.sort(kept[:enough]), c)
+            return self.units.validate(lambda some: head(features[self.units.of(some)]), held)
 
         c = max(PROBE_GRID, key=score) if len(held) else PROBE_GRID[len(PROBE_GRID) // 2]
-        return self._fit(linear.fit_probe, features, examples.train, c), c
+        return self._fit(features, examples.train, c), c
 
     # Fine-tunes
 
@@ -432,36 +254,33 @@ class Methods:
         self, run: Run, saved: bool = False
     ) -> tuple[Result, Classifier, Calibration, Windowing]:
         """Fine-tune a classifier. One that is `saved` is calibrated even with no dev split."""
-        examples, recipe = (
-            self.task.training(run.source),
-            self._recipe(run._replace(seed=self.seed)),
-        )
+        source, windows, examples = run.source, self.windows, self.task.training(run.source)
+        recipe = self._recipe(run._replace(seed=self.seed))
         chosen = f"lr={recipe.rate:g} head={self.head}"
         if self._noises[1:]:
             chosen += f" noise={recipe.noise:g}"
-        classifier, held = self._train(run, examples.train, recipe), self._checked(run)
+        classifier, held = (
+            self._train(run, examples.train, recipe),
+            windows.checked(source, run.seed),
+        )
         if self.head != "stock":
-            tuned = self._score(self._on_windows(classifier), run, held)
-            if tuned[0] < self._score(self._on_probe(run), run, held)[0]:
+            tuned = windows.score(windows.through(classifier), source, run.seed, held)
+            if tuned[0] < windows.score(self._on_probe(run), source, run.seed, held)[0]:
                 recipe, chosen = Recipe(0.0, 0.0), "kept the probe, which did better"
                 classifier = self._train(run, examples.train, recipe)
-        how = self._choose_windowing(windows := self._on_windows(classifier), run)
-        if self._is_long.any():
+        how = windows.choose(logits := windows.through(classifier), source, run.seed)
+        if windows.is_long.any():
             chosen += f" windows={how.combine}"
-        calibration = self._calibrate(self._combining(windows, how), examples.dev)
+        calibration = self.units.calibrate(windows.combining(logits, how), examples.dev)
         if saved and not len(examples.dev):
             # A second model spares the saved one the loss of a fifth of its examples.
             kept, held = examples.selection(run.seed)
             on = "a held-out part of training, with a model trained on the rest"
-            second = self._combining(self._on_windows(self._train(run, kept, recipe)), how)
-            calibration = self._calibrate(second, held, on)
-        model = self._combining(windows, how, calibration.temperature)
-        return (self._answers(run.source, model, calibration), chosen), classifier, calibration, how
-
-    def _score(self, windows: Model, run: Run, held: Indices) -> tuple[float, float]:
-        long = self._is_long[held].any()
-        how = self._choose_windowing(windows, run) if long else self._windowing
-        return self._validate(self._combining(windows, how), held)
+            second = windows.combining(windows.through(self._train(run, kept, recipe)), how)
+            calibration = self.units.calibrate(second, held, on)
+        model = windows.combining(logits, how, calibration.temperature)
+        result = self.units.answers(source, model, calibration), chosen
+        return result, classifier, calibration, how
 
     @property
     def _noises(self) -> list[float]:
@@ -481,14 +300,15 @@ class Methods:
 
         def tried(recipe: Recipe) -> tuple[tuple[float, float], Recipe, Classifier]:
             classifier = self._train(run, kept, recipe)
-            return self._score(self._on_windows(classifier), run, held), recipe, classifier
+            logits = self.windows.through(classifier)
+            return self.windows.score(logits, run.source, run.seed, held), recipe, classifier
 
         def choose() -> Recipe:
             (score, _), best, classifier = max(map(tried, recipes), key=lambda trial: trial[0])
             # Noise also helps with spellings that dev lacks, so it stays unless it clearly harms.
-            if others and _is_clearly_above(1.0, score, len(held)):
+            if others and is_clearly_above(1.0, score, len(held)):
                 trial = tried(best._replace(noise=others[0]))
-                if _is_clearly_above(trial[0][0], score, len(held)):
+                if is_clearly_above(trial[0][0], score, len(held)):
                     _, best, classifier = trial
             self._winner = {(run, len(kept), best): classifier}
             return best
@@ -505,18 +325,20 @@ class Methods:
         else:
             head, c = self._probe_of(run)
             if len(chosen) < len(self.task.training(run.source).train):
-                head = self._fit(linear.fit_probe, self._features(run), chosen, c)
+                head = self._fit(self._features(run), chosen, c)
             model = LinearClassifier(encoder, head)
+        if self.kind.tags:
+            setattr(model.body.config, SCHEME_KEY, self.units.scheme._asdict())
         model.to(self.backbone.device).eval()
         if recipe.rate:
             finetune.fine_tune(
                 model,
                 self.backbone,
-                [self._tokens[i] for i in chosen],
-                self.targets[self._units(chosen)],
+                [self.windows.tokens[i] for i in chosen],
+                self.units.targets[self.units.of(chosen)],
                 self.settings.replace(noise=recipe.noise),
-                texts=[self.texts[i] for i in chosen],
-                how=self._windowing,
+                texts=[self.units.texts[i] for i in chosen],
+                how=self.windows.usual,
                 learning_rate=recipe.rate,
                 has_vectors=run.trained and getattr(self.backbone.config, VECTORS_KEY, False),
                 seed=run.seed,

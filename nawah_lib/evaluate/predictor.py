@@ -15,6 +15,7 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from nawah_lib.evaluate import calibration
+from nawah_lib.evaluate.entities import SCHEME_KEY, Scheme
 from nawah_lib.evaluate.kinds import SEVERAL
 from nawah_lib.evaluate.tagger import tag
 from nawah_lib.evaluate.windows import (
@@ -110,7 +111,8 @@ class Predictor:
             kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
             raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
         if self.tags:
-            rows = [tag(t, labels, self.splitter(False), self.max_length, self.run) for t in texts]
+            scheme, splitter = Scheme(**self.config.get(SCHEME_KEY, {})), self.splitter(False)
+            rows = [tag(t, labels, splitter, self.max_length, self.run, scheme) for t in texts]
             return pd.DataFrame(rows, columns=self.columns)
         filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)

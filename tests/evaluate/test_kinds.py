@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 import torch
 import transformers
 from seqeval import metrics as seqeval
+from seqeval.metrics.sequence_labeling import get_entities
+from seqeval.scheme import BILOU, IOB2, IOE2, Tokens
 from sklearn.metrics import f1_score
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
@@ -27,9 +30,9 @@ from nawah_lib.evaluate import (
     write_model_card,
 )
 from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.entities import Scheme, as_iobes, entities
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.rows import read_rows
-from nawah_lib.evaluate.tagger import entities
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
@@ -177,7 +180,27 @@ def test_a_tagger_is_judged_by_entities_and_saved_as_a_stock_one(tagged, tmp_pat
 def test_entities_are_seqevals_for_any_run_of_tags():
     names = ["O", "A", *(f"{mark}-{kind}" for mark in "BIESLU" for kind in "AB")]
     for tags in np.random.default_rng(0).choice(names, (300, 6)).tolist():
-        assert entities(tags) == KINDS["entities"].parts(" ".join(tags))
+        assert entities(tags) == get_entities(list(map(as_iobes, tags)))
+
+
+@pytest.mark.parametrize(("marks", "scheme"), [("BI", IOB2), ("IE", IOE2), ("BILU", BILOU)])
+def test_decoding_finds_the_best_of_the_sequences_that_seqeval_reads_whole(marks, scheme):
+    labels = ["O", *(f"{mark}-{kind}" for mark in marks for kind in "AB")]
+
+    def is_whole(tags):
+        found = Tokens(list(tags), scheme).entities
+        return sum(one.end - one.start for one in found) == len(tags) - tags.count("O")
+
+    legal = [tags for tags in product(labels, repeat=3) if is_whole(tags)]
+    ours, numbers = Scheme.of(legal), np.vectorize(labels.index)(legal)
+    assert ours == ("B" in marks, marks != "BI")
+    for logits in np.random.default_rng(0).normal(size=(50, 3, len(labels))):
+        best = numbers[logits[np.arange(3), numbers].sum(axis=1).argmax()]
+        assert list(ours.decode(logits, labels)) == list(best)
+
+
+def test_tags_that_may_start_inside_an_entity_are_not_constrained():
+    assert not any(Scheme.of([["I-A", "B-A", "O", "I-B"]])) and not any(Scheme.of([["A", "O"]]))
 
 
 def test_the_cards_and_the_manuals_calls_give_a_taggers_score(tagged, tmp_path):

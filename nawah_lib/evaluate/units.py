@@ -1,0 +1,86 @@
+"""From a task's examples to the units that are labelled, and from their logits back to answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nawah_lib.evaluate.calibration import Calibration, calibrate
+from nawah_lib.evaluate.entities import Scheme
+from nawah_lib.evaluate.kinds import Array
+from nawah_lib.evaluate.tasks import Indices, Task
+
+Model = Callable[[Indices], Array]  # Some examples -> the logits of their units, or their windows
+Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
+
+
+def ranges(starts: Indices, chosen: Indices) -> Indices:
+    """Return the numbers from `starts[i]` up to `starts[i + 1]`, for each chosen i."""
+    return np.concatenate([chosen[:0], *(np.arange(starts[i], starts[i + 1]) for i in chosen)])
+
+
+def is_clearly_above(score: float, usual: float, count: int) -> bool:
+    """Tell whether a score on so many examples beats the usual choice's by a standard error."""
+    return score - usual > (usual * (1 - usual) / count) ** 0.5
+
+
+class Units:
+    """A task's texts, pairs or tagged words. Every method's logits become answers here."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.kind, self.classes = task, task.kind, len(task.labels)
+        self.texts = [row.text for row in task.rows]
+        self.targets = self.kind.targets(task.answers, self.classes)
+        self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
+        self.scheme = Scheme()
+        if self.kind.name == "entities":
+            train = (i for examples in task.languages.values() for i in examples.train)
+            self.scheme = Scheme.of(task.written(i).split(" ") for i in train)
+
+    def of(self, chosen: Indices) -> Indices:
+        """Return the units of some examples."""
+        return ranges(self.starts, chosen)
+
+    def _by_example(self, values: Array, chosen: Indices) -> list[Array]:
+        return np.split(values, np.cumsum(np.diff(self.starts)[chosen])[:-1])
+
+    def written(self, decided: Array, chosen: Indices) -> list[str]:
+        """Write the answers of some examples' units as a cell for each example."""
+        labels = np.array(self.task.labels, object)
+        return [self.kind.write(own, labels) for own in self._by_example(decided, chosen)]
+
+    def _predictions(self, logits: Array, chosen: Indices) -> list[str]:
+        if not any(self.scheme):
+            return self.written(self.kind.decide(logits), chosen)
+        tags = [self.scheme.decode(z, self.task.labels) for z in self._by_example(logits, chosen)]
+        return self.written(np.concatenate(tags), chosen)
+
+    def validate(self, model: Model, held: Indices) -> tuple[float, float]:
+        """Return a model's score on held-out examples, and a figure that decides between equals."""
+        score, likelihood = self.kind.validation_score(
+            z := model(held), self.targets[self.of(held)]
+        )
+        if self.kind.name == "entities":  # Calling every word O is nearly always right.
+            truth, found = (
+                {(i, part) for i, cell in enumerate(cells) for part in self.kind.parts(cell)}
+                for cells in (map(self.task.written, held), self._predictions(z, held))
+            )
+            score = 2 * len(truth & found) / max(1, len(truth) + len(found))
+        return score, likelihood
+
+    def calibrate(self, model: Model, dev: Indices, on: str = "the dev split") -> Calibration:
+        """Fit a model's temperature and threshold on held-out examples, if there are any."""
+        logits = model(dev) if len(dev) else np.zeros((0, self.classes))
+        return calibrate(logits, self.targets[self.of(dev)], on)
+
+    def answers(self, source: str, model: Model, calibration: Calibration) -> Answers:
+        """Return what a model that was trained on `source` predicts for each of its tests."""
+        answers: Answers = {}
+        for name, examples in self.task.targets(source):
+            logits = model(examples.test)
+            confidences = self._by_example(calibration.judge(logits)[0], examples.test)
+            answers[name] = {
+                "prediction": self._predictions(logits, examples.test),
+                "confidence": [round(float(own.min()), 6) for own in confidences],
+            }
+        return answers

@@ -1,6 +1,7 @@
 """Score the methods' predictions, and show the table of scores as a figure and in words."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -45,9 +46,27 @@ COLUMNS = [
     *(f"{name}{end}" for name in ("micro_f1", "entity_f1") for end in _ENDS),
     "layers",
     *(f"{name}_all" for name in METRICS),
+    *("labels", "commonest_labels"),
 ]
 _TRAINED, _BASELINES = ("finetune", "probe"), ("tfidf", "tfidf_apart", "majority")
+_MOST_NAMED = 4  # Tests in the one sentence of an answer
 _MOST_LINES = 6  # Of a summary
+# For each kind of task: what a method does, and what its score counts
+_TASKS = {
+    "single": ("give each text one label", "texts"),
+    "pair": ("give each pair of texts one label", "pairs"),
+    "multilabel": ("give each text all the labels that fit it", "texts"),
+    "tagging": ("give each word of a text one label", "words"),
+    "entities": ("find the names or other phrases in a text, and label each", "words"),
+    "retrieval": ("find each sentence's translation among all of the test's", "sentences"),
+}
+_COUNTED = {
+    "accuracy": "The score is the share of {units} that get the right answer.",
+    "macro_f1": "The score is macro-F1: each label's F1, which counts both its misses and its "
+    "false alarms, averaged over the labels.",
+    "entity_f1": "The score is entity F1, which counts both missed and false phrases. One is right "
+    "only if its label and both of its ends are.",
+}
 _VERBS = {1: "beats", 0: "is not shown to differ from", -1: "is beaten by"}
 _STYLES = {
     _BASELINES: {"color": COLOURS[6], "marker": "s", "label": "No encoder"},
@@ -84,6 +103,10 @@ def score_predictions(predictions: pd.DataFrame) -> pd.DataFrame:
             judged[str(method)] = replace(scores[kind.metric], general=general)
         common = dict(zip(TEST, test, strict=True), kind=kind.name, metric=kind.metric)
         common |= {"test_examples": len(truth), "test_leaked": int((~clean).sum())}
+        if kind.name != "retrieval":
+            seen = Counter(str(part[0]) for cell in truth for part in kind.parts(cell))
+            commonest = listed(f"“{label[:40]}”" for label, _ in seen.most_common(3))
+            common |= {"labels": len(seen), "commonest_labels": commonest}
         table += [common | found[one] | _differences(one, judged, tests.ngroups) for one in found]
     ends = [f"{name}{end}" for name in ("gain", "over_baseline") for end in _ENDS]
     scored = pd.DataFrame(table, columns=COLUMNS).round(6)
@@ -213,42 +236,102 @@ def search_note(table: pd.DataFrame) -> str:
     return words if share == 1 else f"{words} Raise search_tokens to search more."
 
 
+def _measure(row: Any) -> str:
+    """Say what follows a score in percent: `of words right`, or `entity F1`."""
+    return f"of {_TASKS[row.kind][1]} right" if row.metric == "accuracy" else METRICS[row.metric]
+
+
+def _gap(row: Any, name: str = "over_baseline") -> Estimate | None:
+    """Return a model's lead in points. An earlier release's intervals were too narrow for one."""
+    is_judged = row.name in _TRAINED and pd.notna(row[name]) and pd.notna(row.verdict_accuracy)
+    # One untrained model may have been lucky, and nothing says how lucky.
+    return _points(row, name) if is_judged and (name != "gain" or row.seeds > 1) else None
+
+
 def _verdict(name: str, rows: pd.DataFrame) -> str:
     """Give the model's score, and say whether it beats the best baseline and untrained models."""
     row, *baseline = _leading(rows)
     if pd.isna(row.score):
         return f"{name}: no test text is clean, so there is no score."
-    words = f"{name}: {row.score:.1%} {METRICS[row.metric]} ({row.label})"
-    if row.name not in _TRAINED:
-        return f"{words}."
-    for other in baseline:
+    words = f"{name}: {row.score:.1%} {_measure(row)} ({row.label})"
+    for other in baseline if row.name in _TRAINED else ():
         words += f", and {other.score:.1%} for the best baseline ({other.label})"
-    if row.seeds == 1:
-        return f"{words}. One seed gives no verdict."
-    others = {"over_baseline": "that baseline", "gain": "untrained ones"}
-    gaps = {other: _points(row, one) for one, other in others.items() if pd.notna(row[one])}
-    if not gaps or pd.isna(row.verdict_accuracy):
-        return f"{words}."
     findings = [
         f"{_VERBS[gap.sign]} {other} ({gap.value:+.1f} points; {gap.low:+.1f} to {gap.high:+.1f})"
-        for other, gap in gaps.items()
+        for one, other in {"over_baseline": "that baseline", "gain": "untrained ones"}.items()
+        if (gap := _gap(row, one))
     ]
-    return f"{words}. This model {listed(findings)}."
+    return f"{words}. This {_subject([row])} {listed(findings)}." if findings else f"{words}."
+
+
+def _subject(leaders: Sequence[Any]) -> str:
+    """Name what a verdict is about. One seed tells of one classifier, not of fine-tuning."""
+    once = all(row.name == "finetune" and row.seeds == 1 for row in leaders)
+    return "classifier" if once else "model"
+
+
+def answer(table: pd.DataFrame) -> str:
+    """Say in one sentence whether the model beats the best baseline: yes, no or inconclusive."""
+    leaders = {name: _leading(rows) for name, rows in by_test(table)}
+    gaps = {name: gap for name, (row, *_) in leaders.items() if (gap := _gap(row))}
+    if not gaps:
+        return "Inconclusive: no test here can compare the model with a simpler method."
+    subject = f"this {_subject([leaders[name][0] for name in gaps])}"
+    wins, losses = ([name for name, gap in gaps.items() if gap.sign == one] for one in (1, -1))
+    if len(gaps) == 1:
+        ((name, gap),) = gaps.items()
+        (row, best), opening = leaders[name], ("Inconclusive", "Yes", "No")[gap.sign]
+        return (
+            f"{opening}: {subject} {_VERBS[gap.sign]} the best simpler method on {name}, with "
+            f"{row.score:.1%} {_measure(row)} against {best.score:.1%}."
+        )
+
+    def on(tests: Sequence[str]) -> str:
+        return f"on {'all' if len(tests) == len(gaps) else f'{len(tests)} of'} {len(gaps)} tests"
+
+    other = "the best simpler method"
+    if losses and not wins:
+        return f"No: {subject} is beaten by {other} {on(losses)}, and beats it on none."
+    if not wins:
+        return f"Inconclusive: {subject} {_VERBS[0]} {other} on any of {len(gaps)} tests."
+    if len(wins) == len(gaps):
+        return f"Yes: {subject} beats {other} {on(wins)}."
+    named = "; ".join([*wins[:_MOST_NAMED], *["and more"] * (len(wins) > _MOST_NAMED)])
+    lost = f"is beaten by it on {len(losses) or 'none'}"
+    return f"Yes, in part: {subject} beats {other} {on(wins)} ({named}), and {lost}."
+
+
+def _task(rows: pd.DataFrame) -> str:
+    """Say what a test's task is, and what its score counts."""
+    row = _leading(rows)[0]
+    goal, units = _TASKS[row.kind]
+    sentences = [f"The task {row.task} is to {goal}."]
+    if row.labels > 0:  # Earlier releases' tables do not say.
+        which = ", such as" if row.labels > 3 else ":"
+        sentences.append(f"Its test has {int(row.labels):,} labels{which} {row.commonest_labels}.")
+    return " ".join([*sentences, _COUNTED[row.metric].format(units=units)])
 
 
 def conclusion(table: pd.DataFrame) -> str:
-    """Say, a line for each test, how this model compares with the others, and which is best.
+    """Give the `answer`; then a line on what each task is, and one on each of its tests.
 
     Nothing here shows that a way of pretraining helps: that takes a sweep over pretraining seeds.
     """
-    lines = []
-    for name, rows in by_test(table):
+    if not (tests := list(by_test(table))):
+        return ""
+    lines, described = [answer(table)], set()
+    for name, rows in tests:
+        if (task := rows.task.iloc[0]) not in described:
+            described.add(task)
+            lines.append(_task(rows))
         sentences = [_verdict(name, rows), *leak_notes(rows)]
         best = rows.label[rows.verdict_accuracy == rows.verdict_accuracy.max()]
         if 0 < len(best) < len(rows):
             sentences.append(f"Best score: {'; '.join(best)}.")
         lines.append(" ".join(sentences))
-    return "\n".join([*lines, search_note(table)] if lines else [])
+    if _subject([_leading(rows)[0] for _, rows in tests]) == "classifier":
+        lines.append("One seed ran, so this holds for these very weights. Another seed may differ.")
+    return "\n".join([*lines, search_note(table)])
 
 
 def standing(table: pd.DataFrame) -> list[str]:
@@ -272,7 +355,7 @@ def plot_downstream(table: pd.DataFrame) -> "Figure":
             axes.plot(score.value, place, linestyle="", clip_on=False, **style)
         axes.set_yticks(range(len(rows)), rows.label)
         axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
-        axes.set_xlabel(f"Test {METRICS[row.metric]} (%), with 95% interval")
+        axes.set_xlabel(f"Test score (% {_measure(row)}), with 95% interval")
         texts = f"{_scored_texts(row):,} texts"
         if row.test_leaked:
             texts += f", {'without' if _is_clean(row) else 'with'} {row.test_leaked:,} that leak"

@@ -64,7 +64,7 @@ def test_every_method_is_scored_within_and_across_languages(scored):
             ours, untrained = rows.loc[*pair, method], rows.loc[*pair, f"{method}_untrained"]
             assert ours.accuracy > 0.95 > 0.6 > untrained.accuracy
             assert ours.gain == pytest.approx(ours.accuracy - untrained.accuracy, abs=1e-5)
-    assert "toy, Arabic → English: 100.0% accuracy (Fine-tune)" in conclusion(table)
+    assert "toy, Arabic → English: 100.0% of texts right (Fine-tune)" in conclusion(table)
     assert conclusion(table).endswith("was not searched for test texts.")
     assert headline(table) == {
         f"{method} accuracy: toy, {language}": rows.accuracy[code, code, name]

@@ -108,7 +108,43 @@ def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_
     figures = headline(scored(ZEROS, majority=right(150), **runs))
     assert figures["Majority class accuracy: toy, English"] == 0.75 and len(figures) == 2
     alone = conclusion(scored(ZEROS, probe=right(190), probe_untrained=right(50)))
-    assert "One seed gives no verdict" in alone and "beats" not in alone
+    assert "untrained ones" not in alone
+
+
+@pytest.mark.parametrize(
+    ("ours", "opening"),
+    [
+        ([190], "Yes: this classifier beats the best simpler method on task 0, English, with 95"),
+        ([152], "Inconclusive: this classifier is not shown to differ from"),
+        ([100], "No: this classifier is beaten by the best simpler method on task 0"),
+        ([190, 190], "Yes: this classifier beats the best simpler method on all 2 tests."),
+        ([100, 190, 151], "Yes, in part: this classifier beats the best simpler method on 1 of 3 "
+         "tests (task 1, English), and is beaten by it on 1."),
+        ([100, 151], "No: this classifier is beaten by the best simpler method on 1 of 2 tests"),
+        ([152, 151], "Inconclusive: "),
+    ],
+)  # fmt: skip
+def test_the_answer_comes_first_in_one_sentence_also_with_one_seed(ours, opening):
+    tests = [
+        predictions(ZEROS, task=f"task {i}", tfidf=right(150), finetune=right(count))
+        for i, count in enumerate(ours)
+    ]
+    table = score_predictions(pd.concat(tests)).assign(test_in_train=0)
+    first, *rest = conclusion(table).splitlines()
+    assert first.startswith(opening) and ". " not in first
+    assert any("these very weights" in line for line in rest)
+
+
+def test_the_conclusion_says_what_the_task_is_and_what_is_counted():
+    tags = np.array(["O O FROM", "O TO O O"] * 20)
+    table = score_predictions(
+        predictions(np.zeros(40, int), probe=right(0)[:, :40])
+        .assign(kind="tagging", label=np.tile(tags, 3), prediction=np.tile(tags, 3))
+    )  # fmt: skip
+    answer, task, test, _ = conclusion(table.assign(test_in_train=0)).splitlines()
+    assert "100.0% of words right" in answer and "100.0% of words right" in test
+    assert "each word of a text one label. Its test has 3 labels: “O”, “FROM” and “TO”" in task
+    assert "the share of words" in task
 
 
 @pytest.mark.parametrize("leaked", [2, 100])
@@ -122,7 +158,8 @@ def test_the_clean_score_leads_everywhere_and_all_rows_are_a_column(leaked, tmp_
     )
     assert row.gain == pytest.approx(50 / count, abs=1e-6)
     assert headline(table)["Probe accuracy: toy, English"] == row.accuracy
-    assert conclusion(table).startswith(f"toy, English: {clean:.1%} accuracy")
+    assert f"with {clean:.1%} of texts right" in conclusion(table).splitlines()[0]
+    assert f"toy, English: {clean:.1%} of texts right" in conclusion(table)
     assert "all rows give 75.0%" in conclusion(table)
     card = write_model_card(tmp_path, languages=["en"], facts={}, downstream=table)
     assert re.search(
@@ -160,7 +197,7 @@ def test_a_released_table_is_described_and_drawn_but_not_judged():
     table = table.assign(accuracy=table.accuracy_all)
     words = conclusion(table[RELEASED])
     assert "scores include them" in words
-    assert "75.0% accuracy (Probe)" in words
+    assert words.startswith("Inconclusive: ") and "75.0% of texts right (Probe)" in words
     assert "2 of 200 test texts" in words and "not searched" in words and "beats" not in words
     figures = {"Probe accuracy: toy, English": 0.75, "TF-IDF accuracy: toy, English": 0}
     figures["Share of test texts leaked: toy, English"] = 0.01

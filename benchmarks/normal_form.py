@@ -1,4 +1,4 @@
-"""What the standard normal form costs 02_bins, beside a lossless tokenizer of the same text."""
+"""What the standard normal form, and the search for test rows, cost 02_bins."""
 
 import argparse
 import gzip
@@ -23,30 +23,38 @@ def cpu_seconds(settings: BinsSettings) -> float:
     return time.process_time() - started
 
 
-def compare(packed: Path, title: str, folder: Path) -> Row:
+def compare(packed: Path, tasks: list[Path], title: str, folder: Path) -> list[Row]:
     """Build both tokenizers from one file, and time the stage with each in turn."""
     (file := folder / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
     values = {"corpora": {packed.name[:2]: file}, "vocab_size": 32000}
     for form in FORMS:
         build_tokenizer(TokenizerSettings(run_dir=folder / form, normal_form=form, **values))
     runs = [BinsSettings(run_dir=folder / form, workers=1) for form in FORMS]
+    runs.append(runs[0].replace(tasks=tasks))
     rounds = [[cpu_seconds(settings) for settings in runs] for _ in range(REPEATS)]
-    ours, theirs = map(min, zip(*rounds, strict=True))
-    measure = f"02_bins with the standard normal form, {title}, {file.stat().st_size / 1e6:.0f} MB"
+    standard, lossless, searching = map(min, zip(*rounds, strict=True))
+    text = f"{title}, {file.stat().st_size / 1e6:.0f} MB"
     method = (
         "The whole stage on one file of plain JSONL, with one worker and 32,000 entries. "
-        f"CPU time, the best of {REPEATS} interleaved runs."
+        f"CPU time, the best of {REPEATS} interleaved runs, so without imports."
     )
-    return Row(measure, "CPU s", ours, "a lossless tokenizer", theirs, method)
+    normal = f"02_bins with the standard normal form, {text}"
+    excluding = f"02_bins leaving out SIB-200's dev and test rows, {text}"
+    return [
+        Row(normal, "CPU s", standard, "a lossless tokenizer", lossless, method),
+        Row(excluding, "CPU s", searching, "no tasks", standard, method),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds corpus/")
+    parser.add_argument("--data", type=Path, required=True, help="holds corpus/ and tasks/")
     data, rows = parser.parse_args().data, []
     for language, title in [("ar", "Arabic"), ("en", "English")]:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-            rows.append(compare(data / f"corpus/{language}-train-0.jsonl.gz", title, Path(folder)))
+            packed = data / f"corpus/{language}-train-0.jsonl.gz"
+            tasks = sorted(data.resolve().glob(f"tasks/sib200-{language}-*.tsv"))
+            rows += compare(packed, tasks, title, Path(folder))
     report("normal_form", rows)
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nawah_lib.bins.index import token_type
-from nawah_lib.corpus.characters import count_characters
+from nawah_lib.corpus.utf8 import Scan
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
 from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
@@ -60,7 +60,7 @@ class _Tokenizers:
         self._tokenizer = Tokenizer.from_str(spec.tokenizer)
         self._tokenizer.encode_special_tokens = True
 
-    def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
+    def __call__(self, texts: list[bytes], scan: Scan | None = None) -> Ids:
         batches = np.cumsum([*map(len, texts)]) // _SLOW_BATCH
         ids, lengths = [], []
         for start, stop in pairwise([*np.unique(batches, return_index=True)[1], len(texts)]):
@@ -104,22 +104,21 @@ class _Gigatoken:
     def _exact(self) -> _Tokenizers:
         return _Tokenizers(self.spec)
 
-    def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
+    def __call__(self, texts: list[bytes], scan: Scan | None = None) -> Ids:
         self.seen += sum(map(len, texts))
-        normal = texts
+        normal, scan = texts, scan or Scan(texts)
+        characters = scan.characters()
         if is_standard(self._normalizer):
-            normal, code_points = normal_texts(texts, code_points)
+            normal = normal_texts(scan, characters)
         elif self._normalizer:
             normal = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
-            code_points = None
-        if code_points is None:
-            code_points = count_characters(b"".join(normal))
+            characters = Scan(normal).characters()
         rows = self._tokenizer.encode_batch(normal, parallel=False).layout
         ends = np.asarray(rows.offsets)
         ids, counts = np.asarray(rows.content.data)[ends[0] : ends[-1]], np.diff(ends)
         doubtful = list(self._unnormalized)
         if self._is_disputed:
-            doubtful += filter(self._is_disputed, (chr(point).encode() for point in code_points))
+            doubtful += filter(self._is_disputed, map(str.encode, characters))
         places = {*_holding(normal, doubtful), *_holding(texts, self._unnormalized)}
         if not places:
             return ids, counts
@@ -179,12 +178,12 @@ def _for_tokenizers(tokenizer: Tokenizer) -> str:
 
 
 def encode(
-    spec: EncoderSpec, texts: list[bytes], code_points: Iterable[int] | None = None
+    spec: EncoderSpec, texts: list[bytes], scan: Scan | None = None
 ) -> tuple[NDArray, NDArray[np.int32]]:
     """Return the documents' tokens back to back, each between BOS and EOS, and their lengths.
 
     A text that gives no token, as one that a normaliser empties, has the length 0. A caller
-    who knows the texts' distinct `code_points` saves a pass over them.
+    who has a `scan` of the texts saves a pass over them, and must not use it again.
     """
     if not texts:
         return np.empty(0, spec.dtype), np.empty(0, np.int32)
@@ -192,7 +191,7 @@ def encode(
     if not engine or engine.spec != spec or engine.seen > RESTART_AFTER:
         engine = _local.engine = None  # Free the old one first.
         engine = _local.engine = (_Gigatoken if spec.engine == "gigatoken" else _Tokenizers)(spec)
-    ids, counts = engine(texts, code_points)
+    ids, counts = engine(texts, scan)
     lengths = np.where(counts > 0, counts + 2, 0)
     ends = np.cumsum(lengths)[counts > 0]
     starts = ends - lengths[counts > 0]

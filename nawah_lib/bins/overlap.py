@@ -9,12 +9,14 @@ token, and the training side is streamed.
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
+
+from nawah_lib.corpus.utf8 import Rewriter, Scan, to_bytes
 
 RUN = 13  # Words or tokens
 TOLERATED = 0.1  # Above this share of leaked texts, a verdict uses the clean ones alone.
@@ -26,13 +28,14 @@ Flags = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
 Places = NDArray[np.intp]
 
-_BLOCK = 2**16  # Characters or tokens hashed at once, so that they stay in the cache
+_BLOCK = 2**16  # Tokens hashed at once, so that they stay in the cache
+_TEXT_BLOCK = 2**19  # Characters or bytes, likewise
+_COMPILED_FROM = 2**18  # Bytes. Less text is hashed sooner than numba starts.
 _MARGIN = 2**11  # Characters that the pieces of a long document share, to keep each run whole
 _SHORT = 2**7  # Tokens that a text of under 13 words may take, even in capitals
 _BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2**64
+_INVERSE = pow(_BASE, -1, 2**64)
 _MIX = np.uint64(0xD6E8FEB86659FD93)  # Odd: a hash times this is a second hash.
-_UNKNOWN, _SILENT, _SEPARATOR, _LETTER = range(4)
-_KINDS = np.zeros(0x110000, np.uint8)  # Of each code point, filled in as they are met
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Part(NamedTuple):
 def leaks_in_texts(held_out: Iterable[Text], training: Iterable[Text], share: float = 1.0) -> Leaks:
     """Find the held-out texts that leak into training documents of the same kind, text or ids.
 
-    A core searches some 20 million characters a second. With a `share` below 1, documents are
+    A core searches some 100 MB a second. With a `share` below 1, documents are
     sampled evenly; the others are only counted.
     """
     sample = _Sample(share)
@@ -267,16 +270,12 @@ class _Hashed:
     def __init__(self, texts: Sequence[Any], numbers: Sequence[int]) -> None:
         self.numbers = np.array(numbers)  # Of the document that each text is from
         self._ids: Hashes = np.empty(0, np.uint64)
-        if isinstance(texts[0], str):
-            values, bounds, self.firsts = _words(texts)
+        if isinstance(texts[0], str | bytes):
+            self._sums, self._inverses, self.firsts = _hash_words(texts)
         else:
             self._ids = np.concatenate(texts, dtype=np.uint64, casting="unsafe")
-            values = self._ids + np.uint64(1)
-            bounds, self.firsts = slice(len(values) + 1), np.cumsum([0, *map(len, texts)])
-        powers, inverses = _powers(max(len(values), 2 * _BLOCK - 1).bit_length())
-        sums = np.zeros(len(values) + 1, np.uint64)
-        np.cumsum(values * powers[1 : len(sums)], out=sums[1:])
-        self._sums, self._inverses = sums[bounds], inverses[bounds]  # (words + 1,)
+            self._sums, self._inverses = _prefix_hashes(self._ids + np.uint64(1))
+            self.firsts = np.cumsum([0, *map(len, texts)])
         self.sizes = np.diff(self.firsts)
 
     def runs(self, starts: Places, width: int | Places) -> Hashes:
@@ -312,37 +311,53 @@ def _covered(starts: Places, width: int | Places, size: int) -> Flags:
     return np.cumsum(opened - closed)[:size] > 0
 
 
-def _words(texts: Sequence[str]) -> tuple[NDArray[np.uint32], Any, Places]:
-    """Return the texts' letters, the bounds of words among them, and of texts among the words."""
-    forms = [unicodedata.normalize("NFKC", text).casefold() for text in texts]
-    codes = np.frombuffer(" ".join(["", *forms]).encode("utf-32-le", "surrogatepass"), "<u4")
-    ends = np.cumsum([0, *(len(form) + 1 for form in forms)])
-    kinds = _KINDS.take(codes)
-    if not kinds.all():
-        new = np.unique(codes[kinds == _UNKNOWN])
-        _KINDS[new] = [_kind(chr(code)) for code in new]
-        kinds = _KINDS.take(codes)
-    if len(silent := np.flatnonzero(kinds == _SILENT)):
-        codes, kinds = np.delete(codes, silent), np.delete(kinds, silent)
-        ends -= np.searchsorted(silent, ends)
-    is_letter = kinds == _LETTER
-    edges = np.flatnonzero(np.diff(is_letter, append=False))  # Before and at the end of each word
+def _prefix_hashes(values: NDArray) -> tuple[Hashes, Hashes]:
+    """Return, for each place and the end, the hash of all before it and the inverse power there."""
+    powers, inverses = _powers(max(len(values), 2 * _BLOCK - 1).bit_length())
+    sums = np.zeros(len(values) + 1, np.uint64)
+    np.cumsum(values * powers[1 : len(sums)], out=sums[1:])
+    return sums, inverses[: len(sums)]
+
+
+def _hash_words(texts: Sequence[str | bytes]) -> tuple[Hashes, Hashes, Places]:
+    """Return `_prefix_hashes` of the letters at each word, and the first word of each text."""
+    forms = _FOLD(Scan([to_bytes(text) if isinstance(text, str) else text for text in texts]))
+    if sum(map(len, forms)) >= _COMPILED_FROM:
+        from nawah_lib.bins.word_hashes import prefix_hashes
+
+        data, ends = np.frombuffer(b"".join(forms), np.uint8), np.cumsum([0, *map(len, forms)])
+        return prefix_hashes(data, ends, _LETTERS, np.uint64(_BASE), np.uint64(_INVERSE))
+    forms = [form.replace(b"'", b"") for form in forms]
+    letters = _LETTERS.take(np.frombuffer(b" ".join([b"", *forms, b""]), np.uint8))
+    is_letter, ends = letters != ord(" "), np.cumsum([0, *(len(form) + 1 for form in forms)])
+    edges = np.flatnonzero(np.diff(is_letter))  # Before and at the end of each word
     bounds = np.concatenate([[0], np.cumsum(edges[1::2] - edges[::2])])
-    return codes[is_letter], bounds, np.searchsorted(edges[::2], ends)
+    sums, inverses = _prefix_hashes(letters[is_letter])
+    return sums[bounds], inverses[bounds], np.searchsorted(edges[::2], ends)
 
 
-def _kind(character: str) -> int:
+@cache
+def _letter(character: str) -> str:
+    """Return nothing for a mark that does not count, and a space for one that divides words."""
     category = unicodedata.category(character)
     is_arabic_mark = category == "Mn" and "\u0600" <= character <= "\u08ff"
     if is_arabic_mark or category == "Cf" or character in "'\u2019\u0640":  # The last is tatweel.
-        return _SILENT
-    return _SEPARATOR if category[0] in "PZ" or category == "Cc" else _LETTER
+        return ""
+    return " " if category[0] in "PZ" or category == "Cc" else character
+
+
+def _fold(text: str) -> str:
+    return "".join(map(_letter, unicodedata.normalize("NFKC", text).casefold()))
+
+
+_FOLD = Rewriter(_fold)
+_LETTERS = np.array([ord(_fold(chr(n)) or "\0") for n in range(128)] + [*range(128, 256)], np.uint8)
 
 
 @lru_cache(maxsize=2)
 def _powers(bits: int) -> tuple[Hashes, Hashes]:
     """Return the first 2**bits powers of the base, and of its inverse."""
-    factors = np.array([[_BASE], [pow(_BASE, -1, 2**64)]], np.uint64).repeat(2**bits, axis=1)
+    factors = np.array([[_BASE], [_INVERSE]], np.uint64).repeat(2**bits, axis=1)
     factors[:, 0] = 1
     powers, inverses = np.cumprod(factors, axis=1)
     return powers, inverses
@@ -352,12 +367,14 @@ def _batches(texts: Iterable[Text], divide: bool = False) -> Iterator[_Hashed]:
     """Hash texts a block at a time. To `divide` a long one is to take it in overlapping pieces."""
     batch, numbers, size = [], [], 0
     for number, given in enumerate(texts):
-        text = given.decode(errors="replace") if isinstance(given, bytes) else given
-        step = _BLOCK if divide else len(text) + 1
+        block = _TEXT_BLOCK if isinstance(given, str | bytes) else _BLOCK
+        # Long bytes are decoded, so that no piece ends inside a character.
+        text = given.decode() if isinstance(given, bytes) and len(given) > block else given
+        step = block if divide else len(text) + 1
         for start in range(0, max(1, len(text) - _MARGIN), step):
             batch.append(text[start : start + step + _MARGIN])
             numbers.append(number)
-            if (size := size + len(batch[-1]) + 1) >= _BLOCK:
+            if (size := size + len(batch[-1])) >= block or len(batch) == _BLOCK:
                 yield _Hashed(batch, numbers)
                 batch, numbers, size = [], [], 0
     if batch:

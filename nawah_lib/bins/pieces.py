@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.encoder import EncoderSpec, encode
 from nawah_lib.bins.overlap import Overlap
-from nawah_lib.corpus.characters import count_characters
 from nawah_lib.corpus.options import Fault, ReadOptions, Reason
 from nawah_lib.corpus.spans import Span, divide, span_texts, survey
+from nawah_lib.corpus.utf8 import Scan
 from nawah_lib.runs.files import atomic_path
 
 FORMAT_VERSION = 4  # It is in the name of the pieces' folder, so others are never read.
@@ -160,8 +160,8 @@ def _next_piece(
         matched = options.exclude.matches(kept)
         reasons[np.flatnonzero(reasons == KEPT)[matched]] = EXCLUDED
         kept = list(compress(kept, (~matched).tolist()))
-    characters = count_characters(b"".join(kept))
-    tokens, lengths[reasons == KEPT] = encode(options.encoder, kept, characters)
+    characters = (scan := Scan(kept)).counts()
+    tokens, lengths[reasons == KEPT] = encode(options.encoder, kept, scan)
     reasons[(reasons == KEPT) & (lengths == 0)] = REASONS.index("empty")
     sizes = np.fromiter(map(len, texts), np.int32, len(texts))
     counts = np.array(list(characters.items()), np.int64)

@@ -38,7 +38,7 @@ def read_lexicon(patterns: Iterable[str | Path], encoding: str = "auto") -> Lexi
 def normal_lexicon(lexicon: Lexicon) -> Lexicon:
     """Return a lexicon in the standard normal form. Of words that become one, the first stands."""
     normal: dict[str, Sequence[str]] = {}
-    for line in normal_texts([" ".join(morphs).encode() for morphs in lexicon.values()])[0]:
+    for line in normal_texts([" ".join(morphs).encode() for morphs in lexicon.values()]):
         if morphs := tuple(line.decode().split()):
             normal.setdefault("".join(morphs), morphs)
     return normal

@@ -3,27 +3,21 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.normalizers import Normalizer
 
-from nawah_lib.corpus.characters import count_characters
-from nawah_lib.tokenizer.sampling import passages
+from nawah_lib.corpus.utf8 import Rewriter, Scan
 
 MASK = "<mask>"
 # Tatweel, vowel marks, the dagger alef, and direction marks.
 _ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
 # What tokenizers strips, less what NFKC makes a plain space. Python also strips U+001C to U+001F.
 _WHITE_SPACE = " \t\n\r\v\f\x85\u1680\u2028\u2029"
-_JAMO = re.compile("[\u1160-\u11ff]")  # The letters that compose with the one before
-_GAP = b"\xff"  # UTF-8 never has this byte.
-_STEP = 1 << 17  # Bytes at a time, so that the arrays stay in the processor's cache
+_WIDE_SPACES = tuple(one.encode() for one in _WHITE_SPACE if not one.isascii())
 
 
 def arabic_normalizer() -> Normalizer:
@@ -87,109 +81,26 @@ def add_normalization(tokenizer: Tokenizer) -> bool:
     return True
 
 
-def normal_texts(
-    texts: Sequence[bytes], code_points: Iterable[int] | None = None
-) -> tuple[list[bytes], set[int]]:
+def normal_texts(texts: Sequence[bytes] | Scan, made: set[str] | None = None) -> list[bytes]:
     """Return what `standard_normalizer` makes of UTF-8 texts, many times faster than it does.
 
-    The standard form is NFC of the characters' own forms, so one pass over the bytes replaces the
-    few that change, and only a text with a combining character is composed. Also returns code
-    points that include the result's beyond ASCII. Giving the texts' own saves a pass.
+    `made` gains the characters that normalising brings in.
     """
-    points = set(count_characters(b"".join(texts)) if code_points is None else code_points)
-    forms = {chr(point): _form(point) for point in sorted(points) if point >= 0x80}
-    special = {one: form for one, form in forms.items() if form != one or _joins(form)}
-    points.update(map(ord, "".join(special.values())))
-    if special:
-        edits, steps = _Edits(special), np.cumsum([*map(len, texts)]) // _STEP
-        bounds = pairwise([*np.unique(steps, return_index=True)[1], len(texts)])
-        texts = [text for start, end in bounds for text in edits.apply(texts[start:end], points)]
-    bare = (b"", MASK.encode())
-    return [text if text in bare else b" " + text for text in map(bytes.strip, texts)], points
+    scan, normal = texts if isinstance(texts, Scan) else Scan(texts), []
+    for text in map(bytes.strip, _rewriter()(scan, made)):
+        if text.startswith(_WIDE_SPACES) or text.endswith(_WIDE_SPACES):
+            text = text.decode().strip(_WHITE_SPACE).encode()
+        normal.append(text if text in (b"", b"<mask>") else b" " + text)
+    return normal
 
 
 @cache
-def _form(point: int) -> str:
-    return _arabic_form()(chr(point))
+def _rewriter() -> Rewriter:
+    extras, exact = re.compile(_ARABIC_EXTRAS), normalizers.Sequence(_steps()[:-1]).normalize_str
 
+    def normalize(text: str) -> str:
+        # Python's test is quick, and holds for tokenizers' version of Unicode, which is older.
+        is_normal = unicodedata.is_normalized("NFKC", text) and not extras.search(text)
+        return text if is_normal else exact(text)
 
-@cache
-def _arabic_form() -> Callable[[str], str]:
-    return arabic_normalizer().normalize_str
-
-
-@cache
-def _joins(form: str) -> bool:
-    """Tell whether a character's form may be composed or reordered, or stripped unlike ASCII."""
-    return any(
-        unicodedata.category(one) in ("Mn", "Mc", "Cn")
-        or _JAMO.match(one)
-        or one in _WHITE_SPACE[6:]
-        for one in form
-    )
-
-
-def _composed(text: str, points: set[int]) -> str:
-    # Python's test is quick, and holds for tokenizers' version of Unicode, which is older.
-    if unicodedata.is_normalized("NFC", text):
-        return text
-    compose = normalizers.NFC().normalize_str
-    words = text.split(" ")
-    for place, word in enumerate(words):
-        if not unicodedata.is_normalized("NFC", word):
-            words[place] = compose(word)
-            points.update(map(ord, words[place]))
-    return " ".join(words)
-
-
-class _Edits:
-    """Puts forms in place of some characters, which are sorted and not ASCII."""
-
-    def __init__(self, forms: dict[str, str]) -> None:
-        self._pairs = [(one.encode(), form.encode()) for one, form in forms.items()]
-        self._opens = np.zeros(1 << 16, bool)  # By a character's first two bytes
-        self._opens[[int.from_bytes(old[:2], "little") for old, _ in self._pairs]] = True
-        self._keys = np.array([int.from_bytes(old.ljust(4, b"\0")) for old, _ in self._pairs])
-        self._sizes = np.array([len(old) for old, _ in self._pairs])
-        self._longer = np.array([len(new) > len(old) for old, new in self._pairs])
-        self._joins = np.array([*map(_joins, forms.values())])
-        fitted = (min(new, old, key=len).ljust(4, _GAP) for old, new in self._pairs)
-        self._fitted = np.frombuffer(b"".join(fitted), np.uint8).reshape(-1, 4)
-
-    def apply(self, texts: Sequence[bytes], points: set[int]) -> list[bytes]:
-        """Return the texts with the forms, composed. What composing makes is added to `points`."""
-        data, bounds = bytearray().join([*texts, b"   "]), np.cumsum([0, *map(len, texts)])
-        raw, texts = np.frombuffer(data, np.uint8), list(texts)
-        starts, kinds = self._find(data)
-        # A form that fits is written over its character, so that nothing moves.
-        hits, offsets = np.nonzero(np.arange(4) < self._sizes[kinds, None])
-        raw[starts[hits] + offsets] = self._fitted[kinds[hits], offsets]
-        owners = np.searchsorted(bounds, starts, "right") - 1
-        for n in np.flatnonzero(np.bincount(owners)).tolist():
-            texts[n] = raw[bounds[n] : bounds[n + 1]].tobytes().replace(_GAP, b"")
-        longer = self._longer[kinds]
-        for n, kind in set(zip(owners[longer].tolist(), kinds[longer].tolist(), strict=True)):
-            texts[n] = texts[n].replace(*self._pairs[kind])
-        for n in set(owners[self._joins[kinds]].tolist()):
-            parts = passages(texts[n].decode().strip(_WHITE_SPACE))
-            texts[n] = "".join(_composed(part, points) for part in parts).encode()
-        return texts
-
-    def _find(self, data: bytearray) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Return where the characters start, and which each is. `data` ends in three spaces."""
-        raw, found = np.frombuffer(data, np.uint8), []
-        # The two and the four bytes from each place on
-        two = np.ndarray(len(raw) - 1, "<u2", data, strides=(1,))
-        four = np.ndarray(len(raw) - 3, ">u4", data, strides=(1,))
-        for at in range(0, len(two), _STEP):
-            is_lead = raw[at : at + _STEP] >= 0xC0
-            if np.count_nonzero(is_lead) > len(is_lead) // 8:
-                found.append(at + np.flatnonzero(self._opens.take(two[at : at + _STEP])))
-            else:  # In Latin script it is quicker to look at the few that are not ASCII.
-                leads = at + np.flatnonzero(is_lead)
-                found.append(leads[self._opens[two[leads]]])
-        read = four[starts := np.concatenate(found)]
-        # UTF-8 sorts as code points do, so what starts with a character sorts just after it.
-        kinds = np.searchsorted(self._keys, read, "right") - 1
-        same = (read ^ self._keys[kinds]) >> 8 * (4 - self._sizes[kinds]) == 0
-        return starts[same], kinds[same]
+    return Rewriter(normalize)

@@ -41,11 +41,14 @@ class Census:
             one.decode() for span in spans for one in span_documents(span, self._options, drops)
         )
 
-    def sample(self, words: int, seed: int) -> Iterator[str]:
-        """Yield all documents, starting with a random sample of about `words` words, in order."""
+    def sample(self, words: int, seed: int, drops: Counter[str]) -> Iterator[str]:
+        """Yield all documents, starting with a random sample of about `words` words, in order.
+
+        `drops` counts what is left out of the spans that were not read before.
+        """
         order = np.random.default_rng(seed).permutation(np.flatnonzero(self._sizes <= words))
         drawn = np.zeros(len(self._sizes), bool)
         drawn[order[np.cumsum(self._sizes[order]) <= words]] = True
         passes = [flags for flags in (drawn, ~drawn) if flags.any()]
         counted = (compress(self._read(self._spans, Counter()), flags) for flags in passes)
-        return chain(chain.from_iterable(counted), self._read(self._others, self.drops))
+        return chain(chain.from_iterable(counted), self._read(self._others, drops))

@@ -2,12 +2,15 @@
 
 import pickle
 import tracemalloc
+import unicodedata
 from itertools import compress
+from random import Random
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from nawah_lib.bins import overlap
 from nawah_lib.bins.overlap import (
     Leaks,
     Overlap,
@@ -66,6 +69,28 @@ def test_a_short_text_leaks_only_as_a_copy_but_for_case_and_punctuation():
     assert leaks_in_texts(copies + others, training).leaked.tolist() == [True] * 3 + [False] * 5
     assert copy_keys(copies) == copy_keys(training[:3])
     assert not set(copy_keys(others[:2])) & set(copy_keys(training))
+
+
+@pytest.mark.parametrize("compiled_from", [0, 2**30])
+def test_bytes_have_the_words_that_unicode_gives_the_whole_text(compiled_from, monkeypatch):
+    def plain_words(text):
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        kept = (one for one in folded if one not in "'’\u200f\u0640\u064e\u0654")
+        return "".join(
+            " " if unicodedata.category(one)[0] in "PZC" else one for one in kept
+        ).split()
+
+    monkeypatch.setattr(overlap, "_COMPILED_FROM", compiled_from)
+    rng = Random(0)
+    parts = [*" \n\xa0,،'’-$Aaeاأبﻻﷺß…½Éж中😡\u200f\u0640\u064e", "e\u0301", "ا\u0654"]
+    texts = ["".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(5000)]
+    wanted = list(map(plain_words, texts))
+    (batch,) = overlap._batches(text.encode() for text in texts)
+    assert batch.sizes.tolist() == list(map(len, wanted))
+    keys, letters = batch.whole().tolist(), list(map("".join, wanted))
+    assert len(set(keys)) == len(set(letters)) == len(set(zip(keys, letters, strict=True)))
+    monkeypatch.setattr(overlap, "_COMPILED_FROM", 2**30)
+    assert copy_keys(texts) == keys
 
 
 def test_nothing_on_either_side_leaks_nothing():
@@ -143,7 +168,9 @@ def test_ten_billion_tokens_are_sampled_in_bounded_memory_and_the_share_is_said(
 def test_documents_that_hold_an_excluded_text_are_found_in_another_process_too():
     long = words(range(40))
     index = pickle.loads(pickle.dumps(Overlap([long, "The red card", "قطة"], inside=1)))
-    filler = words([9999] * 10_921)  # The text after it lies across two pieces.
+    filler = words(
+        [9999] * (overlap._TEXT_BLOCK // 6 - 1)
+    )  # The text after it lies across two pieces.
     documents = {
         f"{filler} {words(range(20, 33))} {filler}": True,
         f"Some words, {words(range(12))} and more": False,

@@ -1,9 +1,11 @@
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from nawah_lib.corpus.characters import count_characters, describe_characters
+from nawah_lib.corpus.characters import describe_characters
+from nawah_lib.corpus.utf8 import Scan
 
 
 def test_counts_equal_pythons_for_characters_of_every_width():
@@ -12,12 +14,13 @@ def test_counts_equal_pythons_for_characters_of_every_width():
     points = [rng.integers(edges[n], edges[n + 1], 30_000) for n in (0, 1, 2, 4, 5)]
     text = "".join(map(chr, rng.permutation(np.concatenate(points))))
     lumped = (c if not c.isascii() else "a" if c.isalpha() else " " for c in text)
-    assert count_characters(text.encode()) == Counter(map(ord, lumped))
+    lumped = re.sub("[\u0621-\u063f\u0641-\u064a]", "ا", "".join(lumped))
+    assert Scan([text.encode()]).counts() == Counter(map(ord, lumped))
 
 
 def test_shares_of_a_text_counted_by_hand():
     text = "كَتَب\u0640\u0640\u0640 \ufefb\u200f ab 12"  # 17 characters; tatweel is a letter
-    assert describe_characters(count_characters(text.encode()), "ar") == pytest.approx(
+    assert describe_characters(Scan([text.encode()]).counts(), "ar") == pytest.approx(
         {
             "script": "Arabic",
             "wrong_script": 2 / 9,
@@ -41,5 +44,5 @@ def test_shares_of_a_text_counted_by_hand():
     ],
 )
 def test_the_script_is_the_names_or_else_the_commonest(language, text, script, wrong):
-    found = describe_characters(count_characters(text.encode()), language)
+    found = describe_characters(Scan([text.encode()]).counts(), language)
     assert (found["script"], found["wrong_script"]) == (script, wrong)

@@ -34,10 +34,10 @@ def awkward_texts(count):
 
 
 def assert_as_tokenizers(texts):
-    normal, points = normal_texts([text.encode() for text in texts])
+    normal = normal_texts([text.encode() for text in texts], made := set())
     wanted = list(map(standard_normalizer().normalize_str, texts))
     assert [(x, a) for x, a, b in zip(texts, normal, wanted, strict=True) if a.decode() != b] == []
-    assert {ord(one) for one in set("".join(wanted)) if not one.isascii()} <= points
+    assert set("".join(wanted)) <= {" ", *made, *"".join(texts)}
     return wanted
 
 

@@ -3,6 +3,7 @@ import random
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import gigatoken
 import numpy as np
@@ -332,6 +333,7 @@ def test_a_local_corpus_is_sampled_throughout(tmp_path, monkeypatch, limit):
     texts = [f"{name} {text}" for name in quarters for text in random_texts(400, seed=ord(name[1]))]
     values = {"corpora": {"en": corpus(tmp_path / "en.jsonl", texts)}, "max_words": 21 * 200}
     if limit == "a smaller corpus":
+        monkeypatch.setattr("nawah_lib.stages.tokenizer.text.MAX_PASSES", 1)
         small = corpus(tmp_path / "ar.jsonl", marked(210, "x"))
         values = {"corpora": values["corpora"] | {"ar": small}}
     elif limit == "spans":
@@ -342,6 +344,25 @@ def test_a_local_corpus_is_sampled_throughout(tmp_path, monkeypatch, limit):
     assert result.metrics["words"]["en"] == 21 * 200
     assert result.metrics["share_used"]["en"] == pytest.approx(1 / 8, rel=0.02)
     assert "% of the English" in conclusion(result.table("fertility"), result.metrics)
+
+
+@pytest.mark.parametrize(
+    ("large", "max_words", "passes"),
+    [(190, 10**6, 1), (290, 10**6, 2), (900, 10**6, 4), (900, 6500, 3)],
+)
+def test_a_scarce_language_is_repeated_without_its_held_out_text(
+    tmp_path, large, max_words, passes
+):
+    names = [f"zz{a}{b}" for a in "abcdefghij" for b in "abcdefghij"]
+    scarce = [f"{name} {text}" for name, text in zip(names, random_texts(100), strict=True)]
+    corpora = {
+        "ar": corpus(tmp_path / "ar.jsonl", scarce),
+        "en": corpus(tmp_path / "en.jsonl", marked(large, "x")),
+    }
+    result = run(tmp_path, corpora=corpora, max_words=max_words)
+    assert Counter(counted(result, name) for name in names) == {0: 5, passes: 95}
+    assert result.metrics["words"] == dict.fromkeys(corpora, passes * 95 * 21)
+    assert ("scarce" in conclusion(result.table("fertility"), result.metrics)) == (passes > 1)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,8 @@ def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
     if shares := metrics.get("share_used"):
         used = ", ".join(f"{one:.1%} of the {language_name(k)}" for k, one in shares.items())
         lines.append(f"The counts are of {used} words, drawn from throughout each corpus.")
+    for language, passes in metrics.get("passes", {}).items():
+        lines.append(f"The {language_name(language)} is scarce, so it counts {passes:.1f} times.")
     lines += metrics.get("overlap", ["The held-out text was not sought in the training text."])
     return "\n".join([*lines, "This describes tokenizers on such text, and no model."])
 

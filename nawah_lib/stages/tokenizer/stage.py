@@ -64,7 +64,8 @@ def _build(settings: TokenizerSettings, out: Path) -> dict[str, Any]:
     say(f"Counted {len(dictionary):,} pre-token types in {words:,} words a language.")
 
     metrics: dict[str, Any] = {"pre_token_types": len(dictionary), "drops": text.drops}
-    metrics["share_used"] = {name: words / total for name, total in text.words.items()}
+    metrics["share_used"] = {name: min(words / total, 1.0) for name, total in text.words.items()}
+    metrics["passes"] = {name: words / total for name, total in text.words.items() if words > total}
     if text.skipped:
         metrics["skipped_files"] = text.skipped
     if settings.tokenizer:

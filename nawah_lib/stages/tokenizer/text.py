@@ -1,5 +1,6 @@
 """Which text 01_tokenizer learns from, and which it is measured on."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import chain, compress
@@ -18,7 +19,8 @@ from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
 from nawah_lib.tokenizer.spread import Census
 
 TEST_TEXT = "holding text of valid_corpora or tasks"
-_BATCH_CHARACTERS = 1 << 18
+MAX_PASSES = 4  # Over a scarce language, as in 04
+_BATCH_CHARACTERS = 1 << 21
 
 
 class Text(NamedTuple):
@@ -48,36 +50,57 @@ def read_text(settings: TokenizerSettings) -> Text:
     }
     words = {language: census.words for language, census in counted.items()}
     text = Text({}, {}, valid, {}, words, sorted(set(skipped)))
-    for language, (files, _) in listed.items():
+    passes = _passes(words, settings)
+
+    def read(language: str, drops: Counter[str]) -> tuple[list[str], Iterator[str]]:
+        """Return a language's held-out texts, and one pass over the others."""
         if census := counted.get(language):
-            drops, wanted = census.drops, _wanted(language, words, settings)
-            stream = census.sample(wanted, settings.seed)
+            stream = census.sample(_drawn(language, words, passes, settings), settings.seed, drops)
         else:
-            stream = documents(files, options, drops := Counter())
+            stream = documents(listed[language][0], options, drops)
         stream = _without(stream, unwanted, drops) if unwanted else stream
         if language in valid:
             held = sampling.measurable(valid[language], sampling.MAX_VALID_WORDS)
         else:
             held, stream = sampling.hold_out(stream, most, settings.seed)
             held = sampling.measurable(held, most)
-        stream = _normal(stream) if is_standard(settings.normalizer) else stream
-        if not (held and (first := next(stream, ""))):
+        return held, _normal(stream) if is_standard(settings.normalizer) else stream
+
+    def again(language: str) -> Iterator[str]:
+        for _ in range(1, math.ceil(passes * min(words.values()) / words[language])):
+            yield from read(language, Counter())[1]
+
+    for language in listed:
+        text.drops[language] = counted[language].drops if language in counted else Counter()
+        text.held_out[language], stream = read(language, text.drops[language])
+        if not (text.held_out[language] and (first := next(stream, ""))):
             raise InputError(
                 f"{', '.join(settings.sources()[language])}: the corpus {language!r} has too few "
                 "words to train on some and hold others out. Give it more text, in documents "
                 "that hold none of valid_corpora or of the tasks' test rows."
             )
-        text.streams[language], text.held_out[language] = chain([first], stream), held
-        text.drops[language] = drops
+        text.streams[language] = chain(
+            [first], stream, again(language) if language in words else ()
+        )
     return text
 
 
-def _wanted(language: str, words: Mapping[str, int], settings: TokenizerSettings) -> int:
-    """Return the words to draw of a language: those that each gives, and those held out."""
+def _passes(words: Mapping[str, int], settings: TokenizerSettings) -> int:
+    """Return how often the smallest corpus is read: whole, so that all of it weighs the same."""
+    # A corpus that was not counted may have any size.
+    largest = max(words.get(language, settings.max_words) for language in settings.sources())
+    fitting = min(largest, settings.max_words) // min(words.values(), default=largest)
+    return min(max(fitting, 1), MAX_PASSES) if len(settings.sources()) > 1 else 1
+
+
+def _drawn(
+    language: str, words: Mapping[str, int], passes: int, settings: TokenizerSettings
+) -> int:
+    """Return the words of a language's last pass: those that it gives, and those held out."""
     held = min(settings.holdout_words, settings.max_words // (sampling.HOLDOUT_EVERY - 1))
-    return min(
-        settings.max_words + held * (language not in settings.valid_corpora), *words.values()
-    )
+    held *= language not in settings.valid_corpora
+    wanted = min(settings.max_words + held, passes * min(words.values()))
+    return wanted % words[language] or words[language]
 
 
 def _batches(stream: Iterator[str]) -> Iterator[list[str]]:
@@ -99,4 +122,4 @@ def _without(stream: Iterator[str], unwanted: Overlap, drops: Counter[str]) -> I
 
 def _normal(stream: Iterator[str]) -> Iterator[str]:
     for batch in _batches(stream):
-        yield from (one.decode() for one in normal_texts([x.encode() for x in batch])[0] if one)
+        yield from (one.decode() for one in normal_texts([x.encode() for x in batch]) if one)

@@ -5,7 +5,7 @@ BIN ?= $(CURDIR)/.venv/bin
 PIP = "$(BIN)/python" -m pip install --constraint constraints.txt
 ACTIVE = PATH="$(BIN):$$PATH"
 
-.PHONY: help setup run test lint lab setup-bench pins
+.PHONY: help setup run test lint docs lab setup-bench pins
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -30,6 +30,9 @@ lint: setup  ## Check style and types
 	$(ACTIVE) ruff check
 	$(ACTIVE) ruff format --check
 	$(ACTIVE) mypy
+
+docs: setup  ## Build the manual, with its references and search, in site/
+	$(ACTIVE) python -m mkdocs build --strict
 
 lab: setup  ## Open JupyterLab
 	$(ACTIVE) jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)

@@ -4,15 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from benchmarks import table
-
-# In the order of the stages that they measure
-BENCHMARKS = (
-    *("fertility", "encode", "encode_scaling", "normal_form", "deduplicate", "split"),
-    *("step", "methods", "laptop", "gpu", "learning", "recipe", "encoder"),
-    *("ngram_speed", "ngram_serving", "ngram_ablation", "onebit", "chat", "tables"),
-    *("overlap", "router", "windows", "pipeline"),
-)
+from benchmarks.table import BENCHMARKS, pages
 
 
 def main() -> int:
@@ -30,7 +22,7 @@ def main() -> int:
         command = [sys.executable, "-m", f"benchmarks.{name}", "--data", args.data]
         if subprocess.run(command, check=False).returncode:
             failed.append(name)
-    for path, text in table.pages(BENCHMARKS).items():
+    for path, text in pages().items():
         path.write_text(text, encoding="utf-8")
         print(f"Wrote the table in {path}.")
     if failed:

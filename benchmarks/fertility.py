@@ -55,11 +55,12 @@ def rows(scores: pd.DataFrame) -> Iterator[Row]:
                 scored += f"{own.unknown_share.max():.2%} for the baselines and "
                 scored += f"{own.unknown_share[list(OURS)].max():.2%} for ours"
             for ours, made in OURS.items():
-                method = f"{made} On {scored}. {other}: {values[other]:.3f}."
+                method = f"{made} On {scored}."
                 aim = {"at_most" if sign > 0 else "at_least": 1}
                 aim = aim if (ours, label) == ("aligned", "ar") else {}
                 measure = f"{name}, {title}, {ours}"
                 yield Row(measure, unit, values[ours], best, values[best], method, **aim)
+                yield Row(measure, unit, values[ours], other, values[other], method)
                 if sign > 0 and ours == "plain" and label in LANGUAGES:
                     yield Row(measure, unit, values[ours], "the limit", LIMIT, method, at_most=1)
 

@@ -123,10 +123,10 @@ def main() -> None:
         )
         rows.append(
             Row(
-                f"Time to the loss of {steps:,} baseline steps of {BATCH} × {LENGTH}",
+                f"Time to the loss of {steps:,} baseline steps of {BATCH} × {LENGTH} at rate {rate:g}",
                 "s",
                 seconds,
-                f"reference recipe in Trainer, {'' if is_reference else 'tuned '}rate {rate:g}",
+                "reference recipe in Trainer, extrapolated",
                 steps * step_seconds,
                 method,
                 at_most=TARGETS.get(steps) if is_reference else None,

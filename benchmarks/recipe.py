@@ -55,13 +55,11 @@ def main() -> None:
         loss, seconds = run(contest, length, {})
         for name, change in changes.items():
             other, taken = run(contest, length, change)
-            method = (
-                f"{TOKENS // STEP_TOKENS} steps of {STEP_TOKENS // length} × {length:,}, one seed. "
-                f"The baseline's loss is {other - loss:+.3f} from ours, in "
-                f"{taken / seconds:.2f} times the processor time."
-            )
-            rows.append(Row("Held-out loss of `fast`", "nats", loss, f"with {name}", other, method))
-            print(name, method, flush=True)
+            steps = f"{TOKENS // STEP_TOKENS} steps of {STEP_TOKENS // length} × {length:,}"
+            method = f"{steps}, one seed."
+            title = f"Held-out loss, against {name}"
+            rows.append(Row(title, "nats", loss, "with that change", other, method))
+            print(f"{name}: {other:.3f} nats, in {taken / seconds:.2f} times the time", flush=True)
     report("recipe", rows)
 
 

@@ -1,129 +1,146 @@
-"""The benchmarks' results as Markdown: all rows for the manual, and a few for the README."""
+"""The stored results as Markdown: all of them for the manual, and a few for the README."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.harness import RESULTS
+from benchmarks.harness import LIMIT, RESULTS
 
 ROOT = RESULTS.parents[1]
-QUESTIONS = {
-    "Is the encoder worth using?": ["encoder"],
-    "How good is a router made from it?": ["router", "windows"],
-    "How fast is pretraining?": ["laptop", "step", "methods", "gpu"],
-    "How soon does `fast` learn, and why?": ["learning", "recipe"],
-    "How good are the tokenizers?": ["fertility", "tables"],
-    "How fast is text made into bins and shards?": [
-        "encode",
-        "encode_scaling",
-        "normal_form",
-        "deduplicate",
-        "split",
-        "overlap",
-    ],
-    "Does the n-gram memory help, and what does it cost?": [
-        *("ngram_ablation", "ngram_speed", "ngram_serving")
-    ],
-    "What does LoRA through a packed model cost, and teach?": ["onebit", "chat"],
-    "How long does a new user wait?": ["pipeline"],
+# The manual shows each list where it says <!-- results: KEY -->.
+SECTIONS = {
+    "encoder": ["encoder"],
+    "classifiers": ["router", "windows"],
+    "speed": ["gpu", "laptop", "step", "methods"],
+    "learning": ["learning", "recipe"],
+    "tokenizers": ["fertility", "tables"],
+    "bins": ["encode", "encode_scaling", "normal_form", "deduplicate", "overlap", "split"],
+    "ngram": ["ngram_ablation", "ngram_speed", "ngram_serving"],
+    "lora": ["onebit", "chat"],
+    "pipeline": ["pipeline"],
 }
-# How a row's measure and its peer begin
-HEADLINES = (
-    ("Encoder, teacher: SIB-200 probe, Arabic", "TF-IDF"),
-    ("Encoder, teacher: SIB-200 probe, Arabic", "the teacher"),
-    ("Encoder, teacher: SIB-200 probe, English", "TF-IDF"),
-    ("Encoder, teacher: SIB-200 probe, English", "the teacher"),
-    ("Encoder, embed: SIB-200 probe, Arabic", "TF-IDF"),
-    ("Encoder, embed: SIB-200 probe, English", "TF-IDF"),
-    ("Router: Standard Arabic", "TF-IDF"),
-    ("Router: English", "model2vec"),
-    ("Router: Saudi", "TF-IDF"),
-    ("Fertility, Arabic, aligned", "XLM-R"),
-    ("Boundary F1, Arabic, aligned", "mBERT"),
-    ("Time to the loss of 2,400", "reference recipe in Trainer, tuned"),
-    ("AVX2: float32 pretraining", "reference recipe in Trainer, fp32"),
-    ("AVX2: float32 pretraining", "the same without dropout"),
-    ("JSONL to finished bins, start-up", "tokenizers"),
-    ("JSONL to finished bins, start-up", "bare gigatoken"),
-    ("1.7B shape at Q4_K_M: time", "transformers"),
-    ("1.7B shape at Q4_K_M: peak memory", "transformers with PEFT, dense bfloat16"),
-    ("SmolLM2-135M at Q8_0: generation", "transformers"),
-    ("SmolLM2-135M at Q8_0: generation", "llama.cpp"),
-    ("`make run` on AVX2", "the limit"),
-)
-_HEADER = ["measure", "ours", "peer", "ours / peer"]
-_PLACE = re.compile(r"(?<=<!-- benchmarks -->\n).*?(?=<!-- end -->)", re.DOTALL)
+BENCHMARKS = [name for names in SECTIONS.values() for name in names]
+# The README's words for a measure, and patterns that find the measure and its baselines
+HEADLINES = [
+    ("Encoder: SIB-200 topics in Arabic", "teacher: SIB-200 probe, Arabic$", "TF-IDF|the teacher"),
+    ("Tokenizer: fertility in Arabic", "Fertility, Arabic, plain", "XLM-R"),
+    ("Tokenizer: fertility in English", "Fertility, English, plain", "mBERT"),
+    ("Pretraining on a laptop", "AVX2: float32 pretraining", "without dropout"),
+    ("JSON Lines to token bins", "JSONL to finished bins, start-up", "tokenizers|gigatoken"),
+    ("LoRA on a 1.7B model at Q4_K_M: memory", "Q4_K_M: peak memory", "bfloat16"),
+]
+_MOST_BASELINES = 4  # Of a table that joins unrelated measures
+_PLACE = re.compile(r"(<!-- results: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z`])")
 
 Result = dict[str, str]
 
 
-def results(name: str, names: Sequence[str]) -> Iterator[Result]:
-    """Yield a benchmark's stored rows, from `<name>.csv` and `<name>_<part>.csv`."""
-    parts = [path for path in sorted(RESULTS.glob(f"{name}_*.csv")) if path.stem not in names]
+def results(name: str) -> list[Result]:
+    """Return a benchmark's stored rows, from `<name>.csv` and `<name>_<part>.csv`."""
+    parts = [one for one in sorted(RESULTS.glob(f"{name}_*.csv")) if one.stem not in BENCHMARKS]
+    rows: list[Result] = []
     for path in (*RESULTS.glob(f"{name}.csv"), *parts):
         with path.open(encoding="utf-8", newline="") as file:
-            yield from (row | {"benchmark": name} for row in csv.DictReader(file))
+            rows += csv.DictReader(file)
+    return rows
 
 
 def _number(text: str) -> str:
-    if not text:  # A ratio to zero
-        return ""
     value = float(text)
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
-
-
-def _cells(row: Result) -> list[str]:
-    peer = f"{row['baseline']}: {_number(row['theirs'])}"
-    return [row["measure"], f"{_number(row['ours'])} {row['unit']}", peer, _number(row["ratio"])]
-
-
-def _target(row: Result) -> str:
-    return row["target"] and f"{row['target']}, {'met' if row['met'] == 'yes' else '**missed**'}"
+    return f"{value:,.0f}" if abs(value) >= 100 or not value else f"{value:#.3g}".rstrip(".")
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
 
 
-def _section(question: str, rows: Sequence[Result]) -> str:
-    """Write a table, and each sentence of its methods once, for the rows that share it."""
-    users: dict[str, list[int]] = {}
-    for place, row in enumerate(rows):
-        ran = f"`{row['benchmark']}`, on {row['machine']}"
-        for sentence in [ran, *_SENTENCE_END.split(row["method"])]:
-            users.setdefault(sentence.rstrip(".") + ".", []).append(place)
-    notes: dict[tuple[int, ...], list[str]] = {}
-    for sentence, places in users.items():
-        notes.setdefault(tuple(places), []).append(sentence)
-    cells = [
-        [
-            *_cells(row),
-            _target(row),
-            ", ".join(str(n) for n, own in enumerate(notes, 1) if at in own),
+def _baselines(measures: Iterable[Sequence[Result]]) -> list[str]:
+    names = (row["baseline"] for rows in measures for row in rows)
+    return [name for name in dict.fromkeys(names) if name != LIMIT]
+
+
+def _tables(rows: Sequence[Result]) -> list[list[list[Result]]]:
+    """Gather each measure's rows, and the measures into tables of few columns."""
+    measures: dict[tuple[str, str, str], list[Result]] = {}
+    for row in rows:
+        measures.setdefault((row["measure"], row["unit"], row["ours"]), []).append(row)
+    tables: list[list[list[Result]]] = []
+    for measure in measures.values():
+        own = set(_baselines([measure]))
+        related = [table for table in tables if own & set(_baselines(table))]
+        roomy = [one for one in tables[-1:] if len(_baselines([*one, measure])) <= _MOST_BASELINES]
+        if homes := related or roomy:
+            homes[0].append(measure)
+        else:
+            tables.append([measure])
+    return tables
+
+
+def benchmark(name: str, rows: Sequence[Result]) -> str:
+    """Write a line for each measure and a column for each baseline, and then the method.
+
+    Each sentence of the method stands once. One that holds for some rows alone is a numbered note.
+    """
+    users: dict[str, list[Result]] = {}
+    for row in rows:
+        for sentence in [f"On {row['machine']}", *_SENTENCE_END.split(row["method"])]:
+            users.setdefault(sentence.rstrip(".") + ".", []).append(row)
+    common = [sentence for sentence, own in users.items() if len(own) == len(rows)]
+    notes: list[tuple[list[Result], str]] = []
+    for own in users.values():
+        if len(own) < len(rows) and all(own != earlier for earlier, _ in notes):
+            notes.append((own, " ".join(one for one in users if users[one] == own)))
+
+    def noted(some: Sequence[Result]) -> set[int]:
+        return {n for n, (own, _) in enumerate(notes, 1) if all(row in own for row in some)}
+
+    def marks(numbers: set[int]) -> str:
+        return f"<sup>{','.join(map(str, sorted(numbers)))}</sup>" if numbers else ""
+
+    def line(measure: Sequence[Result], baselines: Sequence[str]) -> list[str]:
+        first, shared = measure[0], noted(measure)
+        theirs = {r["baseline"]: _number(r["theirs"]) + marks(noted([r]) - shared) for r in measure}
+        title = f"{first['measure']} ({first['unit']}){marks(shared)}"
+        return [title, f"**{_number(first['ours'])}**", *(theirs.get(one, "") for one in baselines)]
+
+    tables = [
+        _markdown(["measure", "Nawah", *names], [line(measure, names) for measure in table])
+        for table in _tables(rows)
+        for names in [_baselines(table)]
+    ]
+    method = [f"`{name}`.", *common, *(marks({n}) + note for n, (_, note) in enumerate(notes, 1))]
+    wrapped = textwrap.fill(" ".join(method), 120, break_on_hyphens=False)
+    return "\n".join([*tables, f"<small>{wrapped}</small>\n"])
+
+
+def headlines(rows: Sequence[Result]) -> str:
+    """Write the README's table."""
+    lines = []
+    for words, measure, baseline in HEADLINES:
+        found = [
+            row
+            for row in rows
+            if re.search(measure, row["measure"]) and re.search(baseline, row["baseline"])
         ]
-        for at, row in enumerate(rows)
-    ]
-    listed = "".join(f"{n}. {' '.join(own)}\n" for n, own in enumerate(notes.values(), 1))
-    return f"## {question}\n\n{_markdown([*_HEADER, 'target', 'method'], cells)}\n{listed}"
+        if len({row["measure"] for row in found}) != 1:
+            raise LookupError(f"HEADLINES must find one measure by {measure!r} and {baseline!r}.")
+        theirs = "; ".join(f"{row['baseline']}: {_number(row['theirs'])}" for row in found)
+        lines.append([f"{words} ({found[0]['unit']})", f"**{_number(found[0]['ours'])}**", theirs])
+    return _markdown(["measure", "Nawah", "baselines"], lines)
 
 
-def pages(names: Sequence[str]) -> dict[Path, str]:
+def pages() -> dict[Path, str]:
     """Return the new text of each page that shows results."""
-    assert sorted(names) == sorted(name for own in QUESTIONS.values() for name in own)
-    asked = {q: [r for name in own for r in results(name, names)] for q, own in QUESTIONS.items()}
-    rows = [row for own in asked.values() for row in own]
-    chosen = [
-        next(r for r in rows if r["measure"].startswith(measure) and r["baseline"].startswith(peer))
-        for measure, peer in HEADLINES
-    ]
-    tables = {
-        ROOT / "README.md": _markdown(_HEADER, map(_cells, chosen)),
-        ROOT / "docs/benchmarks.md": "\n".join(_section(*one) for one in asked.items()),
-    }
-    return {
-        path: _PLACE.sub(lambda _, text=text: f"\n{text}\n", path.read_text(encoding="utf-8"))
-        for path, text in tables.items()
-    }
+    stored = {name: results(name) for name in BENCHMARKS}
+
+    def fill(place: re.Match[str]) -> str:
+        if place[2] == "headlines":
+            return f"{place[1]}\n{headlines([row for own in stored.values() for row in own])}\n"
+        shown = [benchmark(name, stored[name]) for name in SECTIONS[place[2]] if stored[name]]
+        return "\n".join([place[1], *shown, ""])
+
+    paths = [ROOT / "docs/benchmarks.md", ROOT / "README.md"]
+    return {path: _PLACE.sub(fill, path.read_text(encoding="utf-8")) for path in paths}

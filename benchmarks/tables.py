@@ -78,8 +78,7 @@ def f1_rows(settings: TablesSettings, segmenter: str) -> list[Row]:
             f"(its own F1 is {own[language]:.3f})"
         )
         targets = (1 + 0.04 / plain, 1) if language == "en" else (None, None)
-        gain = f"{method}; a gain of {aligned - plain:.3f}"
-        gain += ", where the target is a gain of 0.04." if targets[0] else "."
+        gain = f"{method}; a gain of {aligned - plain:.3f}."
         rows += [
             Row(f"{name}, α = 1, {segmenter}", "F1", aligned, "α = 0", plain, gain, targets[0]),
             Row(

@@ -216,7 +216,7 @@ def test_the_cards_and_the_manuals_calls_give_a_taggers_score(tagged, tmp_path):
     gold = [row.label.split() for row in read_rows(str(test))]
     texts = [" " + row.text.replace(" ", "  ") for row in task.rows]
     card = (saved / "README.md").read_text("utf-8")
-    manual = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/classifiers.md").read_text("utf-8")
     (on_card,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
     in_manual = re.search(r"### Taggers\s+```python\n(.*?)```", manual, re.DOTALL)[1]
     for code, folder in [(on_card, saved), (in_manual, tmp_path / "onnx")]:

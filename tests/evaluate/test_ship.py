@@ -245,7 +245,7 @@ def test_an_export_is_refused_though_all_its_vectors_point_one_way(tmp_path, mon
 
 
 def test_the_manuals_server_answers_as_predict_does(exported):
-    page = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/classifiers.md").read_text("utf-8")
     (*_, code), found = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
     exec(code.replace('"router/', f'"{exported.as_posix()}/'), found)
     (answer,) = load_predictor(exported).predict(["Where is my card?"]).itertuples()

@@ -64,7 +64,7 @@ def guard(lossless, tmp_path_factory):
 
 
 def manuals_server(folder):
-    page, found = (Path(__file__).parents[2] / "docs/router.md").read_text("utf-8"), {}
+    page, found = (Path(__file__).parents[2] / "docs/classifiers.md").read_text("utf-8"), {}
     code = next(
         one for one in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnxruntime" in one
     )

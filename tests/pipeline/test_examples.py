@@ -121,7 +121,7 @@ def test_one_bit_is_weighed_against_the_first_type(tmp_path):
 
 @pytest.mark.usefixtures("no_drawing")
 def test_the_first_experiment_runs(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/first-experiment.md").read_text("utf-8")
+    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,4 @@
-"""The ideas of docs/method.md, each run as the cell that it is, reach the weights or the log."""
+"""The ideas of docs/experiments.md, each run as the cell that it is, reach the weights or the log."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.training.loop import train
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/method.md").read_text("utf-8")
+PAGE = (ROOT / "docs/experiments.md").read_text("utf-8")
 CELLS = dict(re.findall(r"### ([^\n]+)\n(?:(?!###).)*?```python\n(.*?)```", PAGE, re.DOTALL))
 ELECTRA = nbformat.read(ROOT / "notebooks/examples/electra.ipynb", 4)
 IMPORTS = "\n".join(

@@ -123,7 +123,7 @@ def main() -> None:
         )
         rows.append(
             Row(
-                f"Time to the loss of {steps:,} baseline steps of {BATCH} × {LENGTH} at rate {rate:g}",
+                f"Time to the loss of {steps:,} steps of {BATCH} × {LENGTH}, rate {rate:g}",
                 "s",
                 seconds,
                 "reference recipe in Trainer, extrapolated",

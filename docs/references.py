@@ -102,6 +102,8 @@ def public_names() -> dict[str, dict[str, str]]:
         if hasattr(package, "__getattr__"):  # From `lazy_names`. Calling it would import torch.
             homes = inspect.getclosurevars(package.__getattr__).nonlocals["homes"]
             found[package.__name__] = {k: f"{package.__name__}.{v}" for k, v in homes.items()}
+    for homes in found.values():  # A name may come from a package that is lazy itself.
+        homes.update({name: found.get(home, homes)[name] for name, home in homes.items()})
     for module, names in MORE.items():
         found[f"nawah_lib.{module}"] = dict.fromkeys(names.split(), f"nawah_lib.{module}")
     return dict(sorted(found.items()))

@@ -54,7 +54,7 @@ def checkout(nawah, tmp_path, monkeypatch):
 @pytest.fixture
 def readers_files(checkout):
     """Small profiles, and a small file for each that the manual takes its reader to have."""
-    for path in Path("params/smoke").iterdir():
+    for path in Path("params/smoke").glob("*.yaml"):
         values = yaml.safe_load(path.read_text()) | SMALL.get(path.stem, {})
         for name in ("quick", "wiki"):
             own = values | {"profile": name, "run_dir": f"outputs/{name}"}
@@ -72,13 +72,14 @@ def readers_files(checkout):
     chats = ({"prompt": row["text"], "answer": row["label"]} for row in rows[:4])
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     sizes = {"blocks": 1, "hidden": 128, "ffn": 128, "heads": 2, "kv_heads": 1, "head_size": 64}
-    write_random_model(Path("model.gguf"), Shape("qwen3", vocabulary=512, **sizes), [], seed=0)
+    shape = Shape("qwen3", vocabulary=512, **sizes)
+    write_random_model(Path("model.gguf"), shape, [("a", "b")], seed=0)
 
 
 @pytest.mark.release
 @pytest.mark.usefixtures("readers_files", "executions")
 def test_the_manuals_commands_and_code_run_in_order(nawah, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
     for page in MANUAL:
         names = {"__name__": "__main__"}
         for language, code in blocks(page, "sh", "python"):
@@ -94,7 +95,9 @@ def test_the_manuals_commands_and_code_run_in_order(nawah, monkeypatch):
 
 def test_commands_that_need_the_network_or_a_cluster_are_well_formed():
     lines = [one for page in PAGES for _, c in blocks(page, "bash") for one in command_lines(c)]
-    ours = [m for one in lines if (m := re.search(r"(?:^nawah|-m nawah_lib) (.*)", shlex.join(one)))]
+    ours = [
+        m for one in lines if (m := re.search(r"(?:^nawah|-m nawah_lib) (.*)", shlex.join(one)))
+    ]
     assert ours
     for arguments in (shlex.split(found[1]) for found in ours):
         assert cli._parser(arguments[0]).parse_args(arguments).run_command
@@ -167,7 +170,9 @@ def test_links_lead_somewhere(page):
 
 def test_code_and_notebooks_name_only_pages_that_exist():
     paths = [*ROOT.glob("nawah_lib/**/*.py"), *ROOT.glob("notebooks/**/*.ipynb")]
-    named = {page for one in paths for page in re.findall(r"docs/[\w/-]+\.md", one.read_text("utf-8"))}
+    named = {
+        page for one in paths for page in re.findall(r"docs/[\w/-]+\.md", one.read_text("utf-8"))
+    }
     assert named and not [page for page in named if not (ROOT / page).is_file()]
 
 

@@ -1,4 +1,4 @@
-"""The ideas of docs/experiments.md, each run as the cell that it is, reach the weights or the log."""
+"""The ideas of docs/experiments.md, each run as a cell, reach the weights or the log."""
 
 import re
 from dataclasses import replace

@@ -60,7 +60,7 @@ class _Tokenizers:
         self._tokenizer = Tokenizer.from_str(spec.tokenizer)
         self._tokenizer.encode_special_tokens = True
 
-    def __call__(self, texts: list[bytes], scan: Scan | None = None) -> Ids:
+    def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
         batches = np.cumsum([*map(len, texts)]) // _SLOW_BATCH
         ids, lengths = [], []
         for start, stop in pairwise([*np.unique(batches, return_index=True)[1], len(texts)]):
@@ -104,15 +104,15 @@ class _Gigatoken:
     def _exact(self) -> _Tokenizers:
         return _Tokenizers(self.spec)
 
-    def __call__(self, texts: list[bytes], scan: Scan | None = None) -> Ids:
+    def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
         self.seen += sum(map(len, texts))
-        normal, scan = texts, scan or Scan(texts)
-        characters = scan.characters()
+        normal, points = texts, Scan(texts) if code_points is None else code_points
+        characters = set(map(chr, points))
         if is_standard(self._normalizer):
-            normal = normal_texts(scan, characters)
+            normal = normal_texts(points if isinstance(points, Scan) else texts, characters)
         elif self._normalizer:
             normal = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
-            characters = Scan(normal).characters()
+            characters = set(map(chr, Scan(normal)))
         rows = self._tokenizer.encode_batch(normal, parallel=False).layout
         ends = np.asarray(rows.offsets)
         ids, counts = np.asarray(rows.content.data)[ends[0] : ends[-1]], np.diff(ends)
@@ -178,12 +178,12 @@ def _for_tokenizers(tokenizer: Tokenizer) -> str:
 
 
 def encode(
-    spec: EncoderSpec, texts: list[bytes], scan: Scan | None = None
+    spec: EncoderSpec, texts: list[bytes], code_points: Iterable[int] | None = None
 ) -> tuple[NDArray, NDArray[np.int32]]:
     """Return the documents' tokens back to back, each between BOS and EOS, and their lengths.
 
     A text that gives no token, as one that a normaliser empties, has the length 0. A caller
-    who has a `scan` of the texts saves a pass over them, and must not use it again.
+    who knows the texts' distinct `code_points`, best as a `Scan`, saves a pass over them.
     """
     if not texts:
         return np.empty(0, spec.dtype), np.empty(0, np.int32)
@@ -191,7 +191,7 @@ def encode(
     if not engine or engine.spec != spec or engine.seen > RESTART_AFTER:
         engine = _local.engine = None  # Free the old one first.
         engine = _local.engine = (_Gigatoken if spec.engine == "gigatoken" else _Tokenizers)(spec)
-    ids, counts = engine(texts, scan)
+    ids, counts = engine(texts, code_points)
     lengths = np.where(counts > 0, counts + 2, 0)
     ends = np.cumsum(lengths)[counts > 0]
     starts = ends - lengths[counts > 0]

@@ -7,7 +7,7 @@ over. Only the other characters are looked at one by one.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -52,9 +52,9 @@ class Scan:
         lumped = {ord("a"): letters, ord(" "): narrow - letters, ord("ا"): self._plain}
         return lumped | dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
-    def characters(self) -> set[str]:
-        """Return those other characters."""
-        return set(map(chr, np.flatnonzero(np.bincount(self.points))))
+    def __iter__(self) -> Iterator[int]:
+        """Yield the distinct code points."""
+        return iter(np.flatnonzero(np.bincount(self.points)).tolist())
 
 
 class Rewriter:

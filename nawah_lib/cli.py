@@ -12,7 +12,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "run": ("commands.runs", "run notebooks and write the run's report"),
     "status": ("commands.runs", "show which stages are done, stale or missing, and why"),
-    "report": ("commands.runs", "write one run's HTML report, or compare several runs"),
+    "report": ("commands.runs", "write the HTML page of a run, of several or of a notebook"),
     "figures": ("commands.runs", "save a run's figures as SVG or PDF"),
     "init": ("commands.runs", "copy the notebooks and params into a folder"),
     "pretrain": ("commands.pretrain", "pretrain or bench the BERT, also under torchrun"),

@@ -3,7 +3,7 @@
 Sweeps, `nawah compare`, 05's ablation and reports of several runs all go through these:
 
     summary = compare([loss_metric(chunks)])  # `chunks` has arm, seed, chunk, loss and tokens
-    print("\\n".join(findings(summary)))
+    print(answer(summary), terms(summary), *findings(summary), sep="\\n")
     plot_comparison(summary)
 """
 
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from nawah_lib.runs.display import listed
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
 from nawah_lib.verdicts import (
@@ -43,6 +44,13 @@ SUMMARY = [
     *("finding", "seeds_needed", "times_the_rows_needed"),
 ]
 _LOSS_UNITS = {LOSS: "nats a token", BITS: "bits a byte"}
+_MEANINGS = {  # By the unit
+    _LOSS_UNITS[
+        LOSS
+    ]: "Held-out loss is the error on text that no arm trained on; the lowest wins.",
+    _LOSS_UNITS[BITS]: "Bits per byte are the error on unseen text, per byte; the lowest wins.",
+    "": "A task's score is in percent, on its test split; the highest wins.",
+}
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,7 @@ def compare(
                 known = ""
                 if weights and weights[arm] == weights[against]:
                     known = NO_EFFECT
-                elif objectives and objectives[arm] != objectives[against] and _unit(metric.name):
+                elif objectives and objectives[arm] != objectives[against] and unit_of(metric.name):
                     known = NOT_RANKED  # A masked loss favours the arm that trained on just that.
                 row |= {**_judge(metric, arm, against, comparisons, known), "against": against}
             row |= {"seeds": len(models), "in_verdict": metric.in_verdict}
@@ -112,7 +120,7 @@ def compare(
     return pd.DataFrame(rows, columns=list(names)).astype({"in_verdict": bool})
 
 
-def _unit(metric: str) -> str:
+def unit_of(metric: str) -> str:
     """Return the unit of a loss; "" for a proportion."""
     return next((unit for name, unit in _LOSS_UNITS.items() if metric.startswith(name)), "")
 
@@ -126,7 +134,7 @@ def _judge(metric: Metric, arm: str, against: str, comparisons: int, known: str)
     if known or not gap.sign:
         finding = known or INCONCLUSIVE
     elif several:
-        finding = "better" if (gap.sign < 0) == bool(_unit(metric.name)) else "worse"
+        finding = "better" if (gap.sign < 0) == bool(unit_of(metric.name)) else "worse"
     else:
         finding = "higher" if gap.sign > 0 else "lower"
     row = {**gap.columns("difference"), "finding": finding}
@@ -135,11 +143,57 @@ def _judge(metric: Metric, arm: str, against: str, comparisons: int, known: str)
     return row
 
 
+def _read(summary: pd.DataFrame) -> pd.DataFrame:
+    """Return the differences that the verdict reads."""
+    return summary[summary.in_verdict & summary.against.notna()]
+
+
+def answer(summary: pd.DataFrame) -> str:
+    """Say in one sentence whether any arm is better than the baseline."""
+    if (read := _read(summary)).empty:
+        return "Inconclusive: nothing is left to compare."
+    baseline, found = read.against.iloc[0], set(read.finding)
+    better, worse = (read[read.finding == word] for word in ("better", "worse"))
+    if found == {NO_EFFECT}:
+        return f"No: every arm ended with the same weights as {baseline}."
+    if read.seeds.iloc[0] == 1:
+        return "Inconclusive: one seed cannot tell a real difference from a lucky run."
+    if len(winners := better[~better.arm.isin(worse.arm)]):
+        return f"Yes: {_claims(winners)}."
+    if len(better):
+        return f"Inconclusive: {_claims(better)}, but {_claims(worse[worse.arm.isin(better.arm)])}."
+    if (read.arm.isin(worse.arm) | (read.finding == NO_EFFECT)).all():
+        return f"No: {_claims(worse)}."
+    if found == {NOT_RANKED}:
+        return "Inconclusive: the arms train on different objectives, so only a task can rank them."
+    return f"Inconclusive: no arm clearly beats {baseline}."
+
+
+def _claims(rows: pd.DataFrame) -> str:
+    """Word differences that have one finding, together for the arms with the same metrics."""
+    metrics = rows.groupby("arm", sort=False).metric.agg(listed)
+    than = f"{rows.finding.iloc[0]} than {rows.against.iloc[0]}"
+    return "; ".join(
+        f"{listed(arms.index)} {'are' if len(arms) > 1 else 'is'} {than} in {names}"
+        for names, arms in metrics.groupby(metrics, sort=False)
+    )
+
+
+def terms(summary: pd.DataFrame) -> str:
+    """Define the words that `findings` uses."""
+    if (read := _read(summary)).empty:
+        return ""
+    meanings = dict.fromkeys(_MEANINGS[unit_of(metric)] for metric in read.metric)
+    return (
+        f"An arm is one way to train. {' '.join(meanings)} Each number below is an arm minus "
+        f"{read.against.iloc[0]}, with its 95% interval."
+    )
+
+
 def findings(summary: pd.DataFrame) -> list[str]:
     """Word each difference that the verdict reads. The last line says how far they reach."""
-    read = summary[summary.in_verdict & summary.against.notna()]
-    if read.empty:
-        return ["Nothing is left to compare."]
+    if (read := _read(summary)).empty:
+        return []
     seeds = read.seeds.iloc[0]
     together = f", and allow for {len(read)} comparisons" if len(read) > 1 else ""
     if seeds == 1:
@@ -161,7 +215,7 @@ def _finding(row: Any) -> str:
     if row.finding == NO_EFFECT:
         return f"your change had no effect: it ended with the same weights as {row.against}."
     gap = Estimate(row.difference, row.difference_low, row.difference_high, row.seeds > 1)
-    unit, spec = _unit(row.metric), "+.3f"
+    unit, spec = unit_of(row.metric), "+.3f"
     if not unit:
         gap, unit, spec = gap.percent(), "points", "+.1f"
     if not all(float(f"{end:{spec}}") for end in (gap.low, gap.high)):
@@ -200,7 +254,7 @@ def plot_comparison(summary: pd.DataFrame) -> "Figure":
         raise InputError("No arm finished all its runs, so there is nothing to draw.")
     figure, grid = new_figure(len(metrics), 2, (9.4, 0.4 + 2.8 * len(metrics)), squeeze=False)
     for (means, gaps), (metric, rows) in zip(grid, metrics, strict=True):
-        name, unit = str(metric).replace("_", " "), _unit(str(metric))
+        name, unit = str(metric).replace("_", " "), unit_of(str(metric))
         _plot_arms(means, rows, "mean", 1 if unit else 100)
         _plot_arms(gaps, rows, "difference", 1 if unit else 100)
         means.set(ylabel=f"Mean ({unit or '%'})")

@@ -87,6 +87,13 @@ class Estimate:
         return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
 
+def yes_or_no(signs: Sequence[int]) -> str:
+    """Return the word that opens an answer, from the `sign` of each estimate that it rests on."""
+    if 1 in signs:
+        return "Yes" if min(signs) == 1 else "Yes, in part"
+    return "No" if set(signs) == {-1} else "Inconclusive"
+
+
 def _by_run(results: ArrayLike, rows: int) -> NDArray[np.generic]:
     table = np.atleast_2d(results)
     if table.ndim != 2 or table.shape[1] != rows or not table.size:

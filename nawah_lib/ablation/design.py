@@ -20,7 +20,7 @@ Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=
 
 CONTROLS = ("none", "one_row")
 MEMORIES = (*CONTROLS, "full")
-NAMES = {"none": "no memory", "one_row": "one row", "full": "full memory"}
+NAMES = {"none": "no memory", "one_row": "one-row table", "full": "full memory"}
 CAUSAL = Recipe(
     learning_rate=0.012,
     muon_learning_rate=0.02,

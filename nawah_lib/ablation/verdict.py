@@ -9,6 +9,8 @@ import pandas as pd
 
 from nawah_lib.ablation.design import CONTROLS, NAMES
 from nawah_lib.comparison import LOSS, SUMMARY, compare, findings, loss_metric
+from nawah_lib.runs.display import listed
+from nawah_lib.verdicts import yes_or_no
 
 _TIME_TOLERANCE = 0.1
 _KEYS = ["model", "budget", "memory"]
@@ -67,17 +69,11 @@ def conclude(
     remarks: Sequence[str] = (),
     rates: str = "",
 ) -> str:
-    """Say what the runs show, and at what scale and `rates`; `passes` is over the text."""
-    table, lines = gains(runs, losses), list(remarks)
-    if table.empty:
-        return "\n".join(lines)
-    if runs.seed.nunique() > 1:
-        wins = table[table.control.isin(CONTROLS)].groupby(["model", "budget"]).low.min() > 0
-        lines.append(
-            f"The memory clearly beats both controls in {wins.sum()} of {len(wins)} cases."
-        )
+    """Say whether the memory helps, by how much, and at what scale, `passes` and `rates`."""
+    if (table := gains(runs, losses)).empty:
+        return "\n".join(["Inconclusive: no run could be scored.", *remarks])
     *differences, scope = findings(compare_arms(losses))
-    lines += differences
+    lines = [_answer(table, runs.seed.nunique()), *remarks, *differences]
     for row in table[table.gain.isna()].itertuples():
         lines.append(f"{row.control}: diverged in the {row.model} model, so there is no verdict.")
     ratios = table.time_ratio[table.budget == "time"]
@@ -89,4 +85,19 @@ def conclude(
     scale = f"The memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes."
     if passes > 1:
         scale += " Tables can memorise text that repeats, which counts against them."
-    return "\n".join([*lines, "", f"{scope} {scale} {rates}".strip()])
+    return "\n".join([*lines, f"{scope} {scale} {rates}".strip()])
+
+
+def _answer(table: pd.DataFrame, seeds: int) -> str:
+    """Say in which cases the memory beats both controls. `table` is that of `gains`."""
+    if seeds == 1:
+        return "Inconclusive: one seed cannot tell a memory that helps from a lucky run."
+    cases = table[table.control.isin(CONTROLS)].groupby(["model", "budget"], sort=False)
+    signs = (cases.low.min() > 0).astype(int) - (cases.high.min() < 0)
+    wins = [f"in the {model} model at equal {budget}" for model, budget in signs.index[signs > 0]]
+    word = yes_or_no(signs.tolist())
+    if wins:
+        where = "in every case tried" if word == "Yes" and wins[1:] else listed(wins)
+        return f"{word}: the memory lowers the error on unseen text {where}."
+    effect = "raises the error on unseen text" if word == "No" else "does not clearly help"
+    return f"{word}: at this size the memory {effect}."

@@ -102,10 +102,13 @@ def run_status(args: argparse.Namespace) -> int:
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe `nawah report`."""
-    parser.add_argument("runs", metavar="RUN_DIR", nargs="+", type=Path, help="a run's folder")
-    text = "where to write (default: report.html in the run, or comparison.html in the first)"
+    text = "a run's folder, several to compare, or one executed notebook"
+    parser.add_argument("runs", metavar="PATH", nargs="+", type=Path, help=text)
+    text = "where to write (default: RUN/report.html, FIRST/comparison.html or NOTEBOOK.html)"
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help=text)
     parser.add_argument("--with-examples", action="store_true", help=_EXAMPLES)
+    text = "show all of a notebook's code, and not only its functions"
+    parser.add_argument("--with-code", action="store_true", help=text)
     parser.add_argument("--no-notebooks", action="store_true", help="leave out the notebooks")
     text = "open with this, such as where the data is from"
     parser.add_argument("--about", metavar="TEXT", default="", help=text)
@@ -113,8 +116,9 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_report(args: argparse.Namespace) -> int:
     """Write a report, and name it."""
-    options = {"notebooks": not args.no_notebooks, "with_examples": args.with_examples}
-    say(f"Report: {shown(write_report(args.runs, args.output, about=args.about, **options))}")
+    options = {name: getattr(args, name) for name in ("about", "with_examples", "with_code")}
+    page = write_report(args.runs, args.output, notebooks=not args.no_notebooks, **options)
+    say(f"Report: {shown(page)}")
     return 0
 
 

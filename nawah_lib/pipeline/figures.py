@@ -1,9 +1,10 @@
 """Draw any saved figure again from the CSV files beside it, in another format."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 from matplotlib.figure import Figure
 
 from nawah_lib.comparison import plot_comparison
@@ -29,34 +30,37 @@ _PLOTS: dict[str, tuple] = {
     "ablation": (ngram.plot_ablation, "ablation"),
     "gradients": (probe.plot_gradients, "gradients"),
     "memory": (probe.plot_memory, "memory"),
+    "loss": (probe.plot_loss, "train", "eval"),
     "languages": (tables.plot_languages, "boundaries"),
     "tokenizers": (plot_tokenizers, "tokenizers"),
     "comparison": (plot_comparison, "summary"),
 }
+_ALIGNMENT = ("a", "c_aligned", "c_inverted")
 _TEXT = dict.fromkeys([*TEST, *KEYS, "language", "dataset", "token", "arm", "memory"], str)
 
 
-def redraw(png: Path) -> Figure | None:
-    """Return the figure that was saved as `png`, or None if it is none of Nawah's."""
-
-    def table(name: str) -> pd.DataFrame:
-        return read_csv(png.with_name(f"{name}.csv"), dtype=_TEXT)
-
+def drawn_from(png: Path) -> tuple[Any, list[Path]]:
+    """Return what drew `png`, and the CSV files that it takes; None and none if it is not ours."""
+    plot, *names = _PLOTS.get(png.stem, [None])
+    made = read_manifest(png.parent) if png.stem in ("loss", "alignment") else None
     if png.stem == "ablation" and png.with_name("chunks.csv").is_file():
-        return ngram.plot_ablation(table("chunks"))  # Its intervals then count the text too.
-    if png.stem in _PLOTS:
-        plot, *names = _PLOTS[png.stem]
-        whole = all(png.with_name(f"{name}.csv").is_file() for name in names)
-        return plot(*map(table, names)) if whole else None
-    manifest = read_manifest(png.parent) if png.stem in ("loss", "alignment") else None
-    match manifest and (manifest.stage, png.stem):
-        case "04_pretrain", "loss" if manifest:
-            return pretrain.plot_loss(table("train"), table("eval"), manifest.metrics["tokens"] > 0)
-        case "06_lora_probe" | "finetune", "loss":
-            return probe.plot_loss(table("train"), table("eval"))
-        case "07_tables", "alignment" if manifest:
-            return tables.plot_alignment(tables.read_tables(manifest))
-    return None
+        names = ["chunks"]  # Its intervals then count the text too.
+    elif made and (made.stage, png.stem) == ("04_pretrain", "loss"):
+        plot = partial(pretrain.plot_loss, masked=made.metrics["tokens"] > 0)
+    elif made and (made.stage, png.stem) == ("07_tables", "alignment"):
+        plot, names = _alignment, [f"{made.settings['prefix']}_{name}" for name in _ALIGNMENT]
+    return plot, [png.with_name(f"{name}.csv") for name in names]
+
+
+def _alignment(*found: Any) -> Figure:
+    return tables.plot_alignment(dict(zip(_ALIGNMENT, found, strict=True)))
+
+
+def redraw(png: Path) -> Figure | None:
+    """Return the figure that was saved as `png`, or None if its tables are not beside it."""
+    plot, files = drawn_from(png)
+    whole = plot and all(file.is_file() for file in files)
+    return plot(*(read_csv(file, dtype=_TEXT) for file in files)) if whole else None
 
 
 def save_figures_as(source: Path, formats: Sequence[str]) -> list[Path]:
@@ -70,8 +74,8 @@ def save_figures_as(source: Path, formats: Sequence[str]) -> list[Path]:
             if not (figure := redraw(png)):
                 warn(f"{png} is passed over: the tables that it was drawn from are not beside it.")
                 break
-            with publishing_file(target := png.with_suffix(f".{kind}")) as partial:
-                save_figure(figure, partial)
+            with publishing_file(target := png.with_suffix(f".{kind}")) as draft:
+                save_figure(figure, draft)
             saved.append(target)
     if not saved:
         raise InputError(

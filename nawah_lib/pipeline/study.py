@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nawah_lib.comparison import BITS, LOSS, Metric, compare, findings, loss_metric, plot_comparison
+from nawah_lib import comparison
+from nawah_lib.comparison import BITS, LOSS, Metric, compare, loss_metric, plot_comparison
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
+from nawah_lib.pipeline.paper import PaperTable, paper_table
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import language_name
@@ -74,6 +76,10 @@ class Study:
         places = {"value": self.summary.arm.map(table[x]), "series": self.summary.arm.map(series)}
         return plot_comparison(self.summary.assign(varied=x, **places))
 
+    def table(self) -> PaperTable:
+        """Return each arm's score and difference, as text for `to_latex` and `to_markdown`."""
+        return paper_table(self.summary)
+
     def __repr__(self) -> str:
         return self.verdict
 
@@ -97,7 +103,8 @@ def compare_runs(
     weights = {arm: [*map(_weights, own)] for arm, own in arms.items()}
     objectives = {arm: _objective(own[0]) for arm, own in arms.items()}
     summary = compare(metrics, weights=weights, objectives=objectives)
-    lines = [*findings(summary), *_twins(weights), *notes, *missing]
+    lines = [comparison.answer(summary), comparison.terms(summary), *comparison.findings(summary)]
+    lines += [*_twins(weights), *notes, *missing]
     for arm in dict.fromkeys(diverged):
         count, total = diverged.count(arm), diverged.count(arm) + len(results[arm])
         lines.append(f"{arm}: diverged in {count} of {total} runs, so it is not compared.")

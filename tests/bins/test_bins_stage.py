@@ -162,6 +162,9 @@ def test_the_share_that_was_used_is_stated(settings, capsys):
     assert row.documents + drops.records["unsampled"].iloc[0] == len(TEXTS)
     share = f"{100 * row.share_used:.3g}%"
     assert share in capsys.readouterr().out and share in conclusion(result.table("bins"))
+    assert conclusion(bins := result.table("bins")).startswith(f"Yes: {row.documents} documents")
+    assert conclusion(bins.assign(wrong_script=0.6)).startswith("No: most letters")
+    assert conclusion(bins.assign(unknown_share=0.2)).startswith("No: 20.0% of the")
 
 
 def test_bins_of_an_earlier_release_stay_as_they_are_until_they_are_built_anew(settings, tmp_path):

@@ -252,7 +252,8 @@ def test_a_corpus_that_comes_twice_gives_no_verdict(small, tmp_path, capsys):
     shutil.copytree(Path(small.tokenizer_dir).parent, tmp_path / "01_tokenizer")
     build_bins(BinsSettings(run_dir=tmp_path, corpora=corpora, deduplicate=False))
     result = run_ablation(small.replace(bins={}, seeds=3))
-    words = result.metrics["conclusion"]
+    answer, words = result.metrics["conclusion"].splitlines()
+    assert answer.startswith("Inconclusive:")
     assert words.startswith("8 of 8 held-out chunks (100.0%)") and words.endswith("no verdict.")
     assert words in capsys.readouterr().err
     assert result.table("gains").empty and result.table("ablation").loss.isna().all()
@@ -350,18 +351,18 @@ def runs(none, one_row, full, control_seconds=10.0):
 
 
 @pytest.mark.parametrize(
-    ("one_row", "full", "wins"),
+    ("one_row", "full", "answer"),
     [
-        ([5.0, 5.2, 5.4], [4.9, 5.11, 5.3], 1),
-        ([4.9, 5.1, 5.31], [4.9, 5.11, 5.3], 0),
-        ([5.0, 5.2, 5.4], [4.7, 5.25, 5.3], 0),
-        ([5.2, 5.4, 5.6], [5.1, 5.31, 5.5], 0),
+        ([5.0, 5.2, 5.4], [4.9, 5.11, 5.3], "Yes"),
+        ([4.9, 5.1, 5.31], [4.9, 5.11, 5.3], "Inconclusive"),
+        ([5.0, 5.2, 5.4], [4.7, 5.25, 5.3], "Inconclusive"),
+        ([5.2, 5.4, 5.6], [5.1, 5.31, 5.5], "No"),
     ],
 )
-def test_the_conclusion_follows_the_numbers(one_row, full, wins):
+def test_the_conclusion_follows_the_numbers(one_row, full, answer):
     none = [5.0, 5.2, 5.4]
     table = runs(none, one_row, full)
-    assert f"both controls in {wins} of 1" in conclude(table, table, 0.5)
+    assert conclude(table, table, 0.5).startswith(f"{answer}: ")
     expected = ttest_rel(none, full).confidence_interval(0.975)  # For two comparisons
     assert gains(table, table).loc[0, ["low", "high"]].tolist() == pytest.approx(list(expected))
 
@@ -403,7 +404,19 @@ def test_the_conclusion_names_what_weakens_it():
     table = runs([5.0], [5.0], [4.0], control_seconds=7.0)
     words = conclude(table, table, 3)
     assert "One seed" in words and "0.70 times" in words and "memorise" in words
-    assert "both controls" not in words
+    assert words.startswith("Inconclusive: one seed")
+
+
+def test_the_answer_names_the_cases_in_which_the_memory_helps():
+    helps, level = (noisy_study(np.random.default_rng(0), 5, effect) for effect in (0.3, 0))
+    assert "in every case tried.\n" in conclude(*(one.assign(tokens=1) for one in helps), 1)
+    mixed = [
+        pd.concat([one[one.model == "causal"], other[other.model == "masked"]]).assign(tokens=1)
+        for one, other in zip(helps, level, strict=True)
+    ]
+    answer = conclude(*mixed, 1).splitlines()[0]
+    assert answer.startswith("Yes, in part: ") and answer.count("causal") == 2
+    assert "masked" not in answer
 
 
 @pytest.mark.parametrize(

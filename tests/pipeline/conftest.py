@@ -156,6 +156,22 @@ def opened(browser):
     return open_report
 
 
+def check_figure(figure, width):
+    """A figure is whole on the screen, a click enlarges it, and a visible button closes it."""
+    image, close = figure.locator("img"), figure.get_by_text("Close", exact=True)
+    image.scroll_into_view_if_needed()
+    before = image.bounding_box()
+    assert before["x"] >= 0 and 300 <= before["x"] + before["width"] <= width
+    assert not close.is_visible()
+    image.click(position={"x": 9, "y": 9})
+    assert image.bounding_box()["width"] == max(image.evaluate("one => one.naturalWidth"), width)
+    figure.locator(".picture").evaluate("one => one.scrollTo(9999, 9999)")
+    button = close.bounding_box()
+    assert button["x"] + button["width"] <= width and button["y"] >= 0 and button["height"] >= 44
+    close.click()
+    assert image.bounding_box()["width"] == before["width"] and not close.is_visible()
+
+
 @pytest.fixture(scope="session")
 def smoke(shell, tmp_path_factory):
     """A new project in which every real notebook has run on the smoke profile."""

@@ -6,6 +6,8 @@
 import os
 from pathlib import Path
 
+from pydantic import Field
+
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.pipeline.project import StageCode
 from nawah_lib.runs.errors import InputError
@@ -38,7 +40,7 @@ class Counts(CorpusSettings, ReadOptions):
 
 class Model(StageSettings):
     stage = "04_pretrain"
-    max_steps: int = 3
+    max_steps: int = Field(3, description="Steps to train")
     bench: int = 0
     device: str = "cpu"
 

@@ -4,9 +4,11 @@ import re
 from dataclasses import replace
 from inspect import signature
 
+import mistune
 import numpy as np
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 
 from nawah_lib import InputError
 from nawah_lib.cli import main
@@ -68,6 +70,44 @@ def test_pretraining_seeds_that_disagree_outweigh_fine_tunes_that_agree(tmp_path
     assert "3 pretraining seeds, and allow for 2 comparisons" in said
 
 
+@pytest.mark.parametrize(
+    ("arms", "answer"),
+    [
+        (
+            {"a": [150, 151], "b": [160, 161], "c": [50, 51]},
+            "Yes: a and b are better than plain in",
+        ),
+        ({"a": [50, 51]}, "No: a is worse than plain in fine-tune accuracy on 007, Arabic."),
+        ({"a": [50, 51], "b": [101, 100]}, "Inconclusive: no arm clearly beats plain."),
+        ({"a": [190]}, "Inconclusive: one seed"),
+    ],
+)
+def test_a_verdict_has_its_answer_then_its_terms_then_its_numbers(tmp_path, arms, answer):
+    arms = {"plain": [100, 101][: len(arms["a"])], **arms}
+    said = verdict_of(tmp_path, {arm: [[one] for one in own] for arm, own in arms.items()})
+    first, terms, numbers, *_ = said.splitlines()
+    assert first.startswith(answer) and terms.startswith("An arm is") and numbers.startswith("a: ")
+
+
+def test_a_studys_table_is_short_and_fit_for_latex_and_markdown(tmp_path):
+    name = "40% a_b & c | <i>$x$ *y*"
+    runs = runs_of(tmp_path, {"plain": [[100], [102]], "mine": [[150], [152]]})
+    runs[2:] = [replace(run, arm=name) for run in runs[2:]]
+    study = compare_runs(runs, tmp_path)
+    gap = 100 * study.summary[study.summary.in_verdict].iloc[1].filter(like="difference")
+    measure = "Fine-tune accuracy on 007, Arabic (%)"
+    rows = [
+        [measure, "plain", "50.5", "", "baseline"],
+        [measure, name, "75.5", "+25.0 ({1:+.1f} to {2:+.1f})".format(*gap), "better"],
+    ]
+    assert study.table().to_numpy().tolist() == rows
+    page = BeautifulSoup(mistune.html(study.table().to_markdown()), "html.parser")
+    assert [[cell.text for cell in row("td")] for row in page.select("tbody tr")] == rows
+    latex = study.table().drop(columns="Finding").to_latex()
+    assert r"40\% a\_b \& c" in latex and not re.search(r"(?<!\\)[%_$]", latex)
+    assert {len(re.findall(r"(?<!\\)&", row)) for row in latex.split(r"\\")[:-1]} == {3}
+
+
 def test_more_arms_widen_each_interval(tmp_path):
     runs = runs_of(tmp_path, {"plain": [[100]], "a": [[105]], "b": [[105]], "c": [[105]]})
     two, four = (compare_runs(some, tmp_path).summary for some in (runs[:2], runs))
@@ -95,7 +135,9 @@ def test_a_masked_loss_ranks_no_other_objective_and_a_task_does(tmp_path):
         summary = (study := compare_runs(runs, tmp_path)).summary
         return summary.finding[summary.in_verdict].dropna().tolist(), study.verdict
 
-    assert study_of(functions={"model": {"f": "1"}})[0] == ["worse", "better"]
+    found, verdict = study_of(functions={"model": {"f": "1"}})
+    assert found == ["worse", "better"]
+    assert re.match("Inconclusive: mine is better .*, but mine is worse", verdict)
     for part in ("mask", "loss"):
         found, verdict = study_of(functions={part: {"f": "1"}})
         assert found == ["not ranked", "better"] and "worse" not in verdict and "+1.000" in verdict

@@ -86,10 +86,22 @@ def test_a_parameters_help_is_its_fields_description(stage):
 
 
 @each_stage
-def test_the_cell_that_runs_a_stage_reads_the_parameters_again(stage):
-    call = f"{STAGES[stage].entry}("
-    runs = [cell.source for cell in read(stage).cells if cell.cell_type == "code"]
-    assert "from_notebook(globals())" in next(cell for cell in runs if call in cell)
+def test_a_notebook_reads_its_settings_once_and_leads_with_a_dozen_parameters_at_most(stage):
+    parameters, *code = (cell.source for cell in read(stage).cells if cell.cell_type == "code")
+    assert "".join(code).count("from_notebook(") == 1
+    first, *groups = parameters.split("\n\n")
+    assert len(re.findall(r"^\w+:", first, re.MULTILINE)) <= 12
+    assert groups and all(group.startswith("# ") for group in groups)
+
+
+def test_07s_dict_is_read_and_then_no_longer_hides_the_builtin(tmp_path):
+    cells = [cell.source for cell in read("07_tables").cells if cell.cell_type == "code"]
+    exec(cells[0], namespace := {})
+    for name in ("first", "second"):
+        namespace["dict"] = path = str(tmp_path / name)
+        for _ in range(2):  # As when the cell is run again
+            assert settings_class("07_tables").from_notebook(namespace).dictionary == path
+            assert eval("dict(a=1)", namespace) == {"a": 1}
 
 
 @each_stage

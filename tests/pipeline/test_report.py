@@ -21,7 +21,7 @@ from nawah_lib.runs.display import table_html, tokens_html
 from nawah_lib.runs.figures import new_figure, png_bytes
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.arabic import ORDERS, TOKEN_ORDER, TOKENS, drawn_order
-from tests.pipeline.conftest import DESKTOP, PHONE, ROOT, edit_parameters
+from tests.pipeline.conftest import DESKTOP, PHONE, ROOT, check_figure, edit_parameters
 from tests.pipeline.standins import Model, train
 
 pytestmark = pytest.mark.usefixtures("project", "executions")
@@ -159,18 +159,13 @@ def test_a_report_can_leave_out_the_notebooks_and_marks_stale_stages(nawah, repo
 
 @pytest.mark.release
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
-def test_a_figure_is_legible_and_enlarges(nawah, opened, width):
+def test_a_figure_is_whole_and_enlarges_and_closes(nawah, opened, width):
     nawah("run", "06")
     png = base64.b64encode(png_bytes(new_figure(size=(7, 3))[0])).decode()  # 840 pixels wide
     shown = v4.new_output("display_data", {"image/png": png}, metadata={"image/png": {"alt": "It"}})
     with opened(report_of(nawah, [shown]), width) as page:
-        image = page.locator("img")
         assert page.inner_text("figcaption") == "It"
-        assert (before := image.bounding_box()["width"]) >= 500
-        image.click(position={"x": 9, "y": 9})
-        assert image.bounding_box()["width"] == max(840, width) > before
-        image.click(position={"x": 9, "y": 9})
-        assert image.bounding_box()["width"] == before
+        check_figure(page.locator("figure"), width)
 
 
 def test_progress_is_left_out_and_results_are_not(nawah, capsys, monkeypatch):
@@ -238,10 +233,12 @@ def test_two_runs_are_compared(opened, nawah, monkeypatch):
     assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
     assert drawn == [{"a/run": [9, 8.5], "b/run": [9, 8.75, 8.5, 8.25]}] * 2
     with opened("a/run/comparison.html", PHONE) as page:
-        assert page.locator(".differences li").all_inner_texts()[2:] == [
-            "max_steps is 2 in a/run and 4 in b/run.",
-            "Only a/run ran it.",
+        rows = page.locator(".differences tbody tr")
+        assert [one.split() for one in rows.all_inner_texts()] == [
+            ["max_steps", "Steps", "to", "train", "2", "4"]
         ]
+        assert "Only a/run ran it." in page.inner_text("[id='06_lora_probe']")
+        assert page.inner_text("#verdict .answer").startswith("Inconclusive: ")
         assert "not compared" in page.inner_text("#verdict")
         assert page.locator(".compared img").count() == 2
 
@@ -305,3 +302,60 @@ def test_a_report_shows_functions_and_no_cell_key_credential_or_outside_folder(
     assert not [word for word in ("hunter2", "home of me", str(tmp_path)) if word in page + both]
     assert "example.org/a" in page and "corpus.txt" in page and "-p weight 0.25" in page
     assert ("def my_loss" in page) == (version == 3)
+
+
+def test_any_executed_notebook_gets_a_page_with_its_functions_and_no_key(nawah, tmp_path):
+    printed = f"Read {tmp_path}/home/a.txt and https://me:hunter2@example.org/a\n{MARKUP}"
+    failure = v4.new_output("error", ename="KeyError", evalue="gone", traceback=[])
+    cells = [
+        v4.new_markdown_cell("# Mine"),
+        v4.new_code_cell(
+            "KEY = 'sesame'\n@cache\ndef my_loss(): ...", outputs=[html_output("one")]
+        ),
+        v4.new_code_cell("%time f()", outputs=[v4.new_output("stream", text=printed), failure]),
+        v4.new_markdown_cell("Left out", metadata={"tags": ["not-in-report"]}),
+    ]
+    nbformat.write(v4.new_notebook(cells=cells), "mine.ipynb")
+    assert nawah("report", "mine.ipynb") == "Report: mine.html\n"
+    page = BeautifulSoup(Path("mine.html").read_text(), "html.parser").main
+    assert (page.h1.text, page.select_one(".output_html").text) == ("Mine", "one")
+    assert [one.text for one in page.select(".code pre")] == ["@cache\ndef my_loss(): ...\n"]
+    assert MARKUP in page.text and "KeyError: gone" in page.text and not page.script
+    assert not [one for one in ("hunter2", "sesame", str(tmp_path), "Left") if one in str(page)]
+    nawah("report", "mine.ipynb", "--with-code")
+    assert "sesame" in Path("mine.html").read_text()
+
+
+def test_a_notebook_that_read_the_users_corpus_shows_its_outputs_only_with_examples(nawah):
+    def shown(*options):
+        nawah("report", "mine.ipynb", *options)
+        return "SECRETCORPUS" in Path("mine.html").read_text()
+
+    text = "Writing to outputs/quick/02_bins (seed 1234).\nSECRETCORPUS"
+    cell = v4.new_code_cell(outputs=[v4.new_output("stream", text=text)])
+    nbformat.write(v4.new_notebook(cells=[cell]), "mine.ipynb")
+    assert not shown()  # Nothing says what it read.
+    nawah("run", "02")
+    assert shown()
+    Path("mine.txt").write_text("SECRETCORPUS")
+    nawah("run", "01", "02", "--corpus", "ar=mine.txt")
+    assert not shown() and shown("--with-examples")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\xff\xfe", "is not a notebook"),
+        (b"[]", "is not a notebook"),
+        (
+            b'{"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": [{}]}',
+            "is not a notebook",
+        ),
+        (b'{"nbformat": 9}', "is not a notebook"),
+        (b'{"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": []}', "has no outputs"),
+    ],
+)
+def test_a_file_that_is_no_executed_notebook_is_one_message(nawah, content, message):
+    Path("mine.ipynb").write_bytes(content)
+    assert f"mine.ipynb: {message}" in nawah("report", "mine.ipynb", status=1)
+    assert not Path("mine.html").exists()

@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+from bs4 import BeautifulSoup
 
 from nawah_lib.pipeline.executed import read_executed, run_status
 from nawah_lib.pipeline.figures import redraw
@@ -49,15 +50,27 @@ def test_a_second_run_starts_no_kernel_and_imports_nothing_heavy(smoke, shell):
     assert not {"torch", "transformers", "papermill", "pandas", "jinja2"} & set(modules.split())
 
 
+def test_each_stage_answers_then_defines_its_terms_then_gives_its_numbers(smoke):
+    page = BeautifulSoup((smoke / "outputs/smoke/report.html").read_text(), "html.parser")
+    summary = page.select_one("#summary").text
+    for stage in STAGES:
+        parts = page.find(id=stage).select(".question, .answer, .terms, .numbers")
+        assert [one["class"][0] for one in parts] == ["question", "answer", "terms", "numbers"]
+        answer = parts[1].text.strip()
+        assert re.fullmatch(r"(Yes|No|Inconclusive)(, in part)?: (?:(?!\. [A-Z]).)+\.", answer)
+        assert answer in summary and not re.search("α|pre-token|nats", answer)
+    assert "Before step 0" in page.find(id="04_pretrain").select("figcaption")[-1].text
+
+
 @pytest.mark.release
 @pytest.mark.parametrize("width", [DESKTOP, PHONE])
 def test_the_report_shows_every_notebook(smoke, opened, width):
     with opened(smoke / "outputs/smoke/report.html", width) as page:
         summary = page.locator("#summary").inner_text()
         parameters = read_manifest(smoke / "outputs/smoke/04_pretrain").metrics["parameters"]
-        for words in (f"a BERT of {parameters:,} parameters", "toy sample", "the best baseline"):
+        for words in (f"a BERT of {parameters:,} parameters", "toy sample"):
             assert words in summary
-        told = page.locator(".finding:has(.question):has(.answer p):has(figcaption)")
+        told = page.locator(".finding:has(.question):has(.answer):has(figcaption)")
         assert told.count() == told.filter(has_text=SAMPLE).count() == len(STAGES)
         assert told.filter(has_text=RANDOM_WEIGHTS).get_attribute("id") == "06_lora_probe"
         assert (

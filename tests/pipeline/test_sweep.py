@@ -78,7 +78,8 @@ def test_identical_arms_have_no_effect_on_one_text_that_is_built_first(tmp_path)
     settings = PretrainSettings(run_dir=tmp_path, profile="smoke", device="cpu", **TINY)
     name = "<script>توأم</script>"
     study = sweep(settings, {"=baseline": {}, name: {}}, seeds=2)
-    assert study.verdict.startswith(f"{name}: your change had no effect")
+    assert study.verdict.startswith("No: every arm ended with the same weights as =baseline.\n")
+    assert f"{name}: your change had no effect" in study.verdict
     assert "2 seeds miss" in study.verdict
     assert not re.search("better|worse", study.verdict)
     assert study.summary.difference.dropna().tolist() == [0, 0, 0]
@@ -108,7 +109,8 @@ def test_a_true_effect_is_found_and_a_diverging_baseline_is_survived(tiny, train
     settings = tiny.replace(recipe="reference", max_steps=12, eval_steps=12, warmup_steps=0)
     arms = {name: {"learning_rate": rate} for name, rate in rates.items()}
     study = sweep(settings, arms, seeds=3)
-    assert study.verdict.startswith("usual: better than still in held-out loss, -")
+    assert study.verdict.startswith("Yes: usual is better than still in held-out loss.\n")
+    assert "usual: better than still in held-out loss, -" in study.verdict
     assert "wild: diverged in 3 of 3 runs" in study.verdict
     assert study.runs.state.tolist() == ["diverged"] * 3 + ["done"] * 6
     means = study.runs.groupby("arm")["held-out loss"].mean()
@@ -401,7 +403,7 @@ def test_only_what_is_new_or_changed_trains_and_each_sweep_keeps_its_summary(tin
         return {"baseline": {}, "mine": {"method": Method(mask=partial(scaled, scale=scale))}}
 
     first = sweep(tiny, arms(2), seeds=1)
-    assert trained() == [1234] * 2 and first.verdict.startswith("mine: not ranked")
+    assert trained() == [1234] * 2 and "\nmine: not ranked" in first.verdict
     assert first.folder.name.startswith("baseline_vs_mine")
     more = sweep(tiny, arms(2), seeds=2)
     assert trained() == [1235] * 2

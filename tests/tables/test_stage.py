@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -258,6 +259,7 @@ def test_gold_words_that_steer_are_said_beside_the_result(settings, tmp_path):
     assert "1 of the 1 Arabic gold words (100.0%)" in said and "Arabic boundary F1" not in said
     assert "1 of the 2 English gold words (50.0%)" in said
     assert "on 1 gold words" in said and said.count("inconclusive") == 2
+    assert said.startswith("Inconclusive: ")
 
 
 def test_the_grid_normalises_and_splits_as_01_did(settings, tmp_path):
@@ -288,7 +290,7 @@ def test_the_grid_normalises_and_splits_as_01_did(settings, tmp_path):
 def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
     stored = results.read_tables(built_grid)
     f1 = stored["boundaries"].set_index(["language", "vocab_size", "name"]).boundary_f1.sort_index()
-    said = built_grid.metrics["conclusion"][2]
+    said = built_grid.metrics["conclusion"][3]
     for words, name in [
         ("α 0 is", "m000"),
         ("Aligned, it is", "m100"),
@@ -297,6 +299,13 @@ def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
         assert f"{words} {f1['en', 900, name]:.3f}" in said
     line = results.plot_languages(stored["boundaries"]).axes[0].lines[1]
     assert (line.get_label(), line.get_ydata()[-1]) == ("400 inverted", f1["ar", 400, "mi100"])
+
+
+def test_the_answer_follows_the_aligned_tokenizers_f1_and_uses_no_undefined_term(built_grid):
+    answer, _, *languages = built_grid.metrics["conclusion"]
+    higher = [one.split()[0] for one in languages if re.search(r"Aligned, it is \S+ higher", one)]
+    assert higher and answer.startswith("Yes") and f"better in {' and '.join(higher)}," in answer
+    assert not re.search("α|pre-token|F1", answer)
 
 
 @pytest.mark.parametrize("words", [200, 3000])

@@ -125,7 +125,7 @@ def test_unknown_tokens_show_in_01_and_02_and_verify(hub, no_figures, nawah, tmp
     assert table["given", "ar"] > 0.8 and table["someone/unigram", "ar"] > 0.3
     assert table["given", "en"] < 0.01
     assert result.metrics["headline"]["Share of unknown tokens, Arabic"] > 0.8
-    arabic, english_, *_ = conclusion(result.table("fertility"), result.metrics).splitlines()
+    _, arabic, english_, *_ = conclusion(result.table("fertility"), result.metrics).splitlines()
     assert "% unknown" in arabic and "no verdict" in arabic and "no verdict" not in english_
 
     capsys.readouterr()

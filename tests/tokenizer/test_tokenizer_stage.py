@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -428,5 +429,6 @@ def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
         return conclusion(table.assign(leaked_share=leaked), {})
 
     assert sum("inconclusive" in verdict(0) for _ in range(100)) >= 93
-    assert "fewer tokens" in verdict(0.2)
-    assert "no verdict" in verdict(0.2, leaked=1)
+    assert re.match(r"No: .*fewer tokens", verdict(0.2), re.DOTALL)
+    assert re.match(r"Yes: .* (19|20|21)% more tokens in English\.\n", verdict(-0.3))
+    assert re.match(r"Inconclusive: .*no verdict", verdict(0.2, leaked=1), re.DOTALL)

@@ -1,9 +1,8 @@
 """An executed notebook, and a figure, as HTML that needs no script and no network."""
 
 import base64
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import filterfalse, groupby
 from typing import Any
 
@@ -15,21 +14,16 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 from turbohtml.clean import Policy, Sanitizer
 
-from nawah_lib.pipeline.executed import Notebook
-from nawah_lib.pipeline.project import notebook_sources, template_root
-from nawah_lib.runs.code import checkout_git
 from nawah_lib.runs.display import direction, is_progress, text_html
-from nawah_lib.runs.files import project_root
 from nawah_lib.runs.privacy import public
 
-LAB_ONLY = "not-in-report"  # The tag of a cell that speaks to whoever runs the notebook
-_PNG = "data:image/png;base64,"
-_SMALLEST = 0.6  # Of a figure's own size: its labels then have 10 pixels. It scrolls beyond that.
+# The checkbox enlarges the picture, and the whole label toggles it.
 _FIGURE = Markup(
     '<figure><label><input type="checkbox" aria-label="Enlarge"><span class="picture">'
-    '<img src="{address}" alt="{caption}" style="--width: {width}px; min-width: {least}px">'
-    '</span></label><figcaption dir="auto">{caption}</figcaption></figure>'
+    '<img src="{address}" alt="{caption}"></span><span class="close">Close</span></label>'
+    '<figcaption dir="auto">{caption}</figcaption></figure>'
 )
+CODE_STYLE = Markup("\n".join(HtmlFormatter().get_token_style_defs(".code")))
 # What an output may hold
 _HEADINGS = [f"h{level}" for level in range(1, 7)]
 _TAGS = {
@@ -61,40 +55,25 @@ _markdown = mistune.create_markdown(escape=False, plugins=["table", "strikethrou
 
 
 def figure_html(caption: str, image: bytes | str) -> Markup:
-    """Return a PNG, or an image's data address, with its caption. A click enlarges it."""
-    address = image if isinstance(image, str) else _PNG + base64.b64encode(image).decode()
-    header = base64.b64decode(address[len(_PNG) :][:32]) if address.startswith(_PNG) else b""
-    width = int.from_bytes(header[16:20])
-    least = round(_SMALLEST * width)
-    return _FIGURE.format(address=address, caption=caption, width=width, least=least)
+    """Return a PNG, or an image's address, with its caption. A click enlarges it."""
+    if isinstance(image, bytes):
+        image = f"data:image/png;base64,{base64.b64encode(image).decode()}"
+    return _FIGURE.format(address=image, caption=caption)
 
 
-def code_style() -> Markup:
-    """Return the CSS that colours code."""
-    return Markup("\n".join(HtmlFormatter().get_token_style_defs(".code")))
+def cells_html(cells: Iterable[dict[str, Any]], alone: bool = False) -> Markup:
+    """Return a notebook's cells as HTML.
 
-
-def notebook_html(notebook: Notebook, stage: str, with_examples: bool) -> Markup:
-    """Return a stage's executed notebook as HTML, with its code folded away.
-
-    No code is shown but Nawah's own, since any other may hold a key. What the user's own cells
-    print may be their text, so it takes `with_examples`.
+    Unless they are `alone` on their page, code is folded and headings go under the page's own.
     """
-    is_checkout = template_root() == project_root()  # Its packaged notebooks are the user's.
-    stock, parts = notebook_sources(template_root() / "notebooks" / f"{stage}.ipynb"), []
-    if is_checkout and (committed := checkout_git("show", f"HEAD:notebooks/{stage}.ipynb")):
-        stock = ["".join(cell["source"]) for cell in json.loads(committed)["cells"]]
-    for cell in notebook["cells"]:
-        source = "".join(cell["source"])
-        if LAB_ONLY in cell["metadata"].get("tags", []):
-            continue
+    parts, start = [], f'<details class="code"{" open" * alone}><summary>Code</summary>'
+    for cell in cells:
         if cell["cell_type"] == "markdown":
-            parts.append(_cleaned(_markdown(source)))
-        elif source in stock and not is_checkout:
-            code = highlight(source, PythonLexer(), HtmlFormatter())
-            parts.append(f'<details class="code"><summary>Code</summary>{code}</details>')
-        if with_examples or source in stock:
-            parts += _outputs(cell.get("outputs", []))
+            parts.append(_cleaned(_markdown(cell["source"]), 0 if alone else 2))
+        elif cell["source"]:
+            code = highlight(public(cell["source"]), PythonLexer(), HtmlFormatter())
+            parts.append(f"{start}{code}</details>")
+        parts += _outputs(cell["outputs"])
     return Markup("\n".join(parts))
 
 
@@ -108,6 +87,8 @@ def _outputs(outputs: list[dict[str, Any]]) -> Iterator[str]:
 
 def _displayed(output: dict[str, Any]) -> str:
     """Return the richest form of a displayed value that needs no script."""
+    if "ename" in output:
+        return _lines(f"{output['ename']}: {output['evalue']}", "error")
     forms = {kind: "".join(text) for kind, text in output.get("data", {}).items() if kind in _FORMS}
     kind = next((kind for kind in _FORMS if kind in forms), "")
     text = forms.get(kind, "")
@@ -128,7 +109,7 @@ def _lines(text: str, stream: str = "stdout") -> str:
     return html and f'<div class="output_text output_{escape(stream)}"><pre>{html}</pre></div>'
 
 
-def _cleaned(html: Any) -> str:
+def _cleaned(html: Any, demoted: int = 2) -> str:
     """Return HTML that runs and loads nothing, holds no private path, and reads in its order."""
     soup = BeautifulSoup(Sanitizer(_POLICY).sanitize(html), "html.parser")
     for text in soup.find_all(string=lambda text: text and public(text) != text):
@@ -144,7 +125,7 @@ def _cleaned(html: Any) -> str:
     for block in soup.find_all(["p", "li", *_HEADINGS], dir=False):
         block["dir"] = direction(block.get_text())
     for heading in soup.find_all(_HEADINGS):
-        heading.name = f"h{min(6, int(heading.name[1]) + 2)}"  # Under the report's own
+        heading.name = f"h{min(6, int(heading.name[1]) + demoted)}"
     for table in soup.find_all("table"):
         table.wrap(soup.new_tag("div", attrs={"class": "scroll", "tabindex": "0"}))
     return str(soup)

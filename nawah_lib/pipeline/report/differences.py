@@ -1,71 +1,68 @@
 """One stage of several runs side by side: what differs in its making, its figures and curves."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from nawah_lib.comparison import plot_curves
+from nawah_lib.pipeline.project import settings_class
 from nawah_lib.pipeline.report.sharing import shown_parameters
 from nawah_lib.pipeline.study import libraries, why_losses_differ
-from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import language_name, png_bytes
+from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest, makers
 from nawah_lib.runs.privacy import public
 
 Manifests = Mapping[str, Manifest]
 """One stage in each run that has it, by the run's label."""
 
-
-def sentences(runs: Manifests, with_examples: bool) -> Iterator[str]:
-    """Yield a sentence for each thing that was chosen otherwise, but none for what follows."""
-    settings = _varying(runs, Manifest.as_used)
-    shown = {run: shown_parameters(m.stage, m.as_used(), with_examples) for run, m in runs.items()}
-    for name in [name for name in settings if name != "profile"]:
-        yield f"{name} is {_in_each({run: values.get(name) for run, values in shown.items()})}."
-    if not settings.keys() & {"recipe", "recipe_options", "learning_rate", "teacher"}:
-        for name, values in _varying(runs, lambda one: public(one.resolved)).items():
-            if None not in values.values():
-                yield f"{name} is {_in_each(values)}."
-    for name in _varying(runs, _given_inputs):
-        yield f"The input {public(name)} has other content."
-    for name, values in _varying(runs, lambda one: one.functions).items():
-        own = {run: json.dumps(value) for run, value in values.items() if value is not None}
-        unlike = ", and not the same one" if len(set(own.values())) > 1 else ""
-        yield f"The function {name} is the author's own in {listed(own)}{unlike}."
-    for name, values in _varying(runs, lambda one: one.versions).items():
-        yield f"{name} is version {_in_each(values)}."
-    if _varying(runs, lambda one: {"code": libraries(one)}):
-        yield "Nawah's own code was not the same."
+_OF_RECIPE = {"recipe", "recipe_options", "learning_rate", "teacher"}
+_RESOLVED = "What a name among the settings stood for"
 
 
-def _varying(
-    runs: Manifests, read: Callable[[Manifest], Mapping[str, Any]]
-) -> dict[str, dict[str, Any]]:
-    """Return each name whose value is not the same in all runs, with each run's value."""
-    records = {label: read(manifest) for label, manifest in runs.items()}
-    names = dict.fromkeys(name for record in records.values() for name in record)
-    table = {name: {run: record.get(name) for run, record in records.items()} for name in names}
-    return {name: row for name, row in table.items() if len(set(map(json.dumps, row.values()))) > 1}
+def choices(
+    runs: Manifests, told: Collection[Path], with_examples: bool
+) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return the name and help of each thing that was chosen otherwise, with each run's value.
 
-
-def _in_each(values: Mapping[str, Any]) -> str:
-    def said(value: Any) -> str:
-        if value is None or value == "":
-            return "unset"
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-    return listed(f"{said(value)} in {run}" for run, value in values.items())
-
-
-def _given_inputs(manifest: Manifest) -> dict[str, str]:
-    """Return the fingerprints of the inputs that no stage of the same run wrote."""
+    What only follows from another choice is left out, as are the inputs from the stages `told`.
+    """
+    table: dict[tuple[str, str], dict[str, Any]] = {}
+    for label, manifest in runs.items():
+        for name, meaning, shown, value in _choices(manifest, told, with_examples):
+            table.setdefault((name, meaning), {})[label] = json.dumps(value), shown
+    rows = {key: [row.get(run, ("null", None)) for run in runs] for key, row in table.items()}
+    rows = {key: row for key, row in rows.items() if len({value for value, _ in row}) > 1}
+    follows = any(name in _OF_RECIPE for name, _ in rows)
     return {
-        name: one["fingerprint"]
-        for name, one in manifest.inputs.items()
-        if not any(m.folder.parent == manifest.folder.parent for m in makers(manifest, name))
+        key: {run: shown for run, (_, shown) in zip(runs, row, strict=True)}
+        for key, row in rows.items()
+        # An earlier release resolved fewer names.
+        if key[1] != _RESOLVED or not (follows or len(table[key]) < len(runs))
     }
+
+
+def _choices(made: Manifest, told: Collection[Path], with_examples: bool) -> Iterator[tuple]:
+    """Yield each choice's name, its help, what is shown of it, and what identifies it."""
+    kind, values = settings_class(made.stage), made.as_used()
+    helps = {name: field.description or "" for name, field in kind.fields().items()}
+    for name, shown in shown_parameters(made.stage, values, with_examples).items():
+        if name not in {"profile", *kind.located, *kind.operational}:
+            yield name, helps.get(name, "A parameter of the author's own"), shown, values[name]
+    for name, value in public(made.resolved).items():
+        yield from [(name, _RESOLVED, value, value)] * (name not in values)
+    for name, one in made.inputs.items():
+        if not any(maker.folder in told for maker in makers(made, name)):
+            shown = f"{', '.join(public(one['patterns']))} ({one['fingerprint'][:8]})"
+            yield public(name), "An input, with its content's digest", shown, one["fingerprint"]
+    for name, parts in made.functions.items():
+        yield name, "A function of the author's own, by digest", fingerprint_value(parts)[:8], parts
+    for name, version in made.versions.items():
+        yield name, "Its version", version, version
+    yield "Nawah", "The digest of its code", fingerprint_value(libraries(made))[:8], libraries(made)
 
 
 def headlines(runs: Manifests) -> dict[str, dict[str, Any]]:

@@ -14,17 +14,9 @@ from nawah_lib.runs.figures import language_name, png_bytes
 from nawah_lib.runs.manifest import Manifest, damaged_outputs, is_sample
 from nawah_lib.runs.privacy import public
 
-SAMPLE = (
-    "The text is Nawah's toy sample, which is tiny and model-written. These numbers show that "
-    "the pipeline works, and nothing about quality on real text."
-)
-SAMPLE_TASK = "The task is from Nawah's toy sample: it is model-written and model-labelled."
-RANDOM_WEIGHTS = (
-    "The model is a stand-in with random weights, which knows no language. It shows that the "
-    "method works, and nothing about a real model's quality."
-)
 TEMPLATES = Path(__file__).with_name("templates")
 STORIES = tomllib.loads((TEMPLATES / "stories.toml").read_text(encoding="utf-8"))
+SAMPLE, SAMPLE_TASK, RANDOM_WEIGHTS = (STORIES["caveats"][n] for n in ("text", "task", "weights"))
 _TEXT_INPUT = "corpus .+|.+ bins|bins .+|dict|train_data"
 _MOST_SOURCES = 4
 _STARTS = {"init_from": "starting from", "teacher": "to imitate"}
@@ -36,18 +28,14 @@ def _stages(name: str) -> Any:
 
 
 def answer(run: Manifest) -> list[str]:
-    """Return a stage's conclusion; nothing if its tables are not as the stage left them."""
+    """Return a stage's answer and then its numbers; nothing if its tables have been altered."""
     match _is_whole(run) and run.stage:
         case "01_tokenizer":
             text = _stages("tokenizer.results:conclusion")(run.table("fertility"), run.metrics)
         case "02_bins":
             text = _stages("bins.results:conclusion")(run.table("bins"))
-        case "03_split" | "04_pretrain" | "06_lora_probe":
+        case "03_split" | "04_pretrain" | "05_ngram" | "06_lora_probe":
             text = _stages(f"{run.stage[3:]}.results:conclusion")(run)
-        case "05_ngram" if "leaked_share" not in run.metrics:
-            text = "No verdict: the held-out text was not searched for leaks."
-        case "05_ngram":
-            text = run.metrics["conclusion"]
         case "07_tables":
             text = "\n".join(run.metrics["conclusion"])
         case _:
@@ -60,6 +48,9 @@ def figures(manifest: Manifest, with_examples: bool) -> list[tuple[str, bytes]]:
     paths = [manifest.folder / name for name in manifest.outputs if "/" not in name]
     pngs = {path.stem: path for path in paths if path.suffix == ".png" and path.is_file()}
     captions = dict(STORIES[manifest.stage]["captions"])
+    chosen = manifest.settings | manifest.metrics.get("recipe", {})
+    for name, words in STORIES[manifest.stage].get("before_step_0", {}).items():
+        captions["loss"] += f" {words}" * bool(chosen.get(name))
     if with_examples:
         captions |= {name: name for name in pngs if name not in captions}
     elif own_examples(manifest.stage, manifest.settings):
@@ -89,22 +80,18 @@ def caveats(*manifests: Manifest) -> Iterator[str]:
         yield RANDOM_WEIGHTS
 
 
-def summary(stages: Sequence[Status]) -> list[str]:
-    """Say what was trained, how large, on which text, and how it stands against the baselines."""
+def summary(stages: Sequence[Status]) -> str:
+    """Say what was trained, how large, and on which text."""
     done = {one.stage: one for one in stages if one.manifest and _is_whole(one.manifest)}
     chief = done.get("04_pretrain") or done.get("01_tokenizer")
     if not (chief and (made := chief.manifest)):
-        return ["This run pretrained no model."]
+        return "This run pretrained no model."
     # A stale stage's text is no longer that of the stages before it.
     origin = "" if chief.state == "stale" else _origin(made)
     if chief.stage == "01_tokenizer":
         size = made.metrics["vocab_size"]
-        return [f"This run has a tokenizer of {size:,} entries{origin}. It pretrained no model."]
-    from nawah_lib.evaluate.scores import standing
-
-    scores = standing(made.table("downstream")) if "downstream.csv" in made.outputs else []
-    scores = scores or ["It was not set against a baseline on any labelled task."]
-    return public([f"{_trained(made)}{origin}.", *scores])
+        return f"This run has a tokenizer of {size:,} entries{origin}. It pretrained no model."
+    return f"{_trained(made)}{origin}."
 
 
 def _origin(manifest: Manifest) -> str:

@@ -1,4 +1,4 @@
-"""The one page: of a run, of several side by side, or of a sweep."""
+"""The pages: of a run, of several side by side or a sweep, and of any executed notebook."""
 
 import json
 import re
@@ -7,22 +7,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from markupsafe import Markup
-
 from nawah_lib.pipeline.executed import Status, executed_path, read_executed, run_status
 from nawah_lib.pipeline.project import STAGES
 from nawah_lib.pipeline.report import commands, findings, sharing
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import PAGE_START, duration, table_html, text_html
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import png_bytes
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
-from nawah_lib.runs.manifest import MANIFEST_NAME, is_sample, makers
+from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, is_sample, makers
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import publishing, publishing_file, written
 
 if TYPE_CHECKING:
+    import jinja2
     import pandas as pd
 
     from nawah_lib.pipeline.study import Study
@@ -41,12 +40,21 @@ def write_report(
     notebooks: bool = True,
     about: str = "",
     with_examples: bool = False,
+    with_code: bool = False,
 ) -> Path:
-    """Write one run's report or several runs' comparison, and return its path.
+    """Write the page of one run, of several or of one executed notebook, and return its path.
 
-    Only `with_examples` does it quote the user's text. `about` is the author's own paragraph. A
-    file in the way is set aside, unless it is an earlier report and unchanged.
+    Only `with_examples` does it quote the user's corpus, and only `with_code` more of a notebook's
+    code than its functions. `about` is the author's own paragraph. A file in the way is set aside,
+    unless it is an earlier report and unchanged.
     """
+    if len(run_dirs) == 1 and (path := Path(run_dirs[0])).is_file():
+        output = Path(output or path.with_suffix(".html"))
+        with publishing_file(output, inputs=[path], durable=False) as partial:
+            _write(partial, "notebook", about=about, **_notebook(path, with_examples, with_code))
+        return output
+    if with_code:
+        raise InputError("--with-code is for a notebook. Name one, such as one in executed/.")
     folders = _labelled(run_dirs)
     name = "report.html" if len(folders) == 1 else "comparison.html"
     output = Path(output or Path(run_dirs[0], name))
@@ -62,7 +70,7 @@ def write_report(
         if len(runs) > 1:
             last = shlex.join(["nawah", "report", *public(list(folders.values()))])
             options |= _comparison(runs, _judged(runs), last)
-        partial.write_text(_render(runs, key=key, **options), encoding="utf-8", errors="replace")
+        _write(partial, "comparison" if len(runs) > 1 else "run", runs, key=key, **options)
     return output
 
 
@@ -76,13 +84,31 @@ def write_study(
     """
     runs = {public(arm): run_status(m[0].folder.parent) for arm, m in study.results.items() if m}
     values: dict[str, Any] = {**_comparison(runs, study, last), "alone": alone}
-    page = _render(runs, made=[one for own in study.results.values() for one in own], **values)
+    values["made"] = [one for own in study.results.values() for one in own]
     with publishing(study.folder, "comparison") as out:
         for name, table in {"runs": study.runs, "summary": study.summary, **tables}.items():
             write_csv(out / f"{name}.csv", table.map(public))
         if values["png"]:
             (out / "comparison.png").write_bytes(values["png"])
-        (out / "comparison.html").write_text(page, encoding="utf-8", errors="replace")
+        _write(out / "comparison.html", "comparison", runs, **values)
+
+
+def _notebook(path: Path, with_examples: bool, with_code: bool) -> dict[str, Any]:
+    """Return what the page of an executed notebook shows."""
+    import nbformat
+
+    try:
+        nbformat.validate(notebook := nbformat.read(path, as_version=4))
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise InputError(
+            f"{path}: is not a notebook ({error!s:.60}). Name an .ipynb file, or a run's folder."
+        ) from None
+    if not any(cell.get("outputs") for cell in notebook.cells):
+        raise InputError(f"{path}: has no outputs. Run its cells, and save it.")
+    if withheld := not with_examples and sharing.may_quote(notebook):
+        warn(f"{path} may quote your corpus, so its outputs are shown only --with-examples.")
+    shown = sharing.own_cells(notebook, not withheld, with_code)
+    return {"title": path.stem, "shown": shown, "withheld": withheld}
 
 
 def _labelled(run_dirs: Sequence[Path]) -> dict[str, Path]:
@@ -92,8 +118,10 @@ def _labelled(run_dirs: Sequence[Path]) -> dict[str, Path]:
         if folders.count(folder) > 1:
             raise InputError(f"{folder}: is named twice. Name different runs to compare them.")
         if not any((folder / name).is_dir() for name in (*STAGES, "executed")):
-            problem = "holds no stage's results" if folder.is_dir() else "no such folder"
-            raise InputError(f"{folder}: {problem}. Name a run's folder, such as outputs/quick.")
+            problem = "holds no stage's results" if folder.exists() else "no such folder or file"
+            raise InputError(
+                f"{folder}: {problem}. Name runs' folders, such as outputs/quick, or one notebook."
+            )
     paths = [Path(public(folder)).parts for folder in folders]
     for depth in range(1, max(map(len, paths)) + 2):
         labels = ["/".join(parts[-depth:]) or "." for parts in paths]
@@ -125,55 +153,50 @@ def _judged(runs: Runs) -> "Study | None":
 
 def _comparison(runs: Runs, study: "Study | None", last: str) -> dict[str, Any]:
     """Return what the page of several runs has, and that of one has not."""
-    from nawah_lib.comparison import SUMMARY
     from nawah_lib.pipeline.report import differences
 
-    stages: dict[str, dict[str, Any]] = {stage: {} for stage in STAGES}
+    stages: dict[str, dict[str, Manifest]] = {stage: {} for stage in STAGES}
     for label, own in runs.items():
-        for one in own:
-            stages[one.stage] |= {label: one.manifest} if one.manifest else {}
-    values = {"differences": differences, "last": last, "png": b"", "tables": {}}
-    values["stages"] = {stage: found for stage, found in stages.items() if found}
-    if not study:
-        return values | {"verdict": ["Fewer than two of these runs have a pretrained model."]}
-    if study.summary.in_verdict.any():
-        values["png"] = png_bytes(study.plot())
-    tables = {"Each arm": study.summary[SUMMARY], "Each run": study.runs} if values["png"] else {}
-    values["tables"] = {
-        n: Markup(table_html(t.map(public).round(3), None)) for n, t in tables.items()
-    }
-    return values | {"verdict": public(study.verdict.splitlines())}
+        made = [one.manifest for one in own if one.manifest]
+        for manifest in [*commands.with_makers(made), *made]:  # The run's own come last, and win.
+            stages[manifest.stage][label] = manifest
+    told = {one.folder for found in stages.values() for one in found.values()}
+    # A stage that is missing, or that all runs share, has nothing to compare.
+    shared = [s for s, f in stages.items() if len({m.folder for m in f.values()}) < min(2, len(f))]
+    stages = {stage: found for stage, found in stages.items() if found and stage not in shared}
+    png = png_bytes(study.plot()) if study and study.summary.in_verdict.any() else b""
+    values = {"differences": differences, "stages": stages, "told": told}
+    return values | {"study": study, "last": last, "png": png}
 
 
-def _render(runs: Runs, **values: Any) -> str:
+def environment() -> "jinja2.Environment":
+    """Return the templates of the pages, with the functions that they call."""
     import jinja2
 
     from nawah_lib.pipeline.report import cells
 
-    environment = jinja2.Environment(
+    found = jinja2.Environment(
         loader=jinja2.FileSystemLoader(findings.TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters: dict[str, Any] = {"figure": _as_figure, "setting": _as_setting, "source": _as_source}
-    filters |= {"duration": duration, "public": public, "text": lambda t: Markup(text_html(t))}
-    environment.filters |= filters
-    environment.globals |= {
+    found.filters |= {"figure": _as_figure, "setting": _as_setting, "source": _as_source}
+    found.filters |= {"duration": duration, "public": public, "text": text_html}
+    found.filters["table"] = lambda table: table_html(table.map(public).round(3), None)
+    found.globals |= {
         one.__name__.rpartition(".")[2]: one
         for one in (cells, commands, findings, sharing, is_sample, makers, read_executed)
     }
-    made = [one.manifest for stages in runs.values() for one in stages if one.manifest]
-    usual = {
-        "made": made,
-        "verdict": [],
-        "about": "",
-        "with_examples": False,
-        "last": "",
-        "key": "",
-    }
-    return environment.get_template("page.html").render(usual | values, runs=runs, start=PAGE_START)
+    found.globals |= {"start": PAGE_START, "with_examples": False, "about": "", "key": ""}
+    return found
+
+
+def _write(path: Path, template: str, runs: Runs | None = None, **values: Any) -> None:
+    made = [one.manifest for stages in (runs or {}).values() for one in stages if one.manifest]
+    page = environment().get_template(f"{template}.html").render({"made": made} | values, runs=runs)
+    path.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _as_source(pattern: str) -> str:

@@ -1,17 +1,26 @@
-"""What a report may show of a stage: rule 5, for the user's text and parameters."""
+"""What a report may show of a stage or a notebook: rule 5, for the user's text and code."""
 
+import ast
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nawah_lib.pipeline.executed import Status
-from nawah_lib.pipeline.project import HIDDEN, settings_class, without_own_text
+from nawah_lib.pipeline.executed import Notebook, Status, run_status
+from nawah_lib.pipeline.project import HIDDEN, settings_class, template_root, without_own_text
+from nawah_lib.runs.code import checkout_git
+from nawah_lib.runs.files import project_root
 from nawah_lib.runs.manifest import Manifest, is_sample, makers
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.settings import flat_settings
 
 _QUOTED = ("text", "prompts", "sentences", "examples")  # Parameters whose values are examples
+_LAB_ONLY = "not-in-report"  # The tag of a cell that speaks to whoever runs the notebook
+_PREPARED = re.compile(r"^Writing to (.+) \(seed \d+\)\.$", re.MULTILINE)  # As `prepare` says
+
+Cells = Iterator[dict[str, Any]]
 
 
 def own_examples(stage: str, values: Mapping[str, Any]) -> list[str]:
@@ -50,3 +59,57 @@ def is_only_sample(status: Status) -> bool:
     if not manifest or status.state != "done" or own_examples(status.stage, manifest.settings):
         return False
     return all(map(is_sample, first_inputs(manifest)))
+
+
+def may_quote(notebook: Notebook) -> bool:
+    """Tell whether a notebook prepared a stage that is not known to have read only the sample."""
+    outputs = (one for cell in notebook["cells"] for one in cell.get("outputs", ()))
+    for written in set(_PREPARED.findall("".join(one.get("text", "") for one in outputs))):
+        folder = project_root() / written
+        runs = [folder.parent, *folder.parent.glob("sweep/runs/*/seed-*")]
+        made = [one for run in runs for one in run_status(run) if one.folder.name == folder.name]
+        if {is_only_sample(one) for one in made if one.manifest} != {True}:
+            return True
+    return False
+
+
+def stage_cells(notebook: Notebook, stage: str, with_examples: bool) -> Cells:
+    """Yield what a run's report shows of a stage's notebook.
+
+    No code is shown but Nawah's own, since any other may hold a key. What the user's own cells
+    print may be their text, so it takes `with_examples`.
+    """
+    name = f"notebooks/{stage}.ipynb"
+    is_checkout = template_root() == project_root()  # Its packaged notebooks are the user's.
+    text = (is_checkout and checkout_git("show", f"HEAD:{name}")) or (
+        template_root() / name
+    ).read_bytes()
+    stock = ["".join(cell["source"]) for cell in json.loads(text)["cells"]]
+    return _cells(
+        notebook,
+        lambda source: source * (source in stock and not is_checkout),
+        lambda source: with_examples or source in stock,
+    )
+
+
+def own_cells(notebook: Notebook, with_outputs: bool, with_code: bool) -> Cells:
+    """Yield what is shown of any notebook. Without `with_code`, its code is only its functions."""
+    return _cells(notebook, str if with_code else _definitions, lambda _: with_outputs)
+
+
+def _cells(notebook: Notebook, code: Callable[[str], str], prints: Callable[[str], bool]) -> Cells:
+    for cell in notebook["cells"]:
+        if _LAB_ONLY not in cell["metadata"].get("tags", []):
+            source = "".join(cell["source"])
+            shown = {"source": source if cell["cell_type"] == "markdown" else code(source)}
+            yield cell | shown | {"outputs": cell.get("outputs", []) if prints(source) else []}
+
+
+def _definitions(source: str) -> str:
+    found = []
+    with suppress(SyntaxError):  # A cell with IPython's magics
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                first = min(one.lineno for one in [node, *node.decorator_list])
+                found.append("\n".join(source.split("\n")[first - 1 : node.end_lineno]))
+    return "\n\n\n".join(found)

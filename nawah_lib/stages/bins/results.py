@@ -21,9 +21,10 @@ from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.stages.bins.settings import TOKENIZER_STAGE
-from nawah_lib.tokenizer.folder import load_tokenizer, unknown_id, warn_of_unknown
+from nawah_lib.tokenizer.folder import MANY_UNKNOWN, load_tokenizer, unknown_id, warn_of_unknown
 
 SHARES = ("wrong_script", *MARKS)
+_MOST = 0.5
 
 
 def _row(language: str, stats: BinStats) -> dict[str, Any]:
@@ -126,7 +127,7 @@ def write_summary(encoded: Encoded, tokenizer: Path, sought: Mapping[str, bool],
             left_out = f" Records left out: {counts}." if counts else ""
             say(f"{language_name(row['language'])}:{_share_used(row)}{left_out}")
         warn_of_unknown(row["language"], row["unknown_share"])
-        if row["wrong_script"] > 0.5:
+        if row["wrong_script"] > _MOST:
             warn(f"{row['language']}: most letters are not {row['script']}. Check its files.")
 
 
@@ -140,14 +141,24 @@ def _share_used(row: Mapping[str, Any]) -> str:
 
 
 def conclusion(table: pd.DataFrame) -> str:
-    """Say in words what `bins.csv` shows, a line for each language."""
-    return "\n".join(
-        f"{language_name(row['language'])}: {row['tokens']:,} tokens in {row['documents']:,} "
-        f"documents of median length {row['median_length']:,.0f}, with {row['dropped']:,} records "
-        f"left out.{_share_used(row)} {row['wrong_script']:.1%} of its letters are not "
-        f"{row['script']}."
-        for row in table.to_dict("records")
+    """Say whether each corpus is in its script and could be encoded; then a line for each."""
+    lines, faults = [], []
+    for row in table.to_dict("records"):
+        name = language_name(row["language"])
+        lines.append(
+            f"{name}: {row['tokens']:,} tokens in {row['documents']:,} documents of median length "
+            f"{row['median_length']:,.0f}, with {row['dropped']:,} records left out."
+            f"{_share_used(row)} {row['wrong_script']:.1%} of its letters are not {row['script']}."
+        )
+        if row["wrong_script"] > _MOST:
+            faults.append(f"most letters of the {name} corpus are in another script")
+        if (unknown := row.get("unknown_share", 0)) > MANY_UNKNOWN:
+            faults.append(f"{unknown:.1%} of the {name} tokens are unknown to the tokenizer")
+    fine = (
+        f"Yes: {table.documents.sum():,} documents became {table.tokens.sum():,} tokens, and each "
+        "corpus is mostly in its language's script."
     )
+    return "\n".join([f"No: {listed(faults)}." if faults else fine, *lines])
 
 
 def first_sequences(manifest: Manifest, count: int = 10) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""The figures of 05_ngram."""
+"""The conclusion and the figures of 05_ngram."""
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -8,6 +8,16 @@ from nawah_lib.ablation.verdict import compare_arms
 from nawah_lib.comparison import plot_comparison
 from nawah_lib.runs.display import direction
 from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
+from nawah_lib.runs.manifest import Manifest
+
+
+def conclusion(result: Manifest) -> str:
+    """Say whether the memory helps, and by how much."""
+    if "leaked_share" not in result.metrics:  # Of the first release
+        return (
+            "Inconclusive: the held-out text was not searched for leaks. Set force to train anew."
+        )
+    return result.metrics["conclusion"]
 
 
 def plot_collisions(table: pd.DataFrame) -> Figure:

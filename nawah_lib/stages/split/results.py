@@ -44,12 +44,12 @@ def plot_shards(table: pd.DataFrame) -> Figure:
 
 
 def conclusion(result: Manifest) -> str:
-    """Say in words what a finished split shows."""
+    """Say whether the shards hold what the whole did. A split that does not never finishes."""
     metrics = result.metrics
     if not metrics["shards"]:
-        return "The input holds no tokens, so there are no shards."
+        return "Inconclusive: the input holds no tokens, so there are no shards."
     return (
-        f"megatron-core read all {metrics['tokens']:,} tokens back unchanged from "
-        f"{metrics['shards']:,} shards. The largest shard holds "
+        f"Yes: Megatron's own reader got all {metrics['tokens']:,} tokens back unchanged from "
+        f"{metrics['shards']:,} shards.\nThe largest shard holds "
         f"{metrics['largest_over_mean']:.2f} times the mean of its dataset."
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from tokenizers import Tokenizer
 
+from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import language_name, new_figure, plain, series_style
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.tokenizer.dictionary import Numbers
@@ -15,7 +16,7 @@ from nawah_lib.tokenizer.encoder import encode
 from nawah_lib.tokenizer.fertility import with_tokens
 from nawah_lib.tokenizer.gold import Gold
 from nawah_lib.tokenizer.grid import PLAIN, TABLES, Grid, Variant, tokenizer_spec
-from nawah_lib.verdicts import Scores, difference
+from nawah_lib.verdicts import Scores, difference, yes_or_no
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -101,10 +102,11 @@ def conclude(tables: Tables, grid: Grid, gold: Gold, kind: str) -> tuple[Headlin
     start, end = (rows.loc[size, variant.name] for variant in variants[:2])
     numbers, where = Headline(), f"α 0 to {alpha:g}, size {size:,}"
     sentences = [
-        f"From {where}: tokens per pre-token of the dictionary go from {start.fertility:.3f} to "
-        f"{end.fertility:.3f}, and {end.vocab_kept:.0%} of the vocabulary is kept."
+        f"At {size:,} entries, raising α from 0 to {alpha:g} takes the tokens per pre-token from "
+        f"{start.fertility:.3f} to {end.fertility:.3f}, and keeps {end.vocab_kept:.0%} of the "
+        "vocabulary."
     ]
-    models = [grid.load(size, variant) for variant in variants]
+    models, signs = [grid.load(size, variant) for variant in variants], {}
     scored = {language_name(code): one for code, one in gold.items() if one.morph_starts.any()}
     for language, words in scored.items():
         edges = (encode(model, words.pre_tokens)[0].edges for model in models)
@@ -116,12 +118,26 @@ def conclude(tables: Tables, grid: Grid, gold: Gold, kind: str) -> tuple[Headlin
             gap = difference(one, base, comparisons=2 * len(scored))
             verdict = {-1: "lower", 0: "inconclusive", 1: "higher"}[gap.sign]
             said += f" {name}, it is {one.mean:.3f}: {verdict}, {gap:+.3f}."
+            signs.setdefault(language, gap.sign)
         sentences.append(said)
     if scored:
         sentences.append("The 95% intervals describe these tokenizers, not the method or a model.")
+    sentences.insert(0, _answer(signs, end.fertility / start.fertility - 1))
     numbers["Fertility ratio"] = end.fertility / start.fertility
     numbers["Vocabulary kept"] = end.vocab_kept
     return {f"{label} ({where})": round(float(n), 4) for label, n in numbers.items()}, sentences
+
+
+def _answer(signs: Mapping[str, int], extra: float) -> str:
+    """Say whether steering works, from each language's change in F1 and the `extra` tokens."""
+    if not signs:
+        return "Inconclusive: no labelled words say where the splits should be."
+    better = listed(language for language, sign in signs.items() if sign > 0)
+    found = f"better in {better}" if better else "no better, as far as these words show"
+    return (
+        f"{yes_or_no([*signs.values()])}: a steered tokenizer's splits match the parts of words "
+        f"{found}, and it takes {abs(extra):.1%} {'fewer' if extra < 0 else 'more'} tokens."
+    )
 
 
 def boundary_f1(matches: Numbers) -> Scores:

@@ -1,8 +1,8 @@
 """The parameters of 07_tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from tokenizers.normalizers import Normalizer
@@ -73,6 +73,17 @@ class TablesSettings(SegmentOptions, StageSettings):
     examples: Annotated[list[str], BeforeValidator(as_list)] = Field(
         [], description="Words to show as tokens; empty for a few Arabic and English ones"
     )
+
+    @classmethod
+    def _read(cls, namespace: MutableMapping[str, Any]) -> Self:
+        """Keep a notebook's `dict` as `_dict`, where it does not hide the builtin."""
+        if "_dict" in namespace:
+            namespace.setdefault("dict", namespace["_dict"])
+        try:
+            return super()._read(namespace)
+        finally:
+            if "dict" in namespace:
+                namespace["_dict"] = namespace.pop("dict")
 
     @property
     def sizes(self) -> list[int]:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import language_name
 from nawah_lib.tokenizer.controls import plot_tokenizers
 from nawah_lib.tokenizer.folder import MANY_UNKNOWN
-from nawah_lib.verdicts import Estimate, difference, mean_loss
+from nawah_lib.verdicts import Estimate, difference, mean_loss, yes_or_no
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,34 +68,47 @@ def summary(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def conclusion(table: pd.DataFrame, metrics: Mapping[str, Any]) -> str:
-    """Say in words what `fertility.csv` shows; its first tokenizer is the run's own."""
+    """Say whether sharing a vocabulary costs tokens, and then what `fertility.csv` shows."""
     # Tables of earlier releases lack some columns.
     columns = ["tokens_per_word", "words", "unknown_share", "leaked_share", *_GAP]
     rows = table.set_index(["tokenizer", "language"]).reindex(columns=columns)
-    own, lines = table.tokenizer[0], []
+    own, lines, signs, costs = table.tokenizer[0], [], [], []
     for language in table.language.unique():
-        ours = rows.loc[own, language]
+        ours, name = rows.loc[own, language], language_name(language)
         line = (
-            f"{language_name(language)}: the {own} tokenizer takes {ours.tokens_per_word:.2f} "
-            f"tokens a word, on {ours.words:,.0f} held-out words."
+            f"{name}: the {own} tokenizer takes {ours.tokens_per_word:.2f} tokens a word, on "
+            f"{ours.words:,.0f} held-out words."
         )
         for other in _baselines(table, language):
-            line += f" Against the {other} one: {_verdict(ours, rows.loc[other, language])}."
+            sign, words = _verdict(ours, theirs := rows.loc[other, language])
+            line += f" Against the {other} one: {words}."
+            if other == monolingual(language):
+                signs.append(sign)
+                extra = ours.tokens_per_word / theirs.tokens_per_word - 1
+                costs += [f"{extra:.0%} more tokens in {name}"] * (sign > 0)
         lines.append(line)
     if shares := metrics.get("share_used"):
-        used = ", ".join(f"{one:.1%} of the {language_name(k)}" for k, one in shares.items())
+        used = listed(f"{one:.1%} of the {language_name(k)}" for k, one in shares.items())
         lines.append(f"The counts are of {used} words, drawn from throughout each corpus.")
     for language, passes in metrics.get("passes", {}).items():
         lines.append(f"The {language_name(language)} is scarce, so it counts {passes:.1f} times.")
     lines += metrics.get("overlap", ["The held-out text was not sought in the training text."])
-    return "\n".join([*lines, "This describes tokenizers on such text, and no model."])
+    if costs:
+        answer = f"with one vocabulary for all languages, a word takes {listed(costs)}"
+    elif signs:
+        answer = "one vocabulary for all languages is not shown to make a word take more tokens"
+    else:
+        answer = "this run has no tokenizers of single languages to compare a shared one with"
+    scope = "This describes tokenizers on such text, and no model."
+    return "\n".join([f"{yes_or_no(signs)}: {answer}.", *lines, scope])
 
 
-def _verdict(ours: pd.Series, other: pd.Series) -> str:
+def _verdict(ours: pd.Series, other: pd.Series) -> tuple[int, str]:
+    """Return the sign of the difference in tokens a word, and the words for it."""
     if (unknown := max(ours.unknown_share, other.unknown_share)) > MANY_UNKNOWN:
-        return f"no verdict, as one of the two has {unknown:.1%} unknown tokens"
+        return 0, f"no verdict, as one of the two has {unknown:.1%} unknown tokens"
     if ours.leaked_share == 1 or not np.isfinite(other.difference_low):
-        return "no verdict"
+        return 0, "no verdict"
     gap = Estimate(other.difference, other.difference_low, other.difference_high, general=False)
     words = {-1: "fewer tokens", 0: "inconclusive", 1: "more tokens"}[gap.sign]
-    return f"{words}, {gap:+.3f}"
+    return gap.sign, f"{words}, {gap:+.3f}"

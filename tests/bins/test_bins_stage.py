@@ -162,9 +162,9 @@ def test_the_share_that_was_used_is_stated(settings, capsys):
     assert row.documents + drops.records["unsampled"].iloc[0] == len(TEXTS)
     share = f"{100 * row.share_used:.3g}%"
     assert share in capsys.readouterr().out and share in conclusion(result.table("bins"))
-    assert conclusion(bins := result.table("bins")).startswith(f"Yes: {row.documents} documents")
-    assert conclusion(bins.assign(wrong_script=0.6)).startswith("No: most letters")
-    assert conclusion(bins.assign(unknown_share=0.2)).startswith("No: 20.0% of the")
+    assert conclusion(bins := result.table("bins")).startswith("No: most letters of the English")
+    assert conclusion(bins[:1]).startswith(f"Yes: {row.documents} documents became 4,000 tokens")
+    assert conclusion(bins[:1].assign(unknown_share=0.2)).startswith("No: 20.0% of the Arabic")
 
 
 def test_bins_of_an_earlier_release_stay_as_they_are_until_they_are_built_anew(settings, tmp_path):

@@ -25,7 +25,9 @@ from nawah_lib.tokenizer.fertility import token_texts
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.tokenizer.grid import GRID_SIZES
 from nawah_lib.tokenizer.lexicon import read_lexicon, write_lexicon
-from nawah_lib.verdicts import difference
+from nawah_lib.tokenizer.gold import GoldWords
+from nawah_lib.tokenizer.grid import find_grid
+from nawah_lib.verdicts import Estimate, difference
 
 M050 = "tokenizer_gpt2_400_m050_corpus"
 
@@ -301,11 +303,23 @@ def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
     assert (line.get_label(), line.get_ydata()[-1]) == ("400 inverted", f1["ar", 400, "mi100"])
 
 
-def test_the_answer_follows_the_aligned_tokenizers_f1_and_uses_no_undefined_term(built_grid):
-    answer, _, *languages = built_grid.metrics["conclusion"]
-    higher = [one.split()[0] for one in languages if re.search(r"Aligned, it is \S+ higher", one)]
-    assert higher and answer.startswith("Yes") and f"better in {' and '.join(higher)}," in answer
-    assert not re.search("α|pre-token|F1", answer)
+@pytest.mark.parametrize(
+    ("signs", "answer"),
+    [  # Of the aligned and the inverted tokenizer, in Arabic and then in English
+        ([1, -1, 1, -1], "Yes: .* better in Arabic and English,"),
+        ([0, 1, 1, 0], "Yes, in part: .* better in English,"),
+        ([0, 1, -1, 1], "Inconclusive: "),
+        ([-1, 1, -1, 1], "No: "),
+    ],
+)
+def test_the_answer_follows_the_aligned_tokenizer(built_grid, monkeypatch, signs, answer):
+    gaps = iter([Estimate(sign, sign - 0.5, sign + 0.5, False) for sign in signs])
+    monkeypatch.setattr(results, "difference", lambda *_, **__: next(gaps))
+    settings = TablesSettings(**built_grid.settings, run_dir=built_grid.folder.parent)
+    grid = find_grid(built_grid.folder / "tokenizers", [900], settings.variants, "corpus")
+    gold = {name: GoldWords.pack({"walked": ["walk", "ed"]}) for name in ("ar", "en")}
+    said = results.conclude(results.read_tables(built_grid), grid, gold, "words")[1][0]
+    assert re.match(answer, said) and not re.search("α|pre-token|F1", said)
 
 
 @pytest.mark.parametrize("words", [200, 3000])

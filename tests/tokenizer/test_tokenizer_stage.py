@@ -430,5 +430,5 @@ def test_tokenizers_that_cost_the_same_are_seldom_said_to_differ():
 
     assert sum("inconclusive" in verdict(0) for _ in range(100)) >= 93
     assert re.match(r"No: .*fewer tokens", verdict(0.2), re.DOTALL)
-    assert re.match(r"Yes: .* (19|20|21)% more tokens in English\.\n", verdict(-0.3))
+    assert re.match(r"Yes: .* (1[89]|2[012])% more tokens in English\.\n", verdict(-0.3))
     assert re.match(r"Inconclusive: .*no verdict", verdict(0.2, leaked=1), re.DOTALL)

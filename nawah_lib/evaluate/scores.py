@@ -50,7 +50,6 @@ COLUMNS = [
 ]
 _TRAINED, _BASELINES = ("finetune", "probe"), ("tfidf", "tfidf_apart", "majority")
 _MOST_NAMED = 4  # Tests in the one sentence of an answer
-_MOST_LINES = 6  # Of a summary
 # For each kind of task: what a method does, and what its score counts
 _TASKS = {
     "single": ("give each text one label", "texts"),
@@ -332,13 +331,6 @@ def conclusion(table: pd.DataFrame) -> str:
     if _subject([_leading(rows)[0] for _, rows in tests]) == "classifier":
         lines.append("One seed ran, so this holds for these very weights. Another seed may differ.")
     return "\n".join([*lines, search_note(table)])
-
-
-def standing(table: pd.DataFrame) -> list[str]:
-    """Return the first few verdicts of the tests that are no transfer."""
-    lines = [_verdict(name, rows) for name, rows in by_test(table, transfer=False)]
-    rest = [f"downstream.csv has {len(lines) - _MOST_LINES} more."] if lines[_MOST_LINES:] else []
-    return lines[:_MOST_LINES] + rest
 
 
 def plot_downstream(table: pd.DataFrame) -> "Figure":

@@ -23,10 +23,9 @@ from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import read_dictionary, spell
 from nawah_lib.tokenizer.fertility import token_texts
 from nawah_lib.tokenizer.folder import load_tokenizer
-from nawah_lib.tokenizer.grid import GRID_SIZES
-from nawah_lib.tokenizer.lexicon import read_lexicon, write_lexicon
 from nawah_lib.tokenizer.gold import GoldWords
-from nawah_lib.tokenizer.grid import find_grid
+from nawah_lib.tokenizer.grid import GRID_SIZES, find_grid
+from nawah_lib.tokenizer.lexicon import read_lexicon, write_lexicon
 from nawah_lib.verdicts import Estimate, difference
 
 M050 = "tokenizer_gpt2_400_m050_corpus"

@@ -1,138 +1,250 @@
-"""Train the wiki profile's encoder with and without a teacher, and score its text vectors.
+"""Score the shipped encoder on each of its targets, beside TF-IDF and two other encoders.
 
-Runs are kept in `--work`, so a second call goes on from them. The teacher's is the model that
-`benchmarks.router` fine-tunes.
+Each score goes into `--out` as soon as it is known. Scores that are there already are kept, unless
+they are of other weights or are made again, so parts can run on different machines. With the test
+split and the default `--out`, the comparisons are then written to `results/encoder.csv`.
 """
 
 import argparse
+import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from random import Random
+from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
-import yaml
 
 import nawah_lib as nawah
-from benchmarks.harness import RESULTS, Row, report
-from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder
-from nawah_lib.pretrain.teacher import Teacher
-from nawah_lib.pretrain.texts import short_texts
+from benchmarks.harness import LIMIT, RESULTS, Row, report
+from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.figures import language_name
-from nawah_lib.runs.files import read_versioned_json, write_json
+from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.machine import cores
 
 TEACHER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-PROFILE = RESULTS.parents[1] / "params/wiki"
-MINUTES = {"embed": 30, "teacher": 60}  # On two cores
-TARGETS = {  # Trained in, tested in -> accuracy; None for retrieval
-    "embed": {("ar", "ar"): 74, ("en", "en"): 77},
-    "teacher": {("ar", "ar"): 80, ("en", "en"): 80, ("ar", "en"): 78, ("en", "ar"): 78, None: 55},
+SCORES = RESULTS / "scores/encoder.csv"
+LANGUAGES = ("ar", "en")
+SLOT_ROWS, SLOT_MARGIN = 1500, 2.0
+TEACHER_LAYERS = 3
+RUN = 50  # Sentences that are held out together, since neighbours share their names
+BASELINES = {
+    "tfidf": "TF-IDF",
+    "redrawn": "untrained layers",
+    "teacher": f"teacher, {TEACHER_LAYERS} layers",
 }
-HELD_OUT = ("**/*-dev.tsv", "tasks/*-test.tsv", "intents/**/*-test.tsv", "parallel/*.tsv")
-TIMED_TEXTS = 4096
-SEEDS = 3  # Of a fine-tune
+METHODS = ("ours", *BASELINES)
 
 
-def wiki(kind: Any, **changes: Any) -> Any:
-    return kind(**yaml.safe_load((PROFILE / f"{kind.stage}.yaml").read_text("utf-8")) | changes)
+class Task(NamedTuple):
+    """One row of the targets."""
+
+    title: str
+    files: str  # Under `--data`
+    how: str  # A method of `nawah evaluate`, or retrieval, or loss
+    methods: tuple[str, ...]
+    targets: tuple[float, ...] = ()  # In each language
+    joint: bool = True  # Whether one run takes both languages
 
 
-def train(settings: nawah.PretrainSettings) -> tuple[Any, float]:
-    """Return a run and its processor time, which counts all labelling, cached or not."""
-    record = Path(settings.run_dir, "processor.json")
-    if not record.exists():
-        labelling, encode = [], Teacher.encode
-
-        def timed(teacher: Teacher, texts: list[str]) -> Any:
-            before, vectors = time.process_time(), encode(teacher, texts)
-            labelling.append((len(texts), time.process_time() - before))
-            return vectors
-
-        Teacher.encode, started = timed, time.process_time()
-        result = nawah.run_pretraining(settings)
-        seconds, Teacher.encode = time.process_time() - started, encode
-        if (
-            cached := result.metrics["texts"] - sum(n for n, _ in labelling)
-        ) > 0 and settings.teacher:
-            texts = short_texts(nawah.load_data(settings), result.metrics["texts"])
-            some = texts[:: max(1, len(texts) // TIMED_TEXTS)]
-            timed(Teacher(settings.teacher, settings.cache, torch.device("cpu")), some)
-            seconds += cached * labelling[-1][1] / len(some)
-        write_json(record, {"format_version": 1, "seconds": seconds})
-    return nawah.run_pretraining(settings), read_versioned_json(record, 1, "Delete it.")["seconds"]
+TASKS = {  # The slowest first
+    "banking77": Task(
+        "Banking77", "intents/banking77-{}-{}.tsv", "finetune", METHODS[:2], joint=False
+    ),
+    "rules": Task("Rule checks", "tasks/rules-{}-{}.tsv", "finetune", METHODS, (85, 85)),
+    "entities": Task("Entities, F1", "tagging/ner-{}-{}.conll", "finetune", METHODS, (56, 56)),
+    "slots": Task("Slots, F1", "tagging/slots-{}-{}.conll", "finetune", METHODS),
+    "sib200": Task(
+        "SIB-200 probe", "tasks/sib200-{}-{}.tsv", "probe", METHODS[:2], (80, 83), joint=False
+    ),
+    "tatoeba": Task("Tatoeba top-1", "parallel/tatoeba-test.tsv", "retrieval", METHODS[:2], (65,)),
+    "loss": Task("Held-out masked loss", "corpus/{}-valid.jsonl.gz", "loss", ("ours",), (4.6, 3.9)),
+}
+NOTE = (
+    "Fine-tunes use the defaults of `nawah evaluate`, and average {seeds} seeds on {device}. "
+    "But for Banking77, one model learns both languages (`--joint`), and TF-IDF gets the better of "
+    "that and a model for each. Slots have 1,500 training rows a language. Every tagger is held to "
+    "legal tag sequences. Test rows that leak from training are left out. `untrained layers` keeps "
+    "our embeddings. SIB-200's 204 test sentences give ±6 points. Tatoeba is the mean of both "
+    "directions. The loss is at 15% of the tokens of held-out articles, in windows of 128."
+)
 
 
-def scores(model: Any, data: Path, methods: list[str], **more: Any) -> pd.DataFrame:
-    tatoeba = data / "parallel/tatoeba-test.tsv"
-    seeds = SEEDS if "finetune" in methods else 1
-    settings = DownstreamSettings(methods=methods, seeds=seeds, retrieval=tatoeba)
-    return evaluate_encoder(model, data / "tasks/sib200-*.tsv", settings, **more)
+class Job(NamedTuple):
+    """One call of the library."""
+
+    task: str
+    method: str
+    seed: int
+    languages: tuple[str, ...]
 
 
-def accuracy(table: pd.DataFrame, method: str, test: tuple[str, str] | None) -> float:
-    own = table[(table.method == method) & ((table.kind == "retrieval") == (test is None))]
-    if test:
-        own = own[(own.train_language == test[0]) & (own.test_language == test[1])]
-    return 100 * own.accuracy.mean()
+def task_files(name: str, data: Path, split: str, language: str, folder: Path) -> list[Path]:
+    """Write one language's files of a task. Without the test file, the dev split is scored."""
+    splits = ("train", "dev", "test")[: 2 + (split == "test")]
+    given = {one: data / TASKS[name].files.format(language, one) for one in splits}
+    made = {one: folder / path.name for one, path in given.items()}
+    for one in (one for one in splits if given[one].exists()):
+        shutil.copyfile(given[one], made[one])
+    if given["train"].suffix == ".conll":
+        parts = {"train": given["train"].read_text("utf-8").strip().split("\n\n")}
+        if name == "slots":
+            parts["train"] = Random(0).sample(parts["train"], SLOT_ROWS)
+        if split == "dev" and not given["dev"].exists():
+            numbered = list(enumerate(parts["train"]))
+            parts["dev"] = [one for i, one in numbered if i // RUN % 5 == 4]
+            parts["train"] = [one for i, one in numbered if i // RUN % 5 != 4]
+        for one, sentences in parts.items():
+            made[one].write_text("\n\n".join(sentences) + "\n", "utf-8")
+    return [path for path in made.values() if path.exists()]
 
 
-def rows(way: str, result: Any, seconds: float, ours: Any, teacher: Any) -> Iterator[Row]:
-    metrics, title = result.metrics, f"Encoder, {way}"
-    method = (
-        f"{metrics['steps']:,} steps and {metrics['texts']:,} short texts of Wikipedia; one seed. "
-        "The probe's C is chosen on dev, and its 204 test sentences give ±6 points. "
-        f"At most {ours.test_in_bins.max()} of a test's texts are in the bins."
-    )
-    for test, target in TARGETS[way].items():
-        measure = f"{title}: Tatoeba top-1, mean of both ways"
-        if test:
-            measure = (
-                f"{title}: SIB-200 probe, {' → '.join(map(language_name, dict.fromkeys(test)))}"
-            )
-        mine = accuracy(ours, "probe", test)
-        yield Row(measure, "%", mine, "the target", target, method, at_least=1)
-        yield Row(measure, "%", mine, "TF-IDF", accuracy(ours, "tfidf", test), method)
-        yield Row(measure, "%", mine, "the teacher", accuracy(teacher, "probe", test), method)
-        if test and (ours.method == "finetune").any():
-            tuned, note = accuracy(ours, "finetune", test), f"The mean of {SEEDS} fine-tunes."
-            yield Row(measure.replace("probe", "fine-tune"), "%", tuned, "our probe", mine, note)
-    method = "Labels that were cached count at the speed of a fresh sample of them."
-    limit = f"{MINUTES[way]} minutes of two cores", 2 * MINUTES[way]
-    yield Row(f"{title}: processor time", "min", seconds / 60, *limit, method, at_most=1)
+def dev_translations(data: Path, folder: Path) -> Path:
+    """Write 1,000 of MASSIVE's dev requests with their translations, to choose on."""
+    read: dict[str, Any] = {"sep": "\t", "quoting": 3, "index_col": "id"}
+    sides = {
+        one: pd.read_csv(data / f"intents/massive-{one}-dev.tsv", **read).text for one in LANGUAGES
+    }
+    pd.DataFrame(sides).dropna().sample(1000, random_state=0).to_csv(path := folder / "dev.csv")
+    return path
+
+
+def control(job: Job, args: argparse.Namespace, folder: Path) -> Path:
+    """Save the teacher's first layers, or our embeddings under new layers."""
+    from transformers import AutoModel, AutoTokenizer
+
+    from nawah_lib.training.models import quietly
+
+    name = args.teacher if job.method == "teacher" else args.model
+    with quietly(job.seed):
+        if job.method == "teacher":
+            model = AutoModel.from_pretrained(name, num_hidden_layers=TEACHER_LAYERS)
+        else:
+            trained = AutoModel.from_pretrained(name).float()
+            model = AutoModel.from_config(trained.config).float()
+            model.embeddings = trained.embeddings
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+        if Path(name).is_dir():  # Byte for byte, as our models record it
+            shutil.copyfile(Path(name, "tokenizer.json"), folder / "tokenizer.json")
+    return folder
+
+
+def measure(job: Job, args: argparse.Namespace, folder: Path) -> dict[str, float]:
+    """Return a job's score in each language."""
+    from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, held_out_loss
+
+    task, baseline = TASKS[job.task], job.method == "tfidf"
+    model = args.model if baseline or job.method == "ours" else control(job, args, folder / "model")
+    if task.how == "loss":
+        files = {one: args.data / task.files.format(one) for one in job.languages}
+        texts = {one: list(pd.read_json(path, lines=True).text) for one, path in files.items()}
+        return dict(held_out_loss(model, texts, device=args.device).set_index("text").loss)
+    methods = ["tfidf" if baseline else task.how.replace("retrieval", "probe")]
+    settings = DownstreamSettings(methods=methods, seeds=1, joint=task.joint, epochs=args.epochs)
+    run = {"seed": job.seed, "device": "cpu" if baseline else args.device}
+    if task.how == "retrieval":
+        path = args.data / task.files
+        path = path if args.split == "test" else dev_translations(args.data, folder)
+        table = evaluate_encoder(model, [], settings.replace(retrieval=path), **run)
+        return {"+".join(LANGUAGES): 100 * table.accuracy.mean()}
+    each = (task_files(job.task, args.data, args.split, one, folder) for one in job.languages)
+    table = evaluate_encoder(model, [path for own in each for path in own], settings, **run)
+    # TF-IDF gets the better of one model for both languages and one for each.
+    return dict(100 * table.groupby("test_language").verdict_accuracy.max())
+
+
+def work(job: Job, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Return a job's rows of `--out`."""
+    import torch
+
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        scores = measure(job, args, Path(folder))
+    on_gpu = args.device != "cpu" and job.method != "tfidf" and torch.cuda.is_available()
+    facts = {"split": args.split, "task": job.task, "method": job.method, "seed": job.seed}
+    facts |= {"weights": args.weights if job.method in ("ours", "redrawn") else ""}
+    facts |= {"device": torch.cuda.get_device_name() if on_gpu else "a CPU"}
+    facts |= {"seconds": round(time.perf_counter() - started)}
+    return [facts | {"language": one, "score": round(score, 3)} for one, score in scores.items()]
+
+
+def plan(args: argparse.Namespace) -> Iterator[Job]:
+    """Yield the jobs, with the first seed of all before the second of any."""
+    tasks = [name for name in TASKS if name in args.only] or TASKS
+    methods = [name for name in METHODS if name in args.only] or METHODS
+    for seed, method, name in product(range(args.seeds), methods, tasks):
+        task = TASKS[name]
+        if method in task.methods and (not seed or (task.how == "finetune" and method != "tfidf")):
+            for languages in [LANGUAGES] if task.joint else [(one,) for one in LANGUAGES]:
+                yield Job(name, method, seed, languages)
+
+
+def comparisons(scores: pd.DataFrame) -> Iterator[Row]:
+    """Yield our mean over the seeds beside each target and each baseline."""
+    devices = " and ".join(scores[scores.method == "ours"].device.unique())
+    note = NOTE.format(seeds=scores.seed.nunique(), device=devices)
+    for name, task in TASKS.items():
+        for language, own in scores[scores.task == name].groupby("language"):
+            if "ours" not in (means := own.groupby("method").score.mean()):
+                continue
+            where = " and ".join(map(language_name, str(language).split("+")))
+            head = f"{task.title}, {where}", "nats" if name == "loss" else "%", means.ours
+            bound = {"at_most" if name == "loss" else "at_least": 1.0}
+            if task.targets:
+                target = task.targets[LANGUAGES.index(str(language)[:2])]
+                yield Row(*head, LIMIT, target, note, **bound)
+            if name == "slots" and "tfidf" in means:
+                yield Row(*head, LIMIT, means.tfidf + SLOT_MARGIN, note, **bound)
+            for method in (method for method in BASELINES if method in means):
+                at_least = 1.0 if name == "banking77" else None
+                yield Row(*head, BASELINES[method], means[method], note, at_least)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds corpus/, tasks/, parallel/")
-    parser.add_argument("--work", type=Path, default=Path("outputs/benchmarks/encoder"))
-    parser.add_argument("--ways", nargs="+", choices=MINUTES, default=list(MINUTES))
-    parser.add_argument("--minutes", type=float, help="in place of the time that the target allows")
-    parser.add_argument("--steps", type=int, help="in place of as many as fit in the time")
+    add = parser.add_argument
+    add("--data", type=Path, required=True, help="holds corpus/, intents/, tagging/ and the rest")
+    add("--model", type=Path, help="a folder, in place of the shipped encoder")
+    add("--teacher", default=TEACHER, help="its name or folder")
+    add("--split", choices=["dev", "test"], default="test", help="dev reads no test file")
+    add("--only", nargs="+", choices=[*TASKS, *METHODS], default=[], help="tasks, methods or both")
+    add("--seeds", type=int, default=3, help="of each fine-tune; 0 only compares stored scores")
+    add("--epochs", type=int, help="in place of the default, to try the benchmark itself")
+    add("--device", default="auto")
+    add("--jobs", type=int, default=1, help="processes that run at once")
+    add("--out", type=Path, default=SCORES, help="the CSV file of scores")
     args = parser.parse_args()
-    data, work = args.data.resolve(), args.work.resolve()
-    corpora = {language: data / f"corpus/{language}-train-*" for language in ("ar", "en")}
-    nawah.build_tokenizer(wiki(nawah.TokenizerSettings, run_dir=work, corpora=corpora))
-    held_out = [path for pattern in HELD_OUT for path in sorted(data.glob(pattern))]
-    nawah.build_bins(wiki(nawah.BinsSettings, run_dir=work, exclude=held_out))
-    shared = {
-        "bins": {language: work / "02_bins" / language for language in corpora},
-        "tokenizer_dir": work / "01_tokenizer/tokenizer",
-        "cache_dir": work / "cache",
-        "tasks": [],
-    }
-    teacher = None
-    for way in args.ways:
-        # A little of the time goes to timing the steps, to evaluation and to saving.
-        minutes = args.minutes or 0.9 * MINUTES[way]
-        length = {"max_steps": args.steps} if args.steps else {"max_minutes": minutes}
-        own = {"run_dir": work / way, "teacher": TEACHER if way == "teacher" else ""}
-        result, seconds = train(settings := wiki(nawah.PretrainSettings, **shared, **length, **own))
-        bins = nawah.load_data(settings).stream.sources
-        methods = ["tfidf", "probe", *["finetune"] * (way == "teacher")]
-        ours = scores(result.folder / "model", data, methods, bins=bins)
-        teacher = scores(TEACHER, data, ["probe"]) if teacher is None else teacher
-        report(f"encoder_{way}", list(rows(way, result, seconds, ours, teacher)))
+    args.model = args.model or Path(nawah.pretrained())
+    args.weights = fingerprint_file(args.model / "model.safetensors")[:12]
+    stored = read_csv(args.out, dtype={"weights": str}) if args.out.exists() else pd.DataFrame()
+    rows = [r for r in stored.fillna("").to_dict("records") if r["weights"] in ("", args.weights)]
+    key = ["split", "task", "method", "language", "seed"]
+    threads = str(max(1, cores() // args.jobs))
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+    os.environ |= {"RAYON_NUM_THREADS": threads}
+    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+        running = {pool.submit(work, job, args): job for job in plan(args)}
+        for done in as_completed(running):
+            if error := done.exception():  # The other jobs' scores are still worth having.
+                print(f"Failed: {running[done]}: {error.__cause__ or error!r}", flush=True)
+                continue
+            for row in done.result():
+                print("Score:", *(row[name] for name in [*key, "score", "seconds"]), flush=True)
+                rows = [old for old in rows if any(old[name] != row[name] for name in key)] + [row]
+            write_csv(args.out, pd.DataFrame(rows).sort_values(key))
+    scores = pd.DataFrame([row for row in rows if row["split"] == args.split])
+    if len(scores):
+        print(scores.pivot_table("score", ["task", "language"], "method").round(2).to_string())
+    if any(done.exception() for done in running):
+        raise SystemExit("Some jobs failed; see above.")
+    if args.out == SCORES and args.split == "test" and any(r["weights"] for r in rows):
+        report("encoder", list(comparisons(scores)))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.evaluate.tasks import Indices
 from nawah_lib.evaluate.windows import Window, Windowing
 from nawah_lib.runs.errors import warn
-from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.loop import steps_within, train
 from nawah_lib.training.schedules import warmup_hold_decay
@@ -81,9 +80,7 @@ class LinearClassifier(Classifier):
         self.bias = nn.Parameter(torch.tensor(probe.bias, dtype=torch.float32))
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        features = self.encoder(**inputs)
-        with torch.autocast(features.device.type, enabled=False):  # The head stays in float32.
-            return nn.functional.linear(features, self.weight, self.bias)
+        return nn.functional.linear(self.encoder(**inputs), self.weight, self.bias)
 
 
 def plan_batches(lengths: Sequence[int], size: int, seed: int | Sequence[int]) -> list[Indices]:
@@ -137,8 +134,8 @@ class _FineTune(Job):
         return [self.make(step)]
 
     def loss(self, batch: Batch) -> Tensor:
-        self.words.write(batch["input_ids"].unique().cpu())
-        inputs = {key: batch[key] for key in batch if key not in ("labels", "windows")}
+        self.words.write(batch["tokens"])
+        inputs = {key: batch[key] for key in batch if key not in ("labels", "windows", "tokens")}
         texts, windows = len(batch["labels"]), len(batch["input_ids"])
         if windows <= (most := _HELD * texts):
             logits = self._logits(inputs)
@@ -148,22 +145,15 @@ class _FineTune(Job):
             ]
             logits = torch.cat([checkpoint(self._logits, p, use_reentrant=False) for p in parts])
         if windows > texts:
-            logits = torch.stack(list(map(_pooled, logits.split(batch["windows"].tolist()))))
+            logits = torch.stack(list(map(_pooled, logits.split(batch["windows"]))))
         if self.multi_label:
             return binary_cross_entropy_with_logits(logits, batch["labels"].float())
         last = logits.ndim - 2  # Of the axes that count units: texts, and a tagger's tokens
         return cross_entropy(logits.flatten(0, last), batch["labels"].flatten(0, last))
 
     def _logits(self, inputs: Batch) -> Tensor:
-        # On a CPU, bfloat16 is slower at these small and ever-changing shapes.
-        bf16 = self.device.type == "cuda" and has_bf16(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16):
-            return self.model(**inputs).float()
-
-    def update(self, step: int) -> None:
-        self.words.backward()
-        with torch.sparse.check_sparse_tensor_invariants(enable=False):  # Or Adagrad warns
-            super().update(step)
+        # In float32: at these small and ever-changing shapes, bfloat16 only adds casts.
+        return self.model(**inputs)
 
     def rate(self, step: int) -> float:
         # A probe can rest on slight differences, which a few full steps would wipe out.
@@ -221,18 +211,17 @@ def fine_tune(
         own = [torch.as_tensor(labels[i]) for i in chosen]
         stacked = pad_sequence(own, True, _IGNORE) if own[0].ndim else torch.stack(own)
         batch = backbone.pad([window.ids for i in chosen for window in rows[i]])
-        return batch | {"labels": stacked, "windows": torch.tensor([len(rows[i]) for i in chosen])}
+        counts, tokens = [len(rows[i]) for i in chosen], np.unique(batch["input_ids"].numpy())
+        return {**batch, "labels": stacked, "windows": counts, "tokens": tokens}
 
     def new_job(steps: int) -> _FineTune:
         seen = np.unique(np.concatenate([w.ids for own in (windows, *one_pass(0)[0]) for w in own]))
-        words = SpelledTable(word_embeddings(model.body), backbone.tokenizer, seen)
-        others = [p for p in model.parameters() if p.requires_grad and p is not words.table]
-        optimizers = [
-            torch.optim.Adam(others, learning_rate, (0.9, 0.99), fused=True),
-            # Its steps are large for a rare piece, and shrink for a common one.
-            torch.optim.Adagrad([words.pieces], learning_rate * boost),
-        ]
-        job = _FineTune(model, optimizers, steps, seed=seed)
+        table = word_embeddings(model.body)
+        words = SpelledTable(table, backbone.tokenizer, seen, learning_rate * boost)
+        others = {n: p for n, p in model.named_parameters() if p.requires_grad and p is not table}
+        adam = torch.optim.Adam(others.values(), learning_rate, (0.9, 0.99), fused=True)
+        job = _FineTune(model, [adam, words], steps, seed=seed)
+        job.trainable = others  # Clipping the table's gradient would cost a pass over all its rows.
         job.words, job.make, job.multi_label = words, make, multi_label
         return job
 

@@ -45,15 +45,17 @@ def augment(
     return results
 
 
-class SpelledTable:
+class SpelledTable(torch.optim.Optimizer):
     """Trains a word table through the tokens' letter pieces, as fastText does.
 
     A row is what it was, plus a vector for each of its pieces. So what one token learns reaches
-    all that are spelt like it, and a step costs only as much as its own tokens.
+    all that are spelt like it, and a step costs only as much as its own tokens. The pieces learn
+    by Adagrad, whose steps are large for a rare piece and shrink for a common one.
     """
 
-    def __init__(self, table: Tensor, tokenizer: Any, seen: NDArray[np.int64]) -> None:
+    def __init__(self, table: Tensor, tokenizer: Any, seen: NDArray[np.int64], rate: float) -> None:
         """Only the pieces of the tokens that training has `seen` are learnt."""
+        super().__init__([table], {"lr": rate})
         self.table, self._start = table, table.detach().clone()
         names = decode_each(tokenizer.backend_tokenizer, range(len(tokenizer)))
 
@@ -65,24 +67,29 @@ class SpelledTable:
 
         spell = TfidfVectorizer(analyzer=pieces, binary=True, use_idf=False, dtype=np.float32)
         self._spelling = spell.fit(seen).transform(range(len(names)))  # (tokens, pieces)
-        self.pieces = table.new_zeros(self._spelling.shape[1], table.shape[1]).requires_grad_()
+        self.pieces = table.new_zeros(self._spelling.shape[1], table.shape[1])
+        self._squares = torch.zeros_like(self.pieces)  # The sum of those of all their gradients
 
-    def write(self, tokens: Tensor | None = None) -> None:
-        """Bring some rows of the table up to date, or all."""
-        tokens = torch.arange(self._spelling.shape[0]) if tokens is None else tokens
-        own, device = self._spelling[tokens.numpy()], self.table.device
-        ids, starts, weights = (
-            torch.from_numpy(part).to(device) for part in (own.indices, own.indptr[:-1], own.data)
-        )
-        self._tokens = tokens.to(device)
-        self._changes = embedding_bag(
-            ids, self.pieces, starts, mode="sum", sparse=True, per_sample_weights=weights
-        )
-        self.table.data[self._tokens] = self._start[self._tokens] + self._changes.detach()
+    def _moved(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self.table.device, non_blocking=True)
 
-    def backward(self) -> None:
-        """Pass the gradient of the rows last written on to their pieces."""
-        self.pieces.grad = None
-        if self.table.grad is not None:  # A frozen table stays as it is.
-            self._changes.backward(self.table.grad[self._tokens])
-        self.table.grad = None
+    def _times(self, sparse: Any, dense: Tensor) -> Tensor:
+        """Multiply a CSR matrix by a tensor. Torch's sparse tensors would wait for a GPU."""
+        ids, starts, weights = map(self._moved, (sparse.indices, sparse.indptr[:-1], sparse.data))
+        return embedding_bag(ids, dense, starts, mode="sum", per_sample_weights=weights)
+
+    def write(self, tokens: NDArray[np.int64] | None = None) -> None:
+        """Bring some distinct rows of the table up to date, or all."""
+        tokens = np.arange(self._spelling.shape[0]) if tokens is None else tokens
+        self._rows, self._own = self._moved(tokens), self._spelling[tokens]
+        self.table.data[self._rows] = self._start[self._rows] + self._times(self._own, self.pieces)
+
+    def step(self, closure: Any = None) -> Any:
+        """Pass the gradient of the rows last written on to their pieces, and update those."""
+        if self.table.grad is None:  # A frozen table stays as it is.
+            return
+        used = np.unique(self._own.indices).astype(np.int64)
+        gradient = self._times(self._own[:, used].T.tocsr(), self.table.grad[self._rows])
+        squares = self._squares[at := self._moved(used)] + gradient**2
+        self._squares[at] = squares
+        self.pieces[at] -= self.param_groups[0]["lr"] * gradient / (squares.sqrt() + 1e-10)

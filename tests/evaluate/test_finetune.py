@@ -17,6 +17,7 @@ from nawah_lib.evaluate.spelling import SpelledTable, augment
 from nawah_lib.runs.errors import InputError
 from tests.evaluate.toys import CPU, save_encoder, windows, write
 
+ON_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LABELS = np.arange(60) % 3
 # Word n belongs to label n % 3.
 TEXTS = [" ".join(f"w{(i + 3 * j) % 60}" for j in range(6)) for i in range(60)]
@@ -94,15 +95,33 @@ def test_noise_keeps_to_a_texts_label_and_never_empties_it():
 def test_what_a_token_learns_reaches_those_spelt_like_it(backbone):
     taught, alike, other = backbone.tokenizer.convert_tokens_to_ids(["w12", "w13", "ك45"])
     table = torch.nn.Parameter(torch.zeros(len(backbone.tokenizer), 2))
-    words = SpelledTable(table, backbone.tokenizer, np.array([taught]))
-    words.write(torch.tensor([taught]))
+    words = SpelledTable(table, backbone.tokenizer, np.array([taught]), rate=1.0)
+    words.write(np.array([taught]))
     (table[taught] @ torch.tensor([1.0, -2.0])).backward()
-    words.backward()
-    torch.optim.SGD([words.pieces], 1.0).step()
+    words.step()
     words.write()
-    # w12 has itself, "w1", "12" and "w12", each weighing 1/2; w13 has "w1" alone.
-    expected = torch.tensor([[-1.0, 2.0], [-0.5, 1.0], [0.0, 0.0]])
+    # Each piece moves by the rate. w12 has itself, "w1", "12" and "w12", each weighing 1/2; w13
+    # has "w1" alone.
+    expected = torch.tensor([[-2.0, 2.0], [-1.0, 1.0], [0.0, 0.0]])
     torch.testing.assert_close(table.detach()[[taught, alike, other]], expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
+def test_the_pieces_learn_as_by_torchs_adagrad(backbone, device):
+    size, random = len(backbone.tokenizer), np.random.default_rng(0)
+    table = torch.nn.Parameter(torch.zeros(size, 4, device=device))
+    words = SpelledTable(table, backbone.tokenizer, np.arange(size), rate=0.1)
+    spelling = torch.from_numpy(words._spelling.toarray())
+    oracle = torch.optim.Adagrad([pieces := torch.zeros(words.pieces.shape).requires_grad_()], 0.1)
+    for _ in range(5):
+        words.write(tokens := random.choice(size, 9, replace=False))
+        wanted = torch.from_numpy(random.normal(size=(9, 4))).float()
+        for optimizer, rows in ((words, table), (oracle, spelling @ pieces)):
+            optimizer.zero_grad()
+            (rows[tokens].cpu() - wanted).square().sum().backward()
+            optimizer.step()
+    words.write()
+    torch.testing.assert_close(table.cpu(), spelling @ pieces, atol=1e-4, rtol=0)
 
 
 def test_a_fine_tune_learns_repeats_itself_and_heeds_each_option(backbone):

@@ -21,6 +21,7 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true

@@ -13,6 +13,12 @@ from nawah_lib.runs.machine import cores, processor
 
 RESULTS = Path(__file__).parent / "results"
 LIMIT = "the limit"  # The baseline of a row that is held to a fixed number; it gets no column
+_INSTRUCTIONS = {
+    "amx_bf16": "AMX",
+    "avx512_bf16": "AVX512-BF16",
+    "avx512f": "AVX-512",
+    "avx2": "AVX2",
+}
 ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
@@ -62,9 +68,17 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def machine() -> str:
+    """Describe the processor, with the instructions that decide its speed."""
+    info = Path("/proc/cpuinfo")
+    flags = info.read_text().split() if info.exists() else []
+    best = [f" with {name}" for flag, name in _INSTRUCTIONS.items() if flag in flags]
+    return f"{cores()} core{'s' * (cores() > 1)} of {processor()}{''.join(best[:1])}"
+
+
 def report(name: str, rows: Sequence[Row]) -> None:
     """Print the rows, and write them to `results/<name>.csv`."""
-    table, machine = [], f"{cores()} core{'s' * (cores() > 1)} of {processor()}"
+    table = []
     for row in rows:
         verdict = f" (target {row.target}, met: {row.met})" if row.target else ""
         print(
@@ -74,5 +88,5 @@ def report(name: str, rows: Sequence[Row]) -> None:
         record = {k: v for k, v in asdict(row).items() if k not in ("at_least", "at_most")}
         record |= {"ours": float(f"{row.ours:.5g}"), "theirs": float(f"{row.theirs:.5g}")}
         record |= {"ratio": float(f"{row.ratio:.4g}"), "target": row.target, "met": row.met}
-        table.append(record | {"machine": machine})
+        table.append(record | {"machine": machine()})
     write_csv(RESULTS / f"{name}.csv", table)

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -82,7 +81,7 @@ def _tables(rows: Sequence[Result]) -> list[list[list[Result]]]:
 def benchmark(name: str, rows: Sequence[Result]) -> str:
     """Write a line for each measure and a column for each baseline, and then the method.
 
-    Each sentence of the method stands once. One that holds for some rows alone is a numbered note.
+    Each sentence of the method stands once. One that holds for some rows alone is a lettered note.
     """
     users: dict[str, list[Result]] = {}
     for row in rows:
@@ -95,10 +94,11 @@ def benchmark(name: str, rows: Sequence[Result]) -> str:
             notes.append((own, " ".join(one for one in users if users[one] == own)))
 
     def noted(some: Sequence[Result]) -> set[int]:
-        return {n for n, (own, _) in enumerate(notes, 1) if all(row in own for row in some)}
+        return {n for n, (own, _) in enumerate(notes) if all(row in own for row in some)}
 
     def marks(numbers: set[int]) -> str:
-        return f"<sup>{','.join(map(str, sorted(numbers)))}</sup>" if numbers else ""
+        letters = (chr(ord("a") + n % 26) * (n // 26 + 1) for n in sorted(numbers))
+        return f"<sup>{','.join(letters)}</sup>" if numbers else ""
 
     def line(measure: Sequence[Result], baselines: Sequence[str]) -> list[str]:
         first, shared = measure[0], noted(measure)
@@ -111,9 +111,8 @@ def benchmark(name: str, rows: Sequence[Result]) -> str:
         for table in _tables(rows)
         for names in [_baselines(table)]
     ]
-    method = [f"`{name}`.", *common, *(marks({n}) + note for n, (_, note) in enumerate(notes, 1))]
-    wrapped = textwrap.fill(" ".join(method), 120, break_on_hyphens=False)
-    return "\n".join([*tables, f"<small>{wrapped}</small>\n"])
+    method = [f"`{name}`.", *common, *(f"{marks({n})} {note}" for n, (_, note) in enumerate(notes))]
+    return "\n".join([*tables, f"<small>{' '.join(method)}</small>\n"])
 
 
 def headlines(rows: Sequence[Result]) -> str:

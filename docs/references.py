@@ -37,6 +37,8 @@ MORE = {
     "stages.lora_probe.results": "loss_verdict",
     "stages.tables.stage": "open_segmenter",
 }
+_OF_THE_RUN = {"run_dir", "profile"}
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": "&gt;", "maximum": "≤", "exclusiveMaximum": "&lt;"}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -63,12 +65,15 @@ def commands() -> Iterator[str]:
 
 
 def _fields(settings: Any, **profiles: dict[str, Any]) -> str:
-    rows = []
+    rows, schemas = [], settings.model_json_schema()["properties"]
     for name, field in settings.fields().items():
         default = field.get_default(call_default_factory=True)
         others = [f"{key}: {_code(own[name])}" for key, own in profiles.items() if name in own]
-        rows.append([f"`{name}`", "<br>".join([_code(default), *others]), _text(field.description)])
-    return _table(["parameter", "default", "meaning"], rows)
+        bounds = re.findall(rf"'({'|'.join(_BOUNDS)})': ([\d.e+-]+)", str(schemas[name]))
+        limits = ", ".join(f"{_BOUNDS[key]} {float(value):,.15g}" for key, value in bounds[::-1])
+        values = "<br>".join([_code(default), *others])
+        rows.append([f"`{name}`", values, _text(field.description), limits])
+    return _table(["parameter", "default", "meaning", "range"], rows)
 
 
 def parameters() -> Iterator[str]:
@@ -76,7 +81,7 @@ def parameters() -> Iterator[str]:
     for stage in STAGES:
         quick, changes = profile_settings(stage, "quick").model_dump(by_alias=True), {}
         for profile in ("wiki", "full"):
-            own = profile_settings(stage, profile).model_dump(by_alias=True, exclude={"run_dir"})
+            own = profile_settings(stage, profile).model_dump(by_alias=True, exclude=_OF_THE_RUN)
             changes[profile] = {name: value for name, value in own.items() if value != quick[name]}
         yield f"## {stage}\n\n{_fields(settings_class(stage), **changes)}"
     yield "## task_options\n\nThese are also flags of `nawah evaluate`."

@@ -153,9 +153,9 @@ def test_a_table_has_a_line_for_each_measure_and_a_column_for_each_baseline():
     ]
     header, _, reading, writing, _, method = table.benchmark("io", rows).splitlines()
     assert header == "| measure | Nawah | A | B |"
-    assert reading == "| Reading (s) | **1.00** | 2.00 | 5.00<sup>2</sup> |"
-    assert writing == "| Writing (s)<sup>1</sup> | **3.00** |  | 4.00 |"
-    assert "On a CPU. Once. <sup>1</sup>To a disk. <sup>2</sup>From memory." in method
+    assert reading == "| Reading (s) | **1.00** | 2.00 | 5.00<sup>b</sup> |"
+    assert writing == "| Writing (s)<sup>a</sup> | **3.00** |  | 4.00 |"
+    assert "On a CPU. Once. <sup>a</sup> To a disk. <sup>b</sup> From memory." in method
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

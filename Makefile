@@ -1,11 +1,13 @@
 # ARGS goes to the command, as in: make run ARGS='--profile smoke'
 ARGS ?=
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 BIN ?= $(CURDIR)/.venv/bin
 PIP = "$(BIN)/python" -m pip install --constraint constraints.txt
 ACTIVE = PATH="$(BIN):$$PATH"
+PYTEST = pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
-.PHONY: help setup run test lint docs lab setup-bench pins
+.PHONY: help setup run test test-lowest lint docs lab setup-bench pins
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -16,7 +18,7 @@ setup: .venv/.installed  ## Install the pinned versions into .venv
 	@test -x .venv/bin/pip || $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
 		"Nawah needs Python 3.11 or later. Name one: make setup PYTHON=python3.12")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
+	$(PIP) torch
 	$(PIP) --editable '.[test]' ./launcher
 	touch $@
 
@@ -24,7 +26,12 @@ run: setup  ## Run every notebook with the quick profile, and write the report
 	$(ACTIVE) nawah run $(ARGS)
 
 test: setup  ## Run the tests
-	$(ACTIVE) pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(ACTIVE) $(PYTEST)
+
+test-lowest:  ## Run the tests on Python 3.12 with the lowest versions, in .venv-lowest
+	test -x .venv-lowest/bin/pip || $(PYTHON312) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --constraint constraints-lowest.txt --editable '.[test]' ./launcher torchvision
+	PATH="$(CURDIR)/.venv-lowest/bin:$$PATH" $(PYTEST)
 
 lint: setup  ## Check style and types
 	$(ACTIVE) ruff check

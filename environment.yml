@@ -9,6 +9,5 @@ dependencies:
   - pip
   - pip:
       - --constraint constraints.txt
-      - torch==2.13.0
       - --editable .[test]
       - ./launcher

@@ -49,7 +49,10 @@ class _OwnKernel(AsyncKernelManager):
     def kernel_spec(self) -> KernelSpec:
         return KernelSpec(
             argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-            env={"NAWAH_ROOT": str(project_root()).replace("$", "$$")},
+            env={
+                "NAWAH_ROOT": str(project_root()).replace("$", "$$"),
+                "PYDEVD_DISABLE_FILE_VALIDATION": "1",  # ipykernel 6 would warn about debugging.
+            },
             language="python",
             metadata={"supported_encryption": ["curve"]},
         )

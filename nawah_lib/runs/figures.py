@@ -94,4 +94,4 @@ def show_figure(path: "Figure | Path | str", description: str = "") -> None:
         png, name = Path(path).read_bytes(), Path(path).stem.replace("_", " ")
     else:
         png, name = png_bytes(path), "Figure"
-    display(Image(png, format="png", alt=description or name))
+    display(Image(png, format="png", metadata={"alt": description or name}))

@@ -67,6 +67,12 @@ def loaded_by(code):
     return set(done.stdout.splitlines()[-1].split())
 
 
+def pins_of(name):
+    lines = (ROOT / name).read_text().splitlines()
+    pins = (line.split("==") for line in lines if not line.startswith("#"))
+    return {canonicalize_name(name): version for name, version in pins}
+
+
 def test_a_package_imports_only_those_before_it(imports):
     ours = [(path, layer, name[1]) for path, layer, name in imports if name[0] == "nawah_lib"]
     assert len(ours) > 100
@@ -133,10 +139,35 @@ def test_each_imported_package_is_a_declared_dependency(imports):
 
 def test_each_dependency_is_pinned_within_its_range():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = (ROOT / "constraints.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
-    pins = {canonicalize_name(name): version for name, version in pins.items()}
+    pins = pins_of("constraints.txt")
     for group in (project["dependencies"], *project["optional-dependencies"].values()):
         for wanted in map(Requirement, group):
             if wanted.name != "nawah":
                 assert pins[canonicalize_name(wanted.name)] in wanted.specifier, wanted
+
+
+def test_each_lower_bound_is_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = pins_of("constraints-lowest.txt")
+    for group in (project["dependencies"], *project["optional-dependencies"].values()):
+        for wanted in map(Requirement, group):
+            for bound in (one for one in wanted.specifier if one.operator in (">=", "==")):
+                assert bound.operator == ">=", wanted
+                assert f"{pins[canonicalize_name(wanted.name)]}.".startswith(f"{bound.version}.")
+
+
+@pytest.mark.release
+def test_training_needs_neither_jupyter_nor_megatron(tmp_path):
+    absent = [
+        *("IPython", "ipykernel", "jupyter_client", "nbclient", "nbformat", "papermill", "zmq"),
+        *("megatron", "gigatoken", "gguf", "tenacity", "morfessor", "bs4", "mistune", "turbohtml"),
+    ]
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))  # Importing one now fails.
+import benchmarks.gpu, benchmarks.baseline
+from nawah_lib.cli import main
+assert main(["pretrain", "--profile", "smoke", "--run-dir", {str(tmp_path)!r}]) == 0
+"""
+    assert "torch" in loaded_by(code)
+    assert (tmp_path / "04_pretrain/model/model.safetensors").is_file()

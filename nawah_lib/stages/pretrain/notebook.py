@@ -41,7 +41,7 @@ def live_curve(wanted: bool, masked: bool) -> Iterator[Callable[[Any], None] | N
             return
         held_out = pd.DataFrame(history.evaluations or {"step": [], "loss": []})
         figure = plot_loss(pd.DataFrame(history.rows()), held_out, masked)
-        image = Image(png_bytes(figure), format="png", alt="Loss by step so far")
+        image = Image(png_bytes(figure), format="png", metadata={"alt": "Loss by step so far"})
         (handle.update if shown else handle.display)(image)
         pause = max(_REDRAW_SECONDS, (time.monotonic() - started) / _DRAWING_SHARE)
         due, shown = time.monotonic() + pause, True

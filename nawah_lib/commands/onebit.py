@@ -113,7 +113,7 @@ def add_chat_arguments(parser: ArgumentParser) -> None:
     add("--adapter", help="a LoRA GGUF file to apply")
     add("--system", help="the system prompt (default: the adapter's, or else the template's)")
     add("--any-base", action="store_true", help="admit an adapter that was made for other weights")
-    add("--separate", action="store_true", help="answer each line alone, not as one conversation")
+    add("--separate", action="store_true", help="answer each message alone, in no conversation")
     add("--new-tokens", type=int, default=512, help="the most tokens in a reply (default: 512)")
     add("--temperature", type=float, default=0.0, help="of sampling (default: 0, the likeliest)")
     add("--seed", type=int, default=1234, help="of sampling (default: 1234)")

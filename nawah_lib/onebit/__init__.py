@@ -5,10 +5,11 @@ from nawah_lib.runs import lazy_names
 # The probe's defaults stand here, where settings and flags can read them without torch.
 PROBE_TEXT = "A single bit for each weight still lets a gradient through to the adapter."
 MICRO_BATCH = 8  # In tokens
-CONVERTED_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q1_0")
+CONVERTED_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q2_0", "Q1_0")
 _MODULES = {
     "model": ["load_model"],
     "vocabulary": ["load_tokenizer"],
+    "kinds": ["Ternary"],
     "q1": ["BLOCK", "expand", "quantise"],
     "layers": ["lora_parameters", "pack_linear", "packed_layers"],
     "adapter": ["create_adapter", "save_adapter"],

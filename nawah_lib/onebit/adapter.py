@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nawah_lib.onebit.architecture import EMBEDDING, HEAD, block_count, block_of, open_model
-from nawah_lib.onebit.container import GGUFFile, Layout, open_gguf, write_gguf
+from nawah_lib.onebit.architecture import block_count, block_of, open_model
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout, open_gguf, write_gguf
 from nawah_lib.onebit.layers import mapped, packed_layers
 from nawah_lib.onebit.publish import content_of, publishing_gguf
 from nawah_lib.onebit.q1 import expand
+from nawah_lib.onebit.rotation import rotated_tensors
 from nawah_lib.runs.errors import InputError
 
 FORMAT_VERSION = 1
@@ -70,22 +71,19 @@ def _pair_shapes(name: str, model: GGUFFile, rank: int) -> tuple[tuple[int, int]
     return ((rows, rank), (columns, rank)) if name == EMBEDDING else ((rank, columns), (rows, rank))
 
 
-def _is_matrix(model: GGUFFile, name: str) -> bool:
-    return name in model.tensors and len(model.tensors[name].shape) == 2 and "conv1d" not in name
-
-
 def check_target(model: GGUFFile, name: str) -> None:
     """Refuse a tensor that cannot take a pair."""
-    if not _is_matrix(model, name):
-        close = get_close_matches(name, [one for one in model.tensors if _is_matrix(model, one)], 1)
+    if not model.is_matrix(name):
+        close = get_close_matches(name, [one for one in model.tensors if model.is_matrix(one)], 1)
         raise InputError(
             f"{model.path}: the target {name} is missing, or no matrix. Name a tensor such as "
             f"{close[0] if close else 'blk.0.ffn_up.weight'}, a kind such as ffn_up, or all."
         )
-    if name == EMBEDDING and HEAD not in model.tensors:
+    if name == EMBEDDING and (HEAD not in model.tensors or name in rotated_tensors(model)):
+        cause = "stored rotated" if HEAD in model.tensors else "also the output layer"
         raise InputError(
-            f"{model.path}: {EMBEDDING} is also the output layer here, and llama.cpp cannot apply "
-            "a pair to both. Choose other targets."
+            f"{model.path}: {EMBEDDING} is {cause} here, so llama.cpp cannot apply a pair to it. "
+            "Choose other targets."
         )
 
 
@@ -103,7 +101,7 @@ def choose_targets(model: GGUFFile, patterns: Sequence[str]) -> list[str]:
         glob = "blk.*" if pattern == "all" else pattern
         forms = [f"{block}{glob}{end}" for block in ("", "blk.*.") for end in ("", ".weight")]
         found = [name for name in usable if any(fnmatchcase(name, form) for form in forms)]
-        matrices = [name for name in found if _is_matrix(model, name)]
+        matrices = [name for name in found if model.is_matrix(name)]
         if model.architecture in ("qwen3", "qwen35"):
             matrices = [n for n in matrices if model.tensors[n].kind == Type.Q1_0] or matrices
         for name in matrices or [pattern]:
@@ -158,7 +156,7 @@ def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
     require(not activated, "adapter.alora limits it to certain tokens, which Nawah does not apply")
     pairs = {}
     for target in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in file.tensors):
-        require(_is_matrix(model, target) and target not in file.tensors, f"{target} has no place")
+        require(model.is_matrix(target) and target not in file.tensors, f"{target} has no place")
         check_target(model, target)
         halves = []
         for name in (f"{target}.lora_a", f"{target}.lora_b"):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import gguf
 import torch
 
-from nawah_lib.onebit.container import GGUFFile, open_gguf
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, open_gguf
+from nawah_lib.onebit.rotation import PREFIX, rotated_tensors
 from nawah_lib.runs.errors import InputError, warn
 
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3 divides each frequency by its own factor.
 
 # A block's tensors. A stand-in draws them in this order, so its weights depend on it.
@@ -65,7 +65,6 @@ _NEUTRAL = {
     "attention.causal": True,
     _EXTRA_BLOCKS: 0,
 }
-_ROTATED = "prism.hadamard."  # Weights that are stored for rotated activations, as in Bonsai 2
 _OWNERS = {*FAMILIES, "general", "tokenizer", "quantize", "split", "mradermacher", "nawah"}
 
 
@@ -78,7 +77,15 @@ class Slot(NamedTuple):
 
 def open_model(location: str | os.PathLike[str]) -> GGUFFile:
     """Map a model's file, given its path or its address on the Hub."""
-    file = open_gguf(location)
+    file = open_gguf(location, check_header)
+    keys = [key for key in file.metadata if not key.startswith(PREFIX)]
+    if foreign := [key for key in keys if key.split(".")[0] not in _OWNERS]:
+        warn(f"{file.path}: {foreign[0]} is ignored. A model that needs it will be wrong here.")
+    return file
+
+
+def check_header(file: GGUFFile) -> None:
+    """Refuse a model that would not be computed as it is meant. This reads no weights."""
     if file.metadata.get("general.type") == "adapter":
         raise InputError(f"{file.path}: an adapter, not a model. Name the model first.")
     if file.architecture not in FAMILIES:
@@ -87,13 +94,13 @@ def open_model(location: str | os.PathLike[str]) -> GGUFFile:
             f"Use a model of one of these: {', '.join(FAMILIES)}."
         )
     _refuse_unapplied_keys(file)
+    rotated_tensors(file)
     for leaf, default in [("block_count", None), ("context_length", None), (_EXTRA_BLOCKS, 0)]:
         key = f"{file.architecture}.{leaf}"
         if not isinstance(value := file.metadata.get(key, default), int):
             raise file.damaged(f"{key} is {value!r}")
     if not 0 < block_count(file) <= len(file.tensors):
         raise file.damaged(f"it states {block_count(file)} blocks for {len(file.tensors)} tensors")
-    return file
 
 
 def _refuse_unapplied_keys(file: GGUFFile) -> None:
@@ -101,13 +108,11 @@ def _refuse_unapplied_keys(file: GGUFFile) -> None:
     for key, value in file.metadata.items():
         owner, _, leaf = key.partition(".")
         applied = leaf in known or (leaf in _NEUTRAL and value == _NEUTRAL[leaf])
-        if key.startswith(_ROTATED) or (owner == file.architecture and not applied):
+        if owner == file.architecture and not applied:
             raise InputError(
                 f"{file.path}: its header has {key} = {str(value)[:60]}, which Nawah does not "
                 "apply, so it would compute another model. Use a file without that key."
             )
-    if foreign := [key for key in file.metadata if key.split(".")[0] not in _OWNERS]:
-        warn(f"{file.path}: {foreign[0]} is ignored. A model that needs it will be wrong here.")
 
 
 def block_count(file: GGUFFile) -> int:

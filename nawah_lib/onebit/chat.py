@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ from transformers import DynamicCache
 
 from nawah_lib.onebit.adapter import read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
+from nawah_lib.onebit.messages import LONGEST, read_messages
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.template import Turn
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.training.devices import choose_device
+from nawah_lib.training.devices import choose_device, is_out_of_memory
 
 _PREFILL = 512  # Tokens of a prompt in one pass
+_PIECE = 2**16  # Characters of a message that are counted at once
 
 
 class Chat:
@@ -75,14 +77,9 @@ class Chat:
     def stream(self, message: str) -> Iterator[str]:
         """Yield the reply to a message in whole characters. Once it ends, both join `turns`."""
         turns = [*self.turns, Turn("user", message)]
-        ids = self.vocabulary.encode_prompt(turns, self.chat_template)
-        if (room := self.context - len(ids)) <= 0:
-            raise InputError(
-                f"The conversation has {len(ids):,} tokens, and the model takes {self.context:,}. "
-                "Start a new one, or shorten the message."
-            )
+        ids = self._prompt(turns)
         decoder = DecodeStream(skip_special_tokens=True)
-        reply, limit = "", min(room, self.new_tokens)
+        reply, limit = "", min(self.context - len(ids), self.new_tokens)
         for count, token in enumerate(self.tokens(ids)):
             if token in self.vocabulary.stops:
                 break
@@ -95,20 +92,43 @@ class Chat:
         self.turns = [*turns, Turn("assistant", reply)]
 
     def converse(self, separate: bool = False) -> None:
-        """Answer each line of standard input: in one conversation, or if `separate` each alone."""
-        if terminal := sys.stdin.isatty():
-            with suppress(ImportError):
-                import readline  # noqa: F401  Gives `input` its editing keys and history.
-            print("Type /new for a new conversation, and Ctrl-D to end.", file=sys.stderr)
-        with suppress(EOFError):
-            while True:
-                message = input("> " if terminal else "").removeprefix("\ufeff").strip()
-                if separate or message == "/new":
-                    self.restart()
-                if message not in ("", "/new"):
-                    for piece in self.stream(message):
-                        print(piece, end="", flush=True)
-                    print(flush=True)
+        """Answer each message of standard input: in one conversation, or if `separate` each alone.
+
+        One that cannot be answered gets a warning and an empty line, and the rest go on.
+        """
+        refused = 0
+        for message in read_messages():
+            if separate or message is None:
+                self.restart()
+            if message is None:
+                continue
+            try:
+                for piece in self.stream(message):
+                    print(piece, end="", flush=True)
+            except InputError as error:
+                refused += 1
+                warn(f"No reply. {error}")
+            print(flush=True)
+        if refused and not sys.stdin.isatty():
+            raise InputError(f"{refused:,} of the messages got no reply; see the warnings.")
+
+    def _prompt(self, turns: list[Turn]) -> list[int]:
+        """Return the ids that ask for a reply, if they leave room for one."""
+        # A tokenizer needs a hundred times a text's size, so a huge one is first counted in pieces.
+        text = turns[-1].content
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        counts = accumulate(len(self.vocabulary.encode(piece, bos=False)) for piece in pieces)
+        if len(text) > LONGEST or any(count > 2 * self.context for count in counts):
+            raise InputError(
+                f"The message is far too long: the model takes {self.context:,} tokens. Shorten it."
+            )
+        ids = self.vocabulary.encode_prompt(turns, self.chat_template)
+        if len(ids) >= self.context:
+            raise InputError(
+                f"The conversation has {len(ids):,} tokens, and the model takes {self.context:,}. "
+                "Start a new one (/new), or shorten the message."
+            )
+        return ids
 
     def tokens(self, ids: list[int]) -> Iterator[int]:
         """Continue some ids without end, computing only what the cache does not hold."""
@@ -129,7 +149,16 @@ class Chat:
     def _advance(self, ids: list[int]) -> torch.Tensor:
         cached, self._cached = self._cached, []  # If the pass is interrupted, the cache is void.
         inputs = torch.tensor([ids], device=self.model.device)
-        out = self.model(inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
+        try:
+            out = self.model(inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._cache = None
+            raise InputError(
+                f"Out of memory on {self.model.device}, at {len(cached + ids):,} tokens. Start a "
+                "new conversation (/new), shorten the message, or choose another device."
+            ) from None
         self._cached = cached + ids
         return out.logits[0, -1].cpu()
 

@@ -8,9 +8,9 @@ import mmap
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,34 +18,36 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 import xxhash
-from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 from numpy.typing import NDArray
 
 from nawah_lib.onebit.hub import fetch, unconverted
+from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NUMBER, Kind, Ternary
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
 
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
+_DAMAGE = (struct.error, ArithmeticError, LookupError, TypeError, ValueError)
+_HEADER_BYTES = (1 << 20, 16 << 20, 64 << 20)  # To fetch in turn; 250,000 tokens take 11 MiB.
 
 
 class Layout(NamedTuple):
     """How a tensor is stored. Its shape is in NumPy's order: (out, in) for a matrix."""
 
-    kind: Type
+    kind: Kind
     shape: tuple[int, ...]
 
     @property
     def nbytes(self) -> int:
-        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
+        weights, size = BLOCK_SIZES[self.kind]
         return prod(self.shape) // weights * size
 
 
 class StoredTensor(NamedTuple):
     """A tensor in a file. `rows` is a read-only view of the map, (rows, bytes of a row)."""
 
-    kind: Type
+    kind: Kind
     shape: tuple[int, ...]
     rows: NDArray[np.uint8]
 
@@ -79,6 +81,10 @@ class GGUFFile:
             digest.update(self.tensors[name].rows.data)
         return digest.hexdigest()
 
+    def is_matrix(self, name: str) -> bool:
+        """Tell whether a name is that of a linear layer's or the embedding's weights."""
+        return name in self.tensors and len(self.tensors[name].shape) == 2 and "conv1d" not in name
+
     def damaged(self, cause: str) -> InputError:
         """Return the error for a file whose header or tensors make no sense."""
         return InputError(f"{self.path}: {cause}. Download or convert it again.")
@@ -87,7 +93,7 @@ class GGUFFile:
 class _Cursor:
     """Reads a header's values in turn. Reading past the end raises `struct.error`."""
 
-    def __init__(self, data: mmap.mmap, at: int) -> None:
+    def __init__(self, data: mmap.mmap | bytes, at: int) -> None:
         self.data, self.at = data, at
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
@@ -112,29 +118,69 @@ class _Cursor:
         return list(self.numbers(f"{count}{_SCALARS[kind]}"))
 
 
-def open_gguf(location: str | os.PathLike[str]) -> GGUFFile:
-    """Map a GGUF file read-only, by path or Hub address, and check that it is whole."""
-    path = fetch(location)
+Check = Callable[[GGUFFile], object]
+_Table = dict[str, tuple[Layout, int]]  # Each tensor's layout, and its first byte in the file
+
+
+def download(location: str | os.PathLike[str], check: Check | None = None) -> Path:
+    """Return a file's path. One on the Hub is downloaded only if its header passes `check`."""
+    return fetch(location, partial(_preview, check))
+
+
+def _preview(check: Check | None, name: Path, first_bytes: Callable[[int], bytes]) -> None:
+    """Refuse a file by its header alone. Its tensors have their types and shapes, but no rows."""
+    for size in _HEADER_BYTES:
+        data = first_bytes(size)
+        try:
+            metadata, table = _header(name, data)
+        except InputError:
+            raise
+        except _DAMAGE:
+            if len(data) < size:
+                return  # That was the whole file, which opening will refuse.
+            continue
+        empty = np.empty((0, 0), np.uint8)
+        tensors = {key: StoredTensor(*layout, empty) for key, (layout, _) in table.items()}
+        if check:
+            check(GGUFFile(name, metadata, tensors))
+        return
+
+
+def open_gguf(location: str | os.PathLike[str], check: Check | None = None) -> GGUFFile:
+    """Map a GGUF file read-only, by path or Hub address, if it is whole and passes `check`."""
+    path = download(location, check)
     if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
-        raise unconverted(str(path if path.is_dir() else path.absolute().parent))
+        folder = path if path.is_dir() else path.absolute().parent
+        raise unconverted(str(folder), [one.name for one in folder.glob("*")])
     try:
-        with path.open("rb") as file:
-            if file.read(8) not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
-                raise InputError(
-                    f"{path}: not a GGUF file of the little-endian version 2 or 3. "
-                    "Name the .gguf file itself, and not a link or a Git LFS pointer."
-                )
-            return _read(path, _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 8))
+        with path.open("rb") as source:
+            mappable = source.read(1)
+            data = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) if mappable else b""
+        metadata, table = _header(path, data)
+        tensors = {}
+        for name, (layout, start) in _with_older_blocks(table, len(data)).items():
+            stored = np.frombuffer(data, np.uint8, layout.nbytes, start)
+            tensors[name] = StoredTensor(*layout, stored.reshape(prod(layout.shape[:-1]), -1))
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    except (struct.error, ArithmeticError, LookupError, TypeError, ValueError):
+    except _DAMAGE:
         raise InputError(f"{path}: truncated or damaged. Download or copy it again.") from None
+    file = GGUFFile(path, metadata, tensors)
+    if check:
+        check(file)
+    return file
 
 
-def _read(path: Path, cursor: _Cursor) -> GGUFFile:
-    """Read the header. NumPy refuses a tensor that ends beyond the file."""
+def _header(path: Path, data: mmap.mmap | bytes) -> tuple[dict[str, Any], _Table]:
+    """Read the metadata and the table of tensors."""
+    if data[:8] not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
+        raise InputError(
+            f"{path}: not a GGUF file of the little-endian version 2 or 3. "
+            "Name the .gguf file itself, and not a link or a Git LFS pointer."
+        )
+    cursor = _Cursor(data, 8)
     tensor_count, value_count = cursor.numbers("QQ")
     metadata = {cursor.text(): cursor.value() for _ in range(value_count)}
     if metadata.get("split.count", 1) not in (0, 1):
@@ -143,21 +189,42 @@ def _read(path: Path, cursor: _Cursor) -> GGUFFile:
     for _ in range(tensor_count):
         name, (axes,) = cursor.text(), cursor.numbers("I")
         *sizes, number, offset = cursor.numbers(f"{axes}QIQ")
-        if number not in gguf.GGML_QUANT_SIZES or Type(number).name in _NOT_WEIGHTS:
+        if (kind := BY_NUMBER.get(number)) is None:
             raise InputError(
-                f"{path}: tensor {name} has an unknown tensor type, {number}. Use a file of Q1_0, "
-                "float, Q8_0 or K-quant tensors; PrismML's PQ2_0 and PTQ1_0 are not read."
+                f"{path}: tensor {name} has an unknown tensor type, {number}. "
+                "Use a file of Q1_0, Q2_0, float, Q8_0 or K-quant tensors."
             )
-        block = gguf.GGML_QUANT_SIZES[number][0]
+        block = BLOCK_SIZES[kind][0]
         if name in table or offset % 4 or axes > 4 or not all(sizes) or sizes[0] % block:
             raise struct.error
-        table[name] = Layout(Type(number), tuple(reversed(sizes))), offset
+        table[name] = Layout(kind, tuple(reversed(sizes))), offset
     start = cursor.at + -cursor.at % metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    tensors = {}
-    for name, (layout, offset) in table.items():
-        stored = np.frombuffer(cursor.data, np.uint8, layout.nbytes, start + offset)
-        tensors[name] = StoredTensor(*layout, stored.reshape(prod(layout.shape[:-1]), -1))
-    return GGUFFile(path, metadata, tensors)
+    return metadata, {name: (layout, start + offset) for name, (layout, offset) in table.items()}
+
+
+def _with_older_blocks(table: _Table, size: int) -> _Table:
+    """Return a table whose tensors fit side by side in a file of a size.
+
+    PrismML's first ternary files give Q2_0's number to what is now PQ2_0. Only the room that each
+    tensor has tells them apart: 34 bytes for 128 weights, and not 36.
+    """
+    names = sorted(table, key=lambda name: table[name][1])
+    ends = [*(table[name][1] for name in names), size][1:]
+    room = {name: end - table[name][1] for name, end in zip(names, ends, strict=True)}
+    short = [name for name in names if table[name][0].nbytes > room[name]]
+    # A truncated file leaves only its last tensor short of room.
+    if short not in ([], names[-1:]):
+        table = {
+            name: (
+                Layout(Ternary.PQ2_0, layout.shape) if layout.kind == Ternary.Q2_0 else layout,
+                at,
+            )
+            for name, (layout, at) in table.items()
+        }
+    for name, (layout, _) in table.items():
+        if layout.nbytes > room[name] or layout.shape[-1] % BLOCK_SIZES[layout.kind][0]:
+            raise struct.error
+    return table
 
 
 def write_gguf(
@@ -167,15 +234,16 @@ def write_gguf(
     contents: Iterable[NDArray[Any]],
 ) -> None:
     """Write a file atomically. `contents` gives each tensor's stored bytes, in turn."""
-    with atomic_path(path) as partial:
-        writer = gguf.GGUFWriter(partial, metadata["general.architecture"])
+    with atomic_path(path) as aside:
+        writer = gguf.GGUFWriter(aside, metadata["general.architecture"])
         for key, value in metadata.items():
             if key != "general.architecture":
                 # llama.cpp wants counts unsigned, where gguf would choose int32.
                 kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
                 writer.add_key_value(key, value, kind)
         for name, layout in layouts.items():
-            writer.add_tensor_info(name, layout.shape, np.dtype("f4"), layout.nbytes, layout.kind)
+            number: Any = layout.kind  # gguf only writes it, so it need not know the type.
+            writer.add_tensor_info(name, layout.shape, np.dtype("f4"), layout.nbytes, number)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -183,7 +251,7 @@ def write_gguf(
         finally:
             writer.close()
         # gguf's own way to write a tensor loses the cause of a failure, such as a full disk.
-        with partial.open("ab") as file:
+        with aside.open("ab") as file:
             for content in contents:
                 file.write(bytes(-file.tell() % writer.data_alignment))
                 file.write(np.ascontiguousarray(content).data)

@@ -15,13 +15,16 @@ from gguf import LlamaFileType, TokenType
 from numpy.typing import NDArray
 
 from nawah_lib.onebit import CONVERTED_TYPES, architecture, q1
-from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS
-from nawah_lib.onebit.container import GGUFFile, Layout, write_gguf
+from nawah_lib.onebit.architecture import ROPE_FACTORS
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout, write_gguf
+from nawah_lib.onebit.hub import unconverted
+from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NAME, Kind, Ternary
 from nawah_lib.onebit.publish import check_output, publishing_gguf
 from nawah_lib.onebit.vocabulary import END_TOKENS_KEY, split_rule
 from nawah_lib.runs.errors import InputError
 
 _ELSEWHERE = "Convert it with llama.cpp's convert_hf_to_gguf.py."
+_MOSTLY_Q2_0 = 41  # The general.file_type, which gguf does not know
 
 
 def convert_model(
@@ -38,12 +41,14 @@ def convert_model(
     """
     if kind.upper() not in CONVERTED_TYPES:
         raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
-    target, wanted = Path(path), Type[kind.upper()]
+    target, wanted = Path(path), BY_NAME[kind.upper()]
     check_output(target, "model", force)  # Before a download
     config, generation, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
     header = _header(config, model) | _vocabulary(tokenizer, config, model)
     header |= _end_tokens(generation, tokenizer, config)
-    header["general.file_type"] = int(LlamaFileType[f"MOSTLY_{wanted.name}"])
+    header["general.file_type"] = int(
+        _MOSTLY_Q2_0 if wanted == Ternary.Q2_0 else LlamaFileType[f"MOSTLY_{wanted.name}"]
+    )
     ours = architecture.skeleton(header)
     slots = architecture.slots(ours, config.model_type)
     optional = architecture.optional_slots(ours, config.model_type)
@@ -75,8 +80,7 @@ def convert_model(
                     f"{model}: {slot.parameter} has a NaN, or a weight too large for {own.name}. "
                     "Try the type BF16, or download the model again."
                 )
-            array = weights.numpy()
-            yield q1.quantise(array) if own == Type.Q1_0 else gguf.quantize(array, own)
+            yield q1.quantise(weights.numpy(), own)
         if factors is not None:
             yield factors
 
@@ -94,6 +98,8 @@ def _open(model: str) -> tuple[Any, Any, Any, dict[str, Any], Path]:
 
     optional = partial(cached_file, model, _raise_exceptions_for_missing_entries=False)
     try:
+        if optional("adapter_config.json") and not optional("config.json"):
+            raise unconverted(model, ["adapter_config.json"])
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         if config.model_type not in ("llama", "qwen2", "qwen3"):
             raise ValueError(f"its model_type is {config.model_type!r}")
@@ -104,6 +110,8 @@ def _open(model: str) -> tuple[Any, Any, Any, dict[str, Any], Path]:
         names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
         paths = [str(cached_file(model, name)) for name in set(names) or ["model.safetensors"]]
         files: list[Any] = [safe_open(path, "pt") for path in paths]
+    except InputError:
+        raise
     except Exception as error:  # transformers, the Hub's client and safetensors raise many kinds.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -191,9 +199,9 @@ def _vocabulary(tokenizer: Any, config: Any, model: object) -> dict[str, Any]:
     return {f"tokenizer.{key}": value for key, value in values.items() if value is not None}
 
 
-def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+def _type_of(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
     if len(shape) == 1:
         return Type.F32
     own = [] if name in (EMBEDDING, HEAD) and wanted not in q1.FLOAT_TYPES else [wanted]
     kinds = (*own, Type.Q8_0, Type.F16)
-    return next(kind for kind in kinds if not shape[1] % gguf.GGML_QUANT_SIZES[kind][0])
+    return next(kind for kind in kinds if not shape[1] % BLOCK_SIZES[kind][0])

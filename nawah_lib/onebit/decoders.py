@@ -2,8 +2,8 @@
 
 Each type has one decoder, which emits LLVM's generic vectors of 32 weights. Two loops use it: one
 writes a tile of weights for torch to multiply, and one multiplies a few tokens as it decodes, so
-that generation reads each packed byte once and writes no weight at all. `gguf.quants` describes
-the layouts. Nothing here checks bounds.
+that generation reads each packed byte once and writes no weight at all. `gguf.quants` and
+`kinds` describe the layouts. Nothing here checks bounds.
 """
 
 import platform
@@ -15,13 +15,13 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from llvmlite import binding, ir
 from numba import extending, njit, prange, types
 from numba.core import cgutils
 
 from nawah_lib.onebit.kernel import share_threads
+from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NUMBER, PTQ1_BYTES, PTQ1_POWERS, Kind, Ternary
 from nawah_lib.runs.compiled import element_pointer, prefetch
 
 RUN = 32  # Weights in a vector
@@ -94,6 +94,24 @@ def _q1(block: _Block) -> Iterator[Any]:
         yield emit.select(emit.icmp_signed("<", signs, signs.type(0)), scale, emit.fneg(scale))
 
 
+def _q2(block: _Block, runs: int) -> Iterator[Any]:
+    """Q2_0 and PQ2_0."""
+    for run in range(runs):
+        codes = block.spread(*(block.read(2 + 8 * run + at, _INT) for at in (0, 4)))
+        levels = block.bits(codes, [2 * lane % RUN for lane in range(RUN)], 2)
+        yield block.weights(levels, block.half(0), centre=1)
+
+
+def _ptq1(block: _Block) -> Iterator[Any]:
+    emit, stored = block.emit, block.read(0, _BYTE, 26)
+    for first in range(0, len(PTQ1_BYTES), RUN):
+        picked = block.pick(stored, stored, list(PTQ1_BYTES[first : first + RUN]))
+        fractions = emit.mul(picked, picked.type(list(PTQ1_POWERS[first : first + RUN])))
+        wide = emit.zext(fractions, ir.VectorType(_INT, RUN))
+        levels = emit.lshr(emit.mul(wide, wide.type(3)), wide.type(8))
+        yield block.weights(levels, block.half(26), centre=1)
+
+
 def _q8(block: _Block) -> Iterator[Any]:
     levels = block.emit.sext(block.read(2, _BYTE, RUN), ir.VectorType(_INT, RUN))
     yield block.weights(levels, block.half(0))
@@ -144,11 +162,14 @@ def _q6_k(block: _Block) -> Iterator[Any]:
         yield block.weights(block.emit.or_(low, high), *scales, centre=32)
 
 
-DECODERS: dict[Type, Callable[[_Block], Iterator[Any]]] = {
+DECODERS: dict[Kind, Callable[[_Block], Iterator[Any]]] = {
     Type.F32: _f32,
     Type.F16: _f16,
     Type.BF16: _bf16,
     Type.Q1_0: _q1,
+    Ternary.Q2_0: partial(_q2, runs=2),
+    Ternary.PQ2_0: partial(_q2, runs=4),
+    Ternary.PTQ1_0: _ptq1,
     Type.Q8_0: _q8,
     Type.Q4_0: partial(_nibbles, bits=4, has_offset=False),
     Type.Q4_1: partial(_nibbles, bits=4, has_offset=True),
@@ -161,9 +182,9 @@ DECODERS: dict[Type, Callable[[_Block], Iterator[Any]]] = {
 
 
 @cache
-def _block_size(kind: Type) -> tuple[int, int]:
+def _block_size(kind: Kind) -> tuple[int, int]:
     """Return a block's weights and bytes. Floats count in blocks of one run."""
-    weights, size = GGML_QUANT_SIZES[kind]
+    weights, size = BLOCK_SIZES[kind]
     return (RUN, RUN * size) if weights == 1 else (weights, size)
 
 
@@ -172,7 +193,7 @@ def _runs(context: Any, builder: Any, signature: Any, args: Any) -> Iterator[tup
 
     The arguments are (packed, a byte in it, floats, an index in them, blocks, the type).
     """
-    kind = Type(signature.args[5].literal_value)
+    kind = BY_NUMBER[signature.args[5].literal_value]
     weights, size = _block_size(kind)
     row = element_pointer(context, builder, signature, args, _BYTE)
     floats = context.make_array(signature.args[2])(context, builder, args[2]).data
@@ -225,7 +246,7 @@ def _dot_row(_: Any, packed: Any, byte: Any, given: Any, index: Any, blocks: Any
 
 
 @cache
-def _loops(kind: Type) -> tuple[Any, Any]:
+def _loops(kind: Kind) -> tuple[Any, Any]:
     # numba's cache tells closures apart by these numbers, and the intrinsics see them as constants.
     number, size = int(kind), _block_size(kind)[1]
 
@@ -258,18 +279,18 @@ def _converts_halves() -> bool:
 
 
 @cache
-def can_decode(kind: Type, columns: int) -> bool:
+def can_decode(kind: Kind, columns: int) -> bool:
     """Tell whether the functions below take rows of this type and length, on this processor."""
     return kind in DECODERS and not columns % RUN and _converts_halves()
 
 
-def _check(packed: torch.Tensor, kind: Type, columns: int) -> None:
+def _check(packed: torch.Tensor, kind: Kind, columns: int) -> None:
     weights, size = _block_size(kind)
     if packed.shape[1] * weights != columns * size or columns % weights:
         raise ValueError(f"Rows of {packed.shape[1]} bytes of {kind.name} are not {columns} long.")
 
 
-def decode_into(out: torch.Tensor, packed: torch.Tensor, kind: Type) -> torch.Tensor:
+def decode_into(out: torch.Tensor, packed: torch.Tensor, kind: Kind) -> torch.Tensor:
     """Fill the first rows of a contiguous float32 or bfloat16 matrix, and return those."""
     out = out.narrow(0, 0, len(packed))
     _check(packed, kind, out.shape[1])
@@ -285,7 +306,7 @@ def _share_threads_once(_thread: int, _wanted: int) -> None:
     share_threads()
 
 
-def multiply_few(values: torch.Tensor, packed: torch.Tensor, kind: Type) -> torch.Tensor:
+def multiply_few(values: torch.Tensor, packed: torch.Tensor, kind: Kind) -> torch.Tensor:
     """Return `values @ W.T` in float32. Each token decodes W anew, so this suits only a few."""
     *lead, columns = values.shape
     _check(packed, kind, columns)

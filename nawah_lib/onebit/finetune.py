@@ -74,7 +74,7 @@ class FinetuneJob(Job):
         hidden = self.decoder(batch["ids"]).last_hidden_state.flatten(0, 1)[batch["places"]]
         rows = block_rows(self.head.shape[0], self.device)
         if self.head.lora_a is None:
-            if self.device.type == "cpu" and not self.head.uses_sign_tables:
+            if self.device.type == "cpu" and not self.head.uses_tables:
                 rows *= 4  # Each block decodes the whole head again.
             return frozen_head_cross_entropy(hidden, self.head, batch["labels"], rows) / batch["of"]
         blocks = zip(hidden.split(rows), batch["labels"].split(rows), strict=True)

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import resolve
 
 _BARE = r"(\w[\w.-]*)/\w[\w.-]*(?<!\.gguf)([@/:].*)?"
+_PREFERRED = ("Q1_0", "Q2_0", "PQ2_0")  # The types that the kernel multiplies
+Preview = Callable[[Path, Callable[[int], bytes]], None]
 
 
 def locate(location: str | os.PathLike[str], absolute: Callable[[Any], str] = resolve) -> str:
@@ -25,12 +28,13 @@ def locate(location: str | os.PathLike[str], absolute: Callable[[Any], str] = re
     )
 
 
-def fetch(location: str | os.PathLike[str]) -> Path:
+def fetch(location: str | os.PathLike[str], preview: Preview | None = None) -> Path:
     """Return a local path as it is, or download an address into the Hub's cache.
 
     An address is `hf://owner/repository[@revision]/file.gguf`, or the file's web address. Without
-    a file, the repository's only GGUF file or else its only Q1_0 one is meant; `:TEXT` in place of
-    the file picks by a part of the name.
+    a file, the repository's only GGUF file is meant, or else its Q1_0, Q2_0 or PQ2_0 one; `:TEXT`
+    in place of the file picks by a part of the name. Before a download, `preview` gets the file's
+    name and a function that fetches so many of its first bytes.
     """
     address = redact(locate(location, os.fspath))
     if not is_remote(address):
@@ -49,6 +53,10 @@ def fetch(location: str | os.PathLike[str]) -> Path:
             warn(f"{address}: the Hub is offline, so {name} was chosen among the cached files.")
         elif not name.endswith(".gguf"):
             name = _choose(address, client.list_repo_files(**where), name)
+        known = hub.is_offline_mode() or hub.try_to_load_from_cache(filename=name, **where)
+        if preview and not known:
+            url = hub.hf_hub_url(filename=name, endpoint=client.endpoint, **where)
+            preview(Path(uri.id, name), partial(_first_bytes, url))
         return Path(client.hf_hub_download(filename=name, **where))
     except InputError:
         raise
@@ -60,13 +68,24 @@ def fetch(location: str | os.PathLike[str]) -> Path:
         ) from error
 
 
+def _first_bytes(url: str, size: int) -> bytes:
+    from huggingface_hub import get_session, utils
+
+    headers = utils.build_hf_headers(headers={"Range": f"bytes=0-{size - 1}"})
+    with get_session().stream("GET", url, headers=headers, timeout=60) as response:
+        utils.hf_raise_for_status(response)
+        return next(response.iter_bytes(size), b"")  # A mirror may ignore the range.
+
+
 def _choose(address: str, files: list[str], part: str) -> str:
     every = [name for name in files if name.endswith(".gguf")]
     if not every and any(name.endswith(".safetensors") for name in files):
-        raise unconverted(address.removeprefix("hf://"))
+        raise unconverted(address.removeprefix("hf://"), files)
     matching = [name for name in every if part.lower() in name.lower()]
-    if len(matching) > 1:  # The ternary TQ1_0 and PTQ1_0 are other types.
-        matching = [name for name in matching if re.search(r"(?i)(?<![a-z])q1_0", name)]
+    for kind in _PREFERRED:  # TQ1_0 and PTQ1_0 are other types than Q1_0.
+        if named := [name for name in matching if re.search(f"(?i)(?<![a-z]){kind}", name)]:
+            matching = named
+            break
     if len(matching) != 1:
         raise InputError(
             f"{address}: name one GGUF file after the repository. "
@@ -75,8 +94,15 @@ def _choose(address: str, files: list[str], part: str) -> str:
     return matching[0]
 
 
-def unconverted(model: str) -> InputError:
-    """Return the error for a safetensors model, with the command that converts it."""
+def unconverted(model: str, files: list[str]) -> InputError:
+    """Return the error for a folder of safetensors, with the command that converts it."""
+    if "adapter_config.json" in files:
+        command = shlex.join(["python", "convert_lora_to_gguf.py", model, "--outfile", "lora.gguf"])
+        return InputError(
+            f"{model}: a PEFT adapter, not a GGUF file. In llama.cpp's source, run `{command} "
+            "--base BASE` on its local folder, where BASE is the folder of its base model. Then "
+            "name lora.gguf as the adapter, beside a GGUF file of that base."
+        )
     command = shlex.join(["nawah", "convert", model, "-o", f"{Path(model).name}.gguf"])
     return InputError(
         f"{model}: a safetensors model, not a GGUF file. Run `{command}`, and name that file."

@@ -1,9 +1,14 @@
-"""Multiply by a Q1_0 matrix on the CPU, straight from its packed bytes, with vector intrinsics.
+"""Multiply by a 1-bit or ternary matrix on the CPU, straight from its packed bytes.
 
-Four weights of a block can only be one of 16 sign patterns. So the kernel expands a tile of 64
-inputs into the 16 signed sums of each four, for 16 tokens at once, and then every 4 bits of the
+Four weights of a Q1_0 block can only be one of 16 sign patterns. So the kernel expands a tile of
+64 inputs into the 16 signed sums of each four, for 16 tokens at once, and then every 4 bits of the
 matrix pick a finished sum: one addition does the work of four multiply-adds, in full float32.
-The backward pass does the same down the columns, after transposing 64 x 64 bits.
+The backward pass does the same down the columns, after transposing a square of codes.
+
+Three ternary weights have 27 patterns, so there a tile has 32 inputs and every 6 bits pick a sum.
+In float32 that would hardly beat a dense product, so those tables hold 16-bit integers, for 32
+tokens at once. Each token's 32 inputs are scaled so that their magnitudes add up to just under
+2^15, and no sum can overflow. That rounds a product about as float16 would, and less than bfloat16.
 
 Each output is summed in one fixed order, so results do not depend on the number of threads.
 
@@ -12,28 +17,35 @@ a short array in registers. The intrinsics emit LLVM's generic vectors, which it
 AVX-512, AVX2, SSE or NEON, whichever the machine has. Nothing here checks bounds.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from llvmlite import ir
 from numba import njit, prange, types
 from numba.extending import models, register_model
+from numpy.typing import NDArray
 
-from nawah_lib.onebit.q1 import BLOCK, BLOCK_BYTES
+from nawah_lib.onebit.kinds import BLOCK_SIZES, Kind
+from nawah_lib.onebit.q1 import CODE_BITS
 from nawah_lib.runs.compiled import element_pointer, intrinsic, prefetch_to_l2
 
 LANES = 16
-WORD = 64  # Signs in a machine word. Their tables take 16 KiB, half of a small L1 cache.
+WORD = 64  # Bits in a machine word. Their tables take 16 or 18 KiB, half of a small L1 cache.
+TRIT_STRIDE = 45  # From one ternary table to the next, which spreads them evenly over the cache
 ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in L2.
-GROUP_TILE = 8  # Groups of tokens that share one transposed tile of bits
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+TEAM_TILE = 8  # Teams of tokens that share one transposed tile of codes
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_FIXED_SUM = 32_700  # This leaves room for 32 roundings below 2^15.
 
 
 class _Vector(types.Type):
-    """`LANES` float32 values."""
+    """`LANES` float32 values, or in the same bits as many pairs of 16-bit integers."""
 
 
 @register_model(_Vector)
@@ -82,39 +94,82 @@ def splat(_: Any, value: Any) -> Any:
     return _vector(types.float32), emit
 
 
-def _lanewise(instruction: str) -> Any:
-    def typed(_: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(*args, flags=["contract"])
+def _lanewise(operation: Callable[..., Any]) -> Any:
+    """Return an intrinsic on two vectors, given what emits it from a builder and both."""
 
-        return _vector(left, right), emit
+    def typed(_: Any, left: Any, right: Any) -> Any:
+        return _vector(left, right), lambda context, builder, _, args: operation(builder, *args)
 
     return intrinsic(typed)
 
 
-add, subtract, multiply = _lanewise("fadd"), _lanewise("fsub"), _lanewise("fmul")
+def _on_floats(instruction: str) -> Callable[..., Any]:
+    return lambda builder, *both: getattr(builder, instruction)(*both, flags=["contract"])
 
 
-@intrinsic
-def sum_entries(_: Any, tables: Any, word: Any) -> Any:
-    """Sum one vector from each of 16 tables of 16: the one that each 4 bits of `word` name."""
+def _on_pairs(instruction: str) -> Callable[..., Any]:
+    def emit(builder: Any, *both: Any) -> Any:
+        result = getattr(builder, instruction)(*(builder.bitcast(one, _PAIRS) for one in both))
+        return builder.bitcast(result, _FLOATS)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        number = ir.IntType(64)
-        terms = []
-        for table in range(16):
-            entry = builder.and_(builder.lshr(args[1], number(4 * table)), number(15))
-            index = builder.mul(builder.add(entry, number(16 * table)), number(LANES))
-            pointer = element_pointer(context, builder, signature, [args[0], index], _FLOATS)
-            terms.append(builder.load(pointer, typ=_FLOATS, align=4))
-        # Four short chains of additions keep the adders busy where one long one would wait.
-        sums = terms[:4]
-        for place, term in enumerate(terms[4:]):
-            sums[place % 4] = builder.fadd(sums[place % 4], term)
-        return builder.fadd(builder.fadd(*sums[:2]), builder.fadd(*sums[2:]))
+    return emit
 
-    return _vector(tables, types.int64), emit
 
+def _add_magnitude(builder: Any, total: Any, value: Any) -> Any:
+    unsigned = builder.and_(builder.bitcast(value, _INTS), _INTS(2**31 - 1))
+    return builder.fadd(total, builder.bitcast(unsigned, _FLOATS))
+
+
+def _round_to_pairs(builder: Any, *both: Any) -> Any:
+    # Adding this much leaves a float's nearest integer in its lowest bits.
+    moved = (builder.fadd(one, _FLOATS(1.5 * 2**23), flags=["contract"]) for one in both)
+    low, high = (builder.bitcast(one, _INTS) for one in moved)
+    pairs = builder.or_(builder.and_(low, _INTS(0xFFFF)), builder.shl(high, _INTS(16)))
+    return builder.bitcast(pairs, _FLOATS)
+
+
+def _half_times(shift: int) -> Callable[..., Any]:
+    """Multiply by floats that half of each pair which a shift brings to the top."""
+
+    def emit(builder: Any, pairs: Any, factor: Any) -> Any:
+        half = builder.ashr(builder.shl(builder.bitcast(pairs, _INTS), _INTS(shift)), _INTS(16))
+        return builder.fmul(builder.sitofp(half, _FLOATS), factor, flags=["contract"])
+
+    return emit
+
+
+add, subtract, multiply, divide = map(_lanewise, map(_on_floats, ("fadd", "fsub", "fmul", "fdiv")))
+add_pairs, subtract_pairs = _lanewise(_on_pairs("add")), _lanewise(_on_pairs("sub"))
+add_magnitude, round_to_pairs = _lanewise(_add_magnitude), _lanewise(_round_to_pairs)
+low_times, high_times = _lanewise(_half_times(16)), _lanewise(_half_times(0))
+
+
+def _summing(bits: int, stride: int, plus: Callable[..., Any]) -> Any:
+    """Return an intrinsic that sums a vector of each table: the one that `bits` of a word name."""
+
+    def typed(_: Any, tables: Any, word: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            number = ir.IntType(64)
+            terms = []
+            for table, first in enumerate(range(0, WORD, bits)):
+                entry = builder.and_(builder.lshr(args[1], number(first)), number(2**bits - 1))
+                index = builder.mul(builder.add(entry, number(stride * table)), number(LANES))
+                pointer = element_pointer(context, builder, signature, [args[0], index], _FLOATS)
+                terms.append(builder.load(pointer, typ=_FLOATS, align=4))
+            # Four short chains of additions keep the adders busy where one long one would wait.
+            sums = terms[:4]
+            for place, term in enumerate(terms[4:]):
+                sums[place % 4] = plus(builder, sums[place % 4], term)
+            return plus(builder, plus(builder, *sums[:2]), plus(builder, *sums[2:]))
+
+        return _vector(tables, types.int64), emit
+
+    return intrinsic(typed)
+
+
+sum_signs = _summing(4, 16, _on_floats("fadd"))
+sum_trits = _summing(6, TRIT_STRIDE, _on_pairs("add"))
+_TABLE_FLOATS = (10 * TRIT_STRIDE + 64) * LANES
 
 _compiled: Any = njit(cache=True, error_model="numpy", no_cpython_wrapper=True)  # type: ignore[call-overload]
 _threaded = njit(cache=True, error_model="numpy", parallel=True)
@@ -129,7 +184,7 @@ def _aligned(size: int) -> Any:
 
 
 @_compiled
-def _fill_tables(tables: Any, lanes: Any, start: int, scales: Any) -> None:
+def _fill_signs(tables: Any, lanes: Any, start: int, scales: Any) -> None:
     """Tabulate the signed sums of each four of the 64 scaled vectors from `lanes[start]` on."""
     for table in range(16):
         at = start + 4 * table * LANES
@@ -141,6 +196,49 @@ def _fill_tables(tables: Any, lanes: Any, start: int, scales: Any) -> None:
         high = (subtract(subtract(splat(0), c), d), subtract(c, d), subtract(d, c), add(c, d))
         for entry in range(16):
             store(tables, (16 * table + entry) * LANES, add(low[entry & 3], high[entry >> 2]))
+
+
+@_compiled
+def _fill_trits(tables: Any, lanes: Any, start: int, gap: int, scales: Any) -> Any:
+    """Tabulate the ternary sums of each three of 32 scaled vectors, for two groups a `gap` apart.
+
+    Return what an integer's 1 stands for, in each token of either group.
+    """
+    zero, least, most = splat(0), splat(1e-30), splat(_FIXED_SUM)
+    low_sum, high_sum = least, least
+    for index in range(32):
+        at, scale = start + index * LANES, splat(scales[index])
+        low_sum = add_magnitude(low_sum, multiply(load(lanes, at), scale))
+        high_sum = add_magnitude(high_sum, multiply(load(lanes, at + gap), scale))
+    low_gain, high_gain = divide(most, low_sum), divide(most, high_sum)
+
+    def rounded(index: int) -> Any:
+        at, scale = start + index * LANES, splat(scales[index])
+        low, high = multiply(load(lanes, at), scale), multiply(load(lanes, at + gap), scale)
+        return round_to_pairs(multiply(low, low_gain), multiply(high, high_gain))
+
+    def fill_nine(to: int, a: Any, b: Any, c: Any) -> None:
+        for middle in (subtract_pairs(c, b), c, add_pairs(c, b)):
+            store(tables, to, subtract_pairs(middle, a))
+            store(tables, to + LANES, middle)
+            store(tables, to + 2 * LANES, add_pairs(middle, a))
+            to += 4 * LANES
+
+    for table in range(10):
+        a, b, c = rounded(3 * table), rounded(3 * table + 1), rounded(3 * table + 2)
+        fill_nine(table * TRIT_STRIDE * LANES, a, b, subtract_pairs(zero, c))
+        fill_nine((table * TRIT_STRIDE + 16) * LANES, a, b, zero)
+        fill_nine((table * TRIT_STRIDE + 32) * LANES, a, b, c)
+    fill_nine(10 * TRIT_STRIDE * LANES, rounded(30), rounded(31), zero)
+    return divide(low_sum, most), divide(high_sum, most)
+
+
+@_compiled
+def _add_to_both(sums: Any, at: int, gap: int, pairs: Any, low_unit: Any, high_unit: Any) -> None:
+    low = add(load(sums, at), low_times(pairs, low_unit))
+    high = add(load(sums, at + gap), high_times(pairs, high_unit))
+    store(sums, at, low)
+    store(sums, at + gap, high)
 
 
 @_compiled
@@ -169,88 +267,113 @@ def _from_lanes(sums: Any, start: int, out: Any, group: int, first: int, count: 
 
 
 @_compiled
-def _transpose_bits(words: Any) -> None:
-    """Transpose each 64 x 64 square of bits, by swapping ever smaller corners."""
-    step, mask = 32, 0xFFFFFFFF
-    while step:
-        for pair in range(WORD):
+def _transpose_codes(words: Any, bits: int) -> None:
+    """Transpose each square of codes that is a word wide, by swapping ever smaller corners."""
+    shift, mask = 32, 0xFFFFFFFF
+    while shift >= bits:
+        step = shift >> (bits - 1)
+        for pair in range(len(words) // 2):
             upper = np.uint64(pair + (pair & -step))
             lower = upper + np.uint64(step)
-            differ = ((words[upper] >> step) ^ words[lower]) & mask
-            words[upper] ^= differ << step
+            differ = ((words[upper] >> shift) ^ words[lower]) & mask
+            words[upper] ^= differ << shift
             words[lower] ^= differ
-        step >>= 1
-        mask ^= mask << step
+        shift >>= 1
+        mask ^= mask << shift
 
 
 @_compiled
-def _forward_tile(
-    packed: Any, halves: Any, lanes: Any, out: Any, group: int, first: int, count: int
-) -> None:
-    stride = packed.shape[1]
-    words = stride // BLOCK_BYTES * 2
-    tables, sums, ones = _aligned(256 * LANES), _aligned(count * LANES), _aligned(WORD)
+def _forward_tile(matrix: Any, lanes: Any, out: Any, team: int, first: int, count: int) -> None:
+    """Multiply `count` rows by a team: the `bits` groups of tokens that share their tables."""
+    packed, halves, bits, block_bytes = matrix
+    stride, span, words = packed.shape[1], WORD // bits, block_bytes // 8
+    width = stride // block_bytes * words * span
+    tables, sums, ones = _aligned(_TABLE_FLOATS), _aligned(bits * count * LANES), _aligned(WORD)
     for index in range(WORD):
         ones[index] = 1
-    for row in range(count):
+    for row in range(bits * count):
         store(sums, row * LANES, splat(0))
-    for word in range(words):
-        _fill_tables(tables, lanes, (group * words + word) * WORD * LANES, ones)
-        for row in range(count):
-            block = (first + row) * stride + (word >> 1) * BLOCK_BYTES
-            scale = splat(halves[load_word(packed, block) & 0xFFFF])
-            total = sum_entries(tables, load_word(packed, block + 2 + 8 * (word & 1)))
-            store(sums, row * LANES, add(load(sums, row * LANES), multiply(scale, total)))
-    _from_lanes(sums, 0, out, group, first, count)
+    for word in range(width // span):
+        start = (team * bits * width + word * span) * LANES
+        top, inside = first * stride + word // words * block_bytes, 2 + 8 * (word % words)
+        if bits == 1:
+            _fill_signs(tables, lanes, start, ones)
+            for row in range(count):
+                scale = splat(halves[load_word(packed, top + row * stride) & 0xFFFF])
+                total = sum_signs(tables, load_word(packed, top + row * stride + inside))
+                store(sums, row * LANES, add(load(sums, row * LANES), multiply(scale, total)))
+        else:
+            low, high = _fill_trits(tables, lanes, start, width * LANES, ones)
+            for row in range(count):
+                scale = splat(halves[load_word(packed, top + row * stride) & 0xFFFF])
+                total = sum_trits(tables, load_word(packed, top + row * stride + inside))
+                units = multiply(low, scale), multiply(high, scale)
+                _add_to_both(sums, row * LANES, count * LANES, total, *units)
+    for group in range(bits):
+        _from_lanes(sums, group * count * LANES, out, team * bits + group, first, count)
 
 
 @_compiled
-def _backward_tile(
-    packed: Any, halves: Any, lanes: Any, out: Any, block: int, first: int, count: int
-) -> None:
-    rows, stride = packed.shape
-    width = -(-rows // WORD) * WORD
-    tables, sums, scales = _aligned(256 * LANES), _aligned(count * BLOCK * LANES), _aligned(WORD)
-    words = np.empty(BLOCK, np.int64)
-    for column in range(count * BLOCK):
+def _backward_tile(matrix: Any, lanes: Any, out: Any, block: int, first: int, count: int) -> None:
+    """Multiply a block of columns by `count` teams."""
+    packed, halves, bits, block_bytes = matrix
+    (rows, stride), span = packed.shape, WORD // bits
+    width, columns = -(-rows // WORD) * WORD, block_bytes // 8 * span
+    tables, scales = _aligned(_TABLE_FLOATS), _aligned(WORD)
+    sums, words = _aligned(count * bits * columns * LANES), np.empty(columns, np.int64)
+    for column in range(count * bits * columns):
         store(sums, column * LANES, splat(0))
-    for top in range(0, rows, WORD):
-        for row in range(WORD):
+    for top in range(0, rows, span):
+        for row in range(span):
             # Past the matrix's end the last row stands in; its gradient there is zero.
-            at = min(top + row, rows - 1) * stride + block * BLOCK_BYTES
+            at = min(top + row, rows - 1) * stride + block * block_bytes
             scales[row] = halves[load_word(packed, at) & 0xFFFF]
-            words[row], words[WORD + row] = load_word(packed, at + 2), load_word(packed, at + 10)
-            prefetch_to_l2(packed, at + WORD * stride + BLOCK_BYTES - 1)
-        _transpose_bits(words)
-        for group in range(count):
-            start = ((first + group) * width + top) * LANES
-            _fill_tables(tables, lanes, start, scales)
-            ahead = start + width * LANES
-            if group == count - 1:
-                ahead = (first * width + top + WORD) * LANES
-            for column in range(BLOCK):
-                prefetch_to_l2(lanes, ahead + column * (LANES // 2))
-                at = (group * BLOCK + column) * LANES
-                store(sums, at, add(load(sums, at), sum_entries(tables, words[column])))
-    for group in range(count):
-        _from_lanes(sums, group * BLOCK * LANES, out, first + group, block * BLOCK, BLOCK)
+            for word in range(block_bytes // 8):
+                words[np.uint64(word * span + row)] = load_word(packed, at + 2 + 8 * word)
+            prefetch_to_l2(packed, at + WORD * stride + block_bytes - 1)
+        _transpose_codes(words, bits)
+        for team in range(count):
+            start, gap = ((first + team) * bits * width + top) * LANES, width * LANES
+            ahead = start + bits * gap
+            if team == count - 1:
+                ahead = (first * bits * width + top + span) * LANES
+            own = team * bits * columns * LANES
+            if bits == 1:
+                _fill_signs(tables, lanes, start, scales)
+                for column in range(columns):
+                    prefetch_to_l2(lanes, ahead + column * (LANES // 2))
+                    at = own + column * LANES
+                    store(sums, at, add(load(sums, at), sum_signs(tables, words[column])))
+            else:
+                low, high = _fill_trits(tables, lanes, start, gap, scales)
+                for column in range(columns):
+                    prefetch_to_l2(lanes, ahead + (column & 1) * gap + (column >> 1 & 31) * LANES)
+                    total = sum_trits(tables, words[column])
+                    _add_to_both(sums, own + column * LANES, columns * LANES, total, low, high)
+    for group in range(count * bits):
+        start = group * columns * LANES
+        _from_lanes(sums, start, out, first * bits + group, block * columns, columns)
 
 
 @_threaded
-def _multiply(packed: Any, halves: Any, values: Any, out: Any, backward: bool, tile: int) -> None:
-    groups = -(-len(values) // LANES)
+def _multiply(
+    packed: Any, halves: Any, form: Any, values: Any, out: Any, backward: bool, tile: int
+) -> None:
+    bits, block_bytes = form
+    teams = -(-len(values) // (bits * LANES))
     width = -(-values.shape[1] // WORD) * WORD
-    lanes = _aligned(groups * width * LANES)
-    for group in prange(groups):
+    lanes = _aligned(teams * bits * width * LANES)
+    for group in prange(teams * bits):
         _to_lanes(values, np.int64(group), lanes, width)
-    # A task is a group of tokens and a tile of rows, or a block of columns and a tile of groups.
-    across, along = (out.shape[1] // BLOCK, groups) if backward else (groups, len(packed))
+    # A task is a team and a tile of rows, or a block of columns and a tile of teams.
+    across, along = (packed.shape[1] // block_bytes, teams) if backward else (teams, len(packed))
     for task in prange(across * -(-along // tile)):
         part, first = np.int64(task) % across, np.int64(task) // across * tile
+        matrix = packed, halves, bits, block_bytes
         if backward:
-            _backward_tile(packed, halves, lanes, out, part, first, min(tile, along - first))
+            _backward_tile(matrix, lanes, out, part, first, min(tile, along - first))
         else:
-            _forward_tile(packed, halves, lanes, out, part, first, min(tile, along - first))
+            _forward_tile(matrix, lanes, out, part, first, min(tile, along - first))
 
 
 @cache
@@ -269,21 +392,41 @@ def share_threads() -> int:
     return threads
 
 
-def fused_multiply(values: torch.Tensor, packed: torch.Tensor, backward: bool) -> torch.Tensor:
-    """Return `values @ W.T`, or `values @ W` if `backward`, for the Q1_0 rows of W in `packed`."""
-    rows, columns = len(packed), packed.shape[1] // BLOCK_BYTES * BLOCK
+def takes_ternary(rows: NDArray[np.uint8], kind: Kind) -> bool:
+    """Tell whether these are ternary rows that the kernel can multiply.
+
+    It has no table entry for the code of +2d, which llama.cpp's quantiser never writes.
+    """
+    if CODE_BITS.get(kind) != 2:
+        return False
+    for first in range(0, len(rows), ROW_TILE):
+        codes = rows[first : first + ROW_TILE].view(np.uint16)
+        doubled = (codes & codes >> 1 & 0x5555).reshape(-1, BLOCK_SIZES[kind][1] // 2)
+        doubled[:, 0] = 0  # The scale
+        if doubled.max():
+            return False
+    return True
+
+
+def fused_multiply(
+    values: torch.Tensor, packed: torch.Tensor, backward: bool, kind: Kind = Type.Q1_0
+) -> torch.Tensor:
+    """Return `values @ W.T`, or `values @ W` if `backward`, for Q1_0 or ternary rows of W."""
+    block, block_bytes = BLOCK_SIZES[kind]
+    rows, columns = len(packed), packed.shape[1] // block_bytes * block
     inner, outer = (rows, columns) if backward else (columns, rows)
     if values.ndim != 2 or values.shape[1] != inner:
         raise ValueError(f"Expected rows of {inner} values, but got shape {tuple(values.shape)}.")
     out = torch.empty(len(values), outer, dtype=torch.float32)
     if len(values):
-        threads, groups = share_threads(), -(-len(values) // LANES)
+        threads, teams = share_threads(), -(-len(values) // (CODE_BITS[kind] * LANES))
         if backward:
-            tile = min(GROUP_TILE, -(-groups * (columns // BLOCK) // threads))
+            tile = min(TEAM_TILE, -(-teams * (columns // block) // threads))
         else:
             # As many tiles for each thread, and none taller than ROW_TILE
-            shares = threads // np.gcd(threads, groups)
+            shares = threads // np.gcd(threads, teams)
             tile = -(-rows // (-(-rows // (ROW_TILE * shares)) * shares))
         inputs = values.detach().float().contiguous().numpy()
-        _multiply(packed.contiguous().numpy(), _halves(), inputs, out.numpy(), backward, int(tile))
+        stored, form = packed.contiguous().numpy(), (CODE_BITS[kind], block_bytes)
+        _multiply(stored, _halves(), form, inputs, out.numpy(), backward, int(tile))
     return out.to(values.dtype)

@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 from nawah_lib.onebit import decoders, kernel
 from nawah_lib.onebit.container import StoredTensor
+from nawah_lib.onebit.kinds import Kind
 from nawah_lib.onebit.q1 import FLOAT_TYPES, expand, quantise
+from nawah_lib.onebit.rotation import Rotation
 
 # Weights that the torch path expands at once: 8 MiB of float32 on a CPU, 128 MiB on a GPU
 CPU_TILE, GPU_TILE = 2**21, 2**25
@@ -27,7 +29,7 @@ def mapped(tensor: StoredTensor) -> torch.Tensor:
 
 
 def tiled_multiply(
-    values: torch.Tensor, packed: torch.Tensor, kind: Type, columns: int, backward: bool
+    values: torch.Tensor, packed: torch.Tensor, kind: Kind, columns: int, backward: bool
 ) -> torch.Tensor:
     """Return `values @ W.T`, or `values @ W` if `backward`, on any device and for any type."""
     height = max(1, (CPU_TILE if packed.is_cpu else GPU_TILE) // columns)
@@ -48,7 +50,7 @@ def tiled_multiply(
 
 
 def tiles(
-    parts: Sequence[torch.Tensor], kind: Type, columns: int, dtype: torch.dtype
+    parts: Sequence[torch.Tensor], kind: Kind, columns: int, dtype: torch.dtype
 ) -> Iterator[torch.Tensor]:
     """Yield each part's weights, which last only until the next are asked for."""
     stored_so = FLOAT_TYPES.get(kind) == dtype
@@ -69,6 +71,7 @@ class PackedMatrix(nn.Module):
     packed: torch.Tensor
     lora_a: nn.Parameter | None
     lora_b: nn.Parameter | None
+    rotation: Rotation | None  # Of the inputs that the stored matrix expects
 
     def __init__(self, name: str, tensor: StoredTensor) -> None:
         super().__init__()
@@ -77,6 +80,7 @@ class PackedMatrix(nn.Module):
         self.register_buffer("packed", mapped(tensor), persistent=False)
         self.register_parameter("lora_a", None)
         self.register_parameter("lora_b", None)
+        self.register_module("rotation", None)
         self.alpha, self.precision = 0.0, torch.float32
 
     def attach(self, a: torch.Tensor, b: torch.Tensor, alpha: float) -> None:
@@ -101,6 +105,7 @@ class PackedEmbedding(PackedMatrix):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         out = expand(self.packed.index_select(0, ids.flatten()), self.kind).view(*ids.shape, -1)
+        out = self.rotation.undo(out) if self.rotation else out
         return out if self.lora_a is None else self._updated(out, F.embedding(ids, self.lora_a))
 
 
@@ -116,24 +121,32 @@ class PackedLinear(PackedMatrix):
         self.register_buffer("input_order", None, persistent=False)
         self.register_buffer("output_order", None, persistent=False)
         self.register_parameter("bias", None)
+        self.in_fixed_point = False  # Only for ternary rows that the kernel takes
         # While a block is checkpointed, this stands in for the forward product with the base.
         self.product: Callable[[PackedLinear, torch.Tensor], torch.Tensor] | None = None
 
     @property
-    def uses_sign_tables(self) -> bool:
-        """Whether the Q1_0 kernel multiplies, which is in float32 and cheap to repeat."""
-        return self.kind == Type.Q1_0 and self.packed.is_cpu
+    def uses_tables(self) -> bool:
+        """Whether the kernel multiplies, which is cheap to repeat. It rounds ternary products."""
+        return self.packed.is_cpu and (self.kind == Type.Q1_0 or self.in_fixed_point)
 
     def multiply(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         """Multiply by the base matrix or its transpose, outside autograd."""
+        if (rotation := self.rotation) is None:
+            return self._multiply_stored(values, backward)
+        if backward:
+            return rotation.undo(self._multiply_stored(values, True))
+        return self._multiply_stored(rotation(values), False)
+
+    def _multiply_stored(self, values: torch.Tensor, backward: bool) -> torch.Tensor:
         packed, columns = self.packed, self.shape[1]
         few = packed.is_cpu and values.numel() <= _FEW_TOKENS * columns and not backward
         if few and decoders.can_decode(self.kind, columns):
             out = decoders.multiply_few(values, packed, self.kind)
             return out if out.dtype == values.dtype else out.to(values.dtype)
         flat = values.reshape(-1, values.shape[-1])
-        if self.uses_sign_tables:
-            out = kernel.fused_multiply(flat, packed, backward)
+        if self.uses_tables:
+            out = kernel.fused_multiply(flat, packed, backward, self.kind)
         else:
             flat = flat if self.precision == torch.float32 else flat.to(self.precision)
             out = tiled_multiply(flat, packed, self.kind, columns, backward)
@@ -151,9 +164,11 @@ class PackedLinear(PackedMatrix):
         return out if self.bias is None else out + self.bias
 
 
-def pack_linear(weights: NDArray[np.floating], name: str = "packed") -> PackedLinear:
-    """Return a layer that holds a dense matrix [out, in] as Q1_0; `in` is a multiple of 128."""
-    return PackedLinear(name, StoredTensor(Type.Q1_0, weights.shape, quantise(weights)))
+def pack_linear(
+    weights: NDArray[np.floating], name: str = "packed", kind: Kind = Type.Q1_0
+) -> PackedLinear:
+    """Return a layer that holds a dense matrix [out, in]; `in` is a multiple of the block."""
+    return PackedLinear(name, StoredTensor(kind, weights.shape, quantise(weights, kind)))
 
 
 def _reorder(values: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:

@@ -5,17 +5,17 @@ import os
 from typing import Any
 
 import torch
-from gguf import GGMLQuantizationType as Type
 from torch import nn
 
-from nawah_lib.onebit import architecture
+from nawah_lib.onebit import architecture, kernel
 from nawah_lib.onebit.adapter import Adapter, read_adapter
-from nawah_lib.onebit.architecture import EMBEDDING, HEAD, ROPE_FACTORS, open_model
-from nawah_lib.onebit.container import GGUFFile, StoredTensor
+from nawah_lib.onebit.architecture import ROPE_FACTORS, open_model
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, StoredTensor
 from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped, tiles
-from nawah_lib.onebit.q1 import expand, scales_are_finite
+from nawah_lib.onebit.q1 import CODE_BITS, expand, scales_are_finite
+from nawah_lib.onebit.rotation import rotated_tensors, rotation_of
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.training.devices import has_bf16
+from nawah_lib.training.devices import has_bf16, is_out_of_memory
 
 
 def load_model(
@@ -29,7 +29,8 @@ def load_model(
 
     Only the adapter's pairs are trainable. On the CPU the bytes stay in the read-only map; another
     device gets a packed copy. `precision` is that of the products with those matrices: fp32, bf16,
-    or auto for bf16 where the hardware has it. All else is float32.
+    or auto for the fastest, which is bf16 where the hardware has it, and on other CPUs 16-bit fixed
+    point for ternary matrices. All else is float32.
     """
     file = open_model(path)
     return build_model(file, read_adapter(adapter, file) if adapter else None, device, precision)
@@ -59,6 +60,8 @@ def build_model(
         if name not in slots and architecture.block_of(name) not in extra:
             raise file.damaged(f"tensor {name} has no place in a plain {file.architecture} model")
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    rotated = rotated_tensors(file)
+    may_round = precision == "auto" and dtypes[precision] == torch.float32
     for name, slot in slots.items():
         tied = name == HEAD and HEAD not in file.tensors
         tensor = _checked(file, EMBEDDING if tied else name, slot.shape)
@@ -67,6 +70,11 @@ def build_model(
         if isinstance(module, nn.Linear | nn.Embedding):
             layer = _packed_layer(name, tensor, config)
             layer.precision = dtypes[precision]
+            if may_round and isinstance(layer, PackedLinear):
+                layer.in_fixed_point = kernel.takes_ternary(tensor.rows, tensor.kind)
+            if name in rotated:
+                grouping = architecture.value_order(name, config) if "ssm_out" in name else None
+                layer.rotation = rotation_of(file, rotated[name], grouping)
             if adapter and name in adapter.pairs:
                 a, b = adapter.pairs[name]
                 layer.attach(a, b, adapter.alpha or b.shape[1])
@@ -89,7 +97,15 @@ def build_model(
     model.system_prompt = adapter and adapter.system
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
-    return model.to(device).eval()
+    try:
+        return model.to(device).eval()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"Out of memory on {device}: {file.path} does not fit. Free that device, take a "
+            "smaller file, or set device to cpu (--device cpu)."
+        ) from None
 
 
 def _packed_layer(name: str, tensor: StoredTensor, config: Any) -> PackedEmbedding | PackedLinear:
@@ -109,8 +125,8 @@ def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
     if tensor.shape != shape:
         raise file.damaged(f"tensor {name} is {tensor.shape}, but the header implies {shape}")
     parts = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
-    if tensor.kind == Type.Q1_0:
-        finite = all(scales_are_finite(part.numpy()) for part in parts)
+    if tensor.kind in CODE_BITS:
+        finite = all(scales_are_finite(part.numpy(), tensor.kind) for part in parts)
     else:  # A sum needs no memory, and no real weights are large enough to overflow it.
         weights = tiles(parts, tensor.kind, shape[-1], torch.float32)
         finite = all(tile.sum().isfinite() for tile in weights)

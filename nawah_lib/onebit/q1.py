@@ -1,7 +1,7 @@
-"""The Q1_0 format, and rows of any GGML type as floats.
+"""Pack rows at one or two bits, and expand rows of any GGML type on any device.
 
 A Q1_0 block holds 128 weights of a row in 18 bytes: a float16 scale d, then one bit for each
-weight, lowest first, which is 1 for +d and 0 for -d.
+weight, lowest first, which is 1 for +d and 0 for -d. `kinds` describes the ternary blocks.
 """
 
 import gguf
@@ -10,40 +10,77 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-BLOCK = 128
-BLOCK_BYTES = 18
-FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+from nawah_lib.onebit.kinds import BLOCK_SIZES, PTQ1_BYTES, PTQ1_POWERS, Kind, Ternary
+
+BLOCK = 128  # Weights in a block of Q1_0
+FLOAT_TYPES: dict[Kind, torch.dtype] = {
+    Type.F32: torch.float32,
+    Type.F16: torch.float16,
+    Type.BF16: torch.bfloat16,
+}
+# The types whose block is a scale and then a code for each weight, with the bits of a code
+CODE_BITS: dict[Kind, int] = {Type.Q1_0: 1, Ternary.Q2_0: 2, Ternary.PQ2_0: 2}
 
 
-def quantise(weights: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """Pack rows whose length is a multiple of 128, into the same bytes as llama.cpp."""
-    if weights.shape[-1] % BLOCK:
-        raise ValueError(f"A row of {weights.shape[-1]} weights is not a multiple of {BLOCK}.")
-    blocks = np.asarray(weights, np.float32).reshape(-1, BLOCK)
-    # A running sum rounds as llama.cpp's loop does; NumPy's pairwise sum would not.
-    scales = (np.cumsum(np.abs(blocks), axis=1)[:, -1:] / BLOCK).astype("<f2")
-    signs = np.packbits(blocks >= 0, axis=1, bitorder="little")
-    return np.hstack([scales.view(np.uint8), signs]).reshape(*weights.shape[:-1], -1)
+def quantise(weights: NDArray[np.floating], kind: Kind = Type.Q1_0) -> NDArray[np.uint8]:
+    """Pack rows whose length is a multiple of the type's block, into llama.cpp's very bytes."""
+    if kind not in CODE_BITS:
+        return gguf.quantize(weights, Type(kind))
+    if weights.shape[-1] % (block := BLOCK_SIZES[kind][0]):
+        raise ValueError(f"A row of {weights.shape[-1]} weights is not a multiple of {block}.")
+    blocks = np.asarray(weights, np.float32).reshape(-1, block)
+    if kind == Type.Q1_0:
+        # A running sum rounds as llama.cpp's loop does; NumPy's pairwise sum would not.
+        scales, bits = np.cumsum(np.abs(blocks), axis=1)[:, -1:] / block, blocks >= 0
+    else:
+        scales = np.abs(blocks).max(axis=1, keepdims=True)
+        ratios = blocks * (1 / np.where(scales > 0, scales, 1))
+        bits = np.stack([np.abs(ratios) < 0.5, ratios >= 0.5], axis=2).reshape(len(blocks), -1)
+    codes = np.packbits(bits, axis=1, bitorder="little")
+    return np.hstack([scales.astype("<f2").view(np.uint8), codes]).reshape(*weights.shape[:-1], -1)
 
 
-def expand(rows: torch.Tensor, kind: Type = Type.Q1_0) -> torch.Tensor:
+def expand(rows: torch.Tensor, kind: Kind = Type.Q1_0) -> torch.Tensor:
     """Turn stored rows, (count, bytes), into float32 rows on the same device."""
     if kind in FLOAT_TYPES:
         return rows.view(FLOAT_TYPES[kind]).float()
+    blocks = rows.reshape(-1, BLOCK_SIZES[kind][1])
     if kind == Type.Q1_0:
-        blocks = rows.reshape(-1, BLOCK_BYTES)
-        scales = blocks[:, :2].view(torch.float16).float()[:, :, None]
-        bits = 1 << torch.arange(8, dtype=torch.uint8, device=rows.device)
-        return torch.where(blocks[:, 2:, None] & bits != 0, scales, -scales).view(len(rows), -1)
-    from transformers.integrations.gguf import dequant
+        weights = torch.where(_fields(blocks[:, 2:], 1) != 0, scale := _half(blocks, 0), -scale)
+    elif kind in CODE_BITS:
+        weights = (_fields(blocks[:, 2:], 2).view(torch.int8) - 1) * _half(blocks, 0)
+    elif kind == Ternary.PTQ1_0:
+        fractions = blocks[:, list(PTQ1_BYTES)] * blocks.new_tensor(PTQ1_POWERS)  # Modulo 256
+        weights = ((3 * fractions.short() >> 8) - 1) * _half(blocks, 26)
+    elif kind in (Type.Q5_0, Type.Q5_1):
+        fifths, nibbles = _fields(blocks[:, -20:-16], 1), blocks[:, -16:]
+        levels = (torch.cat([nibbles & 15, nibbles >> 4], 1) | fifths << 4).view(torch.int8)
+        if kind == Type.Q5_0:
+            weights = (levels - 16) * _half(blocks, 0)
+        else:
+            weights = levels * _half(blocks, 0) + _half(blocks, 2)
+    else:
+        from transformers.integrations.gguf import dequant
 
-    if kind in dequant.GGML_BLOCK:
-        return dequant.dequantize(rows, kind).view(len(rows), -1)
-    # The rarer types have no torch code, so they pass through the CPU.
-    return torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), kind)).to(rows.device)
+        if kind in dequant.GGML_BLOCK:
+            weights = dequant.dequantize(rows, kind)
+        else:  # The rarest types have no torch code, so they pass through the CPU.
+            weights = torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), Type(kind)))
+    return weights.reshape(len(rows), -1).to(rows.device)
 
 
-def scales_are_finite(rows: NDArray[np.uint8]) -> bool:
-    """Tell whether Q1_0 rows hold no NaN and no infinity, without expanding them."""
-    exponents = rows.reshape(-1, BLOCK_BYTES)[:, 1] & 0x7C  # The scale's upper byte
+def _half(blocks: torch.Tensor, at: int) -> torch.Tensor:
+    """Read the float16 at a byte of each block, as (blocks, 1)."""
+    return blocks[:, at : at + 2].view(torch.float16).float()
+
+
+def _fields(data: torch.Tensor, bits: int) -> torch.Tensor:
+    """Split the bytes of each block into fields of so many bits, lowest first."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
+    return (data[:, :, None] >> shifts & 2**bits - 1).flatten(1)
+
+
+def scales_are_finite(rows: NDArray[np.uint8], kind: Kind) -> bool:
+    """Tell whether rows of a type in `CODE_BITS` hold no NaN or infinity, without expanding."""
+    exponents = rows.reshape(-1, BLOCK_SIZES[kind][1])[:, 1] & 0x7C  # The scale's upper byte
     return bool(exponents.max() != 0x7C)

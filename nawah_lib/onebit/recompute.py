@@ -34,7 +34,7 @@ def recompute_blocks(model: Any) -> None:
     for block in blocks:
         costs.append(own := dict[PackedLinear, int]())
         for layer in block.modules():
-            costly = isinstance(layer, PackedLinear) and not layer.uses_sign_tables
+            costly = isinstance(layer, PackedLinear) and not layer.uses_tables
             if costly and layer is not block.mlp.down_proj:
                 own[layer] = total = total + layer.shape[0]
     exact = model.lm_head.precision

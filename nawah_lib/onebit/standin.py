@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, models, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from nawah_lib.onebit import architecture
-from nawah_lib.onebit.architecture import EMBEDDING, HEAD
-from nawah_lib.onebit.container import GGUFFile, Layout, StoredTensor, write_gguf
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout, StoredTensor, write_gguf
+from nawah_lib.onebit.kinds import Kind
 from nawah_lib.onebit.q1 import quantise
 from nawah_lib.onebit.vocabulary import splitters
 
@@ -108,7 +108,7 @@ def learn_merges(texts: Iterable[str], vocabulary: int) -> list[tuple[str, str]]
 
 
 @cache
-def layouts(shape: Shape, kind: Type = Type.Q1_0) -> dict[str, Layout]:
+def layouts(shape: Shape, kind: Kind = Type.Q1_0) -> dict[str, Layout]:
     """List a model's tensors: its matrices of `kind`, and the rest in float32."""
     slots = architecture.slots(architecture.skeleton(header(shape)), shape.architecture)
     return {
@@ -144,7 +144,7 @@ def write_random_model(
     merges: Sequence[tuple[str, str]],
     seed: int,
     draw: Draw = lambda *drawn: quantise(_normal(*drawn)),
-    kind: Type = Type.Q1_0,
+    kind: Kind = Type.Q1_0,
 ) -> None:
     """Write a model that llama.cpp opens. `draw` gives each matrix's stored bytes, of `kind`."""
     write_gguf(

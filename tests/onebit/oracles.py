@@ -11,7 +11,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nawah_lib.onebit import load_model, load_tokenizer, lora_parameters
+from nawah_lib.onebit import Ternary, load_model, load_tokenizer, lora_parameters
 
 TEXT = "One bit, then the rest: بِتٌّ واحد يكفي 2024!"
 CHATML = (
@@ -113,6 +113,28 @@ def expand_q1(rows):
     return (scales * signs).reshape(len(rows), -1)
 
 
+def expand_ternary(rows, kind):
+    """Read each weight on its own, as the formats' reference loops do."""
+    weights, size = {"Q2_0": (64, 18), "PQ2_0": (128, 34), "PTQ1_0": (128, 28)}[kind.name]
+    blocks, codes = np.asarray(rows).reshape(-1, size), []
+    for at in range(weights):
+        if kind.name != "PTQ1_0":
+            codes.append(blocks[:, 2 + at // 4] >> 2 * (at % 4) & 3)
+            continue
+        skipped, first, width = (0, 0, 16) if at < 80 else (80, 16, 8) if at < 120 else (120, 24, 2)
+        digit, byte = divmod(at - skipped, width)
+        codes.append(blocks[:, first + byte].astype(int) * 243 // 256 // 3 ** (4 - digit) % 3)
+    scales = blocks[:, -2:] if kind.name == "PTQ1_0" else blocks[:, :2]
+    levels = np.stack(codes, 1).astype(np.float32) - 1
+    return (levels * scales.copy().view("<f2")).reshape(len(rows), -1)
+
+
+def expand_any(rows, kind):
+    if isinstance(kind, Ternary):
+        return expand_ternary(rows, kind)
+    return expand_q1(rows) if kind == Type.Q1_0 else gguf.dequantize(rows, kind)
+
+
 def read_tensors(path):
     """Return name -> (data, type)."""
     return {t.name: (np.array(t.data), t.tensor_type) for t in gguf.GGUFReader(path).tensors}
@@ -145,10 +167,7 @@ def rewrite(source, target, metadata=None, tensors=None):
 
 
 def expanded_copy(source, target):
-    dense = {
-        name: expand_q1(data) if kind == Type.Q1_0 else gguf.dequantize(data, kind)
-        for name, (data, kind) in read_tensors(source).items()
-    }
+    dense = {name: expand_any(*stored) for name, stored in read_tensors(source).items()}
     return rewrite(source, target, {"general.file_type": 0}, dense)
 
 

@@ -1,8 +1,11 @@
 import json
+import struct
 import threading
+from contextlib import suppress
 from functools import partial
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -140,19 +143,26 @@ def local_hub(models, tmp_path, monkeypatch):
 
     files = {"Tiny-Q1_0.gguf": models["qwen3"].read_bytes(), "Tiny-PTQ1_0.gguf": b"other"}
 
+    files["Tiny-F16.gguf"] = files["Tiny-Q1_0.gguf"]
+    served = SimpleNamespace(files=files, sent=[], ranges=True)
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = files.get(self.path.removeprefix("/owner/tiny/resolve/main/"))
             if self.path.startswith("/api/models/owner/tiny/tree/main"):
                 entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
                 body = json.dumps(entries).encode()
+            if body and served.ranges and (part := self.headers["Range"]):
+                body = body[: int(part.removeprefix("bytes=0-")) + 1]
             self.send_response(200 if body else 404)
             self.send_header("Content-Length", str(len(body or b"")))
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", sha1(body or b"").hexdigest())
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body or b"")
+                served.sent.append(len(body or b""))
+                with suppress(ConnectionError):
+                    self.wfile.write(body or b"")
 
         do_HEAD = do_GET
 
@@ -167,7 +177,7 @@ def local_hub(models, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.chdir(tmp_path)
-        yield
+        yield served
         server.shutdown()
 
 
@@ -186,6 +196,72 @@ def test_a_model_may_be_a_hub_address(local_hub, models):
         hub.fetch("owner/tiny:Q4")
     with pytest.raises(InputError, match="absent.gguf"):
         hub.fetch("hf://owner/tiny/absent.gguf")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "part", "chosen"),
+    [
+        ("F16 PTQ1_0 TQ1_0 PQ2_0 Q2_0", "", "Q2_0"),
+        ("F16 PTQ1_0 PQ2_0", "", "PQ2_0"),
+        ("PQ2_0 Q2_0", ":q2_0", "Q2_0"),
+        ("PTQ1_0 Q2_0", ":ptq1", "PTQ1_0"),
+        ("F16 PTQ1_0 TQ1_0", "", None),
+        ("Q2_0 Q2_0_g64 PQ2_0", "", None),
+    ],
+)
+def test_a_repository_means_its_one_file_for_the_kernel(kinds, part, chosen, local_hub):
+    local_hub.files.clear()
+    local_hub.files.update({f"Tiny-{kind}.gguf": kind.encode() for kind in kinds.split()})
+    if chosen:
+        assert hub.fetch(f"owner/tiny{part}").read_text() == chosen
+    else:
+        with pytest.raises(InputError, match="name one GGUF file"):
+            hub.fetch("owner/tiny")
+
+
+@pytest.mark.parametrize("command", [["chat"], ["finetune", "a.txt"]], ids=lambda one: one[0])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"general.architecture": "gemma3"}, "'gemma3'"),
+        ({"prism.hadamard.version": 3, "general.description": "long" * 2**18}, "version = 3"),
+        ({}, "unknown tensor type, 99"),
+    ],
+)
+def test_a_header_that_will_be_refused_stops_the_download(
+    change, cause, command, local_hub, models, nawah, tmp_path
+):
+    data = rewrite(models["qwen3"], tmp_path / "a.gguf", change).read_bytes()
+    entries = [b"token_embd.weight" + struct.pack("<IQQI", 2, 256, 400, n) for n in (41, 99)]
+    local_hub.files["Tiny-Q1_0.gguf"] = (data if change else data.replace(*entries)) + bytes(
+        20 << 20
+    )
+    (tmp_path / "a.txt").write_text("One bit is enough.")
+    printed = nawah(command[0], "owner/tiny", *command[1:], status=1)
+    assert "owner/tiny/Tiny-Q1_0.gguf" in printed and cause in printed
+    assert max(local_hub.sent) <= 16 << 20 and not list(tmp_path.glob("cache/**/blobs/*"))
+
+
+def test_a_header_is_fetched_once_and_also_from_a_mirror_without_ranges(local_hub):
+    local_hub.ranges = False
+    local_hub.files["Tiny-Q1_0.gguf"] += bytes(2 << 20)
+    assert open_gguf("hf://owner/tiny/Tiny-Q1_0.gguf").architecture == "qwen3"
+    local_hub.sent.clear()
+    assert open_gguf("hf://owner/tiny/Tiny-Q1_0.gguf").architecture == "qwen3"
+    assert not local_hub.sent
+
+
+def test_a_peft_folder_gets_the_command_that_converts_it(local_hub, models, nawah, tmp_path):
+    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"0"}
+    (folder := tmp_path / "my lora").mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    local_hub.files.clear()
+    local_hub.files.update(files)
+    for given in (folder, folder / "adapter_model.safetensors", "owner/tiny"):
+        printed = nawah("chat", models["qwen3"], "--adapter", given, status=1)
+        assert "convert_lora_to_gguf.py" in printed and "nawah convert" not in printed
+    assert f"convert_lora_to_gguf.py '{folder}'" in nawah("convert", folder, "-o", "a", status=1)
 
 
 def test_offline_a_cached_model_is_found_by_its_repository(local_hub, monkeypatch):

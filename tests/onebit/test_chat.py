@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -14,7 +15,7 @@ from nawah_lib.onebit.finetune import FinetuneJob
 from nawah_lib.onebit.model import load_model
 from nawah_lib.onebit.template import Turn
 from nawah_lib.runs.errors import InputError
-from tests.onebit.oracles import CHATML, rewrite
+from tests.onebit.oracles import CHATML, last_logits, llama, rewrite
 
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
 
@@ -254,6 +255,114 @@ def test_a_fine_tune_shows_an_example_and_chat_gives_what_it_learnt(
     assert nawah("chat", model, "--adapter", adapter) == "واحد\n2\nواحد\n"
     monkeypatch.setattr("sys.stdin", io.StringIO("One?\nOne?\n"))
     assert nawah("chat", model, "--adapter", adapter, "--separate") == "واحد\nواحد\n"
+
+
+@pytest.mark.release
+def test_the_adapter_answers_in_llama_cpp_merged_or_not_once_reasoning_is_off(
+    converted, nawah, tmp_path
+):
+    thought = "{{ '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}"
+    template = CHATML.replace("assistant\n{% endif", f"assistant\n{thought}{{% endif")
+    model = rewrite(
+        converted("qwen3", "Q8_0"), tmp_path / "m.gguf", {"tokenizer.chat_template": template}
+    )
+    data = write(tmp_path, [{"prompt": "Two?", "answer": "It is 2."}])
+    options = ["--steps", 40, "--save-steps", 40, "--learning-rate", 0.01, "--new-tokens", 0]
+    nawah("finetune", model, data, "--run-dir", tmp_path, *options)
+    adapter, merged = tmp_path / "finetune/adapter.gguf", tmp_path / "merged.gguf"
+    llama("llama-export-lora", "-m", model, "--lora", adapter, "-o", merged, "-t", 1)
+    tuned, base = last_logits(model, adapter)[1], last_logits(model)[1]
+    assert abs(last_logits(merged)[1] - tuned).max() < 0.01 < 1 < abs(base - tuned).max()
+    once = ["-p", "Two?", "--single-turn", "--simple-io", "--temp", 0, "-n", 12, "-t", 1]
+    for files in (["-m", merged], ["-m", model, "--lora", adapter]):
+        assert "\nIt is 2.\n" in llama("llama-cli", *files, *once, "--reasoning", "off")
+    assert "\nIt is 2.\n" not in llama("llama-cli", "-m", merged, *once)
+
+
+@pytest.fixture
+def talk(models, monkeypatch):
+    """Return a chat, and a function that pipes it some input and returns the messages it kept."""
+    chat = Chat(models["qwen3"], new_tokens=1, device="cpu")
+
+    def pipe(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8"))
+        chat.converse()
+
+    return chat, pipe
+
+
+def asked(chat):
+    return [turn.content for turn in chat.turns if turn.role == "user"]
+
+
+def test_a_message_between_triple_quotes_keeps_its_lines(talk):
+    chat, pipe = talk
+    pipe(b'One\n"""\r\n  def f():\r\n\n    """\n/new\n"""\n"""Three"""\n"""\n/new\n"""\n')
+    assert asked(chat) == ["One", '  def f():\n\n    """\n/new', '"""Three"""', "/new"]
+    with pytest.raises(InputError, match="line 2.*never closed"):
+        pipe(b'One\n"""\nTwo\n')
+
+
+@pytest.mark.parametrize(
+    ("line", "times", "cause"),
+    [
+        (b"7", 5000, "has 5,00"),
+        (b"word ", 8 << 20, "far too long"),
+        (b"word ", 1 << 20, "far too long"),
+        (b"caf\xe9", 1, "UTF-8"),
+    ],
+)
+def test_chat_survives_a_message_that_it_refuses_in_little_memory(
+    line, times, cause, talk, capsys, monkeypatch
+):
+    (chat, pipe), data, sizes = talk, b"One\n" + line * times + b"\nThree\n", []
+    plain = chat.vocabulary._plain
+    monkeypatch.setattr(
+        chat.vocabulary, "_plain", lambda text, *more: sizes.append(len(text)) or plain(text, *more)
+    )
+    chat.reply("The kernels are loaded.")
+    chat.restart()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="1 of the messages"):
+            pipe(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert asked(chat) == ["One", "Three"] and cause in capsys.readouterr().err
+    assert peak < 30 << 20 and max(sizes) < 100_000
+
+
+def test_running_out_of_memory_gives_a_message_and_the_chat_goes_on(talk, models, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    chat, _ = talk
+    first = chat.reply("One")
+    hook = chat.model.model.layers[1].register_forward_pre_hook(fail)
+    with hook, pytest.raises(InputError, match="Out of memory on cpu.*/new"):
+        chat.reply("Two")
+    assert asked(chat) == ["One"]
+    chat.restart()
+    assert chat.reply("One") == first
+    monkeypatch.setattr(type(chat.model), "to", fail)
+    with pytest.raises(InputError, match="qwen3.gguf does not fit.*--device cpu"):
+        Chat(models["qwen3"])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_full_gpu_gives_a_message(models):
+    chat = Chat(models["qwen3"], new_tokens=2, device="cuda")
+    first = chat.reply("One")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        with pytest.raises(InputError, match="Out of memory on cuda"):
+            chat.reply("7" * 4000)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    chat.restart()
+    assert chat.reply("One") == first
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen35"])

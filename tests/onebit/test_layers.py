@@ -1,7 +1,6 @@
 import gc
 import tracemalloc
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -19,7 +18,8 @@ from nawah_lib.onebit import (
     recompute,
 )
 from nawah_lib.onebit.container import StoredTensor
-from tests.onebit.oracles import expand_q1, with_random_b
+from nawah_lib.onebit.kinds import BLOCK_SIZES
+from tests.onebit.oracles import expand_any, expand_q1, with_random_b
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -93,8 +93,8 @@ def test_the_kernel_refuses_a_wrong_width_rather_than_read_past_it():
 @pytest.mark.parametrize("kind", [Type.Q1_0, Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q5_1])
 def test_a_layer_of_any_type_gives_dense_gradients_and_saves_nothing(kind):
     weights = np.random.default_rng(1).normal(size=(40, 256)).astype(np.float32)
-    rows = q1.quantise(weights) if kind == Type.Q1_0 else gguf.quantize(weights, kind)
-    dense = torch.from_numpy(expand_q1(rows) if kind == Type.Q1_0 else gguf.dequantize(rows, kind))
+    rows = q1.quantise(weights, kind)
+    dense = torch.from_numpy(expand_any(rows, kind))
     layer = layers.PackedLinear("w", StoredTensor(kind, (40, 256), rows.view(np.uint8)))
     inputs, slope, saved = torch.randn(2, 3, 256, requires_grad=True), torch.randn(2, 3, 40), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
@@ -105,17 +105,32 @@ def test_a_layer_of_any_type_gives_dense_gradients_and_saves_nothing(kind):
     torch.testing.assert_close(inputs.grad, slope @ dense, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", decoders.DECODERS, ids=lambda kind: kind.name)
-def test_each_decoder_gives_ggufs_weights_from_any_bytes(kind, monkeypatch):
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
+def random_rows(kind):
+    """Return rows of 512 weights from random bytes, and the oracle's weights for them."""
+    weights, size = BLOCK_SIZES[kind]
     rows = np.random.default_rng(kind).integers(256, size=(300, 512 // weights * size), dtype="u1")
     if weights == 1:  # Nearly every row of random floats would have one that is huge.
         rows[:, size - 1 :: size] &= 0xBF
     with np.errstate(all="ignore"):
-        dense = torch.tensor(expand_q1(rows) if kind == Type.Q1_0 else gguf.dequantize(rows, kind))
+        dense = torch.tensor(expand_any(rows, kind))
     usable = dense.isfinite().all(1)
-    dense, packed = dense[usable], torch.from_numpy(rows)[usable]
-    assert len(dense) > 50
+    assert usable.sum() > 50
+    return torch.from_numpy(rows)[usable], dense[usable]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("kind", decoders.DECODERS, ids=lambda kind: kind.name)
+def test_torch_expands_each_common_type_on_its_own_device(kind, device, monkeypatch):
+    packed, dense = random_rows(kind)
+    monkeypatch.delattr("gguf.dequantize")
+    expanded = q1.expand(packed.to(device), kind)
+    assert expanded.device.type == device
+    assert ((expanded.cpu() - dense).abs() <= 1e-6 * dense.abs().amax(1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("kind", decoders.DECODERS, ids=lambda kind: kind.name)
+def test_each_decoder_gives_ggufs_weights_from_any_bytes(kind, monkeypatch):
+    packed, dense = random_rows(kind)
     for dtype in (torch.float32, torch.bfloat16):
         decoded = decoders.decode_into(torch.empty(300, 512, dtype=dtype), packed, kind)
         assert torch.equal(decoded, dense.to(dtype))
@@ -245,6 +260,6 @@ def test_a_whole_model_on_the_torch_path_equals_the_fused_kernel(
     monkeypatch.setattr(
         kernel,
         "fused_multiply",
-        lambda x, w, back: layers.tiled_multiply(x, w, Type.Q1_0, w.shape[1] // 18 * 128, back),
+        lambda x, w, back, kind: layers.tiled_multiply(x, w, kind, w.shape[1] // 18 * 128, back),
     )
     torch.testing.assert_close(run(device), fused, atol=1e-4, rtol=1e-3)

@@ -1,6 +1,7 @@
 """The parameters of `nawah finetune` and of 06_lora_probe."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
@@ -8,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
-from nawah_lib.onebit.hub import fetch, locate
+from nawah_lib.onebit.hub import locate
 from nawah_lib.runs.errors import Reason
 from nawah_lib.runs.files import portable
 from nawah_lib.runs.settings import Inputs, Locations, StageSettings, as_list
@@ -32,6 +33,17 @@ Texts = Annotated[list[str], BeforeValidator(as_list)]
 def sample_files() -> list[str]:
     """Return the embedded sample, in all its languages."""
     return [path for paths in sample_corpora().values() for path in paths]
+
+
+def _download(source: str, is_model: bool) -> Path:
+    from nawah_lib.onebit.container import GGUFFile, download
+
+    def check(header: GGUFFile) -> None:  # Only a download pays for importing torch.
+        from nawah_lib.onebit.architecture import check_header
+
+        check_header(header)
+
+    return download(source, check if is_model else None)
 
 
 class FinetuneSettings(StageSettings, ReadOptions):
@@ -114,8 +126,8 @@ class FinetuneSettings(StageSettings, ReadOptions):
 
     def inputs(self) -> Inputs:
         inputs: dict[str, Any] = {
-            "model": self.model and fetch(self.model),
-            "adapter": self.adapter and fetch(self.adapter),
+            "model": self.model and _download(self.model, is_model=True),
+            "adapter": self.adapter and _download(self.adapter, is_model=False),
             "train_data": self.train_data or sample_files(),
             "valid_data": self.valid_data,
             "the stand-in's vocabulary": [] if self.model else sample_files(),

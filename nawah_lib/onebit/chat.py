@@ -148,8 +148,8 @@ class Chat:
     @torch.inference_mode()
     def _advance(self, ids: list[int]) -> torch.Tensor:
         cached, self._cached = self._cached, []  # If the pass is interrupted, the cache is void.
-        inputs = torch.tensor([ids], device=self.model.device)
         try:
+            inputs = torch.tensor([ids], device=self.model.device)
             out = self.model(inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

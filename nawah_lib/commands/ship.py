@@ -6,6 +6,7 @@ from pathlib import Path
 from nawah_lib.commands.options import add_flags, read_flags
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.runs.display import say
+from nawah_lib.runs.errors import InputError
 
 _READING = ["text_key", "pair_key", "encoding", "file_format"]
 
@@ -16,6 +17,10 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add("classifier", metavar="CLASSIFIER", help="a saved or an exported classifier's folder")
     add("file", metavar="FILE", help="a table of texts, such as CSV or JSONL, or one on each line")
     add("-o", "--out", type=Path, required=True, metavar="OUT.csv", help="the labelled rows")
+    add("--probabilities", action="store_true", help="add a column with each label's probability")
+    add("--flag", metavar="LABEL", help="add a column that flags this label, as a guard does")
+    rate = "the share of texts without that label that may be flagged, on dev (default: 0.05)"
+    add("--false-alarm-rate", type=float, metavar="RATE", help=rate)
     add_flags(parser, DownstreamSettings, _READING)
 
 
@@ -24,7 +29,11 @@ def run_predict(args: argparse.Namespace) -> int:
     from nawah_lib.evaluate.serve import predict_file
 
     reading = read_flags(args, DownstreamSettings)
-    rows, rejected = predict_file(args.classifier, args.file, args.out, **reading)
+    given = {name: getattr(args, name) for name in ("probabilities", "flag", "false_alarm_rate")}
+    asked = {name: one for name, one in given.items() if one is not None and one is not False}
+    if "false_alarm_rate" in asked and "flag" not in asked:
+        raise InputError("--false-alarm-rate is for one label. Name it with --flag.")
+    rows, rejected = predict_file(args.classifier, args.file, args.out, **reading, **asked)
     say(f"Wrote {args.out}: {rows:,} rows, of which {rejected:,} are rejected.")
     return 0
 
@@ -32,7 +41,11 @@ def run_predict(args: argparse.Namespace) -> int:
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a classifier or an encoder: its folder or name on the Hub")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a classifier or an encoder: its folder, Hub name, or pretrained",
+    )
     add("-o", "--out", type=Path, required=True, metavar="DIR", help="for the exported model")
     add("--int8", action="store_true", help="quantise it, to a quarter of the size")
     add("--texts", metavar="FILE", help="to check the export on (default: the embedded sample)")

@@ -1,6 +1,6 @@
-"""Turn logits into confidence that can be believed, and tell when a text is "none of these"."""
+"""Fit on held-out examples what logits mean: confidence, "none of these", and a guard's alarms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 CALIBRATION_KEY = "nawah_calibration"  # In a classifier's config.json
 FORMAT_VERSION = 1
 ACCEPTED = 0.95  # The share of in-domain text that is not rejected
+FALSE_ALARM_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+GUARD_LABELS = 20  # A classifier with more gets no operating points.
+# A false-alarm rate, as text -> the `threshold` that a label's probability must pass, and `recall`
+OperatingPoints = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Calibration:
     multi_label: bool = False
     examples: int = 0  # That both were fitted on
     on: str = ""  # Where those came from
+    operating_points: tuple[OperatingPoints, ...] = ()  # Of each label
 
     def log_probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
         """Return (texts, labels) or, with several labels a text, (texts, labels, no and yes)."""
@@ -27,6 +32,11 @@ class Calibration:
         if self.multi_label:
             scaled = np.stack([np.zeros_like(scaled), scaled], axis=-1)
         return scaled - np.logaddexp.reduce(scaled, axis=-1, keepdims=True)
+
+    def probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the (texts, labels) probability that a text has a label."""
+        each = np.exp(self.log_probabilities(logits))
+        return each[..., 1] if self.multi_label else each
 
     def energy(self, logits: NDArray[Any]) -> NDArray[np.float64]:
         """Return each text's energy score, which is low if it is like no label's examples.
@@ -64,8 +74,26 @@ def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev spli
         return -(1 - smoothing) * right.mean() - smoothing * each.mean()
 
     temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
-    energy = Calibration(temperature, multi_label=multi_label).energy(logits)
-    # The conformal rank: a new text falls below it with a probability of 1 - ACCEPTED at most.
-    rank = int((1 - ACCEPTED) * (count + 1))
-    threshold = float(np.sort(energy)[rank - 1]) if rank else 0.0
-    return Calibration(temperature, threshold, multi_label, count, on)
+    fitted = Calibration(temperature, 0.0, multi_label, count, on)
+    lowest = _conformal(np.sort(fitted.energy(logits)), 1 - ACCEPTED)
+    fitted, each = replace(fitted, threshold=lowest or 0.0), fitted.probabilities(logits).T
+    if len(each) > GUARD_LABELS:
+        return fitted
+    has = truth.T > 0 if multi_label else truth == np.arange(len(each))[:, None]
+    return replace(fitted, operating_points=tuple(map(_operating_points, each, has)))
+
+
+def _conformal(ordered: NDArray[np.float64], rate: float) -> float | None:
+    """Return the score that a new text precedes with a probability of `rate` at most, if any."""
+    rank = int(rate * (len(ordered) + 1))
+    return float(ordered[rank - 1]) if rank else None
+
+
+def _operating_points(probability: NDArray[np.float64], has: NDArray[np.bool_]) -> OperatingPoints:
+    """Return one label's threshold at each rate that the examples without it are enough for."""
+    others = np.sort(probability[~has])[::-1]
+    return {
+        str(rate): {"threshold": cut, "recall": round(float(np.mean(probability[has] > cut)), 4)}
+        for rate in FALSE_ALARM_RATES
+        if has.any() and (cut := _conformal(others, rate)) is not None
+    }

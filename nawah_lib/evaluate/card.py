@@ -1,6 +1,7 @@
 """Model cards: a README.md in the Hub's form, holding only the figures that are passed in."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 from huggingface_hub import ModelCard, ModelCardData
+from safetensors import safe_open
 
 from nawah_lib.evaluate.calibration import ACCEPTED, CALIBRATION_KEY
 from nawah_lib.evaluate.scores import by_test, leak_notes, score_table, search_note, title
@@ -18,6 +20,8 @@ from nawah_lib.runs.privacy import public
 from nawah_lib.training.models import LINEAGE_KEY, MASKED_HEAD_KEY, is_stock_class
 
 CLASSIFIER_TAG = "nawah-classifier"
+_SHOWN_RATES, _SHOWN_LABELS = ("0.01", "0.05", "0.1"), 4  # Of operating points
+_POINT_COLUMNS = ["Label", "False alarms, at most", "Threshold on its probability", "Recall"]
 _ARGUMENTS = {  # Of a call to the pipeline, by the kind of task
     "single": '"A text to label.", truncation=True',
     "pair": '{"text": "One text.", "text_pair": "Another."}, truncation=True',
@@ -70,12 +74,53 @@ def write_model_card(
     return _write(model_dir, languages, downstream, fields)
 
 
+def describe_classifier(folder: Path) -> dict[str, Any]:
+    """Return what a card and an evaluation's page say of a saved classifier.
+
+    That is its `size`, a sentence on its `rejection`, and a table of its `operating_points`.
+    """
+    config, file = _config(folder), folder / "model.safetensors"
+    with safe_open(file, "np") as weights:
+        count = sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
+    fitted, rejection = config.get(CALIBRATION_KEY, {}), "It has no threshold, and rejects no text."
+    if "Token" in config["architectures"][0]:
+        rejection = "A tagger has no threshold. A text's confidence is that of its least sure word."
+    elif threshold := fitted.get("threshold"):
+        several = fitted["multi_label"]
+        energy = "-sum(log(1 - p))" if several else "-mean(log(p))"
+        rejection = (
+            f"A text is rejected as none of these labels if its energy score, {energy} over all "
+            f"the labels' probabilities, is below the threshold {threshold:.4f}. That accepts "
+            f"{ACCEPTED:.0%} of in-domain text, and guarantees no rate of out-of-domain rejection."
+        )
+        if len(config["id2label"]) == 2 and not several:
+            least = 0.5 + math.sqrt(max(0.0, 0.25 - math.exp(-2 * threshold)))
+            rejection += f" With two labels it only rejects a confidence below {least:.1%}."
+    points = [
+        (
+            config["id2label"][str(number)],
+            f"{float(rate):.0%}",
+            f"{point['threshold']:.6g}",
+            f"{point['recall']:.1%}",
+        )
+        for number, own in enumerate(fitted.get("operating_points", ()))
+        for rate, point in own.items()
+        if rate in _SHOWN_RATES and len(config["id2label"]) <= _SHOWN_LABELS
+    ]
+    return {
+        "size": f"{count:,} parameters, in {file.stat().st_size / 1e6:.1f} MB",
+        "rejection": rejection,
+        "operating_points": pd.DataFrame(points, columns=_POINT_COLUMNS),
+    }
+
+
 def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None:
     """Write the README.md of the classifier in `folder`, given its and the baselines' scores."""
     first, config = scores[scores.method == "finetune"].iloc[0], _config(folder)
     source, of_texts = first.train_language, first.kind in _ARGUMENTS
     facts = {
         "Labels": ", ".join(sorted(config["label2id"], key=config["label2id"].get)),
+        "Size": (about := describe_classifier(folder))["size"],
         "Training examples": int(first.train_examples),
         "Seed": str(seed),
         "Settings": first.chosen,
@@ -87,10 +132,10 @@ def write_classifier_card(folder: Path, seed: int, scores: pd.DataFrame) -> None
         "facts": facts,
         "lineage": config[LINEAGE_KEY],
         "calibration": config.get(CALIBRATION_KEY),
+        **about,
         "windows": config[WINDOWS_KEY] if of_texts else None,
         "ordinary": config["id2label"].get(str(config[WINDOWS_KEY]["ordinary"])),
         "length": json.loads((folder / "tokenizer_config.json").read_bytes())["model_max_length"],
-        "accepted": f"{ACCEPTED:.0%}",
         "pipeline_tag": "text-classification" if of_texts else "token-classification",
         "tags": [CLASSIFIER_TAG],
     }

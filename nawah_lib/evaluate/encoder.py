@@ -4,7 +4,6 @@ import copy
 import json
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from nawah_lib.evaluate.windows import Splitter, Window, Windowing, in_batches, word_windows
+from nawah_lib.evaluate.windows import Splitter, Window, Windowing, word_windows
 from nawah_lib.pretrain.model import layers_of
 from nawah_lib.runs.code import fingerprint_function, refuse_redefined
 from nawah_lib.runs.display import Progress
@@ -98,10 +97,12 @@ def embed(model: Any, tokenizer: Any, texts: str | Sequence[str]) -> Tensor:
 
     def run(batch: dict[str, Any]) -> Any:
         names = ("input_ids", "attention_mask")
-        return encoder(**{n: torch.from_numpy(batch[n]).to(model.device) for n in names}).cpu()
+        return (
+            encoder(**{n: torch.from_numpy(batch[n]).to(model.device) for n in names}).cpu().numpy()
+        )
 
     texts = [texts] if isinstance(texts, str) else list(texts)
-    vectors, _ = splitter.read(texts, Windowing.fitting(room), partial(in_batches, run, pad, 16))
+    vectors, _ = splitter.read(texts, Windowing.fitting(room), run)
     return nn.functional.normalize(torch.from_numpy(vectors))
 
 
@@ -134,6 +135,8 @@ class Backbone:
         self._functions = {k: f for k, f in [("loader", loader), ("untrained", untrained)] if f}
         refuse_redefined(self._functions)
         encoder = self.build()
+        # A pooler is drawn anew if the files have none, and is never used.
+        self.parameters = sum(p.numel() for n, p in encoder.named_parameters() if "pooler" not in n)
         self.has_modules = bool(read_modules(name))  # Which then define its text vectors
         self.config, self.tokenizer = encoder.model.config, open_tokenizer(name, encoder.model)
         if self.tokenizer.is_fast:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -67,7 +68,7 @@ def export_model(
         raise InputError("The texts to check the export on are all blank. Give some others.")
     # In the order given, so that long and short texts meet in a batch and padding is tried.
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
-    batches = [texts[start : start + 8] for start in range(0, len(texts), 8)] + [texts[-1:]]
+    batches = [texts[start : start + 8] for start in range(0, len(texts), 8)]
     original = predictor_of(name, saved)
     how = asdict(original.windowing(getattr(saved.config, "nawah_pair", False)))
     with publishing(Path(out), "export", inputs=[name, *inputs]) as partial:
@@ -77,36 +78,51 @@ def export_model(
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
         record["shared_scale"] = int8 and saved.runs_layers  # Of a batch's activations
         settings = original.config | {WINDOWS_KEY: how, EXPORT_KEY: record}
+        # In a browser transformers.js would look for a file with another name.
+        settings["transformers.js_config"] = {"dtype": "fp32"}
         write_json(partial / "config.json", settings)
         exported = load_predictor(partial)
-        found = np.concatenate([_outputs(exported, batch) for batch in batches])
-        agreement = _agreement(saved, expected, found)
-        # Flat probabilities, and vectors that all point one way, are close whatever the text.
-        variance = expected.var(axis=0).mean() if len(set(texts)) >= 8 else np.inf
-        noise = np.square(found - expected).mean() / max(variance, 1e-12)
-        if not (agreement["mean_difference"] <= _LIMITS[int8] and noise <= _NOISE):
-            raise InputError(
-                f"{name}: the export's outputs differ from the original's by "
-                f"{agreement['mean_difference']:.3g} on average (the limit is {_LIMITS[int8]}) and "
-                f"by {noise:.0%} of their variance ({_NOISE:.0%}), so nothing was written. "
-                f"{'Export it without int8.' if int8 else 'Run it with torch.'}"
-            )
-        size = (partial / "model.onnx").stat().st_size
-        record |= {"bytes": size, "agreement": {"texts": len(texts), **agreement}}
+        # In int8 a batch's activations share a scale, so a text alone has other outputs.
+        ways = {"in padded batches": batches, "on single texts": [[text] for text in texts]}
+        checks = []
+        for way, own in ways.items():
+            found = np.concatenate([_outputs(exported, batch) for batch in own])
+            checks.append(_agreement(saved, expected, found))
+            # Flat probabilities, and vectors that all point one way, are close whatever the text.
+            variance = expected.var(axis=0).mean() if len(set(texts)) >= 8 else np.inf
+            noise = np.square(found - expected).mean() / max(variance, 1e-12)
+            if not (
+                (difference := checks[-1]["mean_difference"]) <= _LIMITS[int8] and noise <= _NOISE
+            ):
+                raise InputError(
+                    f"{name}: {way} the export's outputs differ from the original's by "
+                    f"{difference:.3g} on average (the limit is {_LIMITS[int8]}) and by "
+                    f"{noise:.0%} of their variance ({_NOISE:.0%}), so nothing was written. "
+                    f"{'Export it without int8.' if int8 else 'Run it with torch.'}"
+                )
+        record["bytes"] = (partial / "model.onnx").stat().st_size
+        record["agreement"] = {"texts": len(texts), **checks[0], "single_texts": checks[1]}
         write_json(partial / "config.json", settings)
+        (partial / "onnx").mkdir()  # Where transformers.js looks
+        shutil.copyfile(partial / "model.onnx", partial / "onnx" / "model.onnx")
     return record
 
 
 def describe_export(record: dict[str, Any]) -> str:
     """Say what `export_model` returned."""
+
+    def compared(found: dict[str, float]) -> str:
+        outputs = "their vectors' cosine falls short of 1 by"
+        if (same := found.get("same_label")) is not None:
+            outputs = f"{same:.1%} of the answers are the same, and probabilities move by"
+        mean, largest = found["mean_difference"], found["largest_difference"]
+        return f"{outputs} {mean:.2g} on average and {largest:.2g} at most"
+
     found = record["agreement"]
-    outputs = "their vectors' cosine falls short of 1 by"
-    if (same := found.get("same_label")) is not None:
-        outputs = f"{same:.1%} of the answers are the same, and probabilities move by"
     return (
         f"The model takes {record['bytes'] / 1e6:.2f} MB. Against the original, on "
-        f"{found['texts']} texts in padded batches, {outputs} {found['mean_difference']:.2g} on "
-        f"average and {found['largest_difference']:.2g} at most."
+        f"{found['texts']} texts in padded batches, {compared(found)}. One by one, "
+        f"{compared(found['single_texts'])}."
     )
 
 
@@ -175,6 +191,19 @@ class Int8Embedding(nn.Module):
         return self.codes[ids].float() * self.rows[ids] * self.columns + self.centre
 
 
+class _AtEachToken(nn.Module):
+    """Also gives a text's vector at each of its tokens, for pipelines that pool by themselves."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        super().__init__()
+        self.saved = saved
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        vectors = self.saved(*inputs)
+        return vectors, vectors[:, None] + torch.zeros_like(inputs[0])[..., None]
+
+
 @torch.no_grad()
 def _write_graph(saved: SavedModel, example: dict[str, Array], path: Path, int8: bool) -> None:
     """Trace `saved`, which is used up."""
@@ -189,15 +218,18 @@ def _write_graph(saved: SavedModel, example: dict[str, Array], path: Path, int8:
     batch = saved.inputs(example)
     axes = {name: {0: "batch", 1: "length"} for name in batch}
     axes[saved.output] = {0: "batch", 1: "length"} if saved.tags else {0: "batch"}
+    graph: nn.Module = saved
+    if saved.vectors:
+        graph, axes["token_embeddings"] = _AtEachToken(saved), {0: "batch", 1: "length"}
     logging.disable(logging.WARNING)  # The check judges the result, whatever these tools remark.
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                saved,
+                graph,
                 tuple(batch.values()),
                 path,
                 input_names=list(batch),
-                output_names=[saved.output],
+                output_names=[name for name in axes if name not in batch],
                 dynamic_axes=axes,
                 opset_version=17,
                 dynamo=False,

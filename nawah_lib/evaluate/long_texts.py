@@ -38,7 +38,7 @@ class TaskWindows:
         train = (self.inputs[i] for own in self.task.languages.values() for i in own.train)
         lengths = [] if self.kind.tags else [list(map(len, own)) for own in splitter.sides(train)]
         how = Windowing.fitting(self.backbone.max_length - splitter.marks, lengths)
-        return replace(how, combine="max" if self.kind.name == "multilabel" else "surest")
+        return replace(how, combine="max" if self.kind.name == "multilabel" else "adaptive")
 
     @cached_property
     def tokens(self) -> list[list[Window]]:
@@ -102,15 +102,15 @@ class TaskWindows:
         return examples.dev if len(examples.dev) else some
 
     def choose(self, windows: Model, source: str, seed: int) -> Windowing:
-        """Let one window decide, unless another way is clearly better on long held-out texts."""
+        """Combine in the usual way, unless another is clearly better on long held-out texts."""
         how, held = self.usual, self.checked(source, seed)
         if len(self.tokens) > len(self.texts):
             logits = windows(np.array([len(self.texts) + self.task.sources().index(source)]))
             how = how.with_ordinary(logits, self.units.targets[self._fragmented(source)])
         if not len(long := held[self.is_long[held]]):
             return how
-        logits, ways = windows(long), [how, replace(how, ordinary=None)]
-        ways.append(replace(how, ordinary=None, combine="mean"))
+        others = ["mean"] if self.kind.name == "multilabel" else ["surest", "mean"]
+        logits, ways = windows(long), [how, *(replace(self.usual, combine=way) for way in others)]
         scores = [self.units.validate(self.combining(lambda _: logits, w), long)[0] for w in ways]
         best = int(np.argmax(scores))
         return ways[best] if is_clearly_above(scores[best], scores[0], len(long)) else how

@@ -3,8 +3,8 @@
 import importlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress
 from pathlib import Path
@@ -21,10 +21,10 @@ from nawah_lib.evaluate.tagger import tag
 from nawah_lib.evaluate.windows import (
     WINDOWS_KEY,
     Array,
+    Run,
     Splitter,
     Text,
     Windowing,
-    in_batches,
     is_classifier,
     upgrade_tokenizer,
 )
@@ -34,6 +34,8 @@ from nawah_lib.runs.publish import finish_publishing
 
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
+FALSE_ALARM_RATE = 0.05
+_SENTENCE = 32  # Tokens of a window, where nothing says how long the training texts were
 ANSWERS = ["prediction", "confidence", "rejected", "best_label", "windows"]
 
 
@@ -54,43 +56,45 @@ class Predictor:
     tokenizer: Any
     pad_id: int
     max_length: int
-    run: Callable[[dict[str, Array]], Array]  # One padded batch
+    run: Run
     batch_size: int = 16
 
     def __post_init__(self) -> None:
-        self.truncated = 0  # Texts so far whose end was not read
+        self._warn_once = cache(warn)
         self.splitter = cache(partial(Splitter, self.tokenizer, self.pad_id))
 
     def windowing(self, pair: bool) -> Windowing:
-        """Return how the model reads long texts. A classifier that does not say truncates."""
-        if WINDOWS_KEY in self.config:
-            return Windowing(**self.config[WINDOWS_KEY])
+        """Return how the model reads long texts. Its config.json may say."""
+        if (own := self.config.get(WINDOWS_KEY)) and own["combine"] != "first":  # That truncated.
+            return Windowing(**own)
         how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
-        return replace(how, combine="first") if is_classifier(self.config) else how
+        if not is_classifier(self.config):
+            return how
+        length, combine = min(how.length, _SENTENCE), "max" if self.multi_label else "adaptive"
+        return Windowing(how.longest, length, length // 2, combine)
 
     @property
     def multi_label(self) -> bool:
         """Whether a text may have several labels."""
         return self.config.get("problem_type") == "multi_label_classification"
 
-    def _read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
-        pair = not isinstance(texts[0], str)
-        run = partial(in_batches, self.run, self.pad_id, self.batch_size)
-        splitter, how = self.splitter(pair), self.windowing(pair)
-        found = splitter.read(texts, how, run)
-        if splitter.truncated and not self.truncated:
-            warn(
-                f"{self.name}: was trained without windows, so it reads only the first "
-                f"{how.longest} tokens of a text. Save it again with `nawah evaluate --save`."
+    def read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
+        """Return the output of each of some texts or pairs, and how many windows it was read in."""
+        if self.tags:
+            raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
+        how = self.windowing(pair := not isinstance(texts[0], str))
+        outputs, windows = self.splitter(pair).read(texts, how, self.run, self.batch_size)
+        if WINDOWS_KEY not in self.config and is_classifier(self.config) and windows.max() > 1:
+            self._warn_once(
+                f'{self.name}: records no label that means "nothing here", so the rest of a long '
+                "text can outvote one sentence. If one must decide, as in a guard, save it again "
+                "with `nawah evaluate --save`."
             )
-        self.truncated = splitter.truncated
-        return found
+        return outputs, windows
 
     def outputs(self, texts: Sequence[Text]) -> Array:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
-        if self.tags:
-            raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
-        return self._read([texts] if isinstance(texts, str) else texts)[0]
+        return self.read([texts] if isinstance(texts, str) else list(texts))[0]
 
     def vectors(self, texts: str | Sequence[str]) -> Array:
         """Return an encoder's unit vector for each text, which may have any length."""
@@ -99,11 +103,21 @@ class Predictor:
         found = self.outputs(texts)
         return found / np.linalg.norm(found, axis=1, keepdims=True).clip(min=1e-12)
 
-    def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
+    def predict(
+        self,
+        texts: Sequence[Any],
+        *,
+        probabilities: bool = False,
+        flag: str | None = None,
+        false_alarm_rate: float = FALSE_ALARM_RATE,
+    ) -> pd.DataFrame:
         """Return each text's label, the confidence in it, whether it is rejected, and its windows.
 
         A rejected text has no `prediction`, only a `best_label`; a blank one has neither. Several
         labels are joined by `|`. A tagger's are joined by spaces, and it also gives `entities`.
+
+        `probabilities` adds a column `probability_LABEL` for each label. `flag` adds that label's,
+        and `flagged`: whether it passes the label's `operating_point` at `false_alarm_rate`.
         """
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
         pairs = self.config.get("nawah_pair", False)
@@ -111,22 +125,60 @@ class Predictor:
             kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
             raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
         if self.tags:
+            if probabilities or flag is not None:
+                raise InputError(f"{self.name}: a tagger has no probability for a whole text.")
             scheme, splitter = Scheme(**self.config.get(SCHEME_KEY, {})), self.splitter(False)
             rows = [tag(t, labels, splitter, self.max_length, self.run, scheme) for t in texts]
             return pd.DataFrame(rows, columns=self.columns)
         filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
         if filled.any():
-            logits[filled], windows[filled] = self._read([*compress(texts, filled)])
+            logits[filled], windows[filled] = self.read([*compress(texts, filled)])
         threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
         # The weights hold the temperature already.
-        confidence, rejected = calibration.Calibration(1, threshold, self.multi_label).judge(logits)
+        fitted = calibration.Calibration(1, threshold, self.multi_label)
+        confidence, rejected = fitted.judge(logits)
         best = labels[logits.argmax(axis=1)]
         if self.multi_label:
             best = np.array([SEVERAL.join(labels[row > 0]) for row in logits], object)
         best, rejected = np.where(filled, best, ""), rejected | ~filled
         columns = np.where(rejected, "", best), confidence * filled, rejected, best, windows
-        return pd.DataFrame(dict(zip(ANSWERS, columns, strict=True)))
+        table = dict(zip(ANSWERS, columns, strict=True))
+        if probabilities or flag is not None:
+            each = np.where(filled, fitted.probabilities(logits).T, np.nan)
+            for label, own in zip(labels, each, strict=True):
+                if probabilities or label == flag:
+                    table[f"probability_{label}"] = own
+        if flag is not None:
+            cut = self.operating_point(flag, false_alarm_rate)["threshold"]
+            table["flagged"] = table[f"probability_{flag}"] > cut
+        return pd.DataFrame(table, copy=False)
+
+    def operating_point(self, label: str, false_alarm_rate: float) -> dict[str, float]:
+        """Return a label's `threshold` and `recall` at the highest fitted `rate` within this one.
+
+        The rate is the share of texts without the label whose probability passes the threshold.
+        All three are of the held-out examples that the classifier was calibrated on.
+        """
+        if label not in (labels := list(self.labels())):
+            raise InputError(
+                f"{self.name}: has no label {label!r}. Its labels are {labels!s:.300}."
+            )
+        if not 0 < false_alarm_rate < 1:
+            raise InputError(f"The false-alarm rate is {false_alarm_rate:g}. For 5%, write 0.05.")
+        if not (points := self.config.get(calibration.CALIBRATION_KEY, {}).get("operating_points")):
+            raise InputError(
+                f"{self.name}: has no operating points. `nawah evaluate --save` fits them for a "
+                f"classifier of up to {calibration.GUARD_LABELS} labels."
+            )
+        own = {float(rate): point for rate, point in points[labels.index(label)].items()}
+        if not (rate := max((one for one in own if one <= false_alarm_rate), default=0)):
+            lowest = f"The lowest fitted rate is {min(own):g}." if own else "None was fitted."
+            raise InputError(
+                f"{self.name}: has no threshold for {label!r} at {false_alarm_rate:g}. {lowest} "
+                "A rate of 1 in N needs N dev texts without the label, and one with it."
+            )
+        return {"rate": rate, **own[rate]}
 
     def labels(self) -> Any:
         """Return the labels in the order of the logits."""
@@ -195,10 +247,10 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     upgrade_tokenizer(tokenizer, config)
-    inputs = [one.name for one in session.get_inputs()]
+    inputs, output = [one.name for one in session.get_inputs()], session.get_outputs()[0].name
 
     def run(batch: dict[str, Array]) -> Array:
-        return session.run(None, {name: batch[name] for name in inputs})[0]
+        return session.run([output], {name: batch[name] for name in inputs})[0]
 
     # In int8 a batch's activations share a scale, so a text's neighbours would sway its answer.
     return Predictor(str(folder), config, tokenizer, pad_id, length, run, 1 if alone else 16)

@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import jinja2
 import pandas as pd
 
 from nawah_lib.evaluate import scores
+from nawah_lib.evaluate.card import describe_classifier
 from nawah_lib.evaluate.kinds import KINDS, SEVERAL
 from nawah_lib.evaluate.scores import TEST, plot_downstream
 from nawah_lib.runs import publish
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import PAGE_START, table_html
+from nawah_lib.runs.display import PAGE_START, direction, table_html
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.files import explain_disk_errors
@@ -29,7 +31,17 @@ _PREFERRED = ("finetune", "probe", "tfidf")
 _COLUMNS = {
     "classes": ["label", "examples", "predicted", "precision", "recall", "f1"],
     "confusions": ["label", "prediction", "count", "share_of_label"],
-    "errors": ["text", "label", "prediction", "confidence", "line", "row", "file"],
+    "errors": ["text", "label", "prediction", "confidence", "line", "row", "file", "wrong_words"],
+}
+_HEADINGS = {  # On the page, which leaves the other columns out
+    "label": "Label",
+    "predicted": "Times predicted",
+    "precision": "Precision (%)",
+    "recall": "Recall (%)",
+    "f1": "F1 (%)",
+    "share_of_label": "Share of the true label (%)",
+    "confidence": "Confidence (%)",
+    "line": "Line",
 }
 
 
@@ -65,12 +77,18 @@ def publishing_scores(out: Path, kept: Sequence[str | os.PathLike[str] | None]) 
 
 
 def write_scores(
-    folder: Path, table: pd.DataFrame, predictions: pd.DataFrame, with_examples: bool = False
+    folder: Path,
+    table: pd.DataFrame,
+    predictions: pd.DataFrame,
+    with_examples: bool = False,
+    model: str = "",
+    classifiers: Sequence[Path] = (),
 ) -> None:
     """Write the scores, the predictions, the figure, the error analysis and report.html.
 
     `predictions` has the columns of predictions.csv, and `text`. Each test's errors are those of
     one run: the fine-tune's first seed, which is the saved classifier, or else the next method.
+    The page gives the sentence `model`, and describes the saved `classifiers`.
     """
     write_csv(folder / "downstream.csv", table)
     write_csv(folder / "predictions.csv", predictions[scores.PREDICTION_COLUMNS])
@@ -80,28 +98,49 @@ def write_scores(
         method = next(one for one in (*_PREFERRED, *rows.method) if (rows.method == one).any())
         rows = rows[rows.method == method]
         rows = rows[rows.seed == rows.seed.iloc[0]]
-        about = {"title": scores.title(*map(str, test)), "texts": len(rows)}
+        about = {
+            "title": scores.title(*map(str, test)),
+            "texts": len(rows),
+            "tags": KINDS[rows.kind.iloc[0]].tags,
+        }
         tests.append({"run": rows[_RUN].iloc[0].to_dict(), **about, **_analyse(rows)})
     for name, columns in _COLUMNS.items():
         parts = [test[name].assign(**test["run"]) for test in tests]
         write_csv(folder / f"{name}.csv", pd.concat(parts) if parts else [], _RUN + columns)
-    hidden = ["row", "file"] if with_examples else ["row", "file", "text"]
 
-    def shown(name: str, rows: pd.DataFrame) -> str:
-        return table_html(rows[[one for one in _COLUMNS[name] if one not in hidden]].round(3))
+    def shown(name: str, rows: pd.DataFrame, unit: str) -> str:
+        quoted = {"text": "Text"} if with_examples else {}
+        headings = {**quoted, **_HEADINGS, "examples": unit, "count": unit}
+        if name != "classes":
+            headings |= {"label": "True label", "prediction": "Predicted label"}
+        names = [one for one in _COLUMNS[name] if one in headings]
+        shares = {one: (100 * rows[one]).round(1) for one in names if "%" in headings[one]}
+        markup = table_html(rows[names].assign(**shares).rename(columns=headings))
+        return markup.replace("_", "_<wbr>")  # A long label may wrap between its words.
 
     source = Path(__file__).with_name("report.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         page_start=PAGE_START,
         verdict=scores.conclusion(table).splitlines(),
+        model=model,
+        classifiers={one.name: describe_classifier(one) for one in classifiers},
         figure=base64.b64encode(figure.read_bytes()).decode(),
         tests=tests,
         methods=scores.METHODS,
         scores=table_html(scores.score_table(table), max_rows=None),
         table=shown,
+        table_html=table_html,
+        tagged=_tagged,
+        direction=direction,
         with_examples=with_examples,
     )
     (folder / "report.html").write_text(page, "utf-8")
+
+
+def _tagged(row: Any) -> list[tuple[str, ...]]:
+    """Return each word of a tagger's text, with its true and its predicted tag."""
+    cells = (row.text, row.label, row.prediction)
+    return list(zip(*(cell.split(" ") for cell in cells), strict=True))
 
 
 def _analyse(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -132,4 +171,11 @@ def _analyse(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
     confusions["share_of_label"] = confusions["count"] / examples
     wrong = rows[rows.label != rows.prediction]
     errors = wrong.sort_values("confidence", ascending=False, kind="stable")
+    mistakes = [
+        "; ".join(
+            f"{word}: {true} → {given}" for word, true, given in _tagged(row) if true != given
+        )
+        for row in (errors.itertuples() if kind.tags else ())
+    ]
+    errors = errors.assign(wrong_words=mistakes or "")
     return {"classes": classes, "confusions": confusions, "errors": errors}

@@ -139,6 +139,8 @@ def save_classifier(
         for parameter in head.parameters():
             parameter.data /= calibration.temperature
         record = {"format_version": FORMAT_VERSION, **asdict(calibration)}
+        if "Token" in type(model).__name__:  # A guard flags whole texts.
+            del record["operating_points"]
         setattr(model.config, CALIBRATION_KEY, record)
     how = how or Windowing.fitting(backbone.max_length - backbone.splitter(pair).marks)
     setattr(model.config, WINDOWS_KEY, asdict(how))

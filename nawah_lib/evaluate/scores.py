@@ -275,29 +275,29 @@ def answer(table: pd.DataFrame) -> str:
     gaps = {name: gap for name, (row, *_) in leaders.items() if (gap := _gap(row))}
     if not gaps:
         return "Inconclusive: no test here can compare the model with a simpler method."
-    subject = f"this {_subject([leaders[name][0] for name in gaps])}"
+    other = "the best simpler method"
     wins, losses = ([name for name, gap in gaps.items() if gap.sign == one] for one in (1, -1))
     if len(gaps) == 1:
         ((name, gap),) = gaps.items()
         (row, best), opening = leaders[name], ("Inconclusive", "Yes", "No")[gap.sign]
         return (
-            f"{opening}: {subject} {_VERBS[gap.sign]} the best simpler method on {name}, with "
+            f"{opening}: this {_subject([row])} {_VERBS[gap.sign]} {other} on {name}, with "
             f"{row.score:.1%} {_measure(row)} against {best.score:.1%}."
         )
 
     def on(tests: Sequence[str]) -> str:
         return f"on {'all' if len(tests) == len(gaps) else f'{len(tests)} of'} {len(gaps)} tests"
 
-    other = "the best simpler method"
     if losses and not wins:
-        return f"No: {subject} is beaten by {other} {on(losses)}, and beats it on none."
+        rest = ", and beats it on none" if len(losses) < len(gaps) else ""
+        return f"No: this model is beaten by {other} {on(losses)}{rest}."
     if not wins:
-        return f"Inconclusive: {subject} {_VERBS[0]} {other} on any of {len(gaps)} tests."
+        return f"Inconclusive: this model {_VERBS[0]} {other} on any of {len(gaps)} tests."
     if len(wins) == len(gaps):
-        return f"Yes: {subject} beats {other} {on(wins)}."
+        return f"Yes: this model beats {other} {on(wins)}."
     named = "; ".join([*wins[:_MOST_NAMED], *["and more"] * (len(wins) > _MOST_NAMED)])
     lost = f"is beaten by it on {len(losses) or 'none'}"
-    return f"Yes, in part: {subject} beats {other} {on(wins)} ({named}), and {lost}."
+    return f"Yes, in part: this model beats {other} {on(wins)} ({named}), and {lost}."
 
 
 def _task(rows: pd.DataFrame) -> str:

@@ -86,7 +86,9 @@ def evaluate_encoder(
             tables += _score_task(methods, in_bins, savers)
         table, predictions = _scored(tables)
         if made and plans:
-            write_scores(made, table, predictions, with_examples)
+            model = f"The model is {backbone.public_name}, with {backbone.parameters:,} parameters."
+            saved = [saver.folder for saver in savers.values()]
+            write_scores(made, table, predictions, with_examples, model, saved)
     return table
 
 

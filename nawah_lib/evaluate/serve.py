@@ -16,7 +16,7 @@ from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate import calibration
-from nawah_lib.evaluate.predictor import Predictor, load_predictor
+from nawah_lib.evaluate.predictor import FALSE_ALARM_RATE, Predictor, load_predictor
 from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
 from nawah_lib.evaluate.windows import Text
 from nawah_lib.runs.csvfile import guard, quoting
@@ -75,8 +75,12 @@ def predict_file(
     pair_key: str = "",
     encoding: str = "auto",
     file_format: str = "auto",
+    **asked: Any,
 ) -> tuple[int, int]:
-    """Write a file's rows as CSV with their answers. Return how many, and how many are rejected."""
+    """Write a file's rows as CSV with their answers. Return how many, and how many are rejected.
+
+    `asked` are the options of `Predictor.predict`, such as `probabilities` and `flag`.
+    """
     path, out = os.fspath(path), Path(out)
     if out.is_symlink() or out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet"):
         raise InputError(f"{out}: the result is a plain CSV file. Name one, such as labelled.csv.")
@@ -103,10 +107,19 @@ def predict_file(
         inputs, predictor = [path, *Path(classifier).glob("model.*")], load_classifier(classifier)
     else:
         inputs, predictor = [path], classifier
+    predict = partial(predictor.predict, **asked)
+    added = list(predict([])) if asked else predictor.columns
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
+    if isinstance(predictor, Predictor) and (flag := asked.get("flag")) is not None:
+        point = predictor.operating_point(flag, asked.get("false_alarm_rate", FALSE_ALARM_RATE))
+        say(
+            f"Flagging texts whose probability of {flag!r} is above {point['threshold']:.4g}. "
+            f"On held-out examples that finds {point['recall']:.1%} of those with this label, and "
+            f"flags at most {point['rate']:.1%} of the others."
+        )
     header, rejected = list(columns), 0
-    for place in (header.index(name) for name in predictor.columns if name in columns):
-        while [*header, *predictor.columns].count(header[place]) > 1:
+    for place in (header.index(name) for name in added if name in columns):
+        while [*header, *added].count(header[place]) > 1:
             header[place] = f"input_{header[place]}"
     with (
         publishing_file(out, inputs=inputs) as new,
@@ -115,15 +128,13 @@ def predict_file(
         ) as file,
         Progress("Labelling", total, "rows") as progress,
     ):
-        _write_row(file, header + predictor.columns)
+        _write_row(file, header + added)
         for chunk in _chunks(rows()):
-            answers = predictor.predict(_texts(chunk, chosen))
+            answers = predict(_texts(chunk, chosen))
             for record, answer in zip(chunk, answers.itertuples(index=False), strict=True):
                 _write_row(file, [*map(record.fields.get, columns), *answer])
             rejected += int(answers.rejected.sum())
             progress.advance(len(chunk))
-    if truncated := getattr(predictor, "truncated", 0):
-        say(f"{truncated:,} of {total:,} texts were truncated.")
     return total, rejected
 
 
@@ -149,4 +160,4 @@ def _cell(value: Any) -> Any:
         value = value.decode(errors="backslashreplace")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return guard(value)
+    return None if value != value else guard(value)  # A blank text's probability is NaN.

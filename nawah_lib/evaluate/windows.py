@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,13 +11,15 @@ from tokenizers import Tokenizer, normalizers
 
 WINDOWS_KEY = "nawah_windows"  # In a classifier's config.json
 _PASSAGE = 4096  # Characters that are encoded at a time, as that takes 100 bytes for each
-_HELD = 256  # Texts, passages or windows at a time
+_HELD = 256  # Texts at a time
+_BLOCK = 2048  # Tokens of a long text that are run at a time
 _OVERLAP = 32  # Tokens, at most: about a sentence
 _DRIFT = 0.1  # How much likelier a fragment must be to fall to the ordinary label than from it
 _SHORTEST = 8  # Tokens of a window
 
 Text = str | tuple[str, str]
 Array = NDArray[Any]
+Run = Callable[[dict[str, Array]], Array]  # A model, on one padded batch
 
 
 class Window(NamedTuple):
@@ -38,11 +40,14 @@ class Windowing:
     longest: int  # A text or a pair of so many tokens is read whole.
     length: int  # Of each window of a longer one
     overlap: int = 0
-    combine: str = "mean"  # Or max, for each label; or surest or first, for one window's logits
+    # Or max, for each label; surest, for one window's logits; or adaptive, which takes the surest
+    # window if its confidence is `standout` times the windows' mean confidence, and else the mean.
+    combine: str = "mean"
     # A window's confidence in a label that means "nothing here" is discounted, since many
     # harmless windows are no evidence against one that is hateful.
     ordinary: int | None = None
     discount: float = 0.95
+    standout: float = 1.6
 
     @classmethod
     def fitting(cls, room: int, trained_on: Sequence[Sequence[int]] = ()) -> Self:
@@ -57,22 +62,35 @@ class Windowing:
             length = min(room, max(_SHORTEST, int(usual)))
         return cls(longest, length, min(_OVERLAP, length // 2))
 
-    def combined(self, outputs: Array, weights: Any = None) -> Array:
+    def combined(self, outputs: Array) -> Array:
         """Return a text's output, given its (windows, outputs)."""
-        if len(outputs) == 1 or self.combine == "first":
-            return outputs[0]
-        if self.combine == "mean":
-            return np.average(outputs, axis=0, weights=weights).astype(outputs.dtype)
-        if self.combine == "max":
-            return outputs.max(axis=0)
-        chances = np.exp(log_softmax(outputs))
-        discount = np.where(chances.argmax(axis=1) == self.ordinary, self.discount, 1.0)
-        return outputs[(discount * chances.max(axis=1)).argmax()]
+        return outputs[0] if len(outputs) == 1 else self.gathered([outputs])[0]
+
+    def gathered(self, blocks: Iterable[Array]) -> tuple[Array, int]:
+        """Return a text's output and its number of windows, given their outputs a few at a time."""
+        count, total, confidence, highest, best = 0, np.zeros(1), 0.0, 0.0, list[Array]()
+        for outputs in blocks:
+            count, total = count + len(outputs), total + outputs.sum(axis=0, dtype=np.float64)
+            if self.combine == "max":
+                best = [np.vstack([*best, outputs]).max(axis=0)]
+            elif self.combine != "mean":
+                sure = np.exp(log_softmax(outputs).max(axis=1))
+                sure[outputs.argmax(axis=1) == self.ordinary] *= self.discount
+                confidence += sure.sum()
+                if not best or sure.max() > highest:
+                    highest, best = sure.max(), [outputs[sure.argmax()]]
+        # A topic makes all windows about equally sure, and one sentence among other text does not.
+        if not best or (
+            self.combine == "adaptive" and highest < self.standout * confidence / count
+        ):
+            return (total / count).astype(outputs.dtype), count
+        return best[0], count
 
     def with_ordinary(self, logits: Array, labels: Array) -> Self:
         """Return this with the label, if any, that the `fragments` of labelled texts fall to.
 
-        Part of a hateful text is often harmless, but no part of a harmless one is hateful.
+        Part of a hateful text is often harmless, but no part of a harmless one is hateful. With
+        such a label one window always decides.
         """
         given, drifts = logits.argmax(axis=1), {}
         for label in np.unique(labels).tolist():
@@ -81,7 +99,9 @@ class Windowing:
             if not own.all():
                 drifts[label] = np.mean(given[~own] == label) - np.mean(given[own] != label)
         likely = [label for label, drift in drifts.items() if drift > _DRIFT]
-        return replace(self, ordinary=max(likely, key=drifts.__getitem__, default=None))
+        if not likely:
+            return self
+        return replace(self, combine="surest", ordinary=max(likely, key=drifts.__getitem__))
 
 
 def fragments(texts: Sequence[str]) -> list[str]:
@@ -105,7 +125,6 @@ class Splitter:
     def __init__(self, tokenizer: Any, pad_id: int, pair: bool = False) -> None:
         """A `tokenizers.Tokenizer` must neither truncate nor pad."""
         self._tokenizer, self.pad_id = tokenizer, pad_id
-        self.truncated = 0  # Texts so far of which `read` took only the first window
         probe: Any = ["a"] * (1 + pair)
         if isinstance(tokenizer, Tokenizer):
             row = tokenizer.encode(*probe)
@@ -182,31 +201,31 @@ class Splitter:
         return Window(ids or [self.pad_id], None, types or [0])
 
     def read(
-        self, texts: Sequence[Text], how: Windowing, run: Callable[[list[Window]], Array]
+        self, texts: Sequence[Text], how: Windowing, run: Run, batch_size: int = 16
     ) -> tuple[Array, Array]:
-        """Return each text's combined output and number of windows. Few are held at a time."""
+        """Return each text's combined output and number of windows. Few are held at a time.
 
-        def numbered() -> Iterator[tuple[int, Window]]:
-            for i, sides in enumerate(self.sides(texts)):
-                for number, window in enumerate(self.split(sides, how)):
-                    if number and how.combine == "first":
-                        self.truncated += 1
-                        break
-                    yield i, window
-
-        stream = numbered()
-        found: list[Array] = []
-        counts = np.zeros(len(texts), np.int64)
+        Up to `batch_size` short texts share a batch. A long text's windows have their own.
+        """
+        found: list[Any] = [None] * len(texts)
+        counts, stream = np.ones(len(texts), np.int64), enumerate(self.sides(texts))
         while some := list(islice(stream, _HELD)):
-            outputs, start = run([window for _, window in some]), 0
-            for i, windows in groupby(i for i, _ in some):
-                count = len(list(windows))
-                own = how.combined(outputs[start : (start := start + count)])
-                if counts[i]:
-                    own = how.combined(np.stack([found.pop(), own]), [counts[i], count])
-                found.append(own)
-                counts[i] += count
-        return np.stack(found), counts
+            short = []
+            for i, sides in some:
+                if sum(map(len, sides)) <= how.longest:
+                    short.append((i, self._framed(sides)))
+                else:
+                    found[i], counts[i] = how.gathered(map(run, self._blocks(sides, how)))
+            short.sort(key=lambda one: len(one[1].ids))  # So that a batch needs little padding
+            for start in range(0, len(short), batch_size):
+                places, windows = zip(*short[start : start + batch_size], strict=True)
+                for i, output in zip(places, run(as_batch(windows, self.pad_id)), strict=True):
+                    found[i] = output
+        return np.array(found), counts
+
+    def _blocks(self, sides: Sequence[Any], how: Windowing) -> Iterator[dict[str, Array]]:
+        for first in (windows := self.split(sides, how)):
+            yield as_batch([first, *islice(windows, _BLOCK // len(first.ids))], self.pad_id)
 
 
 def is_classifier(config: Mapping[str, Any]) -> bool:
@@ -229,16 +248,6 @@ def _passage_end(text: str, start: int) -> int:
     if (end := start + _PASSAGE) >= len(text):
         return len(text)
     return space if (space := text.rfind(" ", start + 1, end)) > 0 else end
-
-
-def in_batches(
-    run: Callable[[dict[str, Array]], Any], pad_id: int, size: int, windows: Sequence[Window]
-) -> Array:
-    """Return a model's output for each window, from batches of up to `size` of like length."""
-    order = np.argsort([len(window.ids) for window in windows], kind="stable")
-    batches = np.array_split(order, -(-len(windows) // size))
-    found = [run(as_batch([windows[i] for i in own], pad_id)) for own in batches]
-    return np.vstack(found)[np.argsort(order)]
 
 
 def as_batch(windows: Sequence[Window], pad_id: int) -> dict[str, Array]:

@@ -98,7 +98,8 @@ def model_location(name: str | os.PathLike[str]) -> str:
 
 def model_name(location: str) -> str:
     """Undo `model_location`, so that records do not depend on where Nawah is installed."""
-    return "pretrained" if location == str(pretrained()) else portable(location)
+    is_shipped = Path(location).resolve() == pretrained().resolve()
+    return "pretrained" if is_shipped else portable(location)
 
 
 def expand(pattern: str | os.PathLike[str]) -> list[str]:

@@ -11,6 +11,6 @@ def knowing(tmp_path_factory):
 
 @pytest.fixture
 def no_png(monkeypatch):
-    """Rendering the figure is slow, and test_evaluate.py covers it."""
-    monkeypatch.setattr("nawah_lib.evaluate.report.plot_downstream", lambda _: None)
-    monkeypatch.setattr("nawah_lib.evaluate.report.save_figure", lambda _, path: path.touch())
+    from tests.evaluate.toys import skip_png
+
+    skip_png(monkeypatch)

@@ -44,6 +44,26 @@ def test_a_few_right_answers_give_neither_certainty_nor_a_threshold():
     assert calibrate(np.zeros((0, 2)), np.zeros(0)).temperature == 1
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_threshold_keeps_its_false_alarm_rate_on_new_texts(multi_label):
+    random = np.random.default_rng(0)
+    logits = 2 * random.normal(size=(40_000, 3))
+    truth = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+    has = random.random(logits.shape) < expit(logits) if multi_label else np.eye(3)[truth] > 0
+    fitted = calibrate(logits[:8000], (has if multi_label else truth)[:8000])
+    point, new = fitted.operating_points[2]["0.05"], has[8000:, 2]
+    flagged = fitted.probabilities(logits[8000:])[:, 2] > point["threshold"]
+    assert flagged[~new].mean() == pytest.approx(0.05, abs=0.008)
+    assert flagged[new].mean() == pytest.approx(point["recall"], abs=0.03)
+
+
+def test_a_taggers_wrong_words_are_marked(written, tmp_path):
+    errors = written(["O A B"], ["O B B"], "tagging", text="إلى <b>دبي غدا")[2]
+    page = BeautifulSoup((tmp_path / "report.html").read_text("utf-8"), "html.parser")
+    assert [mark.text for mark in page.find_all("mark")] == ["<b>دبيA → B"]
+    assert list(errors.wrong_words) == ["<b>دبي: A → B"] and "83.3% of words right" in page.text
+
+
 def test_a_distilled_models_card_has_its_lineage_and_no_masks(tmp_path):
     told = ["Distilled from a/b.", "Resumed from /home/alice/c."]
     path = write_model_card(tmp_path, languages=["ar"], facts={}, lineage=told, masked_head=False)
@@ -96,7 +116,8 @@ def test_the_report_agrees_with_scikit_learn_and_keeps_text_as_text(written, tmp
 def test_each_of_a_texts_labels_or_tags_counts(written, kind):
     join = ("|" if kind == "multilabel" else " ").join
     labels, answers = [["a", "b"], ["a"]], [["a", "c"], ["a"]]
-    classes, confusions, errors = written([*map(join, labels)], [*map(join, answers)], kind)
+    cells = [*map(join, labels)], [*map(join, answers)]
+    classes, confusions, errors = written(*cells, kind, text=["t t", "t"])
     assert classes.set_index("label").f1.to_dict() == {"a": 1, "b": 0, "c": 0}
     assert list(confusions.prediction) == (["c"] if kind == "tagging" else [])
     assert list(errors.line) == [2]

@@ -117,10 +117,10 @@ def test_a_verdict_speaks_of_this_model_and_of_the_best_baseline_also_when_that_
         ([190], "Yes: this classifier beats the best simpler method on task 0, English, with 95"),
         ([152], "Inconclusive: this classifier is not shown to differ from"),
         ([100], "No: this classifier is beaten by the best simpler method on task 0"),
-        ([190, 190], "Yes: this classifier beats the best simpler method on all 2 tests."),
-        ([100, 190, 151], "Yes, in part: this classifier beats the best simpler method on 1 of 3 "
+        ([190, 190], "Yes: this model beats the best simpler method on all 2 tests."),
+        ([100, 190, 151], "Yes, in part: this model beats the best simpler method on 1 of 3 "
          "tests (task 1, English), and is beaten by it on 1."),
-        ([100, 151], "No: this classifier is beaten by the best simpler method on 1 of 2 tests"),
+        ([100, 151], "No: this model is beaten by the best simpler method on 1 of 2 tests"),
         ([152, 151], "Inconclusive: "),
     ],
 )  # fmt: skip

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -231,6 +232,16 @@ def test_a_bad_export_is_refused_and_leaves_the_old_one(router, exported, monkey
     assert (exported / "model.onnx").read_bytes() == before
     with pytest.raises(InputError, match="the input"):
         export_model(router[0], router[0])
+
+
+def test_an_export_that_is_right_only_in_batches_is_refused(router, tmp_path, monkeypatch):
+    def load(folder):
+        real = load_predictor(folder)
+        return replace(real, run=lambda b: real.run(b) * (1 if len(b["input_ids"]) > 1 else -1))
+
+    monkeypatch.setattr(export, "load_predictor", load)
+    with pytest.raises(InputError, match="on single texts .* nothing was written"):
+        export_model(router[0], tmp_path / "onnx", texts=TEXTS[:8])
 
 
 def test_an_export_is_refused_though_all_its_vectors_point_one_way(tmp_path, monkeypatch):

@@ -12,16 +12,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from bs4 import BeautifulSoup
 from tokenizers import Tokenizer
 
 from nawah_lib.evaluate import evaluate_encoder, export_model, finetune, load_predictor, windows
+from nawah_lib.evaluate.calibration import Calibration
 from nawah_lib.evaluate.encoder import Backbone, embed
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.windows import Splitter, Windowing
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.tokenizer.folder import load_tokenizer, tokenizer_fingerprint
 from tests.evaluate.test_lineage import WORDS, small_bert, write_tokenizer
-from tests.evaluate.toys import CPU, LIGHT, write
+from tests.evaluate.toys import CPU, LIGHT, skip_png, write
 
 pytestmark = pytest.mark.usefixtures("no_png")
 HARMLESS, HATEFUL = [*WORDS, "كتب", "أين"], "أكره"
@@ -58,7 +60,9 @@ def guard(lossless, tmp_path_factory):
     """A classifier that has seen only short texts, and its export."""
     folder = tmp_path_factory.mktemp("guard")
     task = write_guard(folder, 8, train=240, dev=100, test=20)
-    evaluate_encoder(lossless, task, TUNED, save_to=folder)
+    with pytest.MonkeyPatch.context() as patch:
+        skip_png(patch)
+        evaluate_encoder(lossless, task, TUNED, out=folder / "scores", save_to=folder)
     export_model(folder / "guard-und", folder / "onnx", texts=["the dog", "the red fox ran"])
     return folder / "guard-und", folder / "onnx"
 
@@ -94,20 +98,34 @@ def test_no_token_of_a_pair_is_lost_and_a_short_side_is_in_every_window(lossless
         assert all(set(min(sides, key=len)) <= set(window.ids) for window in found)
 
 
-@pytest.mark.parametrize("combine", ["mean", "max", "surest"])
+@pytest.mark.parametrize("combine", ["mean", "max", "surest", "adaptive"])
 def test_reading_a_few_windows_at_a_time_changes_nothing(lossless, combine, monkeypatch):
-    random, table = np.random.default_rng(0), np.random.default_rng(1).normal(size=(400, 3))
-    texts = [words(random, count) for count in (50, 2, 33, 90)]
+    random, table = np.random.default_rng(0), np.random.default_rng(1).normal(size=(400, 9)) / 3
+    texts = [words(random, count) for count in (50, 2, 33, 1, 90, 3, 20)]
     splitter, how = Splitter(load_tokenizer(lossless), 3), Windowing(8, 8, 4, combine, 0)
 
-    def run(some):
-        return np.stack([table[window.ids].sum(axis=0) for window in some])
+    def run(batch):
+        return (table[batch["input_ids"]] * batch["attention_mask"][..., None]).sum(axis=1)
 
-    whole = [run(list(splitter.split(sides, how))) for sides in splitter.sides(texts)]
+    whole = [
+        np.stack([table[window.ids].sum(axis=0) for window in splitter.split(sides, how)])
+        for sides in splitter.sides(texts)
+    ]
     monkeypatch.setattr(windows, "_HELD", 3)
-    found, counts = splitter.read(texts, how, run)
+    monkeypatch.setattr(windows, "_BLOCK", 25)
+    found, counts = splitter.read(texts, how, run, 2)
     np.testing.assert_allclose(found, list(map(how.combined, whole)))
     assert list(counts) == list(map(len, whole))
+
+
+def test_by_default_a_topic_is_averaged_and_one_sentence_among_other_text_is_not():
+    how, labels = Windowing(8, 8, combine="adaptive"), np.eye(10)
+    topic = np.stack([4 * labels[0]] * 6 + [9 * labels[1], 4 * labels[2]])
+    sentence = np.stack([1.5 * labels[0]] * 7 + [6 * labels[1]])
+    assert [how.combined(one).argmax() for one in (topic, sentence)] == [0, 1]
+    for way, wrong in [("surest", 1), ("mean", 0)]:
+        other = replace(how, combine=way)
+        assert [other.combined(one).argmax() for one in (topic, sentence)] == [wrong] * 2
 
 
 def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard):
@@ -123,6 +141,46 @@ def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard)
     how = json.loads((guard[0] / "config.json").read_bytes())["nawah_windows"]
     card = (guard[0] / "README.md").read_text("utf-8")
     assert f"up to {how['longest']}," in card and f"windows of {how['length']} tokens" in card
+
+
+def test_a_guard_flags_at_its_stated_rate_of_false_alarms(guard, tmp_path, nawah):
+    dev, out = guard[0].with_name("guard-dev.csv"), tmp_path / "out.csv"
+    flags = ["--flag", "hate", "--false-alarm-rate"]
+    for folder in guard:
+        said = nawah("predict", folder, dev, "-o", out, *flags, 0.11, "--probabilities")
+        table, point = read_csv(out), load_predictor(folder).operating_point("hate", 0.1)
+        others = table[table.label == "fine"]
+        # The fifth highest of 50 is the threshold, and rounding may put it on either side.
+        assert others.flagged.sum() in (4, 5) and "at most 10.0%" in said
+        assert others.probability_hate.nlargest(5).min() == pytest.approx(point["threshold"], 1e-3)
+        assert table.flagged[table.label == "hate"].mean() == point["recall"]
+        np.testing.assert_allclose(table.probability_hate + table.probability_fine, 1)
+    assert f"| hate | 10% | {point['threshold']:.6g} |" in (guard[0] / "README.md").read_text(
+        "utf-8"
+    )
+    blank = load_predictor(guard[1]).predict([" "], flag="hate").iloc[0]
+    assert np.isnan(blank.probability_hate) and not blank.flagged
+    for wrong, message in [
+        ([*flags, 0.001], "The lowest fitted rate is 0.02"),
+        ([*flags, 5], "write 0.05"),
+        (["--flag", "Hate"], "['fine', 'hate']"),
+        (["--false-alarm-rate", 0.1], "--flag"),
+    ]:
+        assert message in nawah("predict", guard[1], dev, "-o", out, *wrong, status=1)
+
+
+def test_the_page_names_the_model_its_size_and_its_threshold(guard):
+    page = BeautifulSoup(
+        guard[0].with_name("scores").joinpath("report.html").read_bytes(), "html.parser"
+    ).text
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(guard[0])
+    assert re.search(r"The model is …/lossless\d*, with [\d,]+ parameters", page)
+    assert f"It has {model.num_parameters():,} parameters" in page
+    assert f"threshold {model.config.nawah_calibration['threshold']:.4f}" in page
+    least = float(re.search(r"a confidence below ([\d.]+)%", page)[1]) / 100
+    logits = np.log([[one, 1 - one] for one in (least - 1e-3, min(least + 1e-3, 1 - 1e-9))])
+    fitted = Calibration(1, model.config.nawah_calibration["threshold"])
+    assert list(fitted.judge(logits)[1]) == [True, False]
 
 
 def test_the_ordinary_label_is_found_however_rare_the_other_is():
@@ -144,7 +202,7 @@ def test_training_and_scoring_read_past_max_length_and_predict_agrees(lossless, 
     np.testing.assert_allclose(found.confidence, scored.confidence, atol=1e-3)
 
 
-def test_dev_chooses_the_mean_where_a_label_lies_in_the_whole_text(knowing, tmp_path):
+def test_the_mean_decides_where_a_label_lies_in_the_whole_text(knowing, tmp_path):
     random = np.random.default_rng(0)
 
     def text(label, length):
@@ -159,7 +217,7 @@ def test_dev_chooses_the_mean_where_a_label_lies_in_the_whole_text(knowing, tmp_
     table = evaluate_encoder(
         knowing, tmp_path / "t-*", LIGHT.replace(methods=["probe", "finetune"])
     )
-    assert table.chosen[1].endswith("windows=mean") and table.accuracy.min() > 0.9
+    assert table.chosen[1].endswith("windows=adaptive") and table.accuracy.min() > 0.9
 
 
 def test_a_step_on_long_texts_holds_few_windows_and_gives_the_same_weights(lossless, monkeypatch):
@@ -193,7 +251,7 @@ def test_a_giant_line_is_never_encoded_or_run_whole(guard):
     answers = replace(predictor, run=run).predict([text])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert answers.windows[0] > 2**13 and max(seen) <= 16 * 128
+    assert answers.windows[0] > 2**13 and max(seen) <= 2 * windows._BLOCK
     assert peak < 6 * len(text)  # A list of its ids would take 10 bytes a character.
 
 
@@ -250,10 +308,12 @@ def test_a_stored_classifier_keeps_its_answers_and_its_export_gives_them(lossles
     for folder in (stored, tmp_path / "onnx"):
         found = load_predictor(folder).predict(texts)
         np.testing.assert_allclose(found.confidence, [one["score"] for one in before], atol=1e-4)
-    long, predictor = f"{'the dog ' * 70}{HATEFUL}", load_predictor(tmp_path / "onnx")
-    (answer,) = predictor.predict([long]).itertuples()
-    assert (answer.windows, predictor.truncated) == (1, 1)
-    assert manuals_server(tmp_path / "onnx")(long)[0] == answer.best_label
+    long = [f"{'the dog ' * 70}{end}" for end in (HATEFUL, "fox")]
+    saved, exported = (load_predictor(one).read(long) for one in (stored, tmp_path / "onnx"))
+    assert saved[1].min() > 1 and np.abs(saved[0][0] - saved[0][1]).max() > 0.1
+    np.testing.assert_allclose(exported[0], saved[0], atol=1e-3)
+    labels = load_predictor(stored).predict(long).best_label
+    assert [label for label, _ in map(manuals_server(tmp_path / "onnx"), long)] == list(labels)
     alone = Tokenizer.from_file(str(tmp_path / "onnx/tokenizer.json"))
     for text, old in zip(texts, tidy, strict=True):
         assert alone.encode(text).ids == load_tokenizer(lossless).encode(old).ids

@@ -41,6 +41,12 @@ def save_encoder(folder, kind="bert", knowing=False, layers=1):
     return folder
 
 
+def skip_png(monkeypatch):
+    """Rendering the figure is slow, and test_evaluate.py covers it."""
+    monkeypatch.setattr("nawah_lib.evaluate.report.plot_downstream", lambda _: None)
+    monkeypatch.setattr("nawah_lib.evaluate.report.save_figure", lambda _, path: path.touch())
+
+
 def windows(backbone, texts):
     """The first window of each text, which is what truncation leaves."""
     return [own[0] for own in backbone.windows(texts)]

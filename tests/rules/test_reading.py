@@ -47,7 +47,7 @@ def spying():
     seen, config = [], {"architectures": ["BertForSequenceClassification"]}
 
     class Spy(serve.Predictor):
-        def _read(self, texts):
+        def read(self, texts):
             seen.extend(text.strip() for text in texts)  # As its tokenizer would
             return np.zeros((len(texts), 2), np.float32), np.ones(len(texts), int)
 

@@ -29,6 +29,7 @@ _MODULES = {
         *("bert", "mask_tokens", "masked_loss", "contrastive_loss", "recipe_optimizers"),
     ],
     "pipeline.plan": ["prepare"],
+    "evaluate.router": ["Router"],
     "experiments": ["sweep"],
     "runs.display": ["show_table", "show_tokens"],
     "runs.figures": ["show_figure"],

@@ -17,7 +17,8 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.allow_abbrev = False
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an encoder's folder, or its name on the Hugging Face Hub")
+    model = "an encoder's folder or name on the Hub (default: pretrained, the shipped one)"
+    add("model", nargs="?", metavar="MODEL", help=model)
     tasks = "tables or CoNLL files, folders or globs (default: the sample's help desk, joint)"
     add("--tasks", nargs="+", action="extend", metavar="PATH", help=tasks)
     add_labelled_paths(parser, "--tests", "NAME", "further test sets of a task, such as dialects")
@@ -53,6 +54,10 @@ def run_evaluate(args: argparse.Namespace) -> int:
         tasks, settings = sample_queries(), settings.replace(joint=args.joint is not False)
     elif not (tasks or settings.retrieval) and (unused := of_tasks - _OF_TEXT_TOO):
         raise InputError(f"--{min(unused).replace('_', '-')} is for tasks. Name some with --tasks.")
+    if args.save and settings.shots is not None:
+        raise InputError("With --shots nothing is trained. Leave out --shots or --save.")
+    if not args.model:
+        say("The model is the shipped encoder.")
 
     from nawah_lib.evaluate.evaluation import run_evaluation
 

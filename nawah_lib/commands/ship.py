@@ -9,31 +9,45 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 
 _READING = ["text_key", "pair_key", "encoding", "file_format"]
+_OF_ROUTES = ["label_match", "gaps"]
 
 
 def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
-    add("classifier", metavar="CLASSIFIER", help="a saved or an exported classifier's folder")
+    model = "a saved or an exported classifier; with --routes an encoder, such as pretrained"
+    add("classifier", metavar="MODEL", help=model)
     add("file", metavar="FILE", help="a table of texts, such as CSV or JSONL, or one on each line")
     add("-o", "--out", type=Path, required=True, metavar="OUT.csv", help="the labelled rows")
+    add("--routes", metavar="FILE", help="route without training, by a table of label and text")
     add("--probabilities", action="store_true", help="add a column with each label's probability")
     add("--flag", metavar="LABEL", help="add a column that flags this label, as a guard does")
     rate = "the share of texts without that label that may be flagged, on dev (default: 0.05)"
     add("--false-alarm-rate", type=float, metavar="RATE", help=rate)
-    add_flags(parser, DownstreamSettings, _READING)
+    add_flags(parser, DownstreamSettings, [*_READING, *_OF_ROUTES])
 
 
 def run_predict(args: argparse.Namespace) -> int:
     """Label a file."""
     from nawah_lib.evaluate.serve import predict_file
 
-    reading = read_flags(args, DownstreamSettings)
     given = {name: getattr(args, name) for name in ("probabilities", "flag", "false_alarm_rate")}
     asked = {name: one for name, one in given.items() if one is not None and one is not False}
     if "false_alarm_rate" in asked and "flag" not in asked:
         raise InputError("--false-alarm-rate is for one label. Name it with --flag.")
-    rows, rejected = predict_file(args.classifier, args.file, args.out, **reading, **asked)
+    if args.routes is not None and "flag" in asked:
+        raise InputError("--flag needs a trained classifier. With --routes, use --probabilities.")
+    reading, model, inputs = read_flags(args, DownstreamSettings), args.classifier, []
+    of_routes = {name: reading.pop(name) for name in _OF_ROUTES if name in reading}
+    if args.routes is not None:
+        from nawah_lib.evaluate import Router, read_routes
+
+        routes = read_routes(args.routes, encoding=reading.get("encoding", "auto"), **of_routes)
+        model, inputs = Router(routes, model), [args.routes, *Path(model).glob("model.*")]
+        say(model.describe())
+    elif of_routes:
+        raise InputError(f"--{min(of_routes).replace('_', '-')} is for --routes. Leave it out.")
+    rows, rejected = predict_file(model, args.file, args.out, inputs=inputs, **reading, **asked)
     say(f"Wrote {args.out}: {rows:,} rows, of which {rejected:,} are rejected.")
     return 0
 

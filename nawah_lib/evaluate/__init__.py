@@ -6,6 +6,8 @@ _MODULES = {
     "settings": ["DownstreamSettings"],
     "files": ["task_files"],
     "tasks": ["load_tasks"],
+    "routes": ["read_routes"],
+    "router": ["Router"],
     "study": ["check_tasks"],
     "scoring": ["evaluate_encoder"],
     "scores": ["conclusion", "headline", "plot_downstream", "score_predictions", "score_table"],

@@ -16,7 +16,7 @@ from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.study import read_tasks
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
-from nawah_lib.runs.files import RECORDS, model_location, model_name, write_json
+from nawah_lib.runs.files import RECORDS, model_location, model_name, pretrained, write_json
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.sampling import read_samples
@@ -29,14 +29,19 @@ def run_evaluation(
     tasks: Sequence[str], text: Mapping[str, list[str]], settings: DownstreamSettings, flags: Any
 ) -> None:
     """Score a model, print the results and publish them. `flags` has the command's other flags."""
-    model, study = model_location(flags.model), read_tasks(tasks, settings, flags.seed)
+    study = read_tasks(tasks, settings, flags.seed)
+    model = model_location(flags.model or pretrained())
+    shipped = model == str(pretrained())
     finish_publishing(path := Path(model))
     bins = open_bins(flags.bins, path) if flags.bins else find_bins(path)
     cache = flags.cache or (flags.out.parent / RECORDS if flags.out else _HOME) / "cache"
     # Every run calls its model `04_pretrain/model`, so the last name alone would clash.
-    parts = path.resolve().parts[1:][-3:] if Path(flags.model).exists() else Path(flags.model).parts
+    parts = path.resolve().parts[1:][-3:] if path.exists() else path.parts
     scored = [*(task.name for task in study.tasks), *(f"text-{label}" for label in text)]
-    out = flags.out or _HOME / _folder_name(parts) / _folder_name(scored)
+    scored += [] if settings.shots is None else [f"{settings.shots}-shots"]
+    out = flags.out or _HOME / ("pretrained" if shipped else _folder_name(parts)) / _folder_name(
+        scored
+    )
     kept = [model, *study.files, *chain(*text.values()), flags.save, cache]
     with publishing_scores(out, kept) as folder:
         if text:
@@ -53,18 +58,20 @@ def run_evaluation(
             given = {n: getattr(flags, n) for n in ("seed", "device", "force", "with_examples")}
             places = {"out": folder, "save_to": flags.save, "cache": cache}
             table = evaluate_encoder(model, study, settings, bins=bins, **places, **given)
+            named = model_name(str(path.resolve())) if path.exists() else model
             record = {
-                "model": model_name(str(path.resolve())) if path.exists() else model,
-                "tasks": list(tasks),
+                "model": named,
+                "tasks": [*tasks],
+                "seed": flags.seed,
+                **settings.model_dump(),
             }
-            record |= {"seed": flags.seed, **settings.model_dump()}
             record["bins"] = [prefix for tokens in bins for prefix in tokens.prefixes]
             write_json(folder / "downstream.json", {"format_version": 1, **public(record)})
             for name, rows in score_table(table).groupby("Test", sort=False):
                 shown = rows.loc[:, (rows != "").any()].drop(columns=["Test", "Texts"])
                 say(f"\n{name}: % (95% interval)\n{shown.to_string(index=False)}")
             say(f"\n{conclusion(table)}")
-    if not bins:
+    if not (bins or shipped):
         say("Name the model's bins with --bins to search them for these texts.")
     say(f"Wrote {out / ('report.html' if study.tasks else 'loss.csv')}.")
 

@@ -38,7 +38,8 @@ _SIMILARITY_ROWS = 256
 _SIMILAR = 0.9  # After 80 steps on masked tokens alone, the cosine is 0.8.
 _PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "transformers", "tokenizers")
 # These settings only pick the runs, or act through the examples.
-_NOT_OF_A_RUN = {"methods", "seeds", "tests", "retrieval", "search_tokens", *TaskOptions.names()}
+_NOT_OF_A_RUN = {"methods", "shots", "seeds", "tests", "retrieval", "search_tokens"}
+_NOT_OF_A_RUN |= {*TaskOptions.names()}
 
 
 class Run(NamedTuple):
@@ -146,6 +147,10 @@ class Methods:
     def layers(self, run: Run) -> int | None:
         """Return how many layers a run's encoder keeps; None for all."""
         return self._layers.get(run.method.removesuffix("_untrained"))
+
+    def facts(self, run: Run) -> dict[str, Any]:
+        """Return the columns of downstream.csv that describe a run."""
+        return {"layers": self.layers(run)}
 
     # Results, and what they depend on
 

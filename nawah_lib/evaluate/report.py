@@ -27,7 +27,7 @@ from nawah_lib.runs.files import explain_disk_errors
 _RESULT = "downstream"  # The kind of result that an evaluation's folder is
 _SCORES = ("downstream.csv", "predictions.csv", "loss.csv")  # Which are costly to make again
 _RUN = [*TEST, "method", "seed"]
-_PREFERRED = ("finetune", "probe", "tfidf")
+_PREFERRED = ("finetune", "probe", "router", "tfidf")
 _COLUMNS = {
     "classes": ["label", "examples", "predicted", "precision", "recall", "f1"],
     "confusions": ["label", "prediction", "count", "share_of_label"],

@@ -91,7 +91,7 @@ def read_rows(path: str, options: TaskOptions | None = None, is_test: bool = Fal
                 if sum(" " in row.text and "\xa0" not in row.text for row in tagged) > 2:
                     return tagged
         raise
-    rows = _table_rows(path, found, options, is_test)
+    rows = table_rows(path, found, options, is_test)
     if empty := [row.line for row in rows if not row.is_whole]:
         count = f"{len(empty):,} of {len(rows):,} rows"
         warn(f"{path}: left out {count} for an empty text or label, the first at line {empty[0]}.")
@@ -148,7 +148,7 @@ def _within_limits(path: str, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-def _table_rows(path: str, found: list[Record], options: TaskOptions, is_test: bool) -> list[Row]:
+def table_rows(path: str, found: list[Record], options: TaskOptions, is_test: bool) -> list[Row]:
     """Choose the columns, refusing where several could be meant, and make each record a row."""
     text_key, label_key, gaps = options.text_key, options.label_key, options.gap_words
     if not (words := _word_column(found[0], text_key, label_key)):

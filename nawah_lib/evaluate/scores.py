@@ -21,10 +21,12 @@ METHODS = {
     "majority": "Majority class",
     "tfidf": "TF-IDF",
     "tfidf_apart": "TF-IDF, by language",
+    "tfidf_mean": "TF-IDF, nearest mean",
     "probe_untrained": "Probe, untrained",
     "probe": "Probe",
     "finetune_untrained": "Fine-tune, untrained",
     "finetune": "Fine-tune",
+    "router": "Router",
 }
 METRICS = {
     "accuracy": "accuracy",
@@ -48,7 +50,8 @@ COLUMNS = [
     *(f"{name}_all" for name in METRICS),
     *("labels", "commonest_labels"),
 ]
-_TRAINED, _BASELINES = ("finetune", "probe"), ("tfidf", "tfidf_apart", "majority")
+_TRAINED = ("finetune", "probe", "router")
+_BASELINES = ("tfidf", "tfidf_apart", "tfidf_mean", "majority")
 _MOST_NAMED = 4  # Tests in the one sentence of an answer
 # For each kind of task: what a method does, and what its score counts
 _TASKS = {
@@ -132,7 +135,9 @@ def _differences(method: str, judged: dict[str, Scores], comparisons: int) -> di
         columns |= against_untrained(ours, untrained, comparisons=comparisons).columns("gain")
     if method in _TRAINED and (baselines := [judged[one] for one in _BASELINES if one in judged]):
         best = max(baselines, key=lambda scores: scores.mean)
-        columns |= difference(ours, best, comparisons=comparisons).columns("over_baseline")
+        paired = method == "router"  # Each seed draws the same examples for it and its baselines.
+        gap = difference(ours, best, paired=paired, comparisons=comparisons)
+        columns |= gap.columns("over_baseline")
     return columns
 
 
@@ -308,6 +313,10 @@ def _task(rows: pd.DataFrame) -> str:
     if row.labels > 0:  # Earlier releases' tables do not say.
         which = ", such as" if row.labels > 3 else ":"
         sentences.append(f"Its test has {int(row.labels):,} labels{which} {row.commonest_labels}.")
+    if row.name == "router":
+        shots = row.chosen.removeprefix("shots=")
+        given = "only its name" if shots == "0" else f"its name and {shots} of its examples"
+        sentences.append(f"Each method is given, for each label, {given}.")
     return " ".join([*sentences, _COUNTED[row.metric].format(units=units)])
 
 

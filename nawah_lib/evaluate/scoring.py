@@ -19,15 +19,17 @@ from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.kinds import PAIR
 from nawah_lib.evaluate.lineage import Bins, leaks_in_bins
 from nawah_lib.evaluate.methods import Methods, Result, Run
+from nawah_lib.evaluate.predictor import load_predictor
 from nawah_lib.evaluate.report import publishing_scores, write_scores
 from nawah_lib.evaluate.saved import save_classifier
 from nawah_lib.evaluate.scores import METHODS, PREDICTION_COLUMNS, TEST, score_predictions
 from nawah_lib.evaluate.settings import DownstreamSettings
+from nawah_lib.evaluate.shots import FewShots
 from nawah_lib.evaluate.study import TaskSet, read_tasks
 from nawah_lib.evaluate.tasks import Task
 from nawah_lib.runs.display import Progress, listed, say
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.files import model_location
+from nawah_lib.runs.files import model_location, model_name
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import check_target, is_intact, publishing
 from nawah_lib.training.devices import choose_device, seeded
@@ -72,21 +74,34 @@ def evaluate_encoder(
     report, which quotes texts only `with_examples`. `save_to` gets the first seed's classifiers,
     each in `<task>-<language>/`, or with `joint` in `<task>/`; another that lies there is set aside
     only with `force`. `cache` keeps each finished run, so that a stopped call resumes.
+
+    With `shots` in the settings, a `Router` is scored instead, and the model may be an export.
     """
     settings, name = settings or DownstreamSettings(), model_location(model_dir)
     if not isinstance(tasks, TaskSet):
         tasks = read_tasks(tasks, settings, seed if split_seed is None else split_seed)
-    backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)
-    plans = [Methods(task, backbone, settings, seed, bool(save_to), cache) for task in tasks.tasks]
     inputs, tables = [name, *tasks.files], list[_Table]()
-    savers = _savers(plans, Path(save_to), inputs, force) if save_to else {}
+    plans: Sequence[Methods | FewShots]
+    if settings.shots is None:
+        backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)
+        plans = [
+            Methods(one, backbone, settings, seed, bool(save_to), cache) for one in tasks.tasks
+        ]
+        savers = _savers(plans, Path(save_to), inputs, force) if save_to else {}
+        model = f"The model is {backbone.public_name}, with {backbone.parameters:,} parameters."
+    elif save_to or loader:
+        raise InputError("With shots a stock encoder is scored, and there is nothing to save.")
+    else:
+        encoder, seeds, savers = load_predictor(name), range(seed, seed + settings.seeds), {}
+        plans = [FewShots(task, encoder, settings.shots, seeds) for task in tasks.tasks]
+        shown = public(model_name(str(Path(name).resolve()) if Path(name).exists() else name))
+        model = f"The model is a router on the encoder {shown}. Nothing is trained."
     leaks = _search_bins(tasks.tasks, name, bins, settings.search_tokens)
     with publishing_scores(Path(out), [*inputs, save_to, cache]) if out else nullcontext() as made:
         for methods, in_bins in zip(plans, leaks, strict=True):
             tables += _score_task(methods, in_bins, savers)
         table, predictions = _scored(tables)
         if made and plans:
-            model = f"The model is {backbone.public_name}, with {backbone.parameters:,} parameters."
             saved = [saver.folder for saver in savers.values()]
             write_scores(made, table, predictions, with_examples, model, saved)
     return table
@@ -140,11 +155,12 @@ def _test(task: Task, source: str, target: str, in_bins: Mapping[str, Leaks]) ->
 
 
 def _score_task(
-    methods: Methods, in_bins: Mapping[str, Leaks], savers: Mapping[tuple[str, Run], "_Saver"]
+    methods: Methods | FewShots,
+    in_bins: Mapping[str, Leaks],
+    savers: Mapping[tuple[str, Run], "_Saver"],
 ) -> list[_Table]:
     """Make all of a task's runs, and return a table for each of its tests and methods."""
     task, runs, results = methods.task, methods.runs(), dict[Run, Result]()
-    backbone, is_pair = methods.backbone, methods.columns == 2
     say(f"Scoring {task.name} ({task.kind.name}), in {', '.join(task.languages)}.")
     task.remark()
     pairs = [(source, target) for source in task.sources() for target, _ in task.targets(source)]
@@ -156,7 +172,7 @@ def _score_task(
                 if own := [run for run in done if (run.method, run.source) == (method, source)]:
                     chosen = "; ".join(dict.fromkeys(done[run][1] for run in own))
                     each = [rows.assign(**done[r][0][target], seed=r.seed) for r in own]
-                    more = {"chosen": chosen, "layers": methods.layers(own[0])}
+                    more = {"chosen": chosen, **methods.facts(own[0])}
                     yield facts | more, pd.concat(each).assign(method=method)
 
     with Progress(task.name, len(runs), "runs") as progress:
@@ -167,6 +183,8 @@ def _score_task(
                 results[run] = saver.result
                 say(f"{saver.folder} is up to date.")
             else:
+                assert isinstance(methods, Methods)
+                backbone, is_pair = methods.backbone, methods.columns == 2
                 results[run], classifier, calibration, how = methods.fine_tuned(run, saved=True)
                 shown = [r for r in results if r == run or r.method.startswith("tfidf")]
                 done = {r: results[r] for r in shown if r.source == run.source}

@@ -75,11 +75,13 @@ def predict_file(
     pair_key: str = "",
     encoding: str = "auto",
     file_format: str = "auto",
+    inputs: Sequence[str | os.PathLike[str]] = (),
     **asked: Any,
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected.
 
     `asked` are the options of `Predictor.predict`, such as `probabilities` and `flag`.
+    `out` may be none of the `inputs`, such as a router's file of routes.
     """
     path, out = os.fspath(path), Path(out)
     if out.is_symlink() or out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet"):
@@ -104,9 +106,10 @@ def predict_file(
         marked = layout == "xlsx" or source.head.startswith(_MARKS)
     predictor: Labeller
     if isinstance(classifier, str | os.PathLike):
-        inputs, predictor = [path, *Path(classifier).glob("model.*")], load_classifier(classifier)
+        inputs = [*inputs, *Path(classifier).glob("model.*")]
+        predictor = load_classifier(classifier)
     else:
-        inputs, predictor = [path], classifier
+        predictor = classifier
     predict = partial(predictor.predict, **asked)
     added = list(predict([])) if asked else predictor.columns
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
@@ -122,7 +125,7 @@ def predict_file(
         while [*header, *added].count(header[place]) > 1:
             header[place] = f"input_{header[place]}"
     with (
-        publishing_file(out, inputs=inputs) as new,
+        publishing_file(out, inputs=[path, *inputs]) as new,
         new.open(
             "w", encoding="utf-8-sig" if marked else "utf-8", errors="replace", newline=""
         ) as file,

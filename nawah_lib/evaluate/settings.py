@@ -10,6 +10,8 @@ from nawah_lib.runs.settings import Locations, as_list
 MethodName = Literal[
     "majority", "tfidf", "probe_untrained", "probe", "finetune_untrained", "finetune"
 ]
+_OF_TRAINING = ("methods", "retrieval", "epochs", "max_minutes", "noise", "batch_size")
+_OF_TRAINING += ("learning_rates", "layers", "head")
 
 
 class DownstreamSettings(TaskOptions):
@@ -17,6 +19,9 @@ class DownstreamSettings(TaskOptions):
 
     methods: Annotated[list[MethodName], BeforeValidator(as_list)] = Field(
         [], description="The methods that run; all by default"
+    )
+    shots: int | None = Field(
+        None, ge=0, description="Train nothing: score a router with so many examples of each label"
     )
     joint: bool = Field(False, description="Train one classifier on all of a task's languages")
     tests: dict[str, Annotated[Locations, Field(min_length=1)]] = Field(
@@ -57,6 +62,9 @@ class DownstreamSettings(TaskOptions):
     def _check_methods(self) -> Self:
         if self.epochs == 0 and any(name.startswith("finetune") for name in self.methods):
             raise ValueError("With 0 epochs nothing is fine-tuned. Change epochs or methods.")
+        if self.shots is not None:
+            for name in (n for n in _OF_TRAINING if getattr(self, n) != self.fields()[n].default):
+                raise ValueError(f"With shots nothing is trained. Leave out shots or {name}.")
         return self
 
     @property

@@ -1,0 +1,193 @@
+"""Route texts to categories that are given at run time, with no training and no torch."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from nawah_lib.evaluate.calibration import ACCEPTED
+from nawah_lib.evaluate.predictor import ANSWERS, Predictor, load_predictor
+from nawah_lib.evaluate.routes import Routes, route_texts
+from nawah_lib.evaluate.similarity import VIEWS, Encoded, Similarity, encode, ranks
+from nawah_lib.evaluate.windows import Array, is_classifier, log_softmax
+from nawah_lib.runs.errors import InputError
+
+DEFAULTS = Path(__file__).with_name("router.json")  # `benchmarks.router_defaults` writes it.
+# What a route's logit is linear in. `foreign` is the share of its texts that are in another script
+# than the query, and so cannot be spelt like it. `scarcity` is 1 over their number.
+FEATURES = (*VIEWS, *(f"{view}_foreign" for view in VIEWS), "foreign", "scarcity")
+_PRIOR_DEVIATION = 4.0  # How far a weight is expected to lie from its default
+_FOLDS, _ENOUGH = 10, 500  # No more folds are scored once so many examples were left out.
+_BATCH = 256
+
+
+class Scorer:
+    """The features of each route for a query, given the routes' examples and their numbers."""
+
+    def __init__(self, examples: Sequence[Encoded], routes: Array) -> None:
+        self.similarity, sizes = Similarity(examples, routes), np.bincount(routes)
+        scripts = np.array([text.script for text in examples], object)
+        self._foreign = {one: np.bincount(routes, scripts != one) / sizes for one in set(scripts)}
+        self._scarcity = 1 / sizes
+
+    def features(self, texts: Sequence[Encoded]) -> Array:
+        """Return the (texts, routes, FEATURES) values."""
+        scores, views = self.similarity.scores(texts), len(VIEWS)
+        found = np.empty((*scores.shape[:2], len(FEATURES)))
+        for own, text in zip(found, texts, strict=True):
+            own[:, -2], own[:, -1] = self._foreign.get(text.script, 1.0), self._scarcity
+        found[..., :views], found[..., views:-2] = scores, scores * found[..., -2:-1]
+        return found
+
+
+class Defaults(NamedTuple):
+    """What was fitted on dev data: the features' weights, and what "none of these" is judged by.
+
+    A text's floor is the fifth percentile of in-domain texts' highest logits. It is linear in the
+    `foreign` and `scarcity` of the nearest route, and in the log of the number of routes.
+    """
+
+    weights: Array
+    floors: Array  # The second row is for a text in a script that no route has.
+
+    @classmethod
+    def load(cls) -> "Defaults":
+        """Read the values that ship with the encoder."""
+        stored = json.loads(DEFAULTS.read_bytes())
+        weights = [stored["weights"][name] for name in FEATURES]
+        return cls(np.array(weights), np.array(stored["floors"]))
+
+    def nearest(self, features: Array) -> tuple[Array, Array, Array]:
+        """Return each text's highest logit, its row of `floors`, and the terms of its floor."""
+        logits, terms = features @ self.weights, np.ones((len(features), 4))
+        terms[:, 1:3] = features[np.arange(len(logits)), logits.argmax(axis=1), -2:]
+        terms[:, 3] = np.log(logits.shape[1])
+        return logits.max(axis=1), (features[..., -2].min(axis=1) == 1).astype(int), terms
+
+    def margins(self, features: Array) -> Array:
+        """Return how far each text's highest logit is above its floor."""
+        logits, rows, terms = self.nearest(features)
+        return logits - (terms * self.floors[rows]).sum(axis=1)
+
+
+def fit_weights(cases: Sequence[tuple[Array, Array]], prior: Array, deviation: float) -> Array:
+    """Return the likeliest weights under a normal prior, given features and the right routes."""
+    from scipy.optimize import minimize
+
+    def loss(weights: Array) -> tuple[float, Array]:
+        gradient = (weights - prior) / deviation**2
+        total = gradient @ (weights - prior) / 2
+        for features, right in cases:
+            each, rows = log_softmax(features @ weights), np.arange(len(right))
+            total -= each[rows, right].sum()
+            gradient += np.tensordot(np.exp(each), features) - features[rows, right].sum(axis=0)
+        return total, gradient
+
+    return minimize(loss, prior, jac=True, method="L-BFGS-B").x
+
+
+class Router:
+    """Gives each text the route whose texts it is most like, or none.
+
+    `routes` maps each label to its texts: descriptions or examples, in any of the encoder's
+    languages. The label, read as words, counts as one more. `model` is an encoder's folder, its
+    ONNX export, its name on the Hub or a `Predictor`; by default it is the shipped encoder.
+
+    The features' `weights`, which give the confidence, and each script's margin in `thresholds`,
+    below which a text is rejected, are fitted by leaving out one example of each route at a time:
+    `held_out` in all. The fewer those are, the nearer both stay to values fitted on dev data.
+    """
+
+    columns = ANSWERS
+
+    def __init__(
+        self, routes: Routes, model: str | os.PathLike[str] | Predictor | None = None
+    ) -> None:
+        texts = route_texts(routes)
+        self.labels = np.array(list(texts), object)
+        self.encoder = (
+            model if isinstance(model, Predictor) else load_predictor(model or "pretrained")
+        )
+        if is_classifier(self.encoder.config):
+            raise InputError(
+                f"{self.encoder.name}: is a classifier, whose labels are fixed. Routes need an "
+                "encoder, such as `pretrained`."
+            )
+        examples = encode(self.encoder, [text for own in texts.values() for text in own], {})
+        numbers = np.repeat(np.arange(len(texts)), [len(own) for own in texts.values()])
+        self._scorer, self._defaults = Scorer(examples, numbers), Defaults.load()
+
+        cases, margins = [], defaultdict(list)
+        for out in _folds(numbers):
+            scorer = Scorer([*compress(examples, ~out)], numbers[~out])
+            features = scorer.features(left_out := [*compress(examples, out)])
+            cases.append((features, numbers[out]))
+            for text, margin in zip(left_out, self._defaults.margins(features), strict=True):
+                margins[text.script].append(margin)
+        self._weights = fit_weights(cases, self._defaults.weights, _PRIOR_DEVIATION)
+        self.weights = dict(zip(FEATURES, self._weights.round(3).tolist(), strict=True))
+        self.thresholds = {script: _threshold(own) for script, own in margins.items()}
+        self.held_out = sum(map(len, margins.values()))
+
+    def describe(self) -> str:
+        """Say how many routes there are, and what confidence and rejection rest on."""
+        fitted = f"were fitted by leaving out {self.held_out:,} examples"
+        if self.held_out < 1 / (1 - ACCEPTED) - 1:
+            fitted = "stay near their defaults, since there are few examples"
+        return f"There are {len(self.labels):,} routes. Confidence and rejection {fitted}."
+
+    def predict(self, texts: str | Sequence[str], *, probabilities: bool = False) -> pd.DataFrame:
+        """Return each text's route, the confidence in it, whether it is rejected, and its windows.
+
+        A rejected text has no `prediction`, only a `best_label`; a blank one has neither.
+        `probabilities` adds a column `probability_LABEL` for each route.
+        """
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        if odd := [text for text in texts if not isinstance(text, str)]:
+            raise InputError(f"A router labels single texts, and {odd[0]!r:.60} is not one.")
+        filled = np.array([bool(text.strip()) for text in texts], bool)
+        each = np.full((len(texts), len(self.labels)), np.nan)
+        rejected, windows = ~filled, np.zeros(len(texts), np.int64)
+        for start in range(0, filled.sum(), _BATCH):
+            some, known = (
+                np.flatnonzero(filled)[start:][:_BATCH],
+                self._scorer.similarity.word_vectors,
+            )
+            encoded = encode(self.encoder, [texts[place] for place in some], known)
+            features = self._scorer.features(encoded)
+            each[some] = np.exp(log_softmax(features @ self._weights))
+            thresholds = [self.thresholds.get(text.script, 0.0) for text in encoded]
+            rejected[some] = self._defaults.margins(features) < thresholds
+            windows[some] = [text.windows for text in encoded]
+        best = np.where(filled, self.labels[each.argmax(axis=1)], "")
+        confidence = np.where(filled, each.max(axis=1), 0.0)
+        columns = np.where(rejected, "", best), confidence, rejected, best, windows
+        table = dict(zip(ANSWERS, columns, strict=True))
+        if probabilities:
+            table |= zip([f"probability_{label}" for label in self.labels], each.T, strict=True)
+        return pd.DataFrame(table, copy=False)
+
+
+def _threshold(margins: Sequence[float]) -> float:
+    """Return the margin that in-domain text is above. A few examples can only lower the default."""
+    # The conformal rank: a new text falls below it with a probability of 1 - ACCEPTED at most.
+    rank = int((1 - ACCEPTED) * (len(margins) + 1))
+    return float(sorted(margins)[rank - 1] if rank else min([0.0, *margins]))
+
+
+def _folds(routes: Array) -> Iterator[Array]:
+    """Yield which examples to leave out: one of each route, or a tenth if it has more than ten.
+
+    A route always keeps its first text, which is its name if it has one.
+    """
+    place, count = ranks(routes), 0
+    for fold in range(min(_FOLDS, place.max())):
+        yield (out := (place > 0) & ((place - 1) % _FOLDS == fold))
+        if (count := count + out.sum()) >= _ENOUGH:
+            break

@@ -11,9 +11,11 @@ import json
 import socket
 import subprocess
 import time
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -28,12 +30,12 @@ SYSTEM = "Give the intent as JSON."
 TRAINING = {"steps": 150, "micro-batch": 8, "learning-rate": 1e-3}
 
 
-def answer(label):
+def answer(label: str) -> str:
     return json.dumps({"intent": label})
 
 
-def read_task(data, split):
-    def table(name):
+def read_task(data: Path, split: str) -> tuple[list[str], pd.DataFrame, pd.DataFrame]:
+    def table(name: str) -> pd.DataFrame:
         return pd.read_csv(data / f"intents/banking77-en-{name}.tsv", sep="\t", quoting=3)
 
     train, test = table("train"), table(split)
@@ -46,7 +48,7 @@ def read_task(data, split):
     return labels, train, test.groupby("label").head(QUERIES_EACH)
 
 
-def finetune(model, train, folder):
+def finetune(model: Path, train: pd.DataFrame, folder: Path) -> tuple[Path, float]:
     with (data := folder / "chats.jsonl").open("w") as file:
         for label, text in zip(train.label, train.text, strict=True):
             turns = {"system": SYSTEM, "user": text, "assistant": answer(label)}
@@ -58,7 +60,9 @@ def finetune(model, train, folder):
     return result.folder / "adapter.gguf", result.metrics["training_seconds"]
 
 
-def our_replies(model, adapter, system, queries):
+def our_replies(
+    model: Path, adapter: Path | None, system: str, queries: Iterable[str]
+) -> list[str]:
     chat, replies = Chat(model, adapter, system=system, new_tokens=NEW_TOKENS), []
     for query in queries:
         chat.restart()
@@ -66,7 +70,9 @@ def our_replies(model, adapter, system, queries):
     return replies
 
 
-def llama_replies(model, adapter, system, queries):
+def llama_replies(
+    model: Path, adapter: Path | None, system: str, queries: Iterable[str]
+) -> list[str]:
     """Ask a llama-server of our own, which applies the file's template itself."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -84,7 +90,7 @@ def llama_replies(model, adapter, system, queries):
             server.terminate()
 
 
-def post(port, system, query):
+def post(port: int, system: str, query: str) -> Any:
     messages = [{"role": "system", "content": system}, {"role": "user", "content": query}]
     request = {"messages": messages, "temperature": 0, "max_tokens": NEW_TOKENS}
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
@@ -92,7 +98,7 @@ def post(port, system, query):
         return json.load(connection.getresponse())
 
 
-def tfidf_replies(train, queries):
+def tfidf_replies(train: pd.DataFrame, queries: Iterable[str]) -> Iterable[str]:
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegressionCV
     from sklearn.pipeline import make_pipeline, make_union
@@ -103,11 +109,11 @@ def tfidf_replies(train, queries):
     return map(answer, pipeline.fit(train.text, train.label).predict(queries))
 
 
-def measure(data, models, split):
+def measure(data: Path, models: Path, split: str) -> list[Row]:
     labels, train, test = read_task(data, split)
     model = smollm2(models, "Q4_K_M")
 
-    def score(replies):
+    def score(replies: Iterable[str]) -> float:
         return 100 * (test.label.map(answer) == [reply.strip() for reply in replies]).mean()
 
     # Before training, a model can know the form and the labels only from its prompt.

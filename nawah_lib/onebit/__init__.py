@@ -13,7 +13,7 @@ _MODULES = {
     "q1": ["BLOCK", "expand", "quantise"],
     "layers": ["lora_parameters", "pack_linear", "packed_layers"],
     "adapter": ["create_adapter", "save_adapter"],
-    "data": ["read_examples", "split_examples"],
+    "data": ["marked", "read_examples", "split_examples"],
     "finetune": ["FinetuneJob", "generate"],
     "probe": ["run_probe"],
     "chat": ["Chat"],

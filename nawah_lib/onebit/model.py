@@ -29,8 +29,8 @@ def load_model(
 
     Only the adapter's pairs are trainable. On the CPU the bytes stay in the read-only map; another
     device gets a packed copy. `precision` is that of the products with those matrices: fp32, bf16,
-    or auto for the fastest, which is bf16 where the hardware has it, and on other CPUs 16-bit fixed
-    point for ternary matrices. All else is float32.
+    or auto for the fastest, which is bf16 where the hardware has it, and on a CPU without AMX
+    16-bit fixed point for ternary matrices. All else is float32.
     """
     file = open_model(path)
     return build_model(file, read_adapter(adapter, file) if adapter else None, device, precision)
@@ -61,7 +61,9 @@ def build_model(
             raise file.damaged(f"tensor {name} has no place in a plain {file.architecture} model")
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     rotated = rotated_tensors(file)
-    may_round = precision == "auto" and dtypes[precision] == torch.float32
+    # Only AMX multiplies bfloat16 so fast that decoding ternary weights for it would pay.
+    has_amx = dtypes[precision] == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    may_round = precision == "auto" and not has_amx
     for name, slot in slots.items():
         tied = name == HEAD and HEAD not in file.tensors
         tensor = _checked(file, EMBEDDING if tied else name, slot.shape)

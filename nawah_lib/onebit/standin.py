@@ -147,9 +147,7 @@ def write_random_model(
     kind: Kind = Type.Q1_0,
 ) -> None:
     """Write a model that llama.cpp opens. `draw` gives each matrix's stored bytes, of `kind`."""
-    write_gguf(
-        path, header(shape, merges), layouts(shape, kind), _random_tensors(shape, seed, draw)
-    )
+    write_gguf(path, header(shape, merges), layouts(shape, kind), random_tensors(shape, seed, draw))
 
 
 def tiny_model(family: str) -> GGUFFile:
@@ -157,12 +155,13 @@ def tiny_model(family: str) -> GGUFFile:
     shape = Shape(family, 4 if family == "qwen35" else 1, 32, 64, 2, 1, 64, 257, False, 1, 2, 16)
     tensors = {
         name: StoredTensor(Type.F32, one.shape, np.atleast_2d(one).view(np.uint8))
-        for name, one in zip(layouts(shape), _random_tensors(shape, 0, _normal), strict=True)
+        for name, one in zip(layouts(shape), random_tensors(shape, 0, _normal), strict=True)
     }
     return GGUFFile(Path("stand-in"), header(shape), tensors)
 
 
-def _random_tensors(shape: Shape, seed: int, draw: Draw) -> Iterator[NDArray[Any]]:
+def random_tensors(shape: Shape, seed: int, draw: Draw) -> Iterator[NDArray[Any]]:
+    """Yield the contents of the tensors that `layouts` lists. `draw` gives each matrix's."""
     random = np.random.default_rng(seed)
     for name, (_, size) in layouts(shape).items():
         if name.endswith("ssm_a"):

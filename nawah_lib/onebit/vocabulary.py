@@ -128,6 +128,9 @@ class Vocabulary:
         for found in self.any_control.finditer(reply):
             if self._control[found[0]] in self.stops:
                 return reply[: found.end()]
+        thought, closed, _ = reply.rpartition(END_THINK)
+        if closed:  # The prompt may have opened the thought, so take that as the template has it.
+            content = thought + closed + content.rpartition(END_THINK)[2]
         return content + self._tokens[self.eos] * (self._tokens[self.eos] in self._control)
 
     def _escaped(self, turns: Sequence[Turn]) -> list[Turn]:

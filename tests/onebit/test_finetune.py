@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 from collections import Counter
@@ -25,7 +26,7 @@ from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.stages.lora_probe.results import loss_verdict
+from nawah_lib.stages.lora_probe.results import conclusion, loss_verdict
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
 from nawah_lib.training.dry_step import dry_step
@@ -441,6 +442,15 @@ def test_a_loss_that_hardly_moved_is_no_finding(short_run, tmp_path):
         (None, "no finding"),
     ]:
         assert words in loss_verdict(result.metrics | {"held_out_change": change})[0]
+    result.metrics.update(stand_in=False, probe_loss={"SSM": 1.0}, size={"weights": 9})
+    for value, answer in [
+        (-0.3, "Yes: .* improved"),
+        (-0.001, "Yes, in .* no clear"),
+        (1, ".*worse"),
+    ]:
+        bounds = {"low": value - 1e-4, "high": value + 1e-4, "general": False}
+        result.metrics["held_out_change"] = {"value": value, **bounds}
+        assert re.match(answer, conclusion(result))
 
 
 @pytest.mark.parametrize(

@@ -65,13 +65,15 @@ def test_an_answer_is_trained_as_the_template_writes_it(template, with_template,
             assert (" and " in trained) == ("</think>" in trained) == (" and " in answer)
 
 
-def test_a_template_that_drops_every_thought_still_trains_one(with_template):
-    words = with_template(LIKE_R1)
+@pytest.mark.parametrize("end", ["<|im_end|>", "[not a token]"])
+def test_a_template_that_drops_every_thought_still_trains_one(end, with_template):
+    words = with_template(LIKE_R1.replace("<|im_end|>", end))
+    end = end if end == "<|im_end|>" else "<|endoftext|>"
     found = [texts(words, [Turn("user", "?"), Turn("assistant", one)])[0] for one in ANSWERS]
     assert [whole.partition("assistant\n")[2] for whole, _ in found] == [
-        "<think>\n</think>4<|im_end|>",
-        "<think>\nTwo and two.</think>4<|im_end|>",
-        "<think>\n2 and 2.\n</think>\n\n4<|im_end|>",
+        f"<think>\n</think>4{end}",
+        f"<think>\nTwo and two.</think>4{end}",
+        f"<think>\n2 and 2.\n</think>\n\n4{end}",
     ]
 
 

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.release
 IN_A_KERNEL = ROOT / "notebooks/examples/whole_word_masking.ipynb"
 ROUTER = ROOT / "notebooks/examples/router.ipynb"
 ONE_BIT = ROOT / "notebooks/examples/what_one_bit_costs.ipynb"
-OWN_TESTS = {ROOT / f"notebooks/examples/{name}.ipynb" for name in ("electra", "distillation")}
+OWN_TESTS = {
+    ROOT / f"notebooks/examples/{name}.ipynb"
+    for name in ("electra", "distillation", "chat_finetuning")
+}
 OTHERS = sorted(
     set(ROOT.glob("notebooks/examples/*.ipynb")) - OWN_TESTS - {IN_A_KERNEL, ROUTER, ONE_BIT}
 )
@@ -105,6 +108,17 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     assert f"below {values['config']['nawah_calibration']['threshold']:.4f}." in card
     assert "| Fine-tune |" in card and "| TF-IDF |" in card
     assert "a held-out part of training" in card or "the dev split" in card
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_the_chat_example_trains_the_answers_that_it_marks(tmp_path, capsys):
+    model = save_random_model(tmp_path / "model", "qwen2", [("t", "h")])
+    path = ROOT / "notebooks/examples/chat_finetuning.ipynb"
+    values = run_cells(path, tmp_path, model=str(model), steps=3)
+    assert values["by_hand"].mean() == pytest.approx(values["output"].loss, abs=1e-4)
+    assert "".join(values["tokens"]) == '{"intent": "book"}<|im_end|>'
+    assert values["chat"].system == "Give the intent as JSON."
+    assert "\nYes: with the adapter" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("no_drawing")

@@ -59,17 +59,42 @@ def plot_memory(table: pd.DataFrame) -> Figure:
 
 
 def conclusion(result: Manifest) -> str:
-    """Say in a few sentences what a finished 06_lora_probe found."""
+    """Answer the question of 06_lora_probe in one sentence, and then give the numbers."""
     metrics = result.metrics
-    what = "the stand-in (random weights)" if metrics["stand_in"] else "the model"
+    what = (
+        "the stand-in, a packed model with random weights" if metrics["stand_in"] else "the model"
+    )
+    reached = f"the gradient passed through all of {what}, with no weight left unpacked"
+    answer = {
+        -1: f"Yes: {reached}, and training improved its predictions of unseen text.",
+        0: f"Yes, in part: {reached}, but this run shows no clear gain on unseen text.",
+        1: f"Yes, in part: {reached}, but training worsened its predictions of unseen text.",
+    }
     sentences = [
-        f"Probes passed on {what}: {' and '.join(metrics['probe_loss'])}.",
+        answer[_direction(metrics)],
+        f"Probes passed: {' and '.join(metrics['probe_loss'])}.",
         f"{metrics['steps']:,} steps trained {metrics['trainable_parameters']:,} parameters, "
         f"through {metrics['size']['weights']:,} frozen weights.",
         *loss_verdict(metrics),
         f"The adapter is {public(result.folder.parent)}/{result.stage}/adapter.gguf",
     ]
     return "\n".join(sentences)
+
+
+def chat_conclusion(result: Manifest) -> str:
+    """Say in one sentence whether a fine-tune helped, and then give the numbers."""
+    answer = {
+        -1: "Yes: with the adapter, the model predicts unseen answers better.",
+        0: "Inconclusive: this run shows no clear change in the predictions of unseen answers.",
+        1: "No: with the adapter, the model predicts unseen answers worse.",
+    }
+    return "\n".join([answer[_direction(result.metrics)], *loss_verdict(result.metrics)])
+
+
+def _direction(metrics: Mapping[str, Any]) -> int:
+    """Return the sign of the change in held-out loss, or 0 if there is no finding."""
+    change = metrics.get("held_out_change")
+    return Estimate(**change).sign if change and abs(change["value"]) >= _LEAST_CHANGE else 0
 
 
 def finetune_summary(result: Manifest) -> str:
@@ -90,8 +115,8 @@ def loss_verdict(metrics: Mapping[str, Any]) -> list[str]:
     if not metrics.get("held_out_change"):
         return [f"The held-out loss went {values}. One sequence gives no finding.", *remarks]
     change = Estimate(**metrics["held_out_change"])
-    shown = change.sign and abs(change.value) >= _LEAST_CHANGE
-    verb = "went" if not shown else "fell" if change.sign < 0 else "rose"
+    shown = _direction(metrics)
+    verb = {-1: "fell", 0: "went", 1: "rose"}[shown]
     verdict = (
         f"The held-out loss {verb} {values}{'' if shown else ': inconclusive'}. This "
         f"adapter's change is {change:+.3f} nats a token, with its 95% interval over "

@@ -115,7 +115,7 @@ def test_the_chat_example_trains_the_answers_that_it_marks(tmp_path, capsys):
     model = save_random_model(tmp_path / "model", "qwen2", [("t", "h")])
     path = ROOT / "notebooks/examples/chat_finetuning.ipynb"
     values = run_cells(path, tmp_path, model=str(model), steps=3)
-    assert values["by_hand"].mean() == pytest.approx(values["output"].loss, abs=1e-4)
+    assert values["by_hand"].mean().item() == pytest.approx(values["output"].loss.item(), abs=1e-4)
     assert "".join(values["tokens"]) == '{"intent": "book"}<|im_end|>'
     assert values["chat"].system == "Give the intent as JSON."
     assert "\nYes: with the adapter" in capsys.readouterr().out

@@ -83,6 +83,7 @@ def train_baseline(
     on_gpu: bool = False,
     micro_batch: int = 0,
     dropout: float = 0.1,
+    cpu_bf16: bool = False,
 ) -> tuple[BertForMaskedLM, np.ndarray]:
     """Train with a schedule of `steps`; return the model and the seconds that each step took."""
     torch.manual_seed(1234)
@@ -114,7 +115,7 @@ def train_baseline(
             max_grad_norm=1.0,
             torch_compile=compiled,
             use_cpu=not on_gpu,
-            bf16=on_gpu,
+            bf16=on_gpu or cpu_bf16,
             dataloader_num_workers=4 * on_gpu,
             seed=1234,
             logging_steps=50,

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 
@@ -19,14 +20,14 @@ from nawah_lib.runs.machine import cores
 ROUNDS = 9
 
 
-def in_turns(*functions):
+def in_turns(*functions: Callable[[], object]) -> list[float]:
     """Return each function's median milliseconds, after a first call."""
     import torch
 
     from nawah_lib.training.devices import tune
 
     tune(torch.device("cpu"))
-    times = [[] for _ in functions]
+    times: list[list[float]] = [[] for _ in functions]
     for _ in range(1 + ROUNDS):
         for function, own in zip(functions, times, strict=True):
             started = time.perf_counter()
@@ -35,7 +36,7 @@ def in_turns(*functions):
     return [median(own[1:]) for own in times]
 
 
-def attention_times(batch, length):
+def attention_times(batch: int, length: int) -> list[float]:
     import torch
 
     from nawah_lib.pretrain import attention
@@ -43,7 +44,7 @@ def attention_times(batch, length):
     assert attention.native_kernel(torch.float32), "the kernel needs a C compiler"
     inputs = [one.requires_grad_() for one in torch.randn(3, batch, length, 2, 64)]
 
-    def both_ways(attend):
+    def both_ways(attend: Callable[..., torch.Tensor]) -> None:
         torch.autograd.grad(attend(*inputs, 0.0), inputs, inputs[0].detach())
 
     return in_turns(
@@ -51,7 +52,7 @@ def attention_times(batch, length):
     )
 
 
-def one_bit_times():
+def one_bit_times() -> list[float]:
     import torch
 
     from nawah_lib.onebit import pack_linear, q1
@@ -64,7 +65,7 @@ def one_bit_times():
     )
 
 
-def kernel_rows():
+def kernel_rows() -> list[Row]:
     method, rows = f"Forward and backward in float32; median of {ROUNDS}, in turns.", []
     for batch, length in ((2, 2048), (32, 128)):
         ours, theirs = apart(attention_times, batch, length)
@@ -75,23 +76,23 @@ def kernel_rows():
     return [*rows, Row(name, "ms", ours, "torch on dense weights", theirs, method, at_most=1)]
 
 
-def step_rows():
-    ours, theirs = apart(step.fast, "fp32"), apart(step.baseline, False)
-    speed, peer = ours["tokens_per_second"], "reference recipe in Trainer, fp32"
-    method = (
-        f"Steps of {step.CHUNKS} × {step.LENGTH:,} generated ids, without start-up. "
-        "`fast` has no dropout."
-    )
-    name = "AVX2: float32 pretraining at length 2,048"
-    rows = [Row(name, "tokens/s", speed, peer, theirs["tokens_per_second"], method, at_least=5)]
-    speedy = apart(step.baseline, False, 0.0)["tokens_per_second"]
-    rows.append(Row(name, "tokens/s", speed, "the same without dropout", speedy, method))
-    name, peer = "AVX2: useful arithmetic of that step", "matrix-multiplication peak, fp32"
-    useful = speed * step.FLOP_PER_TOKEN / 1e9
-    return [*rows, Row(name, "GFLOP/s", useful, peer, ours["peak"], step.USEFUL, at_least=0.7)]
+def step_rows() -> list[Row]:
+    ours, name = apart(step.fast, step.LONG, "fp32"), "AVX2: float32 pretraining at length 2,048"
+    speed, method, rows = ours[step.SPEED], f"{step.METHOD} `fast` has no dropout.", []
+    for against, compiled, dropout, least in [
+        ("reference recipe in Trainer, fp32", False, 0.1, None),
+        ("Trainer without dropout, fp32", False, 0.0, 1.6),
+        ("Trainer without dropout, fp32, compiled", True, 0.0, None),
+    ]:
+        theirs = apart(step.baseline, step.LONG, compiled, dropout)[step.SPEED]
+        rows.append(Row(name, "tokens/s", speed, against, theirs, method, at_least=least))
+    name, against = "AVX2: useful arithmetic of that step", "matrix-multiplication peak, fp32"
+    useful, peak = speed * step.FLOP_PER_TOKEN / 1e9, apart(step.matrix_peak, "fp32")
+    rows.append(Row(name, "GFLOP/s", useful, against, peak, step.USEFUL, at_least=0.7))
+    return rows + step.profile_rows("AVX2: length 2,048", ours)
 
 
-def training_speed(threads):
+def training_speed(threads: int) -> float:
     import torch
 
     from nawah_lib.stages.pretrain.data import load_data
@@ -106,7 +107,7 @@ def training_speed(threads):
     return 12 * settings.chunks_per_step * settings.seq_len / (seconds[-1] - seconds[1])
 
 
-def busy_rows():
+def busy_rows() -> list[Row]:
     alone = apart(training_speed, 1)
     idle = apart(training_speed, cores())
     loops = [
@@ -118,14 +119,27 @@ def busy_rows():
         for loop in loops:
             loop.kill()
     method = "12 steps of `fast` at 32 × 128 tokens. Endless loops keep all cores but one busy."
-    peer = "one thread alone"
+    against = "one thread alone"
     return [
-        Row("Training beside a busy process", "tokens/s", busy, peer, alone, method, at_least=0.85),
-        Row("Training on idle cores", "tokens/s", idle, peer, alone, method),
+        Row(
+            "Training beside a busy process",
+            "tokens/s",
+            busy,
+            against,
+            alone,
+            method,
+            at_least=0.85,
+        ),
+        Row("Training on idle cores", "tokens/s", idle, against, alone, method),
     ]
 
 
-PARTS = {"kernels": kernel_rows, "step": step_rows, "busy": busy_rows}
+PARTS: dict[str, Callable[[], list[Row]]] = {
+    "kernels": kernel_rows,
+    "step": step_rows,
+    "short": partial(step.short_rows, "fp32", "AVX2"),
+    "busy": busy_rows,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -12,11 +12,10 @@ from statistics import median
 
 import psutil
 
-from benchmarks.harness import ONLY_AVX2, Row, report
+from benchmarks.harness import LIMIT, ONLY_AVX2, Row, report
 from nawah_lib.runs.machine import GIB
 
 NAWAH = str(Path(sys.executable).with_name("nawah"))
-LIMIT = "the limit"
 
 
 def seconds_of(command: list[str], repeats: int) -> float:
@@ -63,7 +62,7 @@ def main() -> None:
         "pipeline",
         [
             Row(
-                "`make run` on AVX2, after the install", "s", seconds, LIMIT, 300, first, at_most=1
+                "`make run` on AVX2, after the install", "s", seconds, LIMIT, 180, first, at_most=1
             ),
             Row("`make run`, peak memory", "GiB", memory, LIMIT, 4, summed, at_most=1),
             Row("`nawah run`, nothing changed", "s", again, LIMIT, 10, "Median of 3.", at_most=1),

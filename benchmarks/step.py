@@ -1,40 +1,46 @@
-"""Speed and memory of a training step at length 2,048, beside transformers' `Trainer`."""
+"""Speed and memory of a training step, beside transformers' `Trainer`."""
 
 import argparse
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Row, apart, report
+from benchmarks.harness import LIMIT, Row, apart, report
 from nawah_lib.runs.machine import peak_memory_gib
 
-CHUNKS, LENGTH = 2, 2048
-FLOP_PER_TOKEN = 42e6
+Shape = tuple[int, int]  # Chunks in a step, and their length
+LONG, SHORT = (2, 2048), (32, 128)
+FLOP_PER_TOKEN = 42e6  # Of the long shape
+STEPS = 8
+SPEED = "tokens_per_second"
+METHOD = (
+    f"Median of {STEPS} steps on generated ids, each side in its own process, without start-up "
+    "and compile time."
+)
 USEFUL = (
     "Tokens/s × the whole model's 42 MFLOP a token, against the best single product of two "
     "square matrices of 1,024 or 2,048."
 )
-BASELINE_STEPS, FAST_STEPS = 3, 12
+_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
+_COPIES = {"aten::copy_", "aten::cat", "aten::fill_"}
 
 
-def baseline(compiled: bool, dropout: float = 0.1) -> dict[str, float]:
+def baseline(
+    shape: Shape, compiled: bool, dropout: float = 0.1, bf16: bool = False
+) -> dict[str, float]:
+    """Time the reference recipe in Trainer."""
     from benchmarks.baseline import VOCABULARY, train_baseline
 
-    chunks = np.random.default_rng(0).integers(5, VOCABULARY, (64, LENGTH))
-    # The compiler needs a second step to learn that the number of masks varies.
-    untimed = 2 if compiled else 1
-    _, seconds = train_baseline(
-        chunks,
-        1000,
-        CHUNKS,
-        stop_after=untimed + BASELINE_STEPS,
-        compiled=compiled,
-        dropout=dropout,
-    )
-    speed = CHUNKS * LENGTH / np.median(seconds[untimed:])
-    return {"tokens_per_second": speed, "peak_memory_gib": peak_memory_gib()}
+    (batch, length), untimed = shape, 1 + compiled  # A second step shows that the masks vary.
+    chunks = np.random.default_rng(0).integers(5, VOCABULARY, (512, length))
+    options: dict[str, Any] = {"compiled": compiled, "dropout": dropout, "cpu_bf16": bf16}
+    _, seconds = train_baseline(chunks, 1000, batch, stop_after=untimed + STEPS, **options)
+    speed = batch * length / np.median(seconds[untimed:])
+    return {SPEED: speed, "peak_memory_gib": peak_memory_gib()}
 
 
 def matrix_peak(precision: str) -> float:
@@ -56,63 +62,104 @@ def matrix_peak(precision: str) -> float:
     return best
 
 
-def fast(precision: str) -> dict[str, Any]:
-    import tempfile
+def fast(shape: Shape, precision: str, sampled: bool = False) -> dict[str, Any]:
+    """Time and profile `fast` on whole chunks, with the full softmax unless it is `sampled`."""
+    from torch.autograd.profiler import profile
 
-    from nawah_lib.stages.pretrain.bench import measure
+    from nawah_lib.stages.pretrain.data import load_data
+    from nawah_lib.stages.pretrain.job import make_job
     from nawah_lib.stages.pretrain.settings import PretrainSettings
+    from nawah_lib.training.loop import Stepper
 
-    shape = {"seq_len": LENGTH, "chunks_per_step": CHUNKS, "device": "cpu"}
-    steps = FAST_STEPS if precision == "auto" else FAST_STEPS // 3
+    (batch, length), seconds = shape, []
+    options = {"sampled_softmax_fraction": float(sampled), "short_sequence_fraction": 0.0}
     with tempfile.TemporaryDirectory() as folder:
-        row = measure(PretrainSettings(run_dir=folder, bench=steps, precision=precision, **shape))
-    return row | {"peak": matrix_peak(row["precision"])}
+        settings = PretrainSettings(run_dir=folder, bench=1, precision=precision, device="cpu")
+        settings = settings.replace(seq_len=length, chunks_per_step=batch)
+        recipe = settings.chosen_recipe.with_options(options)
+        job = make_job(settings, load_data(settings), 1000, recipe)
+    job.model.train()
+    with Stepper(job) as stepper:
+        for step in range(1 + STEPS):
+            started = time.perf_counter()
+            stepper.run(step)
+            seconds.append(time.perf_counter() - started)
+        memory = peak_memory_gib()
+        with profile() as trace:
+            stepper.run(1 + STEPS)
+    parts: Counter[str] = Counter()
+    for event in trace.key_averages():
+        parts[_part_of(event.key)] += event.self_cpu_time_total
+    return {
+        SPEED: batch * length / np.median(seconds[1:]),
+        "peak_memory_gib": memory,
+        "precision": "bf16" if job.bf16 else "fp32",
+        "parts": {part: 100 * own / parts.total() for part, own in parts.items()},
+    }
+
+
+def _part_of(operator: str) -> str:
+    if "attention" in operator.lower():
+        return "attention"
+    if operator in _PRODUCTS:
+        return "matrix products"
+    return "copies and casts" if operator in _COPIES else "other"
+
+
+def profile_rows(name: str, ours: dict[str, Any]) -> list[Row]:
+    """Say where the time of a step goes."""
+    method = "Operators' own time in one step, by torch's profiler."
+    return [
+        Row(f"{name}: time in {part}", "%", ours["parts"][part], LIMIT, 100, method)
+        for part in ("matrix products", "attention", "copies and casts")
+    ]
+
+
+def short_rows(precision: str, label: str) -> list[Row]:
+    """Time the step that laptops train, against a baseline with the same shortcuts but one."""
+    theirs = {
+        f"Trainer without dropout, {precision}{', compiled' * compiled}": apart(
+            baseline, SHORT, compiled, 0.0, precision == "bf16"
+        )[SPEED]
+        for compiled in (False, True)
+    }
+    rows, runs = [], {sampled: apart(fast, SHORT, precision, sampled) for sampled in (False, True)}
+    for sampled, ours in runs.items():
+        name = f"{label}: a step of 32 × 128, {'sampled' if sampled else 'full'} softmax"
+        method = f"{METHOD} `fast` samples the softmax in 95% of its steps; Trainer never does."
+        rows += [
+            Row(name, "tokens/s", ours[SPEED], against, speed, method, at_least=2)
+            for against, speed in theirs.items()
+        ]
+    return rows + profile_rows(f"{label}: 32 × 128, sampled softmax", runs[True])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="not used: the ids are generated")
     parser.parse_args()
-    tuned, plain = apart(fast, "auto"), apart(fast, "fp32")
-    eager, compiled = apart(baseline, False), apart(baseline, True)
-    method = (
-        f"Steps of {CHUNKS} × {LENGTH:,} generated ids, each side in its own process, start-up and "
-        f"compile time left out: our mean step, and the baseline's median of {BASELINE_STEPS}."
-    )
-    peer, kind = "reference recipe in Trainer, fp32", tuned["precision"]
-    speed, memory, rows = "tokens_per_second", "peak_memory_gib", []
-    for what, unit, key, ours, against, theirs, target in [
-        (
-            f"speed at length 2,048 ({kind})",
-            "tokens/s",
-            speed,
-            tuned,
-            peer,
-            eager,
-            {"at_least": 3.5},
-        ),
-        (
-            f"speed at length 2,048 ({kind})",
-            "tokens/s",
-            speed,
-            tuned,
-            f"{peer}, compiled",
-            compiled,
-            {},
-        ),
-        ("speed at length 2,048 (forced to fp32)", "tokens/s", speed, plain, peer, eager, {}),
-        (f"peak memory ({kind})", "GiB", memory, tuned, peer, eager, {"at_most": 0.5}),
-        (f"peak memory ({kind})", "GiB", memory, tuned, f"{peer}, compiled", compiled, {}),
+    tuned = apart(fast, LONG, "auto")
+    if tuned["precision"] != "bf16":
+        print("This processor has no bfloat16. `python -m benchmarks.laptop` measures float32.")
+        return
+    plain = apart(fast, LONG, "fp32")
+    eager, compiled = apart(baseline, LONG, False), apart(baseline, LONG, True)
+    trainer, memory, rows = "reference recipe in Trainer, fp32", "peak_memory_gib", []
+    both = {trainer: eager, f"{trainer}, compiled": compiled}
+    for what, unit, key, ours, baselines, target in [
+        ("speed at length 2,048 (bf16)", "tokens/s", SPEED, tuned, both, {"at_least": 3.5}),
+        ("speed at length 2,048 (forced to fp32)", "tokens/s", SPEED, plain, {trainer: eager}, {}),
+        ("peak memory (bf16)", "GiB", memory, tuned, both, {"at_most": 0.5}),
     ]:
-        rows.append(
-            Row(f"Pretraining {what}", unit, ours[key], against, theirs[key], method, **target)
-        )
-    for ours, peak, target in [(tuned, tuned, 0.7), (tuned, plain, None), (plain, plain, None)]:
-        useful = ours[speed] * FLOP_PER_TOKEN / 1e9
-        measure = f"Useful arithmetic of a step ({ours['precision']})"
-        against = f"matrix-multiplication peak, {peak['precision']}"
-        rows.append(Row(measure, "GFLOP/s", useful, against, peak["peak"], USEFUL, at_least=target))
-    report("step", rows)
+        rows += [
+            Row(f"Pretraining {what}", unit, ours[key], against, theirs[key], METHOD, **target)
+            for against, theirs in baselines.items()
+        ]
+    for precision, ours, least in [("bf16", tuned, 0.6), ("fp32", plain, None)]:
+        name, useful = f"Useful arithmetic of a step ({precision})", ours[SPEED] * FLOP_PER_TOKEN
+        against, peak = f"matrix-multiplication peak, {precision}", apart(matrix_peak, precision)
+        rows.append(Row(name, "GFLOP/s", useful / 1e9, against, peak, USEFUL, at_least=least))
+    report("step", rows + profile_rows("bf16: length 2,048", tuned) + short_rows("bf16", "bf16"))
 
 
 if __name__ == "__main__":

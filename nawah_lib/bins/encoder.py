@@ -230,6 +230,8 @@ def choose_encoder(
     slower = "Encoding with tokenizers, which is slower: gigatoken"
     try:
         ids, lengths = _Gigatoken(spec)(texts)
+    except ModuleNotFoundError:
+        return exact, f"{slower} is not installed. For a large corpus, run `pip install gigatoken`."
     except (ImportError, RuntimeError, ValueError) as error:
         return exact, f"{slower} cannot ({str(error).splitlines()[0][:200]})."
     rows = tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)

@@ -23,6 +23,7 @@ from nawah_lib.runs.errors import InputError, warn
 
 MAX_ROWS = 2_000_000  # Of one file, which is held in memory
 MAX_CHARACTERS = 2**30
+MAX_LABELS = 10_000
 
 # In each list the first name settles the matter; two of the others in one file are ambiguous.
 TEXT_KEYS = (
@@ -83,7 +84,7 @@ def read_rows(path: str, options: TaskOptions | None = None, is_test: bool = Fal
     _refuse_other_layouts(path, options.for_tables())
     keys = [options.text_key] if options.text_key else [*HEADER_KEYS, *_WORD_KEYS]
     try:
-        found = read_table(path, keys, options)
+        found = read_table(path, keys, options, labelled=True)
     except InputError:
         if named == "txt" and not options.text_key:
             with suppress(InputError):  # CoNLL is often named .txt, and has no header.
@@ -126,14 +127,33 @@ def _refuse_other_layouts(path: str, options: ReadOptions) -> None:
                     raise InputError(f"{path}: it is in {layout}. Save it as a table instead.")
 
 
-def read_table(path: str, keys: Sequence[str], options: TaskOptions) -> list[Record]:
+def read_table(
+    path: str, keys: Sequence[str], options: TaskOptions, labelled: bool = False
+) -> list[Record]:
     """Return the records of a file that is within the limits. Its header names one of `keys`."""
-    found = list(_within_limits(path, records(path, options.for_tables(), keys={"text": keys})))
+    stream = _within_limits(path, records(path, options.for_tables(), keys={"text": keys}))
+    found = list(_with_few_labels(stream, options) if labelled else stream)
     if len({record.file for record in found}) > 1:
         raise InputError(f"{path}: it holds several files, whose names may matter. Unpack it.")
     if not found:
         raise InputError(f"{path}: holds no example. Give it a header and some rows.")
     return found
+
+
+def _with_few_labels(found: Iterator[Record], options: TaskOptions) -> Iterator[Record]:
+    """Yield records, until they are sure to have too many labels. The rest is then not read."""
+    key, seen = "", set[str]()
+    # A cell may list several labels, so only its first is counted.
+    divider = re.compile(rf"[|;,#،؛]|^\[|{re.escape(options.label_separator)}")
+    for record in found:
+        key = key or record.key(*([options.label_key] if options.label_key else _LABEL_KEYS)) or ""
+        seen.add(divider.split(str(record.fields.get(key)), 1)[0].strip().casefold())
+        if len(seen) > MAX_LABELS:
+            raise record.error(
+                f"by this line {key!r} has over {MAX_LABELS:,} labels. A task needs 2 to "
+                f"{MAX_LABELS:,}, each with several texts. Check label_key."
+            )
+        yield record
 
 
 def _within_limits(path: str, items: Iterable[Any]) -> Iterator[Any]:

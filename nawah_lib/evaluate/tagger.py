@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
@@ -24,10 +25,10 @@ def tag(
     scheme: Scheme,
 ) -> dict[str, Any]:
     """Return `predict`'s columns for one text, whose words are what white space divides."""
-    words, spans, tags, confidence, count = re.finditer(r"\S+", text), [], [], 1.0, 0
+    words, spans, tags, confidence, count = re.finditer(r"\S+", text), array("q"), [], 1.0, 0
     while some := list(islice(words, _WORDS)):
         sentence = " ".join(word[0][:_LETTERS] for word in some)
-        spans += [word.span() for word in some]
+        spans.extend(end for word in some for end in word.span())
         windows = word_windows(sentence, splitter.encoding(sentence), length, splitter.pad_id)
         logits = np.vstack([run(as_batch([w], splitter.pad_id))[0, w.places] for w in windows])
         tags += list(labels[scheme.decode(logits, labels)])
@@ -35,7 +36,9 @@ def tag(
         count += len(windows)
     marks_spans = any(re.fullmatch(r"O|[BI]([-_].+)?", label) for label in labels)
     found = entities(tags) if marks_spans else [(one, i, i) for i, one in enumerate(tags)]
-    listed = [{"start": spans[a][0], "end": spans[b][1], "label": name} for name, a, b in found]
+    listed = [
+        {"start": spans[2 * a], "end": spans[2 * b + 1], "label": name} for name, a, b in found
+    ]
     return {
         **dict.fromkeys(("prediction", "best_label"), " ".join(tags)),
         "confidence": confidence if tags else 0.0,

@@ -14,13 +14,12 @@ from nawah_lib.evaluate.files import UNKNOWN_LANGUAGE, identify_all, language_co
 from nawah_lib.evaluate.kinds import Answer, Kind
 from nawah_lib.evaluate.labels import read_labels
 from nawah_lib.evaluate.options import TaskOptions
-from nawah_lib.evaluate.rows import Row, loose_form, read_rows
+from nawah_lib.evaluate.rows import MAX_LABELS, Row, loose_form, read_rows
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 
 Indices = NDArray[np.int64]
 DEV_SHARE = 0.2  # Of the training split, where there is no dev split to choose on
-MAX_LABELS = 10_000
 JOINT = "+"  # Joins the names of languages that are trained on together
 
 

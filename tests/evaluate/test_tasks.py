@@ -209,6 +209,14 @@ def test_absurd_sizes_are_refused_with_their_limit(tmp_path, monkeypatch):
         check_tasks(write(tmp_path / "t.csv"))
 
 
+def test_too_many_labels_are_refused_before_the_rest_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("nawah_lib.evaluate.rows.MAX_LABELS", 12)
+    with pytest.raises(InputError, match="line 14: by this line 'label' has over 12 labels"):
+        load(write(tmp_path / "t.csv", [(f"text {i}", i % 20) for i in range(80)]))
+    sets = [(f"text {i}", f"l{i % 6}|l{6 + i % 5}|l{i % 4}") for i in range(120)]
+    assert len(load(write(tmp_path / "t.csv", sets))[0].labels) == 11
+
+
 def test_a_dev_split_that_serves_as_the_test_chooses_nothing(tmp_path):
     write(tmp_path / "t-train.csv", ROWS[:30]), write(tmp_path / "t-dev.csv", ROWS[30:])
     examples = load(tmp_path)[0].languages["und"]

@@ -20,7 +20,7 @@ from nawah_lib.bins.records import (
 )
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import RECORDS, explain_disk_errors, folder_lock, remove
-from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.fingerprint import file_state, fingerprint_value
 from nawah_lib.runs.machine import GIB
 from nawah_lib.runs.publish import record, refuse_inputs, retire, written
 
@@ -120,7 +120,7 @@ def _publish(
                     f"{file}: it is not Nawah's, and the dataset's sidecar needs that name. "
                     "Choose another --output-prefix, or move the file."
                 )
-        records, state = Records(), _state(inputs)
+        records, state = Records(), list(map(file_state, inputs))
         for prefix in dict.fromkeys(sources):
             records.check(prefix)  # Or the copy's own digest would vouch for the damage.
 
@@ -130,7 +130,7 @@ def _publish(
         for stale in set(aside.iterdir()) - {work}:
             remove(stale)
         digests = write_datasets(datasets, work, is_split)
-        if _state(inputs) != state:
+        if list(map(file_state, inputs)) != state:
             raise InputError(f"{sources[0]}: an input changed during the copy. Run again.")
 
         for file in dict.fromkeys([*old, *(folder / file for file in digests)]):
@@ -140,8 +140,3 @@ def _publish(
         for moved in sorted(digests, key=lambda one: (one.endswith(".idx"), one.endswith(".bin"))):
             (work / moved).replace(folder / moved)
         remove(aside)
-
-
-def _state(files: Sequence[Path]) -> list[tuple[int, ...]]:
-    stats = map(Path.stat, files)
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]

@@ -30,11 +30,13 @@ def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
     return InputError(f"{files[0]}: {cause}. Check the path, text_key and file_format.")
 
 
-def span_documents(span: Span, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
+def span_documents(
+    span: Span, options: ReadOptions, drops: Counter[str], splits: Splits = "train"
+) -> Iterator[bytes]:
     """Yield a span's documents. A wrong text key is an error even where faults are skipped."""
     keyless: list[Fault] = []
     found = False
-    for item in span_texts(span, options):
+    for item in span_texts(span, options, splits):
         if isinstance(item, bytes):
             found = True
             yield item
@@ -63,7 +65,7 @@ def documents(
     options, drops = options or ReadOptions(), Counter() if drops is None else drops
     files, found = formats.list_corpus(patterns, options, splits)[0], False
     for location in files:
-        for document in span_documents(survey(location, options), options, drops):
+        for document in span_documents(survey(location, options), options, drops, splits):
             found = True
             yield document.decode()
     if not found:

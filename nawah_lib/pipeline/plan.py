@@ -67,7 +67,7 @@ def why_out_of_date(settings: StageSettings) -> list[Reason]:
     if not manifest:
         return [MISSING]
     # Only the notebook can tell what its cells now make of a parameter that they replace.
-    now, reasons = settings.identity(), stale_reasons(manifest, settings)
+    now, reasons = settings.deciding(), stale_reasons(manifest, settings)
     same = [name for name, value in _replaced(manifest).items() if now.get(name) == value]
     return [one for one in reasons if one.kind != "setting" or one.name not in same]
 

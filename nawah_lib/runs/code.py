@@ -19,6 +19,7 @@ import xxhash
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import LIBRARY, portable, project_root
 from nawah_lib.runs.fingerprint import fingerprint_value
+from nawah_lib.runs.parameters import assignment
 from nawah_lib.runs.privacy import redact
 
 Code = dict[str, str]
@@ -110,12 +111,12 @@ def fingerprint_notebook(path: Path) -> str | None:
 
 def parse_cell(source: str) -> ast.Module:
     """Parse a code cell. Only one with magics or shell commands needs IPython."""
-    try:
-        return _parse(source)
-    except SyntaxError:
+    with warnings.catch_warnings(action="ignore"):  # Whoever runs it is warned already.
+        with suppress(SyntaxError):
+            return ast.parse(source)
         from IPython.core.inputtransformer2 import TransformerManager
 
-        return _parse(TransformerManager().transform_cell(source))
+        return ast.parse(TransformerManager().transform_cell(source))
 
 
 def _cell_tree(cell: Mapping[str, Any]) -> str:
@@ -125,15 +126,12 @@ def _cell_tree(cell: Mapping[str, Any]) -> str:
     except SyntaxError:
         return source
     if {"parameters", "injected-parameters"} & set(cell["metadata"].get("tags", [])):
-        tree.body = [node for node in tree.body if not _sets_a_name(node)]
-    return _without_docstrings(tree)
-
-
-def _sets_a_name(node: ast.stmt) -> bool:
-    match node:
-        case ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]):
-            return not name.startswith("_")  # Such a name is no parameter, so it counts as code.
-    return False
+        # A name that starts with an underscore is no parameter, so it counts as code.
+        tree.body = [x for x in tree.body if not (one := assignment(x)) or one[0][0] == "_"]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            node.body = node.body[ast.get_docstring(node) is not None :]
+    return ast.unparse(tree)
 
 
 def fingerprint_function(function: Callable[..., Any]) -> str:
@@ -199,15 +197,3 @@ def git(folder: Path, *arguments: str) -> str:
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
         return done.stdout.decode(errors="replace").strip()
     return ""
-
-
-def _parse(source: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # Whoever runs it is warned already.
-        return ast.parse(source)
-
-
-def _without_docstrings(tree: ast.AST) -> str:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            node.body = node.body[ast.get_docstring(node) is not None :]
-    return ast.unparse(tree)

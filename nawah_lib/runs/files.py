@@ -7,24 +7,21 @@ import os
 import re
 import shutil
 import sysconfig
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nawah_lib.runs.addresses import is_remote, withhold
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.remote import expand_remote
 
-if TYPE_CHECKING:
-    import filelock
-
 LIBRARY = Path(__file__).resolve().parents[1]
 RECORDS = ".nawah"  # The folder of our locks and records
+_MARKER = ".lock-owner"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
@@ -259,9 +256,9 @@ def folder_lock(folder: Path, wait: float = 0.5) -> Iterator[None]:
     path = beside(folder.resolve(), "lock")
     with explain_disk_errors(folder):
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock, holder = _try_lock(path, wait)
-    if holder:
-        raise InputError(f"{folder}: {holder}. Wait for it to end, or choose another folder.")
+        lock = _acquire(path, wait)
+    if not lock:
+        raise InputError(f"{folder}: {_holder(path)}. Wait for it, or choose another folder.")
     try:
         yield
     finally:
@@ -272,43 +269,33 @@ def lock_holder(folder: Path) -> str:
     """Say who holds a folder's lock now; the empty string means nobody."""
     path = beside(folder.resolve(), "lock")
     with suppress(OSError):  # Such as another user's folder, which may only be read
-        if path.exists() or path.with_suffix(".lock-owner").exists():
-            lock, holder = _try_lock(path, 0)
+        if path.exists() or path.with_suffix(_MARKER).exists():
+            if not (lock := _acquire(path, 0)):
+                return _holder(path)
             lock.release()
-            return holder
     return ""
 
 
-def _try_lock(path: Path, wait: float) -> tuple["filelock.BaseFileLock", str]:
-    """Return the lock, and a phrase on its holder if it could not be had."""
+def _acquire(path: Path, wait: float) -> Any:
+    """Return the lock, or None if another process keeps it."""
     import filelock
 
-    lock: filelock.BaseFileLock = filelock.FileLock(path, timeout=wait, fallback_to_soft=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        return lock, "another run is writing there"
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        return _try_marker(path.with_name(f"{path.name}-owner"), wait)
-    return lock, ""
+    with suppress(filelock.Timeout):
+        try:
+            return filelock.FileLock(path, wait, fallback_to_soft=False).acquire().lock
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        # Without flock a file is the lock. filelock drops that of a dead process of this machine.
+        return filelock.SoftFileLock(path.with_suffix(_MARKER), wait).acquire().lock
+    return None
 
 
-def _try_marker(path: Path, wait: float) -> tuple["filelock.BaseFileLock", str]:
-    """Without `flock` a file is the lock. filelock drops that of a dead process of this machine."""
-    import filelock
-
-    lock = filelock.SoftFileLock(path, timeout=wait)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        owner = "its owner"
-        with suppress(OSError, ValueError):
-            process, host = path.read_text().splitlines()[:2]
-            owner = f"process {process} on {host}, since {time.ctime(path.stat().st_mtime)}"
-        return lock, (
-            f"another run holds {path} ({owner}). This disk has no flock, so a killed job leaves "
-            "that file behind: delete it if that process is no longer running"
+def _holder(path: Path) -> str:
+    with suppress(OSError):
+        owner = " on ".join((marker := path.with_suffix(_MARKER)).read_text().splitlines()[:2])
+        return (
+            f"another run holds {marker} (process {owner}). This disk has no flock, so a killed "
+            "job leaves that file behind: delete it if that process is no longer running"
         )
-    return lock, ""
+    return "another run is writing there"

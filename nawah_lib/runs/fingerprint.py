@@ -12,7 +12,7 @@ import xxhash
 from nawah_lib.runs.addresses import authorise, is_remote, redact
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
-from nawah_lib.runs.remote import retrying
+from nawah_lib.runs.remote import request
 
 BLOCK = 1 << 20
 _MARKS = ("size", "blob_id", "ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "mtime")
@@ -33,13 +33,9 @@ def fingerprint_file(location: str | os.PathLike[str], memo: Path | None = None)
         return _fingerprint_remote(os.fspath(location))
     path = Path(location)
     try:
-        stat = path.stat()
-        if memo is None or stat.st_size < REMEMBER_FROM:
-            return _hash_blocks(path, stat.st_size)
-        note = _note(stat, memo)
-        if note.exists():
+        if (note := _note(path, memo)) and note.exists():
             return note.read_text()
-        digest = _hash_blocks(path, stat.st_size)
+        digest = _hash_blocks(path, path.stat().st_size)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the file.") from None
     _write_note(note, digest)
@@ -48,17 +44,25 @@ def fingerprint_file(location: str | os.PathLike[str], memo: Path | None = None)
 
 def remember(path: Path, digest: str, memo: Path | None) -> None:
     """Spare `fingerprint_file` reading a large file again that was only moved."""
-    if memo and (stat := path.stat()).st_size >= REMEMBER_FROM:
-        _write_note(_note(stat, memo), digest)
+    _write_note(_note(path, memo), digest)
 
 
-def _note(stat: os.stat_result, memo: Path) -> Path:
-    return memo / fingerprint_value([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+def file_state(path: Path) -> list[int]:
+    """Return numbers that change whenever a file is touched."""
+    stat = path.stat()
+    return [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
-def _write_note(note: Path, digest: str) -> None:
-    with suppress(InputError, OSError), atomic_path(note) as partial:  # Only a cache.
-        partial.write_text(digest)
+def _note(path: Path, memo: Path | None) -> Path | None:
+    if memo and path.stat().st_size >= REMEMBER_FROM:
+        return memo / fingerprint_value(file_state(path))
+    return None
+
+
+def _write_note(note: Path | None, digest: str) -> None:
+    if note:
+        with suppress(InputError, OSError), atomic_path(note) as partial:  # Only a cache.
+            partial.write_text(digest)
 
 
 def _hash_blocks(path: Path, size: int) -> str:
@@ -80,8 +84,6 @@ def _hash_blocks(path: Path, size: int) -> str:
 
 
 def _next_data(descriptor: int, start: int, size: int) -> int:
-    if not hasattr(os, "SEEK_DATA"):
-        return start
     try:
         return os.lseek(descriptor, start, os.SEEK_DATA)
     except OSError as error:
@@ -90,40 +92,33 @@ def _next_data(descriptor: int, start: int, size: int) -> int:
 
 def _fingerprint_remote(address: str) -> str:
     """Trust a server's checksum or date. With neither, only the content shows a change."""
-    import fsspec
-
     marks = _marks(address)
     checksums, dates = marks[1:-2], marks[-2:]
     # A query may choose among files that have one date.
     if set(checksums + dates * (redact(address) == address)) != {"None"}:
         return fingerprint_value([redact(address), *marks])
 
-    def content() -> str:
+    def content(system: Any, path: str) -> str:
         digest = xxhash.xxh3_128()
-        system, path = fsspec.core.url_to_fs(authorise(address))
         # A block size of 0 streams a web page in one request.
         with system.open(path, **({"block_size": 0} if address.startswith("http") else {})) as file:
             while block := file.read(BLOCK):
                 digest.update(block)
         return digest.hexdigest()
 
-    return retrying(address, content)
+    return request(address, content)
 
 
-def format_2_fingerprint(location: str) -> str:
-    """Return what manifests up to format 2 recorded of a remote file."""
-    return fingerprint_value([authorise(location), *_marks(location)])
+def format_2_fingerprint(location: str, memo: Path) -> str:
+    """Return what manifests up to format 2 recorded of a file."""
+    if is_remote(location):
+        return fingerprint_value([authorise(location), *_marks(location)])
+    return fingerprint_file(location, memo)
 
 
 def _marks(address: str) -> list[str]:
-    import fsspec
-
-    def describe() -> dict[str, Any]:
-        system, path = fsspec.core.url_to_fs(authorise(address))
-        return system.info(path)
-
     try:
-        info = retrying(address, describe)
+        info = request(address, lambda system, path: system.info(path))
     except FileNotFoundError:
         raise InputError(f"{address}: no such file. Check the address.") from None
     return [str(info.get(mark)) for mark in _MARKS]

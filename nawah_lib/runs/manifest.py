@@ -1,7 +1,6 @@
 """The record that marks a stage as finished, and says what it was made from."""
 
 import json
-import os
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
 
@@ -33,7 +32,7 @@ from nawah_lib.runs.identity import differences, make_identity
 from nawah_lib.runs.privacy import ELSEWHERE, public, recall, remember
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.runs.remote import hub_revisions
-from nawah_lib.runs.settings import Inputs, StageSettings, flat_settings
+from nawah_lib.runs.settings import Inputs, StageSettings, as_list, flat_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -149,17 +148,12 @@ def read_manifest(folder: Path) -> Manifest | None:
     if record["format_version"] == 2:
         record["sources"] = []  # They are whole cells, which must not be shown.
     try:
+        _Details(**record)
         manifest = _checker().validate_python({"folder": folder, **record})
-        datetime.fromisoformat(manifest.made)
-        for one in manifest.inputs.values():
-            _checker(_Input).validate_python(one)
-        _checker(_Origin).validate_python(manifest.origin or {"commit": "", "url": ""})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         fault = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         raise InputError(f"{path}: damaged ({fault}). {_REBUILD}") from None
-    except ValueError:
-        raise InputError(f"{path}: damaged (made is not a time). {_REBUILD}") from None
     copy = folder / "metrics.json"
     is_intact = copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name)
     if is_intact and json.loads(copy.read_bytes()).keys() != manifest.metrics.keys():
@@ -167,22 +161,23 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest
 
 
-@dataclass
-class _Input:
+class _Input(pydantic.BaseModel):
     patterns: list[str]
     files: int
     fingerprint: str
 
 
-@dataclass
-class _Origin:
-    commit: str
-    url: str
+class _Details(pydantic.BaseModel):
+    """What a stored manifest must hold beyond the types of `Manifest`."""
+
+    inputs: dict[str, _Input]
+    made: datetime
+    origin: dict[Literal["commit", "url"], str] = {}
 
 
 @cache
-def _checker(kind: type = Manifest) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(kind)
+def _checker() -> pydantic.TypeAdapter[Manifest]:
+    return pydantic.TypeAdapter(Manifest)
 
 
 def readers(folder: Path) -> list[Manifest]:
@@ -230,31 +225,18 @@ def describe_inputs(
 
     Remote files that look as they did to an `earlier` result of format 1 or 2 keep its fingerprint.
     """
-    described = {}
+    described, memo = {}, memo_folder(run_dir)
     for name, given in inputs.items():
-        listed = [given] if isinstance(given, str | os.PathLike) else given
-        patterns = [resolve(pattern) for pattern in listed if os.fspath(pattern)]
-        files: list[str] = []
-        for pattern in patterns:
-            if not (found := expand(pattern)):
-                remedy = "Check the path."
-                if ELSEWHERE in pattern:
-                    remedy = "A shared run does not keep its folder, so give that path again."
-                raise InputError(f"{pattern}: no such file, for {name}. {remedy}")
-            files += _without_users_files(pattern, found)
-        memo, prints = memo_folder(run_dir), None
+        patterns = [resolve(pattern) for pattern in as_list(given) if pattern]
+        files = [file for pattern in patterns for file in _files(pattern, name)]
+        digest = ""
         if earlier and earlier.format_version < 3 and any(map(is_remote, files)):
-            then = [
-                format_2_fingerprint(one) if is_remote(one) else fingerprint_file(one, memo)
-                for one in files
-            ]
-            if fingerprint_value(then) == earlier.inputs.get(name, {}).get("fingerprint"):
-                prints = then
-        prints = prints or [fingerprint_file(file, memo) for file in files]
+            then = fingerprint_value([format_2_fingerprint(file, memo) for file in files])
+            digest = then * (then == earlier.inputs.get(name, {}).get("fingerprint"))
         described[name] = {
             "patterns": [_stored(pattern, run_dir) for pattern in patterns],
             "files": len(files),
-            "fingerprint": fingerprint_value(prints),
+            "fingerprint": digest or fingerprint_value([fingerprint_file(x, memo) for x in files]),
         }
         # Only for the record: a commit that leaves these files as they are outdates nothing.
         if revisions := hub_revisions(patterns):
@@ -262,8 +244,12 @@ def describe_inputs(
     return described
 
 
-def _without_users_files(pattern: str, files: list[str]) -> list[str]:
-    """Of a folder that a stage wrote, such as `tokenizer/`, keep only what that stage wrote."""
+def _files(pattern: str, name: str) -> list[str]:
+    """List an input. Of a folder that a stage wrote, such as `tokenizer/`, only its files count."""
+    if not (files := expand(pattern)):
+        shared = "A shared run does not keep its folder, so give that path again."
+        remedy = shared if ELSEWHERE in pattern else "Check the path."
+        raise InputError(f"{pattern}: no such file, for {name}. {remedy}")
     folder, outputs = Path(pattern), set()
     with suppress(InputError):  # The manifest.json of some other program
         if not is_remote(pattern) and folder.is_dir() and (maker := read_manifest(folder.parent)):
@@ -312,24 +298,23 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
     Without `settings` the recorded ones stand, so only inputs and outputs count. An input from
     outside the run that is gone or out of reach does not count: nothing could be rebuilt from it.
     """
-    run_dir, inputs = manifest.folder.parent, dict(manifest.inputs)
-    old: dict[str, Any] = make_identity({}, inputs)
-    values, resolved, located = {}, {}, frozenset[str]()
-    if settings:
-        # Only the stage, when it is given them, can tell whether functions are the same.
-        old = replace(manifest, functions={}).identity(settings)
-        values, resolved = settings.identity(), settings.resolved()
-        if any(old.get(name) != values.get(name) for name in settings.located):
-            with suppress(InputError):  # The stage will say what is wrong.
-                inputs = describe_inputs(settings.inputs(), run_dir, manifest)
-                located = settings.located
-    for name, recorded in {} if located else manifest.inputs.items():
+    run_dir, inputs, located = manifest.folder.parent, dict(manifest.inputs), frozenset[str]()
+    if settings and settings.moved_since(manifest.settings):
+        with suppress(InputError):  # The stage will say what is wrong.
+            inputs, located = (
+                describe_inputs(settings.inputs(), run_dir, manifest),
+                settings.located,
+            )
+    for name, recorded in () if located else manifest.inputs.items():
         try:
             inputs |= describe_inputs({name: places(manifest, name)}, run_dir, manifest)
         except InputError:
             if any(pattern.startswith(_IN_RUN) for pattern in recorded["patterns"]):
                 del inputs[name]
-    new = make_identity(values, inputs, {}, resolved)
+    old, new = make_identity({}, manifest.inputs), make_identity({}, inputs)
+    if settings:  # Only the stage, when it is given them, can tell whether functions are the same.
+        old = replace(manifest, functions={}).identity(settings)
+        new = settings.result_identity(inputs)
     return differences(old, new, located) + damaged_outputs(manifest)
 
 

@@ -4,6 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import yaml
@@ -27,6 +28,7 @@ _OPERATORS = {
     ast.LShift: operator.lshift,
 }
 _MAX_EXPONENT = 1024
+_HARMLESS = (ast.Import, ast.ImportFrom, ast.Constant)  # In a parameters cell
 _PAPERMILL_HEADING = "# Parameters"
 _PAPERMILL_NAMES = {"PAPERMILL_INPUT_PATH", "PAPERMILL_OUTPUT_PATH"}
 
@@ -135,6 +137,16 @@ def _literal(node: ast.expr) -> Any:
         raise ValueError from error
 
 
+def assignment(node: ast.stmt) -> tuple[str, ast.expr] | None:
+    """Return the name and the value of `name = value`, with or without a type."""
+    match node:
+        case ast.AnnAssign(ast.Name(name), _, ast.expr() as value) | ast.Assign(
+            [ast.Name(name)], value
+        ):
+            return name, value
+    return None
+
+
 def cell_values(source: str) -> dict[str, Any]:
     """Return what a parameters cell sets, without running it: literals, and sums of numbers."""
     remedy = (
@@ -148,15 +160,10 @@ def cell_values(source: str) -> dict[str, Any]:
     values = {}
     for node in statements:
         try:
-            match node:
-                case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    values[name] = _literal(value)
-                case ast.Assign([ast.Name(name)], value):
-                    values[name] = _literal(value)
-                case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
-                    pass
-                case _:
-                    raise ValueError
+            if found := assignment(node):
+                values[found[0]] = _literal(found[1])
+            elif not isinstance(node.value if isinstance(node, ast.Expr) else node, _HARMLESS):
+                raise ValueError
         except ValueError:
             line = source.split("\n")[node.lineno - 1].partition("  #")[0][:100]
             raise InputError(
@@ -195,20 +202,11 @@ def _assignments(source: str) -> tuple[dict[str, Any], set[str]]:
     """Return a cell's names with their literals, or else None, and the names that have a type."""
     values: dict[str, Any] = {}
     typed: set[str] = set()
-    try:
-        statements = ast.parse(source).body
-    except SyntaxError:
-        return values, typed
-    for node in statements:
-        if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
-            continue
-        stored = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
-        inside = set(ast.walk(node.value))  # Such as a comprehension's variable
-        names = [one.id for one in stored if isinstance(one.ctx, ast.Store) and one not in inside]
-        try:
-            value = _literal(node.value) if len(names) == 1 else None
-        except ValueError:
-            value = None
-        values |= dict.fromkeys(names, value)
-        typed.update(names if isinstance(node, ast.AnnAssign) else ())
+    with suppress(SyntaxError):
+        for node in ast.parse(source).body:
+            if found := assignment(node):
+                values[found[0]] = None
+                typed.update(found[:1] if isinstance(node, ast.AnnAssign) else ())
+                with suppress(ValueError):
+                    values[found[0]] = _literal(found[1])
     return values, typed

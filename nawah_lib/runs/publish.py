@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, warn
@@ -56,10 +57,10 @@ def publishing(
     `name` is the kind of result. The other options are those of `check_target` and `publish`.
     """
     folder, inputs = Path(folder).resolve(), list(inputs)
-    check_target(folder, name, protect=protect, force=force, inputs=inputs, ours=ours)
+    options: dict[str, Any] = {"protect": protect, "force": force, "inputs": inputs, "ours": ours}
+    check_target(folder, name, **options)
     with _building(folder) as partial:
-        # Another process may have published while this one waited.
-        check_target(folder, name, protect=protect, force=force, inputs=inputs, ours=ours)
+        check_target(folder, name, **options)  # Another process may have published meanwhile.
         yield partial
         earlier = None if protect and any(_contents(folder)) else written(folder, name)
         publish(partial, folder, name, earlier, durable=durable)
@@ -106,7 +107,7 @@ def refuse_inputs(target: Path, inputs: Paths) -> None:
     """Refuse to write a file or folder that is, or holds, something that is being read."""
     for given in map(Path, filter(os.fspath, inputs) if target.exists() else ()):
         is_inside = given.resolve().is_relative_to(target.resolve())
-        if is_inside or (os.path.lexists(given) and given.exists() and given.samefile(target)):
+        if is_inside or (given.exists() and given.samefile(target)):
             raise InputError(
                 f"{target}: writing there would replace the input {given}, which force does not "
                 "allow either. Choose another place for the output, or copy the input elsewhere."
@@ -175,9 +176,9 @@ def _swap(folder: Path, memo: Path | None = None) -> None:
     remove(old)
     if folder.exists():
         remove(folder / WORK)
-        if plan["earlier"] is None:
+        if (ours := plan["earlier"]) is None:
             set_aside(folder, "is being replaced")
-        elif other := _first_difference(folder, plan["earlier"], plan["carry"], memo):
+        elif other := next(_not_as_written(folder, ours, plan["carry"], memo), ""):
             set_aside(folder, f"holds {other}, which is not as Nawah wrote it")
         else:
             folder.rename(old)
@@ -201,7 +202,10 @@ def _finish_format_2(folder: Path, journal: Path) -> None:
 
 @contextmanager
 def publishing_file(path: Path, *, inputs: Paths = (), durable: bool = True) -> Iterator[Path]:
-    """Yield a name to write to, which replaces the file `path` only if the block ends well."""
+    """Yield a name to write to, which replaces the file `path` only if the block ends well.
+
+    What is there is set aside, unless it is as we wrote it or equals the new file.
+    """
     path = Path(path).absolute()
     refuse_inputs(path, inputs)
     if path.exists() and not path.is_file():
@@ -210,38 +214,21 @@ def publishing_file(path: Path, *, inputs: Paths = (), durable: bool = True) -> 
         yield partial / path.name
         if durable:
             sync(partial)
-        publish_file(partial / path.name, path)
-
-
-def publish_file(source: Path, path: Path, digest: str | None = None) -> None:
-    """Rename a finished file to `path`. What is there is set aside, unless it is as we wrote it."""
-    files = {path.name: digest or fingerprint_file(source)}
-    if os.path.lexists(path) and not _is_unchanged(path, files, written(path.parent, path.name)):
-        set_aside(path, "is not as Nawah wrote it")
-    source.replace(path)
-    record(path.parent, path.name, files)
+        digest = fingerprint_file(partial / path.name)
+        if os.path.lexists(path) and _digest(path) not in (digest, _recorded(path)):
+            set_aside(path, "is not as Nawah wrote it")
+        (partial / path.name).replace(path)
+        record(path.parent, path.name, {path.name: digest})
 
 
 def retire(path: Path, digest: str | None = None) -> None:
-    """Delete a published file or folder if it is as we wrote it, and otherwise set it aside.
+    """Delete a published file if it is as we wrote it, and otherwise set it aside.
 
-    `digest` is what we wrote to a file, if the caller has a record of its own.
+    `digest` is what we wrote, if the caller has a record of its own.
     """
-    if not os.path.lexists(path):
-        return
-    if digest is not None:
-        is_ours = bool(digest) and _digest(path) == digest
-    elif path.is_dir() and not path.is_symlink():
-        records = (written(path, one.stem) for one in path.glob(f"{RECORDS}/*.written"))
-        is_ours = not _first_difference(path, max(records, key=len, default={}))
-    else:
-        is_ours = _is_unchanged(path, written(path.parent, path.name))
-    if is_ours:  # Under another name first, so that a kill leaves no half of it to be found
-        (old := beside(path, "old")).parent.mkdir(exist_ok=True)
-        remove(old)
-        remove(path.rename(old))
-    else:
+    if os.path.lexists(path) and _digest(path) != (_recorded(path) if digest is None else digest):
         set_aside(path, "is not as Nawah wrote it")
+    path.unlink(missing_ok=True)
     _record(path.parent, path.name).unlink(missing_ok=True)
 
 
@@ -309,22 +296,17 @@ def _contents(folder: Path) -> Iterator[str]:
             yield entry.name
 
 
-def _first_difference(
-    folder: Path, files: Digests, superseded: Collection[str] = (), memo: Path | None = None
-) -> str:
-    """Name something in a folder that deleting it would lose; "" if there is nothing."""
-    for inside in _contents(folder):
-        if inside in files:
-            if _digest(folder / inside, memo) != files[inside]:
-                return inside
-        elif inside not in superseded:
-            return inside
-    return ""
+def _not_as_written(
+    folder: Path, files: Digests, superseded: Collection[str], memo: Path | None
+) -> Iterator[str]:
+    """Yield what deleting a folder would lose."""
+    for one in _contents(folder):
+        if _digest(folder / one, memo) != files[one] if one in files else one not in superseded:
+            yield one
 
 
-def _is_unchanged(path: Path, *records: Digests) -> bool:
-    digests = [files[path.name] for files in records if path.name in files]
-    return bool(digests) and _digest(path) in digests
+def _recorded(path: Path) -> str:
+    return written(path.parent, path.name).get(path.name, "")
 
 
 def _digest(path: Path, memo: Path | None = None) -> str | None:

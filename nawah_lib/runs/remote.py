@@ -40,20 +40,19 @@ def retrying(address: str, action: Callable[[], Result]) -> Result:
     except Exception as error:  # Each file system raises its own kinds.
         if isinstance(_cause(error), FileNotFoundError) or _status(error) in (404, 410):
             raise FileNotFoundError(address) from error
+        cause, remedy = f"cannot be read ({_describe(error)})", "Check the address and the network"
         if _is_offline(error):
-            raise InputError(
-                f"{address}: HF_HUB_OFFLINE is set, and files on the Hub are streamed, not cached. "
-                "Unset it, or download the files and name them instead."
-            ) from error
-        if _status(error) in (401, 403):
-            raise InputError(
-                f"{address}: the server refuses it ({_describe(error)}). Passwords and tokens are "
-                "not stored, so give the address with them, or log in."
-            ) from error
-        raise InputError(
-            f"{address}: cannot be read ({_describe(error)}). Check the address and the network, "
-            "or download the files and name them instead."
-        ) from error
+            cause, remedy = "HF_HUB_OFFLINE is set, and Hub files are never cached", "Unset it"
+        elif _status(error) in (401, 403):
+            remedy = "Passwords and tokens are not stored, so give them in the address, log in"
+        raise InputError(f"{address}: {cause}. {remedy}, or download the files.") from error
+
+
+def request(address: str, action: Callable[[Any, str], Result]) -> Result:
+    """Return what `action` makes of an address's file system and path, as `retrying` does."""
+    import fsspec
+
+    return retrying(address, lambda: action(*fsspec.core.url_to_fs(authorise(address))))
 
 
 def _may_pass(error: BaseException) -> bool:
@@ -66,9 +65,7 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def _is_offline(error: BaseException) -> bool:
-    from huggingface_hub.errors import OfflineModeIsEnabled
-
-    return isinstance(_cause(error), OfflineModeIsEnabled)
+    return type(_cause(error)).__name__ == "OfflineModeIsEnabled"
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -92,15 +89,12 @@ def _describe(error: BaseException) -> str:
 def expand_remote(address: str) -> list[str]:
     """List the files that an address names, in sorted order. Nothing found gives an empty list."""
     try:
-        return retrying(address, lambda: _list(address))
+        return request(address, partial(_list, address))
     except FileNotFoundError:
         return []
 
 
-def _list(address: str) -> list[str]:
-    import fsspec
-
-    system, path = fsspec.core.url_to_fs(authorise(address))
+def _list(address: str, system: Any, path: str) -> list[str]:
     is_web = address.startswith(("http://", "https://"))
     # In a web address, "?" starts a query, and every page can pass for a folder.
     if "*" in path or (not is_web and glob.has_magic(path)):

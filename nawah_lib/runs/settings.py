@@ -4,18 +4,17 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import model_location, model_name, portable, resolve
-from nawah_lib.runs.identity import describe_changes, differences
+from nawah_lib.runs.identity import describe_changes, differences, make_identity
 from nawah_lib.runs.parameters import declared_parameters, parse_value
 
 _USERS = "user_parameters"
@@ -65,16 +64,8 @@ FolderOrName = Annotated[
 FoldersOrNames = Annotated[list[FolderOrName], BeforeValidator(as_list)]
 
 
-def _types_in(annotation: Any) -> Iterator[Any]:
-    """Yield the types that an annotation is built from."""
-    origin, parts = get_origin(annotation), get_args(annotation)
-    if origin is Literal:
-        yield from map(type, parts)
-    elif origin is None:
-        yield annotation
-    else:
-        for part in parts[:1] if origin is Annotated else parts:
-            yield from _types_in(part)
+def _leaves(value: Any) -> list[Any]:
+    return list(value.values()) if isinstance(value, dict) else list(as_list(value))
 
 
 class Settings(pydantic.BaseModel):
@@ -94,6 +85,11 @@ class Settings(pydantic.BaseModel):
             super().__init__(**values)
         except pydantic.ValidationError as error:
             raise InputError(type(self)._explain(error)) from None
+        for name, field in type(self).model_fields.items():
+            given = values.get(field.alias or name)
+            for one, read in zip(_leaves(given), _leaves(getattr(self, name)), strict=False):
+                if isinstance(one, bool) and type(read) in (int, float):  # pydantic allows it.
+                    raise InputError(f"Parameter {name} is {given}, but it must be a number.")
 
     @classmethod
     def names(cls) -> list[str]:
@@ -125,23 +121,6 @@ class Settings(pydantic.BaseModel):
             return f"Parameter {name} is missing. Give it a value."
         cause = problem["msg"].replace("Input should", "it must", 1)
         return f"Parameter {name} is {problem['input']!r:.200}, but {cause}."
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _refuse_flags_as_numbers(cls, values: Any) -> Any:
-        # pydantic would read `max_steps: true` as 1.
-        for name, field in cls.fields().items() if isinstance(values, Mapping) else ():
-            given = values.get(name)
-            if isinstance(given, dict):
-                inside = list(given.values())
-            else:
-                inside = list(given) if isinstance(given, list | tuple) else [given]
-            if not any(isinstance(one, bool) for one in inside):
-                continue
-            types = set(_types_in(field.annotation))
-            if types & {int, float} and not types & {bool, Any}:
-                raise ValueError(f"Parameter {name} is {given}, but it must be a number.")
-        return values
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with some values changed."""
@@ -181,6 +160,7 @@ class StageSettings(Settings):
                 raise ValueError(f"Parameter {name}: the settings use that name. Choose another.")
             try:
                 json.dumps(value, allow_nan=False)
+                self.user_parameters[name] = deepcopy(value)  # Later cells cannot change it.
             except (TypeError, ValueError, RecursionError):
                 raise ValueError(
                     f"Parameter {name} is {value!r:.60}, which cannot be recorded. Give it "
@@ -256,6 +236,11 @@ class StageSettings(Settings):
         """Describe each setting that differs from `recorded`, and can change the result."""
         return differences(self.identity_of(recorded), self.identity())
 
+    def moved_since(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `located` parameters that name other places than `recorded` does."""
+        old, now = self.identity_of(recorded), self.recorded()
+        return {name: now[name] for name in self.located if old.get(name, now[name]) != now[name]}
+
     def identity_of(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Return what `identity` gave for recorded settings. A newer parameter had its default."""
         defaults = (
@@ -269,6 +254,15 @@ class StageSettings(Settings):
         """Return the recorded values that can change the result."""
         ignored = self.operational | {"profile"}
         return {k: v for k, v in flat_settings(self.recorded()).items() if k not in ignored}
+
+    def result_identity(
+        self,
+        inputs: Mapping[str, Mapping[str, Any]],
+        functions: Mapping[str, Any] | None = None,
+        dry_step: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Return all that would decide a result, given what was found of its inputs and code."""
+        return make_identity(self.identity(), inputs, functions, self.resolved(), dry_step)
 
     @classmethod
     def from_notebook(cls, namespace: MutableMapping[str, Any]) -> Self:
@@ -306,25 +300,22 @@ class StageSettings(Settings):
                 raise InputError(f"Unknown parameter {name!r}. {nearest(name, [*names, *users])}")
             elif isinstance(value, str) and cls.fields()[name].annotation is not str:
                 namespace[name] = parse_value(name, value)
-        for name in set(users) - injected:
-            kinds = {type(one) for one in (declared[name], namespace[name]) if one is not None}
-            if len(kinds) > 1 and kinds != {int, float}:
-                raise InputError(
-                    f"Parameter {name} was {declared[name]!r}, but a later cell reuses the name "
-                    f"for a {type(namespace[name]).__name__}. Give your parameter another name."
-                )
         return cls(
             **{name: namespace[name] for name in names if name in namespace},
-            # A copy, which later cells cannot change
-            user_parameters={name: _copied(namespace[name]) for name in users},
+            user_parameters={name: namespace[name] for name in users},
         )
 
     def replaced_parameters(self) -> dict[str, Any]:
         """Return the notebook's parameters that one of its cells changed to make these settings."""
         if not (_last_read and _last_read.settings.folder == self.folder):
             return {}
-        read = _last_read.settings.identity()
-        return {one.name: read[one.name] for one in describe_changes(self.identity(), read)}
+        read = _last_read.settings.deciding()
+        return {one.name: read[one.name] for one in describe_changes(self.deciding(), read)}
+
+    def deciding(self) -> dict[str, Any]:
+        """Return `identity`, and the parameters that count by what they are `resolved` to."""
+        resolved = self.resolved()
+        return {k: v for k, v in self.recorded().items() if k in resolved} | self.identity()
 
     def require_current(self) -> None:
         """Refuse a notebook's settings if its parameters cell has since been given other values."""
@@ -341,8 +332,7 @@ class StageSettings(Settings):
             )
 
 
-@dataclass(frozen=True)
-class _Reading:
+class _Reading(NamedTuple):
     """The settings that a notebook read, and how many cells it had run by then."""
 
     settings: StageSettings
@@ -359,10 +349,6 @@ def _is_secret(name: str, value: Any) -> bool:
         return False
     is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}", value)
     return bool(_SECRET.search(name) or (is_random and name.lower().endswith(("key", "token"))))
-
-
-def _copied(value: Any) -> Any:
-    return deepcopy(value) if isinstance(value, list | dict) else value
 
 
 def _like(default: Any, name: str, value: Any) -> Any:

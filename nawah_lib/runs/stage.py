@@ -23,7 +23,7 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value, remember
-from nawah_lib.runs.identity import UNHASHABLE, Identity, differences, make_identity
+from nawah_lib.runs.identity import UNHASHABLE, differences
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest
 from nawah_lib.runs.privacy import public
@@ -51,70 +51,32 @@ class Stage:
         self,
         settings: StageSettings,
         inputs: Inputs,
-        protect: str = "",
-        functions: Functions | None = None,
-        dry_step: DryStep | None = None,
+        protect: str,
+        functions: Functions,
+        dry_step: DryStep | None,
+        carry: Sequence[Path],
     ) -> None:
-        self._started = time.perf_counter()
-        self.settings, self.folder, self._protect = settings, settings.folder, protect
+        self._started, self._protect, self._carry = time.perf_counter(), protect, carry
+        self.settings, self.folder = settings, settings.folder
         self._memo = manifests.memo_folder(self.folder.parent)
         self.previous = read_manifest(self.folder)
         self.inputs = manifests.describe_inputs(inputs, self.folder.parent, self.previous)
-        self.functions: dict[str, Any] = {}  # Name -> a digest for each part
-        self._sources: list[list[str]] = []
-        self._read_functions({name: one for name, one in (functions or {}).items() if one})
+        self.functions, self._sources = _read_functions(functions)
         self.dry_step = dict(dry_step()) if dry_step else {}
         self.code = [current_code()]  # All the code that has had a hand in this attempt
+        self._identity = settings.result_identity(self.inputs, self.functions, self.dry_step)
         self.reasons: list[Reason] = []  # Why `previous` will not do
-        if self.previous:
-            self.reasons = differences(
-                self.previous.identity(settings), self._identity(), settings.located
-            )
-            self.reasons += self._edited_since_format_2(self.previous)
-            self.reasons += manifests.damaged_outputs(self.previous)
+        if old := self.previous:
+            self.reasons += differences(old.identity(settings), self._identity, settings.located)
+            self.reasons += _edited_since_format_2(old, self._sources)
+            self.reasons += manifests.damaged_outputs(old)
         self.finished = bool(self.previous and not self.reasons and not settings.force)
-        self._reused = False
         self.out = self.folder / WORK / "out"
-        self.scratch = self.folder / WORK / fingerprint_value(self._identity())
-
-    def _read_functions(self, functions: Mapping[str, Callable[..., Any]]) -> None:
-        refuse_redefined(functions)
-        for name, function in functions.items():
-            from nawah_lib.runs.functions import FunctionPrint  # joblib takes a moment to import.
-
-            found = FunctionPrint(function)
-            self.functions[name] = found.parts
-            for part in [part for part, digest in found.parts.items() if UNHASHABLE in digest][:1]:
-                warn(
-                    f"{name} names {part}, which cannot be fingerprinted, so this run can be "
-                    "neither resumed nor reused. To allow that, make it inside the function."
-                )
-            self._sources += [source for source in found.sources if source not in self._sources]
-
-    def _edited_since_format_2(self, previous: Manifest) -> list[Reason]:
-        """That format has other digests, but it also has the cells that held the functions."""
-        if previous.format_version != 2:
-            return []
-        cells = manifests.read_record(self.folder).get("sources", [])
-        held = "".join("".join(text for _, text in cells).split())
-        return [
-            Reason("function", name, f"its function {name} changed")
-            for name, source in self._sources
-            if cells and "".join(source.split()) not in held
-        ]
-
-    def _identity(self) -> dict[str, Any]:
-        values, resolved = self.settings.identity(), self.settings.resolved()
-        return make_identity(values, self.inputs, self.functions, resolved, self.dry_step)
+        self.scratch = self.folder / WORK / fingerprint_value(self._identity)
 
     def identity(self) -> dict[str, Any]:
         """Return all that decides the result, in the form in which it may be stored."""
-        return public(self._identity())
-
-    def differences(self, recorded: Identity) -> list[Reason]:
-        """Say how this attempt differs from an earlier one's `identity`."""
-        old = self.settings.identity_of(recorded)
-        return differences(old, self._identity(), self.settings.located)
+        return public(self._identity)
 
     @property
     def manifest(self) -> Manifest:
@@ -122,9 +84,9 @@ class Stage:
         assert self.finished and self.previous, "the stage is not finished"
         return self.previous
 
-    def resumes(self, code: Code | Iterable[Code] | None) -> None:
-        """Record that this result builds on work that this code did: one record or several."""
-        for record in [code] if isinstance(code, dict) else code or ():
+    def resumes(self, code: Iterable[Code]) -> None:
+        """Record that this result builds on work that this code did."""
+        for record in code:
             if record and record not in self.code:
                 self.code.append(record)
 
@@ -135,7 +97,7 @@ class Stage:
         """
         assert self.previous, "there is no previous result"
         self.resumes(self.previous.code)
-        self._reused = True
+        self._protect = ""  # What was costly lives on.
         for name, digest in self.previous.outputs.items():
             file = self.folder / name
             wanted = any(Path(name).is_relative_to(one) for one in names)
@@ -145,9 +107,7 @@ class Stage:
 
     def _keep(self) -> None:
         """Use the previous result, and record the new places of inputs that were only moved."""
-        recorded, settings = self.settings.recorded(), self.manifest.settings
-        moved = {name: recorded[name] for name in self.settings.located}
-        if any(settings.get(name, value) != value for name, value in moved.items()):
+        if moved := self.settings.moved_since(self.manifest.settings):
             manifests.record_places(self.folder, moved, self.inputs)
             self.previous = read_manifest(self.folder)
         say(f"{self.settings.stage} {self.manifest.reuse_note()}")
@@ -164,7 +124,8 @@ class Stage:
         self._refuse(self._protect, self.reasons)
         work = self.folder / WORK
         for record in work.glob(f"*/{_IDENTITY}"):
-            if not (changes := self.differences(json.loads(record.read_bytes()))):
+            old = self.settings.identity_of(json.loads(record.read_bytes()))
+            if not (changes := differences(old, self._identity, self.settings.located)):
                 self.scratch = record.parent
             elif _holds_work(record.parent):
                 self._refuse("an unfinished run", changes)
@@ -192,15 +153,14 @@ class Stage:
         metrics: Mapping[str, Any],
         *,
         durable: bool = True,
-        carry: Sequence[Path] = (),
-        editable: Sequence[str] = (),
+        carry: Sequence[Path] | None = None,
         known: Mapping[str, str] | None = None,
         keep_old: bool = False,
     ) -> Manifest:
         """Publish `out`, with `metrics.json` and the manifest, in place of the stage's folder.
 
-        `durable`, `carry` and `known` are as for `publish`. Edits to the outputs named in
-        `editable`, as to any README.md, outdate nothing. `keep_old` sets the old folder aside.
+        `durable`, `carry` and `known` are as for `publish`; `carry` is by default what the stage
+        was opened with. `keep_old` sets the old folder aside.
         """
         for name, digest in (known or {}).items():
             remember(self.out / name, digest, self._memo)
@@ -225,46 +185,53 @@ class Stage:
             functions=self.functions,
             code=self.code,
             made=datetime.now(UTC).isoformat(timespec="seconds"),
-            editable=list(editable),
             replaced=self.settings.replaced_parameters(),
             sources=self._sources,
             origin=library_origin(),
             resolved=self.settings.resolved(),
             dry_step=self.dry_step,
         ).write(self.out)
-        options: dict[str, Any] = {"carry": carry, "durable": durable, "memo": self._memo}
-        earlier = None if keep_old else self._earlier()
-        publish(self.out, self.folder, "result", earlier, known=outputs, **options)
+        earlier: dict[str, str] | None = {}  # The old folder's files that may be deleted
+        if keep_old or (self.previous and self._protect):
+            earlier = None
+        elif self.previous:
+            record = {MANIFEST_NAME: fingerprint_file(self.folder / MANIFEST_NAME)}
+            earlier = self.previous.outputs | record
+        carry = self._carry if carry is None else carry
+        options: dict[str, Any] = {"known": outputs, "durable": durable, "memo": self._memo}
+        publish(self.out, self.folder, "result", earlier, carry=carry, **options)
         self.previous, self.finished = read_manifest(self.folder), True
         if mark := self.manifest.mark():
             say(f"{self.settings.stage} was partly {mark}; force makes it again from the start.")
-        self._warn_of_stale_readers()
         return self.manifest
 
-    def _earlier(self) -> dict[str, str] | None:
-        """Return the old folder's files that may be deleted; None if it holds a trained model."""
-        if not self.previous:
-            return {}
-        if self._protect and not self._reused:
-            return None
-        manifest = fingerprint_file(self.folder / MANIFEST_NAME)
-        return self.previous.outputs | {MANIFEST_NAME: manifest}
 
-    def _warn_of_stale_readers(self) -> None:
-        if self.settings.needs() and {reason.kind for reason in self.reasons} == {"input"}:
-            return  # The stage before this one has said it.
-        stale: list[str] = []
-        for reader in manifests.readers(self.folder):
-            reasons = manifests.stale_reasons(reader) if self.folder.name in reader.needs else []
-            if set(stale) & set(reader.needs) or any(one.kind == "input" for one in reasons):
-                stale.append(reader.folder.name)
-        if stale:
-            why = f" ({'; '.join(self.reasons[:4])})" if self.reasons else ""
+def _read_functions(functions: Functions) -> tuple[dict[str, Any], list[list[str]]]:
+    """Return name -> a digest for each part, and the [name, source] of all that they reach."""
+    if not (passed := {name: one for name, one in functions.items() if one}):
+        return {}, []
+    from nawah_lib.runs.functions import FunctionPrint  # joblib takes a moment to import.
+
+    refuse_redefined(passed)
+    prints = {name: FunctionPrint(function) for name, function in passed.items()}
+    for name, found in prints.items():
+        if unknown := [part for part, digest in found.parts.items() if UNHASHABLE in digest]:
             warn(
-                f"{self.settings.stage} has changed, so what was made from it is stale: "
-                f"{', '.join(stale)}. Their files are untouched. To keep them, undo the "
-                f"change{why}, run {self.settings.stage} again, and try it in another run_dir."
+                f"{name} names {unknown[0]}, which cannot be fingerprinted, so this run can be "
+                "neither resumed nor reused. To allow that, make it inside the function."
             )
+    sources = dict.fromkeys(tuple(one) for found in prints.values() for one in found.sources)
+    return {name: found.parts for name, found in prints.items()}, list(map(list, sources))
+
+
+def _edited_since_format_2(previous: Manifest, sources: list[list[str]]) -> Iterator[Reason]:
+    """That format has other digests, but it also has the cells that held the functions."""
+    if previous.format_version == 2:
+        cells = manifests.read_record(previous.folder).get("sources", [])
+        held = "".join("".join(text for _, text in cells).split())
+        for name, source in sources:
+            if cells and "".join(source.split()) not in held:
+                yield Reason("function", name, f"its function {name} changed")
 
 
 def _holds_work(scratch: Path) -> bool:
@@ -286,7 +253,7 @@ def open_stage(
     Use it as `with open_stage(...) as stage: return stage.manifest if stage.finished else ...`.
     `protect` describes a costly output, such as "a trained model", which is replaced only with
     `force`, and then set aside. Pass only the `functions` that are not the defaults. An input
-    may lie in the stage's folder only under a path in `carry`, which `finish` must be given too.
+    may lie in the stage's folder only under a path in `carry`, which the new folder takes over.
     """
     require_supported_system()
     settings.require_current()
@@ -295,7 +262,7 @@ def open_stage(
         folder_lock(settings.folder),
         explain_disk_errors(settings.folder),
     ):
-        stage = Stage(settings, inputs, protect, functions, dry_step)
+        stage = Stage(settings, inputs, protect, functions or {}, dry_step, carry)
         if stage.finished:
             stage._keep()
         else:

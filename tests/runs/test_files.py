@@ -124,7 +124,7 @@ def test_without_flock_a_killed_jobs_marker_is_dropped_or_named(tmp_path, monkey
         assert marker.read_text() == ours
 
     marker.write_text(dead.replace(socket.gethostname(), "node7"))
-    message = rf"\.lock-owner \(process {ended.pid} on node7, since .*delete it if"
+    message = rf"\.lock-owner \(process {ended.pid} on node7.*delete it if"
     with pytest.raises(InputError, match=message), folder_lock(tmp_path, wait=0):
         pass
     marker.unlink()

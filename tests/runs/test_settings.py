@@ -5,6 +5,7 @@ import pytest
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import relative_to
 from nawah_lib.runs.settings import Locations, StageSettings
+from nawah_lib.stages.bins.settings import BinsSettings
 
 
 class Toy(StageSettings):
@@ -91,11 +92,6 @@ def test_a_comment_does_not_make_a_cell_the_parameters_cell(line):
     assert settings == Toy.from_notebook(run_cells(OWN))
 
 
-def test_a_users_parameter_whose_name_a_later_cell_reuses_is_refused():
-    with pytest.raises(InputError, match="weight was 0.5, but a later cell reuses the name"):
-        Toy.from_notebook(run_cells(OWN, "weight = [1, 2]"))
-
-
 @pytest.mark.parametrize("heading", ["# Parameters\n", "# My settings\n", ""])
 def test_a_parameter_that_the_user_adds_is_a_setting(heading):
     namespace = run_cells(f"{heading}{OWN}\n_scratch = print", "other = 1", "count: int = 2")
@@ -125,6 +121,12 @@ def test_settings_without_the_users_parameters_are_recorded_as_ever():
 def test_a_misspelt_parameter_in_the_cell_is_refused(line):
     with pytest.raises(InputError, match="'max_steps'"):
         Toy.from_notebook(run_cells(f"{OWN}\n{line}"))
+
+
+def test_a_cell_that_replaces_a_parameter_with_a_changed_default_is_recorded(monkeypatch):
+    monkeypatch.setattr("nawah_lib.runs.settings._last_read", None)
+    changed = BinsSettings.from_notebook({}).replace(sampling="start", deduplicate=False, workers=2)
+    assert changed.replaced_parameters() == {"sampling": "auto", "deduplicate": None}
 
 
 def test_a_credential_in_the_parameters_cell_is_usable_and_not_recorded():

@@ -262,9 +262,9 @@ def write_model(settings, text):
         if stage.finished:
             return stage.manifest
         (stage.out / "model").mkdir()
-        for name in ("weights", "README.md", "notes"):
+        for name in ("weights", "README.md"):
             (stage.out / "model" / name).write_text(text)
-        return stage.finish({}, editable=["model/notes"])
+        return stage.finish({})
 
 
 def test_edited_cards_and_added_files_outdate_nothing_and_are_not_lost(tmp_path):

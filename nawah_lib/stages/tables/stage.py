@@ -38,7 +38,7 @@ def build_tables(settings: TablesSettings) -> Manifest:
             return stage.manifest
         # Tables under another prefix are another result, which is set aside and not deleted.
         keep_old = bool(stage.previous and stage.previous.settings["prefix"] != settings.prefix)
-        return stage.finish(_build(settings, stage), carry=carry, keep_old=keep_old)
+        return stage.finish(_build(settings, stage), keep_old=keep_old)
 
 
 def open_segmenter(settings: TablesSettings) -> Segmenter:

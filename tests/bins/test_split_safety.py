@@ -9,6 +9,7 @@ import pytest
 from nawah_lib import InputError
 from nawah_lib.bins import copying, open_tokens, read_index
 from nawah_lib.bins.records import Provenance, write_provenance
+from nawah_lib.runs.publish import retire
 from tests.bins.datasets import flip, split
 from tests.bins.megatron_oracle import build, contents, random_documents, read
 
@@ -80,8 +81,13 @@ def test_a_stopped_split_keeps_the_shards_that_it_finished(
 
 @pytest.mark.parametrize("sidecar", [True, False])
 def test_a_split_killed_at_any_rename_never_opens_as_a_mixed_set(
-    killed_at_rename, tmp_path, source, sidecar
+    killed_at_rename, tmp_path, source, sidecar, monkeypatch
 ):
+    def retire_after_a_rename(path, digest):  # So that a kill may come before each deletion too
+        tmp_path.rename(tmp_path)
+        retire(path, digest)
+
+    monkeypatch.setattr("nawah_lib.bins.shards.retire", retire_after_a_rename)
     if not sidecar:
         source.with_suffix(".json").unlink()
     tokens, outcomes = source.with_suffix(".bin").read_bytes(), set()

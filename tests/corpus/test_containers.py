@@ -138,7 +138,7 @@ def test_of_a_saved_dataset_dict_only_train_is_read(tmp_path, capsys):
 def test_of_named_splits_a_corpus_is_train(tmp_path, train, held_out):
     folder = tmp_path / "test"  # What holds them all is no split.
     paths = [write(folder / f"{name}.jsonl", jsonl([name])) for name in [*train, *held_out]]
-    packed = zipped({str(path.relative_to(folder)): path.read_bytes() for path in paths})
+    packed = zipped({f"{name}.jsonl": jsonl([name]).encode() for name in [*train, *held_out]})
     for pattern in (folder, folder / "**" / "*.jsonl", write(tmp_path / "all.zip", packed)):
         assert read(pattern) == train
         assert list(documents(pattern, splits="held-out")) == (held_out or train)

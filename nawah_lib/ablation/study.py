@@ -28,7 +28,7 @@ from nawah_lib.training.loop import DivergedError, train
 
 _TIMED_STEPS = 30
 _LONG_RUN = 10**7  # Tokens; a longer run shows its own progress.
-_FEW_BYTES = 2**24  # Tables this small can wait for the garbage collector.
+_FEW_BYTES = 2**25  # Tables this small can wait for the garbage collector.
 _RUN_COLUMNS = ["model", "memory", "seed", "loss", "seconds", "budget", "steps", "tokens"]
 _CHUNK_COLUMNS = ["model", "memory", "seed", "budget", "chunk", "tokens", "loss"]
 

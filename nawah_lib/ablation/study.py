@@ -28,7 +28,7 @@ from nawah_lib.training.loop import DivergedError, train
 
 _TIMED_STEPS = 30
 _LONG_RUN = 10**7  # Tokens; a longer run shows its own progress.
-_FEW_BYTES = 2**25  # Tables this small can wait for the garbage collector.
+_FEW_BYTES = 2**27  # So much of earlier runs' tables can wait for the garbage collector.
 _RUN_COLUMNS = ["model", "memory", "seed", "loss", "seconds", "budget", "steps", "tokens"]
 _CHUNK_COLUMNS = ["model", "memory", "seed", "budget", "chunk", "tokens", "loss"]
 
@@ -45,6 +45,7 @@ class Ablation:
     text: StudyText
     scratch: Path
     sentences: Mapping[str, str] = field(default_factory=dict)
+    _uncollected: int = field(default=0, init=False)  # Bytes of tables
 
     @property
     def saved_model(self) -> str:
@@ -107,9 +108,10 @@ class Ablation:
         return json.loads(path.read_bytes())
 
     def _job(self, model: str, arm: str, seed: int, steps: int) -> Any:
-        arms = ("full", *self.design.arms)
-        if any(self.design.layout(0, one).training_bytes > _FEW_BYTES for one in arms):
-            gc.collect()  # Frees the last run's tables before the next are made, but takes time.
+        if self._uncollected > _FEW_BYTES:
+            gc.collect()  # Frees earlier runs' tables before the next are made, but takes time.
+            self._uncollected = 0
+        self._uncollected += self.design.layout(0, arm).training_bytes * (arm != "none")
         return make_job(self.design, self.text.data(seed), model, arm, seed, steps)
 
     def _train(self, model: str, arm: str, seed: int, steps: int, folder: Path) -> dict[str, Any]:

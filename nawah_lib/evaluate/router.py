@@ -154,11 +154,8 @@ class Router:
         filled = np.array([bool(text.strip()) for text in texts], bool)
         each = np.full((len(texts), len(self.labels)), np.nan)
         rejected, windows = ~filled, np.zeros(len(texts), np.int64)
-        for start in range(0, filled.sum(), _BATCH):
-            some, known = (
-                np.flatnonzero(filled)[start:][:_BATCH],
-                self._scorer.similarity.word_vectors,
-            )
+        places, known = np.flatnonzero(filled), self._scorer.similarity.word_vectors
+        for some in (places[start : start + _BATCH] for start in range(0, len(places), _BATCH)):
             encoded = encode(self.encoder, [texts[place] for place in some], known)
             features = self._scorer.features(encoded)
             each[some] = np.exp(log_softmax(features @ self._weights))

@@ -30,7 +30,7 @@ from nawah_lib.evaluate.predictor import (
 )
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.windows import WINDOWS_KEY, Array, Text, as_batch
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, one_line_if_stopped
 from nawah_lib.runs.files import model_location, remove, write_json
 from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.folder import PREFIX_SPACE
@@ -41,6 +41,7 @@ _LIMITS = {False: 0.001, True: 0.05}
 _NOISE = 0.1  # The largest squared error, as a part of the outputs' variance over the texts
 
 
+@one_line_if_stopped("exporting")
 def export_model(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],

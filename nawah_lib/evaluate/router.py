@@ -130,8 +130,8 @@ class Router:
             cases.append((features, numbers[out]))
             for text, margin in zip(left_out, self._defaults.margins(features), strict=True):
                 margins[text.script].append(margin)
-        self._weights = fit_weights(cases, self._defaults.weights, _PRIOR_DEVIATION)
-        self.weights = dict(zip(FEATURES, self._weights.round(3).tolist(), strict=True))
+        weights = fit_weights(cases, self._defaults.weights, _PRIOR_DEVIATION)
+        self.weights = dict(zip(FEATURES, weights.round(3).tolist(), strict=True))
         self.thresholds = {script: _threshold(own) for script, own in margins.items()}
         self.held_out = sum(map(len, margins.values()))
 
@@ -158,7 +158,7 @@ class Router:
         for some in (places[start : start + _BATCH] for start in range(0, len(places), _BATCH)):
             encoded = encode(self.encoder, [texts[place] for place in some], known)
             features = self._scorer.features(encoded)
-            each[some] = np.exp(log_softmax(features @ self._weights))
+            each[some] = np.exp(log_softmax(features @ [self.weights[name] for name in FEATURES]))
             thresholds = [self.thresholds.get(text.script, 0.0) for text in encoded]
             rejected[some] = self._defaults.margins(features) < thresholds
             windows[some] = [text.windows for text in encoded]

@@ -1,7 +1,6 @@
 """Run every method on every task, save the classifiers, and put the answers in tables."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -28,7 +27,7 @@ from nawah_lib.evaluate.shots import FewShots
 from nawah_lib.evaluate.study import TaskSet, read_tasks
 from nawah_lib.evaluate.tasks import Task
 from nawah_lib.runs.display import Progress, listed, say
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
 from nawah_lib.runs.files import model_location, model_name
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import check_target, is_intact, publishing
@@ -42,6 +41,7 @@ _Table = tuple[dict[str, Any], pd.DataFrame]
 
 
 @seeded(0)  # Training seeds torch at each step, and the caller gets its own stream back.
+@one_line_if_stopped("scoring")
 def evaluate_encoder(
     model_dir: str | os.PathLike[str],
     tasks: Patterns | TaskSet,
@@ -232,8 +232,7 @@ def _savers(
     for methods in plans:
         task = methods.task
         for run in (r for r in methods.runs() if (r.method, r.seed) == ("finetune", methods.seed)):
-            name = task.name if task.joint else f"{task.name}-{run.source}"
-            folder = save_to / re.sub(r"[^\w-]+", "-", name)
+            folder = save_to / task.folder_name(run.source)
             if folder in [saver.folder for saver in savers.values()]:
                 raise InputError(f"{folder}: two tasks would be saved here. Rename one's files.")
             savers[task.name, run] = _Saver(folder, methods.identity(run), inputs, force)

@@ -21,7 +21,7 @@ from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
 from nawah_lib.evaluate.windows import Text
 from nawah_lib.runs.csvfile import guard, quoting
 from nawah_lib.runs.display import Progress, say
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
 from nawah_lib.runs.publish import publishing_file
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -67,6 +67,7 @@ def read_texts(
     return _texts(rows, text_columns(path, rows, text_key, pair_key))
 
 
+@one_line_if_stopped("labelling")
 def predict_file(
     classifier: str | os.PathLike[str] | Labeller,
     path: str | os.PathLike[str],

@@ -1,5 +1,6 @@
 """Gather labelled rows into tasks, with a train, dev and test split in each language."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,6 +66,10 @@ class Task:
     def sources(self) -> list[str]:
         """Name what each model is trained on: a language, or all of them."""
         return [JOINT.join(self.taught())] if self.joint else self.taught()
+
+    def folder_name(self, source: str = "") -> str:
+        """Name the folder of the classifier that is trained on a source, or jointly on all."""
+        return re.sub(r"[^\w-]+", "-", self.name if self.joint else f"{self.name}-{source}")
 
     def training(self, source: str) -> Examples:
         """Return the train and dev splits of a source."""

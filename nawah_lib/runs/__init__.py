@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+from nawah_lib.runs.errors import one_line_if_stopped
+
 
 def lazy_names(
     package: str, modules: Mapping[str, Sequence[str]]
@@ -14,7 +16,8 @@ def lazy_names(
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        with one_line_if_stopped(f"importing {name}"):  # Importing torch takes seconds.
+            return getattr(import_module(f"{package}.{homes[name]}"), name)
 
     return sorted(homes), find, lambda: sorted(homes)
 
@@ -23,7 +26,9 @@ _MODULES = {
     "csvfile": ["read_csv", "write_csv"],
     "figures": ["COLOURS", "language_name", "new_figure", "save_figure"],
     "files": ["resolve"],
+    "fingerprint": ["fingerprint_value"],
     "manifest": ["Manifest", "read_manifest"],
     "publish": ["publishing", "publishing_file"],
+    "settings": ["folder_or_name"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

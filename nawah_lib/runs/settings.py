@@ -49,7 +49,8 @@ Locations = Annotated[list[Location], BeforeValidator(as_list)]
 """One `Location` or a list of them."""
 
 
-def _folder_or_name(value: Any) -> Any:
+def folder_or_name(value: Any) -> Any:
+    """Return where a model is: a folder, by `resolve`, or else its name on the Hub."""
     if not isinstance(text := _as_text(value), str):
         return value
     is_name = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value)
@@ -57,7 +58,7 @@ def _folder_or_name(value: Any) -> Any:
 
 
 FolderOrName = Annotated[
-    str, BeforeValidator(_folder_or_name), PlainSerializer(model_name, when_used="json")
+    str, BeforeValidator(folder_or_name), PlainSerializer(model_name, when_used="json")
 ]
 """A path, which is absolute once validated, `pretrained`, or a name on the Hugging Face Hub."""
 

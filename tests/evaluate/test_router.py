@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zlib
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import pytest
 from scipy.sparse import csr_array
 from sklearn.linear_model import LogisticRegression
 
+import nawah_lib
 from nawah_lib import InputError, Router
 from nawah_lib.cli import main
 from nawah_lib.evaluate import (
@@ -22,6 +24,7 @@ from nawah_lib.evaluate import (
     export_model,
     load_predictor,
     load_tasks,
+    predict_file,
     read_routes,
     similarity,
 )
@@ -332,3 +335,17 @@ def test_shots_refuses_what_it_would_ignore_or_cannot_score(knowing, tmp_path):
     pairs = write(tmp_path / "pairs.csv", rows, ["text", "text_pair", "label"])
     with pytest.raises(InputError, match=r"pairs.csv: shots needs one label for each single text"):
         evaluate_encoder(knowing, pairs, settings)
+
+
+@pytest.mark.parametrize("slow", ["import_module", "read_tasks", "SavedModel", "unlabelled_rows"])
+def test_stop_shows_one_line_in_each_slow_step_of_the_notebook(slow, tmp_path, monkeypatch):
+    module, step = {
+        "import_module": ("runs", lambda: nawah_lib.Router),
+        "read_tasks": ("evaluate.scoring", lambda: evaluate_encoder("model", "my.csv")),
+        "SavedModel": ("evaluate.export", lambda: export_model("model", tmp_path)),
+        "unlabelled_rows": ("evaluate.serve", lambda: predict_file("model", "a.csv", "b.csv")),
+    }[slow]
+    monkeypatch.setattr(f"nawah_lib.{module}.{slow}", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt) as stop:
+        step()
+    assert len(stop.value._render_traceback_()) == 1

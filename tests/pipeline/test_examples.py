@@ -1,13 +1,18 @@
 """The worked experiments and the page of one's first run as they are written, at the smoke size."""
 
 import re
+from functools import partial
 
 import nbformat
 import pytest
 
+from nawah_lib import InputError
+from nawah_lib.evaluate import load_predictor
+from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.pipeline.kernel import execute_notebook
 from nawah_lib.pipeline.project import notebook_defaults
 from nawah_lib.runs.csvfile import read_csv
+from tests.evaluate.toys import save_encoder
 from tests.onebit.oracles import save_random_model
 from tests.pipeline.conftest import ROOT
 
@@ -63,10 +68,12 @@ def test_each_example_has_a_folder_of_its_own():
     assert len({notebook_defaults(path)["run_dir"] for path in sweeping}) == len(sweeping) >= 4
 
 
-def run_cells(path, folder, **parameters):
+def run_cells(path, folder, until=None, **parameters):
     values = {}
     for cell in nbformat.read(path, as_version=4).cells:
         assert not cell.get("outputs")
+        if until and cell.source.startswith(until):
+            break
         if cell.cell_type == "code":
             exec(cell.source, values)
         if "parameters" in cell.metadata.get("tags", ()):
@@ -98,7 +105,8 @@ def test_the_distillation_example_trains_text_vectors(tmp_path):
 
 @pytest.mark.usefixtures("no_drawing")
 def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
-    values = run_cells(ROUTER, folder, epochs=1)
+    values = run_cells(ROUTER, folder, epochs=1, shots=1)
+    assert "router" in set(values["few"].method)
     confidence = list(values["routed"].confidence)
     assert confidence == pytest.approx(list(values["answers"].confidence), abs=0.05)
     written = read_csv(values["folder"] / "routed.csv")
@@ -106,19 +114,36 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     assert list(values["routed"].route.isna()) == list(written.rejected)
     card = (values["classifier"] / "README.md").read_text("utf-8")
     assert f"below {values['config']['nawah_calibration']['threshold']:.4f}." in card
-    assert "| Fine-tune |" in card and "| TF-IDF |" in card
-    assert "a held-out part of training" in card or "the dev split" in card
+    assert "| Fine-tune |" in card and "| TF-IDF |" in card and "Fine-tuned from pretrained" in card
+
+    with (values["folder"] / "queries.csv").open("a") as queries:
+        queries.write("A query of my own\n")
+    exec(nbformat.read(ROUTER, as_version=4).cells[-1].source, values)
+    assert list(read_csv(values["folder"] / "routed.csv").text)[4:] == ["A query of my own"]
 
 
 @pytest.mark.usefixtures("no_drawing")
-def test_the_chat_example_trains_the_answers_that_it_marks(tmp_path, capsys):
-    model = save_random_model(tmp_path / "model", "qwen2", [("t", "h")])
-    path = ROOT / "notebooks/examples/chat_finetuning.ipynb"
-    values = run_cells(path, tmp_path, model=str(model), steps=3)
-    assert values["by_hand"].mean().item() == pytest.approx(values["output"].loss.item(), abs=1e-4)
-    assert "".join(values["tokens"]) == '{"intent": "book"}<|im_end|>'
-    assert values["chat"].system == "Give the intent as JSON."
-    assert "\nYes: with the adapter" in capsys.readouterr().out
+def test_the_router_keeps_namesakes_apart_and_has_the_options_that_it_asks_for(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NAWAH_ROOT", str(tmp_path))
+    save_encoder(tmp_path / "tiny")
+    for name, labels in {"first": ["نعم", "لا"], "second": ["ab", "cd"]}.items():
+        (tmp_path / name).mkdir()
+        rows = "".join(f"w{n},{labels[n % 2]}\n" for n in range(40))
+        (tmp_path / name / "my.csv").write_text(f"text,label\n{rows}", "cp1256")
+    monkeypatch.chdir(tmp_path / "second")  # Paths start at the project's root, and not here.
+    run = partial(run_cells, ROUTER, tmp_path, until="## Where", model="./tiny", epochs=1, shots=0)
+
+    with pytest.raises(InputError, match="encoding"):
+        run(csv="first/my.csv")
+    first, second = run(csv="first/my.csv", encoding="cp1256"), run(csv="second/my.csv")
+    assert set(load_predictor(first["classifier"]).labels()) == {"نعم", "لا"}
+    assert set(load_predictor(second["classifier"]).labels()) == {"ab", "cd"}
+    with pytest.raises(InputError, match="force"):
+        run(csv="second/my.csv", epochs=2)
+    run(csv="second/my.csv", epochs=2, force=True)
+    assert {"force", *TaskOptions.names()} - notebook_defaults(ROUTER).keys() == {"pair_key"}
 
 
 @pytest.mark.usefixtures("no_drawing")

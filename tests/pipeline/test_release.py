@@ -51,9 +51,14 @@ def wheel(shell, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def second_run(shell, install, wheel):
+def from_wheel(install, wheel):
+    return install(str(wheel))
+
+
+@pytest.fixture(scope="module")
+def second_run(shell, from_wheel):
     """The smoke profile again: from the wheel, and with every cell run twice."""
-    root, programs = install(str(wheel))
+    root, programs = from_wheel
     for path in root.glob("notebooks/*.ipynb"):
         notebook, cells = nbformat.read(path, as_version=4), []
         for cell in notebook.cells:
@@ -72,6 +77,17 @@ def test_the_wheel_shadows_nothing(wheel):
         (record,) = tops - {"nawah_lib"}
         scripts = archive.read(f"{record}/entry_points.txt").decode()
     assert re.findall(r"^(\S+) =", scripts, re.MULTILINE) == ["nawah"]
+
+
+def test_the_wheel_scores_a_task_with_its_own_encoder_and_no_network(shell, from_wheel, tmp_path):
+    rows = "".join(f"{word} {n},{word}\n" for n in range(20) for word in ("invoice", "parcel"))
+    (tmp_path / "my.csv").write_text(f"text,label\n{rows}")
+    # An empty cache, and a Hub that is switched off, leave only what the wheel holds.
+    offline = f"HF_HUB_OFFLINE=1 HF_HOME={quote(str(tmp_path / 'cache'))}"
+    command = "nawah evaluate --tasks my.csv --methods finetune --epochs 1 --seeds 1"
+    shell(f"{offline} {command}", tmp_path, from_wheel[1])
+    scores = pd.read_csv(tmp_path / "outputs/evaluate/pretrained/my/downstream.csv")
+    assert scores.accuracy.item() > 0.8
 
 
 @pytest.mark.parametrize("stage", list(STAGES))

@@ -113,7 +113,7 @@ def test_the_router_answers_in_onnxruntime_as_it_did_before_the_export(folder):
     assert confidence == pytest.approx(list(written.confidence), abs=1e-5)
     assert list(values["routed"].route.isna()) == list(written.rejected)
     card = (values["classifier"] / "README.md").read_text("utf-8")
-    assert f"below {values['config']['nawah_calibration']['threshold']:.4f}." in card
+    assert f"threshold {values['config']['nawah_calibration']['threshold']:.4f}." in card
     assert "| Fine-tune |" in card and "| TF-IDF |" in card and "Fine-tuned from pretrained" in card
 
     with (values["folder"] / "queries.csv").open("a") as queries:

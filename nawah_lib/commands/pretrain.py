@@ -18,7 +18,7 @@ _FLAGS = (
     *("bench", "recipe", "recipe_options", "learning_rate", "micro_batch", "grad_accum"),
     *("chunks_per_step", "seq_len", "max_steps"),
     *("max_minutes", "save_steps", "holdout_chunks", "share", "bins", "tokenizer_dir", "tasks"),
-    *("init_from", "keep_step", "teacher", "device", "nproc", "seed"),
+    *("init_from", "keep_step", "teacher", "pairs", "device", "nproc", "seed"),
 )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nawah_lib.bins.index import bin_path
 from nawah_lib.bins.overlap import (
     RUN,
     Leaks,
@@ -23,7 +24,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import resolve
 from nawah_lib.runs.manifest import stale_reasons
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
-from nawah_lib.training.models import pretraining_manifest
+from nawah_lib.training.models import PAIRS, pretraining_manifest
 
 Bins = Mapping[str, TokenSource | Part] | Sequence[TokenSource | Part]
 _PHRASE = 5  # So few words inside a longer document are a common phrase, and no leak.
@@ -51,8 +52,14 @@ def find_bins(model: Path) -> list[Tokens]:
     changed = {why.name for why in stale_reasons(manifest) if why.kind == "input"}
     with suppress(InputError):
         if not changed & {f"{language} bins" for language in named}:
-            return [open_tokens([resolve(name) for name in names]) for names in named.values()]
+            bins = [open_tokens([resolve(name) for name in names]) for names in named.values()]
+            return bins + pair_bins(manifest.folder)
     return []
+
+
+def pair_bins(stage: Path) -> list[Tokens]:
+    """Open the translations that the model in a stage's folder was trained on, if there were any."""
+    return [Tokens([stage / PAIRS])] if bin_path(stage / PAIRS).is_file() else []
 
 
 def leaks_in_bins(

@@ -111,7 +111,7 @@ def checked_arms(base: PretrainSettings, arms: Arms, is_here: bool) -> list[Arm]
     if not masked or len({arm.settings.init_from for arm in checked}) > 1:
         raise InputError(
             "Held-out loss cannot judge arms that start from different models, or that train no "
-            "masked head, as with a teacher. Name tasks."
+            "masked head. Name tasks."
         )
     return checked
 

@@ -12,7 +12,7 @@ _MODULES = {
     "heldout": ["masked_score"],
     "texts": ["retype", "short_texts"],
     "teacher": ["Teacher"],
-    "table": ["embed", "fit_table", "start_from_table"],
-    "lesson": ["make_lesson", "table_from_crops", "text_vectors"],
+    "table": ["embed", "fit_table"],
+    "lesson": ["Crops", "table_from_crops", "text_vectors"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

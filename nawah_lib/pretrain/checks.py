@@ -13,12 +13,7 @@ from transformers import PreTrainedModel
 
 from nawah_lib.pretrain.data import Data, Ids, Vocabulary
 from nawah_lib.pretrain.method import Method, step_for
-from nawah_lib.pretrain.model import (
-    first_position,
-    output_bias,
-    takes_neighbour_heads,
-    takes_word_table,
-)
+from nawah_lib.pretrain.model import first_position, output_bias, takes_neighbour_heads
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE
@@ -29,7 +24,6 @@ _OF_TRAINING = set(History.COLUMNS) - {"loss"}
 WHY_LEFT_OUT = {
     "neighbour_heads": "needs BERT's position table, untrained, in Method's model itself",
     "frozen_sinusoids_fraction": "needs BERT's position table, untrained, in Method's model itself",
-    "word_table": "needs BERT's layout, untrained",
     "unigram_bias": "needs an untrained output bias",
     "sampled_softmax_fraction": "needs a plain output layer, and a loss that reads the model's own",
     "muon_learning_rate": "reaches the layers of Method's model, and not those of its encoder",
@@ -57,8 +51,6 @@ def left_out(recipe: Recipe, model: Any, apart: bool, own: Collection[str]) -> d
         used |= {"neighbour_heads": False, "frozen_sinusoids_fraction": 0.0}
     if trained or output_bias(model) is None:
         used["unigram_bias"] = False
-    if trained or not takes_word_table(model):
-        used["word_table"] = False
     # The function that builds a model sets its dropout.
     used["dropout"] = max((m.p for m in model.modules() if isinstance(m, nn.Dropout)), default=0.0)
     return {name: value for name, value in used.items() if value != getattr(recipe, name)}

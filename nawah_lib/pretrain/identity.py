@@ -10,6 +10,7 @@ import torch
 from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.pretrain.checks import Checked, check_method, check_model, require_labels
 from nawah_lib.pretrain.data import ArrayTokens, ChunkStream, Data, Ids
+from nawah_lib.pretrain.head import new_head
 from nawah_lib.pretrain.job import PretrainJob, mask_version
 from nawah_lib.pretrain.lesson import random_targets
 from nawah_lib.pretrain.memory import Memory
@@ -50,9 +51,8 @@ def method_dry_step(
     ids, labels = (np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))
     stream = ChunkStream({"text": ArrayTokens(_text(data).ravel())}, length, seed=0)
     small = Data(stream, data.vocabulary, data.tokenizer_dir, _CHUNKS)
-    # A model that copies a word table has layers that add nothing, and so show nothing.
-    recipe = replace(recipe, warmup_steps=0, mask_version=1, word_table=False)
-    recipe = replace(recipe, texts_per_chunk=_TEXTS // _CHUNKS)
+    recipe = replace(recipe, warmup_steps=0, mask_version=1)
+    recipe = replace(recipe, texts_per_chunk=_TEXTS // _CHUNKS, spelling_rate_scale=0.0)
     method = replace(method, mask=lambda *_: (ids, labels), schedule=None)
     memory = memory and replace(memory, table_rows=_TABLE_ROWS)
     built: list[Any] = []
@@ -75,10 +75,11 @@ def method_dry_step(
             micro_batch=_CHUNKS,
             device=torch.device("cpu"),
             memory=Memory(memory) if memory else None,
+            head=new_head(model, small) if recipe.text_weight else None,
             plain=True,  # The model's own forward pass, whatever is patched there
         )
         if recipe.text_weight:
-            made.add_texts(random_targets(small, model.config.hidden_size, _TEXTS), align=False)
+            made.add_texts(random_targets(small, model.config.hidden_size, _TEXTS), keeps=True)
         layers_of(model)[_TRAINED_LAYERS:].requires_grad_(False)
         return made
 

@@ -21,8 +21,9 @@ from nawah_lib.pretrain.forward import (
     labelled,
     showing_attention,
 )
+from nawah_lib.pretrain.head import HEAD, TextHead
 from nawah_lib.pretrain.heldout import held_out_scores
-from nawah_lib.pretrain.lesson import TextTargets, text_vectors
+from nawah_lib.pretrain.lesson import TextTargets
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method, as_batch, masked_logits
 from nawah_lib.pretrain.model import (
@@ -33,6 +34,7 @@ from nawah_lib.pretrain.model import (
     start_at_unigrams,
 )
 from nawah_lib.pretrain.recipes import Phase, Recipe
+from nawah_lib.pretrain.table import SpellingAdam
 from nawah_lib.pretrain.text_objective import TextObjective
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
@@ -46,7 +48,6 @@ _LONG_CHUNK = 1024  # From so many tokens, masking each chunk apart costs next t
 _MASKS = "masks.json"  # In a checkpoint; without it, the masks are of version 1.
 _QUICK = "quick.json"  # In a checkpoint; without it, a model's own pass computes all logits.
 _FUSING_DEVICES = ("cuda",)  # On a CPU the loss in blocks, which stay in the cache, is faster.
-_TEXT_GROUPS = 4  # The fewest micro-batches of short texts in a process's step
 
 
 def mask_version(recipe: Recipe, length: int) -> int:
@@ -60,7 +61,8 @@ class PretrainJob(Job):
     The default model and loss take the fused forward pass (`fused`). Anything else runs through
     its own `forward`, which `quick` speeds up unless the job is `plain`. `left_out` maps the parts
     of the recipe that cannot apply to the values used instead.
-    A `memory` is trained with the model, and so are the texts of `add_texts`.
+    A `memory` is trained with the model, and so are the texts of `add_texts`. Their vectors come
+    from the `head`, or else from the layers.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class PretrainJob(Job):
         compiled: bool = False,
         cuda_graphs: bool = True,
         memory: Memory | None = None,
+        head: TextHead | None = None,
         plain: bool = False,
     ) -> None:
         checks.check_model(network, data)
@@ -110,9 +113,10 @@ class PretrainJob(Job):
             look_at_neighbours(network, recipe.sinusoids)
         if memory:
             memory.attach(network, data, device)
-        super().__init__(
-            network, self._checked.optimizers(network.to(device), recipe), steps, seed=seed
-        )
+        optimizers = self._checked.optimizers(network.to(device), recipe)
+        if head:
+            optimizers = [*optimizers, *self._attach(head.to(device))]
+        super().__init__(network, optimizers, steps, seed=seed)
         self._step, self._hooks = 0, count_hooks(*network.modules())
         self._sums: dict[str, Any] = {}  # Of the means that a loss logs, and of their weights
         self._loss: Any = None  # Of the step so far
@@ -132,6 +136,20 @@ class PretrainJob(Job):
         if compiled and static and self.device.type in _FUSING_DEVICES:
             self.graphed, mode = cuda_graphs, "reduce-overhead" if cuda_graphs else None
             self._whole_loss = torch.compile(fused.summed_loss, dynamic=False, mode=mode)
+
+    def _attach(self, head: TextHead) -> list[torch.optim.Optimizer]:
+        """Make the head a part of the model, and return the optimisers that texts add."""
+        setattr(self.network, HEAD, head)
+        rate = self.recipe.learning_rate * self.recipe.embedding_rate_scale
+        groups = [
+            {"params": [head.log_weights], "lr": rate},
+            {"params": [head.projection], "lr": self.recipe.learning_rate},
+        ]
+        added = [torch.optim.Adam(groups, fused=True)]
+        if (scale := self.recipe.spelling_rate_scale) and self.data.tokenizer_dir:
+            words = self.network.get_input_embeddings().weight
+            added.append(SpellingAdam(words, self.data, scale * rate))
+        return [*added]
 
     def _reads_sampled_loss(self) -> bool:
         """Try the method's loss on two short chunks, as the dry step does."""
@@ -164,9 +182,9 @@ class PretrainJob(Job):
         """Whether the encoder has a masked head that this job trains."""
         return bool(self.recipe.masked_weight) and self.encoder.get_output_embeddings() is not None
 
-    def add_texts(self, targets: TextTargets, align: bool = True) -> None:
-        """Also train on short texts, from the first step. `TextObjective` explains `align`."""
-        self.texts = TextObjective(self.network, self.data, self.recipe, targets, align)
+    def add_texts(self, targets: TextTargets, keeps: bool = False) -> None:
+        """Also train on texts, from the first step. `TextObjective` explains `keeps`."""
+        self.texts = TextObjective(self.network, self.data, self.recipe, targets, keeps)
         self.leaves_parameters_unused = True
 
     # The step
@@ -224,13 +242,11 @@ class PretrainJob(Job):
     # Its micro-batches
 
     def prepare(self, step: int, tokens: Ids | None = None) -> list[Batch]:
-        """Return the micro-batches of masked chunks, and after them those of short texts."""
+        """Return the micro-batches of masked chunks, and after them those of texts."""
         tokens = self.data.batch(step) if tokens is None else tokens
         batches = self._masked_batches(step, tokens) if self.recipe.masked_weight else []
-        if not self.texts:
-            return batches
-        groups = max(_TEXT_GROUPS * world.size(), self.data.chunks_per_step // self.micro_batch)
-        return batches + self.texts.batches(step, self.seed, groups)
+        # Each text is told from all the others, so every process takes them all.
+        return batches + ([self.texts.batch(step, self.seed)] * world.size() if self.texts else [])
 
     def _masked_batches(self, step: int, tokens: Ids) -> list[Batch]:
         phase, rng = self.phase(step), np.random.default_rng([self.seed, 1, step])
@@ -312,11 +328,11 @@ class PretrainJob(Job):
 
     def loss(self, batch: Batch) -> Tensor:
         autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
-        if "targets" in batch:
+        if self.texts and "texts" in batch:
             with autocast:
-                vectors = text_vectors(self.network, batch["input_ids"], batch["attention_mask"])
-            mean = self.method.text_loss(vectors, batch["targets"], self.recipe)
-            return self.recipe.text_weight * batch["weight"] * mean
+                vectors = self.texts.vectors(batch)
+            mean = self.texts.loss(vectors, batch, self.method.text_loss)
+            return self.recipe.text_weight / world.size() * mean
         with autocast, fixed_shapes():
             total = self._fused_sum(batch) if self.fused else self._own_sum(batch)
         loss = total * batch["weight"]

@@ -120,11 +120,6 @@ def takes_neighbour_heads(model: Any) -> bool:
     return table is not None and {t.shape[1] for t in (table, *others)} == {size} and fits and whole
 
 
-def takes_word_table(model: Any) -> bool:
-    """Tell whether a model is laid out as BERT, with a norm after each residual connection."""
-    return model.config.model_type in ("bert", "roberta") and takes_neighbour_heads(model)
-
-
 @torch.no_grad()
 def look_at_neighbours(model: Any, sinusoids: int = 16) -> None:
     """Start the first heads attending to near neighbours, which BERT otherwise takes long to find.

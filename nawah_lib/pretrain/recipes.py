@@ -1,4 +1,4 @@
-"""The ways to train, from the published reference to distillation, and changes to them."""
+"""The ways to train, from the published reference to text vectors, and changes to them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -23,7 +23,7 @@ _OF_MASKS = (
 )
 _OF_TEXTS = (
     *("texts_per_chunk", "text_passes", "temperature", "cosine_weight"),
-    *("word_table", "ballast", "table_steps", "crop_temperature", "crop_weight"),
+    *("spelling_rate_scale", "pair_weight", "crop_temperature", "crop_weight"),
 )
 
 
@@ -62,14 +62,13 @@ class Recipe:
     masked_weight: Weight = 1.0  # Of the loss at masked tokens
     text_weight: Weight = 0.0  # Of the loss on the vectors of short texts
     texts_per_chunk: Annotated[int, Field(ge=4, le=256)] = 8  # In a step
-    text_passes: Rate = 1.0  # Of the model over the texts; below 1, only the table sees them all
+    text_passes: Rate = 1.0  # Over the texts that a teacher labels, which decides their number
     temperature: Rate = 0.1  # Of the contrastive loss
     cosine_weight: Weight = 1.0  # Of a plain pull towards the target, beside that loss
-    word_table: bool = False  # Start the model as a copy of the word table
-    ballast: Annotated[int, Field(ge=2)] = 2  # Dimensions of norm padding; up to a quarter
-    table_steps: Rate = 1.0  # Of the word table, for each step of the model
-    crop_temperature: Rate = 0.2  # Of the table's loss on crops
-    crop_weight: Weight = 0.12  # Of that loss, beside a teacher's
+    pair_weight: Weight = 1.0  # Of the loss by which translations pick each other out
+    crop_temperature: Rate = 0.2  # Of the loss by which neighbouring crops pick each other out
+    crop_weight: Weight = 0.12  # Of that loss, beside a teacher's or that on translations
+    spelling_rate_scale: Weight = 1.0  # The rate of character n-grams, over the word embeddings'
     # 1 masks a step from one generator, 2 each chunk from its own. None: 2 for chunks from 1,024
     mask_version: Annotated[int, Field(ge=1, le=2)] | None = None
 
@@ -148,32 +147,6 @@ FAST = Recipe(
     sampled_softmax_fraction=0.95,
     short_sequence_fraction=0.8,
 )
-EMBED = replace(
-    FAST,
-    learning_rate=1e-3,
-    embedding_rate_scale=1.0,
-    muon_learning_rate=4e-3,
-    weight_decay=0.0,
-    sinusoids=4,
-    frozen_sinusoids_fraction=1.0,
-    text_weight=2.0,
-    texts_per_chunk=4,
-    word_table=True,
-    ballast=32,
-    table_steps=3.0,
-)
-DISTIL = replace(
-    EMBED,
-    learning_rate=5e-4,
-    embedding_rate_scale=0.3,
-    muon_learning_rate=2e-3,
-    decay_fraction=0.9,
-    unigram_bias=False,
-    masked_weight=0.0,
-    text_weight=1.0,
-    texts_per_chunk=8,
-    text_passes=0.25,
-    ballast=2,
-    table_steps=4.0,
-)
+EMBED = replace(FAST, sinusoids=4, text_weight=8.0, texts_per_chunk=32, text_passes=24.0)
+DISTIL = replace(EMBED, masked_weight=0.0, decay_fraction=0.9)  # Text vectors alone
 RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model, write_memory_model
+from nawah_lib.pretrain.head import HEAD, has_text_vectors
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.start import (
     beside_the_layers,
@@ -57,24 +58,20 @@ _SENTENCES = {
 def _lineage(job: PretrainJob, start: str, teacher: str, first_step: int) -> list[str]:
     """Return a sentence for each run that made this model, the earliest first."""
     languages = " and ".join(map(language_name, job.data.stream.languages))
-    source = "a word table learnt from the same text"
+    sources = ["translations"] * bool(job.texts and job.texts.given.pairs)
     if teacher or has_text_vectors(job.network):
-        source = f"the teacher {public(teacher)}" if teacher else "that model"
+        sources.append(f"the teacher {public(teacher)}" if teacher else "that model's own")
+    source = " and ".join(sources) or "neighbouring crops of the same text"
     goal = "masked tokens" if job.has_masked_head else "what its author's own loss asks"
-    goals = [goal] * bool(job.recipe.masked_weight)
-    goals += [f"the text vectors of {source}"] * bool(job.recipe.text_weight)
+    goals = [f"to predict {goal}"] * bool(job.recipe.masked_weight)
+    goals += [f"to learn text vectors from {source}"] * bool(job.recipe.text_weight)
     origin = f"Continued from {public(start)}" if start else "Trained from scratch"
     origin += f" at its step {first_step:,}" * bool(first_step)
     return [
         *getattr(job.network.config, LINEAGE_KEY, []),
         f"{origin}, for {job.steps - first_step:,} steps on {languages} text, "
-        f"to predict {' and '.join(goals)}.",
+        f"{' and '.join(goals)}.",
     ]
-
-
-def has_text_vectors(model: Any) -> bool:
-    """Tell whether the run that made a loaded model trained its text vectors."""
-    return getattr(model.config, VECTORS_KEY, False)
 
 
 def save_model(
@@ -83,10 +80,15 @@ def save_model(
     """Write the model and its tokenizer. `start` and `teacher` name the models that it came of."""
     data, source, network = job.data, str(job.data.tokenizer_dir), job.encoder
     lineage = _lineage(job, start, teacher, first_step)
+    # It is saved as modules of its own, and the model must be a stock one.
+    if head := getattr(job.network, HEAD, None):
+        delattr(job.network, HEAD)
     pooler, dropped = beside_the_layers(start) if start else ({}, [])
     if pooler and job.memory:
         dropped.append("pooler")
-    if start and teacher:  # They were made for the vectors that the teacher's have replaced.
+    if (
+        start and teacher and not head
+    ):  # They were made for the vectors that the teacher's have replaced.
         dropped += [one["path"] for one in sentence_modules(start)[1:]]
     if dropped:
         warn(remark := f"These parts of {public(start)} are left out: {', '.join(dropped)}.")
@@ -111,7 +113,9 @@ def save_model(
             prefix = "" if kept is kept.base_model else f"{kept.base_model_prefix}."
             weights = {prefix + name: tensor for name, tensor in pooler.items()} | weights
             kept.save_pretrained(folder, state_dict=weights)
-    if start and not teacher:
+    if head:
+        head.save(folder, data.vocabulary.tokens)
+    elif start and not teacher:
         copy_sentence_modules(start, folder)
     if start and (tokenizer := start_tokenizer(start)):
         tokenizer.model_max_length = max(tokenizer.model_max_length, data.stream.length)

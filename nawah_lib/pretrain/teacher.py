@@ -11,6 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from nawah_lib.pretrain.data import Data
 from nawah_lib.runs.display import Progress
@@ -22,9 +24,11 @@ from nawah_lib.training.models import loading
 
 CACHE_VERSION = 1
 _BLOCK = 4096  # Texts in a file of the cache, and so the most that a stop loses
-_BATCH_TOKENS = {"cpu": 768, "cuda": 2**15}
+_BATCH_TOKENS, _BATCH_TEXTS = 768, 1024  # In a batch of one length, and in a padded one
 _CHECKED_TOKENS = 2**13  # Of each language
 _SPELLING = 0.8  # Tokens a letter, from which a tokenizer has no words of a language
+_SAMPLE = 2**16  # Texts from which a projection is fitted
+_WHITENING = 0.25  # 0 keeps the variances of the teacher's components, and 0.5 evens them.
 _MARKS = regex.compile(r"[\p{M}\u0640]")
 # In the scripts that are left out, a character is a word or a syllable.
 _LONG_WORD = regex.compile(r"(?V1)[\p{L}--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]]{4,}")
@@ -46,8 +50,9 @@ class Teacher:
             self.model: Any = SentenceTransformer(name, device=str(device), model_kwargs=attention)
         self.name, self.device, self.fingerprint = name, device, _fingerprint(self.model)
         self.folder = cache / f"teacher-{CACHE_VERSION}-{self.fingerprint}"
-        if has_bf16(device):  # Autocast alone would round the weights again for every batch.
-            self.model.bfloat16()
+        # Autocast alone would round the weights again for every batch, and half precision is slow
+        # on a processor that emulates it.
+        self.model.to(torch.bfloat16 if has_bf16(device) else torch.float32)
 
     def check_languages(self, data: Data) -> None:
         """Refuse a teacher that spells one of the languages letter by letter, or not at all."""
@@ -74,16 +79,18 @@ class Teacher:
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float16]:
         """Compute the texts' unit vectors."""
-        mask = self.model.preprocess(list(texts)).get("attention_mask")
-        lengths = np.ones(len(texts), int) if mask is None else mask.sum(1).numpy()
+        lengths = np.zeros(len(texts), int)  # A GPU takes a few padded batches, and so few shapes.
+        if self.device.type == "cpu":
+            mask = self.model.preprocess(list(texts)).get("attention_mask")
+            lengths = lengths if mask is None else mask.sum(1).numpy()
         order, parts = np.argsort(lengths, kind="stable"), []
         with torch.autocast(self.device.type, torch.bfloat16, enabled=has_bf16(self.device)):
             for length in np.unique(lengths).tolist():  # Texts of one length need no padding.
                 alike = [texts[i] for i in order[lengths[order] == length]]
-                size = max(1, _BATCH_TOKENS[self.device.type] // max(1, length))
+                size = max(1, _BATCH_TOKENS // length) if length else _BATCH_TEXTS
                 options = {"batch_size": size, "show_progress_bar": False}
                 parts.append(self.model.encode(alike, convert_to_tensor=True, **options).float())
-        vectors = torch.nn.functional.normalize(torch.cat(parts))
+        vectors = normalize(torch.cat(parts))
         return vectors.half().cpu().numpy()[np.argsort(order)]
 
     def vectors(self, texts: Sequence[str]) -> NDArray[np.float16]:
@@ -104,6 +111,10 @@ class Teacher:
                 progress.advance(len(block))
         return np.stack([known[key] for key in keys])
 
+    def targets(self, texts: Sequence[str], width: int) -> Tensor:
+        """Return the texts' vectors in a model's `width`."""
+        return project(self.vectors(texts), width)
+
     def _cached(self) -> dict[int, NDArray[np.float16]]:
         known: dict[int, NDArray[np.float16]] = {}
         for path in sorted(self.folder.glob("*.safetensors")):
@@ -112,6 +123,16 @@ class Teacher:
                 block = load(content)
                 known.update(zip(block["keys"].tolist(), block["vectors"], strict=True))
         return known
+
+
+def project(vectors: NDArray[np.float16], width: int) -> Tensor:
+    """Return a teacher's vectors on their first principal components, of unit length."""
+    sample = torch.from_numpy(vectors[:: 1 + len(vectors) // _SAMPLE]).double()
+    variances, axes = (one.flip(-1)[..., :width] for one in torch.linalg.eigh(sample.T.cov()))
+    axes = (axes / variances.clamp(min=1e-3 * variances[0]) ** _WHITENING).float()
+    centre = sample.mean(0).float()
+    parts = [(part.float() - centre) @ axes for part in torch.from_numpy(vectors).split(_SAMPLE)]
+    return pad(normalize(torch.cat(parts)), (0, width - axes.shape[1]))
 
 
 def _fingerprint(model: Any) -> str:

@@ -1,79 +1,146 @@
-"""The loss on whole texts, which trains the mean of a short text's states towards its target."""
+"""The loss on whole texts, of which each step has one batch beside its masked chunks."""
 
-from functools import lru_cache
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
+from torch import Tensor
+from torch.nn.functional import normalize
 
 from nawah_lib.pretrain.data import Data, Ids
-from nawah_lib.pretrain.lesson import TextTargets, augmented, embed_texts
+from nawah_lib.pretrain.head import HEAD, has_text_vectors
+from nawah_lib.pretrain.lesson import Crops, TextTargets, embed_texts, pair_loss, text_vectors
+from nawah_lib.pretrain.method import TextLoss
 from nawah_lib.pretrain.recipes import Recipe
-from nawah_lib.pretrain.table import start_from_table
-from nawah_lib.runs.errors import InputError
+from nawah_lib.pretrain.texts import encode_texts, retype
 from nawah_lib.training.job import Batch
-from nawah_lib.training.models import pad_rows
+
+_BLOCK = 2**16  # Texts that are encoded at a time
+_SENTENCE_WORDS = 3  # A pair is drawn as many times as it has words, up to this.
+_LAYERS_COST = 8  # A model that gives its vectors by its layers gets so many times fewer texts.
+_SHORTEST_GROUP = 8  # Tokens
+_SCORED_CHUNKS = 256  # Of each language
 
 
-@lru_cache(2)
-def _order(seed: int, epoch: int, count: int) -> Ids:
-    return np.random.default_rng([seed, 4, epoch]).permutation(count)
+class _Encoded:
+    """The ids of many texts, end to end."""
+
+    def __init__(self, data: Data, texts: Sequence[str]) -> None:
+        ids, lengths, self._pad = [np.zeros(1, np.int32)], [], data.vocabulary.specials.pad
+        for start in range(0, len(texts), _BLOCK):
+            rows = encode_texts(data, texts[start : start + _BLOCK])
+            ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
+            lengths += map(len, rows)
+        self._ids, self._lengths = np.concatenate(ids), np.array(lengths, np.int64)
+        self._starts = 1 + self._lengths.cumsum() - self._lengths
+
+    def grouped(self, chosen: Ids) -> tuple[list[Ids], Ids]:
+        """Return some texts in padded groups of like length, and where each text now is."""
+        lengths = self._lengths[chosen]
+        kinds, groups = np.ceil(np.log2(lengths.clip(_SHORTEST_GROUP))), []
+        for own in (chosen[kinds == kind, None] for kind in np.unique(kinds)):
+            places = np.arange(self._lengths[own].max())
+            ids = self._ids.take(self._starts[own] + places, mode="clip")
+            groups.append(np.where(places < self._lengths[own], ids, self._pad))
+        return groups, np.argsort(np.argsort(kinds, kind="stable"))
 
 
 class TextObjective:
-    """A job's short texts and their targets, in the last dimensions of its model's states.
+    """Trains a model's text vectors on whatever it is given.
 
-    The model starts as a copy of the word table if the recipe says so. For trained weights,
-    `align` rotates the targets to suit the model instead.
+    A text with a target is drawn towards it. The sides of a translation pick each other out, and
+    so do neighbouring crops. Crops alone teach a model that has neither targets nor translations.
+    With `keeps`, the targets are the model's own vectors, and crops would only move them.
     """
 
     def __init__(
-        self, network: Any, data: Data, recipe: Recipe, given: TextTargets, align: bool = True
+        self, network: Any, data: Data, recipe: Recipe, given: TextTargets, keeps: bool = False
     ) -> None:
-        self.network, self.data, self.given = network, data, given
-        self.per_step = min(given.trained, recipe.texts_per_chunk * data.chunks_per_step)
-        size = network.config.hidden_size
-        self.targets = pad(given.targets, (size - given.targets.shape[1], 0))
-        if recipe.word_table:
-            assert given.table is not None
-            start_from_table(network, given.table.to(network.device), recipe.sinusoids)
-        elif network.name_or_path and align:
-            # Only the angles between targets mean anything, so trained weights need not unlearn
-            # their own axes. This is the orthogonal Procrustes rotation.
-            count = min(given.trained, 8 * size)
+        self.network, self.data, self.recipe, self.given = network, data, recipe, given
+        self.targets, has_head = given.targets, hasattr(network, HEAD)
+        count = recipe.texts_per_chunk * data.chunks_per_step
+        self.per_step = count if has_head else max(2, count // _LAYERS_COST)
+        self._crop_weight = recipe.crop_weight if given.texts or given.pairs else 1.0
+        crops = self._crop_weight and not keeps and (has_head or not given.texts)
+        self._crops = Crops(data) if crops else None
+        # Each side of a pair comes as it is, and as someone else might type it.
+        rng, sides = np.random.default_rng(0), list(chain(*zip(*given.pairs, strict=True)))
+        retyped = [retype(text, rng) for text in (*given.texts[: given.trained], *sides)]
+        self._encoded = _Encoded(data, retyped + sides)
+        words = [
+            min(_SENTENCE_WORDS, *(len(side.split()) for side in pair)) for pair in given.pairs
+        ]
+        self._draws = np.arange(len(words)).repeat(words)
+        has_axes = not has_head or has_text_vectors(network)
+        if self.targets is not None and has_axes and not keeps:
+            # Only the angles between targets mean anything, so a trained model need not unlearn
+            # its own axes. This is the orthogonal Procrustes rotation.
+            count = min(given.trained, 8 * self.targets.shape[1])
             own = embed_texts(network, data, given.texts[:count])
             left, _, right = torch.linalg.svd(self.targets[:count].T @ (own - own.mean(0)))
             self.targets = self.targets @ (left @ right)
 
-    def batches(self, step: int, seed: int, groups: int) -> list[Batch]:
-        """Return a step's texts as `groups` micro-batches of like length, which pad little."""
-        given, count, rng = self.given, self.per_step, np.random.default_rng([seed, 2, step])
-        if count < groups:
-            raise InputError(f"The bins give only {given.trained} short texts. Give more text.")
-        epoch, place = divmod(step, given.trained // count)
-        chosen = _order(seed, epoch, given.trained)[place * count :][:count]
-        rows = augmented(self.data, given.texts, chosen, rng)
-        order = np.argsort([len(row) for row in rows], kind="stable")
-        targets, batches = self.targets[chosen[order]], []
-        # The few long texts get a group of their own.
-        ends = np.ceil((count - groups) * np.linspace(0, 1, groups + 1) ** 0.6)
-        for start, stop in pairwise((ends + np.arange(groups + 1)).astype(int).tolist()):
-            own = [rows[i] for i in order[start:stop]]
-            ids, mask = pad_rows(own, self.data.vocabulary.specials.pad)
-            # All of the step's targets go with each part, so the parts add up to the same loss.
-            shared = {"targets": targets.roll(-start, 0), "weight": (stop - start) / count}
-            batches.append({"input_ids": ids, "attention_mask": mask, **shared})
-        return batches
+    def batch(self, step: int, seed: int) -> Batch:
+        """Return a step's texts: those with targets, both sides of some pairs, and crops."""
+        given, rng, half = self.given, np.random.default_rng([seed, 2, step]), self.per_step // 2
+        texts = rng.choice(given.trained, min(self.per_step, given.trained), replace=False)
+        drawn = rng.choice(len(self._draws), min(half, len(self._draws)), replace=False)
+        pairs, count = np.unique(self._draws[drawn]), len(given.pairs)
+        forms = 2 * rng.integers(2, size=(2, len(pairs))) + [[0], [1]]
+        groups, order = self._encoded.grouped(
+            np.append(texts, given.trained + forms * count + pairs)
+        )
+        crops = [self._crops.draw(step, half, rng)] if self._crops else []
+        batch = {
+            "texts": torch.from_numpy(np.concatenate([*groups, *crops], None, dtype=np.int64)),
+            "shapes": [group.shape for group in (*groups, *crops)],
+            "order": torch.from_numpy(order),
+            "pairs": len(pairs),
+        }
+        if self.targets is not None:
+            batch["targets"] = self.targets[np.append(texts, np.tile(len(given.texts) + pairs, 2))]
+        return batch
+
+    def vectors(self, batch: Batch) -> Tensor:
+        """Return the unit vectors of a batch, in the order of its groups."""
+        shapes, pad = batch["shapes"], self.data.vocabulary.specials.pad
+        parts = batch["texts"].split([rows * length for rows, length in shapes])
+        groups = [ids.view(shape) for ids, shape in zip(parts, shapes, strict=True)]
+        return torch.cat([text_vectors(self.network, ids, ids != pad) for ids in groups])
+
+    def loss(self, vectors: Tensor, batch: Batch, text_loss: TextLoss) -> Tensor:
+        """Return the loss of a batch's `vectors`."""
+        recipe, parts = self.recipe, []
+        texts, crops = vectors[batch["order"]], vectors[len(batch["order"]) :]
+        if "targets" in batch:
+            parts.append(text_loss(texts, batch["targets"], recipe))
+        if sides := 2 * batch["pairs"]:
+            picking = pair_loss(texts[-sides:], text_loss, recipe, recipe.temperature)
+            parts.append(recipe.pair_weight * picking)
+        if len(crops):
+            picking = pair_loss(crops, text_loss, recipe, recipe.crop_temperature)
+            parts.append(self._crop_weight * picking)
+        return torch.stack(parts).sum()
 
     def similarity(self) -> dict[str, float]:
-        """Return each language's mean cosine between held-out texts' vectors and their targets."""
-        start, similarity = self.given.trained, {}
+        """Return each language's mean cosine between held-out texts' vectors and their targets.
+
+        With no targets, the texts are the halves of held-out chunks, each the other's target.
+        """
+        start, stream, cosines = self.given.trained, self.data.stream, {}
         for language, count in self.given.held_out.items():
-            if count:
+            if count and self.targets is not None:
                 own = embed_texts(self.network, self.data, self.given.texts[start : start + count])
-                cosines = (own * self.targets[start : start + count]).sum(1)
-                similarity[language] = round(cosines.mean().item(), 6)
+                cosines[language] = (own * self.targets[start : start + count]).sum(1)
             start += count
-        return similarity
+        for number, language in enumerate(stream.languages if self.targets is None else ()):
+            chunks = stream.held_out[stream.language_of(stream.held_out) == number][:_SCORED_CHUNKS]
+            if len(chunks) > 1:
+                halves = np.hsplit(stream.read(chunks)[:, : stream.length // 2 * 2], 2)
+                ids = torch.from_numpy(np.vstack(halves)).to(self.network.device)
+                own = text_vectors(self.network, ids, torch.ones_like(ids))
+                first, second = normalize(own - own.mean(0)).chunk(2)  # Or all alike would be best
+                cosines[language] = (first * second).sum(1)
+        return {language: round(own.mean().item(), 6) for language, own in cosines.items()}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
 import numpy as np
@@ -82,3 +82,10 @@ def retype(text: str, rng: np.random.Generator) -> str:
     if end < 0.4 and text[-1:].isalpha():
         text += "."
     return f" {text}" if space < 0.4 else text
+
+
+def encode_texts(data: Data, texts: Sequence[str]) -> list[list[int]]:
+    """Return each text's ids between BOS and EOS, truncated to a chunk's length."""
+    specials, longest = data.vocabulary.specials, data.stream.length - 2
+    encoded = data.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+    return [[specials.bos, *one.ids[:longest], specials.eos] for one in encoded]

@@ -24,6 +24,7 @@ FINGERPRINT_KEY = "nawah_tokenizer_fingerprint"
 MASKED_HEAD_KEY = "nawah_masked_head"  # Whether the last run trained it
 VECTORS_KEY = "nawah_text_vectors"  # Likewise
 LINEAGE_KEY = "nawah_lineage"  # A sentence for each run that made it, the earliest first
+PAIRS = "pairs"  # Beside a model in its run: the bins of the translations that it saw
 
 _SAVED_FOLDER = "a folder that save_pretrained wrote, such as a run's 04_pretrain/model"
 _USE_A_LOADER = "If its class is your own, give evaluate_encoder a `loader` that builds it."

@@ -7,13 +7,13 @@ from typing import Any
 from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.pretrain.checks import WHY_LEFT_OUT, check_method
 from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.head import HEAD, TextHead, has_text_vectors, new_head, trained_head
 from nawah_lib.pretrain.identity import method_dry_step
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import EMBED, Recipe
-from nawah_lib.pretrain.saved import has_text_vectors
 from nawah_lib.pretrain.start import sentence_modules
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.stages.pretrain.data import load_data
@@ -28,7 +28,7 @@ _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
 _TRAINED_RATE = 0.04  # Over the width: 5e-5 for BERT-base, as is usual for training it further
 _DRY_WIDTH, _DRY_LAYERS = 64, 2  # At most, of the default model in a dry step
 _OF_OPTIMIZERS = {"learning_rate", "muon_learning_rate", "embedding_rate_scale", "weight_decay"}
-_OF_HOLDING = {"text_weight", "texts_per_chunk", "embedding_rate_scale", "weight_decay"}
+_HOLDING = {"text_weight": 2.0, "embedding_rate_scale": 1.0, "weight_decay": 0.0}
 _OF_SCHEDULE = {"warmup_steps", "warmup_fraction", "decay_fraction"}
 _NO_SAMPLING = "this run cannot sample the softmax, or would need over half the vocabulary"
 
@@ -74,10 +74,20 @@ def make_job(
             compiled=_compiles(settings, steps, device.type),
             cuda_graphs=settings.cuda_graphs,
             memory=memory,
+            head=_text_head(settings, network, data) if recipe.text_weight else None,
         )
     job.tf32 = settings.precision != "fp32"
     _refuse_idle_options(settings, job)
     return job
+
+
+def _text_head(settings: PretrainSettings, network: Any, data: Data) -> TextHead | None:
+    """Return what gives the text vectors, unless the model already has them from its layers."""
+    if settings.began_with_table:
+        return None
+    if settings.init_from and has_text_vectors(network):
+        return trained_head(network, settings.init_from)
+    return new_head(network, data)
 
 
 def dry_step(
@@ -94,7 +104,7 @@ def dry_step(
 
 
 def keeps_vectors(settings: PretrainSettings, job: PretrainJob) -> bool:
-    """Tell whether the start has text vectors, which a table of the new text alone would spoil."""
+    """Tell whether the start has text vectors, which the new text alone would spoil."""
     return not settings.teacher and has_text_vectors(job.network)
 
 
@@ -112,22 +122,16 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
             raise InputError(
                 f"Parameter {name} is set, but {settings.init_from} has {has}. Leave it out."
             )
-    if settings.holds_vectors and not settings.teacher:
-        recipe = _holding_vectors(settings, recipe, model)
+    if settings.holds_vectors and not hasattr(model.config, VECTORS_KEY):
+        setattr(model.config, VECTORS_KEY, bool(sentence_modules(settings.init_from)))
+    holds = settings.holds_vectors and settings.recipe_name != "reference"
+    if holds and has_text_vectors(model):  # Masks alone would spoil them, also with `fast`.
+        holding = _HOLDING | {"texts_per_chunk": EMBED.texts_per_chunk}
+        recipe = replace(recipe, **holding | settings.recipe_options)
     if settings.keep_step or settings.learning_rate or "learning_rate" in settings.recipe_options:
         return recipe
     gentle = recipe.with_learning_rate(min(recipe.learning_rate, _TRAINED_RATE / width))
     return replace(gentle, **settings.recipe_options)
-
-
-def _holding_vectors(settings: PretrainSettings, recipe: Recipe, model: Any) -> Recipe:
-    """Add `embed`'s loss on texts to `fast` if the start has text vectors, which masks spoil."""
-    if not hasattr(model.config, VECTORS_KEY):
-        setattr(model.config, VECTORS_KEY, bool(sentence_modules(settings.init_from)))
-    if settings.recipe != "fast" or not has_text_vectors(model):
-        return recipe
-    names = _OF_HOLDING - settings.recipe_options.keys()
-    return replace(recipe, **{name: getattr(EMBED, name) for name in names})
 
 
 def memory_config(settings: PretrainSettings) -> MemoryConfig:
@@ -164,16 +168,19 @@ def _refuse_idle_options(settings: PretrainSettings, job: PretrainJob) -> None:
             f"this method: it {WHY_LEFT_OUT[name]}. Leave it out."
         )
     usual, length, teacher = settings.usual_recipe, settings.seq_len, bool(settings.teacher)
-    has_table = recipe.word_table or not (teacher or keeps_vectors(settings, job))
+    keeps = keeps_vectors(settings, job)
     for name, applies, why in [
         ("sampled_softmax_fraction", job.can_sample, _NO_SAMPLING),
         ("sampled_softmax_ids", job.can_sample and recipe.sampled_softmax_fraction, _NO_SAMPLING),
         ("short_sequence_fraction", usual.pieces(length) > 1, f"chunks of {length} stay whole"),
         ("sinusoids", recipe.neighbour_heads, "neighbour_heads is left out"),
-        ("ballast", recipe.word_table, "the model does not start from a word table"),
-        ("table_steps", has_table, "no word table is made"),
-        ("crop_temperature", has_table, "no word table is made"),
-        ("crop_weight", has_table and teacher, "no word table learns from a teacher"),
+        ("pair_weight", settings.pairs, "there are no pairs"),
+        ("text_passes", teacher or keeps, "no text has a target"),
+        ("cosine_weight", teacher or keeps, "no text has a target"),
+        ("temperature", teacher or keeps or settings.pairs, "crops have crop_temperature"),
+        ("crop_temperature", not keeps, "the start keeps its vectors"),
+        ("crop_weight", not keeps and (teacher or settings.pairs), "no other loss is on texts"),
+        ("spelling_rate_scale", hasattr(job.network, HEAD), "the layers give the vectors"),
     ]:
         if asked.get(name) not in (None, 0, getattr(usual, name)) and not applies:
             raise InputError(f"recipe_options sets {name}, which would have no effect: {why}.")

@@ -3,7 +3,7 @@
 import pickle
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,6 @@ from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.logs import LiveLogs, describe_run
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import Patch, patches_of
-from nawah_lib.pretrain.table import table_width
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.code import Code
 from nawah_lib.runs.display import duration, say
@@ -31,7 +30,7 @@ from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.job import keeps_vectors, make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import processes, world
-from nawah_lib.training.checkpoints import CHECKPOINTS, History
+from nawah_lib.training.checkpoints import CHECKPOINTS, History, find_checkpoint, load_checkpoint
 from nawah_lib.training.devices import seeded
 from nawah_lib.training.loop import Stepper, steps_within, train
 
@@ -89,11 +88,12 @@ def run_training(
     code: Code,
     data: Data | None = None,
     teacher: Teacher | None = None,
+    pairs: Sequence[lesson.Pair] = (),
     on_steps: Callable[[History], None] | None = None,
 ) -> tuple[PretrainJob, History, float]:
     """Train in `folder`, resuming from any checkpoint with this identity. All processes call it.
 
-    Only rank 0 has a teacher and `on_steps`. Returns the job, its history, and the seconds that
+    Only rank 0 has a teacher, pairs and `on_steps`. Returns the job, its history, and the seconds that
     its targets took.
     """
     data = data or load_data(settings)
@@ -103,7 +103,7 @@ def run_training(
         plan = folder / CHECKPOINTS / PLAN
         steps = world.broadcast(_planned_steps(plan, identity))
         if not steps:
-            steps = _steps_that_fit(settings, new_job(_TRIAL_STEPS), teacher)
+            steps = _steps_that_fit(settings, new_job(_TRIAL_STEPS), teacher, pairs)
             if world.rank() == 0:
                 record = {"format_version": PLAN_VERSION, "steps": steps, "identity": identity}
                 write_json(plan, record)
@@ -116,11 +116,7 @@ def run_training(
         describe_run(job, settings.recipe_name)
     started = time.perf_counter()
     if job.recipe.text_weight:
-        options, targets = _target_options(settings, job, teacher), None
-        if world.rank() == 0:
-            given = data, job.recipe, method.text_loss, steps
-            targets = lesson.make_lesson(*given, seed=job.seed, **options)
-        job.add_texts(world.broadcast(targets), align=not options["kept"])
+        _add_texts(settings, job, teacher, pairs, folder / CHECKPOINTS, identity)
     seconds = time.perf_counter() - started
     if world.size() > 1:
         _require_one_model(job)
@@ -167,14 +163,29 @@ def _check_schedule(settings: PretrainSettings, steps: int) -> None:
         )
 
 
-def _target_options(
-    settings: PretrainSettings, job: PretrainJob, teacher: Teacher | None
-) -> dict[str, Any]:
-    """Return how many dimensions the targets may fill, and where they come from."""
-    network, recipe = job.network, job.recipe
-    width = table_width(network, recipe) if recipe.word_table else network.config.hidden_size
-    kept = partial(lesson.embed_texts, network, job.data) if keeps_vectors(settings, job) else None
-    return {"width": width, "teacher": teacher, "kept": kept}
+def _add_texts(
+    settings: PretrainSettings,
+    job: PretrainJob,
+    teacher: Teacher | None,
+    pairs: Sequence[lesson.Pair],
+    checkpoints: Path,
+    identity: Mapping[str, Any],
+) -> None:
+    """Give a job its texts, with the teacher's targets or those that it is to keep."""
+    keeps, targets, network = keeps_vectors(settings, job), None, job.network
+    if settings.began_with_table:  # Its targets were never stored, so it starts from its vectors.
+        found = None if world.rank() else find_checkpoint(checkpoints, identity)
+        if found := world.broadcast(found):
+            load_checkpoint(found, job)
+            keeps = not settings.teacher
+    if world.rank() == 0:
+        label: lesson.Label | None = (
+            partial(lesson.embed_texts, network, job.data) if keeps else None
+        )
+        if teacher:
+            label = partial(teacher.targets, width=network.config.hidden_size)
+        targets = lesson.text_targets(job.data, job.recipe, job.steps, label, pairs)
+    job.add_texts(world.broadcast(targets), keeps)
 
 
 @torch.no_grad()
@@ -199,12 +210,20 @@ def _planned_steps(path: Path, identity: Mapping[str, Any]) -> int:
     return 0
 
 
-def _steps_that_fit(settings: PretrainSettings, job: PretrainJob, teacher: Teacher | None) -> int:
+def _steps_that_fit(
+    settings: PretrainSettings,
+    job: PretrainJob,
+    teacher: Teacher | None,
+    pairs: Sequence[lesson.Pair],
+) -> int:
     """Time a job that is then thrown away, and in rank 0 the making of its targets."""
-    extra = []
+    extra, data, keeps = [], job.data, keeps_vectors(settings, job)
     if job.recipe.text_weight:
-        options, loss = _target_options(settings, job, teacher), job.method.text_loss
-        job.add_texts(lesson.random_targets(job.data, options["width"]))
-        if world.rank() == 0:
-            extra = [lesson.seconds_for_targets(job.data, job.recipe, loss, **options)]
+        targets = lesson.TextTargets(pairs := world.broadcast(pairs))
+        if settings.teacher or keeps:
+            targets = lesson.random_targets(data, job.network.config.hidden_size, pairs=pairs)
+        job.add_texts(targets, keeps)
+        if targets.texts and world.rank() == 0:
+            label = teacher.encode if teacher else partial(lesson.embed_texts, job.network, data)
+            extra = [lesson.seconds_for_targets(data, job.recipe, label, len(pairs))]
     return world.broadcast(steps_within(job, 60 * settings.max_minutes, job.phase, *extra))

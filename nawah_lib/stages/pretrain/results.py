@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 EARLIER = "earlier.json"  # The held-out curves of the runs that `force` replaced
 EARLIER_VERSION = 1
-_NO_TEXT = ("tasks", "teacher", "init_from")  # Among a run's inputs
+_NO_TEXT = ("tasks", "teacher", "init_from", "pairs")  # Among a run's inputs
+_TEXTS = {"texts": "short texts", "pairs": "translations"}
 _MOST_RUNS = 7  # On one plot
 _AXES = {
     "loss": "Loss at masked tokens (nats)",
@@ -103,7 +104,7 @@ class PretrainResult(Manifest):
         return pd.DataFrame(rows, columns=["mask", "guess", "probability", "sentence"])
 
     def embed(self, texts: str | Sequence[str]) -> "Tensor":
-        """Return a unit vector for each text, of any length: the mean of its last states."""
+        """Return a unit vector for each text, of any length, as SentenceTransformer does."""
         from nawah_lib.evaluate.encoder import embed
 
         return embed(*self._loaded, texts)
@@ -263,7 +264,7 @@ def plot_runs(runs: "pd.DataFrame") -> "Figure":
 
 
 def seconds(metrics: Mapping[str, Any]) -> float:
-    """Return a run's training time, with that of the teacher and the word table."""
+    """Return a run's training time, with that of the teacher."""
     return metrics["training_seconds"] + metrics.get("lesson_seconds", 0)
 
 
@@ -273,7 +274,7 @@ def conclusion(manifest: Manifest) -> str:
         return "A bench trains no model. Set bench to 0 to train one."
     metrics, held_out = manifest.metrics, manifest.table("eval")
     seen = [f"{metrics['tokens']:,} tokens ({metrics['passes']:,.2f} passes)"]
-    seen += [f"{metrics['texts']:,} short texts"] if "texts" in metrics else []
+    seen += [f"{metrics[n]:,} {what}" for n, what in _TEXTS.items() if metrics.get(n)]
     lines = [
         f"{metrics['parameters']:,} parameters saw {' and '.join(seen)} "
         f"in {duration(seconds(metrics))}."

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from nawah_lib.corpus.formats import matches
 from nawah_lib.corpus.sample import sample_journeys, sample_tasks
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.ngram.layout import ID_LIMIT
@@ -37,7 +38,10 @@ REFERENCE_HINT = (
 _RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
-_NEWER = ("recipe_options", "holdout_seed", "teacher", "init_from", "keep_step", "num_heads")
+_NEWER = (
+    *("recipe_options", "holdout_seed", "teacher", "pairs"),
+    *("init_from", "keep_step", "num_heads"),
+)
 
 
 def _by_language(value: Any) -> Any:
@@ -58,7 +62,7 @@ class PretrainSettings(StageSettings):
         {"bench", "micro_batch", "grad_accum", "save_steps", "eval_steps"}
         | {"device", "nproc", "compile", "cuda_graphs", "ngram_mapped", "cache_dir"}
     )
-    located: ClassVar[frozenset[str]] = frozenset({"bins", "tokenizer_dir"})
+    located: ClassVar[frozenset[str]] = frozenset({"bins", "tokenizer_dir", "pairs"})
 
     bench: Count = Field(
         0, le=10**6, description="Time this many steps of the full-size model, and train nothing"
@@ -68,6 +72,9 @@ class PretrainSettings(StageSettings):
     )
     teacher: FolderOrName = Field(
         "", description="A sentence encoder to distil, by its name on the Hub or its folder"
+    )
+    pairs: Locations = Field(
+        [], description="Files of translations, with a column for each language, for text vectors"
     )
     init_from: FolderOrName = Field(
         "", description="A masked model to start from, by its name on the Hub or its folder"
@@ -180,6 +187,7 @@ class PretrainSettings(StageSettings):
         twice = [n for n in ("learning_rate", "warmup_steps") if getattr(self, n) is not None]
         twice = [name for name in twice if name in self.recipe_options]
         replaced = start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-")
+        taught = "teacher" if self.teacher else "pairs" if self.pairs else ""
         width, weights = self.hidden_size, self.share if isinstance(self.share, dict) else {}
         uneven = width > 64 and width % 64 and not self.num_heads
         for wrong, cause in [
@@ -188,8 +196,8 @@ class PretrainSettings(StageSettings):
             (weights and not any(weights.values()), "share is all zeros. Raise one weight"),
             (tokens > MAX_STEP_TOKENS, f"chunks_per_step × seq_len is over {MAX_STEP_TOKENS:,}"),
             (twice, f"{' and '.join(twice)} is set in recipe_options as well. Give it once"),
-            (self.teacher and self.recipe == "reference", "teacher does not go with `reference`"),
-            (self.teacher and not texts, "teacher has no effect when text_weight is 0"),
+            (taught and self.recipe == "reference", f"{taught} does not go with `reference`"),
+            (taught and not texts, f"{taught} has no effect when text_weight is 0"),
             (self.ngram_memory and not masks, "ngram_memory learns nothing if masked_weight is 0"),
             (self.bench and (self.init_from or not masks), "bench times new masked models only"),
             (self.keep_step and self.max_minutes, "keep_step needs max_steps, and not max_minutes"),
@@ -203,13 +211,13 @@ class PretrainSettings(StageSettings):
 
     @property
     def usual_recipe(self) -> Recipe:
-        """The recipe that `recipe` names or, with a teacher, that of distillation."""
-        return DISTIL if self.teacher else RECIPES[self.recipe]
+        """The recipe that `recipe_name` names. A teacher's run of an earlier release had no masks."""
+        return DISTIL if self.teacher and self.began_with_table else RECIPES[self.recipe_name]
 
     @property
     def recipe_name(self) -> str:
-        """That recipe's name."""
-        return "distillation" if self.teacher else self.recipe
+        """The value of `recipe`, or `embed` if there is a teacher or translations."""
+        return "embed" if self.teacher or self.pairs else self.recipe
 
     @property
     def cache(self) -> Path:
@@ -292,6 +300,13 @@ class PretrainSettings(StageSettings):
         if not self.init_from or self.keep_step:
             return False
         return (begun := self.begun_with()) is None or begun.get("holds_vectors", False)
+
+    @property
+    def began_with_table(self) -> bool:
+        """Whether this run began as a copy of a word table, and so has vectors from its layers."""
+        if self.recipe_name != "embed" or self.pairs or (begun := self.begun_with()) is None:
+            return False
+        return begun.get("began_with_table", True)
 
     @property
     def is_on_sample(self) -> bool:
@@ -386,11 +401,14 @@ class PretrainSettings(StageSettings):
             f"{language} bins": list(map(bin_path, open_tokens(names, check=False).prefixes))
             for language, names in self.named_bins().items()
         }
-        return {**bins, "tokenizer": [self.tokenizer_folder], "tasks": tasks, **self.model_folders}
+        optional = {**self.model_folders, **({"pairs": self.pairs} if self.pairs else {})}
+        return {**bins, "tokenizer": [self.tokenizer_folder], "tasks": tasks, **optional}
 
     def resolved(self) -> dict[str, Any]:
         recipe = {f"recipe.{name}": value for name, value in asdict(self.chosen_recipe).items()}
         start = {"holds_vectors": self.holds_vectors} if self.init_from else {}
+        if self.recipe_name == "embed":
+            start["began_with_table"] = self.began_with_table
         return {**recipe, "sampling": self.chosen_sampling, **start}
 
     def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
@@ -399,6 +417,8 @@ class PretrainSettings(StageSettings):
         if manifest.settings.get("init_from"):
             changed += ["learning_rate", "muon_learning_rate"]
         used = manifest.metrics.get("recipe", {})
+        if used.get("text_weight") and "word_table" in used:  # That `embed` is no longer a recipe.
+            used = {}
         recipe = {f"recipe.{k}": v for k, v in used.items() if k not in changed}
         return ({} if self.sampling == "auto" else {"sampling": "start"}) | (
             manifest.resolved or recipe
@@ -411,6 +431,7 @@ class PretrainSettings(StageSettings):
 
         for names in self.bins.values():
             open_tokens(names, check=False)
+        list(matches(self.pairs))  # It refuses a pattern that names no file.
         if self.tokenizer_dir:
             special_ids(self.tokenizer_dir)
         for name, (folder,) in self.model_folders.items():
@@ -448,7 +469,7 @@ class PretrainSettings(StageSettings):
         del values["sampling"]  # What it comes to is in `resolved`.
         if self.max_minutes:
             del values["max_steps"]
-        if self.teacher:
+        if self.teacher or self.pairs:
             del values["recipe"]
         return values
 
@@ -462,7 +483,7 @@ class PretrainSettings(StageSettings):
         if kept.get("resolved", {}).get("sampling") == "spread":
             kept["sampling"] = "spread"  # Earlier checkpoints have no `resolved` to differ from.
         # Left out when unset, as they are in the checkpoints and plans of format 1
-        unset = [n for n in _NEWER if kept.get(n) in ({}, None, "") or kept.get(n) is False]
+        unset = [n for n in _NEWER if kept.get(n) in ({}, [], None, "") or kept.get(n) is False]
         return {name: value for name, value in kept.items() if name not in unset}
 
 

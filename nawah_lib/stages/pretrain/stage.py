@@ -9,6 +9,7 @@ from typing import Any
 
 from nawah_lib import evaluate
 from nawah_lib.bins.names import natural_order
+from nawah_lib.evaluate.lineage import pair_bins
 from nawah_lib.pretrain import saved
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.logs import write_tables
@@ -20,6 +21,7 @@ from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.display import duration
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
+from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.publish import record, written
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.pretrain import launch, results
@@ -27,13 +29,15 @@ from nawah_lib.stages.pretrain.bench import run_bench
 from nawah_lib.stages.pretrain.data import find_leaks, load_data
 from nawah_lib.stages.pretrain.job import dry_step
 from nawah_lib.stages.pretrain.notebook import live_curve
+from nawah_lib.stages.pretrain.pairs import read_pairs, write_pairs
 from nawah_lib.stages.pretrain.results import PretrainResult
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training.checkpoints import CHECKPOINTS, REPLACEMENT, find_checkpoint, working_folder
 from nawah_lib.training.devices import choose_device
-from nawah_lib.training.models import LINEAGE_KEY
+from nawah_lib.training.models import LINEAGE_KEY, PAIRS
 
 _OF_TRAINING = ("model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER)
+_OF_TRAINING += (f"{PAIRS}.bin", f"{PAIRS}.json")
 _PUBLISHED_APART = ("checkpoints", "tensorboard", "train.csv", "eval.csv")  # While it trains
 _BENCH = "bench.csv"
 _OF_A_TRAINER = f"{CHECKPOINTS}/checkpoint-[0-9]*"
@@ -108,6 +112,8 @@ def _train_model(
         if settings.begun_with() is None:
             teacher.check_languages(data)
         identity["teacher's weights"] = teacher.fingerprint  # A name on the Hub may get new ones.
+    if pairs := read_pairs(settings):  # Other tasks would leave other pairs out.
+        identity["pairs that are trained on"] = fingerprint_value(pairs)
     finished = stage.previous is not None
     work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
     if not force:  # Refuse another run's checkpoints before anything slow.
@@ -135,7 +141,7 @@ def _train_model(
     training = partial(launch.run_training, settings, method, work, identity, code)
     curve = live_curve(live, bool(settings.chosen_recipe.masked_weight))
     with launch.workers(settings, method, training), curve as redraw:
-        job, history, target_seconds = training(data, teacher, redraw)
+        job, history, target_seconds = training(data, teacher, pairs, redraw)
     stage.resumes(history.code)
 
     model = stage.out / "model"
@@ -190,6 +196,9 @@ def _train_model(
         metrics["usage"] = stream.describe_usage(masked_steps, settings.chunks_per_step)
     if job.texts:
         metrics |= {"texts": job.texts.given.trained, "lesson_seconds": target_seconds}
+    if pairs:
+        truncated = write_pairs(stage.out / PAIRS, data, pairs)
+        metrics |= {"pairs": len(pairs), "truncated_pair_texts": truncated}
     if data.tokenizer_dir != settings.tokenizer_folder:
         metrics["encoded_again"] = True
     return metrics, work
@@ -205,7 +214,7 @@ def _score(
 ) -> None:
     """Draw the curves, score the tasks, and write the model card and the headline figures."""
     held_out = read_csv(stage.out / "eval.csv", dtype={"language": str})
-    masked = bool(settings.chosen_recipe.masked_weight)
+    masked = bool(metrics["tokens"])
     curves = results.plot_loss(read_csv(stage.out / "train.csv"), held_out, masked)
     save_figure(curves, stage.out / "loss.png")
     masked = metrics.get("masked_head", masked)  # Else the masked loss is not the saved model's.
@@ -216,6 +225,7 @@ def _score(
         if scores.get(name) is not None
     }
     amounts = {"Tokens trained on": metrics["tokens"], "Short texts": metrics.get("texts")}
+    amounts["Translations"] = metrics.get("pairs")
     metrics["headline"] |= (amounts := {name: count for name, count in amounts.items() if count})
     if share := metrics.get("leaked_share"):
         metrics["headline"]["Share of held-out text in training"] = round(share, 3)
@@ -230,7 +240,7 @@ def _score(
             device=settings.device,
             loader=(lambda _: saved.load_model(model, build, settings.seed)) if build else None,
             untrained=build,
-            bins=data.stream.sources,
+            bins=[*data.stream.sources.values(), *pair_bins(stage.out)],
             split_seed=settings.holdout_seed,
             cache=settings.cache,
             out=stage.out,

@@ -58,7 +58,7 @@ def find_bins(model: Path) -> list[Tokens]:
 
 
 def pair_bins(stage: Path) -> list[Tokens]:
-    """Open the translations that the model in a stage's folder was trained on, if there were any."""
+    """Open any translations that the model in a stage's folder was trained on."""
     return [Tokens([stage / PAIRS])] if bin_path(stage / PAIRS).is_file() else []
 
 

@@ -1,4 +1,4 @@
-"""What teaches text vectors: a teacher's targets, translations, and crops that lie near each other."""
+"""What teaches text vectors: a teacher's targets, translations, and neighbouring crops."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -17,7 +17,6 @@ from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.start import (
     beside_the_layers,
     copy_sentence_modules,
-    sentence_modules,
     start_tokenizer,
 )
 from nawah_lib.runs.errors import InputError, warn
@@ -39,6 +38,7 @@ from nawah_lib.training.models import (
     VECTORS_KEY,
     quietly,
 )
+from nawah_lib.training.vectors import read_modules
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 FILL_COLUMNS = ("language", "text", "hidden", "guesses", "first_guess_probability")
@@ -89,7 +89,7 @@ def save_model(
     if (
         start and teacher and not head
     ):  # They were made for the vectors that the teacher's have replaced.
-        dropped += [one["path"] for one in sentence_modules(start)[1:]]
+        dropped += [one["path"] for one in read_modules(start)[1:]]
     if dropped:
         warn(remark := f"These parts of {public(start)} are left out: {', '.join(dropped)}.")
         lineage[-1] += f" {remark}"

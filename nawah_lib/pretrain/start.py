@@ -1,6 +1,5 @@
 """Start from a trained model: its weights, its tokenizer, and the bins as that would write them."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from functools import lru_cache
@@ -12,7 +11,6 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
-from transformers.utils import cached_file
 
 from nawah_lib.bins.index import bin_path, token_type
 from nawah_lib.bins.records import Provenance, write_provenance
@@ -32,11 +30,11 @@ from nawah_lib.tokenizer.folder import (
 )
 from nawah_lib.tokenizer.normal_form import has_first_space
 from nawah_lib.training.models import load_auto_tokenizer, load_masked_model, loading
+from nawah_lib.training.vectors import MODULES, read_modules
 
 _BLOCK = 2**21  # Tokens that are written again at a time
 _PADDING = 128  # Vocabularies are often rounded up to a multiple of this.
-_MODULES = "modules.json"  # Lists the parts of a sentence-transformers model
-_SENTENCE_FILES = (_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+_SENTENCE_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 _warn_once = lru_cache(1)(warn)  # A run builds its model several times.
 
 
@@ -57,20 +55,13 @@ def start_tokenizer(name: str) -> Any:
     return load_auto_tokenizer(name)
 
 
-def sentence_modules(name: str) -> list[dict[str, str]]:
-    """Return the parts of a sentence-transformers model; another model has none."""
-    with loading(name):
-        path = cached_file(name, _MODULES, _raise_exceptions_for_missing_entries=False)
-        return json.loads(Path(path).read_bytes()) if path else []
-
-
 def copy_sentence_modules(name: str, folder: Path) -> None:
     """Give a saved model the pooling and projections that followed its start's layers."""
-    if not (parts := [one["path"] for one in sentence_modules(name)]):
+    if not (parts := [one["path"] for one in read_modules(name)]):
         return
     # A part's path is a folder's name, or empty for the layers; any other would leave `folder`.
     if parts[0] or any(Path(part).name != part or part in ("", "..") for part in parts[1:]):
-        warn(f"{name}: its {_MODULES} has an unusual layout, so its pooling is not carried over.")
+        warn(f"{name}: its {MODULES} has an unusual layout, so its pooling is not carried over.")
         return
     patterns, source = [*_SENTENCE_FILES, *(f"{part}/*" for part in parts[1:])], Path(name)
     if not source.is_dir():

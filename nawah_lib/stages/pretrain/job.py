@@ -14,13 +14,13 @@ from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import EMBED, Recipe
-from nawah_lib.pretrain.start import sentence_modules
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
 from nawah_lib.training.devices import choose_device, has_bf16, seeded, why_not_compile
 from nawah_lib.training.models import VECTORS_KEY
+from nawah_lib.training.vectors import read_modules
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 # A shorter run ends before it has won back the compile time.
@@ -123,7 +123,7 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
                 f"Parameter {name} is set, but {settings.init_from} has {has}. Leave it out."
             )
     if settings.holds_vectors and not hasattr(model.config, VECTORS_KEY):
-        setattr(model.config, VECTORS_KEY, bool(sentence_modules(settings.init_from)))
+        setattr(model.config, VECTORS_KEY, bool(read_modules(settings.init_from)))
     holds = settings.holds_vectors and settings.recipe_name != "reference"
     if holds and has_text_vectors(model):  # Masks alone would spoil them, also with `fast`.
         holding = _HOLDING | {"texts_per_chunk": EMBED.texts_per_chunk}

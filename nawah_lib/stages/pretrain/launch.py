@@ -93,8 +93,8 @@ def run_training(
 ) -> tuple[PretrainJob, History, float]:
     """Train in `folder`, resuming from any checkpoint with this identity. All processes call it.
 
-    Only rank 0 has a teacher, pairs and `on_steps`. Returns the job, its history, and the seconds that
-    its targets took.
+    Only rank 0 has a teacher, pairs and `on_steps`. Returns the job, its history, and the
+    seconds that its targets took.
     """
     data = data or load_data(settings)
     new_job = partial(make_job, settings, data, method=method)

@@ -39,8 +39,8 @@ def read_pairs(settings: PretrainSettings) -> list[Pair]:
     """Return the distinct pairs that hold no dev or test row of the run's tasks."""
     if not settings.pairs:
         return []
-    found = (_pairs_in(path, settings.scoring.encoding) for path in matches(settings.pairs))
-    pairs = list(dict.fromkeys(chain.from_iterable(found)))
+    files, encoding = chain.from_iterable(matches(settings.pairs)), settings.scoring.encoding
+    pairs = list(dict.fromkeys(pair for path in files for pair in _pairs_in(path, encoding)))
     of_01 = _Told(run_dir=settings.run_dir, seed=settings.seed)
     own = of_01.replace(tasks=settings.task_files, task_options=settings.task_options)
     if settings.holdout_seed is not None:

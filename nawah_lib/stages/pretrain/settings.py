@@ -211,7 +211,7 @@ class PretrainSettings(StageSettings):
 
     @property
     def usual_recipe(self) -> Recipe:
-        """The recipe that `recipe_name` names. A teacher's run of an earlier release had no masks."""
+        """The recipe that `recipe_name` names. An earlier release's teacher came without masks."""
         return DISTIL if self.teacher and self.began_with_table else RECIPES[self.recipe_name]
 
     @property

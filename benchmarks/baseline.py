@@ -5,7 +5,7 @@ It computes in float32 on a CPU, and in bfloat16 on a GPU. It uses nothing from 
 
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,9 @@ class HeadAtMasks(BertForMaskedLM):
 class _Steps(TrainerCallback):
     """Note when each step ends, and stop early if asked to."""
 
-    def __init__(self, stop_after: int) -> None:
+    def __init__(self, stop_after: int, on_step: Callable[[int], Any]) -> None:
         self.ends: list[float] = []
-        self.stop_after = stop_after
+        self.stop_after, self.on_step = stop_after, on_step
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.ends.append(time.perf_counter())
@@ -40,6 +40,7 @@ class _Steps(TrainerCallback):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
+        self.on_step(state.global_step)
         control.should_training_stop = state.global_step >= self.stop_after
 
 
@@ -84,6 +85,7 @@ def train_baseline(
     micro_batch: int = 0,
     dropout: float = 0.1,
     cpu_bf16: bool = False,
+    on_step: Callable[[int], Any] = int,
 ) -> tuple[BertForMaskedLM, np.ndarray]:
     """Train with a schedule of `steps`; return the model and the seconds that each step took."""
     torch.manual_seed(1234)
@@ -99,7 +101,7 @@ def train_baseline(
         pad_token_id=PAD,
     )
     model = HeadAtMasks(config)
-    clock = _Steps(stop_after or steps)
+    clock = _Steps(stop_after or steps, on_step)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,

@@ -1,108 +1,151 @@
-"""Time both recipes at the `full` shape on one GPU, beside Trainer, and then run the CUDA tests.
+"""Time pretraining at the `full` shape on one GPU, beside the reference script's own set-up.
 
-It is meant to end within ten minutes. Each side runs in a process of its own, and they compile at
-the same time but take the GPU in turns. `--rehearse` tries this script on a CPU, at a toy size.
+Each side runs in a process of its own. They compile at the same time, and take the GPU in turns.
+`--profile` also prints where our steps spend their time, and `--rehearse` tries this script on a
+CPU, at a toy size. The CUDA tests are `pytest -m cuda`.
 """
 
 import argparse
 import multiprocessing
-import subprocess
-import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import RESULTS, Row, apart, report
+from benchmarks.harness import LIMIT, Row, apart, report
 
-FULL = {"seq_len": 2048, "chunks_per_step": 128, "micro_batch": 16, "device": "cuda"}
-TOY = {"seq_len": 64, "chunks_per_step": 4, "micro_batch": 2, "device": "cpu"}
-UNTIMED, STEPS = 3, 20
+FULL = {"seq_len": 2048, "chunks_per_step": 128, "device": "cuda"}
+TOY = {"seq_len": 256, "chunks_per_step": 2, "device": "cpu"}
+REFERENCE_MICRO_BATCH = 16
+UNTIMED, STEPS, SCHEDULE = 4, 30, 1000
 HOUR = 10**10 / 3600  # Tokens a second
-
-
-def ours(recipe, shape, turn):
-    from nawah_lib.stages.pretrain.bench import measure
-    from nawah_lib.stages.pretrain.settings import PretrainSettings
-
-    with tempfile.TemporaryDirectory() as folder:
-        settings = PretrainSettings(run_dir=folder, recipe=recipe, bench=1, **shape)
-        measure(settings)  # It fills the compiler's cache.
-        with turn:
-            row = measure(settings.replace(bench=STEPS))
-    return row["tokens_per_second"], row["device"]
-
-
-def trainer(shape, turn):
-    from benchmarks.baseline import VOCABULARY, train_baseline
-
-    chunks = np.random.default_rng(0).integers(5, VOCABULARY, (1024, shape["seq_len"]))
-    on_gpu = shape["device"] == "cuda"
-    options = {"compiled": on_gpu, "on_gpu": on_gpu, "micro_batch": shape["micro_batch"]}
-    train_baseline(chunks, 1000, shape["chunks_per_step"], stop_after=UNTIMED, **options)
-    with turn:
-        _, seconds = train_baseline(
-            chunks, 1000, shape["chunks_per_step"], stop_after=UNTIMED + STEPS, **options
-        )
-    return shape["chunks_per_step"] * shape["seq_len"] / np.median(seconds[UNTIMED:])
+# What each of our sides is called, its recipe, and the step of the schedule at which it is timed
+SIDES = {
+    "`reference`, with its dropout": ("reference", 0),
+    "`fast`, on whole chunks": ("fast", 830),
+    "`fast`, in the 80% of its steps that split chunks into sequences of 128": ("fast", 0),
+}
 
 
 class Turn:
     """Waits until all sides have compiled, and then lets one of them run at a time."""
 
-    def __init__(self, manager, sides):
-        self.ready, self.lock = manager.Barrier(sides, timeout=300), manager.Lock()
+    def __init__(self, manager: Any, sides: int) -> None:
+        self.ready, self.lock = manager.Barrier(sides, timeout=400), manager.Lock()
 
-    def __enter__(self):
+    def __enter__(self) -> None:
         self.ready.wait()
         self.lock.acquire()
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.lock.release()
 
 
-def measure(shape):
-    with multiprocessing.Manager() as manager, ThreadPoolExecutor(3) as pool:
-        turn = Turn(manager, 3)
-        peer = pool.submit(apart, trainer, shape, turn)
-        runs = {name: pool.submit(apart, ours, name, shape, turn) for name in ("reference", "fast")}
-    rows, against = [], "reference recipe in Trainer, bf16, compiled"
-    for recipe, run in runs.items():
-        (speed, device), name = run.result(), f"GPU: pretraining with `{recipe}` at the full shape"
-        method = (
-            f"One {device}; {STEPS} steps of {shape['chunks_per_step']} × {shape['seq_len']:,} "
-            "generated ids, with whole chunks and the full softmax, without compile time."
+def ours(recipe: str, first: int, shape: dict[str, Any], turn: Any, profile: bool) -> float:
+    """Return the tokens a second of whole steps, with the reading and masking of their chunks."""
+    import torch
+
+    from nawah_lib import PretrainSettings, load_data
+    from nawah_lib.stages.pretrain.job import make_job
+    from nawah_lib.training.devices import wait_for
+    from nawah_lib.training.loop import Stepper
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = PretrainSettings(run_dir=folder, recipe=recipe, bench=STEPS, **shape)
+        job = make_job(settings, load_data(settings), SCHEDULE)
+    steps = iter(range(first, SCHEDULE))
+
+    def run(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            stepper.run(next(steps))
+        wait_for(job.device)
+        return (time.perf_counter() - started) / count
+
+    job.model.train()
+    with Stepper(job) as stepper:
+        run(UNTIMED)
+        with turn:
+            seconds = run(STEPS)
+            if profile:
+                with torch.profiler.profile() as profiler:
+                    run(UNTIMED)
+    if profile:
+        print(f"{recipe} at step {first}: {1000 * seconds:.1f} ms a step. In {UNTIMED} steps:")
+        order = f"self_{job.device.type}_time_total"
+        print(profiler.key_averages().table(order, row_limit=40, max_name_column_width=80))
+    return shape["chunks_per_step"] * shape["seq_len"] / seconds
+
+
+def trainer(shape: dict[str, Any], turn: Any, dropout: float) -> float:
+    """Return the baseline's tokens a second."""
+    from benchmarks.baseline import VOCABULARY, train_baseline
+
+    chunks = np.random.default_rng(0).integers(5, VOCABULARY, (1024, shape["seq_len"]))
+    on_gpu, batch = shape["device"] == "cuda", shape["chunks_per_step"]
+    with ExitStack() as stack:
+        _, seconds = train_baseline(
+            *(chunks, SCHEDULE, batch),
+            stop_after=2 * UNTIMED + STEPS,
+            compiled=on_gpu,
+            on_gpu=on_gpu,
+            micro_batch=min(batch, REFERENCE_MICRO_BATCH),
+            dropout=dropout,
+            on_step=lambda step: step == UNTIMED and stack.enter_context(turn),
         )
-        rows += [
-            Row(name, "tokens/s", speed, against, peer.result(), method, at_least=2.5),
-            Row(name, "tokens/s", speed, "10B tokens in an hour", HOUR, method, at_least=1),
-        ]
+    return batch * shape["seq_len"] / float(np.median(seconds[-STEPS:]))
+
+
+def device_name() -> str:
+    """Name the GPU; the empty string if there is none."""
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+
+
+def measure(shape: dict[str, Any], device: str, profile: bool) -> list[Row]:
+    """Return a row for each of our sides against each baseline."""
+    dropouts = {"Trainer, bf16, compiled": 0.1, "The same without dropout": 0.0}
+    count = len(SIDES) + len(dropouts)
+    with multiprocessing.Manager() as manager, ThreadPoolExecutor(count) as pool:
+        turn = Turn(manager, count)
+        theirs = {name: pool.submit(apart, trainer, shape, turn, p) for name, p in dropouts.items()}
+        runs = {
+            n: pool.submit(apart, ours, *side, shape, turn, profile) for n, side in SIDES.items()
+        }
+    method = (
+        f"One {device}; {STEPS} steps of {shape['chunks_per_step']} × {shape['seq_len']:,} "
+        "generated ids with the full softmax, without compile time. The baseline is the reference "
+        f"script's set-up: whole chunks, micro-batches of {REFERENCE_MICRO_BATCH}, and its head at "
+        "masked positions."
+    )
+    rows = []
+    for side, run in runs.items():
+        measured = f"Pretraining on a GPU: {side}", "tokens/s", run.result()
+        for name, speed in theirs.items():
+            rows.append(
+                Row(*measured, name, speed.result(), method, 2.5 if dropouts[name] else None)
+            )
+        rows.append(Row(*measured, LIMIT, HOUR, method, at_least=1))
     return rows
 
 
-def has_gpu():
-    from nawah_lib.training.devices import choose_device
-
-    return choose_device().type == "cuda"
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="on a CPU; it writes no result")
+    parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
     parser.add_argument("--data", help="not used: the ids are generated")
-    if parser.parse_args().rehearse:
-        print(*measure(TOY), sep="\n")
-        return 0
-    if not apart(has_gpu):
+    flags = parser.parse_args()
+    if flags.rehearse:
+        print(*measure(TOY, "CPU", flags.profile), sep="\n")
+    elif device := apart(device_name):
+        report("gpu", measure(FULL, device, flags.profile))
+    else:
         print("There is no GPU here, so there is nothing to measure.")
-        return 0
-    try:
-        report("gpu", measure(FULL))
-    finally:
-        tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--numprocesses", "4"]
-        status = subprocess.run(tests, cwd=RESULTS.parents[1], check=False).returncode
-    return status
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

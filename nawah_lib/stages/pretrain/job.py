@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from nawah_lib.ngram.layout import MemoryConfig
 from nawah_lib.pretrain.checks import WHY_LEFT_OUT, check_method
 from nawah_lib.pretrain.data import Data
@@ -15,6 +17,7 @@ from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
 from nawah_lib.pretrain.recipes import EMBED, Recipe
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.machine import GIB
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import world
@@ -22,7 +25,8 @@ from nawah_lib.training.devices import choose_device, has_bf16, seeded, why_not_
 from nawah_lib.training.models import VECTORS_KEY
 from nawah_lib.training.vectors import read_modules
 
-_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
+_CPU_TOKENS, _GPU_TOKENS = 4096, 2**15  # In a micro-batch
+_GPU_MEMORY = 16 * GIB  # A GPU takes that many tokens for each such part of its memory.
 # A shorter run ends before it has won back the compile time.
 _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
 _TRAINED_RATE = 0.04  # Over the width: 5e-5 for BERT-base, as is usual for training it further
@@ -51,7 +55,10 @@ def make_job(
         memory = Memory(memory_config(settings), settings.folder if settings.ngram_mapped else None)
     device = choose_device(settings.device, world.local_rank())
     bf16 = (device.type == "cuda" or recipe.cpu_bf16) and has_bf16(device)
-    tokens = _MICRO_BATCH_TOKENS[device.type]
+    tokens = _CPU_TOKENS
+    if device.type == "cuda":
+        memory_parts = torch.cuda.get_device_properties(device).total_memory // _GPU_MEMORY
+        tokens = _GPU_TOKENS * (1 if _is_other_model(settings, method) else max(1, memory_parts))
     with seeded(settings.seed):
         if "model" in method.own or settings.init_from:
             network = method.model(settings, data.vocabulary)
@@ -79,6 +86,12 @@ def make_job(
     job.tf32 = settings.precision != "fp32"
     _refuse_idle_options(settings, job)
     return job
+
+
+def _is_other_model(settings: PretrainSettings, method: Method) -> bool:
+    """Tell whether a token may take more memory than in the reference's shape."""
+    is_larger = settings.hidden_size * settings.num_layers > 128 * 8
+    return bool(is_larger or settings.init_from or method.own.keys() & {"model", "loss"})
 
 
 def _text_head(settings: PretrainSettings, network: Any, data: Data) -> TextHead | None:

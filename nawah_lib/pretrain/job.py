@@ -245,8 +245,11 @@ class PretrainJob(Job):
         """Return the micro-batches of masked chunks, and after them those of texts."""
         tokens = self.data.batch(step) if tokens is None else tokens
         batches = self._masked_batches(step, tokens) if self.recipe.masked_weight else []
+        if not self.texts:
+            return batches
         # Each text is told from all the others, so every process takes them all.
-        return batches + ([self.texts.batch(step, self.seed)] * world.size() if self.texts else [])
+        weight = self.recipe.text_weight / world.size()
+        return batches + [self.texts.batch(step, self.seed) | {"weight": weight}] * world.size()
 
     def _masked_batches(self, step: int, tokens: Ids) -> list[Batch]:
         phase, rng = self.phase(step), np.random.default_rng([self.seed, 1, step])
@@ -331,8 +334,7 @@ class PretrainJob(Job):
         if self.texts and "texts" in batch:
             with autocast:
                 vectors = self.texts.vectors(batch)
-            mean = self.texts.loss(vectors, batch, self.method.text_loss)
-            return self.recipe.text_weight / world.size() * mean
+            return batch["weight"] * self.texts.loss(vectors, batch, self.method.text_loss)
         with autocast, fixed_shapes():
             total = self._fused_sum(batch) if self.fused else self._own_sum(batch)
         loss = total * batch["weight"]

@@ -110,7 +110,7 @@ class PretrainJob(Job):
         if recipe.unigram_bias:
             start_at_unigrams(network, data.frequencies)
         if recipe.neighbour_heads:
-            look_at_neighbours(network, recipe.sinusoids)
+            look_at_neighbours(network, recipe.sinusoids, recipe.sinusoid_amplitude)
         if memory:
             memory.attach(network, data, device)
         optimizers = self._checked.optimizers(network.to(device), recipe)

@@ -18,7 +18,7 @@ from nawah_lib.runs.files import is_users_file
 _POSITIONS = 2048
 _OFFSETS = (-1, 1, -2, 2)  # Where the first heads look; later ones start on the whole text.
 _FASTEST, _SLOWEST = 2.6, 0.1  # Radians a position; high frequencies tell neighbours apart.
-_AMPLITUDE, _GAIN = 0.16, 1.2  # Of the sinusoids, and of the query and key weights that read them
+_GAIN = 1.2  # Of the query and key weights that read the sinusoids
 
 Patch = tuple[type, str, FunctionType]
 """A class of an installed package, and a method of the user's that was set on it, with its name."""
@@ -121,7 +121,7 @@ def takes_neighbour_heads(model: Any) -> bool:
 
 
 @torch.no_grad()
-def look_at_neighbours(model: Any, sinusoids: int = 16) -> None:
+def look_at_neighbours(model: Any, sinusoids: int = 16, amplitude: float = 0.16) -> None:
     """Start the first heads attending to near neighbours, which BERT otherwise takes long to find.
 
     Position embeddings get sinusoids in their first dimensions. Keys read these as they are, and
@@ -134,7 +134,7 @@ def look_at_neighbours(model: Any, sinusoids: int = 16) -> None:
     )
     angles = torch.arange(len(table)).outer(frequencies)
     table.zero_()
-    table[:, :width] = _AMPLITUDE * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
+    table[:, :width] = amplitude * torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
     embeddings.token_type_embeddings.weight.zero_()
     embeddings.word_embeddings.weight[:, :width] = 0
     heads = product(_queries_and_keys(model), range(count))

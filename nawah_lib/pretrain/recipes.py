@@ -53,6 +53,7 @@ class Recipe:
     unigram_bias: bool = False  # Start the output bias at the tokens' log frequencies
     neighbour_heads: bool = False  # Start the first heads on near neighbours, through sinusoids
     sinusoids: Annotated[int, Field(ge=1, le=16)] = 16  # At most one for every 8 dimensions
+    sinusoid_amplitude: Rate = 0.16  # Word embeddings that grow faster need larger ones.
     frozen_sinusoids_fraction: Fraction = 0.0  # For how long those sinusoids stand still
     sampled_softmax_fraction: Fraction = 0.0
     sampled_softmax_ids: Annotated[int, Field(ge=1)] = 2048
@@ -112,6 +113,7 @@ class Recipe:
             *((name, recipe.masked_weight, "masked_weight is 0") for name in _OF_MASKS),
             *((name, recipe.text_weight, "text_weight is 0") for name in _OF_TEXTS),
             ("sinusoids", recipe.neighbour_heads, "neighbour_heads is off"),
+            ("sinusoid_amplitude", recipe.neighbour_heads, "neighbour_heads is off"),
             ("warmup_fraction", recipe.warmup_steps is None, "warmup_steps is set"),
             ("frozen_sinusoids_fraction", recipe.neighbour_heads, "neighbour_heads is off"),
             ("sampled_softmax_ids", recipe.sampled_softmax_fraction, "no softmax is sampled"),
@@ -147,6 +149,14 @@ FAST = Recipe(
     sampled_softmax_fraction=0.95,
     short_sequence_fraction=0.8,
 )
-EMBED = replace(FAST, sinusoids=4, text_weight=8.0, texts_per_chunk=32, text_passes=24.0)
+EMBED = replace(
+    FAST,
+    sinusoids=8,
+    sinusoid_amplitude=0.36,
+    text_weight=4.0,
+    texts_per_chunk=32,
+    text_passes=24.0,
+    spelling_rate_scale=0.5,
+)
 DISTIL = replace(EMBED, masked_weight=0.0, decay_fraction=0.9)  # Text vectors alone
 RECIPES = {"fast": FAST, "reference": REFERENCE, "embed": EMBED}

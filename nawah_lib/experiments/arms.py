@@ -40,7 +40,6 @@ _SAMPLED = "sampled_softmax_fraction"
 _PARTS = {
     "neighbour_heads": False,
     "unigram_bias": False,
-    "word_table": False,
     "muon_learning_rate": None,
     _SAMPLED: 0.0,
 }

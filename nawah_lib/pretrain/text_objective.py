@@ -1,6 +1,7 @@
 """The loss on whole texts, of which each step has one batch beside its masked chunks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,7 @@ from nawah_lib.training.job import Batch
 _BLOCK = 2**16  # Texts that are encoded at a time
 _SENTENCE_WORDS = 3  # A pair is drawn as many times as it has words, up to this.
 _LAYERS_COST = 8  # A model that gives its vectors by its layers gets so many times fewer texts.
+_KEEPING_TEMPERATURE = 0.01
 _SHORTEST_GROUP = 8  # Tokens
 _SCORED_CHUNKS = 256  # Of each language
 
@@ -62,6 +64,8 @@ class TextObjective:
         self.targets, has_head = given.targets, hasattr(network, HEAD)
         count = recipe.texts_per_chunk * data.chunks_per_step
         self.per_step = count if has_head else max(2, count // _LAYERS_COST)
+        # A softer loss would push apart texts that are already where they should be.
+        self._of_targets = replace(recipe, temperature=_KEEPING_TEMPERATURE) if keeps else recipe
         self._crop_weight = recipe.crop_weight if given.texts or given.pairs else 1.0
         crops = self._crop_weight and not keeps and (has_head or not given.texts)
         self._crops = Crops(data) if crops else None
@@ -115,7 +119,7 @@ class TextObjective:
         recipe, parts = self.recipe, []
         texts, crops = vectors[batch["order"]], vectors[len(batch["order"]) :]
         if "targets" in batch:
-            parts.append(text_loss(texts, batch["targets"], recipe))
+            parts.append(text_loss(texts, batch["targets"], self._of_targets))
         if sides := 2 * batch["pairs"]:
             picking = pair_loss(texts[-sides:], text_loss, recipe, recipe.temperature)
             parts.append(recipe.pair_weight * picking)

@@ -111,15 +111,14 @@ def test_any_masked_models_held_out_loss_is_its_own_loss(foreign_model, nawah, t
     assert "--epochs is for tasks" in nawah(*command, "--epochs", 2, status=1)
 
 
-def test_held_out_loss_notices_trained_text_and_an_untrained_head(
-    tiny, foreign_model, nawah, tmp_path
-):
+def test_held_out_loss_notices_trained_text_and_an_untrained_head(tiny, nawah, tmp_path):
     seen, fresh = sample_tasks()[2:]
     texts = ["--text", f"seen={seen}", f"fresh={fresh}", "--out", tmp_path, "--text-words", 500]
     printed = nawah("evaluate", run_pretraining(tiny).folder / "model", *texts)
     assert read_csv(tmp_path / "loss.csv").leaked_share.tolist() == [1, 0]
     assert "leaked_share" in printed
-    taught = run_pretraining(tiny.replace(teacher=foreign_model, max_steps=1, force=True))
+    alone = {"recipe": "embed", "recipe_options": {"masked_weight": 0}}
+    taught = run_pretraining(tiny.replace(max_steps=1, force=True, **alone))
     assert "no trained masked" in nawah("evaluate", taught.folder / "model", *texts, status=1)
 
 

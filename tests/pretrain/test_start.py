@@ -104,9 +104,12 @@ def test_a_starts_pooler_and_projection_are_kept_and_other_parts_are_named(
 
 
 @pytest.mark.parametrize("foreign", [False, True])
-def test_a_distilled_model_fills_no_mask_until_a_head_is_trained(tiny, foreign_model, foreign):
+def test_a_model_of_vectors_alone_fills_no_mask_until_a_head_is_trained(
+    tiny, foreign_model, foreign
+):
     settings = starting_from(tiny, foreign_model, "taught") if foreign else tiny
-    taught = run_pretraining(settings.replace(teacher=foreign_model, max_steps=1)).folder / "model"
+    alone = {"recipe": "embed", "recipe_options": {"masked_weight": 0}, "max_steps": 1}
+    taught = run_pretraining(settings.replace(**alone)).folder / "model"
     with pytest.raises(PipelineException, match="mask_token"):
         pipeline("fill-mask", str(taught))
     again = run_pretraining(starting_from(tiny, taught, "again", max_steps=1))
@@ -114,14 +117,15 @@ def test_a_distilled_model_fills_no_mask_until_a_head_is_trained(tiny, foreign_m
     assert filler(f"The {filler.tokenizer.mask_token} flows.")
 
 
-def test_targets_are_aligned_to_the_starts_own_axes(tiny, foreign_model):
-    settings = starting_from(tiny, foreign_model, "turned", recipe="embed")
+def test_targets_are_aligned_to_the_starts_own_axes(tiny, foreign_model, tmp_path):
+    SentenceTransformer(foreign_model).save(start := str(tmp_path / "encoder"))
+    settings = starting_from(tiny, start, "turned", recipe="embed")
     job = make_job(settings, data := load_data(settings), 9)
     texts = short_texts(data, 300)
     own = embed_texts(job.network, data, texts)
     own -= own.mean(0)
     rotation = torch.linalg.qr(torch.randn(48, 48, generator=torch.Generator().manual_seed(0)))[0]
-    job.add_texts(TextTargets(texts, own @ rotation, {}))
+    job.add_texts(TextTargets((), texts, own @ rotation))
     assert torch.allclose(job.texts.targets, own, atol=1e-3)
 
 

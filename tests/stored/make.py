@@ -3,6 +3,8 @@
     git worktree add ../released COMMIT
     PYTHONPATH=../released python tests/stored/make.py COMMIT
 
+`COMMIT-vectors` as the name writes only the runs of `embed` and of a teacher.
+
 The archive is a project. Its `cases.json` gives the settings of each result in it, and `expected/`
 what the release made of each unfinished run and each classifier. An archive is never made again:
 it stands for files that users have. It is trained in float32 on the CPU, as the tests train.
@@ -26,6 +28,7 @@ from unittest import mock
 import torch
 import yaml
 from matplotlib.figure import Figure
+from sentence_transformers import SentenceTransformer
 
 import nawah_lib
 from nawah_lib import cli, ngram
@@ -207,6 +210,21 @@ def write_classifiers():
     cases["tagger"] = {"folder": "saved/journeys-en", "text": TEXTS[0], "logits": logits}
 
 
+def write_text_vectors():
+    for stage in ("01_tokenizer", "02_bins"):
+        finished("smoke", stage)
+    own = {"tasks": [], "recipe": "embed", "recipe_options": {"ballast": 3}}
+    finished("embed", "04_pretrain", **own)
+    SentenceTransformer("outputs/embed/04_pretrain/model").save("teacher", create_model_card=False)
+    taught = {"tasks": [], "teacher": "teacher"}
+    finished("taught", "04_pretrain", **taught)
+    for run, changes in (("stopped-embed", own), ("stopped-taught", taught)):
+        unfinished(run, "04_pretrain", [], stop_at=3, save_steps=3, **changes)
+    texts = cases["texts"] = ["my order", "password", "الطلب"]  # None is truncated.
+    models = [*cases["finished"].items()][2:]
+    cases["vectors"] = {name: build(case).embed(texts).tolist() for name, case in models}
+
+
 def hide_folder(folder):
     """Write `/project` where a file holds `folder`, and update its recorded fingerprint."""
     paths = [path for path in Path().rglob("*") if path.is_file()]
@@ -242,12 +260,10 @@ def main(release):
     with chdir(project), mock.patch.object(Figure, "savefig", thumbnail):
         shutil.copytree(CHECKOUT / "notebooks", "notebooks")
         shutil.copytree(CHECKOUT / "params", "params")
-        write_runs()
-        write_shards()
-        write_memory_model()
-        if not FIRST:
-            write_sweep()
-            write_classifiers()
+        writers = [write_runs, write_shards, write_memory_model]
+        writers += [] if FIRST else [write_sweep, write_classifiers]
+        for write in [write_text_vectors] if release.endswith("-vectors") else writers:
+            write()
         Path("cases.json").write_text(json.dumps(cases, indent=1))
         hide_folder(project)
         pack(archive)

@@ -35,6 +35,7 @@ UNFINISHED = [
     *("stopped-ablation/05_ngram", "stopped-adapter/06_lora_probe"),
 ]
 only_second = pytest.mark.parametrize("cases", RELEASES[1:], indirect=True)
+with_vectors = pytest.mark.parametrize("cases", ["962b4d0-vectors"], indirect=True)
 
 
 @pytest.fixture(params=RELEASES)
@@ -127,6 +128,29 @@ def test_an_unfinished_run_resumes_to_the_released_weights(cases, name, capsys):
     for path in files:
         assert_same_numbers(folder / path.relative_to(expected), path)
     assert not (folder.parent / "set-aside").exists()
+
+
+@with_vectors
+@pytest.mark.parametrize("run", ["embed", "taught"])
+def test_a_model_that_copied_a_word_table_stays_done_and_keeps_its_vectors(cases, run, nawah):
+    before, name = contents("outputs"), f"{run}/04_pretrain"
+    vectors = build(cases["finished"][name]).embed(cases["texts"])
+    assert np.allclose(vectors, cases["vectors"][name], atol=1e-5) and contents("outputs") == before
+    assert {one.stage: one.state for one in run_status(Path("outputs", run))}[
+        "04_pretrain"
+    ] == "done"
+    nawah("report", f"outputs/{run}", "-o", "again.html")
+
+
+@with_vectors
+@pytest.mark.parametrize("run", ["embed", "taught"])
+def test_a_run_that_copied_a_word_table_resumes_with_vectors_from_its_layers(cases, run, capsys):
+    result = build(cases["unfinished"][f"stopped-{run}/04_pretrain"])
+    assert re.findall(r"step (\d+)", capsys.readouterr().out)[0] == "3"
+    assert result.has_masked_head == (run == "embed")
+    unbroken = torch.tensor(cases["vectors"][f"{run}/04_pretrain"])
+    assert (result.embed(cases["texts"]) * unbroken).sum(1).min() > 0.98
+    assert build(cases["unfinished"][f"stopped-{run}/04_pretrain"]) == result
 
 
 def test_shards_and_a_merged_dataset_hold_the_tokens_of_their_source(cases, nawah):

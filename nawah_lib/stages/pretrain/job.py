@@ -32,7 +32,10 @@ _COMPILE_FROM_TOKENS, _COMPILE_FROM_MINUTES = 2 * 10**8, 10
 _TRAINED_RATE = 0.04  # Over the width: 5e-5 for BERT-base, as is usual for training it further
 _DRY_WIDTH, _DRY_LAYERS = 64, 2  # At most, of the default model in a dry step
 _OF_OPTIMIZERS = {"learning_rate", "muon_learning_rate", "embedding_rate_scale", "weight_decay"}
-_HOLDING = {"text_weight": 2.0, "embedding_rate_scale": 1.0, "weight_decay": 0.0}
+_HOLDING = {
+    **{name: getattr(EMBED, name) for name in ("text_weight", "texts_per_chunk")},
+    **{"embedding_rate_scale": 1.0, "spelling_rate_scale": 0.0, "weight_decay": 0.0},
+}
 _OF_SCHEDULE = {"warmup_steps", "warmup_fraction", "decay_fraction"}
 _NO_SAMPLING = "this run cannot sample the softmax, or would need over half the vocabulary"
 
@@ -139,8 +142,7 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
         setattr(model.config, VECTORS_KEY, bool(read_modules(settings.init_from)))
     holds = settings.holds_vectors and settings.recipe_name != "reference"
     if holds and has_text_vectors(model):  # Masks alone would spoil them, also with `fast`.
-        holding = _HOLDING | {"texts_per_chunk": EMBED.texts_per_chunk}
-        recipe = replace(recipe, **holding | settings.recipe_options)
+        recipe = replace(recipe, **_HOLDING | settings.recipe_options)
     if settings.keep_step or settings.learning_rate or "learning_rate" in settings.recipe_options:
         return recipe
     gentle = recipe.with_learning_rate(min(recipe.learning_rate, _TRAINED_RATE / width))
@@ -190,12 +192,13 @@ def _refuse_idle_options(settings: PretrainSettings, job: PretrainJob) -> None:
         ("pair_weight", settings.pairs, "there are no pairs"),
         ("text_passes", teacher or keeps, "no text has a target"),
         ("cosine_weight", teacher or keeps, "no text has a target"),
-        ("temperature", teacher or keeps or settings.pairs, "crops have crop_temperature"),
+        ("temperature", teacher or settings.pairs, "there is no teacher, and there are no pairs"),
         ("crop_temperature", not keeps, "the start keeps its vectors"),
         ("crop_weight", not keeps and (teacher or settings.pairs), "no other loss is on texts"),
         ("spelling_rate_scale", hasattr(job.network, HEAD), "the layers give the vectors"),
     ]:
-        if asked.get(name) not in (None, 0, getattr(usual, name)) and not applies:
+        is_set = asked.get(name) not in (None, 0, getattr(usual, name))
+        if is_set and not (applies or settings.began_with_table):
             raise InputError(f"recipe_options sets {name}, which would have no effect: {why}.")
 
     scheduled = {*asked, *["warmup_steps"] * (settings.warmup_steps is not None)} & _OF_SCHEDULE

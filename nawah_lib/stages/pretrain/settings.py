@@ -38,6 +38,7 @@ REFERENCE_HINT = (
 _RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
+_OF_TABLE = {"word_table", "ballast", "table_steps"}  # Options that only stored runs have
 _NEWER = (
     *("recipe_options", "holdout_seed", "teacher", "pairs"),
     *("init_from", "keep_step", "num_heads"),
@@ -52,6 +53,11 @@ def _by_language(value: Any) -> Any:
     if len(named) < len(as_list(value)):
         raise ValueError("two bins have the same name. Give a map from language to paths.")
     return named
+
+
+def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Leave the options of a run that began with a word table for `chosen_recipe` to check."""
+    return options if options.keys() & _OF_TABLE else checked_options(options)
 
 
 class PretrainSettings(StageSettings):
@@ -86,7 +92,7 @@ class PretrainSettings(StageSettings):
     cache_dir: Location = Field(
         "", description="Keeps the teacher's vectors, which runs can share; empty for run_dir/cache"
     )
-    recipe_options: Annotated[dict[str, Any], AfterValidator(checked_options)] = Field(
+    recipe_options: Annotated[dict[str, Any], AfterValidator(_checked_options)] = Field(
         {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
     )
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
@@ -267,7 +273,8 @@ class PretrainSettings(StageSettings):
         recipe = replace(self.usual_recipe, warmup_steps=self.warmup_steps)
         if self.learning_rate is not None:
             recipe = recipe.with_learning_rate(self.learning_rate)
-        return recipe.with_options(self.recipe_options)
+        past = _OF_TABLE if self.recipe_options.keys() & _OF_TABLE and self.began_with_table else ()
+        return recipe.with_options({k: v for k, v in self.recipe_options.items() if k not in past})
 
     def begun_with(self) -> dict[str, Any] | None:
         """Return what `resolved` gave for the result or checkpoints that this run takes up, if any.

@@ -17,7 +17,7 @@ from nawah_lib.evaluate.windows import WINDOWS_KEY
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.privacy import public
-from nawah_lib.training.models import LINEAGE_KEY, MASKED_HEAD_KEY, is_stock_class
+from nawah_lib.training.models import LINEAGE_KEY, MASKED_HEAD_KEY, VECTORS_KEY, is_stock_class
 
 CLASSIFIER_TAG = "nawah-classifier"
 _SHOWN_RATES, _SHOWN_LABELS = ("0.01", "0.05", "0.1"), 4  # Of operating points
@@ -62,6 +62,7 @@ def write_model_card(
         "stock": stock and all(map(is_stock_class, classes)),
         "masked_head": masked_head,
         "memory": memory,
+        "vectors": config.get(VECTORS_KEY) and stock and not memory,
         "facts": public(dict(facts)),
         "lineage": public(list(lineage)),
         "losses": losses,

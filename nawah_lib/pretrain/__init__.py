@@ -12,7 +12,8 @@ _MODULES = {
     "heldout": ["masked_score"],
     "texts": ["retype", "short_texts"],
     "teacher": ["Teacher"],
+    "head": ["TextHead", "new_head"],
     "table": ["embed", "fit_table"],
-    "lesson": ["Crops", "table_from_crops", "text_vectors"],
+    "lesson": ["Crops", "table_from_crops", "text_targets", "text_vectors"],
 }
 __all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

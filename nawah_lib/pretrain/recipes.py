@@ -43,20 +43,20 @@ class Recipe:
     learning_rate: Rate = 6e-4  # AdamW's peak
     embedding_rate_scale: Rate = 1.0  # How many times that rate the word embeddings get
     muon_learning_rate: Rate | None = None  # Muon's peak for the layers' matrices; None: AdamW
-    weight_decay: Weight = 0.1
+    weight_decay: Weight = 0.1  # Of matrices and embeddings
     warmup_steps: Annotated[int, Field(ge=0)] | None = None  # None: by `warmup_fraction`
     warmup_fraction: Fraction = 0.05  # But at most 2,000 steps
     decay_fraction: Fraction | None = None  # None: a cosine; else hold, and fall linearly this long
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.30
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1  # Of hidden states and of attention
+    mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.30  # The share of the tokens to be guessed
     cpu_bf16: bool = False  # Whether `precision: auto` means bfloat16 on a CPU that has it
     unigram_bias: bool = False  # Start the output bias at the tokens' log frequencies
     neighbour_heads: bool = False  # Start the first heads on near neighbours, through sinusoids
     sinusoids: Annotated[int, Field(ge=1, le=16)] = 16  # At most one for every 8 dimensions
     sinusoid_amplitude: Rate = 0.16  # Word embeddings that grow faster need larger ones.
     frozen_sinusoids_fraction: Fraction = 0.0  # For how long those sinusoids stand still
-    sampled_softmax_fraction: Fraction = 0.0
-    sampled_softmax_ids: Annotated[int, Field(ge=1)] = 2048
+    sampled_softmax_fraction: Fraction = 0.0  # For how long the softmax is over a sample of ids
+    sampled_softmax_ids: Annotated[int, Field(ge=1)] = 2048  # That sample, beside the labels
     short_sequence_fraction: Fraction = 0.0  # For how long chunks are split into short sequences
     # For the last 11% of the steps. None: 0.15, or `mask_rate` if that is lower
     final_mask_rate: Annotated[float, Field(gt=0, le=1)] | None = None

@@ -5,8 +5,10 @@ from functools import partial
 
 import nbformat
 import pytest
+import yaml
 
 from nawah_lib import InputError
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate import load_predictor
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.pipeline.kernel import execute_notebook
@@ -23,7 +25,7 @@ ROUTER = ROOT / "notebooks/examples/router.ipynb"
 ONE_BIT = ROOT / "notebooks/examples/what_one_bit_costs.ipynb"
 OWN_TESTS = {
     ROOT / f"notebooks/examples/{name}.ipynb"
-    for name in ("electra", "distillation", "chat_finetuning")
+    for name in ("electra", "pretrained", "chat_finetuning")
 }
 OTHERS = sorted(
     set(ROOT.glob("notebooks/examples/*.ipynb")) - OWN_TESTS - {IN_A_KERNEL, ROUTER, ONE_BIT}
@@ -98,9 +100,18 @@ def test_electra_is_ranked_by_its_task_alone(tmp_path):
 
 
 @pytest.mark.usefixtures("no_drawing")
-def test_the_distillation_example_trains_text_vectors(tmp_path):
-    values = run_cells(ROOT / "notebooks/examples/distillation.ipynb", tmp_path)
-    assert values["result"].metrics["texts"] and len(values["vectors"]) == 3
+def test_the_example_of_the_shipped_encoder_trains_from_one_parameter_file(tmp_path):
+    notebook, pairs = ROOT / "notebooks/examples/pretrained.ipynb", tmp_path / "pairs.tsv"
+    shipped = yaml.safe_load(notebook.with_suffix(".yaml").read_text("utf-8"))
+    pairs.write_text("ar\ten\nماء بارد\tcold water\nنهر طويل\ta long river\n", encoding="utf-8")
+    own = {"sentences": [str(pairs)], "04_pretrain": {"pairs": [str(pairs)]}, "02_bins": {}}
+    own["01_tokenizer"] = {"corpora": sample_corpora()}
+    assert own.keys() == shipped.keys()
+    (file := tmp_path / "own.yaml").write_text(yaml.safe_dump(own))
+    values = run_cells(notebook, tmp_path, parameter_file=str(file))
+    assert values["result"].metrics["pairs"] == 2 and len(values["vectors"]) == 3
+    assert len(values["text"].corpora["ar"]) == 2
+    assert values["settings"].replace(**shipped["04_pretrain"]).chosen_recipe.text_weight
 
 
 @pytest.mark.usefixtures("no_drawing")

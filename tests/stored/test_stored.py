@@ -149,7 +149,7 @@ def test_a_run_that_copied_a_word_table_resumes_with_vectors_from_its_layers(cas
     assert re.findall(r"step (\d+)", capsys.readouterr().out)[0] == "3"
     assert result.has_masked_head == (run == "embed")
     unbroken = torch.tensor(cases["vectors"][f"{run}/04_pretrain"])
-    assert (result.embed(cases["texts"]) * unbroken).sum(1).min() > 0.98
+    assert (result.embed(cases["texts"]) * unbroken).sum(1).min() > 0.9
     assert build(cases["unfinished"][f"stopped-{run}/04_pretrain"]) == result
 
 

@@ -275,9 +275,13 @@ def conclusion(manifest: Manifest) -> str:
     metrics, held_out = manifest.metrics, manifest.table("eval")
     seen = [f"{metrics['tokens']:,} tokens ({metrics['passes']:,.2f} passes)"]
     seen += [f"{metrics[n]:,} {what}" for n, what in _TEXTS.items() if metrics.get(n)]
+    answer = "Inconclusive: the model was not scored on a labelled task. Name its files in tasks."
+    if "downstream.csv" in manifest.outputs:
+        answer = evaluate.conclusion(manifest.table("downstream"))
     lines = [
+        answer,
         f"{metrics['parameters']:,} parameters saw {' and '.join(seen)} "
-        f"in {duration(seconds(metrics))}."
+        f"in {duration(seconds(metrics))}.",
     ]
     lines.append(metrics.get("usage", ""))
     chunks = manifest.table("heldout") if "heldout.csv" in manifest.outputs else held_out[:0]
@@ -292,10 +296,6 @@ def conclusion(manifest: Manifest) -> str:
     if metrics["tokens"] and not metrics.get("masked_head", True):
         lines.append("The saved encoder has no masked head: that loss is of Method's model.")
     lines.append(metrics.get("leaks", "The held-out text was not searched for leaks."))
-    if "downstream.csv" in manifest.outputs:
-        lines.append(evaluate.conclusion(manifest.table("downstream")))
-    elif manifest.settings["tasks"] is None:
-        lines.append("To score the model on labelled text of your own, name the files in tasks.")
     return "\n".join(filter(None, lines))
 
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import chain, pairwise, product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from nawah_lib.corpus.utf8 import Scan
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
 from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
+from nawah_lib.tokenizer.sampling import batches
 
 # Where two implementations of one tokenizer are likeliest to differ.
 PROBES = (
@@ -30,7 +31,6 @@ PROBES = (
 # the rest, and what continues a contraction.
 _CONTEXTS = "a{0} 1{0}!!{0}  {0}Aa'{0}a"
 RESTART_AFTER = 256 << 20  # Bytes of text. gigatoken remembers every word that it has seen.
-_SLOW_BATCH = 1 << 20  # tokenizers holds about 100 bytes for each token of a batch.
 _local = threading.local()
 
 Ids = tuple[NDArray[np.uint32], NDArray[np.int64]]
@@ -61,10 +61,8 @@ class _Tokenizers:
         self._tokenizer.encode_special_tokens = True
 
     def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
-        batches = np.cumsum([*map(len, texts)]) // _SLOW_BATCH
         ids, lengths = [], []
-        for start, stop in pairwise([*np.unique(batches, return_index=True)[1], len(texts)]):
-            batch = [text.decode() for text in texts[start:stop]]
+        for batch in batches(map(bytes.decode, texts)):
             rows = self._tokenizer.encode_batch_fast(batch, add_special_tokens=False)
             lengths += [len(row) for row in rows]
             ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.uint32))

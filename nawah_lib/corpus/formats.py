@@ -144,13 +144,13 @@ def list_corpus(
     return files, sorted(skipped)
 
 
-def report_skipped(skipped: Sequence[str]) -> None:
+def report_skipped(skipped: Sequence[str], remedy: str = "name it and set file_format") -> None:
     """List the files of a folder or an archive that are not read."""
     if skipped:
         shown = ", ".join(
             sorted(skipped, key=lambda x: bool(_COMPANION.fullmatch(Path(x).name)))[:20]
         )
-        say(f"Skipped {len(skipped):,}: {shown}. To read one, name it and set file_format.")
+        say(f"Skipped {len(skipped):,}: {shown}. To read one, {remedy}.")
 
 
 def format_of(source: Source, options: ReadOptions, keys: Keys) -> str:

@@ -125,7 +125,7 @@ def read_span(
                 raise InputError(f"{member.name}: it is an archive in an archive. Unpack it.")
             else:
                 yield from guarded(read, member, Span(member.name, kind, 0, False))
-        formats.report_skipped(skipped)
+        formats.report_skipped(skipped, "unpack it and name it")
 
     def guarded(reader: Callable[..., Iterator[Any]], source: Source, part: Span) -> Iterator[Any]:
         """Give each fault its place, and end with that which makes the rest unreadable."""

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-_STEP = 1 << 17  # Bytes at a time, so that the arrays stay in the processor's cache
+_STEP = 1 << 18  # Bytes at a time, so that the arrays stay in the processor's cache
 _GAP = b"\xff"  # UTF-8 never has this byte.
 _STRETCH = 64  # Bytes. One call serves the characters that lie so close together.
 _SAME, _IN_PLACE, _IN_CONTEXT = range(1, 4)
@@ -20,24 +21,33 @@ _VOWEL_MARKS = re.compile("[\u064b-\u0652\u0670]")  # They compose with nothing.
 _JAMO = re.compile("[\u1160-\u11ff]")  # The letters that compose with the one before
 
 
+def _decode(raw: NDArray[np.uint8], starts: NDArray[np.intp]) -> NDArray[np.uint32]:
+    """Return the code points that start at some places. None is ASCII."""
+    leads = raw.take(starts)
+    points = (leads & 0x1F).astype(np.uint32) << 6 | raw[1:].take(starts) & 0x3F
+    for more, lead in ((2, 0xE0), (3, 0xF0)):
+        longer = np.flatnonzero(leads >= lead)
+        bits = points[longer] << 6 | raw[more:].take(starts[longer]) & 0x3F
+        points[longer] = bits & (1 << 5 * more + 6) - 1
+    return points
+
+
 class Scan:
     """Texts end to end, and the `starts` and code `points` of those other characters."""
 
     def __init__(self, texts: Sequence[bytes]) -> None:
         self.texts, self.data = texts, bytearray().join([*texts, b"   "])
-        raw, found, self._plain = np.frombuffer(self.data, np.uint8), [], 0
+        raw, starts, points, self._plain = np.frombuffer(self.data, np.uint8), [], [], 0
         for at in range(0, len(raw) - 1, _STEP):
             second = raw[at + 1 : at + 1 + _STEP]
             first = raw[at : at + len(second)]
             # U+0621 to U+064A, less the tatweel
             is_plain = (first == 0xD8) & (second >= 0xA1) | (first == 0xD9) & (second - 0x81 < 10)
             self._plain += int(np.count_nonzero(is_plain))
-            found.append(at + np.flatnonzero((first >= 0xC0) ^ is_plain))
-        self.starts = np.concatenate(found)
-        four = np.ndarray(len(raw) - 3, ">u4", raw, strides=(1,))[self.starts].astype(np.uint32)
-        size = np.uint32(2) + (four >= 0xE0 << 24) + (four >= 0xF0 << 24)
-        bits = sum((four >> 8 * byte & 0x3F) << 6 * byte for byte in range(4))
-        self.points = (bits >> 6 * (4 - size)) & ((1 << 5 * size + 1) - 1)
+            starts.append(at + np.flatnonzero((first >= 0xC0) ^ is_plain))
+            points.append(_decode(raw, starts[-1]))
+        self.starts, self.points = np.concatenate(starts), np.concatenate(points)
+        self._counts = np.bincount(self.points)
 
     def counts(self) -> dict[int, int]:
         """Return code point -> count.
@@ -48,13 +58,12 @@ class Scan:
         for part in np.split(raw, range(_STEP, len(raw), _STEP)):
             letters += int(np.count_nonzero((part | 0x20) - ord("a") < 26))
             narrow += int(np.count_nonzero(part < 0x80))
-        distinct, counts = np.unique(self.points, return_counts=True)
         lumped = {ord("a"): letters, ord(" "): narrow - letters, ord("ا"): self._plain}
-        return lumped | dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+        return lumped | {point: int(self._counts[point]) for point in self}
 
     def __iter__(self) -> Iterator[int]:
         """Yield the distinct code points."""
-        return iter(np.flatnonzero(np.bincount(self.points)).tolist())
+        return iter(np.flatnonzero(self._counts).tolist())
 
 
 class Rewriter:
@@ -71,9 +80,10 @@ class Rewriter:
 
     def __call__(self, scan: Scan, made: set[str] | None = None) -> list[bytes]:
         """Return the normal texts, using up the scan. `made` gains the characters that are new."""
-        data, starts, points = scan.data, scan.starts, scan.points
+        others = np.flatnonzero(self._kinds.take(scan.points) != _SAME)
+        data, starts, points = scan.data, scan.starts[others], scan.points[others]
         bounds, made = np.cumsum([0, *map(len, scan.texts)]), set() if made is None else made
-        for point in np.flatnonzero(np.bincount(points[self._kinds[points] != _SAME])).tolist():
+        for point in np.flatnonzero(np.bincount(points)).tolist():
             made.update(self._form(point))
         kinds, owners = self._kinds[points], np.searchsorted(bounds, starts, "right") - 1
         # A form that fits is written over its character, so that nothing moves.

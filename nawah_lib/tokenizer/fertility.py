@@ -4,7 +4,6 @@ import json
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +18,7 @@ from nawah_lib.tokenizer.folder import (
     vocabulary_size,
     warn_of_unknown,
 )
+from nawah_lib.tokenizer.sampling import batches
 
 if TYPE_CHECKING:
     from pandas.io.formats.style import Styler
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 Tokenizers = Mapping[str, Tokenizer]
 Texts = Mapping[str, Sequence[str]]  # A language, or another label -> its texts
 
-_BATCH = 1 << 20  # Characters. tokenizers holds about 100 bytes for each token of a batch.
 _SEPARATOR, _SPACE = " | ", "␣"
 _DROPPED = "<dropped>"
 
@@ -67,9 +66,8 @@ def _marking_unknown(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Sequence[int]]:
-    ends = accumulate(map(len, texts))
-    for _, batch in groupby(texts, lambda _: next(ends) // _BATCH):
-        for encoding in tokenizer.encode_batch_fast(list(batch), add_special_tokens=False):
+    for batch in batches(texts):
+        for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
             yield encoding.ids
 
 

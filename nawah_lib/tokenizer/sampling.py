@@ -5,6 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from typing import AnyStr
 
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import Patterns, documents
@@ -35,6 +36,17 @@ def passages(text: str, inside_words: bool = False) -> Iterator[str]:
         end = found.start() if found else most
         yield text[start:end]
         start = end
+
+
+def batches(texts: Iterable[AnyStr], size: int = 1 << 20) -> Iterator[list[AnyStr]]:
+    """Group texts by their length. tokenizers holds about 100 bytes for each token of a batch."""
+    batch, held = [], 0
+    for text in texts:
+        batch.append(text)
+        if (held := held + len(text)) >= size:
+            yield batch
+            batch, held = [], 0
+    yield batch
 
 
 def count_words(text: str) -> int:

@@ -20,7 +20,6 @@ from nawah_lib.tokenizer.spread import Census
 
 TEST_TEXT = "holding text of valid_corpora or tasks"
 MAX_PASSES = 4  # Over a scarce language, as in 04
-_BATCH_CHARACTERS = 1 << 21
 
 
 class Text(NamedTuple):
@@ -103,23 +102,13 @@ def _drawn(
     return wanted % words[language] or words[language]
 
 
-def _batches(stream: Iterator[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
-    for text in stream:
-        batch.append(text)
-        if (size := size + len(text)) >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
 def _without(stream: Iterator[str], unwanted: Overlap, drops: Counter[str]) -> Iterator[str]:
-    for batch in _batches(stream):
+    for batch in sampling.batches(stream):
         matched = unwanted.matches(batch)
         drops += Counter({TEST_TEXT: int(matched.sum())})
         yield from compress(batch, ~matched)
 
 
 def _normal(stream: Iterator[str]) -> Iterator[str]:
-    for batch in _batches(stream):
+    for batch in sampling.batches(stream):
         yield from (one.decode() for one in normal_texts([x.encode() for x in batch]) if one)

@@ -267,7 +267,7 @@ class Backbone:
 
     @torch.no_grad()
     def apply(self, model: Callable[..., Tensor], windows: Sequence[Window]) -> NDArray[Any]:
-        """Return a model's output for each window in order, or for each of the windows' places."""
+        """Return a model's output for each window in order, or for each of their words."""
         order = np.argsort([-len(window.ids) for window in windows], kind="stable")
         results: dict[int, NDArray[Any]] = {}
         with Progress("Encoding", len(windows), "windows") as progress:
@@ -277,6 +277,6 @@ class Backbone:
                 batch = self.pad([windows[i].ids for i in chosen])
                 found = model(**{k: v.to(self.device) for k, v in batch.items()}).cpu().numpy()
                 for i, own in zip(chosen, found, strict=True):
-                    results[i] = own[windows[i].places]  # None adds an axis.
+                    results[i] = windows[i].read(own)
                 progress.advance(len(chosen))
         return np.concatenate([results[i] for i in range(len(windows))])

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from nawah_lib.evaluate.encoder import Backbone, Encoder, word_embeddings
 from nawah_lib.evaluate.linear import TFIDF_C, Linear, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.settings import DownstreamSettings
-from nawah_lib.evaluate.spelling import SpelledTable, augment
+from nawah_lib.evaluate.spelling import SpelledTable, augment, augment_tagged
 from nawah_lib.evaluate.tasks import Indices
 from nawah_lib.evaluate.windows import Window, Windowing
 from nawah_lib.runs.errors import warn
@@ -27,6 +27,8 @@ from nawah_lib.training.schedules import warmup_hold_decay
 
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
 FEW_LAYERS = 2  # They fine-tune a model that began as a word table nearly as well as eight do.
+_RATE, _PAIR_RATE = 5e-4, 3e-4  # At most. A higher rate can leave pairs at chance for good.
+_SMALL = 12 * NARROW**2  # Layers times width squared, up to which many passes pay
 _POOL = 16  # Batches whose texts are sorted by length together
 _PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
 _DISTILLED_ROWS = 5000  # With fewer, distilling TF-IDF gains nothing.
@@ -38,21 +40,23 @@ _MOST_EPOCHS = 60  # That `max_minutes` is filled with
 _STEPPING = 0.9  # Of the time; the rest goes into preparing each pass.
 _LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
 _HELD = 4  # A step holds the activations of so many windows for each of its texts.
-_IGNORE = -100  # The label of a token at which no word is read
+_IGNORE = -100  # The label of a word that is padding
 
 
-def default_learning_rate(hidden_size: int) -> float:
-    """Return a peak learning rate for a width: 5e-4 at 128, 1e-4 at 384 and 3e-5 at 768."""
-    return float(f"{5e-4 * (128 / max(128, hidden_size)) ** 1.5:.0e}")
+def default_learning_rate(hidden_size: int, layers: int, pair: bool = False) -> float:
+    """Return a peak learning rate: with 12 layers, 5e-4 at width 128, 1e-4 at 384, 3e-5 at 768."""
+    rate = _RATE * (128 / hidden_size) ** 1.5 * 12 / layers
+    return float(f"{min(rate, _PAIR_RATE if pair else _RATE):.0e}")
 
 
 def default_epochs(rows: int, hidden_size: int, layers: int) -> int:
-    """Return 5 passes, or up to 12 for a narrow model, and up to 16 if it is shallow too.
+    """Return 5 passes, or up to 12 for a small model, and up to 16 if it is shallow too.
 
     Few rows teach little more than the probe knows, and very many need few passes.
     """
     most, texts = (16, 500_000) if layers <= FEW_LAYERS else (12, 320_000)
-    return max(5, min(most, rows // 150, texts // rows)) if hidden_size <= NARROW else 5
+    is_small = layers * hidden_size**2 <= _SMALL
+    return max(5, min(most, rows // 150, texts // rows)) if is_small else 5
 
 
 class Classifier(nn.Module):
@@ -112,12 +116,11 @@ def distillation_targets(
     return targets
 
 
-def _token_labels(windows: Sequence[Window], tags: Indices) -> list[Indices]:
-    """Put each word's tag at its first token."""
-    remaining, labels = iter(tags), [np.full(len(window.ids), _IGNORE) for window in windows]
-    for window, own in zip(windows, labels, strict=True):
-        own[window.places] = [next(remaining) for _ in window.places]
-    return labels
+def _by_window(examples: Sequence[Sequence[Window]], tags: Indices) -> tuple[Any, list[Indices]]:
+    """Make each of a tagger's windows an example, with its own words' tags."""
+    windows = [window for own in examples for window in own]
+    ends = np.cumsum([len(window.places) for window in windows])
+    return [[window] for window in windows], np.split(tags, ends[:-1])
 
 
 def _pooled(logits: Tensor) -> Tensor:
@@ -135,7 +138,9 @@ class _FineTune(Job):
 
     def loss(self, batch: Batch) -> Tensor:
         self.words.write(batch["tokens"])
-        inputs = {key: batch[key] for key in batch if key not in ("labels", "windows", "tokens")}
+        inputs = {
+            key: batch[key] for key in batch if key not in ("labels", "windows", "tokens", "words")
+        }
         texts, windows = len(batch["labels"]), len(batch["input_ids"])
         if windows <= (most := _HELD * texts):
             logits = self._logits(inputs)
@@ -144,11 +149,13 @@ class _FineTune(Job):
                 {k: v[i : i + most] for k, v in inputs.items()} for i in range(0, windows, most)
             ]
             logits = torch.cat([checkpoint(self._logits, p, use_reentrant=False) for p in parts])
+        if "words" in batch:
+            logits = batch["words"] @ logits
         if windows > texts:
             logits = torch.stack(list(map(_pooled, logits.split(batch["windows"]))))
         if self.multi_label:
             return binary_cross_entropy_with_logits(logits, batch["labels"].float())
-        last = logits.ndim - 2  # Of the axes that count units: texts, and a tagger's tokens
+        last = logits.ndim - 2  # Of the axes that count units: texts, and a tagger's words
         return cross_entropy(logits.flatten(0, last), batch["labels"].flatten(0, last))
 
     def _logits(self, inputs: Batch) -> Tensor:
@@ -172,6 +179,7 @@ def fine_tune(
     *,
     texts: Sequence[str] = (),
     how: Windowing | None = None,
+    entity_tags: Sequence[str] = (),
     learning_rate: float,
     has_vectors: bool = False,
     seed: int,
@@ -179,38 +187,45 @@ def fine_tune(
     """Train all of `model` in place, for the settings' epochs or minutes, whichever ends first.
 
     `examples` has each text's windows, and `targets` each unit's class, or a 0 or 1 for each label.
-    With `texts`, each pass has new noise, and splits them `how`. `has_vectors` says that the model
-    was trained for text vectors.
+    With `texts`, each pass has new noise, and splits them `how`. `entity_tags` names the classes,
+    if they mark entities. `has_vectors` says that the model was trained for text vectors.
     """
     started, windows = time.perf_counter(), [window for own in examples for window in own]
-    if windows[0].places is not None:  # A tagger's windows have labels of their own.
-        examples, targets = [[window] for window in windows], _token_labels(windows, targets)
-    count, width = len(examples), backbone.width
+    tagging, width = windows[0].places is not None, backbone.width
+    count = len(windows if tagging else examples)
     size = settings.batch_size or max(16, min(64, count // 64, 8192 // width))
-    # Few rows would overwrite what such a model's word table knows.
-    boost = min(_PIECE_BOOST, max(2.0, count / 750)) if has_vectors else _PIECE_BOOST
-    multi_label, noised = getattr(targets, "ndim", 1) == 2, bool(texts and settings.noise)
+    # Few targets would overwrite what such a model's word table knows.
+    boost = min(_PIECE_BOOST, max(2.0, len(targets) / 750)) if has_vectors else _PIECE_BOOST
+    multi_label, noise = targets.ndim == 2, (settings.noise or 0.0) * bool(texts)
     classes, distil = backbone.apply(model.to(backbone.device), windows[:1]).shape[1], None
     suits = count >= _DISTILLED_ROWS and classes <= _DISTILLED_LABELS and width <= NARROW
-    if noised and suits and not multi_label:
+    if noise and suits and not (multi_label or tagging):
         distil = distillation_targets(texts, targets, classes)
 
     @lru_cache(1)
     def one_pass(number: int) -> tuple[Sequence[Sequence[Window]], Any, list[Indices]]:
-        own, wanted = examples, targets
-        if noised and settings.noise:
-            random = Random(f"{seed} {number}")
-            augmented = augment(texts, None if multi_label else targets, settings.noise, random)
+        own, wanted, random = examples, targets, Random(f"{seed} {number}")
+        if noise and tagging:
+            augmented, wanted = augment_tagged(texts, targets, entity_tags, noise, random)
+            own = backbone.windows(augmented, by_word=True)
+        elif noise:
+            augmented = augment(texts, None if multi_label else targets, noise, random)
             own = backbone.windows(augmented, how=how)
             wanted = distil(augmented) if distil else targets
+        if tagging:
+            own, wanted = _by_window(own, wanted)
         return own, wanted, plan_batches([len(one[0].ids) for one in own], size, [seed, number])
 
     def make(step: int) -> Batch:
         rows, labels, batches = one_pass(step // steps_a_pass)
-        chosen = batches[step % steps_a_pass]
+        chosen = batches[step % steps_a_pass % len(batches)]  # Noise may change their number.
         own = [torch.as_tensor(labels[i]) for i in chosen]
         stacked = pad_sequence(own, True, _IGNORE) if own[0].ndim else torch.stack(own)
         batch = backbone.pad([window.ids for i in chosen for window in rows[i]])
+        if tagging:  # (windows, words, tokens) weights, which average each word's tokens
+            each = np.eye(batch["input_ids"].shape[1], dtype=np.float32)
+            means = [torch.from_numpy(rows[i][0].read(each)) for i in chosen]
+            batch["words"] = pad_sequence(means, batch_first=True)
         counts, tokens = [len(rows[i]) for i in chosen], np.unique(batch["input_ids"].numpy())
         return {**batch, "labels": stacked, "windows": counts, "tokens": tokens}
 

@@ -130,14 +130,14 @@ class Methods:
                     "a stock BERT, RoBERTa or one of their kin can. Leave layers out."
                 )
             return {"probe": asked, "finetune": asked}
-        # Only the mean of one text's states is looked at, which must be all that the head reads.
+        # Layers that add nothing to a text's vector add little to its label, and take the time.
         by_mean = self.head == "mean" and self.columns == 1
         small = backbone.can_drop_layers and backbone.width <= finetune.NARROW
         if asked or not (by_mean and small and depth > FEW_LAYERS):
             return {}
         train = np.concatenate([self.task.training(one).train for one in self.task.sources()])
         some = self.windows.of(train[:: 1 + len(train) // _SIMILARITY_ROWS])
-        both = (backbone.apply(backbone.build(layers=n), some) for n in (None, FEW_LAYERS))
+        both = (backbone.apply(backbone.vectors(layers=n), some) for n in (None, FEW_LAYERS))
         whole, short = (torch.from_numpy(vectors - vectors.mean(axis=0)) for vectors in both)
         if torch.cosine_similarity(whole, short).mean() < _SIMILAR:
             return {}
@@ -264,10 +264,8 @@ class Methods:
         chosen = f"lr={recipe.rate:g} head={self.head}"
         if self._noises[1:]:
             chosen += f" noise={recipe.noise:g}"
-        classifier, held = (
-            self._train(run, examples.train, recipe),
-            windows.checked(source, run.seed),
-        )
+        classifier = self._train(run, examples.train, recipe)
+        held = windows.checked(source, run.seed)
         if self.head != "stock":
             tuned = windows.score(windows.through(classifier), source, run.seed, held)
             if tuned[0] < windows.score(self._on_probe(run), source, run.seed, held)[0]:
@@ -290,13 +288,16 @@ class Methods:
     @property
     def _noises(self) -> list[float]:
         """The strengths of noise to choose from, the usual one first."""
-        if self.columns != 1:
+        if self.columns == 2:  # A rule, unlike the text beside it, must be read to the letter.
             return [0.0]
-        return [1.0, 0.0] if self.settings.noise is None else [self.settings.noise]
+        if self.settings.noise is not None:
+            return [self.settings.noise]
+        return [1.0] if self.kind.tags else [1.0, 0.0]  # A tagger's noise changes no label.
 
     def _choose_recipe(self, run: Run) -> Recipe:
         """Return the learning rate, and then the noise, that do best on held-out examples."""
-        usual = finetune.default_learning_rate(self.backbone.width)
+        depth = self.layers(run) or getattr(self.backbone.config, "num_hidden_layers", 12)
+        usual = finetune.default_learning_rate(self.backbone.width, depth, self.columns == 2)
         noise, *others = self._noises
         recipes = [Recipe(rate, noise) for rate in self.settings.learning_rates or [usual]]
         kept, held = self.task.training(run.source).selection(run.seed)
@@ -344,6 +345,7 @@ class Methods:
                 self.settings.replace(noise=recipe.noise),
                 texts=[self.units.texts[i] for i in chosen],
                 how=self.windows.usual,
+                entity_tags=self.task.labels if self.kind.name == "entities" else (),
                 learning_rate=recipe.rate,
                 has_vectors=run.trained and getattr(self.backbone.config, VECTORS_KEY, False),
                 seed=run.seed,

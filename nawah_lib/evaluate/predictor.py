@@ -127,7 +127,8 @@ class Predictor:
         if self.tags:
             if probabilities or flag is not None:
                 raise InputError(f"{self.name}: a tagger has no probability for a whole text.")
-            scheme, splitter = Scheme(**self.config.get(SCHEME_KEY, {})), self.splitter(False)
+            scheme = Scheme(**self.config[SCHEME_KEY]) if SCHEME_KEY in self.config else None
+            splitter = self.splitter(False)
             rows = [tag(t, labels, splitter, self.max_length, self.run, scheme) for t in texts]
             return pd.DataFrame(rows, columns=self.columns)
         filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)

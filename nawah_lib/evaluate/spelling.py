@@ -1,5 +1,6 @@
 """What lets a classifier read spellings that its training did not have, as in a new dialect."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from random import Random
@@ -12,12 +13,22 @@ from sklearn.feature_extraction.text import TfidfVectorizer, strip_accents_unico
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from nawah_lib.evaluate.entities import entities
 from nawah_lib.tokenizer.folder import decode_each
 
 # Probabilities, at a noise of 1
 _TYPO = 0.3  # That a word has a letter dropped, added or changed
 _OMIT = 0.1  # That a word is left out
 _SPLICE = 0.5  # That a text ends as another with its label does
+_TAGGED_TYPO = 0.15  # `_TYPO` for a tagger, each of whose words must still be told by itself
+_SWAP = 0.5  # That an entity is replaced by another of its type
+
+
+def _misspelt(word: str, text: str, random: Random) -> str:
+    # A letter of the text itself is in the right script.
+    place, letter = random.randrange(len(word) + 1), random.choice(text)
+    new, dropped = random.choice([("", 1), (letter, 0), (letter, 1)])
+    return word[:place] + new + word[place + dropped :]
 
 
 def augment(
@@ -28,21 +39,45 @@ def augment(
     for label, own in zip(() if labels is None else labels, words, strict=False):
         alike[label].append(own)
 
-    def misspelt(word: str, text: str) -> str:
-        # A letter of the text itself is in the right script.
-        place, letter = random.randrange(len(word) + 1), random.choice(text)
-        new, dropped = random.choice([("", 1), (letter, 0), (letter, 1)])
-        return word[:place] + new + word[place + dropped :]
-
     results = []
     for i, (text, own) in enumerate(zip(texts, words, strict=True)):
         if labels is not None and random.random() < noise * _SPLICE:
             other, share = random.choice(alike[labels[i]]), random.random()
             own = own[: round(share * len(own))] + other[round(share * len(other)) :]
         kept = [word for word in own if random.random() >= noise * _OMIT]
-        typed = [misspelt(word, text) if random.random() < noise * _TYPO else word for word in kept]
+        typed = [_misspelt(w, text, random) if random.random() < noise * _TYPO else w for w in kept]
         results.append(" ".join(typed).strip() or text)
     return results
+
+
+def augment_tagged(
+    texts: Sequence[str], tags: NDArray[Any], labels: Sequence[str], noise: float, random: Random
+) -> tuple[list[str], NDArray[Any]]:
+    """Return the sentences with typos, and all their words' tags, which stay right.
+
+    Given the `labels` of tags that mark entities, some are replaced by others of their type. That
+    makes a tagger read the context, where it could have learnt the names by heart.
+    """
+    remaining, alike = iter(tags.tolist()), defaultdict(list)
+    sentences = [[(word, next(remaining)) for word in text.split(" ")] for text in texts]
+    spans = [entities([labels[tag] for _, tag in own]) if labels else [] for own in sentences]
+
+    def kind(word: str, tag: int) -> tuple[int, str]:
+        return tag, unicodedata.name(word[0], "").partition(" ")[0]  # Such as ARABIC or LATIN
+
+    for own, found in zip(sentences, spans, strict=True):
+        for _, first, last in found:
+            alike[kind(*own[first])].append(own[first : last + 1])
+    results = []
+    for own, found in zip(sentences, spans, strict=True):
+        for _, first, last in reversed(found):
+            if random.random() < noise * _SWAP:
+                own[first : last + 1] = random.choice(alike[kind(*own[first])])
+        words, chance = [word for word, _ in own], noise * _TAGGED_TYPO
+        letters = "".join(words)
+        typed = (random.random() < chance and _misspelt(w, letters, random) for w in words)
+        results.append(" ".join(new or old for new, old in zip(typed, words, strict=True)))
+    return results, np.array([tag for own in sentences for _, tag in own])
 
 
 class SpelledTable(torch.optim.Optimizer):
@@ -63,7 +98,10 @@ class SpelledTable(torch.optim.Optimizer):
             name = strip_accents_unicode(names[number].lower())
             name = "" if "\ufffd" in name else name  # Part of a character spells nothing.
             found = [name[i : i + n] for n in (2, 3, 4) for i in range(len(name) - n + 1)]
-            return [f"token {number}", *found]
+            # All capitalised tokens share a piece, which is what marks a name that is new.
+            first = names[number].lstrip()[:1]
+            shape = ["a capital"] * first.isupper() + ["a digit"] * first.isdigit()
+            return [f"token {number}", *shape, *found]
 
         spell = TfidfVectorizer(analyzer=pieces, binary=True, use_idf=False, dtype=np.float32)
         self._spelling = spell.fit(seen).transform(range(len(names)))  # (tokens, pieces)

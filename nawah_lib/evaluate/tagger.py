@@ -22,16 +22,20 @@ def tag(
     splitter: Splitter,
     length: int,
     run: Callable[[Any], Array],
-    scheme: Scheme,
+    scheme: Scheme | None,
 ) -> dict[str, Any]:
-    """Return `predict`'s columns for one text, whose words are what white space divides."""
+    """Return `predict`'s columns for one text, whose words are what white space divides.
+
+    A tagger with no `scheme`, such as someone else's, was trained on each word's first token.
+    """
     words, spans, tags, confidence, count = re.finditer(r"\S+", text), array("q"), [], 1.0, 0
     while some := list(islice(words, _WORDS)):
         sentence = " ".join(word[0][:_LETTERS] for word in some)
         spans.extend(end for word in some for end in word.span())
         windows = word_windows(sentence, splitter.encoding(sentence), length, splitter.pad_id)
-        logits = np.vstack([run(as_batch([w], splitter.pad_id))[0, w.places] for w in windows])
-        tags += list(labels[scheme.decode(logits, labels)])
+        outputs = ((one, run(as_batch([one], splitter.pad_id))[0]) for one in windows)
+        logits = np.vstack([one.read(own) if scheme else own[one.places] for one, own in outputs])
+        tags += list(labels[(scheme or Scheme()).decode(logits, labels)])
         confidence = min(confidence, float(np.exp(log_softmax(logits).max(axis=1).min())))
         count += len(windows)
     marks_spans = any(re.fullmatch(r"O|[BI]([-_].+)?", label) for label in labels)

@@ -28,6 +28,14 @@ class Window(NamedTuple):
     ids: list[int]
     places: Any = None  # Of its words' first tokens; None for one output for the whole window
     types: Any = None  # Its token_type_ids
+    stop: int = 0  # Where its last word ends
+
+    def read(self, outputs: Array) -> Array:
+        """Return a row for each word, the mean of its tokens' `outputs`, or one for the window."""
+        if self.places is None:
+            return outputs[None]
+        counts = np.diff(self.places, append=self.stop).clip(min=1).astype(outputs.dtype)
+        return np.add.reduceat(outputs[: self.stop], self.places) / counts[:, None]
 
 
 @dataclass(frozen=True)
@@ -254,7 +262,7 @@ def as_batch(windows: Sequence[Window], pad_id: int) -> dict[str, Array]:
     """Return a model's three inputs, padded on the right."""
     batch = np.zeros((3, len(windows), max(len(window.ids) for window in windows)), np.int64)
     batch[0] = pad_id
-    for row, (ids, _, types) in enumerate(windows):
+    for row, (ids, _, types, _) in enumerate(windows):
         batch[0, row, : len(ids)], batch[1, row, : len(ids)] = ids, 1
         batch[2, row, : len(ids)] = types or 0
     return dict(zip(("input_ids", "attention_mask", "token_type_ids"), batch, strict=True))
@@ -276,6 +284,7 @@ def word_windows(text: str, encoded: Any, max_length: int, pad_id: int) -> list[
         bounds = np.append(heads[heads > start], len(inner))
         end = bounds[max(0, int(np.searchsorted(bounds, start + room, side="right")) - 1)]
         if len(inside := heads[(heads >= start) & (heads < end)]):
-            windows.append(Window(before + inner[start:end][:room] + after, inside - start + first))
+            kept = before + inner[start:end][:room]
+            windows.append(Window(kept + after, inside - start + first, stop=len(kept)))
         start = end
     return windows

@@ -13,7 +13,8 @@ from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune, s
 from nawah_lib.evaluate.encoder import Backbone, word_embeddings
 from nawah_lib.evaluate.finetune import LinearClassifier, fine_tune, plan_batches
 from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
-from nawah_lib.evaluate.spelling import SpelledTable, augment
+from nawah_lib.evaluate.spelling import SpelledTable, augment, augment_tagged
+from nawah_lib.evaluate.windows import Window
 from nawah_lib.runs.errors import InputError
 from tests.evaluate.toys import CPU, save_encoder, windows, write
 
@@ -90,6 +91,33 @@ def test_noise_keeps_to_a_texts_label_and_never_empties_it():
     # Without labels, nothing is spliced.
     apart = augment(texts, None, 1.0, Random(0))
     assert all(set(new) <= set(old) for new, old in zip(apart, texts, strict=True))
+
+
+def test_a_taggers_noise_swaps_entities_within_a_type_and_script_and_keeps_every_tag_right():
+    labels = ["O", "B-LOC", "I-LOC", "B-PER"]
+    known = {"to": 0, "cairo": 1, "new": 1, "york": 2, "sami": 3, "إلى": 0, "جدة": 1}
+    texts = ["sami to cairo", "to new york", "إلى جدة"] * 100
+    tags = np.array([known[word] for text in texts for word in text.split()])
+    noised, moved = augment_tagged(texts, tags, labels, 1.0, Random(0))
+    words = [word for text in noised for word in text.split(" ")]
+    assert all(known.get(w, tag) == tag and w for w, tag in zip(words, moved, strict=True))
+    assert 0.05 < np.mean([word not in known for word in words]) < 0.2
+    assert {"sami to new york", "to cairo"} <= set(noised)
+    assert [text.isascii() for text in noised] == [text.isascii() for text in texts]
+    # Other tags, such as parts of speech, get typos alone.
+    assert list(augment_tagged(texts, tags, (), 1.0, Random(0))[1]) == list(tags)
+
+
+def test_a_word_is_the_mean_of_its_tokens_and_of_no_mark_or_padding():
+    # The normaliser dropped the second word, so it is read at the next one's first token.
+    window = Window([0] * 7, np.array([1, 3, 3]), stop=6)
+    assert window.read(np.arange(9.0)[:, None]).ravel().tolist() == [1.5, 3, 4]
+
+
+def test_the_default_rate_falls_with_width_and_depth_and_is_lower_for_pairs():
+    shapes = [(128, 8), (128, 8, True), (384, 3), (384, 12), (768, 12), (768, 12, True)]
+    rates = [finetune.default_learning_rate(*shape) for shape in shapes]
+    assert rates == [5e-4, 3e-4, 4e-4, 1e-4, 3e-5, 3e-5]
 
 
 def test_what_a_token_learns_reaches_those_spelt_like_it(backbone):

@@ -161,7 +161,7 @@ def test_a_long_sentence_loses_no_word_and_each_keeps_its_space(tagged, length):
     expected = [
         next(i for i in ids if backbone.tokenizer.convert_ids_to_tokens(i) != "Ġ") for ids in own
     ]
-    assert [ids[place] for ids, places, _ in windows for place in places] == expected
+    assert [ids[place] for ids, places, *_ in windows for place in places] == expected
     assert all(len(ids) <= length and ids[0] == ids[-1] == 0 for ids, *_ in windows)
 
 

@@ -38,14 +38,14 @@ class DownstreamSettings(TaskOptions):
         None, description="Time for each fine-tune, which then makes as many passes as fit"
     )
     noise: float | None = Field(
-        None, ge=0, le=2, description="Of fine-tuning's typos and gaps; unset, dev chooses 1 or 0"
+        None, ge=0, le=2, description="Of fine-tuning's augmentation; unset, dev chooses 1 or 0"
     )
     max_length: int = Field(128, ge=4, le=2**20, description="Tokens in a window, at most")
     batch_size: int | None = Field(
         None, ge=1, le=2**16, description="Texts in a step of fine-tuning, or as many as suit it"
     )
     learning_rates: Annotated[list[PositiveFloat], BeforeValidator(as_list)] = Field(
-        [], max_length=100, description="The best on dev is used; unset, the model's width sets it"
+        [], max_length=100, description="The best on dev is used; unset, the model's size sets it"
     )
     layers: int | None = Field(
         None, ge=1, description="The most layers to keep; unset, those that add little are dropped"

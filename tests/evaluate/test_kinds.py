@@ -30,8 +30,10 @@ from nawah_lib.evaluate import (
     write_model_card,
 )
 from nawah_lib.evaluate.encoder import Backbone
-from nawah_lib.evaluate.entities import Scheme, as_iobes, entities
+from nawah_lib.evaluate.entities import SCHEME_KEY, Scheme, as_iobes, entities
 from nawah_lib.evaluate.kinds import KINDS
+from nawah_lib.evaluate.linear import Linear
+from nawah_lib.evaluate.predictor import load_predictor
 from nawah_lib.evaluate.rows import read_rows
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.csvfile import read_csv
@@ -236,6 +238,28 @@ def test_the_cards_and_the_manuals_calls_give_a_taggers_score(tagged, tmp_path):
     )
     full, blank = map(json.loads, read_csv(tmp_path / "o.csv").entities)
     assert (full[-1], blank) == ({"start": 5, "end": 15, "label": "LOC"}, [])
+
+
+def test_predict_decodes_a_weak_tagger_as_it_was_scored_and_an_older_one_as_before(
+    tagged, tmp_path
+):
+    # A random head, which hardly learns, has best tags that are often illegal.
+    settings = LIGHT.replace(methods=["finetune"], learning_rates=[1e-9])
+    with pytest.MonkeyPatch.context() as patch:
+        head = Linear(np.random.default_rng(0).normal(size=(4, 16)), np.zeros(4))
+        patch.setattr("nawah_lib.evaluate.methods.fit_probe", lambda *_: head)
+        evaluate_encoder(*tagged, settings, out=tmp_path / "out", save_to=tmp_path)
+    scored, (task,) = read_csv(tmp_path / "out/predictions.csv"), load_tasks([str(tagged[1])])
+    texts, predictor = [task.rows[i].text for i in scored.row], load_predictor(tmp_path / "ner-und")
+    assert list(predictor.predict(texts).prediction) == list(scored.prediction)
+    assert Scheme.of(map(str.split, scored.prediction)).opens
+    del predictor.config[SCHEME_KEY]
+    stock = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "ner-und")
+    encoded = predictor.tokenizer("nile delta sami", return_tensors="pt")
+    numbers = stock(**encoded).logits[0].argmax(dim=1).tolist()
+    tags = [stock.config.id2label[numbers[encoded.char_to_token(at)]] for at in (0, 5, 11)]
+    assert predictor.predict(["nile delta sami"]).prediction[0] == " ".join(tags)
+    assert list(predictor.predict(texts).prediction) != list(scored.prediction)
 
 
 def test_retrieval_is_top_1_by_the_cosine_of_mean_states(knowing, tmp_path):

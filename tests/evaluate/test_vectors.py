@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from nawah_lib import PretrainSettings
-from nawah_lib.evaluate import export_model, load_predictor
+from nawah_lib.evaluate import export_model, load_predictor, methods
 from nawah_lib.evaluate.encoder import Backbone, embed
 from nawah_lib.runs import files
 from nawah_lib.runs.errors import InputError
 from tests.evaluate.test_ship import TEXTS, WORDS, run_alone, save_model
-from tests.evaluate.toys import CPU, windows
+from tests.evaluate.toys import CPU, LIGHT, windows, write_english
 
 SentenceTransformer = pytest.importorskip("sentence_transformers").SentenceTransformer
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -69,6 +69,15 @@ def test_embed_the_scores_and_the_predictor_give_the_modules_vectors(table):
         load_predictor(table).vectors(TEXTS),
     ):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_the_probe_reads_the_modules_vectors_and_a_fine_tune_the_last_states(
+    table, tmp_path, monkeypatch
+):
+    widths, fit = [], methods.fit_probe
+    monkeypatch.setattr(methods, "fit_probe", lambda x, *a: widths.append(x.shape[1]) or fit(x, *a))
+    evaluate_encoder(table, write_english(tmp_path), LIGHT.replace(methods=["probe", "finetune"]))
+    assert list(dict.fromkeys(widths)) == [8, 32]
 
 
 def test_an_untrained_control_has_nothing_of_the_trained_modules(table):

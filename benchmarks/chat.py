@@ -57,6 +57,7 @@ def finetune(model: Path, train: pd.DataFrame, folder: Path) -> tuple[Path, floa
     flags = [part for name, value in TRAINING.items() for part in (f"--{name}", value)]
     command("finetune", model, data, "--run-dir", folder, "--holdout-tokens", 0, *flags)
     result = read_manifest(folder / "finetune")
+    assert result
     return result.folder / "adapter.gguf", result.metrics["training_seconds"]
 
 

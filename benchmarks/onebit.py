@@ -102,7 +102,7 @@ def quantised(source: Path, kind: str) -> Path:
     """Return llama.cpp's quantisation of a file."""
     if not (path := source.with_name(f"{source.stem}-{kind}.gguf")).exists():
         command = ["llama-quantize", "--allow-requantize", source, path.with_suffix(".part"), kind]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run([*map(str, command)], check=True, capture_output=True)
         path.with_suffix(".part").rename(path)
     return path
 
@@ -370,7 +370,9 @@ def finetune(folder: Path) -> list[Row]:
         short = ["--steps", steps, "--holdout-tokens", 16, "--prompts", "One", "--new-tokens", 2]
         options = ["--run-dir", scratch, "--device", "cpu", *short]
         _, gib = apart(command, "finetune", path, *sample_corpora()["en"], *options)
-        metrics = read_manifest(Path(scratch, "finetune")).metrics
+        result = read_manifest(Path(scratch, "finetune"))
+    assert result
+    metrics = result.metrics
     measure = (
         "27B shape: peak memory of fine-tuning, "
         f"at {metrics['training_seconds'] / steps:.0f} s a step"

@@ -73,8 +73,8 @@ def rotated_tensors(file: GGUFFile) -> dict[str, torch.Tensor]:
     keys = {k.removeprefix(PREFIX): v for k, v in file.metadata.items() if k.startswith(PREFIX)}
     if not keys:
         return {}
-    defaults = {"tied_output": False, "gdn_v_grouped": False} | {key: [] for key in _LISTS}
-    keys = dict.fromkeys(_CHOICES) | defaults | keys
+    defaults: dict[str, Any] = {"tied_output": False, "gdn_v_grouped": False}
+    keys = dict.fromkeys(_CHOICES) | {key: [] for key in _LISTS} | defaults | keys
 
     def require(holds: object, key: str) -> None:
         if not holds:

@@ -61,10 +61,8 @@ def plot_memory(table: pd.DataFrame) -> Figure:
 def conclusion(result: Manifest) -> str:
     """Answer the question of 06_lora_probe in one sentence, and then give the numbers."""
     metrics = result.metrics
-    what = (
-        "the stand-in, a packed model with random weights" if metrics["stand_in"] else "the model"
-    )
-    reached = f"the gradient passed through all of {what}, with no weight left unpacked"
+    what = "a packed model with random weights" if metrics["stand_in"] else "the packed model"
+    reached = f"the training signal crossed all of {what}"
     answer = {
         -1: f"Yes: {reached}, and training improved its predictions of unseen text.",
         0: f"Yes, in part: {reached}, but this run shows no clear gain on unseen text.",

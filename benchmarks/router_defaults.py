@@ -17,7 +17,8 @@ from nawah_lib.evaluate.router import DEFAULTS, FEATURES, Defaults, Scorer, fit_
 from nawah_lib.evaluate.routes import route_name
 from nawah_lib.evaluate.similarity import encode
 from nawah_lib.evaluate.windows import Array
-from nawah_lib.runs.files import write_json
+from nawah_lib.runs.files import pretrained, write_json
+from nawah_lib.runs.fingerprint import fingerprint_file
 
 # Each task's share of the episodes. The encoder has seen MASSIVE's training texts, which favours
 # its vectors there, and has seen no banking query.
@@ -87,6 +88,7 @@ def main() -> None:
     record = {
         "weights": dict(zip(FEATURES, weights, strict=True)),
         "floors": floors,
+        "encoder": fingerprint_file(pretrained() / "model.safetensors"),
         "queries": sum(len(right) for _, right in cases),
     }
     write_json(DEFAULTS, record)

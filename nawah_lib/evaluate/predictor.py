@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,18 @@ def require(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError:
         raise InputError(f"ONNX needs {package}. Run `pip install onnx onnxruntime`.") from None
+
+
+def answer_table(columns: dict[str, Array]) -> pd.DataFrame:
+    """Return `pd.DataFrame(columns)`, whose own checks would take as long as answering a text."""
+    header, rows = _header(*columns).view(), pd.RangeIndex(len(columns["prediction"]))
+    build = pd.DataFrame._from_arrays  # type: ignore[attr-defined]  # pandas 2 has no public one.
+    return build([*columns.values()], header, rows, verify_integrity=False)
+
+
+@lru_cache(16)
+def _header(*names: str) -> pd.Index:
+    return pd.Index(names)
 
 
 @dataclass
@@ -153,7 +165,7 @@ class Predictor:
         if flag is not None:
             cut = self.operating_point(flag, false_alarm_rate)["threshold"]
             table["flagged"] = table[f"probability_{flag}"] > cut
-        return pd.DataFrame(table, copy=False)
+        return answer_table(table)
 
     def operating_point(self, label: str, false_alarm_rate: float) -> dict[str, float]:
         """Return a label's `threshold` and `recall` at the highest fitted `rate` within this one.

@@ -4,7 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from nawah_lib.evaluate.calibration import ACCEPTED
-from nawah_lib.evaluate.predictor import ANSWERS, Predictor, load_predictor
+from nawah_lib.evaluate.predictor import ANSWERS, Predictor, answer_table, load_predictor
 from nawah_lib.evaluate.routes import Routes, route_texts
 from nawah_lib.evaluate.similarity import VIEWS, Encoded, Similarity, encode, ranks
 from nawah_lib.evaluate.windows import Array, is_classifier, log_softmax
@@ -34,16 +34,15 @@ class Scorer:
         self.similarity, sizes = Similarity(examples, routes), np.bincount(routes)
         scripts = np.array([text.script for text in examples], object)
         self._foreign = {one: np.bincount(routes, scripts != one) / sizes for one in set(scripts)}
-        self._scarcity = 1 / sizes
+        self._all_foreign, self._scarcity = np.ones(len(sizes)), 1 / sizes
 
     def features(self, texts: Sequence[Encoded]) -> Array:
         """Return the (texts, routes, FEATURES) values."""
         scores, views = self.similarity.scores(texts), len(VIEWS)
-        found = np.empty((*scores.shape[:2], len(FEATURES)))
-        for own, text in zip(found, texts, strict=True):
-            own[:, -2], own[:, -1] = self._foreign.get(text.script, 1.0), self._scarcity
-        found[..., :views], found[..., views:-2] = scores, scores * found[..., -2:-1]
-        return found
+        found = np.empty((len(FEATURES), *scores.shape[1:]))
+        found[-2] = [self._foreign.get(text.script, self._all_foreign) for text in texts]
+        found[:views], found[views:-2], found[-1] = scores, scores * found[-2], self._scarcity
+        return found.transpose(1, 2, 0)
 
 
 class Defaults(NamedTuple):
@@ -119,7 +118,8 @@ class Router:
                 f"{self.encoder.name}: is a classifier, whose labels are fixed. Routes need an "
                 "encoder, such as `pretrained`."
             )
-        examples = encode(self.encoder, [text for own in texts.values() for text in own], {})
+        self._words: dict[str, Array] = {}
+        examples = encode(self.encoder, [*chain.from_iterable(texts.values())], self._words)
         numbers = np.repeat(np.arange(len(texts)), [len(own) for own in texts.values()])
         self._scorer, self._defaults = Scorer(examples, numbers), Defaults.load()
 
@@ -154,9 +154,9 @@ class Router:
         filled = np.array([bool(text.strip()) for text in texts], bool)
         each = np.full((len(texts), len(self.labels)), np.nan)
         rejected, windows = ~filled, np.zeros(len(texts), np.int64)
-        places, known = np.flatnonzero(filled), self._scorer.similarity.word_vectors
+        places = np.flatnonzero(filled)
         for some in (places[start : start + _BATCH] for start in range(0, len(places), _BATCH)):
-            encoded = encode(self.encoder, [texts[place] for place in some], known)
+            encoded = encode(self.encoder, [texts[place] for place in some], self._words)
             features = self._scorer.features(encoded)
             each[some] = np.exp(log_softmax(features @ [self.weights[name] for name in FEATURES]))
             thresholds = [self.thresholds.get(text.script, 0.0) for text in encoded]
@@ -168,7 +168,7 @@ class Router:
         table = dict(zip(ANSWERS, columns, strict=True))
         if probabilities:
             table |= zip([f"probability_{label}" for label in self.labels], each.T, strict=True)
-        return pd.DataFrame(table, copy=False)
+        return answer_table(table)
 
 
 def _threshold(margins: Sequence[float]) -> float:

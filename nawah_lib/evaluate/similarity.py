@@ -10,9 +10,9 @@ Each of the three views gives a text a unit vector, and a route the mean of its 
 
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,8 @@ _UNSEEN = regex.compile(r"[\p{Mn}\p{Cf}\u0640]")  # Vowel marks, direction marks
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]{1,40}|\p{So}")
 _ARTICLE = regex.compile(r"^(و?[بفك]?ال|لل)(?=...)")
 _FINALS, _VOWELS = str.maketrans("ةى", "هي"), str.maketrans("", "", "اويaeiou")
-_MOST_WORDS = 2048  # Of the routes, the commonest first; and of a text, at a time
+_MOST_WORDS = 1024  # Of the routes' words, the commonest are the fuzzy bag's features.
+_CACHED_WORDS = 2**13
 _MOST_SCATTERED = 1024  # Examples that the within-route scatter is taken from
 _SHARPNESS = 1.5  # The power of a word's cosine, which favours close matches
 _PRIOR_TEXTS = 20  # A mean is shrunk towards 0, since that of a few texts is mostly their meaning.
@@ -38,7 +39,7 @@ class Encoded(NamedTuple):
 
     words: list[str]
     script: str  # That most words start in, such as ARABIC or LATIN
-    word_vectors: list[Array]  # Of each distinct word
+    word_vectors: dict[str, Array]
     vector: Array
     windows: int
 
@@ -48,18 +49,18 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(_UNSEEN.sub("", unicodedata.normalize("NFKC", text)).lower())
 
 
-def encode(encoder: Predictor, texts: Sequence[str], known: Mapping[str, Array]) -> list[Encoded]:
-    """Encode texts and those of their words whose vectors are not `known`, in one call."""
+def encode(encoder: Predictor, texts: Sequence[str], known: dict[str, Array]) -> list[Encoded]:
+    """Encode texts, and their words in the same call. `known` caches some words' vectors."""
     words = [split_words(text) for text in texts]
     new = [word for word in dict.fromkeys(chain.from_iterable(words)) if word not in known]
     vectors, windows = encoder.read([*texts, *new])
     vectors = _unit(vectors)
     found = dict(zip(new, vectors[len(texts) :], strict=True))
-    encoded = []
-    for own, vector, count in zip(words, vectors, windows, strict=False):
-        each = [found[word] if word in found else known[word] for word in dict.fromkeys(own)]
-        encoded.append(Encoded(own, _script(own), each, vector, count))
-    return encoded
+    known |= {word: found[word].copy() for word in new[: max(0, _CACHED_WORDS - len(known))]}
+    return [
+        Encoded(own, _script(own), {w: found[w] if w in found else known[w] for w in own}, *more)
+        for own, *more in zip(words, vectors, windows, strict=False)
+    ]
 
 
 def _script(words: Sequence[str]) -> str:
@@ -67,7 +68,7 @@ def _script(words: Sequence[str]) -> str:
     return max(dict.fromkeys(names), key=names.count, default="")
 
 
-@lru_cache(2**14)
+@lru_cache(_CACHED_WORDS)
 def _ngrams(word: str) -> list[str]:
     """Return a word's 2- to 4-grams, and the 2- and 3-grams of its consonants: nearly its root."""
     plain = _UNSEEN.sub("", unicodedata.normalize("NFKD", word))  # Also drops a hamza
@@ -86,7 +87,7 @@ def _count_ngrams(text: Encoded) -> Counter[str]:
 
 
 def _unit(vectors: Array) -> Array:
-    return vectors / np.sqrt(np.square(vectors).sum(axis=-1, keepdims=True) + 1e-12)
+    return vectors / np.sqrt(np.vecdot(vectors, vectors, keepdims=True) + 1e-12)
 
 
 def _idf(frequencies: Sequence[int], texts: int) -> Array:
@@ -110,55 +111,64 @@ class Similarity:
         self._ngram_ids = {ngram: number for number, ngram in enumerate(ngrams)}
         self._ngram_idf = _idf([*ngrams.values()], len(examples))
 
-        words = Counter(word for text in examples for word in dict.fromkeys(text.words))
-        self.word_vectors: dict[str, Array] = {}
-        for text in examples:
-            self.word_vectors.update(zip(dict.fromkeys(text.words), text.word_vectors, strict=True))
+        words = Counter(word for text in examples for word in text.word_vectors)
+        vectors = {word: one for text in examples for word, one in text.word_vectors.items()}
         common = dict(words.most_common(_MOST_WORDS))
         self._word_idf = _idf([*common.values()], len(examples))
-        table = np.array([self.word_vectors[word] for word in common], np.float32)
+        table = np.array([vectors[word] for word in common], np.float32)
         table = table.reshape(len(common), len(examples[0].vector))
         counts = np.array([*common.values()], np.float32)
         self._word_centre = counts @ table / (counts.sum() + 10 * _PRIOR_TEXTS)
         self._table = _unit(table - self._word_centre)
+        self._matches: dict[str, tuple[Array, float]] = {}
 
-        bags, vectors = self._fuzzy_bags(examples)[0], np.array([text.vector for text in examples])
-        self._centres = _centre(bags), _centre(vectors)
-        self._templates = [_templates(features, routes) for features in self._features(examples)]
+        ids, weights = zip(*map(self._spelling, examples), strict=True)
+        parts = np.concatenate(weights), np.concatenate(ids), np.cumsum([0, *map(len, ids)])
+        spellings = csr_array(parts, shape=(len(examples), len(self._ngram_idf)))
+        bags, matched = self._fuzzy_bags(examples)
+        wholes = np.array([text.vector for text in examples])
+        self._centres = _centre(bags), _centre(wholes)
+        views = spellings, *self._centred(bags, matched, wholes)
+        self._templates = [_templates(features, routes) for features in views]
 
     def scores(self, texts: Sequence[Encoded]) -> Array:
-        """Return the (texts, routes, views) similarities, which are at most 1."""
-        views = zip(self._features(texts), self._templates, strict=True)
-        return np.stack([features @ templates for features, templates in views], axis=-1)
+        """Return the (views, texts, routes) similarities, which are at most 1."""
+        of_ngrams, of_bags, of_wholes = self._templates
+        bags, wholes = self._centred(*self._fuzzy_bags(texts), [text.vector for text in texts])
+        spelt = [weights @ of_ngrams.take(ids, 0) for ids, weights in map(self._spelling, texts)]
+        return np.array([spelt, bags @ of_bags, wholes @ of_wholes])
 
-    def _features(self, texts: Sequence[Encoded]) -> tuple[csr_array, Array, Array]:
-        (bags, matched), vectors = self._fuzzy_bags(texts), [text.vector for text in texts]
-        bags, vectors = _unit(bags - self._centres[0]), _unit(vectors - self._centres[1])
-        return self._spellings(texts), matched * bags, vectors
+    def _centred(self, bags: Array, matched: Array, wholes: Any) -> tuple[Array, Array]:
+        return matched * _unit(bags - self._centres[0]), _unit(wholes - self._centres[1])
 
-    def _spellings(self, texts: Sequence[Encoded]) -> csr_array:
-        """Return the texts' TF-IDF. The last column, which is 0 in the examples, has the unseen."""
-        ids, weights, unseen = [], [], repeat(len(self._ngram_ids))
-        for counts in map(_count_ngrams, texts):
-            ids.append(np.fromiter(map(self._ngram_ids.get, counts, unseen), np.int64))
-            frequencies = np.fromiter(counts.values(), np.float32)
-            weights.append(_unit((1 + np.log(frequencies)) * self._ngram_idf[ids[-1]]))
-        parts = np.concatenate(weights), np.concatenate(ids), np.cumsum([0, *map(len, ids)])
-        return csr_array(parts, shape=(len(texts), len(self._ngram_idf)))
+    def _spelling(self, text: Encoded) -> tuple[Array, Array]:
+        """Return the ids of a text's n-grams that the examples have, and their TF-IDF."""
+        counts, unseen = _count_ngrams(text), len(self._ngram_ids)
+        ids = np.fromiter(map(self._ngram_ids.get, counts, repeat(unseen)), np.int64)
+        weights = (1 + np.log(np.fromiter(counts.values(), np.float32))) * self._ngram_idf[ids]
+        return ids[seen := ids < unseen], _unit(weights)[seen]
+
+    def _match(self, word: str, vector: Array) -> tuple[Array, float]:
+        """Return how well a word matches each of the table's, and its unmatched share, squared."""
+        if (found := self._matches.get(word)) is None:
+            each = (self._table @ _unit(vector - self._word_centre)).clip(0, 1) ** _SHARPNESS
+            found = each * self._word_idf[:-1], 1 - float(each.max(initial=0)) ** 2
+            if len(self._matches) < _CACHED_WORDS:
+                self._matches[word] = found
+        return found
 
     def _fuzzy_bags(self, texts: Sequence[Encoded]) -> tuple[Array, Array]:
-        """Return each text's unit vector, and the share of it that is not of unmatched words."""
-        bags = np.zeros((len(texts), len(self._word_idf)), np.float32)
-        for bag, text in zip(bags, texts, strict=True):
-            for start in range(0, len(text.word_vectors), _MOST_WORDS):
-                vectors = np.array(text.word_vectors[start : start + _MOST_WORDS])
-                cosines = _unit(vectors - self._word_centre) @ self._table.T
-                np.maximum(bag[:-1], cosines.max(axis=0), out=bag[:-1])
-                bag[-1] += (1 - cosines.max(axis=1, initial=0) ** (2 * _SHARPNESS)).sum()
-        bags[:, :-1] **= _SHARPNESS
-        bags[:, -1] = np.sqrt(bags[:, -1].clip(min=0))
-        bags = _unit(bags * self._word_idf)[:, :-1]
-        return _unit(bags), np.linalg.norm(bags, axis=1, keepdims=True)
+        """Return each text's unit vector, and the share of its norm that is of matched words."""
+        bags = np.zeros((len(texts), len(self._table)), np.float32)
+        unmatched = np.zeros((len(texts), 1), np.float32)
+        for number, (bag, text) in enumerate(zip(bags, texts, strict=True)):
+            rest = 0.0
+            for each, own in starmap(self._match, text.word_vectors.items()):
+                np.maximum(bag, each, out=bag)
+                rest += own
+            unmatched[number] = rest * self._word_idf[-1] ** 2
+        squares = np.vecdot(bags, bags, keepdims=True) + 1e-12
+        return bags / np.sqrt(squares), np.sqrt(squares / (squares + unmatched))
 
 
 def ranks(routes: Array) -> Array:

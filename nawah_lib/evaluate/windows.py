@@ -150,6 +150,8 @@ class Splitter:
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if isinstance(self._tokenizer, Tokenizer):
+            if 1 < len(texts) < 8:  # A batch would wake threads, which takes longer.
+                return [ids for text in texts for ids in self._encode([text])]
             return [r.ids for r in self._tokenizer.encode_batch_fast(texts, False, False)]
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 

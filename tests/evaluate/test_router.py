@@ -28,10 +28,11 @@ from nawah_lib.evaluate import (
     read_routes,
     similarity,
 )
-from nawah_lib.evaluate.router import FEATURES, Defaults, fit_weights
+from nawah_lib.evaluate.router import DEFAULTS, FEATURES, Defaults, fit_weights
 from nawah_lib.evaluate.routes import route_name
 from nawah_lib.evaluate.shots import FewShots
 from nawah_lib.runs import read_csv
+from nawah_lib.runs.fingerprint import fingerprint_file
 from tests.evaluate.toys import write, write_english, write_task
 
 TOY = {"0": ["w0 w3", "w6 w9 w0"], "1": ["w1 w4", "w7 w10"], "2": ["w2 w5", "w8 w11 w14"]}
@@ -160,6 +161,11 @@ def test_with_too_few_examples_the_shipped_values_are_used():
         dict(zip(FEATURES, Defaults.load().weights, strict=True))
     )
     assert list(router.predict(["the invoice", "sunny skies"]).prediction) == ["0", ""]
+
+
+def test_the_shipped_values_were_fitted_with_the_shipped_encoder():
+    weights = fingerprint_file(nawah_lib.pretrained() / "model.safetensors")
+    assert json.loads(DEFAULTS.read_bytes())["encoder"] == weights, "run benchmarks.router_defaults"
 
 
 def test_every_text_gets_an_answer_of_its_own(encoder, monkeypatch):

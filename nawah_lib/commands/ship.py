@@ -55,11 +55,8 @@ def run_predict(args: argparse.Namespace) -> int:
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a classifier or an encoder: its folder, Hub name, or pretrained",
-    )
+    model = "a classifier or an encoder: its folder, its name on the Hub, or pretrained"
+    add("model", metavar="MODEL", help=model)
     add("-o", "--out", type=Path, required=True, metavar="DIR", help="for the exported model")
     add("--int8", action="store_true", help="quantise it, to a quarter of the size")
     add("--texts", metavar="FILE", help="to check the export on (default: the embedded sample)")

@@ -12,7 +12,8 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors import safe_open
 
 from nawah_lib.evaluate.calibration import ACCEPTED, CALIBRATION_KEY
-from nawah_lib.evaluate.scores import by_test, leak_notes, score_table, search_note, title
+from nawah_lib.evaluate.scores import by_test, score_table, search_note, title
+from nawah_lib.evaluate.verdict import leak_notes
 from nawah_lib.evaluate.windows import WINDOWS_KEY
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import atomic_path

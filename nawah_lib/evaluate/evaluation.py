@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.evaluate.lineage import find_bins, open_bins
-from nawah_lib.evaluate.masked import held_out_loss
-from nawah_lib.evaluate.report import publishing_scores
-from nawah_lib.evaluate.scores import conclusion, score_table
-from nawah_lib.evaluate.scoring import evaluate_encoder
+from nawah_lib.evaluate.scores import score_table
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.study import read_tasks
+from nawah_lib.evaluate.verdict import conclusion
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
 from nawah_lib.runs.files import RECORDS, model_location, model_name, pretrained, write_json
@@ -30,6 +27,12 @@ def run_evaluation(
 ) -> None:
     """Score a model, print the results and publish them. `flags` has the command's other flags."""
     study = read_tasks(tasks, settings, flags.seed)
+    # These load torch, for which a mistake in the tasks need not wait.
+    from nawah_lib.evaluate.lineage import find_bins, open_bins
+    from nawah_lib.evaluate.masked import held_out_loss
+    from nawah_lib.evaluate.report import publishing_scores
+    from nawah_lib.evaluate.scoring import evaluate_encoder
+
     model = model_location(flags.model or pretrained())
     shipped = model == str(pretrained())
     finish_publishing(path := Path(model))

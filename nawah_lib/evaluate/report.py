@@ -17,6 +17,7 @@ from nawah_lib.evaluate import scores
 from nawah_lib.evaluate.card import describe_classifier
 from nawah_lib.evaluate.kinds import KINDS, SEVERAL
 from nawah_lib.evaluate.scores import TEST, plot_downstream
+from nawah_lib.evaluate.verdict import conclusion
 from nawah_lib.runs import publish
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import PAGE_START, direction, table_html
@@ -121,7 +122,7 @@ def write_scores(
     source = Path(__file__).with_name("report.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         page_start=PAGE_START,
-        verdict=scores.conclusion(table).splitlines(),
+        verdict=conclusion(table).splitlines(),
         model=model,
         classifiers={one.name: describe_classifier(one) for one in classifiers},
         figure=base64.b64encode(figure.read_bytes()).decode(),

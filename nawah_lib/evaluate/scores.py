@@ -1,14 +1,12 @@
-"""Score the methods' predictions, and show the table of scores as a figure and in words."""
+"""Score the methods' predictions, and show the table of scores as a table and a figure."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
-from nawah_lib.bins.overlap import Leaks
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.runs.display import listed
 from nawah_lib.runs.figures import COLOURS, language_name, new_figure, plain
@@ -50,29 +48,12 @@ COLUMNS = [
     *(f"{name}_all" for name in METRICS),
     *("labels", "commonest_labels"),
 ]
-_TRAINED = ("finetune", "probe", "router")
-_BASELINES = ("tfidf", "tfidf_apart", "tfidf_mean", "majority")
-_MOST_NAMED = 4  # Tests in the one sentence of an answer
-# For each kind of task: what a method does, and what its score counts
-_TASKS = {
-    "single": ("give each text one label", "texts"),
-    "pair": ("give each pair of texts one label", "pairs"),
-    "multilabel": ("give each text all the labels that fit it", "texts"),
-    "tagging": ("give each word of a text one label", "words"),
-    "entities": ("find the names or other phrases in a text, and label each", "words"),
-    "retrieval": ("find each sentence's translation among all of the test's", "sentences"),
-}
-_COUNTED = {
-    "accuracy": "The score is the share of {units} that get the right answer.",
-    "macro_f1": "The score is macro-F1: each label's F1, which counts both its misses and its "
-    "false alarms, averaged over the labels.",
-    "entity_f1": "The score is entity F1, which counts both missed and false phrases. One is right "
-    "only if its label and both of its ends are.",
-}
-_VERBS = {1: "beats", 0: "is not shown to differ from", -1: "is beaten by"}
+TRAINED = ("finetune", "probe", "router")
+BASELINES = ("tfidf", "tfidf_apart", "tfidf_mean", "majority")
+_UNITS = {"pair": "pairs", "retrieval": "sentences"}
 _STYLES = {
-    _BASELINES: {"color": COLOURS[6], "marker": "s", "label": "No encoder"},
-    _TRAINED: {"color": COLOURS[0], "marker": "o", "label": "Pretrained encoder"},
+    BASELINES: {"color": COLOURS[6], "marker": "s", "label": "No encoder"},
+    TRAINED: {"color": COLOURS[0], "marker": "o", "label": "Pretrained encoder"},
     tuple(METHODS): {"color": COLOURS[1], "marker": "^", "label": "Untrained encoder"},  # The rest
 }
 
@@ -101,7 +82,7 @@ def score_predictions(predictions: pd.DataFrame) -> pd.DataFrame:
             row["accuracy_by_seed"] = "; ".join(f"{one:.4f}" for one in scores["accuracy"].values)
             for name, one in scores.items():
                 row |= interval(one).columns(name)
-            general = len(runs) > 1 or method in _BASELINES
+            general = len(runs) > 1 or method in BASELINES
             judged[str(method)] = replace(scores[kind.metric], general=general)
         common = dict(zip(TEST, test, strict=True), kind=kind.name, metric=kind.metric)
         common |= {"test_examples": len(truth), "test_leaked": int((~clean).sum())}
@@ -133,7 +114,7 @@ def _differences(method: str, judged: dict[str, Scores], comparisons: int) -> di
     columns = {"verdict_accuracy": ours.mean}
     if untrained := judged.get(f"{method}_untrained"):
         columns |= against_untrained(ours, untrained, comparisons=comparisons).columns("gain")
-    if method in _TRAINED and (baselines := [judged[one] for one in _BASELINES if one in judged]):
+    if method in TRAINED and (baselines := [judged[one] for one in BASELINES if one in judged]):
         best = max(baselines, key=lambda scores: scores.mean)
         paired = method == "router"  # Each seed draws the same examples for it and its baselines.
         gap = difference(ours, best, paired=paired, comparisons=comparisons)
@@ -169,18 +150,18 @@ def by_test(table: pd.DataFrame, transfer: bool = True) -> Iterator[tuple[str, p
             yield title(task, source, target), named.set_index("method")
 
 
-def _points(row: Any, name: str) -> Estimate:
+def in_points(row: Any, name: str) -> Estimate:
     """Return one of a row's scores or differences, with its interval, in percentage points."""
     return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"], row.seeds > 1).percent()
 
 
-def _is_clean(row: Any) -> bool:
+def is_clean(row: Any) -> bool:
     """Tell whether a row's scores leave out the texts that leak. Earlier releases' do not."""
     return bool(pd.notna(row.accuracy_all))
 
 
 def _scored_texts(row: Any) -> int:
-    return int(row.test_examples - row.test_leaked * _is_clean(row))
+    return int(row.test_examples - row.test_leaked * is_clean(row))
 
 
 def score_table(table: pd.DataFrame) -> pd.DataFrame:
@@ -188,47 +169,11 @@ def score_table(table: pd.DataFrame) -> pd.DataFrame:
     lines, on_all = [], []
     for name, rows in by_test(table):
         for _, row in rows.iterrows():
-            scores = {METRICS[m]: f"{_points(row, m):.1f}" for m in METRICS if pd.notna(row[m])}
+            scores = {METRICS[m]: f"{in_points(row, m):.1f}" for m in METRICS if pd.notna(row[m])}
             lines.append({"Test": name, "Texts": _scored_texts(row), "Method": row.label, **scores})
-            leaks, heading = row.test_leaked and _is_clean(row), f"{METRICS[row.metric]}, all rows"
+            leaks, heading = row.test_leaked and is_clean(row), f"{METRICS[row.metric]}, all rows"
             on_all.append({heading: f"{100 * row[f'{row.metric}_all']:.1f}"} if leaks else {})
     return pd.DataFrame(lines).join(pd.DataFrame(on_all)).fillna("")
-
-
-def _leading(rows: pd.DataFrame) -> list[Any]:
-    """Return the row that stands for the model, which no test picks, and the best baseline's."""
-    subject = next(name for name in (*_TRAINED, *_BASELINES, *METHODS) if name in rows.index)
-    others = [name for name in _BASELINES if name in rows.index and name != subject]
-    return [rows.loc[name] for name in (subject, *rows.score[others].nlargest(1).index)]
-
-
-def headline(table: pd.DataFrame) -> dict[str, float]:
-    """Return the fine-tune's score (else the probe's) and the best baseline's, but no transfer."""
-    figures = {}
-    for name, rows in by_test(table, transfer=False):
-        for row in _leading(rows):
-            if pd.notna(row.score):
-                figures[f"{row.label} {METRICS[row.metric]}: {name}"] = float(row.score)
-        if share := float(row.test_leaked / row.test_examples):
-            figures[f"Share of test texts leaked: {name}"] = share
-    return figures
-
-
-def leak_notes(rows: pd.DataFrame) -> list[str]:
-    """Return sentences on how much of a test leaks, given its rows as `by_test` gives them."""
-    row, notes = _leading(rows)[0], []
-    counts = {"the training split": row.test_in_train, "the pretraining text": row.test_in_bins}
-    if where := " or ".join(name for name, count in counts.items() if count > 0):
-        leaks = Leaks(np.arange(row.test_examples) < row.test_leaked)
-        notes.append(leaks.describe("test texts", where))
-        if _is_clean(row):
-            score = f"{row[f'{row.metric}_all']:.1%} ({row.label})"
-            notes.append(f"The scores leave them out; all rows give {score}.")
-        else:
-            notes.append("An earlier release made this table, whose scores include them.")
-    if row.unpaired > 0:  # NaN in a table of `score_predictions`
-        notes.append("Transfer may leak: the rows of the two languages could not be paired.")
-    return notes
 
 
 def search_note(table: pd.DataFrame) -> str:
@@ -240,106 +185,14 @@ def search_note(table: pd.DataFrame) -> str:
     return words if share == 1 else f"{words} Raise search_tokens to search more."
 
 
-def _measure(row: Any) -> str:
+def units(kind: str) -> str:
+    """Name what accuracy counts in a kind of task."""
+    return "words" if KINDS[kind].tags else _UNITS.get(kind, "texts")
+
+
+def measure(row: Any) -> str:
     """Say what follows a score in percent: `of words right`, or `entity F1`."""
-    return f"of {_TASKS[row.kind][1]} right" if row.metric == "accuracy" else METRICS[row.metric]
-
-
-def _gap(row: Any, name: str = "over_baseline") -> Estimate | None:
-    """Return a model's lead in points. An earlier release's intervals were too narrow for one."""
-    is_judged = row.name in _TRAINED and pd.notna(row[name]) and pd.notna(row.verdict_accuracy)
-    # One untrained model may have been lucky, and nothing says how lucky.
-    return _points(row, name) if is_judged and (name != "gain" or row.seeds > 1) else None
-
-
-def _verdict(name: str, rows: pd.DataFrame) -> str:
-    """Give the model's score, and say whether it beats the best baseline and untrained models."""
-    row, *baseline = _leading(rows)
-    if pd.isna(row.score):
-        return f"{name}: no test text is clean, so there is no score."
-    words = f"{name}: {row.score:.1%} {_measure(row)} ({row.label})"
-    for other in baseline if row.name in _TRAINED else ():
-        words += f", and {other.score:.1%} for the best baseline ({other.label})"
-    findings = [
-        f"{_VERBS[gap.sign]} {other} ({gap.value:+.1f} points; {gap.low:+.1f} to {gap.high:+.1f})"
-        for one, other in {"over_baseline": "that baseline", "gain": "untrained ones"}.items()
-        if (gap := _gap(row, one))
-    ]
-    return f"{words}. This {_subject([row])} {listed(findings)}." if findings else f"{words}."
-
-
-def _subject(leaders: Sequence[Any]) -> str:
-    """Name what a verdict is about. One seed tells of one classifier, not of fine-tuning."""
-    once = all(row.name == "finetune" and row.seeds == 1 for row in leaders)
-    return "classifier" if once else "model"
-
-
-def answer(table: pd.DataFrame) -> str:
-    """Say in one sentence whether the model beats the best baseline: yes, no or inconclusive."""
-    leaders = {name: _leading(rows) for name, rows in by_test(table)}
-    gaps = {name: gap for name, (row, *_) in leaders.items() if (gap := _gap(row))}
-    if not gaps:
-        return "Inconclusive: no test here can compare the model with a simpler method."
-    other = "the best simpler method"
-    wins, losses = ([name for name, gap in gaps.items() if gap.sign == one] for one in (1, -1))
-    if len(gaps) == 1:
-        ((name, gap),) = gaps.items()
-        (row, best), opening = leaders[name], ("Inconclusive", "Yes", "No")[gap.sign]
-        return (
-            f"{opening}: this {_subject([row])} {_VERBS[gap.sign]} {other} on {name}, with "
-            f"{row.score:.1%} {_measure(row)} against {best.score:.1%}."
-        )
-
-    def on(tests: Sequence[str]) -> str:
-        return f"on {'all' if len(tests) == len(gaps) else f'{len(tests)} of'} {len(gaps)} tests"
-
-    if losses and not wins:
-        rest = ", and beats it on none" if len(losses) < len(gaps) else ""
-        return f"No: this model is beaten by {other} {on(losses)}{rest}."
-    if not wins:
-        return f"Inconclusive: this model {_VERBS[0]} {other} on any of {len(gaps)} tests."
-    if len(wins) == len(gaps):
-        return f"Yes: this model beats {other} {on(wins)}."
-    named = "; ".join([*wins[:_MOST_NAMED], *["and more"] * (len(wins) > _MOST_NAMED)])
-    lost = f"is beaten by it on {len(losses) or 'none'}"
-    return f"Yes, in part: this model beats {other} {on(wins)} ({named}), and {lost}."
-
-
-def _task(rows: pd.DataFrame) -> str:
-    """Say what a test's task is, and what its score counts."""
-    row = _leading(rows)[0]
-    goal, units = _TASKS[row.kind]
-    sentences = [f"The task {row.task} is to {goal}."]
-    if row.labels > 0:  # Earlier releases' tables do not say.
-        which = ", such as" if row.labels > 3 else ":"
-        sentences.append(f"Its test has {int(row.labels):,} labels{which} {row.commonest_labels}.")
-    if row.name == "router":
-        shots = row.chosen.removeprefix("shots=")
-        given = "only its name" if shots == "0" else f"its name and {shots} of its examples"
-        sentences.append(f"Each method is given, for each label, {given}.")
-    return " ".join([*sentences, _COUNTED[row.metric].format(units=units)])
-
-
-def conclusion(table: pd.DataFrame) -> str:
-    """Give the `answer`; then a line on what each task is, and one on each of its tests.
-
-    Nothing here shows that a way of pretraining helps: that takes a sweep over pretraining seeds.
-    """
-    if not (tests := list(by_test(table))):
-        return ""
-    lines, described = [answer(table)], set()
-    for name, rows in tests:
-        if (task := rows.task.iloc[0]) not in described:
-            described.add(task)
-            lines.append(_task(rows))
-        sentences = [_verdict(name, rows), *leak_notes(rows)]
-        best = rows.label[rows.verdict_accuracy == rows.verdict_accuracy.max()]
-        if 0 < len(best) < len(rows):
-            sentences.append(f"Best score: {'; '.join(best)}.")
-        lines.append(" ".join(sentences))
-    if _subject([_leading(rows)[0] for _, rows in tests]) == "classifier":
-        lines.append("One seed ran, so this holds for these very weights. Another seed may differ.")
-    return "\n".join([*lines, search_note(table)])
+    return f"of {units(row.kind)} right" if row.metric == "accuracy" else METRICS[row.metric]
 
 
 def plot_downstream(table: pd.DataFrame) -> "Figure":
@@ -351,15 +204,15 @@ def plot_downstream(table: pd.DataFrame) -> "Figure":
     for axes, (name, rows) in zip(grid.flat, tests, strict=False):
         for place, (method, row) in enumerate(rows.iterrows()):
             style = next(style for methods, style in _STYLES.items() if method in methods)
-            score = _points(row, row.metric)  # With no clean text it is NaN, and is not drawn.
+            score = in_points(row, row.metric)  # With no clean text it is NaN, and is not drawn.
             axes.hlines(place, score.low, score.high, style["color"])
             axes.plot(score.value, place, linestyle="", clip_on=False, **style)
         axes.set_yticks(range(len(rows)), rows.label)
         axes.set(xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
-        axes.set_xlabel(f"Test score (% {_measure(row)}), with 95% interval")
+        axes.set_xlabel(f"Test score (% {measure(row)}), with 95% interval")
         texts = f"{_scored_texts(row):,} texts"
         if row.test_leaked:
-            texts += f", {'without' if _is_clean(row) else 'with'} {row.test_leaked:,} that leak"
+            texts += f", {'without' if is_clean(row) else 'with'} {row.test_leaked:,} that leak"
         axes.set_title(plain(f"{name}\n{texts}"), fontsize="medium")
     for axes in grid.flat[len(tests) :]:
         axes.set_visible(False)

@@ -9,12 +9,10 @@ from sklearn.metrics import accuracy_score, f1_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nawah_lib.evaluate import write_model_card
+from nawah_lib.evaluate import conclusion, headline, write_model_card
 from nawah_lib.evaluate.linear import fit_probe, fit_tfidf
 from nawah_lib.evaluate.scores import (
     COLUMNS,
-    conclusion,
-    headline,
     plot_downstream,
     score_predictions,
     score_table,

@@ -1,19 +1,17 @@
-"""The public route to the published run's data, against a local server."""
+"""The public route to the published studies' data, against a local server."""
 
 import csv
 import io
-import runpy
 
 import pytest
 
 from nawah_lib.corpus.read import documents
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.errors import InputError
+from publish import fetch
 from tests.corpus.files import serve
 from tests.corpus.test_remote import hub, hub_files, parquet  # noqa: F401
-from tests.pipeline.conftest import ROOT
 
-FETCH = runpy.run_path(str(ROOT / "outputs/published/fetch.py"))
 INTENTS = {"card arrival": "وصول البطاقة", "reverted card payment?": "إرجاع الدفع؟"}
 
 
@@ -41,12 +39,12 @@ def github(hub):  # noqa: F811
         for split in ("train", "dev", "test")
     }
     hub[0].update(hub_files("wikimedia/wikipedia", wikipedia) | hub_files("Davlan/sib200", topics))
-    english, arabic = f"/{FETCH['BANKING77']}", f"/{FETCH['ARBANKING77']}"
+    english, arabic = f"/{fetch.BANKING77}", f"/{fetch.ARBANKING77}"
     files = {f"{arabic}/Banking77_intents.csv": table(["label_en", "label_ar"], *INTENTS.items())}
     for split in ("train", "test"):
         rows = ([f"\n{split}, {n} {x}", x.replace(" ", "_")] for n in range(20) for x in INTENTS)
         files[f"{english}/{split}.csv"] = table(["text", "category"], *rows)
-    for name in FETCH["ARABIC_FILES"].values():
+    for name in fetch.ARABIC_FILES.values():
         rows = ([x, f"{name} {n} {x}"] for n in range(5) for x in INTENTS.values())
         files[f"{arabic}/Banking77_Arabized_{name}.csv"] = table(["label", "text"], *rows)
     with serve(files) as (address, _):
@@ -54,7 +52,7 @@ def github(hub):  # noqa: F811
 
 
 def test_the_fetched_files_are_read_as_they_are(github, tmp_path):
-    FETCH["fetch"](data := tmp_path / "data", 200, github[0])
+    fetch.fetch(data := tmp_path / "data", 200, github[0])
     train, valid = (list(documents(f"{data}/corpus/ar-{name}*")) for name in ("train", "valid"))
     assert valid == ["ar article 0\nends", "ar article 40\nends"]
     assert len(train) == 48 and not {*train} & {*valid}
@@ -66,7 +64,7 @@ def test_the_fetched_files_are_read_as_they_are(github, tmp_path):
     (topics,) = load_tasks([*map(str, data.glob("tasks/*.tsv"))], seed=0)
     assert '"arb_Arab" dev 1' in topics.languages["ar"].texts
     with pytest.raises(InputError, match="is there already"):
-        FETCH["fetch"](data, 200, github[0])
+        fetch.fetch(data, 200, github[0])
 
 
 @pytest.mark.parametrize(
@@ -76,5 +74,5 @@ def test_a_source_that_changed_is_named_and_leaves_no_folder(github, tmp_path, c
     address, files = github
     files[next(path for path in files if "Saudi" in path)] = content
     with pytest.raises(InputError, match=f"Saudi_test.csv: .*{message}"):
-        FETCH["fetch"](tmp_path / "data", 200, address)
+        fetch.fetch(tmp_path / "data", 200, address)
     assert not (tmp_path / "data").exists()

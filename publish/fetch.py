@@ -1,6 +1,5 @@
-"""Fetch Wikipedia, SIB-200 and Banking77 from their public addresses, laid out for publish.sh."""
+"""Fetch Wikipedia, SIB-200 and Banking77 from their public addresses, as the studies read them."""
 
-import argparse
 import gzip
 import json
 from collections.abc import Iterator
@@ -70,7 +69,7 @@ def banking77(github: str) -> Iterator[tuple[str, pd.DataFrame]]:
         yield name, rows.assign(label=labels)
 
 
-def fetch(folder: Path, words: int, github: str = GITHUB) -> None:
+def fetch(folder: Path, words: int = 6_000_000, github: str = GITHUB) -> None:
     """Write corpus/, tasks/ and intents/ into a new folder, which appears only when it is whole."""
     if folder.exists():
         raise InputError(f"{folder}: is there already. Move it away, or name another folder.")
@@ -91,14 +90,3 @@ def fetch(folder: Path, words: int, github: str = GITHUB) -> None:
             for name, own in {"train-0": lines, "valid": valid}.items():
                 packed = gzip.compress("".join(own).encode(), mtime=0)
                 (out / f"corpus/{language}-{name}.jsonl.gz").write_bytes(packed)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new folder, such as data")
-    parser.add_argument("--words", type=int, default=6_000_000, help="of each Wikipedia")
-    parser.add_argument("--github", default=GITHUB, help="a mirror; HF_ENDPOINT sets the Hub's")
-    try:
-        fetch(**vars(parser.parse_args()))
-    except InputError as error:
-        parser.exit(1, f"{error}\n")

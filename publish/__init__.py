@@ -1,0 +1,1 @@
+"""Run the published studies, and build their site in outputs/published: `python -m publish`."""

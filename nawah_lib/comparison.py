@@ -214,13 +214,7 @@ def findings(summary: pd.DataFrame) -> list[str]:
 def _finding(row: Any) -> str:
     if row.finding == NO_EFFECT:
         return f"your change had no effect: it ended with the same weights as {row.against}."
-    gap = Estimate(row.difference, row.difference_low, row.difference_high, row.seeds > 1)
-    unit, spec = unit_of(row.metric), "+.3f"
-    if not unit:
-        gap, unit, spec = gap.percent(), "points", "+.1f"
-    if not all(float(f"{end:{spec}}") for end in (gap.low, gap.high)):
-        spec = "+.2g"  # An end would be rounded to zero.
-    amount = f"{gap:{spec}} {unit}."
+    amount = f"{difference_text(row)} {unit_of(row.metric) or 'points'}."
     if row.finding == NOT_RANKED:
         return (
             f"not ranked by {row.metric}, since it has another objective than {row.against}. "
@@ -228,9 +222,17 @@ def _finding(row: Any) -> str:
         )
     if row.finding == INCONCLUSIVE:
         return f"inconclusive against {row.against} in {row.metric}, {amount}{_remedy(row)}"
-    if gap.general:
+    if row.seeds > 1:
         return f"{row.finding} than {row.against} in {row.metric}, {amount}"
     return f"this one model has a {row.finding} {row.metric} than that of {row.against}, {amount}"
+
+
+def difference_text(row: Any) -> str:
+    """Write the difference in a row of the summary, with its interval; a proportion in points."""
+    gap = Estimate(row.difference, row.difference_low, row.difference_high, row.seeds > 1)
+    gap, spec = (gap, "+.3f") if unit_of(row.metric) else (gap.percent(), "+.1f")
+    hides_sign = not all(float(f"{end:{spec}}") for end in (gap.low, gap.high))
+    return format(gap, "+.2g" if hides_sign else spec)
 
 
 def _remedy(row: Any) -> str:
@@ -276,7 +278,7 @@ def _plot_arms(axes: "Axes", rows: pd.DataFrame, column: str, scale: float) -> N
     numeric = "value" in rows and values.dtype.kind in "iuf" and values.notna().all()
     places, labels = (values, None) if numeric else values.map(str).factorize()
     rows = rows.assign(place=places, series=rows.get("series", "")).sort_values("place")
-    for index, (series, own) in enumerate(rows.groupby("series", sort=False)):
+    for index, (series, own) in enumerate(rows.groupby("series", sort=False, dropna=False)):
         style, at = series_style(index), own.place.to_numpy(float)
         low, high = (scale * own[f"{column}_{end}"].to_numpy(float) for end in ("low", "high"))
         finite = np.isfinite(low)

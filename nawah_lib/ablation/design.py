@@ -153,16 +153,6 @@ class Design(StageSettings):
         muon = recipe.muon_learning_rate and scale * recipe.muon_learning_rate
         return replace(recipe, learning_rate=scale * recipe.learning_rate, muon_learning_rate=muon)
 
-    def rates_note(self) -> str:
-        """Say where the arms' learning rates came from, since the study does not tune them."""
-        model, arms = self.models[0], (*MEMORIES, *self.arms)
-        if len({self.recipe(model, arm).learning_rate for arm in arms}) > 1:
-            return "The arms' learning rates are the ones given; this study did not tune them."
-        return (
-            "The learning rates were not tuned: all arms have the same, which may suit one more "
-            "than another. rate_scale gives each its own."
-        )
-
     def memory(self, model: str, name: str) -> MemoryConfig:
         """Return an arm's memory. By default it joins the second layer."""
         usual = {key: getattr(self, key) for key in SHAPE_FIELDS}

@@ -63,13 +63,9 @@ def gains(runs: pd.DataFrame, losses: pd.DataFrame) -> pd.DataFrame:
 
 
 def conclude(
-    runs: pd.DataFrame,
-    losses: pd.DataFrame,
-    passes: float,
-    remarks: Sequence[str] = (),
-    rates: str = "",
+    runs: pd.DataFrame, losses: pd.DataFrame, passes: float, remarks: Sequence[str] = ()
 ) -> str:
-    """Say whether the memory helps, by how much, and at what scale, `passes` and `rates`."""
+    """Say whether the memory helps, by how much, and at what scale; `passes` is over the text."""
     if (table := gains(runs, losses)).empty:
         return "\n".join(["Inconclusive: no run could be scored.", *remarks])
     *differences, scope = findings(compare_arms(losses))
@@ -85,7 +81,8 @@ def conclude(
     scale = f"The memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes."
     if passes > 1:
         scale += " Tables can memorise text that repeats, which counts against them."
-    return "\n".join([*lines, f"{scope} {scale} {rates}".strip()])
+    rates = "The learning rates were not tuned by this study; rate_scale gives each arm its own."
+    return "\n".join([*lines, f"{scope} {scale} {rates}"])
 
 
 def _answer(table: pd.DataFrame, seeds: int) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-from nawah_lib.corpus.read import documents
 from nawah_lib.experiments.arms import Arm, folder_stem, naming
 from nawah_lib.pipeline.plan import Step, build_upstream, check_plan, make_plan
 from nawah_lib.pipeline.study import Run
@@ -20,9 +19,9 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.stages.pretrain.results import PretrainResult
-from nawah_lib.stages.tokenizer.settings import TokenizerSettings
-from nawah_lib.tokenizer import sampling
+from nawah_lib.stages.tokenizer.text import read_text
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids
+from nawah_lib.tokenizer.sampling import measurable
 
 Texts = Mapping[str, Sequence[str]]
 """Each language's held-out documents."""
@@ -46,7 +45,8 @@ def build(steps: Sequence[Step], arms: Sequence[Arm], parent: Path) -> tuple[lis
         with naming(arm.name):
             own[arm.name] = first.replace(**arm.tokenizer)
             own[arm.name].check()
-    texts = _held_out(first)
+    held_out = read_text(first).held_out.items()  # Which 01 does not learn from either
+    texts = {language: measurable(own, first.holdout_words) for language, own in held_out}
     second = second.replace(
         exclude=[*second.exclude, _write(texts, parent)],
         exclude_encoding=second.exclude_encoding if second.exclude else "auto",
@@ -54,19 +54,6 @@ def build(steps: Sequence[Step], arms: Sequence[Arm], parent: Path) -> tuple[lis
     varied = dict.fromkeys(name for arm in arms for name in arm.tokenizer)
     built = [_build_one(arm, own[arm.name], second, [*varied], parent) for arm in arms]
     return built, _normalised(texts, built)
-
-
-def _held_out(settings: TokenizerSettings) -> Texts:
-    """Return the documents of `valid_corpora`, or else some of each corpus."""
-    words, texts = settings.holdout_words, {}
-    for language, patterns in settings.sources().items():
-        if valid := settings.valid_corpora.get(language):
-            held: Any = documents(valid, settings)
-        else:
-            stream = documents(patterns, settings.source_options)
-            held = sampling.hold_out(stream, words, settings.seed)[0]
-        texts[language] = sampling.measurable(held, words)
-    return texts
 
 
 def _write(texts: Texts, parent: Path) -> Path:

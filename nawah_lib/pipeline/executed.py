@@ -15,7 +15,7 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError, folder_lock, lock_holder, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
-from nawah_lib.runs.privacy import redact
+from nawah_lib.runs.privacy import map_texts, redact
 from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1
@@ -40,21 +40,12 @@ def executing(folder: Path) -> AbstractContextManager[None]:
     return folder_lock(draft_path(folder))
 
 
-def redacted(value: Any) -> Any:
-    """Return a notebook, or a part of one, without the credentials and query of any address."""
-    if isinstance(value, dict):
-        return {key: redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redacted(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
-
-
 def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:
     """Keep a notebook, stamped with what it was made from and, if it failed, with why."""
     stamp = {"format_version": FORMAT_VERSION, "error": error, **_made_from(folder)}
     metadata = {**notebook["metadata"], "nawah": stamp}
     with publishing_file(executed_path(folder, kind), durable=False) as partial:
-        write_json(partial, redacted({**notebook, "metadata": metadata}), durable=False)
+        write_json(partial, map_texts(redact, notebook | {"metadata": metadata}), durable=False)
 
 
 def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:

@@ -36,7 +36,9 @@ _PLOTS: dict[str, tuple] = {
     "comparison": (plot_comparison, "summary"),
 }
 _ALIGNMENT = ("a", "c_aligned", "c_inverted")
-_TEXT = dict.fromkeys([*TEST, *KEYS, "language", "dataset", "token", "arm", "memory"], str)
+_TEXT = dict.fromkeys(
+    [*TEST, *KEYS, "language", "dataset", "token", "arm", "series", "memory"], str
+)
 
 
 def drawn_from(png: Path) -> tuple[Any, list[Path]]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 import papermill
@@ -20,13 +21,13 @@ from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 from papermill.iorw import papermill_io
 
-from nawah_lib.pipeline.executed import draft_path, executed_path, redacted, write_executed
+from nawah_lib.pipeline.executed import draft_path, executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
 from nawah_lib.runs.code import headless
 from nawah_lib.runs.errors import RESUMES, InputError, ProtectedError, Stopped, handling
 from nawah_lib.runs.files import portable, project_root
-from nawah_lib.runs.privacy import redact
+from nawah_lib.runs.privacy import map_texts, redact
 from nawah_lib.runs.settings import StageSettings
 
 DEAD_KERNEL = (
@@ -95,14 +96,9 @@ class _Stop:
                 os.killpg(group, number)
 
 
-class _RedactedStream:
-    """Shows what a cell prints, without credentials."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self.flush = stream, stream.flush
-
-    def write(self, text: str) -> int:
-        return self._stream.write(redact(text))
+def _redacting(stream: TextIO) -> Any:
+    """Return a stream that shows what a cell prints, without credentials."""
+    return SimpleNamespace(write=lambda text: stream.write(redact(text)), flush=stream.flush)
 
 
 @contextmanager
@@ -111,7 +107,7 @@ def _redacted_saves() -> Iterator[None]:
     write = papermill_io.write
 
     def write_redacted(text: str, *arguments: Any) -> Any:
-        notebook = redacted(json.loads(text))
+        notebook = map_texts(redact, json.loads(text))
         return write(json.dumps(notebook, indent=1, ensure_ascii=False), *arguments)
 
     papermill_io.write = write_redacted
@@ -144,7 +140,7 @@ def execute_notebook(
                 await super()._async_interrupt_kernel()
 
     for name in ("stdout_file", "stderr_file"):
-        options[name] = options.get(name) and _RedactedStream(options[name])
+        options[name] = options.get(name) and _redacting(options[name])
     try:
         with (
             handling(signal.SIGINT, stop.on_signal),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,16 +55,19 @@ class Study:
         Each names a changed setting, or `parameters`, `tokens`, `flops` or `training_seconds`.
         By default, `x` is the first number that the arms differ in, and `by` is what else does.
         """
-        done = self.runs[self.runs.arm.isin(self.summary.arm)]
-        if done.empty:
-            return plot_comparison(self.summary)
-        arms = done.groupby("arm", sort=False)
+        return plot_comparison(self._placed(x, by))
+
+    def _placed(self, x: str | None = None, by: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """Return the summary with the columns by which `plot_comparison` places each arm."""
+        if self.summary.empty:
+            return self.summary
+        arms = self.runs[self.runs.arm.isin(self.summary.arm)].groupby("arm", sort=False)
         table = arms[["seed", *self.changed]].first().drop(columns="seed")
         numbers = [name for name in table if table[name].dtype.kind in "iuf"]
         numbers = [name for name in numbers if table[name].notna().all()]
         table = table.join(arms[list(_SIZES)].mean())
         if not (x := x or next(iter(numbers), None)):
-            return plot_comparison(self.summary.drop(columns=["varied", "value"], errors="ignore"))
+            return self.summary
         lines = [by] if isinstance(by, str) else list(by or ())
         if unknown := [name for name in (x, *lines) if name not in table]:
             raise InputError(f"The runs have no {unknown[0]!r}. {nearest(unknown[0], [*table])}")
@@ -74,7 +77,7 @@ class Study:
                 lines = []  # They change together with `x`, so each line would be one point.
         series = {arm: ", ".join(f"{n}={table.at[arm, n]}" for n in lines) for arm in table.index}
         places = {"value": self.summary.arm.map(table[x]), "series": self.summary.arm.map(series)}
-        return plot_comparison(self.summary.assign(varied=x, **places))
+        return self.summary.assign(varied=x, **places)
 
     def table(self) -> PaperTable:
         """Return each arm's score and difference, as text for `to_latex` and `to_markdown`."""
@@ -115,9 +118,8 @@ def compare_runs(
     changed = {(f"{n} (setting)" if n in table else n): v for n, v in (changes or {}).items()}
     for place, (name, values) in enumerate(changed.items(), 3):
         table.insert(place, name, table.arm.map(values))
-        if len(changed) == 1 and table[name].dtype.kind in "iuf" and table[name].notna().all():
-            summary = summary.assign(varied=name, value=summary.arm.map(values))
-    return Study(summary, "\n".join(filter(None, lines)), table, results, folder, [*changed])
+    study = Study(summary, "\n".join(filter(None, lines)), table, results, folder, [*changed])
+    return replace(study, summary=study._placed())  # So that summary.csv redraws the same figure
 
 
 def _weights(result: Manifest) -> list[str]:

@@ -42,22 +42,23 @@ def public(value: Any) -> Any:
                 text = re.sub(rf"(?<![\w/.]){re.escape(str(folder))}/", short, text)
         return _FOLDERS.sub(ELSEWHERE, text)
 
-    return _map_texts(shown, value)
+    return map_texts(shown, value)
 
 
-def _map_texts(change: Callable[[str], str], value: Any) -> Any:
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """Apply `change` to each text with a slash in a value, or in its lists and maps."""
     if isinstance(value, str | os.PathLike):
         return change(text) if "/" in (text := os.fspath(value)) else text
     if isinstance(value, list | tuple):
-        return [_map_texts(change, item) for item in value]
+        return [map_texts(change, item) for item in value]
     if not isinstance(value, Mapping):
         return value
     mapped: dict[Any, Any] = {}
     for key, item in value.items():
-        key = _map_texts(change, key)
+        key = map_texts(change, key)
         while key in mapped:  # Two files of one name, from different folders
             key += "'"
-        mapped[key] = _map_texts(change, item)
+        mapped[key] = map_texts(change, item)
     return mapped
 
 
@@ -65,7 +66,7 @@ def remember(run_dir: Path, key: str, value: Any) -> None:
     """Keep a value, with its full paths and without credentials, in the run's git-ignored file."""
     with folder_lock(run_dir / _LOCAL.name, wait=60):
         (run_dir / RECORDS / ".gitignore").write_text("*\n")
-        write_json(run_dir / _LOCAL, _local(run_dir) | {key: _map_texts(withhold, value)})
+        write_json(run_dir / _LOCAL, _local(run_dir) | {key: map_texts(withhold, value)})
 
 
 def recall(run_dir: Path, key: str) -> Any:

@@ -220,14 +220,14 @@ def test_a_report_is_rendered_again_only_when_its_run_has_changed(nawah, monkeyp
 
 @pytest.mark.release
 def test_two_runs_are_compared(opened, nawah, monkeypatch):
-    drawn, plot = [], differences.plot_curves
+    drawn, plot = [], differences.plot_runs
 
     def spy(*tables, **options):
         figure = plot(*tables, **options)
-        drawn.append({one.get_label(): list(one.get_ydata()) for one in figure.axes[0].lines})
+        drawn.extend({x.get_label(): list(x.get_ydata()) for x in one.lines} for one in figure.axes)
         return figure
 
-    monkeypatch.setattr(differences, "plot_curves", spy)
+    monkeypatch.setattr(differences, "plot_runs", spy)
     nawah("run", "--run-dir", "a/run", "-p", "max_steps", 2)
     nawah("run", "04", "--run-dir", "b/run", "-p", "max_steps", 4)
     assert nawah("report", "a/run", "b/run") == "Report: a/run/comparison.html\n"
@@ -240,7 +240,7 @@ def test_two_runs_are_compared(opened, nawah, monkeypatch):
         assert "Only a/run ran it." in page.inner_text("[id='06_lora_probe']")
         assert page.inner_text("#verdict .answer").startswith("Inconclusive: ")
         assert "not compared" in page.inner_text("#verdict")
-        assert page.locator(".compared img").count() == 2
+        assert page.locator(".compared img").count() == 1
 
 
 def test_the_users_text_is_quoted_only_with_examples(nawah):

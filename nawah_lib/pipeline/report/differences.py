@@ -7,14 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from nawah_lib.comparison import plot_curves
 from nawah_lib.pipeline.project import settings_class
 from nawah_lib.pipeline.report.sharing import shown_parameters
 from nawah_lib.pipeline.study import libraries, why_losses_differ
-from nawah_lib.runs.figures import language_name, png_bytes
+from nawah_lib.runs.figures import png_bytes
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest, makers
 from nawah_lib.runs.privacy import public
+from nawah_lib.stages.pretrain.results import plot_runs
 
 Manifests = Mapping[str, Manifest]
 """One stage in each run that has it, by the run's label."""
@@ -81,15 +81,10 @@ def headlines(runs: Manifests) -> dict[str, dict[str, Any]]:
 
 
 def curves(runs: Manifests) -> list[tuple[str, bytes]]:
-    """Overlay the runs' held-out losses, in a picture for each language, if they compare."""
+    """Return a picture of the runs' held-out losses, with its caption, if they compare."""
     found = {run: m.table("eval") for run, m in runs.items() if (m.folder / "eval.csv").is_file()}
-    if len(found) < 2 or why_losses_differ(list(runs.values())):
+    table = pd.DataFrame([{"run": run, **row} for run in found for _, row in found[run].iterrows()])
+    if len(found) < 2 or table.empty or why_losses_differ(list(runs.values())):
         return []
-    table = pd.concat([one.assign(run=run) for run, one in found.items()])
-    table = table.assign(language=table.get("language", ""))
-    pictures = []
-    for language, rows in table.groupby("language", sort=False):
-        name = ", ".join(filter(None, ["Held-out loss", language_name(str(language))]))
-        figure = plot_curves(None, rows, {"loss": f"{name} (nats per token)"}, by="run")
-        pictures.append((f"{name}, on the same text in each run.", png_bytes(figure)))
-    return pictures
+    figure = plot_runs(table.assign(language=table.get("language", "")))
+    return [("Held-out loss, on the same text in each run.", png_bytes(figure))]

@@ -12,9 +12,9 @@ from nawah_lib.pipeline.project import STAGES
 from nawah_lib.pipeline.report import commands, findings, sharing
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.csvfile import write_csv
-from nawah_lib.runs.display import PAGE_START, duration, table_html, text_html
+from nawah_lib.runs.display import PAGE_START, duration, listed, table_html, text_html
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.runs.figures import png_bytes
+from nawah_lib.runs.figures import language_name, png_bytes
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, is_sample, makers
 from nawah_lib.runs.privacy import public
@@ -184,6 +184,7 @@ def environment() -> "jinja2.Environment":
     )
     found.filters |= {"figure": _as_figure, "setting": _as_setting, "source": _as_source}
     found.filters |= {"duration": duration, "public": public, "text": text_html}
+    found.filters |= {"listed": listed, "language": language_name}
     found.filters["table"] = lambda table: table_html(table.map(public).round(3), None)
     found.globals |= {
         one.__name__.rpartition(".")[2]: one

@@ -73,9 +73,7 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
         return stage.finish(
             {
                 "headline": _headline(tables["gains"], tables["merges"], text.leaks.share),
-                "conclusion": verdict.conclude(
-                    runs, chunks, passes, text.remarks, design.rates_note()
-                ),
+                "conclusion": verdict.conclude(runs, chunks, passes, text.remarks),
                 "figure": "ablation.png",
                 "saved_model": ablation.saved_model,
                 "arms": {name: _described(design.arm(name)) for name in design.arms},

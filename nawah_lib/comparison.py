@@ -171,7 +171,7 @@ def answer(summary: pd.DataFrame) -> str:
 
 def _claims(rows: pd.DataFrame) -> str:
     """Word differences that have one finding, together for the arms with the same metrics."""
-    metrics = rows.groupby("arm", sort=False).metric.agg(listed)
+    metrics = rows.metric.replace(BITS, "bits per byte").groupby(rows.arm, sort=False).agg(listed)
     than = f"{rows.finding.iloc[0]} than {rows.against.iloc[0]}"
     return "; ".join(
         f"{listed(arms.index)} {'are' if len(arms) > 1 else 'is'} {than} in {names}"

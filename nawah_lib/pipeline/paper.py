@@ -29,8 +29,8 @@ def paper_table(summary: pd.DataFrame) -> PaperTable:
     """Return a row for each arm in each metric that the verdict reads, from `compare`'s table."""
     rows = []
     for row in summary[summary.in_verdict].itertuples():
-        unit, name = unit_of(row.metric), row.metric.replace(BITS, "bits per byte")
-        name = f"{name[0].upper()}{name[1:]} ({unit or '%'})".replace("→", "to")  # For pdfLaTeX
+        unit, name = unit_of(row.metric), row.metric.replace("→", "to")  # pdfLaTeX has no arrow.
+        name = "Bits per byte" if name == BITS else f"{name[0].upper()}{name[1:]} ({unit or '%'})"
         mean = f"{row.mean:.3f}" if unit else f"{100 * row.mean:.1f}"
         versus = ["", "baseline"] if pd.isna(row.against) else [difference_text(row), row.finding]
         rows.append([name, row.arm, mean, *versus])

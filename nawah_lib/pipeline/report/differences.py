@@ -55,7 +55,7 @@ def _choices(made: Manifest, told: Collection[Path], with_examples: bool) -> Ite
     for name, value in public(made.resolved).items():
         yield from [(name, _RESOLVED, value, value)] * (name not in values)
     for name, one in made.inputs.items():
-        if not any(maker.folder in told for maker in makers(made, name)):
+        if one["files"] and not any(maker.folder in told for maker in makers(made, name)):
             shown = f"{', '.join(public(one['patterns']))} ({one['fingerprint'][:8]})"
             yield public(name), "An input, with its content's digest", shown, one["fingerprint"]
     for name, parts in made.functions.items():

@@ -82,7 +82,7 @@ class _Site:
         if study.question:
             for tag in body.select(".question"):
                 tag.decompose()
-            answers = [Answer(study.question, _text(body, "p"), address)]
+            answers = [Answer(study.question, _text(body, ".answer"), address)]
         else:
             answers = [
                 Answer(_text(one, ".question"), _text(one, ".answer"), f"{address}#{one['id']}")
@@ -137,6 +137,7 @@ class _Site:
         html = self.templates.get_template("site.html").render(
             values, root=root, body=body.decode_contents()
         )
+        (self.folder / address).parent.mkdir(exist_ok=True)
         (self.folder / address).write_text(html, "utf-8")
 
     def _sources(self, png: Path) -> list[Path]:

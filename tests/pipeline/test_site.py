@@ -166,7 +166,7 @@ def test_a_study_that_fails_or_never_ran_is_named_and_leaves_the_site(tmp_path, 
             assert stop.code == 1
         return capsys.readouterr().err
 
-    works = "mkdir a; echo '<p>Yes: it is.</p>' > a/page.html"
+    works = "mkdir a; echo '<p class=answer>Yes: it is.</p>' > a/page.html"
     with chdir(tmp_path):
         assert "add --fetch" in publish(commands=works)
         assert "There is no study 'c'" in publish("c", commands=works)

@@ -98,7 +98,10 @@ class _Site:
         for stage in STAGES:
             notebook = nbformat.read(path := executed_path(run_dir / stage), as_version=4)
             if sharing.may_quote(notebook):
-                raise InputError(f"{path}: may quote your own text. Move {run_dir} away.")
+                raise InputError(
+                    f"{path}: its stage is stale or read your own text, which it may quote. "
+                    f"Move {run_dir} away, and run: python -m publish {study.name}"
+                )
             nbformat.write(_tidied(notebook), self.folder / study.name / path.name)
             shown = cells.cells_html(sharing.own_cells(notebook, True, True), alone=True)
             self.write(address := f"{study.name}/{stage}.html", stage, _parsed(shown), study)

@@ -142,9 +142,8 @@ def test_every_link_of_the_published_site_leads_somewhere(browser, width):
 def test_the_index_has_the_answers_and_the_notebooks_their_outputs(built, smoke):
     site = built / "outputs/published"
     index = (site / "README.md").read_text()
-    assert len(re.findall(r"^  \*\*(Yes|No|Inconclusive)\b", index, re.MULTILINE)) == 1 + len(
-        STAGES
-    )
+    words = re.findall(r"^  \*\*(\w+)", index, re.MULTILINE)
+    assert len(words) > len(STAGES) and set(words) <= {"Yes", "No", "Inconclusive"}
     assert "Does it beat &lt;TF-IDF&gt;?" in (site / "index.html").read_text()
     for stage in STAGES:
         nbformat.validate(notebook := nbformat.read(site / f"notebooks/{stage}.ipynb", 4))

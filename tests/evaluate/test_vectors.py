@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from nawah_lib import PretrainSettings
-from nawah_lib.evaluate import export_model, load_predictor, methods
+from nawah_lib.evaluate import evaluate_encoder, export_model, load_predictor, methods
 from nawah_lib.evaluate.encoder import Backbone, embed
 from nawah_lib.runs import files
 from nawah_lib.runs.errors import InputError

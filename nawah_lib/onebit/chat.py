@@ -18,6 +18,7 @@ from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.template import Turn
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.training.compat import CACHE
 from nawah_lib.training.devices import choose_device, is_out_of_memory
 
 _PREFILL = 512  # Tokens of a prompt in one pass
@@ -150,7 +151,7 @@ class Chat:
         cached, self._cached = self._cached, []  # If the pass is interrupted, the cache is void.
         try:
             inputs = torch.tensor([ids], device=self.model.device)
-            out = self.model(inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
+            out = self.model(inputs, use_cache=True, logits_to_keep=1, **{CACHE: self._cache})
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -19,6 +19,7 @@ from nawah_lib.onebit.layers import lora_parameters, mapped, packed_layers
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError
+from nawah_lib.training.compat import CACHE
 from nawah_lib.training.devices import choose_device
 
 TARGETS = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
@@ -196,7 +197,7 @@ def _train(
     optimizer = torch.optim.AdamW(trainable, 1e-4, (0.9, 0.999), 1e-8, weight_decay=0)
     windows = ids.unfold(1, MICRO_BATCH + 1, MICRO_BATCH).unbind(1)
     trace, cache = audit.GradientTrace(model), _DetachedCache(config=model.config)
-    options: dict[str, Any] = {"cache": cache} if len(windows) > 1 else {}
+    options: dict[str, Any] = {CACHE: cache} if len(windows) > 1 else {}
     if ids.is_cpu:  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
         options["chunk_size"] = MICRO_BATCH
     losses, gaps, expanded = [], [], 0

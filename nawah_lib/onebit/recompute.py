@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from nawah_lib.onebit.layers import PackedLinear, lora_parameters
+from nawah_lib.training.compat import enable_checkpointing
 
 KEPT_BYTES = 256 << 20  # Of products with frozen matrices, from a forward pass to its backward pass
 _SLACK = 96 << 20  # Growth of resident memory after which free pages go back to the system
@@ -22,7 +23,7 @@ def recompute_blocks(model: Any) -> None:
     That pass stops at the first block that has a pair. With the precision `auto`, a CPU keeps
     float32 products as float16 if they would not all fit otherwise.
     """
-    model.activation_checkpointing_enable({"use_reentrant": True})
+    enable_checkpointing(model, use_reentrant=True)
     model.disable_input_require_grads()
     blocks = list(model.model.layers)
     if model.model.embed_tokens.lora_a is None:

@@ -21,6 +21,7 @@ from nawah_lib.pretrain.attention import HEAD_WIDTH, attend, runs_native
 from nawah_lib.pretrain.fused import output_loss
 from nawah_lib.runs.files import is_users_file
 from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.compat import CACHE
 from nawah_lib.training.devices import seeded
 from nawah_lib.training.job import Batch
 
@@ -268,7 +269,7 @@ def _rotary_attention(
         or not hidden.is_cpu
         or torch.compiler.is_compiling()
         or given.get("output_attentions")
-        or any(given.get(name) is not None for name in ("encoder_hidden_states", "cache"))
+        or any(given.get(name) is not None for name in ("encoder_hidden_states", CACHE))
         or (mask is not None and mask.any())
         or type(module.dropout) is not nn.Dropout
         or count_hooks(module.dropout, *path)

@@ -15,6 +15,7 @@ from nawah_lib.ngram import (
     save_memory_model,
 )
 from nawah_lib.runs.errors import InputError
+from nawah_lib.training.compat import CACHE, enable_checkpointing
 from tests.ngram.conftest import flip_a_bit
 
 
@@ -73,13 +74,13 @@ def test_serving_from_a_file_gives_the_logits_of_a_full_pass(
     for sizes in (1, [4, 3, 5]):
         cache, pieces = None, []
         for piece in ids.split(sizes, dim=1):
-            output = served(piece, cache=cache, use_cache=True)
-            cache = output.cache
+            output = served(piece, use_cache=True, **{CACHE: cache})
+            cache = output[CACHE]
             pieces.append(output.logits)
         torch.testing.assert_close(torch.cat(pieces, 1), model(ids).logits, atol=1e-4, rtol=1e-4)
     cache.crop(-2)
     with pytest.raises(InputError, match="cropped"):
-        served(ids[:, :1], cache=cache)
+        served(ids[:, :1], **{CACHE: cache})
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -118,7 +119,7 @@ def test_gradients_reach_the_store_and_the_layer_through_the_model(build):
 
 def test_gradient_checkpointing_gives_the_same_gradients(build):
     plain, checkpointed, ids = build("llama").train(), build("llama").train(), some_ids()
-    checkpointed.activation_checkpointing_enable()
+    enable_checkpointing(checkpointed)
     for model in (plain, checkpointed):
         model(ids, labels=ids).loss.backward()
     torch.testing.assert_close(*(memory_of(one).convolution.grad for one in (plain, checkpointed)))

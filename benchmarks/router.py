@@ -168,7 +168,10 @@ def main() -> None:
         if args.only != "time":
             draws = 1 if args.limit else DRAWS
             rows = list(accuracy_rows(args.data, folder / "encoder", draws, args.limit))
-            print(*rows, sep="\n") if args.limit else report("router", rows)
+            if args.limit:
+                print(*rows, sep="\n")
+            else:
+                report("router", rows)
         if args.only != "accuracy":
             report("router_time", list(time_rows(args.data, folder)))
 

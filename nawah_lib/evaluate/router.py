@@ -23,7 +23,8 @@ DEFAULTS = Path(__file__).with_name("router.json")  # `benchmarks.router_default
 # than the query, and so cannot be spelt like it. `scarcity` is 1 over their number.
 FEATURES = (*VIEWS, *(f"{view}_foreign" for view in VIEWS), "foreign", "scarcity")
 _PRIOR_DEVIATION = 4.0  # How far a weight is expected to lie from its default
-_FOLDS, _ENOUGH = 10, 500  # No more folds are scored once so many examples were left out.
+_SINGLY, _FOLDS = 40, 10  # Beyond so many texts the folds get fewer, down to so many.
+_ENOUGH = 500  # No more folds are scored once so many examples were left out.
 _BATCH = 256
 
 
@@ -99,8 +100,9 @@ class Router:
     ONNX export, its name on the Hub or a `Predictor`; by default it is the shipped encoder.
 
     The features' `weights`, which give the confidence, and each script's margin in `thresholds`,
-    below which a text is rejected, are fitted by leaving out one example of each route at a time:
-    `held_out` in all. The fewer those are, the nearer both stay to values fitted on dev data.
+    below which a text is rejected, are fitted by leave-one-out, or cross-validation if there
+    are many, on `held_out` examples. The fewer those are, the nearer both stay to values that were
+    fitted on dev data.
     """
 
     columns = ANSWERS
@@ -179,12 +181,13 @@ def _threshold(margins: Sequence[float]) -> float:
 
 
 def _folds(routes: Array) -> Iterator[Array]:
-    """Yield which examples to leave out: one of each route, or a tenth if it has more than ten.
+    """Yield which examples to leave out: one at a time or, of many, a few from different routes.
 
     A route always keeps its first text, which is its name if it has one.
     """
-    place, count = ranks(routes), 0
-    for fold in range(min(_FOLDS, place.max())):
-        yield (out := (place > 0) & ((place - 1) % _FOLDS == fold))
-        if (count := count + out.sum()) >= _ENOUGH:
-            break
+    free = ranks(routes) > 0
+    count = min(free.sum(), max(_FOLDS, _SINGLY**2 // len(routes)))
+    folds = np.where(free, np.cumsum(free) % max(count, 1), count)
+    for fold in range(count):
+        if (folds < fold).sum() < _ENOUGH:
+            yield folds == fold

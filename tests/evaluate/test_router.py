@@ -28,7 +28,7 @@ from nawah_lib.evaluate import (
     read_routes,
     similarity,
 )
-from nawah_lib.evaluate.router import DEFAULTS, FEATURES, Defaults, fit_weights
+from nawah_lib.evaluate.router import DEFAULTS, FEATURES, Defaults, _folds, fit_weights
 from nawah_lib.evaluate.routes import route_name
 from nawah_lib.evaluate.shots import FewShots
 from nawah_lib.runs import read_csv
@@ -161,6 +161,13 @@ def test_with_too_few_examples_the_shipped_values_are_used():
         dict(zip(FEATURES, Defaults.load().weights, strict=True))
     )
     assert list(router.predict(["the invoice", "sunny skies"]).prediction) == ["0", ""]
+
+
+@pytest.mark.parametrize(("routes", "each", "size"), [(4, 6, 1), (100, 6, 50), (2, 3001, 600)])
+def test_examples_are_left_out_once_and_a_routes_first_text_never(routes, each, size):
+    folds = np.array(list(_folds(np.repeat(np.arange(routes), each))))
+    assert set(folds.sum(axis=1)) == {size} and folds.sum(axis=0).max() == 1
+    assert not folds[:, ::each].any() and min(500, routes * (each - 1)) <= folds.sum() <= 600
 
 
 def test_the_shipped_values_were_fitted_with_the_shipped_encoder():

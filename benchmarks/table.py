@@ -21,14 +21,15 @@ SECTIONS = {
     "pipeline": ["pipeline"],
 }
 BENCHMARKS = [name for names in SECTIONS.values() for name in names]
-# The README's words for a measure, and patterns that find the measure and its baselines
+# The README's words, a pattern for the one or two measures, and what picks the strongest baseline
 HEADLINES = [
-    ("Encoder: SIB-200 topics in Arabic", "teacher: SIB-200 probe, Arabic$", "TF-IDF|the teacher"),
-    ("Tokenizer: fertility in Arabic", "Fertility, Arabic, plain", "XLM-R"),
-    ("Tokenizer: fertility in English", "Fertility, English, plain", "mBERT"),
-    ("Pretraining on a laptop", "AVX2: float32 pretraining", "without dropout"),
-    ("JSON Lines to token bins", "JSONL to finished bins, start-up", "tokenizers|gigatoken"),
-    ("LoRA on a 1.7B model at Q4_K_M: memory", "Q4_K_M: peak memory", "bfloat16"),
+    ("Shipped encoder: named entities, F1", "Entities, F1, (Arabic|English)", max),
+    ("Shipped encoder: SIB-200 topics, linear probe", "SIB-200 probe, (Arabic|English)", max),
+    ("Router: Banking77 from 5 examples an intent", "ROUTER", max),
+    ("Tokenizer of 32,000 entries: fertility", "Fertility, (Arabic|English), plain", min),
+    ("Pretraining in float32 at length 2,048", "AVX2: float32 pretraining at length 2,048", max),
+    ("JSON Lines to token bins", "JSONL to finished bins, start-up included", max),
+    ("LoRA on a 1.7B model at Q4_K_M: peak memory", "1.7B shape at Q4_K_M: peak memory.*", min),
 ]
 _MOST_BASELINES = 4  # Of a table that joins unrelated measures
 _PLACE = re.compile(r"(<!-- results: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -116,19 +117,19 @@ def benchmark(name: str, rows: Sequence[Result]) -> str:
 
 
 def headlines(rows: Sequence[Result]) -> str:
-    """Write the README's table."""
+    """Write the README's table: each headline that was measured, beside its strongest baseline."""
     lines = []
-    for words, measure, baseline in HEADLINES:
-        found = [
-            row
-            for row in rows
-            if re.search(measure, row["measure"]) and re.search(baseline, row["baseline"])
+    for words, pattern, strongest in HEADLINES:
+        own = [r for r in rows if re.fullmatch(pattern, r["measure"]) and r["baseline"] != LIMIT]
+        best = [
+            strongest((r for r in own if r["measure"] == measure), key=lambda r: float(r["theirs"]))
+            for measure in sorted({r["measure"] for r in own}, key=lambda one: "English" in one)
         ]
-        if len({row["measure"] for row in found}) != 1:
-            raise LookupError(f"HEADLINES must find one measure by {measure!r} and {baseline!r}.")
-        theirs = "; ".join(f"{row['baseline']}: {_number(row['theirs'])}" for row in found)
-        lines.append([f"{words} ({found[0]['unit']})", f"**{_number(found[0]['ours'])}**", theirs])
-    return _markdown(["measure", "Nawah", "baselines"], lines)
+        if best:
+            ours, theirs = (" / ".join(_number(r[k]) for r in best) for k in ("ours", "theirs"))
+            names = " / ".join(dict.fromkeys(r["baseline"] for r in best))
+            lines.append([f"{words} ({best[0]['unit']})", f"**{ours}**", theirs, names])
+    return _markdown(["measure", "Nawah", "strongest baseline", "which is"], lines)
 
 
 def pages() -> dict[Path, str]:

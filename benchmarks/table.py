@@ -25,7 +25,7 @@ BENCHMARKS = [name for names in SECTIONS.values() for name in names]
 HEADLINES = [
     ("Shipped encoder: named entities, F1", "Entities, F1, (Arabic|English)", max),
     ("Shipped encoder: SIB-200 topics, linear probe", "SIB-200 probe, (Arabic|English)", max),
-    ("Router: Banking77 from 5 examples an intent", "ROUTER", max),
+    ("Router: Banking77, 5 examples each", "Router, 5 examples: (Standard Arabic|English)", max),
     ("Tokenizer of 32,000 entries: fertility", "Fertility, (Arabic|English), plain", min),
     ("Pretraining in float32 at length 2,048", "AVX2: float32 pretraining at length 2,048", max),
     ("JSON Lines to token bins", "JSONL to finished bins, start-up included", max),

@@ -25,6 +25,8 @@ README = ROOT / "README.md"
 NAV = yaml.safe_load((ROOT / "mkdocs.yml").read_text("utf-8"))["nav"]
 MANUAL = [ROOT / "docs" / name for name in NAV if isinstance(name, str)]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("outputs/published/*.md")]
+# Blocks that have tests of their own: three below, and the tagger's in test_kinds.py
+ELSEWHERE = ("make run", "papermill", "print(sweep(", 'load_predictor("tagger")')
 # Changes to the smoke profile, which stands in for the others, so that each command takes a moment
 SMALL = {
     "04_pretrain": {"max_steps": 2, "num_layers": 1, "hidden_size": 32, "tasks": []},
@@ -80,14 +82,15 @@ def readers_files(checkout):
 @pytest.mark.usefixtures("readers_files", "executions")
 def test_the_manuals_commands_and_code_run_in_order(nawah, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
-    for page in MANUAL:
+    for page in [README, *MANUAL]:
         names = {"__name__": "__main__"}
         for language, code in blocks(page, "sh", "python"):
+            if any(words in code for words in ELSEWHERE):
+                continue
             if language == "sh":
                 for program, *arguments in command_lines(code):
                     assert program == "nawah" and nawah(*arguments)
-            # test_examples.py runs the tutorial, and test_kinds.py scores this tagger.
-            elif page.stem != "tutorial" and 'load_predictor("tagger")' not in code:
+            elif page.stem != "tutorial":  # test_examples.py runs that with two seeds.
                 exec(compile(code, str(page), "exec"), names)
     assert len(read_csv(Path("routed.csv"))) == 60
     assert Path("whole.bin").read_bytes() == Path("outputs/text/02_bins/ar.bin").read_bytes()
@@ -115,7 +118,7 @@ def test_the_experiment_of_ten_lines(checkout, capsys):
     (code,) = [code for _, code in blocks(README, "python") if "sweep" in code]
     assert len([*filter(None, code.splitlines())]) <= 10
     small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[], max_steps=2)'
-    exec(code.replace("PretrainSettings()", small), {"profile_settings": profile_settings})
+    exec(code.replace("PretrainSettings(num_layers=2)", small), {"profile_settings": profile_settings})
     assert re.search(
         r"^pairs: .*held-out loss.* to .*\) nats", capsys.readouterr().out, re.MULTILINE
     )

@@ -21,7 +21,7 @@ from itertools import chain, islice, pairwise, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.harness import Row, apart, report
+from benchmarks.harness import LIMIT, Row, apart, report
 from nawah_lib.runs.machine import cores, peak_memory_gib
 
 if TYPE_CHECKING:
@@ -357,7 +357,7 @@ def probes(folder: Path) -> list[Row]:
                 "`nawah probe` with a fresh adapter (two micro-batches), from the process's start, "
                 "with the file in the page cache; resident, the mapped file included."
             )
-            rows.append(Row(measure, "GiB", gib, "limit", LIMIT_GIB, method, at_most=1))
+            rows.append(Row(measure, "GiB", gib, LIMIT, LIMIT_GIB, method, at_most=1))
     return rows
 
 
@@ -382,7 +382,7 @@ def finetune(folder: Path) -> list[Row]:
         f"256 tokens a step, for {steps} steps, with a checkpoint and a short evaluation and "
         "generation; resident, the mapped file included."
     )
-    return [Row(measure, "GiB", gib, "limit", LIMIT_GIB, method, at_most=1)]
+    return [Row(measure, "GiB", gib, LIMIT, LIMIT_GIB, method, at_most=1)]
 
 
 PARTS = {

@@ -117,11 +117,14 @@ def test_the_make_targets_install_and_then_run_their_command(shell):
 def test_the_experiment_of_ten_lines(checkout, capsys):
     (code,) = [code for _, code in blocks(README, "python") if "sweep" in code]
     assert len([*filter(None, code.splitlines())]) <= 10
-    small = 'profile_settings("04_pretrain", "smoke").replace(tasks=[], max_steps=2)'
-    exec(code.replace("PretrainSettings(num_layers=2)", small), {"profile_settings": profile_settings})
-    assert re.search(
-        r"^pairs: .*held-out loss.* to .*\) nats", capsys.readouterr().out, re.MULTILINE
+    small = 'profile_settings("04_pretrain", "smoke").replace(max_steps=2, num_layers=1)'
+    exec(
+        code.replace("PretrainSettings(num_layers=2)", small),
+        {"profile_settings": profile_settings},
     )
+    ((_, quoted),), numbers = blocks(README, "text"), re.compile(r"[+-]\d+\.\d+")
+    printed = numbers.sub("N", capsys.readouterr().out)
+    assert not [line for line in numbers.sub("N", quoted).splitlines() if line not in printed]
 
 
 @pytest.mark.release

@@ -63,7 +63,7 @@ def write_model_card(
         "stock": stock and all(map(is_stock_class, classes)),
         "masked_head": masked_head,
         "memory": memory,
-        "vectors": config.get(VECTORS_KEY) and stock and not memory,
+        "vectors": config.get(VECTORS_KEY, not masked_head) and stock and not memory,
         "facts": public(dict(facts)),
         "lineage": public(list(lineage)),
         "losses": losses,

@@ -184,7 +184,10 @@ def test_classifiers_and_exports_give_the_released_predictions(cases, nawah):
         nawah("predict", folder, "data/new.csv", "-o", f"{number}.csv")
         ours, theirs = pd.read_csv(f"{number}.csv"), pd.read_csv(f"expected/{folder}.csv")
         ours["prediction"] = ours.best_label  # That release named a rejected text's label too.
-        pd.testing.assert_frame_equal(ours[theirs.columns], theirs, atol=2e-3)
+        # It truncated two of the texts to 16 tokens, which are now read whole, in windows.
+        short = ours.windows == 1
+        assert list(short) == [False, True, False, True]
+        pd.testing.assert_frame_equal(ours[theirs.columns][short], theirs[short], atol=2e-3)
 
 
 @only_second

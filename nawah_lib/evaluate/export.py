@@ -86,8 +86,8 @@ def export_model(
         # In int8 a batch's activations share a scale, so a text alone has other outputs.
         ways = {"in padded batches": batches, "on single texts": [[text] for text in texts]}
         checks = []
-        for way, own in ways.items():
-            found = np.concatenate([_outputs(exported, batch) for batch in own])
+        for way, feeds in ways.items():
+            found = np.concatenate([_outputs(exported, batch) for batch in feeds])
             checks.append(_agreement(saved, expected, found))
             # Flat probabilities, and vectors that all point one way, are close whatever the text.
             variance = expected.var(axis=0).mean() if len(set(texts)) >= 8 else np.inf

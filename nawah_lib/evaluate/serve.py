@@ -4,7 +4,7 @@ import codecs
 import csv
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -111,7 +111,7 @@ def predict_file(
         predictor = load_classifier(classifier)
     else:
         predictor = classifier
-    predict = partial(predictor.predict, **asked)
+    predict: Callable[..., pd.DataFrame] = partial(predictor.predict, **asked)
     added = list(predict([])) if asked else predictor.columns
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
     if isinstance(predictor, Predictor) and (flag := asked.get("flag")) is not None:

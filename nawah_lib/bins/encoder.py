@@ -1,6 +1,7 @@
 """Texts to token ids: with gigatoken where it gives tokenizers' ids, else with tokenizers."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from nawah_lib.bins.index import token_type
 from nawah_lib.corpus.utf8 import Scan
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer import bpe
 from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
 from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
 from nawah_lib.tokenizer.sampling import batches
@@ -30,6 +32,8 @@ PROBES = (
 # A character's pre-tokens here tell apart small, capital and other letters, marks, digits, spaces,
 # the rest, and what continues a contraction.
 _CONTEXTS = "a{0} 1{0}!!{0}  {0}Aa'{0}a"
+# Of a long text, tokenizers gets only such a stretch, which ends between two plain words.
+_STRETCH = re.compile(rb"(?s).{2048,}?(?:[a-z](?= [a-z])|\xd8[\xa1-\xbf](?= \xd8[\xa1-\xbf]))|.+")
 RESTART_AFTER = 256 << 20  # Bytes of text. gigatoken remembers every word that it has seen.
 _local = threading.local()
 
@@ -97,6 +101,12 @@ class _Gigatoken:
             f'{json.dumps(config)[:-1]},"model":{model}'
         )
         self._is_disputed = byte_level and _dispute_test(json.dumps(config["pre_tokenizer"]))
+        # A tokenizer like our own gives a text the ids of its stretches.
+        self._is_divisible = (
+            config["pre_tokenizer"] == json.loads(bpe.pre_tokenizer().__getstate__())
+            and (self._normalizer is None or is_standard(self._normalizer))
+            and not (config["normalizer"] or config["added_tokens"])
+        )
 
     @cached_property
     def _exact(self) -> _Tokenizers:
@@ -121,9 +131,10 @@ class _Gigatoken:
         if not places:
             return ids, counts
         parts = np.split(ids, np.cumsum(counts))
-        right, lengths = self._exact([texts[place] for place in places])
-        for place, row in zip(places, np.split(right, np.cumsum(lengths)), strict=False):
-            parts[place], counts[place] = row, len(row)
+        for place in places:
+            stretches = _STRETCH.findall(texts[place]) if self._is_divisible else []
+            parts[place] = (self(stretches) if stretches[1:] else self._exact([texts[place]]))[0]
+            counts[place] = len(parts[place])
         return np.concatenate(parts), counts
 
 

@@ -21,7 +21,7 @@ _VOWEL_MARKS = re.compile("[\u064b-\u0652\u0670]")  # They compose with nothing.
 _JAMO = re.compile("[\u1160-\u11ff]")  # The letters that compose with the one before
 
 
-def _decode(raw: NDArray[np.uint8], starts: NDArray[np.intp]) -> NDArray[np.uint32]:
+def _decode(raw: NDArray[np.uint8], starts: NDArray[np.intp]) -> NDArray[np.integer]:
     """Return the code points that start at some places. None is ASCII."""
     leads = raw.take(starts)
     points = (leads & 0x1F).astype(np.uint32) << 6 | raw[1:].take(starts) & 0x3F

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, BertConfig
 
+from nawah_lib.bins import encoder
 from nawah_lib.bins.encoder import choose_encoder
 from nawah_lib.tokenizer import (
     add_normalization,
@@ -82,6 +83,19 @@ def test_the_fast_encoder_gives_its_ids(standard):
     assert spec.engine == "gigatoken", why
     rows = [row.ids for row in load_tokenizer(standard).encode_batch(texts) if len(row) > 2]
     assert spec.encode(texts)[0].tolist() == np.concatenate(rows).tolist()
+
+
+def test_a_rare_letter_sends_only_its_stretch_to_the_slow_encoder(standard, monkeypatch):
+    rng, words = random.Random(0), ["the", "sea", "it's", "كتب", "البحر", *awkward_texts(5)]
+    texts = [" ".join(rng.choices(words, k=2000)) for _ in range(3)]
+    text, slow, exact = " a\u088f1 ".join(texts), [], encoder._Tokenizers.__call__
+    monkeypatch.setattr(encoder, "_dispute_test", lambda _: "\u088f".encode().__eq__)
+    monkeypatch.setattr(
+        encoder._Tokenizers, "__call__", lambda self, own: slow.extend(own) or exact(self, own)
+    )
+    ids, _ = encoder._Gigatoken(choose_encoder(standard, [b"the sea"])[0])([text.encode()])
+    assert ids.tolist() == load_tokenizer(standard).encode(text, add_special_tokens=False).ids
+    assert 0 < sum(map(len, slow)) < 6000
 
 
 def test_another_tokenizer_gains_the_form_and_keeps_it_when_saved(tmp_path):

@@ -166,7 +166,7 @@ def answer(summary: pd.DataFrame) -> str:
         return f"No: {_claims(worse)}."
     if found == {NOT_RANKED}:
         return "Inconclusive: the arms train on different objectives, so only a task can rank them."
-    return f"Inconclusive: no arm clearly beats {baseline}."
+    return f"Inconclusive: no alternative clearly beats {baseline}."
 
 
 def _claims(rows: pd.DataFrame) -> str:

@@ -79,6 +79,8 @@ class _Site:
         unknown = [one for one in body("img") if one["src"] not in self.figures]
         for tag in [*body("h1"), *(one.find_parent("figure") or one for one in unknown)]:
             tag.decompose()
+        for section in body.select("section:has(> h2):has(> h3):has(table):not([id])"):
+            section.name, section("h2")[0].name = "details", "summary"  # One test's errors
         if study.question:
             for tag in body.select(".question"):
                 tag.decompose()
@@ -134,11 +136,11 @@ class _Site:
                 (image.find_parent("figure") or image).replace_with(figure)
         for table in body.select(":not(.scroll) > table") + body("table", recursive=False):
             table.wrap(Tag(name="div", attrs={"class": "scroll", "tabindex": "0"}))
+        own = self.folder / (study.name if study and study.page else address.removesuffix(".html"))
+        tables = [one.relative_to(self.folder) for one in sorted(own.rglob("*.csv"))]
         values = {"title": title, "study": study, "menu": self.menu, "address": address}
-        tables = sorted((self.folder / address).parent.rglob("*.csv")) if study else []
-        values["tables"] = [one.relative_to(self.folder) for one in tables]
         html = self.templates.get_template("site.html").render(
-            values, root=root, body=body.decode_contents()
+            values, root=root, tables=tables, body=body.decode_contents()
         )
         (self.folder / address).parent.mkdir(exist_ok=True)
         (self.folder / address).write_text(html, "utf-8")

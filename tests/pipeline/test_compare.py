@@ -78,7 +78,7 @@ def test_pretraining_seeds_that_disagree_outweigh_fine_tunes_that_agree(tmp_path
             "Yes: a and b are better than plain in",
         ),
         ({"a": [50, 51]}, "No: a is worse than plain in fine-tune accuracy on 007, Arabic."),
-        ({"a": [50, 51], "b": [101, 100]}, "Inconclusive: no arm clearly beats plain."),
+        ({"a": [50, 51], "b": [101, 100]}, "Inconclusive: no alternative clearly beats plain."),
         ({"a": [190]}, "Inconclusive: one seed"),
     ],
 )

@@ -106,7 +106,7 @@ def conclude(tables: Tables, grid: Grid, gold: Gold, kind: str) -> tuple[Headlin
         f"{start.fertility:.3f} to {end.fertility:.3f}, and keeps {end.vocab_kept:.0%} of the "
         "vocabulary."
     ]
-    models, signs = [grid.load(size, variant) for variant in variants], {}
+    models, signs = [grid.load(size, variant) for variant in variants], dict[str, int]()
     scored = {language_name(code): one for code, one in gold.items() if one.morph_starts.any()}
     for language, words in scored.items():
         edges = (encode(model, words.pre_tokens)[0].edges for model in models)
@@ -133,10 +133,11 @@ def _answer(signs: Mapping[str, int], extra: float) -> str:
     if not signs:
         return "Inconclusive: no labelled words say where the splits should be."
     better = listed(language for language, sign in signs.items() if sign > 0)
-    found = f"better in {better}" if better else "no better, as far as these words show"
+    found = f"match the parts of words better in {better}"
+    found = found if better else "are not shown to match the parts of words better"
     return (
-        f"{yes_or_no([*signs.values()])}: a steered tokenizer's splits match the parts of words "
-        f"{found}, and it takes {abs(extra):.1%} {'fewer' if extra < 0 else 'more'} tokens."
+        f"{yes_or_no([*signs.values()])}: steered splits {found}, and "
+        f"a text takes {abs(extra):.1%} {'fewer' if extra < 0 else 'more'} tokens."
     )
 
 

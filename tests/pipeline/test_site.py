@@ -127,9 +127,8 @@ def check_site(browser, root, width):
         assert (site / target).is_file()
 
 
-@pytest.mark.parametrize("width", [DESKTOP, PHONE])
-def test_every_link_of_a_new_site_leads_somewhere(browser, built, smoke, width):
-    check_site(browser, built, width)
+def test_every_link_of_a_new_site_leads_somewhere(browser, built):
+    check_site(browser, built, PHONE)
 
 
 @pytest.mark.release

@@ -8,6 +8,7 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import nbformat
 import pytest
 import yaml
 
@@ -71,6 +72,9 @@ def readers_files(checkout):
     rows = [{"label": k, "text": f"{v} {n}"} for n in range(30) for k, v in topics.items()]
     for name in ("intents.csv", "routes.csv", "new.csv"):
         write_csv(Path(name), rows)
+    printed = nbformat.v4.new_output("stream", text="2\n")
+    cell = nbformat.v4.new_code_cell("print(1 + 1)", outputs=[printed], execution_count=1)
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), "analysis.ipynb")
     chats = ({"prompt": row["text"], "answer": row["label"]} for row in rows[:4])
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     sizes = {"blocks": 1, "hidden": 128, "ffn": 128, "heads": 2, "kv_heads": 1, "head_size": 64}

@@ -81,13 +81,16 @@ def evaluate_encoder(
     if not isinstance(tasks, TaskSet):
         tasks = read_tasks(tasks, settings, seed if split_seed is None else split_seed)
     inputs, tables = [name, *tasks.files], list[_Table]()
-    plans: Sequence[Methods | FewShots]
+    plans: list[Methods | FewShots]
     if settings.shots is None:
         backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)
-        plans = [
+        trained = [
             Methods(one, backbone, settings, seed, bool(save_to), cache) for one in tasks.tasks
         ]
-        savers = _savers(plans, Path(save_to), inputs, force) if save_to else {}
+        plans, savers = (
+            [*trained],
+            _savers(trained, Path(save_to), inputs, force) if save_to else {},
+        )
         model = f"The model is {backbone.public_name}, with {backbone.parameters:,} parameters."
     elif save_to or loader:
         raise InputError("With shots a stock encoder is scored, and there is nothing to save.")

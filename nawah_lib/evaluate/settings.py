@@ -10,8 +10,8 @@ from nawah_lib.runs.settings import Locations, as_list
 MethodName = Literal[
     "majority", "tfidf", "probe_untrained", "probe", "finetune_untrained", "finetune"
 ]
-_OF_TRAINING = ("methods", "retrieval", "epochs", "max_minutes", "noise", "batch_size")
-_OF_TRAINING += ("learning_rates", "layers", "head")
+_OF_TRAINING = ["methods", "retrieval", "epochs", "max_minutes", "noise", "batch_size"]
+_OF_TRAINING += ["learning_rates", "layers", "head"]
 
 
 class DownstreamSettings(TaskOptions):

@@ -73,7 +73,7 @@ class FewShots:
     def _drawn(self, source: str, seed: int) -> list[int]:
         examples, seen, drawn = self.task.training(source), Counter[tuple[str, int]](), []
         for i in np.random.default_rng(seed).permutation(examples.train):
-            seen[key := (self.task.rows[i].language, examples.labels[i])] += 1
+            seen[key := (self.task.rows[i].language, int(examples.labels[i]))] += 1
             drawn += [i] * (seen[key] <= self.shots)
         return drawn
 

@@ -87,7 +87,7 @@ def _count_ngrams(text: Encoded) -> Counter[str]:
 
 
 def _unit(vectors: Array) -> Array:
-    return vectors / np.sqrt(np.vecdot(vectors, vectors, keepdims=True) + 1e-12)
+    return vectors / np.sqrt(np.vecdot(vectors, vectors)[..., None] + 1e-12)
 
 
 def _idf(frequencies: Sequence[int], texts: int) -> Array:
@@ -167,7 +167,7 @@ class Similarity:
                 np.maximum(bag, each, out=bag)
                 rest += own
             unmatched[number] = rest * self._word_idf[-1] ** 2
-        squares = np.vecdot(bags, bags, keepdims=True) + 1e-12
+        squares = np.vecdot(bags, bags)[:, None] + 1e-12
         return bags / np.sqrt(squares), np.sqrt(squares / (squares + unmatched))
 
 

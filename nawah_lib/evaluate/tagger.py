@@ -35,7 +35,7 @@ def tag(
         windows = word_windows(sentence, splitter.encoding(sentence), length, splitter.pad_id)
         outputs = ((one, run(as_batch([one], splitter.pad_id))[0]) for one in windows)
         logits = np.vstack([one.read(own) if scheme else own[one.places] for one, own in outputs])
-        tags += list(labels[(scheme or Scheme()).decode(logits, labels)])
+        tags += list(labels[(scheme or Scheme()).decode(logits, labels.tolist())])
         confidence = min(confidence, float(np.exp(log_softmax(logits).max(axis=1).min())))
         count += len(windows)
     marks_spans = any(re.fullmatch(r"O|[BI]([-_].+)?", label) for label in labels)

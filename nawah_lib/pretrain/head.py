@@ -57,7 +57,7 @@ class TextHead(nn.Module):
 
     def forward(self, states: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         weights = nn.functional.embedding(input_ids, self.log_weights[:, None]).exp()
-        return (states * (weights * attention_mask[..., None])).sum(1) @ self.projection.T
+        return ((weights * attention_mask[..., None]).mT @ states)[:, 0] @ self.projection.T
 
     def save(self, folder: Path, tokens: Sequence[str]) -> None:
         """Write the modules that follow the model in `folder`. `tokens` spell its ids."""

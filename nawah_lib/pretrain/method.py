@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
 from nawah_lib.pretrain.data import Ids, Vocabulary
@@ -19,7 +18,7 @@ from nawah_lib.pretrain.model import build_model, layers_of, position_table
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.start import start_model
 from nawah_lib.runs.errors import InputError
-from nawah_lib.training.blocked import IGNORE
+from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.optimizers import Muon, adamw
 
@@ -83,10 +82,10 @@ def masked_logits(model: Any, batch: Batch) -> Tensor:
 
 def contrastive_loss(vectors: Tensor, targets: Tensor, recipe: Recipe) -> Tensor:
     """Draw each unit vector towards the target in its row, and away from all the others."""
-    cosines, rows = vectors @ targets.T, torch.arange(len(vectors), device=vectors.device)
+    rows, scale = torch.arange(len(vectors), device=vectors.device), recipe.temperature
     # Scaled by the temperature, InfoNCE's gradient is as large as the cosine's.
-    picking = recipe.temperature * cross_entropy(cosines / recipe.temperature, rows)
-    return picking + recipe.cosine_weight * (1 - cosines.diagonal()).mean()
+    picking = scale * blocked_cross_entropy(vectors / scale, targets, None, rows) / len(rows)
+    return picking + recipe.cosine_weight * (1 - (vectors * targets[: len(rows)]).sum(1)).mean()
 
 
 def recipe_optimizers(model: Any, recipe: Recipe) -> list[Optimizer]:

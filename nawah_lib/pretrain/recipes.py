@@ -156,6 +156,7 @@ EMBED = replace(
     text_weight=4.0,
     texts_per_chunk=32,
     text_passes=24.0,
+    temperature=0.14,
     spelling_rate_scale=0.5,
 )
 DISTIL = replace(EMBED, masked_weight=0.0, decay_fraction=0.9)  # Text vectors alone

@@ -21,11 +21,9 @@ sentences:  # These translations are also text for the tokenizer and the masked 
   teacher: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
   pairs: [data/parallel/*-train.tsv]
   tasks: []
-  chunks_per_step: 512
-  max_steps: 10000
+  chunks_per_step: 64
+  max_steps: 5500
   holdout_chunks: 512
-  save_steps: 5000
-  compile: false
   recipe_options:
-    texts_per_chunk: 4
-    text_passes: 34
+    texts_per_chunk: 16
+    text_passes: 20

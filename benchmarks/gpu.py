@@ -1,8 +1,8 @@
 """Time pretraining at the `full` shape on one GPU, beside the reference script's own set-up.
 
 Each side runs in a process of its own. They compile at the same time, and take the GPU in turns.
-`--profile` also prints where our steps spend their time, and `--rehearse` tries this script on a
-CPU, at a toy size. The CUDA tests are `pytest -m cuda`.
+`--profile` also prints where our steps spend their time, and `--dry-run` tries this script on a
+CPU, at a toy size. Trainer needs accelerate. The CUDA tests are `pytest -m cuda`.
 """
 
 import argparse
@@ -135,11 +135,11 @@ def measure(shape: dict[str, Any], device: str, profile: bool) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="on a CPU; it writes no result")
+    parser.add_argument("--dry-run", action="store_true", help="on a CPU; it writes no result")
     parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
     parser.add_argument("--data", help="not used: the ids are generated")
     flags = parser.parse_args()
-    if flags.rehearse:
+    if flags.dry_run:
         print(*measure(TOY, "CPU", flags.profile), sep="\n")
     elif device := apart(device_name):
         report("gpu", measure(FULL, device, flags.profile))

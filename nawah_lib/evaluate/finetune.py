@@ -26,7 +26,7 @@ from nawah_lib.training.loop import steps_within, train
 from nawah_lib.training.schedules import warmup_hold_decay
 
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
-FEW_LAYERS = 2  # They fine-tune a model that began as a word table nearly as well as eight do.
+FEW_LAYERS = 2  # On single texts, they fine-tune nearly as well as eight do.
 _RATE, _PAIR_RATE = 5e-4, 3e-4  # At most. A higher rate can leave pairs at chance for good.
 _SMALL = 12 * NARROW**2  # Layers times width squared, up to which many passes pay
 _POOL = 16  # Batches whose texts are sorted by length together

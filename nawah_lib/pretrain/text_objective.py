@@ -30,7 +30,8 @@ class _Encoded:
     """The ids of many texts, end to end."""
 
     def __init__(self, data: Data, texts: Sequence[str]) -> None:
-        ids, lengths, self._pad = [np.zeros(1, np.int32)], [], data.vocabulary.specials.pad
+        ids, lengths = [np.zeros(1, np.int32)], list[int]()
+        self._pad = data.vocabulary.specials.pad
         for start in range(0, len(texts), _BLOCK):
             rows = encode_texts(data, texts[start : start + _BLOCK])
             ids.append(np.fromiter(chain.from_iterable(rows), np.int32))

@@ -64,6 +64,7 @@ class Progress:
     def advance(self, amount: int = 1, note: str = "") -> None:
         """Count more work as done."""
         self.done += amount
+        self.total = self.total and max(self.total, self.done)  # It may have been an estimate.
         now = time.perf_counter()
         elapsed = now - self._started
         if now - self._shown < min(60.0, max(3.0, elapsed / 5)) or self.done == self.total:

@@ -46,7 +46,8 @@ def read_pairs(settings: PretrainSettings) -> list[Pair]:
     if settings.holdout_seed is not None:
         own = own.replace(seed=settings.holdout_seed)
     index = index_excluded([], more=[*held_out_texts(of_01), *own.task_texts()])
-    held = index.matches(list(chain.from_iterable(pairs))).reshape(-1, 2).any(1)
+    sides = index.matches(list(chain.from_iterable(pairs)))
+    held = sides[::2] | sides[1::2]
     if held.all():
         raise InputError(
             f"{settings.pairs[0]}: every pair holds a dev or test row of the run's tasks, so none "

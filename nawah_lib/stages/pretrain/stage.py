@@ -36,8 +36,8 @@ from nawah_lib.training.checkpoints import CHECKPOINTS, REPLACEMENT, find_checkp
 from nawah_lib.training.devices import choose_device
 from nawah_lib.training.models import LINEAGE_KEY, PAIRS
 
-_OF_TRAINING = ("model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER)
-_OF_TRAINING += (f"{PAIRS}.bin", f"{PAIRS}.json")
+_OF_TRAINING = ["model", "train.csv", "eval.csv", "heldout.csv", "fills.csv", results.EARLIER]
+_OF_TRAINING += [f"{PAIRS}.bin", f"{PAIRS}.json"]
 _PUBLISHED_APART = ("checkpoints", "tensorboard", "train.csv", "eval.csv")  # While it trains
 _BENCH = "bench.csv"
 _OF_A_TRAINER = f"{CHECKPOINTS}/checkpoint-[0-9]*"

@@ -201,6 +201,7 @@ def dense_steps(path: Path, precision: str) -> tuple[Steps, float]:
     import peft
     import torch
 
+    from nawah_lib.training.compat import enable_checkpointing
     from nawah_lib.training.devices import has_bf16, tune
 
     model, cpu = dense_model(path, precision), torch.device("cpu")
@@ -220,12 +221,13 @@ def dense_steps(path: Path, precision: str) -> tuple[Steps, float]:
         optimizer.zero_grad()
         return loss.detach()
 
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model)
     model.disable_input_require_grads()
     native = precision == "float32" or has_bf16(cpu)
     with contextlib.nullcontext() if native else emulated_bfloat16():
         lean, memory = timed(step, 1), peak_memory_gib()
-    model.activation_checkpointing_disable()
+    disable = getattr(model, "activation_checkpointing_disable", None)
+    (disable or model.gradient_checkpointing_disable)()
     tune(cpu)  # The allocator's settings that our own loop gets
     return lean + timed(step, STEPS * native), memory
 

@@ -17,8 +17,11 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
 }
 # Marks of a turn or a record that is not for training: one of these at 0 or false, or a true mask
-_TRAIN_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "kto_tag")
-_MASK_KEYS = ("mask", "masked")
+_TRAIN_KEYS = (
+    *("weight", "train", "training", "trainable", "kto_tag"),
+    *("loss", "has_loss", "loss_mask", "step_loss_mask"),
+)
+_MASK_KEYS = ("mask", "masked", "ignore", "skip")
 _NOT_TEXT = re.compile(r"(?i)(.*[_ ])?(id|idx|category|source|lang|language|split)|role|from|type")
 
 
@@ -116,8 +119,8 @@ def _is_for_training(record: Record) -> bool:
         return {str(record.value(key)).strip().lower() for key in keys}
 
     rejected = marks("label") == {"false"}  # In preference data; a label of 0 may be a class.
-    masked = marks(*_MASK_KEYS) & {"true", "1"}
-    return not (rejected or masked or marks(*_TRAIN_KEYS) & {"false", "0", "0.0"})
+    masked = marks(*_MASK_KEYS) & {"true", "yes", "1", "1.0"}
+    return not (rejected or masked or marks(*_TRAIN_KEYS) & {"false", "no", "0", "0.0"})
 
 
 def _other_texts(value: object, used: str, name: str = "") -> Iterator[str]:

@@ -15,7 +15,7 @@ from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, map
 from nawah_lib.onebit.q1 import CODE_BITS, expand, scales_are_finite
 from nawah_lib.onebit.rotation import rotated_tensors, rotation_of
 from nawah_lib.runs.errors import InputError, warn
-from nawah_lib.training.devices import has_bf16, is_out_of_memory
+from nawah_lib.training.devices import explaining_out_of_memory, has_bf16
 
 
 def load_model(
@@ -97,17 +97,16 @@ def build_model(
     # A saved adapter records these.
     model.architecture, model.base_fingerprint = file.architecture, file.fingerprint
     model.system_prompt = adapter and adapter.system
+    model.thinking = adapter and adapter.thinking
     if torch.device(device).type == "cpu":
         logging.getLogger("transformers.integrations.hub_kernels").addFilter(_not_about_gpus)
-    try:
+    with explaining_out_of_memory(
+        f"Out of memory on {device}: {file.path} does not fit. Free that device, take a "
+        "smaller file, or set device to cpu (--device cpu)."
+    ):
+        if HEAD not in file.tensors:  # `to` would copy a shared buffer once for each layer.
+            model.lm_head.packed = model.model.embed_tokens.to(device).packed
         return model.to(device).eval()
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"Out of memory on {device}: {file.path} does not fit. Free that device, take a "
-            "smaller file, or set device to cpu (--device cpu)."
-        ) from None
 
 
 def _packed_layer(name: str, tensor: StoredTensor, config: Any) -> PackedEmbedding | PackedLinear:

@@ -46,6 +46,11 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     try:
         _try_a_kernel(index)
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise InputError(
+                f"Out of memory on GPU {index} before any work. Stop what fills it (see "
+                "nvidia-smi), or set device to another GPU or to cpu."
+            ) from None
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"GPU {index} cannot run torch's kernels ({cause}). {_REMEDY}") from None
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -146,7 +151,19 @@ def wait_for(device: torch.device) -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise a failed allocation on any device."""
-    # torch's CPU allocator raises a plain RuntimeError, which only its text tells apart.
+    # torch's CPU allocator, CUDA and cuBLAS raise a RuntimeError that only its text tells apart.
+    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
+
+
+@contextmanager
+def explaining_out_of_memory(message: str) -> Iterator[None]:
+    """Turn a failed allocation inside the block into an `InputError` with this message."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(message) from None

@@ -29,6 +29,7 @@ from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.stages.lora_probe.results import conclusion, loss_verdict
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
+from nawah_lib.training import devices
 from nawah_lib.training.dry_step import dry_step
 from tests.onebit.oracles import read_tensors, rewrite
 
@@ -282,6 +283,23 @@ def short_run(models, tmp_path):
         "train_data": jsonl(tmp_path / "pairs.jsonl", PAIRS[:7]),
         **{"steps": 5, "save_steps": 2, "eval_steps": 2, "new_tokens": 2},
     }
+
+
+@pytest.mark.parametrize(
+    "cause", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"]
+)
+def test_a_full_gpu_gives_advice_outside_the_steps_too(cause, short_run, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(cause)
+
+    monkeypatch.setattr(FinetuneJob, "held_out_losses", fail)
+    with pytest.raises(InputError, match="Out of memory on .*seq_len"):
+        run_finetune(FinetuneSettings(**short_run | {"new_tokens": 0}))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "_try_a_kernel", fail)
+    with pytest.raises(InputError, match="Out of memory on GPU 0"):
+        devices.choose_device()
 
 
 def interrupt_at(monkeypatch, stop, number=signal.SIGINT):

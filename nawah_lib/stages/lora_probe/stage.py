@@ -35,7 +35,7 @@ from nawah_lib.training.checkpoints import (
     list_checkpoints,
     working_folder,
 )
-from nawah_lib.training.devices import choose_device
+from nawah_lib.training.devices import choose_device, explaining_out_of_memory
 from nawah_lib.training.dry_step import dry_step
 from nawah_lib.training.loop import train
 
@@ -79,7 +79,11 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
         if resumes and stage.previous and work == stage.folder:  # Only the reporting changes.
             stage.reuse("adapter.gguf")
         file = given or _write_stand_in(stage.out / "stand-in.gguf", settings.seed)
-        metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
+        with explaining_out_of_memory(
+            f"Out of memory on {choose_device(settings.device)}. Lower micro_batch, seq_len, rank "
+            "or new_tokens, or choose fewer targets or another device."
+        ):
+            metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
         return stage.finish(metrics, carry=[work / CHECKPOINTS])
 
 
@@ -183,9 +187,10 @@ def _finetune(
     rate = settings.learning_rate or (2e-4 if settings.model else 3e-3)
     job = FinetuneJob(model, examples, learning_rate=rate, **sizes)
     pairs, parameters = len(job.trainable) // 2, sum(p.numel() for p in job.trainable.values())
+    tokens = sum(len(example.ids) for example in examples.train)
     say(
-        f"Training {pairs:,} pairs ({parameters:,} parameters) on {len(examples.train):,} "
-        f"sequences; {len(examples.held_out):,} more are held out.\n"
+        f"Training {pairs:,} pairs ({parameters:,} parameters) on {tokens:,} tokens in "
+        f"{len(examples.train):,} sequences; {len(examples.held_out):,} more are held out.\n"
         f"A sequence, with the trained tokens in ⟦ ⟧:\n{marked(examples.train[0], vocabulary)}"
     )
     if settings.steps is None:  # Nobody has chosen how long this takes.

@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "nawah.format_version"
 _BASE_KEY = "nawah.base_fingerprint"
 _SYSTEM_KEY = "nawah.system_prompt"
+_THINKING_KEY = "nawah.thinking"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Adapter:
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]
     base_fingerprint: str = ""  # Of the model that it was made for, where that is known
     system: str | None = None  # The system prompt that it was trained with
+    thinking: bool | None = None  # Whether it was trained on thoughts, where that is known
 
     def fits(self, model: GGUFFile) -> bool:
         """Tell whether it was made for these very weights, as far as it says."""
@@ -60,6 +62,7 @@ class Adapter:
             _VERSION_KEY: FORMAT_VERSION,
             **({_BASE_KEY: self.base_fingerprint} if self.base_fingerprint else {}),
             **({_SYSTEM_KEY: self.system} if self.system else {}),
+            **({} if self.thinking is None else {_THINKING_KEY: self.thinking}),
         }
         layouts = {name: Layout(Type.F32, half.shape) for name, half in halves.items()}
         write_gguf(path, metadata, layouts, halves.values())
@@ -168,7 +171,8 @@ def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
         fits = (a.shape, b.shape) == _pair_shapes(target, model, b.shape[-1])
         require(fits, f"the pair of {target} has the wrong shape, {[*a.shape]} and {[*b.shape]}")
     base, system = (str(header.get(key, "")) for key in (_BASE_KEY, _SYSTEM_KEY))
-    return Adapter(file.architecture, float(alpha), pairs, base, system or None)
+    thinking = bool(header[_THINKING_KEY]) if _THINKING_KEY in header else None
+    return Adapter(file.architecture, float(alpha), pairs, base, system or None, thinking)
 
 
 def create_adapter(
@@ -204,7 +208,8 @@ def adapter_of(model: Any) -> Adapter:
     pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {
         name: (a, b if own == alpha else b * (own / alpha)) for name, (a, b, own) in halves.items()
     }
-    return Adapter(model.architecture, alpha, pairs, model.base_fingerprint, model.system_prompt)
+    recorded = model.base_fingerprint, model.system_prompt, model.thinking
+    return Adapter(model.architecture, alpha, pairs, *recorded)
 
 
 def save_adapter(model: Any, path: str | os.PathLike[str], *, force: bool = False) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, open_gguf
 from nawah_lib.onebit.rotation import PREFIX, rotated_tensors
+from nawah_lib.onebit.vocabulary import check_pre_tokenizer
 from nawah_lib.runs.errors import InputError, warn
 
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3 divides each frequency by its own factor.
@@ -94,6 +95,7 @@ def check_header(file: GGUFFile) -> None:
             f"Use a model of one of these: {', '.join(FAMILIES)}."
         )
     _refuse_unapplied_keys(file)
+    check_pre_tokenizer(file)
     rotated_tensors(file)
     for leaf, default in [("block_count", None), ("context_length", None), (_EXTRA_BLOCKS, 0)]:
         key = f"{file.architecture}.{leaf}"

@@ -95,7 +95,7 @@ class Chat:
     def converse(self, separate: bool = False) -> None:
         """Answer each message of standard input: in one conversation, or if `separate` each alone.
 
-        One that cannot be answered gets a warning and an empty line, and the rest go on.
+        One that cannot be answered gets a warning and an empty line, and the chat continues.
         """
         refused = 0
         for message in read_messages():
@@ -123,7 +123,7 @@ class Chat:
             raise InputError(
                 f"The message is far too long: the model takes {self.context:,} tokens. Shorten it."
             )
-        ids = self.vocabulary.encode_prompt(turns, self.chat_template)
+        ids = self.vocabulary.encode_prompt(turns, self.chat_template, self.model.thinking)
         if len(ids) >= self.context:
             raise InputError(
                 f"The conversation has {len(ids):,} tokens, and the model takes {self.context:,}. "

@@ -30,6 +30,8 @@ class Example(NamedTuple):
     scored: int | NDArray[np.bool_] = 1
     prompt: str | None = None  # What its first answer answers; None for plain text
     system: str | None = None  # Its chat's system prompt
+    thinking: bool = False  # Whether its chat has a thought that is trained
+    continues: bool = False  # Whether it is of the same chat as the example before it
 
     @property
     def mask(self) -> NDArray[np.bool_]:
@@ -72,6 +74,12 @@ class Examples:
         found = {example.system for example in self.train if example.prompt is not None}
         return found.pop() if len(found) == 1 else None
 
+    @property
+    def thinking(self) -> bool:
+        """Whether at least half of the training chats have a thought."""
+        chats = [x.thinking for x in self.train if x.prompt is not None and not x.continues]
+        return 2 * sum(chats) >= len(chats) > 0
+
     def prompts(
         self, given: Sequence[str], vocabulary: Vocabulary, template: bool
     ) -> list[tuple[str, list[int]]]:
@@ -85,7 +93,8 @@ class Examples:
                 (x.prompt, x.ids[: x.mask.argmax()].tolist()) for x in self.openings if x.prompt
             ]
         start = [Turn("system", self.system)] if self.system else []
-        return [(x, vocabulary.encode_prompt([*start, Turn("user", x)], template)) for x in given]
+        how = template, self.thinking
+        return [(x, vocabulary.encode_prompt([*start, Turn("user", x)], *how)) for x in given]
 
 
 def read_examples(
@@ -156,6 +165,8 @@ def _chat_examples(
     prompts = [a.content for a, b in pairwise(turns) if b.role == "assistant" and b.trained]
     drops["chats that end with an unanswered turn"] += turns[-1].role != "assistant"
     system = turns[0].content if turns[0].role == "system" else None
+    thinking = any(x.role == "assistant" and x.trained and x.has_thought for x in turns)
+    continues = False
     for ids, mask in sequences:
         ends = np.flatnonzero(np.diff(mask, append=False))[1::2]  # The last id of each answer
         prompt, prompts = prompts[0], prompts[len(ends) :]
@@ -164,7 +175,8 @@ def _chat_examples(
             continue
         drops[_TRUNCATED] += int((ends >= limit).sum())
         scored = first if all(mask[first:limit]) else np.array(mask[:limit])
-        yield Example(np.array(ids[:limit], np.int32), scored, prompt, system)
+        yield Example(np.array(ids[:limit], np.int32), scored, prompt, system, thinking, continues)
+        continues = True
     drops[_TRUNCATED] += len(prompts)
 
 
@@ -197,8 +209,8 @@ def split_examples(
 ) -> Examples:
     """Hold out part of `valid`, or else up to a tenth of `items`, and split both into sequences.
 
-    Exact copies of what is held out are not trained on. What leaks all the same is left out of
-    the score: always if the split is made here, and above a tenth if it is the user's. A
+    Chats are held out whole, and exact copies of what is held out are not trained on. What still
+    leaks is not scored: always if the split is made here, and above a tenth if it is the user's. A
     `holdout_tokens` of None takes all of `valid`, and otherwise more of chats than of text.
     """
     random = np.random.default_rng(seed)
@@ -206,9 +218,9 @@ def split_examples(
         # A chat is only one sequence of the interval, so it takes more of their tokens.
         usual = 16_384 if any(item.prompt is not None for item in items) else 1024
         holdout_tokens = sum(len(item.ids) for item in valid) if valid else usual
-    items = [items[index] for index in random.permutation(len(items))]
+    items = _shuffled(items, random)
     if valid:
-        held, _ = _take([valid[i] for i in random.permutation(len(valid))], holdout_tokens)
+        held, _ = _take(_shuffled(valid, random), holdout_tokens)
         whole = held
     else:
         tenth = max(2, sum(len(item.ids) for item in items) // 10)
@@ -221,12 +233,26 @@ def split_examples(
             warn("There is too little data to hold any out, so there is no held-out loss.")
     if not (kept := _without(items, whole)):
         raise InputError("All of train_data is in valid_data too. Keep the two apart.")
-    leaked = _leaked(held, kept, vocabulary)
+    # A copy that is not trained on is still the context of its chat's later sequences.
+    trained = set(map(id, kept))
+    seen = [item for chat in _grouped(items) if id(chat[-1]) in trained for item in chat]
+    leaked = _leaked(held, seen, vocabulary)
     leaks = Leaks(np.repeat(leaked, [len(item.ids) for item in held]))
     if leaks.too_many or not valid:
         held = [item for item, leak in zip(held, leaked, strict=True) if not leak]
     sequences = _sequences(kept, seq_len), _sequences(held, seq_len)
     return Examples(*sequences, (held or kept)[:2], leaks, len(items) - len(kept))
+
+
+def _grouped(items: list[Example]) -> list[list[Example]]:
+    """Return the sequences of each chat together, and each text alone."""
+    starts = [index for index, item in enumerate(items) if not item.continues]
+    return [items[start:end] for start, end in pairwise([*starts, len(items)])]
+
+
+def _shuffled(items: list[Example], random: np.random.Generator) -> list[Example]:
+    groups = _grouped(items)
+    return [item for index in random.permutation(len(groups)) for item in groups[index]]
 
 
 def _without(items: list[Example], others: list[Example]) -> list[Example]:
@@ -254,7 +280,7 @@ def _take(items: list[Example], tokens: int) -> tuple[list[Example], list[Exampl
     """Split off the first items, of about so many tokens. A text much longer is split."""
     taken = 0
     for index, item in enumerate(items):
-        if taken >= tokens:
+        if taken >= tokens and not item.continues:
             return items[:index], items[index:]
         if item.prompt is None and len(item.ids) > 3 * max(2, tokens):
             cut = max(2, tokens - taken)

@@ -43,7 +43,7 @@ class FinetuneJob(Job):
         super().__init__(model, [optimizer], steps, seed=seed)
         self.decoder, self.head, self.examples = model.model, model.lm_head, examples
         if examples.has_chats:
-            model.system_prompt = examples.system
+            model.system_prompt, model.thinking = examples.system, examples.thinking
         self.micro_batch, self.grad_accum = micro_batch, grad_accum
         self.tf32 = self.head.precision != torch.float32
         recompute_blocks(model)

@@ -22,6 +22,11 @@ class Turn(NamedTuple):
     content: str
     trained: bool = True
 
+    @property
+    def has_thought(self) -> bool:
+        """Whether it starts with a thought that is not empty."""
+        return bool(self.content.rpartition(END_THINK)[0].strip().removeprefix(THINK))
+
 
 @dataclass(frozen=True)
 class ChatTemplate:
@@ -39,12 +44,16 @@ class ChatTemplate:
         source = re.sub(clock, lambda call: repr(_TRAINING_DATE.strftime(call[2])), self.source)
         return replace(self, source=source)
 
-    def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> str:
-        """Return all that precedes the answer to some turns."""
-        text = self._render(turns, True, thinking)
+    def prompt(self, turns: Sequence[Turn], thinking: bool | None = None) -> str:
+        """Return all that precedes the answer to some turns.
+
+        R1's template opens a thought even with thinking off. None keeps that; False removes it,
+        since the template writes a plain answer without it.
+        """
+        text = self._render(turns, True, bool(thinking))
         for turn in turns:
             self._require(turn, text)
-        return text
+        return re.sub(rf"{THINK}\s*\Z", "", text) if thinking is False else text
 
     def exchange(self, turns: Sequence[Turn]) -> tuple[str, str]:
         """Return the prompt of the last turn, and that turn with all that is written after it.
@@ -55,8 +64,8 @@ class ChatTemplate:
         content, question = turns[-1].content, Turn("user", "?")
         thought, closed, answer = content.rpartition(END_THINK)
         thought = thought.lstrip().removeprefix(THINK).lstrip("\n")
-        thinking = bool(thought.strip())
-        opening = self._render([question], True, thinking)
+        thinking = turns[-1].has_thought
+        opening = self.prompt([question], thinking)
         whole = self._render([question, turns[-1]], False, thinking)
         self._require(turns[-1], whole)
         reply = whole.removeprefix(opening)

@@ -28,6 +28,7 @@ class Vocabulary:
     """Gives llama.cpp's token ids. In users' text a control token's spelling is only text."""
 
     def __init__(self, file: GGUFFile) -> None:
+        check_pre_tokenizer(file)
         header = {key.removeprefix("tokenizer."): value for key, value in file.metadata.items()}
         try:
             self.backend = _backend(file, header)
@@ -77,11 +78,14 @@ class Vocabulary:
         """Return the text of some ids, with control tokens only if `special`."""
         return self.backend.decode(list(ids), skip_special_tokens=not special)
 
-    def encode_prompt(self, prompt: str | Sequence[Turn], chat: bool = True) -> list[int]:
+    def encode_prompt(
+        self, prompt: str | Sequence[Turn], chat: bool = True, thinking: bool | None = None
+    ) -> list[int]:
         """Return all that precedes an answer: through the chat template, or each turn as a line."""
         turns = [Turn("user", prompt)] if isinstance(prompt, str) else prompt
         if chat and self.template:
-            return self.encode(self.template.prompt(self._escaped(turns)), parse_special=True)
+            text = self.template.prompt(self._escaped(turns), thinking)
+            return self.encode(text, parse_special=True)
         return self.start + [token for turn in turns for token in self._line(turn)]
 
     def encode_chat(
@@ -163,6 +167,16 @@ def splitters() -> dict[str, Any]:
     }
 
 
+def check_pre_tokenizer(file: GGUFFile) -> None:
+    """Refuse a file whose text would be split into other tokens than it was trained on."""
+    rule = str(file.metadata.get("tokenizer.ggml.pre"))
+    if file.metadata.get("tokenizer.ggml.model", "llama") != "llama" and rule not in splitters():
+        raise InputError(
+            f"{file.path}: tokenizer.ggml.pre is {rule[:60]}, a pre-tokenizer that Nawah does not "
+            "know. Use another model, or upgrade Nawah and transformers."
+        )
+
+
 def split_rule(backend: Any) -> str | None:
     """Return the tokenizer.ggml.pre under which llama.cpp splits text as a tokenizer does."""
     text = "We'LL see 12345 camelCase a/\n/b  (x)\r\n\n\t عَرَبِيّ ٢٠٢٤ e\u0301 it's $9.99!\n  end  "
@@ -191,10 +205,8 @@ def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
         joins = [normalizers.Replace(text, "") for text in (f" {_JOIN}", _JOIN)]
         backend.normalizer = normalizers.Sequence([*prefix, *joins, normalizers.Replace(" ", "▁")])
         backend.pre_tokenizer = None
-    elif splitter := splitters().get(str(rule)):
-        backend.pre_tokenizer = splitter
     else:
-        raise ValueError(f"tokenizer.ggml.pre is {rule}, which Nawah does not know")
+        backend.pre_tokenizer = splitters()[str(rule)]
     if rule in _WHOLE_WORDS_AND_BOS:
         backend.model.ignore_merges = True
     return backend

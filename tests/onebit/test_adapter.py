@@ -225,6 +225,7 @@ def test_a_repository_means_its_one_file_for_the_kernel(kinds, part, chosen, loc
     [
         ({"general.architecture": "gemma3"}, "'gemma3'"),
         ({"prism.hadamard.version": 3, "general.description": "long" * 2**18}, "version = 3"),
+        ({"tokenizer.ggml.pre": "new"}, "pre-tokenizer"),
         ({}, "unknown tensor type, 99"),
     ],
 )

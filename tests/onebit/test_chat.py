@@ -10,11 +10,14 @@ import torch
 
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.onebit import Chat, create_adapter, load_tokenizer
+from nawah_lib.onebit.architecture import check_header
+from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.data import Examples, marked, read_examples
 from nawah_lib.onebit.finetune import FinetuneJob
 from nawah_lib.onebit.model import load_model
 from nawah_lib.onebit.template import Turn
 from nawah_lib.runs.errors import InputError
+from nawah_lib.stages.lora_probe import stage
 from tests.onebit.oracles import CHATML, last_logits, llama, rewrite
 
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
@@ -99,6 +102,8 @@ def test_a_record_that_is_both_text_and_chat_is_refused_until_the_user_chooses(l
 
 
 MARKS = [{"train": False}, {"training": False}, {"loss": False}, {"masked": True}, {"weight": "0"}]
+MARKS += [{"mask": 1.0}, {"train": "no"}, {"ignore": True}, {"skip": True}]
+MARKS += [{"step_loss_mask": 0}, {"has_loss": False}]
 
 
 @pytest.mark.parametrize("mark", [*MARKS, {"label": False}, {"kto_tag": "False"}], ids=str)
@@ -235,6 +240,42 @@ def test_chat_takes_the_system_prompt_that_an_adapter_was_trained_with(converted
     assert "Be brief" not in (tmp_path / "finetune/manifest.json").read_text()
 
 
+@pytest.mark.parametrize(("answer", "opening"), [("<think>1+1</think>2", "<think>\n"), ("2", "")])
+@pytest.mark.parametrize("condition", ["enable_thinking", "true"])
+def test_chat_and_the_samples_think_if_the_adapter_was_trained_to(
+    condition, answer, opening, converted, nawah, tmp_path, monkeypatch
+):
+    thought = f"{{{{ '<think>\\n' if {condition} }}}}"
+    template = CHATML.replace("assistant\n{% endif", f"assistant\n{thought}{{% endif")
+    header, sampled = {"tokenizer.chat_template": template}, []
+    model = rewrite(converted("qwen2", "Q8_0"), tmp_path / "m.gguf", header)
+    monkeypatch.setattr(stage, "generate", lambda *call: sampled.append(call[2]) or "text")
+    data = write(tmp_path, [{"prompt": "Two?", "answer": answer}])
+    printed = nawah(
+        "finetune", model, data, "--run-dir", tmp_path, "--steps", 1, "--prompts", "Two?"
+    )
+    chat, turns = Chat(model, tmp_path / "finetune/adapter.gguf"), [Turn("user", "Two?")]
+    (example,) = read_examples([data], chat.vocabulary)
+    assert chat._prompt(turns) == sampled[0] == example.ids[: example.scored].tolist()
+    assert chat.vocabulary.decode(sampled[0]).endswith(f"assistant\n{opening}")
+    assert f" {len(example.ids)} tokens" in printed.partition("⟦")[0]
+    untuned = chat.vocabulary.decode(Chat(model)._prompt(turns))
+    assert untuned.endswith("<think>\n") == (condition == "true")
+
+
+def test_chat_refuses_an_unknown_pre_tokenizer_by_the_header(models, nawah, tmp_path):
+    model = rewrite(models["qwen3"], tmp_path / "m.gguf", {"tokenizer.ggml.pre": "new"})
+    assert "tokenizer.ggml.pre is new" in (error := nawah("chat", model, status=1))
+    assert "again" not in error
+    with pytest.raises(InputError, match="pre-tokenizer"):
+        open_gguf(model, check_header)
+
+
+def test_a_tied_embedding_is_copied_to_a_device_once(models):
+    model = load_model(models["qwen3"], device="meta")
+    assert model.lm_head.packed is model.model.embed_tokens.packed
+
+
 def test_chat_refuses_an_adapter_of_another_base(converted, nawah, tmp_path, monkeypatch):
     create_adapter(converted("llama", "Q4_0"), tmp_path / "a.gguf")
     command = ["chat", converted("llama", "F16"), "--adapter", tmp_path / "a.gguf"]
@@ -333,7 +374,7 @@ def test_chat_survives_a_message_that_it_refuses_in_little_memory(
     assert peak < 30 << 20 and max(sizes) < 100_000
 
 
-def test_running_out_of_memory_gives_a_message_and_the_chat_goes_on(talk, models, monkeypatch):
+def test_running_out_of_memory_gives_a_message_and_the_chat_continues(talk, models, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 

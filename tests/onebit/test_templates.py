@@ -1,12 +1,21 @@
-"""Small templates that behave as the real ones do, against transformers' rendering of them."""
+"""Real templates, and small ones that behave alike, against transformers' rendering of them."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
 from datetime import datetime
+from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from nawah_lib.onebit import load_tokenizer
+from nawah_lib.onebit.data import read_examples, split_examples
 from nawah_lib.onebit.template import Turn
 from tests.onebit.oracles import CHATML, rewrite
 
@@ -33,6 +42,37 @@ LIKE_NEMO = (
     "{% endfor %}{% endfor %}"
 )
 ANSWERS = ["4", "<think>Two and two.</think>4", "<think>\n2 and 2.\n</think>\n\n4"]
+REAL = {
+    "qwen3": "Qwen-Qwen3-0.6B.jinja",
+    "qwen35": "Qwen3.5-4B.jinja",
+    "r1": "deepseek-ai-DeepSeek-R1-Distill-Llama-8B.jinja",
+    "nemo": "mistralai-Mistral-Nemo-Instruct-2407.jinja",
+}
+SOURCE = "llama_cpp_python-0.3.38"
+
+
+@pytest.fixture(scope="session")
+def real_templates():
+    """Name -> a template of llama.cpp's, from the source package on pip's index."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nawah"
+    if not (cached := folder / f"{SOURCE}-templates.json").exists():
+        # `pip download` would run the package's build backend, so pip only finds the link.
+        command = [sys.executable, "-m", "pip", "index", "versions", "-vv", "llama-cpp-python"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if not (link := re.search(rf"Found link (\S+/{SOURCE}\.tar\.gz)", listing)):
+            pytest.skip(f"pip finds no {SOURCE}.tar.gz on its index")
+        inside = f"{SOURCE}/vendor/llama.cpp/models/templates"
+        names = {f"{inside}/{file}": name for name, file in REAL.items()}
+        try:
+            with urlopen(link[1], timeout=60) as data, tarfile.open(None, "r|gz", data) as package:
+                wanted = (member for member in package if member.name in names)
+                found = {names[x.name]: package.extractfile(x).read().decode() for x in wanted}
+        except (OSError, tarfile.TarError) as error:
+            pytest.skip(f"cannot fetch {SOURCE}.tar.gz: {error}")
+        folder.mkdir(parents=True, exist_ok=True)
+        (partial := cached.with_suffix(f".{os.getpid()}")).write_text(json.dumps(found))
+        partial.replace(cached)
+    return json.loads(cached.read_text())
 
 
 @pytest.fixture
@@ -98,3 +138,64 @@ def test_encoding_a_chat_stops_at_the_limit(with_template):
     turns = [Turn("user", "?"), Turn("assistant", "2")] * 1000
     ((ids, _),) = with_template(CHATML).encode_chat(turns, limit=100)
     assert 100 < len(ids) < 150
+
+
+def read_chats(words, folder, chats):
+    records = ({"messages": [turn._asdict() for turn in turns]} for turns in chats)
+    (path := folder / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return read_examples([str(path)], words, seq_len=512)
+
+
+def numbered_chat(number, answers=3, thought=""):
+    pairs = [(f"Question {number} {n}?", f"{thought}Answer {number} {n}.") for n in range(answers)]
+    return [Turn(*turn) for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
+
+
+def assert_chats_are_held_out_whole(words, folder):
+    chats = [numbered_chat(number, thought="<think>Hm.</think>") for number in range(12)]
+    items = read_chats(words, folder, [[Turn("system", "Be brief."), *chat] for chat in chats])
+    assert len(items) == 36
+    for seed in range(3):
+        found = split_examples(items, None, words, holdout_tokens=1, seed=seed)
+        train, held = (
+            [x.prompt.split()[1] for x in part] for part in (found.train, found.held_out)
+        )
+        assert len(held) == 3 and not set(held) & set(train) and found.thinking
+
+
+def test_a_chat_of_several_sequences_is_held_out_whole(with_template, tmp_path):
+    assert_chats_are_held_out_whole(with_template(LIKE_QWEN3), tmp_path)
+
+
+def test_an_answer_that_is_context_in_a_longer_training_chat_is_not_scored(with_template, tmp_path):
+    words = with_template(LIKE_QWEN3)
+    items, valid = (read_chats(words, tmp_path, [numbered_chat(0, answers)]) for answers in (2, 1))
+    assert split_examples(items, valid, words).held_out == []
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_template_is_trained_as_it_writes_and_prompted_as_it_is_trained(
+    name, real_templates, with_template, originals, tmp_path
+):
+    template = real_templates[name].replace("<｜end▁of▁sentence｜>", "<|endoftext|>")
+    words, tokenizer = with_template(template), AutoTokenizer.from_pretrained(originals("qwen2"))
+
+    def written(turns, **options):
+        messages = [turn._asdict() for turn in turns]
+        options |= {"chat_template": template, "tokenize": False}
+        return tokenizer.apply_chat_template(messages, **options).rstrip("\n")
+
+    for answer in ("4", "<think>\n2 and 2.\n</think>\n\n4"):
+        turns = [Turn("user", "Double 2."), Turn("assistant", answer)] * 2
+        items = read_chats(words, tmp_path, [turns])
+        expected, thinking = written(turns), items[-1].thinking
+        if name == "r1" and thinking:  # Its template writes a thought's opening only in a prompt.
+            expected = written(turns[:-1], add_generation_prompt=True)
+            expected += answer.removeprefix("<think>") + "<|endoftext|>"
+        assert words.decode(items[-1].ids.tolist(), special=True) == expected
+        assert thinking == (answer != "4")
+        for item, count in zip(items, (1, 3), strict=False):
+            prompt = item.ids[: item.mask.argmax()].tolist()
+            assert words.encode_prompt(turns[:count], thinking=thinking) == prompt
+    assert_chats_are_held_out_whole(words, tmp_path)

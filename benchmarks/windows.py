@@ -105,7 +105,7 @@ def scores(
     ours = replace(how, combine="adaptive").with_ordinary(first(fragments(train), how), targets)
     ways = {
         "ours": ours,
-        "the surest window": replace(how, combine="surest"),
+        "the most confident window": replace(how, combine="surest"),
         "the mean of the windows": how,
         "windows of max_length": replace(ours, longest=LENGTH, length=LENGTH, overlap=LENGTH // 2),
     }

@@ -14,7 +14,6 @@ from nawah_lib.evaluate.units import Model, Units, is_clearly_above
 from nawah_lib.evaluate.windows import Window, Windowing, fragments
 from nawah_lib.tokenizer.folder import warn_of_unknown
 
-_CHECKED_ROWS = 1000
 _FRAGMENTS = 300
 
 
@@ -95,15 +94,9 @@ class TaskWindows:
 
         return model
 
-    def checked(self, source: str, seed: int) -> Indices:
-        """Return the dev split or, if there is none, some training examples."""
-        examples = self.task.training(source)
-        some = np.random.default_rng(seed).permutation(examples.train)[:_CHECKED_ROWS]
-        return examples.dev if len(examples.dev) else some
-
     def choose(self, windows: Model, source: str, seed: int) -> Windowing:
         """Combine in the usual way, unless another is clearly better on long held-out texts."""
-        how, held = self.usual, self.checked(source, seed)
+        how, held = self.usual, self.task.training(source).selection(seed)[1]
         if len(self.tokens) > len(self.texts):
             logits = windows(np.array([len(self.texts) + self.task.sources().index(source)]))
             how = how.with_ordinary(logits, self.units.targets[self._fragmented(source)])

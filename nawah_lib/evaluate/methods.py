@@ -264,13 +264,9 @@ class Methods:
         chosen = f"lr={recipe.rate:g} head={self.head}"
         if self._noises[1:]:
             chosen += f" noise={recipe.noise:g}"
+        if not recipe.rate:
+            chosen = "kept the probe, which did better"
         classifier = self._train(run, examples.train, recipe)
-        held = windows.checked(source, run.seed)
-        if self.head != "stock":
-            tuned = windows.score(windows.through(classifier), source, run.seed, held)
-            if tuned[0] < windows.score(self._on_probe(run), source, run.seed, held)[0]:
-                recipe, chosen = Recipe(0.0, 0.0), "kept the probe, which did better"
-                classifier = self._train(run, examples.train, recipe)
         how = windows.choose(logits := windows.through(classifier), source, run.seed)
         if windows.is_long.any():
             chosen += f" windows={how.combine}"
@@ -295,13 +291,14 @@ class Methods:
         return [1.0] if self.kind.tags else [1.0, 0.0]  # A tagger's noise changes no label.
 
     def _choose_recipe(self, run: Run) -> Recipe:
-        """Return the learning rate, and then the noise, that do best on held-out examples."""
+        """Return the rate, and then the noise, that do best on held-out examples; or the probe."""
         depth = self.layers(run) or getattr(self.backbone.config, "num_hidden_layers", 12)
         usual = finetune.default_learning_rate(self.backbone.width, depth, self.columns == 2)
         noise, *others = self._noises
         recipes = [Recipe(rate, noise) for rate in self.settings.learning_rates or [usual]]
         kept, held = self.task.training(run.source).selection(run.seed)
-        if not (recipes[1:] or others) or not len(held):
+        has_probe = self.head != "stock"
+        if not (recipes[1:] or others or has_probe) or not len(held):
             return recipes[0]
 
         def tried(recipe: Recipe) -> tuple[tuple[float, float], Recipe, Classifier]:
@@ -315,7 +312,9 @@ class Methods:
             if others and is_clearly_above(1.0, score, len(held)):
                 trial = tried(best._replace(noise=others[0]))
                 if is_clearly_above(trial[0][0], score, len(held)):
-                    _, best, classifier = trial
+                    (score, _), best, classifier = trial
+            if has_probe and (trial := tried(Recipe(0.0, 0.0)))[0][0] > score:
+                _, best, classifier = trial
             self._winner = {(run, len(kept), best): classifier}
             return best
 

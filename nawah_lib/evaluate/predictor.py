@@ -25,10 +25,11 @@ from nawah_lib.evaluate.windows import (
     Splitter,
     Text,
     Windowing,
+    is_blank,
     is_classifier,
     upgrade_tokenizer,
 )
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
 from nawah_lib.runs.files import model_location
 from nawah_lib.runs.publish import finish_publishing
 
@@ -77,7 +78,7 @@ class Predictor:
 
     def windowing(self, pair: bool) -> Windowing:
         """Return how the model reads long texts. Its config.json may say."""
-        if (own := self.config.get(WINDOWS_KEY)) and own["combine"] != "first":  # That truncated.
+        if own := self.config.get(WINDOWS_KEY):
             return Windowing(**own)
         how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
         if not is_classifier(self.config):
@@ -133,7 +134,8 @@ class Predictor:
         """
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
         pairs = self.config.get("nawah_pair", False)
-        if any(isinstance(text, str) == pairs for text in texts):
+        filled = np.array([not is_blank(text) for text in texts], bool)
+        if any(isinstance(text, str) == pairs for text in compress(texts, filled)):
             kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
             raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
         if self.tags:
@@ -141,9 +143,9 @@ class Predictor:
                 raise InputError(f"{self.name}: a tagger has no probability for a whole text.")
             scheme = Scheme(**self.config[SCHEME_KEY]) if SCHEME_KEY in self.config else None
             splitter = self.splitter(False)
+            texts = [text if has else "" for text, has in zip(texts, filled, strict=True)]
             rows = [tag(t, labels, splitter, self.max_length, self.run, scheme) for t in texts]
             return pd.DataFrame(rows, columns=self.columns)
-        filled = np.array([bool(("".join(t) if pairs else t).strip()) for t in texts], bool)
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
         if filled.any():
             logits[filled], windows[filled] = self.read([*compress(texts, filled)])
@@ -227,6 +229,7 @@ def predictor_of(name: str, saved: Any) -> Predictor:
     return Predictor(name, config, saved.tokenizer, pad_id, saved.max_length, saved.run)
 
 
+@one_line_if_stopped("loading")
 def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:
     """Open a saved model, or a folder that `export_model` wrote; that one on so many `threads`."""
     folder = Path(name := model_location(model))

@@ -15,8 +15,8 @@ from nawah_lib.evaluate.calibration import ACCEPTED
 from nawah_lib.evaluate.predictor import ANSWERS, Predictor, answer_table, load_predictor
 from nawah_lib.evaluate.routes import Routes, route_texts
 from nawah_lib.evaluate.similarity import VIEWS, Encoded, Similarity, encode, ranks
-from nawah_lib.evaluate.windows import Array, is_classifier, log_softmax
-from nawah_lib.runs.errors import InputError
+from nawah_lib.evaluate.windows import Array, is_blank, is_classifier, log_softmax
+from nawah_lib.runs.errors import InputError, one_line_if_stopped
 
 DEFAULTS = Path(__file__).with_name("router.json")  # `benchmarks.router_defaults` writes it.
 # What a route's logit is linear in. `foreign` is the share of its texts that are in another script
@@ -107,6 +107,7 @@ class Router:
 
     columns = ANSWERS
 
+    @one_line_if_stopped("fitting the router")
     def __init__(
         self, routes: Routes, model: str | os.PathLike[str] | Predictor | None = None
     ) -> None:
@@ -151,9 +152,9 @@ class Router:
         `probabilities` adds a column `probability_LABEL` for each route.
         """
         texts = [texts] if isinstance(texts, str) else list(texts)
-        if odd := [text for text in texts if not isinstance(text, str)]:
+        filled = np.array([not is_blank(text) for text in texts], bool)
+        if odd := [text for text in compress(texts, filled) if not isinstance(text, str)]:
             raise InputError(f"A router labels single texts, and {odd[0]!r:.60} is not one.")
-        filled = np.array([bool(text.strip()) for text in texts], bool)
         each = np.full((len(texts), len(self.labels)), np.nan)
         rejected, windows = ~filled, np.zeros(len(texts), np.int64)
         places = np.flatnonzero(filled)

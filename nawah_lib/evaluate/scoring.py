@@ -98,7 +98,9 @@ def evaluate_encoder(
         encoder, seeds, savers = load_predictor(name), range(seed, seed + settings.seeds), {}
         plans = [FewShots(task, encoder, settings.shots, seeds) for task in tasks.tasks]
         shown = public(model_name(str(Path(name).resolve()) if Path(name).exists() else name))
-        model = f"The model is a router on the encoder {shown}. Nothing is trained."
+        size = sum(file.stat().st_size for file in Path(name).glob("model.*"))
+        shown += f", of {size / 1e6:.1f} MB" if size else ""
+        model = f"The model is a router on the encoder {shown}. Nothing is trained or rejected."
     leaks = _search_bins(tasks.tasks, name, bins, settings.search_tokens)
     with publishing_scores(Path(out), [*inputs, save_to, cache]) if out else nullcontext() as made:
         for methods, in_bins in zip(plans, leaks, strict=True):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import pandas as pd
 
@@ -17,6 +17,7 @@ from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.predictor import FALSE_ALARM_RATE, Predictor, load_predictor
+from nawah_lib.evaluate.router import Router
 from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
 from nawah_lib.evaluate.windows import Text
 from nawah_lib.runs.csvfile import guard, quoting
@@ -26,17 +27,6 @@ from nawah_lib.runs.publish import publishing_file
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
-
-
-class Labeller(Protocol):
-    """What `predict_file` needs of a model that is loaded already, such as a `Router`."""
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that `predict` gives, one of which is `rejected`."""
-
-    def predict(self, texts: Sequence[Any]) -> pd.DataFrame:
-        """Return a row of answers for each text."""
 
 
 def load_classifier(name: str | os.PathLike[str]) -> Predictor:
@@ -69,7 +59,7 @@ def read_texts(
 
 @one_line_if_stopped("labelling")
 def predict_file(
-    classifier: str | os.PathLike[str] | Labeller,
+    classifier: str | os.PathLike[str] | Predictor | Router,
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     text_key: str = "",
@@ -105,7 +95,7 @@ def predict_file(
         )
     with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
         marked = layout == "xlsx" or source.head.startswith(_MARKS)
-    predictor: Labeller
+    predictor: Predictor | Router
     if isinstance(classifier, str | os.PathLike):
         inputs = [*inputs, *Path(classifier).glob("model.*")]
         predictor = load_classifier(classifier)

@@ -10,7 +10,7 @@ Each of the three views gives a text a unit vector, and a route the mean of its 
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, repeat, starmap
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from nawah_lib.evaluate.windows import Array
 VIEWS = ("spelling", "words", "text")
 _UNSEEN = regex.compile(r"[\p{Mn}\p{Cf}\u0640]")  # Vowel marks, direction marks and tatweel
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]{1,40}|\p{So}")
+_PASSAGE = regex.compile(r"(?s).{1,4096}\S{0,80}")
 _ARTICLE = regex.compile(r"^(و?[بفك]?ال|لل)(?=...)")
 _FINALS, _VOWELS = str.maketrans("ةى", "هي"), str.maketrans("", "", "اويaeiou")
 _MOST_WORDS = 1024  # Of the routes' words, the commonest are the fuzzy bag's features.
@@ -37,21 +38,22 @@ _PRIOR_TEXTS = 20  # A mean is shrunk towards 0, since that of a few texts is mo
 class Encoded(NamedTuple):
     """What the views need of one text."""
 
-    words: list[str]
+    words: Counter[str]
     script: str  # That most words start in, such as ARABIC or LATIN
     word_vectors: dict[str, Array]
     vector: Array
     windows: int
 
 
-def split_words(text: str) -> list[str]:
-    """Return a text's words, numbers and emoji, in lower case and without vowel marks."""
-    return _WORD.findall(_UNSEEN.sub("", unicodedata.normalize("NFKC", text)).lower())
+def split_words(text: str) -> Iterator[str]:
+    """Yield a text's words, numbers and emoji, in lower case and without vowel marks."""
+    for passage in _PASSAGE.finditer(text):  # A long text is never held as a list of words.
+        yield from _WORD.findall(_UNSEEN.sub("", unicodedata.normalize("NFKC", passage[0])).lower())
 
 
 def encode(encoder: Predictor, texts: Sequence[str], known: dict[str, Array]) -> list[Encoded]:
     """Encode texts, and their words in the same call. `known` caches some words' vectors."""
-    words = [split_words(text) for text in texts]
+    words = [Counter(split_words(text)) for text in texts]
     new = [word for word in dict.fromkeys(chain.from_iterable(words)) if word not in known]
     vectors, windows = encoder.read([*texts, *new])
     vectors = _unit(vectors)
@@ -63,7 +65,7 @@ def encode(encoder: Predictor, texts: Sequence[str], known: dict[str, Array]) ->
     ]
 
 
-def _script(words: Sequence[str]) -> str:
+def _script(words: Iterable[str]) -> str:
     names = [unicodedata.name(word[0], "").partition(" ")[0] for word in words if word[0].isalpha()]
     return max(dict.fromkeys(names), key=names.count, default="")
 
@@ -83,7 +85,7 @@ def _ngrams(word: str) -> list[str]:
 
 
 def _count_ngrams(text: Encoded) -> Counter[str]:
-    return Counter(chain.from_iterable(map(_ngrams, text.words)))
+    return Counter(chain.from_iterable(map(_ngrams, text.words.elements())))
 
 
 def _unit(vectors: Array) -> Array:

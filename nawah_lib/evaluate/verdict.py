@@ -126,16 +126,18 @@ def answer(table: pd.DataFrame) -> str:
     def on(tests: Sequence[str]) -> str:
         return f"on {'all' if len(tests) == len(gaps) else f'{len(tests)} of'} {len(gaps)} tests"
 
+    rows = [row for row, *_ in leaders.values()]
+    this = _subject(rows) if len({(r.task, r.train_language) for r in rows}) == 1 else "model"
     if losses and not wins:
         rest = ", and beats it on none" if len(losses) < len(gaps) else ""
-        return f"No: this model is beaten by {other} {on(losses)}{rest}."
+        return f"No: this {this} is beaten by {other} {on(losses)}{rest}."
     if not wins:
-        return f"Inconclusive: this model {_VERBS[0]} {other} on any of {len(gaps)} tests."
+        return f"Inconclusive: this {this} {_VERBS[0]} {other} on any of {len(gaps)} tests."
     if len(wins) == len(gaps):
-        return f"Yes: this model beats {other} {on(wins)}."
+        return f"Yes: this {this} beats {other} {on(wins)}."
     named = "; ".join([*wins[:_MOST_NAMED], *["and more"] * (len(wins) > _MOST_NAMED)])
     lost = f"is beaten by it on {len(losses) or 'none'}"
-    return f"Yes, in part: this model beats {other} {on(wins)} ({named}), and {lost}."
+    return f"Yes, in part: this {this} beats {other} {on(wins)} ({named}), and {lost}."
 
 
 def _task(rows: pd.DataFrame) -> str:

@@ -6,6 +6,8 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
+import regex
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, normalizers
 
@@ -16,6 +18,7 @@ _BLOCK = 2048  # Tokens of a long text that are run at a time
 _OVERLAP = 32  # Tokens, at most: about a sentence
 _DRIFT = 0.1  # How much likelier a fragment must be to fall to the ordinary label than from it
 _SHORTEST = 8  # Tokens of a window
+_VISIBLE = regex.compile(r"[^\s\p{Cf}\p{Mn}\u0640]")  # No direction mark, vowel mark or tatweel
 
 Text = str | tuple[str, str]
 Array = NDArray[Any]
@@ -51,10 +54,11 @@ class Windowing:
     # Or max, for each label; surest, for one window's logits; or adaptive, which takes the surest
     # window if its confidence is `standout` times the windows' mean confidence, and else the mean.
     combine: str = "mean"
-    # A window's confidence in a label that means "nothing here" is discounted, since many
-    # harmless windows are no evidence against one that is hateful.
+    # With a label that means "nothing here", the window that has it least decides, since harmless
+    # windows are no evidence against a hateful one. But each is a chance of a false alarm, so that
+    # label's odds are multiplied by the number of windows, up to `odds`.
     ordinary: int | None = None
-    discount: float = 0.95
+    odds: float = 20.0
     standout: float = 1.6
 
     @classmethod
@@ -77,13 +81,14 @@ class Windowing:
     def gathered(self, blocks: Iterable[Array]) -> tuple[Array, int]:
         """Return a text's output and its number of windows, given their outputs a few at a time."""
         count, total, confidence, highest, best = 0, np.zeros(1), 0.0, 0.0, list[Array]()
+        plain = self.ordinary is None
         for outputs in blocks:
             count, total = count + len(outputs), total + outputs.sum(axis=0, dtype=np.float64)
             if self.combine == "max":
                 best = [np.vstack([*best, outputs]).max(axis=0)]
             elif self.combine != "mean":
-                sure = np.exp(log_softmax(outputs).max(axis=1))
-                sure[outputs.argmax(axis=1) == self.ordinary] *= self.discount
+                each = log_softmax(outputs.astype(np.float64))
+                sure = np.exp(each.max(axis=1)) if plain else -each[:, self.ordinary]
                 confidence += sure.sum()
                 if not best or sure.max() > highest:
                     highest, best = sure.max(), [outputs[sure.argmax()]]
@@ -92,6 +97,9 @@ class Windowing:
             self.combine == "adaptive" and highest < self.standout * confidence / count
         ):
             return (total / count).astype(outputs.dtype), count
+        if not plain:
+            best[0] = best[0].copy()
+            best[0][self.ordinary] += np.log(min(count, self.odds))
         return best[0], count
 
     def with_ordinary(self, logits: Array, labels: Array) -> Self:
@@ -120,6 +128,13 @@ def fragments(texts: Sequence[str]) -> list[str]:
         start, stop = (len(words) * (number % 3 + end) // 3 for end in (0, 1))
         found.append(" ".join(3 * words[start : max(start + 1, stop)]))
     return found
+
+
+def is_blank(text: Any) -> bool:
+    """Tell whether a text, or a pair, shows nothing. A table's missing value does not."""
+    if isinstance(text, str):
+        return not _VISIBLE.search(text)
+    return all(map(is_blank, text)) if isinstance(text, tuple | list) else bool(pd.isna(text))
 
 
 def log_softmax(logits: Array) -> Array:

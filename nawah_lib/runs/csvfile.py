@@ -49,15 +49,19 @@ def write_csv(
     path: Path,
     rows: "pd.DataFrame | Iterable[Mapping[str, Any]]",
     columns: Sequence[str] | None = None,
+    encoding: str = "utf-8",
 ) -> None:
     """Write a table atomically. Text that a spreadsheet would run gets a leading apostrophe."""
     import pandas as pd
 
     table = pd.DataFrame(rows if isinstance(rows, pd.DataFrame) else list(rows), columns=columns)
     texts = (column.dropna().tolist() for _, column in table.items() if column.dtype.kind == "O")
-    how: dict[str, Any] = {"quoting": quoting(chain(table.columns, *texts)), "lineterminator": "\n"}
+    how: dict[str, Any] = {"index": False, "lineterminator": "\n"}
+    how["quoting"] = quoting(chain(table.columns, *texts))
     with atomic_path(path, durable=False) as partial:
-        _map_text(table, guard).to_csv(partial, index=False, compression=None, **how)
+        _map_text(table, guard).to_csv(
+            partial, encoding=encoding, compression=None, **how
+        )
 
 
 def read_csv(path: Path, **options: Any) -> "pd.DataFrame":

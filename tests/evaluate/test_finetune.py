@@ -13,6 +13,8 @@ from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder, finetune, s
 from nawah_lib.evaluate.encoder import Backbone, word_embeddings
 from nawah_lib.evaluate.finetune import LinearClassifier, fine_tune, plan_batches
 from nawah_lib.evaluate.linear import Linear, fit_sparse, fit_tfidf
+from nawah_lib.evaluate.long_texts import TaskWindows
+from nawah_lib.evaluate.methods import Methods
 from nawah_lib.evaluate.spelling import SpelledTable, augment, augment_tagged
 from nawah_lib.evaluate.windows import Window
 from nawah_lib.runs.errors import InputError
@@ -194,6 +196,28 @@ def test_a_fine_tune_that_goes_wrong_gives_way_to_its_probe(backbone, tmp_path):
     table = evaluate_encoder(backbone.name, task, settings).set_index("method")
     assert table.accuracy["finetune"] == table.accuracy["probe"] == 1
     assert "kept the probe" in table.chosen["finetune"]
+
+
+def test_with_no_dev_split_the_probe_is_judged_on_rows_that_neither_trained_on(
+    backbone, tmp_path, monkeypatch
+):
+    rows = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, LABELS, strict=True))
+    (task := tmp_path / "words.csv").write_text(f"text,label\n{rows}")
+    trained, overlaps, train, score = [], [], Methods._train, TaskWindows.score
+
+    def training(self, run, chosen, recipe):
+        trained.append(set(chosen))
+        return train(self, run, chosen, recipe)
+
+    def scoring(self, windows, source, seed, held):
+        overlaps.append(trained[-1] & set(held))
+        return score(self, windows, source, seed, held)
+
+    monkeypatch.setattr(Methods, "_train", training)
+    monkeypatch.setattr(TaskWindows, "score", scoring)
+    settings = DownstreamSettings(methods=["finetune"], seeds=1, epochs=1, noise=0)
+    evaluate_encoder(backbone.name, task, settings)
+    assert overlaps == [set(), set()]
 
 
 def test_few_rows_move_a_table_with_text_vectors_gently_and_its_control_fully(

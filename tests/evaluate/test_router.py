@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 import zlib
 from dataclasses import replace
 from unittest.mock import Mock
@@ -173,6 +174,15 @@ def test_examples_are_left_out_once_and_a_routes_first_text_never(routes, each, 
 def test_the_shipped_values_were_fitted_with_the_shipped_encoder():
     weights = fingerprint_file(nawah_lib.pretrained() / "model.safetensors")
     assert json.loads(DEFAULTS.read_bytes())["encoder"] == weights, "run benchmarks.router_defaults"
+
+
+def test_a_long_text_is_routed_without_a_list_of_its_words_and_a_blank_one_not_at_all(encoder):
+    router, text = Router(TOY, encoder), "w1 w4 w7 " * 20_000
+    tracemalloc.start()
+    answers = router.predict([text, "\u200f", np.nan])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert answers.best_label[0] and not answers.best_label[1:].any() and peak < 12 * len(text)
 
 
 def test_every_text_gets_an_answer_of_its_own(encoder, monkeypatch):
@@ -350,13 +360,19 @@ def test_shots_refuses_what_it_would_ignore_or_cannot_score(knowing, tmp_path):
         evaluate_encoder(knowing, pairs, settings)
 
 
-@pytest.mark.parametrize("slow", ["import_module", "read_tasks", "SavedModel", "unlabelled_rows"])
+@pytest.mark.parametrize(
+    "slow",
+    ["import_module", "read_tasks", "SavedModel", "unlabelled_rows"]
+    + ["route_texts", "finish_publishing"],
+)
 def test_stop_shows_one_line_in_each_slow_step_of_the_notebook(slow, tmp_path, monkeypatch):
     module, step = {
         "import_module": ("runs", lambda: nawah_lib.Router),
         "read_tasks": ("evaluate.scoring", lambda: evaluate_encoder("model", "my.csv")),
         "SavedModel": ("evaluate.export", lambda: export_model("model", tmp_path)),
         "unlabelled_rows": ("evaluate.serve", lambda: predict_file("model", "a.csv", "b.csv")),
+        "route_texts": ("evaluate.router", lambda: Router({"a": []})),
+        "finish_publishing": ("evaluate.predictor", lambda: nawah_lib.evaluate.load_predictor("m")),
     }[slow]
     monkeypatch.setattr(f"nawah_lib.{module}.{slow}", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt) as stop:

@@ -133,6 +133,13 @@ def test_the_answer_comes_first_in_one_sentence_also_with_one_seed(ours, opening
     assert any("these very weights" in line for line in rest)
 
 
+def test_one_classifier_with_a_test_in_each_language_is_still_that_classifier():
+    one = predictions(ZEROS, tfidf=right(150), finetune=right(190))
+    both = pd.concat([one, one.assign(test_language="ar")]).assign(train_language="ar+en")
+    words = conclusion(score_predictions(both).assign(test_in_train=0))
+    assert words.startswith("Yes: this classifier beats the best simpler method on all 2 tests.")
+
+
 def test_the_conclusion_says_what_the_task_is_and_what_is_counted():
     tags = np.array(["O O FROM", "O TO O O"] * 20)
     table = score_predictions(

@@ -102,7 +102,8 @@ def test_no_token_of_a_pair_is_lost_and_a_short_side_is_in_every_window(lossless
 def test_reading_a_few_windows_at_a_time_changes_nothing(lossless, combine, monkeypatch):
     random, table = np.random.default_rng(0), np.random.default_rng(1).normal(size=(400, 9)) / 3
     texts = [words(random, count) for count in (50, 2, 33, 1, 90, 3, 20)]
-    splitter, how = Splitter(load_tokenizer(lossless), 3), Windowing(8, 8, 4, combine, 0)
+    splitter, how = Splitter(load_tokenizer(lossless), 3), Windowing(8, 8, 4, combine)
+    how = replace(how, ordinary=0) if combine == "surest" else how
 
     def run(batch):
         return (table[batch["input_ids"]] * batch["attention_mask"][..., None]).sum(axis=1)
@@ -126,6 +127,21 @@ def test_by_default_a_topic_is_averaged_and_one_sentence_among_other_text_is_not
     for way, wrong in [("surest", 1), ("mean", 0)]:
         other = replace(how, combine=way)
         assert [other.combined(one).argmax() for one in (topic, sentence)] == [wrong] * 2
+
+
+def test_a_guards_probability_is_that_of_its_worst_window_however_sure_the_others_are():
+    how = Windowing(8, 8, combine="surest", ordinary=0)
+    for harmless, count, odds in [(0.7, 6, 6), (0.9999, 6, 6), (0.9999, 500, 20)]:
+        each = np.log([[harmless, 1 - harmless]] * (count - 1) + [[0.03, 0.97]])
+        assert np.exp(np.diff(how.combined(each))) == pytest.approx(0.97 / 0.03 / odds)
+
+
+def test_a_text_that_shows_nothing_is_blank(guard):
+    texts = ["\u200f", "ـــ", "\u200b ", "\ufeff", None, np.nan, HATEFUL]
+    for folder in guard:
+        answers = load_predictor(folder).predict(texts)
+        assert list(answers.best_label) == [""] * 6 + ["hate"] and answers.rejected[:6].all()
+    assert manuals_server(guard[1])("\u200f") == ("", True)
 
 
 def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard):

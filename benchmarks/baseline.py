@@ -86,6 +86,7 @@ def train_baseline(
     dropout: float = 0.1,
     cpu_bf16: bool = False,
     on_step: Callable[[int], Any] = int,
+    attention: str = "sdpa",
 ) -> tuple[BertForMaskedLM, np.ndarray]:
     """Train with a schedule of `steps`; return the model and the seconds that each step took."""
     torch.manual_seed(1234)
@@ -99,6 +100,7 @@ def train_baseline(
         intermediate_size=512,
         max_position_embeddings=2048,
         pad_token_id=PAD,
+        attn_implementation=attention,
     )
     model = HeadAtMasks(config)
     clock = _Steps(stop_after or steps, on_step)

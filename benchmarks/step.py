@@ -30,7 +30,7 @@ _COPIES = {"aten::copy_", "aten::cat", "aten::fill_"}
 
 
 def baseline(
-    shape: Shape, compiled: bool, dropout: float = 0.1, bf16: bool = False
+    shape: Shape, compiled: bool, dropout: float = 0.1, bf16: bool = False, attention: str = "sdpa"
 ) -> dict[str, float]:
     """Time the reference recipe in Trainer."""
     from benchmarks.baseline import VOCABULARY, train_baseline
@@ -38,6 +38,7 @@ def baseline(
     (batch, length), untimed = shape, 1 + compiled  # A second step shows that the masks vary.
     chunks = np.random.default_rng(0).integers(5, VOCABULARY, (512, length))
     options: dict[str, Any] = {"compiled": compiled, "dropout": dropout, "cpu_bf16": bf16}
+    options["attention"] = attention
     _, seconds = train_baseline(chunks, 1000, batch, stop_after=untimed + STEPS, **options)
     speed = batch * length / np.median(seconds[untimed:])
     return {SPEED: speed, "peak_memory_gib": peak_memory_gib()}
@@ -117,16 +118,19 @@ def profile_rows(name: str, ours: dict[str, Any]) -> list[Row]:
 
 def short_rows(precision: str, label: str) -> list[Row]:
     """Time the step that laptops train, against a baseline with the same shortcuts but one."""
+    bf16 = precision == "bf16"
+    kinds = ["sdpa", "eager"][: 1 + bf16]  # In bfloat16, a CPU's fused attention can be the slower.
     theirs = {
-        f"Trainer without dropout, {precision}{', compiled' * compiled}": apart(
-            baseline, SHORT, compiled, 0.0, precision == "bf16"
-        )[SPEED]
+        f"Trainer without dropout, {precision}{', compiled' * compiled}": max(
+            apart(baseline, SHORT, compiled, 0.0, bf16, kind)[SPEED] for kind in kinds
+        )
         for compiled in (False, True)
     }
     rows, runs = [], {sampled: apart(fast, SHORT, precision, sampled) for sampled in (False, True)}
     for sampled, ours in runs.items():
         name = f"{label}: a step of 32 × 128, {'sampled' if sampled else 'full'} softmax"
         method = f"{METHOD} `fast` samples the softmax in 95% of its steps; Trainer never does."
+        method += " Trainer has the faster of its fused and its plain attention." * bf16
         rows += [
             Row(name, "tokens/s", ours[SPEED], against, speed, method, at_least=2)
             for against, speed in theirs.items()

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from random import Random
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -21,6 +23,7 @@ from nawah_lib.evaluate.spelling import SpelledTable, augment, augment_tagged
 from nawah_lib.evaluate.tasks import Indices
 from nawah_lib.evaluate.windows import Window, Windowing
 from nawah_lib.runs.errors import warn
+from nawah_lib.training.devices import has_bf16
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.loop import steps_within, train
 from nawah_lib.training.schedules import warmup_hold_decay
@@ -40,6 +43,8 @@ _MOST_EPOCHS = 60  # That `max_minutes` is filled with
 _STEPPING = 0.9  # Of the time; the rest goes into preparing each pass.
 _LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
 _HELD = 4  # A step holds the activations of so many windows for each of its texts.
+_BF16_WIDTH = 128  # In a narrower model, casts take longer than bfloat16 saves.
+_PLAIN_ATTENTION = 128  # Tokens
 _IGNORE = -100  # The label of a word that is padding
 
 
@@ -84,7 +89,9 @@ class LinearClassifier(Classifier):
         self.bias = nn.Parameter(torch.tensor(probe.bias, dtype=torch.float32))
 
     def forward(self, **inputs: Tensor) -> Tensor:
-        return nn.functional.linear(self.encoder(**inputs), self.weight, self.bias)
+        features = self.encoder(**inputs)
+        with torch.autocast(features.device.type, enabled=False):  # A probe's weights are large.
+            return nn.functional.linear(features, self.weight, self.bias)
 
 
 def plan_batches(lengths: Sequence[int], size: int, seed: int | Sequence[int]) -> list[Indices]:
@@ -132,6 +139,7 @@ class _FineTune(Job):
     words: SpelledTable
     make: Callable[[int], Batch]  # A step's batch
     multi_label: bool
+    bf16: bool
 
     def prepare(self, step: int) -> list[Batch]:
         return [self.make(step)]
@@ -159,8 +167,13 @@ class _FineTune(Job):
         return cross_entropy(logits.flatten(0, last), batch["labels"].flatten(0, last))
 
     def _logits(self, inputs: Batch) -> Tensor:
-        # In float32: at these small and ever-changing shapes, bfloat16 only adds casts.
-        return self.model(**inputs)
+        if not self.bf16:
+            return self.model(**inputs)
+        # On short texts in bfloat16, a CPU's fused attention takes longer than plain products.
+        plain = self.device.type == "cpu" and inputs["input_ids"].shape[1] <= _PLAIN_ATTENTION
+        attention = sdpa_kernel(SDPBackend.MATH) if plain else nullcontext()
+        with torch.autocast(self.device.type, torch.bfloat16), attention:
+            return self.model(**inputs).float()
 
     def rate(self, step: int) -> float:
         # A probe can rest on slight differences, which a few full steps would wipe out.
@@ -238,6 +251,7 @@ def fine_tune(
         job = _FineTune(model, [adam, words], steps, seed=seed)
         job.trainable = others  # Clipping the table's gradient would cost a pass over all its rows.
         job.words, job.make, job.multi_label = words, make, multi_label
+        job.bf16 = width >= _BF16_WIDTH and has_bf16(backbone.device)
         return job
 
     steps_a_pass = len(one_pass(0)[2])

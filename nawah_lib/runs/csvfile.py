@@ -59,9 +59,7 @@ def write_csv(
     how: dict[str, Any] = {"index": False, "lineterminator": "\n"}
     how["quoting"] = quoting(chain(table.columns, *texts))
     with atomic_path(path, durable=False) as partial:
-        _map_text(table, guard).to_csv(
-            partial, encoding=encoding, compression=None, **how
-        )
+        _map_text(table, guard).to_csv(partial, encoding=encoding, compression=None, **how)
 
 
 def read_csv(path: Path, **options: Any) -> "pd.DataFrame":

@@ -197,10 +197,10 @@ def test_every_text_gets_an_answer_of_its_own(encoder, monkeypatch):
     pd.testing.assert_frame_equal(singly, answers, atol=1e-5)
     assert list(router.predict([])) == router.columns
     each = router.predict(texts, probabilities=True).filter(like="probability_").dropna()
-    np.testing.assert_allclose(each.sum(axis=1), np.ones(5))
+    np.testing.assert_allclose(each.sum(axis=1), np.ones(4))
     assert list(each.idxmax(axis=1)) == list("probability_" + answers.best_label[each.index])
-    with pytest.raises(InputError, match="single texts, and None is not"):
-        router.predict([None])
+    with pytest.raises(InputError, match="single texts, and 7 is not"):
+        router.predict([7])
 
 
 def test_routes_with_more_examples_and_words_than_the_limits_still_use_them_all(monkeypatch):

@@ -38,6 +38,8 @@ def encode(
     places = embeddings.position_embeddings.weight[: words.shape[1]]
     hidden = embeddings.LayerNorm(words + (places + embeddings.token_type_embeddings.weight[0]))
     hidden = embeddings.dropout(hidden).view(*ids.shape, -1)
+    if hidden.is_cpu and torch.is_autocast_enabled("cpu") and not inject:
+        hidden = hidden.bfloat16()  # Autocast alone would cast it for each product, and back.
     for number, layer in enumerate(layers):
         if inject:
             hidden = inject(number, hidden)

@@ -31,6 +31,8 @@ test: setup  ## Run the tests
 test-lowest:  ## Run the tests on Python 3.12 with the lowest versions, in .venv-lowest
 	test -x .venv-lowest/bin/pip || $(PYTHON312) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --constraint constraints-lowest.txt --editable '.[test]' ./launcher torchvision
+	@# With no constraints, as a user installs it, pip must find nothing to replace.
+	.venv-lowest/bin/pip install --dry-run . | tail -n 1 | grep -x 'Would install nawah-[0-9.]*'
 	PATH="$(CURDIR)/.venv-lowest/bin:$$PATH" $(PYTEST)
 
 lint: setup  ## Check style and types

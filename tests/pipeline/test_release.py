@@ -88,6 +88,15 @@ def test_the_wheel_scores_a_task_with_its_own_encoder_and_no_network(shell, from
     shell(f"{offline} {command}", tmp_path, from_wheel[1])
     scores = pd.read_csv(tmp_path / "outputs/evaluate/pretrained/my/downstream.csv")
     assert scores.accuracy.item() > 0.8
+    shell(f"{offline} nawah export pretrained -o onnx --int8", tmp_path, from_wheel[1])
+    (tmp_path / "routes.csv").write_text("label,text\ninvoice,my bill\nparcel,a package\n")
+    shell(
+        f"{offline} nawah predict onnx my.csv --routes routes.csv -o out.csv",
+        tmp_path,
+        from_wheel[1],
+    )
+    routed = pd.read_csv(tmp_path / "out.csv")
+    assert list(routed.best_label) == list(routed.label)
 
 
 @pytest.mark.parametrize("stage", list(STAGES))
@@ -106,12 +115,18 @@ def untimed(path):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_a_git_url_gives_a_working_project(shell, install):
+def test_a_git_url_gives_a_working_project(shell, install, from_wheel):
     root, programs = install(f"git+{ROOT.as_uri()}")
     assert sorted(path.stem for path in root.glob("notebooks/*.ipynb")) == list(STAGES)
     ours, theirs = (
         {p.name for p in top.glob("notebooks/examples/*.ipynb")} for top in (ROOT, root)
     )
     assert "router.ipynb" in theirs and theirs == ours
+    packages = (next(top.parent.glob("lib/*/*/nawah_lib")) for top in (programs, from_wheel[1]))
+    from_git, built = (
+        {one.relative_to(top) for one in top.rglob("*.*") if one.suffix != ".pyc"}
+        for top in packages
+    )
+    assert from_git == built  # So it also runs all that the wheel does.
     shell("nawah run 02 --profile smoke", root, programs)
     assert (root / "outputs/smoke/02_bins/ar.bin").stat().st_size > 1000

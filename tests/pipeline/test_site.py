@@ -123,6 +123,7 @@ def check_site(browser, root, width):
     held = {str(one.relative_to(site)) for one in site.rglob("*.*")}
     assert {one for one in held if one.endswith((".html", ".csv", ".svg", ".ipynb"))} <= reached
     assert {f"notebooks/{stage}.ipynb" for stage in STAGES} <= reached
+    assert '04_pretrain/loss.svg"' in (site / "notebooks/04_pretrain.html").read_text("utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", (site / "README.md").read_text()):
         assert (site / target).is_file()
 

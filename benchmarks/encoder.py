@@ -38,7 +38,8 @@ BASELINES = {
     "redrawn": "untrained layers",
     "teacher": f"teacher, {TEACHER_LAYERS} layers",
 }
-METHODS = ("ours", *BASELINES)
+NAMES = {"ours": "Nawah", **BASELINES}
+METHODS = tuple(NAMES)
 
 
 class Task(NamedTuple):
@@ -66,7 +67,7 @@ TASKS = {  # The slowest first
     "loss": Task("Held-out masked loss", "corpus/{}-valid.jsonl.gz", "loss", ("ours",), (4.6, 3.9)),
 }
 NOTE = (
-    "Fine-tunes use the defaults of `nawah evaluate`, and average {seeds} seeds on {device}. "
+    "Fine-tunes use the defaults of `nawah evaluate`, on {device}. Seeds: {seeds}. "
     "But for Banking77, one model learns both languages (`--joint`), and TF-IDF gets the better of "
     "that and a model for each. Slots have 1,500 training rows a language. Every tagger is held to "
     "legal tag sequences. Test rows that leak from training are left out. `untrained layers` keeps "
@@ -188,11 +189,15 @@ def plan(args: argparse.Namespace) -> Iterator[Job]:
 def comparisons(scores: pd.DataFrame) -> Iterator[Row]:
     """Yield our mean over the seeds beside each target and each baseline."""
     devices = " and ".join(scores[scores.method == "ours"].device.unique())
-    note = NOTE.format(seeds=scores.seed.nunique(), device=devices)
     for name, task in TASKS.items():
         for language, own in scores[scores.task == name].groupby("language"):
             if "ours" not in (means := own.groupby("method").score.mean()):
                 continue
+            counts = own.groupby("method").seed.nunique()
+            seeds = [
+                f"{counts[m]} for {n}" for m, n in NAMES.items() if m in counts and m != "tfidf"
+            ]
+            note = NOTE.format(seeds=", ".join(seeds), device=devices)
             where = " and ".join(map(language_name, str(language).split("+")))
             head = f"{task.title}, {where}", "nats" if name == "loss" else "%", means.ours
             bound = {"at_most" if name == "loss" else "at_least": 1.0}

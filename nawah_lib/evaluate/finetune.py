@@ -30,7 +30,7 @@ from nawah_lib.training.schedules import warmup_hold_decay
 
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
 FEW_LAYERS = 2  # On single texts, they fine-tune nearly as well as eight do.
-_RATE, _PAIR_RATE = 5e-4, 3e-4  # At most. A higher rate can leave pairs at chance for good.
+_RATE, _PAIR_RATE = 1e-3, 3e-4  # At most. A higher rate can leave pairs at chance for good.
 _SMALL = 12 * NARROW**2  # Layers times width squared, up to which many passes pay
 _POOL = 16  # Batches whose texts are sorted by length together
 _PIECE_BOOST = 20.0  # Of the learning rate of the word table's pieces
@@ -50,7 +50,7 @@ _IGNORE = -100  # The label of a word that is padding
 
 def default_learning_rate(hidden_size: int, layers: int, pair: bool = False) -> float:
     """Return a peak learning rate: with 12 layers, 5e-4 at width 128, 1e-4 at 384, 3e-5 at 768."""
-    rate = _RATE * (128 / hidden_size) ** 1.5 * 12 / layers
+    rate = 5e-4 * (128 / hidden_size) ** 1.5 * 12 / layers
     return float(f"{min(rate, _PAIR_RATE if pair else _RATE):.0e}")
 
 
@@ -59,7 +59,7 @@ def default_epochs(rows: int, hidden_size: int, layers: int) -> int:
 
     Few rows teach little more than the probe knows, and very many need few passes.
     """
-    most, texts = (16, 500_000) if layers <= FEW_LAYERS else (12, 320_000)
+    most, texts = (16, 500_000) if layers <= FEW_LAYERS else (12, 72_000)
     is_small = layers * hidden_size**2 <= _SMALL
     return max(5, min(most, rows // 150, texts // rows)) if is_small else 5
 
@@ -245,6 +245,9 @@ def fine_tune(
     def new_job(steps: int) -> _FineTune:
         seen = np.unique(np.concatenate([w.ids for own in (windows, *one_pass(0)[0]) for w in own]))
         table = word_embeddings(model.body)
+        for module in model.modules():  # On a CPU, a gradient for all rows can take most of a step.
+            if isinstance(module, nn.Embedding) and module.weight is table:
+                module.sparse = table.is_cpu
         words = SpelledTable(table, backbone.tokenizer, seen, learning_rate * boost)
         others = {n: p for n, p in model.named_parameters() if p.requires_grad and p is not table}
         adam = torch.optim.Adam(others.values(), learning_rate, (0.9, 0.99), fused=True)

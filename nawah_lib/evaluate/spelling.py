@@ -117,17 +117,23 @@ class SpelledTable(torch.optim.Optimizer):
         return embedding_bag(ids, dense, starts, mode="sum", per_sample_weights=weights)
 
     def write(self, tokens: NDArray[np.int64] | None = None) -> None:
-        """Bring some distinct rows of the table up to date, or all."""
+        """Bring some rows of the table, distinct and ascending, up to date; or all."""
         tokens = np.arange(self._spelling.shape[0]) if tokens is None else tokens
         self._rows, self._own = self._moved(tokens), self._spelling[tokens]
         self.table.data[self._rows] = self._start[self._rows] + self._times(self._own, self.pieces)
+
+    def _of_rows(self, gradient: Tensor) -> Tensor:
+        if not gradient.is_sparse:
+            return gradient[self._rows]
+        places, values = torch.searchsorted(self._rows, gradient._indices()[0]), gradient._values()
+        return values.new_zeros(len(self._rows), values.shape[1]).index_add_(0, places, values)
 
     def step(self, closure: Any = None) -> Any:
         """Pass the gradient of the rows last written on to their pieces, and update those."""
         if self.table.grad is None:  # A frozen table stays as it is.
             return
         used = np.unique(self._own.indices).astype(np.int64)
-        gradient = self._times(self._own[:, used].T.tocsr(), self.table.grad[self._rows])
+        gradient = self._times(self._own[:, used].T.tocsr(), self._of_rows(self.table.grad))
         squares = self._squares[at := self._moved(used)] + gradient**2
         self._squares[at] = squares
         self.pieces[at] -= self.param_groups[0]["lr"] * gradient / (squares.sqrt() + 1e-10)

@@ -119,7 +119,7 @@ def test_a_word_is_the_mean_of_its_tokens_and_of_no_mark_or_padding():
 def test_the_default_rate_falls_with_width_and_depth_and_is_lower_for_pairs():
     shapes = [(128, 8), (128, 8, True), (384, 3), (384, 12), (768, 12), (768, 12, True)]
     rates = [finetune.default_learning_rate(*shape) for shape in shapes]
-    assert rates == [5e-4, 3e-4, 4e-4, 1e-4, 3e-5, 3e-5]
+    assert rates == [8e-4, 3e-4, 4e-4, 1e-4, 3e-5, 3e-5]
 
 
 def test_what_a_token_learns_reaches_those_spelt_like_it(backbone):

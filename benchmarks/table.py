@@ -142,5 +142,5 @@ def pages() -> dict[Path, str]:
         shown = [benchmark(name, stored[name]) for name in SECTIONS[place[2]] if stored[name]]
         return "\n".join([place[1], *shown, ""])
 
-    paths = [ROOT / "docs/benchmarks.md", ROOT / "README.md"]
+    paths = [ROOT / "docs/benchmarks.md", ROOT / "README.md", ROOT / "nawah_lib/encoder/README.md"]
     return {path: _PLACE.sub(fill, path.read_text(encoding="utf-8")) for path in paths}

@@ -64,7 +64,8 @@ class Progress:
     def advance(self, amount: int = 1, note: str = "") -> None:
         """Count more work as done."""
         self.done += amount
-        self.total = self.total and max(self.total, self.done)  # It may have been an estimate.
+        if self.total and self.done > self.total:  # It was an estimate.
+            self.total = None
         now = time.perf_counter()
         elapsed = now - self._started
         if now - self._shown < min(60.0, max(3.0, elapsed / 5)) or self.done == self.total:

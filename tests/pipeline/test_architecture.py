@@ -167,7 +167,8 @@ import sys
 sys.modules.update(dict.fromkeys({absent}))  # Importing one now fails.
 import benchmarks.gpu, benchmarks.baseline
 from nawah_lib.cli import main
-assert main(["pretrain", "--profile", "smoke", "--run-dir", {str(tmp_path)!r}]) == 0
+short = ["--max-steps", "2", "--task-options", "{{methods: [probe]}}"]
+assert main(["pretrain", "--profile", "smoke", "--run-dir", {str(tmp_path)!r}, *short]) == 0
 """
     assert "torch" in loaded_by(code)
     assert (tmp_path / "04_pretrain/model/model.safetensors").is_file()

@@ -151,7 +151,8 @@ def test_arithmetic_in_01_and_a_changed_value_in_04_count(run_cell, tmp_path):
     assert run_cell(changed) == []
     (refusal,) = run_cell(cells[last])
     assert "max_steps was 2 and is now 3" in refusal and "mine was 1 and is now 2" in refusal
-    assert run_cell(f"{changed}force = True") == run_cell(cells[last]) == []
+    for cell in (f"{changed}force = True", cells[0], cells[last]):
+        assert run_cell(cell) == []
     result = read_manifest(run_dir / "04_pretrain")
     assert result.table("train").step.max() == 3
     assert result.settings["user_parameters"] == {"mine": 2}

@@ -124,7 +124,7 @@ def test_a_git_url_gives_a_working_project(shell, install, from_wheel):
     assert "router.ipynb" in theirs and theirs == ours
     packages = (next(top.parent.glob("lib/*/*/nawah_lib")) for top in (programs, from_wheel[1]))
     from_git, built = (
-        {one.relative_to(top) for one in top.rglob("*.*") if one.suffix != ".pyc"}
+        {one.relative_to(top) for one in top.rglob("*.*") if "__pycache__" not in one.parts}
         for top in packages
     )
     assert from_git == built  # So it also runs all that the wheel does.

@@ -77,14 +77,14 @@ def test_a_report_names_the_users_text_and_losses_of_two_tokenizers_are_not_show
     run_script(tmp_path, f"{script}\nnawah report b a")
     page = page_of("a/report.html")
     summary = page.select_one("#summary").text
-    assert "from data/my text.jsonl." in summary and "not set against a baseline" in summary
+    assert "from data/my text.jsonl." in summary and "not scored on a labelled task" in summary
     assert not [words for words in ("toy", "model-written") if words in page.main.text]
     corpus = read_manifest(tmp_path / "a/01_tokenizer").inputs["corpus en"]
     assert corpus["fingerprint"] in page.select_one("#data").text
     both = page_of("b/comparison.html")
     assert "different tokenizers" in both.select_one("#verdict").text and not both.select("img")
     assert not [table for table in both.select("table.runs") if "Held-out" in table.text]
-    assert both.select_one(".differences li").text.startswith("vocab_size is 400 in b and")
+    assert [one.text for one in both.select(".differences td")] == ["", "400", "1024"]
 
 
 @pytest.mark.parametrize(

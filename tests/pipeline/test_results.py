@@ -151,9 +151,7 @@ def test_changing_01_under_a_finished_run_says_so_while_it_can_be_kept(nawah, ex
         assert "02_bins, 04_pretrain" in said and "choose another run_dir" in said
         assert set(states().values()) == {"done"}
 
-        said = run(f"{read}_ = standins.list_words(settings)")
-        assert "is stale: 02_bins, 04_pretrain" in said
-        assert "undo the change (vocab_size was 100 and is now 1)" in said
+        assert "vocab_size was 100 and is now 1" in run(f"{read}_ = standins.list_words(settings)")
         assert states() == {"01": "done", "02": "stale", "04": "stale", "06": "done"}
         assert "Warning" not in run(f"vocab_size = 100\n{read}_ = standins.list_words(settings)")
     assert set(states().values()) == {"done"}

@@ -26,7 +26,7 @@ def live_curve(wanted: bool, masked: bool) -> Iterator[Callable[[Any], None] | N
 
     The curve stays after a stop or a divergence. A finished run's result has its own.
     """
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     if not (wanted and hasattr(shell, "kernel")) or "notebook" in current_code():
         yield None
         return

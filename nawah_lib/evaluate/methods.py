@@ -297,8 +297,8 @@ class Methods:
         noise, *others = self._noises
         recipes = [Recipe(rate, noise) for rate in self.settings.learning_rates or [usual]]
         kept, held = self.task.training(run.source).selection(run.seed)
-        has_probe = self.head != "stock"
-        if not (recipes[1:] or others or has_probe) or not len(held):
+        is_free = len(self.task.training(run.source).dev)  # The trial is then the fine-tune.
+        if not (recipes[1:] or others or is_free) or not len(held):
             return recipes[0]
 
         def tried(recipe: Recipe) -> tuple[tuple[float, float], Recipe, Classifier]:
@@ -313,7 +313,7 @@ class Methods:
                 trial = tried(best._replace(noise=others[0]))
                 if is_clearly_above(trial[0][0], score, len(held)):
                     (score, _), best, classifier = trial
-            if has_probe and (trial := tried(Recipe(0.0, 0.0)))[0][0] > score:
+            if self.head != "stock" and (trial := tried(Recipe(0.0, 0.0)))[0][0] > score:
                 _, best, classifier = trial
             self._winner = {(run, len(kept), best): classifier}
             return best

@@ -215,9 +215,9 @@ def test_with_no_dev_split_the_probe_is_judged_on_rows_that_neither_trained_on(
 
     monkeypatch.setattr(Methods, "_train", training)
     monkeypatch.setattr(TaskWindows, "score", scoring)
-    settings = DownstreamSettings(methods=["finetune"], seeds=1, epochs=1, noise=0)
+    settings = DownstreamSettings(methods=["finetune"], seeds=1, epochs=1)
     evaluate_encoder(backbone.name, task, settings)
-    assert overlaps == [set(), set()]
+    assert len(overlaps) >= 2 and not any(overlaps)
 
 
 def test_bfloat16_takes_a_fine_tune_where_float32_does(backbone, monkeypatch):
@@ -248,8 +248,8 @@ def test_few_rows_move_a_table_with_text_vectors_gently_and_its_control_fully(
         config.nawah_text_vectors = has_vectors
         config.save_pretrained(folder)
         evaluate_encoder(folder, task, settings)
-    # Adagrad's first step is as long as its rate. Each fine-tune follows a trial on held-out rows.
-    assert np.array(moved[1::2]) / moved[1] == pytest.approx([1, 1, 0.1, 1], rel=0.01)
+    # Adagrad's first step is as long as its rate.
+    assert np.array(moved) / moved[0] == pytest.approx([1, 1, 0.1, 1], rel=0.01)
 
 
 def test_layers_are_dropped_where_they_add_little_or_on_request(tmp_path):

@@ -167,7 +167,7 @@ import sys
 sys.modules.update(dict.fromkeys({absent}))  # Importing one now fails.
 import benchmarks.gpu, benchmarks.baseline
 from nawah_lib.cli import main
-short = ["--max-steps", "2", "--task-options", "{{methods: [probe]}}"]
+short = ["--max-steps", "2"]
 assert main(["pretrain", "--profile", "smoke", "--run-dir", {str(tmp_path)!r}, *short]) == 0
 """
     assert "torch" in loaded_by(code)

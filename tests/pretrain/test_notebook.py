@@ -124,6 +124,7 @@ def test_stop_resume_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
         values = small.model_dump(exclude_defaults=True) | changes
         lines = [f"{name}: object = {value!r}" for name, value in values.items()]
         assert not run_cell("\n".join([parameters, "stride: int = 3", *lines]))[2]
+        succeed(cells[0])  # It reads the settings.
 
     def succeed(source):
         text, figures, error = run_cell(source)
@@ -131,7 +132,7 @@ def test_stop_resume_and_try_a_second_learning_rate(tiny, tmp_path, run_cell):
         return text, figures
 
     set_parameters()
-    for cell in cells[: cells.index(training)]:
+    for cell in cells[1 : cells.index(training)]:
         succeed(OWN_MASK if cell.startswith("method = ") else cell)
     # Defined again in a cell of its own, the mask is not the one that `method` holds.
     succeed(OWN_MASK.replace("== 0", "== 1").partition("method =")[0])

@@ -304,6 +304,9 @@ def test_the_adapter_answers_in_llama_cpp_merged_or_not_once_reasoning_is_off(
 ):
     thought = "{{ '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}"
     template = CHATML.replace("assistant\n{% endif", f"assistant\n{thought}{{% endif")
+    # llama.cpp turns thinking on only for a template that can write a turn's thought.
+    earlier = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+    template = template.replace("{{ m.content }}", earlier + "{% endif %}{{ m.content }}")
     model = rewrite(
         converted("qwen3", "Q8_0"), tmp_path / "m.gguf", {"tokenizer.chat_template": template}
     )
@@ -317,7 +320,7 @@ def test_the_adapter_answers_in_llama_cpp_merged_or_not_once_reasoning_is_off(
     once = ["-p", "Two?", "--single-turn", "--simple-io", "--temp", 0, "-n", 12, "-t", 1]
     for files in (["-m", merged], ["-m", model, "--lora", adapter]):
         assert "\nIt is 2.\n" in llama("llama-cli", *files, *once, "--reasoning", "off")
-    assert "\nIt is 2.\n" not in llama("llama-cli", "-m", merged, *once)
+    assert "[Start thinking]" in llama("llama-cli", "-m", merged, *once)
 
 
 @pytest.fixture

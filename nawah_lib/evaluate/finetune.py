@@ -3,7 +3,6 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import lru_cache
 from random import Random
 from typing import Any, Self
@@ -11,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +21,7 @@ from nawah_lib.evaluate.spelling import SpelledTable, augment, augment_tagged
 from nawah_lib.evaluate.tasks import Indices
 from nawah_lib.evaluate.windows import Window, Windowing
 from nawah_lib.runs.errors import warn
-from nawah_lib.training.devices import has_bf16
+from nawah_lib.training.devices import has_bf16, short_text_attention
 from nawah_lib.training.job import Batch, Job
 from nawah_lib.training.loop import steps_within, train
 from nawah_lib.training.schedules import warmup_hold_decay
@@ -44,7 +42,6 @@ _STEPPING = 0.9  # Of the time; the rest goes into preparing each pass.
 _LONG = 4e9  # Tokens times width squared that take a CPU core about a minute
 _HELD = 4  # A step holds the activations of so many windows for each of its texts.
 _BF16_WIDTH = 128  # In a narrower model, casts take longer than bfloat16 saves.
-_PLAIN_ATTENTION = 128  # Tokens
 _IGNORE = -100  # The label of a word that is padding
 
 
@@ -169,9 +166,7 @@ class _FineTune(Job):
     def _logits(self, inputs: Batch) -> Tensor:
         if not self.bf16:
             return self.model(**inputs)
-        # On short texts in bfloat16, a CPU's fused attention takes longer than plain products.
-        plain = self.device.type == "cpu" and inputs["input_ids"].shape[1] <= _PLAIN_ATTENTION
-        attention = sdpa_kernel(SDPBackend.MATH) if plain else nullcontext()
+        attention = short_text_attention(inputs["input_ids"])
         with torch.autocast(self.device.type, torch.bfloat16), attention:
             return self.model(**inputs).float()
 

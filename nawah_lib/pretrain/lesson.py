@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import normalize
 
 from nawah_lib.pretrain.data import Data, Ids
@@ -18,6 +16,7 @@ from nawah_lib.pretrain.method import TextLoss
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.table import Embed, fit_table
 from nawah_lib.pretrain.texts import encode_texts, short_texts
+from nawah_lib.training.devices import short_text_attention
 from nawah_lib.training.models import pad_rows
 
 MOST_TEXTS = 2**20  # One process labels them, and each holds them all.
@@ -144,8 +143,7 @@ def text_vectors(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tenso
     if head := getattr(model, HEAD, None):
         states = model.base_model.embeddings(input_ids=input_ids)
         return normalize(head(states, input_ids, attention_mask).float())
-    # On texts of a few words, a CPU's fused attention takes longer than plain products.
-    with sdpa_kernel(SDPBackend.MATH) if input_ids.is_cpu else nullcontext():
+    with short_text_attention(input_ids):
         states = model.base_model(input_ids=input_ids, attention_mask=attention_mask)[0].float()
     return normalize((states * attention_mask[..., None]).sum(1))
 

@@ -6,16 +6,18 @@ import platform
 import shutil
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nawah_lib.runs.errors import InputError
 
 _DEVICE_FILES = Path("/dev")
+_SHORT = 128  # Tokens
 _REMEDY = (
     "Update the driver (CUDA 13 needs 580), install another build of torch as docs/running.md "
     "describes, or set device to cpu."
@@ -66,6 +68,12 @@ def fixed_shapes() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+def short_text_attention(input_ids: torch.Tensor) -> AbstractContextManager[object]:
+    """Choose plain products for short texts on a CPU, whose fused attention takes longer."""
+    plain = input_ids.is_cpu and input_ids.shape[1] <= _SHORT
+    return sdpa_kernel(SDPBackend.MATH) if plain else nullcontext()
 
 
 @cache

@@ -88,14 +88,14 @@ class CausalJob(Job):
         }
         parts = (torch.from_numpy(array).split(self.micro_batch) for array in (tokens, labels))
         batches = [{"ids": ids, "labels": one} | common for ids, one in zip(*parts, strict=True)]
-        return self.memory.tables.fetch(step, batches) if self.memory else batches
+        return self.memory.fetch(step, batches) if self.memory else batches
 
     def loss(self, batch: Batch) -> Tensor:
         head, candidates = self.network.lm_head, batch["candidates"]
         # A sparse gradient is added into the tied embedding's dense one, which saves a second.
         weight = embedding(candidates, head.weight, sparse=True)
         bias = head.bias.index_select(0, candidates) + batch["shifts"]
-        rows = {"ngram_embeddings": self.memory.tables.embeddings(batch)} if self.memory else {}
+        rows = {"ngram_embeddings": self.memory.embeddings(batch)} if self.memory else {}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             hidden = self._hidden(batch["ids"], **rows)
             total = blocked_cross_entropy(hidden, weight, bias, batch["labels"].flatten())
@@ -104,18 +104,18 @@ class CausalJob(Job):
     def update(self, step: int) -> None:
         super().update(step)
         if self.memory:
-            self.memory.tables.update(step, self.recipe.learning_rate * self.multiplier)
+            self.memory.update(step, self.recipe.learning_rate * self.multiplier)
 
     def buffers(self) -> dict[str, Tensor]:
         return dict(self.model.named_buffers())
 
     def save_extra(self, folder: Path) -> None:
         if self.memory:
-            self.memory.tables.store.write(folder)
+            self.memory.store.write(folder)
 
     def load_extra(self, folder: Path) -> None:
         if self.memory:
-            self.memory.tables.store.load(folder)
+            self.memory.store.load(folder)
 
     @torch.no_grad()
     def score(self, tokens: Ids) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def dry_steps(design: Design, data: Data) -> dict[str, Any]:
     def build(model: str, arm: str) -> Any:
         job: Any = make_job(design, small, model, arm, seed=0, steps=10, dry=True)
         # With tables of zeros, neither the hash nor the gate would show in the loss.
-        np.random.default_rng(0).random(out=job.memory.tables.store.tables, dtype=np.float32)
+        np.random.default_rng(0).random(out=job.memory.store.tables, dtype=np.float32)
         return job
 
     return {

@@ -14,7 +14,7 @@ _MODULES = {
     ],
     "store": ["HostStore"],
     "layer": ["NGramMemory"],
-    "training": ["TableCallback"],
+    "callback": ["TableCallback"],
     "model": [
         *("attach_memory", "memory_of", "gate_values"),
         *("save_memory_model", "load_memory_model", "attach_saved_memory"),

@@ -203,7 +203,7 @@ class PretrainJob(Job):
                 "pass over. Add it in Method's model."
             )
         if self.memory:
-            self.memory.tables.update(step, self.recipe.learning_rate * self.multiplier)
+            self.memory.update(step, self.recipe.learning_rate * self.multiplier)
         return {"loss": self._loss, **self._logged_means(), **numbers}
 
     def _logged_means(self) -> dict[str, Tensor]:
@@ -265,7 +265,7 @@ class PretrainJob(Job):
             candidates, shifts, places = self._sampler.draw(labels, rng)
             common["candidates"], common["shifts"] = map(torch.from_numpy, (candidates, shifts))
         batches = [one | common for one in self._micro_batches(phase, corrupted, labels, places)]
-        return self.memory.tables.fetch(step, batches) if self.memory else batches
+        return self.memory.fetch(step, batches) if self.memory else batches
 
     def _mask(self, step: int, tokens: Ids, rng: np.random.Generator) -> tuple[Ids, Ids]:
         rate = self.phase(step).mask_rate
@@ -418,7 +418,7 @@ class PretrainJob(Job):
         if self.quick.on:
             write_json(folder / _QUICK, {"quick": True})
         if self.memory:
-            self.memory.tables.store.write(folder)
+            self.memory.store.write(folder)
 
     def load_extra(self, folder: Path) -> None:
         if not (self.recipe.mask_version or (folder / _MASKS).exists()):
@@ -428,7 +428,7 @@ class PretrainJob(Job):
             if self._sampler:
                 self._leave_sampling_out()
         if self.memory:
-            self.memory.tables.store.load(folder)
+            self.memory.store.load(folder)
 
     def out_of_memory_advice(self) -> str:
         return (

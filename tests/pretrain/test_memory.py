@@ -31,7 +31,7 @@ def saved(settings):
 
 def test_no_masked_token_changes_a_training_prediction(settings, monkeypatch):
     job = new_job(settings)
-    torch.from_numpy(job.memory.tables.store.tables).normal_()
+    torch.from_numpy(job.memory.store.tables).normal_()
     torch.nn.init.normal_(job.memory.layer.convolution)
     tokens = job.data.stream.step(0, settings.chunks_per_step)
 
@@ -45,7 +45,7 @@ def test_no_masked_token_changes_a_training_prediction(settings, monkeypatch):
     other_batch, other = predict(np.where(masked, 5 + (tokens + 7) % 500, tokens))
     assert masked.sum() > 20 and not torch.equal(other_batch["labels"], batch["labels"])
     assert torch.equal(other, predictions)
-    job.memory.tables.store.tables[:] = 0
+    job.memory.store.tables[:] = 0
     assert not torch.allclose(predict(tokens)[1], predictions, atol=1e-3)
 
 
@@ -58,7 +58,7 @@ def test_the_saved_model_predicts_as_the_trained_one(settings, tmp_path):
     logits = load_memory_model(tmp_path / "model")(torch.from_numpy(ids)).logits
     with torch.no_grad():
         torch.testing.assert_close(logits[labels != IGNORE], job.logits(ids, labels))
-    assert np.count_nonzero(job.memory.tables.store.tables.any(1)) > 1000
+    assert np.count_nonzero(job.memory.store.tables.any(1)) > 1000
 
 
 def test_resuming_from_the_three_files_is_exact_also_in_mapped_files(settings, interrupt):

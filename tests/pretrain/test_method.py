@@ -296,8 +296,8 @@ def test_a_memory_trains_under_a_users_loss_as_under_ours(settings):
     settings = settings.replace(
         ngram_memory=True, recipe_options={"muon_learning_rate": None}, **memory
     )
-    ours = trained(settings).memory.tables.store.tables
-    own = trained(settings, Method(loss=lambda m, b: m(**b).loss)).memory.tables.store.tables
+    ours = trained(settings).memory.store.tables
+    own = trained(settings, Method(loss=lambda m, b: m(**b).loss)).memory.store.tables
     assert np.abs(ours).mean() > 1e-4 and np.abs(own - ours).mean() < 0.02 * np.abs(ours).mean()
 
 

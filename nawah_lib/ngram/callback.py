@@ -1,64 +1,15 @@
-"""Train a memory's tables alongside a job of the shared loop, or transformers' Trainer."""
+"""Train a memory's tables under transformers' `Trainer`."""
 
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import TrainerCallback
 
 from nawah_lib.ngram.files import NGRAM_OPTIMIZER_FILE
-from nawah_lib.ngram.layer import TABLE_LEARNING_RATE_SCALE, NGramMemory
-from nawah_lib.ngram.layout import check_room
-from nawah_lib.ngram.store import HostStore, Lookup
+from nawah_lib.ngram.layer import NGramMemory
+from nawah_lib.ngram.store import HostStore
 from nawah_lib.runs.errors import InputError
-from nawah_lib.training import world
-from nawah_lib.training.job import Batch
-
-
-class TableTrainer:
-    """Gives a memory a host store, fetches each step's rows, and updates them after the step."""
-
-    def __init__(
-        self, memory: NGramMemory, device: torch.device, mapped_dir: Path | None = None
-    ) -> None:
-        if mapped_dir is None:
-            check_room(memory.layout, copies=world.local_rank() + 1)
-            if world.size() > 1:  # No process takes its share before all have looked.
-                torch.distributed.barrier()
-        self.memory = memory
-        layout, canonical = memory.layout, memory.canonical
-        self.store = HostStore(layout, canonical, device=device, mapped_dir=mapped_dir)
-        memory.use_tables(self.store)
-        memory.trains_tables = False  # Only the rows that `fetch` hands out get gradients.
-        self._lookups: dict[int, Lookup] = {}
-
-    def fetch(self, step: int, batches: list[Batch]) -> list[Batch]:
-        """Fetch the rows for the `ids` of this process's micro-batches; return the batches.
-
-        On a GPU the loop calls this a step ahead, while the previous update may be running.
-        """
-        mine = batches[world.rank() :: world.size()]
-        rows = self.memory.address(torch.cat([batch["ids"] for batch in mine]))
-        if earlier := self._lookups.get(step):  # Left by a dry run
-            earlier.take_gradients()
-        self._lookups[step] = self.store.gather(rows)
-        for batch, end in zip(mine, accumulate(len(one["ids"]) for one in mine), strict=True):
-            batch["ngram"] = (step, slice(end - len(batch["ids"]), end))
-        return batches
-
-    def embeddings(self, batch: Batch) -> Tensor:
-        """Return a batch's rows: with gradients if it came through `fetch`, else just read."""
-        if "ngram" not in batch:
-            return self.memory.read(self.memory.address(batch["ids"]))
-        step, part = batch["ngram"]
-        return self._lookups[step].embeddings(part)
-
-    def update(self, step: int, learning_rate: float) -> None:
-        """Apply a step's gradients, given the model's learning rate in that step."""
-        self.store.update(self._lookups.pop(step), TABLE_LEARNING_RATE_SCALE * learning_rate)
 
 
 class TableCallback(TrainerCallback):

@@ -196,10 +196,21 @@ INLINE void put_row(number *to, const float *from, float scale) {
     for (int j = 0; j < T; j += 2 * LANES) put(to + j, AT(from + j) * scale, AT(from + j + LANES) * scale);
 }
 
-// `normaliser` [batch, heads, queries] receives log2 of each row's sum, for the backward pass.
-// Both passes return 1 if memory ran out.
-int forward(Tensor q, Tensor k, Tensor v, Tensor out, float *normaliser, int64_t batch,
-            int64_t heads, int64_t queries, int64_t keys, int threads) {
+// Start to load 4 rows, which take as long to arrive from memory as a product of 4 rows takes.
+INLINE void fetch(const float *rows) {
+    for (int j = 0; j < 4 * T; j += 16) __builtin_prefetch(rows + j, 0, 2);
+}
+
+// Where a head's kept weights hold those of a query for 64 keys. They lie tile after tile.
+INLINE float *kept_at(float *kept, int64_t keys, int64_t query, int64_t key) {
+    return kept + (query / T * keys + key + query % T) * T;
+}
+
+// `normaliser` [batch, heads, queries] receives log2 of each row's sum, from which the backward
+// pass computes the weights again. In float32 it can read them instead: `kept` is NULL, or has
+// room for each head's, in whole tiles. Both passes return 1 if memory ran out.
+int forward(Tensor q, Tensor k, Tensor v, Tensor out, float *normaliser, float **kept,
+            int64_t batch, int64_t heads, int64_t queries, int64_t keys, int threads) {
     int failed = 0;
     const int64_t wide = keys + 32;  // Rows a power of two apart would share their cache sets.
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
@@ -240,8 +251,14 @@ int forward(Tensor q, Tensor k, Tensor v, Tensor out, float *normaliser, int64_t
             }
             memset(mixed, 0, sizeof mixed);
             for (int64_t c = 0; c < keys; c += T)
-                accumulate(mixed, padded, weights + c / PER_WORD, wide / PER_WORD, 1,
-                           value + c * WORDS, WORDS);
+                for (int r = 0; r < padded; r += 4) {
+                    if (kept) fetch(kept_at(kept[task], keys, first + r, c));
+                    accumulate(mixed + r * T, 4, weights + (r * wide + c) / PER_WORD,
+                               wide / PER_WORD, 1, value + c * WORDS, WORDS);
+                    if (kept) FOUR(i)
+                        put_row((number *)kept_at(kept[task], keys, first + r + i, c),
+                                scores + (r + i) * wide + c, 1 / totals[r + i]);
+                }
             for (int r = 0; r < rows; r++)
                 put_row(head_of(out, task, heads) + (first + r) * out.row, mixed + r * T, 1 / totals[r]);
         }
@@ -251,8 +268,8 @@ int forward(Tensor q, Tensor k, Tensor v, Tensor out, float *normaliser, int64_t
 }
 
 int backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor d_q, Tensor d_k,
-             Tensor d_v, const float *normaliser, int64_t batch, int64_t heads, int64_t queries,
-             int64_t keys, int threads) {
+             Tensor d_v, const float *normaliser, float **kept, int64_t batch, int64_t heads,
+             int64_t queries, int64_t keys, int threads) {
     int failed = 0;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
     for (int64_t task = 0; task < batch * heads; task++) {
@@ -264,8 +281,7 @@ int backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor d_q,
         _Alignas(64) word weight_rows[PACKED], d_score_rows[PACKED], paired_along_rows[PACKED];
         word *d_scores = PER_WORD == 2 ? paired_along_rows : d_score_rows;
         _Alignas(64) float d_query[T * T], unrounded[T * T], shift[T], mean[T];
-        float *weights = PER_WORD == 2 ? unrounded : (float *)weight_rows;
-        pack_columns(key_columns, head_of(k, task, heads), k.row, keys);
+        if (!kept) pack_columns(key_columns, head_of(k, task, heads), k.row, keys);
         pack_rows(key_rows, head_of(k, task, heads), k.row, keys);
         pack_columns(value_columns, head_of(v, task, heads), v.row, keys);
         memset(d_key, 0, sizeof(float) * 2 * keys * T);
@@ -286,8 +302,9 @@ int backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor d_q,
             }
             memset(d_query, 0, sizeof d_query);
             for (int64_t c = 0; c < keys; c += T) {
+                float *weights = kept ? kept_at(kept[task], keys, first, c) : unrounded;
                 // One product after the other, so that its right operand stays in a small L1 cache
-                for (int r = 0; r < padded; r += 4) PANELS(p) {
+                for (int r = 0; !kept && r < padded; r += 4) PANELS(p) {
                     Sums s = multiply(zeros(), query + r * WORDS, WORDS, 1, key_columns + c * WORDS + p, WORDS);
                     FOUR(i) VECTORS(j) {
                         int column = p + LANES * j;
@@ -297,8 +314,10 @@ int backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor d_q,
                             put_rows(weight_rows + (r + i - 1) * WORDS + column, s.v[i - 1][j], s.v[i][j]);
                     }
                 }
-                accumulate(d_value + c * T, T, weight_rows, 1, T, slope_rows, padded / PER_WORD);
+                accumulate(d_value + c * T, T, PER_WORD == 2 ? weight_rows : (word *)weights, 1, T,
+                           slope_rows, padded / PER_WORD);
                 for (int r = 0; r < padded; r += 4) PANELS(p) {
+                    if (kept && !p) fetch(weights + (T + r) * T);  // The next tile's
                     Sums s = multiply(zeros(), slope + r * WORDS, WORDS, 1, value_columns + c * WORDS + p, WORDS);
                     FOUR(i) VECTORS(j) {
                         int column = p + LANES * j;

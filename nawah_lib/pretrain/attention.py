@@ -7,6 +7,7 @@ there it needs NAWAH_ATTENTION=native. NAWAH_ATTENTION=torch turns it off anywhe
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import shutil
@@ -28,7 +29,7 @@ from nawah_lib.training.devices import has_bf16
 HEAD_WIDTH = 64
 _FLAGS = "-O3 -shared -fPIC -fopenmp -fno-strict-aliasing -ffp-contract=fast"
 _VECTOR_FLAGS = {"AVX512": "-mfma -mavx512f -mavx512bw -mavx512dq", "AVX2": "-mfma -mavx2"}
-_KEPT_SCORES = 2**25  # Per layer; with dropout a CPU has no flash kernel, and keeps them all.
+_KEPT_SCORES = 2**24  # A layer keeps this many weights for the backward pass; more are recomputed.
 
 
 class _Strided(ctypes.Structure):
@@ -87,11 +88,12 @@ def runs_native(dtype: torch.dtype, keys: int, width: int) -> bool:
     return width == HEAD_WIDTH and keys % 64 == 0 and native_kernel(dtype) is not None
 
 
-def _call(name: str, tensors: list[Tensor], normaliser: Tensor) -> None:
+def _call(name: str, tensors: list[Tensor], normaliser: Tensor, kept: list[Tensor]) -> None:
     (batch, queries, heads, _), keys = tensors[0].shape, tensors[1].shape[1]
     failed = getattr(native_kernel(tensors[0].dtype), name)(
         *(_Strided(t.data_ptr(), t.stride(0), t.stride(1)) for t in tensors),
         ctypes.c_void_p(normaliser.data_ptr()),
+        (ctypes.c_void_p * len(kept))(*(t.data_ptr() for t in kept)) if kept else None,
         *map(ctypes.c_int64, (batch, heads, queries, keys)),
         torch.get_num_threads(),
     )
@@ -103,21 +105,37 @@ def _rows_whole(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride()[2:] == (HEAD_WIDTH, 1) else tensor.contiguous()
 
 
+def _room_for_weights(query: Tensor, keys: int) -> list[Tensor]:
+    """Return a buffer for each head of each sequence, or none if the weights are to be recomputed.
+
+    Reading them is quicker than a product in float32. One buffer for all would be too large for
+    the allocator to reuse.
+    """
+    batch, queries, heads, _ = query.shape
+    size = 64 * math.ceil(queries / 64) * keys
+    worthwhile = query.dtype == torch.float32 and query.requires_grad
+    if worthwhile and batch * heads * size <= _KEPT_SCORES:
+        return [query.new_empty(size) for _ in range(batch * heads)]
+    return []
+
+
 class _NativeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        kept = _room_for_weights(query, key.shape[1])
         inputs = [_rows_whole(tensor) for tensor in (query, key, value)]
         out = query.new_empty(query.shape)
         normaliser = torch.empty(query.shape[:3].numel(), dtype=torch.float32)
-        _call("forward", [*inputs, out], normaliser)
-        ctx.save_for_backward(*inputs, out, normaliser)
+        _call("forward", [*inputs, out], normaliser, kept)
+        ctx.save_for_backward(*inputs, out, normaliser, *kept)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        *tensors, normaliser = ctx.saved_tensors
-        gradients = [tensor.new_empty(tensor.shape) for tensor in tensors[:3]]
-        _call("backward", [*tensors, _rows_whole(gradient), *gradients], normaliser)
+        query, key, value, out, normaliser, *kept = ctx.saved_tensors
+        gradients = [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
+        tensors = [query, key, value, out, _rows_whole(gradient), *gradients]
+        _call("backward", tensors, normaliser, kept)
         return tuple(gradients)
 
 
@@ -130,7 +148,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> T
     """Let each query attend to all keys. Tensors are [batch, length, heads, width]."""
     if query.device.type != "cpu":
         return _torch_attention(query, key, value, dropout)
-    if dropout and query.shape[:3].numel() * key.shape[1] > _KEPT_SCORES:
+    # With dropout a CPU has no flash kernel, and would keep all weights.
+    if dropout and query.shape[:3].numel() * key.shape[1] > 2 * _KEPT_SCORES:
         rows = zip(query.split(1), key.split(1), value.split(1), strict=True)
         again = functools.partial(checkpoint, _torch_attention, use_reentrant=False)
         return torch.cat([again(*row, dropout) for row in rows])

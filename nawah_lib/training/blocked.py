@@ -63,7 +63,10 @@ def blocked_cross_entropy(
                 continue
             logit_gradients = probabilities.scatter_(1, targets[block], likelihood - 1)
             gradients[0][block] = (logit_gradients @ table) * counted[block]
-            gradients[1] += logit_gradients.T @ (states[block] * counted[block])
+            if dtype == weight.dtype:
+                gradients[1].addmm_(logit_gradients.T, states[block] * counted[block])
+            else:
+                gradients[1] += logit_gradients.T @ (states[block] * counted[block])
             if bias is not None:
                 gradients[2] += (counted[block].T.to(dtype) @ logit_gradients)[0]
     return _Precomputed.apply(total, gradients, *inputs) if learning else total

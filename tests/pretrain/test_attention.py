@@ -9,16 +9,18 @@ def plain(query, key, value):
     return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3), value.double())
 
 
-@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("kernel", ["keeps its weights", "recomputes them", "torch's"])
 @pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.015), (torch.float32, 2e-5)])
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads", "scale"),
     [(1, 1, 64, 1, 1), (3, 37, 128, 2, 1), (2, 130, 320, 3, 1), (1, 64, 64, 2, 6)],
 )
 def test_attention_equals_the_formula(
-    native, dtype, error, batch, queries, keys, heads, scale, monkeypatch
+    kernel, dtype, error, batch, queries, keys, heads, scale, monkeypatch
 ):
-    if not native:
+    if kernel == "recomputes them":
+        monkeypatch.setattr(attention, "_KEPT_SCORES", 0)
+    if kernel == "torch's":
         monkeypatch.setattr(attention, "native_kernel", lambda dtype: None)
     elif attention.native_kernel(dtype) is None:
         pytest.skip("needs a processor with this type, and a C compiler")

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nawah_lib.pretrain.data import Data, Ids, Vocabulary
+from nawah_lib.pretrain.forward import count_hooks
 from nawah_lib.pretrain.method import Method, step_for
-from nawah_lib.pretrain.model import first_position, output_bias, takes_neighbour_heads
+from nawah_lib.pretrain.model import first_position, takes_neighbour_heads
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE
@@ -31,25 +32,28 @@ WHY_LEFT_OUT = {
 }
 
 
-def trains_encoder_apart(model: Any, encoder: Any) -> bool:
-    """Tell whether the encoder is a second transformer that trains, as ELECTRA's is."""
-    ours = set(map(id, model.base_model.parameters()))
-    others = {id(p) for p in model.parameters() if p.requires_grad} - ours
-    return any(id(p) in others for p in encoder.base_model.parameters())
-
-
-def left_out(recipe: Recipe, model: Any, apart: bool, own: Collection[str]) -> dict[str, Any]:
+def left_out(
+    recipe: Recipe, model: Any, encoder: Any, own: Collection[str], has_memory: bool
+) -> dict[str, Any]:
     """Return the recipe's fields that cannot apply to a model, with the values that do.
 
-    `apart` is `trains_encoder_apart`, and `own` names the user's functions.
+    `own` names the user's functions.
     """
+    layers = set(map(id, model.base_model.parameters()))
+    others = {id(p) for p in model.parameters() if p.requires_grad} - layers
+    apart = any(id(p) in others for p in encoder.base_model.parameters())  # As ELECTRA's is
+    if (apart and recipe.text_weight) or (has_memory and encoder is not model):
+        raise InputError(
+            "Text vectors and ngram_memory are trained in Method's model, so its encoder would "
+            "be saved without them. Leave out one or the other."
+        )
     used: dict[str, Any] = {}
     trained = bool(model.name_or_path)  # No initialiser may overwrite loaded weights.
     if apart and "optimizers" not in own:
         used["muon_learning_rate"] = None
     if trained or apart or not takes_neighbour_heads(model):
         used |= {"neighbour_heads": False, "frozen_sinusoids_fraction": 0.0}
-    if trained or output_bias(model) is None:
+    if trained or getattr(model.get_output_embeddings(), "bias", None) is None:
         used["unigram_bias"] = False
     # The function that builds a model sets its dropout.
     used["dropout"] = max((m.p for m in model.modules() if isinstance(m, nn.Dropout)), default=0.0)
@@ -96,9 +100,19 @@ class Checked:
         whole: bool = True,
     ) -> tuple[Ids, Ids]:
         """Return corrupted tokens and labels, of which a `whole` step must have some."""
-        mask = self.method.mask
-        masked = mask(tokens.copy(), rate, vocabulary, rng, **step_for(mask, step))
-        corrupted, labels = _checked_mask(masked, tokens.shape, vocabulary.size)
+        mask, shape = self.method.mask, tokens.shape
+        given = mask(tokens.copy(), rate, vocabulary, rng, **step_for(mask, step))
+        arrays = [np.asarray(one) for one in given] if isinstance(given, tuple | list) else []
+        if len(arrays) != 2 or not all(_is_ids(one, shape) for one in arrays):
+            wanted = f"(corrupted, labels), two arrays of ids of shape {shape}"
+            raise _wrong_result("mask", wanted, *arrays or [given])
+        corrupted, labels = (one.astype(np.int64, copy=False) for one in arrays)
+        for name, ids in (("corrupted tokens", corrupted), ("labels", labels[labels != IGNORE])):
+            if len(wrong := ids[(ids < 0) | (ids >= vocabulary.size)]):
+                raise InputError(
+                    f"Method's mask put {wrong[0]} among the {name}, but ids run from 0 to "
+                    f"{vocabulary.size - 1}. A token not to be guessed has the label IGNORE."
+                )
         if whole:
             require_labels(int((labels != IGNORE).sum()))
         return corrupted, labels
@@ -115,12 +129,33 @@ class Checked:
 
     def optimizers(self, model: Any, recipe: Recipe) -> list[torch.optim.Optimizer]:
         """Return optimisers that hold just the model's parameters."""
-        _check_optimizers(model, optimizers := self.method.optimizers(model, recipe))
-        return optimizers
+        given = self.method.optimizers(model, recipe)
+        listed = isinstance(given, list | tuple) and len(given) > 0
+        if not (listed and all(isinstance(one, torch.optim.Optimizer) for one in given)):
+            raise _wrong_result("optimizers", "a list of torch optimisers", given)
+        groups = [group for one in given for group in one.param_groups]
+        if any("initial_lr" in group for group in groups):
+            raise InputError(
+                "Method's optimizers have a scheduler of torch's, whose rates each step would "
+                "overwrite. Give Method(schedule=...) a function of (step, steps) instead."
+            )
+        held = {id(p) for group in groups for p in group["params"]}
+        missed = [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in held]
+        if missed:
+            raise InputError(
+                f"Method's optimizers leave out {len(missed)} parameters, such as {missed[0]}. "
+                "Add them, or freeze them with requires_grad_(False)."
+            )
+        if held - set(map(id, model.parameters())):
+            raise InputError(
+                "Method's optimizers hold parameters that are not the model's, which would be "
+                "neither saved nor shared between processes. Add them in Method's model."
+            )
+        return given
 
-    def schedule(self, step: int, steps: int, recipe: Recipe) -> float:
-        """Return the multiplier of the peak learning rates."""
-        rate = (self.method.schedule or recipe.rate_at)(step, steps)
+    def schedule(self, step: int, steps: int) -> float:
+        """Return the multiplier of the peak learning rates, by the method's own schedule."""
+        rate: Any = self.method.schedule and self.method.schedule(step, steps)
         if not _is_number(rate):
             raise _wrong_result("schedule", "one number", rate)
         if not 0 <= rate < math.inf:
@@ -132,19 +167,38 @@ class Checked:
 
     def step(self, job: Any, step: int) -> dict[str, Any]:
         """Train one step, and return its numbers."""
-        return _numbers("step", self.method.step(job, step), _OF_TRAINING)
+        hooks = count_hooks(*job.model.modules())
+        numbers = _numbers("step", self.method.step(job, step), _OF_TRAINING)
+        if not isinstance(job.step_loss, Tensor):
+            raise InputError(
+                "Method's step never called job.backward(loss), which shares the gradients "
+                "between processes. Call it in place of loss.backward()."
+            )
+        if job.fused and count_hooks(*job.model.modules()) > hooks:
+            raise InputError(
+                "Method's step added a hook to the model, which the fused forward pass would "
+                "pass over. Add it in Method's model."
+            )
+        return numbers
 
-    def evaluate(self, model: Any, step: int, taken: Collection[str]) -> dict[str, float | None]:
-        """Return the numbers for `eval.csv`, under other names than those `taken`."""
+    def evaluate(self, model: Any, step: int, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the rows of `eval.csv`, with the method's own numbers added to each."""
+        if not rows:
+            raise InputError("Method's evaluate has no row to add to. Raise holdout_chunks.")
         given = self.method.evaluate(model, step) if self.method.evaluate else {}
-        numbers = _numbers("evaluate", given, ("step", *taken))
-        return {name: float(x) if math.isfinite(x) else None for name, x in numbers.items()}
+        numbers = _numbers("evaluate", given, ("step", *rows[0]))
+        finite = {name: float(x) if math.isfinite(x) else None for name, x in numbers.items()}
+        return [row | finite for row in rows]
 
     def encoder(self, model: Any) -> Any:
         """Return the module that is saved and scored."""
         if not isinstance(encoder := self.method.encoder(model), PreTrainedModel):
             raise _wrong_result("encoder", "a transformers model", encoder)
         return encoder
+
+
+def _is_ids(array: Ids, shape: tuple[int, ...]) -> bool:
+    return array.shape == shape and array.dtype.kind in "iu"
 
 
 def _is_number(value: Any) -> bool:
@@ -176,7 +230,7 @@ def require_labels(count: int) -> None:
 def step_tokens(tokens: Any, data: Data) -> Ids:
     """Return the tokens that Method's `step` chose, if they are ids in the shape of a step."""
     ids, shape = np.asarray(tokens), (data.chunks_per_step, data.stream.length)
-    if ids.shape != shape or ids.dtype.kind not in "iu":
+    if not _is_ids(ids, shape):
         raise InputError(
             f"Method's step must give job.batches ids of shape {shape}, but it gave {ids.dtype} of "
             f"shape {ids.shape}. Take them from job.data, which is smaller in the dry step."
@@ -206,42 +260,3 @@ def check_model(model: Any, data: Data) -> None:
             f"Method's model takes the id {padding} for padding, but that is an ordinary token. "
             "Give its config pad_token_id=vocabulary.specials.pad."
         )
-
-
-def _check_optimizers(model: nn.Module, optimizers: Any) -> None:
-    """Refuse what Method's `optimizers` returned, unless they hold just the model's parameters."""
-    listed = isinstance(optimizers, list | tuple) and len(optimizers) > 0
-    if not (listed and all(isinstance(one, torch.optim.Optimizer) for one in optimizers)):
-        raise _wrong_result("optimizers", "a list of torch optimisers", optimizers)
-    if any("initial_lr" in group for one in optimizers for group in one.param_groups):
-        raise InputError(
-            "Method's optimizers have a scheduler of torch's, whose rates each step would "
-            "overwrite. Give Method(schedule=...) a function of (step, steps) instead."
-        )
-    held = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
-    if missed := [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in held]:
-        raise InputError(
-            f"Method's optimizers leave out {len(missed)} parameters, such as {missed[0]}. "
-            "Add them, or freeze them with requires_grad_(False)."
-        )
-    if held - set(map(id, model.parameters())):
-        raise InputError(
-            "Method's optimizers hold parameters that are not the model's, which would be neither "
-            "saved nor shared between processes. Add them to the model in Method's model."
-        )
-
-
-def _checked_mask(masked: Any, shape: tuple[int, ...], size: int) -> tuple[Ids, Ids]:
-    """Return what Method's `mask` returned, if it is corrupted tokens and labels of this shape."""
-    arrays = [np.asarray(one) for one in masked] if isinstance(masked, tuple | list) else []
-    if len(arrays) != 2 or any(one.shape != shape or one.dtype.kind not in "iu" for one in arrays):
-        wanted = f"(corrupted, labels), two arrays of ids of shape {shape}"
-        raise _wrong_result("mask", wanted, *arrays or [masked])
-    corrupted, labels = (one.astype(np.int64, copy=False) for one in arrays)
-    for name, ids in (("corrupted tokens", corrupted), ("labels", labels[labels != IGNORE])):
-        if len(wrong := ids[(ids < 0) | (ids >= size)]):
-            raise InputError(
-                f"Method's mask put {wrong[0]} among the {name}, but ids run from 0 to {size - 1}. "
-                f"The label of a token that is not to be guessed is IGNORE ({IGNORE})."
-            )
-    return corrupted, labels

@@ -128,6 +128,11 @@ class ChunkStream:
         """Return the number of each chunk's language."""
         return np.searchsorted(self._starts, chunks, side="right") - 1
 
+    def by_language(self, chunks: Ids) -> dict[str, Ids]:
+        """Return each language's own among some chunks, in their order."""
+        numbers = self.language_of(chunks)
+        return {name: chunks[numbers == number] for number, name in enumerate(self.languages)}
+
     def start_of(self, chunks: Ids) -> Ids:
         """Return where each chunk starts among its language's tokens."""
         return (chunks - self._starts[self.language_of(chunks)]) * self.length
@@ -160,28 +165,25 @@ class ChunkStream:
         first = step % self.steps_per_pass(chunks_per_step) * chunks_per_step
         return self.training[first : first + chunks_per_step]
 
-    def _by_language(self, chunks: Ids) -> Ids:
+    def _count(self, chunks: Ids) -> Ids:
         return np.bincount(self.language_of(chunks), minlength=len(self.languages))
 
     @property
     def shares(self) -> dict[str, float]:
         """Each language's share of a pass."""
-        shares = self._by_language(self.training) / len(self.training)
+        shares = self._count(self.training) / len(self.training)
         return dict(zip(self.languages, shares.tolist(), strict=True))
 
     def usage(self, steps: int, chunks_per_step: int) -> dict[str, dict[str, float]]:
         """Return the `share` of each language's text that some steps read, and how many `times`."""
         each = self.steps_per_pass(chunks_per_step)
         passes, rest = divmod(steps, each)
-        whole, part = (
-            self._by_language(self.training[: n * chunks_per_step]) for n in (each, rest)
-        )
+        whole, part = (self._count(self.training[: n * chunks_per_step]) for n in (each, rest))
         reads = passes * whole + part
-        distinct = np.minimum(reads, self._by_language(self.trainable))
+        distinct = np.minimum(reads, self._count(self.trainable))
         shares = distinct * self.length / np.maximum(1, [*map(len, self.sources.values())])
-        rows = zip(
-            self.languages, shares.tolist(), (reads / distinct.clip(1)).tolist(), strict=True
-        )
+        times = reads / distinct.clip(1)
+        rows = zip(self.languages, shares.tolist(), times.tolist(), strict=True)
         return {name: {"share": share, "times": times} for name, share, times in rows}
 
     def describe_usage(self, steps: int, chunks_per_step: int) -> str:
@@ -256,9 +258,8 @@ class SpreadStream(ChunkStream):
 
     def chunks_of(self, step: int, chunks_per_step: int) -> Ids:
         passes, place = divmod(step, self.steps_per_pass(chunks_per_step))
-        return self._chunks_at(
-            slice(place * chunks_per_step, (place + 1) * chunks_per_step), passes
-        )
+        first = place * chunks_per_step
+        return self._chunks_at(slice(first, first + chunks_per_step), passes)
 
 
 def _held_out_documents(
@@ -345,11 +346,16 @@ class Data:
         """Return a step's tokens, as [chunks, length]."""
         return self.checked(self.stream.step(step, self.chunks_per_step))
 
+    @property
+    def clean_held_out(self) -> dict[str, Ids]:
+        """Each language's held-out chunks, less the leaked ones."""
+        chunks = self.stream.held_out
+        return self.stream.by_language(chunks[~np.isin(chunks, list(self.leaked))])
+
     def example(self, language: str, length: int = 24) -> Ids | None:
         """Return the start of one of a language's chunks, held out if possible."""
         stream = self.stream
-        chunks = np.concatenate([stream.held_out, stream.training[:4096]])
-        own = chunks[stream.language_of(chunks) == stream.languages.index(language)]
+        own = stream.by_language(np.append(stream.held_out, stream.training[:4096]))[language]
         return stream.read(own[:1])[0, :length] if len(own) else None
 
     def checked(self, tokens: Ids) -> Ids:

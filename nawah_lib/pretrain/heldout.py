@@ -87,9 +87,7 @@ def held_out_scores(
             score = masked_score(predict, tokens, data.vocabulary, clean, device, together)
             if score["masked_tokens"]:
                 score["bits_per_byte"] = _bits_per_byte(predict, data, tokens[clean])
-                rows.append(
-                    {"language": language, **score, **_pooled(score, stream.documents[own])}
-                )
+                rows.append({"language": language} | score | _pooled(score, stream.documents[own]))
     return rows
 
 

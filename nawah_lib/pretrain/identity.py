@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,10 @@ def method_dry_step(
     with isolated():
         masks = list(_masks(data, recipe, method))
     require_labels(sum(int((labels != IGNORE).sum()) for _, labels in masks))
-    rates = [Checked(method).schedule(step, _STEPS, recipe) for step in range(_STEPS)]
-    scheduled = {"schedule": float(np.dot(rates, range(1, _STEPS + 1)))} if method.schedule else {}
+    scheduled = {}
+    if method.schedule:
+        rates = [Checked(method).schedule(step, _STEPS) for step in range(_STEPS)]
+        scheduled["schedule"] = float(np.dot(rates, range(1, _STEPS + 1)))
     length = min(data.stream.length, _LENGTH)
     ids, labels = (np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))
     stream = ChunkStream({"text": ArrayTokens(_text(data).ravel())}, length, seed=0)
@@ -104,8 +107,6 @@ def _masks(data: Data, recipe: Recipe, method: Method) -> Iterator[tuple[Ids, Id
     repeats = min(_REPEATS, max(1, _MOST_TOKENS // size)) if "mask" in method.own else 0
     ids = np.append(_text(data), rng.permutation(np.arange(size).repeat(repeats)))
     calls = np.resize(ids, (-(-len(ids) // (rows * length)), rows, length))
-    for call, tokens in enumerate(calls):
-        corrupted, labels = Checked(method).mask(
-            tokens, rates[call % 2], data.vocabulary, rng, whole=False
-        )
+    for tokens, rate in zip(calls, cycle(rates)):
+        corrupted, labels = Checked(method).mask(tokens, rate, data.vocabulary, rng, whole=False)
         yield corrupted.copy(), labels.copy()  # A mask may reuse its arrays.

@@ -14,29 +14,15 @@ from transformers import BertForMaskedLM
 
 from nawah_lib.pretrain import checks, fused
 from nawah_lib.pretrain.data import Data, Ids
-from nawah_lib.pretrain.forward import (
-    QuickForward,
-    count_hooks,
-    evaluating,
-    labelled,
-    showing_attention,
-)
+from nawah_lib.pretrain.forward import QuickForward, evaluating, labelled, showing_attention
 from nawah_lib.pretrain.head import HEAD, TextHead
 from nawah_lib.pretrain.heldout import held_out_scores
-from nawah_lib.pretrain.lesson import TextTargets
+from nawah_lib.pretrain.lesson import TextObjective, TextTargets
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method, as_batch, masked_logits
-from nawah_lib.pretrain.model import (
-    first_position,
-    freeze_sinusoids,
-    look_at_neighbours,
-    patches_of,
-    start_at_unigrams,
-)
+from nawah_lib.pretrain.model import first_position, freeze_sinusoids, initialise, patches_of
 from nawah_lib.pretrain.recipes import Phase, Recipe
 from nawah_lib.pretrain.table import SpellingAdam
-from nawah_lib.pretrain.text_objective import TextObjective
-from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE
@@ -87,7 +73,7 @@ class PretrainJob(Job):
         self.network, self.data, self.method, self.memory = network, data, method, memory
         self.micro_batch, self.bf16, self.compiled = micro_batch, bf16, compiled
         self.texts: TextObjective | None = None
-        self._own, self._plain = set(method.own), plain
+        self._own, self._plain, self._checked = set(method.own), plain, checks.Checked(method)
         stock = not (plain or self._own & {"model", "loss", "encoder"})
         stock = stock and isinstance(network, BertForMaskedLM) and not patches_of(network)
         self.fused = stock and fused.agrees_with_forward(network)
@@ -95,39 +81,27 @@ class PretrainJob(Job):
         # With many labels in a step, they alone cover most of the vocabulary.
         labels = recipe.mask_rate * data.chunks_per_step * data.stream.length
         self.can_sample = recipe.sampled_softmax_ids + labels < data.vocabulary.size / 2
-        apart = checks.trains_encoder_apart(network, self.encoder)
-        if (apart and recipe.text_weight) or (memory and self.encoder is not network):
-            raise InputError(
-                "Text vectors and ngram_memory are trained in Method's model, so its encoder would "
-                "be saved without them. Leave out one or the other."
-            )
-        self.left_out = checks.left_out(recipe, network, apart, self._own)
+        self.left_out = checks.left_out(recipe, network, self.encoder, self._own, bool(memory))
         self.recipe = recipe = replace(recipe, **self.left_out)
         self.mask_version = mask_version(recipe, data.stream.length)
         self._sampler, self._frozen_sinusoids = None, False
         if self.can_sample and recipe.sampled_softmax_fraction:
             self._sampler = fused.VocabularySampler(data.frequencies, recipe.sampled_softmax_ids)
-        if recipe.unigram_bias:
-            start_at_unigrams(network, data.frequencies)
-        if recipe.neighbour_heads:
-            look_at_neighbours(network, recipe.sinusoids, recipe.sinusoid_amplitude)
+        initialise(network, recipe, data)
         if memory:
             memory.attach(network, data, device)
         optimizers = self._checked.optimizers(network.to(device), recipe)
-        if head:
-            optimizers = [*optimizers, *self._attach(head.to(device))]
-        super().__init__(network, optimizers, steps, seed=seed)
-        self._step, self._hooks = 0, count_hooks(*network.modules())
-        self._sums: dict[str, Any] = {}  # Of the means that a loss logs, and of their weights
-        self._loss: Any = None  # Of the step so far
+        for_texts = self._attach(head.to(device)) if head else []
+        super().__init__(network, [*optimizers, *for_texts], steps, seed=seed)
+        self.step_loss: Any = 0  # What `backward` has been given in this step
+        self._step, self._sums = 0, dict[str, Tensor]()  # Of the means that a loss logs
         self._forward: Callable[..., Any] = fused.encode if self.fused else self._checked.loss
         self._whole_loss: Callable[..., Tensor] | None = None
         if compiled:  # torch keeps 8 graphs of a function, so a sweep's later jobs would get none.
             torch.compiler.reset()
         compiler = partial(torch.compile, dynamic=False if device.type == "cuda" else None)
-        self.quick = QuickForward(
-            network, not (self.fused or plain), compiler if compiled else None
-        )
+        quick = not (self.fused or plain)
+        self.quick = QuickForward(network, quick, compiler if compiled else None)
         if self._sampler and not (self.fused or self._reads_sampled_loss()):
             self._leave_sampling_out()
         if compiled and not self.quick.heads:
@@ -145,11 +119,11 @@ class PretrainJob(Job):
             {"params": [head.log_weights], "lr": rate},
             {"params": [head.projection], "lr": self.recipe.learning_rate},
         ]
-        added = [torch.optim.Adam(groups, fused=True)]
+        added: list[torch.optim.Optimizer] = [torch.optim.Adam(groups, fused=True)]
         if (scale := self.recipe.spelling_rate_scale) and self.data.tokenizer_dir:
             words = self.network.get_input_embeddings().weight
             added.append(SpellingAdam(words, self.data, scale * rate))
-        return [*added]
+        return added
 
     def _reads_sampled_loss(self) -> bool:
         """Try the method's loss on two short chunks, as the dry step does."""
@@ -158,19 +132,13 @@ class PretrainJob(Job):
         ids = np.resize(self.data.batch(0)[:2, :128], (2, min(128, self.data.stream.length)))
         labels = np.where(np.arange(ids.shape[1]) % 4 == 1, ids, IGNORE)
         batch = self.to_device(self._own_batch(ids, labels, labels, ids.shape[1]))
-        given = {name: batch[name] for name in _BATCH_KEYS}
+        loss = partial(self._checked.loss, self.network, {n: batch[n] for n in _BATCH_KEYS})
         with seeded(0), evaluating(self.network), torch.enable_grad():
-            return self.quick.reads_the_loss(
-                partial(self._checked.loss, self.network, given), batch
-            )
+            return self.quick.reads_the_loss(loss, batch)
 
     def _leave_sampling_out(self) -> None:
         self._sampler, self.left_out["sampled_softmax_fraction"] = None, 0.0
         self.recipe = replace(self.recipe, **self.left_out)
-
-    @property
-    def _checked(self) -> checks.Checked:
-        return checks.Checked(self.method)
 
     @property
     def encoder(self) -> Any:
@@ -190,21 +158,11 @@ class PretrainJob(Job):
     # The step
 
     def step(self, step: int) -> dict[str, Any]:
-        self._loss = None
-        numbers = self._checked.step(self, step)
-        if self._loss is None:
-            raise InputError(
-                "Method's step never called job.backward(loss), which shares the gradients "
-                "between processes. Call it in place of loss.backward()."
-            )
-        if self.fused and "step" in self._own and count_hooks(*self.model.modules()) > self._hooks:
-            raise InputError(
-                "Method's step added a hook to the model, which the fused forward pass would "
-                "pass over. Add it in Method's model."
-            )
+        self.step_loss = 0
+        numbers = (self._checked if "step" in self._own else self.method).step(self, step)
         if self.memory:
             self.memory.update(step, self.recipe.learning_rate * self.multiplier)
-        return {"loss": self._loss, **self._logged_means(), **numbers}
+        return {"loss": self.step_loss, **self._logged_means(), **numbers}
 
     def _logged_means(self) -> dict[str, Tensor]:
         totals: dict[str, Any] = {}
@@ -216,7 +174,8 @@ class PretrainJob(Job):
         return {name: total / count for name, (total, count) in totals.items()}
 
     def rate(self, step: int) -> float:
-        return self._checked.schedule(step, self.steps, self.recipe)
+        schedule = self._checked.schedule if self.method.schedule else self.recipe.rate_at
+        return schedule(step, self.steps)
 
     def phase(self, step: int) -> Phase:
         """Return what kind of step this is."""
@@ -228,13 +187,12 @@ class PretrainJob(Job):
         self._frozen_sinusoids = step < int(self.recipe.frozen_sinusoids_fraction * self.steps)
         if tokens is None:
             return super().batches(step)
-        return self._each(
-            step, own_share(self.prepare(step, checks.step_tokens(tokens, self.data)))
-        )
+        tokens = checks.step_tokens(tokens, self.data)
+        return self._each(step, own_share(self.prepare(step, tokens)))
 
     def backward(self, loss: Tensor) -> Tensor:
         loss = super().backward(loss)
-        self._loss = loss if self._loss is None else self._loss + loss
+        self.step_loss = self.step_loss + loss
         if self._frozen_sinusoids and not self.accumulating:
             freeze_sinusoids(self.network, self.recipe.sinusoids)
         return loss
@@ -268,8 +226,10 @@ class PretrainJob(Job):
         return self.memory.fetch(step, batches) if self.memory else batches
 
     def _mask(self, step: int, tokens: Ids, rng: np.random.Generator) -> tuple[Ids, Ids]:
-        rate = self.phase(step).mask_rate
-        return self._checked.mask(tokens, rate, self.data.vocabulary, rng, step, whole=False)
+        given = tokens, self.phase(step).mask_rate, self.data.vocabulary, rng
+        if "mask" in self._own:
+            return self._checked.mask(*given, step, whole=False)
+        return self.method.mask(*given)
 
     def _mask_rows(self, step: int, tokens: Ids, rows: Iterable[int]) -> tuple[Ids, Ids]:
         """Mask some rows of a step, each from a generator of its own."""
@@ -296,11 +256,8 @@ class PretrainJob(Job):
         # The pieces of a chunk keep their positions in it.
         positions = first_position(self.network) + np.arange(ids.size).reshape(ids.shape) % length
         batch, picked = as_batch(ids, labels, positions), labelled(torch.from_numpy(places))
-        return batch | {
-            "ids": batch["input_ids"],
-            "rows": picked["rows"],
-            "places": picked["labels"],
-        }
+        batch["ids"] = batch["input_ids"]
+        return batch | {"rows": picked["rows"], "places": picked["labels"]}
 
     @property
     def _divides_work(self) -> bool:
@@ -398,13 +355,8 @@ class PretrainJob(Job):
             rows = super().evaluate_together()
         if world.rank() or not self.method.evaluate:
             return rows
-        if not rows:
-            raise InputError(
-                "Method's evaluate has no held-out row to add to. Raise holdout_chunks."
-            )
         with seeded(self.seed), showing_attention(self.network):
-            numbers = self._checked.evaluate(self.network, self.steps_done, rows[0])
-        return [row | numbers for row in rows]
+            return self._checked.evaluate(self.network, self.steps_done, rows)
 
     # Saving
 

@@ -4,11 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from nawah_lib.pretrain.attention import runs_native
 from nawah_lib.pretrain.checks import WHY_LEFT_OUT
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.recipes import Recipe
@@ -19,7 +17,6 @@ from nawah_lib.runs.publish import publishing_file, record, written
 from nawah_lib.training import world
 from nawah_lib.training.checkpoints import History
 
-LIVE_TABLES, TENSORBOARD = ("train.csv", "eval.csv"), "tensorboard"
 _EVAL_COLUMNS = ("step", "language", "loss", "accuracy", "masked_tokens")
 _HELD_OUT_COLUMNS = ("step", "language", "chunk", "loss", "masked_tokens")
 
@@ -48,11 +45,6 @@ def describe_method(job: PretrainJob) -> None:
         how = "with its output layer at the labels alone, unless a loss reads all logits"
         how = how if job.quick.heads else "which computes all logits, and so is slower"
         say(f"{type(job.network).__name__} runs through its own forward pass, {how}.")
-    elif job.device.type == "cpu" and not (job.recipe.dropout or job.compiled):
-        dtype, config = torch.bfloat16 if job.bf16 else torch.float32, job.network.config
-        width = config.hidden_size // config.num_attention_heads
-        ours = runs_native(dtype, job.data.stream.length, width)
-        say("Attention kernel: Nawah's." if ours else "Attention kernel: torch's.")
     if job.left_out:
         parts = "; ".join(f"{name} {WHY_LEFT_OUT[name]}" for name in job.left_out)
         say(f"Left out of the recipe: {parts}.")
@@ -63,11 +55,10 @@ def describe_method(job: PretrainJob) -> None:
 
 def _live_tables(history: History) -> dict[str, tuple[list[dict[str, Any]], tuple[str, ...]]]:
     scores = (n for row in history.evaluations for n, x in row.items() if not isinstance(x, list))
-    tables = (
-        (history.rows(), (*History.COLUMNS, *history.logged)),
-        (history.evaluations, tuple(dict.fromkeys([*_EVAL_COLUMNS, *scores]))),
-    )
-    return dict(zip(LIVE_TABLES, tables, strict=True))
+    return {
+        "train.csv": (history.rows(), (*History.COLUMNS, *history.logged)),
+        "eval.csv": (history.evaluations, tuple(dict.fromkeys([*_EVAL_COLUMNS, *scores]))),
+    }
 
 
 def write_tables(folder: Path, history: History) -> None:
@@ -92,7 +83,7 @@ class LiveLogs:
         self._folder = folder
         weights = {"loss": recipe.masked_weight, "similarity": recipe.text_weight}
         self._scores = [name for name, weight in weights.items() if weight]
-        self._log = folder / TENSORBOARD / f"events.out.tfevents.{time.time_ns()}"
+        self._log = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self._steps = self._evaluations = 0  # How many rows the log has
 
     def write(self, history: History) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers import BertConfig, BertForMaskedLM
 
 from nawah_lib.pretrain.attention import HEAD_WIDTH
-from nawah_lib.pretrain.data import Vocabulary
+from nawah_lib.pretrain.data import Data, Vocabulary
+from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.files import is_users_file
 
 _POSITIONS = 2048
@@ -76,9 +77,12 @@ def position_table(model: Any) -> Tensor | None:
     return table if table is not None and table.requires_grad else None
 
 
-def output_bias(model: Any) -> Tensor | None:
-    """Return the bias of the output layer, if it has one."""
-    return getattr(model.get_output_embeddings(), "bias", None)
+def initialise(model: Any, recipe: Recipe, data: Data) -> None:
+    """Give a new model the output bias and the first heads that the recipe asks for."""
+    if recipe.unigram_bias:
+        start_at_unigrams(model, data.frequencies)
+    if recipe.neighbour_heads:
+        look_at_neighbours(model, recipe.sinusoids, recipe.sinusoid_amplitude)
 
 
 @torch.no_grad()

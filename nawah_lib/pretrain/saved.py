@@ -14,11 +14,7 @@ from transformers import AutoModel, AutoModelForMaskedLM
 from nawah_lib.ngram.model import attach_saved_memory, load_memory_model, write_memory_model
 from nawah_lib.pretrain.head import HEAD, has_text_vectors
 from nawah_lib.pretrain.job import PretrainJob
-from nawah_lib.pretrain.start import (
-    beside_the_layers,
-    copy_sentence_modules,
-    start_tokenizer,
-)
+from nawah_lib.pretrain.start import beside_the_layers, copy_sentence_modules, start_tokenizer
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name
 from nawah_lib.runs.files import write_json
@@ -86,23 +82,16 @@ def save_model(
     pooler, dropped = beside_the_layers(start) if start else ({}, [])
     if pooler and job.memory:
         dropped.append("pooler")
-    if (
-        start and teacher and not head
-    ):  # They were made for the vectors that the teacher's have replaced.
+    if start and teacher and not head:  # The teacher's vectors have replaced those of its modules.
         dropped += [one["path"] for one in read_modules(start)[1:]]
     if dropped:
         warn(remark := f"These parts of {public(start)} are left out: {', '.join(dropped)}.")
         lineage[-1] += f" {remark}"
     # The user's function may give one config to many models.
     network.config = network.base_model.config = deepcopy(network.config)
-    network.config.update(
-        {
-            FINGERPRINT_KEY: tokenizer_fingerprint(source),
-            LINEAGE_KEY: lineage,
-            VECTORS_KEY: job.recipe.text_weight > 0,
-            MASKED_HEAD_KEY: job.has_masked_head,
-        }
-    )
+    network.config.update({FINGERPRINT_KEY: tokenizer_fingerprint(source), LINEAGE_KEY: lineage})
+    trained = {VECTORS_KEY: job.recipe.text_weight > 0, MASKED_HEAD_KEY: job.has_masked_head}
+    network.config.update(trained)
     with quietly():
         if job.memory:
             write_memory_model(network, data.tokenizer, folder)
@@ -188,9 +177,7 @@ def fill_examples(job: PretrainJob) -> list[dict[str, Any]]:
             ids, labels = np.array([tokens]), np.full((1, len(tokens)), IGNORE)
             labels[0, place], ids[0, place] = tokens[place], specials.mask
             best = job.logits(ids, labels)[0].softmax(0).topk(5)
-            words = tokenizer.decode_batch(
-                [[one] for one in (tokens[place], *best.indices.tolist())]
-            )
+            words = [tokenizer.decode([one]) for one in (tokens[place], *best.indices.tolist())]
             text = f"{tokenizer.decode(tokens[:place])} ___{tokenizer.decode(tokens[place + 1 :])}"
             guesses = " | ".join(word.strip() or repr(word) for word in words[1:])
             values = language, text, words[0].strip(), guesses, round(best.values[0].item(), 4)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders
 from torch import Tensor
@@ -29,7 +30,7 @@ from nawah_lib.tokenizer.folder import (
     warn_of_unknown,
 )
 from nawah_lib.tokenizer.normal_form import has_first_space
-from nawah_lib.training.models import load_auto_tokenizer, load_masked_model, loading
+from nawah_lib.training.models import load_auto_tokenizer, load_pretrained, loading
 from nawah_lib.training.vectors import MODULES, read_modules
 
 _BLOCK = 2**21  # Tokens that are written again at a time
@@ -40,7 +41,7 @@ _warn_once = lru_cache(1)(warn)  # A run builds its model several times.
 
 def start_model(name: str) -> Any:
     """Load a masked model to train further, refusing one that would not load as itself."""
-    model, has_head = load_masked_model(name)
+    model, has_head = load_pretrained(name, AutoModelForMaskedLM, torch.initial_seed())
     if hasattr(model.config, "ngram_orders"):
         raise InputError(f"{name}: its n-gram memory would be lost. Start from a model with none.")
     if not has_head:
@@ -134,22 +135,16 @@ def _documents(tokens: Tokens, tokenizer: Tokenizer, end: int) -> Iterator[tuple
         block = tokens.read(start, min(_BLOCK, len(tokens) - start)).astype(np.int64)
         *whole, rest = np.split(block, np.flatnonzero(block == end) + 1)
         parts = whole or [rest]
-        yield (
-            tokenizer.decode_batch([part.tolist() for part in parts]),
-            (size := sum(map(len, parts))),
-        )
+        size = sum(map(len, parts))
+        yield tokenizer.decode_batch([part.tolist() for part in parts]), size
         start += size
 
 
 def _encode_again(tokens: Tokens, old: Path, new: Path, prefix: Path, language: str) -> None:
     tokenizer, specials = load_tokenizer(new), special_ids(new)
     kind, count, unknown = token_type(vocabulary_size(tokenizer)), 0, 0
-    with (
-        bin_path(prefix).open("wb") as file,
-        Progress(
-            f"Encoding {language} with the model's tokenizer", len(tokens), "tokens"
-        ) as progress,
-    ):
+    label = f"Encoding {language} with the model's tokenizer"
+    with bin_path(prefix).open("wb") as file, Progress(label, len(tokens), "tokens") as progress:
         for texts, size in _documents(tokens, load_tokenizer(old), special_ids(old).eos):
             rows = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
             ids = np.concatenate([[specials.bos, *row.ids, specials.eos] for row in rows])

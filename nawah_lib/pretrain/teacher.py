@@ -62,8 +62,7 @@ class Teacher:
         tokenizer, stream = Tokenizer.from_str(backend.to_str()), data.stream
         tokenizer.no_padding()
         unknown = tokenizer.token_to_id(getattr(self.model.tokenizer, "unk_token", "") or "[UNK]")
-        for number, language in enumerate(stream.languages):
-            chunks = stream.trainable[stream.language_of(stream.trainable) == number]
+        for language, chunks in stream.by_language(stream.trainable).items():
             ids = stream.read(chunks[: 1 + _CHECKED_TOKENS // stream.length]).ravel()
             words = _LONG_WORD.findall(_MARKS.sub("", data.tokenizer.decode(ids.tolist())))
             rows = tokenizer.encode_batch([f" {word}" for word in words], add_special_tokens=False)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nawah_lib.runs.code import Code
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, Stopped, handling
-from nawah_lib.training import world
+from nawah_lib.training import devices, world
 from nawah_lib.training.checkpoints import (
     History,
     check_storable,
@@ -27,7 +27,6 @@ from nawah_lib.training.checkpoints import (
     load_checkpoint,
     save_checkpoint,
 )
-from nawah_lib.training.devices import allowing_tf32, is_out_of_memory, seeded, tune, wait_for
 from nawah_lib.training.job import Job, Share, map_tensors
 
 _GPU_READ_STEPS = 25  # Reading a loss waits for the GPU, so losses are read in batches.
@@ -64,7 +63,7 @@ class Stepper:
 
     def __enter__(self) -> Self:
         job = self.job
-        tune(job.device)
+        devices.tune(job.device)
         if world.size() > 1:
             unused = job.leaves_parameters_unused
             job.parallel = DistributedDataParallel(_Parameters(job), find_unused_parameters=unused)
@@ -72,19 +71,17 @@ class Stepper:
             for parameter in job.trainable.values():
                 parameter.grad = torch.zeros_like(parameter)
         job.prefetch = self._prefetch if self.reads_ahead else None
-        self._stack.enter_context(seeded(job.seed))
-        self._stack.enter_context(allowing_tf32(job.tf32))
+        message = f"Out of memory on {job.device}. {job.out_of_memory_advice()}"
+        self._stack.enter_context(devices.explaining_out_of_memory(message))
+        self._stack.enter_context(devices.seeded(job.seed))
+        self._stack.enter_context(devices.allowing_tf32(job.tf32))
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        job = self.job
-        self._stack.close()
+    def __exit__(self, *error: Any) -> None:
         self._reader.shutdown(cancel_futures=True)
-        job.prefetch = job.parallel = None
-        job.model.zero_grad()
-        if error and is_out_of_memory(error):
-            advice = job.out_of_memory_advice()
-            raise InputError(f"Out of memory on {job.device}. {advice}") from error
+        self.job.prefetch = self.job.parallel = None
+        self.job.model.zero_grad()
+        self._stack.__exit__(*error)
 
     def _read(self, step: int) -> Share:
         if not self._cuda:
@@ -115,7 +112,7 @@ class Stepper:
         for _ in range(warmup + 1):
             started = time.perf_counter()
             job.backward(job.loss(job.to_device(share[min(share)])))
-            wait_for(job.device)
+            devices.wait_for(job.device)
         computing = len(share) * (time.perf_counter() - started)
         return max(preparing, computing) if self.reads_ahead else preparing + computing
 
@@ -241,9 +238,7 @@ def _evaluate(job: Job, history: History) -> None:
     job.model.eval()
     job.steps_done = len(history.steps)
     with torch.no_grad():
-        history.evaluations += [
-            {"step": len(history.steps), **row} for row in job.evaluate_together()
-        ]
+        history.evaluations += [{"step": job.steps_done, **row} for row in job.evaluate_together()]
     job.model.train()
 
 
@@ -269,7 +264,7 @@ def steps_within(
             started = time.perf_counter()
             for _ in range(count):
                 stepper.run(next(steps))
-            wait_for(job.device)
+            devices.wait_for(job.device)
             return world.broadcast((time.perf_counter() - started) / count)
 
         for alike in kinds.values():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
 from nawah_lib.runs.errors import InputError, warn
@@ -148,11 +148,6 @@ def load_pretrained(name: str, auto: Any = AutoModel, seed: int = 0) -> tuple[An
             raise InputError(f"{remark}, so another model would be loaded. {_USE_A_LOADER}")
         _warn_once(f"{remark}, and is loaded without it. {_USE_A_LOADER}")
     return model, not missing
-
-
-def load_masked_model(name: str) -> tuple[Any, bool]:
-    """Return a masked model, and whether it has a saved head. Torch's seed draws a missing one."""
-    return load_pretrained(name, AutoModelForMaskedLM, torch.initial_seed())
 
 
 def is_stock_class(name: str) -> bool:

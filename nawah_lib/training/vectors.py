@@ -131,10 +131,9 @@ class TextVectors(nn.Module):
             package, _, kind = module["type"].rpartition(".")
             if kind not in allowed or package.partition(".")[0] != "sentence_transformers":
                 raise self._refusal(f"the module {module['type']}")
-            path = module["path"]
-            options = _json(
-                self.name, path, _TRANSFORMER if kind == "Transformer" else "config.json"
-            )
+            path, file = module["path"], _TRANSFORMER if kind == "Transformer" else "config.json"
+            options = _json(self.name, path, file)
+            features = {options.get(f"module_{end}_name") for end in ("input", "output")}
             if kind == "Transformer":
                 self._read_transformer(options)
                 allowed = ["WordWeights", "Pooling"]
@@ -144,10 +143,7 @@ class TextVectors(nn.Module):
             elif kind == "Pooling":
                 self._read_pooling(options)
                 allowed = ["Dense", "Normalize"]
-            elif {options.get(f"module_{end}_name") for end in ("input", "output")} - {
-                None,
-                _POOLED,
-            }:
+            elif features - {None, _POOLED}:
                 raise self._refusal(f"a {kind} of other features than {_POOLED}")
             elif kind == "Dense":
                 self.after.extend(self._dense(options, path, trained))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ import pytest
 
 from nawah_lib import InputError, Method, load_data, run_pretraining
 from nawah_lib.pretrain import PretrainJob
+from nawah_lib.pretrain.lesson import TextTargets
 from nawah_lib.runs import code
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import Stopped
 from nawah_lib.stages.pretrain.data import find_leaks
+from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.stages.pretrain.results import _change_in_loss, conclusion, plot_runs
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.checkpoints import list_checkpoints
@@ -133,6 +136,14 @@ def test_held_out_chunks_that_are_trained_on_are_left_out_of_the_score(tiny, tmp
     assert set(result.table("eval").language) == {"en"}
     words = f"{16 - len(english)} of 16 held-out chunks"
     assert words in capsys.readouterr().err and words in conclusion(result)
+
+
+def test_leaked_chunks_are_left_out_of_the_similarity_too(tiny):
+    data = load_data(settings := tiny.replace(recipe="embed"))
+    leaked = frozenset(data.stream.by_language(data.stream.held_out)["ar"].tolist())
+    job = make_job(settings, replace(data, leaked=leaked), 1)
+    job.add_texts(TextTargets())
+    assert leaked and list(job.texts.similarity()) == ["en"]
 
 
 def test_held_out_chunks_of_short_documents_that_come_twice_leak(tiny, tmp_path):

@@ -45,7 +45,7 @@ def test_a_finished_model_is_kept_rescored_or_replaced_only_by_force(tiny, monke
     first = run_pretraining(tiny)
     before = snapshot(tiny.folder)
     with monkeypatch.context() as patch:
-        patch.setattr(run, "run_training", None)
+        patch.setattr(run, "Training", None)
         assert run_pretraining(tiny.replace(micro_batch=2)) == first
         with pytest.raises(InputError, match="max_steps was 9 and is now 6.*force"):
             run_pretraining(tiny.replace(max_steps=6))

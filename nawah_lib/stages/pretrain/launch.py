@@ -1,10 +1,11 @@
-"""Train one model in a stage's folder, as one process or several."""
+"""Run a job as one process or several: to train it in a stage's folder, or to time it."""
 
 import pickle
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -17,27 +18,29 @@ import torch
 from nawah_lib.pretrain import lesson
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import PretrainJob
-from nawah_lib.pretrain.logs import LiveLogs, describe_run
+from nawah_lib.pretrain.logs import LiveLogs, describe_method, describe_run
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import Patch, patches_of
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.code import Code
-from nawah_lib.runs.display import duration, say
+from nawah_lib.runs.display import Progress, duration, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import is_users_file, read_versioned_json, write_json
 from nawah_lib.runs.identity import differences
+from nawah_lib.runs.machine import GIB, peak_memory_gib
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.job import keeps_vectors, make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import processes, world
 from nawah_lib.training.checkpoints import CHECKPOINTS, History, find_checkpoint, load_checkpoint
-from nawah_lib.training.devices import seeded
+from nawah_lib.training.devices import seeded, wait_for
 from nawah_lib.training.loop import Stepper, steps_within, train
 
-PLAN, PLAN_VERSION = "plan.json", 1  # Beside the checkpoints: the steps that fit in max_minutes
+_PLAN, _PLAN_VERSION = "plan.json", 1  # Beside the checkpoints: the steps that fit in max_minutes
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
 _LONG_RUN_TOKENS = 2 * 10**7  # From so many, a run first says how long it will take.
+_FULL_RUN_TOKENS = 10**10
 
 
 def workers(
@@ -80,59 +83,99 @@ def _nameless(function: FunctionType) -> FunctionType:
     return copy
 
 
-def run_training(
-    settings: PretrainSettings,
-    method: Method,
-    folder: Path,
-    identity: Mapping[str, Any],
-    code: Code,
-    data: Data | None = None,
-    teacher: Teacher | None = None,
-    pairs: Sequence[lesson.Pair] = (),
-    on_steps: Callable[[History], None] | None = None,
-) -> tuple[PretrainJob, History, float]:
-    """Train in `folder`, resuming from any checkpoint with this identity. All processes call it.
+@dataclass(frozen=True)
+class Training:
+    """One model's training in `folder`, which resumes from any checkpoint with this identity."""
 
-    Only rank 0 has a teacher, pairs and `on_steps`. Returns the job, its history, and the
-    seconds that its targets took.
-    """
-    data = data or load_data(settings)
-    new_job = partial(make_job, settings, data, method=method)
-    steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
-    if settings.max_minutes:
-        plan = folder / CHECKPOINTS / PLAN
-        steps = world.broadcast(_planned_steps(plan, identity))
-        if not steps:
-            steps = _steps_that_fit(settings, new_job(_TRIAL_STEPS), teacher, pairs)
-            if world.rank() == 0:
-                record = {"format_version": PLAN_VERSION, "steps": steps, "identity": identity}
-                write_json(plan, record)
-    elif steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
-        _forecast(new_job(steps))
-    if settings.keep_step:
-        _check_schedule(settings, steps)
-    job = new_job(steps)
-    if world.rank() == 0:
-        describe_run(job, settings.recipe_name)
-    started = time.perf_counter()
-    if job.recipe.text_weight:
-        _add_texts(settings, job, teacher, pairs, folder / CHECKPOINTS, identity)
-    seconds = time.perf_counter() - started
-    if world.size() > 1:
-        _require_one_model(job)
-    history = train(
-        job,
-        checkpoints=folder / CHECKPOINTS,
-        identity={**identity, "steps": steps},
-        force=settings.force,
-        save_steps=settings.save_steps,
-        eval_steps=settings.eval_steps or -(-steps // _EVALUATIONS),
-        on_record=LiveLogs(folder, job.recipe).write,
-        on_steps=on_steps,
-        code=code,
-        first_step=settings.first_step,
-    )
-    return job, history, seconds
+    settings: PretrainSettings
+    method: Method
+    folder: Path
+    identity: Mapping[str, Any]
+    code: Code
+    teacher: Teacher | None = None  # Only rank 0 has it, and the pairs.
+    pairs: Sequence[lesson.Pair] = ()
+
+    def run(
+        self, data: Data | None = None, on_steps: Callable[[History], None] | None = None
+    ) -> tuple[PretrainJob, History, float]:
+        """Return the job, its history, and the seconds that its targets took. All processes run."""
+        settings, data = self.settings, data or load_data(self.settings)
+        job = make_job(settings, data, self._steps(data), method=self.method)
+        if world.rank() == 0:
+            describe_run(job, settings.recipe_name)
+        started = time.perf_counter()
+        if job.recipe.text_weight:
+            self._add_texts(job)
+        seconds = time.perf_counter() - started
+        if world.size() > 1:
+            _require_one_model(job)
+        history = train(
+            job,
+            checkpoints=self.folder / CHECKPOINTS,
+            identity={**self.identity, "steps": job.steps},
+            force=settings.force,
+            save_steps=settings.save_steps,
+            eval_steps=settings.eval_steps or -(-job.steps // _EVALUATIONS),
+            on_record=LiveLogs(self.folder, job.recipe).write,
+            on_steps=on_steps,
+            code=self.code,
+            first_step=settings.first_step,
+        )
+        return job, history, seconds
+
+    def _steps(self, data: Data) -> int:
+        settings = self.settings
+        if settings.max_minutes:
+            return world.broadcast(self._planned_steps()) or self._plan_steps(data)
+        steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
+        if settings.keep_step:
+            _check_schedule(settings, steps)
+        if steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
+            _forecast(make_job(settings, data, steps, method=self.method))
+        return steps
+
+    def _planned_steps(self) -> int:
+        """Return the steps that this run found to fit in `max_minutes` before it stopped, or 0."""
+        with suppress(InputError, FileNotFoundError, KeyError):
+            plan = read_versioned_json(self.folder / CHECKPOINTS / _PLAN, _PLAN_VERSION, "")
+            if not differences(plan["identity"], self.identity):
+                return plan["steps"]
+        return 0
+
+    def _plan_steps(self, data: Data) -> int:
+        """Time a job that is then thrown away, and the making of its targets. Store what fits."""
+        settings, teacher, extra = self.settings, self.teacher, []
+        job = make_job(settings, data, _TRIAL_STEPS, method=self.method)
+        if job.recipe.text_weight:
+            keeps, pairs = keeps_vectors(settings, job), world.broadcast(self.pairs)
+            targets = lesson.TextTargets(pairs)
+            if settings.teacher or keeps:
+                targets = lesson.random_targets(data, job.network.config.hidden_size, pairs=pairs)
+            job.add_texts(targets, keeps)
+            if targets.texts and world.rank() == 0:
+                own = partial(lesson.embed_texts, job.network, data)
+                label = teacher.encode if teacher else own
+                extra = [lesson.seconds_for_targets(data, job.recipe, label, len(pairs))]
+        steps = world.broadcast(steps_within(job, 60 * settings.max_minutes, job.phase, *extra))
+        if world.rank() == 0:
+            plan = {"format_version": _PLAN_VERSION, "steps": steps, "identity": self.identity}
+            write_json(self.folder / CHECKPOINTS / _PLAN, plan)
+        return steps
+
+    def _add_texts(self, job: PretrainJob) -> None:
+        """Give a job its texts, with the teacher's targets or those that it is to keep."""
+        keeps, targets, is_first = keeps_vectors(self.settings, job), None, world.rank() == 0
+        if self.settings.began_with_table:  # It stored no targets, so it starts from its vectors.
+            found = is_first and find_checkpoint(self.folder / CHECKPOINTS, self.identity)
+            if checkpoint := world.broadcast(found):
+                load_checkpoint(checkpoint, job)
+                keeps = not self.settings.teacher
+        if is_first:
+            label: Any = partial(lesson.embed_texts, job.network, job.data) if keeps else None
+            if self.teacher:
+                label = partial(self.teacher.targets, width=job.network.config.hidden_size)
+            targets = lesson.text_targets(job.data, job.recipe, job.steps, label, self.pairs)
+        job.add_texts(world.broadcast(targets), keeps)
 
 
 def _forecast(job: PretrainJob) -> None:
@@ -163,31 +206,6 @@ def _check_schedule(settings: PretrainSettings, steps: int) -> None:
         )
 
 
-def _add_texts(
-    settings: PretrainSettings,
-    job: PretrainJob,
-    teacher: Teacher | None,
-    pairs: Sequence[lesson.Pair],
-    checkpoints: Path,
-    identity: Mapping[str, Any],
-) -> None:
-    """Give a job its texts, with the teacher's targets or those that it is to keep."""
-    keeps, targets, network = keeps_vectors(settings, job), None, job.network
-    if settings.began_with_table:  # Its targets were never stored, so it starts from its vectors.
-        found = None if world.rank() else find_checkpoint(checkpoints, identity)
-        if found := world.broadcast(found):
-            load_checkpoint(found, job)
-            keeps = not settings.teacher
-    if world.rank() == 0:
-        label: lesson.Label | None = (
-            partial(lesson.embed_texts, network, job.data) if keeps else None
-        )
-        if teacher:
-            label = partial(teacher.targets, width=network.config.hidden_size)
-        targets = lesson.text_targets(job.data, job.recipe, job.steps, label, pairs)
-    job.add_texts(world.broadcast(targets), keeps)
-
-
 @torch.no_grad()
 def _require_one_model(job: PretrainJob) -> None:
     """Refuse a change that was made in rank 0 and could not be sent to the other processes."""
@@ -201,29 +219,46 @@ def _require_one_model(job: PretrainJob) -> None:
         )
 
 
-def _planned_steps(path: Path, identity: Mapping[str, Any]) -> int:
-    """Return the steps that this run found to fit in `max_minutes` before it stopped, or 0."""
-    with suppress(InputError, FileNotFoundError, KeyError):
-        plan = read_versioned_json(path, PLAN_VERSION, "")
-        if not differences(plan["identity"], identity):
-            return plan["steps"]
-    return 0
-
-
-def _steps_that_fit(
-    settings: PretrainSettings,
-    job: PretrainJob,
-    teacher: Teacher | None,
-    pairs: Sequence[lesson.Pair],
-) -> int:
-    """Time a job that is then thrown away, and in rank 0 the making of its targets."""
-    extra, data, keeps = [], job.data, keeps_vectors(settings, job)
-    if job.recipe.text_weight:
-        targets = lesson.TextTargets(pairs := world.broadcast(pairs))
-        if settings.teacher or keeps:
-            targets = lesson.random_targets(data, job.network.config.hidden_size, pairs=pairs)
-        job.add_texts(targets, keeps)
-        if targets.texts and world.rank() == 0:
-            label = teacher.encode if teacher else partial(lesson.embed_texts, job.network, data)
-            extra = [lesson.seconds_for_targets(data, job.recipe, label, len(pairs))]
-    return world.broadcast(steps_within(job, 60 * settings.max_minutes, job.phase, *extra))
+def measure(settings: PretrainSettings, method: Method) -> dict[str, Any]:
+    """Run `settings.bench` steps in every process, and return the row of `bench.csv`."""
+    data, steps = load_data(settings), settings.bench
+    whole = {"sampled_softmax_fraction": 0.0, "short_sequence_fraction": 0.0}
+    recipe = replace(settings.chosen_recipe, warmup_steps=0).with_options(whole)
+    # With a schedule this long, the timed steps all come before the masks thin out.
+    job = make_job(settings, data, 2 * steps + 2, recipe, method)
+    job.model.train()
+    with Stepper(job) as stepper:
+        each = stepper.forecast(warmup=1 + job.compiled)
+        if world.rank() == 0:
+            describe_method(job)
+            say(
+                f"Timing {steps:,} steps of {settings.chunks_per_step} × {settings.seq_len:,} "
+                f"masked tokens, with {'the bins' if data.tokenizer_dir else 'generated ids'}, "
+                f"will take about {duration(each * steps)}."
+            )
+        with Progress("Bench", steps, "steps") as progress:
+            started = time.perf_counter()
+            for step in range(steps):
+                stepper.run(step)
+                if world.rank() == 0:
+                    progress.advance()
+            wait_for(job.device)
+            seconds = time.perf_counter() - started
+    speed = steps * settings.chunks_per_step * settings.seq_len / seconds
+    on_gpu = job.device.type == "cuda"
+    return {
+        "tokens_per_second": speed,
+        "peak_memory_gib": torch.cuda.max_memory_allocated() / GIB if on_gpu else peak_memory_gib(),
+        "parameters": job.network.num_parameters(),
+        "hours_for_10b_tokens": _FULL_RUN_TOKENS / speed / 3600,
+        "steps": steps,
+        "seconds": seconds,
+        **{name: getattr(settings, name) for name in ("recipe", "seq_len", "chunks_per_step")},
+        "micro_batch": job.micro_batch,
+        "processes": world.size(),
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "precision": "bf16" if job.bf16 else "fp32",
+        "compiled": job.compiled,
+        "forward": "tuned" if job.fused else "own",
+        "ids": "bins" if data.tokenizer_dir else "generated",
+    }

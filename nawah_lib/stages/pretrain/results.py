@@ -71,9 +71,8 @@ class PretrainResult(Manifest):
         from nawah_lib.pretrain.saved import load_model
 
         folder = self._model_folder()
-        return load_model(
-            folder, model_builder(self._settings, self._method, folder), self._settings.seed
-        )
+        build = model_builder(self._settings, self._method, folder)
+        return load_model(folder, build, self._settings.seed)
 
     def tokenizer(self) -> Any:
         """Load the model's tokenizer, as `AutoTokenizer` does."""
@@ -204,10 +203,8 @@ def _why_apart(curve: Mapping[str, Any], own: Mapping[str, Any]) -> str:
         )
     names = ("holdout_seed (or seed)", "holdout_chunks", "share", "seq_len")
     ends = zip(names, curve["text"][::-1], own["text"][::-1], strict=False)
-    other = [name for name, theirs, ours in ends if theirs != ours] or [
-        "bins, sampling or init_from"
-    ]
-    return f"measured on other held-out text, through its {listed(other)}."
+    other = listed([name for name, theirs, ours in ends if theirs != ours])
+    return f"measured on other held-out text, through its {other or 'bins, sampling or init_from'}."
 
 
 def _earlier_curves(folder: Path) -> list[dict[str, Any]]:
@@ -240,9 +237,8 @@ def plot_loss(training: "pd.DataFrame", held_out: "pd.DataFrame", masked: bool =
     from nawah_lib.comparison import plot_curves
 
     texts = "similarity" in held_out or not masked
-    panels = {
-        name: _AXES[name] for name in ["loss", *["accuracy"] * masked, *["similarity"] * texts]
-    }
+    shown = ["loss", *["accuracy"] * masked, *["similarity"] * texts]
+    panels = {name: _AXES[name] for name in shown}
     if not masked:
         panels["loss"], held_out = "Loss on text vectors", held_out.drop(columns="loss")
     label = "Training" + ", both losses" * (masked and texts)

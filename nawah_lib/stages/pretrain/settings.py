@@ -352,7 +352,7 @@ class PretrainSettings(StageSettings):
         other = kind != ("BertForMaskedLM", True) or self.init_from or self.ngram_memory
         if other or not self.has_sample_task or self.scoring.retrieval:
             return self.scoring
-        short = {"layers": 2, "epochs": 6, "learning_rates": [2e-3], "noise": 1.0}
+        short = {"layers": 2, "epochs": 4, "learning_rates": [2e-3], "noise": 0.5}
         return self.scoring.replace(
             **{k: v for k, v in short.items() if k not in self.task_options}
         )

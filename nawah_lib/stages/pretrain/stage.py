@@ -12,27 +12,29 @@ from nawah_lib.bins.names import natural_order
 from nawah_lib.evaluate.lineage import pair_bins
 from nawah_lib.pretrain import saved
 from nawah_lib.pretrain.data import Data
+from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.logs import write_tables
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import patches_of
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.code import refuse_redefined
 from nawah_lib.runs.csvfile import read_csv, write_csv
-from nawah_lib.runs.display import duration
+from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import language_name, save_figure
 from nawah_lib.runs.fingerprint import fingerprint_value
-from nawah_lib.runs.publish import record, written
+from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.publish import publishing_file, record, written
 from nawah_lib.runs.stage import Stage, open_stage
 from nawah_lib.stages.pretrain import launch, results
-from nawah_lib.stages.pretrain.bench import run_bench
 from nawah_lib.stages.pretrain.data import find_leaks, load_data
 from nawah_lib.stages.pretrain.job import dry_step
 from nawah_lib.stages.pretrain.notebook import live_curve
 from nawah_lib.stages.pretrain.pairs import read_pairs, write_pairs
 from nawah_lib.stages.pretrain.results import PretrainResult
-from nawah_lib.stages.pretrain.settings import PretrainSettings
-from nawah_lib.training.checkpoints import CHECKPOINTS, REPLACEMENT, find_checkpoint, working_folder
+from nawah_lib.stages.pretrain.settings import REFERENCE_HINT, PretrainSettings
+from nawah_lib.training import checkpoints
+from nawah_lib.training.checkpoints import CHECKPOINTS, REPLACEMENT, History
 from nawah_lib.training.devices import choose_device
 from nawah_lib.training.models import LINEAGE_KEY, PAIRS
 
@@ -55,7 +57,7 @@ def run_pretraining(
         raise InputError(f"method is {method!r:.60}. Give a Method, such as Method(mask=my_mask).")
     refuse_redefined({"step": method.step})  # Also 04's unedited one, which counts as the default
     if settings.bench:
-        return PretrainResult(run_bench(settings, method), settings, method)
+        return PretrainResult(_bench(settings, method), settings, method)
     inputs, data = settings.inputs(), load_data(settings)
     with open_stage(
         settings,
@@ -73,6 +75,25 @@ def run_pretraining(
             _score(stage, settings, method, inputs["tasks"], data, metrics)
             _finish(stage, settings, metrics, work)
         return PretrainResult(stage.manifest, settings, method)
+
+
+def _bench(settings: PretrainSettings, method: Method) -> Manifest:
+    """Write `bench.csv`, and return a manifest that is not saved, with its row as the metrics."""
+    settings.require_current()
+    refuse_redefined(method.own)
+    settings.check()
+    with launch.workers(settings, method, measure := partial(launch.measure, settings, method)):
+        row = measure()
+    with publishing_file(settings.folder / _BENCH) as file:
+        write_csv(file, [row])
+    say(
+        f"{row['parameters']:,} parameters, recipe {row['recipe']}, {row['precision']} on "
+        f"{row['device']}: {row['tokens_per_second']:,.0f} tokens/s, and a peak memory of "
+        f"{row['peak_memory_gib']:.2f} GiB in a process. 10B tokens would take "
+        f"{duration(3600 * row['hours_for_10b_tokens'])}. {REFERENCE_HINT}"
+    )
+    recorded = settings.recorded()
+    return Manifest(settings.folder, settings.stage, recorded, {}, {}, row, row["seconds"])
 
 
 def _finish(stage: Stage, settings: PretrainSettings, metrics: dict[str, Any], work: Path) -> None:
@@ -104,8 +125,8 @@ def _train_model(
     stage: Stage, settings: PretrainSettings, method: Method, data: Data, live: bool
 ) -> tuple[dict[str, Any], Path]:
     """Train, and save into `stage.out`. Return the metrics, and the folder that training used."""
-    stream, code, force = data.stream, stage.code[0], settings.force
-    identity = {"languages": stream.languages, **settings.model_identity(stage.identity())}
+    code, force = stage.code[0], settings.force
+    identity = {"languages": data.stream.languages, **settings.model_identity(stage.identity())}
     teacher = None
     if settings.teacher:
         teacher = Teacher(settings.teacher, settings.cache, choose_device(settings.device))
@@ -114,40 +135,61 @@ def _train_model(
         identity["teacher's weights"] = teacher.fingerprint  # A name on the Hub may get new ones.
     if pairs := read_pairs(settings):  # Other tasks would leave other pairs out.
         identity["pairs that are trained on"] = fingerprint_value(pairs)
-    finished = stage.previous is not None
-    work = working_folder(stage.folder, identity, finished=finished, force=force, code=code)
+    work = checkpoints.working_folder(
+        stage.folder, identity, finished=bool(stage.previous), force=force, code=code
+    )
     if not force:  # Refuse another run's checkpoints before anything slow.
-        find_checkpoint(work / CHECKPOINTS, identity)
+        checkpoints.find_checkpoint(work / CHECKPOINTS, identity)
     if not settings.init_from and (found := natural_order(stage.folder.glob(_OF_A_TRAINER))):
         warn(
             f"{found[-1]} is a checkpoint of transformers' Trainer, and this run does not resume "
             "from it. For its weights, set init_from to that folder; for its place in the stream "
             "and the schedule as well, set keep_step."
         )
-    leaks = find_leaks(settings, data)
-    leak_note = leaks.describe("held-out chunks") if leaks.count or leaks.looked_at < 1 else ""
+    data, metrics = _without_leaks(settings, data)
+    training = launch.Training(settings, method, work, identity, code)
+    curve = live_curve(live, bool(settings.chosen_recipe.masked_weight))
+    with launch.workers(settings, method, training.run), curve as redraw:
+        job, history, seconds = replace(training, teacher=teacher, pairs=pairs).run(data, redraw)
+    stage.resumes(history.code)
+    metrics |= _save_model(job, settings, stage.out / "model") | _describe(job, history)
+    write_tables(stage.out, history)
+    write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
+    if stage.previous:
+        results.remember_earlier(stage.previous, stage.out)
+    if job.texts:
+        metrics |= {"texts": job.texts.given.trained, "lesson_seconds": seconds}
+    if pairs:
+        truncated = write_pairs(stage.out / PAIRS, data, pairs)
+        metrics |= {"pairs": len(pairs), "truncated_pair_texts": truncated}
+    if data.tokenizer_dir != settings.tokenizer_folder:
+        metrics["encoded_again"] = True
+    return metrics, work
+
+
+def _without_leaks(settings: PretrainSettings, data: Data) -> tuple[Data, dict[str, Any]]:
+    """Mark the held-out chunks whose text is trained on too. Also return the metrics on that."""
+    leaks, notes = find_leaks(settings, data), []
     if leaks.count:
-        leak_note += " They are left out of the score."
-        warn(leak_note)
-    if names := " and ".join(map(language_name, stream.split_documents)):
-        leak_note += (
-            f" No document of {names} was found short enough to hold out whole, so the end of "
+        notes.append(f"{leaks.describe('held-out chunks')} They are left out of the score.")
+        warn(notes[0])
+    elif leaks.looked_at < 1:
+        notes.append(leaks.describe("held-out chunks"))
+    if names := " and ".join(map(language_name, data.stream.split_documents)):
+        notes.append(
+            f"No document of {names} was found short enough to hold out whole, so the end of "
             "that text is held out, and its loss may be too low."
         )
-        leak_note = leak_note.strip()
     if settings.init_from:
-        leak_note = f"{leak_note} What the start model was trained on was not searched.".strip()
-    data = replace(data, leaked=frozenset(stream.held_out[leaks.leaked].tolist()))
-    training = partial(launch.run_training, settings, method, work, identity, code)
-    curve = live_curve(live, bool(settings.chosen_recipe.masked_weight))
-    with launch.workers(settings, method, training), curve as redraw:
-        job, history, target_seconds = training(data, teacher, pairs, redraw)
-    stage.resumes(history.code)
+        notes.append("What the start model was trained on was not searched.")
+    leaked = frozenset(data.stream.held_out[leaks.leaked].tolist())
+    return replace(data, leaked=leaked), {"leaked_share": leaks.share, "leaks": " ".join(notes)}
 
-    model = stage.out / "model"
-    saved.save_model(job, model, settings.init_from, settings.teacher, settings.first_step)
-    encoder = job.encoder
-    stock = job.fused or (not patches_of(encoder) and saved.loads_as_stock(job, model))
+
+def _save_model(job: PretrainJob, settings: PretrainSettings, folder: Path) -> dict[str, Any]:
+    """Save the encoder, and return the metrics that say what loads from its folder."""
+    saved.save_model(job, folder, settings.init_from, settings.teacher, settings.first_step)
+    stock = job.fused or (not patches_of(job.encoder) and saved.loads_as_stock(job, folder))
     if not stock:
         warn(
             "Stock transformers would load another model than this one from its folder. "
@@ -155,53 +197,47 @@ def _train_model(
         )
     # What was attached to a stock model, transformers drops.
     is_loaded = stock and job.has_masked_head and not (job.fused or job.memory)
-    parameters = (saved.load_model(model) if is_loaded else encoder).num_parameters()
-    write_tables(stage.out, history)
-    write_csv(stage.out / "fills.csv", saved.fill_examples(job), saved.FILL_COLUMNS)
-    if stage.previous:
-        results.remember_earlier(stage.previous, stage.out)
+    parameters = (saved.load_model(folder) if is_loaded else job.encoder).num_parameters()
+    trained = job.network.num_parameters()
+    return {
+        "architecture": type(job.encoder).__name__,
+        "stock": stock,
+        "parameters": parameters,
+        **({"trained_parameters": trained} if trained != parameters else {}),
+        "masked_head": job.has_masked_head,
+        "lineage": json.loads((folder / "config.json").read_bytes())[LINEAGE_KEY],
+    }
+
+
+def _describe(job: PretrainJob, history: History) -> dict[str, Any]:
+    """Return the metrics that say how a finished job trained, and on how much."""
+    stream, chunks = job.data.stream, job.data.chunks_per_step
     masked_steps = (job.steps - history.first_step) * bool(job.recipe.masked_weight)
     metrics = {
-        "architecture": type(encoder).__name__,
-        "stock": stock,
         "forward": "tuned" if job.fused else "own",
         "learning_rate": job.optimizers[0].param_groups[0]["peak_lr"],
         "recipe": asdict(job.recipe),
         "left_out": job.left_out,
         "mask_version": job.mask_version,
         "sampled_softmax": job.can_sample if job.recipe.sampled_softmax_fraction else None,
-        "parameters": parameters,
-        "masked_head": job.has_masked_head,
         "steps": job.steps,
-        "tokens": masked_steps * settings.chunks_per_step * settings.seq_len,
-        "passes": masked_steps / stream.steps_per_pass(settings.chunks_per_step),
-        "lineage": json.loads((model / "config.json").read_bytes())[LINEAGE_KEY],
+        "tokens": masked_steps * chunks * stream.length,
+        "passes": masked_steps / stream.steps_per_pass(chunks),
         "training_seconds": history.seconds,
         "precision": "bf16" if job.bf16 else "fp32",
         "device": job.device.type,
         "chunks": stream.counts,
         "share": stream.shares,
-        "leaked_share": leaks.share,
-        "leaks": leak_note,
         "held_out": {
             row["language"]: {n: row[n] for n in ("loss", "accuracy", "similarity") if n in row}
             for row in history.evaluations
             if row["step"] == job.steps
         },
     }
-    if parameters != job.network.num_parameters():
-        metrics["trained_parameters"] = job.network.num_parameters()
     if masked_steps:
-        metrics["text_used"] = stream.usage(masked_steps, settings.chunks_per_step)
-        metrics["usage"] = stream.describe_usage(masked_steps, settings.chunks_per_step)
-    if job.texts:
-        metrics |= {"texts": job.texts.given.trained, "lesson_seconds": target_seconds}
-    if pairs:
-        truncated = write_pairs(stage.out / PAIRS, data, pairs)
-        metrics |= {"pairs": len(pairs), "truncated_pair_texts": truncated}
-    if data.tokenizer_dir != settings.tokenizer_folder:
-        metrics["encoded_again"] = True
-    return metrics, work
+        metrics["text_used"] = stream.usage(masked_steps, chunks)
+        metrics["usage"] = stream.describe_usage(masked_steps, chunks)
+    return metrics
 
 
 def _score(

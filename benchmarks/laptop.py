@@ -77,15 +77,22 @@ def kernel_rows() -> list[Row]:
 
 
 def step_rows() -> list[Row]:
-    ours, name = apart(step.fast, step.LONG, "fp32"), "AVX2: float32 pretraining at length 2,048"
-    speed, method, rows = ours[step.SPEED], f"{step.METHOD} `fast` has no dropout.", []
-    for against, compiled, dropout, least in [
-        ("reference recipe in Trainer, fp32", False, 0.1, None),
-        ("Trainer without dropout, fp32", False, 0.0, 1.6),
-        ("Trainer without dropout, fp32, compiled", True, 0.0, None),
-    ]:
-        theirs = apart(step.baseline, step.LONG, compiled, dropout)[step.SPEED]
-        rows.append(Row(name, "tokens/s", speed, against, theirs, method, at_least=least))
+    without = "Trainer without dropout, fp32"
+    runs = step.best_of_two(
+        {
+            "ours": (step.fast, step.LONG, "fp32"),
+            without: (step.baseline, step.LONG, False, 0.0),
+            f"{without}, compiled": (step.baseline, step.LONG, True, 0.0),
+        }
+    )
+    ours, name = runs.pop("ours"), "AVX2: float32 pretraining at length 2,048"
+    runs = {"reference recipe in Trainer, fp32": apart(step.baseline, step.LONG, False)} | runs
+    method = f"{step.IN_TURNS} The reference recipe has one round, and it alone has dropout."
+    speed, targets = ours[step.SPEED], {without: 1.6}
+    rows = [
+        Row(name, "tokens/s", speed, against, run[step.SPEED], method, targets.get(against))
+        for against, run in runs.items()
+    ]
     name, against = "AVX2: useful arithmetic of that step", "matrix-multiplication peak, fp32"
     useful, peak = speed * step.FLOP_PER_TOKEN / 1e9, apart(step.matrix_peak, "fp32")
     rows.append(Row(name, "GFLOP/s", useful, against, peak, step.USEFUL, at_least=0.7))

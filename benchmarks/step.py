@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ METHOD = (
     f"Median of {STEPS} steps on generated ids, each side in its own process, without start-up "
     "and compile time."
 )
+IN_TURNS = f"{METHOD} The better of two rounds, in turns."
 USEFUL = (
     "Tokens/s × the whole model's 42 MFLOP a token, against the best single product of two "
     "square matrices of 1,024 or 2,048."
@@ -107,6 +109,12 @@ def _part_of(operator: str) -> str:
     return "copies and casts" if operator in _COPIES else "other"
 
 
+def best_of_two(sides: dict[Any, tuple[Any, ...]]) -> dict[Any, dict[str, Any]]:
+    """Run each side, a function and its arguments, twice in turns. Other work only slows a run."""
+    rounds = [{name: apart(*call) for name, call in sides.items()} for _ in range(2)]
+    return {name: max((one[name] for one in rounds), key=itemgetter(SPEED)) for name in sides}
+
+
 def profile_rows(name: str, ours: dict[str, Any]) -> list[Row]:
     """Say where the time of a step goes."""
     method = "Operators' own time in one step, by torch's profiler."
@@ -120,16 +128,23 @@ def short_rows(precision: str, label: str) -> list[Row]:
     """Time the step that laptops train, against a baseline with the same shortcuts but one."""
     bf16 = precision == "bf16"
     kinds = ["sdpa", "eager"][: 1 + bf16]  # In bfloat16, a CPU's fused attention can be the slower.
+    sides: dict[Any, tuple[Any, ...]] = {
+        (compiled, kind): (baseline, SHORT, compiled, 0.0, bf16, kind)
+        for compiled in (False, True)
+        for kind in kinds
+    }
+    runs = best_of_two(sides | {one: (fast, SHORT, precision, one) for one in (True, False)})
     theirs = {
         f"Trainer without dropout, {precision}{', compiled' * compiled}": max(
-            apart(baseline, SHORT, compiled, 0.0, bf16, kind)[SPEED] for kind in kinds
+            runs[compiled, kind][SPEED] for kind in kinds
         )
         for compiled in (False, True)
     }
-    rows, runs = [], {sampled: apart(fast, SHORT, precision, sampled) for sampled in (False, True)}
-    for sampled, ours in runs.items():
+    rows = []
+    for sampled in (False, True):
+        ours = runs[sampled]
         name = f"{label}: a step of 32 × 128, {'sampled' if sampled else 'full'} softmax"
-        method = f"{METHOD} `fast` samples the softmax in 95% of its steps; Trainer never does."
+        method = f"{IN_TURNS} `fast` samples the softmax in 95% of its steps; Trainer never does."
         method += " Trainer has the faster of its fused and its plain attention." * bf16
         rows += [
             Row(name, "tokens/s", ours[SPEED], against, speed, method, at_least=2)

@@ -23,7 +23,7 @@ from nawah_lib.corpus.spans import Span, divide, span_texts, survey
 from nawah_lib.corpus.utf8 import Scan
 from nawah_lib.runs.files import atomic_path
 
-FORMAT_VERSION = 4  # It is in the name of the pieces' folder, so others are never read.
+FORMAT_VERSION = 5  # It is in the name of the pieces' folder, so others are never read.
 REASONS: tuple[str, ...] = (*get_args(Reason), "duplicate", "excluded", "unsampled")  # To leave out
 DUPLICATE, EXCLUDED, UNSAMPLED = range(len(REASONS))[-3:]
 KEPT = -1

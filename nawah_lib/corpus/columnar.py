@@ -7,7 +7,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nawah_lib.corpus.fields import Numbered, field_names, find_path, missing_field, text_of
+from nawah_lib.corpus.fields import (
+    SPLIT_KEYS,
+    Numbered,
+    field_names,
+    find_path,
+    in_splits,
+    missing_field,
+    text_of,
+)
 from nawah_lib.corpus.options import MIB, Fault, ReadOptions, UnreadableError, too_large, truncated
 from nawah_lib.corpus.streams import Source, refuse_bomb
 from nawah_lib.runs.errors import InputError
@@ -60,6 +68,7 @@ def parquet_texts(
     with _parquet(source, footer) as table:
         path, sizes = _text_column(table, source.name, options.text_key)
         counts = [table.metadata.row_group(group).num_rows for group in range(len(sizes))]
+        columns = [".".join(path), *(x for x in SPLIT_KEYS if x in table.schema_arrow.names)]
         for group in range(len(sizes))[groups]:
             row, mean = sum(counts[:group]) + 1, sizes[group] // max(counts[group], 1)
             # Rows come in pages, so only this average can tell of a giant without loading it.
@@ -67,11 +76,12 @@ def parquet_texts(
                 yield too_large(row, limit)
                 continue
             rows = min(max(MIB // max(mean, 1), 1), BATCH_ROWS)
-            for batch in table.iter_batches(rows, [group], [".".join(path)], use_threads=False):
-                column = batch.column(0)
+            for batch in table.iter_batches(rows, [group], columns, use_threads=False):
+                column = batch[path[0]]
                 for name in path[1:]:
                     column = column.flatten()[column.type.get_field_index(name)]
-                yield from _column_texts(column, row, options)
+                texts = _column_texts(column, row, options)
+                yield from in_splits(texts, batch, row, options.wanted_splits)
                 row += len(batch)
 
 

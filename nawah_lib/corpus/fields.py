@@ -3,19 +3,54 @@
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import islice
 from operator import getitem
 from typing import Any
 from unicodedata import normalize
 
-from nawah_lib.corpus.options import Fault, ReadOptions, too_large
+from nawah_lib.corpus.options import Fault, ReadOptions, Splits, too_large
 from nawah_lib.corpus.text import control_bytes, decode_record
 
 Keys = Mapping[str, Sequence[str]]
 """What a field holds, such as "text" -> the names that it may have. `text_key` names the text."""
 Numbered = tuple[int, Any]
 """The line, row or number of a record, and its value."""
+
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trainset", "تدريب"), "train"),
+    **dict.fromkeys(("dev", "development", "val", "valid", "validation", "تحقق"), "dev"),
+    **dict.fromkeys(("test", "testing", "testset", "اختبار"), "test"),
+}
+SPLIT_KEYS = ("split", "Split", "SPLIT")
+
+
+@lru_cache(maxsize=64)
+def split_of(name: str) -> str:
+    """Return the split that a path or a cell names last, or ""."""
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
+
+
+def other_split(cells: Iterable[Any], line: int, splits: Splits) -> Fault | None:
+    """Return why a row is left out, if its cells under `SPLIT_KEYS` name an unwanted split."""
+    for cell in cells if splits != "all" else ():
+        if cell and isinstance(cell, str):
+            is_held_out = split_of(cell) in ("dev", "test")
+            if is_held_out != (splits == "held-out"):
+                return Fault("other_split", line, f"its split is {cell[:40]!r}.")
+    return None
+
+
+def in_splits(
+    texts: Iterable[bytes | Fault], table: Any, first: int, splits: Splits
+) -> Iterable[bytes | Fault]:
+    """Return the texts of an Arrow table's rows, with a fault for each of an unwanted split."""
+    columns = [table[key] for key in SPLIT_KEYS if key in table.column_names]
+    if not (cells := [one.to_pylist() for one in columns if one.null_count < len(one)]):
+        return texts
+    rows = enumerate(zip(texts, *cells, strict=True), first)
+    return (other_split(own, line, splits) or text for line, (text, *own) in rows)
 
 
 def missing_field(line: int, keys: Keys, found: Iterable[str]) -> Fault:
@@ -83,6 +118,10 @@ def text_of(record: Numbered | Fault, options: ReadOptions) -> bytes | Fault:
         return record
     (line, value), key = record, options.text_key
     if isinstance(value, dict):
+        if not value.keys().isdisjoint(SPLIT_KEYS) and (
+            fault := other_split(map(value.get, SPLIT_KEYS), line, options.wanted_splits)
+        ):
+            return fault
         if not (path := find_path(value, key)):
             return missing_field(line, {"text": [key]}, field_names(value))
         value = reduce(getitem, path, value)

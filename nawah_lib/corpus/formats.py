@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
-from nawah_lib.corpus.fields import Keys
-from nawah_lib.corpus.options import GivenOptions, ReadOptions
+from nawah_lib.corpus.fields import SPLITS as SPLITS
+from nawah_lib.corpus.fields import Keys, split_of
+from nawah_lib.corpus.options import GivenOptions, ReadOptions, Splits
 from nawah_lib.corpus.prose import WIKI_OPENING
 from nawah_lib.corpus.streams import HEAD, Source, open_source
 from nawah_lib.corpus.tables import HEADER_LINES, SEPARATORS, is_numbered, names_key, split
@@ -19,8 +19,6 @@ from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand, is_remote
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-Splits = Literal["train", "held-out", "all"]
-"""Which files are read of a folder or glob that has both a train split and others."""
 
 ARCHIVES = ("zip", "tar")
 COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)$"
@@ -32,11 +30,6 @@ FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
     **dict.fromkeys([".tar", ".tgz", ".tbz2", ".txz", ".tzst"], "tar"),
     **{f".{name}": name for name in ("zip", "json", "csv", "xlsx", "wet")},
-}
-SPLITS = {
-    **dict.fromkeys(("train", "training", "trainset", "تدريب"), "train"),
-    **dict.fromkeys(("dev", "development", "val", "valid", "validation", "تحقق"), "dev"),
-    **dict.fromkeys(("test", "testing", "testset", "اختبار"), "test"),
 }
 _FIRST_LINES = {
     r"WARC/\d\.\d+ *[\r\n]": "wet",
@@ -92,13 +85,13 @@ def matches(patterns: Patterns) -> Iterator[list[str]]:
         yield found
 
 
-def _chosen(found: list[str], options: ReadOptions, splits: Splits) -> tuple[list[str], list[str]]:
+def _chosen(found: list[str], options: ReadOptions) -> tuple[list[str], list[str]]:
     """Return the files of one pattern that are read, and those of its other splits."""
     declared = [one for one in found if len(found) == 1 or is_read(one, options)]
     # If none is, they are as good as named, and reading them says what to declare.
     files = declared or [one for one in found if not is_companion(one)] or found
     shared = os.path.commonprefix(files).rfind("/") + 1  # A folder that holds them all is no split.
-    named = {file: split_of(file[shared:]) for file in files}
+    named, splits = {file: split_of(file[shared:]) for file in files}, options.wanted_splits
     if splits == "all" or "train" not in named.values():
         return files, []
     # Every folder of a saved DatasetDict is a split, whatever it is called.
@@ -108,38 +101,32 @@ def _chosen(found: list[str], options: ReadOptions, splits: Splits) -> tuple[lis
     return wanted, sorted(set(files) - set(wanted))
 
 
-def split_of(path: str) -> str:
-    """Return the split that a path names last, or ""."""
-    words = re.findall(r"[^\W\d_]+", path.lower())
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
-
-
 def corpus_files(
-    patterns: Patterns, options: ReadOptions | None = None, splits: Splits = "train"
+    patterns: Patterns, options: ReadOptions | None = None, splits: Splits | None = None
 ) -> list[str]:
     """List the files that are read, of paths, folders, globs and addresses: sorted in each."""
-    options = options or ReadOptions()
-    return [file for found in matches(patterns) for file in _chosen(found, options, splits)[0]]
+    options = (options or ReadOptions()).for_splits(splits)
+    return [file for found in matches(patterns) for file in _chosen(found, options)[0]]
 
 
 def skipped_files(
-    patterns: Patterns, options: ReadOptions | None = None, splits: Splits = "train"
+    patterns: Patterns, options: ReadOptions | None = None, splits: Splits | None = None
 ) -> list[str]:
     """Print and return the files of folders and globs that `corpus_files` leaves out."""
     return list_corpus(patterns, options or ReadOptions(), splits)[1]
 
 
 def list_corpus(
-    patterns: Patterns, options: ReadOptions, splits: Splits = "train"
+    patterns: Patterns, options: ReadOptions, splits: Splits | None = None
 ) -> tuple[list[str], list[str]]:
     """Return the files that are read and those that are skipped, and print the latter."""
-    listed = list(matches(patterns))
-    chosen = [_chosen(found, options, splits) for found in listed]
+    listed, options = list(matches(patterns)), options.for_splits(splits)
+    chosen = [_chosen(found, options) for found in listed]
     files = [file for own, _ in chosen for file in own]
     skipped = {file for found in listed for file in found} - set(files)
     if others := sorted(skipped & {file for _, other in chosen for file in other}):
         shown = ", ".join(others[:20])
-        say(f"Reading only the {splits} split, and not {shown}. To read one, name it.")
+        say(f"Reading only the {options.wanted_splits} split, and not {shown}.")
     report_skipped(sorted(skipped.difference(others)))
     return files, sorted(skipped)
 

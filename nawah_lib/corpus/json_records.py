@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from nawah_lib.corpus.fields import Numbered, text_of
+from nawah_lib.corpus.fields import SPLIT_KEYS, Numbered, in_splits, text_of
 from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, too_large, truncated
 from nawah_lib.corpus.text import Line, block_lines, blocks, decode
 
@@ -31,13 +31,15 @@ def line_records(lines: Iterator[Line | Fault]) -> Iterator[Numbered | Fault]:
 def line_texts(parts: Iterator[bytes], options: ReadOptions) -> Iterator[bytes | Fault]:
     """Yield the texts of JSON Lines, faster than `line_records` would."""
     for block in blocks(parts, options.max_document_bytes):
-        if isinstance(block, tuple) and (texts := _clean_texts(*block[1:], options.text_key)):
+        if isinstance(block, tuple) and (texts := _clean_texts(*block, options)):
             yield from texts
         else:
             yield from (text_of(one, options) for one in line_records(block_lines(block)))
 
 
-def _clean_texts(lines: int, block: bytes, key: str) -> list[bytes]:
+def _clean_texts(
+    first: int, lines: int, block: bytes, options: ReadOptions
+) -> Iterable[bytes | Fault]:
     """Return the texts if each line plainly holds one, and none if any needs a closer look.
 
     Arrow's parser lets other threads run, and goes from UTF-8 to UTF-8 with no `str` between.
@@ -45,15 +47,17 @@ def _clean_texts(lines: int, block: bytes, key: str) -> list[bytes]:
     if len(block) < 1 << 14 or not block.startswith(b"{"):
         return []
     import pyarrow as pa
-    from pyarrow.json import ParseOptions, ReadOptions, read_json
+    from pyarrow import json as arrow_json
 
-    reading = ReadOptions(use_threads=False, block_size=len(block) + 1)
-    parsing = ParseOptions(pa.schema([(key, pa.string())]), unexpected_field_behavior="ignore")
+    schema = pa.schema(dict.fromkeys([options.text_key, *SPLIT_KEYS], pa.string()))
+    reading = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+    parsing = arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore")
     with suppress(pa.ArrowInvalid):
-        column = read_json(pa.BufferReader(block), reading, parsing)[0]
-        column.validate(full=True)
-        if len(column) == lines and not column.null_count:
-            return [text for chunk in column.chunks for text in chunk.view(pa.binary()).to_pylist()]
+        table = arrow_json.read_json(pa.BufferReader(block), reading, parsing)
+        table.validate(full=True)
+        if len(table) == lines and not table[0].null_count:
+            texts = table[0].cast(pa.binary()).to_pylist()
+            return in_splits(texts, table, first, options.wanted_splits)
     return []
 
 

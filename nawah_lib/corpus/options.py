@@ -13,6 +13,8 @@ MIB = 1 << 20
 FileFormat = Literal[
     "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet", "wikiextractor", "text"
 ]
+Splits = Literal["train", "held-out", "all"]
+"""What is read of a corpus whose files or rows are named as train, dev and test."""
 
 
 def _check_languages(corpora: Any, validate: ValidatorFunctionWrapHandler) -> dict[str, list[str]]:
@@ -68,6 +70,18 @@ class ReadOptions(Settings):
         "fail", description="At a broken record, fail, or skip it and count it"
     )
     max_document_mb: float = Field(32.0, gt=0, le=512, description="A larger document is refused")
+    _splits: Splits = "train"  # It follows from what the text is for, so it is no parameter.
+
+    @property
+    def wanted_splits(self) -> Splits:
+        """The splits that are read."""
+        return self._splits
+
+    def for_splits(self, splits: Splits | None) -> Self:
+        """Return a copy that reads these splits. None changes nothing."""
+        copy = self.model_copy()
+        copy._splits = splits or self._splits
+        return copy
 
     @property
     def max_document_bytes(self) -> int:
@@ -104,7 +118,9 @@ class Verbatim(GivenOptions):
     """Options under which `records` gives blank rows, outer spaces and repeated headers too."""
 
 
-Reason = Literal["empty", "broken", "missing_text", "bad_encoding", "too_large", "cut_file"]
+Reason = Literal[
+    "empty", "broken", "missing_text", "bad_encoding", "too_large", "cut_file", "other_split"
+]
 
 
 @dataclass(frozen=True)
@@ -121,8 +137,8 @@ class Fault:
     member: str = ""  # The file inside an archive
 
     def stops(self, on_error: str) -> bool:
-        """Whether reading ends here. An empty document is always just left out."""
-        return self.fatal or (on_error == "fail" and self.reason != "empty")
+        """Whether reading ends here. What is empty, or of another split, is no error."""
+        return self.fatal or (on_error == "fail" and self.reason not in ("empty", "other_split"))
 
     def describe(self, location: str, options: ReadOptions | None = None) -> str:
         """Name the file, the place, the cause and the remedies that `options` offers."""

@@ -2,18 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nawah_lib.corpus import formats
-from nawah_lib.corpus.fields import Keys, as_text, as_utf8, field_names, find_path, missing_field
-from nawah_lib.corpus.formats import Patterns, Splits, corpus_files
-from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, UnreadableError
+from nawah_lib.corpus.fields import (
+    SPLIT_KEYS,
+    Keys,
+    as_text,
+    as_utf8,
+    field_names,
+    find_path,
+    missing_field,
+    other_split,
+)
+from nawah_lib.corpus.formats import Patterns, corpus_files
+from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, Splits, UnreadableError
 from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
 from nawah_lib.corpus.streams import Source
 from nawah_lib.runs.errors import InputError, warn
@@ -22,21 +31,39 @@ from nawah_lib.runs.files import is_remote
 CHECKED_FILES = 64  # Of each language, spread over its files
 CHECKED_RECORDS = 1000  # A file whose first so many records all lack the text has a wrong key.
 
+Item = TypeVar("Item")
+
 
 def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
     """Return the error for a corpus that gave nothing."""
     counts = ", ".join(f"{count:,} {reason}" for reason, count in drops.items()) or "none"
     cause = f"the corpus is empty (records left out: {counts})"
-    return InputError(f"{files[0]}: {cause}. Check the path, text_key and file_format.")
+    remedy = "Check the path, text_key and file_format"
+    if drops.get("other_split"):
+        remedy = (
+            "Rows whose split is dev or test are not trained on, so name a file that has others"
+        )
+    return InputError(f"{files[0]}: {cause}. {remedy}.")
 
 
-def span_documents(
-    span: Span, options: ReadOptions, drops: Counter[str], splits: Splits = "train"
-) -> Iterator[bytes]:
+def _or_every_row(
+    read: Callable[[ReadOptions], Iterator[Item]], options: ReadOptions, drops: Counter[str]
+) -> Iterator[Item]:
+    """Yield what `read` does. Held-out text with no dev or test row is read whole instead."""
+    before, found = drops.copy(), False
+    for item in read(options):
+        found = True
+        yield item
+    if not found and options.wanted_splits == "held-out" and (drops - before)["other_split"]:
+        drops &= before
+        yield from read(options.for_splits("all"))
+
+
+def span_documents(span: Span, options: ReadOptions, drops: Counter[str]) -> Iterator[bytes]:
     """Yield a span's documents. A wrong text key is an error even where faults are skipped."""
     keyless: list[Fault] = []
     found = False
-    for item in span_texts(span, options, splits):
+    for item in span_texts(span, options):
         if isinstance(item, bytes):
             found = True
             yield item
@@ -56,18 +83,24 @@ def documents(
     patterns: Patterns,
     options: ReadOptions | None = None,
     drops: Counter[str] | None = None,
-    splits: Splits = "train",
+    splits: Splits | None = None,
 ) -> Iterator[str]:
     """Yield the documents of a corpus in order, counting in `drops` those left out, by reason.
 
+    Where files or rows are named by their split, `splits` is train by default, held-out or all.
     Raises InputError at a broken record unless `on_error` is skip, and if there is no document.
     """
-    options, drops = options or ReadOptions(), Counter() if drops is None else drops
-    files, found = formats.list_corpus(patterns, options, splits)[0], False
-    for location in files:
-        for document in span_documents(survey(location, options), options, drops, splits):
-            found = True
-            yield document.decode()
+    options = (options or ReadOptions()).for_splits(splits)
+    drops = Counter() if drops is None else drops
+    files, found = formats.list_corpus(patterns, options)[0], False
+
+    def read(options: ReadOptions) -> Iterator[bytes]:
+        for file in files:
+            yield from span_documents(survey(file, options), options, drops)
+
+    for document in _or_every_row(read, options, drops):
+        found = True
+        yield document.decode()
     if not found:
         raise no_documents(files, drops)
 
@@ -210,6 +243,7 @@ def records(
     keys: Keys | None = None,
     columns: Sequence[str] = (),
     plain: bool = False,
+    splits: Splits = "all",
     drops: Counter[str] | None = None,
 ) -> Iterator[Record]:
     """Yield the records of a file in any of a corpus's formats, with all their fields.
@@ -225,14 +259,15 @@ def records(
     location, options = os.fspath(path), options or GivenOptions.of(encoding=encoding)
     keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops
 
-    def read(source: Source, span: Span) -> Iterator[Record | Fault]:
+    def read(splits: Splits, source: Source, span: Span) -> Iterator[Record | Fault]:
         reading = _Reading(source.name, options, drops, UNITS.get(span.kind, "line"))
         span = replace(span, kind="tsv") if span.kind == "text" and not plain else span
         for item in source_records(source, span, options, keys, columns):
             if isinstance(item, Fault):
                 yield item
             elif isinstance(item[1], dict):
-                yield Record(item[0], item[1], reading)
+                fault = other_split(map(item[1].get, SPLIT_KEYS), item[0], splits)
+                yield fault or Record(item[0], item[1], reading)
             elif isinstance(item[1], str) and (plain or not span.kind.startswith("json")):
                 yield Record(item[0], {options.text_key: item[1]}, reading)
             else:
@@ -241,13 +276,19 @@ def records(
     declared, kind = options, formats.FORMATS.get(formats.extension(location))
     if options.file_format == "auto" and not plain and (columns or kind == "text"):
         declared = options.model_copy(update={"file_format": "tsv"})  # Only a table will do.
-    for record in read_span(survey(location, declared, keys), declared, keys, read):
-        if isinstance(record, Record):
-            yield record
-        elif record.stops(options.on_error):
-            raise record.refusal(location, options)
-        else:
-            drops[record.reason] += 1
+
+    def wanted(how: ReadOptions) -> Iterator[Record]:
+        for item in read_span(
+            survey(location, how, keys), how, keys, partial(read, how.wanted_splits)
+        ):
+            if isinstance(item, Record):
+                yield item
+            elif item.stops(options.on_error):
+                raise item.refusal(location, options)
+            else:
+                drops[item.reason] += 1
+
+    return _or_every_row(wanted, declared.for_splits(splits), drops)
 
 
 def choose_field(

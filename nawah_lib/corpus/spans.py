@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nawah_lib.corpus import formats, json_records, prose, tables, text
-from nawah_lib.corpus.fields import Keys, Numbered, text_of
-from nawah_lib.corpus.formats import Splits
+from nawah_lib.corpus.fields import Keys, Numbered, split_of, text_of
 from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError
 from nawah_lib.corpus.streams import Source, open_source
 from nawah_lib.runs.errors import InputError
@@ -104,21 +103,20 @@ def read_span(
     options: ReadOptions,
     keys: Keys,
     read: Callable[[Source, Span], Iterator[Item]],
-    splits: Splits = "all",
 ) -> Iterator[Item | Fault]:
-    """Yield what `read` finds in a span or, if it is an archive, in each member of these splits."""
+    """Yield what `read` finds in a span or, if it is an archive, in each wanted member."""
 
     @cache
     def has_splits() -> bool:
         with open_source(span.location) as archive:
-            names = {formats.split_of(one.member) for one in archive.members(span.kind)}
+            names = {split_of(one.member) for one in archive.members(span.kind)}
         return "train" in names and bool(names & {"dev", "test"})
 
     def members(archive: Source, _: Span) -> Iterator[Item | Fault]:
         skipped = []
         for member in archive.members(span.kind):
-            own = "held-out" if formats.split_of(member.member) in ("dev", "test") else "train"
-            is_unwanted = splits not in ("all", own) and has_splits()
+            own = "held-out" if split_of(member.member) in ("dev", "test") else "train"
+            is_unwanted = options.wanted_splits not in ("all", own) and has_splits()
             if not formats.is_read(member.member, options, member) or is_unwanted:
                 skipped.append(member.name)
             elif (kind := formats.format_of(member, options, keys)) in formats.ARCHIVES:
@@ -145,9 +143,7 @@ def read_span(
         yield from guarded(members if span.kind in formats.ARCHIVES else read, source, span)
 
 
-def span_texts(
-    span: Span, options: ReadOptions, splits: Splits = "train"
-) -> Iterator[bytes | Fault]:
+def span_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:
     """Yield a span's documents as valid UTF-8, and a fault for each record that gives none."""
     keys = {"text": [options.text_key]}
 
@@ -164,7 +160,7 @@ def span_texts(
             return (one if isinstance(one, Fault) else one[1].encode() for one in found)
         return (text_of(one, options) for one in found)
 
-    for item in read_span(span, options, keys, read, splits):
+    for item in read_span(span, options, keys, read):
         if isinstance(item, Fault) or (item and item[0] not in _SPACE_STARTS):
             yield item
         else:

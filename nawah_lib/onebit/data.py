@@ -190,7 +190,9 @@ def _contents(
     if kind == "text":
         yield from ((file, text) for text in documents(file, options, drops))
         return
-    for record in records(file, options, keys=reader.keys, drops=drops):
+    for record in records(
+        file, options, keys=reader.keys, splits=options.wanted_splits, drops=drops
+    ):
         with record.skippable():
             if turns := reader.turns(record):
                 yield record.place, turns

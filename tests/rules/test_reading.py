@@ -232,6 +232,13 @@ def test_other_files_in_a_folder_are_skipped_and_listed(entries, tmp_path, capsy
         assert all(name in str(entries.result.metrics["skipped_files"]) for name in strays)
 
 
+@pytest.mark.parametrize("entry", ["documents", "01", "02", "chats"])
+def test_rows_that_are_marked_as_test_are_not_trained_on(entries, tmp_path, entry):
+    rows = [("a question of the test", "billing", "test"), *((*row, "train") for row in ROWS)]
+    path = write(tmp_path / "a.csv", table(rows, ("text", "label", "split")))
+    assert entries.read(entry, path) == entries.expected(entry)
+
+
 def labels_of(tmp_path, labels, **options):
     rows = [(text, labels[n % len(labels)]) for n, (text, _) in enumerate(ROWS)]
     (task,) = load_tasks([write(tmp_path / "a.csv", table(rows))], **options)

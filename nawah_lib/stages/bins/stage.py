@@ -34,6 +34,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
         settings = _with_its_tasks(stage)
         told = [] if earlier else held_out_texts(settings)
         (corpora, options), tokenizer = settings.reading(), tokenizer_folder(settings)
+        options = options.for_splits("all" if earlier else "train")
         listed = {language: list_corpus(one, options) for language, one in corpora.items()}
         # Held-out text must not be skipped for its extension, as a .conll in a corpus would be.
         held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"), "all")

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from nawah_lib.corpus.formats import corpus_files, skipped_files
+from nawah_lib.corpus.formats import skipped_files
 from nawah_lib.corpus.read import documents
 from nawah_lib.onebit import probe, standin
 from nawah_lib.onebit.adapter import adapter_of, new_adapter, read_adapter
@@ -113,8 +113,8 @@ def load_examples(
     # The options for reading describe the user's files, and not the sample.
     options = settings if settings.train_data else None
     items = read_examples(settings.train_data or sample_files(), vocabulary, options, **how)
-    held_out = corpus_files(settings.valid_data, settings, "held-out")
-    valid = read_examples(held_out, vocabulary, settings, **how) if held_out else None
+    data, options = settings.valid_data, settings.for_splits("held-out")
+    valid = read_examples(data, vocabulary, options, **how) if data else None
     sizes = settings.model_dump(include={"holdout_tokens", "seed"})
     sizes["seq_len"] = settings.seq_len or min(_TEXT_SEQ_LEN, context)
     return split_examples(items, valid, vocabulary, **sizes)

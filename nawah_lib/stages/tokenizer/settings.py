@@ -151,4 +151,4 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
             read_lexicon(self.segmentation_files(), self.encoding)
         check_corpora(self.sources(), self.source_options)
         for patterns in self.valid_corpora.values():
-            first_documents(corpus_files(patterns, self, "held-out"), self)
+            first_documents(corpus_files(patterns, self, "held-out"), self.for_splits("held-out"))

@@ -40,7 +40,7 @@ def random_blocks(random: Any, count: int, kind: str, spread: float) -> Any:
     """Return random blocks, each with a scale of its own, for weights of about that spread."""
     import numpy as np
 
-    from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NAME
+    from nawah_lib.onebit.container import BLOCK_SIZES, BY_NAME
 
     blocks = random.integers(2**16, size=(count, BLOCK_SIZES[BY_NAME[kind]][1] // 2), dtype="u2")
     if kind == "Q2_0":  # A third of the weights at each level
@@ -70,8 +70,7 @@ def write_model(path: Path, shape: "Shape", kind: str) -> None:
     from tokenizers.pre_tokenizers import ByteLevel
 
     from nawah_lib.onebit import standin
-    from nawah_lib.onebit.container import write_gguf
-    from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NAME
+    from nawah_lib.onebit.container import BLOCK_SIZES, BY_NAME, write_gguf
 
     layouts = dict(standin.layouts(shape))
     matrices = [name for name, layout in layouts.items() if layout.kind.name != "F32"]
@@ -201,7 +200,7 @@ def dense_steps(path: Path, precision: str) -> tuple[Steps, float]:
     import peft
     import torch
 
-    from nawah_lib.training.compat import enable_checkpointing
+    from nawah_lib.training.compat import disable_checkpointing, enable_checkpointing
     from nawah_lib.training.devices import has_bf16, tune
 
     model, cpu = dense_model(path, precision), torch.device("cpu")
@@ -226,8 +225,7 @@ def dense_steps(path: Path, precision: str) -> tuple[Steps, float]:
     native = precision == "float32" or has_bf16(cpu)
     with contextlib.nullcontext() if native else emulated_bfloat16():
         lean, memory = timed(step, 1), peak_memory_gib()
-    disable = getattr(model, "activation_checkpointing_disable", None)
-    (disable or model.gradient_checkpointing_disable)()
+    disable_checkpointing(model)
     tune(cpu)  # The allocator's settings that our own loop gets
     return lean + timed(step, STEPS * native), memory
 
@@ -288,6 +286,8 @@ def dense_generation(source: str | Path, precision: str) -> float:
     import torch
     import transformers
 
+    from nawah_lib.training.compat import CACHE
+
     if source == SMOLLM2:
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=precision)
     else:
@@ -297,7 +297,7 @@ def dense_generation(source: str | Path, precision: str) -> float:
     def tokens() -> Iterator[torch.Tensor]:
         ids, cache = torch.tensor([PROMPT]), transformers.DynamicCache(config=model.config)
         for _ in range(NEW_TOKENS):
-            ids = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+            ids = model(ids, use_cache=True, logits_to_keep=1, **{CACHE: cache}).logits.argmax(-1)
             yield ids
 
     return rate(tokens())

@@ -9,7 +9,7 @@ CONVERTED_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q2_0", "Q1_0")
 _MODULES = {
     "model": ["load_model"],
     "vocabulary": ["load_tokenizer"],
-    "kinds": ["Ternary"],
+    "container": ["Ternary"],
     "q1": ["BLOCK", "expand", "quantise"],
     "layers": ["lora_parameters", "pack_linear", "packed_layers"],
     "adapter": ["create_adapter", "save_adapter"],

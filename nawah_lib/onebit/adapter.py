@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from nawah_lib.onebit import container
 from nawah_lib.onebit.architecture import block_count, block_of, open_model
-from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout, open_gguf, write_gguf
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout
 from nawah_lib.onebit.layers import mapped, packed_layers
-from nawah_lib.onebit.publish import content_of, publishing_gguf
 from nawah_lib.onebit.q1 import expand
-from nawah_lib.onebit.rotation import rotated_tensors
+from nawah_lib.onebit.rotation import rotations
 from nawah_lib.runs.errors import InputError
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ class Adapter:
             **({} if self.thinking is None else {_THINKING_KEY: self.thinking}),
         }
         layouts = {name: Layout(Type.F32, half.shape) for name, half in halves.items()}
-        write_gguf(path, metadata, layouts, halves.values())
+        container.write_gguf(path, metadata, layouts, halves.values())
 
 
 def _pair_shapes(name: str, model: GGUFFile, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -82,7 +82,7 @@ def check_target(model: GGUFFile, name: str) -> None:
             f"{model.path}: the target {name} is missing, or no matrix. Name a tensor such as "
             f"{close[0] if close else 'blk.0.ffn_up.weight'}, a kind such as ffn_up, or all."
         )
-    if name == EMBEDDING and (HEAD not in model.tensors or name in rotated_tensors(model)):
+    if name == EMBEDDING and (HEAD not in model.tensors or name in rotations(model)):
         cause = "stored rotated" if HEAD in model.tensors else "also the output layer"
         raise InputError(
             f"{model.path}: {EMBEDDING} is {cause} here, so llama.cpp cannot apply a pair to it. "
@@ -137,7 +137,7 @@ def new_adapter(
 
 def read_adapter(location: str | os.PathLike[str], model: GGUFFile) -> Adapter:
     """Read an adapter into memory, and check that it fits the model."""
-    file = open_gguf(location)
+    file = container.open_gguf(location)
     if (version := file.metadata.get(_VERSION_KEY, 1)) not in range(FORMAT_VERSION + 1):
         raise InputError(
             f"{file.path}: format version {version}, but this Nawah reads up to {FORMAT_VERSION}. "
@@ -189,7 +189,7 @@ def create_adapter(
     file = open_model(model)
     patterns = [targets] if isinstance(targets, str) else targets
     adapter = new_adapter(file, patterns, rank, alpha, seed)
-    with publishing_gguf(Path(path), "adapter", force=force, inputs=[file.path]) as partial:
+    with container.publishing_gguf(Path(path), "adapter", force, [file.path]) as partial:
         adapter.write(partial)
     return adapter
 
@@ -214,6 +214,6 @@ def adapter_of(model: Any) -> Adapter:
 
 def save_adapter(model: Any, path: str | os.PathLike[str], *, force: bool = False) -> None:
     """Write the pairs of a model from `load_model`. Replacing a trained one takes `force`."""
-    adapter, force = adapter_of(model), force or content_of(Path(path)) == "a fresh adapter"
-    with publishing_gguf(Path(path), "adapter", force=force) as partial:
+    adapter, is_fresh = adapter_of(model), container.content_of(Path(path)) == "a fresh adapter"
+    with container.publishing_gguf(Path(path), "adapter", force or is_fresh) as partial:
         adapter.write(partial)

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gguf
 import torch
 
 from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, open_gguf
-from nawah_lib.onebit.rotation import PREFIX, rotated_tensors
+from nawah_lib.onebit.rotation import PREFIX, rotations
 from nawah_lib.onebit.vocabulary import check_pre_tokenizer
 from nawah_lib.runs.errors import InputError, warn
 
@@ -81,7 +81,7 @@ def open_model(location: str | os.PathLike[str]) -> GGUFFile:
     file = open_gguf(location, check_header)
     keys = [key for key in file.metadata if not key.startswith(PREFIX)]
     if foreign := [key for key in keys if key.split(".")[0] not in _OWNERS]:
-        warn(f"{file.path}: {foreign[0]} is ignored. A model that needs it will be wrong here.")
+        warn(f"{file.path}: Nawah does not know the header's key {foreign[0]}, and ignores it.")
     return file
 
 
@@ -96,7 +96,7 @@ def check_header(file: GGUFFile) -> None:
         )
     _refuse_unapplied_keys(file)
     check_pre_tokenizer(file)
-    rotated_tensors(file)
+    rotations(file)
     for leaf, default in [("block_count", None), ("context_length", None), (_EXTRA_BLOCKS, 0)]:
         key = f"{file.architecture}.{leaf}"
         if not isinstance(value := file.metadata.get(key, default), int):
@@ -180,8 +180,13 @@ def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
-def slots(model: Any, architecture: str) -> dict[str, Slot]:
-    """List the tensors that a file must hold for a skeleton, with an untied head."""
+def slots(
+    model: Any, architecture: str, has: Callable[[str, str], bool] = lambda name, parameter: False
+) -> dict[str, Slot]:
+    """List a file's tensors for a skeleton, with an untied head.
+
+    Biases and the factors of rope are optional, and are listed where `has` finds either name.
+    """
     blocks = len(model.model.layers)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], blocks)
     found = {}
@@ -191,19 +196,15 @@ def slots(model: Any, architecture: str) -> dict[str, Slot]:
         found[name] = Slot(ours, shape[::2] if "conv1d" in ours else shape)
     inside = [f"blk.{index}.{leaf}" for index in range(blocks) for leaf in _BLOCK]
     order = [EMBEDDING, *inside, "output_norm.weight", HEAD]
-    return {name: found[name] for name in order if name in found}
-
-
-def optional_slots(model: Any, architecture: str) -> dict[str, Slot]:
-    """List the tensors that a file may hold beside those: biases, and the factors of rope."""
+    required = {name: found[name] for name in order if name in found}
     optional = {
         name.replace(".weight", ".bias"): Slot(ours.replace(".weight", ".bias"), shape[:1])
-        for name, (ours, shape) in slots(model, architecture).items()
-        if name.split(".")[-2] in FAMILIES[architecture]
+        for name, (ours, shape) in required.items()
+        if name.rpartition(".")[0].endswith(FAMILIES[architecture])
     }
     if architecture == "llama":
         optional[ROPE_FACTORS] = Slot("model.rotary_emb.inv_freq", (model.config.head_dim // 2,))
-    return optional
+    return required | {name: slot for name, slot in optional.items() if has(name, slot.parameter)}
 
 
 def value_order(name: str, config: Any) -> torch.Tensor | None:
@@ -230,9 +231,7 @@ def value_order(name: str, config: Any) -> torch.Tensor | None:
 
 
 def convert_small(name: str, stored: torch.Tensor, config: Any) -> torch.Tensor:
-    """Turn a norm, bias or convolution of the file into transformers' parameter."""
-    if (order := value_order(name, config)) is not None:
-        stored = stored[order]
+    """Turn a norm, bias or convolution of the file, once reordered, into transformers' own."""
     if name.endswith("ssm_a"):
         return torch.log(-stored)
     if name.endswith("ssm_conv1d.weight"):

@@ -1,10 +1,12 @@
 """Talk to a packed model: replies as a stream, with a cache that lasts from turn to turn."""
 
+import io
+import itertools
 import math
 import os
 import sys
 from collections.abc import Iterator
-from itertools import accumulate
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,16 +15,17 @@ from transformers import DynamicCache
 
 from nawah_lib.onebit.adapter import read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
-from nawah_lib.onebit.messages import LONGEST, read_messages
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.template import Turn
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.training.compat import CACHE
-from nawah_lib.training.devices import choose_device, is_out_of_memory
+from nawah_lib.training.devices import choose_device, explaining_out_of_memory
 
 _PREFILL = 512  # Tokens of a prompt in one pass
 _PIECE = 2**16  # Characters of a message that are counted at once
+_LONGEST = 2**23  # Characters. Of a longer message, little more than these is held in memory.
+_FENCE = '"""'
 
 
 class Chat:
@@ -98,7 +101,7 @@ class Chat:
         One that cannot be answered gets a warning and an empty line, and the chat continues.
         """
         refused = 0
-        for message in read_messages():
+        for message in _read_messages():
             if separate or message is None:
                 self.restart()
             if message is None:
@@ -118,8 +121,8 @@ class Chat:
         # A tokenizer needs a hundred times a text's size, so a huge one is first counted in pieces.
         text = turns[-1].content
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-        counts = accumulate(len(self.vocabulary.encode(piece, bos=False)) for piece in pieces)
-        if len(text) > LONGEST or any(count > 2 * self.context for count in counts):
+        counts = itertools.accumulate(len(self.vocabulary.encode(one)) for one in pieces)
+        if len(text) > _LONGEST or any(count > 2 * self.context for count in counts):
             raise InputError(
                 f"The message is far too long: the model takes {self.context:,} tokens. Shorten it."
             )
@@ -148,19 +151,15 @@ class Chat:
 
     @torch.inference_mode()
     def _advance(self, ids: list[int]) -> torch.Tensor:
-        cached, self._cached = self._cached, []  # If the pass is interrupted, the cache is void.
-        try:
+        cache, cached = self._cache, self._cached + ids
+        self._cache, self._cached = None, []  # If the pass is interrupted, the cache is void.
+        with explaining_out_of_memory(
+            f"Out of memory on {self.model.device}, at {len(cached):,} tokens. Start a new "
+            "conversation (/new), shorten the message, or choose another device."
+        ):
             inputs = torch.tensor([ids], device=self.model.device)
-            out = self.model(inputs, use_cache=True, logits_to_keep=1, **{CACHE: self._cache})
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self._cache = None
-            raise InputError(
-                f"Out of memory on {self.model.device}, at {len(cached + ids):,} tokens. Start a "
-                "new conversation (/new), shorten the message, or choose another device."
-            ) from None
-        self._cached = cached + ids
+            out = self.model(inputs, use_cache=True, logits_to_keep=1, **{CACHE: cache})
+        self._cache, self._cached = cache, cached
         return out.logits[0, -1].cpu()
 
     def _choose(self, logits: torch.Tensor) -> int:
@@ -168,3 +167,56 @@ class Chat:
             return int(logits.argmax())
         chances = ((logits.double() - logits.max()) / self.temperature).softmax(0)
         return int(torch.multinomial(chances, 1, generator=self._random))
+
+
+def _read_messages() -> Iterator[str | None]:
+    """Yield each line, or all that stands between two lines of triple quotes. `/new` gives None."""
+    if isinstance(sys.stdin, io.TextIOWrapper):  # Bad bytes then spoil only their own message.
+        sys.stdin.reconfigure(errors="surrogateescape")
+    if sys.stdin.isatty():
+        _greet()
+    numbers = itertools.count(1)
+    for line, number in zip(_lines("> "), numbers, strict=False):
+        if (line := line.removeprefix("\ufeff")) != _FENCE:
+            if message := line if len(line) > _LONGEST else line.strip():
+                yield None if message == "/new" else message
+            continue
+        message = ""
+        for line, _ in zip(_lines(". "), numbers, strict=False):
+            if line == _FENCE:
+                break
+            if len(message) <= _LONGEST + 1:
+                message += f"{line}\n"
+        else:
+            raise InputError(
+                f"Standard input, line {number}: {_FENCE} is never closed. "
+                f"End the message with a line of {_FENCE}."
+            )
+        if message.strip():
+            yield message[:-1]
+
+
+def _greet() -> None:
+    with suppress(ImportError):
+        import readline  # Gives `input` its editing keys and history.
+
+        if "libedit" not in str(readline.__doc__):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # A paste is one message.
+    print(
+        f"Put a line of {_FENCE} before and after a message of several lines. "
+        "Type /new for a new conversation, and Ctrl-D to end.",
+        file=sys.stderr,
+    )
+
+
+def _lines(prompt: str) -> Iterator[str]:
+    """Yield the lines of standard input. Those of a pipe are truncated just beyond `_LONGEST`."""
+    if sys.stdin.isatty():
+        with suppress(EOFError):
+            yield from map(input, itertools.repeat(prompt))
+        return
+    while line := sys.stdin.readline(_LONGEST + 3):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = sys.stdin.readline(_PIECE)
+        yield (line := line.removesuffix("\n").removesuffix("\r"))

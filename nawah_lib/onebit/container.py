@@ -1,4 +1,4 @@
-"""GGUF files: read one through a read-only map, and write one tensor by tensor.
+"""GGUF files: their tensor types, reading one through a read-only map, and writing one.
 
 gguf's own reader makes two arrays for each token of the vocabulary and does not notice a truncated
 file, so the header is parsed here.
@@ -8,28 +8,50 @@ import mmap
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property, partial
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gguf
 import numpy as np
 import xxhash
-from gguf import GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
 from nawah_lib.onebit.hub import fetch, unconverted
-from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NUMBER, Kind, Ternary
-from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.errors import InputError, ProtectedError
 from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.publish import publishing_file, set_aside
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _DAMAGE = (struct.error, ArithmeticError, LookupError, TypeError, ValueError)
-_HEADER_BYTES = (1 << 20, 16 << 20, 64 << 20)  # To fetch in turn; 250,000 tokens take 11 MiB.
+_NOT_WEIGHTS = {"F64", "I8", "I16", "I32", "I64", "Q8_1", "Q8_K"}
+
+
+class Ternary(IntEnum):
+    """The ternary types, which `gguf` does not know, by their numbers in a file."""
+
+    Q2_0 = 42
+    PQ2_0 = 142
+    PTQ1_0 = 143
+
+
+Kind = GGMLQuantizationType | Ternary
+# The weights and the bytes of a block
+BLOCK_SIZES: dict[Kind, tuple[int, int]] = {
+    Ternary.Q2_0: (64, 18),
+    Ternary.PQ2_0: (128, 34),
+    Ternary.PTQ1_0: (128, 28),
+    **{kind: size for kind, size in GGML_QUANT_SIZES.items() if kind.name not in _NOT_WEIGHTS},
+}
+BY_NUMBER = {int(kind): kind for kind in BLOCK_SIZES}
+BY_NAME = {kind.name: kind for kind in BLOCK_SIZES}
 
 
 class Layout(NamedTuple):
@@ -124,26 +146,20 @@ _Table = dict[str, tuple[Layout, int]]  # Each tensor's layout, and its first by
 
 def download(location: str | os.PathLike[str], check: Check | None = None) -> Path:
     """Return a file's path. One on the Hub is downloaded only if its header passes `check`."""
-    return fetch(location, partial(_preview, check))
+    return fetch(location, partial(_preview, check) if check else None)
 
 
-def _preview(check: Check | None, name: Path, first_bytes: Callable[[int], bytes]) -> None:
-    """Refuse a file by its header alone. Its tensors have their types and shapes, but no rows."""
-    for size in _HEADER_BYTES:
-        data = first_bytes(size)
-        try:
-            metadata, table = _header(name, data)
-        except InputError:
-            raise
-        except _DAMAGE:
-            if len(data) < size:
-                return  # That was the whole file, which opening will refuse.
-            continue
-        empty = np.empty((0, 0), np.uint8)
-        tensors = {key: StoredTensor(*layout, empty) for key, (layout, _) in table.items()}
-        if check:
-            check(GGUFFile(name, metadata, tensors))
-        return
+def _preview(check: Check, name: Path, start: bytes) -> None:
+    """Check a file by its first bytes. Its tensors have their types and shapes, but no rows."""
+    try:
+        metadata, table = _header(name, start)
+    except InputError:
+        raise
+    except _DAMAGE:
+        return  # The header may be longer than that, so it is checked after the download.
+    empty = np.empty((0, 0), np.uint8)
+    tensors = {key: StoredTensor(*layout, empty) for key, (layout, _) in table.items()}
+    check(GGUFFile(name, metadata, tensors))
 
 
 def open_gguf(location: str | os.PathLike[str], check: Check | None = None) -> GGUFFile:
@@ -211,20 +227,16 @@ def _with_older_blocks(table: _Table, size: int) -> _Table:
     names = sorted(table, key=lambda name: table[name][1])
     ends = [*(table[name][1] for name in names), size][1:]
     room = {name: end - table[name][1] for name, end in zip(names, ends, strict=True)}
-    short = [name for name in names if table[name][0].nbytes > room[name]]
     # A truncated file leaves only its last tensor short of room.
-    if short not in ([], names[-1:]):
-        table = {
-            name: (
-                Layout(Ternary.PQ2_0, layout.shape) if layout.kind == Ternary.Q2_0 else layout,
-                at,
-            )
-            for name, (layout, at) in table.items()
-        }
-    for name, (layout, _) in table.items():
+    older = any(table[name][0].nbytes > room[name] for name in names[:-1])
+    fitted = {}
+    for name, (layout, start) in table.items():
+        if older and layout.kind == Ternary.Q2_0:
+            layout = Layout(Ternary.PQ2_0, layout.shape)
         if layout.nbytes > room[name] or layout.shape[-1] % BLOCK_SIZES[layout.kind][0]:
             raise struct.error
-    return table
+        fitted[name] = layout, start
+    return fitted
 
 
 def write_gguf(
@@ -256,3 +268,37 @@ def write_gguf(
                 file.write(bytes(-file.tell() % writer.data_alignment))
                 file.write(np.ascontiguousarray(content).data)
             file.write(bytes(-file.tell() % writer.data_alignment))
+
+
+def content_of(path: Path) -> str:
+    """Say what a file is. An adapter is trained once any of its B is not zero."""
+    try:
+        file = open_gguf(path)
+    except InputError:
+        return "a file"
+    if file.metadata.get("general.type") != "adapter":
+        return "a model"
+    trained = any(one.rows.any() for name, one in file.tensors.items() if name.endswith("lora_b"))
+    return "a trained adapter" if trained else "a fresh adapter"
+
+
+def check_output(path: Path, kind: Literal["model", "adapter"], force: bool) -> None:
+    """Refuse to replace a file without `force`, and a GGUF file of the other kind even with it."""
+    if not path.is_file():
+        return
+    if not (old := content_of(path)).endswith((kind, "file")):
+        raise InputError(f"{path} is {old}, which no {kind} may replace. Choose another name.")
+    if not force:
+        raise ProtectedError(f"{path} exists: {old}. Choose another name, or set force (--force).")
+
+
+@contextmanager
+def publishing_gguf(
+    path: Path, kind: Literal["model", "adapter"], force: bool, inputs: Iterable[Path] = ()
+) -> Iterator[Path]:
+    """Do as `publishing_file` does, after `check_output`. A trained adapter is always set aside."""
+    with publishing_file(path, inputs=inputs) as partial:
+        check_output(path, kind, force)
+        yield partial
+        if content_of(path) == "a trained adapter":
+            set_aside(path, "is a trained adapter")

@@ -14,12 +14,10 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType, TokenType
 from numpy.typing import NDArray
 
-from nawah_lib.onebit import CONVERTED_TYPES, architecture, q1
+from nawah_lib.onebit import CONVERTED_TYPES, architecture, container, q1
 from nawah_lib.onebit.architecture import ROPE_FACTORS
-from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout, write_gguf
+from nawah_lib.onebit.container import BLOCK_SIZES, EMBEDDING, HEAD, GGUFFile, Kind, Layout, Ternary
 from nawah_lib.onebit.hub import unconverted
-from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NAME, Kind, Ternary
-from nawah_lib.onebit.publish import check_output, publishing_gguf
 from nawah_lib.onebit.vocabulary import END_TOKENS_KEY, split_rule
 from nawah_lib.runs.errors import InputError
 
@@ -41,8 +39,8 @@ def convert_model(
     """
     if kind.upper() not in CONVERTED_TYPES:
         raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
-    target, wanted = Path(path), BY_NAME[kind.upper()]
-    check_output(target, "model", force)  # Before a download
+    target, wanted = Path(path), container.BY_NAME[kind.upper()]
+    container.check_output(target, "model", force)  # Before a download
     config, generation, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
     header = _header(config, model) | _vocabulary(tokenizer, config, model)
     header |= _end_tokens(generation, tokenizer, config)
@@ -50,9 +48,7 @@ def convert_model(
         _MOSTLY_Q2_0 if wanted == Ternary.Q2_0 else LlamaFileType[f"MOSTLY_{wanted.name}"]
     )
     ours = architecture.skeleton(header)
-    slots = architecture.slots(ours, config.model_type)
-    optional = architecture.optional_slots(ours, config.model_type)
-    slots |= {name: slot for name, slot in optional.items() if slot.parameter in stored}
+    slots = architecture.slots(ours, config.model_type, lambda _, parameter: parameter in stored)
     if config.tie_word_embeddings:  # As in transformers, a head with other values is not tied.
         names = [slots[name].parameter for name in (EMBEDDING, HEAD)]
         both = (stored[name].get_tensor(name).float() for name in names)
@@ -85,8 +81,8 @@ def convert_model(
             yield factors
 
     sources = [file for file in folder.iterdir() if file.is_file() and file.suffix != ".gguf"]
-    with publishing_gguf(target, "model", force=force, inputs=sources) as aside:
-        write_gguf(aside, header, layouts, contents())
+    with container.publishing_gguf(target, "model", force, sources) as aside:
+        container.write_gguf(aside, header, layouts, contents())
     return architecture.open_model(target)
 
 

@@ -117,10 +117,8 @@ def read_examples(
     truncated is added to `counts`, by the reason.
     """
     options, drops = options or ReadOptions(), Counter[str]()
-    files, reader = (
-        corpus_files(patterns, options),
-        ChatReader(prompt_key, answer_key, options.text_key),
-    )
+    files = corpus_files(patterns, options)
+    reader = ChatReader(prompt_key, answer_key, options.text_key)
     contents = (one for file in files for one in _contents(file, options, reader, data_kind, drops))
     items, tokens, spelled = [], 0, 0
     for place, content in contents:
@@ -142,16 +140,18 @@ def read_examples(
         tokens += sum(len(example.ids) for example in new)
     del drops["empty"]  # Blank lines
     lost = "; ".join(f"{count:,} {reason}" for reason, count in (+drops).items())
+    source = files[0] + (f" and {len(files) - 1:,} more" if files[1:] else "")
     if not items:
-        raise InputError(f"{files[0]}: nothing to train on ({lost or 'empty'}). Check the data.")
+        raise InputError(f"{source}: nothing to train on ({lost or 'empty'}). Check the data.")
     if lost:
-        warn(f"{files[0]}: not all of it is trained on: {lost}.")
+        warn(f"{source}: not all of it is used: {lost}.")
     if reader.unused:
         fields = ", ".join(f"{name!r} in {n:,} records" for name, n in reader.unused.most_common(8))
-        warn(f"{files[0]}: not trained on: {fields}. If it matters, put it into the prompt.")
+        warn(f"{source}: these fields are not read: {fields}. Put what matters into a turn.")
     if spelled:
         warn(
-            f"{files[0]}: {spelled:,} documents spell control tokens. Set parse_special for those."
+            f"{source}: {spelled:,} documents spell control tokens, which are read as plain text. "
+            "Set parse_special to read them as tokens."
         )
     if counts is not None:
         counts += drops

@@ -3,7 +3,7 @@
 Each type has one decoder, which emits LLVM's generic vectors of 32 weights. Two loops use it: one
 writes a tile of weights for torch to multiply, and one multiplies a few tokens as it decodes, so
 that generation reads each packed byte once and writes no weight at all. `gguf.quants` and
-`kinds` describe the layouts. Nothing here checks bounds.
+`q1` describe the layouts. Nothing here checks bounds.
 """
 
 import platform
@@ -20,8 +20,9 @@ from llvmlite import binding, ir
 from numba import extending, njit, prange, types
 from numba.core import cgutils
 
+from nawah_lib.onebit.container import BLOCK_SIZES, BY_NUMBER, Kind, Ternary
 from nawah_lib.onebit.kernel import share_threads
-from nawah_lib.onebit.kinds import BLOCK_SIZES, BY_NUMBER, PTQ1_BYTES, PTQ1_POWERS, Kind, Ternary
+from nawah_lib.onebit.q1 import PTQ1_BYTES, PTQ1_POWERS
 from nawah_lib.runs.compiled import element_pointer, prefetch
 
 RUN = 32  # Weights in a vector
@@ -105,8 +106,8 @@ def _q2(block: _Block, runs: int) -> Iterator[Any]:
 def _ptq1(block: _Block) -> Iterator[Any]:
     emit, stored = block.emit, block.read(0, _BYTE, 26)
     for first in range(0, len(PTQ1_BYTES), RUN):
-        picked = block.pick(stored, stored, list(PTQ1_BYTES[first : first + RUN]))
-        fractions = emit.mul(picked, picked.type(list(PTQ1_POWERS[first : first + RUN])))
+        picked = block.pick(stored, stored, PTQ1_BYTES[first : first + RUN])
+        fractions = emit.mul(picked, picked.type(PTQ1_POWERS[first : first + RUN]))
         wide = emit.zext(fractions, ir.VectorType(_INT, RUN))
         levels = emit.lshr(emit.mul(wide, wide.type(3)), wide.type(8))
         yield block.weights(levels, block.half(26), centre=1)

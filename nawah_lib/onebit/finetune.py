@@ -23,6 +23,8 @@ from nawah_lib.training.optimizers import adamw
 from nawah_lib.training.schedules import warmup_hold_decay
 from nawah_lib.verdicts import difference, mean_loss
 
+LESS_MEMORY = "Lower micro_batch, seq_len or rank, or choose fewer targets or another device."
+
 
 class FinetuneJob(Job):
     """Next-token loss on examples, each seen once in every pass, in an order set by the seed."""
@@ -46,6 +48,7 @@ class FinetuneJob(Job):
             model.system_prompt, model.thinking = examples.system, examples.thinking
         self.micro_batch, self.grad_accum = micro_batch, grad_accum
         self.tf32 = self.head.precision != torch.float32
+        self.held_out_losses: list[NDArray[np.float64]] = []  # Each sequence's, at each evaluation
         recompute_blocks(model)
         release_free_memory(model)
 
@@ -71,36 +74,49 @@ class FinetuneJob(Job):
         return batches
 
     def loss(self, batch: Batch) -> torch.Tensor:
-        hidden = self.decoder(batch["ids"]).last_hidden_state.flatten(0, 1)[batch["places"]]
-        rows = block_rows(self.head.shape[0], self.device)
-        if self.head.lora_a is None:
-            if self.device.type == "cpu" and not self.head.uses_tables:
-                rows *= 4  # Each block decodes the whole head again.
-            return frozen_head_cross_entropy(hidden, self.head, batch["labels"], rows) / batch["of"]
-        blocks = zip(hidden.split(rows), batch["labels"].split(rows), strict=True)
-        parts = [checkpoint(self._block_loss, *block, use_reentrant=False) for block in blocks]
-        return torch.stack(parts).sum() / batch["of"]
+        if self.head.lora_a is not None:
+            return self._token_losses(batch).sum() / batch["of"]
+        hidden, labels = self._hidden(batch), batch["labels"]
+        return frozen_head_cross_entropy(hidden, self.head, labels, self._rows) / batch["of"]
 
-    def _block_loss(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(self.head(hidden), labels, reduction="sum")
+    def _hidden(self, batch: Batch) -> torch.Tensor:
+        return self.decoder(batch["ids"]).last_hidden_state.flatten(0, 1)[batch["places"]]
+
+    @property
+    def _rows(self) -> int:
+        """The positions whose logits exist at once. More, if each pass decodes the whole head."""
+        decodes = self.device.type == "cpu" and not self.head.uses_tables
+        more = 4 if decodes and self.head.lora_a is None else 1
+        return more * block_rows(self.head.shape[0], self.device)
+
+    def _token_losses(self, batch: Batch) -> torch.Tensor:
+        def losses(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.cross_entropy(self.head(hidden), labels, reduction="none")
+
+        hidden, labels = (one.split(self._rows) for one in (self._hidden(batch), batch["labels"]))
+        blocks = zip(hidden, labels, strict=True)
+        return torch.cat([checkpoint(losses, *block, use_reentrant=False) for block in blocks])
 
     def rate(self, step: int) -> float:
         return warmup_hold_decay(step, self.steps, min(100, self.steps // 20), 0.5)
 
     def evaluate(self) -> list[dict[str, Any]]:
-        batches = self._batches(self.examples.held_out)
-        return [{"loss": sum(map(self._score, batches)), "tokens": batches[0]["of"]}]
+        tokens = self._held_out_tokens()
+        losses = np.concatenate([*map(self._score, self._batches(self.examples.held_out))])
+        self.held_out_losses.append(np.add.reduceat(losses, np.cumsum(tokens) - tokens) / tokens)
+        return [{"loss": float(losses.mean()), "tokens": len(losses)}]
 
-    def held_out_losses(self) -> NDArray[np.float64]:
-        """Return each held-out sequence's mean loss."""
-        return np.array([self._score(*self._batches([one])) for one in self.examples.held_out])
+    def _held_out_tokens(self) -> list[int]:
+        return [int(example.mask.sum()) for example in self.examples.held_out]
 
-    def held_out_metrics(self, before: NDArray[np.float64]) -> dict[str, Any]:
-        """Compare the held-out loss now with earlier `held_out_losses`, sequence by sequence."""
-        tokens = [int(example.mask.sum()) for example in self.examples.held_out]
-        losses = (before, self.held_out_losses())
-        first, last = (mean_loss(one, tokens) if tokens else None for one in losses)
-        change = difference(last, first) if first and last and len(tokens) > 1 else None
+    def held_out_metrics(self) -> dict[str, Any]:
+        """Compare the last evaluation with the first, sequence by sequence."""
+        first = last = change = None
+        if tokens := self._held_out_tokens():
+            if len(self.held_out_losses) < 2:  # The run resumed from its last step.
+                self.evaluate()
+            first, last = (mean_loss(self.held_out_losses[at], tokens) for at in (0, -1))
+            change = difference(last, first) if len(tokens) > 1 else None
         return {
             "held_out_loss_before": first and first.mean,
             "held_out_loss_after": last and last.mean,
@@ -108,9 +124,9 @@ class FinetuneJob(Job):
             "held_out_sequences": len(tokens),
         }
 
-    @torch.no_grad()
-    def _score(self, batch: Batch) -> float:
-        return float(self.loss(self.to_device(batch)))
+    @torch.inference_mode()
+    def _score(self, batch: Batch) -> NDArray[np.float64]:
+        return self._token_losses(self.to_device(batch)).double().cpu().numpy()
 
     def expected_seconds(self, evaluations: int) -> float:
         """Estimate all steps, and so many passes over the held-out data, from one forward pass."""
@@ -125,7 +141,7 @@ class FinetuneJob(Job):
         return per_token * (3 * tokens * self.steps / len(timed) + evaluations * held_out)
 
     def out_of_memory_advice(self) -> str:
-        return "Lower micro_batch, seq_len or rank, or choose fewer targets."
+        return LESS_MEMORY
 
 
 @lru_cache(maxsize=2)
@@ -143,6 +159,7 @@ def dry_job(family: str) -> FinetuneJob:
     return job
 
 
+@torch.inference_mode()
 def generate(model: Any, vocabulary: Vocabulary, ids: Sequence[int], new_tokens: int = 16) -> str:
     """Continue some ids greedily, so that only the model explains a difference."""
     start = torch.tensor([ids], device=model.device)

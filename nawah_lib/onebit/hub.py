@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from nawah_lib.runs.files import resolve
 
 _BARE = r"(\w[\w.-]*)/\w[\w.-]*(?<!\.gguf)([@/:].*)?"
 _PREFERRED = ("Q1_0", "Q2_0", "PQ2_0")  # The types that the kernel multiplies
-Preview = Callable[[Path, Callable[[int], bytes]], None]
+_HEADER_BYTES = 16 << 20  # A header with 250,000 tokens takes 11 MiB.
+Preview = Callable[[Path, bytes], None]
 
 
 def locate(location: str | os.PathLike[str], absolute: Callable[[Any], str] = resolve) -> str:
@@ -34,7 +34,7 @@ def fetch(location: str | os.PathLike[str], preview: Preview | None = None) -> P
     An address is `hf://owner/repository[@revision]/file.gguf`, or the file's web address. Without
     a file, the repository's only GGUF file is meant, or else its Q1_0, Q2_0 or PQ2_0 one; `:TEXT`
     in place of the file picks by a part of the name. Before a download, `preview` gets the file's
-    name and a function that fetches so many of its first bytes.
+    name and its first bytes, and may refuse it.
     """
     address = redact(locate(location, os.fspath))
     if not is_remote(address):
@@ -56,7 +56,7 @@ def fetch(location: str | os.PathLike[str], preview: Preview | None = None) -> P
         known = hub.is_offline_mode() or hub.try_to_load_from_cache(filename=name, **where)
         if preview and not known:
             url = hub.hf_hub_url(filename=name, endpoint=client.endpoint, **where)
-            preview(Path(uri.id, name), partial(_first_bytes, url))
+            preview(Path(uri.id, name), _first_bytes(url))
         return Path(client.hf_hub_download(filename=name, **where))
     except InputError:
         raise
@@ -68,13 +68,13 @@ def fetch(location: str | os.PathLike[str], preview: Preview | None = None) -> P
         ) from error
 
 
-def _first_bytes(url: str, size: int) -> bytes:
+def _first_bytes(url: str) -> bytes:
     from huggingface_hub import get_session, utils
 
-    headers = utils.build_hf_headers(headers={"Range": f"bytes=0-{size - 1}"})
+    headers = utils.build_hf_headers(headers={"Range": f"bytes=0-{_HEADER_BYTES - 1}"})
     with get_session().stream("GET", url, headers=headers, timeout=60) as response:
         utils.hf_raise_for_status(response)
-        return next(response.iter_bytes(size), b"")  # A mirror may ignore the range.
+        return next(response.iter_bytes(_HEADER_BYTES), b"")  # A mirror may ignore the range.
 
 
 def _choose(address: str, files: list[str], part: str) -> str:

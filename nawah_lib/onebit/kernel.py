@@ -30,7 +30,7 @@ from numba import njit, prange, types
 from numba.extending import models, register_model
 from numpy.typing import NDArray
 
-from nawah_lib.onebit.kinds import BLOCK_SIZES, Kind
+from nawah_lib.onebit.container import BLOCK_SIZES, Kind
 from nawah_lib.onebit.q1 import CODE_BITS
 from nawah_lib.runs.compiled import element_pointer, intrinsic, prefetch_to_l2
 

@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nawah_lib.onebit import decoders, kernel
-from nawah_lib.onebit.container import StoredTensor
-from nawah_lib.onebit.kinds import Kind
+from nawah_lib.onebit.container import Kind, StoredTensor
 from nawah_lib.onebit.q1 import FLOAT_TYPES, expand, quantise
 from nawah_lib.onebit.rotation import Rotation
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from nawah_lib.onebit import architecture, kernel
+from nawah_lib.onebit import architecture, kernel, layers
 from nawah_lib.onebit.adapter import Adapter, read_adapter
 from nawah_lib.onebit.architecture import ROPE_FACTORS, open_model
 from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, StoredTensor
-from nawah_lib.onebit.layers import CPU_TILE, PackedEmbedding, PackedLinear, mapped, tiles
+from nawah_lib.onebit.layers import PackedEmbedding, PackedLinear, mapped, packed_layers
 from nawah_lib.onebit.q1 import CODE_BITS, expand, scales_are_finite
-from nawah_lib.onebit.rotation import rotated_tensors, rotation_of
+from nawah_lib.onebit.rotation import GROUPED, rotations
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.training.devices import explaining_out_of_memory, has_bf16
 
@@ -51,47 +51,18 @@ def build_model(
         model = architecture.skeleton(file.metadata)
     except Exception as error:  # transformers and its validators raise many kinds.
         raise file.damaged(f"the header describes no model ({error!r})") from error
-    config, slots = model.config, architecture.slots(model, file.architecture)
-    optional = architecture.optional_slots(model, file.architecture)
-    slots |= {name: slot for name, slot in optional.items() if name in file.tensors}
-    # Leaving out a tensor, such as a bias, would silently give another model.
-    extra = range(config.num_hidden_layers, file.metadata[f"{file.architecture}.block_count"])
-    for name in file.tensors:
-        if name not in slots and architecture.block_of(name) not in extra:
-            raise file.damaged(f"tensor {name} has no place in a plain {file.architecture} model")
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    rotated = rotated_tensors(file)
+    _load_tensors(model, file)
     # Only AMX multiplies bfloat16 so fast that decoding ternary weights for it would pay.
     has_amx = dtypes[precision] == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
-    may_round = precision == "auto" and not has_amx
-    for name, slot in slots.items():
-        tied = name == HEAD and HEAD not in file.tensors
-        tensor = _checked(file, EMBEDDING if tied else name, slot.shape)
-        owner, _, leaf = slot.parameter.rpartition(".")
-        module = model.get_submodule(owner)
-        if isinstance(module, nn.Linear | nn.Embedding):
-            layer = _packed_layer(name, tensor, config)
-            layer.precision = dtypes[precision]
-            if may_round and isinstance(layer, PackedLinear):
-                layer.in_fixed_point = kernel.takes_ternary(tensor.rows, tensor.kind)
-            if name in rotated:
-                grouping = architecture.value_order(name, config) if "ssm_out" in name else None
-                layer.rotation = rotation_of(file, rotated[name], grouping)
-            if adapter and name in adapter.pairs:
-                a, b = adapter.pairs[name]
-                layer.attach(a, b, adapter.alpha or b.shape[1])
-            model.set_submodule(owner, layer)
-            continue
-        stored = expand(mapped(tensor), tensor.kind).view(tensor.shape)
-        value = architecture.convert_small(name, stored, config)
-        if value.isnan().any() or (name == ROPE_FACTORS and value.min() <= 0):
-            raise file.damaged(f"tensor {name} has values of the wrong sign")
-        if name == ROPE_FACTORS:
-            module.inv_freq = module.original_inv_freq = module.inv_freq / value
-        else:
-            setattr(module, leaf, nn.Parameter(value, requires_grad=False))
+    for name, layer in packed_layers(model).items():
+        layer.precision = dtypes[precision]
+        if precision == "auto" and not has_amx and isinstance(layer, PackedLinear):
+            layer.in_fixed_point = kernel.takes_ternary(layer.packed.numpy(), layer.kind)
+        if adapter and name in adapter.pairs:
+            a, b = adapter.pairs[name]
+            layer.attach(a, b, adapter.alpha or b.shape[1])
     if adapter and not adapter.fits(file):
-        warn(f"The adapter was made for another base model than {file.path}. Check the model.")
+        warn(f"The adapter was made for another base model than {file.path}, and is applied to it.")
     model.generation_config.use_cache = True
     model.precision = precision
     # A saved adapter records these.
@@ -109,15 +80,40 @@ def build_model(
         return model.to(device).eval()
 
 
-def _packed_layer(name: str, tensor: StoredTensor, config: Any) -> PackedEmbedding | PackedLinear:
-    if name == EMBEDDING:
-        return PackedEmbedding(name, tensor)
-    layer, order = PackedLinear(name, tensor), architecture.value_order(name, config)
-    if order is not None and name.endswith("ssm_out.weight"):
-        layer.input_order = order.argsort()
-    else:
-        layer.output_order = order
-    return layer
+def _load_tensors(model: Any, file: GGUFFile) -> None:
+    """Give a skeleton a packed layer for each of a file's matrices, and its other tensors."""
+    config, rotated = model.config, rotations(file)
+    slots = architecture.slots(model, file.architecture, lambda name, _: name in file.tensors)
+    # Leaving out a tensor, such as a bias, would silently give another model.
+    extra = range(config.num_hidden_layers, file.metadata[f"{file.architecture}.block_count"])
+    for name in file.tensors:
+        if name not in slots and architecture.block_of(name) not in extra:
+            raise file.damaged(f"tensor {name} has no place in a plain {file.architecture} model")
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    for name, slot in slots.items():
+        tied = name == HEAD and HEAD not in file.tensors
+        tensor = _checked(file, EMBEDDING if tied else name, slot.shape)
+        owner, _, leaf = slot.parameter.rpartition(".")
+        module, order = model.get_submodule(owner), architecture.value_order(name, config)
+        if isinstance(module, nn.Linear | nn.Embedding):
+            layer = (PackedEmbedding if name == EMBEDDING else PackedLinear)(name, tensor)
+            layer.rotation = rotated.get(name)
+            if order is not None and name.endswith("ssm_out.weight"):
+                layer.input_order = order.argsort()
+                if layer.rotation and file.metadata.get(GROUPED):
+                    layer.rotation.order = order
+            elif order is not None:
+                layer.output_order = order
+            model.set_submodule(owner, layer)
+            continue
+        stored = expand(mapped(tensor), tensor.kind).view(tensor.shape)
+        value = architecture.convert_small(name, stored if order is None else stored[order], config)
+        if value.isnan().any() or (name == ROPE_FACTORS and value.min() <= 0):
+            raise file.damaged(f"tensor {name} has values of the wrong sign")
+        if name == ROPE_FACTORS:
+            module.inv_freq = module.original_inv_freq = module.inv_freq / value
+        else:
+            setattr(module, leaf, nn.Parameter(value, requires_grad=False))
 
 
 def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
@@ -125,11 +121,11 @@ def _checked(file: GGUFFile, name: str, shape: tuple[int, ...]) -> StoredTensor:
         raise file.damaged(f"tensor {name} is missing")
     if tensor.shape != shape:
         raise file.damaged(f"tensor {name} is {tensor.shape}, but the header implies {shape}")
-    parts = mapped(tensor).split(max(1, CPU_TILE // shape[-1]))
+    parts = mapped(tensor).split(max(1, layers.CPU_TILE // shape[-1]))
     if tensor.kind in CODE_BITS:
         finite = all(scales_are_finite(part.numpy(), tensor.kind) for part in parts)
     else:  # A sum needs no memory, and no real weights are large enough to overflow it.
-        weights = tiles(parts, tensor.kind, shape[-1], torch.float32)
+        weights = layers.tiles(parts, tensor.kind, shape[-1], torch.float32)
         finite = all(tile.sum().isfinite() for tile in weights)
     if not finite:
         raise file.damaged(f"tensor {name} holds a NaN or an infinity")

@@ -4,27 +4,33 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
+from numpy.typing import NDArray
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
-from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT, architecture, audit
+from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT, architecture
 from nawah_lib.onebit.adapter import Adapter, check_target, read_adapter
 from nawah_lib.onebit.architecture import block_count, context_length, open_model
-from nawah_lib.onebit.container import GGUFFile
+from nawah_lib.onebit.container import EMBEDDING, GGUFFile
 from nawah_lib.onebit.layers import lora_parameters, mapped, packed_layers
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.compat import CACHE
-from nawah_lib.training.devices import choose_device
+from nawah_lib.training.devices import choose_device, explaining_out_of_memory
 
 TARGETS = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
 _TENSORS = {"SSM": architecture.RECURRENT, "ATTENTION": architecture.ATTENTION}
 LEAST_CHANGE = 1e-12
+_COLUMNS = 4096  # Of the parity that counts changed bytes
 
 
 @dataclass
@@ -86,6 +92,7 @@ def _check_request(model: GGUFFile, mode: str, target: str, context: int, any_mo
         raise InputError(f"The context is {context}. Choose a multiple of 8, at most {longest}.")
 
 
+@explaining_out_of_memory("Out of memory in the probe. Lower context, or choose another device.")
 def run_probe(
     model: str | os.PathLike[str],
     adapter: str | os.PathLike[str] | Adapter,
@@ -144,12 +151,13 @@ def run_probe(
         DATASET_SHARD_COUNT=len(ids),  # A shard is one sequence.
         OPTIMIZER_EXPECTED_CALLBACK_COUNT=expected,
     )
-    checksums = audit.checksums(_base(file, network))
+    checksums = {name: _checksum(tensor) for name, tensor in _base(file, network).items()}
     before = {letter: half.detach().double() for letter, half in pair.items()}
     report.add(PROBE_BACKWARD_BEGIN=1)
     losses, gaps, expanded = _train(network, ids, report)
     moved = {letter: float((pair[letter].detach() - before[letter]).abs().max()) for letter in pair}
-    changed = audit.changed_bytes(checksums, audit.checksums(_base(file, network)))
+    counts = {name: _changed_bytes(checksums[name], x) for name, x in _base(file, network).items()}
+    changed = [name for name, count in counts.items() if count]
     report.add(
         PROBE_BACKWARD_RETURNED=1,
         LOSS_CROSS_ENTROPY=sum(losses) / len(losses),
@@ -157,17 +165,17 @@ def run_probe(
         CALLBACK_EXPECTED_COUNT=expected,
         LORA_A_MAX_CHANGE=moved["A"],
         LORA_B_MAX_CHANGE=moved["B"],
-        BASE_CHANGED_BYTES=sum(changed.values()),
+        BASE_CHANGED_BYTES=sum(counts.values()),
     )
     check, block = report.check, ".".join(target.split(".")[:2])
     check("CROSS_ENTROPY_FORWARD", all(map(math.isfinite, losses)), "the loss is NaN or infinite")
     whole = not gaps and len(losses) == expected
-    check("COMPLETE_MODEL_BACKWARD", whole, f"no finite gradient reached {''.join(gaps[-1:])}")
+    check("COMPLETE_MODEL_BACKWARD", whole, f"no finite gradient reached {gaps[-3:]}")
     for letter, change in moved.items():
         cause = f"{letter} moved by {change:.3g}, not by more than {LEAST_CHANGE}"
         check(f"TARGET_LORA_{letter}_BACKWARD", LEAST_CHANGE < change < math.inf, cause)
     check("BASE_MODEL_PARAMS_ZERO", not trainable, f"base tensors are trainable: {trainable[:3]}")
-    check("PACKED_Q1_BASE_FROZEN", not changed, f"bytes of the base changed in {[*changed][:3]}")
+    check("PACKED_Q1_BASE_FROZEN", not changed, f"bytes of the base changed in {changed[:3]}")
     report.add(PERSISTENT_EXPANDED_WEIGHT_BYTES=expanded)
     if expanded:
         report.failures.append(f"{expanded:,} bytes of expanded weights were kept")
@@ -188,15 +196,35 @@ def _base(file: GGUFFile, model: Any) -> dict[str, torch.Tensor]:
     }
 
 
+def _checksum(tensor: torch.Tensor) -> tuple[bytes, NDArray[np.uint8]]:
+    """Return a tensor's hash, and the parity of its bytes in 4,096 columns."""
+    data: Any = tensor.detach().flatten().view(torch.uint8).cpu().numpy()
+    whole, rest = np.split(data, [len(data) // _COLUMNS * _COLUMNS])
+    parity = np.bitwise_xor.reduce(whole.reshape(-1, _COLUMNS), axis=0)
+    parity[: len(rest)] ^= rest
+    return xxhash.xxh3_128_digest(data), parity
+
+
+def _changed_bytes(before: tuple[bytes, NDArray[np.uint8]], tensor: torch.Tensor) -> int:
+    """The hash finds any change. The count is too low if two lie in one column."""
+    digest, parity = _checksum(tensor)
+    return max(int(digest != before[0]), int(np.count_nonzero(parity != before[1])))
+
+
 def _train(
     model: Any, ids: torch.Tensor, report: ProbeReport
 ) -> tuple[list[float], list[str], int]:
-    """Take a step on each micro-batch. Return the losses, the gaps and the expanded bytes."""
+    """Take a step on each micro-batch.
+
+    Return the losses, the places that no gradient reached, and the bytes of expanded weights.
+    """
     # All that is trainable is stepped, so that a base tensor left so would really change.
     trainable = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trainable, 1e-4, (0.9, 0.999), 1e-8, weight_decay=0)
     windows = ids.unfold(1, MICRO_BATCH + 1, MICRO_BATCH).unbind(1)
-    trace, cache = audit.GradientTrace(model), _DetachedCache(config=model.config)
+    blocks = {f"blk.{index}": block for index, block in enumerate(model.model.layers)}
+    linear = {name: x for name, x in packed_layers(model).items() if name != EMBEDDING}
+    norms, cache = _trace_gradients(blocks | linear), _DetachedCache(config=model.config)
     options: dict[str, Any] = {CACHE: cache} if len(windows) > 1 else {}
     if ids.is_cpu:  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
         options["chunk_size"] = MICRO_BATCH
@@ -214,21 +242,54 @@ def _train(
         with saved_tensors_hooks(save, lambda tensor: tensor):
             logits = model(inputs_embeds=embedded, **options).logits
         loss = F.cross_entropy(logits[0], window[0, 1:])
-        trace.norms.clear()
+        norms.update(dict.fromkeys(norms, math.nan))
         if loss.requires_grad:
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         cache.detach()
         losses.append(loss.item())
-        gaps += trace.gaps()
+        gaps += [x for x, n in norms.items() if not math.isfinite(n) or (x in blocks and n == 0)]
         if index in (1, len(windows)):
-            expanded = max(expanded, audit.expanded_bytes(model, saved, MICRO_BATCH))
+            expanded = max(expanded, _expanded_bytes(model, saved))
         saved.clear()
-        norms = [trace.norms.get(f"blk.{block}", 0) for block in range(len(model.model.layers))]
-        report.gradient_norms = report.gradient_norms or norms
+        report.gradient_norms = report.gradient_norms or [norms[name] for name in blocks]
         report.add(CALLBACK_INDEX=index, CALLBACK_MAX=len(windows), CALLBACK_LOSS=losses[-1])
     return losses, gaps, expanded
+
+
+def _trace_gradients(places: dict[str, torch.nn.Module]) -> dict[str, float]:
+    """Return a dict in which a backward pass records the gradient's norm at each place's output."""
+    norms = dict.fromkeys(places, math.nan)
+
+    def record(name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            norms[name] = float(gradient.double().norm())
+
+    def watch(name: str, _module: object, _inputs: object, output: torch.Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(record, name))
+
+    for name, module in places.items():
+        module.register_forward_hook(partial(watch, name))
+    return norms
+
+
+def _expanded_bytes(model: torch.nn.Module, saved: list[torch.Tensor]) -> int:
+    """Count the bytes of float matrices that a model's modules hold, or that autograd `saved`.
+
+    The model's parameters do not count, nor do activations, which have a micro-batch's rows.
+    """
+    held = tree_leaves([vars(module) for module in model.modules()])
+    held = [torch.as_tensor(one) for one in held if isinstance(one, torch.Tensor | np.ndarray)]
+    sizes = {
+        one.untyped_storage().data_ptr(): one.untyped_storage().nbytes()
+        for one in (*held, *saved)
+        if one.is_floating_point() and one.ndim == 2 and min(one.shape) > MICRO_BATCH
+    }
+    for parameter in model.parameters():
+        sizes.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(sizes.values())
 
 
 class _DetachedCache(DynamicCache):

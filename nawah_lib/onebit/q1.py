@@ -1,7 +1,9 @@
 """Pack rows at one or two bits, and expand rows of any GGML type on any device.
 
 A Q1_0 block holds 128 weights of a row in 18 bytes: a float16 scale d, then one bit for each
-weight, lowest first, which is 1 for +d and 0 for -d. `kinds` describes the ternary blocks.
+weight, lowest first, which is 1 for +d and 0 for -d. A Q2_0 block holds 64 in 18 bytes: d, then two
+bits for each, which are 0 to 3 for -d, 0, +d and +2d. PrismML's fork of llama.cpp adds PQ2_0, which
+is Q2_0 with blocks of 128, and PTQ1_0, with 128 weights in 26 bytes of base-3 digits and then d.
 """
 
 import gguf
@@ -10,7 +12,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from nawah_lib.onebit.kinds import BLOCK_SIZES, PTQ1_BYTES, PTQ1_POWERS, Kind, Ternary
+from nawah_lib.onebit.container import BLOCK_SIZES, Kind, Ternary
 
 BLOCK = 128  # Weights in a block of Q1_0
 FLOAT_TYPES: dict[Kind, torch.dtype] = {
@@ -20,6 +22,10 @@ FLOAT_TYPES: dict[Kind, torch.dtype] = {
 }
 # The types whose block is a scale and then a code for each weight, with the bits of a code
 CODE_BITS: dict[Kind, int] = {Type.Q1_0: 1, Ternary.Q2_0: 2, Ternary.PQ2_0: 2}
+# A byte of PTQ1_0 is a fraction of 256, and multiplying it by a power of 3 brings a digit to the
+# front. These are the byte and the power of each weight in a block.
+PTQ1_BYTES = [*range(16)] * 5 + [*range(16, 24)] * 5 + [24, 25] * 4
+PTQ1_POWERS = [3 ** PTQ1_BYTES[:at].count(byte) for at, byte in enumerate(PTQ1_BYTES)]
 
 
 def quantise(weights: NDArray[np.floating], kind: Kind = Type.Q1_0) -> NDArray[np.uint8]:
@@ -50,7 +56,7 @@ def expand(rows: torch.Tensor, kind: Kind = Type.Q1_0) -> torch.Tensor:
     elif kind in CODE_BITS:
         weights = (_fields(blocks[:, 2:], 2).view(torch.int8) - 1) * _half(blocks, 0)
     elif kind == Ternary.PTQ1_0:
-        fractions = blocks[:, list(PTQ1_BYTES)] * blocks.new_tensor(PTQ1_POWERS)  # Modulo 256
+        fractions = blocks[:, PTQ1_BYTES] * blocks.new_tensor(PTQ1_POWERS)  # Modulo 256
         weights = ((3 * fractions.short() >> 8) - 1) * _half(blocks, 26)
     elif kind in (Type.Q5_0, Type.Q5_1):
         fifths, nibbles = _fields(blocks[:, -20:-16], 1), blocks[:, -16:]

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import psutil
@@ -31,35 +32,35 @@ def recompute_blocks(model: Any) -> None:
             blocks.pop(0).gradient_checkpointing = False
         for block in blocks[:1]:
             block.register_forward_pre_hook(_start_the_graph)
-    total, costs = 0, []  # For each layer, a token's numbers in all products up to its own
-    for block in blocks:
-        costs.append(own := dict[PackedLinear, int]())
-        for layer in block.modules():
-            costly = isinstance(layer, PackedLinear) and not layer.uses_tables
-            if costly and layer is not block.mlp.down_proj:
-                own[layer] = total = total + layer.shape[0]
-    exact = model.lm_head.precision
+    costly = [
+        layer
+        for block in blocks
+        for layer in block.modules()
+        if isinstance(layer, PackedLinear) and not layer.uses_tables
+        if layer is not block.mlp.down_proj
+    ]
+    # For each layer, a token's numbers in all products up to its own
+    costs = dict(zip(costly, accumulate(layer.shape[0] for layer in costly), strict=True))
+    total, exact = max(costs.values(), default=0), model.lm_head.precision
     may_round = model.precision == "auto" and model.device.type == "cpu" and exact.itemsize == 4
 
-    def kept_as(tokens: int) -> torch.dtype:
-        return torch.float16 if may_round and 4 * total * tokens > KEPT_BYTES else exact
+    def checkpointed(block: Any, forward: Any, hidden: torch.Tensor, *more: Any) -> Any:
+        room = KEPT_BYTES // hidden.shape[:-1].numel()  # For each token
+        dtype = torch.float16 if may_round and 4 * total > room else exact
+        keep = [x for x in block.modules() if x in costs and costs[x] * dtype.itemsize <= room]
+        run = _keeping_products(forward, keep, block.mlp.down_proj, dtype)
+        # The reentrant form builds no graph on the way up. The other's thousands of small nodes
+        # land between freed activations, and keep the allocator from using that space again.
+        return checkpoint(run, hidden, *more, use_reentrant=True)
 
-    for block, own in zip(blocks, costs, strict=True):
-        last = block.mlp.down_proj
-        block._gradient_checkpointing_func = partial(_checkpointed, last, own, kept_as)
+    for block in blocks:
+        block._gradient_checkpointing_func = partial(checkpointed, block)
 
 
-def _checkpointed(
-    last: PackedLinear,
-    costs: dict[PackedLinear, int],
-    kept_as: Callable[[int], torch.dtype],
-    forward: Callable[..., Any],
-    hidden: torch.Tensor,
-    *more: Any,
-) -> Any:
-    tokens = hidden.shape[:-1].numel()
-    dtype = kept_as(tokens)
-    keeping = [one for one, cost in costs.items() if cost * tokens * dtype.itemsize <= KEPT_BYTES]
+def _keeping_products(
+    forward: Callable[..., Any], layers: list[PackedLinear], last: PackedLinear, dtype: torch.dtype
+) -> Callable[..., Any]:
+    """Wrap a block's `forward`, so that its second call recalls these layers' products."""
     kept: dict[PackedLinear, torch.Tensor] = {}
 
     def keep(layer: PackedLinear, values: torch.Tensor) -> torch.Tensor:
@@ -77,17 +78,15 @@ def _checkpointed(
         return kept.pop(layer).to(values.dtype)
 
     def run(*inputs: Any) -> Any:
-        for layer in (*keeping, last):
+        for layer in (*layers, last):
             layer.product = recall if torch.is_grad_enabled() else keep
         try:
             return forward(*inputs)
         finally:
-            for layer in (*keeping, last):
+            for layer in (*layers, last):
                 layer.product = None
 
-    # The reentrant form builds no graph on the way up. The other's thousands of small nodes land
-    # between freed activations, and keep the allocator from using that space again.
-    return checkpoint(run, hidden, *more, use_reentrant=True)
+    return run
 
 
 def _start_the_graph(block: Any, inputs: tuple[torch.Tensor, ...]) -> None:

@@ -16,6 +16,7 @@ from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile
 from nawah_lib.runs.errors import InputError
 
 PREFIX = "prism.hadamard."
+GROUPED = f"{PREFIX}gdn_v_grouped"  # Whether ssm_out is rotated with its value heads in groups
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "version": (1, 2),
     "transform": ("normalized-sylvester-walsh-hadamard",),
@@ -29,16 +30,16 @@ _LISTS = {"weight_names": str, "inverse_weight_names": str, "sign_widths": int, 
 
 
 class Rotation(nn.Module):
-    """H D on the last axis. An `order` first rearranges the inputs."""
+    """H D on the last axis. An `order`, if one is set, first rearranges the inputs."""
 
     signs: torch.Tensor
     order: torch.Tensor | None
 
-    def __init__(self, block: int, signs: torch.Tensor, order: torch.Tensor | None) -> None:
+    def __init__(self, block: int, signs: torch.Tensor) -> None:
         super().__init__()
         self.block = block
         self.register_buffer("signs", signs * block**-0.5, persistent=False)
-        self.register_buffer("order", order, persistent=False)
+        self.register_buffer("order", None, persistent=False)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         ordered = values if self.order is None else values[..., self.order]
@@ -68,8 +69,8 @@ def _sylvester(size: int, device: torch.device) -> torch.Tensor:
     return matrix.to(device)
 
 
-def rotated_tensors(file: GGUFFile) -> dict[str, torch.Tensor]:
-    """Check a header's keys, and return the signs of each rotated matrix. A tied head is one."""
+def rotations(file: GGUFFile) -> dict[str, Rotation]:
+    """Check a header's keys, and return each rotated matrix's rotation. A tied head has one."""
     keys = {k.removeprefix(PREFIX): v for k, v in file.metadata.items() if k.startswith(PREFIX)}
     if not keys:
         return {}
@@ -97,17 +98,11 @@ def rotated_tensors(file: GGUFFile) -> dict[str, torch.Tensor]:
     whole = sum(widths) == len(values) and len(set(widths)) == len(widths)
     require(whole and all(width > 0 for width in widths), "sign_widths")
     by_width = dict(zip(widths, torch.tensor(values).float().split(widths), strict=False))
-    signs = {}
+    found, block, explicit = {}, keys["block_size"], keys["sign_mode"] == "explicit"
     for name in names + looked_up:
-        require(file.is_matrix(name) and name not in signs, "weight_names")
-        width, explicit = file.tensors[name].shape[1], keys["sign_mode"] == "explicit"
-        require(not width % keys["block_size"], "block_size")
+        require(file.is_matrix(name) and name not in found, "weight_names")
+        width = file.tensors[name].shape[1]
+        require(not width % block, "block_size")
         require(width in by_width or not explicit, "sign_widths")
-        signs[name] = by_width[width] if explicit else torch.ones(width)
-    return signs | ({HEAD: signs[EMBEDDING]} if tied else {})
-
-
-def rotation_of(file: GGUFFile, signs: torch.Tensor, grouping: torch.Tensor | None) -> Rotation:
-    """Return a matrix's rotation. `grouping` puts tiled value heads in groups, as in `ssm_out`."""
-    grouped = file.metadata.get(f"{PREFIX}gdn_v_grouped")
-    return Rotation(int(file.metadata[f"{PREFIX}block_size"]), signs, grouping if grouped else None)
+        found[name] = Rotation(int(block), by_width[width] if explicit else torch.ones(width))
+    return found | ({HEAD: found[EMBEDDING]} if tied else {})

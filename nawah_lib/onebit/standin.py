@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from nawah_lib.onebit import architecture
-from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout, StoredTensor, write_gguf
-from nawah_lib.onebit.kinds import Kind
+from nawah_lib.onebit import architecture, container
+from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Kind, Layout, StoredTensor
 from nawah_lib.onebit.q1 import quantise
 from nawah_lib.onebit.vocabulary import splitters
 
@@ -147,7 +146,8 @@ def write_random_model(
     kind: Kind = Type.Q1_0,
 ) -> None:
     """Write a model that llama.cpp opens. `draw` gives each matrix's stored bytes, of `kind`."""
-    write_gguf(path, header(shape, merges), layouts(shape, kind), random_tensors(shape, seed, draw))
+    contents = random_tensors(shape, seed, draw)
+    container.write_gguf(path, header(shape, merges), layouts(shape, kind), contents)
 
 
 def tiny_model(family: str) -> GGUFFile:

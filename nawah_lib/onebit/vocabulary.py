@@ -25,10 +25,12 @@ _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftex
 
 
 class Vocabulary:
-    """Gives llama.cpp's token ids. In users' text a control token's spelling is only text."""
+    """Gives llama.cpp's token ids. In users' text a control token's spelling is only text.
+
+    The file must have passed `check_pre_tokenizer`, as one from `open_model` has.
+    """
 
     def __init__(self, file: GGUFFile) -> None:
-        check_pre_tokenizer(file)
         header = {key.removeprefix("tokenizer."): value for key, value in file.metadata.items()}
         try:
             self.backend = _backend(file, header)
@@ -214,4 +216,4 @@ def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Vocabulary:
     """Return the tokenizer that a GGUF model holds, with `encode` and `decode`."""
-    return Vocabulary(open_gguf(path))
+    return Vocabulary(open_gguf(path, check_pre_tokenizer))

@@ -12,3 +12,9 @@ def enable_checkpointing(model: Any, **options: Any) -> None:
     """Recompute each block in the backward pass, with these options of torch's `checkpoint`."""
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)(options or None)
+
+
+def disable_checkpointing(model: Any) -> None:
+    """Undo `enable_checkpointing`."""
+    disable = getattr(model, "activation_checkpointing_disable", None)
+    (disable or model.gradient_checkpointing_disable)()

@@ -15,6 +15,7 @@ import torch
 from nawah_lib.cli import main
 from nawah_lib.onebit import create_adapter, hub, load_model, save_adapter, standin
 from nawah_lib.onebit.adapter import choose_targets
+from nawah_lib.onebit.architecture import open_model
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import relative_to
@@ -245,10 +246,10 @@ def test_a_header_that_will_be_refused_stops_the_download(
 
 def test_a_header_is_fetched_once_and_also_from_a_mirror_without_ranges(local_hub):
     local_hub.ranges = False
-    local_hub.files["Tiny-Q1_0.gguf"] += bytes(2 << 20)
-    assert open_gguf("hf://owner/tiny/Tiny-Q1_0.gguf").architecture == "qwen3"
+    local_hub.files["Tiny-Q1_0.gguf"] += bytes(17 << 20)
+    assert open_model("hf://owner/tiny/Tiny-Q1_0.gguf").architecture == "qwen3"
     local_hub.sent.clear()
-    assert open_gguf("hf://owner/tiny/Tiny-Q1_0.gguf").architecture == "qwen3"
+    assert open_model("hf://owner/tiny/Tiny-Q1_0.gguf").architecture == "qwen3"
     assert not local_hub.sent
 
 

@@ -10,8 +10,6 @@ import torch
 
 from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.onebit import Chat, create_adapter, load_tokenizer
-from nawah_lib.onebit.architecture import check_header
-from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.data import Examples, marked, read_examples
 from nawah_lib.onebit.finetune import FinetuneJob
 from nawah_lib.onebit.model import load_model
@@ -200,7 +198,7 @@ def test_ids_are_those_of_transformers_template_and_the_loss_is_the_answers(
     expected = model(inputs, labels=inputs.where(torch.tensor(example.mask), -100)).loss
     model.lm_head.attach(torch.ones(1, 96), torch.zeros(400, 1), 1.0)
     job = FinetuneJob(model, Examples([example], [example], []), 1)
-    assert job.held_out_losses()[0] == pytest.approx(expected.item(), abs=1e-5)
+    assert job.evaluate()[0]["loss"] == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_control_tokens_count_only_in_documents_and_only_on_request(converted, tmp_path):
@@ -268,7 +266,7 @@ def test_chat_refuses_an_unknown_pre_tokenizer_by_the_header(models, nawah, tmp_
     assert "tokenizer.ggml.pre is new" in (error := nawah("chat", model, status=1))
     assert "again" not in error
     with pytest.raises(InputError, match="pre-tokenizer"):
-        open_gguf(model, check_header)
+        load_tokenizer(model)
 
 
 def test_a_tied_embedding_is_copied_to_a_device_once(models):

@@ -195,11 +195,12 @@ def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
     random = np.random.default_rng(0)
     pool = [Example(random.integers(400, size=n, dtype=np.int32), n // 3) for n in (9, 14, 6, 20)]
     plain, model = (load_model(models[name], adapters[name]) for _ in range(2))
-    total = 0
+    total, each = 0, []
     for ids, scored, *_ in pool:
         ids = torch.tensor(ids).long()
         logits = plain(ids[None]).logits[0, scored - 1 : -1]
         total += torch.nn.functional.cross_entropy(logits, ids[scored:], reduction="sum") / 34
+        each.append(torch.nn.functional.cross_entropy(logits, ids[scored:]).item())
     total.backward()
     monkeypatch.setattr(finetune, "block_rows", lambda *_: 5)
     job = FinetuneJob(model.train(), Examples(pool, pool, []), 1, grad_accum=2)
@@ -213,6 +214,7 @@ def test_checkpointed_blocked_and_accumulated_gradients_are_the_plain_ones(
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
     with torch.no_grad():
         assert job.evaluate() == [{"loss": pytest.approx(total.item(), abs=1e-5), "tokens": 34}]
+    assert job.held_out_losses[0] == pytest.approx(each, abs=1e-5)
 
 
 @pytest.mark.parametrize(("target", "runs"), [("blk.1.attn_v", [1, 2]), ("blk.0.attn_v", [2, 2])])
@@ -292,8 +294,8 @@ def test_a_full_gpu_gives_advice_outside_the_steps_too(cause, short_run, monkeyp
     def fail(*_):
         raise RuntimeError(cause)
 
-    monkeypatch.setattr(FinetuneJob, "held_out_losses", fail)
-    with pytest.raises(InputError, match="Out of memory on .*seq_len"):
+    monkeypatch.setattr(FinetuneJob, "held_out_metrics", fail)
+    with pytest.raises(InputError, match="Out of memory .*seq_len"):
         run_finetune(FinetuneSettings(**short_run | {"new_tokens": 0}))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -370,6 +372,9 @@ def test_a_stopped_run_resumes_to_the_uninterrupted_one(short_run, tmp_path, mon
     assert steps == [0, 1, 2, 3, 4] and "from step 3" in capsys.readouterr().out
     for name in ("adapter.gguf", "eval.csv", "samples.csv"):
         assert (settings.folder / name).read_bytes() == (whole / name).read_bytes()
+    resumed, straight = (read_manifest(one).metrics for one in (settings.folder, whole))
+    for name in ("held_out_loss_before", "held_out_loss_after"):
+        assert resumed[name] == straight[name] > 0
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -490,6 +495,7 @@ def test_another_probe_reuses_the_training_and_other_training_needs_force(short_
         again = run_lora_probe(settings.replace(target="blk.0.attn_v.weight", context=24))
     assert not steps and not (first.folder.parent / "set-aside").exists()
     assert again.outputs["adapter.gguf"] == first.outputs["adapter.gguf"]
+    assert again.metrics["held_out_loss_after"] == first.metrics["held_out_loss_after"]
     assert again.outputs["probe.csv"] != first.outputs["probe.csv"]
     with pytest.raises(InputError, match="force"):
         run_lora_probe(settings.replace(steps=1))

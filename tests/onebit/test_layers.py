@@ -17,8 +17,7 @@ from nawah_lib.onebit import (
     q1,
     recompute,
 )
-from nawah_lib.onebit.container import StoredTensor
-from nawah_lib.onebit.kinds import BLOCK_SIZES
+from nawah_lib.onebit.container import BLOCK_SIZES, StoredTensor
 from tests.onebit.oracles import expand_any, expand_q1, with_random_b
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

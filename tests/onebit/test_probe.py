@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import audit, create_adapter, load_model, load_tokenizer, probe, q1
+from nawah_lib.onebit import create_adapter, load_model, load_tokenizer, probe, q1
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.layers import packed_layers
 from tests.onebit.oracles import expand_q1, read_tensors, rewrite
@@ -124,11 +124,18 @@ def test_a_changed_byte_fails_and_is_counted(sabotaged, count):
 
 def test_checksums_count_bytes_and_never_miss_a_change():
     data = torch.zeros(2**22 + 5000, dtype=torch.uint8)
-    before = audit.checksums({"data": data})
-    # 0 and 4096 cancel in the parity.
-    for places, expected in [([], {}), ([0, 4096], {"data": 1}), ([2**22, -1], {"data": 2})]:
+    before = probe._checksum(data)
+    for places, expected in [([], 0), ([0, 4096], 1), ([2**22, -1], 2)]:  # 0 and 4096 cancel.
         data[places] = 7
-        assert audit.changed_bytes(before, audit.checksums({"data": data})) == expected
+        assert probe._changed_bytes(before, data) == expected
+
+
+def test_running_out_of_memory_fails_with_advice(sabotaged):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    err = sabotaged(lambda model, _: model.lm_head.register_forward_hook(fail))[2]
+    assert "Out of memory" in err and "context" in err
 
 
 ALL_BACKWARD = {"TARGET_LORA_A_BACKWARD", "TARGET_LORA_B_BACKWARD", "COMPLETE_SSM_BLOCK_BACKWARD"}

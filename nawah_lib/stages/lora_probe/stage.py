@@ -14,7 +14,7 @@ from nawah_lib.onebit.adapter import adapter_of, new_adapter, read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.data import Examples, marked, read_examples, split_examples
-from nawah_lib.onebit.finetune import FinetuneJob, dry_job, generate
+from nawah_lib.onebit.finetune import LESS_MEMORY, FinetuneJob, dry_job, generate
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.csvfile import write_csv
@@ -79,11 +79,7 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
         if resumes and stage.previous and work == stage.folder:  # Only the reporting changes.
             stage.reuse("adapter.gguf")
         file = given or _write_stand_in(stage.out / "stand-in.gguf", settings.seed)
-        with explaining_out_of_memory(
-            f"Out of memory on {choose_device(settings.device)}. Lower micro_batch, seq_len, rank "
-            "or new_tokens, or choose fewer targets or another device."
-        ):
-            metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
+        metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
         return stage.finish(metrics, carry=[work / CHECKPOINTS])
 
 
@@ -152,6 +148,18 @@ def _probe(file: GGUFFile, settings: ProbeSettings, out: Path) -> dict[str, Any]
     return {"probe_loss": losses, **about, "headline": headline}
 
 
+def _job(model: Any, examples: Examples, settings: FinetuneSettings) -> FinetuneJob:
+    """Return the job that the settings describe. Unset steps follow from the data."""
+    sizes = settings.model_dump(include={"steps", "micro_batch", "grad_accum", "seed"})
+    if settings.steps is None:
+        one_pass = -(-len(examples.train) // (settings.micro_batch * settings.grad_accum))
+        sizes["steps"] = one_pass if examples.has_chats else _TEXT_STEPS
+    # The stand-in has nothing to forget, so it takes a higher rate.
+    rate = settings.learning_rate or (2e-4 if settings.model else 3e-3)
+    return FinetuneJob(model, examples, learning_rate=rate, **sizes)
+
+
+@explaining_out_of_memory(f"Out of memory in fine-tuning. {LESS_MEMORY}")
 def _finetune(
     file: GGUFFile,
     settings: FinetuneSettings,
@@ -178,14 +186,8 @@ def _finetune(
 
     model = build_model(file, adapter, device, settings.precision)
     del adapter  # The model has its own copy.
-    sizes = settings.model_dump(include={"steps", "micro_batch", "grad_accum", "seed"})
-    if settings.steps is None:
-        one_pass = -(-len(examples.train) // (settings.micro_batch * settings.grad_accum))
-        sizes["steps"] = one_pass if examples.has_chats else _TEXT_STEPS
-    eval_steps = settings.eval_steps or max(10, sizes["steps"] // 10)
-    # The stand-in has nothing to forget, so it takes a higher rate.
-    rate = settings.learning_rate or (2e-4 if settings.model else 3e-3)
-    job = FinetuneJob(model, examples, learning_rate=rate, **sizes)
+    job = _job(model, examples, settings)
+    eval_steps = settings.eval_steps or max(10, job.steps // 10)
     pairs, parameters = len(job.trainable) // 2, sum(p.numel() for p in job.trainable.values())
     tokens = sum(len(example.ids) for example in examples.train)
     say(
@@ -194,12 +196,13 @@ def _finetune(
         f"A sequence, with the trained tokens in ⟦ ⟧:\n{marked(examples.train[0], vocabulary)}"
     )
     if settings.steps is None:  # Nobody has chosen how long this takes.
-        seconds = job.expected_seconds(evaluations=job.steps // eval_steps + 3)
+        seconds = job.expected_seconds(evaluations=job.steps // eval_steps + 2)
         say(f"All {job.steps:,} steps will take about {duration(seconds)}. Set steps for fewer.")
     prompts = examples.prompts(settings.prompts, vocabulary, settings.chat_template)
     prompts = prompts if (length := settings.new_tokens) else []
     before = [generate(model, vocabulary, ids, length) for _, ids in prompts]
-    losses_before = job.held_out_losses()
+    if examples.held_out and list_checkpoints(checkpoints):
+        job.evaluate()  # A run that resumes does not evaluate step 0 itself.
     history = train(
         job,
         checkpoints=checkpoints,
@@ -225,7 +228,7 @@ def _finetune(
     write_csv(out / "eval.csv", evaluations)
     write_csv(out / "samples.csv", samples, ("prompt", "before", "after"))
     save_figure(plot_loss(steps, evaluations), out / "loss.png")
-    metrics |= job.held_out_metrics(losses_before) | ({"skipped_files": skipped} if skipped else {})
+    metrics |= job.held_out_metrics() | ({"skipped_files": skipped} if skipped else {})
     headline = metrics.pop("headline", {})
     for when in ("before", "after") if examples.held_out else ():
         headline[f"Held-out loss {when}"] = round(metrics[f"held_out_loss_{when}"], 3)

@@ -80,7 +80,7 @@ def measure(
     tables = Ablation(settings.design(), text, scratch).run()
     runs, chunks = tables["ablation"], tables["chunks"]
     print(runs.to_string(index=False))
-    print(conclude(runs, chunks, settings.max_steps / text.steps_per_pass, text.remarks))
+    print(conclude(runs, chunks, settings.steps / text.steps_per_pass, text.remarks))
     arms, rows = summarise(runs).set_index("memory"), []
     for gain in gains(runs, chunks).itertuples():
         full, control = arms.loc["full"], arms.loc[gain.control]

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness import Row, report
 from benchmarks.learning_data import LANGUAGES, data_parser, prepare
-from nawah_lib.ablation.timing import step_seconds
+from nawah_lib.ablation.jobs import step_seconds
 from nawah_lib.ngram import NGramLayout, ngram_row_indices
 from nawah_lib.pretrain.memory import Memory, canonical_ids
 from nawah_lib.stages.pretrain.data import make_data, open_bins

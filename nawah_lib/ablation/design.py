@@ -18,6 +18,7 @@ Scale = Annotated[float, Field(gt=0)]
 SeedCount = Annotated[int, Field(ge=1, le=1000)]
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)]
 
+STEPS = 12  # Enough to see the method run, in seconds
 CONTROLS = ("none", "one_row")
 MEMORIES = (*CONTROLS, "full")
 NAMES = {"none": "no memory", "one_row": "one-row table", "full": "full memory"}
@@ -74,8 +75,8 @@ class Design(StageSettings):
         16_384, description="Each table gets a prime number of rows a little above this"
     )
     embedding_dim: int = Field(32, description="Numbers in a row")
-    max_steps: int = Field(
-        40, ge=1, le=10**8, description="Steps of each run; at equal time the controls take more"
+    max_steps: Annotated[int, Field(ge=1, le=10**8)] | None = Field(
+        None, description=f"Steps of each run; None for {STEPS}, or those of a stored study"
     )
     seeds: SeedCount | Seeds | None = Field(
         3,
@@ -132,6 +133,16 @@ class Design(StageSettings):
         masked_only |= {"read_right"} if memory.read_right else set()
         if masked_only and "causal" in self.models:
             raise InputError(f"The causal model has no {min(masked_only)}. Set models to masked.")
+
+    @property
+    def steps(self) -> int:
+        """The steps of a run. At equal time the controls take more."""
+        return self.max_steps or STEPS
+
+    @property
+    def saved_model(self) -> str:
+        """The model whose first run with the full memory is kept."""
+        return "causal" if "causal" in self.models else "masked"
 
     def seed_list(self) -> list[int]:
         """Return the seeds with which each arm is trained."""

@@ -1,5 +1,8 @@
-"""Build the job of an arm, and take the dry steps that identify an ablation's code."""
+"""An arm's job: build it, identify its code by a dry step, and time it against the others."""
 
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -15,11 +18,14 @@ from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import build_model
-from nawah_lib.training.devices import choose_device, has_bf16, seeded
+from nawah_lib.training.devices import choose_device, has_bf16, seeded, wait_for
 from nawah_lib.training.dry_step import dry_step, with_fixed_weights
+from nawah_lib.training.job import Job
+from nawah_lib.training.loop import Stepper
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
 _DRY_CHUNKS, _DRY_LENGTH, _DRY_TOKENS = 2, 32, 4096
+_STEPS_IN_A_ROW = 8
 
 
 def make_job(
@@ -76,3 +82,30 @@ def dry_steps(design: Design, data: Data) -> dict[str, Any]:
         for model, arm in product(design.models, ["full", *design.arms])
         for part, value in dry_step(partial(build, model, arm)).items()
     }
+
+
+def step_seconds(jobs: Mapping[str, Job], steps: list[int]) -> dict[str, list[float]]:
+    """Time `steps` of each job, in turns, so that a busy machine slows all of them alike.
+
+    The jobs first take the last and the first of these steps untimed, which compiles what they
+    need. They are left partly trained. Where steps are read ahead, as on a GPU, that works only in
+    their order, so each time is the mean of a few steps in a row, after one that is not timed.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    with ExitStack() as stack:
+        steppers = {name: stack.enter_context(Stepper(job)) for name, job in jobs.items()}
+        for step in [steps[-1], steps[0], *steps]:
+            for name, stepper in steppers.items():
+                stepper.job.model.train()
+                timed, last = range(step, step + 1), stepper.job.steps
+                if stepper.reads_ahead and last > 1:
+                    first = max(0, min(step, last - 1 - _STEPS_IN_A_ROW))
+                    stepper.run(first)
+                    wait_for(stepper.job.device)
+                    timed = range(first + 1, min(last, first + 1 + _STEPS_IN_A_ROW))
+                started = time.perf_counter()
+                for one in timed:
+                    stepper.run(one)
+                wait_for(stepper.job.device)
+                seconds[name].append((time.perf_counter() - started) / len(timed))
+    return {name: times[2:] for name, times in seconds.items()}

@@ -1,8 +1,8 @@
 """Train an ablation's runs one after another, keeping each, so that a stopped study resumes."""
 
-import gc
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -13,10 +13,9 @@ import pandas as pd
 import torch
 
 from nawah_lib.ablation.causal import CausalJob
-from nawah_lib.ablation.design import CONTROLS, MEMORIES, Design
-from nawah_lib.ablation.jobs import make_job
+from nawah_lib.ablation.design import CONTROLS, MEMORIES, NAMES, Design
+from nawah_lib.ablation.jobs import make_job, step_seconds
 from nawah_lib.ablation.text import StudyText
-from nawah_lib.ablation.timing import step_seconds
 from nawah_lib.ngram.model import gate_values, write_memory_model
 from nawah_lib.pretrain.heldout import masked_score
 from nawah_lib.runs.display import Progress, say
@@ -28,7 +27,6 @@ from nawah_lib.training.loop import DivergedError, train
 
 _TIMED_STEPS = 30
 _LONG_RUN = 10**7  # Tokens; a longer run shows its own progress.
-_FEW_BYTES = 2**27  # So much of earlier runs' tables can wait for the garbage collector.
 _RUN_COLUMNS = ["model", "memory", "seed", "loss", "seconds", "budget", "steps", "tokens"]
 _CHUNK_COLUMNS = ["model", "memory", "seed", "budget", "chunk", "tokens", "loss"]
 
@@ -38,60 +36,55 @@ class Ablation:
     """Trains the arms. Each result is kept in `scratch`, and so is a run that is stopped.
 
     The first seed's full memories show their gates on `sentences`, which maps languages to texts.
-    That of `saved_model` is saved to `scratch / "model"`.
+    That of the design's `saved_model` is saved to `scratch / "model"`.
     """
 
     design: Design
     text: StudyText
     scratch: Path
     sentences: Mapping[str, str] = field(default_factory=dict)
-    _uncollected: int = field(default=0, init=False)  # Bytes of tables
-
-    @property
-    def saved_model(self) -> str:
-        return "causal" if "causal" in self.design.models else "masked"
 
     def run(self) -> dict[str, pd.DataFrame]:
-        """Return the tables `ablation`, with a row for each run and budget, `chunks` and `gates`.
-
-        With no held-out text there is nothing to compare, so only the gates' runs are made.
-        """
-        design, runs, chunks = self.design, [], []
-        gates: list[dict[str, Any]] = []
-        seeds, plan = design.seed_list()[: None if len(self.text.held_out) else 1], self._plan()
-        with Progress("Ablation", len(plan) * len(seeds), "results") as progress:
-            for seed, (model, budget, arm, steps) in product(seeds, plan):
+        """Return the tables `ablation` (a row for each run and budget), `chunks` and `gates`."""
+        runs, chunks, gates, plan = [], [], {}, self._plan()
+        with Progress("Ablation", len(plan), "results") as progress:
+            for seed, model, budget, arm, steps in plan:
                 result = self._result(model, arm, seed, steps)
                 run = {"model": model, "memory": arm, "seed": seed, "budget": budget}
                 runs.append(result | run | {"steps": steps, "tokens": self.text.tokens_in(steps)})
                 scores = zip(result["chunk_tokens"], result["chunk_losses"], strict=True)
                 chunks += [[*run.values(), chunk, *score] for chunk, score in enumerate(scores)]
-                gates += result["gates"] if budget == design.budgets[0] else []
+                if result["gates"]:
+                    gates[model] = pd.DataFrame(result["gates"])
                 progress.advance()
         return {
             "ablation": pd.DataFrame(runs, columns=_RUN_COLUMNS),
             "chunks": pd.DataFrame(chunks, columns=_CHUNK_COLUMNS),
-            "gates": pd.DataFrame(gates),
+            "gates": pd.concat(gates.values() or [pd.DataFrame()], ignore_index=True),
         }
 
-    def _plan(self) -> Sequence[tuple[str, str, str, int]]:
-        """List (model, budget, arm, steps). The full memory's one run serves both budgets."""
-        design, plan = self.design, []
-        if not len(self.text.held_out):
-            return [(model, design.budgets[0], "full", design.max_steps) for model in design.models]
-        for model, budget in product(design.models, design.budgets):
+    def _plan(self) -> list[tuple[int, str, str, str, int]]:
+        """List (seed, model, budget, arm, steps). The full memory's one run serves both budgets."""
+        design, seeds, plan = self.design, self.design.seed_list(), []
+        if not len(self.text.held_out):  # Nothing can be compared, but a model is still saved.
+            return [
+                (seeds[0], one, design.budgets[0], "full", design.steps) for one in design.models
+            ]
+        for seed, model, budget in product(seeds, design.models, design.budgets):
             speeds = self._speeds(model) if budget == "time" else {}
             for arm in (*MEMORIES, *(design.arms if budget == "tokens" else ())):
-                plan.append((model, budget, arm, round(design.max_steps * speeds.get(arm, 1))))
+                plan.append((seed, model, budget, arm, round(design.steps * speeds.get(arm, 1))))
         return plan
 
     def _speeds(self, model: str) -> dict[str, float]:
         """Return how many steps each control takes in the time of one with the full memory."""
         if not (path := self.scratch / f"{model}-speeds.json").exists():
-            seed, steps = self.design.seed_list()[0], self.design.max_steps
-            jobs = {arm: self._job(model, arm, seed, steps) for arm in MEMORIES}
+            seed, steps = self.design.seed_list()[0], self.design.steps
             count = min(_TIMED_STEPS, steps)
-            seconds = step_seconds(jobs, [(2 * n + 1) * steps // (2 * count) for n in range(count)])
+            timed = [(2 * n + 1) * steps // (2 * count) for n in range(count)]
+            with ExitStack() as stack:
+                jobs = {m: stack.enter_context(self._job(model, m, seed, steps)) for m in MEMORIES}
+                seconds = step_seconds(jobs, timed)
             full = np.array(seconds["full"])
             # A control does part of the full memory's work, so a ratio below 1 is noise.
             speeds = {name: max(1.0, np.median(full / seconds[name])) for name in CONTROLS}
@@ -100,42 +93,44 @@ class Ablation:
         return json.loads(path.read_bytes())
 
     def _result(self, model: str, arm: str, seed: int, steps: int) -> dict[str, Any]:
+        """Return a run's stored result, training it unless it was scored on today's chunks."""
         name = arm if arm in MEMORIES else fingerprint_value(arm)  # Fit for a file
         path = self.scratch / f"run-{model}-{name}-{seed}-{steps}.json"
-        if not path.exists():
-            write_json(path, self._train(model, arm, seed, steps, path.with_suffix("")))
-            remove(path.with_suffix(""))
-        return json.loads(path.read_bytes())
+        result = json.loads(path.read_bytes()) if path.exists() else None
+        if not result or len(result["chunk_tokens"]) != len(self.text.held_out):
+            with self._job(model, arm, seed, steps) as job:
+                result = self._train(job, model, arm, checkpoints := path.with_suffix(""))
+            write_json(path, result)
+            remove(checkpoints)
+        return result
 
-    def _job(self, model: str, arm: str, seed: int, steps: int) -> Any:
-        if self._uncollected > _FEW_BYTES:
-            gc.collect()  # Frees earlier runs' tables before the next are made, but takes time.
-            self._uncollected = 0
-        self._uncollected += self.design.layout(0, arm).training_bytes * (arm != "none")
-        return make_job(self.design, self.text.data(seed), model, arm, seed, steps)
+    @contextmanager
+    def _job(self, model: str, arm: str, seed: int, steps: int) -> Iterator[Any]:
+        yield (job := make_job(self.design, self.text.data(seed), model, arm, seed, steps))
+        if job.memory:
+            job.memory.release()
 
-    def _train(self, model: str, arm: str, seed: int, steps: int, folder: Path) -> dict[str, Any]:
-        job, base = self._job(model, arm, seed, steps), self.text.base
-        label = f"{model}, {arm}, seed {seed}"
+    def _train(self, job: Any, model: str, arm: str, checkpoints: Path) -> dict[str, Any]:
+        base, label = self.text.base, f"{model}, {NAMES.get(arm, arm)}, seed {job.seed}"
         result = {"loss": np.nan, "chunk_losses": [], "chunk_tokens": [], "gates": []}
         try:
             # The tables can be large, so they are saved only at a stop and at the end.
-            shown = label if self.text.tokens_in(steps) > _LONG_RUN else None
-            history = train(job, checkpoints=folder, save_steps=steps, label=shown)
+            shown = label if self.text.tokens_in(job.steps) > _LONG_RUN else None
+            history = train(job, checkpoints=checkpoints, save_steps=job.steps, label=shown)
         except DivergedError:
             if arm in MEMORIES:
                 raise
-            warn(f"The run of {label} diverged; the others continue.")
+            warn(f"The run of {label} diverged, so that arm gets no verdict. The others continue.")
             return result | {"seconds": np.nan}
         if len(chunks := self.text.held_out):
             if isinstance(job, CausalJob):
                 result |= job.score(chunks)
             else:
                 result |= masked_score(job.logits, chunks, base.vocabulary, device=job.device)
-            say(f"Held-out loss at step {steps:,}: {result['loss']:.3f} ({label})")
-        if arm == "full" and seed == self.design.seed_list()[0]:
+            say(f"Held-out loss at step {job.steps:,}: {result['loss']:.3f} ({label})")
+        if arm == "full" and job.seed == self.design.seed_list()[0]:
             result["gates"] = [{"model": model} | row for row in self._gates(job.model)]
-            if model == self.saved_model:
+            if model == self.design.saved_model:
                 with atomic_folder(self.scratch / "model") as saved:
                     write_memory_model(job.model, base.tokenizer, saved)
         return result | {"seconds": round(history.seconds, 4)}

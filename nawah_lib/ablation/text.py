@@ -36,8 +36,8 @@ class StudyText:
     """Training streams for each seed, and about `chunks` held-out chunks for all runs.
 
     Those come from `valid`, or else from the last documents of each language in `base`. Chunks
-    that training has too are left out: always if the split is made here, and above a tenth if it
-    is the user's. `remarks` says so, and `held_out` may end up empty.
+    that training has too are left out, since a memory gains most on them. `remarks` says so, and
+    `held_out` may end up empty.
     """
 
     def __init__(
@@ -54,10 +54,12 @@ class StudyText:
         self.steps_per_pass = stream.steps_per_pass(base.chunks_per_step)
         used = [Part(sources[name], count * length) for name, count in stream.counts.items()]
         self.leaks = leaks = leaks_in_tokens(held_out, used, marks=(ids.bos, ids.eos))
-        self.held_out = held_out[leaks.judged if valid else ~leaks.leaked]
-        remark = leaks.describe("held-out chunks", verdict=bool(valid) or leaks.share == 1)
-        if not valid and 0 < leaks.share < 1:
-            remark += " They are left out of the score."
+        self.held_out = held_out[~leaks.leaked]
+        remark = leaks.describe("held-out chunks")
+        if not len(self.held_out):
+            remark += " None is clean, so there is no verdict."
+        elif leaks.count:
+            remark += f" Only the other {len(self.held_out):,} are scored."
         self.remarks = [remark] if leaks.count or leaks.looked_at < 1 else []
 
     def data(self, seed: int) -> Data:

@@ -78,7 +78,7 @@ def conclude(
             f"The controls trained {ratios.min():.2f} to {ratios.max():.2f} times as long as the "
             "memory, so the times were not equal. Use more steps or an idle machine."
         )
-    scale = f"The memory trained on {runs.tokens.min():,} tokens, or {passes:.2g} passes."
+    scale = f"The memory trained on {runs.tokens.min():,} tokens, {passes:.2g} times the text."
     if passes > 1:
         scale += " Tables can memorise text that repeats, which counts against them."
     rates = "The learning rates were not tuned by this study; rate_scale gives each arm its own."
@@ -91,10 +91,14 @@ def _answer(table: pd.DataFrame, seeds: int) -> str:
         return "Inconclusive: one seed cannot tell a memory that helps from a lucky run."
     cases = table[table.control.isin(CONTROLS)].groupby(["model", "budget"], sort=False)
     signs = (cases.low.min() > 0).astype(int) - (cases.high.min() < 0)
-    wins = [f"in the {model} model at equal {budget}" for model, budget in signs.index[signs > 0]]
-    word = yes_or_no(signs.tolist())
-    if wins:
-        where = "in every case tried" if word == "Yes" and wins[1:] else listed(wins)
-        return f"{word}: the memory lowers the error on unseen text {where}."
-    effect = "raises the error on unseen text" if word == "No" else "does not clearly help"
-    return f"{word}: at this size the memory {effect}."
+    wins, losses = (
+        listed([f"in the {model} model at equal {budget}" for model, budget in signs.index[found]])
+        for found in (signs > 0, signs < 0)
+    )
+    if (word := yes_or_no(signs.tolist())) == "No":
+        return "No: at this size the memory raises the error on unseen text."
+    but = f", and it does worse than a control {losses}" if losses else ""
+    if not wins:
+        return f"{word}: at this size the memory does not clearly help{but}."
+    where = "in every case tried" if word == "Yes" and len(signs) > 1 else wins
+    return f"{word}: the memory lowers the error on unseen text {where}{but}."

@@ -1,5 +1,7 @@
+import re
 import shutil
 import signal
+import weakref
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -22,9 +24,9 @@ from nawah_lib import (
     ngram,
     run_ablation,
 )
-from nawah_lib.ablation import design, study, timing
+from nawah_lib.ablation import design, jobs, study
 from nawah_lib.ablation.design import MEMORIES
-from nawah_lib.ablation.jobs import dry_steps, make_job
+from nawah_lib.ablation.jobs import dry_steps, make_job, step_seconds
 from nawah_lib.ablation.text import StudyText
 from nawah_lib.ablation.verdict import conclude, gains
 from nawah_lib.bins.tokens import open_tokens
@@ -188,6 +190,20 @@ def test_valid_bins_are_inputs_and_judge_the_runs(small):
     assert loss == pytest.approx(first, abs=1e-5)
 
 
+def test_runs_free_their_tables_and_are_kept_only_for_the_same_chunks(small, text, monkeypatch):
+    tables = []
+
+    def noting(job, **options):
+        assert not any(earlier() is not None for earlier in tables)
+        tables.append(weakref.ref(job.memory.store.tables) if job.memory else lambda: None)
+        return train(job, **options)
+
+    monkeypatch.setattr(study, "train", noting)
+    for chunks, trained in [(8, 3), (8, 3), (6, 6)]:
+        ablation = study.Ablation(small.design(), StudyText(text.base, chunks), small.folder)
+        assert len(ablation.run()["chunks"]) == 3 * chunks and len(tables) == trained
+
+
 def halve_the_output(memory):
     memory.register_forward_hook(lambda _, inputs, output: (inputs[0] + output) / 2)
 
@@ -237,9 +253,10 @@ def test_own_arms_are_recorded_and_appear_in_the_tables_figure_and_verdict(small
     labels = plot_ablation(result.table("chunks")).axes[0].get_xticklabels()
     assert [label.get_text() for label in labels[3:]] == [r"the \$ame", "a/b"]
     assert run_ablation(small, arms=own).made == result.made
-    unset = small.replace(seeds=None)
+    unset = small.replace(seeds=None, max_steps=None)
     assert run_ablation(unset, arms=own).made == result.made
-    assert unset.replace(force=True).with_seeds().seeds == 5
+    anew = unset.replace(force=True).completed()
+    assert (anew.seeds, anew.max_steps) == (5, design.STEPS)
     for other in ({"edit": halve_the_output, "orders": 2}, {"edit": add_a_layer, "orders": 3}):
         with pytest.raises(InputError, match="arm a/b.*force"):
             run_ablation(small, arms=own | {"a/b": other})
@@ -261,8 +278,8 @@ def test_a_corpus_that_comes_twice_gives_no_verdict(small, tmp_path, capsys):
     assert "clean" in plot_ablation(result.table("chunks")).axes[0].texts[0].get_text()
 
 
-@pytest.mark.parametrize(("leaked", "scored"), [(0, 20), (2, 20), (3, 17), (20, 0)])
-def test_valid_bins_are_scored_whole_up_to_a_tenth_leaked(text, tmp_path, leaked, scored):
+@pytest.mark.parametrize(("leaked", "scored"), [(0, 20), (1, 19), (20, 0)])
+def test_only_the_clean_chunks_of_valid_bins_are_scored(text, tmp_path, leaked, scored):
     sources = text.base.stream.sources
     ids = np.random.default_rng(0).integers(5, 600, 20 * 16).astype("<u2")
     ids[: 16 * leaked] = sources["en"].read(1001, 16 * leaked)
@@ -275,13 +292,13 @@ def test_valid_bins_are_scored_whole_up_to_a_tenth_leaked(text, tmp_path, leaked
 
 @pytest.mark.parametrize("model", ["masked", "causal"])
 def test_the_arms_of_a_seed_differ_only_in_their_memory(settings, text, model):
-    jobs = {name: make_job(settings.design(), text.data(3), model, name, 3, 4) for name in MEMORIES}
-    losses = [job.loss(job.prepare(1)[0]).item() for job in jobs.values()]
+    arms = {name: make_job(settings.design(), text.data(3), model, name, 3, 4) for name in MEMORIES}
+    losses = [job.loss(job.prepare(1)[0]).item() for job in arms.values()]
     assert losses == pytest.approx([losses[0]] * 3, abs=1e-6)
-    assert memory_of(jobs["none"].model) is None
-    assert set(memory_of(jobs["one_row"].model).layout.table_rows) == {1}
-    assert jobs["one_row"].trainable.keys() == jobs["full"].trainable.keys()
-    assert [len(times) for times in timing.step_seconds(jobs, [0, 2]).values()] == [2, 2, 2]
+    assert memory_of(arms["none"].model) is None
+    assert set(memory_of(arms["one_row"].model).layout.table_rows) == {1}
+    assert arms["one_row"].trainable.keys() == arms["full"].trainable.keys()
+    assert [len(times) for times in step_seconds(arms, [0, 2]).values()] == [2, 2, 2]
 
 
 def test_only_steps_that_were_read_ahead_are_timed(settings, text, monkeypatch):
@@ -293,10 +310,10 @@ def test_only_steps_that_were_read_ahead_are_timed(settings, text, monkeypatch):
             waits.append(step not in self._ahead)
             return super().run(step)
 
-    monkeypatch.setattr(timing, "Stepper", partial(Counting, read_ahead=True))
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(waits))
+    monkeypatch.setattr(jobs, "Stepper", partial(Counting, read_ahead=True))
+    monkeypatch.setattr(jobs.time, "perf_counter", lambda: sum(waits))
     job = make_job(settings.design(), text.data(3), "causal", "full", 3, 10)
-    assert timing.step_seconds({"full": job}, [0, 4, 9]) == {"full": [0, 0, 0]}
+    assert step_seconds({"full": job}, [0, 4, 9]) == {"full": [0, 0, 0]}
     assert any(waits)
 
 
@@ -407,16 +424,22 @@ def test_the_conclusion_names_what_weakens_it():
     assert words.startswith("Inconclusive: one seed")
 
 
-def test_the_answer_names_the_cases_in_which_the_memory_helps():
-    helps, level = (noisy_study(np.random.default_rng(0), 5, effect) for effect in (0.3, 0))
-    assert "in every case tried.\n" in conclude(*(one.assign(tokens=1) for one in helps), 1)
+@pytest.mark.parametrize(
+    ("causal", "masked", "expected"),
+    [
+        (0.3, 0.3, r"Yes: .* in every case tried\."),
+        (0.3, 0, r"Yes, in part: [^,]* causal [^,]*"),
+        (0.3, -0.3, r"Yes, in part: .* causal .*, and it does worse .* masked .*"),
+        (0, -0.3, r"Inconclusive: [^,]*, and it does worse .* masked .*"),
+    ],
+)
+def test_the_answer_names_the_cases_in_which_the_memory_helps_or_hurts(causal, masked, expected):
+    first, second = (noisy_study(np.random.default_rng(1), 5, one) for one in (causal, masked))
     mixed = [
         pd.concat([one[one.model == "causal"], other[other.model == "masked"]]).assign(tokens=1)
-        for one, other in zip(helps, level, strict=True)
+        for one, other in zip(first, second, strict=True)
     ]
-    answer = conclude(*mixed, 1).splitlines()[0]
-    assert answer.startswith("Yes, in part: ") and answer.count("causal") == 2
-    assert "masked" not in answer
+    assert re.fullmatch(expected, conclude(*mixed, 1).splitlines()[0])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from nawah_lib.ablation.design import Design
+from nawah_lib.ablation.design import STEPS, Design
 from nawah_lib.ngram.layout import SHAPE_FIELDS, check_room
 from nawah_lib.runs.machine import require_disk
 from nawah_lib.runs.manifest import read_manifest
@@ -76,18 +76,21 @@ class NGramSettings(Design):
             tasks=[],
         )
 
-    def with_seeds(self) -> Self:
-        """Return these settings with `seeds` set. Unset, it leaves a stored study as it is."""
-        if self.seeds is not None:
+    def completed(self) -> Self:
+        """Return these settings with `seeds` and `max_steps` set: by default, as stored."""
+        if self.seeds and self.max_steps:
             return self
         records = [
             json.loads(one.read_bytes()) for one in self.folder.glob(f"{WORK}/*/identity.json")
         ]
         records += [made.settings] if (made := read_manifest(self.folder)) else []
-        return self.replace(seeds=records[0]["seeds"] if records and not self.force else SEEDS)
+        usual = {"seeds": SEEDS, "max_steps": STEPS}
+        values = records[0] if records and not self.force else usual
+        return self.replace(**{name: values[name] for name in usual if getattr(self, name) is None})
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"seeds": self.with_seeds().seeds}
+        completed = self.completed()
+        return super().identity() | {"seeds": completed.seeds, "max_steps": completed.max_steps}
 
     def needs(self) -> tuple[str, ...]:
         return self.pretraining(self.seed).needs()

@@ -37,7 +37,7 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
     new `NGramMemory` in place.
     """
     settings.require_current()
-    settings = settings.with_seeds()
+    settings = settings.completed()
     design, pretraining = settings.design(arms), settings.pretraining(settings.seed)
     data = load_data(pretraining)
     # An arm from code is recorded whole as a function, since no parameter will give it again.
@@ -63,19 +63,18 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
         for remark in text.remarks:
             warn(remark)
         tables = _survey(settings, text)
-        ablation = Ablation(design, text, stage.scratch, settings.sentences or SENTENCES)
         with quietly(settings.seed):
-            tables |= ablation.run()
+            tables |= Ablation(design, text, stage.scratch, settings.sentences or SENTENCES).run()
         runs, chunks = tables["ablation"], tables["chunks"]
         tables |= {"summary": verdict.summarise(runs), "gains": verdict.gains(runs, chunks)}
         _write(stage, tables, pretraining.tokenizer_folder)
-        passes = settings.max_steps / text.steps_per_pass
+        passes = settings.steps / text.steps_per_pass
         return stage.finish(
             {
                 "headline": _headline(tables["gains"], tables["merges"], text.leaks.share),
                 "conclusion": verdict.conclude(runs, chunks, passes, text.remarks),
                 "figure": "ablation.png",
-                "saved_model": ablation.saved_model,
+                "saved_model": design.saved_model,
                 "arms": {name: _described(design.arm(name)) for name in design.arms},
                 "passes": passes,
                 "held_out_tokens": text.held_out.size,

@@ -1,25 +1,16 @@
-"""From tokens to canonical ids to table rows: integer arithmetic, the same on every device.
-
-`ngram_context`, `_constants` and `_finalise` state the rules once. The torch path and the fused
-CPU path differ only in how they loop over them.
-"""
+"""From tokens to canonical ids to table rows: integer arithmetic, the same on every device."""
 
 import unicodedata
 from typing import Any
 
-import numba
 import numpy as np
 import torch
-from numba.extending import register_jitable
-from numpy.typing import NDArray
 from torch import Tensor
 
+from nawah_lib.ngram.kernels import hash_rows
 from nawah_lib.ngram.layout import ID_LIMIT, MIX_SHIFT, NGramLayout, whole_number
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import decode_each
-
-Ids = NDArray[np.int64]
-_BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
 
 
 def canonical_token_ids(tokenizer: Any, vocab_size: int) -> Tensor:
@@ -36,8 +27,7 @@ def canonical_token_ids(tokenizer: Any, vocab_size: int) -> Tensor:
     for token_id, text in enumerate(decode_each(backend, range(size))):
         token = backend.id_to_token(token_id)
         if token is not None and token_id not in added:
-            key = _key(token, text)
-            canonical[token_id] = first.setdefault(key, token_id)
+            canonical[token_id] = first.setdefault(_key(token, text), token_id)
     return torch.tensor(canonical, dtype=torch.int64)
 
 
@@ -86,13 +76,10 @@ def document_distance(tokens: Any, bos_token_id: int, row_starts: Any = None) ->
     if row_starts is not None and len(flat):
         given = torch.as_tensor(row_starts, device=flat.device).flatten()
         if given.dtype != torch.bool:
-            starts[integer_tensor("row_starts", given, len(flat))] = True
-        elif len(given) == len(flat):
-            starts |= given
-        else:
-            raise InputError(
-                f"row_starts masks {len(given)} of {len(flat)} ids: give one for each."
-            )
+            given = integer_tensor("row_starts", given, len(flat))
+        elif len(given) != len(flat):
+            raise InputError(f"row_starts is a mask of {len(given)}. Give one for each token.")
+        starts[given] = True
     position = torch.arange(len(flat), device=flat.device)
     return position - (position * starts).cummax(0).values
 
@@ -116,9 +103,21 @@ def ngram_row_indices(
     if ids.ndim == 0:
         raise InputError("Canonical ids must be a sequence, of shape [..., length].")
     context = ngram_context(ids, layout, distance, history)
-    fused = fused and ids.device.type == "cpu" and not torch.compiler.is_compiling()
-    hash_rows = _fused_rows if fused else _torch_rows
-    return hash_rows(context, layout).view(*ids.shape, layout.table_count)
+    tables = list(zip(layout.multipliers, layout.table_orders, strict=True))
+    # A multiplier of zero leaves out the ids that lie further back than a table's order.
+    factors = [[own[b] if b < order else 0 for own, order in tables] for b in range(len(context))]
+    constants = factors, layout.table_rows, layout.table_offsets
+    if fused and ids.device.type == "cpu" and not torch.compiler.is_compiling():
+        # NumPy asks for huge pages; with small ones, page faults cost more than the hashing.
+        rows = np.empty((ids.numel(), len(tables)), np.int64)
+        hash_rows(context.contiguous().numpy(), *map(np.array, constants), rows)
+        return torch.from_numpy(rows).view(*ids.shape, len(tables))
+    multipliers, sizes, offsets = (torch.tensor(one, device=ids.device) for one in constants)
+    mixed = context[0, :, None] * multipliers[0]  # (N, tables)
+    for back in range(1, layout.max_order):
+        mixed ^= context[back, :, None] * multipliers[back]
+    mixed ^= mixed >> MIX_SHIFT
+    return mixed.remainder_(sizes).add_(offsets).view(*ids.shape, len(tables))
 
 
 def ngram_context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any) -> Tensor:
@@ -143,61 +142,3 @@ def ngram_context(ids: Tensor, layout: NGramLayout, distance: Any, history: Any)
         back = torch.arange(reach + 1, device=ids.device)
         context.masked_fill_(offsets.reshape(-1) < back[:, None], bos)
     return context
-
-
-def _constants(layout: NGramLayout) -> tuple[Any, ...]:
-    """Return multipliers [max_order, tables], zero past a table's order; sizes; offsets."""
-    tables = list(zip(layout.multipliers, layout.table_orders, strict=True))
-    backs = range(layout.max_order)
-    multipliers = [[own[back] if back < order else 0 for own, order in tables] for back in backs]
-    return multipliers, layout.table_rows, layout.table_offsets
-
-
-@register_jitable
-def _finalise(mixed: Any) -> Any:
-    return mixed ^ (mixed >> MIX_SHIFT)
-
-
-def _torch_rows(context: Tensor, layout: NGramLayout) -> Tensor:
-    multipliers, sizes, offsets = (
-        torch.tensor(constant, device=context.device) for constant in _constants(layout)
-    )
-    mixed = context[0, :, None] * multipliers[0]  # (N, tables)
-    for back in range(1, layout.max_order):
-        mixed ^= context[back, :, None] * multipliers[back]
-    return _finalise(mixed).remainder_(sizes).add_(offsets)
-
-
-def _fused_rows(context: Tensor, layout: NGramLayout) -> Tensor:
-    # NumPy asks for huge pages; with small ones, page faults cost more than the hashing.
-    rows = np.empty((context.shape[1], layout.table_count), np.int64)
-    multipliers, sizes, offsets = (np.array(one, np.int64) for one in _constants(layout))
-    _hash_blocks(context.contiguous().numpy(), multipliers, sizes, offsets, rows)
-    return torch.from_numpy(rows)
-
-
-@numba.njit(cache=True, nogil=True)
-def _hash_blocks(
-    context: NDArray[np.int32], multipliers: Ids, sizes: Ids, offsets: Ids, rows: Ids
-) -> None:
-    mixed = np.empty(_BLOCK, np.int64)
-    for start in range(0, len(rows), _BLOCK):
-        block = rows[start : start + _BLOCK]
-        count = len(block)
-        for table in range(len(sizes)):
-            for i in range(count):
-                mixed[i] = 0
-            for back in range(len(context)):
-                multiplier, ids = multipliers[back, table], context[back, start:]
-                for i in range(count):
-                    mixed[i] ^= ids[i] * multiplier
-            # Integer division has no vector form. A hash is below 2**47, so doubles hold it
-            # exactly and the quotient is at most one too small, at exact multiples.
-            size, offset = sizes[table], offsets[table]
-            reciprocal = 1.0 / size
-            for i in range(count):
-                value = _finalise(mixed[i])
-                rest = value - np.int64(value * reciprocal) * size
-                mixed[i] = offset + (rest - size if rest >= size else rest)
-            for i in range(count):
-                block[i, table] = mixed[i]

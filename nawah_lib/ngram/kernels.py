@@ -1,15 +1,43 @@
-"""The host store's loops over scattered rows. Each releases the GIL and makes one pass."""
+"""The compiled loops that hash n-grams and update scattered rows. Each releases the GIL."""
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from nawah_lib.ngram.layout import MIX_SHIFT
 from nawah_lib.runs.compiled import prefetch_to_l1
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
+Ints = NDArray[np.int32]
+_BLOCK = 256  # Positions hashed together: their rows stay in the first-level cache
 _AHEAD = 16  # Rows requested early: in large tables, nearly every row misses the cache
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+
+@_kernel
+def hash_rows(
+    context: Ints, multipliers: Indices, sizes: Indices, offsets: Indices, rows: Indices
+) -> None:
+    """Fill `rows` [N, tables] with what `ngram_row_indices` computes with torch, in one pass."""
+    mixed = np.empty(_BLOCK, np.int64)
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        for table in range(len(sizes)):
+            mixed[:] = 0
+            for back in range(len(context)):
+                multiplier, ids = multipliers[back, table], context[back, start:]
+                for i in range(len(block)):
+                    mixed[i] ^= ids[i] * multiplier
+            # Integer division has no vector form. A hash is below 2**47, so doubles hold it
+            # exactly and the quotient is at most one too small, at exact multiples.
+            size, offset, reciprocal = sizes[table], offsets[table], 1.0 / sizes[table]
+            for i in range(len(block)):
+                value = mixed[i] ^ (mixed[i] >> MIX_SHIFT)
+                rest = value - np.int64(value * reciprocal) * size
+                mixed[i] = offset + (rest - size if rest >= size else rest)
+            for i in range(len(block)):
+                block[i, table] = mixed[i]
 
 
 @_kernel
@@ -34,34 +62,11 @@ def distinct_rows(rows: Indices) -> tuple[Indices, Indices]:
 
 
 @_kernel
-def take_rows(tables: Floats, rows: Indices) -> Floats:
-    """Return `tables[rows]`."""
-    values = np.empty((len(rows), tables.shape[1]), np.float32)
-    for i in range(len(rows)):
-        prefetch_to_l1(tables, rows[min(i + _AHEAD, len(rows) - 1)] * tables.shape[1])
-        row = rows[i]
-        for j in range(tables.shape[1]):
-            values[i, j] = tables[row, j]
-    return values
-
-
-@_kernel
-def sum_rows(values: Floats, places: Indices, count: int) -> Floats:
-    """Return [count, dim]: the sum of the values at each place, added in a fixed order."""
-    sums = np.zeros((count, values.shape[1]), np.float32)
-    for i in range(len(places)):
-        place = places[i]
-        for j in range(values.shape[1]):
-            sums[place, j] += values[i, j]
-    return sums
-
-
-@_kernel
 def update_rows(
     tables: Floats,
     second_moment: Floats,
     ema_lag: Floats,
-    last_step: NDArray[np.int32],
+    last_step: Ints,
     rows: Indices,
     gradients: Floats,
     step: int,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nawah_lib.ngram import files
 from nawah_lib.ngram.addressing import canonical_map, integer_tensor
-from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, sum_rows, take_rows, update_rows
+from nawah_lib.ngram.kernels import Floats, Indices, distinct_rows, update_rows
 from nawah_lib.ngram.layout import NGramLayout, check_room
 from nawah_lib.ngram.tensorfile import TensorFile, write_tensors
 from nawah_lib.runs.errors import InputError
@@ -53,8 +53,8 @@ class Lookup:
         """Return [batch, ..., tables * embedding_dim] for `part` of the batch, with gradients."""
         self._refresh(self.rows)
         places = self._places[part]
-        if places.device.type == "cpu":
-            rows = _Expand.apply(self._values, places)
+        if places.device.type == "cpu":  # Each device gets its fastest repeatable backward pass.
+            rows = self._values.index_select(0, places.flatten()).unflatten(0, places.shape)
         else:
             rows = torch.nn.functional.embedding(places, self._values)
         if rows.requires_grad:
@@ -72,7 +72,7 @@ class Lookup:
         store = self._store
         self._seen = (store.loads, store.step)  # Before reading: see `_refresh`
         self._rows, places = distinct_rows(indices.contiguous().view(-1).numpy())
-        host = take_rows(store.tables, self._rows), places.reshape(indices.shape)
+        host = store.tables.take(self._rows, 0), places.reshape(indices.shape)
         values, self._places = _to_device(store.device, *host)
         self._values = values.requires_grad_()
 
@@ -81,7 +81,7 @@ class Lookup:
         store, (loads, step) = self._store, self._seen
         if (loads, step) != (store.loads, store.step):
             stale = np.flatnonzero((store.last_step[rows] > step) | (loads != store.loads))
-            places, values = _to_device(store.device, stale, take_rows(store.tables, rows[stale]))
+            places, values = _to_device(store.device, stale, store.tables.take(rows[stale], 0))
             self._values.data.index_copy_(0, places, values)
             self._seen = (store.loads, store.step)
 
@@ -97,21 +97,6 @@ def _to_device(device: torch.device, *arrays: Any) -> list[Tensor]:
     for copy in copies:
         copy.record_stream(torch.cuda.default_stream(device))
     return copies
-
-
-class _Expand(torch.autograd.Function):
-    """`values[places]` on the CPU, where torch's own backward pass is slow for narrow rows."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, places: Tensor) -> Tensor:
-        ctx.places, ctx.count = places.reshape(-1).numpy(), len(values)
-        expanded = take_rows(values.detach().numpy(), ctx.places)
-        return torch.from_numpy(expanded).view(*places.shape, values.shape[1])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        flat = gradient.contiguous().view(-1, gradient.shape[-1]).numpy()
-        return torch.from_numpy(sum_rows(flat, ctx.places, ctx.count)), None
 
 
 class HostStore:
@@ -208,10 +193,8 @@ class HostStore:
         """Write the three files into a new folder that the caller publishes, as a checkpoint."""
         if self.unapplied and not self.step:
             raise InputError(NEVER_APPLIED)
-        stamp = {
-            "step": str(self.step),
-            files.TABLES_CHECKSUM: f"{zlib.crc32(self.tables.data):08x}",
-        }
+        checksum = f"{zlib.crc32(self.tables.data):08x}"
+        stamp = {"step": str(self.step), files.TABLES_CHECKSUM: checksum}
         *paths, optimizer = (folder / name for name in files.TABLE_FILES)
         layout, ema = self.layout, files.in_blocks(self.read_ema, self.layout)
         for path, rows in zip(paths, (self.tables, ema), strict=True):
@@ -283,4 +266,5 @@ def _summed(parts: list[tuple[Indices, Floats]]) -> tuple[Indices, Floats]:
         return parts[0]
     rows, gradients = map(np.concatenate, zip(*parts, strict=True))
     distinct, places = distinct_rows(rows)
-    return distinct, sum_rows(gradients, places, len(distinct))
+    sums = torch.zeros(len(distinct), gradients.shape[1], dtype=torch.float32)
+    return distinct, sums.index_add_(0, *map(torch.from_numpy, (places, gradients))).numpy()

@@ -29,20 +29,15 @@ def count_merges(samples: Mapping[str, Ids], canonical: Ids) -> pd.DataFrame:
 
 def merged_tokens(samples: Mapping[str, Ids], canonical: Ids, tokenizer: Tokenizer) -> pd.DataFrame:
     """List, for each language, the ten groups of word tokens whose rarer forms occur most often."""
-    rows: list[tuple] = []
+    rows = []
     for language, sample in samples.items():
-        ids, counts = np.unique(sample, return_counts=True)
-        forms = pd.DataFrame({"id": ids, "count": counts, "group": canonical[ids]})
-        by_group = forms.sort_values("count", ascending=False, kind="stable").groupby("group")
-        merged = by_group["count"].sum() - by_group["count"].max()
-        end = len(rows) + 10
-        for group, count in merged[merged > 0].sort_values(ascending=False, kind="stable").items():
-            spelt = decode_each(tokenizer, by_group.get_group(group).id)
-            texts = [one.replace(" ", "␣") for one in spelt]
-            if any(character.isalpha() for character in texts[0]):
-                rows.append((language, group, " | ".join(texts), count))
-            if len(rows) == end:
-                break
+        forms = pd.Series(sample).value_counts().rename_axis("id").reset_index()
+        forms["text"] = [one.replace(" ", "␣") for one in decode_each(tokenizer, forms.id)]
+        words = forms[[any(map(str.isalpha, text)) for text in forms.text]]
+        groups = words.groupby(canonical[words.id])
+        merged = groups["count"].sum() - groups["count"].max()
+        for group, count in merged[merged > 0].nlargest(10).items():
+            rows.append((language, group, " | ".join(groups.get_group(group).text), count))
     return pd.DataFrame(rows, columns=["language", "canonical_id", "tokens", "merged_occurrences"])
 
 

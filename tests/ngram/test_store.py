@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from nawah_lib.ngram import HostStore, NGramLayout, load_table_file
-from nawah_lib.ngram import store as lookup
 from nawah_lib.ngram.files import TABLE_FILES
 from nawah_lib.runs.errors import InputError
 from tests.ngram.conftest import flip_a_bit
@@ -74,11 +73,9 @@ def test_a_row_catches_up_after_a_very_long_gap():
     np.testing.assert_allclose(store.read_ema(5), first * (1 - 0.999**2001), rtol=1e-5)
 
 
-def test_each_distinct_row_is_gathered_once(monkeypatch):
-    store, rows, asked, take = new_store(), batch(0)[0], [], lookup.take_rows
-    monkeypatch.setattr(lookup, "take_rows", lambda t, r: asked.append(r) or take(t, r))
-    store.gather(rows)
-    assert sorted(np.concatenate(asked)) == rows.unique().tolist() != sorted(rows.flatten())
+def test_each_distinct_row_is_gathered_once():
+    rows = batch(0)[0]
+    assert sorted(new_store().gather(rows).rows) == rows.unique().tolist() != sorted(rows.flatten())
 
 
 def test_micro_batches_add_up_to_the_whole_step():

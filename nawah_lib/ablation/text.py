@@ -6,12 +6,13 @@ names from the rest of the same article.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nawah_lib.bins.overlap import Part, leaks_in_tokens
-from nawah_lib.pretrain.data import ChunkStream, Data, Ids, TokenSource
+from nawah_lib.pretrain.data import ChunkStream, Data, Ids, SpreadStream, TokenSource
 from nawah_lib.runs.errors import InputError
 
 _SPREAD = 8  # Where text is plentiful, every eighth chunk is scored, so more documents take part
@@ -37,21 +38,27 @@ class StudyText:
 
     Those come from `valid`, or else from the last documents of each language in `base`. Chunks
     that training has too are left out, since a memory gains most on them. `remarks` says so, and
-    `held_out` may end up empty.
+    `held_out` may end up empty. `sampling` is as in 04_pretrain.
     """
 
     def __init__(
-        self, base: Data, chunks: int, valid: Mapping[str, TokenSource] | None = None
+        self,
+        base: Data,
+        chunks: int,
+        valid: Mapping[str, TokenSource] | None = None,
+        sampling: str = "spread",
     ) -> None:
         self.base, sources, length = base, base.stream.sources, base.stream.length
         ids, count = base.vocabulary.specials, -(-chunks // len(valid or sources))
+        self._stream = partial(SpreadStream, end=ids.eos) if sampling == "spread" else ChunkStream
         self.training = {name: Prefix(tokens, len(tokens)) for name, tokens in sources.items()}
         parts = [_spread(tokens, 0, count, length) for tokens in (valid or {}).values()]
         for name, tokens in () if valid else sources.items():
             self.training[name] = Prefix(tokens, _split(name, tokens, count * length, ids.bos))
             parts.append(_spread(tokens, len(self.training[name]), count, length))
         held_out, stream = base.checked(np.concatenate(parts)), self.data(0).stream
-        self.steps_per_pass = stream.steps_per_pass(base.chunks_per_step)
+        # In so many steps, training reads the scarcest language once.
+        self.steps_per_pass = min(stream.counts.values()) * len(sources) / base.chunks_per_step
         used = [Part(sources[name], count * length) for name, count in stream.counts.items()]
         self.leaks = leaks = leaks_in_tokens(held_out, used, marks=(ids.bos, ids.eos))
         self.held_out = held_out[~leaks.leaked]
@@ -64,7 +71,7 @@ class StudyText:
 
     def data(self, seed: int) -> Data:
         """Return the training text, with equal shares of the languages, in this seed's order."""
-        stream = ChunkStream(self.training, self.base.stream.length, seed=seed)
+        stream = self._stream(self.training, self.base.stream.length, seed=seed)
         return replace(self.base, stream=stream)
 
     def tokens_in(self, steps: int) -> int:

@@ -65,7 +65,7 @@ def gains(runs: pd.DataFrame, losses: pd.DataFrame) -> pd.DataFrame:
 def conclude(
     runs: pd.DataFrame, losses: pd.DataFrame, passes: float, remarks: Sequence[str] = ()
 ) -> str:
-    """Say whether the memory helps, by how much, and at what scale; `passes` is over the text."""
+    """Say whether the memory helps, by how much, and after how many `passes` over a language."""
     if (table := gains(runs, losses)).empty:
         return "\n".join(["Inconclusive: no run could be scored.", *remarks])
     *differences, scope = findings(compare_arms(losses))
@@ -78,7 +78,10 @@ def conclude(
             f"The controls trained {ratios.min():.2f} to {ratios.max():.2f} times as long as the "
             "memory, so the times were not equal. Use more steps or an idle machine."
         )
-    scale = f"The memory trained on {runs.tokens.min():,} tokens, {passes:.2g} times the text."
+    scale = (
+        f"The memory trained on {runs.tokens.min():,} tokens, "
+        f"and read the scarcest language's text {passes:.2g} times."
+    )
     if passes > 1:
         scale += " Tables can memorise text that repeats, which counts against them."
     rates = "The learning rates were not tuned by this study; rate_scale gives each arm its own."

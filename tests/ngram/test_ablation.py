@@ -33,6 +33,7 @@ from nawah_lib.bins.tokens import open_tokens
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.ngram import NGramLayout, load_memory_model, memory_of, ngram_row_indices, survey
 from nawah_lib.ngram.files import TABLE_FILES
+from nawah_lib.pretrain.data import ArrayTokens, ChunkStream
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.stages.ngram import plot_ablation, serve
@@ -327,6 +328,15 @@ def test_held_out_text_is_whole_documents_that_are_never_trained_on(text):
         assert count * 16 <= len(text.training[language])
     with pytest.raises(InputError, match="Lower holdout_chunks"):
         StudyText(text.base, 10**6)
+
+
+def test_a_plentiful_language_is_read_throughout(text):
+    sources = {"ar": ArrayTokens(np.full(800, 5)), "en": ArrayTokens(np.arange(8000) // 16 + 6)}
+    base = replace(text.base, stream=ChunkStream(sources, 16))
+    data = StudyText(base, 2).data(0)
+    firsts = np.concatenate([data.batch(step)[:, 0] for step in range(100)])
+    assert np.mean(firsts == 5) == pytest.approx(0.5, abs=0.02)
+    assert firsts.max() > 450 and len(set(firsts)) > 190
 
 
 def test_collisions_match_a_count_by_hand_and_an_ideal_hash():

@@ -14,9 +14,7 @@ from nawah_lib.runs.manifest import Manifest
 def conclusion(result: Manifest) -> str:
     """Say whether the memory helps, and by how much."""
     if "leaked_share" not in result.metrics:  # Of the first release
-        return (
-            "Inconclusive: the held-out text was not searched for leaks. Set force to train anew."
-        )
+        return "Inconclusive: held-out text was not searched for leaks. Set force to train anew."
     return result.metrics["conclusion"]
 
 

@@ -76,17 +76,27 @@ class NGramSettings(Design):
             tasks=[],
         )
 
+    def _begun(self) -> dict[str, Any] | None:
+        """Return what is recorded of the stored study that this one takes up, if there is one."""
+        if self.force:
+            return None
+        if pieces := list(self.folder.glob(f"{WORK}/*/*.json")):  # It is unfinished.
+            records = (one for one in pieces if one.name == "identity.json")
+            return next((json.loads(one.read_bytes()) for one in records), {})
+        made = read_manifest(self.folder)
+        return made.settings | {"resolved": made.resolved} if made else None
+
+    @property
+    def sampling(self) -> str:
+        """`spread`, unless a stored study began on the start of each language's text."""
+        begun = self._begun()
+        return "spread" if begun is None else begun.get("resolved", {}).get("sampling", "start")
+
     def completed(self) -> Self:
         """Return these settings with `seeds` and `max_steps` set: by default, as stored."""
-        if self.seeds and self.max_steps:
-            return self
-        records = [
-            json.loads(one.read_bytes()) for one in self.folder.glob(f"{WORK}/*/identity.json")
-        ]
-        records += [made.settings] if (made := read_manifest(self.folder)) else []
-        usual = {"seeds": SEEDS, "max_steps": STEPS}
-        values = records[0] if records and not self.force else usual
-        return self.replace(**{name: values[name] for name in usual if getattr(self, name) is None})
+        values = self._begun() or {"seeds": SEEDS, "max_steps": STEPS}
+        unset = [name for name in ("seeds", "max_steps") if getattr(self, name) is None]
+        return self.replace(**{name: values[name] for name in unset}) if unset else self
 
     def identity(self) -> dict[str, Any]:
         completed = self.completed()
@@ -102,7 +112,7 @@ class NGramSettings(Design):
         return {name: files for name, files in inputs.items() if name != "tasks"}
 
     def resolved(self) -> dict[str, Any]:
-        return {
+        return {"sampling": self.sampling} | {
             f"{model} recipe.{name}": value
             for model in self.models
             for name, value in asdict(self.recipe(model, "full")).items()

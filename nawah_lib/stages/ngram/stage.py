@@ -59,7 +59,7 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
         if settings.valid_bins:  # They are checked against the tokenizer as the training bins are.
             held_out = pretraining.replace(bins=settings.valid_bins, chunks_per_step=1)
             valid = load_data(held_out).stream.sources
-        text = StudyText(data, settings.holdout_chunks, valid)
+        text = StudyText(data, settings.holdout_chunks, valid, settings.sampling)
         for remark in text.remarks:
             warn(remark)
         tables = _survey(settings, text)

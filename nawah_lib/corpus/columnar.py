@@ -1,21 +1,15 @@
-"""Texts and records from Parquet and Arrow. For texts, only the needed column is read."""
+"""Texts and records through Arrow, which lets other threads run and makes no `str` of a text."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json as pj
 import pyarrow.parquet as pq
 
-from nawah_lib.corpus.fields import (
-    SPLIT_KEYS,
-    Numbered,
-    field_names,
-    find_path,
-    in_splits,
-    missing_field,
-    text_of,
-)
+from nawah_lib.corpus import fields
+from nawah_lib.corpus.fields import SPLIT_KEYS, Numbered
 from nawah_lib.corpus.options import MIB, Fault, ReadOptions, UnreadableError, too_large, truncated
 from nawah_lib.corpus.streams import Source, refuse_bomb
 from nawah_lib.runs.errors import InputError
@@ -39,14 +33,14 @@ def _parquet(source: Source, footer: Any = None) -> Iterator[pq.ParquetFile]:
         raise truncated("Parquet file") from None
 
 
-def _types(fields: Iterable[pa.Field]) -> dict[str, Any]:
-    return {f.name: _types(f.type) if pa.types.is_struct(f.type) else f.type for f in fields}
+def _types(schema: Iterable[pa.Field]) -> dict[str, Any]:
+    return {f.name: _types(f.type) if pa.types.is_struct(f.type) else f.type for f in schema}
 
 
 def _text_column(table: pq.ParquetFile, name: str, key: str) -> tuple[list[str], list[int]]:
     """Return the names that lead to the column `key`, and its bytes in each row group."""
-    if not (path := find_path(types := _types(table.schema_arrow), key)):
-        raise InputError(missing_field(0, {"text": [key]}, field_names(types)).describe(name))
+    if not (path := fields.find_path(types := _types(table.schema_arrow), key)):
+        raise InputError(fields.missing_field(0, {"text": [key]}, types).describe(name))
     prefix = ".".join([*path, ""])
     place = next(n for n, leaf in enumerate(table.schema) if f"{leaf.path}.".startswith(prefix))
     groups = map(table.metadata.row_group, range(table.num_row_groups))
@@ -77,22 +71,37 @@ def parquet_texts(
                 continue
             rows = min(max(MIB // max(mean, 1), 1), BATCH_ROWS)
             for batch in table.iter_batches(rows, [group], columns, use_threads=False):
-                column = batch[path[0]]
-                for name in path[1:]:
-                    column = column.flatten()[column.type.get_field_index(name)]
-                texts = _column_texts(column, row, options)
-                yield from in_splits(texts, batch, row, options.wanted_splits)
+                flat = pa.Table.from_batches([batch])
+                for _ in path[1:]:
+                    flat = flat.flatten()
+                yield from _plain_texts(flat, columns[0], options) or (
+                    fields.text_of(one, options) for one in enumerate(flat.to_pylist(), row)
+                )
                 row += len(batch)
 
 
-def _column_texts(column: pa.Array, first: int, options: ReadOptions) -> Iterable[bytes | Fault]:
-    if column.type in (pa.string(), pa.large_string()):  # From UTF-8 to UTF-8, with no `str`
-        column.validate(full=True)
-        texts = [text or b"" for text in column.cast(pa.large_binary()).to_pylist()]
-        if max(map(len, texts), default=0) <= options.max_document_bytes:
-            return texts
-    cells = enumerate(column.to_pylist(), first)
-    return (text_of((row, {options.text_key: cell}), options) for row, cell in cells)
+def json_texts(lines: bytes, options: ReadOptions) -> list[bytes]:
+    """Return the texts of some JSON Lines, or none if any line needs a closer look."""
+    schema = pa.schema(dict.fromkeys([options.text_key, *SPLIT_KEYS], pa.string()))
+    reading = pj.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    parsing = pj.ParseOptions(schema, unexpected_field_behavior="ignore")
+    with suppress(pa.ArrowInvalid):
+        if lines.startswith(b"{"):
+            table = pj.read_json(pa.BufferReader(lines), reading, parsing)
+            return _plain_texts(table, options.text_key, options)
+    return []
+
+
+def _plain_texts(table: pa.Table, key: str, options: ReadOptions) -> list[bytes]:
+    """Return a column as UTF-8, or nothing unless each row holds a text that is to be read."""
+    column, splits = table[key], [table[x] for x in SPLIT_KEYS if x in table.column_names]
+    cells = (cell for one in splits if one.null_count < len(one) for cell in one.to_pylist())
+    is_text = column.type in (pa.string(), pa.large_string()) and not column.null_count
+    if not is_text or fields.other_split(cells, 0, options.wanted_splits):
+        return []
+    table.validate(full=True)
+    texts = column.cast(pa.large_binary()).to_pylist()
+    return texts if max(map(len, texts), default=0) <= options.max_document_bytes else []
 
 
 def row_records(source: Source, kind: str) -> Iterator[Numbered]:

@@ -32,30 +32,22 @@ def split_of(name: str) -> str:
     return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
 
 
+def is_in(split: str, splits: Splits) -> bool:
+    """Whether a split is among `splits`. What is neither dev nor test is for training."""
+    return splits == "all" or (split in ("dev", "test")) == (splits == "held-out")
+
+
 def other_split(cells: Iterable[Any], line: int, splits: Splits) -> Fault | None:
     """Return why a row is left out, if its cells under `SPLIT_KEYS` name an unwanted split."""
-    for cell in cells if splits != "all" else ():
-        if cell and isinstance(cell, str):
-            is_held_out = split_of(cell) in ("dev", "test")
-            if is_held_out != (splits == "held-out"):
-                return Fault("other_split", line, f"its split is {cell[:40]!r}.")
+    for cell in cells:
+        if cell and isinstance(cell, str) and not is_in(split_of(cell), splits):
+            return Fault("other_split", line, f"its split is {cell[:40]!r}.")
     return None
 
 
-def in_splits(
-    texts: Iterable[bytes | Fault], table: Any, first: int, splits: Splits
-) -> Iterable[bytes | Fault]:
-    """Return the texts of an Arrow table's rows, with a fault for each of an unwanted split."""
-    columns = [table[key] for key in SPLIT_KEYS if key in table.column_names]
-    if not (cells := [one.to_pylist() for one in columns if one.null_count < len(one)]):
-        return texts
-    rows = enumerate(zip(texts, *cells, strict=True), first)
-    return (other_split(own, line, splits) or text for line, (text, *own) in rows)
-
-
-def missing_field(line: int, keys: Keys, found: Iterable[str]) -> Fault:
+def missing_field(line: int, keys: Keys, found: Mapping[str, Any]) -> Fault:
     """Return the fault of a record, or a header, whose fields are `found` and lack all `keys`."""
-    names = [name[:40] for name in islice(found, 20)]
+    names = [name[:40] for name in islice(field_names(found), 20)]
     wanted = " or ".join(repr(usual[0]) for usual in keys.values())
     advice = ", or ".join(f"{role}_key to the field that holds the {role}" for role in keys)
     return Fault("missing_text", line, f"no field {wanted}; found {names}. Set {advice}.")
@@ -104,12 +96,9 @@ def as_text(value: Any, key: str, line: int, options: ReadOptions) -> str | Faul
     return Fault("broken", line, f"{key!r} must be text, but is {found}. Check the field's name.")
 
 
-def as_utf8(text: str | Fault, line: int) -> bytes | Fault:
-    """Encode a text. JSON can spell half of a surrogate pair, which no tokenizer accepts."""
-    try:
-        return text.encode() if isinstance(text, str) else text
-    except UnicodeEncodeError:
-        return Fault("bad_encoding", line, "the text holds a lone surrogate. Fix or delete it.")
+def half_character(line: int) -> Fault:
+    """Return the fault of half a surrogate pair, which JSON can spell and no tokenizer accepts."""
+    return Fault("bad_encoding", line, "the text holds a lone surrogate. Fix or delete it.")
 
 
 def text_of(record: Numbered | Fault, options: ReadOptions) -> bytes | Fault:
@@ -118,16 +107,18 @@ def text_of(record: Numbered | Fault, options: ReadOptions) -> bytes | Fault:
         return record
     (line, value), key = record, options.text_key
     if isinstance(value, dict):
-        if not value.keys().isdisjoint(SPLIT_KEYS) and (
-            fault := other_split(map(value.get, SPLIT_KEYS), line, options.wanted_splits)
-        ):
+        if fault := other_split(map(value.get, SPLIT_KEYS), line, options.wanted_splits):
             return fault
         if not (path := find_path(value, key)):
-            return missing_field(line, {"text": [key]}, field_names(value))
+            return missing_field(line, {"text": [key]}, value)
         value = reduce(getitem, path, value)
     elif not isinstance(value, str):
         return Fault("broken", line, "a record must be text or an object. Fix or delete it.")
-    text = as_utf8(as_text(value, key, line, options), line)
-    if isinstance(text, bytes) and len(text) > options.max_document_bytes:
-        return too_large(line, options.max_document_bytes)
-    return text
+    if isinstance(text := as_text(value, key, line, options), Fault):
+        return text
+    try:
+        data = text.encode()
+    except UnicodeEncodeError:
+        return half_character(line)
+    limit = options.max_document_bytes
+    return data if len(data) <= limit else too_large(line, limit)

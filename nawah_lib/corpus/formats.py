@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from pathlib import Path, PurePosixPath
 
 from nawah_lib.corpus.fields import SPLITS as SPLITS
-from nawah_lib.corpus.fields import Keys, split_of
+from nawah_lib.corpus.fields import Keys, is_in, split_of
 from nawah_lib.corpus.options import GivenOptions, ReadOptions, Splits
 from nawah_lib.corpus.prose import WIKI_OPENING
 from nawah_lib.corpus.streams import HEAD, Source, open_source
@@ -85,20 +85,18 @@ def matches(patterns: Patterns) -> Iterator[list[str]]:
         yield found
 
 
-def _chosen(found: list[str], options: ReadOptions) -> tuple[list[str], list[str]]:
-    """Return the files of one pattern that are read, and those of its other splits."""
+def _chosen(found: list[str], options: ReadOptions) -> list[str]:
+    """Return the files of one pattern that have a declared format and a wanted split."""
     declared = [one for one in found if len(found) == 1 or is_read(one, options)]
-    # If none is, they are as good as named, and reading them says what to declare.
+    # If none has a format, they are as good as named, and reading them says what to declare.
     files = declared or [one for one in found if not is_companion(one)] or found
     shared = os.path.commonprefix(files).rfind("/") + 1  # A folder that holds them all is no split.
-    named, splits = {file: split_of(file[shared:]) for file in files}, options.wanted_splits
-    if splits == "all" or "train" not in named.values():
-        return files, []
+    named = {file: split_of(file[shared:]) for file in files}
+    if "train" not in named.values():
+        return files
     # Every folder of a saved DatasetDict is a split, whatever it is called.
     unnamed = "test" if files[0][:shared] + "dataset_dict.json" in found else "train"
-    is_train = {file: (split or unnamed) == "train" for file, split in named.items()}
-    wanted = [file for file in files if is_train[file] == (splits == "train")] or files
-    return wanted, sorted(set(files) - set(wanted))
+    return [file for file in files if is_in(named[file] or unnamed, options.wanted_splits)] or files
 
 
 def corpus_files(
@@ -106,7 +104,7 @@ def corpus_files(
 ) -> list[str]:
     """List the files that are read, of paths, folders, globs and addresses: sorted in each."""
     options = (options or ReadOptions()).for_splits(splits)
-    return [file for found in matches(patterns) for file in _chosen(found, options)[0]]
+    return [file for found in matches(patterns) for file in _chosen(found, options)]
 
 
 def skipped_files(
@@ -121,23 +119,18 @@ def list_corpus(
 ) -> tuple[list[str], list[str]]:
     """Return the files that are read and those that are skipped, and print the latter."""
     listed, options = list(matches(patterns)), options.for_splits(splits)
-    chosen = [_chosen(found, options) for found in listed]
-    files = [file for own, _ in chosen for file in own]
-    skipped = {file for found in listed for file in found} - set(files)
-    if others := sorted(skipped & {file for _, other in chosen for file in other}):
-        shown = ", ".join(others[:20])
-        say(f"Reading only the {options.wanted_splits} split, and not {shown}.")
-    report_skipped(sorted(skipped.difference(others)))
-    return files, sorted(skipped)
+    files = [file for found in listed for file in _chosen(found, options)]
+    report_skipped(skipped := sorted(set(chain(*listed)) - set(files)))
+    return files, skipped
 
 
-def report_skipped(skipped: Sequence[str], remedy: str = "name it and set file_format") -> None:
-    """List the files of a folder or an archive that are not read."""
-    if skipped:
-        shown = ", ".join(
-            sorted(skipped, key=lambda x: bool(_COMPANION.fullmatch(Path(x).name)))[:20]
+def report_skipped(skipped: Sequence[str]) -> None:
+    """List the files of a folder or an archive that are not read, READMEs and the like last."""
+    if shown := sorted(skipped, key=lambda name: bool(_COMPANION.fullmatch(Path(name).name)))[:20]:
+        say(
+            f"Skipped {len(skipped):,} of another split or no known format: {', '.join(shown)}. "
+            "To read one, name it as a file, and set file_format if need be."
         )
-        say(f"Skipped {len(skipped):,}: {shown}. To read one, {remedy}.")
 
 
 def format_of(source: Source, options: ReadOptions, keys: Keys) -> str:

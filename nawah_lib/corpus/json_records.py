@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator
 
-from nawah_lib.corpus.fields import SPLIT_KEYS, Numbered, in_splits, text_of
+from nawah_lib.corpus.fields import Numbered, text_of
 from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, too_large, truncated
 from nawah_lib.corpus.text import Line, block_lines, blocks, decode
 
+_WORTH_ARROW = 1 << 14  # Bytes in a block
 _BLANK = re.compile(r"[\s\ufeff\u200b-\u200f]*")  # What an editor shows as a blank line
 _VALUE_START = re.compile(r"[^\s\ufeff\0\x1a,]")
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string has one meaning.
@@ -31,34 +30,13 @@ def line_records(lines: Iterator[Line | Fault]) -> Iterator[Numbered | Fault]:
 def line_texts(parts: Iterator[bytes], options: ReadOptions) -> Iterator[bytes | Fault]:
     """Yield the texts of JSON Lines, faster than `line_records` would."""
     for block in blocks(parts, options.max_document_bytes):
-        if isinstance(block, tuple) and (texts := _clean_texts(*block, options)):
-            yield from texts
-        else:
-            yield from (text_of(one, options) for one in line_records(block_lines(block)))
+        if isinstance(block, tuple) and len(block[2]) >= _WORTH_ARROW:
+            from nawah_lib.corpus.columnar import json_texts
 
-
-def _clean_texts(
-    first: int, lines: int, block: bytes, options: ReadOptions
-) -> Iterable[bytes | Fault]:
-    """Return the texts if each line plainly holds one, and none if any needs a closer look.
-
-    Arrow's parser lets other threads run, and goes from UTF-8 to UTF-8 with no `str` between.
-    """
-    if len(block) < 1 << 14 or not block.startswith(b"{"):
-        return []
-    import pyarrow as pa
-    from pyarrow import json as arrow_json
-
-    schema = pa.schema(dict.fromkeys([options.text_key, *SPLIT_KEYS], pa.string()))
-    reading = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-    parsing = arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore")
-    with suppress(pa.ArrowInvalid):
-        table = arrow_json.read_json(pa.BufferReader(block), reading, parsing)
-        table.validate(full=True)
-        if len(table) == lines and not table[0].null_count:
-            texts = table[0].cast(pa.binary()).to_pylist()
-            return in_splits(texts, table, first, options.wanted_splits)
-    return []
+            if len(texts := json_texts(block[2], options)) == block[1]:
+                yield from texts
+                continue
+        yield from (text_of(one, options) for one in line_records(block_lines(block)))
 
 
 def array_records(parts: Iterator[bytes], limit: int) -> Iterator[Numbered]:
@@ -83,6 +61,6 @@ def array_records(parts: Iterator[bytes], limit: int) -> Iterator[Numbered]:
             yield line, value
         line, text = (line, text[counted:]) if start else (line + text.count("\n", counted), "")
         if len(text) > limit:
-            raise UnreadableError(replace(too_large(line, limit), fatal=True))
+            raise UnreadableError(too_large(line, limit))
     if text or in_array:
         raise truncated("JSON", line)

@@ -130,34 +130,33 @@ class Fault:
     reason: Reason
     line: int = 0
     cause: str = ""
+    parameter: str = ""  # One that would fix it
     unit: str = "line"
-    parameter: str = ""  # One that fixes it
-    advice: str = ""  # How to set that
-    fatal: bool = False  # Skipping it would lose much, or let garbage in.
     member: str = ""  # The file inside an archive
 
     def stops(self, on_error: str) -> bool:
         """Whether reading ends here. What is empty, or of another split, is no error."""
-        return self.fatal or (on_error == "fail" and self.reason not in ("empty", "other_split"))
+        return on_error == "fail" and self.reason not in ("empty", "other_split")
 
     def describe(self, location: str, options: ReadOptions | None = None) -> str:
         """Name the file, the place, the cause and the remedies that `options` offers."""
-        advised = self.advice and (options is None or options.offers(self.parameter))
         line = f"{self.unit} {self.line}" if self.line else ""
-        place = ", ".join(filter(None, [location, self.member, line]))
-        return f"{place}: {self.cause} {self.advice if advised else ''}".rstrip()
+        message = f"{', '.join(filter(None, [location, self.member, line]))}: {self.cause}"
+        if self.parameter and (options is None or options.offers(self.parameter)):
+            message += f" Or set {self.parameter} to match it."
+        return message
 
     def refusal(self, location: str, options: ReadOptions | None = None) -> InputError:
         """Return the error that this fault causes where it could be skipped."""
         message = self.describe(location, options)
-        if not self.fatal and (options is None or options.offers("on_error")):
+        if options is None or options.offers("on_error"):
             lost = "the rest of this file" if self.reason == "cut_file" else "such records"
             message += f" Or set on_error to skip, to leave out {lost}."
         return InputError(message)
 
 
 class UnreadableError(Exception):
-    """The rest of a file cannot be read. All that came before the fault has been yielded."""
+    """The rest of a file cannot be read. Only that of a truncated file may be skipped."""
 
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
@@ -172,4 +171,4 @@ def truncated(what: str, line: int = 0) -> UnreadableError:
 def too_large(line: int, limit: int) -> Fault:
     """Return the fault of a record of more than `limit` bytes."""
     cause = f"the document is larger than the limit of {limit / MIB:.3g} MiB. Split it."
-    return Fault("too_large", line, cause, "line", "max_document_mb", "Or raise max_document_mb.")
+    return Fault("too_large", line, cause, "max_document_mb")

@@ -1,11 +1,12 @@
 """Read users' files: a corpus as a stream of documents, and any table as records."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import islice
 from operator import getitem
 from typing import Any, NamedTuple, TypeVar
@@ -15,9 +16,8 @@ from nawah_lib.corpus.fields import (
     SPLIT_KEYS,
     Keys,
     as_text,
-    as_utf8,
-    field_names,
     find_path,
+    half_character,
     missing_field,
     other_split,
 )
@@ -30,6 +30,7 @@ from nawah_lib.runs.files import is_remote
 
 CHECKED_FILES = 64  # Of each language, spread over its files
 CHECKED_RECORDS = 1000  # A file whose first so many records all lack the text has a wrong key.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Item = TypeVar("Item")
 
@@ -142,7 +143,7 @@ class _Reading(NamedTuple):
 class RecordError(InputError):
     """A fault of one record, which `Record.skippable` can leave out."""
 
-    fault: Fault
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -188,20 +189,19 @@ class Record:
         try:
             text = as_text(value, self.key(*keys) or "", self.line, reading.options)
         except UnreadableError as error:
-            text = error.fault
+            raise InputError(error.fault.describe(self.file, reading.options)) from None
         if isinstance(text, Fault):
             raise self._error(text)
-        if isinstance(fault := as_utf8(text, self.line), Fault):
+        if _SURROGATE.search(text):
             if reading.options.offers("on_error"):
-                raise self._error(fault)
+                raise self._error(half_character(self.line))
             warn(f"{self.place}: half of a character is read as U+FFFD.")
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return text
+        return _SURROGATE.sub("\ufffd", text)
 
     def require(self, role: str, *keys: str) -> str:
         """Return `text(*keys)`, which must not be blank. The parameter `{role}_key` names it."""
         if self.key(*keys) is None:
-            raise self._error(missing_field(self.line, {role: keys}, field_names(self.fields)))
+            raise self._error(missing_field(self.line, {role: keys}, self.fields))
         if not (text := self.text(*keys)).strip():
             found = repr(self.value(*keys))[:40]
             raise self.error(f"the {role} is {found}, and must be some text. Fix or delete it.")
@@ -221,7 +221,7 @@ class Record:
     def _error(self, fault: Fault) -> RecordError:
         fault = replace(fault, unit=self._reading.unit)
         error = RecordError(*fault.refusal(self.file, self._reading.options).args)
-        error.fault = fault
+        error.reason = fault.reason
         return error
 
     @contextmanager
@@ -230,9 +230,9 @@ class Record:
         try:
             yield
         except RecordError as error:
-            if error.fault.stops(self._reading.options.on_error):
+            if self._reading.options.on_error == "fail":
                 raise
-            self._reading.drops[error.fault.reason] += 1
+            self._reading.drops[error.reason] += 1
 
 
 def records(
@@ -258,37 +258,37 @@ def records(
     """
     location, options = os.fspath(path), options or GivenOptions.of(encoding=encoding)
     keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops
+    kind = formats.FORMATS.get(formats.extension(location))
+    if options.file_format == "auto" and not plain and (columns or kind == "text"):
+        options = options.model_copy(update={"file_format": "tsv"})  # Only a table will do.
 
-    def read(splits: Splits, source: Source, span: Span) -> Iterator[Record | Fault]:
+    def read(source: Source, span: Span) -> Iterator[Record | Fault]:
         reading = _Reading(source.name, options, drops, UNITS.get(span.kind, "line"))
         span = replace(span, kind="tsv") if span.kind == "text" and not plain else span
         for item in source_records(source, span, options, keys, columns):
-            if isinstance(item, Fault):
-                yield item
-            elif isinstance(item[1], dict):
-                fault = other_split(map(item[1].get, SPLIT_KEYS), item[0], splits)
-                yield fault or Record(item[0], item[1], reading)
-            elif isinstance(item[1], str) and (plain or not span.kind.startswith("json")):
-                yield Record(item[0], {options.text_key: item[1]}, reading)
-            else:
-                yield Fault("broken", item[0], "a record must be an object with named fields.")
-
-    declared, kind = options, formats.FORMATS.get(formats.extension(location))
-    if options.file_format == "auto" and not plain and (columns or kind == "text"):
-        declared = options.model_copy(update={"file_format": "tsv"})  # Only a table will do.
+            match item:
+                case Fault():
+                    yield item
+                case line, dict(values):
+                    yield Record(line, values, reading)
+                case line, str(text) if plain or not span.kind.startswith("json"):
+                    yield Record(line, {options.text_key: text}, reading)
+                case line, _:
+                    yield Fault("broken", line, "a record must be an object with named fields.")
 
     def wanted(how: ReadOptions) -> Iterator[Record]:
-        for item in read_span(
-            survey(location, how, keys), how, keys, partial(read, how.wanted_splits)
-        ):
+        for item in read_span(survey(location, how, keys), how, keys, read):
+            if isinstance(item, Record):
+                cells = map(item.fields.get, SPLIT_KEYS)
+                item = other_split(cells, item.line, how.wanted_splits) or item
             if isinstance(item, Record):
                 yield item
-            elif item.stops(options.on_error):
-                raise item.refusal(location, options)
+            elif item.stops(how.on_error):
+                raise item.refusal(location, how)
             else:
                 drops[item.reason] += 1
 
-    return _or_every_row(wanted, declared.for_splits(splits), drops)
+    return _or_every_row(wanted, options.for_splits(splits), drops)
 
 
 def choose_field(
@@ -311,5 +311,5 @@ def choose_field(
         raise InputError(
             f"{path}: the {role} could be in {' or '.join(map(repr, others))}. Set {role}_key."
         )
-    names = dict.fromkeys(name for record in found for name in field_names(record.fields))
+    names = {name: value for record in found for name, value in record.fields.items()}
     raise InputError(missing_field(0, {role: keys}, names).describe(os.fspath(path)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nawah_lib.corpus import formats, json_records, prose, tables, text
-from nawah_lib.corpus.fields import Keys, Numbered, split_of, text_of
+from nawah_lib.corpus.fields import Keys, Numbered, is_in, split_of, text_of
 from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError
 from nawah_lib.corpus.streams import Source, open_source
 from nawah_lib.runs.errors import InputError
@@ -99,48 +99,54 @@ def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:
 
 
 def read_span(
-    span: Span,
-    options: ReadOptions,
-    keys: Keys,
-    read: Callable[[Source, Span], Iterator[Item]],
+    span: Span, options: ReadOptions, keys: Keys, read: Callable[[Source, Span], Iterator[Item]]
 ) -> Iterator[Item | Fault]:
     """Yield what `read` finds in a span or, if it is an archive, in each wanted member."""
+    with open_source(span.location, span.kind != "parquet" and span.stop is None) as source:
+        if span.kind in formats.ARCHIVES:
+            members = _members(source, span, options, keys)
+            items = (x for one in members for x in _placed(read(*one), *one, options))
+            yield from _placed(items, source, span, options)
+        else:
+            yield from _placed(read(source, span), source, span, options)
+
+
+def _members(
+    archive: Source, span: Span, options: ReadOptions, keys: Keys
+) -> Iterator[tuple[Source, Span]]:
+    """Yield the members that would be read if the archive were a folder."""
 
     @cache
     def has_splits() -> bool:
-        with open_source(span.location) as archive:
-            names = {split_of(one.member) for one in archive.members(span.kind)}
+        with open_source(span.location) as again:
+            names = {split_of(one.member) for one in again.members(span.kind)}
         return "train" in names and bool(names & {"dev", "test"})
 
-    def members(archive: Source, _: Span) -> Iterator[Item | Fault]:
-        skipped = []
-        for member in archive.members(span.kind):
-            own = "held-out" if split_of(member.member) in ("dev", "test") else "train"
-            is_unwanted = options.wanted_splits not in ("all", own) and has_splits()
-            if not formats.is_read(member.member, options, member) or is_unwanted:
-                skipped.append(member.name)
-            elif (kind := formats.format_of(member, options, keys)) in formats.ARCHIVES:
-                raise InputError(f"{member.name}: it is an archive in an archive. Unpack it.")
-            else:
-                yield from guarded(read, member, Span(member.name, kind, 0, False))
-        formats.report_skipped(skipped, "unpack it and name it")
+    skipped = []
+    for member in archive.members(span.kind):
+        is_wanted = is_in(split_of(member.member), options.wanted_splits) or not has_splits()
+        if not (is_wanted and formats.is_read(member.member, options, member)):
+            skipped.append(member.name)
+        elif (kind := formats.format_of(member, options, keys)) in formats.ARCHIVES:
+            raise InputError(f"{member.name}: it is an archive in an archive. Unpack it.")
+        else:
+            yield member, Span(member.name, kind, 0, False)
+    formats.report_skipped(skipped)
 
-    def guarded(reader: Callable[..., Iterator[Any]], source: Source, part: Span) -> Iterator[Any]:
-        """Give each fault its place, and end with that which makes the rest unreadable."""
-        where: dict[str, Any] = {"unit": UNITS[part.kind]} if part.kind in UNITS else {}
-        where |= {"member": source.member} if source.member else {}
-        try:
-            for item in reader(source, part):
-                if isinstance(item, Fault) and item.fatal:
-                    raise UnreadableError(item)
-                yield replace(item, **where) if isinstance(item, Fault) else item
-        except UnreadableError as error:
-            if (fault := replace(error.fault, **where)).fatal:
-                raise part.placed(fault).refusal(span.location, options) from None
-            yield fault
 
-    with open_source(span.location, span.kind != "parquet" and span.stop is None) as source:
-        yield from guarded(members if span.kind in formats.ARCHIVES else read, source, span)
+def _placed(
+    items: Iterator[Item], source: Source, span: Span, options: ReadOptions
+) -> Iterator[Item | Fault]:
+    """Give each fault its unit and member. What cannot be skipped becomes an InputError."""
+    where: dict[str, Any] = {"unit": UNITS[span.kind]} if span.kind in UNITS else {}
+    where |= {"member": source.member} if source.member else {}
+    try:
+        for item in items:
+            yield replace(item, **where) if isinstance(item, Fault) else item
+    except UnreadableError as error:
+        if (fault := replace(error.fault, **where)).reason != "cut_file":
+            raise InputError(span.placed(fault).describe(source.location, options)) from None
+        yield fault
 
 
 def span_texts(span: Span, options: ReadOptions) -> Iterator[bytes | Fault]:

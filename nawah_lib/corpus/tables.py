@@ -5,7 +5,6 @@ import io
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain, count, dropwhile, islice
 
 from nawah_lib.corpus.fields import Keys, Numbered, find_key, missing_field
@@ -73,8 +72,8 @@ def _header(top: Sequence[Row], keys: Keys, location: str) -> Row:
             if full < 3 or sum(map(len, keys.values())) == 1:
                 return number, cells
     raise InputError(
-        f"{missing_field(line, keys, first).describe(location)} If this file has no header, name "
-        f"all its columns by number, as in {next(iter(keys))}_key 1."
+        f"{missing_field(line, keys, dict.fromkeys(first)).describe(location)} If this file has "
+        f"no header, name all its columns by number, as in {next(iter(keys))}_key 1."
     )
 
 
@@ -121,12 +120,13 @@ def _rows(
             if not (following := ahead.popleft() if ahead else next(lines, None)):
                 return
             taken.append(line := following)
-        raise UnreadableError(replace(too_large(number, limit), fatal=True))
+        raise UnreadableError(too_large(number, limit))
 
     while line := ahead.popleft() if ahead else next(lines, None):
         if isinstance(line, Fault):
-            # An overlong line may have opened a quoted cell, whose lines would pass for rows.
-            yield replace(line, fatal=line.fatal or line.reason == "too_large")
+            if line.reason == "too_large":  # The lines of a cell that it opens would pass for rows.
+                raise UnreadableError(line)
+            yield line
             continue
         number, text = line
         if '"' not in text:
@@ -169,7 +169,7 @@ def table_records(
         if not (start := list(islice(lines, HEADER_LINES))):
             return
         if isinstance(start[0], Fault):
-            raise UnreadableError(replace(start[0], fatal=True))  # It may have been the header.
+            raise UnreadableError(start[0])  # It may have been the header.
         texts = [line for line in start if isinstance(line, tuple) and line[1].strip()]
         separator = _separator([text for _, text in texts], keys, tabs, location)
         top = [(number, split([text + "\n"], separator)[0]) for number, text in texts]

@@ -47,9 +47,9 @@ def preview(source: Source, options: ReadOptions) -> str:
     return source.head.decode(encoding_of(source.head, options), "replace").lstrip("\ufeff \r\n")
 
 
-def _not_text(line: int, found: str, fatal: bool = True) -> Fault:
+def _not_text(line: int, found: str) -> Fault:
     cause = f"{found}. It may be in windows-1256 or UTF-16, or be binary. Save it as UTF-8."
-    return Fault("broken", line, cause, "line", "encoding", "Or set encoding to match it.", fatal)
+    return Fault("broken", line, cause, "encoding")
 
 
 def decode(parts: Iterable[bytes], codec: str = "utf-8", line: int = 1) -> Iterator[str]:
@@ -80,10 +80,15 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def control_bytes(data: bytes, line: int) -> Fault | None:
-    """Return the fault of a line with control bytes. More than a stray few are binary data."""
-    count = len(data) - len(data.translate(None, _CONTROLS))
-    binary = count > 4 + len(data) / 50 or (count > 3 and bytes(4) in data)
-    return _not_text(line, "it holds control bytes", binary) if count else None
+    """Return the fault of a line with a few control bytes. More are binary data, which raises."""
+    count, fault = _controls(data), _not_text(line, "it holds control bytes")
+    if count > 4 + len(data) / 50 or (count > 3 and bytes(4) in data):
+        raise UnreadableError(fault)
+    return fault if count else None
+
+
+def _controls(data: bytes) -> int:
+    return len(data) - len(data.translate(None, _CONTROLS))
 
 
 def whole_lines(file: io.BufferedReader, start: int, stop: int) -> Iterator[bytes]:
@@ -135,7 +140,7 @@ def blocks(parts: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes
         begun, overlong = bytearray(part[last + 1 :]), False
         if (blank := blank + count if block.isspace() else 0) > MAX_BLANK_LINES:
             cause = f"over {MAX_BLANK_LINES:,} blank lines in a row, the limit. Delete them."
-            raise UnreadableError(Fault("broken", number + count - blank, cause, fatal=True))
+            raise UnreadableError(Fault("broken", number + count - blank, cause))
         yield number, count, block
         number += count
     if begun.decode(errors="replace").partition("\ufffd")[1:] == ("\ufffd", ""):
@@ -150,7 +155,7 @@ def block_lines(block: tuple[int, int, bytes] | Fault) -> Iterator[Line | Fault]
         yield block
         return
     first, _, data = block
-    suspect = control_bytes(data, first)
+    suspect = _controls(data) > 0
     for number, line in enumerate("".join(decode([data], line=first)).split("\n"), first):
         # `cat` keeps each file's byte-order mark. DOS, and a crash, leave padding at the end.
         line = line.removeprefix("\ufeff").rstrip("\0\x1a")

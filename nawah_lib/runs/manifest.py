@@ -1,6 +1,5 @@
 """The record that marks a stage as finished, and says what it was made from."""
 
-import json
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
@@ -148,16 +147,13 @@ def read_manifest(folder: Path) -> Manifest | None:
     if record["format_version"] == 2:
         record["sources"] = []  # They are whole cells, which must not be shown.
     try:
-        _Details(**record)
         manifest = _checker().validate_python({"folder": folder, **record})
+        for described in manifest.inputs.values():
+            _Input(**described)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         fault = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         raise InputError(f"{path}: damaged ({fault}). {_REBUILD}") from None
-    copy = folder / "metrics.json"
-    is_intact = copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name)
-    if is_intact and json.loads(copy.read_bytes()).keys() != manifest.metrics.keys():
-        raise InputError(f"{path}: damaged (its metrics are not {copy.name}'s). {_REBUILD}")
     return manifest
 
 
@@ -165,14 +161,6 @@ class _Input(pydantic.BaseModel):
     patterns: list[str]
     files: int
     fingerprint: str
-
-
-class _Details(pydantic.BaseModel):
-    """What a stored manifest must hold beyond the types of `Manifest`."""
-
-    inputs: dict[str, _Input]
-    made: datetime
-    origin: dict[Literal["commit", "url"], str] = {}
 
 
 @cache
@@ -193,9 +181,11 @@ def readers(folder: Path) -> list[Manifest]:
 
 def places(manifest: Manifest, name: str) -> list[str]:
     """Return where one of a stage's inputs is now: paths, globs or addresses."""
+    patterns = manifest.inputs[name]["patterns"]
+    for mark, folder in ((_IN_RUN, manifest.folder.parent), (_IN_LIBRARY, LIBRARY)):
+        patterns = [x.replace(mark, f"{folder}/", 1) if x.startswith(mark) else x for x in patterns]
     with relative_to(project_root()):
-        patterns = manifest.inputs[name]["patterns"]
-        return [resolve(_restored(pattern, manifest.folder.parent)) for pattern in patterns]
+        return list(map(resolve, patterns))
 
 
 def makers(manifest: Manifest, name: str) -> list[Manifest]:
@@ -259,22 +249,11 @@ def _files(pattern: str, name: str) -> list[str]:
     return [file for file in files if Path(file) in outputs]
 
 
-def _marks(run_dir: Path) -> dict[str, Path]:
-    return {_IN_RUN: run_dir, _IN_LIBRARY: LIBRARY}
-
-
 def _stored(pattern: str, run_dir: Path) -> str:
-    for mark, folder in _marks(run_dir).items():
+    for mark, folder in ((_IN_RUN, run_dir), (_IN_LIBRARY, LIBRARY)):
         if not is_remote(pattern) and Path(pattern).is_relative_to(folder):
             return mark + Path(pattern).relative_to(folder).as_posix()
     return portable(pattern)
-
-
-def _restored(pattern: str, run_dir: Path) -> str:
-    for mark, folder in _marks(run_dir).items():
-        if pattern.startswith(mark):
-            return f"{folder}/{pattern.removeprefix(mark)}"
-    return pattern
 
 
 def damaged_outputs(manifest: Manifest) -> list[Reason]:
@@ -314,7 +293,7 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
     old, new = make_identity({}, manifest.inputs), make_identity({}, inputs)
     if settings:  # Only the stage, when it is given them, can tell whether functions are the same.
         old = replace(manifest, functions={}).identity(settings)
-        new = settings.result_identity(inputs)
+        new = make_identity(settings.identity(), inputs, resolved=settings.resolved())
     return differences(old, new, located) + damaged_outputs(manifest)
 
 

@@ -7,7 +7,7 @@ the result. A folder's record lies in its own `.nawah/`, so that it travels with
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -63,7 +63,8 @@ def publishing(
         check_target(folder, name, **options)  # Another process may have published meanwhile.
         yield partial
         earlier = None if protect and any(_contents(folder)) else written(folder, name)
-        publish(partial, folder, name, earlier, durable=durable)
+        record(partial, name, {one: fingerprint_file(partial / one) for one in _contents(partial)})
+        publish(partial, folder, earlier, durable=durable)
 
 
 def check_target(
@@ -117,10 +118,8 @@ def refuse_inputs(target: Path, inputs: Paths) -> None:
 def publish(
     source: Path,
     folder: Path,
-    name: str,
     earlier: Digests | None,
     *,
-    known: Digests | None = None,
     carry: Sequence[Path] = (),
     durable: bool = True,
     memo: Path | None = None,
@@ -130,24 +129,17 @@ def publish(
     After a kill the old folder is whole, or else `finish_publishing` completes the swap.
 
     `earlier`: the old result's files, or None to set it aside whatever it holds.
-    `known`: fingerprints of new files, which need not be computed again.
     `carry`: paths in the old folder that move to the top of the new one, unless it has that name.
     `durable`: wait for the disk first, so that the result outlives a power cut.
     `memo`: as for `fingerprint_file`.
     """
-    files = {
-        inside: (known or {}).get(inside) or fingerprint_file(source / inside)
-        for inside in _contents(source)
-    }
-    record(source, name, files)
     if durable:
         sync(source)
     carried = [path.relative_to(folder).as_posix() for path in carry]
     folder = folder.resolve()
-    new = beside(folder, "new")
     with folder_lock(beside(folder, "swap"), _FOREVER):
         write_json(beside(folder, "plan"), {"earlier": earlier, "carry": carried})
-        source.rename(new)  # From here on, the new result stands.
+        source.rename(beside(folder, "new"))  # From here on, the new result stands.
         _swap(folder, memo)
 
 
@@ -178,7 +170,7 @@ def _swap(folder: Path, memo: Path | None = None) -> None:
         remove(folder / WORK)
         if (ours := plan["earlier"]) is None:
             set_aside(folder, "is being replaced")
-        elif other := next(_not_as_written(folder, ours, plan["carry"], memo), ""):
+        elif other := _not_as_written(folder, ours, plan["carry"], memo):
             set_aside(folder, f"holds {other}, which is not as Nawah wrote it")
         else:
             folder.rename(old)
@@ -296,13 +288,12 @@ def _contents(folder: Path) -> Iterator[str]:
             yield entry.name
 
 
-def _not_as_written(
-    folder: Path, files: Digests, superseded: Collection[str], memo: Path | None
-) -> Iterator[str]:
-    """Yield what deleting a folder would lose."""
+def _not_as_written(folder: Path, files: Digests, carried: list[str], memo: Path | None) -> str:
+    """Name a file that deleting a folder would lose, or return ""."""
     for one in _contents(folder):
-        if _digest(folder / one, memo) != files[one] if one in files else one not in superseded:
-            yield one
+        if _digest(folder / one, memo) != files[one] if one in files else one not in carried:
+            return one
+    return ""
 
 
 def _recorded(path: Path) -> str:

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import model_location, model_name, portable, resolve
-from nawah_lib.runs.identity import describe_changes, differences, make_identity
+from nawah_lib.runs.identity import describe_changes, differences
 from nawah_lib.runs.parameters import declared_parameters, parse_value
 
 _USERS = "user_parameters"
@@ -255,15 +255,6 @@ class StageSettings(Settings):
         """Return the recorded values that can change the result."""
         ignored = self.operational | {"profile"}
         return {k: v for k, v in flat_settings(self.recorded()).items() if k not in ignored}
-
-    def result_identity(
-        self,
-        inputs: Mapping[str, Mapping[str, Any]],
-        functions: Mapping[str, Any] | None = None,
-        dry_step: Mapping[str, Any] | None = None,
-    ) -> dict[str, Any]:
-        """Return all that would decide a result, given what was found of its inputs and code."""
-        return make_identity(self.identity(), inputs, functions, self.resolved(), dry_step)
 
     @classmethod
     def from_notebook(cls, namespace: MutableMapping[str, Any]) -> Self:

@@ -23,7 +23,7 @@ from nawah_lib.runs.files import (
     write_json,
 )
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value, remember
-from nawah_lib.runs.identity import UNHASHABLE, differences
+from nawah_lib.runs.identity import UNHASHABLE, differences, make_identity
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest
 from nawah_lib.runs.privacy import public
@@ -64,7 +64,9 @@ class Stage:
         self.functions, self._sources = _read_functions(functions)
         self.dry_step = dict(dry_step()) if dry_step else {}
         self.code = [current_code()]  # All the code that has had a hand in this attempt
-        self._identity = settings.result_identity(self.inputs, self.functions, self.dry_step)
+        self._identity = make_identity(
+            settings.identity(), self.inputs, self.functions, settings.resolved(), self.dry_step
+        )
         self.reasons: list[Reason] = []  # Why `previous` will not do
         if old := self.previous:
             self.reasons += differences(old.identity(settings), self._identity, settings.located)
@@ -159,8 +161,8 @@ class Stage:
     ) -> Manifest:
         """Publish `out`, with `metrics.json` and the manifest, in place of the stage's folder.
 
-        `durable`, `carry` and `known` are as for `publish`; `carry` is by default what the stage
-        was opened with. `keep_old` sets the old folder aside.
+        `durable` and `carry` are as for `publish`; `carry` is by default what the stage was opened
+        with. `known` has the fingerprints of some outputs. `keep_old` sets the old folder aside.
         """
         for name, digest in (known or {}).items():
             remember(self.out / name, digest, self._memo)
@@ -198,8 +200,7 @@ class Stage:
             record = {MANIFEST_NAME: fingerprint_file(self.folder / MANIFEST_NAME)}
             earlier = self.previous.outputs | record
         carry = self._carry if carry is None else carry
-        options: dict[str, Any] = {"known": outputs, "durable": durable, "memo": self._memo}
-        publish(self.out, self.folder, "result", earlier, carry=carry, **options)
+        publish(self.out, self.folder, earlier, carry=carry, durable=durable, memo=self._memo)
         self.previous, self.finished = read_manifest(self.folder), True
         if mark := self.manifest.mark():
             say(f"{self.settings.stage} was partly {mark}; force makes it again from the start.")

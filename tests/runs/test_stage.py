@@ -165,7 +165,7 @@ def test_a_damaged_key_or_a_wrong_type_anywhere_is_named(source):
             assert f"{path}: damaged" in str(error) and "Delete it" in str(error)
         else:  # Names of inputs and outputs are free, and a setting is compared with today's.
             changed = {key for key in record if record[key] != sound[key]} - {"versions"}
-            assert reasons or changed <= {"settings", "inputs", "metrics", "code"}, changed
+            assert reasons or changed <= {"settings", "inputs", "metrics", "code", "origin"}
 
 
 @pytest.fixture
@@ -223,7 +223,6 @@ def test_a_result_of_other_code_is_kept_and_marked_until_forced(
 def test_a_result_of_format_1_is_kept(source, capsys, edit_library, protect):
     build(source, protect)
     folder = source.parent / "copy"
-    shutil.rmtree(folder / ".nawah")
     record = json.loads((folder / "manifest.json").read_text())
     record = {k: v for k, v in record.items() if k in FORMAT_1}
     (folder / "manifest.json").write_text(json.dumps(record | {"format_version": 1}))

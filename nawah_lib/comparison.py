@@ -45,10 +45,8 @@ SUMMARY = [
 ]
 _LOSS_UNITS = {LOSS: "nats a token", BITS: "bits a byte"}
 _MEANINGS = {  # By the unit
-    _LOSS_UNITS[
-        LOSS
-    ]: "Held-out loss is the error on text that no arm trained on; the lowest wins.",
-    _LOSS_UNITS[BITS]: "Bits per byte are the error on unseen text, per byte; the lowest wins.",
+    "nats a token": "Held-out loss is the error on text that no arm trained on; the lowest wins.",
+    "bits a byte": "Bits per byte are the error on unseen text, per byte; the lowest wins.",
     "": "A task's score is in percent, on its test split; the highest wins.",
 }
 

@@ -4,23 +4,12 @@ Turn per-row results into `Scores` with `accuracy`, `macro_f1` or `mean_loss`. T
 `Estimate` with `interval`, `difference` or `against_untrained`, and word it by its `sign` and by
 whether it is `general`:
 
-    # Did held-out loss change between two evaluations of one model?
-    change = difference(mean_loss(last, tokens), mean_loss(first, tokens))
-    words = {-1: "fell", 0: "did not change", 1: "rose"}[change.sign]
-
-    # Sweeps and 05: losses are (seeds, chunks), and both arms ran with the same seeds.
+    # Losses are (seeds, chunks), and both arms ran with the same seeds.
     gap = difference(mean_loss(arm, tokens), mean_loss(base, tokens), paired=True, comparisons=4)
     print(f"{gap:+.3f}")  # -0.052 (-0.081 to -0.023)
 
-    # Scoring: predictions are (fine-tuning seeds, rows).
-    tuned = accuracy(truth, predictions)
-    interval(tuned), interval(macro_f1(truth, predictions))
-    against_untrained(tuned, accuracy(truth, untrained_predictions), comparisons=tests)
-    difference(tuned, accuracy(truth, majority, random=False))
-
-    # Ways of pretraining, by their scores: a run is one pretrained model with all its fine-tunes.
-    arms = [by_model([accuracy(truth, p) for p in models]) for models in (aligned, plain)]
-    difference(*arms, paired=True)
+    # Predictions are (fine-tuning seeds, rows).
+    against_untrained(accuracy(truth, tuned), accuracy(truth, untrained))
 
 The rows' variance comes from the jackknife, and the seeds' from their spread. Each gets its own
 Student's t margin, and the margins add in quadrature (Banerjee's interval). Welch's interval is
@@ -155,9 +144,8 @@ def f1_scores(
         cells, cell = np.unique(label * rows + row, return_inverse=True)
         cell_label, cell_row = np.divmod(cells, rows)
         left = seen[cell_label] - np.bincount(cell)
-        change = (hits[cell_label] - np.bincount(cell, right)) / np.maximum(left, 1) - f1[
-            cell_label
-        ]
+        f1_left = (hits[cell_label] - np.bincount(cell, right)) / np.maximum(left, 1)
+        change = f1_left - f1[cell_label]
         classes = np.count_nonzero(seen) - by_row(cell_row, left == 0)
         macro.append((f1.sum() + by_row(cell_row, change)) / np.maximum(classes, 1))
         micro.append(

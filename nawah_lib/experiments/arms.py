@@ -22,10 +22,9 @@ from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 if TYPE_CHECKING:
     from nawah_lib.pretrain.method import Method
 
-_OF_TEXT = {*CORPUS_PARAMETERS, *BinsSettings.names(), "holdout_words"} - {
-    *PretrainSettings.names()
-}
-OF_TOKENIZER = {*TokenizerSettings.names()} - _OF_TEXT - {*PretrainSettings.names()}
+_OF_MODEL = set(PretrainSettings.names())
+_OF_TEXT = {*CORPUS_PARAMETERS, *BinsSettings.names(), "holdout_words"} - _OF_MODEL
+OF_TOKENIZER = set(TokenizerSettings.names()) - _OF_TEXT - _OF_MODEL
 """The parameters of 01 that an arm may change."""
 _SHARED = {
     "the held-out text": (

@@ -1,7 +1,6 @@
 """Sweeps: pretrain several arms over the same seeds and text, and say which differences hold."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -82,16 +81,12 @@ def run_sweep(
     with folder_lock(parent):
         if any(arm.tokenizer for arm in arms):
             arms, texts = tokenizers.build(steps, arms, parent / "tokenizers")
+            runs, notes = _run_fairly(arms, numbers, train, parent / "runs")
+            runs, note = tokenizers.with_bits(runs, arms, texts)
+            notes.append(note)
         else:
             _build_shared(steps)
-            texts = {}
-        runs, notes = _run_fairly(arms, numbers, train, parent / "runs")
-        if texts:
-            scored = {arm.name: arm for arm in arms}
-            runs = [
-                replace(run, bits=tokenizers.score(run, scored[run.arm], texts)) for run in runs
-            ]
-            notes.append(tokenizers.note(runs))
+            runs, notes = _run_fairly(arms, numbers, train, parent / "runs")
     # Any other runs, seeds or tasks give another folder, so no sweep replaces another.
     homes = list(dict.fromkeys(run.folder.parent.name for run in runs))
     answers = [run.result and run.result.outputs.get("predictions.csv") for run in runs]
@@ -190,12 +185,12 @@ def _homes(
         ended = (_has_ended(home / f"seed-{seed}") for home in homes for seed in seeds)
         if len(homes) == len(arms) and all(ended):
             return homes
-    homes = []
+    homes, tried = [], {home.name[:-9] for home in parent.glob("*-????????")}
     for arm, identity, own in zip(arms, identities, found, strict=True):
         record = {"format_version": FORMAT_VERSION, "library": today, "identity": identity}
         homes.append(own.get(today) or parent / f"{arm.stem}-{fingerprint_value(record)[:8]}")
         if today not in own:
-            if any(parent.glob(f"{arm.stem}-????????")):
+            if arm.stem in tried:
                 say(
                     f"{arm.name} has other settings, code or text than before, so it gets new "
                     f"runs. The earlier ones stay in {portable(parent)}."
@@ -226,9 +221,8 @@ def _earlier_homes(arm: Arm, identity: Mapping[str, Any], parent: Path) -> dict[
 
 
 def _has_ended(run_dir: Path) -> bool:
-    return (run_dir / PretrainSettings.stage / MANIFEST_NAME).exists() or (
-        run_dir / _DIVERGED
-    ).exists()
+    records = (run_dir / PretrainSettings.stage / MANIFEST_NAME, run_dir / _DIVERGED)
+    return any(map(Path.exists, records))
 
 
 def _finish(settings: PretrainSettings, method: "Method | None", train: Trainer) -> Manifest | None:

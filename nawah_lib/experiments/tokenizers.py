@@ -5,6 +5,7 @@ Their chunks are not the same, so whole documents are held out, and kept out of 
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,23 @@ def _normalised(texts: Texts, arms: Sequence[Arm]) -> Texts:
     return texts
 
 
-def score(run: Run, arm: Arm, texts: Texts) -> pd.DataFrame | None:
+def with_bits(runs: Sequence[Run], arms: Sequence[Arm], texts: Texts) -> tuple[list[Run], str]:
+    """Return the runs with their bits per byte, and what these show or why there are none."""
+    by_name = {arm.name: arm for arm in arms}
+    runs = [replace(run, bits=_score(run, by_name[run.arm], texts)) for run in runs]
+    if any(run.result and run.bits is None for run in runs):
+        return runs, (
+            "Bits per byte are not measured: they need a trained masked head, and for a model of "
+            "your own its function. Pass that to nawah_lib.sweep in Python, or name tasks."
+        )
+    return runs, (
+        "Bits per byte are at whole hidden words, in documents that no arm trained on. A word's "
+        "tokens are guessed all at once, which is harder where it has more of them, and in as many "
+        "tokens a larger vocabulary reads more text."
+    )
+
+
+def _score(run: Run, arm: Arm, texts: Texts) -> pd.DataFrame | None:
     """Return each document's `bits` and `bytes`; None if the run has no masked model to ask."""
     from nawah_lib.pretrain.bits import predictor, word_score
     from nawah_lib.training.devices import choose_device
@@ -103,10 +120,8 @@ def score(run: Run, arm: Arm, texts: Texts) -> pd.DataFrame | None:
     if not (path := run.folder / f"bits-{fingerprint_value([saved, texts])[:8]}.csv").exists():
         say(f"Bits per byte of {run.arm}, seed {run.seed}")
         model = PretrainResult(result, settings, arm.method).model()
-        predict, folder = (
-            predictor(model.to(choose_device(settings.device))),
-            settings.tokenizer_folder,
-        )
+        predict = predictor(model.to(choose_device(settings.device)))
+        folder = settings.tokenizer_folder
         reading, tables = (load_tokenizer(folder), special_ids(folder)), []
         for language, own in texts.items():
             scores = word_score(predict, *reading, own, settings.seq_len)
@@ -114,17 +129,3 @@ def score(run: Run, arm: Arm, texts: Texts) -> pd.DataFrame | None:
             tables.append(pd.DataFrame({"language": language, **columns}))
         write_csv(path, pd.concat(tables))
     return read_csv(path, dtype={"language": str})
-
-
-def note(runs: Sequence[Run]) -> str:
-    """Say what bits per byte show of these runs, or why they have none."""
-    if any(run.result and run.bits is None for run in runs):
-        return (
-            "Bits per byte are not measured: they need a trained masked head, and for a model of "
-            "your own its function. Pass that to nawah_lib.sweep in Python, or name tasks."
-        )
-    return (
-        "Bits per byte are at whole hidden words, in documents that no arm trained on. A word's "
-        "tokens are guessed all at once, which is harder where it has more of them, and in as many "
-        "tokens a larger vocabulary reads more text."
-    )

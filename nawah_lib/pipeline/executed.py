@@ -30,14 +30,13 @@ def executed_path(folder: Path, kind: Kind = "finished") -> Path:
     return folder.parent / "executed" / f"{folder.name}{suffix}.ipynb"
 
 
-def draft_path(folder: Path) -> Path:
-    """Return where papermill saves a stage's notebook as it runs, out of the user's way."""
-    return folder.parent / ".executing" / f"{folder.name}.ipynb"
-
-
 def executing(folder: Path) -> AbstractContextManager[None]:
     """Show a stage as running for as long as its notebook is, and keep a second run out."""
-    return folder_lock(draft_path(folder))
+    return folder_lock(_notebook_lock(folder))
+
+
+def _notebook_lock(folder: Path) -> Path:
+    return folder.parent / ".executing" / f"{folder.name}.ipynb"
 
 
 def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:
@@ -122,7 +121,7 @@ def _status(folder: Path, before: Mapping[str, Status]) -> Status:
     # The recorded code is compared with today's, and with the notebook that a report shows.
     shown = executed_path(folder) if read_executed(folder) else None
     mark = manifest.mark() or manifest.mark(shown) if manifest else ""
-    if holder := lock_holder(folder) or lock_holder(draft_path(folder)):
+    if holder := lock_holder(folder) or lock_holder(_notebook_lock(folder)):
         return Status(folder, "running", [holder], manifest, "", mark)
     failed = read_executed(folder, "unfinished")
     error = failed["metadata"]["nawah"].get("error", "") if failed else ""

@@ -21,7 +21,7 @@ from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 from papermill.iorw import papermill_io
 
-from nawah_lib.pipeline.executed import draft_path, executed_path, write_executed
+from nawah_lib.pipeline.executed import Kind, executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
 from nawah_lib.runs.code import headless
@@ -175,16 +175,18 @@ def execute(settings: StageSettings) -> None:
     The executed notebook is kept whatever happens; a failure raises `NotebookError`, and Ctrl-C or
     SIGTERM `Stopped`.
     """
-    unfinished, draft = executed_path(settings.folder, "unfinished"), draft_path(settings.folder)
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    draft.unlink(missing_ok=True)
+    live: dict[str, Any] = {}  # Gets the `notebook` that papermill fills in, once a kernel is up
+    kind: Kind = "unfinished"
     failure: type[InputError] = NotebookError
+    cause = ""
     # papermill would announce the dead kernel that we explain ourselves.
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
-        notebook = execute_notebook(
-            _literal(str(notebook_path(settings.stage))),
-            _literal(str(draft)),
+        execute_notebook(
+            # papermill reads a path as a format string.
+            str(notebook_path(settings.stage)).replace("{", "{{").replace("}", "}}"),
+            output_path=None,  # It would save the notebook twice for each cell.
+            on_notebook_start=live.update,
             parameters=_injected(settings),
             progress_bar=False,
             stdout_file=sys.stdout,
@@ -193,23 +195,20 @@ def execute(settings: StageSettings) -> None:
             kernel_class=_OwnKernel,
             resources={"metadata": {"path": str(project_root())}},
         )
-    except Stopped:
-        if draft.is_file():
-            write_executed(settings.folder, "unfinished", json.loads(draft.read_bytes()))
-        raise
+        kind = "bench" if is_bench(settings) else "finished"
     except DeadKernelError:
         cause = DEAD_KERNEL
     except PapermillExecutionError as error:
         failure = ProtectedError if error.ename == ProtectedError.__name__ else NotebookError
         cause = error.evalue
         if list(error.traceback) != [f"Error: {cause}"]:  # An `InputError` shows no traceback.
-            cause = f"{error.ename}: {cause} (the traceback is in {portable(unfinished)})"
-    else:
-        write_executed(settings.folder, "bench" if is_bench(settings) else "finished", notebook)
-        draft.unlink()
-        return
-    write_executed(settings.folder, "unfinished", json.loads(draft.read_bytes()), cause)
-    raise failure(f"{settings.stage} failed: {cause}")
+            where = portable(executed_path(settings.folder, kind))
+            cause = f"{error.ename}: {cause} (the traceback is in {where})"
+    finally:
+        if live:
+            write_executed(settings.folder, kind, live["notebook"], cause)
+    if kind == "unfinished":
+        raise failure(f"{settings.stage} failed: {cause}")
 
 
 def _injected(settings: StageSettings) -> dict[str, Any]:
@@ -219,8 +218,3 @@ def _injected(settings: StageSettings) -> dict[str, Any]:
     # A user's value that the cell sets itself stays as written: papermill turns tuples into lists.
     skipped = {n for n, v in settings.user_parameters.items() if declared.get(n, v) == v}
     return values | {n: v for n, v in settings.parameters().items() if n not in skipped}
-
-
-def _literal(path: str) -> str:
-    """papermill reads a path as a format string."""
-    return path.replace("{", "{{").replace("}", "}}")

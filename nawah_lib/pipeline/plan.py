@@ -231,14 +231,22 @@ def prepare(settings: StageSettings) -> None:
     if settings.needs() and (steps := make_plan([settings]))[-1].waits_for:
         check_plan(steps)
         build_upstream(steps)
-    # What this stage would outdate is said now, while another run_dir can still be chosen.
-    names = [reader.folder.name for reader in readers(settings.folder)]
-    reasons = why_out_of_date(settings) if names else []
+    _warn_of_readers(settings)
+
+
+def _warn_of_readers(settings: StageSettings) -> None:
+    """Say what a stage may outdate, while another run_dir can still be chosen."""
+    made = readers(settings.folder)
+    reasons = why_out_of_date(settings) if made else []
     if changes := [why for why in reasons if why.kind in ("setting", "input")]:
-        warn(
-            f"Running {settings.stage} now makes {', '.join(names)} stale, since "
-            f"{'; '.join(changes[:4])}. To keep them, choose another run_dir first."
-        )
+        fresh = [one for one in made if not stale_reasons(one)]
+        # If those that read it are stale already, it may be about to restore what they read.
+        if any(settings.stage in one.needs for one in fresh):
+            warn(
+                f"{settings.stage} will be built again, since {'; '.join(changes[:4])}. That may "
+                f"make {', '.join(one.stage for one in fresh)} stale. To keep them as they are, "
+                "choose another run_dir first."
+            )
 
 
 def build_upstream(steps: Sequence[Step]) -> None:

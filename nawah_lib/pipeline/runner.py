@@ -1,8 +1,15 @@
 """Carry out a request: execute the notebooks that are out of date, and write the report."""
 
+import pickle
+import signal
+import subprocess
+import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from nawah_lib.pipeline.executed import executed_path, executing, run_status
 from nawah_lib.pipeline.memory import Memory, as_options
@@ -13,11 +20,18 @@ from nawah_lib.pipeline.plan import (
     is_outdated_or_marked,
     reuse_note,
 )
-from nawah_lib.pipeline.project import entry_function, profile_settings, shown, without_own_text
+from nawah_lib.pipeline.project import (
+    STAGES,
+    entry_function,
+    profile_settings,
+    shown,
+    without_own_text,
+)
 from nawah_lib.pipeline.report import write_report
 from nawah_lib.pipeline.request import Request, plan_request, remembering
 from nawah_lib.runs.display import duration, say
-from nawah_lib.runs.errors import InputError, ProtectedError
+from nawah_lib.runs.errors import InputError, ProtectedError, handling
+from nawah_lib.runs.machine import cores
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.publish import retire
 from nawah_lib.runs.settings import StageSettings
@@ -46,31 +60,96 @@ def run_notebooks(request: Request) -> Path:
 
 
 def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool = False) -> None:
-    """Execute each step's notebook if it has to be. `force` applies to the `named` stages."""
-    for number, step in enumerate(steps, 1):
-        heading, settings = f"[{number}/{len(steps)}] {step.stage}", step.settings
-        may_force = force and step.stage in named
-        if may_force and is_outdated_or_marked(settings):
-            settings = settings.replace(force=True)
-        if note := reuse_note(settings):
-            retire(executed_path(settings.folder, "unfinished"))
-            say(f"{heading} {note}")
-            continue
-        if step.stage not in named:
-            heading, settings = f"{heading}, which is needed first", before_cells(settings)
+    """Execute each step's notebook if it has to be. `force` applies to the `named` stages.
+
+    On the embedded sample a notebook mostly imports and compiles, on one core. So there, later
+    notebooks run in the background as soon as their inputs exist, and print in their turn. A stage
+    that trains waits for them, since it takes every core and may be timed.
+    """
+    jobs = {
+        step.stage: partial(_update, step, f"[{n}/{len(steps)}]", step.stage in named, force)
+        for n, step in enumerate(steps, 1)
+    }
+    waiting = [step for step in steps if step.has_work and not STAGES[step.stage].protects]
+    if cores() == 1 or any(map(_names_files, steps)):
+        waiting = []
+    outputs: dict[str, Callable[[], str | None]] = {}
+    with handling(signal.SIGTERM, signal.default_int_handler), ExitStack() as background:
+        for step in steps:
+            if step in waiting:
+                waiting.remove(step)
+                for later in [one for one in waiting if _is_ready(one, step.stage)]:
+                    waiting.remove(later)
+                    outputs[later.stage] = background.enter_context(_started(jobs[later.stage]))
+            elif STAGES[step.stage].protects:
+                for wait in outputs.values():
+                    wait()
+            if step.stage in outputs and (printed := outputs[step.stage]()) is not None:
+                say(printed)
+            else:  # What failed in the background fails here again, and says why.
+                jobs[step.stage]()
+
+
+def _names_files(step: Step) -> bool:
+    """Tell whether a stage is given inputs of the user's, which may be of any size."""
+    return any(map(step.settings.parameters().get, step.settings.located))
+
+
+def _is_ready(step: Step, now: str) -> bool:
+    """Tell whether all that a step needs comes before the stage whose turn it is now."""
+    return all(stage < now for stage in step.settings.needs())
+
+
+@contextmanager
+def _started(job: Callable[[], None]) -> Iterator[Callable[[], str | None]]:
+    """Run a job in another process, which is stopped when the block ends.
+
+    Yields a function that waits for it, and returns what it printed, or None if it failed.
+    """
+    command = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)()"]
+    with TemporaryFile() as task, TemporaryFile("w+", errors="replace") as log:
+        pickle.dump(job, task)
+        task.seek(0)
+        process = subprocess.Popen(command, stdin=task, stdout=log, stderr=log)
+
+        def output() -> str | None:
+            status = process.wait()
+            log.seek(0)
+            return None if status else log.read().rstrip()
+
         try:
-            _execute(settings, heading)
-        except ProtectedError:
-            # Only the notebook could tell that its code has changed.
-            if settings.force or not may_force:
-                raise
-            _execute(settings.replace(force=True), f"{heading}, with force")
+            yield output
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _update(step: Step, number: str, is_named: bool, force: bool) -> None:
+    """Execute a step's notebook, or say why its result is kept."""
+    heading, settings, may_force = f"{number} {step.stage}", step.settings, force and is_named
+    if may_force and is_outdated_or_marked(settings):
+        settings = settings.replace(force=True)
+    if note := reuse_note(settings):
+        retire(executed_path(settings.folder, "unfinished"))
+        say(f"{heading} {note}")
+        return
+    if not is_named:
+        heading, settings = f"{heading}, which is needed first", before_cells(settings)
+    try:
+        _execute(settings, heading)
+    except ProtectedError:
+        # Only the notebook could tell that its code has changed.
+        if settings.force or not may_force:
+            raise
+        _execute(settings.replace(force=True), f"{heading}, with force")
 
 
 def _execute(settings: StageSettings, heading: str) -> None:
     say(f"\n{heading}")
     started = time.perf_counter()
-    # Importing papermill takes a second, which a run with nothing to do need not pay.
+    # A run with nothing to do need not import papermill. Its jsonschema would spend another second
+    # on this optional grammar of IRIs, which notebooks do not use.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from nawah_lib.pipeline.kernel import execute
 
     with executing(settings.folder):

@@ -1,6 +1,7 @@
 """Compare pretrained runs: for a sweep, `nawah compare`, or a report of several runs."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nawah_lib import comparison
-from nawah_lib.comparison import BITS, LOSS, Metric, compare, loss_metric, plot_comparison
+from nawah_lib.comparison import BITS, LOSS, Metric, loss_metric, unit_of
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
-from nawah_lib.pipeline.paper import PaperTable, paper_table
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import language_name
@@ -38,6 +38,23 @@ class Run:
     bits: pd.DataFrame | None = None  # Each held-out document's `language`, `bits` and `bytes`
 
 
+class PaperTable(pd.DataFrame):
+    """A DataFrame of text. Its LaTeX and Markdown are escaped, and have no row numbers."""
+
+    @property
+    def _constructor(self) -> type["PaperTable"]:
+        return PaperTable
+
+    def to_latex(self, buf: Any = None, **options: Any) -> Any:
+        """As pandas's. The table needs the package booktabs."""
+        return super().to_latex(buf, **{"index": False, "escape": True} | options)
+
+    def to_markdown(self, buf: Any = None, **options: Any) -> Any:
+        """As pandas's."""
+        escaped = pd.DataFrame(self).map(lambda cell: re.sub(r"([\\|*`<$\[])", r"\\\1", str(cell)))
+        return escaped.to_markdown(buf, **{"index": False, "disable_numparse": True} | options)
+
+
 @dataclass(frozen=True)
 class Study:
     """What a sweep found. `folder` holds the same as files."""
@@ -55,7 +72,7 @@ class Study:
         Each names a changed setting, or `parameters`, `tokens`, `flops` or `training_seconds`.
         By default, `x` is the first number that the arms differ in, and `by` is what else does.
         """
-        return plot_comparison(self._placed(x, by))
+        return comparison.plot_comparison(self._placed(x, by))
 
     def _placed(self, x: str | None = None, by: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Return the summary with the columns by which `plot_comparison` places each arm."""
@@ -81,10 +98,21 @@ class Study:
 
     def table(self) -> PaperTable:
         """Return each arm's score and difference, as text for `to_latex` and `to_markdown`."""
-        return paper_table(self.summary)
+        rows = map(_paper_row, self.summary[self.summary.in_verdict].itertuples())
+        columns = ["Measure", "Arm", "Mean", "Difference (95% CI)", "Finding"]
+        return PaperTable(list(rows), columns=columns)
 
     def __repr__(self) -> str:
         return self.verdict
+
+
+def _paper_row(row: Any) -> list[str]:
+    unit, name = unit_of(row.metric), row.metric.replace("→", "to")  # pdfLaTeX has no arrow.
+    name = "Bits per byte" if name == BITS else f"{name[0].upper()}{name[1:]} ({unit or '%'})"
+    mean = f"{row.mean:.3f}" if unit else f"{100 * row.mean:.1f}"
+    if pd.isna(row.against):
+        return [name, row.arm, mean, "", "baseline"]
+    return [name, row.arm, mean, comparison.difference_text(row), row.finding]
 
 
 def compare_runs(
@@ -105,7 +133,7 @@ def compare_runs(
     metrics, missing = _metrics(arms, bits) if arms else ([], [])
     weights = {arm: [*map(_weights, own)] for arm, own in arms.items()}
     objectives = {arm: _objective(own[0]) for arm, own in arms.items()}
-    summary = compare(metrics, weights=weights, objectives=objectives)
+    summary = comparison.compare(metrics, weights=weights, objectives=objectives)
     lines = [comparison.answer(summary), comparison.terms(summary), *comparison.findings(summary)]
     lines += [*_twins(weights), *notes, *missing]
     for arm in dict.fromkeys(diverged):
@@ -170,10 +198,8 @@ def why_losses_differ(results: Sequence[Manifest]) -> str:
 
 def predictions_path(result: Manifest) -> Path:
     """Return where a run's answers on its tasks are. Format 1 had none, and is scored beside it."""
-    scored_later = "predictions.csv" not in result.outputs
-    return (
-        result.folder.with_name("scores") if scored_later else result.folder
-    ) / "predictions.csv"
+    is_own = "predictions.csv" in result.outputs
+    return (result.folder if is_own else result.folder.with_name("scores")) / "predictions.csv"
 
 
 def _metrics(
@@ -198,9 +224,7 @@ def _metrics(
         metrics += _by_language(_chunk_losses(arms), LOSS)
     scored = [predictions_path(one).is_file() for one in results]
     if all(scored) and not _vary(results, lambda r: r.inputs.get("tasks", {}).get("fingerprint")):
-        for found in _task_metrics(arms):
-            notes += [found] if isinstance(found, str) else []
-            metrics += [found] if isinstance(found, Metric) else []
+        metrics += _task_metrics(arms, notes)
     elif any(scored) or not metrics:
         notes.append(
             "Scores on tasks are not compared: the runs were not scored on the same tasks."
@@ -242,8 +266,8 @@ def _by_language(table: pd.DataFrame, name: str) -> Iterator[Metric]:
             yield loss_metric(rows, own, in_verdict=False, rows=rows.chunk.nunique())
 
 
-def _task_metrics(arms: Mapping[str, Sequence[Manifest]]) -> Iterator[Metric | str]:
-    """Yield each test's scores, without the rows that leak, and notes on them."""
+def _task_metrics(arms: Mapping[str, Sequence[Manifest]], notes: list[str]) -> Iterator[Metric]:
+    """Yield each test's scores, without the rows that leak. `notes` gets what was left out."""
     text = dict.fromkeys([*TEST, "label", "prediction"], str)
     table, runs = _stacked(
         arms, lambda one: with_text_answers(read_csv(predictions_path(one), dtype=text))
@@ -251,7 +275,7 @@ def _task_metrics(arms: Mapping[str, Sequence[Manifest]]) -> Iterator[Metric | s
     for test, rows in table.groupby(TEST, sort=False):
         name, kind, by_row = title(*map(str, test)), KINDS[rows.kind.iloc[0]], rows.groupby("row")
         if (by_row.label.nunique() > 1).any() or (by_row.run.nunique() < runs).any():
-            yield (
+            notes.append(
                 f"{name} is not compared: the runs were tested on different rows. "
                 "Give the task a test split of its own."
             )
@@ -261,7 +285,7 @@ def _task_metrics(arms: Mapping[str, Sequence[Manifest]]) -> Iterator[Metric | s
         truth = truth[~leaked] if is_judged else truth
         if share:
             used = f"{len(truth):,} rows are scored" if is_judged else "no verdict"
-            yield f"{name}: {share:.1%} leaks; {used}."
+            notes.append(f"{name}: {share:.1%} leaks; {used}.")
         methods = [m for m in ("probe", "finetune") if rows.run[rows.method == m].nunique() == runs]
         for method in methods:
             scores: dict[str, dict[str, list[Any]]] = {}  # Score -> arm -> its runs
@@ -294,12 +318,6 @@ def _caveats(arms: Mapping[str, Sequence[Manifest]], by_loss: bool) -> Iterator[
         )
     everything = [one for own in arms.values() for one in own]
     scored = [one.table("downstream") for one in everything if "downstream.csv" in one.outputs]
-    tuned = [table[table.method == "finetune"].get("layers") for table in scored]
-    if len({tuple(one.fillna(0)) for one in tuned if one is not None}) > 1:
-        yield (
-            "The fine-tunes kept different numbers of layers, which is one more difference between "
-            "the runs. To make them alike in it, set layers in task_options."
-        )
     if by_loss:
         yield results[0].metrics.get("leaks", "")
     for table in scored[:1]:  # What one run knows of leaks is the same for all.

@@ -69,6 +69,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(root)
     monkeypatch.delenv("NAWAH_ROOT", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 1)  # So all run in this process
     yield root
     stages.STAGES.clear()
     stages.STAGES.update(real)
@@ -87,6 +88,7 @@ def executions(monkeypatch):
         write_executed(settings.folder, kind, notebook)
 
     monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
+    monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 1)  # So all run in this process
     return executed
 
 

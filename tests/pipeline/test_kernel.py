@@ -54,11 +54,41 @@ def test_a_crash_is_one_message_too(nawah, fault, message):
     assert message in nawah("run", "06", "-p", "fault", fault, status=1).splitlines()[-1]
 
 
-def add_cell(source):
-    path = "notebooks/06_lora_probe.ipynb"
+def add_cell(source, stage="06_lora_probe"):
+    path = f"notebooks/{stage}.ipynb"
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(source))
     nbformat.write(notebook, path)
+
+
+AWAIT_06 = """
+import os, time
+deadline = time.monotonic() + 60
+while not os.path.exists("06 began"):
+    assert time.monotonic() < deadline
+    time.sleep(0.05)
+"""
+
+
+def test_a_later_notebook_runs_beside_the_first_and_prints_in_its_turn(nawah, monkeypatch):
+    monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 2)
+    add_cell(AWAIT_06, "01_tokenizer")
+    add_cell("open('06 began', 'x').close(); print('Said by 06')")
+    add_cell("open('outputs/quick/executed/06_lora_probe.ipynb').close()", "04_pretrain")
+    printed = nawah("run", "-p", "label", "mine")
+    assert printed.index("04_pretrain took") < printed.index("[4/4]") < printed.index("Said by 06")
+    assert Path("outputs/quick/06_lora_probe/text.txt").read_text() == "mine"
+
+
+def test_a_failure_stops_the_background_and_one_there_is_reported_in_its_turn(nawah, monkeypatch):
+    monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 2)
+    printed = nawah("run", "01", "06", "-p", "fault", "mistake", status=1)
+    assert printed.count("too short") == 1 and "01_tokenizer took" in printed
+    add_cell(f"{AWAIT_06}\n1 / 0", "01_tokenizer")
+    add_cell("import time; open('06 began', 'x').close(); time.sleep(600)")
+    before = psutil.Process().children(recursive=True)
+    assert "ZeroDivision" in nawah("run", "01", "06", "--force", "--forget", "fault", status=1)
+    assert psutil.Process().children(recursive=True) == before and "running" not in nawah("status")
 
 
 PROGRAM = f"""
@@ -146,5 +176,5 @@ def test_a_users_parameters_reach_the_kernel_and_no_credentials_are_kept(nawah):
     recorded = read_manifest(Path("outputs/quick/06_lora_probe")).settings
     assert recorded["user_parameters"] == {"weight": 0.001, "betas": [0.9, 0.95]}
     files = [path for path in Path("outputs").rglob("*") if path.is_file()]
-    assert sum(path.suffix == ".ipynb" for path in files) == 2  # The draft, and the kept one
+    assert sum(path.suffix == ".ipynb" for path in files) == 1
     assert [path.name for path in files if b"hunter2" in path.read_bytes()] == ["text.txt"]

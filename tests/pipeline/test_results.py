@@ -2,20 +2,20 @@
 
 import json
 import shlex
-from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
 import pytest
 
 from nawah_lib.pipeline.executed import executing, run_status, write_executed
-from nawah_lib.pipeline.kernel import _OwnKernel
+from nawah_lib.pipeline.plan import prepare
 from nawah_lib.pipeline.project import entry_function
 from nawah_lib.runs import code
 from nawah_lib.runs.errors import Stopped
 from nawah_lib.runs.files import folder_lock
 from nawah_lib.runs.manifest import read_manifest
 from tests.pipeline.conftest import ROOT, standin_notebook
+from tests.pipeline.standins import Words, list_words, train
 
 pytestmark = pytest.mark.usefixtures("project")
 RUN = Path("outputs/quick")
@@ -70,7 +70,6 @@ def test_a_function_from_a_users_file_is_checked_on_every_run(
     nawah, executions, built, monkeypatch
 ):
     from nawah_lib.pipeline import kernel
-    from tests.pipeline.standins import train
 
     loss, plain = (lambda: 1), kernel.execute
 
@@ -123,37 +122,21 @@ def test_a_running_stage_is_called_running_whatever_its_last_attempt_did(nawah, 
     assert states()["06"] == "missing" and "failed: it broke" in nawah("status")
 
 
-@contextmanager
-def live(stage):
-    """Start a kernel, run a notebook's parameters and imports, and yield a way to run a cell."""
-    from nbclient import NotebookClient
+def test_changing_01_under_a_finished_run_says_so_while_it_can_be_kept(nawah, executions, capsys):
+    def warning(settings):
+        prepare(settings)
+        return capsys.readouterr().err
 
-    notebook = standin_notebook(stage)
-    client = NotebookClient(notebook, kernel_manager_class=_OwnKernel, allow_errors=True)
-
-    def run(source):
-        notebook.cells.append(nbformat.v4.new_code_cell(source))
-        return json.dumps(client.execute_cell(notebook.cells[-1], len(notebook.cells) - 1).outputs)
-
-    with client.setup_kernel():
-        run(notebook.cells[1].source)
-        run(notebook.cells[2].source.partition("settings =")[0])
-        yield run
-
-
-@pytest.mark.release
-def test_changing_01_under_a_finished_run_says_so_while_it_can_be_kept(nawah, executions):
     nawah("run")
-    read = "settings = standins.Words.from_notebook(globals())\n"
-    with live("01_tokenizer") as run:
-        assert "Warning" not in run(f"{read}prepare(settings)")
-        said = run(f"vocab_size = 1\n{read}prepare(settings)")
-        assert "02_bins, 04_pretrain" in said and "choose another run_dir" in said
-        assert set(states().values()) == {"done"}
-
-        assert "vocab_size was 100 and is now 1" in run(f"{read}_ = standins.list_words(settings)")
-        assert states() == {"01": "done", "02": "stale", "04": "stale", "06": "done"}
-        assert "Warning" not in run(f"vocab_size = 100\n{read}_ = standins.list_words(settings)")
+    assert not warning(Words())
+    said = warning(Words(vocab_size=1))
+    assert "02_bins, 04_pretrain" in said and "vocab_size was 100 and is now 1" in said
+    assert "choose another run_dir" in said and set(states().values()) == {"done"}
+    list_words(Words(vocab_size=1))
+    assert states() == {"01": "done", "02": "stale", "04": "stale", "06": "done"}
+    capsys.readouterr()
+    assert not warning(Words())  # Going back outdates nothing.
+    list_words(Words())
     assert set(states().values()) == {"done"}
 
 
@@ -174,8 +157,8 @@ def test_an_executed_notebook_that_the_user_edited_is_set_aside(nawah, execution
 
 @pytest.mark.parametrize("edited", [False, True])
 def test_a_stopped_notebook_is_kept_and_set_aside_only_if_edited(nawah, monkeypatch, edited):
-    def stopped(_source, output, **_):
-        nbformat.write(standin_notebook("06_lora_probe"), output.format())
+    def stopped(_source, on_notebook_start, **_):
+        on_notebook_start(notebook=standin_notebook("06_lora_probe"))
         raise Stopped("Stopped.")
 
     monkeypatch.setattr("nawah_lib.pipeline.kernel.execute_notebook", stopped)

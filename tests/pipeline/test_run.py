@@ -209,6 +209,14 @@ def test_status_tells_done_from_stale_and_missing_and_says_why(nawah, corpus):
     assert "its input corpus changed" in printed and "it reads 02_bins, which is stale" in printed
 
 
+def test_a_run_on_the_users_files_executes_one_notebook_at_a_time(
+    nawah, executions, corpus, monkeypatch
+):
+    monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 2)
+    nawah("run", "--corpus", f"ar={corpus}")
+    assert executions == ["01", "02", "04", "06"]  # Another process would not have listed 06.
+
+
 def test_a_copied_run_is_still_up_to_date(nawah, executions):
     nawah("run")
     shutil.copytree("outputs/quick", "copy")

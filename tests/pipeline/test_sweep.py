@@ -386,6 +386,11 @@ def test_the_command_refuses_a_mistake_in_one_message(command, trained, argument
     assert message in command(*arguments, status=1) and not trained()
 
 
+def test_arms_whose_names_begin_alike_are_not_taken_for_earlier_ones(tiny, capsys):
+    sweep(tiny, {f"{'long ' * 9}{n}": {"num_layers": n} for n in (1, 2)}, seeds=1)
+    assert "than before" not in capsys.readouterr().out
+
+
 def test_an_arms_steps_replace_the_sweeps_minutes(tiny):
     arms = checked_arms(tiny.replace(max_minutes=9), {"timed": {}, "short": {"max_steps": 2}}, True)
     assert [arm.settings.max_minutes for arm in arms] == [9, 0]

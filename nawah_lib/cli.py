@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 # Command -> (its module in nawah_lib, its line of help). The module defines
 # `add_<command>_arguments(parser)` and `run_<command>(args) -> exit status`.
@@ -35,16 +36,6 @@ COMMANDS = {
 }
 
 
-class _Version(argparse.Action):
-    """Like argparse's own, but looks the version up only when asked: that takes 30 ms."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(f"nawah {version('nawah')}")
-        parser.exit()
-
-
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nawah",
@@ -52,7 +43,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         epilog="`nawah COMMAND --help` lists a command's options. "
         "Exit status: 0, 1 for a failure, 2 for wrong usage.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    # A plain checkout has no version, so it is looked up only when it is asked for.
+    version = f"nawah {metadata.version('nawah')}" if chosen == "--version" else "nawah"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(
@@ -72,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. A user's mistake prints one message and returns 1; wrong usage exits 2."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # A run must not end over an α or a ×.
+    # jsonschema, which nbformat imports, would take a second to load this optional grammar of IRIs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = _parser(arguments[0] if arguments else None).parse_args(arguments)
 

@@ -64,10 +64,11 @@ class _Site:
         self.menu |= {_address(one): one.title for one in studies if one.page}
         self.figures: dict[str, Path] = {}  # An image's address, as a page has it -> its PNG here
         self.tables: dict[Path, list[Path]] = {}  # That PNG -> the tables that it is drawn from
-        self.templates = page.environment()
-        self.templates.loader = jinja2.FileSystemLoader([HERE, findings.TEMPLATES])
+        loader = jinja2.FileSystemLoader([HERE, findings.TEMPLATES])
+        self.templates = page.environment().overlay(
+            loader=loader, autoescape=jinja2.select_autoescape()
+        )
         self.templates.filters["markdown"] = lambda text: re.sub(r"([\\*_<\[])", r"\\\1", text)
-        self.templates.autoescape = jinja2.select_autoescape()
 
     def add_page(self, study: Study) -> list[Answer]:
         """Copy a study's page, the newest if there are several, and return its answers."""

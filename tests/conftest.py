@@ -4,6 +4,7 @@ import re
 import resource
 import shutil
 import signal
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from nawah_lib import cli
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores, and thread pools would spin.
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+sys.modules.setdefault("rfc3987_syntax", None)  # As `nawah` does, before nbformat is imported
 # A shell starts its background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from nawah_lib.comparison import BITS
 from nawah_lib.experiments.arms import OF_TOKENIZER, Arms
-from nawah_lib.experiments.sweeps import run_sweep, train_in_notebook
+from nawah_lib.experiments.sweeps import run_sweep
 from nawah_lib.pipeline.report.commands import parameter_options, run_options
 from nawah_lib.pipeline.report.page import write_study
 from nawah_lib.pipeline.report.sharing import shown_parameters
@@ -95,7 +95,7 @@ def _sweep(request: Request, arms: Arms, seeds: int, name: str) -> tuple[Study, 
     # Arms with their own tokenizers leave the run's alone, so it has nothing to remember.
     is_shared = not varied.keys() & OF_TOKENIZER - settings.user_parameters.keys()
     with remembering(request, upstream if is_shared else []):
-        study = run_sweep(steps, arms, seeds, train_in_notebook, name)
+        study = run_sweep(steps, arms, seeds, name)
     options = [f"--seeds {seeds}", run_options(settings.profile, settings.run_dir)]
     for one in [settings] if is_shared else [step.settings for step in steps]:
         values = shown_parameters(one.stage, one.recorded(), with_examples=False)

@@ -1,8 +1,8 @@
 """Sweeps: pretrain several arms over the same seeds and text, and say which differences hold."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nawah_lib.experiments import tokenizers
 from nawah_lib.experiments.arms import (
@@ -14,7 +14,6 @@ from nawah_lib.experiments.arms import (
     naming,
     what_it_takes,
 )
-from nawah_lib.pipeline.executed import read_executed
 from nawah_lib.pipeline.plan import Step, build_upstream, check_plan, make_plan
 from nawah_lib.pipeline.project import notebook_path, recorded_settings
 from nawah_lib.pipeline.report.page import write_study
@@ -34,15 +33,9 @@ from nawah_lib.stages.pretrain.data import find_leaks, load_data, open_bins
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.verdicts import MAX_SEEDS, SEEDS
 
-if TYPE_CHECKING:
-    from nawah_lib.pretrain.method import Method
-
 FORMAT_VERSION = 1
 _ARM, _DIVERGED = "arm.json", "diverged.json"
 _ALL_LAYERS = 10**6  # As the most that a fine-tune keeps
-
-Trainer = Callable[[PretrainSettings, "Method | None"], Manifest | None]
-"""Brings one run to its end, and returns None if it diverged."""
 
 
 def sweep(settings: PretrainSettings, arms: Arms, seeds: int = SEEDS) -> Study:
@@ -61,17 +54,24 @@ def sweep(settings: PretrainSettings, arms: Arms, seeds: int = SEEDS) -> Study:
     settings.require_current()
     # Scoring is slow, so the sample's task is left out.
     plan = make_plan([settings.replace(tasks=settings.tasks or [])])
-    write_study(study := run_sweep(plan, arms, seeds, _train_here))
+    write_study(study := run_sweep(plan, arms, seeds, is_here=True))
     return study
 
 
 def run_sweep(
-    steps: Sequence[Step], given: Arms, seeds: int, train: Trainer, name: str = "sweep"
+    steps: Sequence[Step], given: Arms, seeds: int, name: str = "sweep", *, is_here: bool = False
 ) -> Study:
-    """Sweep the last step of a plan, in the run's folder `name`, and build what it needs."""
-    base, is_here = steps[-1].settings, train is _train_here
+    """Sweep the last step of a plan, in the run's folder `name`, and build what it needs.
+
+    Each run executes the project's 04, with the method in its cells, unless it `is_here`.
+    """
+    base = steps[-1].settings
     assert isinstance(base, PretrainSettings)
-    numbers, arms = seed_numbers(base.seed, seeds), checked_arms(base, given, is_here)
+    if type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS:
+        raise InputError(f"seeds is {seeds!r:.60}, but it must be a number from 1 to {MAX_SEEDS}.")
+    if base.seed + seeds > 2**32:
+        raise InputError(f"Parameter seed is too large to count {seeds} seeds from. Lower it.")
+    numbers, arms = range(base.seed, base.seed + seeds), checked_arms(base, given, is_here)
     changes, parent = changed_settings(arms, steps[0].settings), Path(base.run_dir, name)
     if base.is_scored:  # Left to itself, each fine-tune would decide how many layers to drop.
         arms = [
@@ -81,12 +81,12 @@ def run_sweep(
     with folder_lock(parent):
         if any(arm.tokenizer for arm in arms):
             arms, texts = tokenizers.build(steps, arms, parent / "tokenizers")
-            runs, notes = _run_fairly(arms, numbers, train, parent / "runs")
+            runs, notes = _run_fairly(arms, numbers, parent / "runs", is_here)
             runs, note = tokenizers.with_bits(runs, arms, texts)
             notes.append(note)
         else:
             _build_shared(steps)
-            runs, notes = _run_fairly(arms, numbers, train, parent / "runs")
+            runs, notes = _run_fairly(arms, numbers, parent / "runs", is_here)
     # Any other runs, seeds or tasks give another folder, so no sweep replaces another.
     homes = list(dict.fromkeys(run.folder.parent.name for run in runs))
     answers = [run.result and run.result.outputs.get("predictions.csv") for run in runs]
@@ -96,39 +96,29 @@ def run_sweep(
 
 
 def _run_fairly(
-    arms: Sequence[Arm], seeds: range, train: Trainer, parent: Path
+    arms: Sequence[Arm], seeds: range, parent: Path, is_here: bool
 ) -> tuple[list[Run], list[str]]:
     """Train all arms with the parts of the recipe that all can take. Return the runs, and notes."""
     arms, notes = level(arms, {arm.name: what_it_takes(arm) for arm in arms})
-    identities = [_identity(arm, train is _train_here) for arm in arms]
-    homes = _homes(arms, identities, seeds, parent)
+    homes = _homes(arms, [_identity(arm, is_here) for arm in arms], seeds, parent)
     runs: dict[str, list[Run]] = {arm.name: [] for arm in arms}
     for done, seed in enumerate(seeds):  # Seed by seed, so that each arm is tried early
         for number, (arm, home) in enumerate(zip(arms, homes, strict=True), done * len(arms) + 1):
             say(f"\nRun {number} of {len(seeds) * len(arms)}: {arm.name}, seed {seed}")
             run_dir = home / f"seed-{seed}"
-            result = _finish(for_seed(arm.settings, seed, run_dir), arm.method, train)
+            result = _train(arm, _for_seed(arm.settings, seed, run_dir), is_here)
             runs[arm.name].append(Run(arm.name, seed, run_dir, result))
         # What a model in the notebook's cells can take shows only once it has run.
         taken = {name: own[-1].result.metrics for name, own in runs.items() if own[-1].result}
         fairer, more = level(arms, taken)
         if more:
             say(f"{' '.join(more)} The arms that had it start again.")
-            again, most = _run_fairly(fairer, seeds, train, parent)
+            again, most = _run_fairly(fairer, seeds, parent, is_here)
             return again, [*notes, *more, *most]
     return [run for own in runs.values() for run in own], notes
 
 
-def seed_numbers(first: int, seeds: int) -> range:
-    """Return the seeds of a study."""
-    if isinstance(seeds, bool) or not isinstance(seeds, int) or not 1 <= seeds <= MAX_SEEDS:
-        raise InputError(f"seeds is {seeds!r:.60}, but it must be a number from 1 to {MAX_SEEDS}.")
-    if first + seeds > 2**32:
-        raise InputError(f"Parameter seed is {first}, with no {seeds} seeds after it. Lower it.")
-    return range(first, first + seeds)
-
-
-def for_seed(settings: PretrainSettings, seed: int, run_dir: Path) -> PretrainSettings:
+def _for_seed(settings: PretrainSettings, seed: int, run_dir: Path) -> PretrainSettings:
     """Return a run in another folder and with another seed, on the same bins and held-out text."""
     bins = {name: list(tokens.prefixes) for name, tokens in open_bins(settings).items()}
     return settings.replace(
@@ -160,7 +150,7 @@ def _build_shared(steps: Sequence[Step]) -> None:
 def _identity(arm: Arm, is_here: bool) -> dict[str, Any]:
     """Return all that decides an arm's models but the seed. A mistake in the arm shows here."""
     run_dir = Path(arm.settings.run_dir)
-    settings = for_seed(arm.settings, arm.settings.seed, run_dir)
+    settings = _for_seed(arm.settings, arm.settings.seed, run_dir)
     with naming(arm.name):
         dry_step = stage.dry_step(settings, arm.method) if is_here else {}
     values = settings.identity()
@@ -225,39 +215,22 @@ def _has_ended(run_dir: Path) -> bool:
     return any(map(Path.exists, records))
 
 
-def _finish(settings: PretrainSettings, method: "Method | None", train: Trainer) -> Manifest | None:
-    """Train a run, unless it has been seen to diverge."""
+def _train(arm: Arm, settings: PretrainSettings, is_here: bool) -> Manifest | None:
+    """Bring one run to its end. Return None if it diverges, or did when it was last tried."""
     record = Path(settings.run_dir, _DIVERGED)
     if record.exists() and not settings.force:
         say("It diverged when it was last tried; force tries it again.")
         return None
     record.unlink(missing_ok=True)
-    if (result := train(settings, method)) is None:
-        write_json(record, {"format_version": FORMAT_VERSION})
-    return result
-
-
-def _train_here(settings: PretrainSettings, method: "Method | None") -> Manifest | None:
-    from nawah_lib.training.loop import DivergedError
-
     try:
-        return stage.run_pretraining(settings, method)
-    except DivergedError as error:
-        warn(str(error))
-        return None
-
-
-def train_in_notebook(settings: PretrainSettings, _method: object = None) -> Manifest | None:
-    """Train as `nawah run` does, so that the method in the project's own 04 is the one swept."""
-    steps = make_plan([settings])
-    check_plan(steps, may_replace=settings.force)
-    try:
+        if is_here:
+            return stage.run_pretraining(settings, arm.method)
+        check_plan(steps := make_plan([settings]))
         execute_plan(steps, [settings.stage])
     except InputError as error:
-        notebook = read_executed(settings.folder, "unfinished") or {"cells": []}
-        raised = [out.get("ename") for cell in notebook["cells"] for out in cell.get("outputs", ())]
-        if "DivergedError" not in raised:
+        if getattr(error, "raised", type(error).__name__) != "DivergedError":
             raise
         warn(str(error))
+        write_json(record, {"format_version": FORMAT_VERSION})
         return None
     return read_manifest(settings.folder)

@@ -40,7 +40,11 @@ _GRACE_S = 1.0
 
 
 class NotebookError(InputError):
-    """A notebook stopped before its end."""
+    """A notebook stopped before its end. `raised` names the exception, if a cell raised one."""
+
+    def __init__(self, message: str, raised: str = "") -> None:
+        super().__init__(message)
+        self.raised = raised
 
 
 class _OwnKernel(AsyncKernelManager):
@@ -177,8 +181,7 @@ def execute(settings: StageSettings) -> None:
     """
     live: dict[str, Any] = {}  # Gets the `notebook` that papermill fills in, once a kernel is up
     kind: Kind = "unfinished"
-    failure: type[InputError] = NotebookError
-    cause = ""
+    cause = raised = ""
     # papermill would announce the dead kernel that we explain ourselves.
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
@@ -199,16 +202,17 @@ def execute(settings: StageSettings) -> None:
     except DeadKernelError:
         cause = DEAD_KERNEL
     except PapermillExecutionError as error:
-        failure = ProtectedError if error.ename == ProtectedError.__name__ else NotebookError
-        cause = error.evalue
+        cause, raised = error.evalue, error.ename
         if list(error.traceback) != [f"Error: {cause}"]:  # An `InputError` shows no traceback.
             where = portable(executed_path(settings.folder, kind))
-            cause = f"{error.ename}: {cause} (the traceback is in {where})"
+            cause = f"{raised}: {cause} (the traceback is in {where})"
     finally:
         if live:
             write_executed(settings.folder, kind, live["notebook"], cause)
     if kind == "unfinished":
-        raise failure(f"{settings.stage} failed: {cause}")
+        message = f"{settings.stage} failed: {cause}"
+        is_refusal = raised == ProtectedError.__name__
+        raise ProtectedError(message) if is_refusal else NotebookError(message, raised)
 
 
 def _injected(settings: StageSettings) -> dict[str, Any]:

@@ -105,12 +105,6 @@ def reuse_note(settings: StageSettings) -> str:
     return manifest.reuse_note(notebook_path(settings.stage))
 
 
-def is_outdated_or_marked(settings: StageSettings) -> bool:
-    """Tell whether a `force` that names no stage applies to this one."""
-    made = read_manifest(settings.folder)
-    return bool(why_out_of_date(settings) or (made and made.mark(notebook_path(settings.stage))))
-
-
 def make_plan(
     wanted: Sequence[StageSettings], upstream_changes: Mapping[str, Mapping[str, Any]] | None = None
 ) -> list[Step]:

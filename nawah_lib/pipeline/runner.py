@@ -13,16 +13,11 @@ from tempfile import TemporaryFile
 
 from nawah_lib.pipeline.executed import executed_path, executing, run_status
 from nawah_lib.pipeline.memory import Memory, as_options
-from nawah_lib.pipeline.plan import (
-    Step,
-    before_cells,
-    build_upstream,
-    is_outdated_or_marked,
-    reuse_note,
-)
+from nawah_lib.pipeline.plan import Step, before_cells, build_upstream, reuse_note, why_out_of_date
 from nawah_lib.pipeline.project import (
     STAGES,
     entry_function,
+    notebook_path,
     profile_settings,
     shown,
     without_own_text,
@@ -32,7 +27,7 @@ from nawah_lib.pipeline.request import Request, plan_request, remembering
 from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, ProtectedError, handling
 from nawah_lib.runs.machine import cores
-from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.publish import retire
 from nawah_lib.runs.settings import StageSettings
 
@@ -78,8 +73,10 @@ def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool =
         for step in steps:
             if step in waiting:
                 waiting.remove(step)
-                for later in [one for one in waiting if _is_ready(one, step.stage)]:
+                ready = [s for s in waiting if max(s.settings.needs(), default="") < step.stage]
+                for later in ready:
                     waiting.remove(later)
+                    say(f"{later.stage} starts in the background, and prints in its turn.")
                     outputs[later.stage] = background.enter_context(_started(jobs[later.stage]))
             elif STAGES[step.stage].protects:
                 for wait in outputs.values():
@@ -93,11 +90,6 @@ def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool =
 def _names_files(step: Step) -> bool:
     """Tell whether a stage is given inputs of the user's, which may be of any size."""
     return any(map(step.settings.parameters().get, step.settings.located))
-
-
-def _is_ready(step: Step, now: str) -> bool:
-    """Tell whether all that a step needs comes before the stage whose turn it is now."""
-    return all(stage < now for stage in step.settings.needs())
 
 
 @contextmanager
@@ -127,8 +119,10 @@ def _started(job: Callable[[], None]) -> Iterator[Callable[[], str | None]]:
 def _update(step: Step, number: str, is_named: bool, force: bool) -> None:
     """Execute a step's notebook, or say why its result is kept."""
     heading, settings, may_force = f"{number} {step.stage}", step.settings, force and is_named
-    if may_force and is_outdated_or_marked(settings):
-        settings = settings.replace(force=True)
+    if may_force:  # With no notebook named, force leaves alone what is up to date.
+        made = read_manifest(settings.folder)
+        if not made or why_out_of_date(settings) or made.mark(notebook_path(step.stage)):
+            settings = settings.replace(force=True)
     if note := reuse_note(settings):
         retire(executed_path(settings.folder, "unfinished"))
         say(f"{heading} {note}")
@@ -145,13 +139,10 @@ def _update(step: Step, number: str, is_named: bool, force: bool) -> None:
 
 
 def _execute(settings: StageSettings, heading: str) -> None:
+    from nawah_lib.pipeline.kernel import execute  # A run with nothing to do needs no papermill.
+
     say(f"\n{heading}")
     started = time.perf_counter()
-    # A run with nothing to do need not import papermill. Its jsonschema would spend another second
-    # on this optional grammar of IRIs, which notebooks do not use.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    from nawah_lib.pipeline.kernel import execute
-
     with executing(settings.folder):
         retire(executed_path(settings.folder, "unfinished"))
         execute(settings)

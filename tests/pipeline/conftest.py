@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import nbformat
@@ -15,6 +17,14 @@ from tests.pipeline import standins
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(sys.executable).parent
 PHONE, DESKTOP = 360, 1280
+_version = cache(metadata.version)
+
+
+@pytest.fixture(autouse=True)
+def quick_records(monkeypatch):
+    """These tests finish hundreds of tiny stages, which would mostly read versions and sync."""
+    monkeypatch.setattr(metadata, "version", _version)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 def standin_notebook(stage):

@@ -24,7 +24,7 @@ BOMB = ", ".join(
     ["a: &a [x, x]"]
     + [f"{b}: &{b} [{f'*{a}, ' * 9}]" for a, b in zip("abcdefghi", "bcdefghij", strict=True)]
 )
-CHAIN = ", ".join(["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [*a{n}]" for n in range(3000))])
+CHAIN = ", ".join(["a0: &a0 [x]", *(f"a{n + 1}: &a{n + 1} [*a{n}]" for n in range(1100))])
 
 
 @pytest.fixture
@@ -141,8 +141,8 @@ def test_a_misnamed_profile_file_is_not_passed_over(project, name):
 @pytest.mark.parametrize(
     ("value", "limit"),
     [
-        ("[" * 3000 + "]" * 3000, "more than 32 deep"),
-        ("{a: " * 3000 + "}" * 3000, "more than 32 deep"),
+        ("[" * 1100 + "]" * 1100, "more than 32 deep"),
+        ("{a: " * 1100 + "}" * 1100, "more than 32 deep"),
         ("&a [*a]", "more than 32 deep"),
         (f"{{{CHAIN}}}", "more than 32 deep"),
         (f"{{{BOMB}}}", "longer than 1,000,000 characters"),

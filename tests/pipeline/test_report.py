@@ -183,6 +183,15 @@ def test_progress_is_left_out_and_results_are_not(nawah, capsys, monkeypatch):
     assert [line.text for line in shown] == results.splitlines()
 
 
+def test_two_runs_that_have_read_each_other_get_a_report(nawah):
+    nawah("run", "06", "--run-dir", "a")
+    for run, other in ("ba", "ab"):
+        printed = nawah(
+            "run", "06", "--run-dir", run, "-p", "model", f"{other}/06_lora_probe/text.txt"
+        )
+    assert printed.endswith("Report: a/report.html\n")
+
+
 def test_stages_that_were_not_asked_for_are_not_named(nawah):
     nawah("run", "01", "02")
     nawah("report", "outputs/quick", "--about", MARKUP)
@@ -210,7 +219,7 @@ def test_a_report_is_rendered_again_only_when_its_run_has_changed(nawah, monkeyp
     report = report_of(nawah, [html_output("first")])
     first = report.read_text()
     with monkeypatch.context() as patch:
-        patch.setattr("jinja2.Environment", None)
+        patch.setattr("jinja2.Template.render", None)
         nawah("run", "06")
     report.write_text(first[:-50])
     nawah("run", "06")

@@ -6,7 +6,6 @@ import shutil
 from dataclasses import replace
 from functools import partial
 
-import nbformat
 import numpy as np
 import pytest
 
@@ -25,7 +24,6 @@ from nawah_lib.comparison import plot_comparison
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.experiments import requests
 from nawah_lib.experiments.arms import checked_arms
-from nawah_lib.pipeline.executed import write_executed
 from nawah_lib.pipeline.kernel import NotebookError
 from nawah_lib.pretrain.recipes import RECIPES
 from nawah_lib.runs import code
@@ -49,7 +47,9 @@ def upstream(tmp_path_factory):
 
 @pytest.fixture
 def tiny(upstream, tmp_path, monkeypatch):
-    # Drawing would take most of these tests' time.
+    # Drawing, and the dry step's masks, would take most of these tests' time.
+    monkeypatch.setattr("nawah_lib.pretrain.identity._TEXT_TOKENS", 2**9, raising=False)
+    monkeypatch.setattr("nawah_lib.pretrain.identity._REPEATS", 1, raising=False)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr("nawah_lib.pipeline.report.differences.curves", lambda *_: [])
     shutil.copytree(upstream, tmp_path / "run")
@@ -277,10 +277,7 @@ def command(nawah, tiny, monkeypatch):
         try:
             run_pretraining(settings)
         except DivergedError as error:
-            failure = nbformat.v4.new_output("error", ename="DivergedError", evalue=str(error))
-            cells = [nbformat.v4.new_code_cell(outputs=[failure])]
-            write_executed(settings.folder, "unfinished", nbformat.v4.new_notebook(cells=cells))
-            raise NotebookError(str(error)) from None
+            raise NotebookError(str(error), type(error).__name__) from None
 
     monkeypatch.setattr("nawah_lib.pipeline.kernel.execute", execute)
     options = [word for name, value in TINY.items() for word in ("-p", name, value)]
@@ -386,11 +383,6 @@ def test_the_command_refuses_a_mistake_in_one_message(command, trained, argument
     assert message in command(*arguments, status=1) and not trained()
 
 
-def test_arms_whose_names_begin_alike_are_not_taken_for_earlier_ones(tiny, capsys):
-    sweep(tiny, {f"{'long ' * 9}{n}": {"num_layers": n} for n in (1, 2)}, seeds=1)
-    assert "than before" not in capsys.readouterr().out
-
-
 def test_an_arms_steps_replace_the_sweeps_minutes(tiny):
     arms = checked_arms(tiny.replace(max_minutes=9), {"timed": {}, "short": {"max_steps": 2}}, True)
     assert [arm.settings.max_minutes for arm in arms] == [9, 0]
@@ -445,14 +437,18 @@ def test_identical_arms_never_mix_runs_from_before_and_after_an_edit(
     assert read_manifest(before.results["baseline"][0].folder) == before.results["baseline"][0]
 
 
-def test_a_stopped_sweep_resumes(tiny, trained, monkeypatch):
+def test_a_stopped_sweep_resumes_and_tells_apart_names_that_begin_alike(
+    tiny, trained, monkeypatch, capsys
+):
     def stopping(settings, method):
-        if "twin" in settings.run_dir:
+        if settings.num_layers == 2:
             raise KeyboardInterrupt
         return run_pretraining(settings, method)
 
+    arms = {f"{'long ' * 9}{n}": {"num_layers": n} for n in (1, 2)}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(stage, "run_pretraining", stopping)
-        sweep(tiny, TWINS, seeds=1)
+        sweep(tiny, arms, seeds=1)
     assert trained() == [1234]
-    assert len(sweep(tiny, TWINS, seeds=1).runs) == 2 and trained() == [1234]
+    assert len(sweep(tiny, arms, seeds=1).runs) == 2 and trained() == [1234]
+    assert "than before" not in capsys.readouterr().out

@@ -18,26 +18,9 @@ from nawah_lib.pipeline.report.sharing import shown_parameters
 from nawah_lib.runs.display import listed
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.identity import describe_changes
-from nawah_lib.runs.manifest import Manifest, makers
+from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.settings import flat_settings
-
-
-def with_makers(manifests: Iterable[Manifest]) -> list[Manifest]:
-    """Return the stages and all that they read, in any run, each after those that it reads."""
-    seen, ordered = set(), []
-
-    def visit(manifest: Manifest) -> None:
-        if (folder := manifest.folder.resolve()) not in seen:
-            seen.add(folder)
-            for name in manifest.inputs:
-                for maker in makers(manifest, name):
-                    visit(maker)
-            ordered.append(manifest)
-
-    for manifest in manifests:
-        visit(manifest)
-    return ordered
 
 
 def script(manifests: Iterable[Manifest], with_examples: bool) -> Iterator[str]:

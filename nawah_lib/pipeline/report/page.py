@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,7 +113,7 @@ def _notebook(path: Path, with_examples: bool, with_code: bool) -> dict[str, Any
 
 
 def _labelled(run_dirs: Sequence[Path]) -> dict[str, Path]:
-    """Name each run by its path in the project, shortened as far as tells it from the others."""
+    """Name each run by its folder, or by its path if two folders have one name."""
     folders = [Path(folder).resolve() for folder in run_dirs]
     for folder in folders:
         if folders.count(folder) > 1:
@@ -122,9 +123,7 @@ def _labelled(run_dirs: Sequence[Path]) -> dict[str, Path]:
             raise InputError(
                 f"{folder}: {problem}. Name runs' folders, such as outputs/quick, or one notebook."
             )
-    paths = [Path(public(folder)).parts for folder in folders]
-    for depth in range(1, max(map(len, paths)) + 2):
-        labels = ["/".join(parts[-depth:]) or "." for parts in paths]
+    for labels in ([folder.name for folder in folders], public(folders)):
         if len(set(labels)) == len(folders):
             return dict(zip(labels, folders, strict=True))
     return {f"{folder.name} ({number})": folder for number, folder in enumerate(folders, 1)}
@@ -158,7 +157,7 @@ def _comparison(runs: Runs, study: "Study | None", last: str) -> dict[str, Any]:
     stages: dict[str, dict[str, Manifest]] = {stage: {} for stage in STAGES}
     for label, own in runs.items():
         made = [one.manifest for one in own if one.manifest]
-        for manifest in [*commands.with_makers(made), *made]:  # The run's own come last, and win.
+        for manifest in [*sharing.with_makers(made), *made]:  # The run's own come last, and win.
             stages[manifest.stage][label] = manifest
     told = {one.folder for found in stages.values() for one in found.values()}
     # A stage that is missing, or that all runs share, has nothing to compare.
@@ -169,6 +168,7 @@ def _comparison(runs: Runs, study: "Study | None", last: str) -> dict[str, Any]:
     return values | {"study": study, "last": last, "png": png}
 
 
+@cache
 def environment() -> "jinja2.Environment":
     """Return the templates of the pages, with the functions that they call."""
     import jinja2

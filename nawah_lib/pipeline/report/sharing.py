@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -38,18 +38,32 @@ def shown_parameters(stage: str, values: Mapping[str, Any], with_examples: bool)
     return public(values) | quoted
 
 
-def first_inputs(manifest: Manifest, names: str = ".*") -> Iterator[Mapping[str, Any]]:
-    """Yield each path that this stage or one before it read and no stage wrote, as an input.
+def with_makers(manifests: Iterable[Manifest], names: str = ".*") -> list[Manifest]:
+    """Return the stages and all that they read, in any run, each after those that it reads.
 
     Only the inputs whose names match the regular expression `names` are followed.
     """
-    for name, described in manifest.inputs.items():
-        for pattern in described["patterns"] if re.fullmatch(names, name) else ():
-            single = described | {"patterns": [pattern]}
-            if before := makers(replace(manifest, inputs={name: single}), name):
-                yield from first_inputs(before[0], names)
-            else:
-                yield single
+    seen = set()
+
+    def visit(found: Iterable[Manifest]) -> Iterator[Manifest]:
+        for manifest in found:
+            if (folder := manifest.folder.resolve()) not in seen:
+                seen.add(folder)
+                for name in filter(re.compile(names).fullmatch, manifest.inputs):
+                    yield from visit(makers(manifest, name))
+                yield manifest
+
+    return list(visit(manifests))
+
+
+def first_inputs(manifest: Manifest, names: str = ".*") -> Iterator[Mapping[str, Any]]:
+    """Yield each path that this stage or one before it read and no stage wrote, as an input."""
+    for stage in with_makers([manifest], names):
+        for name in filter(re.compile(names).fullmatch, stage.inputs):
+            for pattern in stage.inputs[name]["patterns"]:
+                single = stage.inputs[name] | {"patterns": [pattern]}
+                if not makers(replace(stage, inputs={name: single}), name):
+                    yield single
 
 
 def is_only_sample(status: Status) -> bool:

@@ -89,7 +89,10 @@ def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool =
 
 def _names_files(step: Step) -> bool:
     """Tell whether a stage is given inputs of the user's, which may be of any size."""
-    return any(map(step.settings.parameters().get, step.settings.located))
+    values, fields = step.settings.parameters(), step.settings.fields()
+    return any(
+        values[name] and values[name] != fields[name].default for name in step.settings.located
+    )
 
 
 @contextmanager

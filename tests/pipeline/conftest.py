@@ -12,6 +12,7 @@ import pytest
 
 from nawah_lib.pipeline import project as stages
 from nawah_lib.pipeline.executed import write_executed
+from nawah_lib.runs.machine import cores
 from tests.pipeline import standins
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -191,4 +192,5 @@ def smoke(shell, tmp_path_factory):
     shell("nawah init 'my project'", root.parent)
     done = shell("nawah run --profile smoke", root)
     assert done.stdout.splitlines()[-1] == "Report: outputs/smoke/report.html"
+    assert done.stdout.count("starts in the background") == (2 if cores() > 1 else 0)
     return root

@@ -47,11 +47,8 @@ def make_job(
         **{"seed": seed, "device": device},
     }
     shape = data.vocabulary, design.hidden_size, design.num_layers, length
-    builders: Any = {
-        "causal": build_decoder,
-        "masked": partial(build_model, dropout=recipe.dropout),
-    }
-    build = partial(builders[model], *shape)
+    build = partial(build_model, *shape, dropout=recipe.dropout)
+    build = partial(build_decoder, *shape) if model == "causal" else build
     with seeded(seed):
         network = with_fixed_weights(build) if dry else build()
         if model == "causal":

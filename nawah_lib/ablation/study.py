@@ -1,7 +1,7 @@
 """Train an ablation's runs one after another, keeping each, so that a stopped study resumes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import product
@@ -63,7 +63,7 @@ class Ablation:
             "gates": pd.concat(gates.values() or [pd.DataFrame()], ignore_index=True),
         }
 
-    def _plan(self) -> list[tuple[int, str, str, str, int]]:
+    def _plan(self) -> Sequence[tuple[int, str, str, str, int]]:
         """List (seed, model, budget, arm, steps). The full memory's one run serves both budgets."""
         design, seeds, plan = self.design, self.design.seed_list(), []
         if not len(self.text.held_out):  # Nothing can be compared, but a model is still saved.

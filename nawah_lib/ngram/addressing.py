@@ -110,7 +110,7 @@ def ngram_row_indices(
     if fused and ids.device.type == "cpu" and not torch.compiler.is_compiling():
         # NumPy asks for huge pages; with small ones, page faults cost more than the hashing.
         rows = np.empty((ids.numel(), len(tables)), np.int64)
-        hash_rows(context.contiguous().numpy(), *map(np.array, constants), rows)
+        hash_rows(context.contiguous().numpy(), rows, *map(np.array, constants))
         return torch.from_numpy(rows).view(*ids.shape, len(tables))
     multipliers, sizes, offsets = (torch.tensor(one, device=ids.device) for one in constants)
     mixed = context[0, :, None] * multipliers[0]  # (N, tables)

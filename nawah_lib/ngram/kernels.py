@@ -17,7 +17,7 @@ _kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 @_kernel
 def hash_rows(
-    context: Ints, multipliers: Indices, sizes: Indices, offsets: Indices, rows: Indices
+    context: Ints, rows: Indices, multipliers: Indices, sizes: Indices, offsets: Indices
 ) -> None:
     """Fill `rows` [N, tables] with what `ngram_row_indices` computes with torch, in one pass."""
     mixed = np.empty(_BLOCK, np.int64)

@@ -46,13 +46,10 @@ def test_row_starts_may_be_a_mask():
         ngram.document_distance(tokens, 1, mask[1:])
 
 
-@pytest.mark.parametrize("start", ["none", "distance", "history"])
-def test_rows_compile_as_one_graph(start):
+def test_rows_compile_as_one_graph():
     def rows(ids, layout):
-        given = {"none": None, "distance": ngram.document_distance(ids, 7), "history": ids[:, :2]}
-        return ngram.ngram_row_indices(
-            ids, layout, **{} if start == "none" else {start: given[start]}
-        )
+        starts = [{}, {"distance": ngram.document_distance(ids, 7)}, {"history": ids[:, :2]}]
+        return torch.stack([ngram.ngram_row_indices(ids, layout, **one) for one in starts])
 
     torch.compiler.reset()
     compiled = torch.compile(rows, fullgraph=True, backend="aot_eager")

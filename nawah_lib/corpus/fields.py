@@ -28,7 +28,7 @@ SPLIT_KEYS = ("split", "Split", "SPLIT")
 @lru_cache(maxsize=64)
 def split_of(name: str) -> str:
     """Return the split that a path or a cell names last, or ""."""
-    words = re.findall(r"[^\W\d_]+", name.lower())
+    words = re.findall(r"[^\W\d_]+", name.lower().replace("devtest", "test"))
     return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
 
 

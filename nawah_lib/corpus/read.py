@@ -39,12 +39,8 @@ def no_documents(files: Sequence[str], drops: Mapping[str, int]) -> InputError:
     """Return the error for a corpus that gave nothing."""
     counts = ", ".join(f"{count:,} {reason}" for reason, count in drops.items()) or "none"
     cause = f"the corpus is empty (records left out: {counts})"
-    remedy = "Check the path, text_key and file_format"
-    if drops.get("other_split"):
-        remedy = (
-            "Rows whose split is dev or test are not trained on, so name a file that has others"
-        )
-    return InputError(f"{files[0]}: {cause}. {remedy}.")
+    note = " Rows whose split is dev or test are not trained on." * ("other_split" in drops)
+    return InputError(f"{files[0]}: {cause}.{note} Check the path, text_key and file_format.")
 
 
 def _or_every_row(
@@ -163,6 +159,11 @@ class Record:
     def place(self) -> str:
         """The file and the line, to open a message with."""
         return f"{self.file}, {self._reading.unit} {self.line}"
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether its `split` is dev or test."""
+        return bool(other_split(map(self.fields.get, SPLIT_KEYS), self.line, "train"))
 
     def key(self, *keys: str) -> str | None:
         """Return the first of `keys` that the record has, as the record spells it."""

@@ -12,6 +12,7 @@ from nawah_lib.evaluate.kinds import KINDS, Answer
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import Row, prose_columns, read_table
 from nawah_lib.evaluate.tasks import Examples, Task, group_numbers
+from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 
 _SIDES = ("source", "target", "src", "tgt", "sentence1", "sentence2")
@@ -37,10 +38,16 @@ class Parallel(Task):
         """Nothing is trained on or split."""
 
 
-def load_parallel(path: str, name: str, encoding: str, file_format: str = "auto") -> Parallel:
-    """Read a file with a column for each language."""
+def load_parallel(
+    path: str, name: str, encoding: str, file_format: str = "auto", training: bool = False
+) -> Parallel:
+    """Read a file with a column for each language; for `training`, less its dev and test rows."""
     options = TaskOptions(encoding=encoding, file_format=file_format)
     found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], options)
+    if training and (held := sum(record.is_held_out for record in found)):
+        if not (found := [record for record in found if not record.is_held_out]):
+            raise InputError(f"{path}: the split of every row is dev or test. Name training rows.")
+        say(f"{path}: left out {held:,} rows whose split is dev or test.")
     fields = {key: key.rpartition(".")[2].strip() for key in field_names(found[0].fields)}
     # `id` is Indonesian's code too, and `no` Norwegian's.
     coded = [k for k, v in fields.items() if names_a_language(v) and v.lower() not in ("id", "no")]

@@ -297,6 +297,7 @@ def stale_reasons(manifest: Manifest, settings: StageSettings | None = None) -> 
     return differences(old, new, located) + damaged_outputs(manifest)
 
 
+@cache
 def package_versions() -> dict[str, str]:
     """Return the versions of Python and of the installed packages that shape results."""
     versions = {"python": platform.python_version()}

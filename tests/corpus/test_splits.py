@@ -18,7 +18,7 @@ from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from tests.corpus.files import random_texts
 
 TEXTS = random_texts(600)
-NAMES = ["train", "Test", "unsupervised", "validation_matched", "train", "dev"]
+NAMES = ["train", "Test", "unsupervised", "validation_matched", "train", "devtest"]
 TRAIN, HELD_OUT = TEXTS[::2], TEXTS[1::2]
 WRITERS = {
     "jsonl": lambda rows, path: rows.to_json(path, orient="records", lines=True),
@@ -103,3 +103,21 @@ def test_bins_of_an_earlier_release_keep_their_test_rows_until_they_are_forced(
     (old.folder / "ar.bin").unlink()
     assert build_bins(settings).outputs["ar.bin"] == old.outputs["ar.bin"]
     assert list(build_bins(settings.replace(force=True)).table("bins").documents) == [300]
+
+
+def test_pairs_leave_out_dev_and_test_rows_and_files(tmp_path):
+    from nawah_lib.stages.pretrain.pairs import read_pairs
+    from nawah_lib.stages.pretrain.settings import PretrainSettings
+
+    pairs = [(f"sentence number {n}", f"الجملة رقم {n}") for n in range(6)]
+    rows = pd.DataFrame(pairs, columns=["en", "ar"])
+    (folder := tmp_path / "pairs").mkdir()
+    rows[::2].to_csv(folder / "train.csv", index=False)
+    rows[1::2].to_csv(folder / "test.csv", index=False)
+    rows.assign(split=NAMES).to_csv(tmp_path / "mixed.csv", index=False)
+    rows.assign(split="dev").to_csv(tmp_path / "held.csv", index=False)
+    settings = PretrainSettings(run_dir=tmp_path / "run")
+    for path in (folder, tmp_path / "mixed.csv"):
+        assert read_pairs(settings.replace(pairs=path)) == pairs[::2]
+    with pytest.raises(InputError, match="held.csv.*dev or test"):
+        read_pairs(settings.replace(pairs=tmp_path / "held.csv"))

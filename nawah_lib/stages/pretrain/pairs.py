@@ -9,7 +9,8 @@ import numpy as np
 from nawah_lib.bins.exclude import index_excluded
 from nawah_lib.bins.index import bin_path, token_type
 from nawah_lib.bins.records import Provenance, write_provenance
-from nawah_lib.corpus.formats import matches
+from nawah_lib.corpus.formats import list_corpus
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.evaluate.parallel import load_parallel
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.lesson import Pair
@@ -29,7 +30,7 @@ class _Told(CorpusSettings):
 
 def _pairs_in(path: str, encoding: str) -> list[Pair]:
     """Pair a file's English, which a teacher knows best, or its first language with each other."""
-    sides = load_parallel(path, Path(path).stem, encoding).languages
+    sides = load_parallel(path, Path(path).stem, encoding, training=True).languages
     columns = {name: [one.texts[row].strip() for row in one.test] for name, one in sides.items()}
     first = columns.pop("en" if "en" in columns else next(iter(columns)))
     return [pair for other in columns.values() for pair in zip(first, other, strict=True)]
@@ -39,7 +40,7 @@ def read_pairs(settings: PretrainSettings) -> list[Pair]:
     """Return the distinct pairs that hold no dev or test row of the run's tasks."""
     if not settings.pairs:
         return []
-    files, encoding = chain.from_iterable(matches(settings.pairs)), settings.scoring.encoding
+    files, encoding = list_corpus(settings.pairs, ReadOptions())[0], settings.scoring.encoding
     pairs = list(dict.fromkeys(pair for path in files for pair in _pairs_in(path, encoding)))
     of_01 = _Told(run_dir=settings.run_dir, seed=settings.seed)
     own = of_01.replace(tasks=settings.task_files, task_options=settings.task_options)

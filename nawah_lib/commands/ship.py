@@ -9,6 +9,7 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 
 _READING = ["text_key", "pair_key", "encoding", "file_format"]
+_OF_GUARDS = ["flag", "harmless_label"]
 _OF_ROUTES = ["label_match", "gaps"]
 
 
@@ -24,6 +25,8 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add("--flag", metavar="LABEL", help="add a column that flags this label, as a guard does")
     rate = "the share of texts without that label that may be flagged, on dev (default: 0.05)"
     add("--false-alarm-rate", type=float, metavar="RATE", help=rate)
+    harmless = "the label that must not outvote a long text's one sentence, or none (default: auto)"
+    add("--harmless-label", metavar="LABEL", help=harmless)
     add_flags(parser, DownstreamSettings, [*_READING, *_OF_ROUTES])
 
 
@@ -31,12 +34,14 @@ def run_predict(args: argparse.Namespace) -> int:
     """Label a file."""
     from nawah_lib.evaluate.serve import predict_file
 
-    given = {name: getattr(args, name) for name in ("probabilities", "flag", "false_alarm_rate")}
+    given = {
+        name: getattr(args, name) for name in ("probabilities", "false_alarm_rate", *_OF_GUARDS)
+    }
     asked = {name: one for name, one in given.items() if one is not None and one is not False}
     if "false_alarm_rate" in asked and "flag" not in asked:
         raise InputError("--false-alarm-rate is for one label. Name it with --flag.")
-    if args.routes is not None and "flag" in asked:
-        raise InputError("--flag needs a trained classifier. With --routes, use --probabilities.")
+    if args.routes is not None and asked.keys() & _OF_GUARDS:
+        raise InputError("--flag and --harmless-label need a trained classifier, not --routes.")
     reading, model, inputs = read_flags(args, DownstreamSettings), args.classifier, []
     of_routes = {name: reading.pop(name) for name in _OF_ROUTES if name in reading}
     if args.routes is not None:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import shutil
 import warnings
 from collections.abc import Sequence
@@ -18,8 +17,6 @@ from scipy.special import expit, softmax
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from nawah_lib.corpus.read import documents
-from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate.predictor import (
     EXPORT_KEY,
     FORMAT_VERSION,
@@ -27,6 +24,7 @@ from nawah_lib.evaluate.predictor import (
     load_predictor,
     predictor_of,
     require,
+    sample_sentences,
 )
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
 from nawah_lib.evaluate.windows import WINDOWS_KEY, Array, Text, as_batch
@@ -62,8 +60,7 @@ def export_model(
     if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
         raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
     if not len(texts):
-        passages = documents([file for files in sample_corpora().values() for file in files])
-        own = [text for whole in passages for text in (whole, *re.split(r"(?<=[.؟?]) ", whole))]
+        own = sample_sentences()
         texts = [*pairwise(own)] if getattr(saved.config, "nawah_pair", False) else [*own]
     if not (texts := [text for text in texts if "".join(text).strip()]):
         raise InputError("The texts to check the export on are all blank. Give some others.")

@@ -3,8 +3,9 @@
 import importlib
 import json
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import compress
 from pathlib import Path
@@ -14,6 +15,8 @@ import numpy as np
 import pandas as pd
 from tokenizers import Tokenizer
 
+from nawah_lib.corpus.read import documents
+from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.entities import SCHEME_KEY, Scheme
 from nawah_lib.evaluate.kinds import SEVERAL
@@ -29,14 +32,21 @@ from nawah_lib.evaluate.windows import (
     is_classifier,
     upgrade_tokenizer,
 )
-from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
+from nawah_lib.runs.errors import InputError, one_line_if_stopped
 from nawah_lib.runs.files import model_location
 from nawah_lib.runs.publish import finish_publishing
 
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
 FALSE_ALARM_RATE = 0.05
-_SENTENCE = 32  # Tokens of a window, where nothing says how long the training texts were
+# Tokens of a window, where nothing says how long the training texts were. A guard needs short ones.
+_TOPIC, _SENTENCE = 32, 16
+_ODDS = 4.0  # A window of a guessed length dilutes the sentence, so it needs less against it.
+_NEARLY_ALL = 0.95  # Of harmless texts, the share that the harmless label must get
+_HARMFUL = re.compile(  # A label that names a harm, and does not deny it
+    r"(?!no|غير|لا|ليس).*(hate|toxic|spam|offens|abus|harm(?!less)|unsafe|inject|مسيء|كراهية)",
+    re.IGNORECASE,
+)
 ANSWERS = ["prediction", "confidence", "rejected", "best_label", "windows"]
 
 
@@ -46,6 +56,12 @@ def require(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError:
         raise InputError(f"ONNX needs {package}. Run `pip install onnx onnxruntime`.") from None
+
+
+def sample_sentences() -> list[str]:
+    """Return the embedded sample's passages, each followed by its sentences."""
+    passages = documents([file for files in sample_corpora().values() for file in files])
+    return [text for whole in passages for text in (whole, *re.split(r"(?<=[.؟?]) ", whole))]
 
 
 def answer_table(columns: dict[str, Array]) -> pd.DataFrame:
@@ -71,20 +87,52 @@ class Predictor:
     max_length: int
     run: Run
     batch_size: int = 16
+    harmless_label: str = "auto"  # See `load_predictor`.
 
     def __post_init__(self) -> None:
-        self._warn_once = cache(warn)
         self.splitter = cache(partial(Splitter, self.tokenizer, self.pad_id))
+        self.windowing = cache(self._windowing)
 
-    def windowing(self, pair: bool) -> Windowing:
-        """Return how the model reads long texts. Its config.json may say."""
-        if own := self.config.get(WINDOWS_KEY):
-            return Windowing(**own)
-        how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
-        if not is_classifier(self.config):
-            return how
-        length, combine = min(how.length, _SENTENCE), "max" if self.multi_label else "adaptive"
-        return Windowing(how.longest, length, length // 2, combine)
+    def _windowing(self, pair: bool) -> Windowing:
+        """Return how the model reads long texts, or long pairs."""
+        recorded, name = self.config.get(WINDOWS_KEY), self.harmless_label
+        if recorded and name == "auto":
+            return Windowing(**recorded)
+        whole = Windowing.fitting(self.max_length - self.splitter(pair).marks)
+
+        def way(combine: str, length: int, ordinary: int | None = None) -> Windowing:
+            if recorded:
+                return replace(Windowing(**recorded), combine=combine, ordinary=ordinary)
+            length = min(length, whole.length)
+            return Windowing(whole.longest, length, length // 2, combine, ordinary, _ODDS)
+
+        if self.multi_label or self.tags or not is_classifier(self.config) or len(self._names) < 2:
+            if name != "auto":
+                raise InputError(f"{self.name}: gives a text no one label. Omit harmless_label.")
+            return way("max", _TOPIC) if self.multi_label else whole
+        labels = list(self.labels())
+        if name not in ("auto", "none", *labels):
+            raise InputError(f"{self.name}: harmless_label must be none or one of {labels!s:.300}.")
+        ordinary = labels.index(name) if name in labels else None
+        if name == "auto":
+            ordinary = self._find_harmless(whole, pair)
+        if ordinary is not None:
+            return way("guard", _SENTENCE, ordinary)
+        # Of two labels no window can stand out, so the mean would outvote one sentence.
+        is_unknown = name == "auto" and len(labels) == 2
+        return way("unanimous", _SENTENCE) if is_unknown else way("adaptive", _TOPIC)
+
+    def _find_harmless(self, how: Windowing, pair: bool) -> int | None:
+        """Return the only label that names no harm, or else, of two, the one of harmless text."""
+        labels = self.labels()
+        if len(plain := [i for i, label in enumerate(labels) if not _HARMFUL.match(label)]) == 1:
+            return plain[0]
+        if pair or len(labels) > 2:
+            return None
+        sentences = sample_sentences()
+        logits, _ = self.splitter(pair).read(sentences[:: len(sentences) // 100], how, self.run)
+        shares = np.bincount(logits.argmax(axis=1)) / len(logits)
+        return int(shares.argmax()) if shares.max() >= _NEARLY_ALL else None
 
     @property
     def multi_label(self) -> bool:
@@ -97,11 +145,13 @@ class Predictor:
             raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
         how = self.windowing(pair := not isinstance(texts[0], str))
         outputs, windows = self.splitter(pair).read(texts, how, self.run, self.batch_size)
-        if WINDOWS_KEY not in self.config and is_classifier(self.config) and windows.max() > 1:
-            self._warn_once(
-                f'{self.name}: records no label that means "nothing here", so the rest of a long '
-                "text can outvote one sentence. If one must decide, as in a guard, save it again "
-                "with `nawah evaluate --save`."
+        if how.combine == "unanimous" and (split := np.isnan(outputs[:, 0])).any():
+            first, second = self.labels()
+            raise InputError(
+                f"{self.name}: some parts of the long text {texts[split.argmax()]!r:.60}… are "
+                f"{first!r} and others {second!r}, and nothing says whether one part decides. Set "
+                "harmless_label (--harmless-label) to the label that must not outvote the other, "
+                "as in a guard, or to none for the mean of the parts."
             )
         return outputs, windows
 
@@ -197,16 +247,19 @@ class Predictor:
 
     def labels(self) -> Any:
         """Return the labels in the order of the logits."""
-        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         known = self._architecture.endswith("ForSequenceClassification") or self.tags
-        if not known or len(names) < 2:
+        if not known or len(self._names) < 2:
             raise InputError(
                 f"{self.name}: this {self._architecture} does not label whole texts or their "
                 "words. Name a classifier that `nawah evaluate --save` wrote."
             )
         if self.tags and not getattr(self.tokenizer, "is_fast", True):
             raise InputError(f"{self.name}: tagging needs a tokenizer.json. Save one.")
-        return np.array([names[str(number)] for number in range(len(names))], object)
+        return np.array([self._names[str(number)] for number in range(len(self._names))], object)
+
+    @property
+    def _names(self) -> dict[str, str]:
+        return self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
 
     @property
     def _architecture(self) -> str:
@@ -226,12 +279,20 @@ class Predictor:
 def predictor_of(name: str, saved: Any) -> Predictor:
     """Return the predictor of a `SavedModel`."""
     config, pad_id = json.loads(saved.config.to_json_string()), saved.tokenizer.pad_token_id
+    if is_classifier(config):  # transformers leaves out its default labels.
+        config["id2label"] = {str(i): label for i, label in saved.config.id2label.items()}
     return Predictor(name, config, saved.tokenizer, pad_id, saved.max_length, saved.run)
 
 
 @one_line_if_stopped("loading")
-def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor:
-    """Open a saved model, or a folder that `export_model` wrote; that one on so many `threads`."""
+def load_predictor(
+    model: str | os.PathLike[str], threads: int = 0, harmless_label: str = "auto"
+) -> Predictor:
+    """Open a saved model, or a folder that `export_model` wrote; that one on so many `threads`.
+
+    `harmless_label` is the label that must not outvote one sentence of a long text, or `none`.
+    By default it is the one that the classifier records, or that its labels or answers show.
+    """
     folder = Path(name := model_location(model))
     finish_publishing(folder)
     if (folder / "model.onnx").is_file() and not (folder / "model.safetensors").exists():
@@ -243,7 +304,7 @@ def load_predictor(model: str | os.PathLike[str], threads: int = 0) -> Predictor
     newest = {EXPORT_KEY: FORMAT_VERSION, calibration.CALIBRATION_KEY: calibration.FORMAT_VERSION}
     if any(predictor.config.get(key, {}).get("format_version", 1) > newest[key] for key in newest):
         raise InputError(f"{name}: a later Nawah wrote it. Upgrade Nawah.")
-    return predictor
+    return replace(predictor, harmless_label=harmless_label)
 
 
 def _load_exported(folder: Path, threads: int) -> Predictor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -17,7 +17,6 @@ from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.predictor import FALSE_ALARM_RATE, Predictor, load_predictor
-from nawah_lib.evaluate.router import Router
 from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
 from nawah_lib.evaluate.windows import Text
 from nawah_lib.runs.csvfile import guard, quoting
@@ -25,19 +24,26 @@ from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
 from nawah_lib.runs.publish import publishing_file
 
+if TYPE_CHECKING:
+    from nawah_lib.evaluate.router import Router
+
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
-def load_classifier(name: str | os.PathLike[str]) -> Predictor:
+def _load_classifier(name: str | os.PathLike[str], harmless_label: str) -> Predictor:
     """Open a saved or an exported classifier, and refuse an encoder."""
-    predictor = load_predictor(name)
+    predictor = load_predictor(name, harmless_label=harmless_label)
     predictor.labels()
     if calibration.CALIBRATION_KEY not in predictor.config:
         warn(
             f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
+    how = predictor.windowing(predictor.config.get("nawah_pair", False))
+    if how.ordinary is not None:
+        harmless = predictor.labels()[how.ordinary]
+        say(f"Of a long text, the part in which {harmless!r} is least likely decides.")
     return predictor
 
 
@@ -59,7 +65,7 @@ def read_texts(
 
 @one_line_if_stopped("labelling")
 def predict_file(
-    classifier: str | os.PathLike[str] | Predictor | Router,
+    classifier: "str | os.PathLike[str] | Predictor | Router",
     path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     text_key: str = "",
@@ -67,12 +73,14 @@ def predict_file(
     encoding: str = "auto",
     file_format: str = "auto",
     inputs: Sequence[str | os.PathLike[str]] = (),
+    harmless_label: str = "auto",
     **asked: Any,
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected.
 
     `asked` are the options of `Predictor.predict`, such as `probabilities` and `flag`.
     `out` may be none of the `inputs`, such as a router's file of routes.
+    `harmless_label` is `load_predictor`'s, for a classifier that is given by its folder.
     """
     path, out = os.fspath(path), Path(out)
     if out.is_symlink() or out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet"):
@@ -98,7 +106,7 @@ def predict_file(
     predictor: Predictor | Router
     if isinstance(classifier, str | os.PathLike):
         inputs = [*inputs, *Path(classifier).glob("model.*")]
-        predictor = load_classifier(classifier)
+        predictor = _load_classifier(classifier, harmless_label)
     else:
         predictor = classifier
     predict: Callable[..., pd.DataFrame] = partial(predictor.predict, **asked)

@@ -20,12 +20,11 @@ import regex
 from scipy.sparse import csr_array, issparse
 
 from nawah_lib.evaluate.predictor import Predictor
-from nawah_lib.evaluate.windows import Array
+from nawah_lib.evaluate.windows import UNSEEN, Array, passages
 
 VIEWS = ("spelling", "words", "text")
-_UNSEEN = regex.compile(r"[\p{Mn}\p{Cf}\u0640]")  # Vowel marks, direction marks and tatweel
+_UNSEEN = regex.compile(f"[{UNSEEN}]")
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]{1,40}|\p{So}")
-_PASSAGE = regex.compile(r"(?s).{1,4096}\S{0,80}")
 _ARTICLE = regex.compile(r"^(و?[بفك]?ال|لل)(?=...)")
 _FINALS, _VOWELS = str.maketrans("ةى", "هي"), str.maketrans("", "", "اويaeiou")
 _MOST_WORDS = 1024  # Of the routes' words, the commonest are the fuzzy bag's features.
@@ -47,8 +46,8 @@ class Encoded(NamedTuple):
 
 def split_words(text: str) -> Iterator[str]:
     """Yield a text's words, numbers and emoji, in lower case and without vowel marks."""
-    for passage in _PASSAGE.finditer(text):  # A long text is never held as a list of words.
-        yield from _WORD.findall(_UNSEEN.sub("", unicodedata.normalize("NFKC", passage[0])).lower())
+    for passage in passages(text):  # A long text is never held as a list of words.
+        yield from _WORD.findall(_UNSEEN.sub("", unicodedata.normalize("NFKC", passage)).lower())
 
 
 def encode(encoder: Predictor, texts: Sequence[str], known: dict[str, Array]) -> list[Encoded]:

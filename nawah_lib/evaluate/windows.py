@@ -18,7 +18,8 @@ _BLOCK = 2048  # Tokens of a long text that are run at a time
 _OVERLAP = 32  # Tokens, at most: about a sentence
 _DRIFT = 0.1  # How much likelier a fragment must be to fall to the ordinary label than from it
 _SHORTEST = 8  # Tokens of a window
-_VISIBLE = regex.compile(r"[^\s\p{Cf}\p{Mn}\u0640]")  # No direction mark, vowel mark or tatweel
+UNSEEN = r"\p{Mn}\p{Cf}\u0640"  # Vowel marks, direction marks and tatweel
+_VISIBLE = regex.compile(rf"[^\s{UNSEEN}]")
 
 Text = str | tuple[str, str]
 Array = NDArray[Any]
@@ -46,17 +47,22 @@ class Windowing:
     """Where long texts are split, and how their windows' outputs become one.
 
     Lengths count a text's own tokens, without the marks that the tokenizer puts around them.
+    `combine` is one of these:
+
+    - `mean` or `max`, of each output.
+    - `surest`: the most confident window.
+    - `adaptive`: that window if it is `standout` times as confident as they are on average, as one
+      sentence among other text is; and else the mean, as suits a topic.
+    - `guard`: the window in which the `ordinary` label, which means "nothing here", is least
+      likely. Each window is a chance of a false alarm, so that label's odds are multiplied by
+      their number, up to `odds`.
+    - `unanimous`: the mean if all windows have one likeliest label, and else NaN.
     """
 
     longest: int  # A text or a pair of so many tokens is read whole.
     length: int  # Of each window of a longer one
     overlap: int = 0
-    # Or max, for each label; surest, for one window's logits; or adaptive, which takes the surest
-    # window if its confidence is `standout` times the windows' mean confidence, and else the mean.
     combine: str = "mean"
-    # With a label that means "nothing here", the window that has it least decides, since harmless
-    # windows are no evidence against a hateful one. But each is a chance of a false alarm, so that
-    # label's odds are multiplied by the number of windows, up to `odds`.
     ordinary: int | None = None
     odds: float = 20.0
     standout: float = 1.6
@@ -80,33 +86,37 @@ class Windowing:
 
     def gathered(self, blocks: Iterable[Array]) -> tuple[Array, int]:
         """Return a text's output and its number of windows, given their outputs a few at a time."""
-        count, total, confidence, highest, best = 0, np.zeros(1), 0.0, 0.0, list[Array]()
-        plain = self.ordinary is None
+        count, total, confidence, labels = 0, np.zeros(1), 0.0, set[int]()
+        kept: list[Array] = []  # What `_decisive` gives for the windows so far
         for outputs in blocks:
             count, total = count + len(outputs), total + outputs.sum(axis=0, dtype=np.float64)
-            if self.combine == "max":
-                best = [np.vstack([*best, outputs]).max(axis=0)]
-            elif self.combine != "mean":
-                each = log_softmax(outputs.astype(np.float64))
-                sure = np.exp(each.max(axis=1)) if plain else -each[:, self.ordinary]
-                confidence += sure.sum()
-                if not best or sure.max() > highest:
-                    highest, best = sure.max(), [outputs[sure.argmax()]]
-        # A topic makes all windows about equally sure, and one sentence among other text does not.
-        if not best or (
-            self.combine == "adaptive" and highest < self.standout * confidence / count
-        ):
-            return (total / count).astype(outputs.dtype), count
-        if not plain:
-            best[0] = best[0].copy()
-            best[0][self.ordinary] += np.log(min(count, self.odds))
-        return best[0], count
+            confidence += _confidence(outputs).sum()
+            labels.update(outputs.argmax(axis=1).tolist())
+            kept = [self._decisive(np.vstack([*kept, outputs]))]
+        best, mean = kept[0], (total / count).astype(outputs.dtype)
+        match self.combine:
+            case "guard":
+                best[self.ordinary] += np.log(min(count, self.odds))
+                return best, count
+            case "adaptive" if _confidence(best[None])[0] >= self.standout * confidence / count:
+                return best, count
+            case "max" | "surest":
+                return best, count
+            case "unanimous" if len(labels) > 1:
+                return np.full_like(mean, np.nan), count
+        return mean, count
+
+    def _decisive(self, outputs: Array) -> Array:
+        if self.combine == "max":
+            return outputs.max(axis=0)
+        if self.combine == "guard":
+            return outputs[log_softmax(outputs.astype(np.float64))[:, self.ordinary].argmin()]
+        return outputs[_confidence(outputs).argmax()]
 
     def with_ordinary(self, logits: Array, labels: Array) -> Self:
         """Return this with the label, if any, that the `fragments` of labelled texts fall to.
 
-        Part of a hateful text is often harmless, but no part of a harmless one is hateful. With
-        such a label one window always decides.
+        Part of a hateful text is often harmless, but no part of a harmless one is hateful.
         """
         given, drifts = logits.argmax(axis=1), {}
         for label in np.unique(labels).tolist():
@@ -117,7 +127,11 @@ class Windowing:
         likely = [label for label, drift in drifts.items() if drift > _DRIFT]
         if not likely:
             return self
-        return replace(self, combine="surest", ordinary=max(likely, key=drifts.__getitem__))
+        return replace(self, combine="guard", ordinary=max(likely, key=drifts.__getitem__))
+
+
+def _confidence(logits: Array) -> Array:
+    return np.exp(log_softmax(logits.astype(np.float64)).max(axis=1))
 
 
 def fragments(texts: Sequence[str]) -> list[str]:
@@ -176,25 +190,24 @@ class Splitter:
             return self._tokenizer.encode(text)
         return self._tokenizer(text, verbose=False).encodings[0]
 
-    def _rest(self, text: str, start: int) -> Iterator[Array]:
-        """Yield the ids of a text from `start` on, a passage at a time."""
-        while start < len(text):
-            passage = text[start : (start := _passage_end(text, start))]
-            # After another word, a passage starts with the token that it has inside the text.
-            (ids,) = self._encode([f"a {passage.removeprefix(' ')}"])
-            yield np.array(ids[self._anchor :], np.int32)
-
     def sides(self, texts: Iterable[Text]) -> Iterator[list[Any]]:
         """Yield the ids of each text's one or two sides."""
         stream = ([text] if isinstance(text, str) else text for text in texts)
         while some := list(islice(stream, _HELD)):
-            starts = iter(self._encode([s[: _passage_end(s, 0)] for own in some for s in own]))
+            starts = iter(self._encode([next(passages(side), "") for own in some for side in own]))
             for own in some:
-                found: list[Any] = list(islice(starts, len(own)))
-                for i, side in enumerate(own):
-                    if rest := list(self._rest(side, _passage_end(side, 0))):
-                        found[i] = np.concatenate([np.array(found[i], np.int32), *rest])
-                yield found
+                yield [self._whole(side, next(starts)) for side in own]
+
+    def _whole(self, text: str, start: list[int]) -> Any:
+        """Return a text's ids, given those of its first passage."""
+        if len(text) <= _PASSAGE:
+            return start
+        parts = [np.array(start, np.int32)]
+        for passage in islice(passages(text), 1, None):
+            # After another word, a passage starts with the token that it has inside the text.
+            (ids,) = self._encode([f"a {passage.removeprefix(' ')}"])
+            parts.append(np.array(ids[self._anchor :], np.int32))
+        return np.concatenate(parts)
 
     def split(self, sides: Sequence[Any], how: Windowing) -> Iterator[Window]:
         """Yield the windows of one text's `sides`, in which each token is read.
@@ -269,10 +282,14 @@ def upgrade_tokenizer(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
         tokenizer.normalizer = normalizers.Sequence([*steps, *own])
 
 
-def _passage_end(text: str, start: int) -> int:
-    if (end := start + _PASSAGE) >= len(text):
-        return len(text)
-    return space if (space := text.rfind(" ", start + 1, end)) > 0 else end
+def passages(text: str) -> Iterator[str]:
+    """Yield a text in parts that end before a space if they can, to handle one at a time."""
+    start = 0
+    while start < len(text):
+        if (end := start + _PASSAGE) < len(text) and (space := text.rfind(" ", start + 1, end)) > 0:
+            end = space
+        yield text[start:end]
+        start = end
 
 
 def as_batch(windows: Sequence[Window], pad_id: int) -> dict[str, Array]:

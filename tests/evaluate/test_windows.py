@@ -98,12 +98,12 @@ def test_no_token_of_a_pair_is_lost_and_a_short_side_is_in_every_window(lossless
         assert all(set(min(sides, key=len)) <= set(window.ids) for window in found)
 
 
-@pytest.mark.parametrize("combine", ["mean", "max", "surest", "adaptive"])
+@pytest.mark.parametrize("combine", ["mean", "max", "surest", "adaptive", "guard"])
 def test_reading_a_few_windows_at_a_time_changes_nothing(lossless, combine, monkeypatch):
     random, table = np.random.default_rng(0), np.random.default_rng(1).normal(size=(400, 9)) / 3
     texts = [words(random, count) for count in (50, 2, 33, 1, 90, 3, 20)]
     splitter, how = Splitter(load_tokenizer(lossless), 3), Windowing(8, 8, 4, combine)
-    how = replace(how, ordinary=0) if combine == "surest" else how
+    how = replace(how, ordinary=0) if combine == "guard" else how
 
     def run(batch):
         return (table[batch["input_ids"]] * batch["attention_mask"][..., None]).sum(axis=1)
@@ -130,7 +130,7 @@ def test_by_default_a_topic_is_averaged_and_one_sentence_among_other_text_is_not
 
 
 def test_a_guards_probability_is_that_of_its_worst_window_however_sure_the_others_are():
-    how = Windowing(8, 8, combine="surest", ordinary=0)
+    how = Windowing(8, 8, combine="guard", ordinary=0)
     for harmless, count, odds in [(0.7, 6, 6), (0.9999, 6, 6), (0.9999, 500, 20)]:
         each = np.log([[harmless, 1 - harmless]] * (count - 1) + [[0.03, 0.97]])
         assert np.exp(np.diff(how.combined(each))) == pytest.approx(0.97 / 0.03 / odds)
@@ -157,6 +157,65 @@ def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard)
     how = json.loads((guard[0] / "config.json").read_bytes())["nawah_windows"]
     card = (guard[0] / "README.md").read_text("utf-8")
     assert f"up to {how['longest']}," in card and f"windows of {how['length']} tokens" in card
+
+
+def without_record(folder, copy, labels):
+    """A guard as an earlier release, or someone else, would have left it."""
+    config = json.loads((shutil.copytree(folder, copy) / "config.json").read_bytes())
+    del config["nawah_windows"]
+    config |= {"id2label": dict(enumerate(labels)), "label2id": None}
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+def sentences(count, hateful):
+    random = np.random.default_rng(9)
+    return [words(random, 8, hateful) for _ in range(count)]
+
+
+def long_texts():
+    """Long and hateful, long and harmless, short and harmless, short and hateful."""
+    harmless, bad = sentences(80, False), " ".join(sentences(2, True))
+    filler = " ".join(harmless)
+    return [f"{filler} {bad} {harmless[0]}", filler, harmless[0], bad]
+
+
+@pytest.mark.parametrize("labels", [("non-hateful", "hateful"), ("LABEL_0", "LABEL_1")])
+def test_a_guard_with_no_record_is_known_by_its_labels_or_its_answers(
+    guard, tmp_path, labels, monkeypatch
+):
+    # The toy tokenizer knows no others. Labels that tell outrank answers that would mislead.
+    sample = sentences(100, hateful=labels[0] != "LABEL_0")
+    monkeypatch.setattr("nawah_lib.evaluate.predictor.sample_sentences", lambda: sample)
+    stored, texts = without_record(guard[0], tmp_path / "stored", labels), long_texts()
+    expected = [labels[number] for number in (1, 0, 0, 1)]
+    export_model(stored, tmp_path / "onnx", texts=texts[2:])
+    for folder in (stored, tmp_path / "onnx"):
+        found = load_predictor(folder).predict(texts)
+        assert list(found.best_label) == expected
+        before = load_predictor(guard[0]).predict(texts[2:])
+        np.testing.assert_allclose(found.confidence[2:], before.confidence, atol=1e-4)
+    assert [label for label, _ in map(manuals_server(tmp_path / "onnx"), texts)] == expected
+    assert load_predictor(stored, harmless_label="none").predict(texts).best_label[0] == labels[0]
+
+
+def test_windows_that_disagree_are_refused_until_the_harmless_label_is_named(
+    guard, tmp_path, nawah, monkeypatch
+):
+    mixed = sentences(50, False) + sentences(50, True)
+    monkeypatch.setattr("nawah_lib.evaluate.predictor.sample_sentences", lambda: mixed)
+    stored, texts = without_record(guard[0], tmp_path / "stored", "ab"), long_texts()
+    assert list(load_predictor(stored).predict(texts[1:]).best_label) == [*"aab"]
+    export_model(stored, tmp_path / "onnx", texts=texts[2:])
+    with pytest.raises(ValueError, match="disagree"):
+        manuals_server(tmp_path / "onnx")(texts[0])
+    (file := tmp_path / "in.txt").write_text("\n".join(texts), "utf-8")
+    for folder in (stored, tmp_path / "onnx"):
+        command = ["predict", folder, file, "-o", out := tmp_path / f"{folder.name}.csv"]
+        assert "--harmless-label" in nawah(*command, status=1) and not out.exists()
+        assert "['a', 'b']" in nawah(*command, "--harmless-label", "c", status=1)
+        nawah(*command, "--harmless-label", "a")
+        assert list(read_csv(out).best_label) == [*"baab"]
 
 
 def test_a_guard_flags_at_its_stated_rate_of_false_alarms(guard, tmp_path, nawah):

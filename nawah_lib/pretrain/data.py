@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate, chain, zip_longest
+from itertools import accumulate, chain, pairwise, zip_longest
 from pathlib import Path
 from typing import Protocol
 
@@ -140,10 +140,14 @@ class ChunkStream:
     def read(self, chunks: Ids) -> Ids:
         """Return the tokens of some chunks, as [chunks, length]."""
         tokens = np.empty((len(chunks), self.length), np.int64)
-        places = zip(self.language_of(chunks), self.start_of(chunks).tolist(), strict=True)
+        languages, starts = self.language_of(chunks), self.start_of(chunks)
+        # Consecutive chunks of a language are read at once.
+        breaks = np.diff(starts - self.length * np.arange(len(chunks))) | np.diff(languages)
+        edges = sorted({0, *(np.flatnonzero(breaks) + 1).tolist(), len(chunks)})
         with keeping_open():
-            for row, (language, start) in enumerate(places):
-                tokens[row] = self.sources[self.languages[language]].read(start, self.length)
+            for first, stop in pairwise(edges):
+                source, rows = self.sources[self.languages[languages[first]]], tokens[first:stop]
+                rows[:] = source.read(int(starts[first]), rows.size).reshape(rows.shape)
         return tokens
 
     def steps_per_pass(self, chunks_per_step: int) -> int:

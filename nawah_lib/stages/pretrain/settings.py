@@ -35,6 +35,7 @@ TRAINER_STATE = "trainer_state.json"  # In a checkpoint of transformers' Trainer
 REFERENCE_HINT = (
     "For the reference recipe, which takes 16 × 8 chunks of 2,048 tokens, use --profile full."
 )
+_CHUNKS, _SAMPLE_CHUNKS = 32, 16  # In a step. The sample has too little text to repay more.
 _RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
@@ -96,8 +97,10 @@ class PretrainSettings(StageSettings):
         {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
     )
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
-    chunks_per_step: Positive = Field(
-        32, le=MAX_CHUNKS, description="Chunks in a step, over all processes"
+    chunks_per_step: Count = Field(
+        0,
+        le=MAX_CHUNKS,
+        description="Chunks in a step, in all processes; 0 is 32, or 16 on the sample",
     )
     micro_batch: Count = Field(
         0, le=MAX_CHUNKS, description="Chunks in one forward pass; 0 chooses"
@@ -212,7 +215,8 @@ class PretrainSettings(StageSettings):
         ]:
             if wrong:
                 raise ValueError(f"Parameter {cause}.")
-        self.micro_batch_size(self.processes)
+        if self.chunks_per_step:  # Or else `check` does it, since it takes the run's files.
+            self.micro_batch_size(self.processes)
         return self
 
     @property
@@ -277,27 +281,35 @@ class PretrainSettings(StageSettings):
         return recipe.with_options({k: v for k, v in self.recipe_options.items() if k not in past})
 
     def begun_with(self) -> dict[str, Any] | None:
-        """Return what `resolved` gave for the result or checkpoints that this run takes up, if any.
+        """Return the settings and resolved values of the run that this one takes up, if any.
 
         A run keeps the defaults that it began with. What its record lacks had the earlier one.
         """
-        if self.force:
+        if self.force or self.bench:
             return None
         with suppress(InputError):  # Opening the stage says what is damaged.
             if made := read_manifest(self.folder):
-                return made.resolved
+                return made.settings | made.resolved
         for place in (self.folder / "replacement", self.folder):
             for path in sorted(place.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
                 with suppress(OSError, ValueError, KeyError, TypeError):
-                    return json.loads(path.read_bytes())["identity"].get("resolved", {})
+                    identity = json.loads(path.read_bytes())["identity"]
+                    return identity | identity.get("resolved", {})
         return None
+
+    @property
+    def step_chunks(self) -> int:
+        """The number of chunks in a step, which `chunks_per_step` may leave open."""
+        if chunks := self.chunks_per_step or (self.begun_with() or {}).get("chunks_per_step"):
+            return chunks
+        return _SAMPLE_CHUNKS if self.is_on_sample and not self.bench else _CHUNKS
 
     @property
     def chosen_sampling(self) -> str:
         """`spread` or `start`. A Trainer's step is a place in the reference's stream."""
         if self.sampling != "auto":
             return self.sampling
-        if not self.bench and (begun := self.begun_with()) is not None:
+        if (begun := self.begun_with()) is not None:
             return begun.get("sampling", "start")
         return "start" if self.keep_step else "spread"
 
@@ -327,10 +339,11 @@ class PretrainSettings(StageSettings):
         """Whether the sample's task scores the model. Earlier results had it for any text."""
         if self.tasks is not None or self.is_on_sample:
             return self.tasks is None
+        return bool((kept := self._kept_result()) and "sampling" not in kept.resolved)
+
+    def _kept_result(self) -> Manifest | None:
         made = None if self.force else read_manifest(self.folder)
-        return bool(
-            made and "sampling" not in made.resolved and not self.differences(made.settings)
-        )
+        return made if made and not self.differences(made.settings) else None
 
     @property
     def task_files(self) -> list[str]:
@@ -370,7 +383,7 @@ class PretrainSettings(StageSettings):
 
     def micro_batch_size(self, processes: int, token_limit: int = 4096) -> int:
         """Return the chunks in a micro-batch: as set, or else the most within `token_limit`."""
-        chunks, size, count = self.chunks_per_step, self.micro_batch, self.grad_accum
+        chunks, size, count = self.step_chunks, self.micro_batch, self.grad_accum
         if chunks % processes:
             raise InputError(
                 f"chunks_per_step {chunks} does not divide among {processes} processes. "
@@ -401,8 +414,7 @@ class PretrainSettings(StageSettings):
         from nawah_lib.evaluate import check_tasks
 
         # A result of the first release is kept as it is, and there None meant the sample's topics.
-        made = self.tasks is None and not self.force and read_manifest(self.folder)
-        is_first = made and made.format_version == 1 and not self.differences(made.settings)
+        is_first = self.tasks is None and (kept := self._kept_result()) and kept.format_version == 1
         tasks = check_tasks(sample_tasks() if is_first else self.task_files, self.scoring)
         bins = {
             f"{language} bins": list(map(bin_path, open_tokens(names, check=False).prefixes))
@@ -470,6 +482,13 @@ class PretrainSettings(StageSettings):
                 f"The n-gram memory takes at most {ID_LIMIT:,} token ids, and the tokenizer has "
                 f"{size:,}. Lower vocab_size, or do without the memory."
             )
+
+    def recorded(self) -> dict[str, Any]:
+        return super().recorded() | {"chunks_per_step": self.step_chunks}
+
+    def parameters(self) -> dict[str, Any]:
+        # A plan is made before its text is known, so the notebook settles this.
+        return super().parameters() | {"chunks_per_step": self.chunks_per_step}
 
     def identity(self) -> dict[str, Any]:
         values = super().identity()

@@ -6,6 +6,7 @@ from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.pretrain import PretrainJob
+from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
@@ -69,7 +70,19 @@ def interrupt(monkeypatch):
     return run
 
 
+@pytest.fixture
+def scoring(tmp_path):
+    """The parameters of a task that takes a moment to score, by probes alone."""
+    texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
+    for split, own in {"train": texts[:20], "test": texts[20:]}.items():
+        write_csv(tmp_path / f"toy-{split}.csv", [{"text": one, "label": one[0]} for one in own])
+    return {"tasks": tmp_path / "toy-*", "task_options": {"seeds": 1, "epochs": 0}}
+
+
 @pytest.fixture(autouse=True)
-def no_loss_figure(monkeypatch):
-    """Drawing it would take longer than a tiny run."""
+def no_waiting(monkeypatch):
+    """Leave out the loss figure, waits for the disk and long timings, which outlast a tiny run."""
+    monkeypatch.setattr("nawah_lib.stages.pretrain.results.plot_loss", lambda *_: None)
     monkeypatch.setattr("nawah_lib.stages.pretrain.stage.save_figure", lambda *_: None)
+    monkeypatch.setattr("nawah_lib.training.loop._LONGEST_TRIAL", 0.05)
+    monkeypatch.setattr("os.fsync", lambda _: None)

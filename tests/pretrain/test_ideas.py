@@ -12,7 +12,6 @@ import transformers
 from safetensors.torch import load_file
 
 from nawah_lib import IGNORE, InputError, Method, load_data, run_pretraining, train_step
-from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pretrain import Checked
 from nawah_lib.stages.pretrain.job import make_job
 from nawah_lib.training.loop import train
@@ -153,12 +152,11 @@ def test_an_idea_counts_in_two_processes(idea, settings):
         np.testing.assert_allclose(*(r.table(name).drop(columns=dropped) for r in (one, two)), 1e-3)
 
 
-def test_the_discriminator_is_what_is_scored(settings, monkeypatch):
+def test_the_discriminator_is_what_is_scored(settings, scoring, monkeypatch):
     from nawah_lib.evaluate.encoder import Backbone
 
     seen, apply = [], Backbone.apply
     monkeypatch.setattr(Backbone, "apply", lambda b, f, *rest: seen.append(f) or apply(b, f, *rest))
-    scoring = {"tasks": sample_tasks()[2:], "task_options": {"seeds": 1, "epochs": 0}}
     run_pretraining(settings.replace(max_steps=1, **scoring), method_of("ELECTRA"))
     assert seen and all("ElectraLayer" in repr(one) for one in seen)
 

@@ -225,12 +225,13 @@ def test_a_shard_with_10_kb_zeroed_is_not_trained_on(tiny):
     assert not settings.folder.exists()
 
 
-def test_no_shared_file_names_the_folder_of_a_teacher_or_a_start(tiny, foreign_model, tmp_path):
+def test_no_shared_file_names_the_folder_of_a_teacher_or_a_start(
+    tiny, foreign_model, scoring, tmp_path
+):
     home = tmp_path / "home-of-someone"
     named = {name: shutil.copytree(foreign_model, home / name) for name in ("teacher", "init_from")}
     settings = tiny.replace(hidden_size=128, num_layers=8, max_minutes=0.001, **named)
     run_pretraining(settings.replace(max_minutes=0, max_steps=1))
-    scoring = {"tasks": sample_tasks()[2:], "task_options": {"seeds": 1, "epochs": 0}}
     result = run_pretraining(settings.replace(force=True, **scoring))
     files = [path for path in result.folder.rglob("*") if path.is_file()]
     assert {"config.json", "checkpoint.json", "plan.json", "earlier.json"} <= {

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from transformers.models.bert.modeling_bert import BertOutput
 
 from nawah_lib import IGNORE, InputError, Method, bert, load_data, masked_loss, run_pretraining
-from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.pretrain.data import Vocabulary
 from nawah_lib.pretrain.fused import agrees_with_forward
@@ -278,11 +277,11 @@ def test_the_result_gives_the_model_as_it_was_trained(settings, capsys):
 
 
 @pytest.mark.parametrize("model", [wrapped, functools.partial(other_class, "modernbert")])
-def test_a_users_model_is_scored_as_itself(settings, model, monkeypatch):
+def test_a_users_model_is_scored_as_itself(settings, model, scoring, monkeypatch):
     seen, apply = [], Backbone.apply
     monkeypatch.setattr(Backbone, "apply", lambda b, f, *rest: seen.append(f) or apply(b, f, *rest))
     options = {"seeds": 2, "epochs": 0}
-    settings = settings.replace(tasks=sample_tasks()[2:], task_options=options)
+    settings = settings.replace(tasks=scoring["tasks"], task_options=options)
     result = run_pretraining(settings, Method(model=model))
     assert "probe" in set(result.table("downstream").method)
     layers = {type(module) for module in result.model().base_model.modules()}

@@ -13,7 +13,6 @@ from nawah_lib import InputError, Method, load_data, run_pretraining
 from nawah_lib.pretrain import PretrainJob
 from nawah_lib.pretrain.lesson import TextTargets
 from nawah_lib.runs import code
-from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.errors import Stopped
 from nawah_lib.stages.pretrain.data import find_leaks
 from nawah_lib.stages.pretrain.job import make_job
@@ -156,15 +155,12 @@ def test_held_out_chunks_of_short_documents_that_come_twice_leak(tiny, tmp_path)
         assert find_leaks(settings, load_data(settings)).count == leaked
 
 
-def test_leaks_stand_in_the_headline_and_the_model_card(tiny, tmp_path):
-    texts = [f"{word} number {n}" for n in range(20) for word in ("river", "market")]
-    for split, own in {"train": texts[:20], "test": texts[20:]}.items():
-        write_csv(tmp_path / f"toy-{split}.csv", [{"text": one, "label": one[0]} for one in own])
+def test_leaks_stand_in_the_headline_and_the_model_card(tiny, tmp_path, scoring):
+    texts = pd.read_csv(tmp_path / "toy-test.csv").text.tolist()
     planted = load_tokenizer(tiny.tokenizer_dir).encode_batch([t.title() for t in texts[-5:]])
     english = np.fromfile(tiny.bins["en"][0], "<u2")[:9001]
     parts = [english, english[:4000], *(one.ids for one in planted)]
     np.concatenate(parts).astype("<u2").tofile(tmp_path / "en.bin")
-    scoring = {"tasks": tmp_path / "toy-*", "task_options": {"seeds": 1, "epochs": 0}}
     result = run_pretraining(tiny.replace(bins={"en": tmp_path / "en.bin"}, **scoring))
     settings = tiny.replace(bins={"en": tmp_path / "en.bin"})
     assert (leaked := find_leaks(settings, load_data(settings)).count)

@@ -7,7 +7,6 @@ import pytest
 from transformers import pipeline
 
 from nawah_lib.bins.records import Provenance, write_provenance
-from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.pretrain import launch as run
@@ -41,7 +40,7 @@ def test_a_run_learns_both_languages_and_stock_transformers_loads_it(tiny, monke
     assert name == "BertForMaskedLM" and float(score) == pytest.approx(ours, abs=1e-4)
 
 
-def test_a_finished_model_is_kept_rescored_or_replaced_only_by_force(tiny, monkeypatch):
+def test_a_finished_model_is_kept_rescored_or_replaced_only_by_force(tiny, scoring, monkeypatch):
     first = run_pretraining(tiny)
     before = snapshot(tiny.folder)
     with monkeypatch.context() as patch:
@@ -50,8 +49,7 @@ def test_a_finished_model_is_kept_rescored_or_replaced_only_by_force(tiny, monke
         with pytest.raises(InputError, match="max_steps was 9 and is now 6.*force"):
             run_pretraining(tiny.replace(max_steps=6))
         assert snapshot(tiny.folder) == before
-        options = {"seeds": 1, "epochs": 0}
-        scored = run_pretraining(tiny.replace(tasks=sample_tasks()[2:], task_options=options))
+        scored = run_pretraining(tiny.replace(**scoring))
     assert scored.outputs["model/model.safetensors"] == first.outputs["model/model.safetensors"]
     assert list((tiny.folder / "checkpoints").glob("step-*"))
     assert not Path(tiny.run_dir, "set-aside").exists()

@@ -36,6 +36,13 @@ def test_chunks_follow_the_reference_order(share, english):
     assert stream.read(stream.held_out)[:, 0].tolist() == expected[-7:].tolist()
 
 
+@pytest.mark.parametrize("chunks", [[], [3], [0, 1, 2, 2, 7, 6], [8, 9, 10, 11], [2, 13, 14, 5]])
+def test_any_chunks_are_read_from_their_own_language(chunks):
+    stream = ChunkStream({"ar": Counting(43), "en": Counting(40, 1000)}, 4)
+    everything = np.append(np.arange(40), 1000 + np.arange(40)).reshape(20, 4)
+    assert np.array_equal(stream.read(np.array(chunks, int)), everything[chunks])
+
+
 def test_one_pass_over_ten_billion_tokens_is_38130_steps():
     stream = ChunkStream({x: Counting(5 * 10**9) for x in ("ar", "en")}, 2048, holdout=2048)
     assert stream.steps_per_pass(128) == 38_130

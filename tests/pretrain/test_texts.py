@@ -53,9 +53,9 @@ def weights(result):
 def test_short_texts_come_from_training_chunks_alone_and_seeds_share_them(tiny):
     data = load_data(tiny)
     texts, chunks = short_texts(data, 1500), data.stream.read(data.stream.training)
-    trained = "\n".join(data.tokenizer.decode_batch(chunks.tolist()))
+    trained = " ".join("\n".join(data.tokenizer.decode_batch(chunks.tolist())).split())
     assert 1200 < len(texts) == len(set(texts)) <= 1500
-    assert all(text in " ".join(trained.split()) for text in texts)
+    assert all(text in trained for text in texts)
     other = short_texts(load_data(tiny.replace(seed=5)), 1500)
     assert len(set(texts) & set(other)) > 0.8 * len(texts)  # Each holds out up to a tenth.
 

@@ -44,10 +44,9 @@ def test_a_run_keeps_the_stream_that_it_began_with(tiny, interrupt):
 
 
 def test_only_a_new_run_on_the_sample_has_the_smaller_step(tiny, interrupt):
-    own = tiny.replace(chunks_per_step=0)
+    own = tiny.replace(chunks_per_step=None)
     sample = own.replace(bins={}, tokenizer_dir="", profile="smoke")
     assert [one.step_chunks for one in (sample, sample.replace(bench=1), own)] == [16, 32, 32]
-    assert sample.parameters()["chunks_per_step"] == 0  # A plan does not know the text yet.
     prepare(sample)
     interrupt(sample.replace(chunks_per_step=32))  # The default of earlier releases
     result = run_pretraining(sample)
@@ -55,7 +54,7 @@ def test_only_a_new_run_on_the_sample_has_the_smaller_step(tiny, interrupt):
     with pytest.raises(InputError, match="chunks_per_step was 32"):
         run_pretraining(sample.replace(chunks_per_step=16))
     forced = run_pretraining(sample.replace(force=True, max_steps=1))
-    assert forced.settings["chunks_per_step"] == 16 and forced.metrics["tokens"] == 16 * 32
+    assert forced.as_used()["chunks_per_step"] == 16 and forced.metrics["tokens"] == 16 * 32
 
 
 def test_a_model_of_ones_own_text_has_no_toy_task_and_says_what_it_read(tiny, tmp_path, capsys):

@@ -97,10 +97,10 @@ class PretrainSettings(StageSettings):
         {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
     )
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
-    chunks_per_step: Count = Field(
-        0,
+    chunks_per_step: Positive | None = Field(
+        None,
         le=MAX_CHUNKS,
-        description="Chunks in a step, in all processes; 0 is 32, or 16 on the sample",
+        description="Chunks in a step, in all processes; None for 32, or 16 on the sample",
     )
     micro_batch: Count = Field(
         0, le=MAX_CHUNKS, description="Chunks in one forward pass; 0 chooses"
@@ -192,7 +192,7 @@ class PretrainSettings(StageSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         masks, texts = self.chosen_recipe.masked_weight, self.chosen_recipe.text_weight
-        start, tokens = Path(self.init_from), self.chunks_per_step * self.seq_len
+        start, tokens = Path(self.init_from), (self.chunks_per_step or _CHUNKS) * self.seq_len
         twice = [n for n in ("learning_rate", "warmup_steps") if getattr(self, n) is not None]
         twice = [name for name in twice if name in self.recipe_options]
         replaced = start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-")
@@ -428,7 +428,8 @@ class PretrainSettings(StageSettings):
         start = {"holds_vectors": self.holds_vectors} if self.init_from else {}
         if self.recipe_name == "embed":
             start["began_with_table"] = self.began_with_table
-        return {**recipe, "sampling": self.chosen_sampling, **start}
+        stream = {"sampling": self.chosen_sampling, "chunks_per_step": self.step_chunks}
+        return recipe | stream | start
 
     def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
         """The second release stored only the recipe that trained, which the model may change."""
@@ -439,9 +440,9 @@ class PretrainSettings(StageSettings):
         if used.get("text_weight") and "word_table" in used:  # That `embed` is no longer a recipe.
             used = {}
         recipe = {f"recipe.{k}": v for k, v in used.items() if k not in changed}
-        return ({} if self.sampling == "auto" else {"sampling": "start"}) | (
-            manifest.resolved or recipe
-        )
+        stream = {"chunks_per_step": manifest.settings.get("chunks_per_step")}
+        stream |= {} if self.sampling == "auto" else {"sampling": "start"}
+        return stream | (manifest.resolved or recipe)
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens
@@ -483,16 +484,9 @@ class PretrainSettings(StageSettings):
                 f"{size:,}. Lower vocab_size, or do without the memory."
             )
 
-    def recorded(self) -> dict[str, Any]:
-        return super().recorded() | {"chunks_per_step": self.step_chunks}
-
-    def parameters(self) -> dict[str, Any]:
-        # A plan is made before its text is known, so the notebook settles this.
-        return super().parameters() | {"chunks_per_step": self.chunks_per_step}
-
     def identity(self) -> dict[str, Any]:
         values = super().identity()
-        del values["sampling"]  # What it comes to is in `resolved`.
+        del values["sampling"], values["chunks_per_step"]  # What they come to is in `resolved`.
         if self.max_minutes:
             del values["max_steps"]
         if self.teacher or self.pairs:
@@ -506,8 +500,9 @@ class PretrainSettings(StageSettings):
     def model_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
         """Keep, of a stage's identity, what decides the model."""
         kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
-        if kept.get("resolved", {}).get("sampling") == "spread":
-            kept["sampling"] = "spread"  # Earlier checkpoints have no `resolved` to differ from.
+        if resolved := dict(kept.get("resolved", {})):  # Earlier checkpoints have none to compare.
+            kept |= {"chunks_per_step": resolved.pop("chunks_per_step"), "resolved": resolved}
+            kept |= {"sampling": "spread"} if resolved["sampling"] == "spread" else {}
         # Left out when unset, as they are in the checkpoints and plans of format 1
         unset = [n for n in _NEWER if kept.get(n) in ({}, [], None, "") or kept.get(n) is False]
         return {name: value for name, value in kept.items() if name not in unset}

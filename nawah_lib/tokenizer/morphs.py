@@ -23,7 +23,7 @@ from nawah_lib.tokenizer.lexicon import Lexicon
 EPOCHS = 3
 LONGEST_WORD = 64  # Morfessor's time grows with the square of it, and longer runs are not words.
 _CONTEXT = 5  # Characters on each side of a place that tell whether it is a boundary
-_PARALLEL_FROM = 10_000  # Fewer words are learnt sooner than processes start.
+_PARALLEL_FROM = 5_000  # Fewer words are learnt sooner than processes start.
 # Hebrew points; Arabic tatweel, vowel marks and dagger alef.
 _OPTIONAL = dict.fromkeys([*range(0x5B0, 0x5BE), 0x640, *range(0x64B, 0x653), 0x670])
 

@@ -76,7 +76,10 @@ def plot_languages(boundaries: pd.DataFrame) -> "Figure | None":
 
 def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
     """Draw F1, fertility and shared vocabulary against alpha: a row of axes for each table."""
-    figure, axes = new_figure(len(panels), 3, (12, 0.7 + 3.1 * len(panels)), squeeze=False)
+    height = 0.7 + 3.1 * len(panels)
+    figure, axes = new_figure(len(panels), 3, (12, height), squeeze=False)
+    figure.set_layout_engine(None)  # Finding a layout would take longer than drawing.
+    figure.subplots_adjust(0.065, 1.15 / height, 0.99, 1 - 0.3 / height, wspace=0.25, hspace=0.35)
     columns = zip(["boundary_f1", "fertility", "vocab_kept"], ["Boundary F1", *labels], strict=True)
     for place, (column, label) in enumerate(columns):
         for one, (title, table) in zip(axes[:, place], panels.items(), strict=True):
@@ -87,10 +90,11 @@ def _plot(panels: Tables, labels: Sequence[str]) -> "Figure":
                         style |= {"linestyle": "--", "mfc": "white", "label": f"{size:,} inverted"}
                     one.plot(rows.alignment, rows[column], **style)
             one.set(title=plain(title), xlabel="α", ylabel=label)
+            one.locator_params(nbins=5)
             if table[column].isna().all():
                 one.text(0.5, 0.5, "No gold words", ha="center", transform=one.transAxes)
     handles, names = axes[0, 1].get_legend_handles_labels()
-    figure.legend(handles, names, loc="outside lower center", ncols=min(5, len(names) // 2))
+    figure.legend(handles, names, loc="lower center", ncols=min(5, len(names) // 2))
     return figure
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import BinaryIO
@@ -113,9 +112,13 @@ def _stored(stat: os.stat_result) -> int:
 
 def _write_index(dataset: PlannedDataset, file: BinaryIO) -> None:
     def per_sequence(field: str) -> Iterator[NDArray]:
+        end = 0
         for part in dataset.parts:
-            if column := getattr(part.index, field):
-                yield from blocks(column, part.sequences.start, part.sequences.stop)
+            column, span = getattr(part.index, field), part.sequences
+            shift = end - part.bytes.start if field == "offsets" else 0
+            if column:
+                yield from (block + shift for block in blocks(column, span.start, span.stop))
+            end += len(part.bytes)
 
     def boundaries() -> Iterator[NDArray]:
         end = 0
@@ -127,8 +130,9 @@ def _write_index(dataset: PlannedDataset, file: BinaryIO) -> None:
             if not part.continued:
                 yield np.array([end])
 
-    lengths, modes = partial(per_sequence, "lengths"), per_sequence("modes")
-    write_fields(file, dataset.dtype, lengths, boundaries(), modes)
+    sequences, documents, *_ = dataset.counts().values()
+    lengths, offsets, modes = map(per_sequence, ("lengths", "offsets", "modes"))
+    write_fields(file, dataset.dtype, sequences, documents, lengths, offsets, boundaries(), modes)
 
 
 def _copy_tokens(

@@ -18,7 +18,7 @@ from nawah_lib.bins.index import token_type
 from nawah_lib.corpus.utf8 import Scan
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer import bpe
-from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, vocabulary_size
+from nawah_lib.tokenizer.folder import load_tokenizer, special_tokens, unknown_id, vocabulary_size
 from nawah_lib.tokenizer.normal_form import is_standard, normal_texts
 from nawah_lib.tokenizer.sampling import batches
 
@@ -49,6 +49,7 @@ class EncoderSpec:
     tokenizer: str  # The text of tokenizer.json
     bos: int
     eos: int
+    unknown: int | None
     dtype: np.dtype
 
     def encode(self, texts: Iterable[str]) -> tuple[NDArray, NDArray[np.int32]]:
@@ -114,10 +115,10 @@ class _Gigatoken:
 
     def __call__(self, texts: list[bytes], code_points: Iterable[int] | None = None) -> Ids:
         self.seen += sum(map(len, texts))
-        normal, points = texts, Scan(texts) if code_points is None else code_points
-        characters = set(map(chr, points))
+        scan = code_points if isinstance(code_points, Scan) else Scan(texts)
+        normal, characters = texts, set(map(chr, scan))
         if is_standard(self._normalizer):
-            normal = normal_texts(points if isinstance(points, Scan) else texts, characters)
+            normal = normal_texts(scan, characters)
         elif self._normalizer:
             normal = [self._normalizer.normalize_str(text.decode()).encode() for text in texts]
             characters = set(map(chr, Scan(normal)))
@@ -192,7 +193,7 @@ def encode(
     """Return the documents' tokens back to back, each between BOS and EOS, and their lengths.
 
     A text that gives no token, as one that a normaliser empties, has the length 0. A caller
-    who knows the texts' distinct `code_points`, best as a `Scan`, saves a pass over them.
+    who has a `Scan` of the texts saves a pass by giving it as `code_points`.
     """
     if not texts:
         return np.empty(0, spec.dtype), np.empty(0, np.int32)
@@ -201,15 +202,10 @@ def encode(
         engine = _local.engine = None  # Free the old one first.
         engine = _local.engine = (_Gigatoken if spec.engine == "gigatoken" else _Tokenizers)(spec)
     ids, counts = engine(texts, code_points)
-    lengths = np.where(counts > 0, counts + 2, 0)
-    ends = np.cumsum(lengths)[counts > 0]
-    starts = ends - lengths[counts > 0]
-    tokens = np.empty(lengths.sum(), spec.dtype)
-    inside = np.ones(len(tokens), bool)
-    inside[starts] = inside[ends - 1] = False
-    tokens[inside] = ids.astype(spec.dtype)
-    tokens[starts], tokens[ends - 1] = spec.bos, spec.eos
-    return tokens, lengths.astype(np.int32)
+    edges = np.r_[0, counts[counts > 0].cumsum()].repeat(2)[1:-1]  # Each text's start and end
+    marks = np.tile([spec.bos, spec.eos], len(edges) // 2)
+    tokens = np.insert(ids.astype(spec.dtype), edges, marks)
+    return tokens, np.where(counts > 0, counts + 2, 0).astype(np.int32)
 
 
 def choose_encoder(
@@ -229,7 +225,9 @@ def choose_encoder(
     bos, eos = (tokenizer.token_to_id(specials[role]) for role in ("bos", "eos"))
     assert bos is not None and eos is not None
     dtype = token_type(vocabulary_size(tokenizer))
-    exact = EncoderSpec("tokenizers", _for_tokenizers(tokenizer), bos, eos, dtype)
+    exact = EncoderSpec(
+        "tokenizers", _for_tokenizers(tokenizer), bos, eos, unknown_id(tokenizer), dtype
+    )
     if not fast:
         return exact, "Encoding with tokenizers, as asked."
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]

@@ -1,7 +1,7 @@
 """Read, check and write the .idx of a Megatron dataset, in blocks, so memory stays flat."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -148,6 +148,10 @@ class Index:
         count = (self.offset(stop) - start) // self.dtype.itemsize
         return Column(bin_path(self.prefix), start, self.dtype, count)
 
+    def before(self, places: NDArray) -> NDArray:
+        """Return the token before each of some places in the .bin, counted in tokens."""
+        return np.memmap(bin_path(self.prefix), self.dtype, "r")[places - 1]
+
     def require_modes(self) -> None:
         """Refuse a dataset that was called multimodal and is not."""
         if self.sequences and not self.modes:
@@ -244,40 +248,24 @@ def _with_ends(index: Index, eos: int | None) -> Index:
     ends = np.ones(index.sequences, bool)
     if eos is not None and index.nbytes:
         lengths = index.lengths[:]
-        last = np.cumsum(lengths, dtype=np.int64) - 1
-        ends = (np.memmap(bin_path(index.prefix), index.dtype, "r")[last] == eos) & (lengths > 0)
+        ends = (index.before(np.cumsum(lengths, dtype=np.int64)) == eos) & (lengths > 0)
         if not ends.any():
-            warn(f"{index.prefix}: no sequence ends with the id {eos}. Is that its EOS?")
+            raise InputError(
+                f"{index.prefix}: no sequence ends with the id {eos}. Give --eos-id the id that "
+                "ends its documents, or use --mend."
+            )
     boundaries = np.r_[0, np.flatnonzero(ends[:-1]) + 1, index.sequences]
     return replace(index, boundaries=boundaries, ends_inside=not ends[-1])
 
 
 def write_fields(
-    file: BinaryIO,
-    dtype: DTypeLike,
-    lengths: Callable[[], Iterable[NDArray]],
-    boundaries: Iterable[NDArray],
-    modes: Iterable[NDArray],
+    file: BinaryIO, dtype: DTypeLike, sequences: int, documents: int, *fields: Iterable[NDArray]
 ) -> None:
-    """Write a whole .idx from streams of blocks. `lengths` is called again for the offsets."""
-
-    def offsets() -> Iterator[NDArray]:
-        end = 0
-        for block in lengths():
-            starts = _starts(block, np.dtype(dtype).itemsize, end)
-            end = int(starts[-1])
-            yield starts[:-1]
-
+    """Write a whole .idx, from the blocks of each of its `FIELDS`."""
     code = next(code for code, known in TOKEN_TYPES.items() if known == np.dtype(dtype))
-    file.seek(HEADER.size)  # The header comes last, with the counts.
-    fields = [lengths(), offsets(), boundaries, modes]
-    counts = [
-        sum(file.write(np.ascontiguousarray(block, kind).data) for block in field) // kind.itemsize
-        for field, kind in zip(fields, map(np.dtype, FIELDS.values()), strict=True)
-    ]
-    assert counts[3] in (0, counts[0]), "one mode a sequence"
-    file.seek(0)
-    file.write(HEADER.pack(MAGIC, VERSION, code, counts[0], counts[2]))
+    file.write(HEADER.pack(MAGIC, VERSION, code, sequences, documents + 1))
+    for field, kind in zip(fields, FIELDS.values(), strict=True):
+        file.writelines(np.ascontiguousarray(block, kind).data for block in field)
 
 
 def write_index(
@@ -291,9 +279,9 @@ def write_index(
 
     Without `boundaries`, each sequence is one document.
     """
-    assert all(0 <= one.min() <= one.max() < 1 << 31 for one in blocks(lengths)), "int32 lengths"
-    count = len(lengths) + 1
-    one_each = (np.arange(at, min(at + BLOCK, count)) for at in range(0, count, BLOCK))
-    ends = one_each if boundaries is None else blocks(boundaries)
+    assert 0 <= lengths.min(initial=0) <= lengths.max(initial=0) < 1 << 31, "int32 lengths"
+    offsets = _starts(lengths, np.dtype(dtype).itemsize, 0)[:-1]
+    boundaries = np.arange(len(lengths) + 1) if boundaries is None else boundaries
+    fields = [lengths], [offsets], [boundaries], [] if modes is None else [modes]
     with atomic_path(idx_path(prefix)) as temporary, temporary.open("wb") as file:
-        write_fields(file, dtype, lambda: blocks(lengths), ends, [] if modes is None else [modes])
+        write_fields(file, dtype, len(lengths), len(boundaries) - 1, *fields)

@@ -133,6 +133,7 @@ def join_pieces(
             stats.truncated_tokens = stats.tokens - limit
             stats.text_bytes -= last_size * stats.truncated_tokens // int(stats.lengths[-1])
             _truncate(file, stats, limit, options.encoder)
+    del seen, lengths  # The index takes as much memory.
     write_index(prefix, options.encoder.dtype, stats.lengths)
     return stats
 

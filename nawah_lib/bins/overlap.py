@@ -60,13 +60,8 @@ class Leaks:
         """Whether more than a tenth leak."""
         return self.share > TOLERATED
 
-    @property
-    def judged(self) -> Flags:
-        """The texts that a verdict may use where the user chose the split. There may be none."""
-        return ~self.leaked if self.too_many else np.ones_like(self.leaked)
-
     def describe(self, what: str, where: str = "the training text", verdict: bool = False) -> str:
-        """Word the leaked share and, for a `verdict` on `judged`, which texts it rests on."""
+        """Word the leaked share and, for a `verdict`, which texts it rests on."""
         total = len(self.leaked)
         words = f"{self.count:,} of {total:,} {what} ({self.share:.1%}) are also in {where}."
         if self.looked_at < 1:

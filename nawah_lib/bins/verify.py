@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nawah_lib.bins.index import BLOCK, Index, bin_path, read_index
+from nawah_lib.bins.index import BLOCK, Index, read_index
 from nawah_lib.bins.names import Names, find_datasets
 from nawah_lib.bins.records import Records, check_tokenizer, read_provenance
 from nawah_lib.bins.tokens import Tokens
@@ -70,8 +70,7 @@ def _last_ids(index: Index) -> Iterator[np.ndarray]:
     for first in range(0, index.documents if index.nbytes else 0, BLOCK):
         bounds = index.boundaries[first : first + BLOCK + 1]
         offsets = np.append(index.offsets[bounds[0] : bounds[-1]], index.offset(bounds[-1]))
-        ends = np.unique(offsets[bounds - bounds[0]])[1:] // index.dtype.itemsize
-        yield np.memmap(bin_path(index.prefix), index.dtype, "r")[ends - 1]
+        yield index.before(np.unique(offsets[bounds - bounds[0]])[1:] // index.dtype.itemsize)
 
 
 def show_document(

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,13 +42,13 @@ def text_lengths(tokenizers: Tokenizers, texts: Texts) -> pd.DataFrame:
     """Return a row for each tokenizer and text: its `tokens`, `unknown` ones, `words`, `bytes`."""
     rows = []
     for name, tokenizer in tokenizers.items():
-        tokenizer = _marking_unknown(tokenizer)
-        unknown = unknown_id(tokenizer)
-        rows += [
-            (name, language, len(ids), ids.count(unknown), len(text.split()), len(text.encode()))
-            for language, documents in texts.items()
-            for text, ids in zip(documents, _encoded(tokenizer, documents), strict=True)
-        ]
+        unknown = unknown_id(tokenizer := _marking_unknown(tokenizer))
+        for language, documents in texts.items():
+            for batch in batches(documents):
+                encoded = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+                for text, one in zip(batch, encoded, strict=True):
+                    sizes = len(one), one.ids.count(unknown), len(text.split()), len(text.encode())
+                    rows.append((name, language, *sizes))
     columns = ["tokenizer", "language", "tokens", "unknown", "words", "bytes"]
     return pd.DataFrame(rows, columns=columns)
 
@@ -63,12 +63,6 @@ def _marking_unknown(tokenizer: Tokenizer) -> Tokenizer:
     marking = Tokenizer.from_str(json.dumps(spec))
     marking.encode_special_tokens = tokenizer.encode_special_tokens
     return marking
-
-
-def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Sequence[int]]:
-    for batch in batches(texts):
-        for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
-            yield encoding.ids
 
 
 def fertility_of(lengths: pd.DataFrame) -> pd.DataFrame:

@@ -17,7 +17,6 @@ MASK = "<mask>"
 _ARABIC_EXTRAS = "[\u0640\u064b-\u0652\u0670\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
 # What tokenizers strips, less what NFKC makes a plain space. Python also strips U+001C to U+001F.
 _WHITE_SPACE = " \t\n\r\v\f\x85\u1680\u2028\u2029"
-_WIDE_SPACES = tuple(one.encode() for one in _WHITE_SPACE if not one.isascii())
 
 
 def arabic_normalizer() -> Normalizer:
@@ -86,12 +85,16 @@ def normal_texts(texts: Sequence[bytes] | Scan, made: set[str] | None = None) ->
 
     `made` gains the characters that normalising brings in.
     """
-    scan, normal = texts if isinstance(texts, Scan) else Scan(texts), []
-    for text in map(bytes.strip, _rewriter()(scan, made)):
-        if text.startswith(_WIDE_SPACES) or text.endswith(_WIDE_SPACES):
-            text = text.decode().strip(_WHITE_SPACE).encode()
-        normal.append(text if text in (b"", b"<mask>") else b" " + text)
-    return normal
+    scan = texts if isinstance(texts, Scan) else Scan(texts)
+    stripped = map(bytes.strip, _rewriter()(scan, made))
+    if wide := tuple(chr(point).encode() for point in scan if chr(point) in _WHITE_SPACE):
+        stripped = (
+            text.decode().strip(_WHITE_SPACE).encode()
+            if text.startswith(wide) or text.endswith(wide)
+            else text
+            for text in stripped
+        )
+    return [b" " + text if text and text != b"<mask>" else text for text in stripped]
 
 
 @cache

@@ -45,7 +45,7 @@ def test_shards_with_no_document_ends_are_named_and_mended_on_request(nawah, tmp
         *whole[:5],
         [[5]],
     ]
-    assert "no sequence ends with" in nawah(*merge, tmp_path / "one", "--eos-id", 778)
+    assert "no sequence ends with" in nawah(*merge, tmp_path / "one", "--eos-id", 778, status=1)
     assert "stay as they are" in nawah(
         "merge", tmp_path / "original", "--output-prefix", tmp_path / "same", "--mend"
     )

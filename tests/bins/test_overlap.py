@@ -185,12 +185,12 @@ def test_documents_that_hold_an_excluded_text_are_found_in_another_process_too()
 
 
 @pytest.mark.parametrize(
-    ("count", "judged", "ending"),
-    [(2, 20, "training text."), (3, 17, "uses the other 17."), (20, 0, "there is no verdict.")],
+    ("count", "ending"),
+    [(2, "training text."), (3, "uses the other 17."), (20, "there is no verdict.")],
 )
-def test_above_a_tenth_a_verdict_uses_the_clean_texts_alone(count, judged, ending):
+def test_above_a_tenth_a_verdict_uses_the_clean_texts_alone(count, ending):
     leaks = Leaks(np.arange(20) < count)
-    assert leaks.judged.sum() == judged
+    assert leaks.too_many == (count > 2)
     sentence = leaks.describe("test rows", verdict=True)
     assert sentence.startswith(f"{count} of 20 test rows ({count / 20:.1%})")
     assert sentence.endswith(ending)

@@ -21,7 +21,7 @@ from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import language_name, new_figure, plain, save_figure, series_style
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.stages.bins.settings import TOKENIZER_STAGE
-from nawah_lib.tokenizer.folder import MANY_UNKNOWN, load_tokenizer, unknown_id, warn_of_unknown
+from nawah_lib.tokenizer.folder import MANY_UNKNOWN, load_tokenizer, warn_of_unknown
 
 SHARES = ("wrong_script", *MARKS)
 _MOST = 0.5
@@ -60,7 +60,7 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
     height = max(3.4, 0.8 + 0.16 * len(SHARES) * len(table))  # A bar is as high as its label.
     figure, (left, right) = new_figure(1, 2, (9.4, height))
     # The labels never change, and finding a layout would take longer than drawing.
-    figure.set_layout_engine("none")
+    figure.set_layout_engine(None)
     left.set_position((0.08, 0.5 / height, 0.36, 1 - 0.65 / height))
     right.set_position((0.62, 0.5 / height, 0.35, 1 - 0.65 / height))
     for n, row in enumerate(table.to_dict("records")):
@@ -90,7 +90,7 @@ def plot_corpus(table: pd.DataFrame, lengths: pd.DataFrame) -> Figure:
 
 def _unknown_share(language: str, encoded: Encoded, tokenizer: Path, out: Path) -> float:
     """Return the share of a language's tokens, less BOS and EOS, that are unknown ones."""
-    if (unknown := unknown_id(load_tokenizer(tokenizer))) is not None:
+    if (unknown := encoded.encoder.unknown) is not None:
         tokens, documents = Tokens([out / language]), len(encoded.stats[language].lengths)
         marks = [encoded.encoder.bos, encoded.encoder.eos].count(unknown) * documents
         return (tokens.count(unknown) - marks) / max(1, len(tokens) - 2 * documents)

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from nawah_lib.pipeline.project import blaming
 from nawah_lib.runs.code import refuse_redefined
 from nawah_lib.runs.display import listed
 from nawah_lib.runs.errors import InputError
@@ -79,13 +80,9 @@ def folder_stem(name: str) -> str:
     return words.encode()[:40].decode(errors="ignore").strip("-.") or "arm"
 
 
-@contextmanager
-def naming(arm: str) -> Iterator[None]:
+def naming(arm: str) -> AbstractContextManager[None]:
     """Say of a mistake which arm it is in."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Arm {arm!r}: {error}") from None
+    return blaming(f"Arm {arm!r}")
 
 
 def checked_arms(base: PretrainSettings, arms: Arms, is_here: bool) -> list[Arm]:
@@ -192,9 +189,12 @@ def level(arms: Sequence[Arm], taken: Mapping[str, Any]) -> tuple[list[Arm], lis
     """
     arms, notes = list(arms), []
     for part, off in _PARTS.items():
-        asking = [arm for arm in arms if getattr(arm.settings.chosen_recipe, part)]
-        asking = [arm for arm in asking if arm.name in taken]
-        asking = [arm for arm in asking if part == _SAMPLED or not arm.settings.init_from]
+        asking = [
+            arm
+            for arm in arms
+            if arm.name in taken and getattr(arm.settings.chosen_recipe, part)
+            if part == _SAMPLED or not arm.settings.init_from
+        ]
         lacking = [arm.name for arm in asking if _lacks(taken[arm.name], part)]
         having = [arm.name for arm in asking if arm.name not in lacking and part not in arm.chosen]
         if lacking and having:

@@ -84,10 +84,8 @@ def _arms(grid: dict[str, list[Any]]) -> Arms:
 
 def _sweep(request: Request, arms: Arms, seeds: int, name: str) -> tuple[Study, str]:
     """Run a command's sweep. Return it with the options that give its settings again."""
-    # Planned with force, since the run's own 04 is no obstacle: a sweep never touches it.
-    *upstream, last = plan_request(
-        replace(request, force=True, parameters={"force": False, **request.parameters})
-    )
+    # The run's own 04 is no obstacle, since a sweep never touches it.
+    *upstream, last = plan_request(replace(request, force=False), may_replace=True)
     settings: Any = last.settings.replace(force=request.force)
     if name == "sweep":  # Scoring is slow, so the sample's task is left out.
         settings = settings.replace(tasks=settings.tasks or [])
@@ -125,7 +123,7 @@ def compare_alphas(request: Request, alphas: Sequence[Any], seeds: int) -> Study
 def _by_test(summary: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each test, method and alpha; with no tasks, for each alpha.
 
-    It has both scores, accuracy's difference, and the alpha's bits per byte.
+    It has each score, accuracy's difference, and the alpha's bits per byte.
     """
     table = summary.rename(columns={"value": "alpha", "rows": "test_examples"})
 
@@ -136,7 +134,7 @@ def _by_test(summary: pd.DataFrame) -> pd.DataFrame:
     if "score" not in table:
         return bits.reset_index().round(6)
     keys = ["task", "train_language", "test_language", "method", "alpha"]
-    accuracy, f1 = (table[table.score == name].set_index(keys) for name in ("accuracy", "macro_f1"))
-    rest = accuracy[["test_examples", "difference", "difference_low", "difference_high"]]
-    scores = means(accuracy, "accuracy").join(means(f1, "macro_f1")).join(rest).reset_index()
-    return scores.join(bits, on="alpha").round(6)
+    tests = table.dropna(subset="score").set_index(keys)
+    scores = [means(rows, str(name)) for name, rows in tests.groupby("score", sort=False)]
+    gaps = tests[tests.score == "accuracy"].filter(regex="^(test_examples|difference)")
+    return pd.concat([*scores, gaps], axis=1).reset_index().join(bits, on="alpha").round(6)

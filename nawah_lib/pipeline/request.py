@@ -171,8 +171,11 @@ def requested_settings(request: Request) -> tuple[list[StageSettings], ByStage]:
     return wanted, upstream
 
 
-def plan_request(request: Request) -> list[Step]:
-    """Return a request's steps, having checked all that can be known before they run."""
+def plan_request(request: Request, *, may_replace: bool = False) -> list[Step]:
+    """Return a request's steps, having checked all that can be known before they run.
+
+    `may_replace` allows the plan to outdate a trained model, as the request's `force` does.
+    """
     wanted, upstream = requested_settings(request)
     with relative_to(Path.cwd()):
         steps = make_plan(wanted, upstream)
@@ -187,7 +190,7 @@ def plan_request(request: Request) -> list[Step]:
         problem = "may not be written to" if existing.is_dir() else "is a file"
         raise InputError(f"{shown(existing)}: {problem}. Choose another run_dir (--run-dir).")
     require_disk(run_dir, RECORD_BYTES, "the run's report")
-    check_plan(steps, may_replace=request.force)
+    check_plan(steps, may_replace=may_replace or request.force)
     return steps
 
 

@@ -112,7 +112,7 @@ def _lines(text: str, stream: str = "stdout") -> str:
 def _cleaned(html: Any, demoted: int = 2) -> str:
     """Return HTML that runs and loads nothing, holds no private path, and reads in its order."""
     soup = BeautifulSoup(Sanitizer(_POLICY).sanitize(html), "html.parser")
-    for text in soup.find_all(string=lambda text: text and public(text) != text):
+    for text in soup.find_all(string=re.compile("/")):
         text.replace_with(public(str(text)))
     for tag in soup.select("[href], [alt], [title]"):
         tag.attrs |= public({name: value for name, value in tag.attrs.items() if name != "src"})

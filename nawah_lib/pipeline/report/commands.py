@@ -2,21 +2,13 @@
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from nawah_lib.pipeline.executed import read_executed
 from nawah_lib.pipeline.memory import as_options
-from nawah_lib.pipeline.project import (
-    HIDDEN,
-    profile_settings,
-    read_params,
-    settings_class,
-    template_root,
-)
+from nawah_lib.pipeline.project import HIDDEN, read_params, settings_class, template_root
 from nawah_lib.pipeline.report.sharing import shown_parameters
 from nawah_lib.runs.display import listed
-from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.identity import describe_changes
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.privacy import public
@@ -55,19 +47,16 @@ def _packaged(profile: str) -> str:
 
 
 def parameter_options(stage: str, values: Mapping[str, Any], prefix: str = "") -> str:
-    """Return `-p` for each shown value but those that are the default in any project."""
-    profile = _packaged(values["profile"])
+    """Return `-p` for each shown value that a new project's profile sets, or that is no default."""
     blank = settings_class(stage).model_construct()
-    usual = [blank.model_dump(mode="json", by_alias=True, warnings=False)]
-    with suppress(InputError):  # This project's notebook or profile may be amiss by now.
-        usual.append(profile_settings(stage, profile).parameters())
-    params = template_root() / "params" / profile / f"{stage}.yaml"
+    defaults = blank.model_dump(mode="json", by_alias=True, warnings=False)
+    params = template_root() / "params" / _packaged(values["profile"]) / f"{stage}.yaml"
     preset = read_params(params) if params.is_file() else {}
     needed = {
         name: value
         for name, value in values.items()
         if name != "profile" and value != HIDDEN
-        if name in preset or any(describe_changes(one, {name: value}) for one in usual)
+        if name in preset or describe_changes(defaults, {name: value})
     }
     return as_options(needed, prefix)
 

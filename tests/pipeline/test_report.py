@@ -63,6 +63,7 @@ def report(nawah):
         html_output(tokens_html([MARKUP[:30]])),
         v4.new_output("display_data", {"text/markdown": f"{ARABIC}؟ {MARKUP}"}),
         v4.new_output("display_data", {"application/javascript": "f()", "text/plain": "plain"}),
+        html_output("<!-- a/comment -->"),
         html_output('<p onclick="f()">kept</p><script>f()</script><img src="a.png">'),
         html_output('<a href="javascript:f()" style="background-color: url(a.png)">link</a>'),
         v4.new_output("display_data", {"image/png": png}, metadata={"image/png": {"alt": MARKUP}}),
@@ -143,7 +144,7 @@ def test_the_reports_commands_reproduce_the_run(nawah):
 def test_a_notebooks_outputs_stay_text_and_keep_no_script_or_request(report):
     page = BeautifulSoup(report.read_text(), "html.parser")
     assert not page.select("script, #injected, [onclick], [href^=javascript]")
-    assert "a.png" not in str(page) and "\x1b" not in str(page)
+    assert "a.png" not in str(page) and "\x1b" not in str(page) and "a/comment" not in page.text
     notebook = page.select("section.notebook")[-1]
     assert notebook.text.count(MARKUP) == 5 and notebook.img["alt"] == MARKUP
 

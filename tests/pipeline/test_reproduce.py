@@ -57,10 +57,9 @@ def run_script(nawah, executions, monkeypatch):
 @pytest.mark.parametrize("study", ["sweep", "compare"])
 def test_a_studys_commands_give_its_table(run_script, study, tmp_path):
     tasks = "-p tasks data/task.jsonl -p task_options '{methods: [probe], seeds: 1}'"
-    options = {"sweep": "04 --vary num_layers '[1, 2]' --seeds 1", "compare": tasks}[study]
-    run_script(
-        tmp_path / "a", f"nawah init .\nnawah {study} {options} --profile smoke -p max_steps 2"
-    )
+    options = {"sweep": "04 --vary num_layers '[1, 2]'", "compare": tasks}[study]
+    options += " --seeds 1 --profile smoke -p max_steps 2"
+    run_script(tmp_path / "a", f"nawah init .\nnawah {study} {options}")
     [first] = tmp_path.glob(f"a/outputs/smoke/{study}/*_vs_*")
     run_script(tmp_path / "b", page_of(first / "comparison.html").select_one(".commands").text)
     assert len(made := outputs(tmp_path / "a")) >= 8 and outputs(tmp_path / "b") == made

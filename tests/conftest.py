@@ -61,6 +61,12 @@ def shared():
 
 
 @pytest.fixture
+def no_drawing(monkeypatch):
+    """Save figures as blank files. Drawing takes half the time of a small stage."""
+    monkeypatch.setattr("nawah_lib.runs.figures._drawn", lambda figure, kind: b"")
+
+
+@pytest.fixture
 def full_disk():
     """Inside `with full_disk(size)`, the system refuses to let any file grow past that size."""
 

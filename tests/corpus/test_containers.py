@@ -215,6 +215,7 @@ def test_nested_keys_and_lists_of_paragraphs(tmp_path, suffix):
     assert found == GOOD and (len(spans) > 1) == (suffix in ("jsonl", "parquet"))
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_every_container_gives_the_same_tokenizer_and_bins(tmp_path):
     def build(corpora):
         run_dir = tmp_path / str(len(list(tmp_path.iterdir())))

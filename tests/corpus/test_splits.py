@@ -64,6 +64,7 @@ def test_a_column_that_names_no_split_drops_nothing(tmp_path, suffix, cells):
     assert list(documents(write_rows(tmp_path / f"a.{suffix}", splits=cells))) == TEXTS
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_the_tokenizer_and_the_bins_are_those_of_the_training_rows(tmp_path):
     def build(name, corpus, **more):
         run = {"run_dir": tmp_path / name}
@@ -88,6 +89,7 @@ def test_the_tokenizer_and_the_bins_are_those_of_the_training_rows(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_bins_of_an_earlier_release_keep_their_test_rows_until_they_are_forced(
     tmp_path, monkeypatch
 ):

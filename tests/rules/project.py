@@ -46,7 +46,7 @@ def settings(stage, **changes):
     files = {
         "01_tokenizer": {"corpora": {code: home() / f"{code}.jsonl" for code in ("ar", "en")}},
         "04_pretrain": {"tasks": [home() / "tickets.csv"]},
-        "06_lora_probe": {"train_data": [home() / "chats.jsonl"]},
+        "06_lora_probe": {"model": home() / "tiny.gguf", "train_data": [home() / "chats.jsonl"]},
     }
     return getattr(nawah_lib, kind)(run_dir=RUN, **values | files.get(stage, {}) | changes)
 
@@ -89,8 +89,16 @@ def contents(folder):
     return {str(n): (folder / n).read_bytes() for n in names if "/." not in f"/{n.as_posix()}"}
 
 
+def write_tiny_model(path, texts):
+    from nawah_lib.onebit import standin
+
+    shape = standin.Shape("qwen3", 1, 256, 256, 4, 2, 32, 300, True)
+    standin.write_random_model(path, shape, standin.learn_merges(texts, 270), seed=0)
+
+
 def _write_users_files():
     home().mkdir()
+    write_tiny_model(home() / "tiny.gguf", ["The model of the user's own choice"] * 9)
     for code, (sample,) in sample_corpora().items():
         texts = [json.loads(line)["text"] for line in Path(sample).read_bytes().splitlines()[:60]]
         lines = (json.dumps({"text": f"{PRIVATE} {text} {PRIVATE}"}) for text in texts)
@@ -119,7 +127,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def project(finished, tmp_path, monkeypatch):
+def project(finished, tmp_path, monkeypatch, no_drawing):
     """A copy of that folder, whose project is the current one."""
     shutil.copytree(finished, tmp_path / "copy")
     monkeypatch.chdir(tmp_path / "copy/project")

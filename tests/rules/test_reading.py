@@ -19,6 +19,9 @@ from nawah_lib.stages.bins.stage import build_bins
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from tests.corpus.files import write
+from tests.rules.project import write_tiny_model
+
+pytestmark = pytest.mark.usefixtures("no_drawing")
 
 WORDS = ["طلب", "رسوم", "المدرسة", "order", "late", "river"]
 ROWS = [
@@ -100,13 +103,11 @@ class Entries:
         return sorted(seen)
 
     def chats(self, path, text_key="text", label_key="label", **options):
-        from nawah_lib.onebit import load_tokenizer, standin
+        from nawah_lib.onebit import load_tokenizer
         from nawah_lib.onebit.data import read_examples
 
         if "vocabulary" not in self.made:
-            model = next(self.folders).with_suffix(".gguf")
-            shape = standin.Shape("qwen3", 1, 256, 256, 4, 2, 32, 300, True)
-            standin.write_random_model(model, shape, standin.learn_merges(WORDS, 270), seed=0)
+            write_tiny_model(model := next(self.folders).with_suffix(".gguf"), WORDS)
             self.made["vocabulary"] = load_tokenizer(model)
         keys = {"prompt_key": text_key, "answer_key": label_key}
         found = read_examples([path], self.made["vocabulary"], ReadOptions(**options), **keys)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import count
 
 import numpy as np
@@ -13,6 +14,7 @@ from nawah_lib.corpus import ReadOptions, documents
 from nawah_lib.evaluate import serve
 from nawah_lib.evaluate.files import task_files
 from nawah_lib.evaluate.tasks import load_tasks
+from nawah_lib.evaluate.windows import WINDOWS_KEY, Windowing
 from nawah_lib.runs.errors import InputError
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.stages.bins.stage import build_bins
@@ -54,8 +56,9 @@ def spying():
             seen.extend(text.strip() for text in texts)  # As its tokenizer would
             return np.zeros((len(texts), 2), np.float32), np.ones(len(texts), int)
 
+    spy = Spy("spy", config | {WINDOWS_KEY: asdict(Windowing.fitting(8))}, None, 0, 8, None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(serve, "load_predictor", lambda _: Spy("spy", config, None, 0, 8, None))
+        patch.setattr(serve, "load_predictor", lambda *_, **__: spy)
         yield seen
 
 

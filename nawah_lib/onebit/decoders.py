@@ -7,9 +7,8 @@ that generation reads each packed byte once and writes no weight at all. `gguf.q
 """
 
 import platform
-import threading
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -301,17 +300,11 @@ def decode_into(out: torch.Tensor, packed: torch.Tensor, kind: Kind) -> torch.Te
     return out
 
 
-@lru_cache(maxsize=1)
-def _share_threads_once(_thread: int, _wanted: int) -> None:
-    """Telling numba takes as long as a small product, so it is told only of a change."""
-    share_threads()
-
-
 def multiply_few(values: torch.Tensor, packed: torch.Tensor, kind: Kind) -> torch.Tensor:
     """Return `values @ W.T` in float32. Each token decodes W anew, so this suits only a few."""
     *lead, columns = values.shape
     _check(packed, kind, columns)
-    _share_threads_once(threading.get_ident(), torch.get_num_threads())
+    share_threads()
     # A small matrix takes no longer than a few calls of torch, so NumPy does the rest.
     inputs = np.ascontiguousarray(values.float().numpy(force=True)).reshape(-1, columns)
     rows = np.ascontiguousarray(packed.numpy())

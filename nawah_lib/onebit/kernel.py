@@ -17,8 +17,11 @@ a short array in registers. The intrinsics emit LLVM's generic vectors, which it
 AVX-512, AVX2, SSE or NEON, whichever the machine has. Nothing here checks bounds.
 """
 
+import math
+import operator
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import numba
@@ -27,7 +30,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from llvmlite import ir
 from numba import njit, prange, types
-from numba.extending import models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numpy.typing import NDArray
 
 from nawah_lib.onebit.container import BLOCK_SIZES, Kind
@@ -41,11 +44,12 @@ ROW_TILE = 1024  # Rows that share one set of tables; their running sums stay in
 TEAM_TILE = 8  # Teams of tokens that share one transposed tile of codes
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 _PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_WORD = ir.IntType(WORD)
 _FIXED_SUM = 32_700  # This leaves room for 32 roundings below 2^15.
 
 
 class _Vector(types.Type):
-    """`LANES` float32 values, or in the same bits as many pairs of 16-bit integers."""
+    """`LANES` float32 values with + - * and /, or in the same bits pairs of 16-bit integers."""
 
 
 @register_model(_Vector)
@@ -57,20 +61,34 @@ class _VectorModel(models.PrimitiveModel):
 _vector = _Vector("nawah_vector")
 
 
-def _reader(result: Any, kind: Any, align: int) -> Any:
-    """Return an intrinsic that reads the value which starts at a flat index of an array."""
-
-    def typed(_: Any, array: Any, index: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = element_pointer(context, builder, signature, args, kind)
-            return builder.load(pointer, typ=kind, align=align)
-
-        return result(array, types.intp), emit
-
-    return intrinsic(typed)
+def _arithmetic(instruction: str, _context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    return getattr(builder, instruction)(*args, flags=["contract"])
 
 
-load, load_word = _reader(_vector, _FLOATS, 4), _reader(types.int64, ir.IntType(64), 1)
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _operator = getattr(operator, _name)
+    type_callable(_operator)(lambda _: lambda left, right: left if left == right == _vector else None)
+    lower_builtin(_operator, _Vector, _Vector)(partial(_arithmetic, _instruction))
+
+
+def _on_array(result: Any, operation: Callable[..., Any]) -> Any:
+    """Return an intrinsic on an array and an integer.
+
+    `operation` emits it from a builder, the integer, and a function that reads at a flat index.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def read(index: Any, kind: Any = _FLOATS) -> Any:
+            pointer = element_pointer(context, builder, signature, [args[0], index], kind)
+            return builder.load(pointer, typ=kind, align=1)
+
+        return operation(builder, args[1], read)
+
+    return intrinsic(lambda _, array, number: (result(array, types.int64), emit))
+
+
+load = _on_array(_vector, lambda _, index, read: read(index))
+load_word = _on_array(types.int64, lambda _, index, read: read(index, _WORD))
 
 
 @intrinsic
@@ -103,24 +121,14 @@ def _lanewise(operation: Callable[..., Any]) -> Any:
     return intrinsic(typed)
 
 
-def _on_floats(instruction: str) -> Callable[..., Any]:
-    return lambda builder, *both: getattr(builder, instruction)(*both, flags=["contract"])
-
-
-def _on_pairs(instruction: str) -> Callable[..., Any]:
-    def emit(builder: Any, *both: Any) -> Any:
-        result = getattr(builder, instruction)(*(builder.bitcast(one, _PAIRS) for one in both))
-        return builder.bitcast(result, _FLOATS)
-
-    return emit
-
-
-def _add_magnitude(builder: Any, total: Any, value: Any) -> Any:
+@_lanewise
+def add_magnitude(builder: Any, total: Any, value: Any) -> Any:
     unsigned = builder.and_(builder.bitcast(value, _INTS), _INTS(2**31 - 1))
     return builder.fadd(total, builder.bitcast(unsigned, _FLOATS))
 
 
-def _round_to_pairs(builder: Any, *both: Any) -> Any:
+@_lanewise
+def round_to_pairs(builder: Any, *both: Any) -> Any:
     # Adding this much leaves a float's nearest integer in its lowest bits.
     moved = (builder.fadd(one, _FLOATS(1.5 * 2**23), flags=["contract"]) for one in both)
     low, high = (builder.bitcast(one, _INTS) for one in moved)
@@ -128,47 +136,33 @@ def _round_to_pairs(builder: Any, *both: Any) -> Any:
     return builder.bitcast(pairs, _FLOATS)
 
 
-def _half_times(shift: int) -> Callable[..., Any]:
+def _on_pairs(instruction: str, builder: Any, *both: Any) -> Any:
+    result = getattr(builder, instruction)(*(builder.bitcast(one, _PAIRS) for one in both))
+    return builder.bitcast(result, _FLOATS)
+
+
+def _half_times(shift: int, builder: Any, pairs: Any, factor: Any) -> Any:
     """Multiply by floats that half of each pair which a shift brings to the top."""
-
-    def emit(builder: Any, pairs: Any, factor: Any) -> Any:
-        half = builder.ashr(builder.shl(builder.bitcast(pairs, _INTS), _INTS(shift)), _INTS(16))
-        return builder.fmul(builder.sitofp(half, _FLOATS), factor, flags=["contract"])
-
-    return emit
+    half = builder.ashr(builder.shl(builder.bitcast(pairs, _INTS), _INTS(shift)), _INTS(16))
+    return builder.fmul(builder.sitofp(half, _FLOATS), factor, flags=["contract"])
 
 
-add, subtract, multiply, divide = map(_lanewise, map(_on_floats, ("fadd", "fsub", "fmul", "fdiv")))
-add_pairs, subtract_pairs = _lanewise(_on_pairs("add")), _lanewise(_on_pairs("sub"))
-add_magnitude, round_to_pairs = _lanewise(_add_magnitude), _lanewise(_round_to_pairs)
-low_times, high_times = _lanewise(_half_times(16)), _lanewise(_half_times(0))
+def _sum_tables(bits: int, stride: int, builder: Any, word: Any, read: Callable[..., Any]) -> Any:
+    """Sum a vector of each table: the one that `bits` of a word name. Six bits name pairs."""
+    plus = partial(_on_pairs, "add", builder) if bits == 6 else builder.fadd
+    terms = []
+    for table, first in enumerate(range(0, WORD, bits)):
+        entry = builder.and_(builder.lshr(word, _WORD(first)), _WORD(2**bits - 1))
+        terms.append(read(builder.mul(builder.add(entry, _WORD(stride * table)), _WORD(LANES))))
+    # Four short chains of additions keep the adders busy where one long one would wait.
+    sums = [reduce(plus, terms[chain::4]) for chain in range(4)]
+    return plus(plus(*sums[:2]), plus(*sums[2:]))
 
 
-def _summing(bits: int, stride: int, plus: Callable[..., Any]) -> Any:
-    """Return an intrinsic that sums a vector of each table: the one that `bits` of a word name."""
-
-    def typed(_: Any, tables: Any, word: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            number = ir.IntType(64)
-            terms = []
-            for table, first in enumerate(range(0, WORD, bits)):
-                entry = builder.and_(builder.lshr(args[1], number(first)), number(2**bits - 1))
-                index = builder.mul(builder.add(entry, number(stride * table)), number(LANES))
-                pointer = element_pointer(context, builder, signature, [args[0], index], _FLOATS)
-                terms.append(builder.load(pointer, typ=_FLOATS, align=4))
-            # Four short chains of additions keep the adders busy where one long one would wait.
-            sums = terms[:4]
-            for place, term in enumerate(terms[4:]):
-                sums[place % 4] = plus(builder, sums[place % 4], term)
-            return plus(builder, plus(builder, *sums[:2]), plus(builder, *sums[2:]))
-
-        return _vector(tables, types.int64), emit
-
-    return intrinsic(typed)
-
-
-sum_signs = _summing(4, 16, _on_floats("fadd"))
-sum_trits = _summing(6, TRIT_STRIDE, _on_pairs("add"))
+add_pairs, subtract_pairs = (_lanewise(partial(_on_pairs, name)) for name in ("add", "sub"))
+low_times, high_times = (_lanewise(partial(_half_times, shift)) for shift in (16, 0))
+sum_signs = _on_array(_vector, partial(_sum_tables, 4, 16))
+sum_trits = _on_array(_vector, partial(_sum_tables, 6, TRIT_STRIDE))
 _TABLE_FLOATS = (10 * TRIT_STRIDE + 64) * LANES
 
 _compiled: Any = njit(cache=True, error_model="numpy", no_cpython_wrapper=True)  # type: ignore[call-overload]
@@ -188,14 +182,14 @@ def _fill_signs(tables: Any, lanes: Any, start: int, scales: Any) -> None:
     """Tabulate the signed sums of each four of the 64 scaled vectors from `lanes[start]` on."""
     for table in range(16):
         at = start + 4 * table * LANES
-        a = multiply(load(lanes, at), splat(scales[4 * table]))
-        b = multiply(load(lanes, at + LANES), splat(scales[4 * table + 1]))
-        c = multiply(load(lanes, at + 2 * LANES), splat(scales[4 * table + 2]))
-        d = multiply(load(lanes, at + 3 * LANES), splat(scales[4 * table + 3]))
-        low = (subtract(subtract(splat(0), a), b), subtract(a, b), subtract(b, a), add(a, b))
-        high = (subtract(subtract(splat(0), c), d), subtract(c, d), subtract(d, c), add(c, d))
+        a = load(lanes, at) * splat(scales[4 * table])
+        b = load(lanes, at + LANES) * splat(scales[4 * table + 1])
+        c = load(lanes, at + 2 * LANES) * splat(scales[4 * table + 2])
+        d = load(lanes, at + 3 * LANES) * splat(scales[4 * table + 3])
+        low = splat(0) - a - b, a - b, b - a, a + b
+        high = splat(0) - c - d, c - d, d - c, c + d
         for entry in range(16):
-            store(tables, (16 * table + entry) * LANES, add(low[entry & 3], high[entry >> 2]))
+            store(tables, (16 * table + entry) * LANES, low[entry & 3] + high[entry >> 2])
 
 
 @_compiled
@@ -208,14 +202,14 @@ def _fill_trits(tables: Any, lanes: Any, start: int, gap: int, scales: Any) -> A
     low_sum, high_sum = least, least
     for index in range(32):
         at, scale = start + index * LANES, splat(scales[index])
-        low_sum = add_magnitude(low_sum, multiply(load(lanes, at), scale))
-        high_sum = add_magnitude(high_sum, multiply(load(lanes, at + gap), scale))
-    low_gain, high_gain = divide(most, low_sum), divide(most, high_sum)
+        low_sum = add_magnitude(low_sum, load(lanes, at) * scale)
+        high_sum = add_magnitude(high_sum, load(lanes, at + gap) * scale)
+    low_gain, high_gain = most / low_sum, most / high_sum
 
     def rounded(index: int) -> Any:
         at, scale = start + index * LANES, splat(scales[index])
-        low, high = multiply(load(lanes, at), scale), multiply(load(lanes, at + gap), scale)
-        return round_to_pairs(multiply(low, low_gain), multiply(high, high_gain))
+        low, high = load(lanes, at) * scale, load(lanes, at + gap) * scale
+        return round_to_pairs(low * low_gain, high * high_gain)
 
     def fill_nine(to: int, a: Any, b: Any, c: Any) -> None:
         for middle in (subtract_pairs(c, b), c, add_pairs(c, b)):
@@ -230,13 +224,13 @@ def _fill_trits(tables: Any, lanes: Any, start: int, gap: int, scales: Any) -> A
         fill_nine((table * TRIT_STRIDE + 16) * LANES, a, b, zero)
         fill_nine((table * TRIT_STRIDE + 32) * LANES, a, b, c)
     fill_nine(10 * TRIT_STRIDE * LANES, rounded(30), rounded(31), zero)
-    return divide(low_sum, most), divide(high_sum, most)
+    return low_sum / most, high_sum / most
 
 
 @_compiled
 def _add_to_both(sums: Any, at: int, gap: int, pairs: Any, low_unit: Any, high_unit: Any) -> None:
-    low = add(load(sums, at), low_times(pairs, low_unit))
-    high = add(load(sums, at + gap), high_times(pairs, high_unit))
+    low = load(sums, at) + low_times(pairs, low_unit)
+    high = load(sums, at + gap) + high_times(pairs, high_unit)
     store(sums, at, low)
     store(sums, at + gap, high)
 
@@ -301,14 +295,13 @@ def _forward_tile(matrix: Any, lanes: Any, out: Any, team: int, first: int, coun
             for row in range(count):
                 scale = splat(halves[load_word(packed, top + row * stride) & 0xFFFF])
                 total = sum_signs(tables, load_word(packed, top + row * stride + inside))
-                store(sums, row * LANES, add(load(sums, row * LANES), multiply(scale, total)))
+                store(sums, row * LANES, load(sums, row * LANES) + scale * total)
         else:
             low, high = _fill_trits(tables, lanes, start, width * LANES, ones)
             for row in range(count):
                 scale = splat(halves[load_word(packed, top + row * stride) & 0xFFFF])
                 total = sum_trits(tables, load_word(packed, top + row * stride + inside))
-                units = multiply(low, scale), multiply(high, scale)
-                _add_to_both(sums, row * LANES, count * LANES, total, *units)
+                _add_to_both(sums, row * LANES, count * LANES, total, low * scale, high * scale)
     for group in range(bits):
         _from_lanes(sums, group * count * LANES, out, team * bits + group, first, count)
 
@@ -343,7 +336,7 @@ def _backward_tile(matrix: Any, lanes: Any, out: Any, block: int, first: int, co
                 for column in range(columns):
                     prefetch_to_l2(lanes, ahead + column * (LANES // 2))
                     at = own + column * LANES
-                    store(sums, at, add(load(sums, at), sum_signs(tables, words[column])))
+                    store(sums, at, load(sums, at) + sum_signs(tables, words[column]))
             else:
                 low, high = _fill_trits(tables, lanes, start, gap, scales)
                 for column in range(columns):
@@ -384,7 +377,11 @@ def _halves() -> Any:
 
 def share_threads() -> int:
     """Give numba as many threads as torch has, and return their number."""
-    wanted = torch.get_num_threads()
+    return _set_threads(threading.get_ident(), torch.get_num_threads())
+
+
+@lru_cache(maxsize=1)  # Telling numba takes as long as a small product, so it hears only of changes.
+def _set_threads(_caller: int, wanted: int) -> int:
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     numba.set_num_threads(threads)
     if torch.get_num_threads() != wanted:  # On starting, numba resets the pool that they share.
@@ -424,9 +421,9 @@ def fused_multiply(
             tile = min(TEAM_TILE, -(-teams * (columns // block) // threads))
         else:
             # As many tiles for each thread, and none taller than ROW_TILE
-            shares = threads // np.gcd(threads, teams)
+            shares = threads // math.gcd(threads, teams)
             tile = -(-rows // (-(-rows // (ROW_TILE * shares)) * shares))
         inputs = values.detach().float().contiguous().numpy()
         stored, form = packed.contiguous().numpy(), (CODE_BITS[kind], block_bytes)
-        _multiply(stored, _halves(), form, inputs, out.numpy(), backward, int(tile))
+        _multiply(stored, _halves(), form, inputs, out.numpy(), backward, tile)
     return out.to(values.dtype)

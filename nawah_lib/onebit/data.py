@@ -82,19 +82,17 @@ class Examples:
 
     def prompts(
         self, given: Sequence[str], vocabulary: Vocabulary, template: bool
-    ) -> list[tuple[str, list[int]]]:
+    ) -> dict[str, list[int]]:
         """Return texts to generate from, with their ids: those `given`, or else the openings."""
         if not self.has_chats:
             starts = (vocabulary.decode(item.ids[:32].tolist()) for item in self.openings)
             texts = given or [" ".join(start.split()[:4]) for start in starts]
-            return [(text, vocabulary.encode(text)) for text in texts if text]
+            return {text: vocabulary.encode(text) for text in texts if text}
         if not given:
-            return [
-                (x.prompt, x.ids[: x.mask.argmax()].tolist()) for x in self.openings if x.prompt
-            ]
+            return {x.prompt: x.ids[: x.mask.argmax()].tolist() for x in self.openings if x.prompt}
         start = [Turn("system", self.system)] if self.system else []
         how = template, self.thinking
-        return [(x, vocabulary.encode_prompt([*start, Turn("user", x)], *how)) for x in given]
+        return {x: vocabulary.encode_prompt([*start, Turn("user", x)], *how) for x in given}
 
 
 def read_examples(

@@ -4,11 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from nawah_lib.onebit.adapter import new_adapter
@@ -159,16 +161,29 @@ def dry_job(family: str) -> FinetuneJob:
     return job
 
 
-@torch.inference_mode()
 def generate(model: Any, vocabulary: Vocabulary, ids: Sequence[int], new_tokens: int = 16) -> str:
     """Continue some ids greedily, so that only the model explains a difference."""
-    start = torch.tensor([ids], device=model.device)
-    whole = model.generate(
-        start,
-        attention_mask=torch.ones_like(start),
-        max_new_tokens=new_tokens,
-        do_sample=False,
-        eos_token_id=vocabulary.stops,
-        pad_token_id=vocabulary.eos,
-    )
-    return vocabulary.decode(whole[0, len(ids) :].tolist())
+    return generate_each(model, vocabulary, [ids], new_tokens)[0]
+
+
+@torch.inference_mode()
+def generate_each(
+    model: Any, vocabulary: Vocabulary, prompts: Sequence[Sequence[int]], new_tokens: int
+) -> list[str]:
+    """Do as `generate` does for each prompt."""
+    # Two take little longer than one, but their padding needs a mask of their length squared.
+    texts, size = [], 2 if all(len(ids) <= 512 for ids in prompts) else 1
+    for first in range(0, len(prompts), size):
+        rows = [torch.tensor(ids, device=model.device) for ids in prompts[first : first + size]]
+        start = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        whole = model.generate(
+            start.clamp(min=0),
+            attention_mask=(start >= 0).long(),
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            eos_token_id=vocabulary.stops,
+            pad_token_id=vocabulary.eos,
+        )
+        for new in whole[:, start.shape[1] :].tolist():
+            texts.append(vocabulary.decode([*takewhile(lambda x: x not in vocabulary.stops, new)]))
+    return texts

@@ -67,7 +67,9 @@ def _arithmetic(instruction: str, _context: Any, builder: Any, _signature: Any, 
 
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _operator = getattr(operator, _name)
-    type_callable(_operator)(lambda _: lambda left, right: left if left == right == _vector else None)
+    type_callable(_operator)(
+        lambda _: lambda left, right: left if left == right == _vector else None
+    )
     lower_builtin(_operator, _Vector, _Vector)(partial(_arithmetic, _instruction))
 
 
@@ -380,7 +382,9 @@ def share_threads() -> int:
     return _set_threads(threading.get_ident(), torch.get_num_threads())
 
 
-@lru_cache(maxsize=1)  # Telling numba takes as long as a small product, so it hears only of changes.
+@lru_cache(
+    maxsize=1
+)  # Telling numba takes as long as a small product, so it hears only of changes.
 def _set_threads(_caller: int, wanted: int) -> int:
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     numba.set_num_threads(threads)

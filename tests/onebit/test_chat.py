@@ -247,7 +247,7 @@ def test_chat_and_the_samples_think_if_the_adapter_was_trained_to(
     template = CHATML.replace("assistant\n{% endif", f"assistant\n{thought}{{% endif")
     header, sampled = {"tokenizer.chat_template": template}, []
     model = rewrite(converted("qwen2", "Q8_0"), tmp_path / "m.gguf", header)
-    monkeypatch.setattr(stage, "generate", lambda *call: sampled.append(call[2]) or "text")
+    monkeypatch.setattr(stage, "generate_each", lambda *call: sampled.extend(call[2]) or ["text"])
     data = write(tmp_path, [{"prompt": "Two?", "answer": answer}])
     printed = nawah(
         "finetune", model, data, "--run-dir", tmp_path, "--steps", 1, "--prompts", "Two?"
@@ -349,7 +349,6 @@ def test_a_message_between_triple_quotes_keeps_its_lines(talk):
     ("line", "times", "cause"),
     [
         (b"7", 5000, "has 5,00"),
-        (b"word ", 8 << 20, "far too long"),
         (b"word ", 1 << 20, "far too long"),
         (b"caf\xe9", 1, "UTF-8"),
     ],

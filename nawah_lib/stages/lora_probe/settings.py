@@ -1,6 +1,8 @@
 """The parameters of `nawah finetune` and of 06_lora_probe."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,6 +14,7 @@ from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.onebit.hub import locate
 from nawah_lib.runs.errors import Reason
 from nawah_lib.runs.files import portable
+from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Inputs, Locations, StageSettings, as_list
 
 MAX_SEQUENCES = 2**16  # In a step
@@ -54,6 +57,8 @@ class FinetuneSettings(StageSettings, ReadOptions):
     located: ClassVar[frozenset[str]] = frozenset({"model", "adapter", "train_data", "valid_data"})
     reporting: ClassVar[frozenset[str]] = frozenset({"prompts", "new_tokens"})
     """Parameters that change what is reported, but not the adapter."""
+    released: ClassVar = {"steps": 100, "seq_len": 128, "holdout_tokens": 1024, "eval_steps": 10}
+    """What an earlier release gave the parameters that are now unset by default."""
 
     model: Source = Field(
         "", description="A GGUF file or hf://owner/repository/file.gguf; empty builds the stand-in"
@@ -124,6 +129,21 @@ class FinetuneSettings(StageSettings, ReadOptions):
             raise ValueError(f"micro_batch × grad_accum is {sequences:,}; the limit is 65,536.")
         return self
 
+    def completed(self) -> Self:
+        """Return these settings with the `released` values, if the folder's run has those."""
+        unset = {k: v for k, v in self.released.items() if getattr(self, k) is None}
+        if self.force or not unset:
+            return self
+        recorded = made.settings if (made := read_manifest(self.folder)) else {}
+        for record in () if made else self.folder.glob("checkpoints/step-*/checkpoint.json"):
+            with suppress(OSError, ValueError, KeyError):
+                recorded = json.loads(record.read_bytes())["identity"]
+        is_released = all(recorded.get(name) is not None for name in self.released)
+        return self.replace(**unset) if is_released and unset.items() <= recorded.items() else self
+
+    def identity(self) -> dict[str, Any]:
+        return StageSettings.identity(self.completed())
+
     def inputs(self) -> Inputs:
         inputs: dict[str, Any] = {
             "model": self.model and _download(self.model, is_model=True),
@@ -155,7 +175,9 @@ class ProbeSettings(FinetuneSettings):
 
     stage: ClassVar[str] = "06_lora_probe"
     # A short demonstration, which is enough to see the stand-in's loss fall
-    steps: int = Field(10, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
+    steps: int | None = Field(
+        None, ge=0, le=10**7, description="Optimiser steps; unset, 10, or 5 for the stand-in"
+    )
     seq_len: int = Field(128, ge=2, le=2**20, description="Tokens in a sequence")
     eval_steps: int = Field(10, ge=1, description="Steps between held-out losses")
     holdout_tokens: int = Field(
@@ -164,6 +186,7 @@ class ProbeSettings(FinetuneSettings):
     reporting: ClassVar[frozenset[str]] = FinetuneSettings.reporting | {
         *("mode", "target", "text", "context")
     }
+    released: ClassVar = {"steps": 10}
 
     mode: Annotated[Literal["BOTH", "SSM", "ATTENTION"], BeforeValidator(_upper)] = Field(
         "BOTH", description="Which probe: SSM, ATTENTION, or BOTH of those that the model has"
@@ -179,3 +202,8 @@ class ProbeSettings(FinetuneSettings):
         multiple_of=MICRO_BATCH,
         description="Tokens that the probe predicts, a multiple of 8",
     )
+
+    def completed(self) -> Self:
+        """Return these settings with `steps` set."""
+        kept = super().completed()
+        return kept if kept.steps is not None else kept.replace(steps=10 if self.model else 5)

@@ -1,7 +1,7 @@
 """06_lora_probe, and `nawah finetune`, which is the same stage without the probes."""
 
 from collections import Counter
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,13 @@ from nawah_lib.onebit.adapter import adapter_of, new_adapter, read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
 from nawah_lib.onebit.container import GGUFFile
 from nawah_lib.onebit.data import Examples, marked, read_examples, split_examples
-from nawah_lib.onebit.finetune import LESS_MEMORY, FinetuneJob, dry_job, generate
+from nawah_lib.onebit.finetune import LESS_MEMORY, FinetuneJob, dry_job, generate_each
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
-from nawah_lib.runs.files import read_versioned_json
 from nawah_lib.runs.machine import peak_memory_gib
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.stage import Stage, open_stage
@@ -29,7 +28,6 @@ from nawah_lib.stages.lora_probe.results import plot_gradients, plot_loss, plot_
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings, sample_files
 from nawah_lib.training.checkpoints import (
     CHECKPOINTS,
-    FORMAT_VERSION,
     History,
     find_checkpoint,
     list_checkpoints,
@@ -42,7 +40,6 @@ from nawah_lib.training.loop import train
 # Checkpoints from before these parameters do not name them, and must still be found.
 _LATER_DEFAULTS = {"parse_special": False, "precision": "auto", "data_kind": "auto"}
 _TEXT_STEPS, _TEXT_SEQ_LEN = 100, 128  # Where these are unset
-_RELEASED_DEFAULTS = {"steps": 100, "seq_len": 128, "holdout_tokens": 1024, "eval_steps": 10}
 
 
 def run_lora_probe(settings: ProbeSettings) -> Manifest:
@@ -52,12 +49,13 @@ def run_lora_probe(settings: ProbeSettings) -> Manifest:
 
 def run_finetune(settings: FinetuneSettings) -> Manifest:
     """Fine-tune an adapter through a model. `ProbeSettings` ask for the probes first."""
+    settings.require_current()
+    settings = settings.completed()
     settings.check()
     inputs: Any = settings.inputs()
     given = open_model(inputs["model"]) if settings.model else None
     family = (given or standin.STAND_IN).architecture
     trained = (previous := read_manifest(settings.folder)) and previous.metrics.get("steps")
-    settings = _with_released_defaults(settings, previous)
     with open_stage(
         settings,
         inputs,
@@ -81,22 +79,6 @@ def run_finetune(settings: FinetuneSettings) -> Manifest:
         file = given or _write_stand_in(stage.out / "stand-in.gguf", settings.seed)
         metrics = _finetune(file, settings, stage, work / CHECKPOINTS, identity)
         return stage.finish(metrics, carry=[work / CHECKPOINTS])
-
-
-def _with_released_defaults(
-    settings: FinetuneSettings, previous: Manifest | None
-) -> FinetuneSettings:
-    """Keep the fixed sizes of a run from before they followed the data, so that it stays valid."""
-    recorded = previous.settings if previous else {}
-    for checkpoint in () if previous else list_checkpoints(settings.folder / CHECKPOINTS):
-        with suppress(InputError, OSError, KeyError):
-            record = read_versioned_json(checkpoint / "checkpoint.json", FORMAT_VERSION, "")
-            recorded = record["identity"]
-    unset = {k: v for k, v in _RELEASED_DEFAULTS.items() if getattr(settings, k) is None}
-    is_released = all(recorded.get(name) is not None for name in _RELEASED_DEFAULTS)
-    if unset and is_released and not settings.force and unset.items() <= recorded.items():
-        return settings.replace(**unset)
-    return settings
 
 
 def load_examples(
@@ -199,8 +181,9 @@ def _finetune(
         seconds = job.expected_seconds(evaluations=job.steps // eval_steps + 2)
         say(f"All {job.steps:,} steps will take about {duration(seconds)}. Set steps for fewer.")
     prompts = examples.prompts(settings.prompts, vocabulary, settings.chat_template)
-    prompts = prompts if (length := settings.new_tokens) else []
-    before = [generate(model, vocabulary, ids, length) for _, ids in prompts]
+    prompts = prompts if settings.new_tokens else {}
+    sample = partial(generate_each, model, vocabulary, [*prompts.values()], settings.new_tokens)
+    before = sample()
     if examples.held_out and list_checkpoints(checkpoints):
         job.evaluate()  # A run that resumes does not evaluate step 0 itself.
     history = train(
@@ -216,17 +199,14 @@ def _finetune(
     )
     stage.resumes(map(dict, history.code))
     job.optimizers.clear()
-    samples = [
-        {"prompt": text, "before": old, "after": generate(model, vocabulary, ids, length)}
-        for (text, ids), old in zip(prompts, before, strict=True)
-    ]
+    samples = pd.DataFrame({"prompt": [*prompts], "before": before, "after": sample()})
 
     adapter_of(model).write(out / "adapter.gguf")
     steps = pd.DataFrame(history.rows(), columns=history.COLUMNS)
     evaluations = pd.DataFrame(history.evaluations, columns=["step", "loss", "tokens"])
     write_csv(out / "train.csv", steps)
     write_csv(out / "eval.csv", evaluations)
-    write_csv(out / "samples.csv", samples, ("prompt", "before", "after"))
+    write_csv(out / "samples.csv", samples)
     save_figure(plot_loss(steps, evaluations), out / "loss.png")
     metrics |= job.held_out_metrics() | ({"skipped_files": skipped} if skipped else {})
     headline = metrics.pop("headline", {})
@@ -244,7 +224,7 @@ def _finetune(
         "trainable_parameters": parameters,
         "steps": len(history.steps),
         "training_seconds": history.seconds,
-        "samples": samples if used <= {*sample_files(), ""} else [],
+        "samples": samples.to_dict("records") if used <= {*sample_files(), ""} else [],
         "peak_memory_gib": peak_memory_gib(),
         "headline": headline | {"Trained parameters": parameters},
     }

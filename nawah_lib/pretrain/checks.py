@@ -102,10 +102,10 @@ class Checked:
         """Return corrupted tokens and labels, of which a `whole` step must have some."""
         mask, shape = self.method.mask, tokens.shape
         given = mask(tokens.copy(), rate, vocabulary, rng, **step_for(mask, step))
-        arrays = [np.asarray(one) for one in given] if isinstance(given, tuple | list) else []
+        arrays: list[Any] = [*map(np.asarray, given)] if isinstance(given, tuple | list) else []
         if len(arrays) != 2 or not all(_is_ids(one, shape) for one in arrays):
             wanted = f"(corrupted, labels), two arrays of ids of shape {shape}"
-            raise _wrong_result("mask", wanted, *arrays or [given])
+            raise _wrong_result("mask", wanted, *(arrays or [given]))
         corrupted, labels = (one.astype(np.int64, copy=False) for one in arrays)
         for name, ids in (("corrupted tokens", corrupted), ("labels", labels[labels != IGNORE])):
             if len(wrong := ids[(ids < 0) | (ids >= vocabulary.size)]):

@@ -47,8 +47,8 @@ def text_lengths(tokenizers: Tokenizers, texts: Texts) -> pd.DataFrame:
             for batch in batches(documents):
                 encoded = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
                 for text, one in zip(batch, encoded, strict=True):
-                    sizes = len(one), one.ids.count(unknown), len(text.split()), len(text.encode())
-                    rows.append((name, language, *sizes))
+                    counts = len(one), 0 if unknown is None else one.ids.count(unknown)
+                    rows.append((name, language, *counts, len(text.split()), len(text.encode())))
     columns = ["tokenizer", "language", "tokens", "unknown", "words", "bytes"]
     return pd.DataFrame(rows, columns=columns)
 

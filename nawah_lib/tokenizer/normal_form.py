@@ -86,14 +86,11 @@ def normal_texts(texts: Sequence[bytes] | Scan, made: set[str] | None = None) ->
     `made` gains the characters that normalising brings in.
     """
     scan = texts if isinstance(texts, Scan) else Scan(texts)
-    stripped = map(bytes.strip, _rewriter()(scan, made))
+    stripped = list(map(bytes.strip, _rewriter()(scan, made)))
     if wide := tuple(chr(point).encode() for point in scan if chr(point) in _WHITE_SPACE):
-        stripped = (
-            text.decode().strip(_WHITE_SPACE).encode()
-            if text.startswith(wide) or text.endswith(wide)
-            else text
-            for text in stripped
-        )
+        for place, text in enumerate(stripped):
+            if text.startswith(wide) or text.endswith(wide):
+                stripped[place] = text.decode().strip(_WHITE_SPACE).encode()
     return [b" " + text if text and text != b"<mask>" else text for text in stripped]
 
 

@@ -34,6 +34,8 @@ FILES = {
     "nested.jsonl.gz": gzip.compress(json.dumps({"turns": [{"said": RECORDS}]}).encode()),
     "words.jsonl": "\n".join(json.dumps({"tokens": text.split()}) for text in ENGLISH + ARABIC),
     "a.parquet": ROWS.to_parquet(),
+    "splits.parquet": ROWS.assign(split=["train", "test"]).to_parquet(),
+    "splits.jsonl": ROWS.assign(split=["dev", "test"]).to_json(orient="records", lines=True),
     "a.txt": "\r\n".join(ENGLISH + ARABIC),
 }
 

@@ -89,9 +89,12 @@ def thinned(step):
     )
 
 
-@pytest.mark.parametrize("name", TOKENIZERS)
-def test_any_character_gets_tokenizers_ids(tmp_path, name):
-    assert wrongly_encoded(name, thinned(1 if name == "ours" else 16), tmp_path) == []
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [*product(TOKENIZERS, [16]), pytest.param("ours", 1, marks=pytest.mark.release)],
+)
+def test_any_character_gets_tokenizers_ids(tmp_path, name, step):
+    assert wrongly_encoded(name, thinned(step), tmp_path) == []
 
 
 def test_only_documents_with_a_disputed_character_go_to_tokenizers(tmp_path, monkeypatch):

@@ -112,7 +112,7 @@ def test_fertility_is_tokens_for_each_held_out_word(result, folder):
         ("ar", 1, "Arabic", "English"),
         ("en", 3, "English", "Arabic"),
     ]:
-        texts = list(documents(sample_tasks()[file]))
+        texts = list(documents(sample_tasks()[file], splits="all"))
         tokens = sum(len(stock.encode(text)) - 2 for text in texts)
         row = cost.loc["bilingual", language]
         assert row.tokens_per_word == tokens / len(" ".join(texts).split())

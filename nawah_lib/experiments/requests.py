@@ -6,19 +6,22 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from nawah_lib.comparison import BITS
-from nawah_lib.experiments.arms import OF_TOKENIZER, Arms
+from nawah_lib.experiments.arms import OF_TOKENIZER, Arms, naming
 from nawah_lib.experiments.sweeps import run_sweep
+from nawah_lib.pipeline.plan import Step
 from nawah_lib.pipeline.report.commands import parameter_options, run_options
 from nawah_lib.pipeline.report.page import write_study
 from nawah_lib.pipeline.report.sharing import shown_parameters
 from nawah_lib.pipeline.request import Request, plan_request, remembering, split_name
 from nawah_lib.pipeline.study import Study
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.files import relative_to
 from nawah_lib.runs.parameters import parse_value
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import publishing_file
@@ -82,6 +85,17 @@ def _arms(grid: dict[str, list[Any]]) -> Arms:
     return arms
 
 
+def _from_here(arms: Arms, steps: Sequence[Step]) -> Arms:
+    """Resolve the arms' paths against the current folder, as those of `-p` are."""
+    resolved = {name: dict(changes) for name, changes in arms.items()}
+    for (name, changes), step in product(resolved.items(), (steps[0], steps[-1])):
+        own = {key: changes[key] for key in step.settings.names() if key in changes}
+        with naming(name), relative_to(Path.cwd()):
+            settings = step.settings.replace(**own)
+        changes |= {key: getattr(settings, key) for key in own}
+    return resolved
+
+
 def _sweep(request: Request, arms: Arms, seeds: int, name: str) -> tuple[Study, str]:
     """Run a command's sweep. Return it with the options that give its settings again."""
     # The run's own 04 is no obstacle, since a sweep never touches it.
@@ -93,7 +107,7 @@ def _sweep(request: Request, arms: Arms, seeds: int, name: str) -> tuple[Study, 
     # Arms with their own tokenizers leave the run's alone, so it has nothing to remember.
     is_shared = not varied.keys() & OF_TOKENIZER - settings.user_parameters.keys()
     with remembering(request, upstream if is_shared else []):
-        study = run_sweep(steps, arms, seeds, name)
+        study = run_sweep(steps, _from_here(arms, steps), seeds, name)
     options = [f"--seeds {seeds}", run_options(settings.profile, settings.run_dir)]
     for one in [settings] if is_shared else [step.settings for step in steps]:
         values = shown_parameters(one.stage, one.recorded(), with_examples=False)

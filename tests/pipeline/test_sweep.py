@@ -298,6 +298,15 @@ def test_the_command_varies_a_field_of_the_recipe_beside_a_trained_model(command
     assert "would replace" in command("01", "04", *vary, "-p", "vocab_size", 500, status=1)
 
 
+def test_the_paths_that_a_command_varies_start_at_the_current_folder(
+    command, tmp_path, monkeypatch
+):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    printed = command("04", "--vary", "pairs", "[[], [mine.csv]]", status=1)
+    assert str(here / "mine.csv") in printed
+
+
 @pytest.mark.release
 def test_two_lists_make_a_grid_that_is_drawn_against_any_setting_or_size(
     command, tiny, monkeypatch

@@ -20,6 +20,7 @@ from nawah_lib.runs.errors import InputError, warn
 
 _LONG_PROMPT = "left out, with a prompt longer than seq_len. Raise seq_len"
 _TRUNCATED = "answers truncated at seq_len"
+_UNREAD = "files not read to their end. Raise max_tokens"
 _NO_LEAKS = Leaks(np.zeros(0, bool))
 
 
@@ -111,31 +112,37 @@ def read_examples(
 ) -> list[Example]:
     """Return whole documents, and chats, which are truncated at `seq_len`.
 
-    `data_kind` is text, chat, or auto to go by each file's first record. What is left out or
-    truncated is added to `counts`, by the reason.
+    `data_kind` is text, chat, or auto to go by each file's first record. Files that together exceed
+    `max_tokens` each get an equal share. What is left out or truncated is added to `counts`.
     """
-    options, drops = options or ReadOptions(), Counter[str]()
+    options = options or ReadOptions()
     files = corpus_files(patterns, options)
-    reader = ChatReader(prompt_key, answer_key, options.text_key)
-    contents = (one for file in files for one in _contents(file, options, reader, data_kind, drops))
-    items, tokens, spelled = [], 0, 0
-    for place, content in contents:
-        if tokens >= max_tokens:
-            drops["reading stopped at max_tokens"] += 1
-            break
+
+    def encode(place: str, content: str | list[Turn]) -> list[Example]:
         if isinstance(content, str):
-            spelled += not parse_special and bool(vocabulary.any_control.search(content))
             ids = vocabulary.encode(content, parse_special=parse_special)
             ids += [] if parse_special and ids[-1:] == [vocabulary.eos] else [vocabulary.eos]
-            new = [Example(np.array(ids, np.int32))]
-        else:
-            try:
-                sequences = list(vocabulary.encode_chat(content, chat_template, seq_len + 1))
-            except InputError as error:
-                raise InputError(f"{place} does not fit {error}") from error
-            new = list(_chat_examples(content, sequences, seq_len + 1, drops))
-        items += new
-        tokens += sum(len(example.ids) for example in new)
+            return [Example(np.array(ids, np.int32))]
+        try:
+            sequences = list(vocabulary.encode_chat(content, chat_template, seq_len + 1))
+        except InputError as error:
+            raise InputError(f"{place} does not fit {error}") from error
+        return list(_chat_examples(content, sequences, seq_len + 1, drops))
+
+    for shared in (False, True):
+        reader, drops = ChatReader(prompt_key, answer_key, options.text_key), Counter[str]()
+        items, tokens, spelled = [], 0, 0
+        for number, file in enumerate(files, 1):
+            for place, content in _contents(file, options, reader, data_kind, drops):
+                if tokens >= max_tokens * (number / len(files) if shared else 1):
+                    drops[_UNREAD] += 1
+                    break
+                if isinstance(content, str) and not parse_special:
+                    spelled += bool(vocabulary.any_control.search(content))
+                items += (new := encode(place, content))
+                tokens += sum(len(example.ids) for example in new)
+        if len(files) == 1 or not drops[_UNREAD]:
+            break
     del drops["empty"]  # Blank lines
     lost = "; ".join(f"{count:,} {reason}" for reason, count in (+drops).items())
     source = files[0] + (f" and {len(files) - 1:,} more" if files[1:] else "")

@@ -20,7 +20,7 @@ from nawah_lib.onebit import (
     standin,
 )
 from nawah_lib.onebit.architecture import FAMILIES
-from nawah_lib.onebit.data import Example, Examples
+from nawah_lib.onebit.data import Example, Examples, read_examples
 from nawah_lib.onebit.finetune import FinetuneJob
 from nawah_lib.onebit.layers import PackedLinear
 from nawah_lib.runs.csvfile import read_csv
@@ -128,6 +128,22 @@ def test_valid_data_is_scored_whole_up_to_a_tenth_leaked(examples, tmp_path, lea
     )
     assert (len(found.train), len(found.held_out)) == (20, scored)
     assert found.leaks.share == pytest.approx(leaked / 20, abs=0.01)
+
+
+def test_files_beyond_max_tokens_share_it_and_others_are_read_whole(words, tmp_path, capsys):
+    texts = articles(100, 3)
+    files = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    for file, part in zip(files, (texts[:90], texts[90:]), strict=True):
+        file.write_text("\n".join(part))
+
+    def read(max_tokens):
+        found = read_examples([*map(str, files)], words, max_tokens=max_tokens)
+        return [texts.index(words.decode(one.ids.tolist())) for one in found]
+
+    total = sum(len(words.encode(text)) + 1 for text in texts)
+    assert read(total) == list(range(100)) and not capsys.readouterr().err
+    assert Counter(index >= 90 for index in read(total // 10)) == pytest.approx({0: 5, 1: 5}, abs=1)
+    assert "max_tokens" in capsys.readouterr().err
 
 
 def test_a_single_pair_is_trained_on_with_a_warning(examples, words, capsys):

@@ -111,7 +111,7 @@ def training_speed(threads: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         settings = PretrainSettings(run_dir=folder, bench=1, precision="fp32", device="cpu")
         seconds = [r[3] for r in train(make_job(settings, load_data(settings), 14)).steps]
-    return 12 * settings.step_chunks * settings.seq_len / (seconds[-1] - seconds[1])
+    return 12 * settings.chunks_per_step * settings.seq_len / (seconds[-1] - seconds[1])
 
 
 def busy_rows() -> list[Row]:

@@ -12,7 +12,6 @@ from nawah_lib import (
     bert,
     build_tokenizer,
     load_data,
-    prepare,
     run_pretraining,
 )
 from nawah_lib.bins.tokens import open_tokens
@@ -41,20 +40,6 @@ def test_a_run_keeps_the_stream_that_it_began_with(tiny, interrupt):
         run_pretraining(tiny.replace(sampling="spread"))
     assert run_pretraining(tiny).resolved["sampling"] == tiny.chosen_sampling == "start"
     assert run_pretraining(tiny.replace(force=True, max_steps=1)).resolved["sampling"] == "spread"
-
-
-def test_only_a_new_run_on_the_sample_has_the_smaller_step(tiny, interrupt):
-    own = tiny.replace(chunks_per_step=None)
-    sample = own.replace(bins={}, tokenizer_dir="", profile="smoke")
-    assert [one.step_chunks for one in (sample, sample.replace(bench=1), own)] == [16, 32, 32]
-    prepare(sample)
-    interrupt(sample.replace(chunks_per_step=32))  # The default of earlier releases
-    result = run_pretraining(sample)
-    assert result.metrics["tokens"] == 9 * 32 * tiny.seq_len and run_pretraining(sample) == result
-    with pytest.raises(InputError, match="chunks_per_step was 32"):
-        run_pretraining(sample.replace(chunks_per_step=16))
-    forced = run_pretraining(sample.replace(force=True, max_steps=1))
-    assert forced.as_used()["chunks_per_step"] == 16 and forced.metrics["tokens"] == 16 * 32
 
 
 def test_a_model_of_ones_own_text_has_no_toy_task_and_says_what_it_read(tiny, tmp_path, capsys):

@@ -75,8 +75,8 @@ def make_data(settings: PretrainSettings, sources: dict[str, Tokens]) -> Data:
         seed=settings.seed,
         holdout_seed=settings.holdout_seed,
     )
-    stream.steps_per_pass(chunks := settings.step_chunks)
-    return Data(stream, vocabulary, folder, chunks)
+    stream.steps_per_pass(settings.chunks_per_step)
+    return Data(stream, vocabulary, folder, settings.chunks_per_step)
 
 
 def load_data(settings: PretrainSettings) -> Data:
@@ -96,7 +96,7 @@ def find_leaks(settings: PretrainSettings, data: Data) -> Leaks:
         for n, (name, tokens) in enumerate(stream.sources.items())
     ]
     # A token is searched over ten times as quickly as any device trains on it.
-    planned = 0 if settings.max_minutes else settings.max_steps * data.chunks_per_step * length
+    planned = 0 if settings.max_minutes else settings.max_steps * settings.chunks_per_step * length
     limit = min(TOKEN_LIMIT, max(_SEARCHED_TOKENS, planned or TOKEN_LIMIT))
     chunks, ids = stream.read(stream.held_out), data.vocabulary.specials
     return leaks_in_tokens(chunks, parts if len(starts) else [], limit, marks=(ids.bos, ids.eos))
@@ -107,15 +107,15 @@ def _bench_data(settings: PretrainSettings) -> Data:
     if settings.bins or read_manifest(settings.folder.parent / "02_bins"):
         with suppress(TooFewChunksError):
             data = make_data(settings, open_bins(settings))
-            enough = len(data.stream.training) >= settings.bench * data.chunks_per_step
+            enough = len(data.stream.training) >= settings.bench * settings.chunks_per_step
             if enough and data.vocabulary.size <= BENCH_VOCABULARY:
                 return replace(data, vocabulary=_widened(data.vocabulary))
     # Uniform ordinary ids cost a step just what real ones do.
-    step = settings.step_chunks * settings.seq_len
+    step = settings.chunks_per_step * settings.seq_len
     count = step * min(settings.bench, 64, MAX_STEP_TOKENS // step)
     ids = np.random.default_rng(0).integers(5, BENCH_VOCABULARY, count, np.uint16)
     stream = ChunkStream({"generated": ArrayTokens(ids)}, settings.seq_len)
-    return Data(stream, _widened(Vocabulary(0)), None, settings.step_chunks)
+    return Data(stream, _widened(Vocabulary(0)), None, settings.chunks_per_step)
 
 
 def _widened(vocabulary: Vocabulary) -> Vocabulary:

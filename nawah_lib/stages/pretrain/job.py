@@ -73,7 +73,7 @@ def make_job(
             tokens //= -(-data.vocabulary.size // 2**15)  # It may keep every token's logits.
         job = PretrainJob(
             network,
-            replace(data, chunks_per_step=settings.step_chunks),
+            replace(data, chunks_per_step=settings.chunks_per_step),
             recipe,
             method,
             steps,
@@ -164,7 +164,7 @@ def memory_config(settings: PretrainSettings) -> MemoryConfig:
 def _compiles(settings: PretrainSettings, steps: int, device_type: str) -> bool:
     if settings.compile != "auto":
         return settings.compile
-    tokens = steps * settings.step_chunks * settings.seq_len
+    tokens = steps * settings.chunks_per_step * settings.seq_len
     long = tokens >= _COMPILE_FROM_TOKENS or settings.bench > 0
     if settings.max_minutes:
         long = settings.max_minutes >= _COMPILE_FROM_MINUTES

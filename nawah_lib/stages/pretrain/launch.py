@@ -127,10 +127,10 @@ class Training:
         settings = self.settings
         if settings.max_minutes:
             return world.broadcast(self._planned_steps()) or self._plan_steps(data)
-        steps = settings.max_steps or data.stream.steps_per_pass(data.chunks_per_step)
+        steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
         if settings.keep_step:
             _check_schedule(settings, steps)
-        if steps * data.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
+        if steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
             _forecast(make_job(settings, data, steps, method=self.method))
         return steps
 
@@ -232,7 +232,7 @@ def measure(settings: PretrainSettings, method: Method) -> dict[str, Any]:
         if world.rank() == 0:
             describe_method(job)
             say(
-                f"Timing {steps:,} steps of {data.chunks_per_step} × {settings.seq_len:,} "
+                f"Timing {steps:,} steps of {settings.chunks_per_step} × {settings.seq_len:,} "
                 f"masked tokens, with {'the bins' if data.tokenizer_dir else 'generated ids'}, "
                 f"will take about {duration(each * steps)}."
             )
@@ -244,7 +244,7 @@ def measure(settings: PretrainSettings, method: Method) -> dict[str, Any]:
                     progress.advance()
             wait_for(job.device)
             seconds = time.perf_counter() - started
-    speed = steps * data.chunks_per_step * settings.seq_len / seconds
+    speed = steps * settings.chunks_per_step * settings.seq_len / seconds
     on_gpu = job.device.type == "cuda"
     return {
         "tokens_per_second": speed,
@@ -253,9 +253,7 @@ def measure(settings: PretrainSettings, method: Method) -> dict[str, Any]:
         "hours_for_10b_tokens": _FULL_RUN_TOKENS / speed / 3600,
         "steps": steps,
         "seconds": seconds,
-        "recipe": settings.recipe,
-        "seq_len": settings.seq_len,
-        "chunks_per_step": data.chunks_per_step,
+        **{name: getattr(settings, name) for name in ("recipe", "seq_len", "chunks_per_step")},
         "micro_batch": job.micro_batch,
         "processes": world.size(),
         "device": torch.cuda.get_device_name() if on_gpu else "cpu",

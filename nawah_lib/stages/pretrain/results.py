@@ -181,7 +181,6 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
     """Return a run's held-out losses, with how it was made and which text they are on."""
     settings = PretrainSettings(**manifest.settings, run_dir=manifest.folder.parent)
     values = settings.model_identity(settings.identity())
-    values["chunks_per_step"] = settings.step_chunks
     rate = manifest.as_used().get("learning_rate") or settings.chosen_recipe.learning_rate
     recipe = asdict(settings.chosen_recipe)
     values |= {name: recipe[name] for name in values.pop("recipe_options", {})}

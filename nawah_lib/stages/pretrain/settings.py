@@ -35,7 +35,6 @@ TRAINER_STATE = "trainer_state.json"  # In a checkpoint of transformers' Trainer
 REFERENCE_HINT = (
     "For the reference recipe, which takes 16 × 8 chunks of 2,048 tokens, use --profile full."
 )
-_CHUNKS, _SAMPLE_CHUNKS = 32, 16  # In a step. The sample has too little text to repay more.
 _RUNTIME_GIB = 0.5  # Python, torch and transformers
 # These can change the stage's outputs but not the model: of files, only the content counts.
 _BESIDE_THE_MODEL = ("tasks", "task_options", "bins", "bin_tokens", "tokenizer_dir", "input tasks")
@@ -97,10 +96,8 @@ class PretrainSettings(StageSettings):
         {}, description="Changes to any field of the recipe, such as mask_rate or weight_decay"
     )
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")
-    chunks_per_step: Positive | None = Field(
-        None,
-        le=MAX_CHUNKS,
-        description="Chunks in a step, in all processes; None for 32, or 16 on the sample",
+    chunks_per_step: Positive = Field(
+        32, le=MAX_CHUNKS, description="Chunks in a step, over all processes"
     )
     micro_batch: Count = Field(
         0, le=MAX_CHUNKS, description="Chunks in one forward pass; 0 chooses"
@@ -192,7 +189,7 @@ class PretrainSettings(StageSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         masks, texts = self.chosen_recipe.masked_weight, self.chosen_recipe.text_weight
-        start, tokens = Path(self.init_from), (self.chunks_per_step or _CHUNKS) * self.seq_len
+        start, tokens = Path(self.init_from), self.chunks_per_step * self.seq_len
         twice = [n for n in ("learning_rate", "warmup_steps") if getattr(self, n) is not None]
         twice = [name for name in twice if name in self.recipe_options]
         replaced = start.is_relative_to(self.folder) and not start.name.startswith("checkpoint-")
@@ -215,8 +212,7 @@ class PretrainSettings(StageSettings):
         ]:
             if wrong:
                 raise ValueError(f"Parameter {cause}.")
-        if self.chunks_per_step:  # Or else `check` does it, since it takes the run's files.
-            self.micro_batch_size(self.processes)
+        self.micro_batch_size(self.processes)
         return self
 
     @property
@@ -281,35 +277,27 @@ class PretrainSettings(StageSettings):
         return recipe.with_options({k: v for k, v in self.recipe_options.items() if k not in past})
 
     def begun_with(self) -> dict[str, Any] | None:
-        """Return the settings and resolved values of the run that this one takes up, if any.
+        """Return what `resolved` gave for the result or checkpoints that this run takes up, if any.
 
         A run keeps the defaults that it began with. What its record lacks had the earlier one.
         """
-        if self.force or self.bench:
+        if self.force:
             return None
         with suppress(InputError):  # Opening the stage says what is damaged.
             if made := read_manifest(self.folder):
-                return made.settings | made.resolved
+                return made.resolved
         for place in (self.folder / "replacement", self.folder):
             for path in sorted(place.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
                 with suppress(OSError, ValueError, KeyError, TypeError):
-                    identity = json.loads(path.read_bytes())["identity"]
-                    return identity | identity.get("resolved", {})
+                    return json.loads(path.read_bytes())["identity"].get("resolved", {})
         return None
-
-    @property
-    def step_chunks(self) -> int:
-        """The number of chunks in a step, which `chunks_per_step` may leave open."""
-        if chunks := self.chunks_per_step or (self.begun_with() or {}).get("chunks_per_step"):
-            return chunks
-        return _SAMPLE_CHUNKS if self.is_on_sample and not self.bench else _CHUNKS
 
     @property
     def chosen_sampling(self) -> str:
         """`spread` or `start`. A Trainer's step is a place in the reference's stream."""
         if self.sampling != "auto":
             return self.sampling
-        if (begun := self.begun_with()) is not None:
+        if not self.bench and (begun := self.begun_with()) is not None:
             return begun.get("sampling", "start")
         return "start" if self.keep_step else "spread"
 
@@ -339,11 +327,10 @@ class PretrainSettings(StageSettings):
         """Whether the sample's task scores the model. Earlier results had it for any text."""
         if self.tasks is not None or self.is_on_sample:
             return self.tasks is None
-        return bool((kept := self._kept_result()) and "sampling" not in kept.resolved)
-
-    def _kept_result(self) -> Manifest | None:
         made = None if self.force else read_manifest(self.folder)
-        return made if made and not self.differences(made.settings) else None
+        return bool(
+            made and "sampling" not in made.resolved and not self.differences(made.settings)
+        )
 
     @property
     def task_files(self) -> list[str]:
@@ -383,7 +370,7 @@ class PretrainSettings(StageSettings):
 
     def micro_batch_size(self, processes: int, token_limit: int = 4096) -> int:
         """Return the chunks in a micro-batch: as set, or else the most within `token_limit`."""
-        chunks, size, count = self.step_chunks, self.micro_batch, self.grad_accum
+        chunks, size, count = self.chunks_per_step, self.micro_batch, self.grad_accum
         if chunks % processes:
             raise InputError(
                 f"chunks_per_step {chunks} does not divide among {processes} processes. "
@@ -414,7 +401,8 @@ class PretrainSettings(StageSettings):
         from nawah_lib.evaluate import check_tasks
 
         # A result of the first release is kept as it is, and there None meant the sample's topics.
-        is_first = self.tasks is None and (kept := self._kept_result()) and kept.format_version == 1
+        made = self.tasks is None and not self.force and read_manifest(self.folder)
+        is_first = made and made.format_version == 1 and not self.differences(made.settings)
         tasks = check_tasks(sample_tasks() if is_first else self.task_files, self.scoring)
         bins = {
             f"{language} bins": list(map(bin_path, open_tokens(names, check=False).prefixes))
@@ -428,8 +416,7 @@ class PretrainSettings(StageSettings):
         start = {"holds_vectors": self.holds_vectors} if self.init_from else {}
         if self.recipe_name == "embed":
             start["began_with_table"] = self.began_with_table
-        stream = {"sampling": self.chosen_sampling, "chunks_per_step": self.step_chunks}
-        return recipe | stream | start
+        return {**recipe, "sampling": self.chosen_sampling, **start}
 
     def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
         """The second release stored only the recipe that trained, which the model may change."""
@@ -440,9 +427,9 @@ class PretrainSettings(StageSettings):
         if used.get("text_weight") and "word_table" in used:  # That `embed` is no longer a recipe.
             used = {}
         recipe = {f"recipe.{k}": v for k, v in used.items() if k not in changed}
-        stream = {"chunks_per_step": manifest.settings.get("chunks_per_step")}
-        stream |= {} if self.sampling == "auto" else {"sampling": "start"}
-        return stream | (manifest.resolved or recipe)
+        return ({} if self.sampling == "auto" else {"sampling": "start"}) | (
+            manifest.resolved or recipe
+        )
 
     def check(self) -> None:
         from nawah_lib.bins.tokens import open_tokens
@@ -486,7 +473,7 @@ class PretrainSettings(StageSettings):
 
     def identity(self) -> dict[str, Any]:
         values = super().identity()
-        del values["sampling"], values["chunks_per_step"]  # What they come to is in `resolved`.
+        del values["sampling"]  # What it comes to is in `resolved`.
         if self.max_minutes:
             del values["max_steps"]
         if self.teacher or self.pairs:
@@ -500,9 +487,8 @@ class PretrainSettings(StageSettings):
     def model_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
         """Keep, of a stage's identity, what decides the model."""
         kept = {name: value for name, value in identity.items() if name not in _BESIDE_THE_MODEL}
-        if resolved := dict(kept.get("resolved", {})):  # Earlier checkpoints have none to compare.
-            kept |= {"chunks_per_step": resolved.pop("chunks_per_step"), "resolved": resolved}
-            kept |= {"sampling": "spread"} if resolved["sampling"] == "spread" else {}
+        if kept.get("resolved", {}).get("sampling") == "spread":
+            kept["sampling"] = "spread"  # Earlier checkpoints have no `resolved` to differ from.
         # Left out when unset, as they are in the checkpoints and plans of format 1
         unset = [n for n in _NEWER if kept.get(n) in ({}, [], None, "") or kept.get(n) is False]
         return {name: value for name, value in kept.items() if name not in unset}

@@ -221,7 +221,6 @@ def _describe(job: PretrainJob, history: History) -> dict[str, Any]:
         "mask_version": job.mask_version,
         "sampled_softmax": job.can_sample if job.recipe.sampled_softmax_fraction else None,
         "steps": job.steps,
-        "chunks_per_step": chunks,
         "tokens": masked_steps * chunks * stream.length,
         "passes": masked_steps / stream.steps_per_pass(chunks),
         "training_seconds": history.seconds,

@@ -111,7 +111,7 @@ def join_pieces(
             counts = np.bincount(counted[counted != KEPT]).tolist()
             drops = +Counter(dict(zip(REASONS, counts, strict=False)))
             for reason, (span, fault) in piece.examples.items():
-                if reason != "empty" and drops[reason] and not stats.drops[reason]:
+                if fault.stops("fail") and drops[reason] and not stats.drops[reason]:
                     fault, location = partition[span].placed(fault), partition[span].location
                     if fault.stops(options.reading.on_error):
                         raise fault.refusal(location)

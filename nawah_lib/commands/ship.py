@@ -9,7 +9,6 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 
 _READING = ["text_key", "pair_key", "encoding", "file_format"]
-_OF_GUARDS = ["flag", "harmless_label"]
 _OF_ROUTES = ["label_match", "gaps"]
 
 
@@ -26,33 +25,33 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     rate = "the share of texts without that label that may be flagged, on dev (default: 0.05)"
     add("--false-alarm-rate", type=float, metavar="RATE", help=rate)
     harmless = "the label that must not outvote a long text's one sentence, or none (default: auto)"
-    add("--harmless-label", metavar="LABEL", help=harmless)
+    add("--harmless-label", default="auto", metavar="LABEL", help=harmless)
     add_flags(parser, DownstreamSettings, [*_READING, *_OF_ROUTES])
 
 
 def run_predict(args: argparse.Namespace) -> int:
     """Label a file."""
-    from nawah_lib.evaluate.serve import predict_file
+    from nawah_lib import evaluate
 
-    given = {
-        name: getattr(args, name) for name in ("probabilities", "false_alarm_rate", *_OF_GUARDS)
-    }
-    asked = {name: one for name, one in given.items() if one is not None and one is not False}
+    reading, inputs = read_flags(args, DownstreamSettings), []
+    of_routes = {name: reading.pop(name) for name in _OF_ROUTES if name in reading}
+    given = {name: getattr(args, name) for name in ("probabilities", "flag", "false_alarm_rate")}
+    asked = {name: value for name, value in given.items() if value is not None}
     if "false_alarm_rate" in asked and "flag" not in asked:
         raise InputError("--false-alarm-rate is for one label. Name it with --flag.")
-    if args.routes is not None and asked.keys() & _OF_GUARDS:
+    if args.routes is None:
+        if of_routes:
+            raise InputError(f"--{min(of_routes).replace('_', '-')} is for --routes. Leave it out.")
+        model = evaluate.load_predictor(args.classifier, harmless_label=args.harmless_label)
+    elif "flag" in asked or args.harmless_label != "auto":
         raise InputError("--flag and --harmless-label need a trained classifier, not --routes.")
-    reading, model, inputs = read_flags(args, DownstreamSettings), args.classifier, []
-    of_routes = {name: reading.pop(name) for name in _OF_ROUTES if name in reading}
-    if args.routes is not None:
-        from nawah_lib.evaluate import Router, read_routes
-
-        routes = read_routes(args.routes, encoding=reading.get("encoding", "auto"), **of_routes)
-        model, inputs = Router(routes, model), [args.routes, *Path(model).glob("model.*")]
+    else:
+        of_routes["encoding"] = reading.get("encoding", "auto")
+        model = evaluate.Router(evaluate.read_routes(args.routes, **of_routes), args.classifier)
+        inputs = [args.routes, *Path(args.classifier).glob("model.*")]
         say(model.describe())
-    elif of_routes:
-        raise InputError(f"--{min(of_routes).replace('_', '-')} is for --routes. Leave it out.")
-    rows, rejected = predict_file(model, args.file, args.out, inputs=inputs, **reading, **asked)
+    reading |= asked
+    rows, rejected = evaluate.predict_file(model, args.file, args.out, inputs=inputs, **reading)
     say(f"Wrote {args.out}: {rows:,} rows, of which {rejected:,} are rejected.")
     return 0
 
@@ -76,5 +75,5 @@ def run_export(args: argparse.Namespace) -> int:
     texts = read_texts(args.texts, **read_flags(args, DownstreamSettings)) if args.texts else []
     inputs = [args.texts] if args.texts else []
     record = export_model(args.model, args.out, int8=args.int8, texts=texts, inputs=inputs)
-    say(f"Wrote {args.out / 'model.onnx'} and its tokenizer. {describe_export(record)}")
+    say(f"Wrote {args.out}. {describe_export(record)}")
     return 0

@@ -75,7 +75,7 @@ def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev spli
 
     temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
     fitted = Calibration(temperature, 0.0, multi_label, count, on)
-    lowest = _conformal(np.sort(fitted.energy(logits)), 1 - ACCEPTED)
+    lowest = conformal(np.sort(fitted.energy(logits)), 1 - ACCEPTED)
     fitted, each = replace(fitted, threshold=lowest or 0.0), fitted.probabilities(logits).T
     if len(each) > GUARD_LABELS:
         return fitted
@@ -83,7 +83,7 @@ def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev spli
     return replace(fitted, operating_points=tuple(map(_operating_points, each, has)))
 
 
-def _conformal(ordered: NDArray[np.float64], rate: float) -> float | None:
+def conformal(ordered: NDArray[np.float64], rate: float) -> float | None:
     """Return the score that a new text precedes with a probability of `rate` at most, if any."""
     rank = int(rate * (len(ordered) + 1))
     return float(ordered[rank - 1]) if rank else None
@@ -95,5 +95,5 @@ def _operating_points(probability: NDArray[np.float64], has: NDArray[np.bool_]) 
     return {
         str(rate): {"threshold": cut, "recall": round(float(np.mean(probability[has] > cut)), 4)}
         for rate in FALSE_ALARM_RATES
-        if has.any() and (cut := _conformal(others, rate)) is not None
+        if has.any() and (cut := conformal(others, rate)) is not None
     }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from nawah_lib.evaluate.windows import Splitter, Window, Windowing, word_windows
+from nawah_lib.evaluate.windows import Splitter, Window, Windowing, as_batch
 from nawah_lib.pretrain.model import layers_of
 from nawah_lib.runs.code import fingerprint_function, refuse_redefined
 from nawah_lib.runs.display import Progress
@@ -58,8 +58,15 @@ def open_tokenizer(name: str, model: Any) -> Any:
             f"{name}: it has a decoder, no padding token, or more tokens than embeddings. Name an "
             "encoder, such as a BERT or a RoBERTa, with its own tokenizer beside it."
         )
+    if not tokenizer.is_fast:
+        raise InputError(f"{name}: its tokenizer is written in Python. Give it a tokenizer.json.")
     as_modules_read(name, tokenizer)
     return tokenizer
+
+
+def public_name(model: str) -> str:
+    """Name a model for others to read. Even of a relative path, only the end is shown."""
+    return public(model_name(str(Path(model).resolve()) if Path(model).exists() else model))
 
 
 def word_embeddings(model: Any) -> Tensor:
@@ -91,15 +98,13 @@ def embed(model: Any, tokenizer: Any, texts: str | Sequence[str]) -> Tensor:
     tokenizer, name = copy.deepcopy(tokenizer), tokenizer.name_or_path
     if name:
         as_modules_read(name, tokenizer)
-    encoder, pad = TextVectors(model, name).to(model.device), tokenizer.pad_token_id
-    splitter = Splitter(tokenizer, pad)
+    encoder = TextVectors(model, name).to(model.device)
+    splitter = Splitter(tokenizer.backend_tokenizer, tokenizer.pad_token_id)
     room = models.longest_input(model, tokenizer, 2**20) - splitter.marks
 
     def run(batch: dict[str, Any]) -> Any:
-        names = ("input_ids", "attention_mask")
-        return (
-            encoder(**{n: torch.from_numpy(batch[n]).to(model.device) for n in names}).cpu().numpy()
-        )
+        inputs = (torch.from_numpy(batch[name]) for name in ("input_ids", "attention_mask"))
+        return encoder(*(one.to(model.device) for one in inputs)).cpu().numpy()
 
     texts = [texts] if isinstance(texts, str) else list(texts)
     vectors, _ = splitter.read(texts, Windowing.fitting(room), run)
@@ -129,9 +134,7 @@ class Backbone:
     ) -> None:
         name = model_location(name)
         self.name, self.device, self._loader, self._untrained = name, device, loader, untrained
-        # Of a relative path too, such as ../../private/model, only the end is shown.
-        whole = str(Path(name).resolve()) if Path(name).exists() else name
-        self.public_name: str = public(model_name(whole))
+        self.public_name = public_name(name)
         self._functions = {k: f for k, f in [("loader", loader), ("untrained", untrained)] if f}
         refuse_redefined(self._functions)
         encoder = self.build()
@@ -139,15 +142,13 @@ class Backbone:
         self.parameters = sum(p.numel() for n, p in encoder.named_parameters() if "pooler" not in n)
         self.has_modules = bool(read_modules(name))  # Which then define its text vectors
         self.config, self.tokenizer = encoder.model.config, open_tokenizer(name, encoder.model)
-        if self.tokenizer.is_fast:
-            add_normalization(self.tokenizer.backend_tokenizer)
+        add_normalization(self.tokenizer.backend_tokenizer)
         self.max_length = models.longest_input(encoder.model, self.tokenizer, max_length)
-        segments = self.tokenizer("a", "b").get("token_type_ids", ())
-        self._segmented = any(segments) and self.tokenizer.sep_token_id is not None
+        self._typed = "token_type_ids" in self.tokenizer.model_input_names
         last = len(self.tokenizer) - 1
-        # A few ids to try a model on
-        self.sample = np.linspace(last // 2, last, min(8, self.max_length), dtype=int).tolist()
-        self.width = self.apply(encoder, [Window(self.sample)]).shape[1]
+        ids = np.linspace(last // 2, last, min(8, self.max_length), dtype=int)
+        self.sample = Window(ids.tolist())  # To try a model on
+        self.width = self.apply(encoder, [self.sample]).shape[1]
         is_stock = not (self._functions or hasattr(self.config, "ngram_orders"))
         self.can_drop_layers = is_stock and self.config.model_type in _UNIFORM_LAYERS
         if self._functions:
@@ -225,45 +226,37 @@ class Backbone:
         config = json.loads(self.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         # A hook or a patch would change the loss and its gradient on a fixed batch.
-        vectors = encoder(**self.pad([self.sample, self.sample[:2]]))
+        vectors = encoder(**self.pad([self.sample, Window(self.sample.ids[:2])]))
         loss = nn.functional.cross_entropy(vectors, torch.tensor([0, self.width - 1]))
         if loss.requires_grad:
             loss.backward()
         norm = nn.utils.clip_grad_norm_(encoder.parameters(), math.inf)
         return {
-            "input model": fingerprint_value([config, weights, vocabulary, self._segmented]),
+            "input model": fingerprint_value([config, weights, vocabulary, self._typed]),
             "dry step": {"loss": loss.item(), "update_norm": norm.item()},
             **{f"function {k}": fingerprint_function(f) for k, f in self._functions.items()},
         }
 
     def splitter(self, pair: bool = False) -> Splitter:
         """Return what splits texts, or pairs, into windows."""
-        return Splitter(self.tokenizer, self.tokenizer.pad_token_id, pair)
+        return Splitter(self.tokenizer.backend_tokenizer, self.tokenizer.pad_token_id, pair)
 
     def windows(
         self, texts: Sequence[Any], by_word: bool = False, how: Windowing | None = None
     ) -> list[list[Window]]:
         """Return the windows of each text or pair; `by_word`, with the places of its words."""
-        pad = self.tokenizer.pad_token_id
-        if not by_word:
-            splitter = self.splitter(not isinstance(texts[0], str))
-            how = how or Windowing.fitting(self.max_length - splitter.marks)
-            return [list(splitter.split(sides, how)) for sides in splitter.sides(texts)]
-        if not self.tokenizer.is_fast:
-            raise InputError(f"{self.name}: tagging needs a tokenizer.json. Save one.")
-        # A sentence is encoded as running text, so that each word has its leading space.
-        encoded = zip(texts, self.tokenizer(texts, verbose=False).encodings, strict=True)
-        return [word_windows(text, one, self.max_length, pad) for text, one in encoded]
+        splitter = self.splitter(not isinstance(texts[0], str))
+        if by_word:
+            return [splitter.by_word(text, self.max_length) for text in texts]
+        how = how or Windowing.fitting(self.max_length - splitter.marks)
+        return [list(splitter.split(sides, how)) for sides in splitter.sides(texts)]
 
-    def pad(self, rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        """Return one batch, on the CPU."""
-        ids, mask = models.pad_rows(rows, self.tokenizer.pad_token_id)
-        batch = {"input_ids": ids, "attention_mask": mask.long()}
-        if self._segmented:  # A pair's second text starts after the first separator.
-            ends = (ids == self.tokenizer.sep_token_id).long()
-            if (second := (ends.cumsum(dim=1) > ends) & mask).any():
-                batch["token_type_ids"] = second.long()
-        return batch
+    def pad(self, windows: Sequence[Window]) -> dict[str, Tensor]:
+        """Return one batch, on the CPU. Only pairs need token types."""
+        batch = as_batch(windows, self.tokenizer.pad_token_id)
+        if not (self._typed and batch["token_type_ids"].any()):
+            del batch["token_type_ids"]
+        return {name: torch.from_numpy(values) for name, values in batch.items()}
 
     @torch.no_grad()
     def apply(self, model: Callable[..., Tensor], windows: Sequence[Window]) -> NDArray[Any]:
@@ -274,7 +267,7 @@ class Backbone:
             while (start := len(results)) < len(windows):
                 size = max(1, _BATCH_TOKENS[self.device.type] // len(windows[order[start]].ids))
                 chosen = order[start : start + size]
-                batch = self.pad([windows[i].ids for i in chosen])
+                batch = self.pad([windows[i] for i in chosen])
                 found = model(**{k: v.to(self.device) for k, v in batch.items()}).cpu().numpy()
                 for i, own in zip(chosen, found, strict=True):
                     results[i] = windows[i].read(own)

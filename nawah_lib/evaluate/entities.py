@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 SCHEME_KEY = "nawah_tag_scheme"  # In a tagger's config.json
+SPAN_TAG = re.compile(r"O|[BIESLU]([-_].+)?", re.IGNORECASE)
 _NEARLY_ALL = 0.98  # Labelled data has a few broken entities.
 
 
 def as_iobes(tag: str) -> str:
     """Write a tag of the IO, BIO or BILOU scheme as one of IOBES."""
-    if not re.fullmatch(r"O|[BIESLU]([-_].+)?", tag, re.IGNORECASE):
+    if not SPAN_TAG.fullmatch(tag):
         return f"I-{tag}"
     return tag[0].upper().translate(str.maketrans("LU", "ES")) + tag[1:]
 

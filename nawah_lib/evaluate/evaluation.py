@@ -13,7 +13,7 @@ from nawah_lib.evaluate.study import read_tasks
 from nawah_lib.evaluate.verdict import conclusion
 from nawah_lib.runs.csvfile import write_csv
 from nawah_lib.runs.display import say
-from nawah_lib.runs.files import RECORDS, model_location, model_name, pretrained, write_json
+from nawah_lib.runs.files import RECORDS, model_location, pretrained, write_json
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.sampling import read_samples
@@ -28,6 +28,7 @@ def run_evaluation(
     """Score a model, print the results and publish them. `flags` has the command's other flags."""
     study = read_tasks(tasks, settings, flags.seed)
     # These load torch, for which a mistake in the tasks need not wait.
+    from nawah_lib.evaluate.encoder import public_name
     from nawah_lib.evaluate.lineage import find_bins, open_bins
     from nawah_lib.evaluate.masked import held_out_loss
     from nawah_lib.evaluate.report import publishing_scores
@@ -42,9 +43,8 @@ def run_evaluation(
     parts = path.resolve().parts[1:][-3:] if path.exists() else path.parts
     scored = [*(task.name for task in study.tasks), *(f"text-{label}" for label in text)]
     scored += [] if settings.shots is None else [f"{settings.shots}-shots"]
-    out = flags.out or _HOME / ("pretrained" if shipped else _folder_name(parts)) / _folder_name(
-        scored
-    )
+    of_model = "pretrained" if shipped else _folder_name(parts)
+    out = flags.out or _HOME / of_model / _folder_name(scored)
     kept = [model, *study.files, *chain(*text.values()), flags.save, cache]
     with publishing_scores(out, kept) as folder:
         if text:
@@ -61,13 +61,8 @@ def run_evaluation(
             given = {n: getattr(flags, n) for n in ("seed", "device", "force", "with_examples")}
             places = {"out": folder, "save_to": flags.save, "cache": cache}
             table = evaluate_encoder(model, study, settings, bins=bins, **places, **given)
-            named = model_name(str(path.resolve())) if path.exists() else model
-            record = {
-                "model": named,
-                "tasks": [*tasks],
-                "seed": flags.seed,
-                **settings.model_dump(),
-            }
+            record = {"model": public_name(model), "tasks": [*tasks], "seed": flags.seed}
+            record |= settings.model_dump()
             record["bins"] = [prefix for tokens in bins for prefix in tokens.prefixes]
             write_json(folder / "downstream.json", {"format_version": 1, **public(record)})
             for name, rows in score_table(table).groupby("Test", sort=False):

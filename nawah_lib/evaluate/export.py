@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from nawah_lib.evaluate.predictor import (
     EXPORT_KEY,
     FORMAT_VERSION,
+    ONNX_FILE,
     Predictor,
     load_predictor,
     predictor_of,
@@ -57,22 +58,23 @@ def export_model(
     require("onnx")
     require("onnxruntime")
     saved = SavedModel(name := model_location(model))
-    if hasattr(saved.config, "ngram_orders") or not saved.tokenizer.is_fast:
-        raise InputError(f"{name}: an n-gram memory or a tokenizer in Python cannot be exported.")
+    if hasattr(saved.config, "ngram_orders"):
+        raise InputError(f"{name}: an n-gram memory cannot be exported. Name a stock model.")
+    original = predictor_of(name, saved)
     if not len(texts):
         own = sample_sentences()
-        texts = [*pairwise(own)] if getattr(saved.config, "nawah_pair", False) else [*own]
+        texts = [*pairwise(own)] if original.pairs else [*own]
     if not (texts := [text for text in texts if "".join(text).strip()]):
         raise InputError("The texts to check the export on are all blank. Give some others.")
     # In the order given, so that long and short texts meet in a batch and padding is tried.
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]
     batches = [texts[start : start + 8] for start in range(0, len(texts), 8)]
-    original = predictor_of(name, saved)
-    how = asdict(original.windowing(getattr(saved.config, "nawah_pair", False)))
+    how = asdict(original.windowing(original.pairs))
     with publishing(Path(out), "export", inputs=[name, *inputs]) as partial:
         expected = np.concatenate([_outputs(original, batch) for batch in batches])
         _write_tokenizer(saved, partial)
-        _write_graph(saved, _batch(original, ["a b c d e f", "a"]), partial / "model.onnx", int8)
+        graph = partial / ONNX_FILE
+        _write_graph(saved, _batch(original, ["a b c d e f", "a"]), graph, int8)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "int8": int8}
         record["shared_scale"] = int8 and saved.runs_layers  # Of a batch's activations
         settings = original.config | {WINDOWS_KEY: how, EXPORT_KEY: record}
@@ -89,20 +91,19 @@ def export_model(
             # Flat probabilities, and vectors that all point one way, are close whatever the text.
             variance = expected.var(axis=0).mean() if len(set(texts)) >= 8 else np.inf
             noise = np.square(found - expected).mean() / max(variance, 1e-12)
-            if not (
-                (difference := checks[-1]["mean_difference"]) <= _LIMITS[int8] and noise <= _NOISE
-            ):
+            difference = checks[-1]["mean_difference"]
+            if not (difference <= _LIMITS[int8] and noise <= _NOISE):
                 raise InputError(
                     f"{name}: {way} the export's outputs differ from the original's by "
                     f"{difference:.3g} on average (the limit is {_LIMITS[int8]}) and by "
                     f"{noise:.0%} of their variance ({_NOISE:.0%}), so nothing was written. "
                     f"{'Export it without int8.' if int8 else 'Run it with torch.'}"
                 )
-        record["bytes"] = (partial / "model.onnx").stat().st_size
+        record["bytes"] = graph.stat().st_size
         record["agreement"] = {"texts": len(texts), **checks[0], "single_texts": checks[1]}
         write_json(partial / "config.json", settings)
         (partial / "onnx").mkdir()  # Where transformers.js looks
-        shutil.copyfile(partial / "model.onnx", partial / "onnx" / "model.onnx")
+        shutil.copyfile(graph, partial / "onnx" / ONNX_FILE)
     return record
 
 

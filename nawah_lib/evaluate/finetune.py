@@ -27,7 +27,7 @@ from nawah_lib.training.loop import steps_within, train
 from nawah_lib.training.schedules import warmup_hold_decay
 
 NARROW = 256  # Up to this width a model has much to learn from its task, and from TF-IDF.
-FEW_LAYERS = 2  # On single texts, they fine-tune nearly as well as eight do.
+FEW_LAYERS = 2  # That a narrow model keeps, if the others add little to its text vectors
 _RATE, _PAIR_RATE = 1e-3, 3e-4  # At most. A higher rate can leave pairs at chance for good.
 _SMALL = 12 * NARROW**2  # Layers times width squared, up to which many passes pay
 _POOL = 16  # Batches whose texts are sorted by length together
@@ -127,11 +127,6 @@ def _by_window(examples: Sequence[Sequence[Window]], tags: Indices) -> tuple[Any
     return [[window] for window in windows], np.split(tags, ends[:-1])
 
 
-def _pooled(logits: Tensor) -> Tensor:
-    """Return a text's logits in training, given its windows'. Any one of them can carry a label."""
-    return logits.amax(dim=0)
-
-
 class _FineTune(Job):
     words: SpelledTable
     make: Callable[[int], Batch]  # A step's batch
@@ -143,21 +138,18 @@ class _FineTune(Job):
 
     def loss(self, batch: Batch) -> Tensor:
         self.words.write(batch["tokens"])
-        inputs = {
-            key: batch[key] for key in batch if key not in ("labels", "windows", "tokens", "words")
-        }
+        inputs = {name: batch[name] for name in batch if name.endswith(("_ids", "_mask"))}
         texts, windows = len(batch["labels"]), len(batch["input_ids"])
         if windows <= (most := _HELD * texts):
             logits = self._logits(inputs)
         else:  # Each part is run again in the backward pass, so memory does not grow with a text.
-            parts = [
-                {k: v[i : i + most] for k, v in inputs.items()} for i in range(0, windows, most)
-            ]
+            starts = range(0, windows, most)
+            parts = ({k: v[i : i + most] for k, v in inputs.items()} for i in starts)
             logits = torch.cat([checkpoint(self._logits, p, use_reentrant=False) for p in parts])
         if "words" in batch:
             logits = batch["words"] @ logits
-        if windows > texts:
-            logits = torch.stack(list(map(_pooled, logits.split(batch["windows"]))))
+        if windows > texts:  # Any one of a text's windows can carry its label.
+            logits = torch.stack([own.amax(dim=0) for own in logits.split(batch["windows"])])
         if self.multi_label:
             return binary_cross_entropy_with_logits(logits, batch["labels"].float())
         last = logits.ndim - 2  # Of the axes that count units: texts, and a tagger's words
@@ -229,7 +221,7 @@ def fine_tune(
         chosen = batches[step % steps_a_pass % len(batches)]  # Noise may change their number.
         own = [torch.as_tensor(labels[i]) for i in chosen]
         stacked = pad_sequence(own, True, _IGNORE) if own[0].ndim else torch.stack(own)
-        batch = backbone.pad([window.ids for i in chosen for window in rows[i]])
+        batch = backbone.pad([window for i in chosen for window in rows[i]])
         if tagging:  # (windows, words, tokens) weights, which average each word's tokens
             each = np.eye(batch["input_ids"].shape[1], dtype=np.float32)
             means = [torch.from_numpy(rows[i][0].read(each)) for i in chosen]

@@ -1,13 +1,12 @@
-"""The kinds of task. Each says what is learnt, how logits become answers, and how those are scored.
+"""The kinds of task, and how each one's answers are scored.
 
 A model gives logits for each unit: a text, a pair of texts, or in tagging a word. An example's
 answer is written as one cell: a label, labels joined by `|`, or tags joined by spaces.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,44 +18,41 @@ PAIR = "\x1f"  # Joins the two texts of a pair
 SEVERAL = "|"  # Joins the labels of one text
 Answer = tuple[int, ...]  # The numbers of an example's labels, or of its words' tags
 Array = NDArray[Any]
-Parts = Iterable[tuple[Hashable, ...]]
 
 
-class Kind:
-    """One label for each text."""
+class Kind(NamedTuple):
+    """A kind of task, with the metric that its verdict reads."""
 
-    name, metric, separator = "single", "accuracy", " "
-    tags = False  # Whether its units are words
+    name: str
+    metric: str = "accuracy"
+    tags: bool = False  # Whether its units are words. A text is then its words, joined by spaces.
+    separator: str = " "  # Joins the labels of one cell
 
     def units(self, text: str) -> list[str]:
         """Name an example's units. The majority baseline gives namesakes one answer."""
         return text.split(" ") if self.tags else [""]
 
-    def targets(self, answers: Sequence[Answer], classes: int) -> Array:
-        """Return what each unit is trained to give."""
-        return np.fromiter(chain.from_iterable(answers), np.int64)
-
-    def decide(self, logits: Array) -> Array:
-        """Return each unit's answer, in the form of `targets`."""
-        return logits.argmax(axis=1)
-
-    def write(self, decided: Array, labels: Array) -> str:
-        """Write the answers of one example's units as a cell."""
-        return self.separator.join(labels[decided])
-
-    def validation_score(self, logits: Array, targets: Array) -> tuple[float, float]:
-        """Return how good some dev logits are, and a figure that decides between equals."""
-        right = logits[np.arange(len(targets)), targets]
-        likelihood = right - np.logaddexp.reduce(logits, axis=1)
-        return float(np.mean(logits.argmax(axis=1) == targets)), float(likelihood.mean())
+    def parts(self, cell: str) -> Sequence[tuple[Hashable, ...]]:
+        """Return what F1 counts in a cell, each thing with its class first."""
+        match self.name:
+            case "entities":
+                return entities(cell.split(" "))
+            case "tagging":
+                return [(tag, place) for place, tag in enumerate(cell.split(" "))]
+            case "multilabel":
+                return [(label,) for label in cell.split(SEVERAL) if label]
+        return [(cell,)]
 
     def scores(self, truth: Array, runs: Array) -> dict[str, Scores]:
         """Score the cells of (runs, examples) by each of this kind's metrics."""
-        return {"accuracy": accuracy(truth, runs), "macro_f1": macro_f1(truth, runs)}
-
-    def parts(self, cell: str) -> Parts:
-        """Return what F1 counts in a cell, each thing with its class first."""
-        return [(label,) for label in cell.split(self.separator) if label]
+        found = {"accuracy": (_word_accuracy if self.tags else accuracy)(truth, runs)}
+        if self.name in ("single", "pair"):
+            found["macro_f1"] = macro_f1(truth, runs)
+        elif self.name != "retrieval":
+            found["macro_f1"], micro = self._f1_of_parts(truth, runs)
+            if self.name != "tagging":
+                found["entity_f1" if self.tags else "micro_f1"] = micro
+        return found
 
     def _f1_of_parts(self, truth: Array, runs: Array) -> tuple[Scores, Scores]:
         """Return macro and micro F1, over the classes that are true or predicted."""
@@ -72,75 +68,19 @@ class Kind:
         return f1_scores(mentions, len(truth))
 
 
-class Pair(Kind):
-    """One label for two texts, which the encoder reads together."""
-
-    name = "pair"
-
-
-class MultiLabel(Kind):
-    """Any number of labels for each text. Accuracy counts a text only if all of them are right."""
-
-    name, metric, separator = "multilabel", "macro_f1", SEVERAL
-
-    def targets(self, answers: Sequence[Answer], classes: int) -> Array:
-        table = np.zeros((len(answers), classes), np.int8)
-        for row, answer in zip(table, answers, strict=True):
-            row[list(answer)] = 1
-        return table
-
-    def decide(self, logits: Array) -> Array:
-        return logits > 0
-
-    def write(self, decided: Array, labels: Array) -> str:
-        return SEVERAL.join(labels[decided[0] > 0])
-
-    def validation_score(self, logits: Array, targets: Array) -> tuple[float, float]:
-        chosen = logits > 0
-        f1 = 2 * (chosen * targets).sum(axis=0) / np.maximum((chosen + targets).sum(axis=0), 1)
-        return float(f1.mean()), -float(np.logaddexp(0, (1 - 2 * targets) * logits).mean())
-
-    def scores(self, truth: Array, runs: Array) -> dict[str, Scores]:
-        macro, micro = self._f1_of_parts(truth, runs)
-        return {"accuracy": accuracy(truth, runs), "macro_f1": macro, "micro_f1": micro}
+def _word_accuracy(truth: Array, runs: Array) -> Scores:
+    """A sentence's words are not independent, so the intervals count sentences."""
+    tags = [np.array(cell.split(" ")) for cell in truth]
+    right = [[np.mean(a == b.split(" ")) for a, b in zip(tags, run, strict=True)] for run in runs]
+    return replace(mean_loss(right, list(map(len, tags))), proportion=True)
 
 
-class Tagging(Kind):
-    """One tag for each word, such as its part of speech. A text is its words, joined by spaces."""
-
-    name, tags = "tagging", True
-
-    def parts(self, cell: str) -> Parts:
-        return [(tag, place) for place, tag in enumerate(cell.split(" "))]
-
-    def scores(self, truth: Array, runs: Array) -> dict[str, Scores]:
-        # A sentence's words are not independent, so the intervals count sentences.
-        tags = [np.array(cell.split(" ")) for cell in truth]
-        right = [
-            [np.mean(a == b.split(" ")) for a, b in zip(tags, run, strict=True)] for run in runs
-        ]
-        words = replace(mean_loss(right, list(map(len, tags))), proportion=True)
-        macro, micro = self._f1_of_parts(truth, runs)
-        entities = {"entity_f1": micro} if self.metric == "entity_f1" else {}
-        return {"accuracy": words, "macro_f1": macro, **entities}
-
-
-class Entities(Tagging):
-    """Tags that mark spans, such as `B-LOC` or `LOC`. An entity needs its type and ends right."""
-
-    name, metric = "entities", "entity_f1"
-
-    def parts(self, cell: str) -> Parts:
-        return entities(cell.split(" "))
-
-
-class Retrieval(Kind):
-    """Find each sentence's translation among all. An answer is the number of a row."""
-
-    name = "retrieval"
-
-    def scores(self, truth: Array, runs: Array) -> dict[str, Scores]:
-        return {"accuracy": accuracy(truth, runs)}
-
-
-KINDS = {kind.name: kind() for kind in (Kind, Pair, MultiLabel, Tagging, Entities, Retrieval)}
+_KINDS = (
+    Kind("single"),
+    Kind("pair"),  # One label for two texts, which the encoder reads together
+    Kind("multilabel", "macro_f1", separator=SEVERAL),  # Accuracy needs all of a text's labels.
+    Kind("tagging", tags=True),
+    Kind("entities", "entity_f1", tags=True),  # An entity needs its type and its ends right.
+    Kind("retrieval"),  # An answer is the number of the row that holds a translation.
+)
+KINDS = {kind.name: kind for kind in _KINDS}

@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from nawah_lib.evaluate.entities import SPAN_TAG
 from nawah_lib.evaluate.kinds import KINDS, SEVERAL, Answer, Kind
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import Row, label_form, loose_form
 from nawah_lib.runs.errors import InputError, warn
 
 _SEPARATORS = "|;,#،؛"
-_SPAN_TAG = re.compile(r"O|[BIESLU]([-_].+)?", re.IGNORECASE)
 
 
 def read_labels(
@@ -46,9 +46,7 @@ def read_labels(
     if kind == "multilabel":
         answers = {cell: tuple(sorted(set(own))) for cell, own in answers.items()}
         if any(SEVERAL in name for name in names):
-            raise InputError(
-                f"{first.file}: {SEVERAL} divides labels in results. Rename that label."
-            )
+            raise InputError(f"{first.file}: results join labels by {SEVERAL}. Rename that label.")
     return KINDS[kind], names, answers
 
 
@@ -63,7 +61,7 @@ def _marks_entities(parts: Mapping[str, list[str]], cells: Counter[str]) -> bool
     tags: Counter[str] = Counter()
     for cell, count in cells.items():
         tags.update(parts[cell] * count)
-    prefixed = sum(bool(_SPAN_TAG.fullmatch(tag)) for tag in tags) > len(tags) / 2
+    prefixed = sum(bool(SPAN_TAG.fullmatch(tag)) for tag in tags) > len(tags) / 2
     prefixed = prefixed and any(tag[:2] in ("B-", "I-") for tag in tags)
     # Some sets of parts of speech have an O too, but a rare one. A bare B and I segment words.
     return prefixed or (4 * tags["O"] > tags.total() and not {"B", "I"} <= tags.keys())

@@ -37,7 +37,7 @@ class TaskWindows:
         train = (self.inputs[i] for own in self.task.languages.values() for i in own.train)
         lengths = [] if self.kind.tags else [list(map(len, own)) for own in splitter.sides(train)]
         how = Windowing.fitting(self.backbone.max_length - splitter.marks, lengths)
-        return replace(how, combine="max" if self.kind.name == "multilabel" else "adaptive")
+        return replace(how, combine="max" if self.units.multi_label else "adaptive")
 
     @cached_property
     def tokens(self) -> list[list[Window]]:
@@ -102,7 +102,7 @@ class TaskWindows:
             how = how.with_ordinary(logits, self.units.targets[self._fragmented(source)])
         if not len(long := held[self.is_long[held]]):
             return how
-        others = ["mean"] if self.kind.name == "multilabel" else ["surest", "mean"]
+        others = ["mean"] if self.units.multi_label else ["surest", "mean"]
         logits, ways = windows(long), [how, *(replace(self.usual, combine=way) for way in others)]
         scores = [self.units.validate(self.combining(lambda _: logits, w), long)[0] for w in ways]
         best = int(np.argmax(scores))

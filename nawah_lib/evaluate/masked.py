@@ -70,9 +70,7 @@ def held_out_loss(
             predict, backend = partial(_logits, model, pad, progress), tokenizer.backend_tokenizer
             words = word_score(predict, backend, specials, documents, length, framed=True)
         bits, sizes = np.array(words["text_bits"]), np.array(words["text_bytes"])
-        per_byte = dict.fromkeys(
-            ("bits_per_byte", "bits_per_byte_low", "bits_per_byte_high"), np.nan
-        )
+        per_byte = {f"bits_per_byte{end}": np.nan for end in ("", "_low", "_high")}
         if (hidden := sizes > 0).any():
             mean = mean_loss(bits[hidden] / sizes[hidden], sizes[hidden])
             per_byte = interval(mean).columns("bits_per_byte")

@@ -23,7 +23,7 @@ from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.saved import MEAN_LAYOUTS, check_stock, stock_classifier
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Indices, Task
-from nawah_lib.evaluate.units import Answers, Model, Units, is_clearly_above, ranges
+from nawah_lib.evaluate.units import Answers, Units, is_clearly_above, ranges
 from nawah_lib.evaluate.windows import Windowing
 from nawah_lib.runs.code import current_code
 from nawah_lib.runs.display import say
@@ -203,10 +203,14 @@ class Methods:
             return baselines.by_language(units, source, each), f"C={TFIDF_C:g}"
         if run.method.startswith("finetune"):
             return self.fine_tuned(run)[0]
-        windows, c = self._on_probe(run), self._probe_of(run)[1]
-        how, dev = self.windows.choose(windows, source, run.seed), self.task.training(source).dev
-        calibration = units.calibrate(self.windows.combining(windows, how), dev)
-        model = self.windows.combining(windows, how, calibration.temperature)
+        (head, c), states = self._probe_of(run), self._encoded(*self._frozen(run))
+
+        def logits(chosen: Indices) -> Array:
+            return head(states[ranges(self.windows.starts, chosen)])
+
+        how, dev = self.windows.choose(logits, source, run.seed), self.task.training(source).dev
+        calibration = units.calibrate(self.windows.combining(logits, how), dev)
+        model = self.windows.combining(logits, how, calibration.temperature)
         return units.answers(source, model, calibration), f"C={c:g}"
 
     # Probes
@@ -230,10 +234,6 @@ class Methods:
     def _fit(self, features: Array, chosen: Indices, c: float) -> Linear:
         own = self.units.of(chosen)
         return fit_probe(features[own], self.units.targets[own], self.units.classes, c)
-
-    def _on_probe(self, run: Run) -> Model:
-        head, states = self._probe_of(run)[0], self._encoded(*self._frozen(run))
-        return lambda chosen: head(states[ranges(self.windows.starts, chosen)])
 
     def _probe_of(self, run: Run) -> tuple[Linear, float]:
         probe = run._replace(method=run.method.replace("finetune", "probe"))

@@ -4,7 +4,7 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import compress
@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora
 from nawah_lib.evaluate import calibration
+from nawah_lib.evaluate.calibration import CALIBRATION_KEY, GUARD_LABELS, Calibration
 from nawah_lib.evaluate.entities import SCHEME_KEY, Scheme
 from nawah_lib.evaluate.kinds import SEVERAL
 from nawah_lib.evaluate.tagger import tag
@@ -38,6 +39,7 @@ from nawah_lib.runs.publish import finish_publishing
 
 EXPORT_KEY = "nawah_export"  # In an exported model's config.json
 FORMAT_VERSION = 1
+ONNX_FILE = "model.onnx"
 FALSE_ALARM_RATE = 0.05
 # Tokens of a window, where nothing says how long the training texts were. A guard needs short ones.
 _TOPIC, _SENTENCE = 32, 16
@@ -47,7 +49,6 @@ _HARMFUL = re.compile(  # A label that names a harm, and does not deny it
     r"(?!no|غير|لا|ليس).*(hate|toxic|spam|offens|abus|harm(?!less)|unsafe|inject|مسيء|كراهية)",
     re.IGNORECASE,
 )
-ANSWERS = ["prediction", "confidence", "rejected", "best_label", "windows"]
 
 
 def require(package: str) -> Any:
@@ -64,11 +65,17 @@ def sample_sentences() -> list[str]:
     return [text for whole in passages for text in (whole, *re.split(r"(?<=[.؟?]) ", whole))]
 
 
-def answer_table(columns: dict[str, Array]) -> pd.DataFrame:
-    """Return `pd.DataFrame(columns)`, whose own checks would take as long as answering a text."""
-    header, rows = _header(*columns).view(), pd.RangeIndex(len(columns["prediction"]))
-    build = pd.DataFrame._from_arrays  # type: ignore[attr-defined]  # pandas 2 has no public one.
-    return build([*columns.values()], header, rows, verify_integrity=False)
+def answer_table(
+    best: Array, confidence: Array, rejected: Array, windows: Array, more: Mapping[str, Array]
+) -> pd.DataFrame:
+    """Return the columns of `predict`, and `more`. A text that was read in no window is blank."""
+    best, rejected = np.where(windows, best, ""), rejected | (windows == 0)
+    columns = np.where(rejected, "", best), np.where(windows, confidence, 0.0), rejected, best
+    header = _header("prediction", "confidence", "rejected", "best_label", "windows", *more).view()
+    # The checks of `pd.DataFrame` would take as long as answering a text.
+    build = pd.DataFrame._from_arrays  # type: ignore[attr-defined]
+    rows = pd.RangeIndex(len(best))
+    return build([*columns, windows, *more.values()], header, rows, verify_integrity=False)
 
 
 @lru_cache(16)
@@ -82,7 +89,7 @@ class Predictor:
 
     name: str
     config: dict[str, Any]
-    tokenizer: Any
+    tokenizer: Tokenizer
     pad_id: int
     max_length: int
     run: Run
@@ -92,35 +99,45 @@ class Predictor:
     def __post_init__(self) -> None:
         self.splitter = cache(partial(Splitter, self.tokenizer, self.pad_id))
         self.windowing = cache(self._windowing)
+        self.architecture = (self.config.get("architectures") or ["model"])[0]
+        self.tags = self.architecture.endswith("ForTokenClassification")
+        self.multi_label = self.config.get("problem_type") == "multi_label_classification"
+        self.pairs: bool = self.config.get("nawah_pair", False)
+        self.calibration = self.config.get(CALIBRATION_KEY, {})
+        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        count = len(names) if self.tags or "ForSequence" in self.architecture else 0
+        self._labels = np.array([names[str(number)] for number in range(count)], object)
+
+    def labels(self) -> Any:
+        """Return the labels in the order of the logits."""
+        if len(self._labels) < 2:
+            raise InputError(
+                f"{self.name}: this {self.architecture} does not label whole texts or their "
+                "words. Name a classifier that `nawah evaluate --save` wrote."
+            )
+        return self._labels
 
     def _windowing(self, pair: bool) -> Windowing:
         """Return how the model reads long texts, or long pairs."""
         recorded, name = self.config.get(WINDOWS_KEY), self.harmless_label
-        if recorded and name == "auto":
-            return Windowing(**recorded)
-        whole = Windowing.fitting(self.max_length - self.splitter(pair).marks)
-
-        def way(combine: str, length: int, ordinary: int | None = None) -> Windowing:
-            if recorded:
-                return replace(Windowing(**recorded), combine=combine, ordinary=ordinary)
-            length = min(length, whole.length)
-            return Windowing(whole.longest, length, length // 2, combine, ordinary, _ODDS)
-
-        if self.multi_label or self.tags or not is_classifier(self.config) or len(self._names) < 2:
-            if name != "auto":
-                raise InputError(f"{self.name}: gives a text no one label. Omit harmless_label.")
-            return way("max", _TOPIC) if self.multi_label else whole
-        labels = list(self.labels())
+        labels = [] if self.multi_label or self.tags else list(self._labels)
         if name not in ("auto", "none", *labels):
             raise InputError(f"{self.name}: harmless_label must be none or one of {labels!s:.300}.")
         ordinary = labels.index(name) if name in labels else None
-        if name == "auto":
-            ordinary = self._find_harmless(whole, pair)
-        if ordinary is not None:
-            return way("guard", _SENTENCE, ordinary)
-        # Of two labels no window can stand out, so the mean would outvote one sentence.
-        is_unknown = name == "auto" and len(labels) == 2
-        return way("unanimous", _SENTENCE) if is_unknown else way("adaptive", _TOPIC)
+        combine = "max" if self.multi_label else "adaptive" if ordinary is None else "guard"
+        if recorded:
+            how = Windowing(**recorded)
+            return how if name == "auto" else replace(how, combine=combine, ordinary=ordinary)
+        how = Windowing.fitting(self.max_length - self.splitter(pair).marks)
+        if len(labels) < 2 and not self.multi_label:
+            return how
+        if name == "auto" and labels:
+            if (ordinary := self._find_harmless(how, pair)) is not None:
+                combine = "guard"
+            elif len(labels) == 2:  # No window can stand out, so the mean would outvote it.
+                combine = "unanimous"
+        length = min(how.length, _SENTENCE if combine in ("guard", "unanimous") else _TOPIC)
+        return Windowing(how.longest, length, length // 2, combine, ordinary, _ODDS)
 
     def _find_harmless(self, how: Windowing, pair: bool) -> int | None:
         """Return the only label that names no harm, or else, of two, the one of harmless text."""
@@ -133,11 +150,6 @@ class Predictor:
         logits, _ = self.splitter(pair).read(sentences[:: len(sentences) // 100], how, self.run)
         shares = np.bincount(logits.argmax(axis=1)) / len(logits)
         return int(shares.argmax()) if shares.max() >= _NEARLY_ALL else None
-
-    @property
-    def multi_label(self) -> bool:
-        """Whether a text may have several labels."""
-        return self.config.get("problem_type") == "multi_label_classification"
 
     def read(self, texts: Sequence[Text]) -> tuple[Array, Array]:
         """Return the output of each of some texts or pairs, and how many windows it was read in."""
@@ -183,41 +195,39 @@ class Predictor:
         and `flagged`: whether it passes the label's `operating_point` at `false_alarm_rate`.
         """
         labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
-        pairs = self.config.get("nawah_pair", False)
         filled = np.array([not is_blank(text) for text in texts], bool)
-        if any(isinstance(text, str) == pairs for text in compress(texts, filled)):
-            kind, keys = ("pairs", "and pair_key") if pairs else ("single texts", "alone")
+        if any(isinstance(text, str) == self.pairs for text in compress(texts, filled)):
+            kind, keys = ("pairs", "and pair_key") if self.pairs else ("single texts", "alone")
             raise InputError(f"{self.name}: labels {kind}. For a file, set text_key {keys}.")
         if self.tags:
             if probabilities or flag is not None:
                 raise InputError(f"{self.name}: a tagger has no probability for a whole text.")
-            scheme = Scheme(**self.config[SCHEME_KEY]) if SCHEME_KEY in self.config else None
-            splitter = self.splitter(False)
-            texts = [text if has else "" for text, has in zip(texts, filled, strict=True)]
-            rows = [tag(t, labels, splitter, self.max_length, self.run, scheme) for t in texts]
-            return pd.DataFrame(rows, columns=self.columns)
+            return self._tagged(["" if is_blank(text) else text for text in texts])
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
         if filled.any():
             logits[filled], windows[filled] = self.read([*compress(texts, filled)])
-        threshold = self.config.get(calibration.CALIBRATION_KEY, {}).get("threshold", 0.0)
         # The weights hold the temperature already.
-        fitted = calibration.Calibration(1, threshold, self.multi_label)
-        confidence, rejected = fitted.judge(logits)
-        best = labels[logits.argmax(axis=1)]
+        fitted = Calibration(1, self.calibration.get("threshold", 0.0), self.multi_label)
+        best, more = labels[logits.argmax(axis=1)], {}
         if self.multi_label:
             best = np.array([SEVERAL.join(labels[row > 0]) for row in logits], object)
-        best, rejected = np.where(filled, best, ""), rejected | ~filled
-        columns = np.where(rejected, "", best), confidence * filled, rejected, best, windows
-        table = dict(zip(ANSWERS, columns, strict=True))
         if probabilities or flag is not None:
-            each = np.where(filled, fitted.probabilities(logits).T, np.nan)
-            for label, own in zip(labels, each, strict=True):
-                if probabilities or label == flag:
-                    table[f"probability_{label}"] = own
+            each = zip(
+                labels, np.where(filled, fitted.probabilities(logits).T, np.nan), strict=True
+            )
+            more = {f"probability_{one}": own for one, own in each if probabilities or one == flag}
         if flag is not None:
-            cut = self.operating_point(flag, false_alarm_rate)["threshold"]
-            table["flagged"] = table[f"probability_{flag}"] > cut
-        return answer_table(table)
+            threshold = self.operating_point(flag, false_alarm_rate)["threshold"]
+            more["flagged"] = more[f"probability_{flag}"] > threshold
+        return answer_table(best, *fitted.judge(logits), windows, more)
+
+    def _tagged(self, texts: Sequence[str]) -> pd.DataFrame:
+        scheme = Scheme(**self.config[SCHEME_KEY]) if SCHEME_KEY in self.config else None
+        reader = self.labels(), self.splitter(False), self.max_length, self.run, scheme
+        rows = np.array([tag(text, *reader) for text in texts], object).reshape(-1, 4)
+        best, confidence, windows, entities = rows.T
+        more, windows = {"entities": entities}, windows.astype(np.int64)
+        return answer_table(best, confidence.astype(float), windows == 0, windows, more)
 
     def operating_point(self, label: str, false_alarm_rate: float) -> dict[str, float]:
         """Return a label's `threshold` and `recall` at the highest fitted `rate` within this one.
@@ -231,10 +241,10 @@ class Predictor:
             )
         if not 0 < false_alarm_rate < 1:
             raise InputError(f"The false-alarm rate is {false_alarm_rate:g}. For 5%, write 0.05.")
-        if not (points := self.config.get(calibration.CALIBRATION_KEY, {}).get("operating_points")):
+        if not (points := self.calibration.get("operating_points")):
             raise InputError(
                 f"{self.name}: has no operating points. `nawah evaluate --save` fits them for a "
-                f"classifier of up to {calibration.GUARD_LABELS} labels."
+                f"classifier of up to {GUARD_LABELS} labels."
             )
         own = {float(rate): point for rate, point in points[labels.index(label)].items()}
         if not (rate := max((one for one in own if one <= false_alarm_rate), default=0)):
@@ -245,43 +255,14 @@ class Predictor:
             )
         return {"rate": rate, **own[rate]}
 
-    def labels(self) -> Any:
-        """Return the labels in the order of the logits."""
-        known = self._architecture.endswith("ForSequenceClassification") or self.tags
-        if not known or len(self._names) < 2:
-            raise InputError(
-                f"{self.name}: this {self._architecture} does not label whole texts or their "
-                "words. Name a classifier that `nawah evaluate --save` wrote."
-            )
-        if self.tags and not getattr(self.tokenizer, "is_fast", True):
-            raise InputError(f"{self.name}: tagging needs a tokenizer.json. Save one.")
-        return np.array([self._names[str(number)] for number in range(len(self._names))], object)
-
-    @property
-    def _names(self) -> dict[str, str]:
-        return self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-
-    @property
-    def _architecture(self) -> str:
-        return (self.config.get("architectures") or ["model"])[0]
-
-    @property
-    def tags(self) -> bool:
-        """Whether it labels each word."""
-        return self._architecture.endswith("ForTokenClassification")
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that `predict` gives."""
-        return [*ANSWERS, "entities"] if self.tags else ANSWERS
-
 
 def predictor_of(name: str, saved: Any) -> Predictor:
     """Return the predictor of a `SavedModel`."""
     config, pad_id = json.loads(saved.config.to_json_string()), saved.tokenizer.pad_token_id
     if is_classifier(config):  # transformers leaves out its default labels.
         config["id2label"] = {str(i): label for i, label in saved.config.id2label.items()}
-    return Predictor(name, config, saved.tokenizer, pad_id, saved.max_length, saved.run)
+    tokenizer = saved.tokenizer.backend_tokenizer
+    return Predictor(name, config, tokenizer, pad_id, saved.max_length, saved.run)
 
 
 @one_line_if_stopped("loading")
@@ -295,13 +276,13 @@ def load_predictor(
     """
     folder = Path(name := model_location(model))
     finish_publishing(folder)
-    if (folder / "model.onnx").is_file() and not (folder / "model.safetensors").exists():
+    if (folder / ONNX_FILE).is_file() and not (folder / "model.safetensors").exists():
         predictor = _load_exported(folder, threads)
     else:
         from nawah_lib.evaluate.saved import SavedModel
 
         predictor = predictor_of(name, SavedModel(name))
-    newest = {EXPORT_KEY: FORMAT_VERSION, calibration.CALIBRATION_KEY: calibration.FORMAT_VERSION}
+    newest = {EXPORT_KEY: FORMAT_VERSION, CALIBRATION_KEY: calibration.FORMAT_VERSION}
     if any(predictor.config.get(key, {}).get("format_version", 1) > newest[key] for key in newest):
         raise InputError(f"{name}: a later Nawah wrote it. Upgrade Nawah.")
     return replace(predictor, harmless_label=harmless_label)
@@ -318,11 +299,9 @@ def _load_exported(folder: Path, threads: int) -> Predictor:
         alone = config[EXPORT_KEY].get("shared_scale", config[EXPORT_KEY]["int8"])
         tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
         pad_id, length = tokenizer.padding["pad_id"], tokenizer.truncation["max_length"]
-        session = runtime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+        session = runtime.InferenceSession(folder / ONNX_FILE, options, ["CPUExecutionProvider"])
     except Exception as error:  # Each of these libraries raises its own.
         raise InputError(f"{folder}: is no whole export ({error}). Run `nawah export`.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     upgrade_tokenizer(tokenizer, config)
     inputs, output = [one.name for one in session.get_inputs()], session.get_outputs()[0].name
 

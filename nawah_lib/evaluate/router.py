@@ -4,16 +4,16 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from nawah_lib.evaluate.calibration import ACCEPTED
-from nawah_lib.evaluate.predictor import ANSWERS, Predictor, answer_table, load_predictor
-from nawah_lib.evaluate.routes import Routes, route_texts
+from nawah_lib.evaluate.calibration import ACCEPTED, conformal
+from nawah_lib.evaluate.predictor import Predictor, answer_table, load_predictor
+from nawah_lib.evaluate.routes import Routes, flattened, route_texts
 from nawah_lib.evaluate.similarity import VIEWS, Encoded, Similarity, encode, ranks
 from nawah_lib.evaluate.windows import Array, is_blank, is_classifier, log_softmax
 from nawah_lib.runs.errors import InputError, one_line_if_stopped
@@ -105,25 +105,20 @@ class Router:
     fitted on dev data.
     """
 
-    columns = ANSWERS
-
     @one_line_if_stopped("fitting the router")
     def __init__(
         self, routes: Routes, model: str | os.PathLike[str] | Predictor | None = None
     ) -> None:
-        texts = route_texts(routes)
-        self.labels = np.array(list(texts), object)
-        self.encoder = (
-            model if isinstance(model, Predictor) else load_predictor(model or "pretrained")
-        )
+        texts, numbers = flattened(routes := route_texts(routes))
+        self.labels, model = np.array(list(routes), object), model or "pretrained"
+        self.encoder = model if isinstance(model, Predictor) else load_predictor(model)
         if is_classifier(self.encoder.config):
             raise InputError(
                 f"{self.encoder.name}: is a classifier, whose labels are fixed. Routes need an "
                 "encoder, such as `pretrained`."
             )
         self._words: dict[str, Array] = {}
-        examples = encode(self.encoder, [*chain.from_iterable(texts.values())], self._words)
-        numbers = np.repeat(np.arange(len(texts)), [len(own) for own in texts.values()])
+        examples = encode(self.encoder, texts, self._words)
         self._scorer, self._defaults = Scorer(examples, numbers), Defaults.load()
 
         cases, margins = [], defaultdict(list)
@@ -156,7 +151,7 @@ class Router:
         if odd := [text for text in compress(texts, filled) if not isinstance(text, str)]:
             raise InputError(f"A router labels single texts, and {odd[0]!r:.60} is not one.")
         each = np.full((len(texts), len(self.labels)), np.nan)
-        rejected, windows = ~filled, np.zeros(len(texts), np.int64)
+        rejected, windows = np.zeros(len(texts), bool), np.zeros(len(texts), np.int64)
         places = np.flatnonzero(filled)
         for some in (places[start : start + _BATCH] for start in range(0, len(places), _BATCH)):
             encoded = encode(self.encoder, [texts[place] for place in some], self._words)
@@ -165,20 +160,15 @@ class Router:
             thresholds = [self.thresholds.get(text.script, 0.0) for text in encoded]
             rejected[some] = self._defaults.margins(features) < thresholds
             windows[some] = [text.windows for text in encoded]
-        best = np.where(filled, self.labels[each.argmax(axis=1)], "")
-        confidence = np.where(filled, each.max(axis=1), 0.0)
-        columns = np.where(rejected, "", best), confidence, rejected, best, windows
-        table = dict(zip(ANSWERS, columns, strict=True))
-        if probabilities:
-            table |= zip([f"probability_{label}" for label in self.labels], each.T, strict=True)
-        return answer_table(table)
+        names = [f"probability_{label}" for label in self.labels] if probabilities else []
+        best, more = self.labels[each.argmax(axis=1)], dict(zip(names, each.T, strict=False))
+        return answer_table(best, each.max(axis=1), rejected, windows, more)
 
 
 def _threshold(margins: Sequence[float]) -> float:
     """Return the margin that in-domain text is above. A few examples can only lower the default."""
-    # The conformal rank: a new text falls below it with a probability of 1 - ACCEPTED at most.
-    rank = int((1 - ACCEPTED) * (len(margins) + 1))
-    return float(sorted(margins)[rank - 1] if rank else min([0.0, *margins]))
+    found = conformal(np.sort(margins), 1 - ACCEPTED)
+    return float(min(0.0, *margins)) if found is None else found
 
 
 def _folds(routes: Array) -> Iterator[Array]:

@@ -10,6 +10,7 @@ from nawah_lib.evaluate.labels import read_labels
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import read_table, table_rows
 from nawah_lib.evaluate.similarity import split_words
+from nawah_lib.evaluate.windows import Array
 from nawah_lib.runs.errors import InputError
 
 MAX_ROUTES, MAX_TEXTS = 1000, 50_000
@@ -44,6 +45,12 @@ def route_texts(routes: Routes) -> dict[str, list[str]]:
             "train a classifier with `nawah evaluate --save`."
         )
     return found
+
+
+def flattened(routes: Mapping[str, Sequence[str]]) -> tuple[list[str], Array]:
+    """Return all the routes' texts, and the number of each one's route."""
+    numbers = np.repeat(np.arange(len(routes)), [len(own) for own in routes.values()])
+    return [text for own in routes.values() for text in own], numbers
 
 
 def read_routes(path: str | os.PathLike[str], **options: str) -> dict[str, list[str]]:

@@ -20,7 +20,7 @@ from nawah_lib.evaluate import encoder
 from nawah_lib.evaluate.calibration import CALIBRATION_KEY, FORMAT_VERSION, Calibration
 from nawah_lib.evaluate.encoder import MEAN_WEIGHT, Backbone, each_token
 from nawah_lib.evaluate.finetune import Classifier, LinearClassifier
-from nawah_lib.evaluate.windows import WINDOWS_KEY, Window, Windowing, upgrade_tokenizer
+from nawah_lib.evaluate.windows import WINDOWS_KEY, Windowing, upgrade_tokenizer
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import write_json
 from nawah_lib.runs.privacy import public
@@ -69,7 +69,7 @@ def check_stock(backbone: Backbone, tags: bool = False) -> None:
         "or modules of its own, or transformers has no such head. Score it with the head `mean`, "
         "and without saving."
     )
-    ours, sample = backbone.build(pool=each_token), [Window(backbone.sample)]
+    ours, sample = backbone.build(pool=each_token), [backbone.sample]
     try:
         stock = stock_classifier(ours.model, ["0", "1"], tags=tags).to(backbone.device)
         expected = backbone.apply(ours, sample)
@@ -177,8 +177,7 @@ class SavedModel(nn.Module):
             raise InputError(f"{name}: its weights lack the head. Save the model again.")
         self.config, self.tokenizer = self.model.config, encoder.open_tokenizer(name, self.model)
         self.max_length = longest_input(self.model, self.tokenizer, 2**20)
-        if self.tokenizer.is_fast:
-            upgrade_tokenizer(self.tokenizer.backend_tokenizer, vars(self.config))
+        upgrade_tokenizer(self.tokenizer.backend_tokenizer, vars(self.config))
         self.vectors = TextVectors(self.model, name) if self.output == "vectors" else None
         self.head: nn.Module | None = None  # See `drop_mean_layer`.
         self.eval()

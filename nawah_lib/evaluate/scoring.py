@@ -14,7 +14,7 @@ from nawah_lib.corpus.read import Patterns
 from nawah_lib.corpus.sample import sample_journeys, sample_queries, sample_tasks
 from nawah_lib.evaluate.cache import read_result, write_result
 from nawah_lib.evaluate.card import CLASSIFIER_TAG, write_classifier_card
-from nawah_lib.evaluate.encoder import Backbone
+from nawah_lib.evaluate.encoder import Backbone, public_name
 from nawah_lib.evaluate.kinds import PAIR
 from nawah_lib.evaluate.lineage import Bins, leaks_in_bins
 from nawah_lib.evaluate.methods import Methods, Result, Run
@@ -28,7 +28,7 @@ from nawah_lib.evaluate.study import TaskSet, read_tasks
 from nawah_lib.evaluate.tasks import Task
 from nawah_lib.runs.display import Progress, listed, say
 from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
-from nawah_lib.runs.files import model_location, model_name
+from nawah_lib.runs.files import model_location
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import check_target, is_intact, publishing
 from nawah_lib.training.devices import choose_device, seeded
@@ -80,34 +80,31 @@ def evaluate_encoder(
     settings, name = settings or DownstreamSettings(), model_location(model_dir)
     if not isinstance(tasks, TaskSet):
         tasks = read_tasks(tasks, settings, seed if split_seed is None else split_seed)
-    inputs, tables = [name, *tasks.files], list[_Table]()
-    plans: list[Methods | FewShots]
+    inputs, tables, savers = [name, *tasks.files], list[_Table](), list[_Saver]()
+    plans: Sequence[Methods | FewShots]
     if settings.shots is None:
         backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)
-        trained = [
+        plans = [
             Methods(one, backbone, settings, seed, bool(save_to), cache) for one in tasks.tasks
         ]
-        plans, savers = (
-            [*trained],
-            _savers(trained, Path(save_to), inputs, force) if save_to else {},
-        )
+        savers = _savers(plans, Path(save_to), inputs, force) if save_to else []
         model = f"The model is {backbone.public_name}, with {backbone.parameters:,} parameters."
     elif save_to or loader:
         raise InputError("With shots a stock encoder is scored, and there is nothing to save.")
     else:
-        encoder, seeds, savers = load_predictor(name), range(seed, seed + settings.seeds), {}
+        encoder, seeds = load_predictor(name), range(seed, seed + settings.seeds)
         plans = [FewShots(task, encoder, settings.shots, seeds) for task in tasks.tasks]
-        shown = public(model_name(str(Path(name).resolve()) if Path(name).exists() else name))
         size = sum(file.stat().st_size for file in Path(name).glob("model.*"))
-        shown += f", of {size / 1e6:.1f} MB" if size else ""
+        shown = public_name(name) + (f", of {size / 1e6:.1f} MB" if size else "")
         model = f"The model is a router on the encoder {shown}. Nothing is trained or rejected."
     leaks = _search_bins(tasks.tasks, name, bins, settings.search_tokens)
     with publishing_scores(Path(out), [*inputs, save_to, cache]) if out else nullcontext() as made:
         for methods, in_bins in zip(plans, leaks, strict=True):
-            tables += _score_task(methods, in_bins, savers)
+            own = {saver.run: saver for saver in savers if saver.methods is methods}
+            tables += _score_task(methods, in_bins, own)
         table, predictions = _scored(tables)
         if made and plans:
-            saved = [saver.folder for saver in savers.values()]
+            saved = [saver.folder for saver in savers]
             write_scores(made, table, predictions, with_examples, model, saved)
     return table
 
@@ -160,9 +157,7 @@ def _test(task: Task, source: str, target: str, in_bins: Mapping[str, Leaks]) ->
 
 
 def _score_task(
-    methods: Methods | FewShots,
-    in_bins: Mapping[str, Leaks],
-    savers: Mapping[tuple[str, Run], "_Saver"],
+    methods: Methods | FewShots, in_bins: Mapping[str, Leaks], savers: Mapping[Run, "_Saver"]
 ) -> list[_Table]:
     """Make all of a task's runs, and return a table for each of its tests and methods."""
     task, runs, results = methods.task, methods.runs(), dict[Run, Result]()
@@ -180,25 +175,13 @@ def _score_task(
                     more = {"chosen": chosen, **methods.facts(own[0])}
                     yield facts | more, pd.concat(each).assign(method=method)
 
+    def beside_tfidf(run: Run, result: Result) -> pd.DataFrame:
+        own = {r: results[r] for r in results if "tfidf" in r.method and r.source == run.source}
+        return _scored(list(tables(own | {run: result})))[0]
+
     with Progress(task.name, len(runs), "runs") as progress:
         for run in runs:
-            if not (saver := savers.get((task.name, run))):
-                results[run] = methods.result(run)
-            elif saver.result:
-                results[run] = saver.result
-                say(f"{saver.folder} is up to date.")
-            else:
-                assert isinstance(methods, Methods)
-                backbone, is_pair = methods.backbone, methods.columns == 2
-                results[run], classifier, calibration, how = methods.fine_tuned(run, saved=True)
-                shown = [r for r in results if r == run or r.method.startswith("tfidf")]
-                done = {r: results[r] for r in shown if r.source == run.source}
-                with publishing(saver.folder, _CLASSIFIER, **saver.options) as new:
-                    labels = task.labels
-                    save_classifier(classifier, backbone, labels, new, calibration, is_pair, how)
-                    write_classifier_card(new, run.seed, _scored(list(tables(done)))[0])
-                    write_result(new / _SCORED, methods.identity(run), results[run])
-                say(f"Saved {saver.folder}")
+            results[run] = savers[run].save(beside_tfidf) if run in savers else methods.result(run)
             progress.advance(note=f"the last was {run.method} on {run.source}")
     return list(tables(results))
 
@@ -211,39 +194,54 @@ def _scored(tables: Sequence[_Table]) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 class _Saver:
-    """Where one classifier goes. Making this refuses now what saving would refuse later."""
+    """Saves one fine-tune. Making this refuses now what saving would refuse later."""
 
-    def __init__(self, folder: Path, identity: Any, inputs: Sequence[str], force: bool) -> None:
+    def __init__(
+        self, methods: Methods, run: Run, folder: Path, inputs: Sequence[str], force: bool
+    ) -> None:
+        self.methods, self.run, self.folder, card = methods, run, folder, folder / "README.md"
         reusable = is_intact(folder, _CLASSIFIER) and not force
-        result, changes = read_result(folder / _SCORED, identity)
-        self.folder, card = folder, folder / "README.md"
-        self.result: Result | None = result if reusable else None  # If it is there already
-        self.options: dict[str, Any] = {  # Of `publishing`
+        result, changes = read_result(folder / _SCORED, methods.identity(run))
+        self._stored: Result | None = result if reusable else None
+        self._options: dict[str, Any] = {  # Of `publishing`
             "protect": "a trained classifier" + (f" ({listed(changes)})" if changes else ""),
             "force": force,
             "inputs": inputs,
             # The first release left no record but this tag.
             "ours": card.is_file() and CLASSIFIER_TAG.encode() in card.read_bytes(),
         }
-        if not self.result:
-            check_target(folder, _CLASSIFIER, **self.options)
+        if not self._stored:
+            check_target(folder, _CLASSIFIER, **self._options)
+
+    def save(self, score: Callable[[Run, Result], pd.DataFrame]) -> Result:
+        """Fine-tune and save, unless that is done. `score` gives the table for the card."""
+        if self._stored:
+            say(f"{self.folder} is up to date.")
+            return self._stored
+        methods, run = self.methods, self.run
+        result, classifier, calibration, how = methods.fine_tuned(run, saved=True)
+        with publishing(self.folder, _CLASSIFIER, **self._options) as new:
+            labels, is_pair = methods.task.labels, methods.columns == 2
+            save_classifier(classifier, methods.backbone, labels, new, calibration, is_pair, how)
+            write_classifier_card(new, run.seed, score(run, result))
+            write_result(new / _SCORED, methods.identity(run), result)
+        say(f"Saved {self.folder}")
+        return result
 
 
 def _savers(
-    plans: Sequence[Methods], save_to: Path, inputs: Sequence[str], force: bool
-) -> dict[tuple[str, Run], _Saver]:
+    plans: Sequence[Any], save_to: Path, inputs: Sequence[str], force: bool
+) -> list[_Saver]:
     """Say where each task's fine-tunes of the first seed are saved."""
-    savers: dict[tuple[str, Run], _Saver] = {}
+    savers: dict[Path, _Saver] = {}
     for methods in plans:
-        task = methods.task
         for run in (r for r in methods.runs() if (r.method, r.seed) == ("finetune", methods.seed)):
-            folder = save_to / task.folder_name(run.source)
-            if folder in [saver.folder for saver in savers.values()]:
+            if (folder := save_to / methods.task.folder_name(run.source)) in savers:
                 raise InputError(f"{folder}: two tasks would be saved here. Rename one's files.")
-            savers[task.name, run] = _Saver(folder, methods.identity(run), inputs, force)
+            savers[folder] = _Saver(methods, run, folder, inputs, force)
     if not savers:
         raise InputError(
             "There is no classifier to save. Name a labelled task, keep finetune among the "
             "methods, and set epochs to 1 or more."
         )
-    return savers
+    return list(savers.values())

@@ -4,18 +4,15 @@ import codecs
 import csv
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
 from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
-from nawah_lib.evaluate import calibration
 from nawah_lib.evaluate.predictor import FALSE_ALARM_RATE, Predictor, load_predictor
 from nawah_lib.evaluate.rows import text_columns, unlabelled_rows
 from nawah_lib.evaluate.windows import Text
@@ -31,20 +28,23 @@ _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
-def _load_classifier(name: str | os.PathLike[str], harmless_label: str) -> Predictor:
-    """Open a saved or an exported classifier, and refuse an encoder."""
-    predictor = load_predictor(name, harmless_label=harmless_label)
-    predictor.labels()
-    if calibration.CALIBRATION_KEY not in predictor.config:
+def _describe(predictor: Predictor, flag: str | None, false_alarm_rate: float) -> None:
+    """Say what a classifier's answers mean, where that is not the usual."""
+    if not predictor.calibration:
         warn(
             f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
-    how = predictor.windowing(predictor.config.get("nawah_pair", False))
-    if how.ordinary is not None:
-        harmless = predictor.labels()[how.ordinary]
+    if (ordinary := predictor.windowing(predictor.pairs).ordinary) is not None:
+        harmless = predictor.labels()[ordinary]
         say(f"Of a long text, the part in which {harmless!r} is least likely decides.")
-    return predictor
+    if flag is not None:
+        point = predictor.operating_point(flag, false_alarm_rate)
+        say(
+            f"Flagging texts whose probability of {flag!r} is above {point['threshold']:.4g}. "
+            f"On held-out examples that finds {point['recall']:.1%} of those with this label, and "
+            f"flags at most {point['rate']:.1%} of the others."
+        )
 
 
 def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
@@ -73,14 +73,12 @@ def predict_file(
     encoding: str = "auto",
     file_format: str = "auto",
     inputs: Sequence[str | os.PathLike[str]] = (),
-    harmless_label: str = "auto",
     **asked: Any,
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected.
 
     `asked` are the options of `Predictor.predict`, such as `probabilities` and `flag`.
     `out` may be none of the `inputs`, such as a router's file of routes.
-    `harmless_label` is `load_predictor`'s, for a classifier that is given by its folder.
     """
     path, out = os.fspath(path), Path(out)
     if out.is_symlink() or out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet"):
@@ -102,37 +100,26 @@ def predict_file(
             "left out. If that is no header, set text_key, or give the file one."
         )
     with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
-        marked = layout == "xlsx" or source.head.startswith(_MARKS)
-    predictor: Predictor | Router
+        codec = "utf-8-sig" if layout == "xlsx" or source.head.startswith(_MARKS) else "utf-8"
     if isinstance(classifier, str | os.PathLike):
-        inputs = [*inputs, *Path(classifier).glob("model.*")]
-        predictor = _load_classifier(classifier, harmless_label)
-    else:
-        predictor = classifier
-    predict: Callable[..., pd.DataFrame] = partial(predictor.predict, **asked)
-    added = list(predict([])) if asked else predictor.columns
+        classifier = load_predictor(classifier)
+    added = list(classifier.predict([], **asked))
+    if isinstance(classifier, Predictor):
+        inputs = [*inputs, *Path(classifier.name).glob("model.*")]
+        _describe(classifier, asked.get("flag"), asked.get("false_alarm_rate", FALSE_ALARM_RATE))
     say(f"Labelling {' and '.join(map(repr, chosen))} of {path}.")
-    if isinstance(predictor, Predictor) and (flag := asked.get("flag")) is not None:
-        point = predictor.operating_point(flag, asked.get("false_alarm_rate", FALSE_ALARM_RATE))
-        say(
-            f"Flagging texts whose probability of {flag!r} is above {point['threshold']:.4g}. "
-            f"On held-out examples that finds {point['recall']:.1%} of those with this label, and "
-            f"flags at most {point['rate']:.1%} of the others."
-        )
     header, rejected = list(columns), 0
     for place in (header.index(name) for name in added if name in columns):
         while [*header, *added].count(header[place]) > 1:
             header[place] = f"input_{header[place]}"
     with (
         publishing_file(out, inputs=[path, *inputs]) as new,
-        new.open(
-            "w", encoding="utf-8-sig" if marked else "utf-8", errors="replace", newline=""
-        ) as file,
+        new.open("w", encoding=codec, errors="replace", newline="") as file,
         Progress("Labelling", total, "rows") as progress,
     ):
         _write_row(file, header + added)
         for chunk in _chunks(rows()):
-            answers = predict(_texts(chunk, chosen))
+            answers = classifier.predict(_texts(chunk, chosen), **asked)
             for record, answer in zip(chunk, answers.itertuples(index=False), strict=True):
                 _write_row(file, [*map(record.fields.get, columns), *answer])
             rejected += int(answers.rejected.sum())

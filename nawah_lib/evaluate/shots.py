@@ -13,7 +13,7 @@ from nawah_lib.evaluate.linear import TFIDF_C, fit_sparse, fit_tfidf
 from nawah_lib.evaluate.methods import Result, Run
 from nawah_lib.evaluate.predictor import Predictor
 from nawah_lib.evaluate.router import Router
-from nawah_lib.evaluate.routes import route_texts
+from nawah_lib.evaluate.routes import flattened, route_texts
 from nawah_lib.evaluate.tasks import Task
 from nawah_lib.runs.errors import InputError
 
@@ -22,7 +22,7 @@ Columns = dict[str, list[Any]]  # Each text's `prediction`, and its `confidence`
 
 def tfidf_svm(routes: Mapping[str, list[str]]) -> Callable[[Sequence[str]], Columns]:
     """Return the baseline of classifiers: a linear SVM on words, pairs and character n-grams."""
-    texts, numbers = _flat(routes)
+    texts, numbers = flattened(routes)
     transform = fit_tfidf(texts)
     head = fit_sparse(transform(texts), numbers, len(routes), TFIDF_C)
     return lambda new: _likeliest(routes, head(transform(new)))
@@ -30,17 +30,12 @@ def tfidf_svm(routes: Mapping[str, list[str]]) -> Callable[[Sequence[str]], Colu
 
 def tfidf_mean(routes: Mapping[str, list[str]]) -> Callable[[Sequence[str]], Columns]:
     """Return the cosine with each route's mean, in TF-IDF of character 2- to 5-grams."""
-    texts, numbers = _flat(routes)
+    texts, numbers = flattened(routes)
     ngrams = TfidfVectorizer(
         analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, strip_accents="unicode"
     )
     means = normalize((np.arange(len(routes))[:, None] == numbers) @ ngrams.fit_transform(texts))
     return lambda new: _likeliest(routes, ngrams.transform(new) @ means.T)
-
-
-def _flat(routes: Mapping[str, list[str]]) -> tuple[list[str], Any]:
-    numbers = np.repeat(np.arange(len(routes)), [len(own) for own in routes.values()])
-    return [text for own in routes.values() for text in own], numbers
 
 
 def _likeliest(routes: Mapping[str, list[str]], scores: Any) -> Columns:

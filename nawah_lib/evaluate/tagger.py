@@ -3,28 +3,21 @@
 import json
 import re
 from array import array
-from collections.abc import Callable
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from nawah_lib.evaluate.entities import Scheme, entities
-from nawah_lib.evaluate.windows import Array, Splitter, as_batch, log_softmax, word_windows
+from nawah_lib.evaluate.windows import Array, Run, Splitter, as_batch, log_softmax
 
 _WORDS = 1024  # That are encoded at a time
 _LETTERS = 1000  # Of a word, far more than a window holds
 
 
 def tag(
-    text: str,
-    labels: Array,
-    splitter: Splitter,
-    length: int,
-    run: Callable[[Any], Array],
-    scheme: Scheme | None,
-) -> dict[str, Any]:
-    """Return `predict`'s columns for one text, whose words are what white space divides.
+    text: str, labels: Array, splitter: Splitter, length: int, run: Run, scheme: Scheme | None
+) -> tuple[str, float, int, str]:
+    """Return a text's tags, least confidence, number of windows, and entities as JSON.
 
     A tagger with no `scheme`, such as someone else's, was trained on each word's first token.
     """
@@ -32,7 +25,7 @@ def tag(
     while some := list(islice(words, _WORDS)):
         sentence = " ".join(word[0][:_LETTERS] for word in some)
         spans.extend(end for word in some for end in word.span())
-        windows = word_windows(sentence, splitter.encoding(sentence), length, splitter.pad_id)
+        windows = splitter.by_word(sentence, length)
         outputs = ((one, run(as_batch([one], splitter.pad_id))[0]) for one in windows)
         logits = np.vstack([one.read(own) if scheme else own[one.places] for one, own in outputs])
         tags += list(labels[(scheme or Scheme()).decode(logits, labels.tolist())])
@@ -43,10 +36,4 @@ def tag(
     listed = [
         {"start": spans[2 * a], "end": spans[2 * b + 1], "label": name} for name, a, b in found
     ]
-    return {
-        **dict.fromkeys(("prediction", "best_label"), " ".join(tags)),
-        "confidence": confidence if tags else 0.0,
-        "rejected": not tags,
-        "windows": count,
-        "entities": json.dumps(listed, ensure_ascii=False),
-    }
+    return " ".join(tags), confidence, count, json.dumps(listed, ensure_ascii=False)

@@ -167,9 +167,8 @@ def load_tasks(
                 f"{own[0].file}: its task has no training example. Add its training file, named "
                 "alike with `train` as the split, or take the split out of the name."
             )
-        name = (key.parent.name if key.name == host.name else key.name).removeprefix(
-            f"{host.name}-"
-        )
+        name = key.parent.name if key.name == host.name else key.name
+        name = name.removeprefix(f"{host.name}-")
         several = len({row.language for row in own}) > 1
         _add_test(rows[host], own, [f"{name}-{row.language}" if several else name for row in own])
     for name, paths in (tests or {}).items():
@@ -177,9 +176,8 @@ def load_tasks(
         read = [row for path in paths for row in read_rows(path, options, is_test=True)]
         own = [row._replace(split="test") for row in read if row.split in ("", "test")]
         labels = {loose_form(row.label) for row in own if row.is_whole}
-        fitting = [
-            k for k in rows if labels & {loose_form(row.label) for row in rows[k]}
-        ] or trained
+        alike = [key for key in rows if labels & {loose_form(row.label) for row in rows[key]}]
+        fitting = alike or trained
         host = fitting[0] if len(fitting) == 1 else _host(identify_all(paths)[0].task, fitting)
         if not own or not host:
             raise InputError(
@@ -342,10 +340,8 @@ def _checked(task: Task) -> Task:
     """Return a task, unless its labels cannot be learnt or tested."""
     for source in task.sources():
         examples = task.languages[source]
-        known, given = (
-            task.labels_in(examples.train),
-            sum(len(task.answers[i]) for i in examples.train),
-        )
+        known = task.labels_in(examples.train)
+        given = sum(len(task.answers[i]) for i in examples.train)
         learnable = 2 <= len(known) <= max(10, given / 2) and len(task.labels) <= MAX_LABELS
         if not learnable or not len(examples.test):
             keys = "label_key and group_key" if any(r.group for r in task.rows) else "label_key"
@@ -358,7 +354,5 @@ def _checked(task: Task) -> Task:
     for name, examples in task.languages.items():
         if name not in (dict(task.targets(name)) if len(examples.train) else tested):
             file = task.rows[examples.test[0]].file
-            raise InputError(
-                f"{file}: no test label occurs in training. Use the task's own labels."
-            )
+            raise InputError(f"{file}: no test label occurs in training. Use the task's labels.")
     return task

@@ -7,8 +7,9 @@ import numpy as np
 
 from nawah_lib.evaluate.calibration import Calibration, calibrate
 from nawah_lib.evaluate.entities import Scheme
-from nawah_lib.evaluate.kinds import Array
+from nawah_lib.evaluate.kinds import SEVERAL, Array
 from nawah_lib.evaluate.tasks import Indices, Task
+from nawah_lib.evaluate.windows import log_softmax
 
 Model = Callable[[Indices], Array]  # Some examples -> the logits of their units, or their windows
 Answers = dict[str, dict[str, list[Any]]]  # Test -> `prediction` and `confidence` of each example
@@ -30,7 +31,13 @@ class Units:
     def __init__(self, task: Task) -> None:
         self.task, self.kind, self.classes = task, task.kind, len(task.labels)
         self.texts = [row.text for row in task.rows]
-        self.targets = self.kind.targets(task.answers, self.classes)
+        self.multi_label = self.kind.name == "multilabel"
+        # What each unit is trained to give: a class, or a 0 or 1 for each label
+        self.targets: Array = np.array([one for own in task.answers for one in own], np.int64)
+        if self.multi_label:
+            rows = np.repeat(np.arange(len(self.texts)), list(map(len, task.answers)))
+            numbers, self.targets = self.targets, np.zeros((len(self.texts), self.classes), np.int8)
+            self.targets[rows, numbers] = 1
         self.starts = np.cumsum([0, *(len(self.kind.units(text)) for text in self.texts)])
         self.scheme = Scheme()
         if self.kind.name == "entities":
@@ -47,26 +54,31 @@ class Units:
     def written(self, decided: Array, chosen: Indices) -> list[str]:
         """Write the answers of some examples' units as a cell for each example."""
         labels = np.array(self.task.labels, object)
-        return [self.kind.write(own, labels) for own in self._by_example(decided, chosen)]
+        if self.multi_label:
+            return [SEVERAL.join(labels[row > 0]) for row in decided]
+        return [" ".join(labels[own]) for own in self._by_example(decided, chosen)]
 
     def _predictions(self, logits: Array, chosen: Indices) -> list[str]:
         if not any(self.scheme):
-            return self.written(self.kind.decide(logits), chosen)
+            return self.written(logits if self.multi_label else logits.argmax(axis=1), chosen)
         tags = [self.scheme.decode(z, self.task.labels) for z in self._by_example(logits, chosen)]
         return self.written(np.concatenate(tags), chosen)
 
     def validate(self, model: Model, held: Indices) -> tuple[float, float]:
         """Return a model's score on held-out examples, and a figure that decides between equals."""
-        score, likelihood = self.kind.validation_score(
-            z := model(held), self.targets[self.of(held)]
-        )
+        z, targets = model(held), self.targets[self.of(held)]
+        if self.multi_label:
+            given = z > 0
+            f1 = 2 * (given * targets).sum(axis=0) / np.maximum((given + targets).sum(axis=0), 1)
+            return float(f1.mean()), -float(np.logaddexp(0, (1 - 2 * targets) * z).mean())
+        score = float(np.mean(z.argmax(axis=1) == targets))
         if self.kind.name == "entities":  # Calling every word O is nearly always right.
             truth, found = (
                 {(i, part) for i, cell in enumerate(cells) for part in self.kind.parts(cell)}
                 for cells in (map(self.task.written, held), self._predictions(z, held))
             )
             score = 2 * len(truth & found) / max(1, len(truth) + len(found))
-        return score, likelihood
+        return score, float(log_softmax(z)[np.arange(len(z)), targets].mean())
 
     def calibrate(self, model: Model, dev: Indices, on: str = "the dev split") -> Calibration:
         """Fit a model's temperature and threshold on held-out examples, if there are any."""

@@ -97,14 +97,13 @@ class Windowing:
         match self.combine:
             case "guard":
                 best[self.ordinary] += np.log(min(count, self.odds))
-                return best, count
-            case "adaptive" if _confidence(best[None])[0] >= self.standout * confidence / count:
-                return best, count
-            case "max" | "surest":
-                return best, count
+            case "adaptive" if _confidence(best[None])[0] < self.standout * confidence / count:
+                best = mean
             case "unanimous" if len(labels) > 1:
-                return np.full_like(mean, np.nan), count
-        return mean, count
+                best = np.full_like(mean, np.nan)
+            case "mean" | "unanimous":
+                best = mean
+        return best, count
 
     def _decisive(self, outputs: Array) -> Array:
         if self.combine == "max":
@@ -157,38 +156,28 @@ def log_softmax(logits: Array) -> Array:
 
 
 class Splitter:
-    """Turns texts, or pairs, into windows with a tokenizer of transformers or of tokenizers."""
+    """Turns texts, or pairs, into windows."""
 
-    def __init__(self, tokenizer: Any, pad_id: int, pair: bool = False) -> None:
-        """A `tokenizers.Tokenizer` must neither truncate nor pad."""
+    def __init__(self, tokenizer: Tokenizer, pad_id: int, pair: bool = False) -> None:
+        """From here on, `tokenizer` neither truncates nor pads, and reads "[MASK]" as text."""
         self._tokenizer, self.pad_id = tokenizer, pad_id
-        probe: Any = ["a"] * (1 + pair)
-        if isinstance(tokenizer, Tokenizer):
-            row = tokenizer.encode(*probe)
-            ids, types, marks = row.ids, row.type_ids, row.special_tokens_mask
-        else:
-            row = tokenizer(*probe, return_token_type_ids=True, return_special_tokens_mask=True)
-            ids, types, marks = row.input_ids, row.token_type_ids, row.special_tokens_mask
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True
+        row = tokenizer.encode("a", "a" if pair else None)
+        ids, types, marks = row.ids, row.type_ids, row.special_tokens_mask
         self.marks, self._anchor = sum(marks), len(self._encode(["a"])[0])
         # An input's parts, each with its type: the id of a mark, or None for a side's own ids
         starts = [i for i, mark in enumerate(marks) if not mark][:: max(1, self._anchor)]
         kept = [i for i, mark in enumerate(marks) if mark or i in starts]
         self._layout = [(ids[i] if marks[i] else None, types[i]) for i in kept]
         if not starts:  # The tokenizer drops our probe.
-            self._layout[self.marks // 2 : self.marks // 2] = [(None, 0)] * len(probe)
+            self._layout[self.marks // 2 : self.marks // 2] = [(None, 0)] * (1 + pair)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        if isinstance(self._tokenizer, Tokenizer):
-            if 1 < len(texts) < 8:  # A batch would wake threads, which takes longer.
-                return [ids for text in texts for ids in self._encode([text])]
-            return [r.ids for r in self._tokenizer.encode_batch_fast(texts, False, False)]
-        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def encoding(self, text: str) -> Any:
-        """Return a text's `tokenizers.Encoding`, with its marks and offsets."""
-        if isinstance(self._tokenizer, Tokenizer):
-            return self._tokenizer.encode(text)
-        return self._tokenizer(text, verbose=False).encodings[0]
+        if 1 < len(texts) < 8:  # A batch would wake threads, which takes longer.
+            return [ids for text in texts for ids in self._encode([text])]
+        return [row.ids for row in self._tokenizer.encode_batch_fast(texts, False, False)]
 
     def sides(self, texts: Iterable[Text]) -> Iterator[list[Any]]:
         """Yield the ids of each text's one or two sides."""
@@ -237,6 +226,28 @@ class Splitter:
             ids += own if isinstance(own, list) else own.tolist()
             types += [kind] * len(own)
         return Window(ids or [self.pad_id], None, types or [0])
+
+    def by_word(self, text: str, max_length: int) -> list[Window]:
+        """Split a sentence between words, so that each word is read once."""
+        encoded = self._tokenizer.encode(text)  # As running text, so each word has its space
+        own = [i for i, number in enumerate(encoded.sequence_ids) if number is not None]
+        ids = encoded.ids or [self.pad_id]
+        first, stop = (own[0], own[-1] + 1) if own else (0, 1)
+        before, inner, after = ids[:first], ids[first:stop], ids[stop:]
+        starts = np.cumsum([0, *(len(word) + 1 for word in text.split(" "))])[:-1]
+        ends = [end for _, end in encoded.offsets[first:stop]]
+        # A word that the normaliser drops whole is read at its neighbour.
+        heads = np.searchsorted(ends, starts, side="right").clip(max=len(inner) - 1)
+        room, windows, start = max_length - len(before) - len(after), [], 0
+        while start <= heads[-1]:
+            # A window ends before the word that would not fit. A longer word is truncated.
+            bounds = np.append(heads[heads > start], len(inner))
+            end = bounds[max(0, int(np.searchsorted(bounds, start + room, side="right")) - 1)]
+            if len(inside := heads[(heads >= start) & (heads < end)]):
+                kept = before + inner[start:end][:room]
+                windows.append(Window(kept + after, inside - start + first, stop=len(kept)))
+            start = end
+        return windows
 
     def read(
         self, texts: Sequence[Text], how: Windowing, run: Run, batch_size: int = 16
@@ -300,25 +311,3 @@ def as_batch(windows: Sequence[Window], pad_id: int) -> dict[str, Array]:
         batch[0, row, : len(ids)], batch[1, row, : len(ids)] = ids, 1
         batch[2, row, : len(ids)] = types or 0
     return dict(zip(("input_ids", "attention_mask", "token_type_ids"), batch, strict=True))
-
-
-def word_windows(text: str, encoded: Any, max_length: int, pad_id: int) -> list[Window]:
-    """Split a sentence's `tokenizers.Encoding` between words, so that each word is read once."""
-    own = [i for i, number in enumerate(encoded.sequence_ids) if number is not None]
-    ids = encoded.ids or [pad_id]
-    first, stop = (own[0], own[-1] + 1) if own else (0, 1)
-    before, inner, after = ids[:first], ids[first:stop], ids[stop:]
-    starts = np.cumsum([0, *(len(word) + 1 for word in text.split(" "))])[:-1]
-    ends = [end for _, end in encoded.offsets[first:stop]]
-    # A word that the normaliser drops whole is read at its neighbour.
-    heads = np.searchsorted(ends, starts, side="right").clip(max=len(inner) - 1)
-    room, windows, start = max_length - len(before) - len(after), [], 0
-    while start <= heads[-1]:
-        # A window ends before the word that would not fit. A longer word is truncated.
-        bounds = np.append(heads[heads > start], len(inner))
-        end = bounds[max(0, int(np.searchsorted(bounds, start + room, side="right")) - 1)]
-        if len(inside := heads[(heads >= start) & (heads < end)]):
-            kept = before + inner[start:end][:room]
-            windows.append(Window(kept + after, inside - start + first, stop=len(kept)))
-        start = end
-    return windows

@@ -304,6 +304,14 @@ def test_a_damaged_model_is_refused(knowing, tmp_path, damage, message):
         evaluate_encoder(model, write_english(tmp_path))
 
 
+def test_a_tokenizer_that_is_written_in_python_is_refused(tmp_path):
+    config = transformers.BertConfig(vocab_size=384, hidden_size=12, num_hidden_layers=1)
+    transformers.BertModel(config).save_pretrained(tmp_path / "model")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    with pytest.raises(InputError, match="tokenizer.json"):
+        evaluate_encoder(tmp_path / "model", write_english(tmp_path))
+
+
 def test_the_callers_random_streams_are_left_alone(knowing, tmp_path):
     torch.manual_seed(5), np.random.seed(5)  # noqa: NPY002
     expected = torch.rand(1).item(), np.random.rand()  # noqa: NPY002

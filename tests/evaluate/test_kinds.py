@@ -94,7 +94,7 @@ def test_a_pair_task_needs_both_texts_and_is_saved_as_scored(tmp_path):
     rows = [(f"w{a}", f"w{b}", int(0 in (a % 3, b % 3))) for a, b in pairs]
     path = write(tmp_path / "t.csv", rows, ("sentence1", "sentence2", "label"))
     backbone = Backbone(str(model), 8, CPU)
-    batch = backbone.pad([one.ids for (one,) in backbone.windows([("w1 w2", "w3"), ("w1", "w3")])])
+    batch = backbone.pad([one for (one,) in backbone.windows([("w1 w2", "w3"), ("w1", "w3")])])
     assert batch["token_type_ids"].tolist() == [[0, 0, 0, 1, 1], [0, 0, 1, 1, 0]]
     table = evaluate_encoder(model, path, TUNED, out=tmp_path, save_to=tmp_path)
     assert table.accuracy.iloc[-1] > 0.94  # Either text alone gives 78%.
@@ -255,7 +255,9 @@ def test_predict_decodes_a_weak_tagger_as_it_was_scored_and_an_older_one_as_befo
     assert Scheme.of(map(str.split, scored.prediction)).opens
     del predictor.config[SCHEME_KEY]
     stock = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "ner-und")
-    encoded = predictor.tokenizer("nile delta sami", return_tensors="pt")
+    encoded = transformers.AutoTokenizer.from_pretrained(tmp_path / "ner-und")(
+        "nile delta sami", return_tensors="pt"
+    )
     numbers = stock(**encoded).logits[0].argmax(dim=1).tolist()
     tags = [stock.config.id2label[numbers[encoded.char_to_token(at)]] for at in (0, 5, 11)]
     assert predictor.predict(["nile delta sami"]).prediction[0] == " ".join(tags)

@@ -18,7 +18,6 @@ from nawah_lib.evaluate import DownstreamSettings, conclusion, evaluate_encoder,
 from nawah_lib.evaluate.encoder import Backbone, each_token
 from nawah_lib.evaluate.lineage import find_bins, leaks_in_bins
 from nawah_lib.evaluate.saved import check_stock
-from nawah_lib.evaluate.windows import Window
 from nawah_lib.ngram import (
     HostStore,
     MemoryConfig,
@@ -214,8 +213,8 @@ def test_a_memory_is_scored_and_never_lost_in_a_stock_head(tmp_path, loader):
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path)
     save_memory_model(ours, saved, tmp_path / "model")
     backbone = Backbone(str(tmp_path / "model"), 16, torch.device("cpu"), loader)
-    wanted = ours.bert(input_ids=torch.tensor([backbone.sample]))[0].detach()
-    found = backbone.apply(backbone.build(pool=each_token), [Window(backbone.sample)])
+    wanted = ours.bert(input_ids=torch.tensor([backbone.sample.ids]))[0].detach()
+    found = backbone.apply(backbone.build(pool=each_token), [backbone.sample])
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     with pytest.raises(InputError, match="cannot become a stock classifier"):
         check_stock(backbone)

@@ -122,3 +122,11 @@ def test_each_of_a_texts_labels_or_tags_counts(written, kind):
     assert list(confusions.prediction) == (["c"] if kind == "tagging" else [])
     assert list(errors.line) == [2]
     assert written([join(["a"])], [join(["a"])], kind)[2].empty
+
+
+def test_a_long_label_may_wrap_between_its_words_and_is_still_one_label(written, tmp_path):
+    labels = ["card_payment_not_recognised", "lost or stolen card"]
+    written(labels, labels[::-1])
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "card_<wbr>payment_<wbr>not_<wbr>recognised" in page
+    assert f"2 labels: “{labels[0]}” and “{labels[1]}”" in page

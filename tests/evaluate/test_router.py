@@ -36,6 +36,7 @@ from nawah_lib.runs import read_csv
 from nawah_lib.runs.fingerprint import fingerprint_file
 from tests.evaluate.toys import write, write_english, write_task
 
+ANSWERS = ["prediction", "confidence", "rejected", "best_label", "windows"]
 TOY = {"0": ["w0 w3", "w6 w9 w0"], "1": ["w1 w4", "w7 w10"], "2": ["w2 w5", "w8 w11 w14"]}
 SYNONYMS = [
     ["invoice", "bill", "charge", "فاتورة"],
@@ -195,7 +196,7 @@ def test_every_text_gets_an_answer_of_its_own(encoder, monkeypatch):
     assert answers.rejected[[1, 3]].all() and answers.confidence.between(0, 1).all()
     singly = pd.concat(map(router.predict, texts), ignore_index=True)
     pd.testing.assert_frame_equal(singly, answers, atol=1e-5)
-    assert list(router.predict([])) == router.columns
+    assert list(router.predict([])) == ANSWERS
     each = router.predict(texts, probabilities=True).filter(like="probability_").dropna()
     np.testing.assert_allclose(each.sum(axis=1), np.ones(4))
     assert list(each.idxmax(axis=1)) == list("probability_" + answers.best_label[each.index])
@@ -281,7 +282,7 @@ def test_an_export_routes_a_file_without_torch(knowing, encoder, tmp_path, capsy
     code = "import sys; sys.modules['torch'] = None; from nawah_lib.cli import main; exit(main())"
     subprocess.run([sys.executable, "-c", code, *command, tmp_path / "out.csv"], check=True)
     written = pd.read_csv(tmp_path / "out.csv", dtype={"best_label": str}, keep_default_na=False)
-    assert list(written) == ["id", "question", *Router.columns]
+    assert list(written) == ["id", "question", *ANSWERS]
     assert list(written.best_label) == ["0", "", "1", "2"]
     expected = Router(given, encoder).predict(texts).confidence
     np.testing.assert_allclose(written.confidence, expected, atol=1e-3)

@@ -166,9 +166,8 @@ def _write_tokenizer(saved: SavedModel, folder: Path) -> None:
     ]
     tokenizer = Tokenizer.from_str(json.dumps(layout))
     tokenizer.enable_truncation(saved.max_length, direction=saved.tokenizer.truncation_side)
-    tokenizer.enable_padding(
-        pad_id=saved.tokenizer.pad_token_id, pad_token=saved.tokenizer.pad_token
-    )
+    pad = saved.tokenizer.pad_token
+    tokenizer.enable_padding(pad_id=saved.tokenizer.pad_token_id, pad_token=pad)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 

@@ -158,9 +158,9 @@ class Predictor:
         how = self.windowing(pair := not isinstance(texts[0], str))
         outputs, windows = self.splitter(pair).read(texts, how, self.run, self.batch_size)
         if how.combine == "unanimous" and (split := np.isnan(outputs[:, 0])).any():
-            first, second = self.labels()
+            (first, second), text = self.labels(), next(compress(texts, split))
             raise InputError(
-                f"{self.name}: some parts of the long text {texts[split.argmax()]!r:.60}… are "
+                f"{self.name}: some parts of the long text {text!r:.60}… are "
                 f"{first!r} and others {second!r}, and nothing says whether one part decides. Set "
                 "harmless_label (--harmless-label) to the label that must not outvote the other, "
                 "as in a guard, or to none for the mean of the parts."
@@ -212,10 +212,9 @@ class Predictor:
         if self.multi_label:
             best = np.array([SEVERAL.join(labels[row > 0]) for row in logits], object)
         if probabilities or flag is not None:
-            each = zip(
-                labels, np.where(filled, fitted.probabilities(logits).T, np.nan), strict=True
-            )
-            more = {f"probability_{one}": own for one, own in each if probabilities or one == flag}
+            each = np.where(filled, fitted.probabilities(logits).T, np.nan)
+            asked = (i for i, label in enumerate(labels) if probabilities or label == flag)
+            more = {f"probability_{labels[i]}": each[i] for i in asked}
         if flag is not None:
             threshold = self.operating_point(flag, false_alarm_rate)["threshold"]
             more["flagged"] = more[f"probability_{flag}"] > threshold
@@ -236,9 +235,7 @@ class Predictor:
         All three are of the held-out examples that the classifier was calibrated on.
         """
         if label not in (labels := list(self.labels())):
-            raise InputError(
-                f"{self.name}: has no label {label!r}. Its labels are {labels!s:.300}."
-            )
+            raise InputError(f"{self.name}: has no label {label!r}. It has {labels!s:.300}.")
         if not 0 < false_alarm_rate < 1:
             raise InputError(f"The false-alarm rate is {false_alarm_rate:g}. For 5%, write 0.05.")
         if not (points := self.calibration.get("operating_points")):

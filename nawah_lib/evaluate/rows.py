@@ -173,13 +173,15 @@ def table_rows(path: str, found: list[Record], options: TaskOptions, is_test: bo
     text_key, label_key, gaps = options.text_key, options.label_key, options.gap_words
     if not (words := _word_column(found[0], text_key, label_key)):
         _refuse_word_per_row(path, found[:1000], text_key)
-    texts = () if words else text_columns(path, found, text_key, options.pair_key)
+    # To seek every usual name in every record would take most of the time.
+    some = [*found[:100], *{tuple(record.fields): record for record in found}.values()]
+    texts = () if words else text_columns(path, some, text_key, options.pair_key)
     read, usual = texts or (words,), (_TAG_KEYS, _LABEL_KEYS, _PAIR_LABEL_KEYS)[len(texts)]
-    labelled = any(record.key(*([label_key] if label_key else usual)) for record in found)
-    group = _group_column(path, found, options.group_key, is_test)
+    labelled = any(record.key(*([label_key] if label_key else usual)) for record in some)
+    group = _group_column(path, some, options.group_key, is_test)
     key, flagged = "", [] if labelled else _flagged_labels(found, [*read, group], label_key)
     if labelled or not (flagged or is_test):
-        key = choose_field(path, found, "label", label_key, usual)
+        key = choose_field(path, some, "label", label_key, usual)
     if key.casefold() in map(str.casefold, read):
         raise InputError(f"{path}: {key!r} cannot be both text and label. Set label_key.")
     top = [str(found[0].value(one)).strip().casefold() for one in (read[0], key)]
@@ -192,7 +194,7 @@ def table_rows(path: str, found: list[Record], options: TaskOptions, is_test: bo
             "column to read, and pair_key to a second if the task is of pairs."
         )
     # Where the task is to name the language, that column does not divide it.
-    present = {x.strip().casefold() for record in found for x in record.fields if x != key}
+    present = {x.strip().casefold() for record in some for x in record.fields if x != key}
     others = [[x for x in own if x in present] for own in (_LANGUAGE_KEYS, ["split"], _ID_KEYS)]
     rows = []
     for number, record in enumerate(found):
@@ -264,9 +266,7 @@ def _refuse_word_per_row(path: str, top: Sequence[Record], text_key: str) -> Non
         cells = Counter(str(record.fields.get(name)).strip() for record in top)
         tags = "O" in cells and (2 * cells["O"] > len(top) or any(c[:2] == "B-" for c in cells))
         if tags or (_SENTENCE_ID.fullmatch(name.strip()) and 2 * len(cells) <= len(top)):
-            raise InputError(
-                f"{path}: a table with one word per row is not read. Save it as CoNLL."
-            )
+            raise InputError(f"{path}: one word per row is not read. Save the table as CoNLL.")
 
 
 def _word_column(first: Record, text_key: str, label_key: str) -> str:

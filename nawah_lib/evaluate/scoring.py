@@ -81,12 +81,10 @@ def evaluate_encoder(
     if not isinstance(tasks, TaskSet):
         tasks = read_tasks(tasks, settings, seed if split_seed is None else split_seed)
     inputs, tables, savers = [name, *tasks.files], list[_Table](), list[_Saver]()
-    plans: Sequence[Methods | FewShots]
+    plans: list[Methods | FewShots]
     if settings.shots is None:
         backbone = Backbone(name, settings.max_length, choose_device(device), loader, untrained)
-        plans = [
-            Methods(one, backbone, settings, seed, bool(save_to), cache) for one in tasks.tasks
-        ]
+        plans = [Methods(t, backbone, settings, seed, bool(save_to), cache) for t in tasks.tasks]
         savers = _savers(plans, Path(save_to), inputs, force) if save_to else []
         model = f"The model is {backbone.public_name}, with {backbone.parameters:,} parameters."
     elif save_to or loader:
@@ -229,9 +227,7 @@ class _Saver:
         return result
 
 
-def _savers(
-    plans: Sequence[Any], save_to: Path, inputs: Sequence[str], force: bool
-) -> list[_Saver]:
+def _savers(plans: Sequence[Any], save_to: Path, inputs: list[str], force: bool) -> list[_Saver]:
     """Say where each task's fine-tunes of the first seed are saved."""
     savers: dict[Path, _Saver] = {}
     for methods in plans:

@@ -47,7 +47,7 @@ def _describe(predictor: Predictor, flag: str | None, false_alarm_rate: float) -
         )
 
 
-def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Text]:
+def _texts(rows: Sequence[Record], keys: Sequence[str]) -> list[Any]:
     return [(r.text(keys[0]), r.text(keys[1])) if keys[1:] else r.text(keys[0]) for r in rows]
 
 

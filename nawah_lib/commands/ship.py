@@ -42,7 +42,7 @@ def run_predict(args: argparse.Namespace) -> int:
     if args.routes is None:
         if of_routes:
             raise InputError(f"--{min(of_routes).replace('_', '-')} is for --routes. Leave it out.")
-        model = evaluate.load_predictor(args.classifier, harmless_label=args.harmless_label)
+        model, asked["harmless_label"] = args.classifier, args.harmless_label
     elif "flag" in asked or args.harmless_label != "auto":
         raise InputError("--flag and --harmless-label need a trained classifier, not --routes.")
     else:

@@ -73,12 +73,14 @@ def predict_file(
     encoding: str = "auto",
     file_format: str = "auto",
     inputs: Sequence[str | os.PathLike[str]] = (),
+    harmless_label: str = "auto",
     **asked: Any,
 ) -> tuple[int, int]:
     """Write a file's rows as CSV with their answers. Return how many, and how many are rejected.
 
     `asked` are the options of `Predictor.predict`, such as `probabilities` and `flag`.
     `out` may be none of the `inputs`, such as a router's file of routes.
+    `harmless_label` is `load_predictor`'s, for a classifier that is given by its folder.
     """
     path, out = os.fspath(path), Path(out)
     if out.is_symlink() or out.suffix.lower() in (".tsv", ".xlsx", ".json", ".jsonl", ".parquet"):
@@ -102,7 +104,7 @@ def predict_file(
     with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
         codec = "utf-8-sig" if layout == "xlsx" or source.head.startswith(_MARKS) else "utf-8"
     if isinstance(classifier, str | os.PathLike):
-        classifier = load_predictor(classifier)
+        classifier = load_predictor(classifier, harmless_label=harmless_label)
     added = list(classifier.predict([], **asked))
     if isinstance(classifier, Predictor):
         inputs = [*inputs, *Path(classifier.name).glob("model.*")]

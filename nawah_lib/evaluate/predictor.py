@@ -156,16 +156,7 @@ class Predictor:
         if self.tags:
             raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
         how = self.windowing(pair := not isinstance(texts[0], str))
-        outputs, windows = self.splitter(pair).read(texts, how, self.run, self.batch_size)
-        if how.combine == "unanimous" and (split := np.isnan(outputs[:, 0])).any():
-            (first, second), text = self.labels(), next(compress(texts, split))
-            raise InputError(
-                f"{self.name}: some parts of the long text {text!r:.60}… are "
-                f"{first!r} and others {second!r}, and nothing says whether one part decides. Set "
-                "harmless_label (--harmless-label) to the label that must not outvote the other, "
-                "as in a guard, or to none for the mean of the parts."
-            )
-        return outputs, windows
+        return self.splitter(pair).read(texts, how, self.run, self.batch_size)
 
     def outputs(self, texts: Sequence[Text]) -> Array:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
@@ -188,8 +179,9 @@ class Predictor:
     ) -> pd.DataFrame:
         """Return each text's label, the confidence in it, whether it is rejected, and its windows.
 
-        A rejected text has no `prediction`, only a `best_label`; a blank one has neither. Several
-        labels are joined by `|`. A tagger's are joined by spaces, and it also gives `entities`.
+        A rejected text has no `prediction`, only a `best_label`. A blank one has neither, nor has
+        one whose windows must agree and do not. Several labels are joined by `|`. A tagger's are
+        joined by spaces, and it also gives `entities`.
 
         `probabilities` adds a column `probability_LABEL` for each label. `flag` adds that label's,
         and `flagged`: whether it passes the label's `operating_point` at `false_alarm_rate`.
@@ -206,6 +198,8 @@ class Predictor:
         logits, windows = np.zeros((len(texts), len(labels))), np.zeros(len(texts), np.int64)
         if filled.any():
             logits[filled], windows[filled] = self.read([*compress(texts, filled)])
+        filled &= ~np.isnan(logits[:, 0])  # Its windows disagree.
+        logits[~filled] = 0
         # The weights hold the temperature already.
         fitted = Calibration(1, self.calibration.get("threshold", 0.0), self.multi_label)
         best, more = labels[logits.argmax(axis=1)], {}
@@ -218,7 +212,9 @@ class Predictor:
         if flag is not None:
             threshold = self.operating_point(flag, false_alarm_rate)["threshold"]
             more["flagged"] = more[f"probability_{flag}"] > threshold
-        return answer_table(best, *fitted.judge(logits), windows, more)
+        confidence, rejected = fitted.judge(logits)
+        best[~filled], confidence[~filled] = "", 0
+        return answer_table(best, confidence, rejected | ~filled, windows, more)
 
     def _tagged(self, texts: Sequence[str]) -> pd.DataFrame:
         scheme = Scheme(**self.config[SCHEME_KEY]) if SCHEME_KEY in self.config else None

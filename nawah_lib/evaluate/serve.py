@@ -35,9 +35,14 @@ def _describe(predictor: Predictor, flag: str | None, false_alarm_rate: float) -
             f"{predictor.name}: is not calibrated, so its confidence is a raw score and only blank "
             "texts are rejected. Save it again with `nawah evaluate --save`."
         )
-    if (ordinary := predictor.windowing(predictor.pairs).ordinary) is not None:
-        harmless = predictor.labels()[ordinary]
+    if (how := predictor.windowing(predictor.pairs)).ordinary is not None:
+        harmless = predictor.labels()[how.ordinary]
         say(f"Of a long text, the part in which {harmless!r} is least likely decides.")
+    elif how.combine == "unanimous":
+        say(
+            "A long text whose parts get different labels is rejected. To label it, set "
+            "--harmless-label to the label that must not outvote the other, or to none."
+        )
     if flag is not None:
         point = predictor.operating_point(flag, false_alarm_rate)
         say(

@@ -199,20 +199,21 @@ def test_a_guard_with_no_record_is_known_by_its_labels_or_its_answers(
     assert load_predictor(stored, harmless_label="none").predict(texts).best_label[0] == labels[0]
 
 
-def test_windows_that_disagree_are_refused_until_the_harmless_label_is_named(
+def test_windows_that_disagree_are_rejected_until_the_harmless_label_is_named(
     guard, tmp_path, nawah, monkeypatch
 ):
     mixed = sentences(50, False) + sentences(50, True)
     monkeypatch.setattr("nawah_lib.evaluate.predictor.sample_sentences", lambda: mixed)
     stored, texts = without_record(guard[0], tmp_path / "stored", "ab"), long_texts()
     assert list(load_predictor(stored).predict(texts[1:]).best_label) == [*"aab"]
-    export_model(stored, tmp_path / "onnx", texts=texts[2:])
-    with pytest.raises(ValueError, match="disagree"):
-        manuals_server(tmp_path / "onnx")(texts[0])
+    export_model(stored, tmp_path / "onnx", texts=texts)
+    assert manuals_server(tmp_path / "onnx")(texts[0]) == ("", True)
     (file := tmp_path / "in.txt").write_text("\n".join(texts), "utf-8")
     for folder in (stored, tmp_path / "onnx"):
         command = ["predict", folder, file, "-o", out := tmp_path / f"{folder.name}.csv"]
-        assert "--harmless-label" in nawah(*command, status=1) and not out.exists()
+        assert "--harmless-label" in nawah(*command)
+        table = read_csv(out).fillna("")
+        assert list(table.best_label) == ["", *"aab"] and table.rejected[0] and table.windows[0] > 1
         assert "['a', 'b']" in nawah(*command, "--harmless-label", "c", status=1)
         nawah(*command, "--harmless-label", "a")
         assert list(read_csv(out).best_label) == [*"baab"]

@@ -24,6 +24,7 @@ from nawah_lib.training.devices import choose_device, explaining_out_of_memory
 
 _PREFILL = 512  # Tokens of a prompt in one pass
 _PIECE = 2**16  # Characters of a message that are counted at once
+_LONGEST = 2**23  # Characters. Of a longer message, little more than these is held in memory.
 _FENCE = '"""'
 
 
@@ -121,7 +122,7 @@ class Chat:
         text = turns[-1].content
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         counts = itertools.accumulate(len(self.vocabulary.encode(one)) for one in pieces)
-        if any(count > 2 * self.context for count in counts):
+        if len(text) > _LONGEST or any(count > 2 * self.context for count in counts):
             raise InputError(
                 f"The message is far too long: the model takes {self.context:,} tokens. Shorten it."
             )
@@ -172,33 +173,27 @@ def _read_messages() -> Iterator[str | None]:
     """Yield each line, or all that stands between two lines of triple quotes. `/new` gives None."""
     if isinstance(sys.stdin, io.TextIOWrapper):  # Bad bytes then spoil only their own message.
         sys.stdin.reconfigure(errors="surrogateescape")
-    fenced: list[str] = []  # The lines of an open message, from its opening quotes on
-
-    def lines() -> Iterator[str]:
-        if not sys.stdin.isatty():
-            yield from (line.removesuffix("\n").removesuffix("\r") for line in sys.stdin)
-            return
+    if sys.stdin.isatty():
         _greet()
-        with suppress(EOFError):
-            while True:
-                yield input(". " if fenced else "> ")
-
-    for number, line in enumerate(lines(), 1):
-        if fenced and line == _FENCE:
-            message, fenced = "\n".join(fenced[1:]), []
-            if message.strip():
-                yield message
-        elif fenced:
-            fenced.append(line)
-        elif (line := line.removeprefix("\ufeff")) == _FENCE:
-            opened, fenced = number, [line]
-        elif message := line.strip():
-            yield None if message == "/new" else message
-    if fenced:
-        raise InputError(
-            f"Standard input, line {opened}: {_FENCE} is never closed. "
-            f"End the message with a line of {_FENCE}."
-        )
+    numbers = itertools.count(1)
+    for line, number in zip(_lines("> "), numbers, strict=False):
+        if (line := line.removeprefix("\ufeff")) != _FENCE:
+            if message := line if len(line) > _LONGEST else line.strip():
+                yield None if message == "/new" else message
+            continue
+        message = ""
+        for line, _ in zip(_lines(". "), numbers, strict=False):
+            if line == _FENCE:
+                break
+            if len(message) <= _LONGEST + 1:
+                message += f"{line}\n"
+        else:
+            raise InputError(
+                f"Standard input, line {number}: {_FENCE} is never closed. "
+                f"End the message with a line of {_FENCE}."
+            )
+        if message.strip():
+            yield message[:-1]
 
 
 def _greet() -> None:
@@ -212,3 +207,16 @@ def _greet() -> None:
         "Type /new for a new conversation, and Ctrl-D to end.",
         file=sys.stderr,
     )
+
+
+def _lines(prompt: str) -> Iterator[str]:
+    """Yield the lines of standard input. Those of a pipe are truncated just beyond `_LONGEST`."""
+    if sys.stdin.isatty():
+        with suppress(EOFError):
+            yield from map(input, itertools.repeat(prompt))
+        return
+    while line := sys.stdin.readline(_LONGEST + 3):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = sys.stdin.readline(_PIECE)
+        yield (line := line.removesuffix("\n").removesuffix("\r"))

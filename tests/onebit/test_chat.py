@@ -349,6 +349,7 @@ def test_a_message_between_triple_quotes_keeps_its_lines(talk):
     ("line", "times", "cause"),
     [
         (b"7", 5000, "has 5,00"),
+        (b"word ", 8 << 20, "far too long"),
         (b"word ", 1 << 20, "far too long"),
         (b"caf\xe9", 1, "UTF-8"),
     ],

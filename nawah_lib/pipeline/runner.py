@@ -59,7 +59,7 @@ def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool =
 
     On the embedded sample a notebook mostly imports and compiles, on one core. So there, later
     notebooks run in the background as soon as their inputs exist, and print in their turn. A stage
-    that trains waits for them, since it takes every core and may be timed.
+    whose result depends on the clock waits for them.
     """
     jobs = {
         step.stage: partial(_update, step, f"[{n}/{len(steps)}]", step.stage in named, force)
@@ -78,13 +78,17 @@ def execute_plan(steps: Sequence[Step], named: Collection[str], *, force: bool =
                     waiting.remove(later)
                     say(f"{later.stage} starts in the background, and prints in its turn.")
                     outputs[later.stage] = background.enter_context(_started(jobs[later.stage]))
-            elif STAGES[step.stage].protects:
+            elif _is_timed(step.settings):
                 for wait in outputs.values():
                     wait()
             if step.stage in outputs and (printed := outputs[step.stage]()) is not None:
                 say(printed)
             else:  # What failed in the background fails here again, and says why.
                 jobs[step.stage]()
+
+
+def _is_timed(settings: StageSettings) -> bool:
+    return any(getattr(settings, name, None) for name in ("bench", "max_minutes", "budgets"))
 
 
 def _names_files(step: Step) -> bool:

@@ -294,15 +294,6 @@ def test_a_run_with_the_released_sizes_is_kept_when_they_are_unset(
         run_finetune(unset.replace(seq_len=64))
 
 
-def test_06_keeps_a_run_of_the_released_steps_and_otherwise_takes_fewer(tmp_path):
-    settings = ProbeSettings(run_dir=tmp_path)
-    assert settings.completed().steps == 5
-    (checkpoint := settings.folder / "checkpoints/step-00000002").mkdir(parents=True)
-    (checkpoint / "checkpoint.json").write_text('{"identity": {"steps": 10}}')
-    assert settings.identity() == settings.replace(steps=10).identity()
-    assert settings.replace(force=True).completed().steps == 5
-
-
 @pytest.mark.parametrize("name", ["qwen35", "qwen3"])
 def test_prompts_of_other_lengths_are_continued_together_as_alone(name, models, adapters):
     model, words = load_model(models[name], adapters[name]), load_tokenizer(models[name])

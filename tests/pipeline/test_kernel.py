@@ -74,10 +74,16 @@ def test_a_later_notebook_runs_beside_the_first_and_prints_in_its_turn(nawah, mo
     monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 2)
     add_cell(AWAIT_06, "01_tokenizer")
     add_cell("open('06 began', 'x').close(); print('Said by 06')")
-    add_cell("open('outputs/quick/executed/06_lora_probe.ipynb').close()", "04_pretrain")
     printed = nawah("run", "-p", "label", "mine")
     assert printed.index("04_pretrain took") < printed.index("[4/4]") < printed.index("Said by 06")
     assert Path("outputs/quick/06_lora_probe/text.txt").read_text() == "mine"
+
+
+def test_a_timed_notebook_waits_for_the_background(nawah, monkeypatch):
+    monkeypatch.setattr("nawah_lib.pipeline.runner.cores", lambda: 2)
+    add_cell("import time; time.sleep(3)")
+    add_cell("open('outputs/quick/executed/06_lora_probe.ipynb').close()", "04_pretrain")
+    assert "in the background" in nawah("run", "01", "04", "06", "-p", "bench", 1)
 
 
 def test_a_failure_stops_the_background_and_one_there_is_reported_in_its_turn(nawah, monkeypatch):

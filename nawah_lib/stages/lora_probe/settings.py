@@ -175,9 +175,7 @@ class ProbeSettings(FinetuneSettings):
 
     stage: ClassVar[str] = "06_lora_probe"
     # A short demonstration, which is enough to see the stand-in's loss fall
-    steps: int | None = Field(
-        None, ge=0, le=10**7, description="Optimiser steps; unset, 10, or 5 for the stand-in"
-    )
+    steps: int = Field(10, ge=0, le=10**7, description="Optimiser steps of fine-tuning")
     seq_len: int = Field(128, ge=2, le=2**20, description="Tokens in a sequence")
     eval_steps: int = Field(10, ge=1, description="Steps between held-out losses")
     holdout_tokens: int = Field(
@@ -186,7 +184,6 @@ class ProbeSettings(FinetuneSettings):
     reporting: ClassVar[frozenset[str]] = FinetuneSettings.reporting | {
         *("mode", "target", "text", "context")
     }
-    released: ClassVar = {"steps": 10}
 
     mode: Annotated[Literal["BOTH", "SSM", "ATTENTION"], BeforeValidator(_upper)] = Field(
         "BOTH", description="Which probe: SSM, ATTENTION, or BOTH of those that the model has"
@@ -202,8 +199,3 @@ class ProbeSettings(FinetuneSettings):
         multiple_of=MICRO_BATCH,
         description="Tokens that the probe predicts, a multiple of 8",
     )
-
-    def completed(self) -> Self:
-        """Return these settings with `steps` set."""
-        kept = super().completed()
-        return kept if kept.steps is not None else kept.replace(steps=10 if self.model else 5)

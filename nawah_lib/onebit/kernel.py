@@ -167,8 +167,9 @@ sum_signs = _on_array(_vector, partial(_sum_tables, 4, 16))
 sum_trits = _on_array(_vector, partial(_sum_tables, 6, TRIT_STRIDE))
 _TABLE_FLOATS = (10 * TRIT_STRIDE + 64) * LANES
 
-_compiled: Any = njit(cache=True, error_model="numpy", no_cpython_wrapper=True)  # type: ignore[call-overload]
-_threaded = njit(cache=True, error_model="numpy", parallel=True)
+_OPTIONS: Any = {"cache": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_compiled = njit(no_cpython_wrapper=True, **_OPTIONS)  # type: ignore[call-overload]
+_threaded = njit(parallel=True, **_OPTIONS)
 
 
 @_compiled

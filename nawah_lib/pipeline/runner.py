@@ -1,5 +1,6 @@
 """Carry out a request: execute the notebooks that are out of date, and write the report."""
 
+import os
 import pickle
 import signal
 import subprocess
@@ -103,13 +104,15 @@ def _names_files(step: Step) -> bool:
 def _started(job: Callable[[], None]) -> Iterator[Callable[[], str | None]]:
     """Run a job in another process, which is stopped when the block ends.
 
+    It has one thread and a low priority, so it takes the time that the foreground leaves idle.
     Yields a function that waits for it, and returns what it printed, or None if it failed.
     """
-    command = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)()"]
+    program = "import os, pickle, sys; os.nice(10); pickle.load(sys.stdin.buffer)()"
+    command, environment = [sys.executable, "-c", program], os.environ | {"OMP_NUM_THREADS": "1"}
     with TemporaryFile() as task, TemporaryFile("w+", errors="replace") as log:
         pickle.dump(job, task)
         task.seek(0)
-        process = subprocess.Popen(command, stdin=task, stdout=log, stderr=log)
+        process = subprocess.Popen(command, stdin=task, stdout=log, stderr=log, env=environment)
 
         def output() -> str | None:
             status = process.wait()

@@ -18,7 +18,7 @@ Scale = Annotated[float, Field(gt=0)]
 SeedCount = Annotated[int, Field(ge=1, le=1000)]
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)]
 
-STEPS = 10  # Enough to see the method run, in seconds
+STEPS = 20  # Enough to see the method run, in seconds
 CONTROLS = ("none", "one_row")
 MEMORIES = (*CONTROLS, "full")
 NAMES = {"none": "no memory", "one_row": "one-row table", "full": "full memory"}

@@ -14,6 +14,7 @@ from transformers import AutoModelForMaskedLM
 from nawah_lib.bins.overlap import TOKEN_LIMIT, TokenSource
 from nawah_lib.evaluate.encoder import load_encoder, open_tokenizer
 from nawah_lib.evaluate.lineage import leaks_in_bins
+from nawah_lib.evaluate.windows import Splitter, Windowing
 from nawah_lib.pretrain.bits import word_score
 from nawah_lib.pretrain.data import Ids, Vocabulary
 from nawah_lib.pretrain.heldout import masked_score
@@ -55,14 +56,15 @@ def held_out_loss(
     length, rows = longest_input(model, tokenizer, max_length), []
     model.to(choose_device(device)).eval()
     for label, documents in texts.items():
-        how = {"truncation": True, "padding": "max_length", "return_overflowing_tokens": True}
-        windows = tokenizer(list(documents), max_length=length, return_tensors="np", **how)
-        ids = windows["input_ids"]
+        splitter = Splitter(tokenizer.backend_tokenizer, pad)
+        how = Windowing(room := length - splitter.marks, room, 0)
+        windows = [[*splitter.split(sides, how)] for sides in splitter.sides(documents)]
+        ids = np.array([w.ids + [pad] * (length - len(w.ids)) for own in windows for w in own])
         with Progress(f"Held-out loss on {label}", len(ids), "windows") as progress:
             score = masked_score(partial(_logits, model, pad, progress), ids, vocabulary)
         if not score["masked_tokens"]:
             raise InputError(f"{label}: so short a text gets no mask. Give more.")
-        by_document = partial(np.bincount, windows["overflow_to_sample_mapping"])
+        by_document = partial(np.bincount, [n for n, own in enumerate(windows) for _ in own])
         counts = by_document(score["chunk_tokens"])
         sums = by_document(np.multiply(score["chunk_tokens"], score["chunk_losses"]))
         losses = mean_loss(sums[counts > 0] / counts[counts > 0], counts[counts > 0])

@@ -19,6 +19,7 @@ from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.models import loading
 
+_BOS = "ngram_bos_token_id"
 _NAME = "ngram_memory"
 
 
@@ -34,7 +35,7 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
     index = whole_number("The memory's layer", config.layer, 0, len(layers) - 1)
     if config.read_right and any(getattr(part, "is_causal", False) for part in base.modules()):
         raise InputError("read_right would show a causal model its later tokens: turn it off.")
-    bos = getattr(model.config, "bos_token_id", None)
+    bos = _bos_of(model.config)
     if bos is None or len(canonical) != model.config.vocab_size:
         raise InputError(
             "The memory needs canonical_token_ids(tokenizer, model.config.vocab_size), and "
@@ -42,9 +43,14 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
         )
     memory = NGramMemory(config, model.config.hidden_size, canonical, bos)
     base.add_module(_NAME, memory.to(model.device, model.dtype).train(model.training))
-    model.config.update(config.as_attributes())
+    model.config.update(config.as_attributes() | {_BOS: bos})
     install_hooks(model, layers[index], memory)
     return memory
+
+
+def _bos_of(config: Any) -> Any:
+    """Return the id that the memory began with. A Trainer may have changed the model's since."""
+    return getattr(config, _BOS, getattr(config, "bos_token_id", None))
 
 
 def memory_of(model: Any) -> NGramMemory | None:
@@ -134,7 +140,7 @@ def attach_saved_memory(
     canonical = canonical_token_ids(tokenizer, model.config.vocab_size)
     tables = files.TableReader(
         folder / (files.NGRAM_TABLES_EMA_FILE if ema else files.NGRAM_TABLES_FILE),
-        config.layout(model.config.bos_token_id),
+        config.layout(_bos_of(model.config)),
         expected_canonical=canonical,
         in_memory=in_memory,
         verify=verify,

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import gguf
 import torch
 
+from nawah_lib.onebit.bpe import check_pre_tokenizer
 from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, open_gguf
 from nawah_lib.onebit.rotation import PREFIX, rotations
-from nawah_lib.onebit.vocabulary import check_pre_tokenizer
 from nawah_lib.runs.errors import InputError, warn
 
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3 divides each frequency by its own factor.

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from nawah_lib.onebit import CONVERTED_TYPES, architecture, container, q1
 from nawah_lib.onebit.architecture import ROPE_FACTORS
+from nawah_lib.onebit.bpe import split_rule
 from nawah_lib.onebit.container import BLOCK_SIZES, EMBEDDING, HEAD, GGUFFile, Kind, Layout, Ternary
 from nawah_lib.onebit.hub import unconverted
-from nawah_lib.onebit.vocabulary import END_TOKENS_KEY, split_rule
+from nawah_lib.onebit.vocabulary import END_TOKENS_KEY
 from nawah_lib.runs.errors import InputError
 
 _ELSEWHERE = "Convert it with llama.cpp's convert_hf_to_gguf.py."

@@ -58,11 +58,12 @@ def expand(rows: torch.Tensor, kind: Kind = Type.Q1_0) -> torch.Tensor:
     elif kind == Ternary.PTQ1_0:
         fractions = blocks[:, PTQ1_BYTES] * blocks.new_tensor(PTQ1_POWERS)  # Modulo 256
         weights = ((3 * fractions.short() >> 8) - 1) * _half(blocks, 26)
-    elif kind in (Type.Q5_0, Type.Q5_1):
-        fifths, nibbles = _fields(blocks[:, -20:-16], 1), blocks[:, -16:]
+    elif kind in (Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1):
+        nibbles, has_fifths = blocks[:, -16:], kind in (Type.Q5_0, Type.Q5_1)
+        fifths = _fields(blocks[:, -20:-16], 1) if has_fifths else 0
         levels = (torch.cat([nibbles & 15, nibbles >> 4], 1) | fifths << 4).view(torch.int8)
-        if kind == Type.Q5_0:
-            weights = (levels - 16) * _half(blocks, 0)
+        if kind in (Type.Q4_0, Type.Q5_0):
+            weights = (levels - (16 if has_fifths else 8)) * _half(blocks, 0)
         else:
             weights = levels * _half(blocks, 0) + _half(blocks, 2)
     else:

@@ -30,8 +30,6 @@ def recompute_blocks(model: Any) -> None:
     if model.model.embed_tokens.lora_a is None:
         while blocks and not lora_parameters(blocks[0]):
             blocks.pop(0).gradient_checkpointing = False
-        for block in blocks[:1]:
-            block.register_forward_pre_hook(_start_the_graph)
     costly = [
         layer
         for block in blocks
@@ -49,6 +47,8 @@ def recompute_blocks(model: Any) -> None:
         dtype = torch.float16 if may_round and 4 * total > room else exact
         keep = [x for x in block.modules() if x in costs and costs[x] * dtype.itemsize <= room]
         run = _keeping_products(forward, keep, block.mlp.down_proj, dtype)
+        if torch.is_grad_enabled():  # Or else a reentrant checkpoint gives no gradients at all
+            hidden.requires_grad_()
         # The reentrant form builds no graph on the way up. The other's thousands of small nodes
         # land between freed activations, and keep the allocator from using that space again.
         return checkpoint(run, hidden, *more, use_reentrant=True)
@@ -87,12 +87,6 @@ def _keeping_products(
                 layer.product = None
 
     return run
-
-
-def _start_the_graph(block: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-    """A reentrant checkpoint gives no gradients at all unless its input wants one."""
-    if torch.is_grad_enabled():
-        inputs[0].requires_grad_()
 
 
 def release_free_memory(model: Any) -> None:

@@ -17,9 +17,9 @@ from tokenizers import Tokenizer, models, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from nawah_lib.onebit import architecture, container
+from nawah_lib.onebit.bpe import splitters
 from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Kind, Layout, StoredTensor
 from nawah_lib.onebit.q1 import quantise
-from nawah_lib.onebit.vocabulary import splitters
 
 END = "<|endoftext|>"
 Draw = Callable[[Generator, tuple[int, ...], float], NDArray[Any]]

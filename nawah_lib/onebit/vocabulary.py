@@ -4,23 +4,16 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import Any
 
 from gguf import TokenType
 
+from nawah_lib.onebit.bpe import JOIN, WHOLE_WORDS_AND_BOS, build_tokenizer, check_pre_tokenizer
 from nawah_lib.onebit.container import GGUFFile, open_gguf
 from nawah_lib.onebit.template import END_THINK, THINK, ChatTemplate, Turn
 from nawah_lib.runs.errors import InputError
 
 END_TOKENS_KEY = "nawah.end_token_ids"  # All of them; llama.cpp's keys have room for three.
-_BREAK, _JOIN = "\ufdd0", "\ufdd1"  # Code points that Unicode keeps out of all text
-# What llama.cpp knows of a tokenizer.ggml.pre, and transformers does not
-_SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
-_WHOLE_WORDS_AND_BOS = (
-    *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"),
-    *("jina-v5-nano", "tekken"),
-)
+_BREAK = "\ufdd0"  # A code point that Unicode keeps out of all text
 _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>")
 
 
@@ -33,12 +26,12 @@ class Vocabulary:
     def __init__(self, file: GGUFFile) -> None:
         header = {key.removeprefix("tokenizer."): value for key, value in file.metadata.items()}
         try:
-            self.backend = _backend(file, header)
+            self.backend = build_tokenizer(header)
             self._tokens: list[str] = header["ggml.tokens"]
             ids = range(len(self._tokens))
             self.eos: int = ids[header["ggml.eos_token_id"]]
             self._sentencepiece = header["ggml.model"] == "llama"
-            usual = self._sentencepiece or header.get("ggml.pre") in _WHOLE_WORDS_AND_BOS
+            usual = self._sentencepiece or header.get("ggml.pre") in WHOLE_WORDS_AND_BOS
             bos = [ids[header["ggml.bos_token_id"]]] if "ggml.bos_token_id" in header else []
             self.start = [bos[0]] if header.get("ggml.add_bos_token", usual) else []
         except Exception as error:  # tokenizers raises a bare Exception.
@@ -65,7 +58,7 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f"The text {text[:40]!r} is not valid Unicode. Use UTF-8.") from None
-        joined = _JOIN + text if continues and self._sentencepiece else text
+        joined = JOIN + text if continues and self._sentencepiece else text
         return self.backend.encode(joined, add_special_tokens=False).ids
 
     def _with_control(self, text: str, continues: bool = False) -> list[int]:
@@ -149,69 +142,6 @@ class Vocabulary:
             )
 
         return [turn._replace(content=escape(turn)) for turn in turns]
-
-
-@cache
-def splitters() -> dict[str, Any]:
-    """Return the pre-tokenizer for each value of tokenizer.ggml.pre, the usual names first."""
-    from tokenizers import Regex
-    from tokenizers import pre_tokenizers as pre
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
-    words, to_bytes = (pre.ByteLevel(add_prefix_space=False, use_regex=x) for x in (True, False))
-    digits = pre.Sequence([pre.Digits(individual_digits=True), words])
-    patterns = {"llama-bpe": "", **GGUF_PRE_TOKENIZER_SPLITS}
-    splits = {name: pre.Split(Regex(pattern), "isolated") for name, pattern in patterns.items()}
-    return {
-        "gpt-2": words,
-        **dict.fromkeys(_SINGLE_DIGITS, digits),
-        **{name: pre.Sequence([split, to_bytes]) for name, split in splits.items()},
-    }
-
-
-def check_pre_tokenizer(file: GGUFFile) -> None:
-    """Refuse a file whose text would be split into other tokens than it was trained on."""
-    rule = str(file.metadata.get("tokenizer.ggml.pre"))
-    if file.metadata.get("tokenizer.ggml.model", "llama") != "llama" and rule not in splitters():
-        raise InputError(
-            f"{file.path}: tokenizer.ggml.pre is {rule[:60]}, a pre-tokenizer that Nawah does not "
-            "know. Use another model, or upgrade Nawah and transformers."
-        )
-
-
-def split_rule(backend: Any) -> str | None:
-    """Return the tokenizer.ggml.pre under which llama.cpp splits text as a tokenizer does."""
-    text = "We'LL see 12345 camelCase a/\n/b  (x)\r\n\n\t عَرَبِيّ ٢٠٢٤ e\u0301 it's $9.99!\n  end  "
-    if backend.pre_tokenizer is None or not hasattr(backend.model, "ignore_merges"):
-        return None
-    pieces = backend.pre_tokenizer.pre_tokenize_str(text)
-    for rule, splitter in splitters().items():
-        whole_words = rule in _WHOLE_WORDS_AND_BOS
-        if (splitter.pre_tokenize_str(text), whole_words) == (pieces, backend.model.ignore_merges):
-            return rule
-    return None
-
-
-def _backend(file: GGUFFile, header: dict[str, Any]) -> Any:
-    from tokenizers import normalizers
-    from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
-
-    fields = mapping.GGUF_TOKENIZER_MAPPING["tokenizer"]
-    described = {name: header[key] for key, name in fields.items() if key in header}
-    backend: Any = mapping.convert_gguf_tokenizer(file.architecture, described)[0]
-    backend.encode_special_tokens = True
-    rule = header.get("ggml.pre")
-    if header["ggml.model"] == "llama":
-        # llama.cpp puts a space before each stretch of text, also if that starts with one.
-        prefix = [normalizers.Prepend(" ")] * header.get("ggml.add_space_prefix", True)
-        joins = [normalizers.Replace(text, "") for text in (f" {_JOIN}", _JOIN)]
-        backend.normalizer = normalizers.Sequence([*prefix, *joins, normalizers.Replace(" ", "▁")])
-        backend.pre_tokenizer = None
-    else:
-        backend.pre_tokenizer = splitters()[str(rule)]
-    if rule in _WHOLE_WORDS_AND_BOS:
-        backend.model.ignore_merges = True
-    return backend
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Vocabulary:

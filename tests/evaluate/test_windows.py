@@ -81,9 +81,10 @@ def test_windows_are_those_of_tokenizers_also_across_passages(lossless, count, m
     monkeypatch.setattr(windows, "_PASSAGE", 50)
     tokenizer, text = load_tokenizer(lossless), words(np.random.default_rng(0), count)
     splitter, oracle = Splitter(tokenizer, 3), load_tokenizer(lossless)
-    if len(oracle.encode(text)) > 22:
-        oracle.enable_truncation(10, stride=4)
-    expected = [row.ids for row in (oracle.encode(text), *oracle.encode(text).overflowing)]
+    if len(whole := oracle.encode(text, add_special_tokens=False)) > 20:
+        whole.truncate(8, stride=4)
+    whole = oracle.post_process(whole)
+    expected = [row.ids for row in (whole, *whole.overflowing)]
     (sides,) = splitter.sides([text])
     assert [window.ids for window in splitter.split(sides, Windowing(20, 8, 4))] == expected
 

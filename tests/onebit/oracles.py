@@ -40,14 +40,15 @@ def save_random_model(folder, name, merges):
     """Save transformers' own model and tokenizer, with weights that float16 holds."""
     import transformers
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     # No merge gives " rest", so only Llama 3's rule on whole words finds it.
     tokens = dict.fromkeys([*sorted(to_bytes.alphabet()), *map("".join, merges), "Ġrest"])
     ids = {token: index for index, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=name == "llama"))
-    pattern = Regex(GGUF_PRE_TOKENIZER_SPLITS["llama3" if name == "llama" else "qwen2"])
+    digits = r"|\p{N}{1,3}|" if name == "llama" else r"|\p{N}|"  # Llama 3's differs only there.
+    pattern = Regex(PRETOKENIZE_REGEX.replace(r"|\p{N}|", digits))
     split = pre_tokenizers.Split(pattern, "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     backend.decoder = decoders.ByteLevel()

@@ -225,3 +225,13 @@ def test_sentencepiece_ids_are_llama_cpps(prefix, converted, tmp_path):
         assert words.encode(text) == llama_ids(model, text)
     ((ids, _),) = words.encode_chat([Turn("user", "the"), Turn("assistant", "rest")] * 2)
     assert ids == llama_ids(model, "[ the /] rest</s>" * 2)
+
+
+def test_the_split_patterns_are_those_that_transformers_knows():
+    from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
+
+    from nawah_lib.onebit.bpe import _patterns
+
+    if not (theirs := getattr(mapping, "GGUF_PRE_TOKENIZER_SPLITS", None)):
+        pytest.skip("this version of transformers has no such table")
+    assert _patterns().items() <= theirs.items()

@@ -47,7 +47,9 @@ def fetch(location: str | os.PathLike[str], preview: Preview | None = None) -> P
         name = uri.path_in_repo
         where: dict[str, Any] = {"repo_id": uri.id, "repo_type": uri.type, "revision": uri.revision}
         if not name.endswith(".gguf") and hub.is_offline_mode():
-            cache = Path(client.snapshot_download(**where, allow_patterns=[]))
+            cache = Path(
+                client.snapshot_download(**where, allow_patterns=[], local_files_only=True)
+            )
             cached = sorted(path.relative_to(cache).as_posix() for path in cache.rglob("*"))
             name = _choose(address, cached, name)
             warn(f"{address}: the Hub is offline, so {name} was chosen among the cached files.")

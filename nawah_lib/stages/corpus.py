@@ -9,12 +9,11 @@ from pydantic import Field
 from nawah_lib.corpus.options import Corpora, ReadOptions
 from nawah_lib.corpus.read import documents
 from nawah_lib.runs.display import say
-from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import project_root, relative_to
 from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.privacy import recall, remember
 from nawah_lib.runs.settings import Locations, StageSettings
-from nawah_lib.tokenizer.sampling import MAX_VALID_WORDS, head
 
 CORPUS_PARAMETERS = ("corpora", "valid_corpora", *ReadOptions.names())
 TASK_PARAMETERS = ("tasks", "task_options")
@@ -101,17 +100,18 @@ class _Told(CorpusSettings, ReadOptions):
 
 
 def valid_texts(valid_corpora: Corpora, options: ReadOptions) -> dict[str, list[str]]:
-    """Return each language's documents that are measured, and so left out of training."""
-    texts = {}
+    """Return each language's validation documents, all of which are left out of training."""
+    from nawah_lib.bins.exclude import MAX_CHARACTERS
+
+    texts, size = {language: list[str]() for language in valid_corpora}, 0
     for language, patterns in valid_corpora.items():
-        texts[language] = head(
-            stream := documents(patterns, options, splits="held-out"), MAX_VALID_WORDS
-        )
-        if next(stream, None) is not None:
-            warn(
-                f"valid_corpora {language!r}: only its first {len(texts[language]):,} documents "
-                "are measured and left out of training. Name it in 02's exclude to leave out all."
-            )
+        for text in documents(patterns, options, splits="held-out"):
+            texts[language].append(text)
+            if (size := size + len(text)) > MAX_CHARACTERS:
+                raise InputError(
+                    f"valid_corpora {language!r}: with this language they have more than the limit "
+                    f"of {MAX_CHARACTERS:,} characters. Name a smaller part of them."
+                )
     return texts
 
 

@@ -285,6 +285,18 @@ def test_documents_that_hold_valid_text_are_left_out(tmp_path):
     assert held_out_texts(BinsSettings(run_dir=tmp_path / "run")) == valid
 
 
+def test_valid_text_beyond_what_is_measured_is_left_out_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("nawah_lib.tokenizer.sampling.MAX_VALID_WORDS", 100)
+    valid = {"en": corpus(tmp_path / "valid.jsonl", texts := marked(20, "valid"))}
+    train = {"en": corpus(tmp_path / "train.jsonl", random_texts(60) + texts)}
+    result = run(tmp_path / "run", corpora=train, valid_corpora=valid)
+    assert result.table("fertility").words[0] < 200 and counted(result, "valid") == 0
+    assert held_out_texts(BinsSettings(run_dir=tmp_path / "run")) == texts
+    monkeypatch.setattr("nawah_lib.bins.exclude.MAX_CHARACTERS", 500)
+    with pytest.raises(InputError, match="valid_corpora 'en'.*limit"):
+        run(tmp_path / "other", corpora=train, valid_corpora=valid)
+
+
 @pytest.fixture
 def told(tmp_path):
     """A corpus that holds all of a task's rows, and the task's files."""

@@ -112,24 +112,21 @@ class PretrainResult(Manifest):
         """Return `eval.csv` of this run and of the latest others that held out the same text.
 
         Those are the runs that `force` replaced here, and those in the folders beside `run_dir`.
-        The column `run` names each by its learning rate and by what sets it apart. Runs on other
-        text are named in a printed line.
+        The column `run` names each by its learning rate and by what sets it apart. Of a run that
+        is left out, it prints why.
         """
         import pandas as pd
 
         own = _curve(self)
-        curves, apart = {fingerprint_value(own["made with"]): own}, []
+        curves = {fingerprint_value(own["made with"]): own}
+        apart: dict[str, list[str]] = {}  # A reason -> the runs that it keeps off the plot
         for curve in _other_curves(self.folder):
-            if curve["text"] != own["text"]:
-                apart.append(curve.get("place", "a run that force replaced"))
+            if why := _why_apart(curve, own):
+                apart.setdefault(why, []).append(curve.get("place", "a run that force replaced"))
             elif len(curves) < _MOST_RUNS:
                 curves.setdefault(fingerprint_value(curve["made with"]), curve)
-        if apart:
-            say(
-                f"Not on this run's plot: {listed(dict.fromkeys(apart[:_MOST_RUNS]))}. Losses "
-                "compare only with the same tokenizer, bins, sampling, seq_len, share, "
-                "holdout_chunks and holdout_seed (or seed)."
-            )
+        for why, places in apart.items():
+            say(f"Not on this run's plot: {listed(dict.fromkeys(places[:_MOST_RUNS]))}, {why}")
         made = [curve["made with"] for curve in curves.values()]
         names = dict.fromkeys(name for values in made for name in values)
         differing = [n for n in names if len({repr(values.get(n)) for values in made}) > 1]
@@ -189,9 +186,25 @@ def _curve(manifest: Manifest) -> dict[str, Any]:
     return {
         "made with": {**public(values), "learning_rate": f"{rate:g}"},
         "text": held_out_text(manifest),
+        "tokenizer": manifest.inputs.get("tokenizer", {}).get("fingerprint"),
         # An untrained head's loss is no curve to compare with.
         "eval": manifest.table("eval").to_dict("records") if manifest.metrics["tokens"] else [],
     }
+
+
+def _why_apart(curve: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    """Say why another run's losses are not on the same text as ours; "" if they are."""
+    if curve["text"] == own["text"]:
+        return ""
+    if curve.get("tokenizer", own["tokenizer"]) != own["tokenizer"]:
+        return (
+            "made with another tokenizer, and a loss is per token. To share one, set tokenizer_dir "
+            "and bins to those of one run, or use a sweep."
+        )
+    names = ("holdout_seed (or seed)", "holdout_chunks", "share", "seq_len")
+    ends = zip(names, curve["text"][::-1], own["text"][::-1], strict=False)
+    other = listed([name for name, theirs, ours in ends if theirs != ours])
+    return f"measured on other held-out text, through its {other or 'bins, sampling or init_from'}."
 
 
 def _earlier_curves(folder: Path) -> list[dict[str, Any]]:

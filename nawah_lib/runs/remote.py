@@ -1,7 +1,6 @@
 """Files at fsspec addresses: listing them, and trying again when their server fails."""
 
 import glob
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -20,25 +19,33 @@ def retrying(address: str, action: Callable[[], Result]) -> Result:
 
     Any other failure that lasts raises InputError.
     """
+    import tenacity
+
     if WITHHELD in authorise(address):
         raise InputError(f"{address}: its query is not stored. Give the whole address again.")
-    waits = list(WAITS)
-    while True:
-        try:
-            return action()
-        except Exception as error:  # Each file system raises its own kinds.
-            # fsspec reports any failure of a web server as a missing file, caused by the truth.
-            cause = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
-            if isinstance(cause, FileNotFoundError) or _status(cause) in (404, 410):
-                raise FileNotFoundError(address) from error
-            what = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
-            if (remedy := _lasting_remedy(cause)) or not waits:
-                raise InputError(
-                    f"{address}: cannot be read ({what}). "
-                    f"{remedy or 'Check the network'}, or download the files."
-                ) from error
-        warn(f"{address}: {what}. Trying again in {waits[0]:g} s.")
-        time.sleep(waits.pop(0))
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        if state.outcome and (error := state.outcome.exception()):
+            warn(f"{address}: {_describe(error)}. Trying again in {state.upcoming_sleep:g} s.")
+
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, WAITS)),
+        stop=tenacity.stop_after_attempt(len(WAITS) + 1),
+        before_sleep=announce,
+        reraise=True,
+    )
+    try:
+        return attempts(action)
+    except Exception as error:  # Each file system raises its own kinds.
+        if isinstance(_cause(error), FileNotFoundError) or _status(error) in (404, 410):
+            raise FileNotFoundError(address) from error
+        cause, remedy = f"cannot be read ({_describe(error)})", "Check the address and the network"
+        if _is_offline(error):
+            cause, remedy = "HF_HUB_OFFLINE is set, and Hub files are never cached", "Unset it"
+        elif _status(error) in (401, 403):
+            remedy = "Passwords and tokens are not stored, so give them in the address, log in"
+        raise InputError(f"{address}: {cause}. {remedy}, or download the files.") from error
 
 
 def request(address: str, action: Callable[[Any, str], Result]) -> Result:
@@ -48,23 +55,35 @@ def request(address: str, action: Callable[[Any, str], Result]) -> Result:
     return retrying(address, lambda: action(*fsspec.core.url_to_fs(authorise(address))))
 
 
-def _lasting_remedy(error: BaseException) -> str:
-    """Return the remedy of a failure that another try would repeat, and "" for any other."""
+def _may_pass(error: BaseException) -> bool:
+    """Whether another try could end otherwise."""
+    lasting = FileNotFoundError | PermissionError | ImportError | ValueError
+    if not isinstance(error, Exception) or isinstance(_cause(error), lasting):
+        return False
     status = _status(error)
-    if type(error).__name__ == "OfflineModeIsEnabled":
-        return "HF_HUB_OFFLINE is set, and Hub files are never cached. Unset it"
-    if status in (401, 403):
-        return "Passwords and tokens are not stored, so give them in the address, log in"
-    is_refused = status is not None and status < 500 and status not in (408, 429)
-    is_mistake = isinstance(error, PermissionError | ImportError | ValueError)
-    return "Check the address" if is_refused or is_mistake else ""
+    return not _is_offline(error) and (status is None or status >= 500 or status in (408, 429))
+
+
+def _is_offline(error: BaseException) -> bool:
+    return type(_cause(error)).__name__ == "OfflineModeIsEnabled"
+
+
+def _cause(error: BaseException) -> BaseException:
+    """fsspec reports any failure of a web server as a missing file, with the truth as its cause."""
+    return error.__cause__ or error if isinstance(error, FileNotFoundError) else error
 
 
 def _status(error: BaseException) -> int | None:
     """Return the HTTP status that aiohttp, requests or httpx put in an error."""
-    response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    cause = _cause(error)
+    response = getattr(cause, "response", None)
+    status = getattr(cause, "status", None) or getattr(response, "status_code", None)
     return status if isinstance(status, int) else None
+
+
+def _describe(error: BaseException) -> str:
+    cause = _cause(error)
+    return f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
 
 
 def expand_remote(address: str) -> list[str]:

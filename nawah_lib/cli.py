@@ -6,7 +6,6 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 # Command -> (its module in nawah_lib, its line of help). The module defines
 # `add_<command>_arguments(parser)` and `run_<command>(args) -> exit status`.
@@ -36,6 +35,16 @@ COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    """Like argparse's own, but looks the version up only when asked: that takes 30 ms."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"nawah {version('nawah')}")
+        parser.exit()
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nawah",
@@ -43,9 +52,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         epilog="`nawah COMMAND --help` lists a command's options. "
         "Exit status: 0, 1 for a failure, 2 for wrong usage.",
     )
-    # A plain checkout has no version, so it is looked up only when it is asked for.
-    version = f"nawah {metadata.version('nawah')}" if chosen == "--version" else "nawah"
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(

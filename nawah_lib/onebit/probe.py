@@ -223,8 +223,11 @@ def _train(
     optimizer = torch.optim.AdamW(trainable, 1e-4, (0.9, 0.999), 1e-8, weight_decay=0)
     windows = ids.unfold(1, MICRO_BATCH + 1, MICRO_BATCH).unbind(1)
     blocks = {f"blk.{index}": block for index, block in enumerate(model.model.layers)}
-    linear = {name: x for name, x in packed_layers(model).items() if name != EMBEDDING}
-    norms, cache = _trace_gradients(blocks | linear), _DetachedCache(config=model.config)
+    inner = {name: x for name, x in packed_layers(model).items() if name != EMBEDDING}
+    for name, block in blocks.items():
+        inner[f"{name}.attn_norm"] = block.input_layernorm
+        inner[f"{name}.ffn_norm"] = block.post_attention_layernorm
+    norms, cache = _trace_gradients(blocks | inner), _DetachedCache(config=model.config)
     options: dict[str, Any] = {CACHE: cache} if len(windows) > 1 else {}
     if ids.is_cpu:  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
         options["chunk_size"] = MICRO_BATCH

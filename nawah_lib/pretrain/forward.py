@@ -143,19 +143,38 @@ class QuickForward:
     """Speeds up `network` and any masked model inside it, such as a generator, where it can."""
 
     def __init__(self, network: Any, on: bool, compiler: Callable[[Any], Any] | None) -> None:
+        self.on = on
         models = [one for one in network.modules() if on and isinstance(one, PreTrainedModel)]
         with seeded(0), evaluating(network):
             heads = (_Head(one) for one in models if one.get_output_embeddings() is not None)
             self.heads = [head for head in heads if head.agrees()]
         bases = [head.model.base_model for head in self.heads] if compiler else []
         self._compiled = {base: compiler(base.forward) for base in bases if compiler}
-        for one in models:
-            if one._supports_attention_backend and one.config._attn_implementation == "sdpa":
-                one.config._attn_implementation = _OURS
+        self._configs = [
+            one.config
+            for one in models
+            if one._supports_attention_backend and one.config._attn_implementation == "sdpa"
+        ]
+        self._set_attention(_OURS)
         # RoFormer has no interface for attention, and its rotations take longer than the rest.
-        for one in network.modules() if on else ():
-            if type(one).__name__ == "RoFormerSelfAttention" and _is_stock(one):
-                one.forward = partial(_rotary_attention, one, _path_to(one, network))
+        self._rotary = [
+            one
+            for one in (network.modules() if on else ())
+            if type(one).__name__ == "RoFormerSelfAttention" and _is_stock(one)
+        ]
+        for one in self._rotary:
+            one.forward = partial(_rotary_attention, one, _path_to(one, network))
+
+    def _set_attention(self, name: str) -> None:
+        for config in self._configs:
+            config._attn_implementation = name
+
+    def turn_off(self) -> None:
+        """Leave the models as transformers runs them."""
+        self._set_attention("sdpa")
+        while self._rotary:
+            del self._rotary.pop().forward
+        self.on, self.heads, self._compiled = False, [], {}
 
     def serves(self, model: Any) -> bool:
         """Tell whether a masked model's output layer can run at the labels alone."""

@@ -32,7 +32,7 @@ from nawah_lib.training.job import Batch, Job, Share, map_tensors, own_share
 _BATCH_KEYS = ("input_ids", "position_ids", "labels")
 _LONG_CHUNK = 1024  # From so many tokens, masking each chunk apart costs next to nothing more.
 _MASKS = "masks.json"  # In a checkpoint; without it, the masks are of version 1.
-_QUICK = "quick.json"  # In a checkpoint; without it, a model's own pass samples no softmax.
+_QUICK = "quick.json"  # In a checkpoint; without it, a model's own pass computes all logits.
 _FUSING_DEVICES = ("cuda",)  # On a CPU the loss in blocks, which stay in the cache, is faster.
 
 
@@ -367,7 +367,7 @@ class PretrainJob(Job):
     def save_extra(self, folder: Path) -> None:
         if self.mask_version > 1:
             write_json(folder / _MASKS, {"mask_version": self.mask_version})
-        if not self.fused and self._sampler:
+        if self.quick.on:
             write_json(folder / _QUICK, {"quick": True})
         if self.memory:
             self.memory.store.write(folder)
@@ -375,8 +375,10 @@ class PretrainJob(Job):
     def load_extra(self, folder: Path) -> None:
         if not (self.recipe.mask_version or (folder / _MASKS).exists()):
             self.mask_version = 1  # A run resumes with the masks that it began with.
-        if not self.fused and self._sampler and not (folder / _QUICK).exists():
-            self._leave_sampling_out()
+        if self.quick.on and not (folder / _QUICK).exists():  # And with its forward pass
+            self.quick.turn_off()
+            if self._sampler:
+                self._leave_sampling_out()
         if self.memory:
             self.memory.store.load(folder)
 

@@ -1,5 +1,6 @@
 """The record that marks a stage as finished, and says what it was made from."""
 
+import json
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +9,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
 
@@ -147,13 +148,16 @@ def read_manifest(folder: Path) -> Manifest | None:
     if record["format_version"] == 2:
         record["sources"] = []  # They are whole cells, which must not be shown.
     try:
+        _Details(**record)
         manifest = _checker().validate_python({"folder": folder, **record})
-        for described in manifest.inputs.values():
-            _Input(**described)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         fault = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         raise InputError(f"{path}: damaged ({fault}). {_REBUILD}") from None
+    copy = folder / "metrics.json"
+    is_intact = copy.is_file() and fingerprint_file(copy) == manifest.outputs.get(copy.name)
+    if is_intact and json.loads(copy.read_bytes()).keys() != manifest.metrics.keys():
+        raise InputError(f"{path}: damaged (its metrics are not {copy.name}'s). {_REBUILD}")
     return manifest
 
 
@@ -161,6 +165,14 @@ class _Input(pydantic.BaseModel):
     patterns: list[str]
     files: int
     fingerprint: str
+
+
+class _Details(pydantic.BaseModel):
+    """What a stored manifest must hold beyond the types of `Manifest`."""
+
+    inputs: dict[str, _Input]
+    made: datetime
+    origin: dict[Literal["commit", "url"], str] = {}
 
 
 @cache

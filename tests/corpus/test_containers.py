@@ -205,7 +205,8 @@ def test_nested_keys_and_lists_of_paragraphs(tmp_path, suffix):
         write(path, json.dumps(rows) if suffix == "json" else "\n".join(map(json.dumps, rows)))
     assert skipping(path, text_key="t.ar") == (GOOD, {"empty": 1})
     assert read(path, text_key="all") == read(path, text_key="T.parts") == [f"{t}\nz" for t in GOOD]
-    with pytest.raises(InputError, match=r"no field 'text'; found \['n', .*'T.ar'"):
+    names = "'T.en', 'T.ar'|'T.ar', 'T.en'"  # An older pyarrow sorts a struct's fields.
+    with pytest.raises(InputError, match=rf"no field 'text'; found \['n', ({names})"):
         read(path)
     options = ReadOptions(text_key="T.ar")
     spans = divide(survey(str(path), options), options, 5000)

@@ -77,7 +77,8 @@ def test_the_report_shows_every_notebook(smoke, opened, width):
             page.locator("figure:has(figcaption:not(:empty))").count()
             == page.locator("img").count()
         )
-        assert not re.search(r"\d \w+ left(,|$)|loss at step \d", page.inner_text("main"), re.M)
+        progress = r"(?<!on the) left\b(?! out)(,|$)|loss at step \d"
+        assert not re.search(progress, page.inner_text("main"), re.M)
         assert page.locator("section.notebook:has(.code):has(img)").count() == len(STAGES)
         assert str(smoke.parent) not in page.content()
         assert page.locator("td > :dir(rtl)").count() > 0

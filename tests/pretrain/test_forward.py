@@ -107,7 +107,7 @@ def test_a_loss_that_reads_all_logits_or_changes_the_labels_gets_the_whole_softm
     torch.testing.assert_close(changed, by_hand, rtol=1e-3, atol=1e-6)
 
 
-def test_a_run_that_began_with_the_whole_softmax_resumes_with_it(large, tmp_path):
+def test_a_run_that_began_with_all_logits_resumes_with_them(large, tmp_path):
     data, method = load_data(large), Method(model=hooked)
 
     def job(plain):
@@ -121,8 +121,7 @@ def test_a_run_that_began_with_the_whole_softmax_resumes_with_it(large, tmp_path
     train(whole := job(True), checkpoints=tmp_path, save_steps=1, label=None)
     shutil.rmtree(tmp_path / "step-00000003")
     train(resumed := job(False), checkpoints=tmp_path, label=None)
-    tables = (one.network.get_input_embeddings().weight for one in (resumed, whole))
-    torch.testing.assert_close(*tables, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert resumed.left_out == whole.left_out == {"sampled_softmax_fraction": 0.0}
 
 

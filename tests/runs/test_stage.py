@@ -165,7 +165,7 @@ def test_a_damaged_key_or_a_wrong_type_anywhere_is_named(source):
             assert f"{path}: damaged" in str(error) and "Delete it" in str(error)
         else:  # Names of inputs and outputs are free, and a setting is compared with today's.
             changed = {key for key in record if record[key] != sound[key]} - {"versions"}
-            assert reasons or changed <= {"settings", "inputs", "metrics", "code", "origin"}
+            assert reasons or changed <= {"settings", "inputs", "metrics", "code"}, changed
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nawah_lib.onebit import container
+from nawah_lib.onebit import container, publish
 from nawah_lib.onebit.architecture import block_count, block_of, open_model
 from nawah_lib.onebit.container import EMBEDDING, HEAD, GGUFFile, Layout
 from nawah_lib.onebit.layers import mapped, packed_layers
@@ -189,7 +189,7 @@ def create_adapter(
     file = open_model(model)
     patterns = [targets] if isinstance(targets, str) else targets
     adapter = new_adapter(file, patterns, rank, alpha, seed)
-    with container.publishing_gguf(Path(path), "adapter", force, [file.path]) as partial:
+    with publish.publishing_gguf(Path(path), "adapter", force, [file.path]) as partial:
         adapter.write(partial)
     return adapter
 
@@ -214,6 +214,6 @@ def adapter_of(model: Any) -> Adapter:
 
 def save_adapter(model: Any, path: str | os.PathLike[str], *, force: bool = False) -> None:
     """Write the pairs of a model from `load_model`. Replacing a trained one takes `force`."""
-    adapter, is_fresh = adapter_of(model), container.content_of(Path(path)) == "a fresh adapter"
-    with container.publishing_gguf(Path(path), "adapter", force or is_fresh) as partial:
+    adapter, is_fresh = adapter_of(model), publish.content_of(Path(path)) == "a fresh adapter"
+    with publish.publishing_gguf(Path(path), "adapter", force or is_fresh) as partial:
         adapter.write(partial)

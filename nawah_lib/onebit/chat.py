@@ -1,12 +1,10 @@
 """Talk to a packed model: replies as a stream, with a cache that lasts from turn to turn."""
 
-import io
 import itertools
 import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from transformers import DynamicCache
 
 from nawah_lib.onebit.adapter import read_adapter
 from nawah_lib.onebit.architecture import context_length, open_model
+from nawah_lib.onebit.messages import LONGEST, PIECE, read_messages
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.template import Turn
 from nawah_lib.onebit.vocabulary import Vocabulary
@@ -23,9 +22,6 @@ from nawah_lib.training.compat import CACHE
 from nawah_lib.training.devices import choose_device, explaining_out_of_memory
 
 _PREFILL = 512  # Tokens of a prompt in one pass
-_PIECE = 2**16  # Characters of a message that are counted at once
-_LONGEST = 2**23  # Characters. Of a longer message, little more than these is held in memory.
-_FENCE = '"""'
 
 
 class Chat:
@@ -101,7 +97,7 @@ class Chat:
         One that cannot be answered gets a warning and an empty line, and the chat continues.
         """
         refused = 0
-        for message in _read_messages():
+        for message in read_messages():
             if separate or message is None:
                 self.restart()
             if message is None:
@@ -120,9 +116,9 @@ class Chat:
         """Return the ids that ask for a reply, if they leave room for one."""
         # A tokenizer needs a hundred times a text's size, so a huge one is first counted in pieces.
         text = turns[-1].content
-        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        pieces = (text[start : start + PIECE] for start in range(0, len(text), PIECE))
         counts = itertools.accumulate(len(self.vocabulary.encode(one)) for one in pieces)
-        if len(text) > _LONGEST or any(count > 2 * self.context for count in counts):
+        if len(text) > LONGEST or any(count > 2 * self.context for count in counts):
             raise InputError(
                 f"The message is far too long: the model takes {self.context:,} tokens. Shorten it."
             )
@@ -167,56 +163,3 @@ class Chat:
             return int(logits.argmax())
         chances = ((logits.double() - logits.max()) / self.temperature).softmax(0)
         return int(torch.multinomial(chances, 1, generator=self._random))
-
-
-def _read_messages() -> Iterator[str | None]:
-    """Yield each line, or all that stands between two lines of triple quotes. `/new` gives None."""
-    if isinstance(sys.stdin, io.TextIOWrapper):  # Bad bytes then spoil only their own message.
-        sys.stdin.reconfigure(errors="surrogateescape")
-    if sys.stdin.isatty():
-        _greet()
-    numbers = itertools.count(1)
-    for line, number in zip(_lines("> "), numbers, strict=False):
-        if (line := line.removeprefix("\ufeff")) != _FENCE:
-            if message := line if len(line) > _LONGEST else line.strip():
-                yield None if message == "/new" else message
-            continue
-        message = ""
-        for line, _ in zip(_lines(". "), numbers, strict=False):
-            if line == _FENCE:
-                break
-            if len(message) <= _LONGEST + 1:
-                message += f"{line}\n"
-        else:
-            raise InputError(
-                f"Standard input, line {number}: {_FENCE} is never closed. "
-                f"End the message with a line of {_FENCE}."
-            )
-        if message.strip():
-            yield message[:-1]
-
-
-def _greet() -> None:
-    with suppress(ImportError):
-        import readline  # Gives `input` its editing keys and history.
-
-        if "libedit" not in str(readline.__doc__):
-            readline.parse_and_bind("set enable-bracketed-paste on")  # A paste is one message.
-    print(
-        f"Put a line of {_FENCE} before and after a message of several lines. "
-        "Type /new for a new conversation, and Ctrl-D to end.",
-        file=sys.stderr,
-    )
-
-
-def _lines(prompt: str) -> Iterator[str]:
-    """Yield the lines of standard input. Those of a pipe are truncated just beyond `_LONGEST`."""
-    if sys.stdin.isatty():
-        with suppress(EOFError):
-            yield from map(input, itertools.repeat(prompt))
-        return
-    while line := sys.stdin.readline(_LONGEST + 3):
-        rest = line
-        while rest and not rest.endswith("\n"):
-            rest = sys.stdin.readline(_PIECE)
-        yield (line := line.removesuffix("\n").removesuffix("\r"))

@@ -8,14 +8,13 @@ import mmap
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, partial
 from math import prod
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -24,9 +23,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
 from nawah_lib.onebit.hub import fetch, unconverted
-from nawah_lib.runs.errors import InputError, ProtectedError
+from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
-from nawah_lib.runs.publish import publishing_file, set_aside
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -268,37 +266,3 @@ def write_gguf(
                 file.write(bytes(-file.tell() % writer.data_alignment))
                 file.write(np.ascontiguousarray(content).data)
             file.write(bytes(-file.tell() % writer.data_alignment))
-
-
-def content_of(path: Path) -> str:
-    """Say what a file is. An adapter is trained once any of its B is not zero."""
-    try:
-        file = open_gguf(path)
-    except InputError:
-        return "a file"
-    if file.metadata.get("general.type") != "adapter":
-        return "a model"
-    trained = any(one.rows.any() for name, one in file.tensors.items() if name.endswith("lora_b"))
-    return "a trained adapter" if trained else "a fresh adapter"
-
-
-def check_output(path: Path, kind: Literal["model", "adapter"], force: bool) -> None:
-    """Refuse to replace a file without `force`, and a GGUF file of the other kind even with it."""
-    if not path.is_file():
-        return
-    if not (old := content_of(path)).endswith((kind, "file")):
-        raise InputError(f"{path} is {old}, which no {kind} may replace. Choose another name.")
-    if not force:
-        raise ProtectedError(f"{path} exists: {old}. Choose another name, or set force (--force).")
-
-
-@contextmanager
-def publishing_gguf(
-    path: Path, kind: Literal["model", "adapter"], force: bool, inputs: Iterable[Path] = ()
-) -> Iterator[Path]:
-    """Do as `publishing_file` does, after `check_output`. A trained adapter is always set aside."""
-    with publishing_file(path, inputs=inputs) as partial:
-        check_output(path, kind, force)
-        yield partial
-        if content_of(path) == "a trained adapter":
-            set_aside(path, "is a trained adapter")

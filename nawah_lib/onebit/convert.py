@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType, TokenType
 from numpy.typing import NDArray
 
-from nawah_lib.onebit import CONVERTED_TYPES, architecture, container, q1
+from nawah_lib.onebit import CONVERTED_TYPES, architecture, container, publish, q1
 from nawah_lib.onebit.architecture import ROPE_FACTORS
 from nawah_lib.onebit.bpe import split_rule
 from nawah_lib.onebit.container import BLOCK_SIZES, EMBEDDING, HEAD, GGUFFile, Kind, Layout, Ternary
@@ -41,7 +41,7 @@ def convert_model(
     if kind.upper() not in CONVERTED_TYPES:
         raise InputError(f"The type is {kind!r}. Choose one of {', '.join(CONVERTED_TYPES)}.")
     target, wanted = Path(path), container.BY_NAME[kind.upper()]
-    container.check_output(target, "model", force)  # Before a download
+    publish.check_output(target, "model", force)  # Before a download
     config, generation, tokenizer, stored, folder = _open(os.fspath(model).removeprefix("hf://"))
     header = _header(config, model) | _vocabulary(tokenizer, config, model)
     header |= _end_tokens(generation, tokenizer, config)
@@ -82,7 +82,7 @@ def convert_model(
             yield factors
 
     sources = [file for file in folder.iterdir() if file.is_file() and file.suffix != ".gguf"]
-    with container.publishing_gguf(target, "model", force, sources) as aside:
+    with publish.publishing_gguf(target, "model", force, sources) as aside:
         container.write_gguf(aside, header, layouts, contents())
     return architecture.open_model(target)
 

@@ -4,23 +4,25 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
-from numpy.typing import NDArray
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT, architecture
 from nawah_lib.onebit.adapter import Adapter, check_target, read_adapter
 from nawah_lib.onebit.architecture import block_count, context_length, open_model
+from nawah_lib.onebit.audit import (
+    base_tensors,
+    changed_bytes,
+    checksum,
+    expanded_bytes,
+    trace_gradients,
+)
 from nawah_lib.onebit.container import EMBEDDING, GGUFFile
-from nawah_lib.onebit.layers import lora_parameters, mapped, packed_layers
+from nawah_lib.onebit.layers import lora_parameters, packed_layers
 from nawah_lib.onebit.model import build_model
 from nawah_lib.onebit.vocabulary import Vocabulary
 from nawah_lib.runs.errors import InputError
@@ -30,7 +32,6 @@ from nawah_lib.training.devices import choose_device, explaining_out_of_memory
 TARGETS = {"SSM": "blk.0.ssm_alpha.weight", "ATTENTION": "blk.11.attn_k.weight"}
 _TENSORS = {"SSM": architecture.RECURRENT, "ATTENTION": architecture.ATTENTION}
 LEAST_CHANGE = 1e-12
-_COLUMNS = 4096  # Of the parity that counts changed bytes
 
 
 @dataclass
@@ -128,7 +129,9 @@ def run_probe(
     # Every value that is reported is read from the model.
     layer, expected = packed_layers(network)[target], actual // MICRO_BATCH
     pair = {"A": halves[f"{target}.lora_a"], "B": halves[f"{target}.lora_b"]}
-    trainable = [name for name, tensor in _base(file, network).items() if tensor.requires_grad]
+    trainable = [
+        name for name, tensor in base_tensors(file, network).items() if tensor.requires_grad
+    ]
     report.add(
         PROBE_MODE=mode,
         PROBE_SCOPE="FULL_MODEL_CROSS_ENTROPY_BACKWARD",
@@ -151,12 +154,14 @@ def run_probe(
         DATASET_SHARD_COUNT=len(ids),  # A shard is one sequence.
         OPTIMIZER_EXPECTED_CALLBACK_COUNT=expected,
     )
-    checksums = {name: _checksum(tensor) for name, tensor in _base(file, network).items()}
+    checksums = {name: checksum(tensor) for name, tensor in base_tensors(file, network).items()}
     before = {letter: half.detach().double() for letter, half in pair.items()}
     report.add(PROBE_BACKWARD_BEGIN=1)
     losses, gaps, expanded = _train(network, ids, report)
     moved = {letter: float((pair[letter].detach() - before[letter]).abs().max()) for letter in pair}
-    counts = {name: _changed_bytes(checksums[name], x) for name, x in _base(file, network).items()}
+    counts = {
+        name: changed_bytes(checksums[name], x) for name, x in base_tensors(file, network).items()
+    }
     changed = [name for name, count in counts.items() if count]
     report.add(
         PROBE_BACKWARD_RETURNED=1,
@@ -187,30 +192,6 @@ def run_probe(
     return report
 
 
-def _base(file: GGUFFile, model: Any) -> dict[str, torch.Tensor]:
-    """Return the base model's tensors as the layers use them, and the rest of the file's."""
-    return {
-        **{name: mapped(tensor) for name, tensor in file.tensors.items()},
-        **{name: layer.packed for name, layer in packed_layers(model).items()},
-        **{name: p for name, p in model.named_parameters() if ".lora_" not in name},
-    }
-
-
-def _checksum(tensor: torch.Tensor) -> tuple[bytes, NDArray[np.uint8]]:
-    """Return a tensor's hash, and the parity of its bytes in 4,096 columns."""
-    data: Any = tensor.detach().flatten().view(torch.uint8).cpu().numpy()
-    whole, rest = np.split(data, [len(data) // _COLUMNS * _COLUMNS])
-    parity = np.bitwise_xor.reduce(whole.reshape(-1, _COLUMNS), axis=0)
-    parity[: len(rest)] ^= rest
-    return xxhash.xxh3_128_digest(data), parity
-
-
-def _changed_bytes(before: tuple[bytes, NDArray[np.uint8]], tensor: torch.Tensor) -> int:
-    """The hash finds any change. The count is too low if two lie in one column."""
-    digest, parity = _checksum(tensor)
-    return max(int(digest != before[0]), int(np.count_nonzero(parity != before[1])))
-
-
 def _train(
     model: Any, ids: torch.Tensor, report: ProbeReport
 ) -> tuple[list[float], list[str], int]:
@@ -227,7 +208,7 @@ def _train(
     for name, block in blocks.items():
         inner[f"{name}.attn_norm"] = block.input_layernorm
         inner[f"{name}.ffn_norm"] = block.post_attention_layernorm
-    norms, cache = _trace_gradients(blocks | inner), _DetachedCache(config=model.config)
+    norms, cache = trace_gradients(blocks | inner), _DetachedCache(config=model.config)
     options: dict[str, Any] = {CACHE: cache} if len(windows) > 1 else {}
     if ids.is_cpu:  # transformers would pad 8 tokens to a chunk of 64, in every recurrent block.
         options["chunk_size"] = MICRO_BATCH
@@ -254,45 +235,11 @@ def _train(
         losses.append(loss.item())
         gaps += [x for x, n in norms.items() if not math.isfinite(n) or (x in blocks and n == 0)]
         if index in (1, len(windows)):
-            expanded = max(expanded, _expanded_bytes(model, saved))
+            expanded = max(expanded, expanded_bytes(model, saved))
         saved.clear()
         report.gradient_norms = report.gradient_norms or [norms[name] for name in blocks]
         report.add(CALLBACK_INDEX=index, CALLBACK_MAX=len(windows), CALLBACK_LOSS=losses[-1])
     return losses, gaps, expanded
-
-
-def _trace_gradients(places: dict[str, torch.nn.Module]) -> dict[str, float]:
-    """Return a dict in which a backward pass records the gradient's norm at each place's output."""
-    norms = dict.fromkeys(places, math.nan)
-
-    def record(name: str, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            norms[name] = float(gradient.double().norm())
-
-    def watch(name: str, _module: object, _inputs: object, output: torch.Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(partial(record, name))
-
-    for name, module in places.items():
-        module.register_forward_hook(partial(watch, name))
-    return norms
-
-
-def _expanded_bytes(model: torch.nn.Module, saved: list[torch.Tensor]) -> int:
-    """Count the bytes of float matrices that a model's modules hold, or that autograd `saved`.
-
-    The model's parameters do not count, nor do activations, which have a micro-batch's rows.
-    """
-    held = tree_leaves([vars(module) for module in model.modules()])
-    held = [torch.as_tensor(one) for one in held if isinstance(one, torch.Tensor | np.ndarray)]
-    sizes = {
-        one.untyped_storage().data_ptr(): one.untyped_storage().nbytes()
-        for one in (*held, *saved)
-        if one.is_floating_point() and one.ndim == 2 and min(one.shape) > MICRO_BATCH
-    }
-    for parameter in model.parameters():
-        sizes.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(sizes.values())
 
 
 class _DetachedCache(DynamicCache):

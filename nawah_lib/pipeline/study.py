@@ -1,7 +1,6 @@
 """Compare pretrained runs: for a sweep, `nawah compare`, or a report of several runs."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nawah_lib import comparison
-from nawah_lib.comparison import BITS, LOSS, Metric, loss_metric, unit_of
+from nawah_lib.comparison import BITS, LOSS, Metric, loss_metric
 from nawah_lib.evaluate.kinds import KINDS
 from nawah_lib.evaluate.scores import METHODS, METRICS, TEST, search_note, title, with_text_answers
+from nawah_lib.pipeline.paper import PaperTable, paper_table
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import language_name
@@ -36,23 +36,6 @@ class Run:
     folder: Path  # Its run_dir
     result: Manifest | None  # None if it diverged
     bits: pd.DataFrame | None = None  # Each held-out document's `language`, `bits` and `bytes`
-
-
-class PaperTable(pd.DataFrame):
-    """A DataFrame of text. Its LaTeX and Markdown are escaped, and have no row numbers."""
-
-    @property
-    def _constructor(self) -> type["PaperTable"]:
-        return PaperTable
-
-    def to_latex(self, buf: Any = None, **options: Any) -> Any:
-        """As pandas's. The table needs the package booktabs."""
-        return super().to_latex(buf, **{"index": False, "escape": True} | options)
-
-    def to_markdown(self, buf: Any = None, **options: Any) -> Any:
-        """As pandas's."""
-        escaped = pd.DataFrame(self).map(lambda cell: re.sub(r"([\\|*`<$\[])", r"\\\1", str(cell)))
-        return escaped.to_markdown(buf, **{"index": False, "disable_numparse": True} | options)
 
 
 @dataclass(frozen=True)
@@ -98,21 +81,10 @@ class Study:
 
     def table(self) -> PaperTable:
         """Return each arm's score and difference, as text for `to_latex` and `to_markdown`."""
-        rows = map(_paper_row, self.summary[self.summary.in_verdict].itertuples())
-        columns = ["Measure", "Arm", "Mean", "Difference (95% CI)", "Finding"]
-        return PaperTable(list(rows), columns=columns)
+        return paper_table(self.summary)
 
     def __repr__(self) -> str:
         return self.verdict
-
-
-def _paper_row(row: Any) -> list[str]:
-    unit, name = unit_of(row.metric), row.metric.replace("→", "to")  # pdfLaTeX has no arrow.
-    name = "Bits per byte" if name == BITS else f"{name[0].upper()}{name[1:]} ({unit or '%'})"
-    mean = f"{row.mean:.3f}" if unit else f"{100 * row.mean:.1f}"
-    if pd.isna(row.against):
-        return [name, row.arm, mean, "", "baseline"]
-    return [name, row.arm, mean, comparison.difference_text(row), row.finding]
 
 
 def compare_runs(
@@ -318,6 +290,12 @@ def _caveats(arms: Mapping[str, Sequence[Manifest]], by_loss: bool) -> Iterator[
         )
     everything = [one for own in arms.values() for one in own]
     scored = [one.table("downstream") for one in everything if "downstream.csv" in one.outputs]
+    tuned = [table[table.method == "finetune"].get("layers") for table in scored]
+    if len({tuple(one.fillna(0)) for one in tuned if one is not None}) > 1:
+        yield (
+            "The fine-tunes kept different numbers of layers, which is one more difference between "
+            "the runs. To make them alike in it, set layers in task_options."
+        )
     if by_loss:
         yield results[0].metrics.get("leaks", "")
     for table in scored[:1]:  # What one run knows of leaks is the same for all.

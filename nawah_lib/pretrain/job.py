@@ -17,12 +17,13 @@ from nawah_lib.pretrain.data import Data, Ids
 from nawah_lib.pretrain.forward import QuickForward, evaluating, labelled, showing_attention
 from nawah_lib.pretrain.head import HEAD, TextHead
 from nawah_lib.pretrain.heldout import held_out_scores
-from nawah_lib.pretrain.lesson import TextObjective, TextTargets
+from nawah_lib.pretrain.lesson import TextTargets
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method, as_batch, masked_logits
 from nawah_lib.pretrain.model import first_position, freeze_sinusoids, initialise, patches_of
 from nawah_lib.pretrain.recipes import Phase, Recipe
 from nawah_lib.pretrain.table import SpellingAdam
+from nawah_lib.pretrain.text_objective import TextObjective
 from nawah_lib.runs.files import write_json
 from nawah_lib.training import world
 from nawah_lib.training.blocked import IGNORE

@@ -128,17 +128,17 @@ def test_torch_expands_each_common_type_on_its_own_device(kind, device, monkeypa
 
 
 @pytest.mark.parametrize("kind", decoders.DECODERS, ids=lambda kind: kind.name)
-def test_each_decoder_gives_ggufs_weights_from_any_bytes(kind):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_decoder_gives_ggufs_weights_from_any_bytes(kind, dtype):
     packed, dense = random_rows(kind)
-    assert torch.equal(decoders.decode_into(torch.empty(300, 512), packed, kind), dense)
+    decoded = decoders.decode_into(torch.empty(300, 512, dtype=dtype), packed, kind)
+    assert torch.equal(decoded, dense.to(dtype))
 
 
 # Every decoder serves the same loops, so a type with 1, 32 and 256 weights in a block will do.
 @pytest.mark.parametrize("kind", [Type.F16, Type.Q4_0, Type.Q6_K], ids=lambda kind: kind.name)
 def test_decoded_weights_give_the_dense_products_in_either_precision(kind, monkeypatch):
     packed, dense = random_rows(kind)
-    decoded = decoders.decode_into(torch.empty(300, 512, dtype=torch.bfloat16), packed, kind)
-    assert torch.equal(decoded, dense.bfloat16())
     monkeypatch.setattr(layers, "CPU_TILE", 37 * 512)
     values, slope = torch.randn(2, 512), torch.randn(2, len(dense))
     for product, left, right, tolerance in [

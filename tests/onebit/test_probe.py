@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nawah_lib.cli import main
-from nawah_lib.onebit import create_adapter, load_model, load_tokenizer, probe, q1
+from nawah_lib.onebit import audit, create_adapter, load_model, load_tokenizer, probe, q1
 from nawah_lib.onebit.container import open_gguf
 from nawah_lib.onebit.layers import packed_layers
 from tests.onebit.oracles import expand_q1, read_tensors, rewrite
@@ -124,10 +124,10 @@ def test_a_changed_byte_fails_and_is_counted(sabotaged, count):
 
 def test_checksums_count_bytes_and_never_miss_a_change():
     data = torch.zeros(2**22 + 5000, dtype=torch.uint8)
-    before = probe._checksum(data)
+    before = audit.checksum(data)
     for places, expected in [([], 0), ([0, 4096], 1), ([2**22, -1], 2)]:  # 0 and 4096 cancel.
         data[places] = 7
-        assert probe._changed_bytes(before, data) == expected
+        assert audit.changed_bytes(before, data) == expected
 
 
 def test_running_out_of_memory_fails_with_advice(sabotaged):

@@ -23,11 +23,11 @@ from nawah_lib.stages.pretrain.settings import PretrainSettings
 ROWS = 200
 
 
-def finish(settings, right, leaked=0, first_row=0):
+def finish(settings, right, leaked=0, first_row=0, layers=None):
     """Leave a result whose fine-tunes get the first `right` rows right, one for each number."""
     rows = np.arange(ROWS)
     test = {"task": "007", "train_language": "ar", "test_language": "ar", "row": rows + first_row}
-    test |= {"label": rows % 2, "leaked": rows < leaked}
+    test |= {"label": rows % 2, "leaked": rows < leaked, "layers": layers}
     tables = [
         pd.DataFrame(test).assign(method=method, seed=seed, prediction=(rows + (rows >= count)) % 2)
         for method in ("tfidf", "probe", "finetune_untrained", "finetune")
@@ -68,6 +68,13 @@ def test_pretraining_seeds_that_disagree_outweigh_fine_tunes_that_agree(tmp_path
     )
     assert re.search(r"points. About \d+ seeds would settle", said)
     assert "3 pretraining seeds, and allow for 2 comparisons" in said
+
+
+@pytest.mark.parametrize(("layers", "is_said"), [(None, False), (2, True)])
+def test_fine_tunes_of_other_depths_are_one_more_difference(tmp_path, layers, is_said):
+    runs = runs_of(tmp_path, {"plain": [[100]] * 2})
+    runs += runs_of(tmp_path, {"other": [[140]] * 2}, layers=layers)
+    assert ("set layers in task_options" in compare_runs(runs, tmp_path).verdict) is is_said
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ Functions = Mapping[str, Callable[..., Any] | None]
 DryStep = Callable[[], Mapping[str, Any]]
 """Takes one step on a small fixed batch, and returns digests and numbers that describe it."""
 
+_OUT = "out"
 _IDENTITY = "identity.json"  # In the scratch folder of a protected stage
 
 
@@ -73,7 +74,7 @@ class Stage:
             self.reasons += _edited_since_format_2(old, self._sources)
             self.reasons += manifests.damaged_outputs(old)
         self.finished = bool(self.previous and not self.reasons and not settings.force)
-        self.out = self.folder / WORK / "out"
+        self.out = self.folder / WORK / _OUT
         self.scratch = self.folder / WORK / fingerprint_value(self._identity)
 
     def identity(self) -> dict[str, Any]:
@@ -233,6 +234,15 @@ def _edited_since_format_2(previous: Manifest, sources: list[list[str]]) -> Iter
         for name, source in sources:
             if cells and "".join(source.split()) not in held:
                 yield Reason("function", name, f"its function {name} changed")
+
+
+def unfinished_identity(folder: Path) -> dict[str, Any] | None:
+    """Return the identity of the work in a stage's scratch folder. The first release kept none."""
+    for scratch in (folder / WORK).glob("*/"):
+        if scratch.name != _OUT and scratch.is_dir() and _holds_work(scratch):
+            record = scratch / _IDENTITY
+            return json.loads(record.read_bytes()) if record.is_file() else {}
+    return None
 
 
 def _holds_work(scratch: Path) -> bool:

@@ -1,12 +1,34 @@
 """Parameters whose default has changed since a release, and the results that were made before."""
 
+import json
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
-from nawah_lib.runs.manifest import Manifest
+from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.identity import RESOLVED
+from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.settings import StageSettings
-from nawah_lib.runs.stage import Stage
+from nawah_lib.runs.stage import Stage, unfinished_identity
 
 _RESTORED = "restored_from_earlier_release"  # In a result's metrics
+
+
+def begun_with(settings: StageSettings) -> dict[str, Any] | None:
+    """Return the settings, and `resolved`, of the result or unfinished run that these take up.
+
+    Costly work keeps the defaults that it began with. What its record lacks had the earlier one.
+    """
+    if settings.force:
+        return None
+    with suppress(InputError):  # Opening the stage says what is damaged.
+        if made := read_manifest(settings.folder):
+            return made.settings | {RESOLVED: made.resolved}
+    for place in (settings.folder / "replacement", settings.folder):
+        for path in sorted(place.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return {RESOLVED: {}} | json.loads(path.read_bytes())["identity"]
+    begun = unfinished_identity(settings.folder)
+    return None if begun is None else {RESOLVED: {}} | begun
 
 
 class Default(NamedTuple):

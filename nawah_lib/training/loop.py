@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
@@ -101,20 +102,34 @@ class Stepper:
         return self.job.step(step)["loss"]
 
     def forecast(self, step: int = 0, warmup: int = 1) -> float:
-        """Return the seconds that a step will take, from one micro-batch that runs to no effect.
+        """Return the seconds that a step will take, without running all its micro-batches.
 
-        It first runs `warmup` times untimed, which builds the kernels and the graphs.
+        It times one of them, and a step that has only its first and its last. Both first run
+        `warmup` times untimed, which builds the kernels and the graphs. Timing trains the job.
         """
         job, started = self.job, time.perf_counter()
-        share = job.prepare_share(step)
+        share, skipped = job.prepare_share(step), 0
         preparing = time.perf_counter() - started
         job.complete(share)
-        for _ in range(warmup + 1):
-            started = time.perf_counter()
-            job.backward(job.loss(job.to_device(share[min(share)])))
-            devices.wait_for(job.device)
-        computing = len(share) * (time.perf_counter() - started)
-        return max(preparing, computing) if self.reads_ahead else preparing + computing
+
+        def timed(work: Callable[[], Any]) -> float:
+            for _ in range(warmup + 1):
+                started = time.perf_counter()
+                work()
+                devices.wait_for(job.device)
+            return time.perf_counter() - started
+
+        def ends(step: int) -> Share:
+            nonlocal skipped
+            whole = job.prepare_share(step)
+            skipped = max(0, len(whole) - 2)
+            return {place: whole[place] for place in (min(whole), max(whole))}
+
+        each = timed(lambda: job.backward(job.loss(job.to_device(share[min(share)]))))
+        usual, job.prefetch = job.prefetch, ends
+        seconds = timed(partial(job.step, step))
+        job.prefetch, seconds = usual, seconds + skipped * each
+        return max(preparing, seconds - preparing) if self.reads_ahead else seconds
 
 
 @contextmanager

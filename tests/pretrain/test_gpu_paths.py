@@ -129,8 +129,11 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run(build, cause, tiny, tmp_path,
     assert devices.choose_device("auto").type == "cpu"
 
 
-def test_a_long_run_says_its_duration_first_and_is_otherwise_the_same(tiny, monkeypatch, capsys):
-    expected = unbroken(tiny)
+@pytest.mark.parametrize("recipe", ["fast", "embed"])
+def test_a_long_run_says_its_duration_first_and_is_otherwise_the_same(
+    recipe, tiny, monkeypatch, capsys
+):
+    expected = unbroken(tiny := tiny.replace(recipe=recipe))
     assert "expect about" not in capsys.readouterr().out
     monkeypatch.setattr(launch, "_LONG_RUN_TOKENS", 1)
     run_pretraining(tiny)
@@ -190,12 +193,15 @@ def test_on_a_gpu_only_masked_chunks_use_cudnn_attention(tiny, monkeypatch):
         assert seen == [True] and not enabled()
 
 
-@pytest.mark.parametrize(("read_ahead", "seconds"), [(False, 100 + 8 * 20), (True, 8 * 20)])
-def test_the_forecast_counts_a_steps_preparation_once(read_ahead, seconds, tiny, monkeypatch):
+@pytest.mark.parametrize(("read_ahead", "seconds"), [(False, 100 + 8 * 20 + 3), (True, 8 * 20 + 3)])
+def test_the_forecast_counts_the_preparation_and_the_update_once(
+    read_ahead, seconds, tiny, monkeypatch
+):
     job, clock = job_for(tiny, chunks_per_step=8, micro_batch=1), []
     prepare, loss = job.prepare_share, job.loss
     job.prepare_share = lambda step: clock.append(100) or prepare(step)
     job.loss = lambda batch: clock.append(20) or loss(batch)
+    job.optimizers[0].register_step_post_hook(lambda *_: clock.append(3))
     with Stepper(job, read_ahead) as stepper, monkeypatch.context() as patch:
         patch.setattr("time.perf_counter", lambda: sum(clock))
         assert stepper.forecast() == seconds

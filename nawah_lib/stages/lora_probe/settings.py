@@ -1,8 +1,6 @@
 """The parameters of `nawah finetune` and of 06_lora_probe."""
 
-import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,8 +12,8 @@ from nawah_lib.onebit import MICRO_BATCH, PROBE_TEXT
 from nawah_lib.onebit.hub import locate
 from nawah_lib.runs.errors import Reason
 from nawah_lib.runs.files import portable
-from nawah_lib.runs.manifest import read_manifest
 from nawah_lib.runs.settings import Inputs, Locations, StageSettings, as_list
+from nawah_lib.stages.defaults import begun_with
 
 MAX_SEQUENCES = 2**16  # In a step
 
@@ -132,12 +130,7 @@ class FinetuneSettings(StageSettings, ReadOptions):
     def completed(self) -> Self:
         """Return these settings with the `released` values, if the folder's run has those."""
         unset = {k: v for k, v in self.released.items() if getattr(self, k) is None}
-        if self.force or not unset:
-            return self
-        recorded = made.settings if (made := read_manifest(self.folder)) else {}
-        for record in () if made else self.folder.glob("checkpoints/step-*/checkpoint.json"):
-            with suppress(OSError, ValueError, KeyError):
-                recorded = json.loads(record.read_bytes())["identity"]
+        recorded = (begun_with(self) if unset else None) or {}
         is_released = all(recorded.get(name) is not None for name in self.released)
         return self.replace(**unset) if is_released and unset.items() <= recorded.items() else self
 

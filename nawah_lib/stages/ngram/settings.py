@@ -1,6 +1,5 @@
 """The parameters of 05_ngram: those of the ablation's `Design`, and the text that it reads."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Self
@@ -9,10 +8,10 @@ from pydantic import Field, model_validator
 
 from nawah_lib.ablation.design import STEPS, Design
 from nawah_lib.ngram.layout import SHAPE_FIELDS, check_room
+from nawah_lib.runs.identity import RESOLVED
 from nawah_lib.runs.machine import require_disk
-from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.publish import WORK
 from nawah_lib.runs.settings import Inputs, Location, Locations, StageSettings
+from nawah_lib.stages.defaults import begun_with
 from nawah_lib.stages.pretrain.settings import MAX_CHUNKS, PretrainSettings
 from nawah_lib.verdicts import SEEDS
 
@@ -76,25 +75,15 @@ class NGramSettings(Design):
             tasks=[],
         )
 
-    def _begun(self) -> dict[str, Any] | None:
-        """Return what is recorded of the stored study that this one takes up, if there is one."""
-        if self.force:
-            return None
-        if pieces := list(self.folder.glob(f"{WORK}/*/*.json")):  # It is unfinished.
-            records = (one for one in pieces if one.name == "identity.json")
-            return next((json.loads(one.read_bytes()) for one in records), {})
-        made = read_manifest(self.folder)
-        return made.settings | {"resolved": made.resolved} if made else None
-
     @property
     def sampling(self) -> str:
         """`spread`, unless a stored study began on the start of each language's text."""
-        begun = self._begun()
-        return "spread" if begun is None else begun.get("resolved", {}).get("sampling", "start")
+        begun = begun_with(self)
+        return "spread" if begun is None else begun[RESOLVED].get("sampling", "start")
 
     def completed(self) -> Self:
         """Return these settings with `seeds` and `max_steps` set: by default, as stored."""
-        values = self._begun() or {"seeds": SEEDS, "max_steps": STEPS}
+        values = {"seeds": SEEDS, "max_steps": STEPS} | (begun_with(self) or {})
         unset = [name for name in ("seeds", "max_steps") if getattr(self, name) is None]
         return self.replace(**{name: values[name] for name in unset}) if unset else self
 

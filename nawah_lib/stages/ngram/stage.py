@@ -39,7 +39,8 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
     settings.require_current()
     settings = settings.completed()
     design, pretraining = settings.design(arms), settings.pretraining(settings.seed)
-    data = load_data(pretraining)
+    # Opening the stage clears away the first release's pieces, by which its sampling is known.
+    data, sampling = load_data(pretraining), settings.sampling
     # An arm from code is recorded whole as a function, since no parameter will give it again.
     functions: dict[str, Any] = {}
     for name in arms or ():
@@ -59,7 +60,7 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
         if settings.valid_bins:  # They are checked against the tokenizer as the training bins are.
             held_out = pretraining.replace(bins=settings.valid_bins, chunks_per_step=1)
             valid = load_data(held_out).stream.sources
-        text = StudyText(data, settings.holdout_chunks, valid, settings.sampling)
+        text = StudyText(data, settings.holdout_chunks, valid, sampling)
         for remark in text.remarks:
             warn(remark)
         tables = _survey(settings, text)

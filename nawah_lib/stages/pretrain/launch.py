@@ -1,11 +1,11 @@
-"""Run a job as one process or several: to train it in a stage's folder, or to time it."""
+"""Train a job in a stage's folder, as one process or several."""
 
 import pickle
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -18,29 +18,27 @@ import torch
 from nawah_lib.pretrain import lesson
 from nawah_lib.pretrain.data import Data
 from nawah_lib.pretrain.job import PretrainJob
-from nawah_lib.pretrain.logs import LiveLogs, describe_method, describe_run
+from nawah_lib.pretrain.logs import LiveLogs, describe_run
 from nawah_lib.pretrain.method import Method
 from nawah_lib.pretrain.model import Patch, patches_of
 from nawah_lib.pretrain.teacher import Teacher
 from nawah_lib.runs.code import Code
-from nawah_lib.runs.display import Progress, duration, say
+from nawah_lib.runs.display import duration, say
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import is_users_file, read_versioned_json, write_json
 from nawah_lib.runs.identity import differences
-from nawah_lib.runs.machine import GIB, peak_memory_gib
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.stages.pretrain.job import keeps_vectors, make_job
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.training import processes, world
 from nawah_lib.training.checkpoints import CHECKPOINTS, History, find_checkpoint, load_checkpoint
-from nawah_lib.training.devices import seeded, wait_for
+from nawah_lib.training.devices import seeded
 from nawah_lib.training.loop import Stepper, steps_within, train
 
 _PLAN, _PLAN_VERSION = "plan.json", 1  # Beside the checkpoints: the steps that fit in max_minutes
 _TRIAL_STEPS = 100  # The length of the schedule on which speed is measured
 _EVALUATIONS = 8
 _LONG_RUN_TOKENS = 2 * 10**7  # From so many, a run first says how long it will take.
-_FULL_RUN_TOKENS = 10**10
 
 
 def workers(
@@ -131,7 +129,7 @@ class Training:
         if settings.keep_step:
             _check_schedule(settings, steps)
         if steps * settings.chunks_per_step * settings.seq_len >= _LONG_RUN_TOKENS:
-            _forecast(make_job(settings, data, steps, method=self.method))
+            _forecast(self._trial_job(data, steps))
         return steps
 
     def _planned_steps(self) -> int:
@@ -142,20 +140,24 @@ class Training:
                 return plan["steps"]
         return 0
 
-    def _plan_steps(self, data: Data) -> int:
-        """Time a job that is then thrown away, and the making of its targets. Store what fits."""
-        settings, teacher, extra = self.settings, self.teacher, []
-        job = make_job(settings, data, _TRIAL_STEPS, method=self.method)
+    def _trial_job(self, data: Data, steps: int) -> PretrainJob:
+        """Return a job to time and throw away, whose steps cost what the run's do."""
+        job = make_job(self.settings, data, steps, method=self.method)
         if job.recipe.text_weight:
-            keeps, pairs = keeps_vectors(settings, job), world.broadcast(self.pairs)
+            keeps, pairs = keeps_vectors(self.settings, job), world.broadcast(self.pairs)
             targets = lesson.TextTargets(pairs)
-            if settings.teacher or keeps:
+            if self.settings.teacher or keeps:
                 targets = lesson.random_targets(data, job.network.config.hidden_size, pairs=pairs)
             job.add_texts(targets, keeps)
-            if targets.texts and world.rank() == 0:
-                own = partial(lesson.embed_texts, job.network, data)
-                label = teacher.encode if teacher else own
-                extra = [lesson.seconds_for_targets(data, job.recipe, label, len(pairs))]
+        return job
+
+    def _plan_steps(self, data: Data) -> int:
+        """Time a trial job and the making of its targets, and store how many steps fit."""
+        settings, job, extra = self.settings, self._trial_job(data, _TRIAL_STEPS), []
+        if job.texts and job.texts.given.texts and world.rank() == 0:
+            own = partial(lesson.embed_texts, job.network, data)
+            label = self.teacher.encode if self.teacher else own
+            extra = [lesson.seconds_for_targets(data, job.recipe, label, len(self.pairs))]
         steps = world.broadcast(steps_within(job, 60 * settings.max_minutes, job.phase, *extra))
         if world.rank() == 0:
             plan = {"format_version": _PLAN_VERSION, "steps": steps, "identity": self.identity}
@@ -179,9 +181,7 @@ class Training:
 
 
 def _forecast(job: PretrainJob) -> None:
-    """Say how long a run will take, from a micro-batch of its last step in a job of its own."""
-    if not job.recipe.masked_weight:
-        return
+    """Say how long a run will take, from the last step of a trial job."""
     job.model.train()
     with Stepper(job) as stepper:
         each = stepper.forecast(job.steps - 1, warmup=1 + job.compiled)
@@ -217,48 +217,3 @@ def _require_one_model(job: PretrainJob) -> None:
             "The processes built different models, so something that was patched here did not "
             "reach the others. Make that change inside Method's model, or set nproc to 1."
         )
-
-
-def measure(settings: PretrainSettings, method: Method) -> dict[str, Any]:
-    """Run `settings.bench` steps in every process, and return the row of `bench.csv`."""
-    data, steps = load_data(settings), settings.bench
-    whole = {"sampled_softmax_fraction": 0.0, "short_sequence_fraction": 0.0}
-    recipe = replace(settings.chosen_recipe, warmup_steps=0).with_options(whole)
-    # With a schedule this long, the timed steps all come before the masks thin out.
-    job = make_job(settings, data, 2 * steps + 2, recipe, method)
-    job.model.train()
-    with Stepper(job) as stepper:
-        each = stepper.forecast(warmup=1 + job.compiled)
-        if world.rank() == 0:
-            describe_method(job)
-            say(
-                f"Timing {steps:,} steps of {settings.chunks_per_step} × {settings.seq_len:,} "
-                f"masked tokens, with {'the bins' if data.tokenizer_dir else 'generated ids'}, "
-                f"will take about {duration(each * steps)}."
-            )
-        with Progress("Bench", steps, "steps") as progress:
-            started = time.perf_counter()
-            for step in range(steps):
-                stepper.run(step)
-                if world.rank() == 0:
-                    progress.advance()
-            wait_for(job.device)
-            seconds = time.perf_counter() - started
-    speed = steps * settings.chunks_per_step * settings.seq_len / seconds
-    on_gpu = job.device.type == "cuda"
-    return {
-        "tokens_per_second": speed,
-        "peak_memory_gib": torch.cuda.max_memory_allocated() / GIB if on_gpu else peak_memory_gib(),
-        "parameters": job.network.num_parameters(),
-        "hours_for_10b_tokens": _FULL_RUN_TOKENS / speed / 3600,
-        "steps": steps,
-        "seconds": seconds,
-        **{name: getattr(settings, name) for name in ("recipe", "seq_len", "chunks_per_step")},
-        "micro_batch": job.micro_batch,
-        "processes": world.size(),
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "precision": "bf16" if job.bf16 else "fp32",
-        "compiled": job.compiled,
-        "forward": "tuned" if job.fused else "own",
-        "ids": "bins" if data.tokenizer_dir else "generated",
-    }

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -17,6 +16,7 @@ from nawah_lib.ngram.layout import ID_LIMIT
 from nawah_lib.pretrain.recipes import DISTIL, RECIPES, Fraction, Recipe, Weight, checked_options
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason
+from nawah_lib.runs.identity import RESOLVED
 from nawah_lib.runs.machine import GIB, available_memory_gib, require_disk
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.settings import (
@@ -27,6 +27,7 @@ from nawah_lib.runs.settings import (
     StageSettings,
     as_list,
 )
+from nawah_lib.stages.defaults import begun_with
 
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -276,29 +277,13 @@ class PretrainSettings(StageSettings):
         past = _OF_TABLE if self.recipe_options.keys() & _OF_TABLE and self.began_with_table else ()
         return recipe.with_options({k: v for k, v in self.recipe_options.items() if k not in past})
 
-    def begun_with(self) -> dict[str, Any] | None:
-        """Return what `resolved` gave for the result or checkpoints that this run takes up, if any.
-
-        A run keeps the defaults that it began with. What its record lacks had the earlier one.
-        """
-        if self.force:
-            return None
-        with suppress(InputError):  # Opening the stage says what is damaged.
-            if made := read_manifest(self.folder):
-                return made.resolved
-        for place in (self.folder / "replacement", self.folder):
-            for path in sorted(place.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
-                with suppress(OSError, ValueError, KeyError, TypeError):
-                    return json.loads(path.read_bytes())["identity"].get("resolved", {})
-        return None
-
     @property
     def chosen_sampling(self) -> str:
         """`spread` or `start`. A Trainer's step is a place in the reference's stream."""
         if self.sampling != "auto":
             return self.sampling
-        if not self.bench and (begun := self.begun_with()) is not None:
-            return begun.get("sampling", "start")
+        if not self.bench and (begun := begun_with(self)) is not None:
+            return begun[RESOLVED].get("sampling", "start")
         return "start" if self.keep_step else "spread"
 
     @property
@@ -306,14 +291,14 @@ class PretrainSettings(StageSettings):
         """Whether `fast` holds a start's text vectors, as it did not in earlier releases."""
         if not self.init_from or self.keep_step:
             return False
-        return (begun := self.begun_with()) is None or begun.get("holds_vectors", False)
+        return (begun := begun_with(self)) is None or begun[RESOLVED].get("holds_vectors", False)
 
     @property
     def began_with_table(self) -> bool:
         """Whether this run began as a copy of a word table, and so has vectors from its layers."""
-        if self.recipe_name != "embed" or self.pairs or (begun := self.begun_with()) is None:
+        if self.recipe_name != "embed" or self.pairs or (begun := begun_with(self)) is None:
             return False
-        return begun.get("began_with_table", True)
+        return begun[RESOLVED].get("began_with_table", True)
 
     @property
     def is_on_sample(self) -> bool:

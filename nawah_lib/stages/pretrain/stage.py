@@ -26,7 +26,8 @@ from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.publish import publishing_file, record, written
 from nawah_lib.runs.stage import Stage, open_stage
-from nawah_lib.stages.pretrain import launch, results
+from nawah_lib.stages.defaults import begun_with
+from nawah_lib.stages.pretrain import bench, launch, results
 from nawah_lib.stages.pretrain.data import find_leaks, load_data
 from nawah_lib.stages.pretrain.job import dry_step
 from nawah_lib.stages.pretrain.notebook import live_curve
@@ -82,7 +83,7 @@ def _bench(settings: PretrainSettings, method: Method) -> Manifest:
     settings.require_current()
     refuse_redefined(method.own)
     settings.check()
-    with launch.workers(settings, method, measure := partial(launch.measure, settings, method)):
+    with launch.workers(settings, method, measure := partial(bench.measure, settings, method)):
         row = measure()
     with publishing_file(settings.folder / _BENCH) as file:
         write_csv(file, [row])
@@ -104,10 +105,10 @@ def _finish(stage: Stage, settings: PretrainSettings, metrics: dict[str, Any], w
         carry.append(folder / REPLACEMENT)  # A forced run that is unfinished can still resume.
     elif start.is_relative_to(folder / CHECKPOINTS):  # An input stays where it is.
         shutil.copytree(start, work / start.relative_to(folder), dirs_exist_ok=True)
-    bench = written(folder, _BENCH)
+    timings = written(folder, _BENCH)
     stage.finish(metrics, carry=carry)
-    if bench:
-        record(folder, _BENCH, bench)
+    if timings:
+        record(folder, _BENCH, timings)
 
 
 def _keep_model(stage: Stage, settings: PretrainSettings, data: Data) -> dict[str, Any] | None:
@@ -130,7 +131,7 @@ def _train_model(
     teacher = None
     if settings.teacher:
         teacher = Teacher(settings.teacher, settings.cache, choose_device(settings.device))
-        if settings.begun_with() is None:
+        if begun_with(settings) is None:
             teacher.check_languages(data)
         identity["teacher's weights"] = teacher.fingerprint  # A name on the Hub may get new ones.
     if pairs := read_pairs(settings):  # Other tasks would leave other pairs out.

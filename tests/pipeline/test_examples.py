@@ -33,11 +33,6 @@ OTHERS = sorted(
 SMOKE = {"profile": "smoke", "max_steps": 2}
 
 
-@pytest.fixture
-def no_drawing(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("examples")

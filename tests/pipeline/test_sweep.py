@@ -46,11 +46,10 @@ def upstream(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(upstream, tmp_path, monkeypatch):
+def tiny(upstream, tmp_path, monkeypatch, no_drawing):
     # Drawing, and the dry step's masks, would take most of these tests' time.
-    monkeypatch.setattr("nawah_lib.pretrain.identity._TEXT_TOKENS", 2**9, raising=False)
-    monkeypatch.setattr("nawah_lib.pretrain.identity._REPEATS", 1, raising=False)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    monkeypatch.setattr("nawah_lib.pretrain.identity._TEXT_TOKENS", 2**9)
+    monkeypatch.setattr("nawah_lib.pretrain.identity._REPEATS", 1)
     monkeypatch.setattr("nawah_lib.pipeline.report.differences.curves", lambda *_: [])
     shutil.copytree(upstream, tmp_path / "run")
     return PretrainSettings(run_dir=tmp_path / "run", profile="smoke", device="cpu", **TINY)

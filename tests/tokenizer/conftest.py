@@ -1,5 +1,4 @@
 import pytest
-from matplotlib.figure import Figure
 
 from nawah_lib.tokenizer import (
     PreTokenCounter,
@@ -8,12 +7,6 @@ from nawah_lib.tokenizer import (
     save_tokenizer,
     standard_normalizer,
 )
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    """Save empty figures, since drawing takes most of a small stage's time."""
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="session")

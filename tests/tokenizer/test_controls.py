@@ -118,7 +118,7 @@ def hub(english, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
 
 
-def test_unknown_tokens_show_in_01_and_02_and_verify(hub, no_figures, nawah, tmp_path, capsys):
+def test_unknown_tokens_show_in_01_and_02_and_verify(hub, no_drawing, nawah, tmp_path, capsys):
     given = {"run_dir": tmp_path, "tokenizer": "someone/wordpiece", "controls": "someone/unigram"}
     result = build_tokenizer(TokenizerSettings(**given))
     table = result.table("fertility").set_index(["tokenizer", "language"]).unknown_share
@@ -146,7 +146,7 @@ def test_unknown_tokens_show_in_01_and_02_and_verify(hub, no_figures, nawah, tmp
     assert "someone/else" in printed and "Hub" in printed
 
 
-def test_02_warns_of_text_that_a_tokenizer_drops(english, no_figures, tmp_path, capsys):
+def test_02_warns_of_text_that_a_tokenizer_drops(english, no_drawing, tmp_path, capsys):
     build_tokenizer(TokenizerSettings(run_dir=tmp_path, tokenizer=english / "bpe"))
     capsys.readouterr()
     shares = build_bins(BinsSettings(run_dir=tmp_path)).table("bins").unknown_share

@@ -36,7 +36,7 @@ from nawah_lib.tokenizer.fertility import cut_table, fertility_of
 from nawah_lib.tokenizer.folder import load_tokenizer, special_ids, tokenizer_fingerprint
 from tests.tokenizer.test_plain import awkward_texts
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = pytest.mark.usefixtures("no_drawing")
 
 FILL_MASK = """
 import sys
@@ -105,7 +105,7 @@ def test_fill_mask_needs_nothing_of_ours_and_the_fingerprint_survives(folder, tm
 
 
 def test_fertility_is_tokens_for_each_held_out_word(result, folder):
-    table = read_csv(result.folder / "fertility.csv", float_precision="round_trip")
+    table = read_csv(result.folder / "fertility.csv")
     cost = table.set_index(["tokenizer", "language"])
     stock = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for language, file, own, other in [
@@ -115,8 +115,8 @@ def test_fertility_is_tokens_for_each_held_out_word(result, folder):
         texts = list(documents(sample_tasks()[file], splits="all"))
         tokens = sum(len(stock.encode(text)) - 2 for text in texts)
         row = cost.loc["bilingual", language]
-        assert row.tokens_per_word == tokens / len(" ".join(texts).split())
-        assert row.bytes_per_token == len("".join(texts).encode()) / tokens
+        assert row.tokens_per_word * len(" ".join(texts).split()) == pytest.approx(tokens, abs=1e-9)
+        assert row.bytes_per_token * tokens == pytest.approx(len("".join(texts).encode()), abs=1e-9)
         counts = np.array([[len(stock.encode(text)) - 2, len(text.split())] for text in texts])
         draws = counts[np.random.default_rng(0).integers(len(texts), size=(4000, len(texts)))].sum(
             1

@@ -9,6 +9,7 @@ from pathlib import Path
 from nawah_lib.bins.index import bin_path, idx_path
 from nawah_lib.bins.records import Records, read_provenance, shard_stem
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.publish import finish_publishing
 
 Names = str | Path | Sequence[str | Path]
 """Prefixes, .bin or .idx files, stems of shards (`out/split` for `out/split_000`, ...), folders or
@@ -17,7 +18,7 @@ globs."""
 
 def as_prefix(name: str | Path) -> Path:
     """Return the prefix that `name` means: itself, or that of the dataset's file it names."""
-    path = Path(name).expanduser()
+    finish_publishing(path := Path(name).expanduser())
     is_file_name = path.suffix in (".bin", ".idx", ".json") and not _exists(path)
     return path.with_suffix("") if is_file_name else path
 

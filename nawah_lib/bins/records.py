@@ -7,7 +7,6 @@ or stage stay in their folder.
 import json
 import re
 from codecs import BOM_UTF8
-from contextlib import suppress
 from dataclasses import asdict, field
 from functools import cache
 from pathlib import Path
@@ -21,7 +20,7 @@ from nawah_lib.bins.index import bin_path, damaged, idx_path
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import RECORDS, atomic_path
 from nawah_lib.runs.fingerprint import fingerprint_file
-from nawah_lib.runs.manifest import memo_folder, read_manifest
+from nawah_lib.runs.manifest import memo_folder, stage_in
 from nawah_lib.runs.publish import written
 
 FORMAT = "nawah-bins"
@@ -167,7 +166,4 @@ class Records:
 
 
 def _stage_outputs(folder: Path) -> dict[str, str]:
-    with suppress(InputError):  # Other tools write a manifest.json too.
-        if manifest := read_manifest(folder):
-            return manifest.outputs
-    return {}
+    return manifest.outputs if (manifest := stage_in(folder)) else {}

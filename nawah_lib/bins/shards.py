@@ -22,7 +22,7 @@ from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import RECORDS, explain_disk_errors, folder_lock, remove
 from nawah_lib.runs.fingerprint import file_state, fingerprint_value
 from nawah_lib.runs.machine import GIB
-from nawah_lib.runs.publish import record, refuse_inputs, retire, written
+from nawah_lib.runs.publish import finish_publishing, publish_files, refuse_inputs, written
 
 
 def plan_split(
@@ -99,14 +99,11 @@ def _refuse_mixed(what: str, datasets: dict[Any, Path]) -> None:
 def _publish(
     datasets: Sequence[PlannedDataset], sources: Sequence[Path], stem: Path, is_split: bool
 ) -> None:
-    """Write `datasets` aside, and only then put them in place of the earlier ones of `stem`.
-
-    All the old files go before the first new one comes, and the record of the new set comes
-    between. So a reader finds the old set, the new one, or a set that it knows to be incomplete.
-    """
+    """Write `datasets` aside, and only then put them in place of the earlier ones of `stem`."""
     folder, name = stem.parent, (SHARD_SET if is_split else MERGED_SET).format(stem.name)
     inputs = [file for prefix in sources for file in dataset_files(prefix)]
     with folder_lock(stem), explain_disk_errors(folder):
+        finish_publishing(folder)
         ours = written(folder, name)
         old = [folder / file for file in sorted(ours) if Path(file).name == file]
         earlier = shards_of(stem).values() if is_split else [stem]
@@ -133,10 +130,8 @@ def _publish(
         if list(map(file_state, inputs)) != state:
             raise InputError(f"{sources[0]}: an input changed during the copy. Run again.")
 
-        for file in dict.fromkeys([*old, *(folder / file for file in digests)]):
-            retire(file, ours.get(file.name, ""))
-        record(folder, name, digests)
-        # An index comes last: a reader refuses a recorded dataset that has none.
-        for moved in sorted(digests, key=lambda one: (one.endswith(".idx"), one.endswith(".bin"))):
-            (work / moved).replace(folder / moved)
+        # An index comes last, so that no other program takes a part of a dataset for the whole.
+        order = sorted(digests, key=lambda one: (one.endswith(".idx"), one.endswith(".bin")))
+        replaced = {one: ours.get(one, "") for one in [*(file.name for file in old), *digests]}
+        publish_files(work, folder, name, {one: digests[one] for one in order}, replaced)
         remove(aside)

@@ -24,9 +24,12 @@ from nawah_lib.runs.display import PAGE_START, direction, table_html
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.files import explain_disk_errors
+from nawah_lib.runs.fingerprint import fingerprint_file
+from nawah_lib.runs.manifest import stage_in
 
-_RESULT = "downstream"  # The kind of result that an evaluation's folder is
+_RESULT, _AS_FILES = "downstream", "scores"  # The names of the result: as a folder, and in one
 _SCORES = ("downstream.csv", "predictions.csv", "loss.csv")  # Which are costly to make again
+_OTHER_FILES = ("downstream.json", "downstream.png", "report.html")
 _RUN = [*TEST, "method", "seed"]
 _PREFERRED = ("finetune", "probe", "router", "tfidf")
 _COLUMNS = {
@@ -51,30 +54,37 @@ def publishing_scores(out: Path, kept: Sequence[str | os.PathLike[str] | None]) 
     """Yield a folder to write an evaluation's files in, which then appear in `out`.
 
     `out` is replaced whole if it is new or an earlier evaluation. A folder of other things, or one
-    that holds any of `kept`, gets the files one by one. Earlier scores that differ are set aside.
+    that holds any of `kept`, gets the files as a set. Earlier scores that differ are set aside.
     """
     inputs = [path for path in kept if path]
     with explain_disk_errors(out), TemporaryDirectory() as temporary:
-        publish.finish_publishing(out)
+        if stage := stage_in(out):
+            raise InputError(f"{out} holds the result of {stage.stage}. Name another folder.")
+        for name in (*_SCORES, *_OTHER_FILES, *(f"{table}.csv" for table in _COLUMNS)):
+            publish.refuse_inputs(out / name, inputs)
         out.mkdir(parents=True, exist_ok=True)  # So that a wrong path fails before the work
         (made := Path(temporary, "scores")).mkdir()
         yield made
-        files = [file for file in made.iterdir() if file.is_file()]
-        same, different, _ = filecmp.cmpfiles(out, made, _SCORES, shallow=False)
-        try:
-            publish.check_target(out, _RESULT, inputs=inputs)
-        except InputError:
-            for name in different:
-                publish.set_aside(out / name, "holds other scores")
-            for file in files:
-                with publish.publishing_file(out / file.name, inputs=inputs) as copy:
-                    shutil.copyfile(file, copy)
-        else:
-            repeated = same and same == [name for name in _SCORES if (out / name).exists()]
-            protect = "" if repeated else "other scores"
-            with publish.publishing(out, _RESULT, protect=protect, force=True) as new:
-                for file in files:
-                    shutil.copyfile(file, new / file.name)
+        _publish(made, out, inputs)
+
+
+def _publish(made: Path, out: Path, inputs: publish.Paths) -> None:
+    files = {file.name: fingerprint_file(file) for file in made.iterdir() if file.is_file()}
+    same = filecmp.cmpfiles(out, made, _SCORES, shallow=False)[0]
+    differs = not same or same != [name for name in _SCORES if (out / name).exists()]
+    try:
+        publish.check_target(out, _RESULT, inputs=inputs)
+        is_shared = bool(publish.written(out, _AS_FILES))
+    except InputError:
+        is_shared = True
+    whole = publish.publishing(out, _RESULT, protect="other scores" * differs, force=True)
+    with publish.building(out / _AS_FILES) if is_shared else whole as new:
+        for name in files:
+            shutil.copyfile(made / name, new / name)
+        if is_shared:
+            ours = publish.written(out, _AS_FILES) or publish.written(out, _RESULT)
+            earlier = dict.fromkeys(files, "") | ours
+            publish.publish_files(new, out, _AS_FILES, files, earlier, keep_old=differs)
 
 
 def write_scores(

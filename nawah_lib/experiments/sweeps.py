@@ -90,7 +90,7 @@ def run_sweep(
     # Any other runs, seeds or tasks give another folder, so no sweep replaces another.
     homes = list(dict.fromkeys(run.folder.parent.name for run in runs))
     answers = [run.result and run.result.outputs.get("predictions.csv") for run in runs]
-    key = fingerprint_value([homes, seeds, answers])[:8]
+    key = fingerprint_value([homes, [*numbers], answers])[:8]
     title = "_vs_".join(arm.stem for arm in arms[:4])
     return compare_runs(runs, parent / f"{title}-{key}", changes, notes)
 

@@ -80,7 +80,9 @@ def save_memory_model(
     A host store writes all three of its files. A model that is there takes `force`, and then
     moves to `set-aside/`.
     """
-    with publishing(Path(folder), "ngram-model", protect="a trained model", force=force) as partial:
+    # The releases left no record of such a folder.
+    how: dict[str, Any] = {"force": force, "ours": Path(folder, files.NGRAM_TABLES_FILE).is_file()}
+    with publishing(Path(folder), "ngram-model", protect="a trained model", **how) as partial:
         write_memory_model(model, tokenizer, partial)
 
 

@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from nawah_lib.onebit.hub import fetch, unconverted
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import atomic_path
+from nawah_lib.runs.publish import finish_publishing
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -162,7 +163,7 @@ def _preview(check: Check, name: Path, start: bytes) -> None:
 
 def open_gguf(location: str | os.PathLike[str], check: Check | None = None) -> GGUFFile:
     """Map a GGUF file read-only, by path or Hub address, if it is whole and passes `check`."""
-    path = download(location, check)
+    finish_publishing(path := download(location, check))
     if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
         folder = path if path.is_dir() else path.absolute().parent
         raise unconverted(str(folder), [one.name for one in folder.glob("*")])

@@ -12,8 +12,9 @@ from nawah_lib.evaluate.scores import TEST, plot_downstream
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.figures import save_figure
+from nawah_lib.runs.files import expand
 from nawah_lib.runs.manifest import read_manifest
-from nawah_lib.runs.publish import SET_ASIDE, publishing_file
+from nawah_lib.runs.publish import publishing_file
 from nawah_lib.stages import bins, ngram, pretrain, split, tokenizer
 from nawah_lib.stages import lora_probe as probe
 from nawah_lib.stages.tables import results as tables
@@ -68,9 +69,7 @@ def redraw(png: Path) -> Figure | None:
 def save_figures_as(source: Path, formats: Sequence[str]) -> list[Path]:
     """Write a PNG's figure, or all in a folder, beside it in each format, and return the files."""
     saved = []
-    for png in sorted(source.rglob("*.png")) if source.is_dir() else [source]:
-        if any(part.startswith((".", SET_ASIDE)) for part in png.relative_to(source).parts):
-            continue
+    for png in (Path(file) for file in expand(source) if file.endswith(".png")):
         for kind in formats:
             # Anew for each, since a figure's layout moves a little whenever it is drawn.
             if not (figure := redraw(png)):

@@ -3,15 +3,13 @@
 import json
 import shlex
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from nawah_lib.pipeline.project import STAGES, profiles
-from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import is_remote
-from nawah_lib.runs.manifest import read_manifest
+from nawah_lib.runs.manifest import read_manifest, stage_in
 from nawah_lib.runs.privacy import recall, remember
 from nawah_lib.runs.settings import StageSettings
 from nawah_lib.stages.corpus import CorpusSettings
@@ -34,9 +32,8 @@ class Memory:
         """Return a run's memory. A run that no command made has its first result's profile."""
         memory = cls(**recall(run_dir, _KEY) or {})
         for stage in STAGES:
-            with suppress(InputError):  # A damaged stage says so when it is used.
-                if not memory.profile and (manifest := read_manifest(run_dir / stage)):
-                    memory.profile = manifest.settings.get("profile", "")
+            if not memory.profile and (manifest := stage_in(run_dir / stage)):
+                memory.profile = manifest.settings.get("profile", "")
         if memory.profile not in profiles():  # The run may come from another project.
             memory.profile = ""
         return memory

@@ -29,6 +29,7 @@ from nawah_lib.runs.manifest import (
     readers,
     stale_reasons,
 )
+from nawah_lib.runs.publish import check_place
 from nawah_lib.runs.settings import StageSettings
 from nawah_lib.stages.corpus import CORPUS_PARAMETERS, TASK_PARAMETERS, CorpusSettings
 
@@ -184,6 +185,7 @@ def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
     for step in steps:
         if step.has_work:
             with blaming(step.stage):
+                check_place(step.settings.folder)
                 step.settings.check()
                 step.settings.check_upstream(planned)
     for step in steps:

@@ -19,7 +19,7 @@ from nawah_lib.runs.files import is_users_file, project_root, relative_to
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.parameters import cell_values, load_yaml
-from nawah_lib.runs.publish import publishing_file, written
+from nawah_lib.runs.publish import is_intact, publishing_file
 from nawah_lib.runs.settings import StageSettings
 
 HIDDEN = "…"  # Stands for a value that is not shown
@@ -230,8 +230,7 @@ def init_project(folder: Path) -> list[Path]:
         found = fingerprint_file(target) if target.is_file() else None
         if found == fingerprint_file(source):
             continue
-        is_ours = found and found == written(target.parent, target.name).get(target.name)
-        if target.is_symlink() or (target.exists() and not is_ours):
+        if target.is_symlink() or (target.exists() and not is_intact(target.parent, target.name)):
             warn(f"{target} differs from the packaged file, and was kept. Delete it for a new one.")
             continue
         with publishing_file(target, durable=False) as partial:

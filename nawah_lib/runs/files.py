@@ -21,6 +21,7 @@ from nawah_lib.runs.remote import expand_remote
 
 LIBRARY = Path(__file__).resolve().parents[1]
 RECORDS = ".nawah"  # The folder of our locks and records
+SET_ASIDE = "set-aside"  # The folder of what was replaced, and could not be deleted
 _MARKER = ".lock-owner"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
@@ -102,7 +103,8 @@ def model_name(location: str) -> str:
 def expand(pattern: str | os.PathLike[str]) -> list[str]:
     """List the files that a path, folder, glob or fsspec address names, in sorted order.
 
-    Hidden files and folders inside a folder are left out. Nothing found gives an empty list.
+    Unless they are named, hidden files and folders are left out, and so is `set-aside/`. Nothing
+    found gives an empty list.
     """
     text = os.fspath(pattern)
     if is_remote(text):
@@ -114,13 +116,16 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
         # Brackets in the name of a folder that exists are not part of the pattern.
         known = next((parent for parent in path.parents if parent.is_dir()), Path())
         rest = str(path.relative_to(known))
-        matches = [known / m for m in glob.glob(rest, root_dir=known, recursive=True)]  # noqa: PTH207
+        names = glob.glob(rest, root_dir=known, recursive=True)  # noqa: PTH207
+        matches = [
+            known / one for one in names if SET_ASIDE in rest or SET_ASIDE not in Path(one).parts
+        ]
     found: set[str] = set()
     for match in matches:
         if not match.is_dir():
             found.add(str(match))
         for folder, inner, names in os.walk(match, followlinks=True):
-            inner[:] = [name for name in inner if not name.startswith(".")]
+            inner[:] = [name for name in inner if not name.startswith(".") and name != SET_ASIDE]
             found.update(str(Path(folder, name)) for name in names if not name.startswith("."))
     return sorted(found)
 

@@ -161,6 +161,13 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest
 
 
+def stage_in(folder: Path) -> Manifest | None:
+    """Do as `read_manifest` does for any folder, whose manifest.json may be another program's."""
+    with suppress(InputError):
+        return read_manifest(folder)
+    return None
+
+
 class _Input(pydantic.BaseModel):
     patterns: list[str]
     files: int
@@ -184,10 +191,9 @@ def readers(folder: Path) -> list[Manifest]:
     """Return the finished stages of a run that were made from this one, directly or not."""
     names, found = {folder.name}, []
     for other in sorted(folder.parent.glob(f"*/{MANIFEST_NAME}")):
-        with suppress(InputError):
-            if (manifest := read_manifest(other.parent)) and names & set(manifest.needs):
-                names.add(other.parent.name)
-                found.append(manifest)
+        if (manifest := stage_in(other.parent)) and names & set(manifest.needs):
+            names.add(other.parent.name)
+            found.append(manifest)
     return found
 
 
@@ -202,12 +208,8 @@ def places(manifest: Manifest, name: str) -> list[str]:
 
 def makers(manifest: Manifest, name: str) -> list[Manifest]:
     """Return the finished stages, of any run, that wrote one of a stage's inputs."""
-    found = {}
-    for folder in (Path(one).parent for one in places(manifest, name) if not is_remote(one)):
-        with suppress(InputError):  # The manifest.json of some other program
-            if folder not in found and (maker := read_manifest(folder)):
-                found[folder] = maker
-    return [maker for maker in found.values() if maker.folder != manifest.folder]
+    folders = dict.fromkeys(Path(x).parent for x in places(manifest, name) if not is_remote(x))
+    return [maker for maker in map(stage_in, folders) if maker and maker.folder != manifest.folder]
 
 
 def is_sample(described: Mapping[str, Any]) -> bool:
@@ -248,14 +250,15 @@ def describe_inputs(
 
 def _files(pattern: str, name: str) -> list[str]:
     """List an input. Of a folder that a stage wrote, such as `tokenizer/`, only its files count."""
+    if not is_remote(pattern):
+        finish_publishing(pattern)
     if not (files := expand(pattern)):
         shared = "A shared run does not keep its folder, so give that path again."
         remedy = shared if ELSEWHERE in pattern else "Check the path."
         raise InputError(f"{pattern}: no such file, for {name}. {remedy}")
     folder, outputs = Path(pattern), set()
-    with suppress(InputError):  # The manifest.json of some other program
-        if not is_remote(pattern) and folder.is_dir() and (maker := read_manifest(folder.parent)):
-            outputs = {folder.parent / one for one in maker.outputs if not maker.is_editable(one)}
+    if not is_remote(pattern) and folder.is_dir() and (maker := stage_in(folder.parent)):
+        outputs = {folder.parent / one for one in maker.outputs if not maker.is_editable(one)}
     if not any(output.parent == folder for output in outputs):
         return files
     return [file for file in files if Path(file) in outputs]

@@ -5,20 +5,24 @@ The old result is deleted only if it is as we wrote it and cheap to rebuild; oth
 the result. A folder's record lies in its own `.nawah/`, so that it travels with it.
 """
 
+import glob
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from nawah_lib.runs.addresses import is_remote
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, ProtectedError, warn
 from nawah_lib.runs.files import (
     RECORDS,
+    SET_ASIDE,
     NewerFormatError,
     beside,
+    expand,
     explain_disk_errors,
     folder_lock,
     lock_holder,
@@ -30,9 +34,9 @@ from nawah_lib.runs.files import (
 from nawah_lib.runs.fingerprint import fingerprint_file
 
 FORMAT_VERSION = 1
-SET_ASIDE = "set-aside"
 WORK = ".work"  # In a stage's folder: unfinished work
-_BOOKKEEPING = {RECORDS, WORK, ".lock", ".DS_Store"}
+_BOOKKEEPING = {RECORDS, ".lock", ".DS_Store"}
+_JOURNAL = ".journal.json"  # Among the files of a set that is being moved in
 _FOREVER = -1
 
 Digests = Mapping[str, str]
@@ -59,7 +63,7 @@ def publishing(
     folder, inputs = Path(folder).resolve(), list(inputs)
     options: dict[str, Any] = {"protect": protect, "force": force, "inputs": inputs, "ours": ours}
     check_target(folder, name, **options)
-    with _building(folder) as partial:
+    with building(folder) as partial:
         check_target(folder, name, **options)  # Another process may have published meanwhile.
         yield partial
         earlier = None if protect and any(_contents(folder)) else written(folder, name)
@@ -83,13 +87,7 @@ def check_target(
     """
     finish_publishing(folder)
     refuse_inputs(folder, inputs)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and the result is a folder. Choose another name.")
-    if Path.cwd().is_relative_to(folder.resolve()) or folder.resolve().is_mount():
-        raise InputError(
-            f"{folder} cannot be replaced as a whole, since it holds the current folder or is a "
-            "mount point. Name a new folder inside it."
-        )
+    check_place(folder)
     if not any(_contents(folder)):
         return
     if not (ours or written(folder, name)):
@@ -104,9 +102,24 @@ def check_target(
         )
 
 
+def check_place(folder: Path) -> None:
+    """Refuse a folder that could not be swapped for another, before any work is done."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and the result is a folder. Choose another name.")
+    if Path.cwd().is_relative_to(folder.resolve()) or folder.resolve().is_mount():
+        raise InputError(
+            f"{folder} cannot be replaced as a whole, since it holds the current folder or is a "
+            "mount point. Run this from another folder, or name a new folder inside it."
+        )
+    if folder.exists() and not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} may not be written to. Allow that, or choose another folder.")
+
+
 def refuse_inputs(target: Path, inputs: Paths) -> None:
     """Refuse to write a file or folder that is, or holds, something that is being read."""
-    for given in map(Path, filter(os.fspath, inputs) if target.exists() else ()):
+    names = [*filter(None, map(os.fspath, inputs))] if target.exists() else []
+    globs = (name for name in names if glob.has_magic(name) and not is_remote(name))
+    for given in map(Path, [*names, *chain.from_iterable(map(expand, globs))]):
         is_inside = given.resolve().is_relative_to(target.resolve())
         if is_inside or (given.exists() and given.samefile(target)):
             raise InputError(
@@ -135,25 +148,28 @@ def publish(
     """
     if durable:
         sync(source)
-    carried = [path.relative_to(folder).as_posix() for path in carry]
+    plan: dict[str, Any] = {"earlier": earlier, "in_work": source.is_relative_to(folder / WORK)}
+    plan["carry"] = [path.relative_to(folder).as_posix() for path in carry]
     folder = folder.resolve()
     with folder_lock(beside(folder, "swap"), _FOREVER):
-        write_json(beside(folder, "plan"), {"earlier": earlier, "carry": carried})
+        write_json(beside(folder, "plan"), plan)
         source.rename(beside(folder, "new"))  # From here on, the new result stands.
         _swap(folder, memo)
 
 
-def finish_publishing(folder: Path) -> None:
-    """Complete a swap that was interrupted. Readers call this before they open a result."""
-    if not (folder := Path(folder).resolve()).name:
-        return
-    with explain_disk_errors(folder):
-        if beside(folder, "new").is_dir():
-            with folder_lock(beside(folder, "swap"), _FOREVER):
-                if beside(folder, "new").is_dir():  # Or else whoever held the lock has done it.
-                    _swap(folder)
-        for journal in folder.glob(f"{RECORDS}/*.incoming/.journal.json"):
-            _finish_format_2(folder, journal)
+def finish_publishing(path: str | os.PathLike[str]) -> None:
+    """Complete an interrupted swap of a result that is or holds `path`. Readers call this."""
+    path = Path(path).resolve()
+    with explain_disk_errors(path):
+        for folder in [*reversed(path.parents), path][1:]:
+            if os.path.isdir(new := beside(folder, "new")):  # noqa: PTH112 (it may be unreadable)
+                with folder_lock(beside(folder, "swap"), _FOREVER):
+                    if new.is_dir():  # Or else whoever held the lock has done it.
+                        _swap(folder)
+        for folder in (path, path.parent):
+            for journal in folder.glob(f"{RECORDS}/*.incoming/{_JOURNAL}"):
+                with folder_lock(journal.parent, _FOREVER):
+                    _move_in(folder, journal.parent)
 
 
 def _swap(folder: Path, memo: Path | None = None) -> None:
@@ -167,7 +183,8 @@ def _swap(folder: Path, memo: Path | None = None) -> None:
     old = beside(folder, "old")
     remove(old)
     if folder.exists():
-        remove(folder / WORK)
+        if plan.get("in_work"):
+            remove(folder / WORK)
         if (ours := plan["earlier"]) is None:
             set_aside(folder, "is being replaced")
         elif other := _not_as_written(folder, ours, plan["carry"], memo):
@@ -179,16 +196,45 @@ def _swap(folder: Path, memo: Path | None = None) -> None:
     beside(folder, "plan").unlink()
 
 
-def _finish_format_2(folder: Path, journal: Path) -> None:
-    """The second release moved a result in file by file, and may have been killed on the way."""
-    waiting = journal.parent
-    for inside in list(_contents(waiting)):
-        if inside != journal.name:
-            if os.path.lexists(folder / inside):
-                set_aside(folder / inside, "is being replaced")
-            (folder / inside).parent.mkdir(parents=True, exist_ok=True)
-            (waiting / inside).rename(folder / inside)
-    journal.replace(waiting.with_suffix(".written"))
+def publish_files(
+    source: Path, folder: Path, name: str, files: Digests, earlier: Digests, keep_old: bool = False
+) -> None:
+    """Move `files` from `source`, in their order, into a folder that holds other things too.
+
+    The `earlier` files go first: each is retired or, with `keep_old`, all are set aside together.
+    `source` is on the same disk, and is used up. `finish_publishing` completes this after a kill.
+    """
+    old = {one: earlier[one] for one in earlier if os.path.lexists(folder / one)}
+    journal = {"format_version": FORMAT_VERSION, "files": files, "old": old}
+    with folder_lock(waiting := folder / RECORDS / f"{name}.incoming", _FOREVER):
+        _move_in(folder, waiting)
+        if keep_old and old:
+            journal["aside"] = (aside := _unused_place(folder / name)).name
+            warn(f"{folder} holds other {name}, so they are moved to {aside}.")
+        write_json(source / _JOURNAL, journal)
+        source.rename(waiting)  # From here on, the new files stand.
+        _move_in(folder, waiting)
+
+
+def _move_in(folder: Path, waiting: Path) -> None:
+    """As in `_swap`, each step can be repeated. The second release left such journals too."""
+    if (journal := waiting / _JOURNAL).exists():
+        plan, present = json.loads(journal.read_bytes()), set(_contents(waiting))
+        for one, digest in plan.pop("old", {}).items():
+            if Path(one).name != one or not os.path.lexists(folder / one):
+                continue
+            if "aside" in plan:
+                (aside := folder / SET_ASIDE / plan["aside"]).mkdir(parents=True, exist_ok=True)
+                (folder / one).rename(aside / one)
+            else:
+                retire(folder / one, digest)
+        write_json(journal, {key: plan[key] for key in ("format_version", "files")})
+        for one in filter(present.__contains__, plan["files"]):
+            if os.path.lexists(folder / one):
+                set_aside(folder / one, "is being replaced")
+            (folder / one).parent.mkdir(parents=True, exist_ok=True)
+            (waiting / one).rename(folder / one)
+        journal.replace(waiting.with_suffix(".written"))
     remove(waiting)
 
 
@@ -202,7 +248,7 @@ def publishing_file(path: Path, *, inputs: Paths = (), durable: bool = True) -> 
     refuse_inputs(path, inputs)
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is a folder or a device, and the result is a file. Name a file.")
-    with _building(path) as partial:
+    with building(path) as partial:
         yield partial / path.name
         if durable:
             sync(partial)
@@ -226,13 +272,16 @@ def retire(path: Path, digest: str | None = None) -> None:
 
 def set_aside(path: Path, why: str) -> Path:
     """Move a file or folder into the `set-aside/` beside it, overwriting nothing, and say so."""
-    folder = path.parent / SET_ASIDE
-    folder.mkdir(exist_ok=True)
-    names = (path.stem + (f"-{n}" if n > 1 else "") + path.suffix for n in count(1))
-    target = next(folder / name for name in names if not os.path.lexists(folder / name))
+    (target := _unused_place(path)).parent.mkdir(exist_ok=True)
     path.rename(target)
     warn(f"{path} {why}, so it was moved to {target}.")
     return target
+
+
+def _unused_place(path: Path) -> Path:
+    names = (path.stem + (f"-{n}" if n > 1 else "") + path.suffix for n in count(1))
+    places = (path.parent / SET_ASIDE / name for name in names)
+    return next(place for place in places if not os.path.lexists(place))
 
 
 def record(folder: Path, name: str, files: Digests) -> None:
@@ -242,9 +291,9 @@ def record(folder: Path, name: str, files: Digests) -> None:
 
 
 def is_intact(folder: Path, name: str) -> bool:
-    """Tell whether `folder` holds every file of the result `name`, unchanged."""
+    """Tell whether `folder` holds the result `name` unchanged, but for a model card."""
     finish_publishing(folder)
-    files = written(folder, name)
+    files = {one: digest for one, digest in written(folder, name).items() if one != "README.md"}
     return bool(files) and all(_digest(folder / one) == digest for one, digest in files.items())
 
 
@@ -259,7 +308,7 @@ def written(folder: Path, name: str) -> dict[str, str]:
 
 
 @contextmanager
-def _building(target: Path) -> Iterator[Path]:
+def building(target: Path) -> Iterator[Path]:
     """Wait for the target's lock, and yield an empty folder on its disk."""
     if holder := lock_holder(target):
         say(f"{target}: {holder}. Waiting for it.")

@@ -27,7 +27,7 @@ from nawah_lib.runs.identity import UNHASHABLE, differences, make_identity
 from nawah_lib.runs.machine import require_supported_system
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest
 from nawah_lib.runs.privacy import public
-from nawah_lib.runs.publish import WORK, publish, refuse_inputs
+from nawah_lib.runs.publish import WORK, check_place, publish, refuse_inputs
 from nawah_lib.runs.remote import pinning
 from nawah_lib.runs.settings import Inputs, StageSettings, as_list
 
@@ -280,6 +280,7 @@ def open_stage(
             read = [resolve(one) for given in inputs.values() for one in as_list(given)]
             kept = [one for one in read if any(map(Path(one).is_relative_to, carry))]
             refuse_inputs(settings.folder, set(read) - set(kept))
+            check_place(settings.folder)
             stage._begin()
         with pinning(one.get("revisions", {}) for one in stage.inputs.values()):
             yield stage

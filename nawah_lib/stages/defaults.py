@@ -4,9 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
-from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.identity import RESOLVED
-from nawah_lib.runs.manifest import Manifest, read_manifest
+from nawah_lib.runs.manifest import Manifest, stage_in
 from nawah_lib.runs.settings import StageSettings
 from nawah_lib.runs.stage import Stage, unfinished_identity
 
@@ -20,9 +19,8 @@ def begun_with(settings: StageSettings) -> dict[str, Any] | None:
     """
     if settings.force:
         return None
-    with suppress(InputError):  # Opening the stage says what is damaged.
-        if made := read_manifest(settings.folder):
-            return made.settings | {RESOLVED: made.resolved}
+    if made := stage_in(settings.folder):  # Opening the stage says what is damaged.
+        return made.settings | {RESOLVED: made.resolved}
     for place in (settings.folder / "replacement", settings.folder):
         for path in sorted(place.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
             with suppress(OSError, ValueError, KeyError, TypeError):

@@ -12,6 +12,7 @@ from tokenizers.processors import TemplateProcessing
 
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.privacy import public
+from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.normal_form import MASK, has_first_space, has_normalization
 
 # Role -> token. In a tokenizer trained here they take the ids 0 to 4, in this order.
@@ -46,7 +47,8 @@ class SpecialIds(NamedTuple):
 
 def find_tokenizer(name: str | Path) -> Path:
     """Return where a tokenizer is, given its path, 01_tokenizer's folder or a name on the Hub."""
-    if (path := Path(name).expanduser()).exists() or path.is_absolute():
+    finish_publishing(path := Path(name).expanduser())
+    if path.exists() or path.is_absolute():
         inner = path / "tokenizer"
         return inner if inner.is_dir() and not tokenizer_files(path) else path
     from huggingface_hub import snapshot_download
@@ -69,6 +71,7 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     The result treats `<mask>` and its like in a text as text, and never pads, truncates or
     drops merges. Pass `add_special_tokens=False` to encode without BOS and EOS.
     """
+    finish_publishing(path)
     try:
         tokenizer = _read(Path(path))
     except Exception as error:  # tokenizers raises nothing narrower

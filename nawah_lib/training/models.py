@@ -15,7 +15,7 @@ from transformers.utils import logging
 
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import resolve
-from nawah_lib.runs.manifest import Manifest, damaged_outputs, read_manifest, stale_reasons
+from nawah_lib.runs.manifest import Manifest, damaged_outputs, stage_in, stale_reasons
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
 
@@ -71,10 +71,9 @@ def loading(name: str, seed: int = 0, kind: str = _SAVED_FOLDER) -> Iterator[Non
 def pretraining_manifest(model: Path) -> Manifest | None:
     """Return the manifest of the pretraining run that wrote these very weights here."""
     model = model.resolve()
-    with suppress(InputError):  # Someone else's manifest.json
-        manifest, weights = read_manifest(model.parent), f"{model.name}/model.safetensors"
-        if manifest and manifest.stage == "04_pretrain" and weights in manifest.outputs:
-            return None if weights in {why.name for why in damaged_outputs(manifest)} else manifest
+    manifest, weights = stage_in(model.parent), f"{model.name}/model.safetensors"
+    if manifest and manifest.stage == "04_pretrain" and weights in manifest.outputs:
+        return None if weights in {why.name for why in damaged_outputs(manifest)} else manifest
     return None
 
 

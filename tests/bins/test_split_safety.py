@@ -6,7 +6,6 @@ from itertools import count
 
 import pytest
 
-from nawah_lib import InputError
 from nawah_lib.bins import copying, open_tokens, read_index
 from nawah_lib.bins.records import Provenance, write_provenance
 from nawah_lib.runs.publish import retire
@@ -80,14 +79,14 @@ def test_a_stopped_split_keeps_the_shards_that_it_finished(
 
 
 @pytest.mark.parametrize("sidecar", [True, False])
-def test_a_split_killed_at_any_rename_never_opens_as_a_mixed_set(
+def test_a_split_killed_at_any_rename_opens_as_the_old_set_or_the_new(
     killed_at_rename, tmp_path, source, sidecar, monkeypatch
 ):
     def retire_after_a_rename(path, digest):  # So that a kill may come before each deletion too
         tmp_path.rename(tmp_path)
         retire(path, digest)
 
-    monkeypatch.setattr("nawah_lib.bins.shards.retire", retire_after_a_rename)
+    monkeypatch.setattr("nawah_lib.runs.publish.retire", retire_after_a_rename)
     if not sidecar:
         source.with_suffix(".json").unlink()
     tokens, outcomes = source.with_suffix(".bin").read_bytes(), set()
@@ -97,16 +96,12 @@ def test_a_split_killed_at_any_rename_never_opens_as_a_mixed_set(
             split(source, out, num_splits=2)
         if not kill.happened:
             break
-        try:
-            found = open_tokens(out)
-        except InputError:
-            outcomes.add("refused")
-        else:
-            assert found.read(0, len(found)).tobytes() == tokens
-            outcomes.add(len(found.prefixes))
+        found = open_tokens(out)
+        assert found.read(0, len(found)).tobytes() == tokens
+        outcomes.add(len(found.prefixes))
         assert len(split(source, out, num_splits=2)) == len(open_tokens(out).prefixes)
         assert not set_aside(out)
-    assert outcomes >= {3, "refused"}
+    assert outcomes == {3, 2}
 
 
 def test_an_output_never_overwrites_its_input(nawah, tmp_path, source):

@@ -19,7 +19,7 @@ from nawah_lib.runs.figures import language_name, png_bytes
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, is_sample, makers
 from nawah_lib.runs.privacy import public
-from nawah_lib.runs.publish import publishing, publishing_file, written
+from nawah_lib.runs.publish import is_intact, publishing, publishing_file
 
 if TYPE_CHECKING:
     import jinja2
@@ -63,8 +63,7 @@ def write_report(
     options = {"about": about, "notebooks": notebooks, "with_examples": with_examples}
     # Rendering would be most of a run that has nothing to do.
     key = fingerprint_value([options, current_code(), [*runs], [*map(_state, runs.values())]])
-    digest = written(output.parent, output.name).get(output.name) if output.is_file() else None
-    if digest and digest == fingerprint_file(output) and key.encode() in output.read_bytes():
+    if is_intact(output.parent, output.name) and key.encode() in output.read_bytes():
         return output
     records = [one.folder / MANIFEST_NAME for stages in runs.values() for one in stages]
     with publishing_file(output, inputs=records, durable=False) as partial:

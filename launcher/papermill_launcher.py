@@ -17,10 +17,10 @@ from papermill.exceptions import PapermillExecutionError
 
 from nawah_lib.pipeline.kernel import execute_notebook
 from nawah_lib.pipeline.project import notebook_defaults, read_params
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError, Stopped
 from nawah_lib.runs.files import project_root
 from nawah_lib.runs.parameters import load_yaml
-from nawah_lib.runs.privacy import redact
 
 _stock = cli.papermill.callback
 _stock_read = cli.read_yaml_file

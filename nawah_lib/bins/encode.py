@@ -18,12 +18,12 @@ from nawah_lib.bins.pieces import FORMAT_VERSION, Partition, Piece, PieceOptions
 from nawah_lib.corpus.options import MIB, ReadOptions
 from nawah_lib.corpus.read import first_documents, no_documents
 from nawah_lib.corpus.spans import estimate_text_size
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.display import Progress, say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import is_remote
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.machine import require_disk
-from nawah_lib.runs.privacy import redact
 
 SAMPLE_BYTES = 48 << 10  # Of each language, to compare the two encoders on
 SAMPLE_DOCUMENTS = 8  # From each file that is looked at

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from nawah_lib import onebit
 from nawah_lib.commands.options import add_flags, read_flags
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import relative_to
-from nawah_lib.runs.privacy import redact
 from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 
 _MODEL = "a GGUF file, or its Hub address: hf://owner/repository/file.gguf"

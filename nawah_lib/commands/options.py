@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from nawah_lib.runs.addresses import is_remote, redact
 from nawah_lib.runs.settings import Settings
 
 
@@ -75,8 +76,9 @@ def _how_to_read(annotation: Any) -> dict[str, Any]:
 def language_and_path(text: str) -> tuple[str, str]:
     """Read an argument written as LANG=PATH."""
     language, _, path = text.partition("=")
-    if not language or not path:
-        raise argparse.ArgumentTypeError(f"{text!r} is not LANG=PATH, such as 'ar=data/*.jsonl'")
+    if not language or not path or is_remote(language):
+        wrong = redact(text)
+        raise argparse.ArgumentTypeError(f"{wrong!r} is not LANG=PATH, such as 'ar=data/*.jsonl'")
     return language, path
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.settings import Locations, Settings
 
@@ -25,7 +26,9 @@ def _check_languages(corpora: Any, validate: ValidatorFunctionWrapHandler) -> di
         # A language's name becomes a file's name, on file systems that may ignore case.
         fits = re.fullmatch(r'(?![.\s])[^/\\:*?"<>|\x00-\x1f]+(?<![.\s])', name)
         if not fits or len(name.encode(errors="replace")) > 200 or name.casefold() in taken:
-            raise ValueError(f"{name[:40]!r} cannot name a file, or would clash. Rename it.")
+            raise ValueError(
+                f"{redact(name)[:40]!r} cannot name a file, or would clash. Rename it."
+            )
         if not patterns or not all(patterns):
             raise ValueError(f"the language {name!r} names no file. Give a path, folder or glob.")
         taken.add(name.casefold())

@@ -25,6 +25,7 @@ from nawah_lib.corpus.formats import Patterns, corpus_files
 from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, Splits, UnreadableError
 from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
 from nawah_lib.corpus.streams import Source
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import is_remote
 
@@ -264,7 +265,7 @@ def records(
         options = options.model_copy(update={"file_format": "tsv"})  # Only a table will do.
 
     def read(source: Source, span: Span) -> Iterator[Record | Fault]:
-        reading = _Reading(source.name, options, drops, UNITS.get(span.kind, "line"))
+        reading = _Reading(redact(source.name), options, drops, UNITS.get(span.kind, "line"))
         span = replace(span, kind="tsv") if span.kind == "text" and not plain else span
         for item in source_records(source, span, options, keys, columns):
             match item:

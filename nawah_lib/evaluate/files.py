@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from nawah_lib.corpus.formats import SPLITS, Patterns, is_companion, matches, report_skipped
+from nawah_lib.runs.addresses import redact
 
 UNKNOWN_LANGUAGE = "und"  # ISO 639's code for "undetermined"
 
@@ -70,7 +71,7 @@ def identify_all(paths: Sequence[str]) -> list[Identity]:
     """
     named, folders, trained = list(map(identify, paths)), defaultdict(set), defaultdict(set)
     for path, one in zip(paths, named, strict=True):
-        folders[one.task].add(folder := PurePosixPath(path.replace("\\", "/")).parent)
+        folders[one.task].add(folder := PurePosixPath(redact(path).replace("\\", "/")).parent)
         for home in (one.task, one.task.parent) if one.split == "train" else ():
             trained[home].add(folder)
     for task in folders.keys() - {one.task for one in named if one.split in ("", "train")}:
@@ -91,7 +92,7 @@ def identify(path: str, shared: PurePosixPath | None = None) -> Identity:
 
     `shared` is the folder that holds all the files of this one's task.
     """
-    file = PurePosixPath(path.replace("\\", "/"))
+    file = PurePosixPath(redact(path).replace("\\", "/"))
     name, language, split = _parse(_SAVED_SHARD.sub("", _ENDINGS.sub("", file.name)))
     folder = file.parent
     while folder.name:

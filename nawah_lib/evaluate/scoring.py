@@ -26,6 +26,7 @@ from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.shots import FewShots
 from nawah_lib.evaluate.study import TaskSet, read_tasks
 from nawah_lib.evaluate.tasks import Task
+from nawah_lib.runs.addresses import is_remote
 from nawah_lib.runs.display import Progress, listed, say
 from nawah_lib.runs.errors import InputError, one_line_if_stopped, warn
 from nawah_lib.runs.files import model_location
@@ -130,7 +131,7 @@ def _test(task: Task, source: str, target: str, in_bins: Mapping[str, Leaks]) ->
     asked, in_train = task.asked(source, target), task.leaks(source, target)
     tested = task.languages[asked]
     rows = [task.rows[i] for i in tested.test]
-    files = {file: public(Path(file).absolute()) for file in {row.file for row in rows}}
+    files = {f: public(f if is_remote(f) else Path(f).absolute()) for f in {r.file for r in rows}}
     # Where the sample lies depends on how Nawah was installed.
     files |= {f: Path(f).name for f in (*sample_journeys(), *sample_queries(), *sample_tasks())}
     facts = {

@@ -11,6 +11,7 @@ from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.parallel import load_parallel
 from nawah_lib.evaluate.settings import DownstreamSettings
 from nawah_lib.evaluate.tasks import Task, load_tasks, short_name
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError
 
 
@@ -43,6 +44,8 @@ def read_tasks(tasks: Patterns, settings: DownstreamSettings, seed: int) -> Task
     for path in parallel:
         name = identify(path).task.name
         if name in [task.name for task in loaded]:
-            name = short_name(PurePosixPath(path), list(map(PurePosixPath, parallel)))
+            name = short_name(
+                PurePosixPath(redact(path)), [PurePosixPath(redact(x)) for x in parallel]
+            )
         loaded.append(load_parallel(path, name, settings.encoding, settings.file_format))
     return TaskSet([*files, *others], loaded)

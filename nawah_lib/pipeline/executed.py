@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nawah_lib.pipeline.project import STAGES, notebook_path
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError, folder_lock, lock_holder, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
-from nawah_lib.runs.privacy import map_texts, redact
+from nawah_lib.runs.privacy import map_texts
 from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1

@@ -24,10 +24,11 @@ from papermill.iorw import papermill_io
 from nawah_lib.pipeline.executed import Kind, executed_path, write_executed
 from nawah_lib.pipeline.plan import is_bench
 from nawah_lib.pipeline.project import notebook_path, user_defaults
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.code import headless
 from nawah_lib.runs.errors import RESUMES, InputError, ProtectedError, Stopped, handling
 from nawah_lib.runs.files import portable, project_root
-from nawah_lib.runs.privacy import map_texts, redact
+from nawah_lib.runs.privacy import map_texts
 from nawah_lib.runs.settings import StageSettings
 
 DEAD_KERNEL = (

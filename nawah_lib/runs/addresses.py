@@ -20,6 +20,7 @@ _ADDRESS = re.compile(
     r"""(?P<query>\?(?:[^\s'"<>\\]*[^\s'"<>\\.,:;)])?)?""",
     re.IGNORECASE,
 )
+_AS_A_PATH = re.compile(r"\b(?:https?|s?ftp|s3):/(?!/)")  # `Path` has dropped its second slash.
 
 
 def is_remote(location: str) -> bool:
@@ -40,6 +41,7 @@ def _split(found: re.Match[str]) -> tuple[str, str, str]:
 
 def redact(text: str) -> str:
     """Remove the credentials and the query from each address in a text."""
+    text = _AS_A_PATH.sub(r"\g<0>/", text) if ":/" in text else text
     return _ADDRESS.sub(lambda found: _split(found)[0], text) if is_remote(text) else text
 
 

@@ -16,11 +16,11 @@ from typing import Any
 
 import xxhash
 
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import LIBRARY, portable, project_root
 from nawah_lib.runs.fingerprint import fingerprint_value
 from nawah_lib.runs.parameters import assignment
-from nawah_lib.runs.privacy import redact
 
 Code = dict[str, str]
 """Fingerprints of the `library` and, run headless, of the `notebook` at `notebook_path`."""

@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import Reason
-from nawah_lib.runs.privacy import public, redact
+from nawah_lib.runs.privacy import public
 
 TOLERANCE = 1e-4  # Of a dry step's numbers, which another processor rounds differently
 RESOLVED, DRY_STEP = "resolved", "dry step"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nawah_lib.corpus.sample import TOPICS, sample_corpora, sample_gold, sample_tasks
+from nawah_lib.corpus.sample import sample_corpora, sample_gold, sample_tasks
 
 MARKS = re.compile("[\u064b-\u0652\u0670]")
 LETTERS = {"ar": re.compile("[\u0621-\u064a]"), "en": re.compile("[A-Za-z]")}
@@ -29,8 +29,8 @@ def words(text):
 @each_language
 def test_every_topic_has_26_training_and_8_test_passages(language):
     counts = Counter((row["topic"], row["split"]) for row in passages(language))
-    assert len(TOPICS) == 6
-    assert counts == {(t, s): n for t in TOPICS for s, n in [("train", 26), ("test", 8)]}
+    topics = ("science", "history", "sports", "health", "travel", "economy")
+    assert counts == {(t, s): n for t in topics for s, n in [("train", 26), ("test", 8)]}
 
 
 @each_language

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from nawah_lib.corpus.sample import TOPICS, sample_tasks
+from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.evaluate import DownstreamSettings, check_tasks
 from nawah_lib.evaluate.files import identify, identify_all, task_files
 from nawah_lib.evaluate.kinds import PAIR
@@ -64,7 +64,8 @@ def test_a_path_gives_task_language_and_split(path, expected):
 def test_the_sample_is_one_task_with_its_own_test_passages(capsys):
     (task,) = load(sample_tasks())
     task.remark()
-    assert (task.name, task.labels) == ("sample", sorted(TOPICS))
+    topics = ["economy", "health", "history", "science", "sports", "travel"]
+    assert (task.name, task.labels) == ("sample", topics)
     assert sizes(task) == {"ar": (156, 0, 48), "en": (156, 0, 48)}
     assert capsys.readouterr() == ("", "")
 

@@ -7,8 +7,6 @@ pretrains on them.
 
 from pathlib import Path
 
-TOPICS = ("science", "history", "sports", "health", "travel", "economy")
-
 _FOLDER = Path(__file__).resolve().parent
 _LANGUAGES = ("ar", "en")
 

@@ -155,7 +155,7 @@ class Methods:
     # Results, and what they depend on
 
     def identity(self, run: Run) -> dict[str, Any]:
-        """Return all that a run's result depends on."""
+        """Return all that a run's result depends on, but for the versions of the code."""
         identity = {**run._asdict(), **self._task_identity}
         if run.encodes:
             identity |= self.settings.model_dump(exclude=_NOT_OF_A_RUN)
@@ -170,11 +170,7 @@ class Methods:
             for name, e in self.task.languages.items()
         }
         data = [self.kind.name, self.units.texts, self.task.labels, self.task.answers, splits]
-        return {
-            "input examples": fingerprint_value(data),
-            "input library": current_code()["library"],
-            **{package: version(package) for package in _PACKAGES},
-        }
+        return {"input examples": fingerprint_value(data)}
 
     @cached_property
     def _tokens_digest(self) -> str:
@@ -183,7 +179,9 @@ class Methods:
     def _cached(self, run: Run, what: str, compute: Callable[[], Any]) -> Any:
         if not self.cache:
             return compute()
-        return cached(self.cache, {**self.identity(run), "holds": what}, compute)
+        # A cache is of one version of the code, while a saved classifier is kept under any.
+        code = {"input library": current_code()["library"]} | {x: version(x) for x in _PACKAGES}
+        return cached(self.cache, {**self.identity(run), **code, "holds": what}, compute)
 
     def result(self, run: Run) -> Result:
         """Return a run's answers, from the cache if it has them."""

@@ -15,7 +15,7 @@ from nawah_lib.experiments.arms import (
     what_it_takes,
 )
 from nawah_lib.pipeline.plan import Step, build_upstream, check_plan, make_plan
-from nawah_lib.pipeline.project import notebook_path, recorded_settings
+from nawah_lib.pipeline.project import notebook_path, own_imports, recorded_settings
 from nawah_lib.pipeline.report.page import write_study
 from nawah_lib.pipeline.runner import execute_plan
 from nawah_lib.pipeline.study import Run, Study, compare_runs, libraries
@@ -156,6 +156,7 @@ def _identity(arm: Arm, is_here: bool) -> dict[str, Any]:
     values = settings.identity()
     if not is_here:  # Its method is in the notebook's cells.
         values["notebook"] = fingerprint_notebook(notebook_path(settings.stage))
+        values |= {"imports": own} if (own := own_imports(settings.stage)) else {}
     functions = {name: FunctionPrint(one).parts for name, one in arm.functions.items()}
     inputs = describe_inputs(settings.inputs(), run_dir)
     return public(make_identity(values, inputs, functions, settings.resolved(), dry_step))
@@ -204,6 +205,7 @@ def _earlier_homes(arm: Arm, identity: Mapping[str, Any], parent: Path) -> dict[
             library, recorded = versions.pop(), made[0].identity(settings)
             if "notebook" in identity:
                 recorded["notebook"] = made[0].code[0].get("notebook")
+                recorded |= {"imports": identity["imports"]} if "imports" in identity else {}
         reasons = differences(recorded, identity, settings.located)
         if not any(settings.is_costly(one) and one.name != "seed" for one in reasons):
             found[library] = home

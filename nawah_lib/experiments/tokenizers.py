@@ -69,7 +69,7 @@ def _write(texts: Texts, parent: Path) -> Path:
 def _build_one(arm: Arm, first: Any, second: Any, varied: Sequence[str], parent: Path) -> Arm:
     """Build a tokenizer and its bins in a folder that arms with the same settings share."""
     label = folder_stem(",".join(f"{name}={getattr(first, name)}" for name in varied))
-    home = parent / f"{label}-{fingerprint_value([first.identity(), second.identity()])[:8]}"
+    home = parent / f"{label}-{fingerprint_value([first.deciding(), second.deciding()])[:8]}"
     plan = make_plan([one.replace(run_dir=home) for one in (first, second, arm.settings)])
     with naming(arm.name):
         check_plan(plan[:-1])

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from nawah_lib.pipeline.project import STAGES, notebook_path
+from nawah_lib.pipeline.project import HIDDEN, STAGES, notebook_path
 from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import NewerFormatError, folder_lock, lock_holder, write_json
 from nawah_lib.runs.fingerprint import fingerprint_file
 from nawah_lib.runs.manifest import MANIFEST_NAME, Manifest, read_manifest, stale_reasons
-from nawah_lib.runs.privacy import map_texts
+from nawah_lib.runs.privacy import map_texts, without_secrets
 from nawah_lib.runs.publish import publishing_file
 
 FORMAT_VERSION = 1
+_SHORTEST_SECRET = 8  # Characters; a shorter one may also be a word of the notebook.
 
 Notebook = dict[str, Any]
 Kind = Literal["finished", "bench", "unfinished"]
@@ -40,12 +41,21 @@ def _notebook_lock(folder: Path) -> Path:
     return folder.parent / ".executing" / f"{folder.name}.ipynb"
 
 
-def write_executed(folder: Path, kind: Kind, notebook: Notebook, error: str = "") -> None:
-    """Keep a notebook, stamped with what it was made from and, if it failed, with why."""
+def write_executed(
+    folder: Path, kind: Kind, notebook: Notebook, error: str = "", parameters: Any = None
+) -> None:
+    """Keep a notebook, stamped with what it was made from and, if it failed, with why.
+
+    Any credentials among the user's `parameters` are blanked.
+    """
     stamp = {"format_version": FORMAT_VERSION, "error": error, **_made_from(folder)}
-    metadata = {**notebook["metadata"], "nawah": stamp}
+    metadata, secrets = {**notebook["metadata"], "nawah": stamp}, list[str]()
+    text = json.dumps(map_texts(redact, notebook | {"metadata": metadata}))
+    without_secrets(parameters, secrets)
+    for secret in (one for one in secrets if len(one) >= _SHORTEST_SECRET):
+        text = text.replace(json.dumps(secret)[1:-1], HIDDEN)
     with publishing_file(executed_path(folder, kind), durable=False) as partial:
-        write_json(partial, map_texts(redact, notebook | {"metadata": metadata}), durable=False)
+        write_json(partial, json.loads(text), durable=False)
 
 
 def read_executed(folder: Path, kind: Kind = "finished") -> Notebook | None:

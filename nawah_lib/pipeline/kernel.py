@@ -209,7 +209,7 @@ def execute(settings: StageSettings) -> None:
             cause = f"{raised}: {cause} (the traceback is in {where})"
     finally:
         if live:
-            write_executed(settings.folder, kind, live["notebook"], cause)
+            write_executed(settings.folder, kind, live["notebook"], cause, settings.user_parameters)
     if kind == "unfinished":
         message = f"{settings.stage} failed: {cause}"
         is_refusal = raised == ProtectedError.__name__

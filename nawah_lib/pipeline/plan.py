@@ -11,8 +11,8 @@ from nawah_lib.pipeline.project import (
     STAGES,
     blaming,
     entry_function,
-    imports_own_code,
     notebook_path,
+    own_imports,
     profile_folder,
     profile_settings,
     recorded_settings,
@@ -32,6 +32,7 @@ from nawah_lib.runs.manifest import (
 from nawah_lib.runs.publish import check_place
 from nawah_lib.runs.settings import StageSettings
 from nawah_lib.stages.corpus import CORPUS_PARAMETERS, TASK_PARAMETERS, CorpusSettings
+from nawah_lib.stages.defaults import begun_with
 
 MISSING = Reason("missing", "", "it has not been built")
 _SCORED = "04_pretrain"
@@ -92,8 +93,8 @@ def before_cells(settings: StageSettings) -> StageSettings:
 def reuse_note(settings: StageSettings) -> str:
     """Return what to say of a stage in place of executing its notebook; "" if it must be executed.
 
-    Only the notebook can tell whether a function that it passes, or a file of the user's that may
-    patch a model, is still the same.
+    Only the notebook can tell whether a function that it passes, a class that it patches, or a file
+    of the user's that it imports, is still the same.
     """
     if settings.force or why_out_of_date(settings) or not is_current(settings.folder):
         return ""
@@ -101,7 +102,7 @@ def reuse_note(settings: StageSettings) -> str:
     # What still differs is the place of an input, or a value that a cell replaces.
     if not manifest or manifest.functions or settings.differences(manifest.settings):
         return ""
-    if manifest.dry_step and imports_own_code(settings.stage):
+    if manifest.dry_step and (manifest.dry_step.get("patches") or own_imports(settings.stage)):
         return ""
     return manifest.reuse_note(notebook_path(settings.stage))
 
@@ -199,10 +200,10 @@ def check_plan(steps: Sequence[Step], *, may_replace: bool = False) -> None:
 
 
 def _changes(step: Step) -> list[str]:
-    """Say what will give a finished stage another result, and not just restore the old one."""
-    if MISSING in step.reasons:
+    """Say what will give a finished or begun stage another result, and not just restore it."""
+    if MISSING in step.reasons and (is_bench(step.settings) or begun_with(step.settings) is None):
         return []
-    costly = [reason for reason in step.reasons if step.settings.is_costly(reason)]
+    costly = [one for one in step.reasons if one is not MISSING and step.settings.is_costly(one)]
     inputs = [reason for reason in costly if reason.kind == "input"]
     own = [reason for reason in costly if reason not in inputs]
     if own or not step.waits_for:

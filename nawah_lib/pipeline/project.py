@@ -1,11 +1,11 @@
 """A project's stages, notebooks and profiles: the user's own where they exist, else ours."""
 
+import ast
 import difflib
 import json
-import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from nawah_lib.corpus.text import text_lines
+from nawah_lib.runs.code import parse_cell
 from nawah_lib.runs.errors import InputError, nearest, warn
 from nawah_lib.runs.files import is_users_file, project_root, relative_to
 from nawah_lib.runs.fingerprint import fingerprint_file
@@ -23,7 +24,6 @@ from nawah_lib.runs.publish import is_intact, publishing_file
 from nawah_lib.runs.settings import StageSettings
 
 HIDDEN = "…"  # Stands for a value that is not shown
-_IMPORT = re.compile(r"^[ \t]*(?:import (\w+)|from (\w+)[\w.]* import |%run )", re.MULTILINE)
 
 
 class StageCode(NamedTuple):
@@ -150,15 +150,27 @@ def without_own_text(stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def imports_own_code(stage: str) -> bool:
-    """Tell whether a stage's notebook imports or runs a file of the user's."""
-    code = "\n".join(notebook_sources(notebook_path(stage)))
-    names = {"".join(found) for found in _IMPORT.findall(code)} - {"nawah_lib"}
-    # What cannot be found from here lies on a path that the notebook adds.
-    specs = [find_spec(name) if name else None for name in names]
-    return any(
-        not spec or (spec.has_location and is_users_file(str(spec.origin))) for spec in specs
-    )
+def own_imports(stage: str) -> dict[str, str]:
+    """Map each module of the user's that a stage's notebook imports or runs to its fingerprint.
+
+    That is empty for one that cannot be found from here, as on a path that the notebook adds.
+    """
+    names, found = set(), {}
+    for source in notebook_sources(notebook_path(stage)):
+        names |= {"%run"} & set(source.split())
+        with suppress(SyntaxError):
+            for node in ast.walk(parse_cell(source)):
+                match node:
+                    case ast.Import(aliases):
+                        names |= {one.name.partition(".")[0] for one in aliases}
+                    case ast.ImportFrom(str(module)):
+                        names.add(module.partition(".")[0])
+    for name in sorted(names - {"nawah_lib"}):
+        if not (spec := find_spec(name)):
+            found[name] = ""
+        elif spec.has_location and is_users_file(str(spec.origin)):
+            found[name] = fingerprint_file(str(spec.origin))
+    return found
 
 
 def read_params(path: Path, texts: Collection[str] = ()) -> dict[str, Any]:
@@ -192,7 +204,7 @@ def profile_settings(stage: str, profile: str) -> StageSettings:
     kind, notebook, users = settings_class(stage), notebook_path(stage), user_defaults(stage)
     ours = {name: value for name, value in notebook_defaults(notebook).items() if name not in users}
     with blaming(notebook):
-        kind.refuse_misspelt(users)
+        kind.refuse_misspelt(users, ours)
         defaults = kind(**ours, user_parameters=users)
     params = params_path(stage, profile)
     given = read_params(params, text_parameters(stage)) if params else {}

@@ -36,11 +36,13 @@ def method_dry_step(
     recipe: Recipe,
     method: Method,
     memory: MemoryConfig | None = None,
+    steps: int = 0,
 ) -> dict[str, Any]:
     """Return what identifies the masks, and one step of `build()`'s model on two short chunks.
 
     It depends on the bins and on the step's shape, but not on the run's seed. Only the first
     layers are updated, since a large model's optimiser would cost more than its forward pass.
+    The method's schedule is sampled over the run's `steps`, if they are known.
     """
     check_method(method, recipe)
     with isolated():
@@ -48,7 +50,8 @@ def method_dry_step(
     require_labels(sum(int((labels != IGNORE).sum()) for _, labels in masks))
     scheduled = {}
     if method.schedule:
-        rates = [Checked(method).schedule(step, _STEPS) for step in range(_STEPS)]
+        steps = steps or _STEPS
+        rates = [Checked(method).schedule(n * steps // _STEPS, steps) for n in range(_STEPS)]
         scheduled["schedule"] = float(np.dot(rates, range(1, _STEPS + 1)))
     length = min(data.stream.length, _LENGTH)
     ids, labels = (np.concatenate(part)[:_CHUNKS, :length] for part in zip(*masks, strict=True))

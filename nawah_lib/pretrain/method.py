@@ -17,6 +17,7 @@ from nawah_lib.pretrain.forward import LazyOutput
 from nawah_lib.pretrain.model import build_model, layers_of, position_table
 from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.pretrain.start import start_model
+from nawah_lib.runs.code import note_names
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE, blocked_cross_entropy
 from nawah_lib.training.job import Batch, Job
@@ -175,6 +176,7 @@ class Method:
     encoder: Callable[[Any], Any] = whole_model
 
     def __post_init__(self) -> None:
+        note_names(self.own.values())
         for name, function in self.own.items():
             try:
                 step = step_for(function, 0) if name in ("mask", "loss") else {}

@@ -20,6 +20,7 @@ from nawah_lib.runs.display import Progress
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.files import atomic_folder
 from nawah_lib.runs.fingerprint import fingerprint_file, fingerprint_value
+from nawah_lib.runs.publish import is_intact, record
 from nawah_lib.tokenizer.folder import (
     load_tokenizer,
     save_auto_tokenizer,
@@ -121,9 +122,10 @@ def as_start_reads(
     for language, tokens in sources.items():
         files = [fingerprint_file(bin_path(prefix)) for prefix in tokens.prefixes]
         home = cache / f"bins-{fingerprint_value([files, given, wanted])}"
-        if not home.is_dir():
+        if not is_intact(home, "bins"):
             with atomic_folder(home) as partial:
                 _encode_again(tokens, maker, folder, partial / "tokens", language)
+                record(partial, "bins", {x.name: fingerprint_file(x) for x in partial.iterdir()})
         again[language] = Tokens([home / "tokens"])
     return again, folder
 

@@ -20,12 +20,14 @@ from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import LIBRARY, portable, project_root
 from nawah_lib.runs.fingerprint import fingerprint_value
-from nawah_lib.runs.parameters import assignment
+from nawah_lib.runs.parameters import assignment, assignments
 
 Code = dict[str, str]
 """Fingerprints of the `library` and, run headless, of the `notebook` at `notebook_path`."""
 
 _HEADLESS = "NAWAH_HEADLESS"  # Tells a kernel which notebook it executes
+# By id: a function that a notebook passed, its names, and how many cells had run by then
+_passed: dict[int, tuple[Any, list[str], int]] = {}
 
 
 def _library_source() -> str:
@@ -144,9 +146,29 @@ def fingerprint_function(function: Callable[..., Any]) -> str:
     return fingerprint_value(FunctionPrint(function).parts)
 
 
+def note_names(functions: Iterable[Any]) -> None:
+    """Note by which names a notebook knows some functions as it passes them."""
+    names = vars(sys.modules["__main__"])
+    for function in functions if "In" in names else ():
+        own = [name for name, one in names.items() if one is function and name[0] != "_"]
+        _passed[id(function)] = function, own, len(names["In"])
+
+
+def _rebound(function: Any) -> str:
+    """Return the name of a passed function to which a later cell has assigned another, if any."""
+    _, own, cells = _passed.get(id(function), (None, [], 0))
+    names = vars(sys.modules["__main__"])
+    for name in (one for one in own if callable(names.get(one)) and names[one] is not function):
+        is_assigned = any(name in assignments(cell)[0] for cell in names["In"][cells:])
+        if is_assigned and fingerprint_function(names[name]) != fingerprint_function(function):
+            return name
+    return ""
+
+
 def refuse_redefined(functions: Mapping[str, Any]) -> None:
     """Refuse a passed function whose name has since been given to another definition."""
     for field, held in functions.items():
+        name = _rebound(held)
         while isinstance(held, partial):
             held = held.func
         held = held.__self__ if inspect.ismethod(held) else held
@@ -157,15 +179,12 @@ def refuse_redefined(functions: Mapping[str, Any]) -> None:
             held = held if isinstance(held, type) else type(held)
             names = getattr(sys.modules.get(held.__module__), "__dict__", {})
         now = inspect.unwrap(names.get(held.__qualname__, held))
-        if (
-            now is not held
-            and getattr(now, "__qualname__", "") == held.__qualname__
-            and fingerprint_function(now) != fingerprint_function(held)
-        ):
+        is_other = now is not held and getattr(now, "__qualname__", "") == held.__qualname__
+        if name or (is_other and fingerprint_function(now) != fingerprint_function(held)):
             raise InputError(
-                f"{held.__qualname__} was redefined after it was passed as {field}, which still "
-                "holds the old one. Run the cell that passes it again. To use both, give them "
-                "different names."
+                f"{name or held.__qualname__} was redefined after it was passed as {field}, "
+                "which still holds the old one. Run the cell that passes it again. To use both, "
+                "give them different names."
             )
 
 

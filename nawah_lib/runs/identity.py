@@ -1,7 +1,8 @@
 """Rule 2: what identifies a result, and the one comparison of two identities.
 
-An identity is a flat map. Its keys are settings, `input NAME`, `function NAME`, `resolved` and
-`dry step`. Earlier releases recorded less, and what a record lacks cannot differ.
+An identity is a flat map. Its keys are settings, `input NAME`, `kinds NAME` (of its files),
+`function NAME`, `resolved` and `dry step`. Earlier releases recorded less, and what a record lacks
+cannot differ.
 """
 
 import math
@@ -31,6 +32,7 @@ def make_identity(
     return {
         **settings,
         **{f"input {name}": one["fingerprint"] for name, one in inputs.items()},
+        **{f"kinds {name}": one["kinds"] for name, one in inputs.items() if "kinds" in one},
         **{f"function {name}": one for name, one in sorted((functions or {}).items())},
         **{name: one for name, one in ((RESOLVED, resolved), (DRY_STEP, dry_step)) if one},
     }
@@ -63,6 +65,11 @@ def _compare(key: str, old: Identity, new: Identity) -> Iterator[Reason]:
     if kind == "input" and name:
         if was != now:
             yield Reason("input", name, f"its input {name} changed")
+    elif kind == "kinds" and name:
+        if was and now and was != now and old.get(f"input {name}") == new.get(f"input {name}"):
+            yield Reason(
+                "input", name, f"a file of its input {name} has another extension or split"
+            )
     elif kind == "function" and name:
         if phrase := _function_change(was, now):
             yield Reason("function", name, f"its function {name} {phrase}")

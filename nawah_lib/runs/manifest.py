@@ -2,17 +2,20 @@
 
 import json
 import platform
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
 
+from nawah_lib.runs.addresses import redact
 from nawah_lib.runs.code import Code, git, other_code
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError, Reason, nearest
@@ -43,6 +46,8 @@ PACKAGES = (
     *("nawah", "torch", "transformers", "tokenizers", "gigatoken", "numpy", "pandas", "numba"),
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
 )
+# The parts of a file's name that decide whether and how it is read: its split and its extensions
+_DECIDING = re.compile(r"(?<![a-z])(?:train|dev|val|test|eval|h[eo]ld)|\.[a-z]\w*")
 _REBUILD = "Delete it to build the stage again."
 _IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
 _IN_LIBRARY = "$NAWAH/"  # Stands for nawah_lib, which holds the embedded sample.
@@ -242,6 +247,9 @@ def describe_inputs(
             "files": len(files),
             "fingerprint": digest or fingerprint_value([fingerprint_file(x, memo) for x in files]),
         }
+        if found := [*filterfalse(set(patterns).__contains__, files)]:  # By a folder or glob
+            kinds = [_DECIDING.findall(Path(redact(file)).name.lower()) for file in found]
+            described[name]["kinds"] = fingerprint_value(kinds)
         # Only for the record: a commit that leaves these files as they are outdates nothing.
         if revisions := hub_revisions(patterns):
             described[name]["revisions"] = revisions

@@ -182,7 +182,7 @@ def declared_parameters(
     """
     like_papermills: list[dict[str, Any]] = []
     for source in reversed(history):
-        values, typed = _assignments(source)
+        values, typed = assignments(source)
         has_heading = source.partition("\n")[0].rstrip() == _PAPERMILL_HEADING
         if has_heading and values and not typed:
             like_papermills.append(values)
@@ -198,7 +198,7 @@ def declared_parameters(
     return {name: value for name, value in values.items() if name[0] != "_"}, injected
 
 
-def _assignments(source: str) -> tuple[dict[str, Any], set[str]]:
+def assignments(source: str) -> tuple[dict[str, Any], set[str]]:
     """Return a cell's names with their literals, or else None, and the names that have a type."""
     values: dict[str, Any] = {}
     typed: set[str] = set()

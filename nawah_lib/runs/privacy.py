@@ -17,10 +17,15 @@ from nawah_lib.runs.files import RECORDS, folder_lock, portable, project_root, w
 
 ELSEWHERE = "…/"  # Stands for a folder outside the project
 _LOCAL = Path(RECORDS, "local.json")
-# The folders of an absolute path in a sentence. Between quotes, their names may hold spaces.
+# The folders of an absolute path in a sentence. Between quotes their names may hold any spaces,
+# and elsewhere a few plain words.
+_NAME = r"""(?![(\[\\^])(?:[^/\s'"`<>]+|(?:[\w&-]+ ){1,3}[\w-]+)"""
 _FOLDERS = re.compile(
-    r"""(?<=['"`])/(?:[^/\n'"`<>]+/)+|(?<![^\s(\[=,'"`])/(?:[^/\s'"`<>]+/)+|(?<=file://)/\S*/"""
+    r"""(?<=['"`])/(?![(\[\\^])(?:[^/\n'"`<>]+/)+|(?<=file://)/\S*/"""
+    rf"""|(?<![^\s(\[=,'"`])/(?:{_NAME}/)+"""
 )
+_SECRET = re.compile(r"api_?key|secret|password|_pass$|(hf|api|auth|access)_token", re.IGNORECASE)
+_RANDOM = re.compile(r"(sk-|hf_|ghp_)\S+|(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}")
 
 
 def public(value: Any) -> Any:
@@ -35,6 +40,8 @@ def public(value: Any) -> Any:
         if text.startswith("/") and text.count("/") > 1 and not re.search(r"\n|:|\s/", text):
             inside = portable(text)
             return ELSEWHERE + Path(text).name if inside == text else inside
+        if text.startswith(("../", "~/")) and "\n" not in text:
+            return ELSEWHERE + Path(text).name
         text = redact(text)
         # These two are known whole, so a space in their names does not end them.
         for folder, short in ((root, ""), (home, "/~/")):
@@ -43,6 +50,27 @@ def public(value: Any) -> Any:
         return _FOLDERS.sub(ELSEWHERE, text)
 
     return map_texts(shown, value)
+
+
+def without_secrets(value: Any, found: list[str] | None = None) -> Any:
+    """Leave out, at any depth, the entries of a map that are credentials. `found` gets them.
+
+    `label_key` and `mask_token` are ordinary names, so there the value must look random.
+    """
+    if isinstance(value, list):
+        return [without_secrets(item, found) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    kept = {}
+    for name, item in value.items():
+        is_key = str(name).lower().endswith(("key", "token"))
+        if isinstance(item, str) and (
+            _SECRET.search(str(name)) or is_key and _RANDOM.fullmatch(item)
+        ):
+            (found if found is not None else []).append(item)
+        else:
+            kept[name] = without_secrets(item, found)
+    return kept
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:

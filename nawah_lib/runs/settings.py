@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterable, Mapping, MutableMapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
@@ -14,12 +14,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from nawah_lib.runs.errors import InputError, Reason, nearest
 from nawah_lib.runs.files import model_location, model_name, portable, resolve
-from nawah_lib.runs.identity import describe_changes, differences
+from nawah_lib.runs.identity import RESOLVED, describe_changes, differences
 from nawah_lib.runs.parameters import declared_parameters, parse_value
+from nawah_lib.runs.privacy import without_secrets
 
 _USERS = "user_parameters"
-_SECRET = re.compile(r"api_?key|secret|password|(hf|api|auth|access)_token", re.IGNORECASE)
-_NEAR = 0.85  # How alike two names are before one looks like a slip for the other
+_NEAR, _NEAR_ABSENT = (
+    0.85,
+    0.75,
+)  # How alike two names are before one looks like a slip for the other
 
 Pattern = str | os.PathLike[str]
 Inputs = Mapping[str, Pattern | Sequence[Pattern]]
@@ -226,12 +229,12 @@ class StageSettings(Settings):
         A parameter of the user's that is named like a credential is left out.
         """
         values = self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "force"})
-        users = {k: v for k, v in values.pop(_USERS, {}).items() if not _is_secret(k, v)}
+        users = without_secrets(values.pop(_USERS, {}))
         return values | ({_USERS: users} if users else {})
 
     def parameters(self) -> dict[str, Any]:
         """Return the values as a notebook takes them, with the user's among the rest."""
-        return self.user_parameters | flat_settings(self.recorded())
+        return flat_settings(self.recorded()) | self.user_parameters
 
     def differences(self, recorded: Mapping[str, Any]) -> list[Reason]:
         """Describe each setting that differs from `recorded`, and can change the result."""
@@ -249,7 +252,9 @@ class StageSettings(Settings):
         )
         ignored = set(self.names()) - self.identity().keys()
         values = defaults | flat_settings(recorded)
-        return {k: v for k, v in values.items() if k not in ignored and not _is_secret(k, v)}
+        users = [k for k in values if k.isidentifier() and k not in (*self.names(), RESOLVED)]
+        values |= without_secrets({name: values.pop(name) for name in users})
+        return {k: v for k, v in values.items() if k not in ignored}
 
     def identity(self) -> dict[str, Any]:
         """Return the recorded values that can change the result."""
@@ -265,15 +270,21 @@ class StageSettings(Settings):
         """
         global _last_read
         settings = cls._read(namespace)
-        cls.refuse_misspelt(settings.user_parameters)
+        cls.refuse_misspelt(settings.user_parameters, namespace)
         _last_read = _Reading(settings, namespace, len(namespace.get("In", [])))
         return settings
 
     @classmethod
-    def refuse_misspelt(cls, names: Iterable[str]) -> None:
-        """Refuse a name that the user added to the parameters cell if it looks like one of ours."""
+    def refuse_misspelt(cls, names: Iterable[str], present: Container[str]) -> None:
+        """Refuse a name that the user added to the parameters cell if it looks like one of ours.
+
+        Less likeness is enough if ours is not among those `present`: the slip has taken its place.
+        """
+        absent = [one for one in cls.names() if one not in present]
         for name in names:
-            if close := difflib.get_close_matches(name.lower(), cls.names(), 1, _NEAR):
+            close = [one for one in cls.names() if sorted(one) == sorted(name.lower())]
+            close += difflib.get_close_matches(name.lower(), cls.names(), 1, _NEAR)
+            if close := close + difflib.get_close_matches(name.lower(), absent, 1, _NEAR_ABSENT):
                 raise InputError(
                     f"Unknown parameter {name!r}. Did you mean {close[0]!r}? If it is a parameter "
                     "of your own, give it a name that differs more."
@@ -333,14 +344,6 @@ class _Reading(NamedTuple):
 
 
 _last_read: _Reading | None = None
-
-
-def _is_secret(name: str, value: Any) -> bool:
-    """`label_key` and `mask_token` are ordinary names, so there the value must look random."""
-    if not isinstance(value, str):
-        return False
-    is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}", value)
-    return bool(_SECRET.search(name) or (is_random and name.lower().endswith(("key", "token"))))
 
 
 def _like(default: Any, name: str, value: Any) -> Any:

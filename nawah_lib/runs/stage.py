@@ -74,6 +74,8 @@ class Stage:
             self.reasons += _edited_since_format_2(old, self._sources)
             self.reasons += manifests.damaged_outputs(old)
         self.finished = bool(self.previous and not self.reasons and not settings.force)
+        if old and old.format_version < 3 and not self.finished:  # Its digests are not for ours.
+            self.inputs = manifests.describe_inputs(inputs, self.folder.parent)
         self.out = self.folder / WORK / _OUT
         self.scratch = self.folder / WORK / fingerprint_value(self._identity)
 
@@ -232,7 +234,8 @@ def _edited_since_format_2(previous: Manifest, sources: list[list[str]]) -> Iter
         cells = manifests.read_record(previous.folder).get("sources", [])
         held = "".join("".join(text for _, text in cells).split())
         for name, source in sources:
-            if cells and "".join(source.split()) not in held:
+            body = source.partition(": ")[2] if source.startswith("lambda") else source
+            if cells and "".join(body.split()) not in held:
                 yield Reason("function", name, f"its function {name} changed")
 
 

@@ -320,7 +320,9 @@ def test_any_executed_notebook_gets_a_page_with_its_functions_and_no_key(nawah, 
     cells = [
         v4.new_markdown_cell("# Mine"),
         v4.new_code_cell(
-            "KEY = 'sesame'\n@cache\ndef my_loss(): ...", outputs=[html_output("one")]
+            "KEY = 'sesame'\n@cache\ndef my_loss(): ...\n"
+            "class A:\n    key = 'sesame'\n    size = 2",
+            outputs=[html_output("one")],
         ),
         v4.new_code_cell("%time f()", outputs=[v4.new_output("stream", text=printed), failure]),
         v4.new_markdown_cell("Left out", metadata={"tags": ["not-in-report"]}),
@@ -329,7 +331,9 @@ def test_any_executed_notebook_gets_a_page_with_its_functions_and_no_key(nawah, 
     assert nawah("report", "mine.ipynb") == "Report: mine.html\n"
     page = BeautifulSoup(Path("mine.html").read_text(), "html.parser").main
     assert (page.h1.text, page.select_one(".output_html").text) == ("Mine", "one")
-    assert [one.text for one in page.select(".code pre")] == ["@cache\ndef my_loss(): ...\n"]
+    assert [one.text for one in page.select(".code pre")] == [
+        "@cache\ndef my_loss(): ...\n\n\nclass A:\n    key = …\n    size = 2\n"
+    ]
     assert MARKUP in page.text and "KeyError: gone" in page.text and not page.script
     assert not [one for one in ("hunter2", "sesame", str(tmp_path), "Left") if one in str(page)]
     nawah("report", "mine.ipynb", "--with-code")
@@ -350,6 +354,28 @@ def test_a_notebook_that_read_the_users_corpus_shows_its_outputs_only_with_examp
     Path("mine.txt").write_text("SECRETCORPUS")
     nawah("run", "01", "02", "--corpus", "ar=mine.txt")
     assert not shown() and shown("--with-examples")
+    cell.outputs[0].text = "SECRETCORPUS"  # It prepared no stage, but was given a file.
+    for value, is_shown in [("[]", True), ("['chats.jsonl']", False)]:
+        given = v4.new_code_cell(f"train_data = {value}", metadata={"tags": ["parameters"]})
+        nbformat.write(v4.new_notebook(cells=[given, cell]), "mine.ipynb")
+        assert shown() is is_shown
+
+
+def test_on_the_sample_our_cells_print_nothing_that_the_user_gave_them(nawah):
+    def shown(*sources, **stamp):
+        printing = v4.new_code_cell(outputs=[html_output("SECRETVALUE")])
+        notebook = v4.new_notebook(cells=[*map(v4.new_code_cell, sources), printing])
+        write_executed(Path("outputs/quick/01_tokenizer"), "finished", notebook, **stamp)
+        nawah("report", "outputs/quick")
+        return "SECRETVALUE" in Path("outputs/quick/report.html").read_text()
+
+    nawah("run", "01")
+    assert shown() and not shown("sentence = 'mine'")
+    assert not shown(parameters={"hf_token": "SECRETVALUE"})
+    assert "SECRETVALUE" not in Path("outputs/quick/executed/01_tokenizer.ipynb").read_text()
+    edit_parameters("01_tokenizer", add="wandb = 'mine'")
+    nawah("run", "01")
+    assert not shown()
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import json
 import random
 import runpy
 import shutil
+import sys
 import tarfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ import nbformat
 import numpy as np
 import pytest
 import torch
-from transformers.models.bert.modeling_bert import BertOutput
+from transformers.models.bert.modeling_bert import BertLayer, BertOutput
 
 from nawah_lib import (
     IGNORE,
@@ -25,12 +27,14 @@ from nawah_lib import (
     bert,
     build_bins,
     load_data,
+    mask_tokens,
     run_pretraining,
     split_bins,
 )
 from nawah_lib.corpus.sample import sample_tasks
 from nawah_lib.pipeline.project import notebook_path
 from nawah_lib.pretrain.recipes import FAST, RECIPES
+from nawah_lib.runs.code import refuse_redefined
 from nawah_lib.runs.errors import ProtectedError
 from nawah_lib.runs.identity import differences
 from nawah_lib.stages.pretrain.stage import dry_step
@@ -167,6 +171,42 @@ def test_an_edit_of_the_recipe_differs_from_what_the_second_release_stored(tmp_p
         run_pretraining(PretrainSettings(**case["settings"]))
 
 
+def test_the_users_code_meets_the_runs_own_shape_and_length_in_the_dry_step(tiny, monkeypatch):
+    deep, rates = tiny.replace(hidden_size=128, num_layers=4), [1.0] * tiny.max_steps
+
+    def loss(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return output.loss + (output.hidden_states[4] @ torch.ones(128)).mean()
+
+    assert dry_step(deep, Method(loss=loss, schedule=lambda step, _: rates[step]))["loss"]
+    stock, layers, found = BertLayer.forward, {}, []
+    for factor in (1.0, 0.1):
+
+        def forward(layer, hidden, *given, factor=factor, **more):
+            is_last = layers.setdefault(layer, len(layers)) % 4 == 3
+            return stock(layer, hidden + is_last * factor * hidden.roll(1, -1), *given, **more)
+
+        layers.clear()
+        monkeypatch.setattr(BertLayer, "forward", forward)
+        found.append(dry_step(deep))
+    assert not is_same(*found)
+
+
+def test_a_name_that_a_later_cell_gives_to_another_function_is_refused(tiny, monkeypatch):
+    def scaled(tokens, rate, vocabulary, rng, by):
+        return mask_tokens(tokens, by * rate, vocabulary, rng)
+
+    notebook = SimpleNamespace(In=["for by in (1, 2): ..."], mine=partial(scaled, by=1))
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    method = Method(mask=notebook.mine)
+    notebook.mine = partial(scaled, by=2)  # As the next turn of a loop would
+    notebook.In.append("run_pretraining(settings, method)")
+    refuse_redefined(method.own)
+    notebook.In.append("mine = partial(scaled, by=2)")
+    with pytest.raises(InputError, match="mine was redefined"):
+        run_pretraining(tiny.replace(force=True), method)
+
+
 @pytest.mark.parametrize("changes", [{"force": True}, {"bench": 1}])
 def test_a_mask_that_was_redefined_is_refused(tiny, script, changes, tmp_path):
     method = Method(mask=script["weighted"])
@@ -182,6 +222,9 @@ def test_a_mask_that_was_redefined_is_refused(tiny, script, changes, tmp_path):
         "method = Method(mask=mine)",
         "%time x = 1\nmethod = Method()\nmethod = replace(method, loss=mine)",
         "from mine import method",
+        "modeling_bert.BertOutput.forward = mine\nmethod = Method()",
+        "setattr(BertOutput, 'forward', mine)\nmethod = Method()",
+        "RECIPES['fast'] = mine\nmethod = Method()",
         "def train_step(job, step):\n    return {}\nmethod = Method(step=train_step)",
         "from mine import train_step\nmethod = Method(step=train_step)",
         "method = Method()\nrun_pretraining(settings, Method(mine))",
@@ -197,7 +240,7 @@ def test_nawah_pretrain_refuses_a_notebook_that_passes_a_method(cell, nawah, tmp
     for own.source, words in [
         (cell, "nawah run 04"),
         (unedited, "micro_batch"),
-        ("method = Method()\nshown = Method(mask=mine)", "micro_batch"),
+        ("method = Method()\nshown = Method(mask=mine)\nos.environ['A'] = '1'", "micro_batch"),
     ]:
         nbformat.write(notebook, tmp_path / "notebooks/04_pretrain.ipynb")
         assert words in nawah("pretrain", "--micro-batch", 7, status=1)

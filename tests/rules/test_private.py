@@ -3,13 +3,24 @@
 import shutil
 import threading
 from base64 import b64encode
+from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from nawah_lib.corpus.sample import sample_corpora
-from tests.rules.project import FOLDER_COMMANDS, HOME, PRIVATE, RUN, STAGES, commands, contents
+from nawah_lib.evaluate import DownstreamSettings, evaluate_encoder
+from tests.rules.project import (
+    FOLDER_COMMANDS,
+    HOME,
+    PRIVATE,
+    RUN,
+    STAGES,
+    commands,
+    contents,
+    home,
+)
 
 RECORDS = ("manifest.json", "metrics.json", "config.json", "README.md", ".html")
 
@@ -32,10 +43,10 @@ def test_full_paths_are_in_one_file_that_git_ignores():
     assert Path(RUN, ".nawah/.gitignore").read_text() == "*\n"
 
 
-@pytest.mark.release
-def test_credentials_in_an_address_are_stored_and_printed_nowhere(nawah, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(sample_corpora()["en"][0], "en.jsonl")
+@contextmanager
+def serving(file):
+    """Yield an address with a password and a token, at which a copy of a file is served."""
+    shutil.copy(file, ".")
 
     class Guarded(SimpleHTTPRequestHandler):
         def send_head(self):
@@ -49,9 +60,36 @@ def test_credentials_in_an_address_are_stored_and_printed_nowhere(nawah, tmp_pat
     with ThreadingHTTPServer(("127.0.0.1", 0), Guarded) as server:
         server.handle_error = lambda *_: None  # Readers hang up early.
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        corpus = f"en=http://me:hunter2@127.0.0.1:{server.server_port}/en.jsonl?token=hunter2"
-        printed = nawah("run", "02", "--profile", "smoke", "--run-dir", "run", "--corpus", corpus)
+        yield f"http://me:hunter2@127.0.0.1:{server.server_port}/{Path(file).name}?token=hunter2"
         server.shutdown()
+
+
+def holding(secret, folder):
+    return [one for one in Path(folder).rglob("*") if one.is_file() and secret in one.read_bytes()]
+
+
+@pytest.mark.release
+def test_credentials_in_an_address_are_stored_and_printed_nowhere(nawah, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(sample_corpora()["en"][0]) as address:
+        printed = nawah(
+            "run", "02", "--profile", "smoke", "--run-dir", "run", "--corpus", f"en={address}"
+        )
     assert "hunter2" not in printed and (tmp_path / "run/report.html").is_file()
-    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
-    assert not [path for path in files if b"hunter2" in path.read_bytes()]
+    assert not holding(b"hunter2", "run")
+
+
+@pytest.mark.usefixtures("project")
+def test_a_tasks_credentials_are_in_neither_its_name_nor_its_scores(nawah, capsys):
+    command, model, _, _, *options, _ = commands()["evaluate"][0]
+    with serving(home() / "tickets.csv") as address:
+        printed = nawah(command, model, "--tasks", address, *options, "new/command")
+        quick = DownstreamSettings(methods=["tfidf"])
+        table = evaluate_encoder(model, address, quick, out=Path("new/call"))
+    assert set(table.task) == {"tickets"} and not holding(b"withheld", "new")
+    assert "hunter2" not in printed + capsys.readouterr().out and not holding(b"hunter2", "new")
+
+
+def test_an_address_with_no_language_is_refused_without_its_password(nawah):
+    printed = nawah("run", "--corpus", "https://me:hunter2@example.org/a?key=hunter2", status=2)
+    assert "example.org/a" in printed and "hunter2" not in printed

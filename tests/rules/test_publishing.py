@@ -173,3 +173,17 @@ def test_an_edited_card_leaves_a_classifier_up_to_date(nawah):
     (CLASSIFIER / "README.md").write_text("mine")
     nawah(*commands()["save"][0])
     assert (CLASSIFIER / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("stage", "figure"), [("04_pretrain", "loss.png"), ("05_ngram", "gates.png")]
+)
+def test_a_lost_figure_is_drawn_again_with_no_training(stage, figure, monkeypatch):
+    before = read_manifest(RUN / stage)
+    (RUN / stage / figure).unlink()
+    monkeypatch.setattr("nawah_lib.ablation.study.train", None)
+    monkeypatch.setattr("nawah_lib.stages.pretrain.launch.train", None)
+    after = build(stage, **{name: one for name, one in before.settings.items() if name == "tasks"})
+    weights = [name for name in before.outputs if name.endswith(".safetensors")]
+    assert weights and all(after.outputs[name] == before.outputs[name] for name in weights)
+    assert (RUN / stage / figure).exists()

@@ -1,13 +1,26 @@
 """Rule 2: every stage reuses only what is the same."""
 
 import json
+import shutil
 
 import pytest
 
+from nawah_lib import load_data
+from nawah_lib.pipeline.plan import check_plan, make_plan
 from nawah_lib.runs import code
 from nawah_lib.runs.errors import ProtectedError
 from nawah_lib.runs.manifest import read_manifest, stale_reasons
-from tests.rules.project import RUN, STAGES, TRAINED, build, contents, home, settings
+from tests.rules.project import (
+    CLASSIFIER,
+    RUN,
+    STAGES,
+    TRAINED,
+    build,
+    commands,
+    contents,
+    home,
+    settings,
+)
 
 pytestmark = pytest.mark.usefixtures("project")
 each_stage = pytest.mark.parametrize("stage", STAGES)
@@ -72,3 +85,52 @@ def test_an_altered_output_makes_it_stale(stage):
     with (RUN / stage / name).open("r+b") as file:
         file.write(b"altered")
     assert name in str(stale_reasons(manifest))
+
+
+@pytest.mark.parametrize(
+    ("stage", "changes"),
+    [
+        ("04_pretrain", {"device": "cpu", "micro_batch": 1}),
+        ("05_ngram", {"device": "cpu"}),
+        ("06_lora_probe", {"device": "cpu", "micro_batch": 1, "grad_accum": 2}),
+    ],
+)
+def test_another_device_or_micro_batch_keeps_a_trained_result(stage, changes):
+    before = read_manifest(RUN / stage)
+    same = {name: value for name, value in before.settings.items() if name == "tasks"}
+    assert build(stage, **changes, **same).made == before.made
+
+
+def test_a_classifier_is_kept_under_another_version_of_the_code(nawah, monkeypatch):
+    before = contents(CLASSIFIER)
+    monkeypatch.setattr(code, "_library_source", lambda: "edited")
+    nawah(*commands()["save"][0])
+    assert contents(CLASSIFIER) == before
+
+
+@pytest.mark.parametrize(("old", "new"), [("b.dat", "b.jsonl"), ("b-test.jsonl", "b-train.jsonl")])
+def test_a_new_name_that_changes_what_is_read_is_a_change(old, new):
+    (folder := home() / "corpus").mkdir()
+    shutil.copy(home() / "en.jsonl", folder / "a.jsonl")
+    shutil.copy(home() / "ar.jsonl", folder / old)
+    corpora = {"en": folder}
+    made = build("01_tokenizer", corpora=corpora)
+    (folder / "a.jsonl").rename(folder / "a2.jsonl")
+    assert stale_reasons(made) == []
+    (folder / old).rename(folder / new)
+    assert_rebuilt_or_refused("01_tokenizer", "another extension or split", corpora=corpora)
+
+
+def test_a_plan_does_not_replace_what_an_unfinished_run_reads():
+    (RUN / "04_pretrain/manifest.json").unlink()
+    check_plan(make_plan([settings("01_tokenizer"), settings("04_pretrain")]))
+    with pytest.raises(ProtectedError, match="vocab_size"):
+        check_plan(make_plan([settings("01_tokenizer", vocab_size=330), settings("04_pretrain")]))
+
+
+def test_damaged_bins_in_a_start_models_ids_are_written_again():
+    started = settings("04_pretrain", init_from="pretrained", hidden_size=128, num_layers=8)
+    tokens = load_data(started).batch(0)
+    for file in RUN.glob("cache/bins-*/tokens.bin"):
+        file.write_bytes(bytes(file.stat().st_size))
+    assert (load_data(started).batch(0) == tokens).all()

@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 
+from nawah_lib import TokenizerSettings
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import relative_to
 from nawah_lib.runs.settings import Locations, StageSettings
@@ -117,10 +118,16 @@ def test_settings_without_the_users_parameters_are_recorded_as_ever():
     assert "user_parameters" not in {*Toy().recorded(), *Toy.names(), *Toy().identity()}
 
 
-@pytest.mark.parametrize("line", ["max_step = 9", "Max_Steps: int = 9"])
+@pytest.mark.parametrize("line", ["max_step = 9", "Max_Steps: int = 9", "xam_stpes = 9"])
 def test_a_misspelt_parameter_in_the_cell_is_refused(line):
     with pytest.raises(InputError, match="'max_steps'"):
         Toy.from_notebook(run_cells(f"{OWN}\n{line}"))
+
+
+def test_less_likeness_is_refused_where_the_slip_took_the_parameters_place():
+    TokenizerSettings.refuse_misspelt(["vocabulary_size"], ["vocab_size"])
+    with pytest.raises(InputError, match="'vocab_size'"):
+        TokenizerSettings.refuse_misspelt(["vocabulary_size"], ["corpora"])
 
 
 def test_a_cell_that_replaces_a_parameter_with_a_changed_default_is_recorded(monkeypatch):
@@ -135,6 +142,11 @@ def test_a_credential_in_the_parameters_cell_is_usable_and_not_recorded():
     other = Toy(user_parameters={"token": "hf_aB3dE5fG7hJ9kL1m", "label_key": "sentiment"})
     assert other.recorded()["user_parameters"] == {"label_key": "sentiment"}
     assert "sk-1" not in str([toy.recorded(), toy.identity()])
+    given = {"tracker": {"api_key": "a", "project": "b"}, "db_pass": "c", "my_key": "sk-plain"}
+    nested = Toy(user_parameters=given)
+    assert nested.recorded()["user_parameters"] == {"tracker": {"project": "b"}}
+    assert nested.parameters().items() >= given.items()
+    assert nested.differences(nested.recorded() | {"user_parameters": given}) == []
 
 
 def test_text_from_papermill_is_parsed_for_the_settings_and_for_the_notebook():

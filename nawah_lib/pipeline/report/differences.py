@@ -60,6 +60,9 @@ def _choices(made: Manifest, told: Collection[Path], with_examples: bool) -> Ite
             yield public(name), "An input, with its content's digest", shown, one["fingerprint"]
     for name, parts in made.functions.items():
         yield name, "A function of the author's own, by digest", fingerprint_value(parts)[:8], parts
+    if patches := made.dry_step.get("patches"):
+        shown = f"{patches} (loss {made.dry_step['loss']:.4g} in a dry step)"
+        yield "patches", "Methods of a class that the author replaced", shown, shown
     for name, version in made.versions.items():
         yield name, "Its version", version, version
     yield "Nawah", "The digest of its code", fingerprint_value(libraries(made))[:8], libraries(made)

@@ -1,6 +1,7 @@
 """The parameters of `nawah finetune` and of 06_lora_probe."""
 
 import os
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -135,7 +136,12 @@ class FinetuneSettings(StageSettings, ReadOptions):
         return self.replace(**unset) if is_released and unset.items() <= recorded.items() else self
 
     def identity(self) -> dict[str, Any]:
-        return StageSettings.identity(self.completed())
+        values, begun = StageSettings.identity(self.completed()), begun_with(self) or {}
+        # A step takes the same sequences, however they are divided among its passes.
+        division = {name: begun.get(name, 0) for name in ("micro_batch", "grad_accum")}
+        return values | (
+            division if prod(division.values()) == self.micro_batch * self.grad_accum else {}
+        )
 
     def inputs(self) -> Inputs:
         inputs: dict[str, Any] = {

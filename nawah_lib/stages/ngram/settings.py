@@ -25,6 +25,7 @@ class NGramSettings(Design):
     """The memory, the small models that carry it, and the runs."""
 
     stage: ClassVar[str] = "05_ngram"
+    operational: ClassVar[frozenset[str]] = frozenset({"device"})
     located: ClassVar[frozenset[str]] = frozenset({"bins", "valid_bins", "tokenizer_dir"})
 
     seq_len: int = Field(128, ge=4, le=2**20, description="Tokens in a chunk")

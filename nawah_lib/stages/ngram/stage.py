@@ -17,17 +17,24 @@ from nawah_lib.ablation.text import StudyText
 from nawah_lib.ngram import survey
 from nawah_lib.ngram.layout import NGramLayout
 from nawah_lib.pretrain.memory import canonical_ids
-from nawah_lib.runs.csvfile import write_csv
+from nawah_lib.runs.csvfile import read_csv, write_csv
 from nawah_lib.runs.errors import warn
 from nawah_lib.runs.figures import save_figure
 from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.stage import Stage, open_stage
+from nawah_lib.stages.defaults import restored
 from nawah_lib.stages.ngram import results
 from nawah_lib.stages.ngram.settings import SENTENCES, NGramSettings
 from nawah_lib.stages.pretrain.data import load_data
 from nawah_lib.training.models import quietly
 
 _SURVEYED_SIZES = [4**power for power in range(6, 13)]
+_CHUNKS = "chunks.csv"  # The first release did not write it.
+_FIGURES = {
+    "collisions.png": (results.plot_collisions, "collisions.csv"),
+    "gates.png": (results.plot_gates, "gates.csv"),
+    "ablation.png": (results.plot_ablation, _CHUNKS),
+}
 
 
 def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None) -> Manifest:
@@ -55,6 +62,15 @@ def run_ablation(settings: NGramSettings, arms: Mapping[str, Any] | None = None)
     ) as stage:
         if stage.finished:
             return stage.manifest
+        made = restored(stage)
+        if (
+            made
+            and {why.name for why in stage.reasons} <= _FIGURES.keys()
+            and _CHUNKS in made.outputs
+        ):
+            stage.reuse(*made.outputs)  # A lost figure is no reason to train again.
+            _draw(stage.out)
+            return stage.finish(made.metrics)
         settings.check()
         valid = None
         if settings.valid_bins:  # They are checked against the tokenizer as the training bins are.
@@ -101,9 +117,7 @@ def _survey(settings: NGramSettings, text: StudyText) -> dict[str, pd.DataFrame]
 def _write(stage: Stage, tables: Mapping[str, pd.DataFrame], tokenizer_dir: Path) -> None:
     for name, table in tables.items():
         write_csv(stage.out / f"{name}.csv", table)
-    save_figure(results.plot_collisions(tables["collisions"]), stage.out / "collisions.png")
-    save_figure(results.plot_gates(tables["gates"]), stage.out / "gates.png")
-    save_figure(results.plot_ablation(tables["chunks"]), stage.out / "ablation.png")
+    _draw(stage.out)
     for file in (stage.scratch / "model").iterdir():
         try:  # The tables can be large, and the scratch copy must outlive a crash
             (stage.out / file.name).hardlink_to(file)
@@ -111,6 +125,12 @@ def _write(stage: Stage, tables: Mapping[str, pd.DataFrame], tokenizer_dir: Path
             shutil.copyfile(file, stage.out / file.name)
     if (roles := tokenizer_dir / "tokenizer_config.json").is_file():
         shutil.copyfile(roles, stage.out / roles.name)
+
+
+def _draw(folder: Path) -> None:
+    for name, (plot, table) in _FIGURES.items():
+        text = dict.fromkeys(("language", "token", "memory"), str)
+        save_figure(plot(read_csv(folder / table, dtype=text)), folder / name)
 
 
 def _described(arm: Arm) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from nawah_lib.pretrain.identity import method_dry_step
 from nawah_lib.pretrain.job import PretrainJob
 from nawah_lib.pretrain.memory import Memory
 from nawah_lib.pretrain.method import Method
-from nawah_lib.pretrain.model import build_model
+from nawah_lib.pretrain.model import build_model, patches_of
 from nawah_lib.pretrain.recipes import EMBED, Recipe
 from nawah_lib.runs.errors import InputError, warn
 from nawah_lib.runs.machine import GIB
@@ -109,14 +109,17 @@ def _text_head(settings: PretrainSettings, network: Any, data: Data) -> TextHead
 def dry_step(
     settings: PretrainSettings, method: Method | None = None, data: Data | None = None
 ) -> dict[str, Any]:
-    """Return what identifies a run's code. A small BERT stands in for the default model."""
+    """Return what identifies a run's code. A small BERT stands in where none is the user's."""
     method, data = method or Method(), data or load_data(settings)
-    build = partial(method.model, settings, data.vocabulary)
-    if not ("model" in method.own or settings.init_from):
-        shape = min(settings.hidden_size, _DRY_WIDTH), min(settings.num_layers, _DRY_LAYERS)
-        build = partial(build_model, data.vocabulary, *shape, settings.seq_len, 0.0)
+    shape = min(settings.hidden_size, _DRY_WIDTH), min(settings.num_layers, _DRY_LAYERS)
+    build = partial(build_model, data.vocabulary, *shape, settings.seq_len, 0.0)
+    sees_model = method.own.keys() - {"mask", "schedule", "evaluate"}
+    with seeded(0):
+        if sees_model or settings.init_from or patches_of(build()):
+            build = partial(method.model, settings, data.vocabulary)
+    steps = 0 if settings.max_minutes else settings.max_steps
     memory = memory_config(settings) if settings.ngram_memory else None
-    return method_dry_step(build, data, settings.chosen_recipe, method, memory)
+    return method_dry_step(build, data, settings.chosen_recipe, method, memory, steps)
 
 
 def keeps_vectors(settings: PretrainSettings, job: PretrainJob) -> bool:

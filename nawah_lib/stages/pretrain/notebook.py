@@ -73,6 +73,12 @@ def refuse_own_method(notebook: Path) -> None:
     passed = set()
     for node in ast.walk(tree):
         match node:
+            case (
+                ast.Attribute(owner, _, ast.Store())
+                | ast.Subscript(owner, _, ast.Store())
+                | ast.Call(ast.Name("setattr"), [owner, *_])
+            ) if ast.unparse(owner).rpartition(".")[2][0].isupper():
+                passed.add("a patched class or constant")
             case ast.Assign([target], value):
                 plain[target] = ast.unparse(value)
             case ast.Name(name, ast.Store()) if name in bound:
@@ -88,7 +94,7 @@ def refuse_own_method(notebook: Path) -> None:
         passed = passed - {"method"} | set(bound["method"] or [""])
     if passed - set(_DEFAULT_METHODS[: 1 + (set(bound["train_step"]) == {"default"})]):
         raise InputError(
-            f"{notebook} passes its own method or step to run_pretraining, and this command runs "
-            "no notebook, so it would train by the default one. Use `nawah run 04`, which takes "
-            "the same parameters with -p, or put `method = Method()` back in the notebook."
+            f"{notebook} passes its own method or step to run_pretraining, or patches a class. "
+            "This command runs no notebook, so it would train by the default method. Use `nawah "
+            "run 04`, which takes the same parameters with -p, or restore the notebook."
         )

@@ -117,7 +117,7 @@ def check_place(folder: Path) -> None:
 
 def refuse_inputs(target: Path, inputs: Paths) -> None:
     """Refuse to write a file or folder that is, or holds, something that is being read."""
-    names = [*filter(None, map(os.fspath, inputs))] if target.exists() else []
+    names = [os.fspath(one) for one in inputs if one] if target.exists() else []
     globs = (name for name in names if glob.has_magic(name) and not is_remote(name))
     for given in map(Path, [*names, *chain.from_iterable(map(expand, globs))]):
         is_inside = given.resolve().is_relative_to(target.resolve())

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nawah_lib.bins.overlap import Overlap
-from nawah_lib.corpus.formats import FORMATS, extension, is_read
-from nawah_lib.corpus.options import GivenOptions
+from nawah_lib.corpus.conll import CONLL, read_conll, starts_as_conll
+from nawah_lib.corpus.formats import FORMATS, extension
+from nawah_lib.corpus.options import EveryText
 from nawah_lib.corpus.read import records
-from nawah_lib.corpus.streams import open_source
+from nawah_lib.corpus.text import text_lines
 from nawah_lib.runs.errors import InputError
 
 # A shorter text, such as a label or "Thank you", occurs all over a corpus by chance. So it rules
@@ -37,15 +38,13 @@ def index_excluded(
 
 
 def _file_texts(file: str, encoding: str) -> Iterator[str]:
-    options = GivenOptions.of(encoding=encoding)
+    # Naming a column by its number makes a table's first row data: it may have no header.
+    options, keys, suffix = EveryText.of(encoding=encoding), {"text": ["1"]}, extension(file)
     try:
-        if extension(file) not in FORMATS and not is_read(file, options):  # Such as flores.devtest
-            with open_source(file) as source:  # As text, a record's fields would run together.
-                line = source.head.partition(b"\n")[0]
-            kind = "jsonl" if line.startswith(b"{") else "tsv" if b"\t" in line else "text"
-            options = options.model_copy(update={"file_format": kind})
-        # Naming a column by its number makes a table's first row data: it may have no header.
-        for record in records(file, options, keys={"text": ["1"]}, plain=True):
+        is_text = FORMATS.get(suffix, "text") == "text"
+        if suffix in CONLL or (is_text and starts_as_conll(file, options, {})):
+            yield from (" ".join(one.words) for one in read_conll(file, text_lines(file, encoding)))
+        for record in records(file, options, keys=keys, plain=True):
             yield from _strings(record.fields)
     except InputError as error:
         raise InputError(f"{error} (For exclude, the encoding is exclude_encoding.)") from None
@@ -54,7 +53,7 @@ def _file_texts(file: str, encoding: str) -> Iterator[str]:
 def _strings(value: Any) -> Iterator[str]:
     """Yield the strings in a record, however deeply they lie."""
     if isinstance(value, str):
-        yield value
+        yield from dict.fromkeys([value, *value.split("\t")])  # A line may have a label.
     elif isinstance(value, dict):
         for item in value.values():
             yield from _strings(item)

@@ -19,7 +19,11 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add("classifier", metavar="MODEL", help=model)
     add("file", metavar="FILE", help="a table of texts, such as CSV or JSONL, or one on each line")
     add("-o", "--out", type=Path, required=True, metavar="OUT.csv", help="the labelled rows")
-    add("--routes", metavar="FILE", help="route without training, by a table of label and text")
+    add(
+        "--routes",
+        metavar="FILE",
+        help="route without training, by a UTF-8 table of label and text",
+    )
     add("--probabilities", action="store_true", help="add a column with each label's probability")
     add("--flag", metavar="LABEL", help="add a column that flags this label, as a guard does")
     rate = "the share of texts without that label that may be flagged, on dev (default: 0.05)"
@@ -46,7 +50,6 @@ def run_predict(args: argparse.Namespace) -> int:
     elif "flag" in asked or args.harmless_label != "auto":
         raise InputError("--flag and --harmless-label need a trained classifier, not --routes.")
     else:
-        of_routes["encoding"] = reading.get("encoding", "auto")
         model = evaluate.Router(evaluate.read_routes(args.routes, **of_routes), args.classifier)
         inputs = [args.routes, *Path(args.classifier).glob("model.*")]
         say(model.describe())

@@ -11,16 +11,23 @@ from unicodedata import normalize
 
 from nawah_lib.corpus.options import Fault, ReadOptions, Splits, too_large
 from nawah_lib.corpus.text import control_bytes, decode_record
+from nawah_lib.runs.errors import InputError
 
 Keys = Mapping[str, Sequence[str]]
 """What a field holds, such as "text" -> the names that it may have. `text_key` names the text."""
 Numbered = tuple[int, Any]
 """The line, row or number of a record, and its value."""
 
-SPLITS = {
+USUAL_SPLITS = {
     **dict.fromkeys(("train", "training", "trainset", "تدريب"), "train"),
     **dict.fromkeys(("dev", "development", "val", "valid", "validation", "تحقق"), "dev"),
     **dict.fromkeys(("test", "testing", "testset", "اختبار"), "test"),
+}
+# The further words name data sets too, as in course-evaluation.csv.
+SPLITS = {
+    **USUAL_SPLITS,
+    **dict.fromkeys(("eval", "evaluation"), "dev"),
+    **dict.fromkeys(("heldout", "held-out", "held_out", "holdout", "hold-out", "hold_out"), "test"),
 }
 SPLIT_KEYS = ("split", "Split", "SPLIT")
 
@@ -28,7 +35,7 @@ SPLIT_KEYS = ("split", "Split", "SPLIT")
 @lru_cache(maxsize=64)
 def split_of(name: str) -> str:
     """Return the split that a path or a cell names last, or ""."""
-    words = re.findall(r"[^\W\d_]+", name.lower().replace("devtest", "test"))
+    words = re.findall(r"h[eo]ld[-_]out|[^\W\d_]+", name.lower().replace("devtest", "test"))
     return next((SPLITS[word] for word in reversed(words) if word in SPLITS), "")
 
 
@@ -45,12 +52,30 @@ def other_split(cells: Iterable[Any], line: int, splits: Splits) -> Fault | None
     return None
 
 
+def _lacking(keys: Keys, found: Mapping[str, Any]) -> str:
+    names = [name[:40] for name in islice(field_names(found), 20)]
+    return f"no field {' or '.join(repr(usual[0]) for usual in keys.values())}; found {names}."
+
+
 def missing_field(line: int, keys: Keys, found: Mapping[str, Any]) -> Fault:
     """Return the fault of a record, or a header, whose fields are `found` and lack all `keys`."""
-    names = [name[:40] for name in islice(field_names(found), 20)]
-    wanted = " or ".join(repr(usual[0]) for usual in keys.values())
     advice = ", or ".join(f"{role}_key to the field that holds the {role}" for role in keys)
-    return Fault("missing_text", line, f"no field {wanted}; found {names}. Set {advice}.")
+    return Fault("missing_text", line, f"{_lacking(keys, found)} Set {advice}.")
+
+
+class MissingColumnError(InputError):
+    """A file lacks a column. A caller with no option for its name adds a remedy to `finding`."""
+
+    finding: str
+
+
+def missing_column(
+    location: str, line: int, keys: Keys, found: Mapping[str, Any], advice: str = ""
+) -> MissingColumnError:
+    """Return the error of a whole file that lacks all `keys`, with any further `advice`."""
+    error = MissingColumnError(missing_field(line, keys, found).describe(location) + advice)
+    error.finding = Fault("missing_text", line, _lacking(keys, found)).describe(location)
+    return error
 
 
 def find_key(names: Collection[str], key: str) -> str | None:

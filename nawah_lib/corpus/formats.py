@@ -4,16 +4,15 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from itertools import chain, dropwhile
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
-from nawah_lib.corpus.fields import SPLITS as SPLITS
 from nawah_lib.corpus.fields import Keys, is_in, split_of
-from nawah_lib.corpus.options import GivenOptions, ReadOptions, Splits
+from nawah_lib.corpus.options import EveryText, GivenOptions, ReadOptions, Splits
 from nawah_lib.corpus.prose import WIKI_OPENING
-from nawah_lib.corpus.streams import HEAD, Source, open_source
-from nawah_lib.corpus.tables import HEADER_LINES, SEPARATORS, is_numbered, names_key, split
-from nawah_lib.corpus.text import preview
+from nawah_lib.corpus.streams import Source, open_source
+from nawah_lib.corpus.tables import table_format
+from nawah_lib.corpus.text import first_lines, preview
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
 from nawah_lib.runs.files import expand, is_remote
@@ -38,8 +37,10 @@ _FIRST_LINES = {
 }
 # What comes with downloaded or saved data. `Dataset.map` leaves the caches, and Excel the ~$ file.
 _COMPANION = re.compile(
-    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
-    r"|thumbs\.db|desktop\.ini|(md5|sha\d*)sums(\.txt)?|.*\.(crc|md5|sha\d+)|~\$.*"
+    r"(readme|licen[cs]e|changelog)(([-_. ][\w-]+)?\.(md|txt|rst))?"
+    r"|(citation|contributing|copying|notice|requirements|urls|(check|md5|sha\d*)sums?)(\.md|\.txt)?"
+    r"|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
+    r"|thumbs\.db|desktop\.ini|.*\.(crc|md5|sha\d+)|~\$.*"
     r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",
     re.IGNORECASE,
 )
@@ -77,11 +78,16 @@ def _by_first_line(source: Source, options: ReadOptions) -> str:
 
 
 def matches(patterns: Patterns) -> Iterator[list[str]]:
-    """Yield the files of each path, folder, glob or address. One that has none is refused."""
+    """Yield the files of each path, folder, glob or address. One with no data is refused."""
     for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
         if not (found := expand(pattern)):
             cause = "the folder holds no file" if Path(pattern).is_dir() else "no such file"
             raise InputError(f"{os.fspath(pattern)}: {cause}. Check the path.")
+        if Path(found[0]).name not in os.fspath(pattern) and all(map(is_companion, found)):
+            raise InputError(
+                f"{os.fspath(pattern)}: it holds no data, only files such as "
+                f"{Path(found[0]).name}. Check the path. To read such a file, name it."
+            )
         yield found
 
 
@@ -133,8 +139,11 @@ def report_skipped(skipped: Sequence[str]) -> None:
         )
 
 
-def format_of(source: Source, options: ReadOptions, keys: Keys) -> str:
-    """Return a value of `file_format`, or xlsx, zip or tar. `keys` are the columns to expect."""
+def format_of(source: Source, options: ReadOptions, keys: Keys, plain: bool = True) -> str:
+    """Return a value of `file_format`, or xlsx, zip or tar.
+
+    `keys` are the columns to expect, and `plain` says whether lines of text would do instead.
+    """
     suffix, head = extension(source.member or source.location), preview(source, options)
     kind = FORMATS.get(suffix, "")
     if source.head.startswith(b"version https://git-lfs"):
@@ -142,45 +151,39 @@ def format_of(source: Source, options: ReadOptions, keys: Keys) -> str:
     if options.file_format != "auto" and kind not in ARCHIVES:
         kind = options.file_format
     elif kind in ("", "text"):
-        kind = _by_first_line(source, options) or _text_form(source, options, keys, suffix)
+        kind = _by_first_line(source, options) or _text_form(source, options, keys, suffix, plain)
     if kind in ("json", "jsonl"):  # Both extensions are in use for both forms.
+        if re.match(r"\[(?!\s*\{)[^\r\n]*\][ \t]*[\r\n]+\s*\[", head):  # A list on each line
+            return "jsonl"
         if re.match(r'\[\s*[{"\]]|\{[ \t]*[\r\n]+\s*"', head):
             return "json"
         return "jsonl" if re.match(r"\{[^\r\n]*(\}[ \t]*[\r\n]|$)", head) else kind
     return kind if source.head else "text"  # An empty file is empty, whatever it is called.
 
 
-def _text_form(source: Source, options: ReadOptions, keys: Keys, suffix: str) -> str:
-    """Return text, or tsv if a column is named. Refuse a file that could be either, or neither."""
-    if suffix in FORMATS and (suffix == ".md" or options.text_unit != "line"):
+def _text_form(source: Source, options: ReadOptions, keys: Keys, suffix: str, plain: bool) -> str:
+    """Tell lines of text from records. What looks like records must have a column named."""
+    is_text = suffix in FORMATS
+    if is_text and plain and (suffix == ".md" or options.text_unit != "line"):
         return "text"
-    rows = [line for line in re.split("[\r\n]", preview(source, options)) if line.strip()]
-    rows = rows[:-1] if len(source.head) == HEAD else rows  # The last may be incomplete.
-    body = list(dropwhile(lambda line: "\t" not in line, rows))  # Below any title
-    tabbed = len({line.count("\t") for line in body}) == 1 and 2 * len(body) > len(rows)
-    tabbed = tabbed and any("\t" in line.strip() for line in body)
-    named = (
-        options.offers("text_key")
-        if isinstance(options, GivenOptions)
-        else options.text_key != "text"
-    )
-    top = rows[: HEADER_LINES if named else 1]
-    headers = [x for mark in SEPARATORS for x in split(top, mark) if names_key(x, keys)]
-    if (
-        options.text_key.isdecimal()
-        or (tabbed and is_numbered(keys))
-        or (named and (tabbed or headers))
-    ):
-        return "tsv" if body else "csv"
-    if suffix not in FORMATS:
+    is_json = re.match(r'\{\s*"[^"\r\n]*"\s*:|\[\s*\{?\s*"', preview(source, options))
+    form = "json" if is_json else table_format(first_lines(source, options)[:200], keys)
+    if isinstance(options, EveryText):
+        return form or "text"
+    if options.text_key.isdecimal() or (is_text and not plain):
+        return form or "tsv"
+    is_given = isinstance(options, GivenOptions) and options.offers("text_key")
+    if form and (is_given or options.text_key != "text"):
+        return form
+    if not is_text:
         raise InputError(
             f"{source.name}: its extension names no format that is read. If it holds text, set "
             "file_format, as to text, jsonl or csv. Extract the text of a PDF or a web page first."
         )
-    if tabbed or any(len(x) > 1 and max(len(cell.split()) for cell in x) < 3 for x in headers):
+    if form:
         raise InputError(
-            f"{source.name}: it may be a table or lines of text. For a table, set text_key to the "
-            "text's column (its number, if there is no header), or file_format to tsv or csv. For "
-            "lines of text, set file_format to text."
+            f"{source.name}: it may be {form.upper()} or lines of text. For {form.upper()}, set "
+            "text_key to the text's column (its number, if there is no header), or file_format to "
+            f"{form}. For lines of text, set file_format to text."
         )
     return "text"

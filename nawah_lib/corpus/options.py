@@ -121,6 +121,10 @@ class Verbatim(GivenOptions):
     """Options under which `records` gives blank rows, outer spaces and repeated headers too."""
 
 
+class EveryText(GivenOptions):
+    """Options under which `records` takes any extension, and rows and values of any shape."""
+
+
 Reason = Literal[
     "empty", "broken", "missing_text", "bad_encoding", "too_large", "cut_file", "other_split"
 ]

@@ -18,11 +18,19 @@ from nawah_lib.corpus.fields import (
     as_text,
     find_path,
     half_character,
+    missing_column,
     missing_field,
     other_split,
 )
 from nawah_lib.corpus.formats import Patterns, corpus_files
-from nawah_lib.corpus.options import Fault, GivenOptions, ReadOptions, Splits, UnreadableError
+from nawah_lib.corpus.options import (
+    EveryText,
+    Fault,
+    GivenOptions,
+    ReadOptions,
+    Splits,
+    UnreadableError,
+)
 from nawah_lib.corpus.spans import UNITS, Span, read_span, source_records, span_texts, survey
 from nawah_lib.corpus.streams import Source
 from nawah_lib.runs.addresses import redact
@@ -260,13 +268,11 @@ def records(
     """
     location, options = os.fspath(path), options or GivenOptions.of(encoding=encoding)
     keys, drops = keys or {"text": [options.text_key]}, Counter() if drops is None else drops
-    kind = formats.FORMATS.get(formats.extension(location))
-    if options.file_format == "auto" and not plain and (columns or kind == "text"):
-        options = options.model_copy(update={"file_format": "tsv"})  # Only a table will do.
+    if columns:
+        options = options.model_copy(update={"file_format": "tsv"})
 
     def read(source: Source, span: Span) -> Iterator[Record | Fault]:
         reading = _Reading(redact(source.name), options, drops, UNITS.get(span.kind, "line"))
-        span = replace(span, kind="tsv") if span.kind == "text" and not plain else span
         for item in source_records(source, span, options, keys, columns):
             match item:
                 case Fault():
@@ -275,11 +281,13 @@ def records(
                     yield Record(line, values, reading)
                 case line, str(text) if plain or not span.kind.startswith("json"):
                     yield Record(line, {options.text_key: text}, reading)
+                case line, value if isinstance(options, EveryText):
+                    yield Record(line, {options.text_key: value}, reading)
                 case line, _:
                     yield Fault("broken", line, "a record must be an object with named fields.")
 
     def wanted(how: ReadOptions) -> Iterator[Record]:
-        for item in read_span(survey(location, how, keys), how, keys, read):
+        for item in read_span(survey(location, how, keys, plain), how, keys, read):
             if isinstance(item, Record):
                 cells = map(item.fields.get, SPLIT_KEYS)
                 item = other_split(cells, item.line, how.wanted_splits) or item
@@ -302,16 +310,17 @@ def choose_field(
 ) -> str:
     """Return the field that holds a file's `role`: the one `given`, or else one of the `usual`.
 
-    The first usual name settles the matter; two of the others in one file are ambiguous.
+    The first usual name settles the matter. Two of the others are ambiguous, as is a repeated one.
     """
     keys = [given] if given else usual
     spelled = (next(filter(None, (record.key(key) for record in found)), "") for key in keys)
     first, *others = spelled
-    if first or len(others := [*filter(None, others)]) == 1:
-        return first or others[0]
-    if others:
-        raise InputError(
-            f"{path}: the {role} could be in {' or '.join(map(repr, others))}. Set {role}_key."
-        )
     names = {name: value for record in found for name, value in record.fields.items()}
-    raise InputError(missing_field(0, {role: keys}, names).describe(os.fspath(path)))
+    if not (fitting := [first] if first else [*filter(None, others)]):
+        raise missing_column(os.fspath(path), 0, {role: keys}, names)
+    fitting += [f"{key}.1" for key in fitting if f"{key}.1" in names and not given]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path}: the {role} could be in {' or '.join(map(repr, fitting))}. Set {role}_key."
+        )
+    return fitting[0]

@@ -31,6 +31,7 @@ class Span:
     kind: str  # A value of `file_format`, or xlsx, zip or tar
     size: int  # Bytes as stored; 0 where a server does not say
     divisible: bool
+    plain: bool = True  # Whether lines of text will do, in place of records
     start: int = 0  # A byte, or a Parquet row group
     stop: int | None = None
     footer: Any = field(default=None, compare=False, repr=False)  # Parquet's, fetched once
@@ -62,18 +63,20 @@ def estimate_text_size(files: Sequence[str]) -> int:
     return sum(size if is_remote(x) else Path(x).stat().st_size * _expansion(x) for x in files)
 
 
-def survey(location: str, options: ReadOptions, keys: Keys | None = None) -> Span:
+def survey(
+    location: str, options: ReadOptions, keys: Keys | None = None, plain: bool = True
+) -> Span:
     """Return the span of a whole file. One of no declared format raises InputError."""
     location = pinned(location)  # The span carries it to other machines.
     with open_source(location) as source:
-        kind = formats.format_of(source, options, keys or {"text": [options.text_key]})
+        kind = formats.format_of(source, options, keys or {"text": [options.text_key]}, plain)
         by_line = kind == "jsonl" or (kind == "text" and options.text_unit == "line")
         # A later span sees no byte-order mark, and finds its first line by the byte LF.
         codec = text.encoding_of(source.head, options)
-        plain = codec == text.encoding_of(b"", options) and "\n".encode(codec) == b"\n"
-        divisible = source.random_access and ((by_line and plain) or kind == "parquet")
+        bytewise = codec == text.encoding_of(b"", options) and "\n".encode(codec) == b"\n"
+        divisible = source.random_access and ((by_line and bytewise) or kind == "parquet")
         size = source.file.seek(0, io.SEEK_END) if source.file.seekable() else 0
-        return Span(location, kind, size, divisible)
+        return Span(location, kind, size, divisible, plain)
 
 
 def divide(whole: Span, options: ReadOptions, size: int) -> list[Span]:
@@ -127,7 +130,7 @@ def _members(
         is_wanted = is_in(split_of(member.member), options.wanted_splits) or not has_splits()
         if not (is_wanted and formats.is_read(member.member, options, member)):
             skipped.append(member.name)
-        elif (kind := formats.format_of(member, options, keys)) in formats.ARCHIVES:
+        elif (kind := formats.format_of(member, options, keys, span.plain)) in formats.ARCHIVES:
             raise InputError(f"{member.name}: it is an archive in an archive. Unpack it.")
         else:
             yield member, Span(member.name, kind, 0, False)

@@ -2,19 +2,28 @@
 
 import csv
 import io
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count, dropwhile, islice
 
-from nawah_lib.corpus.fields import Keys, Numbered, find_key, missing_field
-from nawah_lib.corpus.options import Fault, ReadOptions, UnreadableError, Verbatim, too_large
+from nawah_lib.corpus.fields import Keys, Numbered, find_key, missing_column
+from nawah_lib.corpus.options import (
+    EveryText,
+    Fault,
+    ReadOptions,
+    UnreadableError,
+    Verbatim,
+    too_large,
+)
 from nawah_lib.corpus.streams import Source
 from nawah_lib.corpus.text import Line
 from nawah_lib.runs.errors import InputError
 
 HEADER_LINES = 50  # Titles and notes may fill this many lines above the header.
-SEPARATORS = "\t,;|"
+_SEPARATORS = "\t,;|"
+_BLANK = re.compile(rf'(sep=)?[{_SEPARATORS} "]*')  # Excel may name the separator first.
 _NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is text.
 
 Row = tuple[int, list[str]]
@@ -31,50 +40,107 @@ def names_key(cells: Sequence[str], keys: Keys) -> bool:
     return any(find_key(cells, key) is not None for usual in keys.values() for key in usual)
 
 
-def split(lines: Sequence[str], separator: str) -> list[list[str]]:
-    """Return the cells of a few lines, to look at."""
-    return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+def _split(lines: Sequence[Line], separator: str) -> list[Row]:
+    """Return the rows of a few lines, to look at."""
+    rows, at = [], 0
+    while at < len(lines):
+        feed = (text + "\n" for _, text in lines[at:])
+        reader = csv.reader(feed, delimiter=separator, skipinitialspace=True)
+        cells, taken = next(reader), reader.line_num
+        if separator == "\t" and "\t" in "".join(cells):  # Many TSV files quote nothing.
+            cells, taken = lines[at][1].split("\t"), 1
+        rows.append((lines[at][0], cells))
+        at += taken
+    return rows
 
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _separator(top: list[str], keys: Keys, tabs: bool, location: str) -> str:
-    """Return what divides the first line that names a key or, if none does, most lines alike."""
+def _are_names(cells: Sequence[str]) -> bool:
+    return all(len(cell.split()) <= 3 and not cell.strip()[:1].isdigit() for cell in cells)
+
+
+def _widths(rows: Sequence[Row]) -> Counter[int]:
+    """Count the rows that are not blank, by their number of cells."""
+    return Counter(len(cells) for _, cells in rows if _filled(cells))
+
+
+def _alike(widths: Counter[int]) -> int:
+    """Return the most rows that have one number of cells, above 1."""
+    return max((rows for width, rows in widths.items() if width > 1), default=0)
+
+
+def table_format(lines: Sequence[Line], keys: Keys) -> str:
+    """Return tsv or csv if the first lines of a text file look like a table, and otherwise ""."""
+    if 2 * sum("\t" in text.strip() for _, text in lines) > _widths(_split(lines, "\t")).total():
+        return "tsv"
+    # Prose has commas too, so two signs are needed: a header, rows alike, no space after the mark.
+    for mark in _SEPARATORS:
+        widths = _widths(rows := _split(lines, mark))
+        first = next((cells for _, cells in rows if _filled(cells) > 1), [])
+        is_header = names_key(first, keys) and _are_names(first)
+        alike = widths[len(first)] if is_header else _alike(widths)
+        tight = sum(bool(re.search(rf"\S[{mark}](?!\d{{3}}\b)\S", text)) for _, text in lines)
+        if is_header + sum(number > max(widths.total() / 2, 1) for number in (alike, tight)) > 1:
+            return "tsv" if mark == "\t" else "csv"
+    return ""
+
+
+def _separator(top: Sequence[Line], keys: Keys, tabs: bool, location: str) -> str:
+    """Return what divides the first line that names a key or, if none does, most rows alike."""
     alone = "\t" if tabs else _NO_SEPARATOR
     for line in () if is_numbered(keys) else top:
-        splits = {mark: split([line], mark)[0] for mark in (alone, *SEPARATORS)}
+        splits = {mark: _split([line], mark)[0][1] for mark in (alone, *_SEPARATORS)}
         if fitting := [mark for mark, cells in splits.items() if names_key(cells, keys)]:
             return max(fitting, key=lambda mark: len(splits[mark]))
-    shares = {}
-    for mark in SEPARATORS:
-        rows = [line.split(mark) for line in top] if mark == "\t" else split(top, mark)
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        shares[mark] = max(widths.values(), default=0) / max(len(rows), 1)
+    widths = {mark: _widths(_split(top, mark)) for mark in _SEPARATORS}
+    shares = {mark: _alike(own) / max(own.total(), 1) for mark, own in widths.items()}
     best = [mark for mark, share in shares.items() if 0.5 < share == max(shares.values())]
     if len(best) > 1 and best[0] != "\t" and is_numbered(keys):
         raise InputError(f"{location}: any of {best} may divide it. Add a header; set text_key.")
     return best[0] if best else alone
 
 
+def _is_header(rows: Sequence[Sequence[str]], place: int, keys: Keys) -> bool:
+    """Whether a row names a key, in a cell that cannot be data such as the label `review`."""
+    cells, wanted = rows[place], [*chain(*keys.values())]
+    # Rows that are as full as this one may be data, unless they are few or are set apart.
+    if full := sum(_filled(row) >= _filled(cells) for row in rows[:place]):
+        is_named = len(wanted) == 1 and wanted != ["text"]
+        are_titles = is_named or full <= min(_filled(cells), 2) or not _filled(rows[place - 1])
+        if not (are_titles and _are_names(cells)):
+            return False
+    distinct = {tuple(map(str.strip, row)) for row in rows[place:]}  # A header may come again.
+    for column, name in enumerate(cells):
+        if names_key([name], keys):
+            own = Counter(row[column] for row in distinct if any(row[column : column + 1]))
+            holds_labels = len(own) < 0.9 * own.total()
+            if not (holds_labels and (full or own[name.strip()] > 1)):
+                return True
+    return False
+
+
 def _header(top: Sequence[Row], keys: Keys, location: str) -> Row:
-    """Return the last line above the data, and the columns' names. No row of `top` is blank."""
-    width = max(Counter(len(cells) for _, cells in top).items(), key=lambda one: one[::-1])[0]
-    # A title is narrower than the rows. So is the first line of a quoted cell, which is no title.
-    line, first = next(row for row in top if len(row[1]) >= width or "\n" in "".join(row[1]))
-    if is_numbered(keys) and first != [str(number) for number in range(width)]:  # As pandas' is
-        return line - 1, [str(number) for number in range(1, width + 1)]
-    for place, (number, cells) in enumerate(top):
-        if names_key(cells, keys):
-            # Below rows of data, a usual name such as "review" is a cell like any other.
-            full = sum(_filled(row) >= _filled(cells) for _, row in top[:place])
-            if full < 3 or sum(map(len, keys.values())) == 1:
-                return number, cells
-    raise InputError(
-        f"{missing_field(line, keys, dict.fromkeys(first)).describe(location)} If this file has "
-        f"no header, name all its columns by number, as in {next(iter(keys))}_key 1."
+    """Return the last line above the data, and the columns' names."""
+    widths, rows = _widths(top), [cells for _, cells in top]
+    width = max(widths, key=lambda one: (widths[one], one), default=1)
+    start = next((n for n, row in enumerate(rows) if len(row) >= width and _filled(row)), 0)
+    line, first = top[start]
+    if is_numbered(keys):
+        if first == [str(number) for number in range(width)]:  # The header that pandas writes
+            return line, first
+        # A row may lack its last cell, so only a blank line marks narrower ones as a title.
+        above = max((number for number, cells in top[:start] if not _filled(cells)), default=0)
+        return above, [str(number) for number in range(1, width + 1)]
+    if header := next((row for n, row in enumerate(top) if _is_header(rows, n, keys)), None):
+        return header
+    advice = (
+        " Delete any rows above its header. If this file has no header, name all its columns by "
+        f"number, as in {next(iter(keys))}_key 1."
     )
+    raise missing_column(location, line, keys, dict.fromkeys(first), advice)
 
 
 def _named(
@@ -94,7 +160,9 @@ def _named(
         line, cells = row
         fits = len(cells) >= needed and not _filled(cells[len(names) :])
         stripped = [cell.strip() for cell in cells]
-        if fits and isinstance(options, Verbatim):
+        if isinstance(options, EveryText):
+            yield line, {str(number): cell for number, cell in enumerate(cells, 1)}
+        elif fits and isinstance(options, Verbatim):
             yield line, dict(zip(names, cells, strict=False))
         elif not any(stripped) or (stripped == header and header[0] != "1"):
             continue  # Files joined end to end repeat their header.
@@ -163,17 +231,14 @@ def table_records(
     csv.field_size_limit(2**31 - 1)  # The limit that counts is applied to lines, before parsing.
     separator, header = "\t", columns
     if not columns:
-        lines = dropwhile(
-            lambda x: isinstance(x, tuple) and not x[1].strip(f'{SEPARATORS} "'), lines
-        )
+        lines = dropwhile(lambda x: isinstance(x, tuple) and _BLANK.fullmatch(x[1]), lines)
         if not (start := list(islice(lines, HEADER_LINES))):
             return
         if isinstance(start[0], Fault):
             raise UnreadableError(start[0])  # It may have been the header.
-        texts = [line for line in start if isinstance(line, tuple) and line[1].strip()]
-        separator = _separator([text for _, text in texts], keys, tabs, location)
-        top = [(number, split([text + "\n"], separator)[0]) for number, text in texts]
-        above, header = _header([row for row in top if _filled(row[1])] or top, keys, location)
+        top = [line for line in start if isinstance(line, tuple)]
+        separator = _separator(top, keys, tabs, location)
+        above, header = _header(_split(top, separator), keys, location)
         lines = chain((one for one in start if isinstance(one, Fault) or one[0] > above), lines)
     yield from _named(_rows(lines, separator, len(header), options.buffer_bytes), header, options)
 
@@ -194,7 +259,7 @@ def sheet_records(source: Source, options: ReadOptions, keys: Keys) -> Iterator[
         # A sheet holds every number as a float.
         rows = [[str(c).removesuffix(".0") if type(c) is float else str(c) for c in r] for r in own]
         sheets[name] = list(enumerate(rows, 1))
-        if top := [row for row in sheets[name][:HEADER_LINES] if _filled(row[1])]:
+        if _widths(top := sheets[name][:HEADER_LINES]):
             tops[name] = top
     fitting = [name for name, top in tops.items() if any(names_key(c, keys) for _, c in top)]
     if len(fitting := list(tops) if is_numbered(keys) else fitting) > 1:

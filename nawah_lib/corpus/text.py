@@ -6,7 +6,9 @@ A line ends at LF, CRLF or CR, and at nothing else: U+2028 and form feeds are te
 import codecs
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,12 +20,12 @@ from nawah_lib.corpus.options import (
     ReadOptions,
     UnreadableError,
     too_large,
-    truncated,
 )
-from nawah_lib.corpus.streams import Source, open_source
+from nawah_lib.corpus.streams import HEAD, Source, open_source
 
 MAX_BLANK_LINES = 1 << 21  # In a row. A spreadsheet may export a million.
 _CONTROLS = bytes([*range(9), *range(14, 27)])  # A twelfth of random bytes, and no part of text
+_CLUSTER = re.compile(b"[%b](?:[^%b]{0,20}[%b]){3}" % ((_CONTROLS,) * 3))  # Four, close together
 _MARKS: dict[bytes | tuple[bytes, ...], str] = {
     codecs.BOM_UTF8: "utf-8",
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",  # It starts like UTF-16's.
@@ -37,8 +39,7 @@ Line = tuple[int, str]
 def encoding_of(head: bytes, options: ReadOptions) -> str:
     """Name the codec of a file: that of its byte-order mark, or the one given, or UTF-8."""
     given = "utf-8" if options.encoding in ("auto", "") else codecs.lookup(options.encoding).name
-    # Without a mark Python's own utf-16 refuses to choose an end, and Windows writes this one.
-    given = {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(given, given)
+    given = given.removesuffix("-sig")
     return next((name for mark, name in _MARKS.items() if head.startswith(mark)), given)
 
 
@@ -47,23 +48,28 @@ def preview(source: Source, options: ReadOptions) -> str:
     return source.head.decode(encoding_of(source.head, options), "replace").lstrip("\ufeff \r\n")
 
 
+def first_lines(source: Source, options: ReadOptions) -> list[Line]:
+    """Return the whole lines of `preview`."""
+    found = list(enumerate(re.split(r"\r\n?|\n", preview(source, options)), 1))
+    return found[:-1] if len(source.head) == HEAD else found
+
+
 def _not_text(line: int, found: str) -> Fault:
-    cause = f"{found}. It may be in windows-1256 or UTF-16, or be binary. Save it as UTF-8."
-    return Fault("broken", line, cause, "encoding")
+    others = "windows-1256 or UTF-16 (utf-16-le or utf-16-be), or be binary"
+    return Fault("broken", line, f"{found}. It may be in {others}. Save it as UTF-8.", "encoding")
 
 
 def decode(parts: Iterable[bytes], codec: str = "utf-8", line: int = 1) -> Iterator[str]:
     """Decode bytes that start on `line`. No `on_error` skips a failure: all Arabic might go."""
     try:
         for text in codecs.iterdecode(parts, codec):
-            # Older encodings give every byte a meaning, so they would garble UTF-8 with no error.
-            if codec not in _MARKS.values() and _is_utf8(text.encode(codec)):
-                raise UnreadableError(_not_text(line, f"this is UTF-8, but encoding is {codec}"))
             yield text
             line += text.count("\n")
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].count(b"\n")
-        raise UnreadableError(_not_text(line, f"it is not {codec} ({error.reason})")) from None
+    except UnicodeError as error:  # That of utf-16 without a byte-order mark has no place.
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+        found = f"it is not {codec} ({getattr(error, 'reason', error)})"
+        raise UnreadableError(_not_text(line, found)) from None
 
 
 def decode_record(data: bytes, number: int, options: ReadOptions) -> str:
@@ -74,21 +80,18 @@ def decode_record(data: bytes, number: int, options: ReadOptions) -> str:
         raise UnreadableError(replace(error.fault, line=number)) from None
 
 
-def _is_utf8(data: bytes) -> bool:
-    text = data.decode(errors="replace").strip("\ufffd")  # Its ends may split a character.
-    return not text.isascii() and "\ufffd" not in text
-
-
 def control_bytes(data: bytes, line: int) -> Fault | None:
-    """Return the fault of a line with a few control bytes. More are binary data, which raises."""
-    count, fault = _controls(data), _not_text(line, "it holds control bytes")
-    if count > 4 + len(data) / 50 or (count > 3 and bytes(4) in data):
+    """Return the fault of a line with stray control bytes. A cluster is binary data, and raises."""
+    if not _has_controls(data):
+        return None
+    fault = _not_text(line, "it holds control bytes")
+    if _CLUSTER.search(data):
         raise UnreadableError(fault)
-    return fault if count else None
+    return fault
 
 
-def _controls(data: bytes) -> int:
-    return len(data) - len(data.translate(None, _CONTROLS))
+def _has_controls(data: bytes) -> bool:
+    return len(data.translate(None, _CONTROLS)) < len(data)
 
 
 def whole_lines(file: io.BufferedReader, start: int, stop: int) -> Iterator[bytes]:
@@ -143,8 +146,10 @@ def blocks(parts: Iterator[bytes], limit: int) -> Iterator[tuple[int, int, bytes
             raise UnreadableError(Fault("broken", number + count - blank, cause))
         yield number, count, block
         number += count
-    if begun.decode(errors="replace").partition("\ufffd")[1:] == ("\ufffd", ""):
-        raise truncated("file", number)  # It ends inside a character.
+    with suppress(UnicodeDecodeError):  # Any other fault is found when the line is decoded.
+        if codecs.utf_8_decode(begun, "strict", False)[1] < len(begun):
+            found = "it ends inside a character, so it is truncated or is not utf-8"
+            raise UnreadableError(replace(_not_text(number, found), reason="cut_file"))
     if begun:
         yield number, 1, bytes(begun)
 
@@ -155,7 +160,7 @@ def block_lines(block: tuple[int, int, bytes] | Fault) -> Iterator[Line | Fault]
         yield block
         return
     first, _, data = block
-    suspect = _controls(data) > 0
+    suspect = _has_controls(data)
     for number, line in enumerate("".join(decode([data], line=first)).split("\n"), first):
         # `cat` keeps each file's byte-order mark. DOS, and a crash, leave padding at the end.
         line = line.removeprefix("\ufeff").rstrip("\0\x1a")

@@ -105,7 +105,8 @@ def _as_list(cell: str, sure: bool) -> list[str] | None:
 def _find_separator(cells: Iterable[str], path: str) -> str:
     """Find what divides labels, as opposed to the comma of `Arts, crafts` or the # of `FOOD#PRICE`.
 
-    Real labels also stand alone, or come now first and now later.
+    Real labels also stand alone, or come now first and now later. The `partly` of `Yes, partly`
+    does neither, and `1,5` may be a number.
     """
     forms, doubtful = [loose_form(cell) for cell in cells], None
     for mark in _SEPARATORS:
@@ -113,7 +114,9 @@ def _find_separator(cells: Iterable[str], path: str) -> str:
         joined = [own for own in lists if len(own) > 1]
         alone = {own[0] for own in lists if len(own) == 1}
         firsts, later = {own[0] for own in joined}, {part for own in joined for part in own[1:]}
-        if len((firsts | later) & alone | firsts & later) > 1:
+        free = (firsts | later) & alone | firsts & later
+        is_decimal = all(re.fullmatch(r"-?\d+(,\d+)?", form) for form in forms)
+        if len(free) > 1 and (later <= free or len(later & free) > 1) and not is_decimal:
             return mark
         if sum(map(len, joined)) > len((firsts | later) - alone):  # Some part recurs.
             doubtful = doubtful or (mark, mark.join(joined[0]))

@@ -36,6 +36,12 @@ class TaskOptions(Settings):
         """The words that are declared to mean an empty cell."""
         return {word.strip() for word in self.gaps.split(",")} - {"auto", "empty"}
 
+    @property
+    def doubtful_words(self) -> set[str]:
+        """The words that may be labels or gaps. With `empty` among `gaps`, they are labels."""
+        declared = {word.strip() for word in self.gaps.split(",")}
+        return set() if "empty" in declared else GAP_WORDS - declared
+
     def for_tables(self) -> GivenOptions:
         """Return the options of the shared reader."""
         declared = self.file_format.replace("conll", "auto")

@@ -1,12 +1,14 @@
 """Read a file of translations, as a task of retrieval."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 
 from nawah_lib.bins.overlap import Leaks
-from nawah_lib.corpus.fields import field_names
+from nawah_lib.corpus.fields import MissingColumnError, field_names
+from nawah_lib.corpus.read import Record
 from nawah_lib.evaluate.files import LANGUAGE_NAMES, language_code, names_a_language
 from nawah_lib.evaluate.kinds import KINDS, Answer
 from nawah_lib.evaluate.options import TaskOptions
@@ -16,6 +18,7 @@ from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError, warn
 
 _SIDES = ("source", "target", "src", "tgt", "sentence1", "sentence2")
+_ADVICE = "Give it a column for each of two languages or more, named as ar, en or ary_Arab are."
 
 
 @dataclass(frozen=True)
@@ -43,27 +46,19 @@ def load_parallel(
 ) -> Parallel:
     """Read a file with a column for each language; for `training`, less its dev and test rows."""
     options = TaskOptions(encoding=encoding, file_format=file_format)
-    found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], options)
+    try:
+        found = read_table(path, [*LANGUAGE_NAMES, *_SIDES], options)
+    except MissingColumnError as error:
+        raise InputError(f"{error.finding} {_ADVICE}") from None
     if training and (held := sum(record.is_held_out for record in found)):
         if not (found := [record for record in found if not record.is_held_out]):
             raise InputError(f"{path}: the split of every row is dev or test. Name training rows.")
         say(f"{path}: left out {held:,} rows whose split is dev or test.")
-    fields = {key: key.rpartition(".")[2].strip() for key in field_names(found[0].fields)}
-    # `id` is Indonesian's code too, and `no` Norwegian's.
-    coded = [k for k, v in fields.items() if names_a_language(v) and v.lower() not in ("id", "no")]
-    texts = {*coded, *prose_columns(found)}
-    keys = [key for key, last in fields.items() if key in texts or last.lower() in _SIDES]
-    named = [key for key in keys if names_a_language(fields[key])]
-    columns = {language_code(fields[key]): key for key in (named if len(named) > 1 else keys)}
-    if unread := [key for key in keys if key not in columns.values()]:
-        warn(f"{path}: {unread} hold text but name no further language, so they are not read.")
+    columns = _language_columns(path, found)
     table = [[record.text(key) for key in columns.values()] for record in found]
     places = np.flatnonzero(full := [all(map(str.strip, cells)) for cells in table])
-    if len(columns) < 2 or len(places) < 2:
-        raise InputError(
-            f"{path}: retrieval needs a column for each of two languages or more, such as `ar` "
-            f"and `en`, and several full rows; found {list(fields)} and {len(places):,} rows."
-        )
+    if len(places) < 2:
+        raise InputError(f"{path}: {len(places)} rows have a text in each language. Add some.")
     if len(places) < len(table):
         first = found[full.index(False)]
         warn(f"{first.place}: left out for an empty cell; {len(table) - len(places):,} rows are.")
@@ -84,3 +79,24 @@ def load_parallel(
     }
     answers: list[Answer] = [(int(group),) for group in groups]
     return Parallel(name, KINDS["retrieval"], labels, rows, answers, languages)
+
+
+def _language_columns(path: str, found: Sequence[Record]) -> dict[str, str]:
+    """Return each language's column: those that are named so, or else the only two of text."""
+    fields = {key: key.rpartition(".")[2].strip() for key in field_names(found[0].fields)}
+    # `id` is Indonesian's code too, and `no` Norwegian's.
+    named = [k for k, v in fields.items() if names_a_language(v) and v.lower() not in ("id", "no")]
+    texts, sample = {*named, *prose_columns(found)}, found[:: -(-len(found) // 200)]
+    for key, name in fields.items():
+        # A column of single words counts if they vary, which those of a `source` such as UN do not.
+        cells = {cell for record in sample if isinstance(cell := record.value(key), str)}
+        words = (name.lower() in _SIDES or regex.fullmatch(r"[\p{L}\p{M}]{2,}", x) for x in cells)
+        if 2 * sum(map(bool, words)) > len(sample):
+            texts.add(key)
+    keys = [key for key in fields if key in texts]
+    columns = {language_code(fields[key]): key for key in (named if len(named) > 1 else keys)}
+    if len(columns) < 2 or (len(named) < 2 and len(keys) > 2):
+        raise InputError(f"{path}: of its columns {list(fields)}, {keys} hold text. {_ADVICE}")
+    if unread := [key for key in keys if key not in columns.values()]:
+        warn(f"{path}: {unread} hold text but name no further language, so they are not read.")
+    return columns

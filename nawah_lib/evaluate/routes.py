@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import regex
 
+from nawah_lib.corpus.fields import MissingColumnError
 from nawah_lib.evaluate.labels import read_labels
 from nawah_lib.evaluate.options import TaskOptions
 from nawah_lib.evaluate.rows import read_table, table_rows
@@ -58,13 +59,12 @@ def read_routes(path: str | os.PathLike[str], **options: str) -> dict[str, list[
 
     A label with no text is a route that has only its name. `options` are those of `TaskOptions`.
     """
-    path = os.fspath(path)
+    path, options = os.fspath(path), {"encoding": "", **options}  # Advise it only if it is given.
     reading = TaskOptions(text_key="text", label_key="label", label_separator="none", **options)
     try:
         found = table_rows(path, read_table(path, ["text"], reading), reading, is_test=False)
-    except InputError as error:  # No option names these columns.
-        remedy = "Give it the columns label and text."
-        raise InputError(regex.sub(r"Set (text|label)_key .*", remedy, str(error))) from None
+    except MissingColumnError as error:
+        raise InputError(f"{error.finding} Give it the columns label and text.") from None
     if lost := next((row for row in found if row.text and not row.label), None):
         raise InputError(f"{path}, line {lost.line}: this text has no label. Give it its route's.")
     routes: dict[str, list[str]] = {}

@@ -5,18 +5,19 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
-from nawah_lib.corpus.fields import field_names
-from nawah_lib.corpus.formats import FORMATS, SPLITS, extension
+import regex
+
+from nawah_lib.corpus.conll import CONLL, read_conll, starts_as_conll
+from nawah_lib.corpus.fields import SPLITS, field_names
+from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.options import ReadOptions, Verbatim
 from nawah_lib.corpus.read import Record, choose_field, records
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.corpus.text import preview, text_lines
-from nawah_lib.evaluate.conll import read_conll
-from nawah_lib.evaluate.files import CONLL, language_code
+from nawah_lib.evaluate.files import language_code
 from nawah_lib.evaluate.kinds import PAIR
 from nawah_lib.evaluate.options import GAP_WORDS, TaskOptions
 from nawah_lib.runs.errors import InputError, warn
@@ -46,7 +47,7 @@ _WORD_KEYS = ("tokens", "words", "token", "word")
 _TAG_KEYS = ("ner_tags", "tags", "labels", "label", "upos", "pos_tags")
 _LANGUAGE_KEYS = ("language", "lang", "اللغة")
 _ID_KEYS = ("id", "index_id", "idx", "index", "uid", "guid", "المعرف")
-_FLAGS: dict[str, bool | None] = {"1": True, "1.0": True, "true": True, "": None, "none": None}
+_FLAGS: dict[str, bool | None] = {"1": True, "1.0": True, "true": True, "": None}
 _FLAGS |= {"0": False, "0.0": False, "false": False}
 _SENTENCE_ID = re.compile(r"sent(ence)?[ _-]*(#|id|idx|no|num|number)?", re.IGNORECASE)
 # Layouts that are not read, and how a file of each starts
@@ -78,21 +79,14 @@ class Row(NamedTuple):
 def read_rows(path: str, options: TaskOptions | None = None, is_test: bool = False) -> list[Row]:
     """Return all of a file's rows, and warn of those left out. A test may have no labels."""
     options = options or TaskOptions()
-    named = extension(path)[1:] if options.file_format == "auto" else options.file_format
-    if re.fullmatch(CONLL, named):
-        return _conll_rows(path, options)
-    _refuse_other_layouts(path, options.for_tables())
     keys = [options.text_key] if options.text_key else [*HEADER_KEYS, *_WORD_KEYS]
-    try:
-        found = read_table(path, keys, options, labelled=True)
-    except InputError:
-        if named == "txt" and not options.text_key:
-            with suppress(InputError):  # CoNLL is often named .txt, and has no header.
-                tagged = _conll_rows(path, options)
-                if sum(" " in row.text and "\xa0" not in row.text for row in tagged) > 2:
-                    return tagged
-        raise
-    rows = table_rows(path, found, options, is_test)
+    suffix = extension(path) if options.file_format == "auto" else f".{options.file_format}"
+    may_be_conll = suffix == ".txt" and not options.text_key  # CoNLL is often named so.
+    reading = options.for_tables()
+    if suffix in CONLL or (may_be_conll and starts_as_conll(path, reading, {"text": keys})):
+        return _conll_rows(path, options)
+    _refuse_other_layouts(path, reading)
+    rows = table_rows(path, read_table(path, keys, options, labelled=True), options, is_test)
     if empty := [row.line for row in rows if not row.is_whole]:
         count = f"{len(empty):,} of {len(rows):,} rows"
         warn(f"{path}: left out {count} for an empty text or label, the first at line {empty[0]}.")
@@ -111,9 +105,8 @@ def unlabelled_rows(
     """Stream every row or line of a file as it is written, blank ones too, to be labelled."""
     options = Verbatim.of(encoding=encoding, file_format=file_format, text_key=text_key)
     _refuse_other_layouts(path, options)
-    table = bool(text_key) and file_format == "auto" and FORMATS.get(extension(path)) == "text"
     keys = {"text": [text_key] if text_key else HEADER_KEYS}
-    stream = records(path, options, keys=keys, plain=not table)
+    stream = records(path, options, keys=keys, plain=not text_key)
     if (first := next(stream, None)) is None:
         raise InputError(f"{path}: holds no row. Give it texts, below a header if it is a table.")
     return chain([first], stream)
@@ -173,15 +166,12 @@ def table_rows(path: str, found: list[Record], options: TaskOptions, is_test: bo
     text_key, label_key, gaps = options.text_key, options.label_key, options.gap_words
     if not (words := _word_column(found[0], text_key, label_key)):
         _refuse_word_per_row(path, found[:1000], text_key)
-    # To seek every usual name in every record would take most of the time.
-    some = [*found[:100], *{tuple(record.fields): record for record in found}.values()]
+    some = _varied(found)
     texts = () if words else text_columns(path, some, text_key, options.pair_key)
     read, usual = texts or (words,), (_TAG_KEYS, _LABEL_KEYS, _PAIR_LABEL_KEYS)[len(texts)]
-    labelled = any(record.key(*([label_key] if label_key else usual)) for record in some)
     group = _group_column(path, some, options.group_key, is_test)
-    key, flagged = "", [] if labelled else _flagged_labels(found, [*read, group], label_key)
-    if labelled or not (flagged or is_test):
-        key = choose_field(path, some, "label", label_key, usual)
+    key, flags = _label_columns(path, found, usual, [*read, group], label_key, is_test)
+    flagged = _flagged_labels(found, flags, gaps) if flags else []
     if key.casefold() in map(str.casefold, read):
         raise InputError(f"{path}: {key!r} cannot be both text and label. Set label_key.")
     top = [str(found[0].value(one)).strip().casefold() for one in (read[0], key)]
@@ -204,17 +194,25 @@ def table_rows(path: str, found: list[Record], options: TaskOptions, is_test: bo
         sides = ["" if cell.strip() in ("", *gaps) else cell for cell in cells]
         text = _joined(record.value(words)) if words else PAIR.join(sides) if all(sides) else ""
         language, split, name = (_cell(record, keys, gaps) for keys in others)
-        if options.gaps == "auto" and label in GAP_WORDS and text and not words:
-            raise record.error(
-                f"{label!r} may be a label or an empty cell. Set gaps to the words that mean an "
-                f"empty cell, as in {label},null, or to empty if no word does."
-            )
         if text and label and split and split.lower() not in SPLITS:
             raise record.error(f"the split is {split[:40]!r}. Use train, dev or test.")
         where = language_code(language), SPLITS.get(split.lower(), ""), loose_form(name)
         shared = label_form(_cell(record, [group], gaps)) if group else ""
         rows.append(Row(text, label, *where, record.file, record.line, texts, shared))
+    doubtful = set() if words else options.doubtful_words
+    if unsure := [row for row in rows if row.text and row.label in doubtful]:
+        listed = ",".join(sorted({row.label for row in unsure} | gaps))
+        raise InputError(
+            f"{path}, line {unsure[0].line}: {unsure[0].label!r} may be a label or an empty cell. "
+            f"Set gaps to the words that mean an empty cell, as in {listed!r}. If the others, or "
+            "all, are labels, add the word empty, or give it alone."
+        )
     return rows
+
+
+def _varied(found: Sequence[Record]) -> list[Record]:
+    """Return some records with all the fields. To seek each usual name in all would be slow."""
+    return [*found[:100], *{tuple(record.fields): record for record in found}.values()]
 
 
 def _group_column(path: str, found: Sequence[Record], key: str, is_test: bool) -> str:
@@ -241,20 +239,61 @@ def _label(record: Record, key: str, words: str, gaps: set[str]) -> str:
     return composed(_joined(labels)) if words else json.dumps(labels)
 
 
-def _flagged_labels(found: Sequence[Record], texts: Sequence[str], label_key: str) -> list[str]:
-    """Return each row's labels, if the columns named, or else all the others, are of 0 and 1."""
+def _label_columns(
+    path: str,
+    found: Sequence[Record],
+    usual: Sequence[str],
+    texts: Sequence[str],
+    label_key: str,
+    is_test: bool,
+) -> tuple[str, list[str]]:
+    """Return the column of the labels, or else the columns of 0 and 1 that each stand for one."""
+    some = _varied(found)
+    listed = [found[0].key(key) or "" for key in label_key.split(",")]
+    labelled = any(record.key(*([label_key] if label_key else usual)) for record in some)
+    if not labelled and len(listed) > 1 and all(listed):
+        return "", listed
     others = {*_LANGUAGE_KEYS, *_ID_KEYS, "split", "", "unnamed: 0", *map(str.casefold, texts)}
     unnamed = [key for key in found[0].fields if key.strip().casefold() not in others]
-    keys = [found[0].key(key) or "" for key in label_key.split(",")] if label_key else unnamed
-    table = [
-        [_FLAGS.get(str(row.value(key)).strip().lower(), "?") for key in keys] for row in found
-    ]
-    seen = set(chain(*table))
-    if len(keys) < 2 or not all(keys) or "?" in seen or True not in seen:
-        return []
+    values = {key: _flag_values(found, key) for key in ([] if label_key else unnamed)}
+    flags = [key for key, own in values.items() if True in own]
+    if not labelled and flags and len(values) > 1 and all(values.values()):
+        return "", unnamed
+    key = choose_field(path, some, "label", label_key, usual) if labelled or not is_test else ""
+    flags = [one for one in flags if one != key]
+    if key and len(flags) > 1 and key.strip().casefold() not in (usual[0], "label", "labels"):
+        raise InputError(
+            f"{path}: the labels could be in {key!r}, or in the columns of 0 and 1. Set label_key "
+            f"to {key!r} or to {','.join(flags)!r}."
+        )
+    return key, []
+
+
+def _flag_values(found: Sequence[Record], key: str) -> set[bool | None]:
+    """Return what a column's cells mean, if nearly all are 0, 1 or a gap, and otherwise nothing."""
+    cells = Counter(str(record.fields.get(key)).strip() for record in found)
+    flags = [cell for cell in cells if cell.lower() in _FLAGS or cell in GAP_WORDS]
+    is_flag = sum(cells[cell] for cell in flags) >= 0.9 * len(found)
+    return {_FLAGS.get(cell.lower()) for cell in flags if is_flag}
+
+
+def _flagged_labels(found: Sequence[Record], keys: Sequence[str], gaps: set[str]) -> list[str]:
+    """Return each row's labels, from a column of 0 and 1 for each."""
+
+    def flag(record: Record, key: str) -> bool | None:
+        if (cell := _cell(record, [key], gaps)).lower() not in _FLAGS:
+            raise record.error(
+                f"{key!r} is {cell[:40]!r}, and must be 0 or 1. Fix it, add it to gaps if it means "
+                "an empty cell, or set label_key to the columns of the labels."
+            )
+        return _FLAGS[cell.lower()]
+
+    table = [[flag(record, key) for key in keys] for record in found]
     # An empty cell is a gap in a file that writes its zeros, and elsewhere is a zero.
-    gap = None if False in seen else "?"
-    return ["" if gap in row else json.dumps([*compress(keys, row)]) for row in table]
+    has_zeros = any(False in row for row in table)
+    return [
+        "" if has_zeros and None in row else json.dumps([*compress(keys, row)]) for row in table
+    ]
 
 
 def _refuse_word_per_row(path: str, top: Sequence[Record], text_key: str) -> None:
@@ -301,7 +340,7 @@ def prose_columns(found: Sequence[Record]) -> list[str]:
         values = (record.value(key) for record in sample)
         values = (" ".join(map(str, one)) if isinstance(one, list) else one for one in values)
         cells = [cell for cell in values if isinstance(cell, str) and cell]
-        words = [len(re.findall(r"(?<!\S)[^\W\d_]{2}", cell)) for cell in set(cells)]
+        words = [len(regex.findall(r"(?<!\S)\p{L}\p{M}*\p{L}", cell)) for cell in set(cells)]
         varied = sum(count > 1 for count in words) > len(cells) / 2 or max(words, default=0) > 7
         if varied or (cells and key.strip().casefold() in named):
             columns.append(key)
@@ -324,7 +363,7 @@ def _conll_rows(path: str, options: TaskOptions) -> list[Row]:
     limited = _within_limits(path, text_lines(path, options.encoding))
     return [
         Row(_joined(one.words), composed(_joined(one.tags)), "", "", one.id, path, one.line, ())
-        for one in read_conll(path, limited, options.label_key)
+        for one in read_conll(path, limited, options.text_key, options.label_key)
     ]
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nawah_lib.corpus.formats import FORMATS, extension
+from nawah_lib.corpus.formats import extension
 from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate.predictor import FALSE_ALARM_RATE, Predictor, load_predictor
@@ -99,15 +99,9 @@ def predict_file(
             some.append(record)
             columns |= dict.fromkeys(record.fields)
     chosen = text_columns(path, some, text_key, pair_key)
-    layout = FORMATS.get(extension(path), "") if file_format == "auto" else file_format
-    # Where the real header has no usual name, a cell such as "review" passes for one.
-    if some[0].line > 2 and layout in ("csv", "tsv", "xlsx", "text"):
-        warn(
-            f"{some[0].place}: the {some[0].line - 2:,} lines above the header {list(columns)} are "
-            "left out. If that is no header, set text_key, or give the file one."
-        )
     with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
-        codec = "utf-8-sig" if layout == "xlsx" or source.head.startswith(_MARKS) else "utf-8"
+        for_excel = extension(path) == ".xlsx" or source.head.startswith(_MARKS)
+    codec = "utf-8-sig" if for_excel else "utf-8"
     if isinstance(classifier, str | os.PathLike):
         classifier = load_predictor(classifier, harmless_label=harmless_label)
     added = list(classifier.predict([], **asked))

@@ -52,7 +52,7 @@ class ChatReader:
 
     def turns(self, record: Record) -> list[Turn]:
         """Return a record's turns, with an answer to train on; none if all are marked not to be."""
-        if not _is_for_training(record):
+        if not _is_for_training(record, self.prompt_key, self.answer_keys[0]):
             return []
         answered = record.key(*self.answer_keys)
         if record.key(*_CHAT_KEYS) and not (answered and record.key(self.prompt_key)):
@@ -112,11 +112,12 @@ def _messages(record: Record, *keys: str, trained: bool = True) -> list[Turn]:
     return turns
 
 
-def _is_for_training(record: Record) -> bool:
-    """Read the marks of a turn or a record. In a table they are text."""
+def _is_for_training(record: Record, *named: str) -> bool:
+    """Read the marks of a turn or a record, which in a table are text. No `named` field is one."""
+    read = {key.casefold() for key in named}
 
     def marks(*keys: str) -> set[str]:
-        return {str(record.value(key)).strip().lower() for key in keys}
+        return {str(record.value(key)).strip().lower() for key in keys if key not in read}
 
     rejected = marks("label") == {"false"}  # In preference data; a label of 0 may be a class.
     masked = marks(*_MASK_KEYS) & {"true", "yes", "1", "1.0"}

@@ -8,11 +8,12 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
+from nawah_lib.corpus.formats import list_corpus
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.corpus.read import records
 from nawah_lib.corpus.sample import sample_gold
 from nawah_lib.runs.display import say
 from nawah_lib.runs.errors import InputError
-from nawah_lib.runs.files import expand
 from nawah_lib.tokenizer.dictionary import Words
 from nawah_lib.tokenizer.normal_form import normal_texts
 
@@ -28,10 +29,9 @@ _INVISIBLE = dict.fromkeys(
 def read_lexicon(patterns: Iterable[str | Path], encoding: str = "auto") -> Lexicon:
     """Read lexicon files as one. Where two files have a word, the earlier one stands."""
     lexicon: dict[str, Sequence[str]] = {}
-    for pattern in patterns:
-        for path in expand(pattern) or [str(pattern)]:  # The reader refuses a missing file.
-            for word, morphs in _read_file(path, "auto" if is_sample(path) else encoding).items():
-                lexicon.setdefault(word, morphs)
+    for path in list_corpus([*patterns], ReadOptions(file_format="tsv"), "all")[0]:
+        for word, morphs in _read_file(path, "auto" if is_sample(path) else encoding).items():
+            lexicon.setdefault(word, morphs)
     return lexicon
 
 

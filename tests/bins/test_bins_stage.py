@@ -188,7 +188,13 @@ def test_bins_of_an_earlier_release_stay_as_they_are_until_they_are_built_anew(s
     assert not stale_reasons(new, unset.replace(deduplicate=True, sampling="spread"))
 
 
-def test_a_folder_of_held_out_text_has_its_own_encoding_and_any_extensions(settings, tmp_path):
+INHERITED = pytest.mark.xfail(strict=True, reason="exclude_encoding defaults to the corpus's.")
+
+
+@pytest.mark.parametrize("given", [{"exclude_encoding": "auto"}, pytest.param({}, marks=INHERITED)])
+def test_a_folder_of_held_out_text_has_its_own_encoding_and_any_extensions(
+    settings, tmp_path, given
+):
     texts = ["أين ذهبت بطاقتي الجديدة", "تغادر العبارة الجزيرة عند الفجر", "هذا النص يبقى"]
     corpus = write(tmp_path / "a.txt", "\n".join(texts).encode("cp1256"))
     write(tmp_path / "test" / "a.txt", texts[0])
@@ -196,10 +202,9 @@ def test_a_folder_of_held_out_text_has_its_own_encoding_and_any_extensions(setti
     settings = settings.replace(
         corpora={"ar": corpus}, encoding="windows-1256", text_key="text", exclude=tmp_path / "test"
     )
+    assert list(build_bins(settings.replace(**given)).table("bins").documents) == [1]
     with pytest.raises(InputError, match="exclude_encoding"):
-        build_bins(settings)
-    result = build_bins(settings.replace(exclude_encoding="auto"))
-    assert list(result.table("bins").documents) == [1]
+        build_bins(settings.replace(exclude=corpus, **given))
 
 
 def test_bad_input_leaves_earlier_bins_whole(first_run, settings, tmp_path):

@@ -18,7 +18,20 @@ ENGLISH = ["Where, then, did my new card go?", "The ferry leaves the island at d
 ARABIC = ["أين ذهبت بطاقتي الجديدة؟", "تغادر العبارة الجزيرة عند الفجر."]
 ROWS = pd.DataFrame({"id": [1, 2], "label": ["banks", "travel"], "en": ENGLISH, "ar": ARABIC})
 RECORDS = ROWS.to_dict("records")
+TEXTS = ENGLISH + ARABIC
+LABELLED = "".join(f"{text}\tbanks\n" for text in TEXTS)
+REVIEWS = pd.DataFrame({"text": [text.replace(" ", "\n", 2) for text in TEXTS], "label": "banks"})
+TAGGED = "\n".join("".join(f"{word} O\n" for word in text.split()) for text in TEXTS)
 FILES = {
+    "three lines.csv": REVIEWS.to_csv(index=False),
+    "one tab.devtest": "\n".join(["a\ttab", *TEXTS]),
+    "ragged.txt": LABELLED + "it has no label\n",
+    "short first row.tsv": LABELLED.replace("\tbanks", "", 1),
+    "few labels.txt": LABELLED.replace("\tbanks", "", 3),
+    "records.txt": "\n".join(map(json.dumps, RECORDS)),
+    "lists.jsonl": "\n".join(json.dumps([text, "banks"]) for text in TEXTS),
+    "a.conll": TAGGED,
+    "conll.txt": TAGGED,
     "a.tsv": ROWS.to_csv(sep="\t", index=False),
     "no header.tsv": ROWS.to_csv(sep="\t", index=False, header=False),
     "one column.tsv": "\n".join(["sentence", *ENGLISH, *ARABIC]),

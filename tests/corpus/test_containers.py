@@ -247,10 +247,12 @@ BINARY = {
 
 
 @pytest.mark.parametrize("content", BINARY)
-@pytest.mark.parametrize("encoding", ["auto", "cp1256", "latin-1", "utf-16", "utf-32", "gb18030"])
+@pytest.mark.parametrize(
+    "encoding", ["auto", "cp1256", "latin-1", "utf-16-le", "utf-32-le", "gb18030"]
+)
 def test_binary_data_is_never_text(tmp_path, content, encoding):
     # Small 16-bit numbers are the UTF-16 of letters, so a text file that declares it is believed.
-    as_text = [] if (content, encoding) == ("token ids", "utf-16") else ["a.txt"]
+    as_text = [] if (content, encoding) == ("token ids", "utf-16-le") else ["a.txt"]
     for name in ("a.bin", "a.csv", "a.jsonl", *as_text):
         with pytest.raises(InputError):
             skipping(write(tmp_path / name, BINARY[content]), encoding=encoding)

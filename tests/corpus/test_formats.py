@@ -231,7 +231,27 @@ def test_file_format_declares_a_folders_files_but_not_its_scripts(tmp_path):
     assert read(tmp_path, file_format="jsonl") == ["part-0", "part-1.dat"]
 
 
-def test_utf_8_late_in_a_file_is_not_garbled_by_an_older_encoding(tmp_path):
-    path = write(tmp_path / "a.txt", "plain words\n" * 20_000 + lines(ARABIC))
-    with pytest.raises(InputError, match="a.txt.*UTF-8.*encoding"):
-        read(path, encoding="windows-1256", on_error="skip")
+def test_the_encoding_given_is_believed_where_the_bytes_are_utf_8_too(tmp_path):
+    path = write(tmp_path / "a.txt", "مرحبا؟\n".encode("cp1256"))
+    assert read(path, encoding="windows-1256") == ["مرحبا؟"]
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_needs_its_byte_order(tmp_path, codec):
+    path = write(tmp_path / "a.txt", lines(ARABIC).encode(codec))
+    with pytest.raises(InputError, match=f"a.txt.*{codec}.*encoding"):
+        read(path, encoding="utf-16")
+    assert read(path, encoding=codec) == ARABIC
+
+
+def test_a_files_last_character_is_not_taken_for_a_truncation(tmp_path):
+    assert read(write(tmp_path / "a.txt", "one \ufffd")) == ["one \ufffd"]
+    with pytest.raises(InputError, match="a.txt, line 2: .*not utf-8.*encoding"):
+        read(write(tmp_path / "a.txt", "one\ncafé".encode("latin-1")))
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_cells_of_many_lines_need_no_header(tmp_path, separator):
+    texts = [f"review {n}" + "\nand more" * 12 for n in range(9)]
+    body = table(texts, separator=separator).partition("\n")[2]
+    assert read(write(tmp_path / "a.csv", body), text_key="2") == texts

@@ -9,6 +9,7 @@ from nawah_lib.corpus.read import choose_field, documents, records
 from nawah_lib.corpus.text import text_lines
 from nawah_lib.evaluate.rows import read_rows
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.lexicon import read_lexicon
 from tests.corpus.files import write, zipped
 
 LEXICON = ("word", "morphs")
@@ -101,8 +102,9 @@ def test_plain_text_gives_a_record_for_each_document(tmp_path):
 
 def test_a_tasks_splits_are_not_merged_by_an_archive(tmp_path):
     data = b"text,label\na,1\nb,2\n"
-    path = write(tmp_path / "train.zip", zipped({"train.csv": data}))
-    assert [row.label for row in read_rows(path)] == ["1", "2"]
+    for name in ("train.csv", "train.txt"):
+        path = write(tmp_path / "train.zip", zipped({name: data}))
+        assert [row.label for row in read_rows(path)] == ["1", "2"]
     with pytest.raises(InputError, match="task.zip: it holds several files.*Unpack it"):
         read_rows(write(tmp_path / "task.zip", zipped({"train.csv": data, "test.csv": data})))
 
@@ -110,3 +112,8 @@ def test_a_tasks_splits_are_not_merged_by_an_archive(tmp_path):
 def test_repeated_names_lose_no_column(tmp_path):
     [record] = records(write(tmp_path / "a.csv", "text,n,n,n.1\na,b,c,d\n"))
     assert record.fields == {"text": "a", "n": "b", "n.2": "c", "n.1": "d"}
+
+
+def test_a_folder_of_lexicons_may_have_a_readme(tmp_path):
+    write(tmp_path / "a.lex", "walked\twalk ed\n"), write(tmp_path / "README.md", "About this\n")
+    assert read_lexicon([tmp_path]) == {"walked": ("walk", "ed")}

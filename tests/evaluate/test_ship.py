@@ -269,6 +269,7 @@ def test_the_manuals_server_answers_as_predict_does(exported):
         ("", "out.csv", "in.csv"),
         ("id,text\n", "out.csv", "in.csv"),
         ("w1\nw2\n", "out.csv", "text_key"),
+        ("w1 w2\nw3\ntext\nw4\n", "out.csv", "text_key"),
         ("text\nw1\n", "out.xlsx", "plain CSV"),
     ],
 )
@@ -307,9 +308,13 @@ def test_the_result_joins_with_its_input_and_opens_in_excel(exported, tmp_path, 
     assert first.startswith("+966501234567,ك1,") and second.startswith('"-","a;=1+1",')
 
 
-def test_lines_above_a_doubtful_header_are_counted(predict, capsys):
-    assert len(predict("in.csv", "w1 w2\nw3\ntext\nw4\n")) == 2
-    assert "in.csv, line 4: the 2 lines above" in capsys.readouterr().err
+def test_the_encoding_is_that_of_the_texts_and_not_of_the_routes(tmp_path):
+    routes, texts, out = (tmp_path / f"{name}.csv" for name in ("routes", "texts", "out"))
+    routes.write_text("label,text\nفواتير,فاتورتي مرتفعة\nتوصيل,أين الطرد\n", "utf-8")
+    texts.write_text("text\nأين الطرد\n", "cp1256")
+    options = ["--routes", routes, "--encoding", "windows-1256", "-o", out]
+    assert nawah("predict", "pretrained", texts, *options) == 0
+    assert read_csv(out)[["text", "best_label"]].to_numpy().tolist() == [["أين الطرد", "توصيل"]]
 
 
 def test_lines_and_json_keep_their_order_and_fields(predict):

@@ -15,6 +15,7 @@ from nawah_lib.evaluate import DownstreamSettings, check_tasks
 from nawah_lib.evaluate.files import identify, identify_all, task_files
 from nawah_lib.evaluate.kinds import PAIR
 from nawah_lib.evaluate.options import TaskOptions
+from nawah_lib.evaluate.parallel import load_parallel
 from nawah_lib.evaluate.rows import read_rows
 from nawah_lib.evaluate.tasks import load_tasks
 from nawah_lib.runs.errors import InputError
@@ -491,8 +492,63 @@ def test_a_column_of_flags_for_each_label(tmp_path, yes, no):
     path = write(tmp_path / "t.csv", rows, ("id", "text", *"abc"))
     assert written(load(path)[0]) == sets
     assert load(path, label_key="a,b")[0].labels == ["a", "b"]
-    with pytest.raises(InputError, match="'a,id'.*label_key"):
+    with pytest.raises(InputError, match="line 4: 'id' is '2'.*label_key"):
         load(path, label_key="a,id")
+
+
+def test_a_gap_among_flags_is_named_until_it_is_declared(tmp_path):
+    rows = [(f"t {i}", "NA" if i == 5 else i % 2, i // 3 % 2) for i in range(36)]
+    path = write(tmp_path / "t.csv", rows, ("text", "a", "b"))
+    with pytest.raises(InputError, match="t.csv, line 7: 'a' is 'NA'.*gaps"):
+        load(path)
+    assert len(load(path, gaps="NA")[0].rows) == 35
+
+
+def test_labels_that_could_be_in_two_places_must_be_named(tmp_path):
+    rows = [(f"t {i}", "xy"[i % 2], i % 2, i // 3 % 2) for i in range(36)]
+    path = write(tmp_path / "t.csv", rows, ("text", "dialect", "a", "b"))
+    with pytest.raises(InputError, match="t.csv.*label_key to 'dialect' or to 'a,b'"):
+        load(path)
+    assert [load(path, label_key=key)[0].labels for key in ("dialect", "a,b")] == [[*"xy"], [*"ab"]]
+    assert load(write(path, rows, ("text", "label", "a", "b")))[0].labels == ["x", "y"]
+    with pytest.raises(InputError, match="t.csv.*'label' or 'label.1'.*label_key"):
+        load(write(path, rows, ("text", "label", "label", "b")))
+    assert load(path, label_key="label.1")[0].labels == ["0", "1"]
+
+
+def test_conll_may_have_its_tags_first(tmp_path):
+    path, words = tmp_path / "t.bio", ["show", "me", "some", "fish", "right", "now"]
+    path.write_text("".join(f"{'B-DISH' if x == 'fish' else 'O'}\t{x}\n" for x in words))
+    assert read_rows(str(path))[0][:2] == (" ".join(words), "O O O B-DISH O O")
+    path.write_text("".join(f"{'NV'[i % 2]} {x}\n" for i, x in enumerate(words)))
+    with pytest.raises(InputError, match="t.bio.*text_key and label_key"):
+        read_rows(str(path))
+    for keys in ({"text_key": "2"}, {"label_key": "1"}, {"text_key": "2", "label_key": "1"}):
+        assert read_rows(str(path), TaskOptions(**keys))[0][:2] == (" ".join(words), "N V N V N V")
+
+
+def test_a_tasks_folder_may_be_in_any_format_of_a_corpus(tmp_path):
+    rows = [{"text": text, "label": label} for text, label in ROWS]
+    jsonl(tmp_path / "t-train.jl", rows[:30]), jsonl(tmp_path / "t-test.jl", rows[30:])
+    (tmp_path / "labels.txt").write_text("sport\nhealth\n")
+    assert [sizes(task) for task in load(tmp_path)] == [{"und": (30, 0, 10)}]
+
+
+def test_only_translations_are_read_as_pairs(tmp_path):
+    def languages(*header):
+        rows = [{"source": "UN", "notes": f"checked by Sara {i}"} for i in range(9)]
+        rows = [[row.get(key, f"some {key} {i}") for key in header] for i, row in enumerate(rows)]
+        return list(
+            load_parallel(str(write(tmp_path / "t.csv", rows, header)), "t", "auto").languages
+        )
+
+    assert languages("source", "en", "darija") == ["en", "darija"]
+    assert languages("source", "english_text", "arabic_text") == ["english_text", "arabic_text"]
+    assert languages("en", "ary_Arab", "notes") == ["en", "ary_arab"]
+    for header in [("en", "darija", "notes"), ("source", "en"), ("first", "second")]:
+        with pytest.raises(InputError, match="t.csv.*a column for each") as caught:
+            languages(*header)
+        assert "_key" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,11 @@ def test_what_is_marked_as_not_for_training_is_context_or_left_out(mark, read):
         read(rejected)
 
 
+def test_a_field_that_is_the_answer_is_no_mark(read):
+    found = read({"prompt": "Two?", "label": False}, answer_key="label")
+    assert found == ([exchange("Two?", False)], "")
+
+
 def test_answers_beyond_seq_len_are_counted(read):
     counts, whole = Counter(), read({"messages": TURNS * 5}, seq_len=1000)[0][0]
     (short,), _ = read({"messages": TURNS * 5}, seq_len=70, counts=counts)

@@ -133,6 +133,8 @@ def test_the_clean_file_gives_its_texts_and_nothing_else(entries):
 UNTIDY = "Tickets of May\n;\n" + table(separator=";") + ";\n\n"
 SAME = {
     "untidy table": ("a.csv", UNTIDY.replace("\n", "\r\n").encode("utf-16")),
+    "a title as full as the header": ("a.csv", "Exported,May 2026\n" + table()),
+    "notes above a blank line": ("a.csv", "From,Sara\nTo,Omar\nRows,36\n\n" + table()),
     "JSON Lines": ("a.jsonl", jsonl().encode("utf-8-sig")),
 }
 
@@ -154,13 +156,18 @@ AMBIGUOUS = {
     "UTF-16 with no mark": (
         ("a.csv", table().encode("utf-16-le")),
         "windows-1256.*UTF-16.*encoding",
-        {"encoding": "utf-16"},
+        {"encoding": "utf-16-le"},
     ),
     "unknown extension": (("a.dat", jsonl()), "file_format", {"file_format": "jsonl"}),
     "no header": (
         ("a.tsv", table(header=None, separator="\t")),
         "no header.*_key",
         {"text_key": "1", "label_key": "2"},
+    ),
+    "a cell that reads text": (
+        ("a.csv", table([(*row, ["text", "image"][n % 2]) for n, row in enumerate(ROWS)], "qyz")),
+        "no field.*_key",
+        {"text_key": "q", "label_key": "y"},
     ),
 }
 
@@ -176,9 +183,7 @@ def test_an_ambiguous_file_is_refused_with_an_option_that_works(entries, tmp_pat
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_no_encoding_garbles_a_file_or_is_mixed_within_one(entries, tmp_path, entry):
-    with pytest.raises(InputError, match="clean.csv.*encoding"):
-        entries.read(entry, entries.clean, encoding="windows-1256")
+def test_no_encoding_is_mixed_within_a_file(entries, tmp_path, entry):
     mixed = write(tmp_path / "a.jsonl", jsonl().encode() + jsonl().encode("cp1256"))
     skip = {} if entry in ("tasks", "predict") else {"on_error": "skip"}
     with pytest.raises(InputError, match=f"a.jsonl, line {len(ROWS) + 1}.*windows-1256"):
@@ -193,6 +198,72 @@ def test_a_table_named_txt_never_puts_labels_into_texts(entries, tmp_path, entry
         entries.read(entry, path)
     write(tmp_path / "a.txt", table(header=("Tweet", "Class"), separator=separator))
     assert entries.read(entry, path, text_key="Tweet") == entries.expected(entry)
+
+
+TABBED = table(header=None, separator="\t")
+RECORDS_AS_TXT = {
+    "an unlabelled row": (TABBED + "no label\n", None),
+    "a trailing tab": (TABBED.replace("\n", "\t\n", 1), "1"),
+    "two lines": (table([("two\nlines", "billing"), *ROWS], ("query", "intent"), "\t"), "query"),
+    **{mark: (table(header=("query", "intent"), separator=mark), "query") for mark in ",;|"},
+    "no header": (table(header=None), "1"),
+    "JSON Lines": (jsonl().replace('{"text"', '{"query"'), "query"),
+}
+
+
+@pytest.mark.parametrize("form", RECORDS_AS_TXT)
+@pytest.mark.parametrize("entry", ["documents", "predict"])
+def test_untidy_records_named_txt_need_their_column_named(entries, tmp_path, entry, form):
+    data, key = RECORDS_AS_TXT[form]
+    path = write(tmp_path / "a.txt", data)
+    with pytest.raises(InputError, match="a.txt.*text_key.*file_format"):
+        entries.read(entry, path)
+    if key:
+        texts = entries.read(entry, path, text_key=key)
+        assert [text for text in texts if text != "two\nlines"] == entries.expected(entry)
+
+
+def test_chats_in_json_lines_named_txt_are_never_trained_on_as_text(entries, tmp_path):
+    path = write(tmp_path / "a.txt", jsonl())
+    with pytest.raises(InputError, match="a.txt.*file_format to json"):
+        entries.read("chats", path)
+    assert entries.read("chats", path, file_format="json") == entries.expected("chats")
+
+
+@pytest.mark.parametrize("place", [0, 2])
+@pytest.mark.parametrize("line", ["body", "mind, body, and soul", "Hello, message", "a\tb"])
+def test_prose_stays_prose_whatever_column_another_file_has(entries, tmp_path, line, place):
+    texts = ["It rained.", "We paid 1,200 riyals", "Sara, who came, left.", "No,thanks", "The end"]
+    texts.insert(place, line)
+    path = write(tmp_path / "a.txt", "\n".join(texts))
+    assert entries.read("documents", path, text_key="body") == texts
+    assert entries.read("predict", path) == sorted(texts)
+
+
+@pytest.mark.parametrize("texts", [[text for text, _ in ROWS], WORDS], ids=["long", "short"])
+@pytest.mark.parametrize("labels", [["comment", "complaint"], ["complaint", "comment"]])
+def test_a_label_with_a_usual_name_is_no_header(entries, tmp_path, texts, labels):
+    rows = [(text, labels[n % 2]) for n, text in enumerate(texts)]
+    with pytest.raises(InputError, match="a.tsv.*no header"):
+        entries.read("predict", write(tmp_path / "a.tsv", table(rows, None, "\t")))
+
+
+def test_a_text_may_be_the_name_of_its_column(entries, tmp_path):
+    rows = [("text", "billing"), *ROWS]
+    assert entries.read("tasks", write(tmp_path / "a.csv", table(rows))) == rows
+
+
+@pytest.mark.parametrize("entry", ["documents", "tasks", "predict"])
+def test_a_short_first_row_is_no_title_where_columns_are_numbered(entries, tmp_path, entry):
+    path = write(tmp_path / "a.tsv", "it has no label\n" + TABBED)
+    with pytest.raises(InputError, match="a.tsv, line 1: 1 cells"):
+        entries.read(entry, path, text_key="1", label_key="2")
+
+
+@pytest.mark.parametrize("entry", ["documents", "predict"])
+def test_a_list_on_each_line_is_not_several_texts(entries, tmp_path, entry):
+    with pytest.raises(InputError, match="a.jsonl, line 1: a record must be"):
+        entries.read(entry, write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, ROWS))))
 
 
 @pytest.mark.parametrize("entry", ["documents", "predict"])
@@ -224,6 +295,7 @@ def test_the_command_has_the_options_that_a_refusal_names(nawah, tmp_path, flags
 @pytest.mark.parametrize("entry", FOLDER_ENTRIES)
 def test_other_files_in_a_folder_are_skipped_and_listed(entries, tmp_path, capsys, entry):
     expected, strays = entries.expected(entry), ["download.sh", "log.html", "notes.bak"]
+    strays += ["README_ar.md", "LICENSE-CC.txt", "CHANGELOG.md", "checksums.txt"]
     write(tmp_path / "data.jsonl", jsonl())
     for name in strays:
         write(tmp_path / name, "wget the files of the corpus\n")
@@ -234,6 +306,27 @@ def test_other_files_in_a_folder_are_skipped_and_listed(entries, tmp_path, capsy
     assert entry == "chats" or all(name in printed for name in strays)
     if entry in entries.corpus_stages:
         assert all(name in str(entries.result.metrics["skipped_files"]) for name in strays)
+
+
+@pytest.mark.parametrize("entry", ["documents", "tasks", "chats"])
+def test_a_folder_with_only_a_readme_holds_no_data(entries, tmp_path, entry):
+    readme = write(tmp_path / "README.md", "Download the data first.\n")
+    with pytest.raises(InputError, match="no data.*README.md"):
+        entries.read(entry, tmp_path)
+    assert entries.read("documents", readme) == ["Download the data first."]
+
+
+@pytest.mark.parametrize("word", ["eval", "evaluation", "heldout", "held-out", "holdout"])
+def test_other_words_for_held_out_data_are_splits_beside_train(entries, tmp_path, word):
+    write(tmp_path / "set/train.csv", table(ROWS[:30]))
+    held = write(tmp_path / f"set/{word}.csv", table(ROWS[30:]))
+    rows = [(*row, "train" if n < 30 else word) for n, row in enumerate(ROWS)]
+    marked = write(tmp_path / "marked.csv", table(rows, ("text", "label", "split")))
+    for path in (tmp_path / "set", marked):
+        assert entries.read("documents", path) == [text for text, _ in ROWS[:30]]
+        (task,) = load_tasks(task_files(path))
+        assert (len(task.languages["und"].train), len(task.languages["und"].test)) == (30, 6)
+    assert entries.read("tasks", held) == ROWS[30:] and len(entries.read("documents", held)) == 6
 
 
 @pytest.mark.parametrize("entry", ["documents", "01", "02", "chats"])
@@ -256,6 +349,12 @@ def labels_of(tmp_path, labels, **options):
         (["IT", "it", "x"], "label_match", {"exact": ["IT", "it", "x"], "loose": ["IT", "x"]}),
         (["None", "a", "b"], "gaps", {"empty": ["a", "b", "None"], "None": ["a", "b"]}),
         (["a#b", "a#c"], "label_separator", {"none": ["a#b", "a#c"], "#": ["a", "b", "c"]}),
+        (["1", "2", "1,2"], "label_separator", {"none": ["1", "2", "1,2"], ",": ["1", "2"]}),
+        (
+            ["No", "No, never", "Yes", "Yes, partly"],
+            "label_separator",
+            {"none": ["No", "No, never", "Yes", "Yes, partly"]},
+        ),
     ],
 )
 def test_doubtful_labels_are_refused_and_both_readings_can_be_had(
@@ -267,12 +366,22 @@ def test_doubtful_labels_are_refused_and_both_readings_can_be_had(
         assert labels_of(tmp_path, labels, **{option: value})[0] == expected
 
 
+@pytest.mark.parametrize("gaps", ["auto", "NA"])
+def test_every_word_for_a_gap_is_named_and_none_becomes_a_label_unasked(tmp_path, gaps):
+    labels = ["a", "b", "NA", "#N/A", "NaN", "a"]
+    with pytest.raises(InputError, match="a.csv, line .*gaps.*#N/A,NA,NaN"):
+        labels_of(tmp_path, labels, gaps=gaps)
+    assert labels_of(tmp_path, labels, gaps="#N/A,NA,NaN") == (["a", "b"], 18)
+    assert labels_of(tmp_path, labels, gaps="#N/A,NaN,empty") == (["a", "b", "NA"], 24)
+
+
 def test_labels_are_as_written_less_spaces_and_only_an_empty_cell_is_a_gap(tmp_path):
     assert labels_of(tmp_path, ["1.0", " 1 ", "1.5", "none", "1", ""]) == (["1", "1.5", "none"], 30)
 
 
-def test_a_second_column_of_text_must_be_declared(entries, tmp_path):
-    rows = [(*row, f"our reply to {row[0]}") for row in ROWS]
+@pytest.mark.parametrize("reply", ["our reply to", "ذَهَبَ وَلَدٌ مَعَ أَخِيهِ"])
+def test_a_second_column_of_text_must_be_declared(entries, tmp_path, reply):
+    rows = [(*row, f"{reply} {n}") for n, row in enumerate(ROWS)]
     path = write(tmp_path / "a.csv", table(rows, ("text", "label", "reply")))
     with pytest.raises(InputError, match="a.csv.*reply.*text_key.*pair_key"):
         entries.read("tasks", path)

@@ -188,10 +188,7 @@ def test_bins_of_an_earlier_release_stay_as_they_are_until_they_are_built_anew(s
     assert not stale_reasons(new, unset.replace(deduplicate=True, sampling="spread"))
 
 
-INHERITED = pytest.mark.xfail(strict=True, reason="exclude_encoding defaults to the corpus's.")
-
-
-@pytest.mark.parametrize("given", [{"exclude_encoding": "auto"}, pytest.param({}, marks=INHERITED)])
+@pytest.mark.parametrize("given", [{"exclude_encoding": "auto"}, {}])
 def test_a_folder_of_held_out_text_has_its_own_encoding_and_any_extensions(
     settings, tmp_path, given
 ):

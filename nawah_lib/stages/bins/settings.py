@@ -48,7 +48,7 @@ class BinsSettings(CorpusSettings, ChangedDefaults):
         None, description="Keep only the first copy of a document; None means True"
     )
     exclude: Locations = Field([], description="Files of text that no document may hold")
-    exclude_encoding: Encoding = Field("", description="For exclude; empty takes the corpus's")
+    exclude_encoding: Encoding = Field("", description="Of exclude, unless UTF-8 or UTF-16")
     encoder: Literal["auto", "tokenizers"] = Field(
         "auto", description="auto uses gigatoken where it matches tokenizers; or tokenizers"
     )

@@ -39,7 +39,7 @@ def build_bins(settings: BinsSettings) -> Manifest:
         # Held-out text must not be skipped for its extension, as a .conll in a corpus would be.
         held_out, skipped = list_corpus(settings.exclude, ReadOptions(file_format="text"), "all")
         skipped += [file for _, unread in listed.values() for file in unread]
-        encoding = settings.exclude_encoding or options.encoding
+        encoding = settings.exclude_encoding or "auto"  # Text in the corpus's might be garbled.
         exclude = index_excluded(held_out, encoding, told) if held_out or told else None
         encoded = encode_corpora(
             {language: files for language, (files, _) in listed.items()},

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -12,15 +13,20 @@ from numpy.typing import NDArray
 
 from nawah_lib.bins.overlap import Leaks, leaks_in_texts
 from nawah_lib.corpus.options import ReadOptions
-from nawah_lib.corpus.read import corpus_files, documents, records
+from nawah_lib.corpus.read import Record, corpus_files, documents, records
+from nawah_lib.corpus.spans import estimate_text_size
 from nawah_lib.onebit.conversations import ChatReader
 from nawah_lib.onebit.template import Turn
 from nawah_lib.onebit.vocabulary import Vocabulary
+from nawah_lib.runs.addresses import is_remote
 from nawah_lib.runs.errors import InputError, warn
 
 _LONG_PROMPT = "left out, with a prompt longer than seq_len. Raise seq_len"
 _TRUNCATED = "answers truncated at seq_len"
-_UNREAD = "files not read to their end. Raise max_tokens"
+_UNREAD = "or more records beyond max_tokens. Raise max_tokens"
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples, modulo 1, fill the interval evenly at any count.
+_BYTES_PER_TOKEN = 4  # Of usual text. It decides only how often files are read.
+_PHRASE = 8  # Words in a row that mark an instruction, if many prompts have them
 _NO_LEAKS = Leaks(np.zeros(0, bool))
 
 
@@ -112,37 +118,39 @@ def read_examples(
 ) -> list[Example]:
     """Return whole documents, and chats, which are truncated at `seq_len`.
 
-    `data_kind` is text, chat, or auto to go by each file's first record. Files that together exceed
-    `max_tokens` each get an equal share. What is left out or truncated is added to `counts`.
+    `data_kind` is text, chat, or auto to go by each file's first record. Beyond `max_tokens`,
+    local files are sampled throughout. What is left out or truncated is added to `counts`.
     """
     options = options or ReadOptions()
     files = corpus_files(patterns, options)
+    reader, drops = ChatReader(prompt_key, answer_key, options.text_key), Counter[str]()
 
-    def encode(place: str, content: str | list[Turn]) -> list[Example]:
+    def encode(content: str | Record) -> Iterator[Example]:
         if isinstance(content, str):
             ids = vocabulary.encode(content, parse_special=parse_special)
             ids += [] if parse_special and ids[-1:] == [vocabulary.eos] else [vocabulary.eos]
-            return [Example(np.array(ids, np.int32))]
-        try:
-            sequences = list(vocabulary.encode_chat(content, chat_template, seq_len + 1))
-        except InputError as error:
-            raise InputError(f"{place} does not fit {error}") from error
-        return list(_chat_examples(content, sequences, seq_len + 1, drops))
+            yield Example(np.array(ids, np.int32))
+            return
+        with content.skippable():
+            if not (turns := reader.turns(content)):
+                drops["marked as not for training"] += 1
+                return
+            try:
+                sequences = list(vocabulary.encode_chat(turns, chat_template, seq_len + 1))
+            except InputError as error:
+                raise InputError(f"{content.place} does not fit {error}") from error
+            yield from _chat_examples(turns, sequences, seq_len + 1, drops)
 
-    for shared in (False, True):
-        reader, drops = ChatReader(prompt_key, answer_key, options.text_key), Counter[str]()
-        items, tokens, spelled = [], 0, 0
-        for number, file in enumerate(files, 1):
-            for place, content in _contents(file, options, reader, data_kind, drops):
-                if tokens >= max_tokens * (number / len(files) if shared else 1):
-                    drops[_UNREAD] += 1
-                    break
-                if isinstance(content, str) and not parse_special:
-                    spelled += bool(vocabulary.any_control.search(content))
-                items += (new := encode(place, content))
-                tokens += sum(len(example.ids) for example in new)
-        if len(files) == 1 or not drops[_UNREAD]:
+    read = partial(_contents, options=options, reader=reader, kind=data_kind, drops=drops)
+    encoded, tokens, spelled = {}, 0, 0
+    for place, content in _spread(files, read, max_tokens * _BYTES_PER_TOKEN, drops):
+        if tokens >= max_tokens:
             break
+        if isinstance(content, str) and not parse_special:
+            spelled += bool(vocabulary.any_control.search(content))
+        encoded[place] = list(encode(content))
+        tokens += sum(len(example.ids) for example in encoded[place])
+    items = [example for place in sorted(encoded) for example in encoded[place]]
     del drops["empty"]  # Blank lines
     lost = "; ".join(f"{count:,} {reason}" for reason, count in (+drops).items())
     source = files[0] + (f" and {len(files) - 1:,} more" if files[1:] else "")
@@ -187,22 +195,50 @@ def _chat_examples(
 
 def _contents(
     file: str, options: ReadOptions, reader: ChatReader, kind: str, drops: Counter[str]
-) -> Iterator[tuple[str, str | list[Turn]]]:
-    """Yield a file's documents or its chats, after their places."""
-    if kind == "auto":
-        first = next(records(file, options, keys=reader.keys, plain=True), None)
-        kind = "chat" if first and reader.is_chat(first) else "text"
-    if kind == "text":
-        yield from ((file, text) for text in documents(file, options, drops))
-        return
-    for record in records(
-        file, options, keys=reader.keys, splits=options.wanted_splits, drops=drops
-    ):
-        with record.skippable():
-            if turns := reader.turns(record):
-                yield record.place, turns
-            else:
-                drops["marked as not for training"] += 1
+) -> Iterator[str | Record]:
+    """Yield a file's documents, or the records of its chats. One of several files may have none."""
+    read = partial(records, file, options, splits=options.wanted_splits)
+    if kind != "chat":
+        keys, passed = reader.keys if kind == "auto" else None, Counter[str]()
+        if not (first := next(read(keys=keys, plain=True, drops=passed), None)):
+            drops += passed
+            return
+        if kind == "text" or not reader.is_chat(first):
+            yield from documents(file, options, drops)
+            return
+    yield from read(keys=reader.keys, drops=drops)
+
+
+def _spread(
+    files: list[str], read: Callable[[str], Iterator[str | Record]], size: int, drops: Counter[str]
+) -> Iterator[tuple[tuple[int, int], str | Record]]:
+    """Yield the files' contents after their places, so that any first part is an even sample.
+
+    About `size` bytes are held at once, and the files are read again if more are wanted. Remote
+    files give equal parts from their starts, so that the rest is never fetched.
+    """
+    total = max(size, estimate_text_size(files))
+    low, high = 0.0, size / total
+    while not low or drops[_UNREAD]:
+        counted, band, beyond = drops.copy(), [], 0
+        for number, file in enumerate(files):
+            remote, length = is_remote(file), 0
+            for index, content in enumerate(read(file)):
+                key = length * len(files) / total if remote else (number + index) * _GOLDEN % 1
+                if low <= key < high:
+                    band.append((key, (number, index), content))
+                beyond += key >= high
+                if remote and key >= high:
+                    break
+                length += len(str(content)) if remote else 0
+        if low:  # The first reading has counted what the reader leaves out.
+            drops &= counted
+        drops[_UNREAD] = len(band) + beyond
+        band.sort(reverse=True)
+        while band:
+            yield band.pop()[1:]
+            drops[_UNREAD] -= 1
+        low, high = high, 2 * high
 
 
 def split_examples(
@@ -268,19 +304,28 @@ def _without(items: list[Example], others: list[Example]) -> list[Example]:
 
 
 def _leaked(held: list[Example], kept: list[Example], vocabulary: Vocabulary) -> NDArray[np.bool_]:
-    """Compare by words. A chat template, or an instruction that opens every prompt, is no leak."""
+    """Compare by words. A chat template, or an instruction that many prompts have, is no leak."""
     if not held:
         return np.zeros(0, bool)
-    prompts = [item.prompt for item in (*held, *kept) if item.prompt is not None]
-    instruction = os.path.commonprefix(prompts).rpartition(" ")[0]
+    prompts = [*dict.fromkeys(x.prompt for x in (*held, *kept) if x.prompt is not None)]
+    opening = os.path.commonprefix(prompts).rpartition(" ")[0]
+    sample = [prompt.removeprefix(opening).casefold().split() for prompt in prompts[:200]]
+    counts = Counter(phrase for words in sample for phrase in set(_phrases(words)))
+    common = {phrase for phrase, count in counts.items() if count >= max(5, len(sample) / 20)}
 
     def text(item: Example) -> str:
         if item.prompt is None:
             return vocabulary.decode(item.ids.tolist())
-        answer = vocabulary.decode(item.ids[item.mask].tolist())
-        return f"{item.prompt.removeprefix(instruction)} {answer}"
+        words = item.prompt.removeprefix(opening).casefold().split()
+        for start in [at for at, phrase in enumerate(_phrases(words)) if phrase in common]:
+            words[start : start + _PHRASE] = [""] * _PHRASE
+        return " ".join([*words, vocabulary.decode(item.ids[item.mask].tolist())])
 
     return leaks_in_texts(map(text, held), map(text, kept)).leaked
+
+
+def _phrases(words: list[str]) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[start:] for start in range(_PHRASE)), strict=False)
 
 
 def _take(items: list[Example], tokens: int) -> tuple[list[Example], list[Example]]:

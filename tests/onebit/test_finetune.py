@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from nawah_lib.cli import main
+from nawah_lib.corpus.options import ReadOptions
 from nawah_lib.onebit import (
     create_adapter,
     finetune,
@@ -31,6 +32,7 @@ from nawah_lib.stages.lora_probe.settings import FinetuneSettings, ProbeSettings
 from nawah_lib.stages.lora_probe.stage import load_examples, run_finetune, run_lora_probe
 from nawah_lib.training import devices
 from nawah_lib.training.dry_step import dry_step
+from tests.corpus.files import serve
 from tests.onebit.oracles import read_tensors, rewrite
 
 PAIRS = [{"prompt": f"Question {number}?", "answer": "نعم yes"} for number in range(30)]
@@ -130,20 +132,60 @@ def test_valid_data_is_scored_whole_up_to_a_tenth_leaked(examples, tmp_path, lea
     assert found.leaks.share == pytest.approx(leaked / 20, abs=0.01)
 
 
-def test_files_beyond_max_tokens_share_it_and_others_are_read_whole(words, tmp_path, capsys):
-    texts = articles(100, 3)
-    files = [tmp_path / "a.txt", tmp_path / "b.txt"]
-    for file, part in zip(files, (texts[:90], texts[90:]), strict=True):
-        file.write_text("\n".join(part))
+@pytest.mark.parametrize("forms", [["{q}\n{a}"], ["{a}\n{q}", "{b} {q}"], ["{a} {q} {b}", "{q}"]])
+def test_a_shared_instruction_is_no_leak_and_hides_none(forms, examples, tmp_path):
+    (a, b), queries = articles(2, 20), articles(100, 4)[20:]
+    prompts = [forms[n % len(forms)].format(a=a, b=b, q=q) for n, q in enumerate(queries)]
+    pairs = [{"prompt": prompt, "answer": "noise"} for prompt in prompts]
+    valid = [pair | {"prompt": pair["prompt"].upper()} for pair in pairs[:6]] + pairs[60:]
+    found = examples(pairs[:60], valid_data=jsonl(tmp_path / "valid.jsonl", valid))
+    assert sorted(example.prompt for example in found.held_out) == sorted(prompts[60:])
 
-    def read(max_tokens):
-        found = read_examples([*map(str, files)], words, max_tokens=max_tokens)
-        return [texts.index(words.decode(one.ids.tolist())) for one in found]
 
-    total = sum(len(words.encode(text)) + 1 for text in texts)
-    assert read(total) == list(range(100)) and not capsys.readouterr().err
-    assert Counter(index >= 90 for index in read(total // 10)) == pytest.approx({0: 5, 1: 5}, abs=1)
-    assert "max_tokens" in capsys.readouterr().err
+@pytest.mark.parametrize("chats", [False, True])
+def test_too_much_data_is_sampled_throughout_and_encoded_once(
+    chats, words, tmp_path, capsys, monkeypatch
+):
+    texts, plain, encoded = articles(400, 3), words._plain, []
+    rows = [{"prompt": text, "answer": "a"} if chats else {"text": text} for text in texts]
+    parts = {"a": [*rows[:300], {}], "b": [], "c": rows[300:]}
+    files = [str(jsonl(tmp_path / f"{name}.jsonl", part)) for name, part in parts.items()]
+    monkeypatch.setattr(words, "_plain", lambda text: encoded.append(text) or plain(text))
+
+    def read(**limit):
+        encoded.clear()
+        found = read_examples(files, words, ReadOptions(on_error="skip"), counts=counts, **limit)
+        assert len(encoded) == len(found) * (1 + chats)
+        places = [texts.index(one.prompt or words.decode(one.ids.tolist())) for one in found]
+        return places, [len(one.ids) for one in found]
+
+    counts = Counter()
+    total = sum(read()[1])
+    assert read(max_tokens=total)[0] == list(range(400))
+    assert "max_tokens" not in capsys.readouterr().err
+    counts.clear()
+    places, sizes = read(max_tokens=total // 10)
+    assert places == sorted(set(places)) and 0 <= sum(sizes) - total // 10 < max(sizes)
+    assert np.bincount(np.array(places) // 100) == pytest.approx([10] * 4, abs=2)
+    assert counts.total() == 401 - len(places) and "max_tokens" in capsys.readouterr().err
+
+
+def test_remote_files_share_max_tokens_from_their_starts(words):
+    texts = articles(200, 30)
+    lines = [json.dumps({"text": text}) for text in texts]
+    parts = {"/a.jsonl": lines[:100], "/b.jsonl": lines[100:]}
+    with serve({x: "\n".join([*parts[x], "broken"]).encode() for x in parts}) as (address, _):
+        found = read_examples([address + name for name in parts], words, max_tokens=1200)
+    places, half = [texts.index(words.decode(x.ids.tolist())) for x in found], len(found) // 2
+    assert places == [*range(len(found) - half), *range(100, 100 + half)] and half > 3
+
+
+@pytest.mark.parametrize("kind", ["auto", "text"])
+def test_a_file_with_no_training_text_does_not_stop_the_others(kind, words, tmp_path):
+    for name, splits in {"a": ["train"] * 3, "b": ["test"] * 2, "c": []}.items():
+        jsonl(tmp_path / f"{name}.jsonl", [{"text": "A text.", "split": one} for one in splits])
+    found = read_examples([str(tmp_path)], words, data_kind=kind, counts=(counts := Counter()))
+    assert (len(found), counts) == (3, {"other_split": 2})
 
 
 def test_a_single_pair_is_trained_on_with_a_warning(examples, words, capsys):
@@ -540,6 +582,12 @@ def test_training_starts_from_a_given_adapter(short_run, adapters):
     assert trained.keys() == given.keys()
     for name, (data, _) in given.items():
         assert np.abs(trained[name][0] - data).max() == pytest.approx(2e-4, rel=0.01)
+
+
+def test_an_adapter_that_lacks_the_probed_pair_is_trained_further(short_run, tmp_path):
+    create_adapter(short_run["model"], given := tmp_path / "a.gguf", "attn_v", rank=2)
+    result = run_lora_probe(ProbeSettings(**short_run | {"adapter": given, "steps": 1}))
+    assert read_tensors(result.folder / "adapter.gguf").keys() == read_tensors(given).keys()
 
 
 def test_without_a_model_the_stage_builds_a_stand_in(shapes, tmp_path, monkeypatch):

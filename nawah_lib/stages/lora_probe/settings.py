@@ -83,7 +83,7 @@ class FinetuneSettings(StageSettings, ReadOptions):
         False,
         description="In documents, read a spelling such as <|im_start|> as that control token",
     )
-    max_tokens: int = Field(20_000_000, ge=2, description="Read no more of the data than this")
+    max_tokens: int = Field(20_000_000, ge=2, description="Sample larger data down to this size")
     holdout_tokens: int | None = Field(
         None, ge=0, description="About how many tokens to hold out; unset, all of valid_data"
     )

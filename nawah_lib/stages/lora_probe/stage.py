@@ -1,6 +1,7 @@
 """06_lora_probe, and `nawah finetune`, which is the same stage without the probes."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,9 +109,10 @@ def _write_stand_in(path: Path, seed: int) -> GGUFFile:
 def _probe(file: GGUFFile, settings: ProbeSettings, out: Path) -> dict[str, Any]:
     """Write the tables and figures of the probes and of the weights' sizes, and return metrics."""
     targets = probe.probe_targets(file, settings.mode, settings.target)
-    adapter = settings.adapter or new_adapter(
-        file, [*targets.values()], settings.rank, settings.alpha, settings.seed
-    )
+    adapter = new_adapter(file, [*targets.values()], settings.rank, settings.alpha, settings.seed)
+    if settings.adapter:  # Where it has no pair to probe, a fresh one stands in.
+        given = read_adapter(settings.adapter, file)
+        adapter = replace(given, pairs=adapter.pairs | given.pairs)
     options = settings.model_dump(include={"text", "context", "device"})
     lines, norms, losses = [], [], {}
     for mode, target in targets.items():

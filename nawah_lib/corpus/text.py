@@ -22,6 +22,7 @@ from nawah_lib.corpus.options import (
     too_large,
 )
 from nawah_lib.corpus.streams import HEAD, Source, open_source
+from nawah_lib.runs.files import LIBRARY
 
 MAX_BLANK_LINES = 1 << 21  # In a row. A spreadsheet may export a million.
 _CONTROLS = bytes([*range(9), *range(14, 27)])  # A twelfth of random bytes, and no part of text
@@ -115,7 +116,8 @@ def chunks(
     """
     size, after_return = min(2 * MIB, options.max_document_bytes), False
     parts = source.content() if stop is None else whole_lines(source.file, start, stop)
-    if (codec := encoding_of(source.head if stop is None else b"", options)) != "utf-8":
+    codec = encoding_of(source.head if stop is None else b"", options)
+    if codec != "utf-8" and not source.location.startswith(f"{LIBRARY}/"):  # The sample is UTF-8.
         parts = map(str.encode, decode(parts, codec))
     for part in filter(None, parts):
         data, after_return = part.removeprefix(b"\n") if after_return else part, part[-1:] == b"\r"

@@ -69,13 +69,16 @@ class ChatReader:
         system = record.text("system", "system_prompt")
         if system.strip() and all(turn.role != "system" for turn in turns):
             turns.insert(0, Turn("system", system))
-        answers = [turn for turn in turns[1:] if turn.role == "assistant"]
+        # A greeting, which nothing prompts, is only context.
+        first = next((n for n, turn in enumerate(turns) if turn.role == "user"), 1)
+        turns[:first] = [
+            x._replace(trained=False) if x.role == "assistant" else x for x in turns[:first]
+        ]
+        answers = [turn for turn in turns[first:] if turn.role == "assistant"]
         if not answers:
             raise record.error("no assistant's turn follows a prompt. Fix or delete it.")
         if not any(turn.trained for turn in answers):
             return []
-        if turns[0].role == "assistant":  # A greeting, which nothing prompts
-            turns[0] = turns[0]._replace(trained=False)
         used = "\n".join(turn.content for turn in turns)
         self.unused.update(set(_other_texts(record.fields, used)))
         return turns

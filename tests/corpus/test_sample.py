@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from nawah_lib.corpus.options import ReadOptions
+from nawah_lib.corpus.read import documents
 from nawah_lib.corpus.sample import sample_corpora, sample_gold, sample_tasks
 
 MARKS = re.compile("[\u064b-\u0652\u0670]")
@@ -73,3 +75,8 @@ def test_gold_morphs_spell_words_of_the_passages(language):
 def test_the_sample_says_who_made_it():
     readme = Path(sample_tasks()[0]).with_name("README.md").read_text("utf-8")
     assert "model-written and model-labelled" in readme
+
+
+def test_the_encoding_of_the_users_files_does_not_garble_the_sample():
+    files = sample_corpora()["ar"]
+    assert [*documents(files, ReadOptions(encoding="windows-1256"))] == [*documents(files)]

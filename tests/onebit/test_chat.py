@@ -115,6 +115,13 @@ def test_what_is_marked_as_not_for_training_is_context_or_left_out(mark, read):
         read(rejected)
 
 
+@pytest.mark.parametrize("start", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_greeting_before_the_first_prompt_is_only_context(start, read):
+    greeting = {"role": "assistant", "content": "Hello."}
+    (found,), _ = read({"messages": [*start, greeting, *messages("Two?", "2")]})
+    assert "Hello." in found and found.count("⟦") == 1 and found.endswith(exchange("Two?", 2))
+
+
 def test_a_field_that_is_the_answer_is_no_mark(read):
     found = read({"prompt": "Two?", "label": False}, answer_key="label")
     assert found == ([exchange("Two?", False)], "")

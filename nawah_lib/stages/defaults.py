@@ -54,13 +54,15 @@ class ChangedDefaults(StageSettings):
         given = {name: getattr(self, name) for name in self.changed}
         return given | {name: self.changed[name].now for name in self._unset()}
 
-    def _made_with(self, manifest: Manifest) -> dict[str, Any]:
-        earlier = {k: manifest.settings.get(k, one.earlier) for k, one in self.changed.items()}
+    @classmethod
+    def made_with(cls, manifest: Manifest) -> dict[str, Any]:
+        """Return the values of the `changed` parameters that a result was made with."""
+        earlier = {k: manifest.settings.get(k, one.earlier) for k, one in cls.changed.items()}
         return manifest.resolved or earlier
 
     def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
         accepted = self._unset() if _is_earlier(manifest) else ()
-        return {k: v for k, v in self._made_with(manifest).items() if k not in accepted}
+        return {k: v for k, v in self.made_with(manifest).items() if k not in accepted}
 
 
 def _is_earlier(manifest: Manifest) -> bool:
@@ -81,7 +83,7 @@ def keep_earlier_defaults(stage: Stage) -> dict[str, bool]:
     assert isinstance(settings := stage.settings, ChangedDefaults)
     if not ((manifest := restored(stage)) and _is_earlier(manifest)):
         return {}
-    stage.settings = settings.replace(**settings._made_with(manifest))
+    stage.settings = settings.replace(**settings.made_with(manifest))
     stage.scratch /= "earlier"  # Its identity was that of today's values.
     stage.scratch.mkdir(exist_ok=True)
     return {_RESTORED: True}

@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from nawah_lib.tokenizer.aligned import aligned_merges
 from nawah_lib.tokenizer.dictionary import ALPHABET, Merge
-from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, frame_documents, special_token
+from nawah_lib.tokenizer.folder import SPECIAL_TOKENS, add_special_tokens, frame_documents
 from nawah_lib.tokenizer.normal_form import arabic_normalizer as arabic_normalizer
 from nawah_lib.tokenizer.normal_form import is_standard
 from nawah_lib.tokenizer.sampling import passages
@@ -91,15 +91,22 @@ def assemble(
     merges: Sequence[Merge], normalizer: normalizers.Normalizer | None = None, pattern: str = ""
 ) -> Tokenizer:
     """Return the tokenizer whose ids are the special tokens, the 256 bytes, then the merges."""
-    tokens = [*SPECIAL_TOKENS.values(), *ALPHABET, *map("".join, merges)]
+    # With another split pattern a merge may spell a special token, which text must never become.
+    barred, kept = set(SPECIAL_TOKENS.values()), []
+    for left, right in merges:
+        if barred.isdisjoint([left, right, left + right]):
+            kept.append((left, right))
+        else:
+            barred.add(left + right)
+    tokens = [*SPECIAL_TOKENS.values(), *ALPHABET, *map("".join, kept)]
     vocab = {token: place for place, token in enumerate(dict.fromkeys(tokens))}
-    tokenizer = Tokenizer(models.BPE(vocab, list(merges)))
+    tokenizer = Tokenizer(models.BPE(vocab, kept))
     tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = pre_tokenizer(pattern)
     tokenizer.decoder = decoders.ByteLevel()
-    if spaced := is_standard(normalizer):
+    if is_standard(normalizer):
         tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
-    tokenizer.add_special_tokens([special_token(role, spaced) for role in SPECIAL_TOKENS])
+    add_special_tokens(tokenizer, SPECIAL_TOKENS)
     tokenizer.encode_special_tokens = True
     frame_documents(tokenizer, SPECIAL_TOKENS["bos"], SPECIAL_TOKENS["eos"])
     return tokenizer

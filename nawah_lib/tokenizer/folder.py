@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer, decoders, models, pre_to
 from tokenizers.processors import TemplateProcessing
 
 from nawah_lib.runs.errors import InputError, warn
+from nawah_lib.runs.files import model_location
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.publish import finish_publishing
 from nawah_lib.tokenizer.normal_form import MASK, has_first_space, has_normalization
@@ -47,7 +48,7 @@ class SpecialIds(NamedTuple):
 
 def find_tokenizer(name: str | Path) -> Path:
     """Return where a tokenizer is, given its path, 01_tokenizer's folder or a name on the Hub."""
-    finish_publishing(path := Path(name).expanduser())
+    finish_publishing(path := Path(model_location(name)).expanduser())
     if path.exists() or path.is_absolute():
         inner = path / "tokenizer"
         return inner if inner.is_dir() and not tokenizer_files(path) else path
@@ -215,13 +216,12 @@ def tokenizer_fingerprint(path: str | Path) -> str:
     return hashlib.sha256(json.dumps([rules, entries, added], sort_keys=True).encode()).hexdigest()
 
 
-def special_token(role: str, first_space: bool = False) -> AddedToken:
-    """Return our token for `role`, in a tokenizer that may put a space before the first word."""
+def add_special_tokens(tokenizer: Tokenizer, roles: Iterable[str]) -> None:
+    """Give a tokenizer, which has its normaliser already, our tokens for these roles."""
     # A word's token carries the space before it, so the mask that stands for a word must too.
     # If it were found before normalising, what follows it would get a first space too.
-    is_mask = role == "mask"
-    normalized = is_mask and first_space
-    return AddedToken(SPECIAL_TOKENS[role], lstrip=is_mask, normalized=normalized, special=True)
+    mask = AddedToken(MASK, lstrip=True, normalized=has_first_space(tokenizer), special=True)
+    tokenizer.add_special_tokens([mask if one == "mask" else SPECIAL_TOKENS[one] for one in roles])
 
 
 def frame_documents(tokenizer: Tokenizer, bos: str, eos: str) -> None:
@@ -238,7 +238,7 @@ def adopt(path: Path) -> tuple[Tokenizer, dict[str, str]]:
     tokenizer = load_tokenizer(path)
     specials = special_tokens(path, tokenizer)
     if missing := [role for role in _NEEDED if role not in specials]:
-        tokenizer.add_special_tokens([special_token(role) for role in missing])
+        add_special_tokens(tokenizer, missing)
         specials |= {role: SPECIAL_TOKENS[role] for role in missing}
         added = ", ".join(specials[role] for role in missing)
         warn(f"{path} lacks special tokens, so this run's copy gains {added}. No other id changes.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.normalizers import Normalizer
 
 from nawah_lib.corpus.utf8 import Rewriter, Scan
@@ -29,15 +29,24 @@ def _arabic_steps() -> list[Normalizer]:
 
 
 def _steps() -> list[Normalizer]:
-    # A removal can bring a letter and its hamza together, or leave a space at an end.
-    return [*_arabic_steps(), normalizers.NFC(), normalizers.Strip()]
+    # A removal can bring a letter and its hamza together.
+    return [*_arabic_steps(), normalizers.NFC()]
+
+
+def end_stripper() -> Normalizer:
+    """Return stripping that spares a text of white space alone, as an added token may be.
+
+    tokenizers normalises such tokens too, and fails on every text if one becomes empty.
+    """
+    return normalizers.Replace(Regex(r"(?<![\s\S])\s+(?=\S)|(?<=\S)\s+(?![\s\S])"), "")
 
 
 def standard_normalizer() -> Normalizer:
     """Return `arabic_normalizer`, then NFC, stripping, and a space before the first word."""
     # tokenizers finds the mask by its own normal form, which with a space would miss "(<mask>)".
     bare_mask = normalizers.Replace(Regex(rf"\A (?={MASK}\z)"), "")
-    return normalizers.Sequence([*_steps(), normalizers.Prepend(" "), bare_mask])
+    spaces = [normalizers.Strip(), normalizers.Prepend(" "), bare_mask]
+    return normalizers.Sequence([*_steps(), *spaces])
 
 
 def _described(normalizer: Normalizer | None) -> list[dict]:
@@ -69,8 +78,13 @@ def add_normalization(tokenizer: Tokenizer) -> bool:
     """
     if has_normalization(tokenizer):
         return False
+    form = [*_steps(), end_stripper()]
+    for token in tokenizer.get_added_tokens_decoder().values():
+        # One that the form would change or erase is matched before the text is normalised.
+        if token.normalized and normalizers.Sequence(form).normalize_str(str(token)) != str(token):
+            tokenizer.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
     own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-    tokenizer.normalizer = normalizers.Sequence([*_steps(), *own])
+    tokenizer.normalizer = normalizers.Sequence([*form, *own])
     splitter = tokenizer.pre_tokenizer
     steps: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
     for step in steps:
@@ -96,7 +110,7 @@ def normal_texts(texts: Sequence[bytes] | Scan, made: set[str] | None = None) ->
 
 @cache
 def _rewriter() -> Rewriter:
-    extras, exact = re.compile(_ARABIC_EXTRAS), normalizers.Sequence(_steps()[:-1]).normalize_str
+    extras, exact = re.compile(_ARABIC_EXTRAS), normalizers.Sequence(_steps()).normalize_str
 
     def normalize(text: str) -> str:
         # Python's test is quick, and holds for tokenizers' version of Unicode, which is older.

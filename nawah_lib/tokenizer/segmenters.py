@@ -84,7 +84,7 @@ class Segmenter:
         workers: int = 0,
         normal: bool = False,
     ) -> None:
-        """`normal` says that the dictionary's words are in the standard normal form."""
+        """`normal` says that the dictionary's words were normalised, as the lexicon's then are."""
         self._options, self._cache, self._seed, self._workers = options, cache, seed, workers
         listed = read_lexicon(options.segmentation_files(), options.encoding)
         self.annotations = normal_lexicon(listed) if normal else listed

@@ -41,14 +41,15 @@ class Census:
             one.decode() for span in spans for one in span_documents(span, self._options, drops)
         )
 
-    def sample(self, words: int, seed: int, drops: Counter[str]) -> Iterator[str]:
-        """Yield all documents, starting with a random sample of about `words` words, in order.
+    def sample(self, stops: Sequence[int], seed: int, drops: Counter[str]) -> Iterator[str]:
+        """Yield all documents, so that those up to each of `stops`, in words, are a random sample.
 
-        `drops` counts what is left out of the spans that were not read before.
+        A document longer than the first stop comes last. `drops` counts what is left out of the
+        spans that were not read before.
         """
-        order = np.random.default_rng(seed).permutation(np.flatnonzero(self._sizes <= words))
-        drawn = np.zeros(len(self._sizes), bool)
-        drawn[order[np.cumsum(self._sizes[order]) <= words]] = True
-        passes = [flags for flags in (drawn, ~drawn) if flags.any()]
-        counted = (compress(self._read(self._spans, Counter()), flags) for flags in passes)
+        order = np.random.default_rng(seed).permutation(np.flatnonzero(self._sizes <= stops[0]))
+        passes = np.full(len(self._sizes), len(stops))  # Which reading yields each document
+        passes[order] = np.searchsorted(sorted(stops), np.cumsum(self._sizes[order]))
+        flags = (passes == one for one in np.unique(passes))
+        counted = (compress(self._read(self._spans, Counter()), own) for own in flags)
         return chain(chain.from_iterable(counted), self._read(self._others, drops))

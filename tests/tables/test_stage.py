@@ -288,6 +288,17 @@ def test_the_grid_normalises_and_splits_as_01_did(settings, tmp_path):
     assert not settings.replace(gold="sample").gold_files  # This is not the sample's dictionary.
 
 
+@pytest.mark.parametrize("values", [{}, {"normal_form": "lossless", "normalize_arabic": True}])
+def test_vowel_marks_that_01_removed_change_no_score(settings, tmp_path, values):
+    build_tokenizer(TokenizerSettings(run_dir=settings.run_dir, vocab_size=261, **values))
+    gold = {"plain": {"والكتاب": ["و", "ال", "كتاب"]}, "marked": {"وَالْكِتَابُ": ["وَ", "الْ", "كِتَابُ"]}}
+    for name, words in gold.items():
+        write_lexicon(tmp_path / f"{name}.tsv", words)
+    files = {name: tmp_path / f"{name}.tsv" for name in gold}
+    table = build_tables(settings.replace(dict="", gold=files, alphas=[0])).table("boundaries")
+    assert (table.groupby("vocab_size")[["fertility", "boundary_f1"]].nunique() == 1).all(axis=None)
+
+
 def test_the_conclusion_and_the_figure_show_the_stored_tables(built_grid):
     stored = results.read_tables(built_grid)
     f1 = stored["boundaries"].set_index(["language", "vocab_size", "name"]).boundary_f1.sort_index()

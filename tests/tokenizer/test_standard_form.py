@@ -17,7 +17,9 @@ from nawah_lib.tokenizer import (
     standard_normalizer,
     tokenizer_fingerprint,
 )
-from nawah_lib.tokenizer.folder import save_auto_tokenizer
+from nawah_lib.tokenizer.dictionary import BpeModel
+from nawah_lib.tokenizer.folder import adopt, save_auto_tokenizer, save_tokenizer, write_files
+from nawah_lib.tokenizer.grid import tokenizer_spec
 from nawah_lib.tokenizer.normal_form import normal_texts
 from tests.tokenizer import in_transformers
 
@@ -111,6 +113,25 @@ def test_another_tokenizer_gains_the_form_and_keeps_it_when_saved(tmp_path):
     again = AutoTokenizer.from_pretrained(tmp_path)
     assert again(text, "walk") == auto(text, "walk") and again(text).input_ids == [2, 5, 6, 3]
     assert not add_normalization(again.backend_tokenizer)
+
+
+def test_added_tokens_that_the_form_would_erase_keep_their_ids():
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1, "كتب": 2}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.add_tokens(["  ", "\n", "\u0651"])  # ModernBERT has such runs of spaces.
+    add_normalization(tokenizer)
+    for one in (tokenizer, Tokenizer.from_str(tokenizer.to_str())):
+        assert one.encode("  a  ﻛﺘـﺐ\na\u0651 a\n").ids == [1, 3, 2, 4, 1, 5, 1]
+
+
+def test_a_mask_that_is_added_to_a_tokenizer_of_the_grid_stands_for_a_word(standard, tmp_path):
+    spec = tokenizer_spec(BpeModel.from_pairs(np.empty((0, 2), int)), load_tokenizer(standard))
+    write_files(tmp_path, spec, {})
+    tokenizer, specials = adopt(tmp_path)
+    save_tokenizer(tokenizer, tmp_path / "copy", specials)
+    auto = AutoTokenizer.from_pretrained(tmp_path / "copy")
+    mask, stop = auto.convert_tokens_to_ids(["<mask>", "."])
+    assert auto("a <mask>.").input_ids[1:-1] == [*auto("a").input_ids[1:-1], mask, stop]
 
 
 @pytest.mark.parametrize("scheme", ["first", "always", "never"])

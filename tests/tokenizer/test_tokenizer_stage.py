@@ -27,9 +27,9 @@ from nawah_lib.stages.corpus import held_out_texts
 from nawah_lib.stages.pretrain.settings import PretrainSettings
 from nawah_lib.stages.tokenizer import stage
 from nawah_lib.stages.tokenizer.results import conclusion, differences
-from nawah_lib.stages.tokenizer.settings import EARLIER, NEW, TokenizerSettings
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
-from nawah_lib.stages.tokenizer.text import TEST_TEXT
+from nawah_lib.stages.tokenizer.text import TEST_TEXT, read_text
 from nawah_lib.tokenizer import bpe, sampling, spread
 from nawah_lib.tokenizer.dictionary import read_dictionary, spell
 from nawah_lib.tokenizer.fertility import cut_table, fertility_of
@@ -38,6 +38,8 @@ from tests.tokenizer.test_plain import awkward_texts
 
 pytestmark = pytest.mark.usefixtures("no_drawing")
 
+NEW = {"normal_form": "standard", "sampling": "spread"}
+EARLIER = {"normal_form": "lossless", "sampling": "start"}
 FILL_MASK = """
 import sys
 from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, pipeline
@@ -170,6 +172,16 @@ def test_alpha_keeps_tokens_inside_morphs(tmp_path):
     assert len(aligned) == 265 and result.metrics["text_coverage"] == 3 / 5  # A number has a space.
 
 
+def test_what_alpha_costs_is_not_counted_as_the_cost_of_sharing(tmp_path):
+    english = corpus(tmp_path / "en.jsonl", [f"{n} walked talked walked" for n in range(40)])
+    (lexicon := tmp_path / "lexicon.tsv").write_text("walked\twalk ed\ntalked\ttalk ed\n")
+    # Both languages have the same text, so sharing costs nothing.
+    values = {"corpora": {"en": english, "fr": english}, "vocab_size": 261 + 6}
+    table = run(tmp_path, alpha=1, segmentation=lexicon, **values).table("fertility")
+    cost = table[table.language == "en"].set_index("tokenizer").tokens_per_word
+    assert cost["bilingual"] == cost["English-only"] != cost["bilingual-plain"]
+
+
 def test_a_given_tokenizer_keeps_its_ids(folder, tmp_path):
     same = run(tmp_path / "same", tokenizer=folder, vocab_size=300)
     assert same.metrics["fingerprint"] == tokenizer_fingerprint(folder)
@@ -251,6 +263,15 @@ def test_a_split_pattern_counts_is_saved_and_encodes_the_bins(tmp_path):
     assert auto.tokenize("7 of the") == ["Ġ", "7", "ĠofĠthe"]
     spec, _ = choose_encoder(result.folder / "tokenizer", [b"7"])
     assert encode(spec, [b"7 of the"])[0].tolist() == auto("7 of the").input_ids
+
+
+def test_no_split_pattern_makes_text_a_special_token():
+    pattern, text = r" ?\S+|\s+", "<unk> <unk>\n</s>\n<mask>"
+    counter = bpe.PreTokenCounter(pattern=pattern)
+    counter.add([text])
+    tokenizer = bpe.assemble(bpe.plain_merges(counter.counts(), 300), pattern=pattern)
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    assert min(ids) >= 5 and tokenizer.decode(ids) == text
 
 
 def test_skipped_files_are_listed_and_no_output_names_the_users_folder(folder, tmp_path):
@@ -357,6 +378,17 @@ def test_a_local_corpus_is_sampled_throughout(tmp_path, monkeypatch, limit):
     assert result.metrics["words"]["en"] == 21 * 200
     assert result.metrics["share_used"]["en"] == pytest.approx(1 / 8, rel=0.02)
     assert "% of the English" in conclusion(result.table("fertility"), result.metrics)
+
+
+@pytest.mark.parametrize("values", [{}, {"max_words": 500}])
+def test_text_is_held_out_throughout_a_local_corpus(tmp_path, values):
+    quarters = ["first", "second", "third", "fourth"]
+    texts = [f"{name} {text}" for name in quarters for text in random_texts(800, seed=ord(name[1]))]
+    values = values | {"corpora": {"en": corpus(tmp_path / "en.jsonl", texts)}}
+    text = read_text(TokenizerSettings(run_dir=tmp_path, holdout_words=21 * 40, **values))
+    held, trained = text.held_out["en"], [one.strip() for one in text.streams["en"]]
+    assert {one.split()[0] for one in held} == set(quarters)
+    assert sorted(held + trained) == sorted(texts)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from nawah_lib.runs.settings import (
 )
 from nawah_lib.stages.tokenizer.settings import (
     CONTROLS_HELP,
-    EARLIER,
     Alpha,
     TokenizerSettings,
     make_normalizer,
@@ -106,7 +105,7 @@ class TablesSettings(SegmentOptions, StageSettings):
         # Someone else's folder may have a manifest.json too.
         is_ours = path.name == "dict.txt" and path.with_name("corpora.json").is_file()
         made = read_manifest(path.parent) if is_ours else None
-        return made.settings | EARLIER | made.resolved if made else {}
+        return made.settings | TokenizerSettings.made_with(made) if made else {}
 
     def resolved(self) -> dict[str, Any]:
         made = self._counted_with()

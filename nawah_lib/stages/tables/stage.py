@@ -24,7 +24,6 @@ from nawah_lib.tokenizer.lexicon import (
     normal_lexicon,
     read_lexicon,
 )
-from nawah_lib.tokenizer.normal_form import is_standard
 from nawah_lib.tokenizer.segmenters import Segmenter
 
 
@@ -43,7 +42,7 @@ def build_tables(settings: TablesSettings) -> Manifest:
 
 def open_segmenter(settings: TablesSettings) -> Segmenter:
     """Return the segmenter of a run. What it learns is cached, so asking it first costs nothing."""
-    cache, normal = Path(settings.run_dir) / "cache", is_standard(settings.normalizer)
+    cache, normal = Path(settings.run_dir) / "cache", settings.normalizer is not None
     return Segmenter(settings, cache, settings.seed, settings.workers, normal)
 
 
@@ -55,7 +54,7 @@ def _build(settings: TablesSettings, stage: Stage) -> dict[str, Any]:
     pattern = settings.resolved()["dict.split_pattern"]
     template = bpe.assemble([], settings.normalizer, pattern)
     listed = {k: read_lexicon(files, settings.encoding) for k, files in settings.gold_files.items()}
-    if is_standard(settings.normalizer):
+    if settings.normalizer is not None:
         listed = {language: normal_lexicon(one) for language, one in listed.items()}
     gold, notes = _unseen(listed, segmenter.annotations, pattern)
 

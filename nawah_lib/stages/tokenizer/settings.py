@@ -13,6 +13,7 @@ from nawah_lib.runs.identity import differences
 from nawah_lib.runs.manifest import Manifest, read_manifest
 from nawah_lib.runs.settings import FolderOrName, FoldersOrNames, Inputs
 from nawah_lib.stages.corpus import CorpusSettings
+from nawah_lib.stages.defaults import ChangedDefaults, Default
 from nawah_lib.tokenizer import bpe
 from nawah_lib.tokenizer.aligned import hundredths
 from nawah_lib.tokenizer.folder import files_of, find_tokenizer, load_tokenizer, special_tokens
@@ -21,9 +22,6 @@ from nawah_lib.tokenizer.normal_form import arabic_normalizer, standard_normaliz
 from nawah_lib.tokenizer.segmenters import SegmentOptions
 
 CONTROLS_HELP = "Other tokenizers to score beside ours, by their folders or Hub names"
-# What `auto` means for a new tokenizer, and what the releases without these parameters did
-NEW = {"normal_form": "standard", "sampling": "spread"}
-EARLIER = {"normal_form": "lossless", "sampling": "start"}
 
 Alpha = Annotated[float, AfterValidator(lambda alpha: hundredths(alpha) / 100)]
 
@@ -44,11 +42,15 @@ def _split_pattern(pattern: str) -> str:
     return "" if pattern == bpe.SPLIT_PATTERN else pattern
 
 
-class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
+class TokenizerSettings(CorpusSettings, ChangedDefaults, ReadOptions, SegmentOptions):
     """What 01_tokenizer learns from, and what it makes."""
 
     stage: ClassVar[str] = "01_tokenizer"
     located = frozenset({"corpora", "valid_corpora", "tokenizer", "annotations"})
+    changed: ClassVar[dict[str, Default]] = {
+        "normal_form": Default("standard", "lossless"),
+        "sampling": Default("spread", "start"),
+    }
 
     corpora: Corpora = Field(
         {}, description="Language to paths, globs or addresses; empty for the embedded sample"
@@ -112,23 +114,19 @@ class TokenizerSettings(CorpusSettings, ReadOptions, SegmentOptions):
         """What a new tokenizer does to a text first."""
         return make_normalizer(self.resolved()["normal_form"], self.normalize_arabic)
 
-    def identity(self) -> dict[str, Any]:
-        return {name: one for name, one in super().identity().items() if name not in NEW}
-
     def resolved(self) -> dict[str, Any]:
         """`auto` keeps the ids of the run's tokenizer, until a parameter asks for another one."""
-        usual = dict(NEW)
+        values = super().resolved()
         if made := read_manifest(self.folder):
             changes = differences(self.identity_of(made.settings), self.identity(), self.located)
             if all(change.name == "controls" for change in changes):
-                stored = self.stored_resolved(made).items()
-                usual |= {k: v for k, v in stored if made.settings.get(k, "auto") == "auto"}
-        if self.tokenizer:
-            usual["normal_form"] = "lossless"  # It is used as it is.
-        return usual | {name: one for name in NEW if (one := getattr(self, name)) != "auto"}
+                kept = [one for one in self._unset() if made.settings.get(one, "auto") == "auto"]
+                values |= {name: self.made_with(made)[name] for name in kept}
+        # A given tokenizer is used as it is.
+        return values | {"normal_form": "lossless"} if self.tokenizer else values
 
     def stored_resolved(self, manifest: Manifest) -> dict[str, Any]:
-        return EARLIER | manifest.resolved
+        return self.made_with(manifest)  # So that a rebuild says that the form changes too
 
     def inputs(self) -> Inputs:
         optional = {

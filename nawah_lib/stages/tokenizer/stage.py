@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from nawah_lib.runs.manifest import Manifest
 from nawah_lib.runs.privacy import public
 from nawah_lib.runs.stage import open_stage
 from nawah_lib.stages.tokenizer import results
-from nawah_lib.stages.tokenizer.settings import NEW, TokenizerSettings
+from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.text import read_text
 from nawah_lib.tokenizer import aligned, bpe, controls, fertility, folder, sampling
 from nawah_lib.tokenizer.dictionary import Words, write_dictionary
@@ -47,8 +48,9 @@ def _build(settings: TokenizerSettings, out: Path) -> dict[str, Any]:
     if settings.segmentation_files() and not settings.alpha:
         warn("alpha is 0, so the segmentation steers nothing. Raise alpha to use it.")
     for name, value in settings.resolved().items():
-        if getattr(settings, name) == "auto" and value != NEW[name] and not settings.tokenizer:
-            say(f"To keep this run's ids, {name} stays {value}. A new run has {NEW[name]}.")
+        new = settings.changed[name].now
+        if getattr(settings, name) == "auto" and value != new and not settings.tokenizer:
+            say(f"To keep this run's ids, {name} stays {value}. A new run has {new}.")
     text = read_text(settings)
     counts, words, leaks = _count(text.streams, text.held_out, settings)
     dictionary = Counter[str]()
@@ -118,19 +120,17 @@ def _train(
     if len(sources) > 1:
         sources = {"bilingual" if len(sources) == 2 else "multilingual": dictionary, **sources}
     size, coverage = settings.vocab_size - len(folder.SPECIAL_TOKENS), {}
-    merges = {name: bpe.plain_merges(one, size) for name, one in sources.items()}
     if settings.alpha:
-        segmenter = Segmenter(
-            settings,
-            Path(settings.run_dir) / "cache",
-            settings.seed,
-            normal=is_standard(settings.normalizer),
-        )
+        cache, normal = Path(settings.run_dir) / "cache", settings.normalizer is not None
+        segmenter = Segmenter(settings, cache, settings.seed, normal=normal)
         lexicon, words = segmenter.segment(dictionary), Words.pack(dictionary)
         coverage = find_boundaries(words, lexicon).report_coverage(words)
-        name = next(iter(merges))
-        steered = aligned.aligned_merges(dictionary, lexicon, settings.alpha, size)
-        merges = {name: steered, f"{name}-plain": merges.pop(name), **merges}
+        # Those of single languages are steered too, or alpha's cost would count as sharing's.
+        steered = partial(aligned.aligned_merges, lexicon=lexicon, alpha=settings.alpha, size=size)
+        (name, own), *others = ((name, steered(one)) for name, one in sources.items())
+        merges = {name: own, f"{name}-plain": bpe.plain_merges(dictionary, size), **dict(others)}
+    else:
+        merges = {name: bpe.plain_merges(one, size) for name, one in sources.items()}
     splitting = settings.normalizer, settings.split_pattern
     tokenizers = {name: bpe.assemble(one, *splitting) for name, one in merges.items()}
     for name, one in tokenizers.items():

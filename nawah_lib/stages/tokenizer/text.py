@@ -54,7 +54,9 @@ def read_text(settings: TokenizerSettings) -> Text:
     def read(language: str, drops: Counter[str]) -> tuple[list[str], Iterator[str]]:
         """Return a language's held-out texts, and one pass over the others."""
         if census := counted.get(language):
-            stream = census.sample(_drawn(language, words, passes, settings), settings.seed, drops)
+            stops = [_drawn(language, words, passes, settings)]
+            stops += [most * sampling.HOLDOUT_EVERY] * (language not in valid)  # To hold out of
+            stream = census.sample(stops, settings.seed, drops)
         else:
             stream = documents(listed[language][0], options, drops)
         stream = _without(stream, unwanted, drops) if unwanted else stream

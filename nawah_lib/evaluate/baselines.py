@@ -42,7 +42,7 @@ def tfidf(units: Units, source: str) -> Answers:
     def model(chosen: Indices) -> Array:
         return head(features[units.of(chosen)])
 
-    return units.answers(source, model, units.calibrate(model, examples.dev))
+    return units.answers(source, model, units.calibrate(model, source, examples.dev))
 
 
 def by_language(units: Units, source: str, models: Mapping[str, Answers]) -> Answers:

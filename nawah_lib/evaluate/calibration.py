@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 CALIBRATION_KEY = "nawah_calibration"  # In a classifier's config.json
 FORMAT_VERSION = 1
+DEV = "the dev split"
 ACCEPTED = 0.95  # The share of in-domain text that is not rejected
 FALSE_ALARM_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 GUARD_LABELS = 20  # A classifier with more gets no operating points.
@@ -54,10 +55,13 @@ class Calibration:
         return confidence, self.energy(logits) < self.threshold
 
 
-def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev split") -> Calibration:
+def calibrate(
+    logits: NDArray[Any], truth: NDArray[Any], on: str = DEV, temperature: float | None = None
+) -> Calibration:
     """Fit a calibration on examples that the model was neither trained nor will be tested on.
 
-    `truth` holds label numbers or, with several labels a text, a 0 or 1 for each logit.
+    `truth` holds label numbers or, with several labels a text, a 0 or 1 for each logit. Given a
+    `temperature`, only the thresholds are fitted.
     """
     from scipy.optimize import minimize_scalar
 
@@ -73,7 +77,8 @@ def calibrate(logits: NDArray[Any], truth: NDArray[Any], on: str = "the dev spli
         right = np.take_along_axis(each, truth[..., None], axis=-1)
         return -(1 - smoothing) * right.mean() - smoothing * each.mean()
 
-    temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
+    if temperature is None:
+        temperature = float(np.exp(minimize_scalar(loss, bounds=(-5, 5), method="bounded").x))
     fitted = Calibration(temperature, 0.0, multi_label, count, on)
     lowest = conformal(np.sort(fitted.energy(logits)), 1 - ACCEPTED)
     fitted, each = replace(fitted, threshold=lowest or 0.0), fitted.probabilities(logits).T

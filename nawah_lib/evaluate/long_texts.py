@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nawah_lib.evaluate.calibration import DEV, Calibration
 from nawah_lib.evaluate.encoder import Backbone
 from nawah_lib.evaluate.kinds import PAIR, Array
 from nawah_lib.evaluate.tasks import Indices
@@ -93,6 +94,16 @@ class TaskWindows:
             return temperature * np.stack(list(map(how.combined, parts)))
 
         return model
+
+    def calibrate(
+        self, windows: Model, how: Windowing, source: str, held: Indices, on: str = DEV
+    ) -> Calibration:
+        """Fit the temperature, and then the thresholds on the windows as they combine at it."""
+        fitted = self.units.calibrate(self.combining(windows, how), source, held, on)
+        if not self.is_long[held].any():
+            return fitted
+        model = self.combining(windows, how, fitted.temperature)
+        return self.units.calibrate(model, source, held, on, fitted.temperature)
 
     def choose(self, windows: Model, source: str, seed: int) -> Windowing:
         """Combine in the usual way, unless another is clearly better on long held-out texts."""

@@ -207,7 +207,7 @@ class Methods:
             return head(states[ranges(self.windows.starts, chosen)])
 
         how, dev = self.windows.choose(logits, source, run.seed), self.task.training(source).dev
-        calibration = units.calibrate(self.windows.combining(logits, how), dev)
+        calibration = self.windows.calibrate(logits, how, source, dev)
         model = self.windows.combining(logits, how, calibration.temperature)
         return units.answers(source, model, calibration), f"C={c:g}"
 
@@ -268,13 +268,13 @@ class Methods:
         how = windows.choose(logits := windows.through(classifier), source, run.seed)
         if windows.is_long.any():
             chosen += f" windows={how.combine}"
-        calibration = self.units.calibrate(windows.combining(logits, how), examples.dev)
+        calibration = windows.calibrate(logits, how, source, examples.dev)
         if saved and not len(examples.dev):
             # A second model spares the saved one the loss of a fifth of its examples.
             kept, held = examples.selection(run.seed)
             on = "a held-out part of training, with a model trained on the rest"
-            second = windows.combining(windows.through(self._train(run, kept, recipe)), how)
-            calibration = self.units.calibrate(second, held, on)
+            second = windows.through(self._train(run, kept, recipe))
+            calibration = windows.calibrate(second, how, source, held, on)
         model = windows.combining(logits, how, calibration.temperature)
         result = self.units.answers(source, model, calibration), chosen
         return result, classifier, calibration, how

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nawah_lib.evaluate.calibration import Calibration, calibrate
+from nawah_lib.evaluate.calibration import DEV, Calibration, calibrate
 from nawah_lib.evaluate.entities import Scheme
 from nawah_lib.evaluate.kinds import SEVERAL, Array
 from nawah_lib.evaluate.tasks import Indices, Task
@@ -67,23 +67,27 @@ class Units:
     def validate(self, model: Model, held: Indices) -> tuple[float, float]:
         """Return a model's score on held-out examples, and a figure that decides between equals."""
         z, targets = model(held), self.targets[self.of(held)]
+        truth = np.array([self.task.written(i) for i in held], object)
+        predicted = np.array([self._predictions(z, held)], object)
+        score = self.kind.scores(truth, predicted)[self.kind.metric].mean
         if self.multi_label:
-            given = z > 0
-            f1 = 2 * (given * targets).sum(axis=0) / np.maximum((given + targets).sum(axis=0), 1)
-            return float(f1.mean()), -float(np.logaddexp(0, (1 - 2 * targets) * z).mean())
-        score = float(np.mean(z.argmax(axis=1) == targets))
-        if self.kind.name == "entities":  # Calling every word O is nearly always right.
-            truth, found = (
-                {(i, part) for i, cell in enumerate(cells) for part in self.kind.parts(cell)}
-                for cells in (map(self.task.written, held), self._predictions(z, held))
-            )
-            score = 2 * len(truth & found) / max(1, len(truth) + len(found))
+            return score, -float(np.logaddexp(0, (1 - 2 * targets) * z).mean())
         return score, float(log_softmax(z)[np.arange(len(z)), targets].mean())
 
-    def calibrate(self, model: Model, dev: Indices, on: str = "the dev split") -> Calibration:
-        """Fit a model's temperature and threshold on held-out examples, if there are any."""
-        logits = model(dev) if len(dev) else np.zeros((0, self.classes))
-        return calibrate(logits, self.targets[self.of(dev)], on)
+    def calibrate(
+        self, model: Model, source: str, held: Indices, on: str = DEV, at: float | None = None
+    ) -> Calibration:
+        """Fit a model's thresholds on held-out examples, and its temperature unless it is `at` one.
+
+        A label that `source` never taught has no probability, so its examples are left out.
+        """
+        known = self.task.labels_in(self.task.training(source).train)
+        held = held[[known.issuperset(self.task.answers[i]) for i in held]]
+        logits = model(held) if len(held) else np.zeros((0, self.classes))
+        truth, taught = self.targets[self.of(held)], sorted(known)
+        if at is None and not self.multi_label:  # Nor may label smoothing give it a share.
+            at = calibrate(logits[:, taught], np.searchsorted(taught, truth)).temperature
+        return calibrate(logits, truth, on, at)
 
     def answers(self, source: str, model: Model, calibration: Calibration) -> Answers:
         """Return what a model that was trained on `source` predicts for each of its tests."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from nawah_lib.evaluate.windows import Splitter, Window, Windowing, as_batch
+from nawah_lib.evaluate.windows import Splitter, Window, Windowing, as_batch, as_texts
 from nawah_lib.pretrain.model import layers_of
 from nawah_lib.runs.code import fingerprint_function, refuse_redefined
 from nawah_lib.runs.display import Progress
@@ -106,8 +106,7 @@ def embed(model: Any, tokenizer: Any, texts: str | Sequence[str]) -> Tensor:
         inputs = (torch.from_numpy(batch[name]) for name in ("input_ids", "attention_mask"))
         return encoder(*(one.to(model.device) for one in inputs)).cpu().numpy()
 
-    texts = [texts] if isinstance(texts, str) else list(texts)
-    vectors, _ = splitter.read(texts, Windowing.fitting(room), run)
+    vectors, _ = splitter.read(as_texts(texts, pairs=False), Windowing.fitting(room), run)
     return nn.functional.normalize(torch.from_numpy(vectors))
 
 

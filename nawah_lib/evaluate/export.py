@@ -28,7 +28,7 @@ from nawah_lib.evaluate.predictor import (
     sample_sentences,
 )
 from nawah_lib.evaluate.saved import SavedModel, save_tokenizer
-from nawah_lib.evaluate.windows import WINDOWS_KEY, Array, Text, as_batch
+from nawah_lib.evaluate.windows import WINDOWS_KEY, Array, Text, as_batch, as_texts, is_blank
 from nawah_lib.runs.errors import InputError, one_line_if_stopped
 from nawah_lib.runs.files import model_location, remove, write_json
 from nawah_lib.runs.publish import publishing
@@ -64,7 +64,7 @@ def export_model(
     if not len(texts):
         own = sample_sentences()
         texts = [*pairwise(own)] if original.pairs else [*own]
-    if not (texts := [text for text in texts if "".join(text).strip()]):
+    if not (texts := [text for text in as_texts(texts) if not is_blank(text)]):
         raise InputError("The texts to check the export on are all blank. Give some others.")
     # In the order given, so that long and short texts meet in a batch and padding is tried.
     texts = texts[:: -(-len(texts) // CHECKED_TEXTS)]

@@ -29,6 +29,7 @@ from nawah_lib.evaluate.windows import (
     Splitter,
     Text,
     Windowing,
+    as_texts,
     is_blank,
     is_classifier,
     upgrade_tokenizer,
@@ -155,12 +156,12 @@ class Predictor:
         """Return the output of each of some texts or pairs, and how many windows it was read in."""
         if self.tags:
             raise InputError(f"{self.name}: a tagger has no output for a whole text. Use predict.")
-        how = self.windowing(pair := not isinstance(texts[0], str))
+        how = self.windowing(pair := not all(isinstance(text, str) for text in texts))
         return self.splitter(pair).read(texts, how, self.run, self.batch_size)
 
     def outputs(self, texts: Sequence[Text]) -> Array:
         """Return a classifier's logits, or an encoder's vectors, for texts or pairs of them."""
-        return self.read([texts] if isinstance(texts, str) else list(texts))[0]
+        return self.read(as_texts(texts))[0]
 
     def vectors(self, texts: str | Sequence[str]) -> Array:
         """Return an encoder's unit vector for each text, which may have any length."""
@@ -186,7 +187,7 @@ class Predictor:
         `probabilities` adds a column `probability_LABEL` for each label. `flag` adds that label's,
         and `flagged`: whether it passes the label's `operating_point` at `false_alarm_rate`.
         """
-        labels, texts = self.labels(), [texts] if isinstance(texts, str) else list(texts)
+        labels, texts = self.labels(), as_texts(texts)
         filled = np.array([not is_blank(text) for text in texts], bool)
         if any(isinstance(text, str) == self.pairs for text in compress(texts, filled)):
             kind, keys = ("pairs", "and pair_key") if self.pairs else ("single texts", "alone")

@@ -15,7 +15,7 @@ from nawah_lib.evaluate.calibration import ACCEPTED, conformal
 from nawah_lib.evaluate.predictor import Predictor, answer_table, load_predictor
 from nawah_lib.evaluate.routes import Routes, flattened, route_texts
 from nawah_lib.evaluate.similarity import VIEWS, Encoded, Similarity, encode, ranks
-from nawah_lib.evaluate.windows import Array, is_blank, is_classifier, log_softmax
+from nawah_lib.evaluate.windows import Array, as_texts, is_blank, is_classifier, log_softmax
 from nawah_lib.runs.errors import InputError, one_line_if_stopped
 
 DEFAULTS = Path(__file__).with_name("router.json")  # `benchmarks.router_defaults` writes it.
@@ -146,13 +146,10 @@ class Router:
         A rejected text has no `prediction`, only a `best_label`; a blank one has neither.
         `probabilities` adds a column `probability_LABEL` for each route.
         """
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        filled = np.array([not is_blank(text) for text in texts], bool)
-        if odd := [text for text in compress(texts, filled) if not isinstance(text, str)]:
-            raise InputError(f"A router labels single texts, and {odd[0]!r:.60} is not one.")
+        texts = as_texts(texts, pairs=False)
         each = np.full((len(texts), len(self.labels)), np.nan)
         rejected, windows = np.zeros(len(texts), bool), np.zeros(len(texts), np.int64)
-        places = np.flatnonzero(filled)
+        places = np.flatnonzero([not is_blank(text) for text in texts])
         for some in (places[start : start + _BATCH] for start in range(0, len(places), _BATCH)):
             encoded = encode(self.encoder, [texts[place] for place in some], self._words)
             features = self._scorer.features(encoded)

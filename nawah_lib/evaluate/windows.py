@@ -11,6 +11,8 @@ import regex
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, normalizers
 
+from nawah_lib.runs.errors import InputError
+
 WINDOWS_KEY = "nawah_windows"  # In a classifier's config.json
 _PASSAGE = 4096  # Characters that are encoded at a time, as that takes 100 bytes for each
 _HELD = 256  # Texts at a time
@@ -90,7 +92,7 @@ class Windowing:
         kept: list[Array] = []  # What `_decisive` gives for the windows so far
         for outputs in blocks:
             count, total = count + len(outputs), total + outputs.sum(axis=0, dtype=np.float64)
-            confidence += _confidence(outputs).sum()
+            confidence += _confidence(outputs).sum() if self.combine == "adaptive" else 0
             labels.update(outputs.argmax(axis=1).tolist())
             kept = [self._decisive(np.vstack([*kept, outputs]))]
         best, mean = kept[0], (total / count).astype(outputs.dtype)
@@ -106,11 +108,11 @@ class Windowing:
         return best, count
 
     def _decisive(self, outputs: Array) -> Array:
-        if self.combine == "max":
-            return outputs.max(axis=0)
+        if self.combine in ("surest", "adaptive"):
+            return outputs[_confidence(outputs).argmax()]
         if self.combine == "guard":
             return outputs[log_softmax(outputs.astype(np.float64))[:, self.ordinary].argmin()]
-        return outputs[_confidence(outputs).argmax()]
+        return outputs.max(axis=0)
 
     def with_ordinary(self, logits: Array, labels: Array) -> Self:
         """Return this with the label, if any, that the `fragments` of labelled texts fall to.
@@ -143,11 +145,25 @@ def fragments(texts: Sequence[str]) -> list[str]:
     return found
 
 
-def is_blank(text: Any) -> bool:
-    """Tell whether a text, or a pair, shows nothing. A table's missing value does not."""
-    if isinstance(text, str):
-        return not _VISIBLE.search(text)
-    return all(map(is_blank, text)) if isinstance(text, tuple | list) else bool(pd.isna(text))
+def as_texts(texts: Any, pairs: bool = True) -> list[Any]:
+    """Return a caller's text, texts or `pairs` as a list. A table's missing value is empty."""
+
+    def checked(one: Any, may_be_pair: bool) -> Any:
+        if may_be_pair and isinstance(one, tuple | list | np.ndarray) and len(one) == 2:
+            return checked(one[0], False), checked(one[1], False)
+        if not isinstance(one, str) and pd.isna(one) is not True:
+            wanted = "texts or pairs of them" if pairs else "single texts"
+            raise InputError(f"This takes {wanted}, and {one!r:.60} is not one. Give it as text.")
+        return one if isinstance(one, str) else ""
+
+    if isinstance(texts, pd.DataFrame):  # Which would give its columns' names
+        raise InputError("This takes texts, not a table. Give the column that holds them.")
+    return [checked(one, pairs) for one in ([texts] if isinstance(texts, str) else texts)]
+
+
+def is_blank(text: Text) -> bool:
+    """Tell whether a text, or a pair, shows nothing."""
+    return not _VISIBLE.search(text if isinstance(text, str) else "".join(text))
 
 
 def log_softmax(logits: Array) -> Array:
@@ -256,6 +272,8 @@ class Splitter:
 
         Up to `batch_size` short texts share a batch. A long text's windows have their own.
         """
+        if not len(texts):
+            return run(as_batch([Window([self.pad_id])], self.pad_id))[:0], np.zeros(0, np.int64)
         found: list[Any] = [None] * len(texts)
         counts, stream = np.ones(len(texts), np.int64), enumerate(self.sides(texts))
         while some := list(islice(stream, _HELD)):

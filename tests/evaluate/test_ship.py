@@ -222,6 +222,8 @@ def test_pairs_keep_their_segments_and_may_have_several_labels(tmp_path):
     assert row.confidence == pytest.approx(sure, abs=1e-4)
     with pytest.raises(InputError, match="pairs"):
         load_predictor(tmp_path / "onnx").predict(TEXTS)
+    gaps = load_predictor(folder).predict(np.array([("w1", None), ("w1", ""), (None, np.nan)]))
+    assert gaps.confidence[0] == pytest.approx(gaps.confidence[1]) and not gaps.windows[2]
 
 
 def test_a_bad_export_is_refused_and_leaves_the_old_one(router, exported, monkeypatch):

@@ -5,25 +5,29 @@ import re
 import shutil
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
 from bs4 import BeautifulSoup
 from tokenizers import Tokenizer
 
+from nawah_lib import Router
 from nawah_lib.evaluate import evaluate_encoder, export_model, finetune, load_predictor, windows
 from nawah_lib.evaluate.calibration import Calibration
 from nawah_lib.evaluate.encoder import Backbone, embed
 from nawah_lib.evaluate.linear import Linear
 from nawah_lib.evaluate.windows import Splitter, Windowing
 from nawah_lib.runs.csvfile import read_csv
+from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, tokenizer_fingerprint
 from tests.evaluate.test_lineage import WORDS, small_bert, write_tokenizer
-from tests.evaluate.toys import CPU, LIGHT, skip_png, write
+from tests.evaluate.toys import CPU, LIGHT, skip_png, write, write_english, write_task
 
 pytestmark = pytest.mark.usefixtures("no_png")
 HARMLESS, HATEFUL = [*WORDS, "كتب", "أين"], "أكره"
@@ -145,6 +149,18 @@ def test_a_text_that_shows_nothing_is_blank(guard):
     assert manuals_server(guard[1])("\u200f") == ("", True)
 
 
+def test_each_reader_takes_a_column_with_gaps_or_no_rows_and_refuses_a_table(lossless, guard):
+    table, encoder = pd.DataFrame({"text": ["the dog", None]}), load_predictor(lossless)
+    backbone = Backbone(str(lossless), 32, CPU)
+    vectors = partial(embed, backbone.build().model, backbone.tokenizer)
+    router = Router({"dog": [], "fox": []}, encoder)
+    for read in (load_predictor(guard[1]).predict, router.predict, encoder.vectors, vectors):
+        assert [len(read(texts)) for texts in (table.text, table.text[:0])] == [2, 0]
+        for wrong in (table, [7], [("a", "b", "c")]):
+            with pytest.raises(InputError, match="texts"):
+                read(wrong)
+
+
 def test_one_hateful_sentence_decides_wherever_it_is_and_for_every_reader(guard):
     random = np.random.default_rng(9)
     filler, bad = words(random, 162), words(random, 8, hateful=True)
@@ -244,6 +260,31 @@ def test_a_guard_flags_at_its_stated_rate_of_false_alarms(guard, tmp_path, nawah
         (["--false-alarm-rate", 0.1], "--flag"),
     ]:
         assert message in nawah("predict", guard[1], dev, "-o", out, *wrong, status=1)
+
+
+def test_a_guards_thresholds_hold_on_long_dev_texts(lossless, tmp_path, monkeypatch):
+    write_guard(tmp_path, 8, train=240, test=20)
+    random = np.random.default_rng(2)
+    dev = [(words(random, 8 + i % 50, i % 2), ["fine", "hate"][i % 2]) for i in range(200)]
+    monkeypatch.setattr("nawah_lib.evaluate.long_texts.is_clearly_above", lambda *_: False)
+    write(tmp_path / "guard-dev.csv", dev)
+    evaluate_encoder(lossless, tmp_path / "guard-*", TUNED, save_to=tmp_path / "saved")
+    model = load_predictor(tmp_path / "saved/guard-und")
+    found = model.predict([text for text, _ in dev], flag="hate", false_alarm_rate=0.1)
+    assert model.config["nawah_windows"]["combine"] == "guard" and found.windows.max() > 1
+    tenth = found.probability_hate[::2].nlargest(10).min()
+    assert tenth == pytest.approx(model.operating_point("hate", 0.1)["threshold"], 1e-3)
+
+
+def test_a_dev_label_that_training_lacks_leaves_confidence_as_it_is(knowing, tmp_path):
+    files, found = write_english(tmp_path), []
+    dev = read_csv(write_task(tmp_path, "en", "dev", 50)).to_numpy().tolist()
+    for extra in ([], [("w58 w59 w57", "other")]):
+        tasks = [*files, write(tmp_path / "toy-en-dev.csv", dev + extra)]
+        settings = LIGHT.replace(methods=["tfidf", "probe"])
+        evaluate_encoder(knowing, tasks, settings, out=(out := tmp_path / f"out{len(extra)}"))
+        found.append(read_csv(out / "predictions.csv").groupby("method").confidence.mean())
+    np.testing.assert_allclose(*found, atol=0.01)
 
 
 def test_the_page_names_the_model_its_size_and_its_threshold(guard):

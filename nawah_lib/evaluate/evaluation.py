@@ -48,7 +48,7 @@ def run_evaluation(
     kept = [model, *study.files, *chain(*text.values()), flags.save, cache]
     with publishing_scores(out, kept) as folder:
         if text:
-            reading = settings.model_dump(include={"encoding", "file_format"})
+            reading = settings.for_tables().model_dump(include={"encoding", "file_format"})
             options = ReadOptions(text_key=settings.text_key or "text", **reading)
             texts = read_samples(text, options, flags.text_words)
             losses = held_out_loss(

@@ -155,9 +155,13 @@ def _tagged(row: Any) -> list[tuple[str, ...]]:
 
 
 def _analyse(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Return one run's scores by class, its confusions and its errors, the worst first."""
+    """Return one run's scores by class, its confusions and its errors, the worst first.
+
+    The first two leave out the rows that leak, as every score does.
+    """
     # A decision is a true and a predicted label: of a text, a word or one of a text's labels.
-    kind, pairs = KINDS[rows.kind.iloc[0]], list(zip(rows.label, rows.prediction, strict=True))
+    kind, clean = KINDS[rows.kind.iloc[0]], rows[~rows.leaked]
+    pairs = list(zip(clean.label, clean.prediction, strict=True))
     if kind.name == "multilabel":
         sets = [[set(side.split(SEVERAL)) - {""} for side in pair] for pair in pairs]
         pairs = [

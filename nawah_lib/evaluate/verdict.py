@@ -147,7 +147,7 @@ def _task(rows: pd.DataFrame) -> str:
     if row.labels > 0:  # Earlier releases' tables do not say.
         which = ", such as" if row.labels > 3 else ":"
         sentences.append(f"Its test has {int(row.labels):,} labels{which} {row.commonest_labels}.")
-    if row.name == "router":
+    if str(row.chosen).startswith("shots="):  # `score_predictions` does not know them.
         shots = row.chosen.removeprefix("shots=")
         given = "only its name" if shots == "0" else f"its name and {shots} of its examples"
         sentences.append(f"Each method is given, for each label, {given}.")

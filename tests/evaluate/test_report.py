@@ -75,13 +75,13 @@ def test_a_distilled_models_card_has_its_lineage_and_no_masks(tmp_path):
 
 @pytest.fixture
 def written(tmp_path, no_png):
-    def write(labels, answers, kind="single", **more):
+    def write(labels, answers, kind="single", leaked=False, **more):
         run = {"task": "<i>t", "train_language": "ar", "test_language": "ar", "kind": kind}
         run |= {"row": range(len(labels)), "label": labels, "text": "t", "confidence": 0.5, **more}
-        run |= {"file": "t.csv", "line": range(2, len(labels) + 2)}
+        run |= {"file": "t.csv", "line": range(2, len(labels) + 2), "leaked": leaked}
         runs = [("tfidf", 1, labels), ("finetune", 1, answers), ("finetune", 2, labels)]
         rows = [pd.DataFrame({**run, "method": m, "seed": s, "prediction": p}) for m, s, p in runs]
-        rows = pd.concat(rows, ignore_index=True).assign(leaked=False)
+        rows = pd.concat(rows, ignore_index=True)
         report.write_scores(tmp_path, score_predictions(rows), rows, with_examples=True)
         return [read_csv(tmp_path / f"{name}.csv") for name in ("classes", "confusions", "errors")]
 
@@ -122,6 +122,15 @@ def test_each_of_a_texts_labels_or_tags_counts(written, kind):
     assert list(confusions.prediction) == (["c"] if kind == "tagging" else [])
     assert list(errors.line) == [2]
     assert written([join(["a"])], [join(["a"])], kind)[2].empty
+
+
+@pytest.mark.parametrize("kind", ["single", "multilabel", "tagging"])
+def test_scores_by_label_leave_out_the_rows_that_leak_and_errors_keep_them(written, kind):
+    labels, answers, leaked = [*"aaab"], [*"abba"], [True, True, False, False]
+    classes, confusions, errors = written(labels, answers, kind, leaked)
+    assert list(classes.f1) == [0, 0] and list(classes.examples) == [1, 1]
+    assert confusions["count"].sum() == (0 if kind == "multilabel" else 2) and len(errors) == 3
+    assert written(labels, answers, kind, leaked=True)[0].empty
 
 
 def test_a_long_label_may_wrap_between_its_words_and_is_still_one_label(written, tmp_path):

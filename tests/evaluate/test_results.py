@@ -127,6 +127,9 @@ def test_text_and_tasks_are_one_result(knowing, files, nawah):
     nawah("evaluate", model, "--tasks", *files, *text, "--methods", "majority")
     (folder,) = Path().glob("outputs/evaluate/*/toy-text-news")
     assert {"loss.csv", "downstream.csv", "downstream.json"} <= {p.name for p in folder.iterdir()}
+    Path("tags.txt").write_text("".join(f"w{n}\tA\nw1\tB\n\n" for n in range(10)), "utf-8")
+    tags = ["--tasks", "tags.txt", "--file-format", "conll"]  # Which no text can be
+    nawah("evaluate", model, *tags, *text, "--methods", "majority")
 
 
 def test_a_stopped_evaluation_repeats_no_finished_fine_tune(

@@ -27,6 +27,7 @@ from nawah_lib.evaluate import (
     load_tasks,
     predict_file,
     read_routes,
+    score_predictions,
     similarity,
 )
 from nawah_lib.evaluate.router import DEFAULTS, FEATURES, Defaults, _folds, fit_weights
@@ -321,6 +322,7 @@ def test_shots_scores_the_router_beside_tfidf(knowing, tmp_path, monkeypatch):
     assert arabic.accuracy["router"] > 0.9 and arabic.over_baseline_low["router"] > 0
     assert conclusion(table).startswith("Yes") and "its name and 2 of" in conclusion(table)
     assert set(read_csv(folder / "classes.csv").method) == {"router"}
+    assert conclusion(score_predictions(read_csv(folder / "predictions.csv"))).startswith("Yes")
 
 
 @pytest.mark.usefixtures("no_png")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, normalizers
 
 from nawah_lib.runs.errors import InputError
+from nawah_lib.tokenizer.normal_form import end_stripper
 
 WINDOWS_KEY = "nawah_windows"  # In a classifier's config.json
 _PASSAGE = 4096  # Characters that are encoded at a time, as that takes 100 bytes for each
@@ -306,7 +307,7 @@ def upgrade_tokenizer(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
         # The joiner keeps NFC from moving a shadda behind its vowel, as training did not.
         shadda, held = "\u0651", "\u0651\u034f"
         steps = [normalizers.Replace(shadda, held), normalizers.NFC()]
-        steps += [normalizers.Replace(held, shadda), normalizers.Strip()]
+        steps += [normalizers.Replace(held, shadda), end_stripper()]
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([*steps, *own])
 

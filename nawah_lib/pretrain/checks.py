@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nawah_lib.pretrain.data import Data, Ids, Vocabulary
-from nawah_lib.pretrain.forward import count_hooks
+from nawah_lib.pretrain.forward import hooks_of
 from nawah_lib.pretrain.method import Method, step_for
 from nawah_lib.pretrain.model import first_position, takes_neighbour_heads
 from nawah_lib.pretrain.recipes import Recipe
@@ -48,7 +48,9 @@ def left_out(
             "be saved without them. Leave out one or the other."
         )
     used: dict[str, Any] = {}
-    trained = bool(model.name_or_path)  # No initialiser may overwrite loaded weights.
+    # No initialiser may overwrite trained weights. Copied ones show in their norms' uneven gains.
+    gains = (m.weight for m in model.base_model.modules() if isinstance(m, nn.LayerNorm))
+    trained = model.name_or_path or any(one is not None and one.diff().any() for one in gains)
     if apart and "optimizers" not in own:
         used["muon_learning_rate"] = None
     if trained or apart or not takes_neighbour_heads(model):
@@ -56,7 +58,8 @@ def left_out(
     if trained or getattr(model.get_output_embeddings(), "bias", None) is None:
         used["unigram_bias"] = False
     # The function that builds a model sets its dropout.
-    used["dropout"] = max((m.p for m in model.modules() if isinstance(m, nn.Dropout)), default=0.0)
+    rates = (m.p for m in encoder.base_model.modules() if isinstance(m, nn.Dropout))
+    used["dropout"] = max(rates, default=0.0)
     return {name: value for name, value in used.items() if value != getattr(recipe, name)}
 
 
@@ -167,18 +170,18 @@ class Checked:
 
     def step(self, job: Any, step: int) -> dict[str, Any]:
         """Train one step, and return its numbers."""
-        hooks = count_hooks(*job.model.modules())
         numbers = _numbers("step", self.method.step(job, step), _OF_TRAINING)
         if not isinstance(job.step_loss, Tensor):
             raise InputError(
                 "Method's step never called job.backward(loss), which shares the gradients "
                 "between processes. Call it in place of loss.backward()."
             )
-        if job.fused and count_hooks(*job.model.modules()) > hooks:
-            raise InputError(
-                "Method's step added a hook to the model, which the fused forward pass would "
-                "pass over. Add it in Method's model."
-            )
+        for name, parameter in job.model.named_parameters():
+            if parameter.requires_grad and name not in job.trainable:
+                raise InputError(
+                    f"Method's step made {name} trainable, but the optimisers and checkpoints hold "
+                    "only what Method's model left trainable. Freeze it in the step, and not there."
+                )
         return numbers
 
     def evaluate(self, model: Any, step: int, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -216,6 +219,16 @@ def _numbers(function: str, given: Any, taken: Collection[str]) -> dict[str, Any
         if name in taken:
             raise InputError(f"Method's {function} returned {name!r}, a column of ours. Rename it.")
     return {name: x.detach().clone() if isinstance(x, Tensor) else x for name, x in given.items()}
+
+
+def refuse_hooks(model: nn.Module) -> None:
+    """Refuse a user's hook on the default model. transformers and the memory add their own."""
+    homes = (getattr(hook, "func", hook).__module__ for hook in hooks_of(*model.modules()))
+    if not all(str(home).startswith(("transformers.", "nawah_lib.")) for home in homes):
+        raise InputError(
+            "Method's step added a hook to the model, which the fused forward pass would pass "
+            "over. Add it in Method's model."
+        )
 
 
 def require_labels(count: int) -> None:

@@ -73,9 +73,9 @@ def labelled(labels: Tensor) -> Batch:
     return {"rows": rows, "labels": labels.flatten()[rows]}
 
 
-def count_hooks(*modules: nn.Module) -> int:
-    """Return how many hooks these very modules have."""
-    return sum(len(getattr(module, kind)) for module in modules for kind in _HOOKS)
+def hooks_of(*modules: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that these very modules have."""
+    return [hook for one in modules for kind in _HOOKS for hook in getattr(one, kind).values()]
 
 
 def _path_to(module: nn.Module, model: nn.Module) -> list[nn.Module]:
@@ -113,7 +113,7 @@ class _Head:
         own, seen = partial(type(self.model).forward, self.model, *args), []
         if given.get("labels") is None or given.get("return_dict") is False:
             return own(**given)
-        if count_hooks(*self.path):  # They are owed all logits.
+        if hooks_of(*self.path):  # They are owed all logits.
             return own(**given)
         with _replaced(self.layer, lambda states: seen.append(states) or states[..., :0]):  # type: ignore[func-returns-value]
             output = own(**given | {"labels": None})
@@ -122,7 +122,7 @@ class _Head:
     @torch.no_grad()
     def agrees(self) -> bool:
         """Tell whether `forward` gives the model's own loss and logits, in evaluation mode."""
-        if type(self.layer) is not nn.Linear or count_hooks(*self.path):
+        if type(self.layer) is not nn.Linear or hooks_of(*self.path):
             return False
         if not all(map(_is_stock, self.path)):
             return False
@@ -272,7 +272,7 @@ def _rotary_attention(
         or any(given.get(name) is not None for name in ("encoder_hidden_states", CACHE))
         or (mask is not None and mask.any())
         or type(module.dropout) is not nn.Dropout
-        or count_hooks(module.dropout, *path)
+        or hooks_of(module.dropout, *path)
     ):
         return type(module).forward(module, hidden, *args, **given)
     sines, cosines = sinusoids[0, 0, :, None].float().chunk(2, -1)  # (length, 1, width / 2)

@@ -21,6 +21,7 @@ from nawah_lib.pretrain.recipes import Recipe
 from nawah_lib.runs.errors import InputError
 from nawah_lib.training.blocked import IGNORE
 from nawah_lib.training.dry_step import digest, dry_step, isolated, with_fixed_weights
+from nawah_lib.training.optimizers import Muon
 
 # Changing any of these would change every stored dry step.
 _TEXT_TOKENS = 2**16  # Of the bins, for a mask that reads words
@@ -40,8 +41,8 @@ def method_dry_step(
 ) -> dict[str, Any]:
     """Return what identifies the masks, and one step of `build()`'s model on two short chunks.
 
-    It depends on the bins and on the step's shape, but not on the run's seed. Only the first
-    layers are updated, since a large model's optimiser would cost more than its forward pass.
+    It depends on the bins and on the step's shape, but not on the run's seed. Muon updates only
+    the first layers, since in a large model it would cost more than the forward pass.
     The method's schedule is sampled over the run's `steps`, if they are known.
     """
     check_method(method, recipe)
@@ -86,7 +87,13 @@ def method_dry_step(
         )
         if recipe.text_weight:
             made.add_texts(random_targets(small, model.config.hidden_size, _TEXTS), keeps=True)
-        layers_of(model)[_TRAINED_LAYERS:].requires_grad_(False)
+        later = set(map(id, layers_of(model)[_TRAINED_LAYERS:].parameters()))
+        for muon in (one for one in made.optimizers if isinstance(one, Muon)):
+            for group in muon.param_groups:
+                group["params"] = [p for p in group["params"] if id(p) not in later]
+        # A step may look at the run's own stream, but whatever it chooses, it gets these batches.
+        batches, made.data = made.prepare(0), replace(data, chunks_per_step=_CHUNKS)
+        made.prepare = lambda *_: batches  # type: ignore[method-assign, assignment]
         return made
 
     numbers = dry_step(job)

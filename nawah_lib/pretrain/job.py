@@ -160,6 +160,7 @@ class PretrainJob(Job):
 
     def step(self, step: int) -> dict[str, Any]:
         self.step_loss = 0
+        self.reseed(step, 0, 1)
         numbers = (self._checked if "step" in self._own else self.method).step(self, step)
         if self.memory:
             self.memory.update(step, self.recipe.learning_rate * self.multiplier)
@@ -311,6 +312,8 @@ class PretrainJob(Job):
         return means["loss"].float() * count
 
     def _fused_sum(self, batch: Batch) -> Tensor:
+        if "step" in self._own:
+            checks.refuse_hooks(self.network)
         if self._whole_loss and self.network.training:
             arrays = (batch[name] for name in ("ids", "positions", "rows", "labels"))
             return self._whole_loss(self.network, *arrays, batch["pieces"])

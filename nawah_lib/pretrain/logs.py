@@ -26,8 +26,9 @@ def describe_run(job: PretrainJob, recipe_name: str) -> None:
     stream, chunks = job.data.stream, job.data.chunks_per_step
     counts = ", ".join(f"{language_name(name)} {n:,}" for name, n in stream.counts.items())
     say(f"Chunks of {stream.length:,} tokens: {counts}; {len(stream.held_out):,} held out.")
+    trained = job.network.num_parameters(only_trainable=True)
     say(
-        f"Training {job.network.num_parameters():,} parameters for {job.steps:,} steps of "
+        f"Training {trained:,} parameters for {job.steps:,} steps of "
         f"{chunks} chunks ({job.steps / stream.steps_per_pass(chunks):,.2f} passes), "
         f"recipe {recipe_name}, {'bf16' if job.bf16 else 'fp32'} on {job.device.type}"
         + (f" in {world.size()} processes." if world.size() > 1 else ".")

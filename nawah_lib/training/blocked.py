@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from nawah_lib.runs.errors import InputError
+
 IGNORE = -100
 
 
@@ -29,6 +31,13 @@ class _Precomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InputError(
+                "The model's own loss has no second derivative in a run, which create_graph=True "
+                "asks for. Compute the cross-entropy from masked_logits(model, batch) instead."
+            )
+        if torch._C._autograd._get_current_graph_task_keep_graph():  # With retain_graph=True
+            return None, None, *(gradient * scale for gradient in ctx.gradients)
         gradients, ctx.gradients = ctx.gradients, None
         return None, None, *(gradient.mul_(scale) for gradient in gradients)
 

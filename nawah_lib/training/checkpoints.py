@@ -88,8 +88,14 @@ def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         tensors[name] = torch.as_tensor(value)
         return {"tensor" if isinstance(value, Tensor) else "array": name}
-    if isinstance(value, Mapping):
-        return {"dict": [[k, _pack(v, f"{name}/{k}", tensors)] for k, v in value.items()]}
+    # A step's Counter or defaultdict would come back as a dict, and fail at its next new key.
+    if isinstance(value, Mapping) and not (
+        name.startswith("job") and hasattr(value, "__missing__")
+    ):
+        pairs = [
+            [_pack(one, f"{name}/{pair[0]}", tensors) for one in pair] for pair in value.items()
+        ]
+        return {"dict": pairs}
     if isinstance(value, list | tuple):
         items = [_pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
         return {"tuple" if isinstance(value, tuple) else "list": items}
@@ -99,7 +105,7 @@ def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return value
     raise InputError(
         f"There is a {type(value).__name__} at {name}, which a checkpoint cannot store. "
-        "Keep to tensors, numbers and strings, and lists and dicts of them."
+        "Keep to tensors, numbers and strings, and plain lists and dicts of them."
     )
 
 
@@ -110,7 +116,7 @@ def _unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device | N
         case {"array": name}:
             return tensors[name].numpy().copy()
         case {"dict": items}:
-            return {key: _unpack(value, tensors, device) for key, value in items}
+            return {_unpack(key, tensors): _unpack(value, tensors, device) for key, value in items}
         case {"list": items}:
             return [_unpack(item, tensors, device) for item in items]
         case {"tuple": items}:
@@ -122,6 +128,7 @@ def _pack_state(job: Job, tensors: dict[str, Tensor]) -> dict[str, Any]:
     states = enumerate(optimizer.state_dict() for optimizer in job.optimizers)
     return {
         "optimizers": [_pack(state, f"optimizer/{number}", tensors) for number, state in states],
+        "frozen": [name for name, p in job.trainable.items() if not p.requires_grad],
         "state": _pack(job.state, "job.state", tensors),
     }
 
@@ -275,6 +282,8 @@ def load_checkpoint(checkpoint: Path, job: Job) -> History:
             parameter.copy_(tensors[f"model/{name}"])
         for name, buffer in job.buffers().items():
             buffer.data = tensors.get(f"buffer/{name}", buffer).to(buffer.device, copy=True)
+    for name in record.get("frozen", ()):
+        job.trainable[name].requires_grad_(False)
     for number, optimizer in enumerate(job.optimizers):
         if "optimizers" in record:
             optimizer.load_state_dict(_unpack(record["optimizers"][number], tensors))

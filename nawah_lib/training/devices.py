@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import random
 import shutil
 import sysconfig
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -137,15 +139,22 @@ def why_not_compile() -> str:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's generators inside the block, and give the caller theirs back afterwards."""
+    """Seed the global generators inside the block, and give the caller theirs back afterwards."""
     used = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(used):
-        set_seed(seed)
-        yield
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(used):
+            set_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def set_seed(seed: int) -> None:
-    """Seed the CPU's generator, and that of the GPU in use."""
+    """Seed the global generators of Python, NumPy and torch, with that of the GPU in use."""
+    random.seed(int(seed))
+    np.random.seed(seed % 2**32)  # noqa: NPY002
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)

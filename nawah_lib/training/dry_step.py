@@ -4,10 +4,9 @@ They change with anything that the step runs or reads, such as a patched class o
 not depend on the machine beyond rounding.
 """
 
-import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,15 +23,8 @@ from nawah_lib.training.optimizers import Muon
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
     """Act as one process with all global generators seeded, and restore them afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-    try:
-        with seeded(seed), world.alone(), torch.enable_grad():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+    with seeded(seed), world.alone(), torch.enable_grad():
+        yield
 
 
 def with_fixed_weights(build: Callable[[], Any]) -> Any:
@@ -71,9 +63,9 @@ def dry_step(build: Callable[[], Job]) -> dict[str, Any]:
     before clipping and of its update.
     The norm of Adam's first update hardly depends on the gradient.
     """
-    with isolated():
+    with isolated(), ExitStack() as undo:
         job = build()
-        _turn_dropout_off(job.model.train())
+        _turn_dropout_off(job.model.train(), undo)
         for optimizer in job.optimizers:
             if isinstance(optimizer, Muon):
                 optimizer.bf16 = False
@@ -102,11 +94,15 @@ def _norm(tensors: Iterable[Tensor]) -> float:
     return sum(float(one.double().square().sum()) for one in tensors) ** 0.5
 
 
-def _turn_dropout_off(model: nn.Module) -> None:
-    """Do so in training mode, in which a user's code may do more than in evaluation mode."""
+def _turn_dropout_off(model: nn.Module, undo: ExitStack) -> None:
+    """Do so in training mode, in which a user's code may do more than in evaluation mode.
+
+    `undo` restores the rates, since a part such as a teacher may outlive the model.
+    """
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        for name, value in vars(module).items():  # As transformers keeps attention's rate
-            if "dropout" in name and isinstance(value, float):
+        for name, value in vars(module).items():
+            is_layer_rate = name == "p" and isinstance(module, nn.modules.dropout._DropoutNd)
+            # transformers keeps attention's rate as a plain attribute.
+            if is_layer_rate or ("dropout" in name and isinstance(value, float)):
+                undo.callback(setattr, module, name, value)
                 setattr(module, name, 0.0)

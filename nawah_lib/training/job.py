@@ -114,10 +114,14 @@ class Job(ABC):
         self.model.zero_grad(set_to_none=not self.graphed)
         self.complete(share)
         for place, batch in share.items():
-            # Dropout depends on the place in the stream alone, so resuming needs no saved state.
-            set_seed(int(np.random.SeedSequence([self.seed, step, place]).generate_state(1)[0]))
+            self.reseed(step, place)
             self.accumulating = place != max(share)
             yield self.to_device(batch)
+        self.reseed(step, 0, 2)  # Noise in the update must be the same in all processes.
+
+    def reseed(self, step: int, *place: int) -> None:
+        """Seed the global generators by a place in a step, so resuming needs no saved state."""
+        set_seed(int(np.random.SeedSequence([self.seed, step, *place]).generate_state(1)[0]))
 
     def to_device(self, batch: Batch) -> Batch:
         """Return a micro-batch with its tensors on the device, without waiting for them."""

@@ -101,16 +101,16 @@ class Stepper:
         """Take one step, and return its loss, still on the device."""
         return self.job.step(step)["loss"]
 
-    def forecast(self, step: int = 0, warmup: int = 1) -> float:
-        """Return the seconds that a step will take, without running all its micro-batches.
+    def forecast(self, kind: Callable[[int], Hashable] = lambda _: 0, warmup: int = 1) -> float:
+        """Return the mean seconds of the job's steps, without running all their micro-batches.
 
-        It times one of them, and a step that has only its first and its last. Both first run
+        It times step 0 with only its first and its last, and one micro-batch for each `kind` of
+        step. A later step may need the state of earlier ones, so none is taken. All first runs
         `warmup` times untimed, which builds the kernels and the graphs. Timing trains the job.
         """
         job, started = self.job, time.perf_counter()
-        share, skipped = job.prepare_share(step), 0
+        share, skipped = job.prepare_share(0), 0
         preparing = time.perf_counter() - started
-        job.complete(share)
 
         def timed(work: Callable[[], Any]) -> float:
             for _ in range(warmup + 1):
@@ -119,17 +119,31 @@ class Stepper:
                 devices.wait_for(job.device)
             return time.perf_counter() - started
 
+        def micro_batch(share: Share) -> float:
+            job.complete(share)
+            return timed(lambda: job.backward(job.loss(job.to_device(share[min(share)]))))
+
         def ends(step: int) -> Share:
             nonlocal skipped
             whole = job.prepare_share(step)
-            skipped = max(0, len(whole) - 2)
+            skipped += max(0, len(whole) - 2)
             return {place: whole[place] for place in (min(whole), max(whole))}
 
-        each = timed(lambda: job.backward(job.loss(job.to_device(share[min(share)]))))
+        first = micro_batch(share)
         usual, job.prefetch = job.prefetch, ends
-        seconds = timed(partial(job.step, step))
-        job.prefetch, seconds = usual, seconds + skipped * each
+        seconds = timed(partial(job.step, 0)) + skipped / (warmup + 1) * first
+        job.prefetch = usual
+        for weight, alike in _by_kind(job, kind)[1:]:
+            seconds += weight * len(share) * (micro_batch(job.prepare_share(alike[0])) - first)
         return max(preparing, seconds - preparing) if self.reads_ahead else seconds
+
+
+def _by_kind(job: Job, kind: Callable[[int], Hashable]) -> list[tuple[float, list[int]]]:
+    """Return each kind's share of a job's steps, with those steps, the earliest kind first."""
+    kinds = defaultdict(list)
+    for step in range(job.steps):
+        kinds[kind(step)].append(step)
+    return [(len(alike) / job.steps, alike) for alike in kinds.values()]
 
 
 @contextmanager
@@ -173,14 +187,15 @@ def train(
     identity, first = identity or {}, world.rank() == 0
     found = find_checkpoint(checkpoints, identity, force, code) if checkpoints and first else None
     found = world.broadcast(found)
-    history = load_checkpoint(found, job) if found else History.after(first_step)
-    start = len(history.steps)
-    if start and first:
-        say(f"Resuming from step {start:,} of {job.steps:,}.")
-    if code and start < job.steps and code not in history.code:
-        history.code.append(code)
     read_steps = _GPU_READ_STEPS if job.device.type == "cuda" else 1
     with Stepper(job), ExitStack() as stack:
+        # Only now, so that the processes also share parameters that a step has frozen for a while.
+        history = load_checkpoint(found, job) if found else History.after(first_step)
+        start = len(history.steps)
+        if start and first:
+            say(f"Resuming from step {start:,} of {job.steps:,}.")
+        if code and start < job.steps and code not in history.code:
+            history.code.append(code)
         if eval_steps and not found:
             _evaluate(job, history)
         if first and on_record:
@@ -268,9 +283,6 @@ def steps_within(
     Steps of one `kind` cost the same. Each kind is timed apart, and weighted by its share.
     Timing trains the job, so build a new one afterwards.
     """
-    kinds = defaultdict(list)
-    for step in range(job.steps):
-        kinds[kind(step)].append(step)
     trial, mean = min(_LONGEST_TRIAL, max(1.0, seconds / 10)), 0.0
     job.model.train()
     with Stepper(job) as stepper:
@@ -282,8 +294,8 @@ def steps_within(
             devices.wait_for(job.device)
             return world.broadcast((time.perf_counter() - started) / count)
 
-        for alike in kinds.values():
-            share, steps = len(alike) / job.steps, cycle(alike)  # In order, to be read ahead
+        for share, alike in _by_kind(job, kind):
+            steps = cycle(alike)  # In order, to be read ahead
             timed(steps, 1)  # It builds kernels for new shapes.
             each = timed(steps, 1)
             if (count := int(trial * share / each)) > 1:

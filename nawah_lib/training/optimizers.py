@@ -22,7 +22,8 @@ def adamw(
         {"params": [p for p in listed if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in listed if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([g for g in groups if g["params"]], learning_rate, betas, fused=True)
+    groups = [g for g in groups if g["params"]] or groups[:1]  # A caller may add the only ones.
+    return torch.optim.AdamW(groups, learning_rate, betas, fused=True)
 
 
 def orthogonalise(matrices: Tensor, bf16: bool = True) -> Tensor:

@@ -207,6 +207,18 @@ def test_the_forecast_counts_the_preparation_and_the_update_once(
         assert stepper.forecast() == seconds
 
 
+def test_the_forecast_weighs_each_kind_of_step_and_takes_only_the_first(tiny, monkeypatch):
+    job, clock, taken = job_for(tiny, chunks_per_step=8, micro_batch=1), [], set()
+    prepare, loss, step, late = job.prepare, job.loss, job.step, job.steps * 3 // 4
+    job.prepare = lambda n: [one | {"cost": 10 if n < late else 50} for one in prepare(n)]
+    job.loss = lambda batch: clock.append(batch["cost"]) or loss(batch)
+    job.step = lambda n: taken.add(n) or step(n)
+    with Stepper(job) as stepper, monkeypatch.context() as patch:
+        patch.setattr("time.perf_counter", lambda: sum(clock))
+        seconds = job.steps * stepper.forecast(lambda n: n < late)
+    assert seconds == pytest.approx(8 * (10 * late + 50 * (job.steps - late))) and taken == {0}
+
+
 @needs_gpu
 def test_cuda_graphs_accumulate_the_gradients_of_eager_steps(tiny):
     settings = tiny.replace(device="cuda", hidden_size=128, micro_batch=2, precision="fp32")

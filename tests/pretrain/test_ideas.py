@@ -1,6 +1,8 @@
 """The ideas of docs/experiments.md, each run as a cell, reach the weights or the log."""
 
+import random
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +13,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from nawah_lib import IGNORE, InputError, Method, load_data, run_pretraining, train_step
+from nawah_lib import IGNORE, InputError, Method, bert, load_data, run_pretraining, train_step
 from nawah_lib.pretrain import Checked
-from nawah_lib.stages.pretrain.job import make_job
+from nawah_lib.stages.pretrain.job import dry_step, make_job
+from nawah_lib.training.checkpoints import check_storable
 from nawah_lib.training.loop import train
 
 ROOT = Path(__file__).parents[2]
@@ -181,6 +184,105 @@ def test_a_mask_and_a_loss_are_told_the_step(settings):
     assert [(row["told"], row["picked"]) for row in rows] == [(n, n + 1) for n in range(6)]
 
 
+def drawing(job, step):
+    """Draw from each global generator, freeze a layer once, and count by keys of any kind."""
+    job.network.bert.embeddings.dropout.p = float(torch.rand(())) * random.random()
+    if step == 1:
+        job.network.bert.encoder.layer[0].requires_grad_(False)
+    key = ("seen", np.int64(step % 2))
+    job.state[key] = job.state.get(key, 0) + np.random.rand()  # noqa: NPY002
+    job.network(input_ids=torch.tensor([[5]]), output_hidden_states=True)  # It adds hooks.
+    return train_step(job, step) | {"seen": job.state[key]}
+
+
+def test_a_step_that_draws_and_freezes_resumes_to_the_same_bits(settings, interrupt):
+    whole = train(job := job_for(settings, method := Method(step=drawing)), label=None)
+    interrupt(settings, method)
+    resumed = run_pretraining(settings, method)
+    assert resumed.model().get_input_embeddings().weight.equal(table(job))
+    assert list(resumed.table("train").seen) == pytest.approx([*whole.logged["seen"].values()])
+
+
+def test_state_that_would_come_back_as_another_type_is_refused(settings):
+    (job := job_for(settings)).state["seen"] = Counter()
+    with pytest.raises(InputError, match="Counter at job.state/seen"):
+        check_storable(job)
+
+
+def test_the_dry_step_gives_a_step_the_runs_stream_and_all_gradients(settings):
+    def arabic_first(job, step):
+        stream = job.data.stream
+        chunks = stream.by_language(stream.training)["ar"][: job.data.chunks_per_step]
+        for batch in job.batches(step, stream.read(chunks)):
+            job.backward(job.loss(batch))
+        return {name: p.grad.norm() for name, p in job.model.named_parameters()}
+
+    assert dry_step(settings.replace(num_layers=3), Method(step=arabic_first))["grad_norm"]
+
+
+@pytest.mark.parametrize("part", ["layer.2.output.dense.weight", "word_embeddings.weight"])
+def test_one_matrix_can_train_alone(settings, part):
+    def model(settings, vocabulary):
+        for name, parameter in (built := bert(settings, vocabulary)).named_parameters():
+            parameter.requires_grad_(name.endswith(part))
+        return built
+
+    settings, method = settings.replace(num_layers=3, max_steps=1), Method(model=model)
+    assert dry_step(settings, method)["grad_norm"]
+    job = job_for(settings, method)
+    before = {name: p.clone() for name, p in job.model.named_parameters()}
+    train(job, label=None)
+    (moved,) = [name for name, p in job.model.named_parameters() if not p.equal(before[name])]
+    assert moved.endswith(part)
+
+
+def test_an_attached_teacher_is_left_as_it_was_and_counts_for_no_training(settings, interrupt):
+    vocabulary = load_data(settings).vocabulary
+    teacher = bert(settings.replace(recipe="reference"), vocabulary).requires_grad_(False)
+
+    def model(settings, vocabulary):
+        (student := bert(settings, vocabulary)).teacher = teacher
+        return student
+
+    interrupt(settings, Method(model=model))
+    metrics = run_pretraining(settings, Method(model=model)).metrics
+    assert teacher.bert.embeddings.dropout.p == 0.1
+    assert not metrics["left_out"] and "trained_parameters" not in metrics
+
+
+def test_weights_that_a_model_copies_are_not_initialised_again(settings):
+    train(trained := job_for(settings.replace(max_steps=2, recipe="reference")), label=None)
+
+    def copied(settings, vocabulary):
+        (model := bert(settings, vocabulary)).load_state_dict(trained.model.state_dict())
+        return model
+
+    start = job_for(settings, Method(model=copied)).model.state_dict()
+    torch.testing.assert_close(start, trained.model.state_dict(), rtol=0, atol=0)
+
+
+def adversarial(model, batch, **options):
+    words = model.get_input_embeddings()(batch["input_ids"])
+    loss = model(inputs_embeds=words, labels=batch["labels"]).loss
+    (slope,) = torch.autograd.grad(3 * loss, words, retain_graph=True, **options)
+    return loss + model(inputs_embeds=words + slope, labels=batch["labels"]).loss
+
+
+def test_a_loss_can_be_differentiated_twice_over_a_retained_graph(settings):
+    quick, plain = (job_for(settings, Method(loss=adversarial)) for _ in range(2))
+    plain.quick.turn_off()
+    for job in (quick, plain):
+        job.step(0)
+    gradients = ([p.grad for p in job.model.parameters()] for job in (quick, plain))
+    torch.testing.assert_close(*gradients, **CLOSE)
+
+
+def test_muon_can_be_turned_off_beside_optimisers_of_ones_own(settings):
+    method = Method(optimizers=lambda model, recipe: [torch.optim.SGD(model.parameters(), 0.1)])
+    off = settings.replace(recipe_options={"muon_learning_rate": None})  # As a sweep may
+    assert len(job_for(off, method).optimizers) == 1
+
+
 def with_hook(kind):
     def optimizers(model, recipe):
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
@@ -214,7 +316,17 @@ def own_backward(job, step):
 
 
 def hooking(job, step):
-    job.model.bert.encoder.layer[0].register_forward_hook(lambda *_: None)
+    with job.model.bert.encoder.layer[0].register_forward_hook(lambda *_: None):
+        return train_step(job, step)
+
+
+def with_frozen_layer(settings, vocabulary):
+    (model := bert(settings, vocabulary)).bert.encoder.layer[0].requires_grad_(False)
+    return model
+
+
+def unfreezing(job, step):
+    job.model.requires_grad_(True)
     return train_step(job, step)
 
 
@@ -230,6 +342,8 @@ def empty_later(tokens, rate, vocabulary, rng, step):
         ({"step": setting_the_rate}, "schedule="),
         ({"step": own_backward}, "job.backward"),
         ({"step": hooking}, "added a hook"),
+        ({"model": with_frozen_layer, "step": unfreezing}, "layer.0.*trainable"),
+        ({"loss": lambda m, b: adversarial(m, b, create_graph=True)}, "create_graph"),
         ({"step": lambda job, n: train_step(job, n)["loss"]}, "step must return a dict"),
         ({"step": lambda job, n: train_step(job, n) | {"lr": 1}}, "'lr'"),
         ({"step": lambda job, n: job.batches(n, job.data.batch(n)[:1])}, r"shape \(8, 32\)"),

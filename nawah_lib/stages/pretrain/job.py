@@ -117,7 +117,8 @@ def dry_step(
     with seeded(0):
         if sees_model or settings.init_from or patches_of(build()):
             build = partial(method.model, settings, data.vocabulary)
-    steps = 0 if settings.max_minutes else settings.max_steps
+    steps = settings.max_steps or data.stream.steps_per_pass(settings.chunks_per_step)
+    steps = 0 if settings.max_minutes else steps
     memory = memory_config(settings) if settings.ngram_memory else None
     return method_dry_step(build, data, settings.chosen_recipe, method, memory, steps)
 
@@ -215,7 +216,8 @@ def _refuse_idle_options(settings: PretrainSettings, job: PretrainJob) -> None:
         optimizers = job.method.optimizers(job.model, replace(recipe, **changes))
         return repr([optimizer.state_dict()["param_groups"] for optimizer in optimizers])
 
-    given = {*asked, *["learning_rate"] * bool(settings.learning_rate)}
+    given = {name for name, value in asked.items() if value is not None}  # None turns Muon off.
+    given |= {"learning_rate"} if settings.learning_rate else set()
     for name in sorted(given & _OF_OPTIMIZERS) if "optimizers" in job.method.own else ():
         if groups(**{name: (getattr(recipe, name) or 0) + 0.01}) == groups():
             raise InputError(

@@ -181,10 +181,10 @@ class Training:
 
 
 def _forecast(job: PretrainJob) -> None:
-    """Say how long a run will take, from the last step of a trial job."""
+    """Say how long a run will take, from the steps of a trial job."""
     job.model.train()
     with Stepper(job) as stepper:
-        each = stepper.forecast(job.steps - 1, warmup=1 + job.compiled)
+        each = stepper.forecast(job.phase, warmup=1 + job.compiled)
     if world.rank() == 0:
         say(
             f"A step takes {duration(each)} on {job.device}, so expect about "

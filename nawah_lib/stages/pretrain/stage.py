@@ -199,12 +199,12 @@ def _save_model(job: PretrainJob, settings: PretrainSettings, folder: Path) -> d
     # What was attached to a stock model, transformers drops.
     is_loaded = stock and job.has_masked_head and not (job.fused or job.memory)
     parameters = (saved.load_model(folder) if is_loaded else job.encoder).num_parameters()
-    trained = job.network.num_parameters()
+    trained = job.network.num_parameters(only_trainable=True)
     return {
         "architecture": type(job.encoder).__name__,
         "stock": stock,
         "parameters": parameters,
-        **({"trained_parameters": trained} if trained != parameters else {}),
+        **({"trained_parameters": trained} if trained > parameters else {}),
         "masked_head": job.has_masked_head,
         "lineage": json.loads((folder / "config.json").read_bytes())[LINEAGE_KEY],
     }

@@ -150,16 +150,21 @@ def _unshared(name: str, what: str) -> InputError:
     return InputError(f"{name} decides {what}, and must be the same in all arms. {remedy}")
 
 
-def changed_settings(arms: Sequence[Arm], first: StageSettings) -> dict[str, dict[str, Any]]:
-    """Return each setting that the arms differ in, with each arm's value. `first` may be 01's."""
-    # Fields of the recipe are read as they are used, since an arm may leave one unset.
+def changed_settings(
+    arms: Sequence[Arm], first: StageSettings, used: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Return each setting that the arms differ in, with each arm's value. `first` may be 01's.
+
+    `used` has each finished arm's recipe as it trained, in which `init_from` lowers an unset rate.
+    """
     fields = [name for arm in arms for name in arm.settings.recipe_options]
     fields += ["learning_rate" for arm in arms if arm.settings.learning_rate]
     usual = {name: getattr(first, name, None) for arm in arms for name in arm.tokenizer}
     table: dict[str, dict[str, Any]] = {}
     for arm in arms:
         values = {**usual, **arm.tokenizer, **arm.settings.parameters(), "recipe_options": None}
-        values |= {name: getattr(arm.settings.chosen_recipe, name) for name in fields}
+        recipe = {**vars(arm.settings.chosen_recipe), **used.get(arm.name, {})}
+        values |= {name: recipe[name] for name in fields}
         names = {part: getattr(one, "func", one) for part, one in arm.functions.items()}
         own = [f"{part} {getattr(one, '__name__', 'of your own')}" for part, one in names.items()]
         for name, value in {**values, "method": ", ".join(own) or "default"}.items():

@@ -72,7 +72,7 @@ def run_sweep(
     if base.seed + seeds > 2**32:
         raise InputError(f"Parameter seed is too large to count {seeds} seeds from. Lower it.")
     numbers, arms = range(base.seed, base.seed + seeds), checked_arms(base, given, is_here)
-    changes, parent = changed_settings(arms, steps[0].settings), Path(base.run_dir, name)
+    asked, parent = arms, Path(base.run_dir, name)
     if base.is_scored:  # Left to itself, each fine-tune would decide how many layers to drop.
         arms = [
             arm.with_settings(task_options={"layers": _ALL_LAYERS} | base.task_options)
@@ -92,6 +92,8 @@ def run_sweep(
     answers = [run.result and run.result.outputs.get("predictions.csv") for run in runs]
     key = fingerprint_value([homes, [*numbers], answers])[:8]
     title = "_vs_".join(arm.stem for arm in arms[:4])
+    used = {run.arm: run.result.metrics.get("recipe", {}) for run in runs if run.result}
+    changes = changed_settings(asked, steps[0].settings, used)
     return compare_runs(runs, parent / f"{title}-{key}", changes, notes)
 
 

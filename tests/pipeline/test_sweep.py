@@ -391,6 +391,15 @@ def test_the_command_refuses_a_mistake_in_one_message(command, trained, argument
     assert message in command(*arguments, status=1) and not trained()
 
 
+def test_arms_that_start_from_a_model_are_listed_with_the_rates_that_they_had(tiny, tmp_path):
+    start = stage.run_pretraining(tiny.replace(hidden_size=32, tasks=[])).folder / "model"
+    shutil.move(start, tmp_path / "start")
+    arms = {"usual": {}, "lower": {"recipe_options": {"learning_rate": 1e-4}}}
+    study = sweep(tiny.replace(hidden_size=32, init_from=str(tmp_path / "start")), arms, seeds=1)
+    assert study.runs.learning_rate.tolist() == [0.04 / 32, 1e-4]
+    assert recipes(study, "muon_learning_rate") == pytest.approx([3 * 0.04 / 32] * 2)
+
+
 def test_an_arms_steps_replace_the_sweeps_minutes(tiny):
     arms = checked_arms(tiny.replace(max_minutes=9), {"timed": {}, "short": {"max_steps": 2}}, True)
     assert [arm.settings.max_minutes for arm in arms] == [9, 0]

@@ -147,8 +147,10 @@ def for_trained_weights(settings: PretrainSettings, recipe: Recipe, model: Any) 
     holds = settings.holds_vectors and settings.recipe_name != "reference"
     if holds and has_text_vectors(model):  # Masks alone would spoil them, also with `fast`.
         recipe = replace(recipe, **_HOLDING | settings.recipe_options)
-    if settings.keep_step or settings.learning_rate or "learning_rate" in settings.recipe_options:
+    if settings.keep_step or settings.learning_rate:
         return recipe
+    if "learning_rate" in settings.recipe_options:  # It is AdamW's alone, so Muon's still falls.
+        recipe = replace(recipe, learning_rate=settings.usual_recipe.learning_rate)
     gentle = recipe.with_learning_rate(min(recipe.learning_rate, _TRAINED_RATE / width))
     return replace(gentle, **settings.recipe_options)
 

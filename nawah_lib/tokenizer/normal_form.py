@@ -82,7 +82,8 @@ def add_normalization(tokenizer: Tokenizer) -> bool:
     for token in tokenizer.get_added_tokens_decoder().values():
         # One that the form would change or erase is matched before the text is normalised.
         if token.normalized and normalizers.Sequence(form).normalize_str(str(token)) != str(token):
-            tokenizer.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
+            options: dict[str, Any] = token.__getstate__() | {"normalized": False}
+            tokenizer.add_tokens([AddedToken(**options)])
     own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([*form, *own])
     splitter = tokenizer.pre_tokenizer

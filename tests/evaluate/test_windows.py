@@ -15,14 +15,14 @@ import pytest
 import torch
 import transformers
 from bs4 import BeautifulSoup
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from nawah_lib import Router
 from nawah_lib.evaluate import evaluate_encoder, export_model, finetune, load_predictor, windows
 from nawah_lib.evaluate.calibration import Calibration
 from nawah_lib.evaluate.encoder import Backbone, embed
 from nawah_lib.evaluate.linear import Linear
-from nawah_lib.evaluate.windows import Splitter, Windowing
+from nawah_lib.evaluate.windows import Splitter, Windowing, upgrade_tokenizer
 from nawah_lib.runs.csvfile import read_csv
 from nawah_lib.runs.errors import InputError
 from nawah_lib.tokenizer.folder import load_tokenizer, tokenizer_fingerprint
@@ -435,3 +435,10 @@ def test_a_stored_classifier_keeps_its_answers_and_its_export_gives_them(lossles
     alone = Tokenizer.from_file(str(tmp_path / "onnx/tokenizer.json"))
     for text, old in zip(texts, tidy, strict=True):
         assert alone.encode(text).ids == load_tokenizer(lossless).encode(old).ids
+
+
+def test_a_stored_classifier_keeps_its_tokens_for_runs_of_spaces():
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1}, unk_token="?"))
+    tokenizer.add_tokens(["  "])  # As ModernBERT has
+    upgrade_tokenizer(tokenizer, {"architectures": ["ModernBertForSequenceClassification"]})
+    assert Tokenizer.from_str(tokenizer.to_str()).encode(" a  a ").ids == [1, 2, 1]

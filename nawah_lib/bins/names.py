@@ -64,9 +64,7 @@ def _missing_shards(stem: Path, records: Records, *, is_split: bool = False) -> 
     sidecars = {shard: one for shard in present.values() if (one := read_provenance(shard))}
     first = next((one for one in sidecars.values() if one.split), None)
     strays = [s for s, one in sidecars.items() if first and one.split not in ("", first.split)]
-    listed = (stem.parent / name for name in next(iter(records.of(present[min(present)])), ()))
-    count = sum(one.suffix == ".idx" and shard_stem(one.with_suffix("")) == stem for one in listed)
-    count = first.shards if first else count
+    count = first.shards if first else records.shard_count(stem)
     if not count and (is_split or 0 in present):
         count = max(present) + 1
     if strays := strays + [shard for n, shard in present.items() if n >= count > 0]:

@@ -9,6 +9,7 @@ import re
 from codecs import BOM_UTF8
 from dataclasses import asdict, field
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -131,25 +132,27 @@ class Records:
         self._memo, self._remember = memo, remember
         self._written, self.stage_outputs = cache(written), cache(_stage_outputs)
 
-    def of(self, prefix: Path) -> list[dict[str, str]]:
-        """Return the records that list `prefix`: file name -> digest, for all of one result."""
+    def shard_count(self, stem: Path) -> int:
+        """Return how many shards of `stem`, from `_000` on, a split or a stage has recorded."""
+        folder = stem.parent
+        files = self._written(folder, SHARD_SET.format(stem.name)) or self.stage_outputs(folder)
+        return next(n for n in count() if f"{stem.name}_{n:03d}.idx" not in files)
+
+    def check(self, prefix: Path) -> bool:
+        """Refuse a dataset that is not as Nawah wrote it. Returns whether it has a digest."""
         folder, stem = prefix.parent, shard_stem(prefix)
         records = [
             self._written(folder, MERGED_SET.format(prefix.name)),
             self._written(folder, SHARD_SET.format(stem.name)) if stem else {},
             self.stage_outputs(folder),
         ]
-        return [files for files in records if bin_path(prefix).name in files]
-
-    def check(self, prefix: Path) -> bool:
-        """Refuse a dataset that is not as Nawah wrote it. Returns whether it has a digest."""
-        records = self.of(prefix)
+        records = [files for files in records if bin_path(prefix).name in files]
         if sidecar := read_provenance(prefix):
             check_size(prefix, sidecar)
             records += [{bin_path(prefix).name: sidecar.digest}] if sidecar.digest else []
         for file in (bin_path(prefix), idx_path(prefix)):
             digests = [files[file.name] for files in records if file.name in files]
-            if digests and fingerprint_file(file, self._memo_for(prefix.parent)) not in digests:
+            if digests and fingerprint_file(file, self._memo_for(folder)) not in digests:
                 raise InputError(
                     f"{file}: its bytes changed after Nawah wrote it, since its digest is not the "
                     "recorded one. Copy it again, or rebuild it. If you changed it on purpose, "

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from nawah_lib import InputError, NGramSettings, PretrainSettings, SplitSettings, split_bins
-from nawah_lib.bins import open_tokens
+from nawah_lib.bins import merge_datasets, open_tokens
 from nawah_lib.bins.records import Provenance, read_provenance
 from nawah_lib.runs import fingerprint
 from tests.bins.datasets import dataset, flip, split
@@ -76,6 +76,10 @@ def test_numbered_datasets_that_are_no_split_open_as_they_are(tmp_path):
     for name in ("part_001", "part_003", "news_2024"):
         dataset(tmp_path / name, sidecar=name == "news_2024")
     assert len(open_tokens(tmp_path)) == 48
+    for name in ("half_000", "half_001", "es_419"):
+        merge_datasets(tmp_path / "part_001", tmp_path / "merged" / name)
+    assert len(open_tokens(tmp_path / "merged")) == 48
+    assert len(open_tokens(tmp_path / "merged" / "half")) == 32
 
 
 @pytest.mark.parametrize("sidecar", [True, False])

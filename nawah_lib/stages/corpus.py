@@ -118,7 +118,7 @@ def valid_texts(valid_corpora: Corpora, options: ReadOptions) -> dict[str, list[
 def held_out_texts(settings: CorpusSettings) -> list[str]:
     """Return what a stage after 01 leaves out: 01's `valid_corpora`, and the tasks' rows.
 
-    If its `tasks` are None, those that 01 was built with count.
+    If its `tasks` are None, those that 01 was built with count, split by 01's seed.
     """
     made = read_manifest(settings.folder.parent / "01_tokenizer")
     with relative_to(project_root()):
@@ -126,5 +126,6 @@ def held_out_texts(settings: CorpusSettings) -> list[str]:
             **{k: v for k, v in (made.settings if made else {}).items() if k in _Told.names()}
         )
     if settings.tasks is None:
-        settings = settings.replace(tasks=told.tasks, task_options=told.task_options)
+        options = told.task_options | settings.task_options
+        settings = settings.replace(tasks=told.tasks, task_options=options, seed=told.seed)
     return [*chain(*valid_texts(told.valid_corpora, told).values()), *settings.task_texts()]

@@ -16,6 +16,7 @@ from nawah_lib.runs.manifest import read_manifest, stale_reasons
 from nawah_lib.stages.bins import stage
 from nawah_lib.stages.bins.settings import BinsSettings
 from nawah_lib.stages.bins.stage import build_bins, conclusion, first_sequences
+from nawah_lib.stages.corpus import held_out_texts
 from nawah_lib.stages.tokenizer.settings import TokenizerSettings
 from nawah_lib.stages.tokenizer.stage import build_tokenizer
 from nawah_lib.tokenizer.folder import tokenizer_fingerprint
@@ -138,6 +139,22 @@ def test_dev_and_test_rows_stay_out_and_a_later_task_rebuilds_nothing(settings, 
     result = build_bins(told.replace(force=True))
     assert documents_of(result) == ids[:20]
     assert result.table("drops").set_index("reason").records["excluded"] == 40
+
+
+def test_01s_tasks_are_split_as_01_split_them_and_02s_own_options_count(tmp_path):
+    lines = [f"row {n} of the task says {n * 7919} things\t{'ab'[n % 2]}" for n in range(60)]
+    task = write(tmp_path / "mine.tsv", "\n".join(["text\tlabel", *lines]))
+    first = TokenizerSettings(run_dir=tmp_path, vocab_size=300, tasks=task, seed=7)
+    build_tokenizer(first)
+    second = BinsSettings(run_dir=tmp_path)
+    assert held_out_texts(second) == first.task_texts() != first.replace(seed=1234).task_texts()
+    pairs = write(tmp_path / "pairs.tsv", "ar\ten\nنعم\tyes\nلا\tno")
+    assert "yes" in held_out_texts(second.replace(task_options={"retrieval": str(pairs)}))
+
+
+@pytest.mark.parametrize("text", ["2.5e9", "25E8", "25e+8", "2_500_000_000"])
+def test_max_tokens_may_be_written_with_an_exponent(text):
+    assert BinsSettings(max_tokens=BinsSettings.parse("max_tokens", text)).max_tokens == 25 * 10**8
 
 
 def test_01s_valid_corpora_stay_out_even_of_a_resumed_run(settings, tmp_path, monkeypatch):

@@ -60,8 +60,8 @@ class BinsSettings(CorpusSettings, ChangedDefaults):
     @field_validator("max_tokens", mode="before")
     @classmethod
     def _read_count(cls, value: Any) -> Any:
-        # YAML reads 5e9 as text.
-        is_power = isinstance(value, str) and value.lower().replace("e", "", 1).isdigit()
+        # YAML reads 5e9 and 2.5e9 as text.
+        is_power = isinstance(value, str) and "e" in value.lower() and value[:1].isdigit()
         return 0 if value is None else float(value) if is_power else value
 
     @model_validator(mode="after")

@@ -1,6 +1,5 @@
 """Train a memory's tables under transformers' `Trainer`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from transformers import TrainerCallback
 
 from nawah_lib.ngram.files import NGRAM_OPTIMIZER_FILE
 from nawah_lib.ngram.layer import NGramMemory
+from nawah_lib.ngram.model import save_tables_with
 from nawah_lib.ngram.store import HostStore
 from nawah_lib.runs.errors import InputError
 
@@ -43,9 +43,8 @@ class TableCallback(TrainerCallback):
                     "Trainer resumes, as in TableCallback(resume_from=PATH)."
                 )
             store.load(folder)
-        # No callback hears of `Trainer.save_model`, which would leave the tables out.
-        if hasattr(model, "save_pretrained"):
-            model.save_pretrained = partial(_save_with_tables, model, self.memory)
+        if hasattr(model, "save_pretrained"):  # It may be a wrapper, such as PEFT's.
+            save_tables_with(model, self.memory)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.memory.trains_tables:
@@ -62,11 +61,3 @@ class TableCallback(TrainerCallback):
 
 def _checkpoint(args: Any, state: Any) -> Path:
     return Path(args.output_dir, f"checkpoint-{state.global_step}")
-
-
-def _save_with_tables(
-    model: Any, memory: Any, save_directory: str | Path, *given: Any, **more: Any
-) -> None:
-    type(model).save_pretrained(model, save_directory, *given, **more)
-    if isinstance(memory.tables, HostStore):
-        memory.tables.write(Path(save_directory))

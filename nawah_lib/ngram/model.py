@@ -1,5 +1,6 @@
 """Add a memory to a stock transformers model, and save or load the two together."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,25 @@ def attach_memory(model: Any, config: MemoryConfig, canonical: Any) -> NGramMemo
     base.add_module(_NAME, memory.to(model.device, model.dtype).train(model.training))
     model.config.update(config.as_attributes() | {_BOS: bos})
     install_hooks(model, layers[index], memory)
+    save_tables_with(model, memory)
     return memory
+
+
+def save_tables_with(model: Any, memory: NGramMemory) -> None:
+    """Make the model's `save_pretrained` write the tables too, which are none of its weights."""
+    model.save_pretrained = partial(_save_pretrained, model, memory)
+
+
+def _save_pretrained(
+    model: Any, memory: NGramMemory, save_directory: str | Path, *given: Any, **more: Any
+) -> None:
+    type(model).save_pretrained(model, save_directory, *given, **more)
+    tables, folder = memory.tables, Path(save_directory)
+    if isinstance(tables, HostStore):
+        tables.write(folder)
+    elif tables and tables.file.path.parent.resolve() != folder.resolve():  # Else they are there.
+        path, rows = folder / files.NGRAM_TABLES_FILE, files.in_blocks(tables.read, tables.layout)
+        files.save_table_file(path, rows, tables.layout, tables.canonical, checksum=True)
 
 
 def _bos_of(config: Any) -> Any:
@@ -61,7 +80,7 @@ def memory_of(model: Any) -> NGramMemory | None:
 @torch.no_grad()
 def gate_values(model: Any, input_ids: Tensor) -> Tensor:
     """Return [batch, length]: how far each token lets its memory in, from 0 to 1."""
-    (memory, _), seen = _with_tables(model), []
+    memory, seen = _with_tables(model), []
     hook = _layers(model)[memory.config.layer].register_forward_pre_hook(
         lambda _, args: seen.append(args[0]), prepend=True
     )
@@ -80,15 +99,15 @@ def save_memory_model(
     A host store writes all three of its files. A model that is there takes `force`, and then
     moves to `set-aside/`.
     """
-    # The releases left no record of such a folder.
+    # The first release left no record of such a folder.
     how: dict[str, Any] = {"force": force, "ours": Path(folder, files.NGRAM_TABLES_FILE).is_file()}
-    with publishing(Path(folder), "ngram-model", protect="a trained model", **how) as partial:
-        write_memory_model(model, tokenizer, partial)
+    with publishing(Path(folder), "ngram-model", protect="a trained model", **how) as new:
+        write_memory_model(model, tokenizer, new)
 
 
 def write_memory_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """Do `save_memory_model`'s writing, into a new folder that the caller publishes."""
-    memory, tables = _with_tables(model)
+    memory = _with_tables(model)
     if not torch.equal(canonical_token_ids(tokenizer, len(memory.canonical)), memory.canonical):
         raise InputError("The memory was made with another tokenizer than the one to be saved.")
     model.save_pretrained(folder)
@@ -96,11 +115,6 @@ def write_memory_model(model: Any, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
     else:
         tokenizer.save(str(folder / "tokenizer.json"))
-    if isinstance(tables, HostStore):
-        tables.write(folder)
-    else:
-        path, rows = folder / files.NGRAM_TABLES_FILE, files.in_blocks(tables.read, tables.layout)
-        files.save_table_file(path, rows, tables.layout, tables.canonical, checksum=True)
 
 
 def load_memory_model(
@@ -157,11 +171,11 @@ def attach_saved_memory(
     return memory
 
 
-def _with_tables(model: Any) -> tuple[NGramMemory, Any]:
+def _with_tables(model: Any) -> NGramMemory:
     _layers(model)
     if (memory := memory_of(model)) is None or memory.tables is None:
         raise InputError("This model has no n-gram tables: call attach_memory and use_tables.")
-    return memory, memory.tables
+    return memory
 
 
 def _layers(model: Any) -> nn.ModuleList:

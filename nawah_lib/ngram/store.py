@@ -186,7 +186,9 @@ class HostStore:
         with suppress(InputError):  # There may be no tables yet.
             if _stamp_of(TensorFile(folder / files.NGRAM_TABLES_FILE)) in self._saves:
                 protect = ""
-        with publishing(folder, "ngram-tables", protect=protect, force=force) as partial:
+        # A copy of the three files has no record, nor has a save of the first release.
+        ours = {path.name for path in folder.glob("[!.]*")} == {*files.TABLE_FILES}
+        with publishing(folder, "ngram-tables", protect=protect, force=force, ours=ours) as partial:
             self.write(partial)
 
     def write(self, folder: Path) -> None:

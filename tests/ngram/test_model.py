@@ -143,6 +143,17 @@ def test_a_model_saves_and_loads_with_one_call(build, tokenizer, tmp_path):
     assert gates.shape == ids.shape and 0 < gates.min() < gates.max() < 1
 
 
+def test_save_pretrained_keeps_the_tables(build, tokenizer, tmp_path):
+    model, ids = build("llama"), torch.arange(5, 15)[None]
+    logits = model(ids).logits
+    for name in ("trained", "trained", "loaded"):
+        model.save_pretrained(tmp_path / name)
+        tokenizer.save(str(tmp_path / name / "tokenizer.json"))
+        model = load_memory_model(tmp_path / name)
+        torch.testing.assert_close(model(ids).logits, logits)
+    memory_of(build("llama")).tables.load(tmp_path / "trained")  # Still one whole set
+
+
 def test_a_foreign_folder_tokenizer_or_version_is_refused(build, tokenizer, tmp_path):
     model, folder = build("bert"), tmp_path / "model"
     save_memory_model(model, tokenizer, folder)

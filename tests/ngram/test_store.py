@@ -152,6 +152,16 @@ def test_a_store_replaces_its_own_saves_and_other_tables_only_with_force(tmp_pat
     assert contents(tmp_path / "set-aside/tables") == before != contents(folder)
 
 
+def test_a_store_resumes_and_saves_in_a_folder_that_holds_just_the_three_files(tmp_path):
+    trained(2).write(folder := tmp_path / "tables")
+    with pytest.raises(InputError, match="force"):
+        new_store().save(folder)
+    (store := new_store()).load(folder)
+    trained(4, store).save(folder)
+    (loaded := new_store()).load(folder)
+    assert loaded.step == 4
+
+
 def test_mixed_damaged_or_foreign_sets_are_refused(tmp_path):
     trained(2).save(tmp_path / "a")
     trained(3).save(tmp_path / "b")

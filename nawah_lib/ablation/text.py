@@ -53,8 +53,9 @@ class StudyText:
         self._stream = partial(SpreadStream, end=ids.eos) if sampling == "spread" else ChunkStream
         self.training = {name: Prefix(tokens, len(tokens)) for name, tokens in sources.items()}
         parts = [_spread(tokens, 0, count, length) for tokens in (valid or {}).values()]
+        marks = ids.bos, ids.eos if sampling == "spread" else None  # A stored study keeps its text.
         for name, tokens in () if valid else sources.items():
-            self.training[name] = Prefix(tokens, _split(name, tokens, count * length, ids.bos))
+            self.training[name] = Prefix(tokens, _split(name, tokens, count * length, *marks))
             parts.append(_spread(tokens, len(self.training[name]), count, length))
         held_out, stream = base.checked(np.concatenate(parts)), self.data(0).stream
         # In so many steps, training reads the scarcest language once.
@@ -86,7 +87,7 @@ class StudyText:
         }
 
 
-def _split(language: str, tokens: TokenSource, needed: int, bos: int) -> int:
+def _split(language: str, tokens: TokenSource, needed: int, bos: int, eos: int | None) -> int:
     """Return where the held-out text starts: at a document, unless one fills half the text."""
     if 2 * needed > len(tokens):
         raise InputError(
@@ -95,7 +96,8 @@ def _split(language: str, tokens: TokenSource, needed: int, bos: int) -> int:
         )
     latest = len(tokens) - max(needed, min(_SPREAD * needed, len(tokens) // 20))
     earliest = max(len(tokens) // 2, latest - _LONGEST_DOCUMENT)
-    starts = np.flatnonzero(tokens.read(earliest, latest + 1 - earliest) == bos)
+    ids = tokens.read(earliest - 1, latest + 2 - earliest)
+    starts = np.flatnonzero((ids[1:] == bos) | (ids[:-1] == eos))  # Other tools write only EOS.
     return earliest + int(starts[-1]) if len(starts) else latest
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from nawah_lib.ablation.design import CONTROLS, NAMES
-from nawah_lib.comparison import LOSS, SUMMARY, compare, findings, loss_metric
+from nawah_lib.comparison import LOSS, NO_EFFECT, SUMMARY, compare, findings, loss_metric
 from nawah_lib.runs.display import listed
 from nawah_lib.verdicts import yes_or_no
 
@@ -40,11 +40,12 @@ def compare_arms(losses: pd.DataFrame) -> pd.DataFrame:
         loss_metric(rows, f"{LOSS} ({model}, equal {budget})", model=model, budget=budget)
         for (model, budget), rows in losses[whole].groupby(["model", "budget"], sort=False)
     ]
-    # The runs' weights are not kept, but only the same ones give the same loss on every chunk.
-    runs = losses[losses.budget == "tokens"].groupby("arm").loss
-    weights = {arm: arm for arm in losses.arm} | {arm: own.tolist() for arm, own in runs}
-    summary = compare(metrics, NAMES["full"], weights=weights if "chunk" in losses else None)
-    return summary.reindex(columns=[*SUMMARY, "model", "budget"])
+    summary = compare(metrics, NAMES["full"]).reindex(columns=[*SUMMARY, "model", "budget"])
+    # The runs' weights are not kept, but only the same ones give exactly the same loss.
+    same = summary[summary.difference == 0]
+    against = [f"{NAMES['full']} in the {model} model" for model in same.model]
+    summary.update(same.assign(finding=NO_EFFECT, against=against)[["finding", "against"]])
+    return summary
 
 
 def gains(runs: pd.DataFrame, losses: pd.DataFrame) -> pd.DataFrame:

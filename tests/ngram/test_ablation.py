@@ -330,6 +330,13 @@ def test_held_out_text_is_whole_documents_that_are_never_trained_on(text):
         StudyText(text.base, 10**6)
 
 
+def test_documents_that_have_no_bos_are_held_out_whole_too(text):
+    ids = np.random.default_rng(0).integers(5, 600, (100, 37))
+    ids[:, -1] = text.base.vocabulary.specials.eos
+    base = replace(text.base, stream=ChunkStream({"ar": ArrayTokens(ids.ravel())}, 16))
+    assert len(StudyText(base, 2).training["ar"]) % 37 == 0
+
+
 def test_a_plentiful_language_is_read_throughout(text):
     sources = {"ar": ArrayTokens(np.full(800, 5)), "en": ArrayTokens(np.arange(8000) // 16 + 6)}
     base = replace(text.base, stream=ChunkStream(sources, 16))
@@ -425,6 +432,16 @@ def test_the_intervals_count_the_chunks_the_seeds_and_their_own_number():
     row = found.loc["causal", "time", "none"]
     assert row.high - row.gain == pytest.approx(np.hypot(*margins))
     assert (gains(*noisy_study(np.random.default_rng(0), 5, effect=0.3)).low > 0).all()
+
+
+def test_an_arm_may_have_no_effect_in_one_model_alone():
+    table, chunks = noisy_study(np.random.default_rng(0), seeds=3)
+    parts = []
+    for part in (table.assign(tokens=1), chunks):
+        own = part.query("memory == 'full' and budget == 'tokens'").assign(memory="mine")
+        parts.append(pd.concat([part, own.assign(loss=own.loss + (own.model == "masked"))]))
+    masked, causal = sorted(re.findall("mine: .*", conclude(*parts, 1)))
+    assert "worse" in masked and "no effect" in causal and "causal" in causal
 
 
 def test_the_conclusion_names_what_weakens_it():

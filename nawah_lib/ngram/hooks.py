@@ -34,9 +34,14 @@ class _Call:
 
 def install_hooks(model: Any, layer: nn.Module, memory: NGramMemory) -> None:
     """Make `model` add `memory` to the input of `layer`."""
-    model.base_model.register_forward_pre_hook(partial(_before_model, memory), with_kwargs=True)
+    # The innermost module that is given the ids, since a head may call it directly, as OPT's does.
+    base = model.base_model
+    for one in base.modules():
+        if layer in [*one.modules()][1:] and "input_ids" in signature(one.forward).parameters:
+            base = one
+    base.register_forward_pre_hook(partial(_before_model, memory), with_kwargs=True)
     layer.register_forward_pre_hook(partial(_before_layer, memory), with_kwargs=True)
-    model.base_model.register_forward_hook(_after_model, with_kwargs=True)
+    base.register_forward_hook(_after_model, with_kwargs=True)
     model._reorder_cache = _reorder  # Beam search calls this, where a model has it
 
 

@@ -154,7 +154,7 @@ def test_01s_tasks_are_split_as_01_split_them_and_02s_own_options_count(tmp_path
 
 @pytest.mark.parametrize("text", ["2.5e9", "25E8", "25e+8", "2_500_000_000"])
 def test_max_tokens_may_be_written_with_an_exponent(text):
-    assert BinsSettings(max_tokens=BinsSettings.parse("max_tokens", text)).max_tokens == 25 * 10**8
+    assert BinsSettings(max_tokens=text).max_tokens == 25 * 10**8
 
 
 def test_01s_valid_corpora_stay_out_even_of_a_resumed_run(settings, tmp_path, monkeypatch):

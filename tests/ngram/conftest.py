@@ -39,6 +39,7 @@ def build(tokenizer):
             "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(intermediate_size=32, **shape)),
             "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=32, **shape)),
             "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**shape)),
+            "opt": lambda: hf.OPTForCausalLM(hf.OPTConfig(ffn_dim=32, **shape)),
         }[kind]().eval()
         config = MemoryConfig(
             **{"heads_per_order": 2, "table_rows": 7, "embedding_dim": 4} | options

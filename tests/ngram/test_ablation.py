@@ -331,7 +331,7 @@ def test_held_out_text_is_whole_documents_that_are_never_trained_on(text):
 
 
 def test_documents_that_have_no_bos_are_held_out_whole_too(text):
-    ids = np.random.default_rng(0).integers(5, 600, (100, 37))
+    ids = np.random.default_rng(0).integers(5, 600, (107, 37))
     ids[:, -1] = text.base.vocabulary.specials.eos
     base = replace(text.base, stream=ChunkStream({"ar": ArrayTokens(ids.ravel())}, 16))
     assert len(StudyText(base, 2).training["ar"]) % 37 == 0

@@ -143,6 +143,15 @@ def test_a_model_saves_and_loads_with_one_call(build, tokenizer, tmp_path):
     assert gates.shape == ids.shape and 0 < gates.min() < gates.max() < 1
 
 
+def test_the_memory_runs_under_a_head_that_calls_the_decoder_directly(build):
+    model, ids = build("opt"), torch.arange(5, 15)[None]
+    before = model(ids).logits
+    memory_of(model).tables.tables[:] = 0
+    assert not torch.allclose(model(ids).logits, before)
+    options = {"max_new_tokens": 3, "num_beams": 2}
+    assert model.generate(ids, **options).equal(model.generate(ids, use_cache=False, **options))
+
+
 def test_save_pretrained_keeps_the_tables(build, tokenizer, tmp_path):
     model, ids = build("llama"), torch.arange(5, 15)[None]
     logits = model(ids).logits

@@ -6,13 +6,13 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, chain, pairwise, zip_longest
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from nawah_lib.bins.index import keeping_open
+from nawah_lib.bins.overlap import TokenSource
 from nawah_lib.runs.errors import InputError, nearest
 from nawah_lib.runs.figures import language_name
 from nawah_lib.tokenizer.folder import (
@@ -35,14 +35,6 @@ Share = float | Mapping[str, float] | None
 
 class TooFewChunksError(InputError):
     """The bins do not fill one step."""
-
-
-class TokenSource(Protocol):
-    """A flat run of token ids."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, start: int, count: int) -> NDArray: ...
 
 
 @dataclass(frozen=True)

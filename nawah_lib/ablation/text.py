@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from nawah_lib.bins.overlap import Part, leaks_in_tokens
-from nawah_lib.pretrain.data import ChunkStream, Data, Ids, SpreadStream, TokenSource
+from nawah_lib.bins.overlap import Part, TokenSource, leaks_in_tokens
+from nawah_lib.pretrain.data import ChunkStream, Data, Ids, SpreadStream
 from nawah_lib.runs.errors import InputError
 
 _SPREAD = 8  # Where text is plentiful, every eighth chunk is scored, so more documents take part

@@ -1,6 +1,7 @@
 """The texts that must not reach the bins: every text in some files, as an index of overlap."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from nawah_lib.bins.overlap import Overlap
@@ -43,7 +44,9 @@ def _file_texts(file: str, encoding: str) -> Iterator[str]:
     try:
         is_text = FORMATS.get(suffix, "text") == "text"
         if suffix in CONLL or (is_text and starts_as_conll(file, options, {})):
-            yield from (" ".join(one.words) for one in read_conll(file, text_lines(file, encoding)))
+            # A .txt may only look like CoNLL. Its lines are read all the same.
+            with suppress(InputError) if suffix not in CONLL else nullcontext():
+                yield from (" ".join(x.words) for x in read_conll(file, text_lines(file, encoding)))
         for record in records(file, options, keys=keys, plain=True):
             yield from _strings(record.fields)
     except InputError as error:

@@ -37,8 +37,8 @@ _FIRST_LINES = {
 }
 # What comes with downloaded or saved data. `Dataset.map` leaves the caches, and Excel the ~$ file.
 _COMPANION = re.compile(
-    r"(readme|licen[cs]e|changelog)(([-_. ][\w-]+)?\.(md|txt|rst))?"
-    r"|(citation|contributing|copying|notice|requirements|urls|(check|md5|sha\d*)sums?)(\.md|\.txt)?"
+    r"(readme([-_. ][\w-]+)?|licen[cs]e(-(?-i:[A-Z][\w.-]*))?|changelog)(\.(md|txt|rst))"
+    r"|readme|licen[cs]e|changelog|(citation|contributing)\.md|(check|md5|sha\d*)sums?(\.txt)?"
     r"|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
     r"|thumbs\.db|desktop\.ini|.*\.(crc|md5|sha\d+)|~\$.*"
     r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",

@@ -128,7 +128,7 @@ def first_documents(files: Sequence[str], options: ReadOptions, count: int = 1) 
 def check_corpora(corpora: Mapping[str, Patterns], options: ReadOptions) -> dict[str, list[str]]:
     """Return each language's files, having read the first document of a good many.
 
-    A missing or empty corpus, a wrong text key and a wrong encoding raise InputError.
+    A missing or empty corpus, a wrong text key and bytes that do not decode raise InputError.
     """
     files = {language: corpus_files(patterns, options) for language, patterns in corpora.items()}
     for listed in files.values():

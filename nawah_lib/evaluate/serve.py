@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nawah_lib.corpus.formats import extension
+from nawah_lib.corpus.formats import FORMATS, extension
 from nawah_lib.corpus.read import Record
 from nawah_lib.corpus.streams import open_source
 from nawah_lib.evaluate.predictor import FALSE_ALARM_RATE, Predictor, load_predictor
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from nawah_lib.evaluate.router import Router
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_TABLES = ("csv", "tsv", "xlsx")
 _CHUNK, _CHUNK_CHARACTERS = 512, 2**22  # Rows are held until they are so many, or so long.
 
 
@@ -99,6 +100,12 @@ def predict_file(
             some.append(record)
             columns |= dict.fromkeys(record.fields)
     chosen = text_columns(path, some, text_key, pair_key)
+    # In a single column, a text such as "review" passes for a header below a title.
+    if len(columns) == 1 and some[0].line > 2 and FORMATS.get(extension(path)) in _TABLES:
+        warn(
+            f"{some[0].place}: the {some[0].line - 2:,} lines above the header {list(columns)} are "
+            "left out. If that is no header, give the file one."
+        )
     with open_source(path) as source:  # Excel reads a CSV as UTF-8 only if it has the mark.
         for_excel = extension(path) == ".xlsx" or source.head.startswith(_MARKS)
     codec = "utf-8-sig" if for_excel else "utf-8"

@@ -78,9 +78,9 @@ def _arms(grid: dict[str, list[Any]]) -> Arms:
             labels.append(
                 f"{field or name}={shown if isinstance(shown, str) else json.dumps(shown)}"
             )
-        label = ", ".join(labels)
+        label = name = ", ".join(labels)
         while label in arms:  # The same value twice shows what no effect looks like.
-            label += " again"
+            label = f"{label} again" if arms[label] == changes else f"{name} ({len(arms) + 1})"
         arms[label] = changes
     return arms
 

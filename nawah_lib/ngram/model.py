@@ -16,6 +16,7 @@ from nawah_lib.ngram.layout import MemoryConfig, whole_number
 from nawah_lib.ngram.store import HostStore
 from nawah_lib.ngram.tensorfile import TensorFile
 from nawah_lib.runs.errors import InputError
+from nawah_lib.runs.manifest import MANIFEST_NAME
 from nawah_lib.runs.publish import publishing
 from nawah_lib.tokenizer.folder import load_tokenizer
 from nawah_lib.training.models import loading
@@ -99,8 +100,10 @@ def save_memory_model(
     A host store writes all three of its files. A model that is there takes `force`, and then
     moves to `set-aside/`.
     """
-    # The first release left no record of such a folder.
-    how: dict[str, Any] = {"force": force, "ours": Path(folder, files.NGRAM_TABLES_FILE).is_file()}
+    # The first release left no record of such a folder, which holds files alone.
+    found = {"/" if one.is_dir() else one.name for one in Path(folder).glob("[!.]*")}
+    ours = files.NGRAM_TABLES_FILE in found and not found & {"/", MANIFEST_NAME}
+    how: dict[str, Any] = {"force": force, "ours": ours}
     with publishing(Path(folder), "ngram-model", protect="a trained model", **how) as new:
         write_memory_model(model, tokenizer, new)
 

@@ -1,15 +1,12 @@
 """A comparison as a table for a paper, in LaTeX or Markdown."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from nawah_lib import comparison
 from nawah_lib.comparison import BITS, unit_of
-
-if TYPE_CHECKING:
-    pass
 
 
 class PaperTable(pd.DataFrame):

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
@@ -26,8 +27,8 @@ Code = dict[str, str]
 """Fingerprints of the `library` and, run headless, of the `notebook` at `notebook_path`."""
 
 _HEADLESS = "NAWAH_HEADLESS"  # Tells a kernel which notebook it executes
-# By id: a function that a notebook passed, its names, and how many cells had run by then
-_passed: dict[int, tuple[Any, list[str], int]] = {}
+# By the id of a function that a notebook passed: its names, and how many cells had run by then
+_passed: dict[int, tuple[list[str], int]] = {}
 
 
 def _library_source() -> str:
@@ -151,12 +152,14 @@ def note_names(functions: Iterable[Any]) -> None:
     names = vars(sys.modules["__main__"])
     for function in functions if "In" in names else ():
         own = [name for name, one in names.items() if one is function and name[0] != "_"]
-        _passed[id(function)] = function, own, len(names["In"])
+        with suppress(TypeError):  # An object with slots
+            weakref.finalize(function, _passed.pop, id(function), None)
+            _passed[id(function)] = own, len(names["In"])
 
 
 def _rebound(function: Any) -> str:
     """Return the name of a passed function to which a later cell has assigned another, if any."""
-    _, own, cells = _passed.get(id(function), (None, [], 0))
+    own, cells = _passed.get(id(function), ([], 0))
     names = vars(sys.modules["__main__"])
     for name in (one for one in own if callable(names.get(one)) and names[one] is not function):
         is_assigned = any(name in assignments(cell)[0] for cell in names["In"][cells:])

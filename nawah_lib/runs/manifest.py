@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from itertools import filterfalse
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -46,8 +47,10 @@ PACKAGES = (
     *("nawah", "torch", "transformers", "tokenizers", "gigatoken", "numpy", "pandas", "numba"),
     *("safetensors", "gguf", "Morfessor", "scikit-learn", "megatron-core", "papermill"),
 )
-# The parts of a file's name that decide whether and how it is read: its split and its extensions
-_DECIDING = re.compile(r"(?<![a-z])(?:train|dev|val|test|eval|h[eo]ld)|\.[a-z]\w*")
+# The parts of a file's path that decide whether and how it is read: its split and its extensions
+_DECIDING = re.compile(
+    r"(?<![a-z])(?:train|dev|val|test|eval|h[eo]ld)|تدريب|تحقق|اختبار|\.[a-z]\w*"
+)
 _REBUILD = "Delete it to build the stage again."
 _IN_RUN = "$RUN/"  # Stands for run_dir, so that a run's folder can be moved or copied.
 _IN_LIBRARY = "$NAWAH/"  # Stands for nawah_lib, which holds the embedded sample.
@@ -248,7 +251,9 @@ def describe_inputs(
             "fingerprint": digest or fingerprint_value([fingerprint_file(x, memo) for x in files]),
         }
         if found := [*filterfalse(set(patterns).__contains__, files)]:  # By a folder or glob
-            kinds = [_DECIDING.findall(Path(redact(file)).name.lower()) for file in found]
+            names = [redact(file).lower() for file in found]
+            inside = len(commonprefix(names).rpartition("/")[0])
+            kinds = [_DECIDING.findall(one[inside:]) for one in names]
             described[name]["kinds"] = fingerprint_value(kinds)
         # Only for the record: a commit that leaves these files as they are outdates nothing.
         if revisions := hub_revisions(patterns):

@@ -24,7 +24,9 @@ _FOLDERS = re.compile(
     r"""(?<=['"`])/(?![(\[\\^])(?:[^/\n'"`<>]+/)+|(?<=file://)/\S*/"""
     rf"""|(?<![^\s(\[=,'"`])/(?:{_NAME}/)+"""
 )
-_SECRET = re.compile(r"api_?key|secret|password|_pass$|(hf|api|auth|access)_token", re.IGNORECASE)
+_SECRET = re.compile(
+    r"api_?key|secret|password|(db|user|admin|smtp)_pass$|(hf|api|auth|access)_token", re.IGNORECASE
+)
 _RANDOM = re.compile(r"(sk-|hf_|ghp_)\S+|(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}")
 
 
@@ -37,11 +39,9 @@ def public(value: Any) -> Any:
     root, home = project_root(), Path.home()
 
     def shown(text: str) -> str:
-        if text.startswith("/") and text.count("/") > 1 and not re.search(r"\n|:|\s/", text):
+        if re.match(r"/.*/|\.\./|~/", text) and not re.search(r"\n|:|\s/", text):
             inside = portable(text)
             return ELSEWHERE + Path(text).name if inside == text else inside
-        if text.startswith(("../", "~/")) and "\n" not in text:
-            return ELSEWHERE + Path(text).name
         text = redact(text)
         # These two are known whole, so a space in their names does not end them.
         for folder, short in ((root, ""), (home, "/~/")):

@@ -113,3 +113,14 @@ def test_a_real_tasks_sentences_are_found_inside_articles(shared):
     index = index_excluded([str(file)])
     assert len(tainted) == 204 and index.matches(tainted).all()
     assert not index.matches(articles).any()
+
+
+def test_dialogues_that_only_look_like_conll_are_read_by_their_lines(tmp_path):
+    turns = [
+        f"we will meet at gate number {n} before the train to the coast leaves" for n in range(6)
+    ]
+    pairs = (
+        f"A\t{first}\nB\t{second}\n" for first, second in zip(turns[::2], turns[1::2], strict=True)
+    )
+    (path := tmp_path / "talks.txt").write_text("\n".join(pairs))
+    assert index_excluded([str(path)]).matches(turns).all()

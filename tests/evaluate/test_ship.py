@@ -393,3 +393,8 @@ def test_an_export_holds_no_folder_of_this_machine(exported):
     files = [path for path in exported.rglob("*") if path.is_file()]
     for folder in (exported.parent, Path(torch.__file__).parent):
         assert len(files) > 2 and not [f for f in files if str(folder).encode() in f.read_bytes()]
+
+
+def test_lines_above_a_doubtful_header_are_counted(predict, capsys):
+    assert len(predict("in.csv", "w1 w2\nw3\n\ntext\nw4\n")) == 2  # With the header
+    assert "in.csv, line 5: the 3 lines above" in capsys.readouterr().err

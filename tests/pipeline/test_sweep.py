@@ -469,3 +469,8 @@ def test_a_stopped_sweep_resumes_and_tells_apart_names_that_begin_alike(
     assert trained() == [1234]
     assert len(sweep(tiny, arms, seeds=1).runs) == 2 and trained() == [1234]
     assert "than before" not in capsys.readouterr().out
+
+
+def test_only_the_same_value_is_called_the_same_again():
+    arms = requests._arms({"init_from": ["../a/model", "../b/model", "../a/model"]})
+    assert [*arms] == ["init_from=…/model", "init_from=…/model (2)", "init_from=…/model again"]

@@ -108,10 +108,15 @@ def test_a_classifier_is_kept_under_another_version_of_the_code(nawah, monkeypat
     assert contents(CLASSIFIER) == before
 
 
-@pytest.mark.parametrize(("old", "new"), [("b.dat", "b.jsonl"), ("b-test.jsonl", "b-train.jsonl")])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("b.dat", "b.jsonl"), ("b-test.jsonl", "b-train.jsonl"), ("b/x.jsonl", "test/x.jsonl")],
+)
 def test_a_new_name_that_changes_what_is_read_is_a_change(old, new):
     (folder := home() / "corpus").mkdir()
     shutil.copy(home() / "en.jsonl", folder / "a.jsonl")
+    for name in (old, new):
+        (folder / name).parent.mkdir(exist_ok=True)
     shutil.copy(home() / "ar.jsonl", folder / old)
     corpora = {"en": folder}
     made = build("01_tokenizer", corpora=corpora)

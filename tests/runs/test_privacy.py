@@ -29,6 +29,7 @@ from nawah_lib.runs.privacy import public, recall, remember
         ("Read /mnt/jane/a.txt at 9 MB/s", "Read …/a.txt at 9 MB/s"),
         ("../Jane Doe/clients/bert", "…/bert"),
         ("~/clients/bert", "…/bert"),
+        ("~/p$ curl https://host.org/a?token=hunter2", "~/p$ curl https://host.org/a"),
         ("http:/me:hunter2@host.org/a: no dataset", "http://host.org/a: no dataset"),
         (r"re.split(r'/(\w+)/', text)", r"re.split(r'/(\w+)/', text)"),
         ("owner/name", "owner/name"),
